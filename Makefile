@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+GNN := $(BIN)/dist-gnn
+
+.PHONY: install demo test test-fast check
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(GNN) generate --nodes 20000 --new-nodes 500 --out data/demo --overwrite
+	$(GNN) partition --nodes data/demo/nodes.parquet --edges data/demo/edges.parquet --out graphs/demo --overwrite
+	$(GNN) train configs/graphsage.yaml output=runs/demo train.epochs=5 --overwrite
+	$(GNN) predict runs/demo --nodes data/demo/new_nodes.parquet --edges data/demo/new_edges.parquet --out runs/demo/new.csv
+	@head -n 4 runs/demo/new.csv | cut -c 1-100
+	@echo
+	@echo "Try next, after 'source .venv/bin/activate':"
+	@echo "  dist-gnn evaluate runs/demo --nodes data/demo/new_nodes.parquet --edges data/demo/new_edges.parquet"
+	@echo "  dist-gnn train configs/gcn.yaml"
+	@echo "  dist-gnn partition --help    # for tables of your own"
+
+test: install
+	$(BIN)/pytest
+
+test-fast: install
+	$(BIN)/pytest -m 'not ray'
+
+check: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,20 @@
+# dist-gnn train configs/chebnet.yaml graph=graphs/mine output=runs/mine
+graph: graphs/demo
+output: runs/chebnet
+model:
+  name: chebnet
+  hidden: 128
+  layers: 2
+  dropout: 0.5
+  order: 2  # a layer spends this many hops
+  lambda_max: 2  # auto computes it
+sampling:
+  fanouts: [10, 5, 5, 3]  # one per hop, from the seeds outward
+train:
+  epochs: 20
+  batch_size: 1024
+  lr: 0.01
+  weight_decay: 0.0005
+  patience: 5
+cluster:
+  workers: 2

@@ -1,0 +1,19 @@
+# dist-gnn train configs/graphsage.yaml graph=graphs/mine output=runs/mine
+graph: graphs/demo
+output: runs/graphsage
+model:
+  name: graphsage
+  hidden: 128
+  layers: 2
+  dropout: 0.5
+  aggregator: mean  # max, pool, lstm
+sampling:
+  fanouts: [15, 10]  # one per hop, from the seeds outward
+train:
+  epochs: 20
+  batch_size: 1024
+  lr: 0.01
+  weight_decay: 0.0005
+  patience: 5
+cluster:
+  workers: 2

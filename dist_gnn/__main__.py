@@ -1,0 +1,3 @@
+from dist_gnn.cli.main import main
+
+main()

@@ -1,0 +1,152 @@
+"""Making graphs."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from dist_gnn.api import PathLike, TableLike
+from dist_gnn.api.inspection import inspect
+from dist_gnn.errors import UserError, suggestion
+
+
+def _within(flag: str, value: float | None, least: float, most: float = float("inf")) -> None:
+    if value is not None and not least <= value <= most:
+        bounds = f"at least {least:,}" if most == float("inf") else f"from {least:,} to {most:,}"
+        raise UserError(f"{flag} is {value}, but must be {bounds}.")
+
+
+def _one_of(flag: str, value: str | None, *choices: str) -> None:
+    if value is not None and value not in choices:
+        raise UserError(f"{flag} cannot be {value!r}. {suggestion(value, choices)}")
+
+
+def _names(given: Sequence[str] | str) -> list[str]:
+    return (
+        [name.strip() for name in given.split(",") if name.strip()] if isinstance(given, str) else list(given)
+    )
+
+
+def generate(
+    nodes: int,
+    out: PathLike,
+    *,
+    edges: int | None = None,
+    features: int = 32,
+    classes: int = 8,
+    community_size: int = 500,
+    train_fraction: float = 0.6,
+    new_nodes: int = 0,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> None:
+    """Write `nodes.parquet` and `edges.parquet` of a graph with communities and skewed degrees.
+
+    `edges` defaults to ten rows a node. With `new_nodes`, that many later arrivals go to
+    `new_nodes.parquet` and `new_edges.parquet`.
+    """
+    from dist_gnn.files import Location
+    from dist_gnn.ingest.generate import Recipe, generate_tables
+
+    _within("--nodes", nodes, 1, 2**31 - 2)
+    _within("--train-fraction", train_fraction, 0, 1)
+    for flag, value in {
+        "--features": features,
+        "--classes": classes,
+        "--community-size": community_size,
+    }.items():
+        _within(flag, value, 1)
+    for flag, amount in {"--edges": edges, "--new-nodes": new_nodes, "--seed": seed}.items():
+        _within(flag, amount, 0)
+    folder = Location(out)
+    for name in ("nodes.parquet", "edges.parquet"):
+        if (folder / name).exists() and not overwrite:
+            raise UserError(f"{folder / name} already exists. Add --overwrite to replace it.")
+    edges = 10 * nodes if edges is None else edges
+    generate_tables(
+        Recipe(nodes, edges, features, classes, community_size, train_fraction, new_nodes, seed), folder
+    )
+
+
+def partition(
+    nodes: TableLike,
+    edges: TableLike,
+    out: PathLike,
+    *,
+    parts: int | None = None,
+    directed: bool = False,
+    merge: Literal["max", "sum"] = "max",
+    drop_unknown: bool = False,
+    memory: str = "2GB",
+    scratch: PathLike | None = None,
+    dtype: Literal["float32", "float16"] = "float32",
+    assignment: TableLike | None = None,
+    id_column: str = "id",
+    label_column: str | None = None,
+    split_column: str | None = None,
+    graph_column: str | None = None,
+    src_column: str = "src",
+    dst_column: str = "dst",
+    weight_column: str | None = None,
+    features: Sequence[str] | str | None = None,
+    exclude: Sequence[str] | str = (),
+    categorical: Sequence[str] | str = (),
+    node_header: Sequence[str] | str | None = None,
+    edge_header: Sequence[str] | str | None = None,
+    decimal: Literal[".", ","] | None = None,
+    dates: Literal["dmy", "mdy"] | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Build a stored graph from a node table and an edge table, and return what `inspect` says of it.
+
+    The arguments are the flags of `dist-gnn partition --help`.
+    """
+    from dist_gnn.files import Location
+    from dist_gnn.ingest.options import Reading, parse_memory
+    from dist_gnn.ingest.partition import MAX_PARTS, partition_tables
+    from dist_gnn.store.scratch import Scratch
+    from dist_gnn.store.writer import GraphWriter
+    from dist_gnn.tables.source import Table
+
+    _within("--parts", parts, 1, MAX_PARTS)
+    _one_of("--merge", merge, "max", "sum")
+    _one_of("--dtype", dtype, "float32", "float16")
+    _one_of("--decimal", decimal, ".", ",")
+    _one_of("--dates", dates, "dmy", "mdy")
+    if src_column == dst_column:
+        raise UserError(
+            f"--src-column and --dst-column are both {src_column!r}. Name the two ends of an edge."
+        )
+    reading = Reading(
+        node_names={"id": id_column, "label": label_column, "split": split_column, "graph": graph_column},
+        edge_names={
+            "src": src_column,
+            "dst": dst_column,
+            "weight": weight_column,
+            "label": None,
+            "split": None,
+        },
+        features=None if features is None else _names(features),
+        exclude=_names(exclude),
+        categorical=_names(categorical),
+        decimal=decimal,
+        dates=dates,
+        halved=dtype == "float16",
+    )
+    budget, writer, space = parse_memory(memory), GraphWriter(Location(out), overwrite), Scratch(scratch)
+    headers = [None if header is None else _names(header) for header in (node_header, edge_header)]
+    with space.temporary() as folder, space.reporting():
+        partition_tables(
+            Table(nodes, "node", {id_column: "--id-column"}, folder, headers[0]),
+            Table(
+                edges, "edge", {src_column: "--src-column", dst_column: "--dst-column"}, folder, headers[1]
+            ),
+            None if assignment is None else Table(assignment, "assignment", {"id": "", "part": ""}, folder),
+            writer,
+            reading,
+            folder,
+            parts=parts,
+            memory=budget,
+            directed=directed,
+            merge=merge,
+            drop_unknown=drop_unknown,
+        )
+    return inspect(out)

@@ -1,0 +1,52 @@
+"""Training."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from dist_gnn.api import PathLike
+from dist_gnn.errors import UserError
+
+log = logging.getLogger("dist_gnn")
+
+
+def train(
+    config: PathLike | Mapping[str, Any],
+    *overrides: str,
+    overwrite: bool = False,
+    on_epoch: Callable[[dict[str, Any]], None] | None = None,
+) -> dict[str, Any]:
+    """Train, or resume, and return what `result.json` holds.
+
+    `config` is a YAML file or a mapping, nested or with dotted keys; `overrides` are `"a.b=value"`.
+    `on_epoch` is called in this thread with each entry of `epochs` as it ends.
+    """
+    from dist_gnn.config import build_config, parse_overrides, parse_yaml
+    from dist_gnn.files import Location
+
+    settings = config
+    if not isinstance(config, Mapping):
+        if not Location(config).exists():
+            raise UserError(
+                f"The config {config} does not exist. Give a YAML file, such as configs/graphsage.yaml."
+            )
+        settings = parse_yaml(Location(config).read(), str(config)) or {}
+    if not isinstance(settings, Mapping):
+        raise UserError(f"{config} holds no settings. It needs lines such as `graph: graphs/cora`.")
+    checked = build_config(settings, parse_overrides(overrides))
+
+    from dist_gnn.runtime import refuse_uploaded_folder, runner
+    from dist_gnn.training import loop
+    from dist_gnn.training.plan import make_plan
+
+    refuse_uploaded_folder(Location(checked.output))
+    plan = make_plan(checked, overwrite)
+    if result := plan.finished_result():
+        log.info(
+            "%s is already finished. Raise train.epochs to go on, or add --overwrite.", plan.folder.location
+        )
+        return result
+    with runner(plan.card.config.cluster) as run:
+        plan.open_folder()
+        return run(partial(loop.train, plan), on_epoch or (lambda _: None))

@@ -1,0 +1,92 @@
+"""The commands that make and describe graphs. Their parameters are named as the functions' are."""
+
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+import dist_gnn
+from dist_gnn.cli.console import show, showing_progress
+
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def generate(
+    nodes: Annotated[int, Option(help="Number of nodes.")],
+    out: Annotated[str, Option(help="Folder for nodes.parquet and edges.parquet.")],
+    edges: Annotated[int | None, Option(help="Edge rows; ten a node by default.")] = None,
+    features: Annotated[int, Option(help="Features a node.")] = 32,
+    classes: Annotated[int, Option(help="Number of classes.")] = 8,
+    community_size: Annotated[int, Option(help="Nodes a community.")] = 500,
+    train_fraction: Annotated[
+        float, Option(help="Share of training nodes; val and test get a third as many each.")
+    ] = 0.6,
+    new_nodes: Annotated[
+        int, Option(help="Later arrivals, for new_nodes.parquet and new_edges.parquet.")
+    ] = 0,
+    seed: Annotated[int, Option(help="Seeds everything.")] = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the tables of a synthetic graph.
+
+    Example: dist-gnn generate --nodes 20000 --out data/demo
+    """
+    dist_gnn.generate(**locals())
+    print(f"Wrote the tables of {nodes:,} nodes to {out}")
+
+
+def partition(
+    nodes: Annotated[str, Option(help="The node table: a file, folder, glob or URI.")],
+    edges: Annotated[str, Option(help="The edge table.")],
+    out: Annotated[str, Option(help="Folder or URI for the stored graph.")],
+    parts: Annotated[
+        int | None, Option(help="Number of parts; 8 by default, fewer for a tiny graph.")
+    ] = None,
+    directed: Annotated[bool, Option("--directed", help="Messages flow only from src to dst.")] = False,
+    merge: Annotated[Literal["max", "sum"], Option(help="How the weights of repeated edges merge.")] = "max",
+    drop_unknown: Annotated[bool, Option("--drop-unknown", help="Drop edges to unknown ids.")] = False,
+    memory: Annotated[str, Option(help="Memory for joins, sorts and buffers.")] = "2GB",
+    scratch: Annotated[str | None, Option(help="Local folder for what does not fit in memory.")] = None,
+    dtype: Annotated[
+        Literal["float32", "float16"], Option(help="float16 halves stored features.")
+    ] = "float32",
+    assignment: Annotated[str | None, Option(help="A table of id and part, made elsewhere.")] = None,
+    id_column: Annotated[str, Option(help="The nodes' ids.")] = "id",
+    label_column: Annotated[str | None, Option(help="The nodes' labels; 'label' by default.")] = None,
+    split_column: Annotated[str | None, Option(help="train, val or test; 'split' by default.")] = None,
+    graph_column: Annotated[str | None, Option(help="Each node's graph; 'graph' by default.")] = None,
+    src_column: Annotated[str, Option(help="Where edges start.")] = "src",
+    dst_column: Annotated[str, Option(help="Where edges end.")] = "dst",
+    weight_column: Annotated[str | None, Option(help="The edges' weights; 'weight' by default.")] = None,
+    features: Annotated[str | None, Option(help="Use only these feature columns: a,b,c.")] = None,
+    exclude: Annotated[str, Option(help="Leave out these columns: a,b,c.")] = "",
+    categorical: Annotated[str, Option(help="Treat these columns as categories: a,b,c.")] = "",
+    node_header: Annotated[
+        str | None, Option(help="Column names, if the node files have none: id,...,label.")
+    ] = None,
+    edge_header: Annotated[
+        str | None, Option(help="Column names, if the edge files have none: src,dst.")
+    ] = None,
+    decimal: Annotated[
+        Literal[".", ","] | None, Option(help="The decimal mark, where it is ambiguous.")
+    ] = None,
+    dates: Annotated[
+        Literal["dmy", "mdy"] | None, Option(help="The order of dates, where it is ambiguous.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Build a stored graph from a node table and an edge table.
+
+    Example: dist-gnn partition --nodes nodes.csv --edges edges.csv --out graphs/mine
+    """
+    with showing_progress():
+        facts = dist_gnn.partition(**locals())
+    show(facts)
+
+
+def inspect(path: Annotated[str, Argument(help="A stored graph or a run.")], as_json: AsJson = False) -> None:
+    """Describe a graph or a run.
+
+    Example: dist-gnn inspect graphs/mine
+    """
+    show(dist_gnn.inspect(path), as_json)

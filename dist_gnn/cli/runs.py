@@ -1,0 +1,89 @@
+"""The commands that train and use models."""
+
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+import dist_gnn
+from dist_gnn.cli.console import show, showing_progress
+from dist_gnn.cli.graphs import AsJson, Overwrite
+
+Run = Annotated[str, Argument(help="The output folder of `train`.")]
+NewNodes = Annotated[str | None, Option(help="A table of new nodes.")]
+NewEdges = Annotated[str | None, Option(help="Their edges, to stored nodes and each other.")]
+OtherGraph = Annotated[str | None, Option(help="Another stored graph with the same columns.")]
+Fanouts = Annotated[
+    str | None, Option(help="Sample this many neighbours a hop, such as 15,10, instead of all.")
+]
+Workers = Annotated[int, Option(help="Ray workers; 0 runs in this process.")]
+
+
+def _fanouts(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(word) for word in text.strip("[]").replace(",", " ").split()]
+    except ValueError:
+        raise dist_gnn.UserError(f"--fanouts {text} is not a list of numbers. Write it as 15,10.") from None
+
+
+def train(
+    config: Annotated[str, Argument(help="A YAML file.")],
+    overrides: Annotated[list[str] | None, Argument(help="Settings as key=value.")] = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train a model, or resume a run.
+
+    Example: dist-gnn train configs/graphsage.yaml graph=graphs/mine output=runs/mine
+    """
+    with showing_progress():
+        result = dist_gnn.train(config, *overrides or (), overwrite=overwrite)
+    show(result, as_json)
+
+
+def evaluate(
+    run: Run,
+    split: Annotated[
+        Literal["test", "val", "train", "all"], Option(help="The stored nodes to score.")
+    ] = "test",
+    nodes: NewNodes = None,
+    edges: NewEdges = None,
+    graph: OtherGraph = None,
+    fanouts: Fanouts = None,
+    workers: Workers = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Score stored nodes, or labelled new ones.
+
+    Example: dist-gnn evaluate runs/mine --split test
+    """
+    with showing_progress():
+        scores = dist_gnn.evaluate(
+            run,
+            split=split,
+            nodes=nodes,
+            edges=edges,
+            graph=graph,
+            fanouts=_fanouts(fanouts),
+            workers=workers,
+        )
+    show(scores, as_json)
+
+
+def predict(
+    run: Run,
+    out: Annotated[str, Option(help="The file to write: Parquet, or CSV for a .csv name.")],
+    nodes: NewNodes = None,
+    edges: NewEdges = None,
+    ids: Annotated[str | None, Option(help="A table with the ids of the stored nodes to predict.")] = None,
+    embeddings: Annotated[bool, Option("--embeddings", help="Add the last hidden layer.")] = False,
+    graph: OtherGraph = None,
+    fanouts: Fanouts = None,
+    workers: Workers = 0,
+) -> None:
+    """Predict every stored node, some of them, or new nodes.
+
+    Example: dist-gnn predict runs/mine --nodes new.csv --edges new_edges.csv --out labels.csv
+    """
+    with showing_progress():
+        count = dist_gnn.predict(**locals() | {"fanouts": _fanouts(fanouts)})
+    print(f"Wrote {count:,} predictions to {out}")

@@ -1,0 +1,199 @@
+"""The settings of a run. Each is declared once, here, with its type, default and description."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from dist_gnn.errors import UserError, suggestion
+
+
+def _fanout(value: int) -> int:
+    if value < 1 and value != -1:
+        raise ValueError("a fanout is a positive number, or -1 for all neighbours")
+    return value
+
+
+Fanout = Annotated[int, Field(lt=2**31), AfterValidator(_fanout)]
+Fanouts = list[Fanout] | Fanout
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class ModelConfig(Section):
+    name: str = "graphsage"
+    """The model: see [Models and tasks](models.md)."""
+    hidden: int = Field(default=256, ge=1)
+    """Width of the hidden layers."""
+    layers: int = Field(default=2, ge=1)
+    """Number of layers."""
+    dropout: float = Field(default=0.5, ge=0, lt=1)
+    """Dropout between layers."""
+    aggregator: Literal["mean", "max", "pool", "lstm"] = "mean"
+    """`graphsage`: how neighbours are combined."""
+    norm: Literal["symmetric", "mean", "none"] = "symmetric"
+    """`gcn`: `symmetric` is D̃^-1/2 Ã D̃^-1/2, `mean` is D̃^-1 Ã and `none` is Ã."""
+    order: int = Field(default=2, ge=0)
+    """`chebnet`: the highest power of the Laplacian. A layer spends this many hops."""
+    lambda_max: Annotated[float, Field(gt=0)] | Literal["auto"] = 2.0
+    """`chebnet`: the Laplacian's largest eigenvalue, or `auto` to compute it from the training view."""
+
+
+class SamplingConfig(Section):
+    fanouts: Fanouts | None = None
+    """Neighbours drawn per hop, from the seeds outward. One number serves every hop and -1 takes all.
+    The default is 15, 10, 5, 5, … for as many hops as the model has."""
+    eval_fanouts: Fanouts | None = None
+    """Fanouts for validation and the final scores. Unset, validation uses `fanouts` and the final
+    scores are exact."""
+    cache: float = Field(default=0.2, ge=0)
+    """Other machines' nodes kept locally, as a fraction of a machine's own."""
+
+
+class TrainConfig(Section):
+    epochs: int = Field(default=20, ge=1)
+    """Passes over the training examples."""
+    batch_size: int = Field(default=1024, ge=1)
+    """Examples a step, over all workers together."""
+    lr: float = Field(default=0.01, gt=0)
+    """Adam's learning rate."""
+    weight_decay: float = Field(default=0.0, ge=0)
+    """Adam's L2 penalty."""
+    patience: int | None = Field(default=None, ge=1)
+    """Epochs without a better validation score before stopping."""
+    metric: str | None = None
+    """The score that picks the best model. Each task has its default."""
+    inductive: bool = True
+    """Hide validation and test nodes, with their edges, from training."""
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """Precision of the training steps. Weights and scoring stay in fp32."""
+    init_from: str | None = None
+    """Another run, whose best model and feature encoder this one starts from."""
+
+
+class ClusterConfig(Section):
+    workers: Annotated[int, Field(ge=0)] | tuple[int, int] = 2
+    """Number of workers. 0 trains in this process, without Ray; `[min, max]` is elastic."""
+    gpus: Literal["auto", 0, 1] = "auto"
+    """GPUs per worker. `auto` takes one each where the cluster has them."""
+    cpus: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    """CPUs per worker. `auto` reserves one, and shares a machine's cores evenly among its workers."""
+    max_failures: int = Field(default=3, ge=-1)
+    """Restarts after a lost worker or machine before giving up; -1 never gives up."""
+    checkpoint_seconds: float = Field(default=30.0, ge=0)
+    """Time between checkpoints within an epoch."""
+    scratch: str | None = None
+    """Local folder for shards. The default is each machine's `DIST_GNN_SCRATCH`, or `~/.cache/dist-gnn`."""
+
+    @field_validator("workers")
+    @classmethod
+    def _ordered(cls, workers: int | tuple[int, int]) -> int | tuple[int, int]:
+        if isinstance(workers, tuple) and not 1 <= workers[0] <= workers[1]:
+            raise ValueError("[min, max] needs 1 <= min <= max")
+        return workers
+
+
+class Config(Section):
+    graph: str = Field(min_length=1)
+    """The stored graph: a path or URI."""
+    output: str = Field(min_length=1)
+    """The run's folder: a path or URI that every machine reaches."""
+    seed: int = Field(default=0, ge=0)
+    """Seeds the weights, the order of examples, sampling and dropout."""
+    task: str = "node_classification"
+    """What is predicted: see [Models and tasks](models.md)."""
+    model: ModelConfig = ModelConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    train: TrainConfig = TrainConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+
+PATH_KEYS = ("graph", "output", "train.init_from", "cluster.scratch")
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings as {"a.b": value}."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+KEYS = list(flatten(Config(graph="-", output="-").model_dump()))
+_SECTIONS = {key.split(".")[0] for key in KEYS if "." in key}
+
+
+def parse_yaml(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise UserError(f"{source} is not valid YAML: {error}") from error
+
+
+def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+    """`a.b=value` words as settings. Paths stay as typed; other values are YAML."""
+    settings = {}
+    for word in overrides:
+        key, equals, value = word.partition("=")
+        if not equals:
+            raise UserError(f"{word!r} is not a setting. Write key=value, such as train.epochs=50.")
+        is_path = key in PATH_KEYS and value != "null"
+        settings[key] = value if is_path else parse_yaml(value, f"The value in {word!r}")
+    return settings
+
+
+def build_config(*layers: Mapping[str, Any]) -> Config:
+    """Validate settings, nested or dotted; later layers override earlier ones."""
+    nested: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in flatten(layer).items():
+            if key in _SECTIONS and value is None:
+                continue
+            if key not in KEYS:
+                misplaced = [k for k in KEYS if k.split(".")[-1] == key.split(".")[-1]]
+                misplaced += [k for k in KEYS if k.startswith(f"{key}.")]
+                hint = f"Did you mean {misplaced[0]!r}?" if misplaced else suggestion(key, KEYS)
+                raise UserError(f"Unknown setting {key!r}. {hint}")
+            section, _, name = key.rpartition(".")
+            target = nested.setdefault(section, {}) if section else nested
+            target[name] = str(value) if key in PATH_KEYS and value is not None else value
+    try:
+        return Config.model_validate(nested)
+    except ValidationError as error:
+        raise UserError(_explain(error)) from None
+
+
+def _explain(error: ValidationError) -> str:
+    lines: dict[str, str] = {}
+    for problem in error.errors():
+        path = [str(part) for part in problem["loc"]]
+        key = ".".join(path[: 2 if path[0] in _SECTIONS else 1])
+        reason = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "missing" and len(path) == 1:
+            lines[key] = f"The setting {key!r} is required: put it in the config, or add {key}=PATH."
+        elif key not in lines or problem["type"] == "value_error":
+            lines[key] = f"Bad value {problem['input']!r} for {key}: {reason}."
+    return "\n".join(lines.values())
+
+
+def fanouts_for(hops: int, fanouts: Fanouts | None, key: str) -> list[int]:
+    """One fanout per hop of a model, from the seeds outward."""
+    if fanouts is None:
+        return [15, 10, *[5] * hops][:hops]
+    given = [fanouts] if isinstance(fanouts, int) else list(fanouts)
+    try:
+        given = [_fanout(value) for value in given]
+    except ValueError as error:
+        raise UserError(f"Bad value {fanouts!r} for {key}: {error}.") from None
+    if len(given) not in (1, hops):
+        raise UserError(
+            f"{key} has {len(given)} numbers, {given}, but the model takes {hops} hops. "
+            f"Give {hops} fanouts, or one number for every hop."
+        )
+    return given * hops if len(given) == 1 else given

@@ -1,0 +1,1 @@
+"""The `Graph` interface and its forms."""

@@ -1,0 +1,72 @@
+"""The nodes that this machine owns."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_gnn.graph.interface import Neighbours, Rows, StateTable
+from dist_gnn.kernels.sample import draw_edges
+from dist_gnn.store.arrays import mapped
+from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.shard import Shard
+
+# Maps of shards and arrays from Ray's object store are read-only, and nothing writes to them.
+warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
+
+
+def shared(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array)
+
+
+def state_folder(job: str, shard: Shard) -> str:
+    """Machines on one host may share a scratch folder."""
+    return f"{job}-{shard.nodes.start}"
+
+
+class LocalGraph:
+    """One view of a shard: what training sees, or the whole graph."""
+
+    remote_bytes = 0
+
+    def __init__(self, shard: Shard, scratch: Scratch, training: bool) -> None:
+        self.shard, self.training, self.size = shard, training, shard.graph_nodes
+        self._scratch = scratch
+        arrays = {name: shared(array) for name, array in shard.arrays.items()}
+        self._indptr = arrays["halves" if training else "indptr"]
+        self._degrees = arrays["training_degrees" if training else "degrees"]
+        self._sources, self._weights, self._features = (
+            arrays["sources"],
+            arrays.get("weights"),
+            arrays["features"],
+        )
+        self._state: tuple[StateTable, Tensor] | None = None
+
+    def neighbours(self, nodes: Tensor, fanout: int, seed: int = 0) -> Neighbours:
+        rows = nodes - self.shard.nodes.start
+        edges, totals = draw_edges(
+            self._indptr, self._sources, self.size, rows.long() * 2 if self.training else rows, fanout, seed
+        )
+        return Neighbours(
+            counts=totals.int() if fanout < 0 else totals.clamp(max=fanout).int(),
+            totals=totals.int(),
+            degrees=self._degrees.index_select(0, rows),
+            sources=self._sources.index_select(0, edges).int(),
+            weights=None if self._weights is None else self._weights.index_select(0, edges),
+        )
+
+    def read(self, nodes: Tensor, state: StateTable | None = None) -> Rows:
+        tables = (self._features, self._degrees) if state is None else (self._mapped(state),)
+        return Rows(tables, nodes - self.shard.nodes.start, gathered=False)
+
+    def state_path(self, state: StateTable) -> Path:
+        return self._scratch.path_of_temporary(state_folder(state.job, self.shard)) / state.name
+
+    def _mapped(self, state: StateTable) -> Tensor:
+        # Only the latest stays mapped: a map would keep a deleted file's space in use.
+        latest = self._state
+        if latest is None or latest[0] != state:
+            self._state = latest = state, shared(mapped(self.state_path(state), np.float32, (state.width,)))
+        return latest[1]

@@ -1,0 +1,147 @@
+"""Users' raw rows and edges, checked and encoded as at training time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from dist_gnn.errors import UserError, listed
+from dist_gnn.graph.extended import Additions
+from dist_gnn.store.key_index import KeyIndex
+from dist_gnn.store.manifest import Manifest
+from dist_gnn.tables.encoder import Encoder
+from dist_gnn.tables.features import converted
+from dist_gnn.tables.source import Source, Table
+from dist_gnn.tables.values import as_integers, as_keys, as_text, as_weights, keys_like, refuse
+
+
+@dataclass(frozen=True)
+class NewNodes:
+    keys: pa.Array  # as the user wrote them
+    labels: pa.Array  # text, null where not given
+    additions: Additions
+
+
+def _joined(pieces: Sequence[pa.Array], untyped: bool) -> pa.Array:
+    """Keys of all chunks: integers if they were, or if they were read from text and look it."""
+    if all(pa.types.is_integer(piece.type) for piece in pieces):
+        return pa.concat_arrays([pa.array([], pa.int64()), *pieces])
+    text = pa.concat_arrays([piece.cast(pa.string()) for piece in pieces])
+    return numbers if untyped and (numbers := as_integers(text)).null_count == 0 else text
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """Reads tables with the stored graph's column names, or the standard ones."""
+
+    manifest: Manifest
+    index: KeyIndex
+    encoder: Encoder
+    folder: Path
+
+    def _open(self, source: Source, what: str, roles: Sequence[str]) -> Table:
+        names = self.manifest.node_roles.names | self.manifest.edge_roles.names
+        try:
+            return Table(source, what, {names[role]: "" for role in roles}, self.folder)
+        except UserError as error:
+            try:
+                return Table(source, what, dict.fromkeys(roles, ""), self.folder)
+            except UserError:
+                raise error from None
+
+    def _comparable(self, keys: pa.Array) -> pa.Array:
+        """Text in which 7 and 7.0 are one id, if the graph's ids are numbers."""
+        return pc.coalesce(keys_like(keys, self.index.type).cast(pa.string()), keys.cast(pa.string()))
+
+    def _stored(self, keys: pa.Array) -> np.ndarray:
+        return self.index.find(keys_like(keys, self.index.type))
+
+    def stored_nodes(self, source: Source) -> tuple[pa.Array, np.ndarray]:
+        """The keys and the nodes of a list of ids."""
+        table, keys, nodes = (
+            self._open(source, "id", ["id"]),
+            [pa.array([], self.index.type)],
+            [np.empty(0, int)],
+        )
+        for chunk in table.chunks([]):
+            with chunk.column(table.identity[0]) as column:
+                keys.append(keys_like(as_keys(column), self.index.type))
+                nodes.append(self.index.find(keys[-1]))
+                refuse(
+                    nodes[-1] < 0,
+                    lambda _: "is not in the graph. New nodes go in --nodes, with their features.",
+                )
+        return pa.concat_arrays(keys), np.concatenate(nodes)
+
+    def new_nodes(self, nodes: Source, edges: Source | None, with_labels: bool = False) -> NewNodes:
+        table = self._open(nodes, "node", ["id"])
+        columns = {feature: table.require(feature.name) for feature in self.encoder.features}
+        label = table.require(self.manifest.node_roles.names.get("label", "label")) if with_labels else None
+        keys, labels = [], [pa.array([], pa.string())]
+        features = [np.empty((0, self.encoder.width), np.float32)]
+        for chunk in table.chunks([*columns.values(), *([label] if label else [])]):
+            with chunk.column(table.identity[0]) as column:
+                keys.append(as_keys(column))
+                remedy = (
+                    "is already stored in the graph. Give it a new id, or predict stored nodes with --ids."
+                )
+                refuse(self._stored(keys[-1]) >= 0, lambda _: remedy)  # noqa: B023
+            stored = {
+                feature.stored_name: converted(chunk, name, feature) for feature, name in columns.items()
+            }
+            features.append(self.encoder.encode(pa.record_batch({"id": keys[-1]} | stored)))
+            if label:
+                with chunk.column(label) as column:
+                    labels.append(as_text(column))
+        all_keys = _joined(keys, table.is_untyped(table.identity[0]) and pa.types.is_integer(self.index.type))
+        known = self._comparable(all_keys)
+        values, counts = known.value_counts().flatten()
+        if repeats := values.filter(pc.greater(counts, 1))[:6].to_pylist():
+            raise UserError(f"{table.name} has duplicate ids: {listed(repeats)}. Keep one row per node.")
+        additions = Additions(torch.from_numpy(np.concatenate(features)), *self._edges(edges, known))
+        return NewNodes(all_keys, pa.concat_arrays(labels), additions)
+
+    def _read_edges(self, source: Source, new_keys: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        table = self._open(source, "edge", ["src", "dst"])
+        weight = table.find(self.manifest.edge_roles.names.get("weight", "weight")) or table.find("weight")
+        ends, weights = [np.empty((2, 0), np.int64)], [np.empty(0, np.float32)]
+        for chunk in table.chunks([weight] if weight else []):
+            pair = []
+            for name in table.identity:
+                with chunk.column(name) as column:
+                    keys = as_keys(column)
+                    places = pc.index_in(self._comparable(keys), new_keys).fill_null(-1).to_numpy()
+                    pair.append(
+                        np.where(places >= 0, self.manifest.nodes + places.astype(int), self._stored(keys))
+                    )
+                    refuse(
+                        pair[-1] < 0,
+                        lambda _: "is an unknown id: neither stored nor new. Mend or drop that edge.",
+                    )
+            ends.append(np.stack(pair))
+            if len(old := np.flatnonzero(ends[-1].max(axis=0) < self.manifest.nodes)):
+                raise UserError(
+                    f"{chunk.describe(old[0])} joins two stored nodes. Give only the new nodes' edges."
+                )
+            with chunk.column(weight or table.identity[0]) as column:
+                weights.append(as_weights(column, None) if weight else np.ones(len(column), np.float32))
+        return np.concatenate(ends, axis=1), np.concatenate(weights)
+
+    def _edges(
+        self, source: Source | None, new_keys: pa.Array
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """Merged as `partition` merges them."""
+        nothing = np.empty((2, 0), np.int64), np.empty(0, np.float32)
+        ends, weights = nothing if source is None else self._read_edges(source, new_keys)
+        if not self.manifest.directed:
+            ends, weights = np.concatenate([ends, ends[::-1]], axis=1), np.tile(weights, 2)
+        proper = ends[0] != ends[1]
+        pairs, places = np.unique(ends[1, proper] << 32 | ends[0, proper], return_inverse=True)
+        merged = np.zeros(len(pairs), np.float32)
+        (np.add if self.manifest.merge == "sum" else np.maximum).at(merged, places, weights[proper])
+        destinations, sources = (torch.from_numpy(part).int() for part in (pairs >> 32, pairs & 0xFFFFFFFF))
+        return destinations, sources, None if (merged == 1).all() else torch.from_numpy(merged)

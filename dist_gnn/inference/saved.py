@@ -1,0 +1,116 @@
+"""A run's model: `model.json`, which says how to build and feed it, and `model.safetensors`."""
+
+import json
+import logging
+import os
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from dist_gnn.config import Config
+from dist_gnn.errors import UserError, listed
+from dist_gnn.files import Location
+from dist_gnn.models import build_model
+from dist_gnn.models.stack import Model
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.shard import ShardSpec
+from dist_gnn.tables.encoder import Encoder
+from dist_gnn.tasks import task_type
+from dist_gnn.tasks.task import Task
+
+log = logging.getLogger("dist_gnn")
+
+FORMAT = 1
+CARD, WEIGHTS = "model.json", "model.safetensors"
+
+
+class Card(BaseModel):
+    format: int = FORMAT
+    config: Config
+    fingerprint: str  # of the graph that it was trained on
+    classes: list[bool | int | float | str]
+    encoder: Encoder
+
+    @classmethod
+    def read(cls, run: Location) -> "Card":
+        if not run.is_folder() or not (run / CARD).exists():
+            raise UserError(
+                f"There is no run at {run}: it has no {CARD}. Give the `output` of `dist-gnn train`."
+            )
+        try:
+            content = json.loads((run / CARD).read())
+            if content["format"] > FORMAT:
+                raise UserError(f"{run} has the newer format {content['format']}. Upgrade dist-gnn.")
+            return cls.model_validate(content)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{run / CARD} is damaged: {error}. Restore it, or train again.") from error
+
+    def task(self) -> Task:
+        return task_type(self.config.task)(self.config, self.classes)
+
+    def build(self) -> Model:
+        """The untrained model: the same on every worker."""
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(self.config.seed)
+            return build_model(self.config.model, self.encoder.width, self.task().outputs)
+
+    def shard_spec(self, stored: StoredGraph) -> ShardSpec:
+        """How to map this or another graph for the model. Its feature columns must be the model's."""
+        wanted, found = (
+            {f.stored_name.removeprefix("x_"): (f.kind, f.width) for f in features}
+            for features in (self.encoder.features, stored.manifest.node_roles.features)
+        )
+        if differing := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
+            kinds = found.get(differing[0]), wanted.get(differing[0])
+            told = [f"a {kind[0]} of width {kind[1]}" if kind else "missing" for kind in kinds]
+            raise UserError(
+                f"{stored.location} has other feature columns than the model was trained on: {listed(differing)}. "
+                f"{differing[0]!r} is {told[0]} there and {told[1]} in the model. Partition it with the same columns."
+            )
+        return ShardSpec(stored, self.encoder, self.task().hidden)
+
+
+def read_weights(run: Location) -> dict[str, Tensor]:
+    if not (run / WEIGHTS).exists():
+        raise UserError(f"{run} has no model yet. Let `dist-gnn train` finish an epoch first.")
+    try:
+        return safetensors.torch.load((run / WEIGHTS).read())
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{run / WEIGHTS} is damaged: {error}. Restore it, or train again.") from error
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    run: Location
+    card: Card
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def read(cls, run: Location) -> "SavedModel":
+        return cls(run, Card.read(run), read_weights(run))
+
+    def model(self, device: torch.device) -> Model:
+        model = self.card.build()
+        model.load_state_dict(self.weights)
+        return model.to(device).eval().requires_grad_(False)
+
+    def metadata(self) -> dict[str, str]:
+        """What a file of predictions says about itself."""
+        return {"run": str(self.run), "classes": json.dumps(self.card.classes)}
+
+    def own_graph(self) -> StoredGraph:
+        """The graph where it was, or else where it would be had it moved along with the run."""
+        graph, output = Location(self.card.config.graph), Location(self.card.config.output)
+        if graph.is_local and output.is_local and self.run.is_local and not graph.exists():
+            graph = self.run / os.path.relpath(graph.uri, output.uri)
+        if not graph.exists():
+            raise UserError(
+                f"The run's graph is no longer at {self.card.config.graph}. Say where it is with --graph."
+            )
+        stored = StoredGraph(graph)
+        if stored.manifest.fingerprint != self.card.fingerprint:
+            log.warning("%s has changed since this run was trained on it.", graph)
+        return stored

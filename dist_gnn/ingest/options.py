@@ -1,0 +1,47 @@
+"""How to read a node table and an edge table."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dist_gnn.errors import UserError
+from dist_gnn.tables.source import Table
+
+RESERVED = ("time", "type")
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_LEAST_MEMORY = 200 * 10**6
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The arguments of `partition` that say what its input means."""
+
+    node_names: dict[str, str | None]  # by role; None takes the column called like the role, if there is one
+    edge_names: dict[str, str | None]
+    features: Sequence[str] | None
+    exclude: Sequence[str]
+    categorical: Sequence[str]
+    decimal: str | None
+    dates: str | None
+    halved: bool
+
+
+def assign_roles(
+    table: Table, names: dict[str, str | None], spoken_for: Sequence[str] = ()
+) -> dict[str, str]:
+    """The table's column for each role that it has."""
+    chosen = {role: table.require(name, f"--{role}-column") for role, name in names.items() if name}
+    taken = {*chosen.values(), *(table.find(name) for name in spoken_for)}
+    found = {role: chosen.get(role) or table.find(role) for role in names}
+    return {role: name for role, name in found.items() if name and (role in chosen or name not in taken)}
+
+
+def parse_memory(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(i?)b?", text.strip().lower())
+    if match is None:
+        raise UserError(f"--memory {text} is not a size. Write it as 500MB or 2GB.")
+    number, unit, binary = match.groups()
+    size = int(float(number) * (1024 ** list(_UNITS).index(unit) if binary else _UNITS[unit]))
+    if size < _LEAST_MEMORY:
+        raise UserError(f"--memory {text} is too little. Give at least 200MB.")
+    return size

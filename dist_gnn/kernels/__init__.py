@@ -1,0 +1,1 @@
+"""Blocks, aggregation and sampling: DGL's forms, torch's forms and the fast paths."""

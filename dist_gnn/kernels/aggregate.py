@@ -1,0 +1,36 @@
+"""Sums and maxima over the rows of a CSC matrix: DGL's SpMM, and the same in torch."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dist_gnn.kernels.backend import bipartite, import_dgl, uses_dgl
+from dist_gnn.kernels.segments import owners
+
+
+def aggregate(
+    indptr: Tensor, indices: Tensor, x: Tensor, how: Literal["sum", "max"], weights: Tensor | None = None
+) -> Tensor:
+    """out[v] = how(weights[e] * x[indices[e]] for e in indptr[v]:indptr[v + 1]), and 0 for an empty row."""
+    weights = None if weights is None else weights.to(x.dtype)
+    if len(indices) == 0:
+        return x.new_zeros(len(indptr) - 1, x.shape[1]) + x[:0].sum()  # still a function of x
+    with torch.autocast(x.device.type, enabled=False):  # DGL would cast a whole feature table
+        if uses_dgl(x.device):
+            operation = "copy_lhs" if weights is None else "mul"
+            graph = bipartite(indptr, indices, len(x))
+            out = import_dgl().ops.gspmm(graph, operation, how, x.contiguous(), weights)
+            return out if how == "sum" else torch.where(indptr.diff()[:, None] > 0, out, 0)
+        if how == "sum" and not (x.requires_grad or (weights is not None and weights.requires_grad)):
+            return functional.embedding_bag(
+                indices, x, indptr, mode="sum", per_sample_weights=weights, include_last_offset=True
+            )
+        messages = x.index_select(0, indices)
+        messages = messages if weights is None else messages * weights[:, None]
+        out, rows = x.new_zeros(len(indptr) - 1, x.shape[1]), owners(indptr, len(indices))
+        if how == "sum":
+            return out.index_add_(0, rows, messages)
+        lowest = torch.where(indptr.diff()[:, None] > 0, -torch.inf, out)  # a tie with 0 would share gradient
+        return lowest.scatter_reduce(0, rows[:, None].expand_as(messages), messages, "amax")

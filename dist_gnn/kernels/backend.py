@@ -1,0 +1,52 @@
+"""The one import of DGL, and the choice between its kernels and their torch forms."""
+
+import os
+import sys
+from functools import cache
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@cache
+def import_dgl() -> Any:
+    """DGL without GraphBolt, whose binary loads only under the torch that it was built for."""
+    if "dgl" not in sys.modules:
+        os.environ["DGLBACKEND"] = "pytorch"
+        sys.modules["dgl.graphbolt"] = ModuleType("dgl.graphbolt")
+    import dgl
+
+    return dgl
+
+
+@cache
+def _dgl_runs_on(device_type: str) -> bool:
+    if "dgl" not in sys.modules and find_spec("dgl") is None:
+        return False
+    try:
+        import_dgl().graph(([0], [0])).to(device_type)
+    except import_dgl().DGLError:  # a CPU-only build beside a GPU
+        return False
+    return True
+
+
+def uses_dgl(device: torch.device) -> bool:
+    """DGL wherever it runs, unless `DIST_GNN_KERNELS=torch` asks for the torch forms."""
+    return os.environ.get("DIST_GNN_KERNELS") != "torch" and _dgl_runs_on(device.type)
+
+
+def bipartite(indptr: Tensor, indices: Tensor, sources: int, block: bool = False) -> Any:
+    """A DGL graph on CSC arrays, without a copy.
+
+    DGL's public constructors scan `indices`, which would read a whole shard from disk.
+    """
+    dgl = import_dgl()
+    index = dgl.heterograph_index.create_unitgraph_from_csr(
+        2, sources, len(indptr) - 1, indptr, indices, indices.new_empty(0), ["coo", "csr", "csc"], True
+    )
+    if block:
+        return sys.modules["dgl.heterograph"].DGLBlock(index, (["_N"], ["_N"]), ["_E"])
+    return dgl.DGLGraph(index, ["source", "destination"], ["edge"])

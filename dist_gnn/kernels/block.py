@@ -1,0 +1,97 @@
+"""One hop of a mini-batch."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from dist_gnn.kernels.aggregate import aggregate
+from dist_gnn.kernels.segments import owners
+
+
+def at_least_one(divisor: Tensor) -> Tensor:
+    """A zero degree divides as 1."""
+    return torch.where(divisor > 0, divisor, 1)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Edges into `size` destinations, from rows of a tensor of sources.
+
+    In a compact block the destinations are the first sources. Otherwise the sources are a whole
+    table, and `own_rows` finds the destinations in it.
+    """
+
+    indptr: Tensor  # (size + 1,) int32
+    indices: Tensor  # (edges,) int32: the source row of each edge
+    totals: Tensor  # (size,) visible neighbours, drawn or not
+    degrees: Tensor  # (size,) weighted in-degree in the whole visible graph
+    weights: Tensor | None = None  # (edges,); None when all are 1
+    own_rows: Tensor | None = None  # (size,) int32
+
+    @property
+    def size(self) -> int:
+        return len(self.indptr) - 1
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """Neighbours drawn for each destination."""
+        return self.indptr.diff()
+
+    @cached_property
+    def destinations(self) -> Tensor:
+        """The destination of each edge."""
+        return owners(self.indptr, len(self.indices))
+
+    @cached_property
+    def scale(self) -> Tensor:
+        """n / k for k of n neighbours drawn, which makes a sampled sum unbiased."""
+        return self.totals / at_least_one(self.counts)
+
+    def own(self, x: Tensor) -> Tensor:
+        """The destinations' rows of a tensor of sources."""
+        return x[: self.size] if self.own_rows is None else x.index_select(0, self.own_rows)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """The destinations' rows of A x: exact with all neighbours, and in expectation otherwise."""
+        total = aggregate(self.indptr, self.indices, x, "sum", self.weights)
+        return total * self.scale[:, None].to(x.dtype)
+
+    def mean(self, x: Tensor) -> Tensor:
+        """Σ w x / Σ w over the drawn neighbours."""
+        total = aggregate(self.indptr, self.indices, x, "sum", self.weights)
+        return total / self._drawn_weight()[:, None].to(x.dtype)
+
+    def max(self, x: Tensor) -> Tensor:
+        return aggregate(self.indptr, self.indices, x, "max")
+
+    def own_and_mean(self, x: Tensor) -> Tensor:
+        """[own(x) ‖ mean(x)] from one aggregation, with no gather or concatenation, forward or back."""
+        indptr, indices, weights = self._paired
+        factors = torch.stack([torch.ones_like(self.degrees), 1 / self._drawn_weight()], 1)
+        pairs = aggregate(indptr, indices, x, "sum", weights).mul_(factors.view(-1, 1).to(x.dtype))
+        return pairs.view(self.size, 2 * x.shape[1])
+
+    def _drawn_weight(self) -> Tensor:
+        if self.weights is None:
+            return at_least_one(self.counts)
+        return at_least_one(self.weights.new_zeros(self.size).index_add_(0, self.destinations, self.weights))
+
+    @cached_property
+    def _paired(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """A matrix whose row 2v holds v itself, and whose row 2v + 1 holds its neighbours."""
+        steps = torch.arange(self.size + 1, dtype=torch.int32, device=self.indptr.device)
+        starts = self.indptr + steps
+        indptr = torch.stack([starts, starts + 1], 1).view(-1)[:-1]
+        is_edge = torch.ones(len(self.indices) + self.size, dtype=torch.bool, device=steps.device)
+        is_edge[starts[:-1]] = False
+        indices = self.indices.new_empty(len(is_edge)).masked_scatter_(is_edge, self.indices)
+        indices[starts[:-1]] = steps[:-1] if self.own_rows is None else self.own_rows
+        if self.weights is None:
+            return indptr, indices, None
+        return indptr, indices, self.weights.new_ones(len(is_edge)).masked_scatter_(is_edge, self.weights)
+
+    def to(self, device: torch.device) -> "Block":
+        tensors = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{name: t.to(device) for name, t in tensors.items() if t is not None})

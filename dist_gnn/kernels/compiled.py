@@ -1,0 +1,44 @@
+"""Loops compiled by numba, for the CPU. Each has a torch form beside its caller."""
+
+import numpy as np
+from numba import njit
+
+
+@njit("UniTuple(int32[::1], 2)(int32[::1], int32[::1])", cache=True, nogil=True)
+def relabel(first: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    # A hash table sized by the hop, so that the cost does not grow with the graph.
+    total = len(first) + len(rest)
+    bits = 4
+    while (1 << bits) < 1.3 * total:
+        bits += 1
+    table = np.full((1 << bits, 2), -1, np.int32)
+    nodes = np.empty(total, np.int32)
+    places = np.empty(total, np.int32)
+    count = 0
+    for i in range(total):
+        node = first[i] if i < len(first) else rest[i - len(first)]
+        # Runs of eight nodes share a cache line: a community's nodes are numbered together.
+        slot = ((((node >> 3) * 2654435761) & 0xFFFFFFFF) >> (35 - bits) << 3) | (node & 7)
+        while table[slot, 0] != node and table[slot, 0] != -1:
+            slot = (slot + 9) & ((1 << bits) - 1)
+        if table[slot, 0] == -1:
+            table[slot, 0], table[slot, 1] = node, count
+            nodes[count] = node
+            count += 1
+        places[i] = table[slot, 1]
+    return nodes[:count], places[len(first) :]
+
+
+@njit(inline="always")
+def _mix(value: np.uint32) -> np.uint32:
+    value = np.uint32((value ^ (value >> np.uint32(16))) * np.uint32(0x85EBCA6B))
+    value = np.uint32((value ^ (value >> np.uint32(13))) * np.uint32(0xC2B2AE35))
+    return np.uint32(value ^ (value >> np.uint32(16)))
+
+
+@njit(cache=True, nogil=True)
+def relu_dropout(bits: np.ndarray, threshold: np.uint32, step: np.uint32, start: np.uint32) -> None:
+    """Zero the negative and the dropped values. They are viewed as integers, so bf16 works too."""
+    for i in range(len(bits)):
+        keep = _mix(np.uint32(np.uint32(i) * step + start)) >= threshold
+        bits[i] = bits[i] if keep & (bits[i] > 0) else 0

@@ -1,0 +1,32 @@
+"""Numbering the nodes of a hop."""
+
+import torch
+from torch import Tensor
+
+
+def relabel_torch(first: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
+    everything = torch.cat([first, rest])
+    places = torch.arange(len(everything), device=first.device)
+    distinct, inverse = torch.unique(everything, return_inverse=True)
+    earliest = places.new_empty(len(distinct)).scatter_reduce_(0, inverse, places, "amin", include_self=False)
+    order = earliest.argsort()
+    ranks = torch.empty_like(order).scatter_(0, order, places[: len(order)])
+    return distinct[order], ranks[inverse[len(first) :]].int()
+
+
+def relabel(first: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct nodes in order of appearance, and the place among them of each node of `rest`.
+
+    `first` has no repeats, so it opens the result. All tensors are int32.
+    """
+    if first.is_cuda:
+        return relabel_torch(first, rest)
+    from dist_gnn.kernels import compiled
+
+    nodes, places = compiled.relabel(first.contiguous().numpy(), rest.contiguous().numpy())
+    return torch.from_numpy(nodes), torch.from_numpy(places)
+
+
+def distinct(nodes: Tensor) -> tuple[Tensor, Tensor]:
+    """`relabel` with nothing put first."""
+    return relabel(nodes[:0], nodes)

@@ -1,0 +1,24 @@
+"""Index arithmetic on ragged rows, which an `indptr` of offsets describes."""
+
+import torch
+from torch import Tensor
+
+
+def offsets(counts: Tensor) -> Tensor:
+    """The `indptr` of rows with these lengths."""
+    indptr = counts.new_zeros(len(counts) + 1, dtype=torch.int64)
+    torch.cumsum(counts, 0, out=indptr[1:])
+    return indptr
+
+
+def owners(indptr: Tensor, total: int) -> Tensor:
+    """The row of each of the `total` entries."""
+    return torch.repeat_interleave(indptr.diff().long(), output_size=total)
+
+
+def spans(starts: Tensor, counts: Tensor) -> Tensor:
+    """The ranges start, …, start + count - 1, one after another."""
+    indptr = offsets(counts)
+    total = int(indptr[-1])
+    shifts = (starts - indptr[:-1]).index_select(0, owners(indptr, total))
+    return shifts.add_(torch.arange(total, device=starts.device))

@@ -1,0 +1,59 @@
+"""Hamilton, Ying and Leskovec, "Inductive Representation Learning on Large Graphs", 2017.
+
+    h′_v = W [h_v ‖ aggregate(h_u for u in N(v))] + b
+
+    mean   Σ w h / Σ w                 max    the element-wise maximum
+    pool   max(ReLU(P h + c))          lstm   an LSTM's last output over the neighbours
+
+h is (nodes, inputs) and h′ is (nodes, outputs).
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence
+
+from dist_gnn.config import ModelConfig
+from dist_gnn.kernels.block import Block
+from dist_gnn.models.layer import Layer, State
+
+
+class GraphSAGE(Layer):
+    def __init__(self, inputs: int, outputs: int, config: ModelConfig) -> None:
+        super().__init__(inputs, outputs, config)
+        self.aggregator = config.aggregator
+        # Learned aggregators are no wider than the hidden layers: inputs can have thousands of columns.
+        width = min(inputs, config.hidden) if self.aggregator in ("pool", "lstm") else inputs
+        self.widths = [inputs, width]
+        self.linear = nn.Linear(inputs + width, outputs)
+        self.reads_table = self.aggregator != "pool"
+        if self.aggregator == "pool":
+            self.pool = nn.Linear(inputs, width)
+        if self.aggregator == "lstm":
+            self.lstm = nn.LSTM(inputs, width)
+
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
+        (h,) = state
+        if self.aggregator == "pool":
+            return self.pool(h).relu(), h
+        if self.aggregator == "mean" and dense and self.linear.out_features < h.shape[1]:
+            own, others = self.linear.weight.split(self.widths, 1)
+            return functional.linear(h, others), functional.linear(h, own, self.linear.bias)
+        return state
+
+    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
+        if self.aggregator == "mean":
+            return (kept[0] + block.mean(message) if kept else self.linear(block.own_and_mean(message)),)
+        others = self._last_output(block, message) if self.aggregator == "lstm" else block.max(message)
+        return (self.linear(torch.cat([kept[0] if kept else block.own(message), others], 1)),)
+
+    def _last_output(self, block: Block, h: Tensor) -> Tensor:
+        out = h.new_zeros(block.size, self.widths[1])
+        if len(block.indices) == 0:
+            return out
+        longest_first = block.counts.argsort(descending=True, stable=True)
+        steps = torch.arange(len(block.indices), device=h.device) - block.indptr[block.destinations]
+        by_step = (steps * block.size + longest_first.argsort()[block.destinations]).argsort()
+        packed = PackedSequence(h.index_select(0, block.indices[by_step]), torch.bincount(steps).cpu())
+        last = self.lstm(packed)[1][0][0]
+        return out.index_copy(0, longest_first[: len(last)], last.to(h.dtype))

@@ -1,0 +1,40 @@
+"""Where a job runs. Only this package imports Ray, and only once workers are asked for."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dist_gnn.config import ClusterConfig
+from dist_gnn.errors import UserError
+from dist_gnn.files import Location
+
+
+def refuse_uploaded_folder(output: Location) -> None:
+    """`ray job submit` runs in a copy of the working directory, which Ray deletes afterwards."""
+    if output.is_local and "/runtime_resources/working_dir_files/" in output.uri:
+        raise UserError(
+            f"The output {output} lies in the job's uploaded working directory, and would be lost with it. "
+            "Give a path that all machines share, or a URI such as s3://bucket/run."
+        )
+
+
+@contextmanager
+def runner(cluster: ClusterConfig) -> Iterator[Callable[..., Any]]:
+    """Gives `run(job, receive)`: it calls `job(worker)` on each worker, and `receive` here with what they send."""
+    if cluster.workers != 0:
+        from dist_gnn.runtime.launch import cluster_runner
+
+        with cluster_runner(cluster) as run:
+            yield run
+        return
+    import torch
+
+    from dist_gnn.graph.worker import Worker, local_device
+    from dist_gnn.store.scratch import Scratch
+
+    device, scratch, threads = local_device(cluster.gpus), Scratch(cluster.scratch), torch.get_num_threads()
+    torch.set_num_threads(threads if cluster.cpus == "auto" else cluster.cpus)
+    try:
+        yield lambda job, receive: job(Worker(scratch, device, receive))
+    finally:
+        torch.set_num_threads(threads)

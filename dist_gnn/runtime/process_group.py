@@ -1,0 +1,45 @@
+"""Joining Ray Train's workers in a torch process group.
+
+Torch's defaults listen on every interface and advertise the host name, which often resolves to
+loopback. Here both use the address that Ray knows the machine by.
+"""
+
+import os
+import socket
+from datetime import timedelta
+
+import psutil
+import ray
+import ray.train
+import torch
+import torch.distributed as dist
+from ray.train.collective import broadcast_from_rank_zero
+
+from dist_gnn.graph.group import Group
+
+# Building a shard can keep the others waiting for long. Ray Train's health checks find dead peers.
+_PATIENCE = timedelta(hours=12)
+
+
+def _interface(address: str) -> str:
+    """The one that has this address; loopback has all of 127.0.0.0/8."""
+    address = "127.0.0.1" if address.startswith("127.") else address
+    return next(
+        (name for name, own in psutil.net_if_addrs().items() if address in [a.address for a in own]), ""
+    )
+
+
+def join_group(device: torch.device) -> Group:
+    context, address = ray.train.get_context(), ray.util.get_node_ip_address()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    if interface := _interface(address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family) if rank == 0 else None
+    host, port = broadcast_from_rank_zero(listener and listener.getsockname()[:2])
+    store = dist.TCPStore(host, port, size, rank == 0, master_listen_fd=listener and listener.detach())
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    return Group(
+        dist.group.WORLD, dist.new_group(backend="nccl", timeout=_PATIENCE) if device.type == "cuda" else None
+    )

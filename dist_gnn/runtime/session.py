@@ -1,0 +1,88 @@
+"""Reaching a Ray cluster: the one that is given, or a private one for this call."""
+
+import logging
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
+
+from dist_gnn.errors import UserError
+
+_SMALL_TEAM = 4  # workers that a private Ray takes even with fewer cores
+
+
+def _init(address: str, **options: object) -> None:
+    ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+
+
+@contextmanager
+def _private_ray(workers: int) -> Iterator[None]:
+    earlier = set(psutil.Process().children(recursive=True))
+    environment = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",  # other users of this host can reach loopback too
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_worker_niceness": "0",
+    }
+    # Ray's sockets live in this folder, and a socket's path must be short.
+    with (
+        tempfile.TemporaryDirectory(prefix="dist-gnn-", dir="/tmp", ignore_cleanup_errors=True) as folder,
+        mock.patch.dict(os.environ, environment),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        # Without this file in its home, the head asks cloud metadata addresses where it is.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+        home = {"env_vars": {"HOME": str(Path.home())}}
+        AuthenticationTokenLoader.instance().reset_cache()
+        try:
+            with mock.patch.dict(os.environ, HOME=folder):
+                cpus = max(int(ray._private.utils.get_num_cpus()), min(workers, _SMALL_TEAM))
+                options = {"include_dashboard": False, "object_store_memory": 300 << 20, "_temp_dir": folder}
+                _init("local", num_cpus=cpus, runtime_env=home, **options)
+            yield
+        finally:
+            started = set(psutil.Process().children(recursive=True)) - earlier
+            ours = [process for process in started if _mentions(process, folder)]
+            ray.shutdown()
+            for process in ours:  # workers outlive their raylet by some seconds
+                with suppress(psutil.Error):
+                    process.kill()
+            AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _mentions(process: psutil.Process, folder: str) -> bool:
+    """Whether the process is one of this Ray's daemons, or descends from one."""
+    with suppress(psutil.Error):
+        return any(folder in " ".join(each.cmdline()) for each in (process, *process.parents()))
+    return False
+
+
+@contextmanager
+def ray_session(workers: int) -> Iterator[None]:
+    if ray.is_initialized():
+        yield
+    elif (address := os.environ.get("RAY_ADDRESS", "local")) not in ("", "local"):
+        if address.startswith(("http", "ray://")):
+            raise UserError(
+                f"RAY_ADDRESS is {address}, which is outside the cluster. Use `ray job submit`, or unset it."
+            )
+        try:
+            _init(address)
+        except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+            raise UserError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
+        try:
+            yield
+        finally:
+            ray.shutdown()
+    else:
+        with _private_ray(workers):
+            yield

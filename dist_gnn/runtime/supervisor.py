@@ -1,0 +1,82 @@
+"""The actor that runs Ray Train and relays the workers' messages to the driver.
+
+It owns Train's controller, which owns the workers, so killing it ends the whole job. Neither it nor
+the controller imports torch: the job passes through both as bytes.
+"""
+
+import queue
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from dist_gnn.config import ClusterConfig
+from dist_gnn.kernels import allocator
+from dist_gnn.runtime.capacity import Demand
+
+ENVIRONMENT = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": "40",  # a machine that vanishes closes no socket
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "120",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+}
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The last message: what the job returned, or else why it did not."""
+
+    result: Any = None
+    error: Exception | None = None
+
+
+def _work(arguments: dict[str, Any]) -> None:
+    from dist_gnn.runtime.worker import work
+
+    work(**arguments)
+
+
+@ray.remote(num_cpus=0, max_concurrency=256)
+class Supervisor:
+    def __init__(self) -> None:
+        self._messages = queue.Queue[Any](16)  # a full queue holds back workers that send predictions
+
+    def post(self, message: object) -> None:
+        self._messages.put(message)
+
+    def collect(self, seconds: float) -> list[object]:
+        try:
+            first = self._messages.get(timeout=seconds)
+        except queue.Empty:
+            return []
+        return [first, *(self._messages.get() for _ in range(self._messages.qsize()))]
+
+    def fit(self, job: list[Any], cluster: ClusterConfig, demand: Demand) -> None:
+        from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+        from dist_gnn.runtime.backend import SharedGpus
+
+        supervisor = ray.get_runtime_context().current_actor
+        with tempfile.TemporaryDirectory() as unused:  # checkpoints are ours, and go straight to the output
+            trainer = DataParallelTrainer(
+                _work,
+                train_loop_config={"job": job[0], "cluster": cluster, "supervisor": supervisor},
+                backend_config=SharedGpus(),
+                scaling_config=ScalingConfig(
+                    num_workers=demand.most if demand.least == demand.most else (demand.least, demand.most),
+                    use_gpu="GPU" in demand.resources,
+                    resources_per_worker=demand.resources,
+                    placement_strategy="SPREAD",  # more machines, smaller shards
+                ),
+                run_config=RunConfig(
+                    storage_path=unused,
+                    failure_config=FailureConfig(max_failures=cluster.max_failures),
+                    worker_runtime_env={"env_vars": allocator.ENVIRONMENT},
+                ),
+            )
+            try:
+                trainer.fit()
+            except TrainingFailedError as error:
+                self.post(Finished(error=RuntimeError(str(error))))

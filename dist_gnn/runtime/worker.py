@@ -1,0 +1,85 @@
+"""What each Ray Train worker runs: finding its place, then the job."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import psutil
+import ray
+import torch
+
+from dist_gnn.config import ClusterConfig
+from dist_gnn.errors import UserError
+from dist_gnn.graph.worker import Worker, local_device
+from dist_gnn.runtime.process_group import join_group
+from dist_gnn.runtime.shard_server import connect, start_server
+from dist_gnn.runtime.supervisor import Finished
+from dist_gnn.store.scratch import Scratch
+
+_PROGRESS_SECONDS = 0.2
+
+
+class _Relay(logging.Handler):
+    def __init__(self, send: Callable[[object], None]) -> None:
+        super().__init__()
+        self._send, self._shown = send, 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if hasattr(record, "progress"):
+            if record.created - self._shown < _PROGRESS_SECONDS:
+                return
+            self._shown = record.created
+        self._send(record)
+
+
+def _device() -> torch.device:
+    if not ray.get_gpu_ids():
+        return torch.device("cpu")
+    from ray.train.torch import get_device
+
+    local_device(1)  # a CPU build of torch on a GPU machine
+    torch.cuda.set_device(get_device())
+    return get_device()
+
+
+def _threads(cluster: ClusterConfig, team: int) -> int:
+    if cluster.cpus != "auto":
+        return cluster.cpus
+    here = ray.get_runtime_context().get_node_id()
+    offered = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
+    allowed = len(psutil.Process().cpu_affinity()) if hasattr(psutil.Process, "cpu_affinity") else offered
+    return max(1, int(min(offered, allowed)) // team)
+
+
+def _take_place(cluster: ClusterConfig, send: Callable[[object], None]) -> Worker:
+    device, scratch = _device(), Scratch(cluster.scratch)
+    group = join_group(device)
+    # Machines keep their order from run to run, and so their nodes and their shards.
+    here = (ray.util.get_node_ip_address(), str(scratch.root), ray.get_runtime_context().get_node_id())
+    homes = group.gather(here)
+    machines = sorted(set(homes))
+    machine, seat = machines.index(here), homes[: group.rank].count(here)
+    teams = [homes.count(home) for home in machines]
+    torch.set_num_threads(_threads(cluster, teams[machine]))
+    server = start_server() if seat == 0 and len(machines) > 1 else None
+    return Worker(
+        scratch, device, send, group, teams, machine, seat, partial(connect, server, machine, group, scratch)
+    )
+
+
+def work(job: Any, cluster: ClusterConfig, supervisor: Any) -> None:
+    def send(message: object) -> None:
+        ray.get(supervisor.post.remote(message))
+
+    try:
+        worker = _take_place(cluster, send)
+        log = logging.getLogger("dist_gnn")
+        log.propagate = False
+        log.setLevel(logging.DEBUG)
+        log.addHandler(_Relay(send) if worker.group.rank == 0 else logging.NullHandler())
+        result = ray.cloudpickle.loads(ray.get(job))(worker)
+        if worker.group.rank == 0:
+            send(Finished(result))
+    except UserError as error:  # starting again would not help
+        send(Finished(error=error))

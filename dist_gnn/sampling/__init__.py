@@ -1,0 +1,1 @@
+"""Seeds to mini-batches."""

@@ -1,0 +1,59 @@
+"""Finding nodes by the user's keys."""
+
+import json
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from dist_gnn.store.manifest import KEY_INDEX
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.writer import GraphWriter
+
+GROUP_ROWS = 16_384
+_TOPS = "last_keys"  # of each row group; Parquet's own statistics leave out long text
+
+
+def write_index(
+    writer: GraphWriter, groups: Iterable[pa.Table], key_type: pa.DataType, staging: Path
+) -> None:
+    """Store tables of `id` and `node`, sorted by `id`, each as a row group."""
+    tops = []
+    with writer.parquet(KEY_INDEX, pa.schema({"id": key_type, "node": pa.int64()}), staging) as file:
+        for group in groups:
+            file.write_table(group)
+            tops.append(group["id"][-1].as_py())
+        file.add_key_value_metadata({_TOPS: json.dumps(tops)})
+
+
+class KeyIndex:
+    """Reads only the row groups of the sorted index that can hold the keys asked for."""
+
+    def __init__(self, stored: StoredGraph) -> None:
+        self._stored = stored
+        self._group = lru_cache(256)(self._read_group)
+        with stored.parquet(KEY_INDEX) as file:
+            self.type = file.schema_arrow.field("id").type
+            tops = json.loads(file.metadata.metadata[_TOPS.encode()])
+        self._tops = pa.array(tops, self.type).to_numpy(zero_copy_only=False)
+
+    def _read_group(self, group: int) -> tuple[np.ndarray, np.ndarray]:
+        with self._stored.parquet(KEY_INDEX) as file:
+            rows = file.read_row_group(group, use_threads=False)
+        return rows["id"].to_numpy(), rows["node"].to_numpy()
+
+    def find(self, keys: pa.Array) -> np.ndarray:
+        """The node of each key, or -1. The keys have the index's type, and may be null."""
+        nodes = np.full(len(keys), -1, np.int64)
+        places = np.flatnonzero(keys.is_valid().to_numpy(zero_copy_only=False))
+        wanted = keys.drop_null().to_numpy(zero_copy_only=False)
+        groups = np.searchsorted(self._tops, wanted)
+        order = np.argsort(groups, kind="stable")
+        for chosen in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
+            if len(chosen) and groups[chosen[0]] < len(self._tops):
+                held, their_nodes = self._group(int(groups[chosen[0]]))
+                rows = np.searchsorted(held, wanted[chosen])
+                nodes[places[chosen]] = np.where(held[rows] == wanted[chosen], their_nodes[rows], -1)
+        return nodes

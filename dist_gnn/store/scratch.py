@@ -1,0 +1,109 @@
+"""A machine's folder of shards and temporary files, shared safely between its processes.
+
+Whoever uses an entry holds a shared lock on it. Locks die with their process, so what a killed
+run left behind is told apart from what a live one needs.
+"""
+
+import fcntl
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dist_gnn.files import reporting
+
+IDLE_ENTRIES = 16
+IDLE_SHARE_OF_DISK = 0.1
+_KEPT, _TEMPORARY = "kept-", "temporary-"
+
+
+@contextmanager
+def _locked(folder: Path, mode: int) -> Iterator[None]:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, mode)
+        yield
+    finally:
+        os.close(handle)
+
+
+class Scratch:
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        base = Path(folder or os.environ.get("DIST_GNN_SCRATCH") or "~/.cache/dist-gnn")
+        self.root = base.expanduser().absolute()
+        with self.reporting():
+            self.root.mkdir(parents=True, exist_ok=True)
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        with reporting("write to the scratch folder (cluster.scratch or --scratch)", self.root):
+            yield
+
+    @contextmanager
+    def _held(self, folder: Path) -> Iterator[None]:
+        with self.reporting(), _locked(self.root, fcntl.LOCK_EX):  # no sweep between making and locking
+            folder.mkdir(exist_ok=True)
+            handle = os.open(folder, os.O_RDONLY)
+            fcntl.flock(handle, fcntl.LOCK_SH)
+            folder.touch()
+        try:
+            yield
+        finally:
+            os.close(handle)
+
+    def path_of_temporary(self, name: str) -> Path:
+        return self.root / f"{_TEMPORARY}{name}"
+
+    @contextmanager
+    def temporary(self, name: str | None = None) -> Iterator[Path]:
+        """A folder that goes when its last user leaves."""
+        folder = self.path_of_temporary(name or uuid.uuid4().hex)
+        try:
+            with self._held(folder):
+                self.sweep()
+                yield folder
+        finally:
+            self.sweep()
+
+    @contextmanager
+    def kept(self, key: str, build: Callable[[Path], None], size: int) -> Iterator[Path]:
+        """The folder of this key. The first process to ask builds it, in about `size` bytes; others wait."""
+        entry = self.root / f"{_KEPT}{key}"
+        ready, draft = entry / "ready", entry / "draft"
+        with self._held(entry):
+            with self.reporting(), open(entry / "builder", "w") as builder:
+                fcntl.flock(builder, fcntl.LOCK_EX)
+                if not ready.exists():
+                    shutil.rmtree(draft, ignore_errors=True)
+                    self.sweep(size)
+                    draft.mkdir()
+                    try:
+                        build(draft)
+                        for path in draft.iterdir():
+                            with path.open("rb") as file:
+                                os.fsync(file.fileno())
+                        draft.rename(ready)
+                    finally:
+                        shutil.rmtree(draft, ignore_errors=True)
+            yield ready
+
+    def sweep(self, room: int = 0) -> None:
+        """Remove unused temporaries, and the oldest unused entries beyond the limits or in the way of `room`."""
+        with _locked(self.root, fcntl.LOCK_EX):
+            entries = [*self.root.glob(f"{_TEMPORARY}*"), *self.root.glob(f"{_KEPT}*")]
+            idle = []
+            for entry in sorted(entries, key=lambda path: path.stat().st_mtime):
+                with suppress(BlockingIOError), _locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    if (entry / "ready").exists():
+                        idle.append((entry, sum(f.stat().st_size for f in (entry / "ready").iterdir())))
+                    else:
+                        shutil.rmtree(entry)
+            while idle:
+                disk = shutil.disk_usage(self.root)
+                # Size alone evicts only for a newcomer, so that one large shard outlives its run.
+                bulky = room > 0 and sum(size for _, size in idle) > IDLE_SHARE_OF_DISK * disk.total
+                if len(idle) <= IDLE_ENTRIES and disk.free >= room and not bulky:
+                    break
+                shutil.rmtree(idle.pop(0)[0])

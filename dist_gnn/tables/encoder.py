@@ -1,0 +1,118 @@
+"""From stored feature columns to a model's input."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BaseModel
+
+from dist_gnn.columns import Feature
+
+MAX_CATEGORIES = 1000
+
+
+def _numbers(column: pa.Array, feature: Feature, dtype: type = np.float64) -> np.ndarray:
+    """(rows, width), with NaN for a gap."""
+    if feature.kind == "list":
+        column = column.flatten()
+    elif feature.kind == "date":
+        column = column.cast(pa.int64())
+    values = column.cast(pa.from_numpy_dtype(dtype), safe=False).to_numpy(zero_copy_only=False)
+    return values.reshape(-1, feature.width)
+
+
+class ColumnEncoding(BaseModel):
+    """A category becomes one-hot. All else is standardised, with the mean for a gap."""
+
+    feature: Feature
+    categories: list[str] = []
+    mean: list[float] = []
+    spread: list[float] = []
+    flags_gaps: bool = False  # one more input, set for a gap, where training had any
+
+    @property
+    def width(self) -> int:
+        return (
+            len(self.categories) if self.feature.kind == "category" else self.feature.width + self.flags_gaps
+        )
+
+    def fill(self, column: pa.Array, out: np.ndarray) -> None:
+        if self.feature.kind == "category":
+            places = pc.index_in(column, pa.array(self.categories, pa.string())).fill_null(-1).to_numpy()
+            out[places >= 0, places[places >= 0]] = 1
+        elif self.feature.as_is:
+            out[:] = _numbers(column, self.feature, np.float32)
+        else:
+            values = _numbers(column, self.feature)
+            out[:, : self.feature.width] = np.nan_to_num((values - self.mean) / self.spread, nan=0)
+            if self.flags_gaps:
+                out[:, -1] = np.isnan(values).any(axis=1)
+
+
+class _Tally:
+    def __init__(self, feature: Feature) -> None:
+        self.feature, self.rows, self.categories = feature, 0, Counter[str]()
+        self.count, self.mean, self.squares = np.zeros((3, feature.width))
+
+    def add(self, column: pa.Array) -> None:
+        self.rows += len(column)
+        if self.feature.kind == "category":
+            values, counts = column.drop_null().value_counts().flatten()
+            self.categories.update(dict(zip(values.to_pylist(), counts.to_pylist(), strict=True)))
+            return
+        values = _numbers(column, self.feature)
+        count = np.isfinite(values).sum(axis=0)
+        mean = np.nansum(values, axis=0) / np.maximum(count, 1)
+        share = count / np.maximum(self.count + count, 1)  # Chan's update: no large sums cancel
+        self.squares += np.nansum((values - mean) ** 2, axis=0) + (mean - self.mean) ** 2 * self.count * share
+        self.mean += (mean - self.mean) * share
+        self.count += count
+
+    def encoding(self) -> ColumnEncoding:
+        if self.feature.as_is:
+            return ColumnEncoding(feature=self.feature)
+        if self.feature.kind == "category":
+            commonest = sorted(self.categories, key=lambda value: (-self.categories[value], value))
+            return ColumnEncoding(feature=self.feature, categories=sorted(commonest[:MAX_CATEGORIES]))
+        spread = np.sqrt(self.squares / np.maximum(self.count, 1))
+        spread = np.where(spread > 1e-12 * np.abs(self.mean), spread, np.maximum(np.abs(self.mean), 1))
+        gaps = bool((self.count < self.rows).any())
+        return ColumnEncoding(
+            feature=self.feature, mean=self.mean.tolist(), spread=spread.tolist(), flags_gaps=gaps
+        )
+
+
+class Encoder(BaseModel):
+    columns: list[ColumnEncoding]
+
+    @classmethod
+    def fit(cls, features: Sequence[Feature], batches: Iterable[pa.RecordBatch]) -> "Encoder":
+        """Learn scaling, filling and vocabularies from stored rows, which are read only if needed."""
+        tallies = [_Tally(feature) for feature in features]
+        if needy := [tally for tally in tallies if not tally.feature.as_is]:
+            for batch in batches:
+                for tally in needy:
+                    tally.add(batch[tally.feature.stored_name])
+        return cls(columns=[tally.encoding() for tally in tallies])
+
+    @property
+    def features(self) -> list[Feature]:
+        return [column.feature for column in self.columns]
+
+    @property
+    def stored_names(self) -> list[str]:
+        return [feature.stored_name for feature in self.features]
+
+    @property
+    def width(self) -> int:
+        return max(1, sum(column.width for column in self.columns))
+
+    def encode(self, rows: pa.RecordBatch) -> np.ndarray:
+        """(rows, width) float32. Without any feature, every node gets a constant one."""
+        out, start = np.zeros((len(rows), self.width), np.float32), 0
+        for column in self.columns:
+            column.fill(rows[column.feature.stored_name], out[:, start : start + column.width])
+            start += column.width
+        return out if start else out + 1

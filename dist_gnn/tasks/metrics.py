@@ -1,0 +1,58 @@
+"""Exact scores over examples that are spread among workers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dist_gnn.graph.group import Group
+
+
+def confusion_matrix(targets: Tensor, guesses: Tensor, size: int, group: Group) -> Tensor:
+    """Rows are true classes, and columns predicted ones."""
+    return group.sum(torch.bincount(targets * size + guesses, minlength=size * size)).view(size, size)
+
+
+def confusion_scores(matrix: Tensor) -> dict[str, Any]:
+    matrix = matrix.double()
+    right, true, guessed = matrix.diag(), matrix.sum(1), matrix.sum(0)
+    f1 = 2 * right / (true + guessed).clamp(min=1)
+    return {
+        "accuracy": float(right.sum() / true.sum()),
+        "macro_f1": float(f1[true + guessed > 0].mean()),
+        "majority_baseline": float(true.max() / true.sum()),
+        "per_class": [
+            {
+                "precision": float(r / max(g, 1)),
+                "recall": float(r / max(t, 1)),
+                "f1": float(f),
+                "support": int(t),
+            }
+            for r, t, g, f in zip(right.tolist(), true.tolist(), guessed.tolist(), f1.tolist(), strict=True)
+        ],
+    }
+
+
+def ranking_scores(scores: Tensor, positive: Tensor, group: Group) -> tuple[float, float] | None:
+    """ROC AUC and average precision; None without both kinds of example.
+
+    Only the positives' scores travel: each worker counts its own negatives below them.
+    """
+    positives = torch.cat(group.gather(scores[positive])).sort().values
+    negatives = scores[~positive].sort().values
+    counts = [torch.searchsorted(negatives, positives, right=right) for right in (False, True)]
+    sums = group.sum(torch.cat([*counts, torch.tensor([len(negatives)])])).double()
+    below, not_above, total = sums[: len(positives)], sums[len(positives) : -1], float(sums[-1])
+    if not len(positives) or not total:
+        return None
+    hits = len(positives) - torch.searchsorted(positives, positives)
+    return float((below + not_above).mean() / (2 * total)), float((hits / (hits + total - below)).mean())
+
+
+def mean_ranking_scores(found: list[tuple[float, float] | None]) -> dict[str, float | None]:
+    """The mean over the classes that can be scored."""
+    pairs = [pair for pair in found if pair]
+    names = ("roc_auc", "average_precision")
+    return {
+        name: sum(pair[i] for pair in pairs) / len(pairs) if pairs else None for i, name in enumerate(names)
+    }

@@ -1,0 +1,44 @@
+"""How far a run has come. With the weights and the optimiser's state, this is all that a resume needs."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from dist_gnn.config import TrainConfig
+
+
+class Progress(BaseModel):
+    epochs: list[dict[str, Any]] = []  # the finished ones
+    best_epoch: int = 0
+    step: int = 0  # steps taken in the next epoch
+    sums: dict[str, float] = {}  # over those steps
+
+    @property
+    def epoch(self) -> int:
+        """The one under way, counted from 1."""
+        return len(self.epochs) + 1
+
+    def is_finished(self, config: TrainConfig) -> bool:
+        stalled = config.patience is not None and len(self.epochs) - self.best_epoch >= config.patience
+        return len(self.epochs) >= config.epochs or stalled
+
+    def add(self, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            self.sums[name] = self.sums.get(name, 0.0) + amount
+
+    def close_epoch(self, examples: int, val: float | None) -> bool:
+        """Returns whether the epoch is the best so far. Without validation, the latest always is."""
+        record = self.epochs[self.best_epoch - 1]["val"] if self.best_epoch else None
+        is_best = val is None or record is None or val > record
+        entry = {
+            "epoch": self.epoch,
+            "loss": self.sums.pop("loss") / examples,
+            "val": val,
+            "steps": self.step,
+        }
+        entry["remote_bytes"] = int(self.sums.pop("remote_bytes"))
+        if is_best:
+            self.best_epoch = self.epoch
+        self.epochs.append(entry | {name: round(seconds, 6) for name, seconds in self.sums.items()})
+        self.step, self.sums = 0, {}
+        return is_best

@@ -1,0 +1,93 @@
+"""The files of a run, apart from its model and checkpoints."""
+
+import json
+import struct
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from dist_gnn.config import Config
+from dist_gnn.errors import UserError
+from dist_gnn.files import Location
+
+CONFIG, STATUS, METRICS, RESULT = "config.yaml", "status.json", "metrics.jsonl", "result.json"
+CHECKPOINTS, TENSORBOARD = "checkpoints", "tensorboard"
+
+
+def _events(entries: Sequence[dict[str, Any]]) -> bytes:
+    """TensorBoard records. Its own writers cannot reach every `pyarrow.fs` store."""
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    records = b""
+    for entry in entries:
+        event = Event(wall_time=time.time(), step=entry["epoch"])
+        for name, value in entry.items():
+            if name != "epoch" and value is not None:
+                event.summary.value.add(tag=name, simple_value=value)
+        data = event.SerializeToString()
+        for piece in (struct.pack("<Q", len(data)), data):
+            records += piece + struct.pack("<I", masked_crc32c(piece))
+    return records
+
+
+def _lines(entries: Sequence[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(entry) + "\n" for entry in entries).encode()
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    location: Location
+
+    @property
+    def checkpoints(self) -> Location:
+        return self.location / CHECKPOINTS
+
+    @property
+    def _event_file(self) -> Location:
+        return self.location / TENSORBOARD / "events.out.tfevents.0.dist-gnn"
+
+    def read(self, name: str) -> dict[str, Any]:
+        """A JSON file; empty if it is missing."""
+        try:
+            return json.loads((self.location / name).read()) if (self.location / name).exists() else {}
+        except ValueError as error:
+            raise UserError(f"{self.location / name} is damaged. Delete it and run `train` again.") from error
+
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        (self.location / name).write(json.dumps(content, indent=1).encode())
+
+    def write_config(self, config: Config) -> None:
+        (self.location / CONFIG).write(
+            yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False).encode()
+        )
+
+    def note_start(self, workers: int, machines: int) -> int:
+        """Returns the number of restarts: starts that followed one that never finished."""
+        status = self.read(STATUS)
+        restarts = status.get("restarts", 0) + status.get("running", False)
+        self.write(
+            STATUS, status | {"running": True, "restarts": restarts, "workers": workers, "machines": machines}
+        )
+        return restarts
+
+    def note_result(self, result: dict[str, Any]) -> None:
+        self.write(RESULT, result)
+        self.write(STATUS, self.read(STATUS) | {"running": False})
+
+    def epochs(self) -> list[dict[str, Any]]:
+        """Those logged so far; a line still being written is left out."""
+        file = self.location / METRICS
+        return [json.loads(line) for line in file.read().split(b"\n")[:-1]] if file.exists() else []
+
+    def reset_epochs(self, entries: Sequence[dict[str, Any]]) -> None:
+        """Forget what was logged after the checkpoint that a run resumes from."""
+        (self.location / METRICS).write(_lines(entries))
+        self._event_file.write(_events(entries))
+
+    def add_epoch(self, entry: dict[str, Any]) -> None:
+        (self.location / METRICS).append(_lines([entry]))
+        self._event_file.append(_events([entry]))
