@@ -1,5 +1,6 @@
 """Using a trained model."""
 
+import os
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -73,7 +74,7 @@ def predict(
     fanouts: Sequence[int] | int | None = None,
     workers: int = 0,
 ) -> int:
-    """Write predictions for every stored node, for those in `ids`, or for new `nodes`. Returns their number."""
+    """Write predictions for all stored nodes, those in `ids` or new `nodes`, and return their number."""
     from dist_gnn.files import Location
     from dist_gnn.inference import jobs
     from dist_gnn.runtime import refuse_uploaded_folder, runner
@@ -86,7 +87,8 @@ def predict(
     target = Location(out)
     refuse_uploaded_folder(target)
     if any(
-        isinstance(table, PathLike) and Location(table).uri == target.uri for table in (nodes, edges, ids)
+        isinstance(table, str | os.PathLike) and Location(table).uri == target.uri
+        for table in (nodes, edges, ids)
     ):
         raise UserError(f"--out {out} is also an input. Choose another name.")
     job = jobs.Job.open(run, graph, fanouts)

@@ -13,7 +13,7 @@ from dist_gnn.kernels.segments import offsets
 
 @dataclass(frozen=True)
 class Additions:
-    """New nodes, numbered on from the stored ones, and directed edges without repeats, sorted by destination."""
+    """New nodes, numbered on from the stored ones, and distinct directed edges, sorted by destination."""
 
     features: Tensor
     destinations: Tensor

@@ -55,7 +55,8 @@ class Job:
     def rows(self, keys: pa.Array, results: Sequence[Tensor]) -> pa.Table:
         """Predictions as users get them."""
         columns = {"id": keys} | self.saved.card.task().predictions(results[0])
-        columns |= {"embedding": list_array(hidden.contiguous().numpy()) for hidden in results[1:]}
+        if len(results) > 1:
+            columns["embedding"] = list_array(results[1].contiguous().numpy())
         return pa.table(columns, metadata=self.saved.metadata())
 
     def schema(self, key_type: pa.DataType, embeddings: bool) -> pa.Schema:

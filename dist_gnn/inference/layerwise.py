@@ -47,10 +47,10 @@ class _Pass:
 
     def write(self, name: str, nodes: Tensor, values: Tensor) -> None:
         self.tables[name] = table = StateTable(self.job, name, values.shape[1])
-        with self.worker.scratch.reporting():
-            with open(os.open(self.local.state_path(table), os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
-                file.seek(4 * table.width * (int(nodes[0]) - self.first_row) if len(nodes) else 0)
-                file.write(values.float().cpu().contiguous().numpy().data)
+        path, flags = self.local.state_path(table), os.O_WRONLY | os.O_CREAT
+        with self.worker.scratch.reporting(), open(os.open(path, flags, 0o644), "wb") as file:
+            file.seek(4 * table.width * (int(nodes[0]) - self.first_row) if len(nodes) else 0)
+            file.write(values.float().cpu().contiguous().numpy().data)
 
     def advance(self, hop: int, nodes: Tensor, state: State, degrees: Tensor) -> None:
         """Store what `hop` needs of these nodes, or else their outputs."""

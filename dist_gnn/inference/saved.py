@@ -67,8 +67,9 @@ class Card(BaseModel):
             kinds = found.get(differing[0]), wanted.get(differing[0])
             told = [f"a {kind[0]} of width {kind[1]}" if kind else "missing" for kind in kinds]
             raise UserError(
-                f"{stored.location} has other feature columns than the model was trained on: {listed(differing)}. "
-                f"{differing[0]!r} is {told[0]} there and {told[1]} in the model. Partition it with the same columns."
+                f"{stored.location} has other feature columns than the model: {listed(differing)}. "
+                f"{differing[0]!r} is {told[0]} there and {told[1]} in the model. "
+                "Partition it with the same columns."
             )
         return ShardSpec(stored, self.encoder, self.task().hidden)
 

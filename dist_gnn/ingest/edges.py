@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
-from dist_gnn.columns import Roles
+from dist_gnn.columns import Roles, plain
 from dist_gnn.errors import UserError, listed
 from dist_gnn.ingest.options import Reading, assign_roles
 from dist_gnn.tables.features import converted, describe_features
@@ -58,7 +58,7 @@ def _checked(
         "label": labels.watch,
         "split": as_splits,
     }
-    columns = {"features": converted(chunk, feature.name, feature) for feature in roles.features}
+    columns = {plain(feature.name): converted(chunk, feature.name, feature) for feature in roles.features}
     for role, name in roles.names.items():
         with chunk.column(name) as column:
             columns[role] = readers[role](column) if role in readers else keys_like(as_keys(column), key_type)
@@ -126,7 +126,8 @@ def _unknown_ends(table: Table, database: DuckDBPyConnection, key_type: pa.DataT
             found.sort(key=lambda pair: pair[0])
             return (
                 f"{count:,} edges of {table.name} reach unknown ids, which are not in the node table: "
-                f"{listed(dict.fromkeys(key for _, key in found))}.\nThe first is in {chunk.describe(found[0][0])}.\n"
+                f"{listed(dict.fromkeys(key for _, key in found))}.\n"
+                f"The first is in {chunk.describe(found[0][0])}.\n"
                 "Add those nodes, check --id-column, or drop such edges with --drop-unknown."
             )
     raise UserError(f"{table.name} changed while it was being read. Try again.")

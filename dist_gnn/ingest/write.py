@@ -82,7 +82,7 @@ def _write_parts(
 
 
 def write_nodes(writer: GraphWriter, nodes: Nodes, numbering: Numbering, folder: Path, memory: int) -> None:
-    """Wide rows sort badly in SQL. With each row's place known, they are dealt into files that fit in memory."""
+    """Wide rows sort badly in SQL. Each row's place is known, so we deal them into files that fit memory."""
 
     def final_rows() -> Iterator[pa.RecordBatch]:
         start = 0

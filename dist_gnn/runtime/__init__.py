@@ -20,7 +20,7 @@ def refuse_uploaded_folder(output: Location) -> None:
 
 @contextmanager
 def runner(cluster: ClusterConfig) -> Iterator[Callable[..., Any]]:
-    """Gives `run(job, receive)`: it calls `job(worker)` on each worker, and `receive` here with what they send."""
+    """Gives `run(job, receive)`, which calls `job(worker)` on each worker. `receive` gets what they send."""
     if cluster.workers != 0:
         from dist_gnn.runtime.launch import cluster_runner
 

@@ -55,6 +55,7 @@ class Demand:
             else "Lower cluster.workers"
         )
         return UserError(
-            f"{self.least} worker(s) with {needs} each were asked for, but the cluster has room for {room:g}: "
-            f"it has {totals.get('CPU', 0):g} CPUs and {totals.get('GPU', 0):g} GPUs. {remedy} or add machines."
+            f"{self.least} worker(s) with {needs} each are wanted, but the cluster has room for {room:g}: "
+            f"it has {totals.get('CPU', 0):g} CPUs and {totals.get('GPU', 0):g} GPUs. "
+            f"{remedy} or add machines."
         )

@@ -90,7 +90,7 @@ class Scratch:
             yield ready
 
     def sweep(self, room: int = 0) -> None:
-        """Remove unused temporaries, and the oldest unused entries beyond the limits or in the way of `room`."""
+        """Remove unused temporaries, and the oldest idle entries past the limits or in `room`'s way."""
         with _locked(self.root, fcntl.LOCK_EX):
             entries = [*self.root.glob(f"{_TEMPORARY}*"), *self.root.glob(f"{_KEPT}*")]
             idle = []

@@ -90,9 +90,9 @@ def find_layout(
 
 def read_rows(path: Path, name: str, layout: Layout, folder: Path) -> Iterator[list[pa.Array]]:
     """Batches of columns of trimmed text, null where empty, without the empty rows."""
-    query = """FROM read_csv($path, auto_detect = false, header = false, columns = $columns, delim = $separator,
-        skip = $skip, comment = $comment, quote = '"', escape = '"', hive_partitioning = false,
-        buffer_size = 8000000, max_line_size = 4000000)"""
+    query = """FROM read_csv($path, auto_detect = false, header = false, columns = $columns,
+        delim = $separator, skip = $skip, comment = $comment, quote = '"', escape = '"',
+        hive_partitioning = false, buffer_size = 8000000, max_line_size = 4000000)"""
     values = {
         "path": glob.escape(str(path)),
         "columns": {f"c{i}": "VARCHAR" for i in range(len(layout.names))},

@@ -23,7 +23,7 @@ def _flat(rows: pa.Table) -> pa.Table:
 
 @contextmanager
 def table_writer(out: Location, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
-    """A function that adds rows to Parquet, or to CSV for a `.csv` name. The file appears whole or not at all."""
+    """A function that adds rows to Parquet, or to CSV for a `.csv` name. The file appears only if whole."""
     if out.is_folder():
         raise UserError(f"{out} is a folder. Give --out a file name, ending in .parquet or .csv.")
     with out.writing() as draft:

@@ -39,7 +39,7 @@ class NodeClassification(Task):
         if not trainable:
             raise UserError(
                 f"{stored.location} has no training nodes: none has both a label and the split 'train'. "
-                "Partition it again with labels (--label-column) and, if it has a split column, some 'train' rows."
+                "Partition it again with labels (--label-column) and some 'train' rows."
             )
         return sorted(classes)
 

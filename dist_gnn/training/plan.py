@@ -78,7 +78,7 @@ class Plan:
 
 
 def _resolved(config: Config) -> Config:
-    """With absolute paths, as workers have another working directory, and with the defaults that depend on others."""
+    """With derived defaults, and with absolute paths, as workers have another working directory."""
     hops = build_model(config.model, 1, 1).hops
     settings = flatten(config.model_dump())
     for key in ("graph", "output", "train.init_from"):

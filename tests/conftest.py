@@ -1,0 +1,80 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import dist_gnn
+from tests.support import graphs
+from tests.support.gloo import GlooGroup
+from tests.support.runs import train
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip("needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DIST_GNN_SCRATCH", str(tmp_path_factory.mktemp("scratch")))
+        patch.delenv("RAY_ADDRESS", raising=False)
+        yield
+
+
+def _folder(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"{variable} is not set")
+    return Path(os.environ[variable]).absolute()
+
+
+@pytest.fixture(scope="session")
+def datasets():
+    return _folder("DIST_GNN_DATASETS")
+
+
+@pytest.fixture(scope="session")
+def schemas():
+    return _folder("DIST_GNN_SCHEMAS")
+
+
+@pytest.fixture(scope="session")
+def awkward(tmp_path_factory):
+    """A stored graph with a hub, isolated nodes, weights and a part without training nodes."""
+    tables = graphs.awkward()
+    return tables.store(tmp_path_factory.mktemp("awkward") / "graph", assignment=graphs.assignment(tables))
+
+
+@pytest.fixture(scope="session")
+def five(tmp_path_factory):
+    return graphs.five().store(tmp_path_factory.mktemp("five") / "graph", parts=2)
+
+
+@pytest.fixture(scope="session")
+def generated(tmp_path_factory):
+    """A folder with the tables of a learnable graph, some later arrivals, and the stored `graph`."""
+    folder = tmp_path_factory.mktemp("generated")
+    dist_gnn.generate(3000, folder, features=16, classes=4, community_size=100, new_nodes=50)
+    dist_gnn.partition(folder / "nodes.parquet", folder / "edges.parquet", folder / "graph", parts=3)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(generated):
+    """A finished run on the generated graph."""
+    train(generated / "graph", generated / "run", {"train.batch_size": 256, "model.hidden": 16})
+    return generated / "run"
+
+
+@pytest.fixture(scope="session")
+def _gloo_processes(tmp_path_factory):
+    with GlooGroup(3, tmp_path_factory.mktemp("gloo")) as group:
+        yield group
+
+
+@pytest.fixture
+def on_machines(_gloo_processes):
+    """`with on_machines(2, 1):` runs jobs on two workers of one machine and one of another, without Ray."""
+    return _gloo_processes.standing_in

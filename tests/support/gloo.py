@@ -1,0 +1,112 @@
+"""Processes in a real gloo group, reused by many tests in place of a Ray start each."""
+
+import multiprocessing
+import os
+import pickle
+import traceback
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import accumulate
+from multiprocessing.connection import wait
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from dist_gnn.errors import UserError
+from dist_gnn.graph.group import Group
+from dist_gnn.graph.peer import ShardServer
+from dist_gnn.graph.worker import Worker
+from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.shard import Shard
+
+
+class DirectPeer:
+    """Another machine's shard, behind the same requests as over the network."""
+
+    def __init__(self, folder, nodes, graph_nodes, scratch):
+        self._server = ShardServer(Shard.at(folder, nodes, graph_nodes), scratch)
+
+    def ask(self, request):
+        return lambda: self._server.answer(request)
+
+
+def _worker(group, teams, folder, pipe):
+    machine = sum(group.rank >= end for end in accumulate(teams))
+    scratch = Scratch(folder / f"machine-{machine}")
+
+    def connect(shard):
+        offers = dict(group.gather((machine, (shard.folder, shard.nodes, shard.graph_nodes, scratch))))
+        return [DirectPeer(*offers[other]) for other in range(len(teams))]
+
+    def send(message):
+        pipe.send(("message", message))
+        pipe.recv()
+
+    seat = group.rank - sum(teams[:machine])
+    return Worker(scratch, torch.device("cpu"), send, group, teams, machine, seat, connect)
+
+
+def _serve(rank, size, folder, pipe):
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "store"), size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=90))
+    groups = {count: dist.new_group(list(range(count))) for count in range(1, size + 1)}
+    while True:
+        job, teams = pipe.recv()
+        try:
+            pipe.send(("result", pickle.loads(job)(_worker(Group(groups[sum(teams)]), teams, folder, pipe))))
+        except UserError as error:
+            pipe.send(("mistake", error))
+        except Exception:
+            pipe.send(("crash", traceback.format_exc()))
+
+
+class GlooGroup:
+    def __init__(self, size, folder):
+        self._size, self._folder = size, folder
+
+    def __enter__(self):
+        context = multiprocessing.get_context("spawn")
+        (self._folder / "store").unlink(missing_ok=True)
+        self._pipes, ends = zip(*(context.Pipe() for _ in range(self._size)), strict=True)
+        self._processes = [
+            context.Process(target=_serve, args=(rank, self._size, self._folder, end), daemon=True)
+            for rank, end in enumerate(ends)
+        ]
+        for process in self._processes:
+            process.start()
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+    def run(self, teams, job, receive):
+        pipes, outcomes = self._pipes[: sum(teams)], {}
+        for pipe in pipes:
+            pipe.send((pickle.dumps(job), teams))
+        while len(outcomes) < len(pipes):
+            for pipe in wait([pipe for pipe in pipes if pipe not in outcomes], 120) or [None]:
+                kind, value = pipe.recv() if pipe else ("crash", "the workers are stuck")
+                if kind == "crash":
+                    self.__exit__()
+                    self.__enter__()
+                    raise AssertionError(value)
+                if kind == "message":
+                    receive(value)
+                    pipe.send(None)
+                else:
+                    outcomes[pipe] = value
+        if isinstance(outcomes[pipes[0]], UserError):
+            raise outcomes[pipes[0]]
+        return outcomes[pipes[0]]
+
+    def standing_in(self, *teams):
+        @contextmanager
+        def runner(_cluster):
+            yield lambda job, receive: self.run(teams, job, receive)
+
+        return mock.patch("dist_gnn.runtime.runner", runner)

@@ -1,0 +1,91 @@
+"""Short runs, through the public functions."""
+
+import json
+import logging
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.torch
+
+import dist_gnn
+
+SMALL = {"cluster.workers": 0, "cluster.gpus": 0, "model.hidden": 8, "train.epochs": 4}
+EXACTLY = {"sampling.fanouts": -1, "model.dropout": 0, "train.batch_size": 10**6}
+NOISILY = {
+    "sampling.fanouts": 2,
+    "model.dropout": 0.4,
+    "train.batch_size": 8,
+    "cluster.checkpoint_seconds": 0,
+}
+
+
+def train(graph, output, *layers, **options):
+    settings = {"graph": str(graph), "output": str(output)} | SMALL
+    for layer in layers:
+        settings |= layer
+    return dist_gnn.train(settings, **options)
+
+
+def losses(result):
+    return np.array([entry["loss"] for entry in result["epochs"]])
+
+
+def weights(run):
+    return safetensors.torch.load_file(run / "model.safetensors")
+
+
+def logged(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def predicted(run, out, **options):
+    dist_gnn.predict(run, out, **options)
+    return pd.read_parquet(out)
+
+
+def matrix(predictions, ids, column="scores"):
+    return np.stack(predictions.set_index("id").loc[list(ids), column])
+
+
+def command(*words, **options):
+    return subprocess.run(
+        [sys.executable, "-m", "dist_gnn", *map(str, words)], capture_output=True, text=True, **options
+    )
+
+
+class Crash(BaseException):
+    pass
+
+
+@contextmanager
+def crashing_after(steps):
+    """Training in this process dies once it has taken so many steps."""
+    taken = iter(range(1, 10**6))
+
+    def watch(record):
+        if hasattr(record, "progress") and next(taken) == steps:
+            raise Crash
+        return True
+
+    log = logging.getLogger("dist_gnn")
+    level = log.level
+    log.setLevel(logging.DEBUG)
+    log.addFilter(watch)
+    try:
+        with pytest.raises(Crash):
+            yield
+    finally:
+        log.removeFilter(watch)
+        log.setLevel(level)
+
+
+@contextmanager
+def mistake(*words):
+    """A `UserError` whose message has all these words."""
+    with pytest.raises(dist_gnn.UserError) as caught:
+        yield
+    assert [word for word in map(str, words) if word not in str(caught.value)] == [], str(caught.value)
