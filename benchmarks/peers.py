@@ -1,0 +1,117 @@
+"""DGL doing the benchmarks' jobs in the ways that its own guides show. Prints one JSON value.
+
+This file imports nothing of dist-gnn, so that another environment's DGL can run it.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+import types
+
+os.environ["DGLBACKEND"] = "pytorch"
+if sys.argv[1] != "graphbolt":  # its binary loads only under the torch that it was built for
+    sys.modules["dgl.graphbolt"] = types.ModuleType("dgl.graphbolt")
+
+import dgl
+import numpy as np
+import torch
+from torch.nn import functional
+
+FANOUTS = [5, 10, 15]  # DGL lists them from the input inward
+
+
+def load(path):
+    data = {name: torch.from_numpy(array) for name, array in np.load(path).items()}
+    widths = [data["features"].shape[1], 256, 256, 47]
+    return data, torch.nn.ModuleList(dgl.nn.SAGEConv(widths[i], widths[i + 1], "mean") for i in range(3))
+
+
+def whole_graph(data):
+    return dgl.graph(("csc", (data["indptr"], data["indices"], [])))
+
+
+def mean_step_seconds(layers, batches, warm=3, timed=12):
+    optimizer, moments = torch.optim.Adam(layers.parameters(), 0.01), []
+    for blocks, h, labels in batches:
+        for layer, block in zip(layers, blocks, strict=True):
+            h = layer(block, h)
+            h = h if layer is layers[-1] else functional.dropout(h.relu(), 0.5)
+        optimizer.zero_grad()
+        functional.cross_entropy(h, labels).backward()
+        optimizer.step()
+        moments.append(time.perf_counter())
+        if len(moments) == warm + timed:
+            break
+    return np.diff(moments[warm - 1 :]).mean()
+
+
+def neighbor_sampler(path):
+    data, layers = load(path)
+    graph, sampler = whole_graph(data), dgl.dataloading.NeighborSampler(FANOUTS)
+    loader = dgl.dataloading.DataLoader(graph, data["train"], sampler, batch_size=1024, shuffle=True)
+    return mean_step_seconds(
+        layers, ((blocks, data["features"][i], data["labels"][o]) for i, o, blocks in loader)
+    )
+
+
+def graphbolt(path):
+    from dgl import graphbolt as gb
+
+    data, layers = load(path)
+    graph = gb.fused_csc_sampling_graph(data["indptr"].int(), data["indices"].int())
+    store = gb.BasicFeatureStore({("node", None, "x"): gb.TorchBasedFeature(data["features"])})
+    items = gb.ItemSet((data["train"].int(), data["labels"][data["train"]]), names=("seeds", "labels"))
+    pipe = (
+        gb.ItemSampler(items, 1024, shuffle=True).sample_neighbor(graph, FANOUTS).fetch_feature(store, ["x"])
+    )
+    return mean_step_seconds(
+        layers, ((b.blocks, b.node_features["x"], b.labels) for b in gb.DataLoader(pipe))
+    )
+
+
+@torch.no_grad()
+def inference(path):
+    data, layers = load(path)
+    graph, h, started = whole_graph(data), data["features"], time.perf_counter()
+    sampler = dgl.dataloading.MultiLayerFullNeighborSampler(1)
+    loader = dgl.dataloading.DataLoader(graph, torch.arange(len(h)), sampler, batch_size=4096)
+    for layer in layers:
+        out = torch.empty(len(h), layer.fc_self.out_features)
+        for inputs, outputs, (block,) in loader:
+            values = layer(block, h[inputs])
+            out[outputs[0] : outputs[-1] + 1] = values if layer is layers[-1] else values.relu()
+        h = out
+    return time.perf_counter() - started
+
+
+def from_parquet(folder):
+    import pyarrow.parquet as pq
+
+    nodes, edges = (pq.read_table(f"{folder}/{name}.parquet") for name in ("nodes", "edges"))
+    ids = nodes["id"].to_numpy()
+    rows = np.empty(ids.max() + 1, np.int64)
+    rows[ids] = np.arange(len(ids))
+    ends = tuple(torch.from_numpy(rows[edges[end].to_numpy()]) for end in ("src", "dst"))
+    return dgl.to_bidirected(dgl.remove_self_loop(dgl.graph(ends, num_nodes=len(ids)))), nodes
+
+
+def partition(folder):
+    graph, nodes = from_parquet(folder)
+    graph.ndata["x"] = torch.tensor(nodes["features"].combine_chunks().flatten().to_numpy()).view(
+        len(nodes), -1
+    )
+    graph.ndata["label"] = torch.tensor(nodes["label"].to_numpy())
+    del nodes
+    with tempfile.TemporaryDirectory() as out:
+        dgl.distributed.partition_graph(graph, "benchmark", 8, out)
+
+
+def metis_cut(folder):
+    graph, _ = from_parquet(folder)
+    parts, (sources, destinations) = dgl.metis_partition_assignment(graph, 8), graph.edges()
+    return float((parts[sources] != parts[destinations]).double().mean())
+
+
+print(json.dumps(globals()[sys.argv[1]](sys.argv[2])))

@@ -1,0 +1,113 @@
+"""The benchmark graph and model, and the folder (`DIST_GNN_BENCHMARKS`) that keeps them between runs."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow.parquet as pq
+
+import dist_gnn
+
+WORK = Path(os.environ.get("DIST_GNN_BENCHMARKS", "data/benchmarks")).absolute()
+os.environ.setdefault("DIST_GNN_SCRATCH", str(WORK / "scratch"))
+
+SETTINGS = {
+    "model.layers": 3,
+    "model.hidden": 256,
+    "model.dropout": 0.5,
+    "sampling.fanouts": [15, 10, 5],
+    "sampling.eval_fanouts": 1,  # scoring is not what is timed
+    "train.batch_size": 1024,
+    "train.inductive": False,  # peers train on the whole graph
+    "cluster.workers": 0,
+    "cluster.gpus": 0,
+}
+
+
+def datasets():
+    if "DIST_GNN_DATASETS" not in os.environ:
+        sys.exit("Set DIST_GNN_DATASETS to the folder of public graphs: see docs/performance.md.")
+    return Path(os.environ["DIST_GNN_DATASETS"]).absolute()
+
+
+def tables(nodes=1_000_000, degree=19, features=100, train_fraction=0.02):
+    """Lognormal degrees, communities of 500 that hold 90% of the edges, shuffled ids and 47 classes."""
+    folder = WORK / f"{nodes}-{degree}-{features}-{train_fraction}"
+    if not (folder / "edges.parquet").exists():
+        shape = {"edges": int(degree * nodes), "features": features, "classes": 47}
+        dist_gnn.generate(
+            nodes, folder, train_fraction=train_fraction, new_nodes=1000, overwrite=True, **shape
+        )
+    return folder
+
+
+def stored(source, name="graph", **options):
+    graph = source / name if source.is_relative_to(WORK) else WORK / f"{source.name}-{name}"
+    if not (graph / "manifest.json").exists():
+        dist_gnn.partition(source / "nodes.parquet", source / "edges.parquet", graph, **options)
+    return graph
+
+
+def column(graph, table, name):
+    return pq.read_table(sorted(graph.glob(f"part-*/{table}.parquet")), columns=[name])[name].combine_chunks()
+
+
+def arrays(graph):
+    """The same graph for peers, with our numbering, which helps their caches as it does ours."""
+    path = graph.with_suffix(".npz")
+    if not path.exists():
+        labels = column(graph, "nodes", "label").to_numpy()
+        counts = np.bincount(column(graph, "edges", "dst").to_numpy(), minlength=len(labels))
+        np.savez(
+            path,
+            indptr=np.concatenate([[0], counts.cumsum()]),
+            indices=column(graph, "edges", "src").to_numpy(),
+            features=column(graph, "nodes", "x_features").flatten().to_numpy().reshape(len(labels), -1),
+            labels=labels,
+            train=np.flatnonzero(column(graph, "nodes", "split").to_pandas() == "train"),
+        )
+    return path
+
+
+def private_bytes(process):
+    """Anonymous resident memory: mapped files, which the kernel can drop, are not counted."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return next(
+        (1024 * int(line.split()[1]) for line in status.splitlines() if line.startswith("RssAnon")), 0
+    )
+
+
+def measured(*words, **options):
+    """Run a command. Returns its seconds, its peak private bytes, and its last line of output."""
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen(list(map(str, words)), stdout=subprocess.PIPE, text=True, **options)
+    while process.poll() is None:
+        peak = max(peak, private_bytes(process))
+        time.sleep(0.02)
+    if process.returncode:
+        sys.exit(f"{words} failed")
+    return time.perf_counter() - started, peak, (process.stdout.read().splitlines() or [""])[-1]
+
+
+def calling(function, *arguments, **keywords):
+    """The command that calls a function of `dist_gnn` in a fresh process, and prints its result."""
+    code = (
+        "import json, sys, dist_gnn; arguments, keywords = json.loads(sys.argv[2]); "
+        "print(json.dumps(getattr(dist_gnn, sys.argv[1])(*arguments, **keywords)))"
+    )
+    return sys.executable, "-c", code, function, json.dumps([arguments, keywords], default=str)
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def heading(*cells):
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
