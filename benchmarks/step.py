@@ -6,11 +6,9 @@ import os
 import statistics
 import sys
 from functools import partial
-from pathlib import Path
 
-from workload import SETTINGS, WORK, arrays, calling, heading, measured, row, stored, tables
+from workload import PEERS, SETTINGS, WORK, arrays, calling, heading, measured, row, stored, tables
 
-PEERS = Path(__file__).with_name("peers.py")
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_ARENA_MAX": "1"}
 
 

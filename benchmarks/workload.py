@@ -2,8 +2,8 @@
 
 import json
 import os
-import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -16,6 +16,7 @@ import dist_gnn
 WORK = Path(os.environ.get("DIST_GNN_BENCHMARKS", "data/benchmarks")).absolute()
 os.environ.setdefault("DIST_GNN_SCRATCH", str(WORK / "scratch"))
 
+PEERS = Path(__file__).with_name("peers.py")
 SETTINGS = {
     "model.layers": 3,
     "model.hidden": 256,
@@ -44,6 +45,11 @@ def tables(nodes=1_000_000, degree=19, features=100, train_fraction=0.02):
             nodes, folder, train_fraction=train_fraction, new_nodes=1000, overwrite=True, **shape
         )
     return folder
+
+
+def large_tables():
+    """A graph of 10M nodes, 200M edge rows and over 8 GB, after one that is a tenth of it."""
+    return [tables(nodes, 20, 185, 20_000 / nodes) for nodes in (1_000_000, 10_000_000)]
 
 
 def stored(source, name="graph", **options):
@@ -85,13 +91,15 @@ def private_bytes(process):
 def measured(*words, **options):
     """Run a command. Returns its seconds, its peak private bytes, and its last line of output."""
     started, peak = time.perf_counter(), 0
-    process = psutil.Popen(list(map(str, words)), stdout=subprocess.PIPE, text=True, **options)
-    while process.poll() is None:
-        peak = max(peak, private_bytes(process))
-        time.sleep(0.02)
-    if process.returncode:
-        sys.exit(f"{words} failed")
-    return time.perf_counter() - started, peak, (process.stdout.read().splitlines() or [""])[-1]
+    with tempfile.TemporaryFile("w+") as output:
+        process = psutil.Popen(list(map(str, words)), stdout=output, **options)
+        while process.poll() is None:
+            peak = max(peak, private_bytes(process))
+            time.sleep(0.02)
+        if process.returncode:
+            sys.exit(f"{words} failed")
+        output.seek(0)
+        return time.perf_counter() - started, peak, (output.read().splitlines() or [""])[-1]
 
 
 def calling(function, *arguments, **keywords):
@@ -111,3 +119,12 @@ def heading(*cells):
     print()
     row(*cells)
     row(*["---"] * len(cells))
+
+
+def run_sections(*sections):
+    """Those named on the command line, or all."""
+    by_name = {section.__name__: section for section in sections}
+    if unknown := set(sys.argv[1:]) - set(by_name):
+        sys.exit(f"Unknown sections {sorted(unknown)}. Choose from {list(by_name)}.")
+    for name in sys.argv[1:] or by_name:
+        by_name[name]()

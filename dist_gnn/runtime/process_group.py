@@ -6,6 +6,7 @@ loopback. Here both use the address that Ray knows the machine by.
 
 import os
 import socket
+import uuid
 from datetime import timedelta
 
 import psutil
@@ -29,16 +30,23 @@ def _interface(address: str) -> str:
     )
 
 
+def _meeting_place(address: str, rank: int, size: int) -> dist.Store:
+    if address.startswith("127."):  # one host, where a TCP store would still ask a name server about it
+        folder = ray._private.worker.global_worker.node.get_session_dir_path()
+        return dist.FileStore(broadcast_from_rank_zero(f"{folder}/{uuid.uuid4().hex}"), size)
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family) if rank == 0 else None
+    host, port = broadcast_from_rank_zero(listener and listener.getsockname()[:2])
+    return dist.TCPStore(host, port, size, rank == 0, master_listen_fd=listener and listener.detach())
+
+
 def join_group(device: torch.device) -> Group:
     context, address = ray.train.get_context(), ray.util.get_node_ip_address()
     rank, size = context.get_world_rank(), context.get_world_size()
     if interface := _interface(address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    listener = socket.create_server((address, 0), family=family) if rank == 0 else None
-    host, port = broadcast_from_rank_zero(listener and listener.getsockname()[:2])
-    store = dist.TCPStore(host, port, size, rank == 0, master_listen_fd=listener and listener.detach())
+    store = _meeting_place(address, rank, size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
     return Group(
         dist.group.WORLD, dist.new_group(backend="nccl", timeout=_PATIENCE) if device.type == "cuda" else None

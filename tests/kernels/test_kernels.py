@@ -1,0 +1,94 @@
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+
+from dist_gnn.kernels.aggregate import aggregate
+from dist_gnn.kernels.backend import import_dgl
+from dist_gnn.kernels.dropout import relu_dropout
+from dist_gnn.kernels.relabel import relabel, relabel_torch
+from dist_gnn.kernels.sample import draw_edges
+from dist_gnn.kernels.segments import offsets
+from dist_gnn.sampling.sampler import Sampler
+from tests.support import dense
+from tests.support.batches import opened
+from tests.support.runs import train
+
+
+@pytest.fixture(params=["dgl", "torch"])
+def kernels(request, monkeypatch):
+    monkeypatch.setenv("DIST_GNN_KERNELS", request.param)
+
+
+def test_dgl_samples_and_aggregates_by_default(generated, tmp_path):
+    dgl = import_dgl()
+    with (
+        mock.patch.object(dgl.sampling, "sample_neighbors", wraps=dgl.sampling.sample_neighbors) as sampling,
+        mock.patch.object(dgl.ops, "gspmm", wraps=dgl.ops.gspmm) as aggregating,
+    ):
+        steps = train(generated / "graph", tmp_path, {"train.epochs": 1})["epochs"][0]["steps"]
+    assert min(sampling.call_count, aggregating.call_count) >= 2 * steps
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(("how", "weighted"), [("sum", False), ("sum", True), ("max", False)])
+def test_aggregation_equals_a_loop_over_rows(kernels, seed, how, weighted):
+    torch.manual_seed(seed)
+    counts = torch.randint(4 * seed + 1, (9,))
+    indices, x = torch.randint(12, (int(counts.sum()),)).int(), torch.randn(12, 5, requires_grad=True)
+    weights = torch.rand(len(indices)) if weighted else None
+    messages = (x[indices] * weights[:, None] if weighted else x[indices]).split(counts.tolist())
+    expected = torch.stack([rows.amax(0) if how == "max" and len(rows) else rows.sum(0) for rows in messages])
+    found, slope = aggregate(offsets(counts).int(), indices, x, how, weights), torch.randn(9, 5)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(out, x, slope) for out in (found, expected)))
+    torch.testing.assert_close(aggregate(offsets(counts).int(), indices, x.detach(), how, weights), expected)
+
+
+def test_draws_are_uniform_distinct_in_row_order_and_repeatable(kernels):
+    indptr, indices = offsets(torch.tensor([2, 0, 10, 3])).int(), torch.arange(15).int()
+    rows, seen = torch.tensor([3, 2, 1, 0]).int(), Counter()
+    for seed in range(600):
+        edges = draw_edges(indptr, indices, 15, rows, 3, seed)[0].tolist()
+        assert (sorted(edges[:3]), len(set(edges[3:6])), sorted(edges[6:])) == ([12, 13, 14], 3, [0, 1])
+        seen.update(edges[3:6])
+    assert edges == draw_edges(indptr, indices, 15, rows, 3, seed)[0].tolist()
+    assert sorted(seen) == list(range(2, 12))
+    assert all(abs(count - 180) < 45 for count in seen.values())  # four standard deviations
+
+
+def test_a_sampled_sum_is_the_exact_one_in_expectation(kernels, awkward):
+    with opened(awkward, {}) as (_, mounted, _, nodes):
+        sampler, total = Sampler(mounted.view(training=False), [3], False), 0
+        for seed in range(500):
+            batch = sampler.sample(nodes, seed)
+            total += batch.blocks[0].sum(batch.features.abs()) / 500
+    torch.testing.assert_close(
+        total, dense.adjacency(awkward) @ dense.features(awkward).abs(), rtol=0.1, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("form", [relabel, relabel_torch])
+@pytest.mark.parametrize("seed", range(5))
+def test_relabelling_numbers_nodes_in_order_of_appearance(form, seed):
+    torch.manual_seed(seed)
+    pool = torch.randint(2**31 - 1, (300,)).unique().int()
+    first, rest = pool[torch.randperm(len(pool))[: 10 * seed]], pool[torch.randint(len(pool), (200 * seed,))]
+    nodes, places = form(first, rest)
+    assert nodes.tolist() == list(dict.fromkeys(first.tolist() + rest.tolist()))
+    assert nodes[places].tolist() == rest.tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fused_dropout_drops_independently_at_its_rate_and_has_the_right_gradient(dtype):
+    torch.manual_seed(0)
+    x = torch.randn(2000, 64, dtype=dtype, requires_grad=True)
+    out = relu_dropout(x.clone(), 0.25)
+    kept = out != 0
+    assert not kept[x <= 0].any()
+    assert float(kept[x > 0].float().mean()) == pytest.approx(0.75, abs=0.01)
+    torch.testing.assert_close(out, x * kept / 0.75)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], (kept / 0.75).to(dtype))
+    masks = torch.cat([relu_dropout(torch.ones(2000, 64, dtype=dtype), 0.5).float() for _ in range(2)], 1)
+    assert (masks.T.corrcoef() - torch.eye(128)).abs().max() < 0.12
