@@ -23,7 +23,7 @@ import psutil
 @dataclass(frozen=True)
 class LocalCluster:
     folder: Path  # keep it short: Ray's sockets live in it
-    head: str = "127.0.0.1"
+    head: str = "127.0.0.2"  # Ray would swap 127.0.0.1 for an outward address
     port: int = 6379
     dashboard_port: int = 8265
 
@@ -47,7 +47,7 @@ class LocalCluster:
             "--block",
             "--disable-usage-stats",
         ]
-        words += [f"--num-cpus={cpus}", f"--node-ip-address={address or f'127.0.0.{node + 1}'}"]
+        words += [f"--num-cpus={cpus}", f"--node-ip-address={address or f'127.0.0.{node + 2}'}"]
         words += ["--object-store-memory=500000000", "--dashboard-agent-listen-port=0"]
         words += ["--min-worker-port=0", "--max-worker-port=0"]
         if node:
@@ -120,9 +120,8 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=6379)
     parser.add_argument("--dashboard-port", type=int, default=8265)
     given = parser.parse_args()
-    cluster = LocalCluster(
-        given.folder.expanduser().absolute(), "127.0.0.1", given.port, given.dashboard_port
-    )
+    folder = given.folder.expanduser().absolute()
+    cluster = LocalCluster(folder, port=given.port, dashboard_port=given.dashboard_port)
     if given.action == "stop":
         cluster.stop()
         return

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import dist_gnn
-from tests.support import graphs
+from tests.support import graphs, servers
 from tests.support.gloo import GlooGroup
 from tests.support.runs import train
 
@@ -20,6 +20,8 @@ def pytest_collection_modifyitems(items):
 def _own_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DIST_GNN_SCRATCH", str(tmp_path_factory.mktemp("scratch")))
+        for name, value in servers.S3_KEYS.items():
+            patch.setenv(name, value)
         patch.delenv("RAY_ADDRESS", raising=False)
         yield
 
@@ -78,3 +80,9 @@ def _gloo_processes(tmp_path_factory):
 def on_machines(_gloo_processes):
     """`with on_machines(2, 1):` runs jobs on two workers of one machine and one of another, without Ray."""
     return _gloo_processes.standing_in
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with servers.s3_server(tmp_path_factory.mktemp("s3")) as uri:
+        yield uri

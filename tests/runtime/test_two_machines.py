@@ -1,0 +1,101 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+from numpy.testing import assert_allclose
+
+import dist_gnn
+from tests.support.manual import ROOT, snippets
+from tests.support.processes import until
+from tests.support.runs import EXACTLY, NOISILY, SMALL, command, logged, losses, train, weights
+from tests.support.servers import actors
+
+pytestmark = pytest.mark.ray
+
+
+class Driver:
+    def __init__(self, environment, graph, output, settings):
+        self.output, self._environment = output, environment
+        config = {"graph": str(graph), "output": str(output)} | SMALL | settings
+        output.with_suffix(".yaml").write_text(yaml.safe_dump(config))
+        self.start()
+
+    def start(self):
+        words = [sys.executable, "-m", "dist_gnn", "train", self.output.with_suffix(".yaml"), "--json"]
+        self.process = subprocess.Popen(words, env=self._environment, stdout=subprocess.PIPE)
+
+    def wait_for_an_epoch(self, restarts):
+        def restarted():
+            assert self.process.poll() is None
+            status = self.output / "status.json"
+            return status.exists() and json.loads(status.read_text()).get("restarts") == restarts
+
+        until(restarted)
+        before = len(until(lambda: (self.output / "metrics.jsonl").exists() and logged(self.output)))
+        until(lambda: restarted() and len(logged(self.output)) > before)
+
+    def result(self):
+        try:
+            return json.loads(self.process.communicate(timeout=240)[0])
+        finally:
+            self.process.kill()
+
+
+def test_the_readmes_job_runs_on_two_machines_with_its_graph_and_run_on_s3(cluster, on_cluster, generated, s3):
+    (line,) = [block for block in snippets("README.md", "sh") if block.startswith("ray job submit")]
+    graph, run = s3("submitted/graph"), s3("submitted/run")
+    dist_gnn.partition(generated / "nodes.parquet", generated / "edges.parquet", graph, parts=3)
+    subprocess.run(["bash", "-c", line], cwd=ROOT, env=on_cluster | {"GRAPH": graph, "RUN": run}, check=True, timeout=240)
+    result = dist_gnn.inspect(run)
+    assert (result["workers"], result["machines"]) == (2, 2)
+    assert all(entry["remote_bytes"] > 0 for entry in result["epochs"])
+    assert result["test"] > 0.9
+    for node in (0, 1):
+        assert 1500 * 16 * 4 in [path.stat().st_size for path in cluster.scratch(node).glob("*/ready/features")]
+
+
+def test_an_output_that_would_be_lost_with_the_job_is_refused(on_cluster, generated):
+    job = ["python", "-m", "dist_gnn", "train", "configs/gcn.yaml", f"graph={generated / 'graph'}"]
+    words = ["ray", "job", "submit", "--runtime-env", "cluster/runtime-env.yaml", "--", *job]
+    ended = subprocess.run(words, cwd=ROOT, env=on_cluster, capture_output=True, text=True, timeout=120)
+    assert ended.returncode != 0
+    assert "uploaded working directory" in ended.stdout
+
+
+def test_gpus_that_the_cluster_lacks_are_refused(on_cluster, five, tmp_path):
+    settings = [f"graph={five.path}", f"output={tmp_path}", "cluster.gpus=1"]
+    ended = command("train", "configs/gcn.yaml", *settings, env=on_cluster)
+    assert ended.returncode == 2
+    assert "0 GPUs" in ended.stderr
+
+
+def test_a_killed_worker_shard_server_and_driver_change_nothing(cluster, on_cluster, awkward, on_machines, tmp_path):
+    settings = NOISILY | {"train.epochs": 30, "cluster.workers": 2}
+    driver = Driver(on_cluster, awkward.path, tmp_path / "rough", settings)
+    for restarts, title in enumerate(["RayTrainWorker", "ShardActor"]):
+        driver.wait_for_an_epoch(restarts)
+        actors(cluster, title)[-1].kill()
+    driver.wait_for_an_epoch(2)
+    driver.process.kill()
+    driver.start()
+    rough = driver.result()
+    with on_machines(1, 1):
+        calm = train(awkward.path, tmp_path / "calm", settings)
+    assert (rough["restarts"], rough["machines"]) == (3, 2)
+    assert logged(tmp_path / "rough") == rough["epochs"]
+    assert_allclose(losses(rough), losses(calm), atol=1e-6)
+    torch.testing.assert_close(weights(tmp_path / "rough"), weights(tmp_path / "calm"))
+
+
+def test_elastic_training_outlives_a_machine_and_equals_one_process(cluster, on_cluster, awkward, tmp_path):
+    settings = EXACTLY | {"train.epochs": 40, "model.name": "gcn"}
+    driver = Driver(on_cluster, awkward.path, tmp_path / "elastic", settings | {"cluster.workers": [1, 2]})
+    driver.wait_for_an_epoch(0)
+    assert logged(tmp_path / "elastic")[0]["remote_bytes"] > 0
+    cluster.kill_node(1)
+    result = driver.result()
+    assert (result["restarts"], result["machines"]) == (1, 1)
+    assert_allclose(losses(result), losses(train(awkward.path, tmp_path / "alone", settings)), atol=1e-4)

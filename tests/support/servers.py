@@ -1,0 +1,70 @@
+"""A Ray cluster and an S3 server, on loopback."""
+
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from pyarrow import fs
+
+from cluster.local import LocalCluster
+from tests.support.processes import until
+
+S3_KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextmanager
+def two_nodes():
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        port, dashboard = free_ports(2)
+        cluster = LocalCluster(Path(folder), port=port, dashboard_port=dashboard)
+        try:
+            cluster.start_node(0)
+            cluster.start_node(1)
+            yield cluster
+        finally:
+            cluster.stop()
+
+
+def actors(cluster, title):
+    found = []
+    for process in (process for node in cluster.nodes() for process in cluster.processes(node)):
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * " ".join(process.cmdline()).startswith(f"ray::{title}")
+    return found
+
+
+@contextmanager
+def s3_server(folder):
+    """Gives a function from a name to its URI."""
+    if shutil.which("weed") is None:
+        pytest.skip("SeaweedFS is not installed")
+    names = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = free_ports(len(names))
+    words = ["weed", "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.port.iceberg=0"]
+    words += ["-master.telemetry=false", "-master.volumeSizeLimitMB=16", "-volume.max=50", "-volume.minFreeSpace=0"]
+    words += [f"{name}={port}" for name, port in zip(names, ports, strict=True)]
+    options = f"scheme=http&endpoint_override=127.0.0.1:{ports[0]}&region=us-east-1"
+
+    def made_bucket():
+        with suppress(OSError), socket.create_connection(("127.0.0.1", ports[0])):
+            system, _ = fs.FileSystem.from_uri(f"s3://bucket?{options}&allow_bucket_creation=true")
+            system.create_dir("bucket/probe")
+            return True
+
+    server = subprocess.Popen(words, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        until(made_bucket, 90)
+        yield lambda name: f"s3://bucket/{name}?{options}"
+    finally:
+        server.kill()
+        server.wait()

@@ -1,0 +1,96 @@
+import os
+import resource
+import shutil
+from contextlib import contextmanager
+
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from dist_gnn.store.scratch import IDLE_ENTRIES, Scratch
+from tests.support.runs import EXACTLY, NOISILY, crashing_after, logged, losses, mistake, train, weights
+
+
+def truncate(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+def corrupt(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 3] ^= 0xFF
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("damage", [truncate, corrupt])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(awkward, tmp_path, caplog, damage):
+    train(awkward.path, tmp_path / "calm", NOISILY)
+    with crashing_after(7):
+        train(awkward.path, tmp_path / "run", NOISILY)
+    damage(max((tmp_path / "run/checkpoints").iterdir()))
+    train(awkward.path, tmp_path / "run", NOISILY)
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "calm"), rtol=0, atol=0)
+    assert [entry["epoch"] for entry in logged(tmp_path / "run")] == [1, 2, 3, 4]
+    for path in (tmp_path / "run/checkpoints").iterdir():
+        damage(path)
+    with mistake("Every checkpoint", "--overwrite"):
+        train(awkward.path, tmp_path / "run", NOISILY, {"train.epochs": 9})
+
+
+@pytest.mark.parametrize("damage", [truncate, corrupt, os.remove])
+@pytest.mark.parametrize("table", ["nodes", "edges"])
+def test_a_damaged_partition_is_named(awkward, tmp_path, damage, table):
+    shutil.copytree(awkward.path, tmp_path / "graph")
+    damage(tmp_path / f"graph/part-00002/{table}.parquet")
+    with mistake(f"part-00002/{table}.parquet is damaged"):
+        train(tmp_path / "graph", tmp_path / "run", {"cluster.scratch": str(tmp_path / "scratch")})
+
+
+@contextmanager
+def files_of_at_most(size):
+    """Writes fail part-way, as they do on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_full_disk_is_named_and_loses_nothing(generated, tmp_path):
+    settings = {"cluster.scratch": str(tmp_path / "scratch"), "model.hidden": 512, "train.epochs": 1}
+    with files_of_at_most(50_000), mistake("cluster.scratch"):
+        train(generated / "graph", tmp_path / "run", settings)
+    train(generated / "graph", tmp_path / "run", settings)
+    with files_of_at_most(50_000), mistake("Cannot write", "checkpoints"):
+        train(generated / "graph", tmp_path / "run", settings, {"train.epochs": 2})
+    assert len(train(generated / "graph", tmp_path / "run", settings, {"train.epochs": 2})["epochs"]) == 2
+
+
+def test_a_run_resumes_with_other_workers(awkward, on_machines, tmp_path):
+    with on_machines(2, 1):
+        train(awkward.path, tmp_path / "run", EXACTLY, {"train.epochs": 2})
+    resumed = train(awkward.path, tmp_path / "run", EXACTLY)
+    assert_allclose(losses(resumed), losses(train(awkward.path, tmp_path / "alone", EXACTLY)), atol=1e-4)
+
+
+def test_the_cache_cuts_traffic_and_changes_nothing_else(generated, on_machines, tmp_path):
+    with on_machines(1, 1):
+        runs = [train(generated / "graph", tmp_path / str(share), {"sampling.cache": share}) for share in (0, 0.2, 5)]
+    none, some, everything = (run["epochs"][0]["remote_bytes"] for run in runs)
+    assert none > some > everything > 0
+    assert list(losses(runs[0])) == list(losses(runs[1])) == list(losses(runs[2]))
+
+
+def test_shards_are_reused_and_only_idle_ones_are_evicted(tmp_path):
+    scratch, built = Scratch(tmp_path), []
+
+    def use(key):
+        return scratch.kept(key, lambda folder: built.append(key), 0)
+
+    with use("busy") as busy:
+        for key in [*range(2 * IDLE_ENTRIES), 2 * IDLE_ENTRIES - 1]:
+            with use(str(key)):
+                pass
+        assert busy.exists()
+    assert len(built) == 2 * IDLE_ENTRIES + 1
+    assert len(list(tmp_path.iterdir())) <= IDLE_ENTRIES + 2
