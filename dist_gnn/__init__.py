@@ -1,10 +1,20 @@
 """Train graph neural networks on graphs too large for one device. Only the names below are public."""
 
-from dist_gnn.api.graphs import generate, partition
+from dist_gnn.api.graphs import from_dgl, from_pyg, generate, partition
 from dist_gnn.api.inspection import inspect
 from dist_gnn.api.prediction import evaluate, predict
 from dist_gnn.api.training import train
 from dist_gnn.errors import UserError
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "evaluate", "generate", "inspect", "partition", "predict", "train"]
+__all__ = [
+    "UserError",
+    "evaluate",
+    "from_dgl",
+    "from_pyg",
+    "generate",
+    "inspect",
+    "partition",
+    "predict",
+    "train",
+]

@@ -71,6 +71,7 @@ def partition(
     edges: TableLike,
     out: PathLike,
     *,
+    graphs: TableLike | None = None,
     parts: int | None = None,
     directed: bool = False,
     merge: Literal["max", "sum"] = "max",
@@ -139,6 +140,7 @@ def partition(
             Table(
                 edges, "edge", {src_column: "--src-column", dst_column: "--dst-column"}, folder, headers[1]
             ),
+            None if graphs is None else Table(graphs, "graph", {"id": ""}, folder),
             None if assignment is None else Table(assignment, "assignment", {"id": "", "part": ""}, folder),
             writer,
             reading,
@@ -150,3 +152,24 @@ def partition(
             drop_unknown=drop_unknown,
         )
     return inspect(out)
+
+
+def from_dgl(graph: Any) -> tuple[Any, Any]:
+    """The node table and the edge table of a homogeneous DGL graph, for `partition`."""
+    from dist_gnn.tables.libraries import as_tables
+
+    if not graph.is_homogeneous:
+        raise UserError("This graph has several types of node or edge. Convert it with dgl.to_homogeneous.")
+    return as_tables(graph.num_nodes(), graph.edges(), graph.ndata, graph.edata)
+
+
+def from_pyg(data: Any) -> tuple[Any, Any]:
+    """The node table and the edge table of a PyTorch Geometric `Data`, for `partition`."""
+    from dist_gnn.tables.libraries import as_tables
+
+    if hasattr(data, "node_types"):
+        raise UserError("This graph has several types of node or edge. Convert it with to_homogeneous().")
+    on_nodes, on_edges = (
+        {name: data[name] for name in names} for names in (data.node_attrs(), data.edge_attrs())
+    )
+    return as_tables(data.num_nodes, data.edge_index, on_nodes, on_edges)

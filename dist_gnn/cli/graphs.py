@@ -39,6 +39,7 @@ def partition(
     nodes: Annotated[str, Option(help="The node table: a file, folder, glob or URI.")],
     edges: Annotated[str, Option(help="The edge table.")],
     out: Annotated[str, Option(help="Folder or URI for the stored graph.")],
+    graphs: Annotated[str | None, Option(help="A table of id, label and split, for tasks on graphs.")] = None,
     parts: Annotated[
         int | None, Option(help="Number of parts; 8 by default, fewer for a tiny graph.")
     ] = None,

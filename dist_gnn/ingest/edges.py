@@ -11,8 +11,9 @@ from dist_gnn.columns import Roles, plain
 from dist_gnn.errors import UserError, listed
 from dist_gnn.ingest.options import Reading, assign_roles
 from dist_gnn.tables.features import converted, describe_features
+from dist_gnn.tables.labels import LabelType
 from dist_gnn.tables.source import Chunk, Table
-from dist_gnn.tables.values import LabelType, as_keys, as_splits, as_weights, keys_like
+from dist_gnn.tables.values import as_keys, as_splits, as_weights, keys_like
 
 log = logging.getLogger("dist_gnn")
 
@@ -74,6 +75,7 @@ def read_edges(
     directed: bool,
     merge: str,
     drop_unknown: bool,
+    memory: int,
 ) -> Edges:
     labels = LabelType(table.is_untyped(roles.names.get("label", "")))
     attributes = _attributes(roles)
@@ -103,7 +105,8 @@ def read_edges(
     ).fetchall()[0]
     if unknown and not drop_unknown:
         raise UserError(_unknown_ends(table, database, key_type, unknown))
-    _merge(table, database, attributes, merge)
+    row_bytes = 80 + 32 * len(attributes) + 8 * sum(feature.width for feature in roles.features)
+    _merge(table, database, attributes, merge, passes=1 + total * row_bytes // memory)
     kept = database.sql("SELECT count(*) FROM edges").fetchall()[0][0]
     dropped = {"self_loops": loops, "unknown_ids": unknown, "repeats": total - unknown - loops - kept}
     if unknown:
@@ -133,14 +136,19 @@ def _unknown_ends(table: Table, database: DuckDBPyConnection, key_type: pa.DataT
     raise UserError(f"{table.name} changed while it was being read. Try again.")
 
 
-def _merge(table: Table, database: DuckDBPyConnection, attributes: list[str], merge: str) -> None:
+def _merge(
+    table: Table, database: DuckDBPyConnection, attributes: list[str], merge: str, passes: int
+) -> None:
+    """In passes: DuckDB spills a grouping, but runs out of memory on one that is many times its limit."""
     merged = {name: f"max({name})" for name in attributes}
     if merge == "sum":
         merged["weight"] = "sum(weight)::FLOAT" if "weight" in attributes else "count(*)::FLOAT"
     agreeing = [name for name in ("label", "split") if name in attributes]
     columns = "".join(f", {value} AS {name}" for name, value in merged.items())
     columns += "".join(f", min({name}) <> max({name}) AS torn_{name}" for name in agreeing)
-    database.execute(f"CREATE TABLE edges AS SELECT a, b {columns} FROM joined WHERE a <> b GROUP BY a, b")
+    for share in range(passes):
+        database.execute(f"""{"INSERT INTO edges" if share else "CREATE TABLE edges AS"}
+            SELECT a, b {columns} FROM joined WHERE a % {passes} = {share} AND a <> b GROUP BY a, b""")
     database.execute("DROP TABLE joined")
     for name in agreeing:
         query = f"""SELECT s.key, d.key FROM edges JOIN keys s ON s.rank = a JOIN keys d ON d.rank = b

@@ -18,12 +18,15 @@ from dist_gnn.columns import NO_SPLIT, TEST, TRAIN, VAL, Roles, plain
 from dist_gnn.errors import UserError, listed
 from dist_gnn.ingest.options import RESERVED, Reading, assign_roles
 from dist_gnn.tables.features import converted, describe_features
+from dist_gnn.tables.labels import LabelType, labels_like
 from dist_gnn.tables.source import Table
-from dist_gnn.tables.values import LabelType, as_integers, as_keys, as_splits, as_text, labels_like
+from dist_gnn.tables.values import as_integers, as_keys, as_splits, as_text
 
 log = logging.getLogger("dist_gnn")
 
 MAX_NODES = 2**31 - 2
+HASHED_SPLIT = f"""CASE WHEN NOT labelled THEN {NO_SPLIT} ELSE
+    [{TRAIN}, {TRAIN}, {TRAIN}, {VAL}, {TEST}][(md5_number_lower(key::VARCHAR) % 5)::INT + 1] END"""
 
 
 @dataclass(frozen=True)
@@ -107,9 +110,7 @@ def read_nodes(table: Table, roles: Roles, database: DuckDBPyConnection, folder:
     _stage_keys(database, spool, key_type, labels.type)
     _refuse_duplicates(table, database)
 
-    hashed = f"""CASE WHEN NOT labelled THEN {NO_SPLIT} ELSE
-        [{TRAIN}, {TRAIN}, {TRAIN}, {VAL}, {TEST}][(md5_number_lower(key::VARCHAR) % 5)::INT + 1] END"""
-    split = "split" if "split" in roles.names else hashed
+    split = "split" if "split" in roles.names else HASHED_SPLIT
     group = "dense_rank() OVER (ORDER BY graph) - 1" if "graph" in roles.names else "0"
     ranks, splits, graphs = np.empty(count, np.int32), np.empty(count, np.int8), np.zeros(count, np.int32)
     for batch in database.sql(f"SELECT row, rank, {split}, {group} FROM keys").to_arrow_reader(1 << 20):

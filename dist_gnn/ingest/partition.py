@@ -17,11 +17,12 @@ from dist_gnn.ingest.adjacency import build_adjacency
 from dist_gnn.ingest.assignment import read_assignment
 from dist_gnn.ingest.communities import find_communities
 from dist_gnn.ingest.edges import edge_roles, read_edges
+from dist_gnn.ingest.graphs import placed, read_graphs
 from dist_gnn.ingest.nodes import node_roles, read_nodes
 from dist_gnn.ingest.options import Reading
 from dist_gnn.ingest.parts import choose_parts, community_limit
 from dist_gnn.ingest.write import Numbering, write_edges, write_keys, write_nodes
-from dist_gnn.store.manifest import Manifest, Part
+from dist_gnn.store.manifest import GRAPH_INDEX, Manifest, Part
 from dist_gnn.store.writer import GraphWriter
 from dist_gnn.tables.database import connect
 from dist_gnn.tables.source import Table
@@ -71,6 +72,7 @@ def _show_roles(table: Table, roles: Roles) -> None:
 def partition_tables(
     node_table: Table,
     edge_table: Table,
+    graph_table: Table | None,
     assignment: Table | None,
     writer: GraphWriter,
     reading: Reading,
@@ -90,6 +92,7 @@ def partition_tables(
         database.execute("SET preserve_insertion_order = false")
         with _stage("nodes read"):
             nodes = read_nodes(node_table, roles[0], database, folder)
+            graphs = read_graphs(graph_table, nodes, database)
             given = read_assignment(assignment, database, nodes) if assignment else None
             if given is not None and parts not in (None, given.max() + 1):
                 raise UserError(
@@ -100,7 +103,15 @@ def partition_tables(
                 raise UserError(f"--parts is {count}, but there are only {len(nodes)} nodes. Ask for fewer.")
         with _stage("edges joined and merged"):
             edges = read_edges(
-                edge_table, roles[1], database, nodes.key_type, reading.decimal, directed, merge, drop_unknown
+                edge_table,
+                roles[1],
+                database,
+                nodes.key_type,
+                reading.decimal,
+                directed,
+                merge,
+                drop_unknown,
+                memory // 2,
             )
         with _stage("communities found"):
             adjacency = build_adjacency(database, len(nodes), folder, memory // 4)
@@ -113,6 +124,7 @@ def partition_tables(
                 given = choose_parts(adjacency, communities, training, count, nodes.graphs is not None)
             numbering = Numbering.of(given, communities)
             training_nodes = np.bincount(given[training], minlength=len(numbering.bounds) - 1)
+            graphs = None if graphs is None else placed(graphs, nodes, numbering)
             del adjacency, communities, given
         with _stage("edges written"):
             writer.clear()
@@ -120,6 +132,9 @@ def partition_tables(
             write_keys(writer, database, nodes, numbering, folder)
     with _stage("nodes written"):
         write_nodes(writer, nodes, numbering, folder, memory)
+        if graphs is not None:
+            with writer.parquet(GRAPH_INDEX, graphs.schema, folder) as file:
+                file.write_table(graphs)
     sizes = zip(np.diff(numbering.bounds).tolist(), edge_counts, training_nodes.tolist(), strict=True)
     writer.finish(
         Manifest(

@@ -16,7 +16,8 @@ from dist_gnn.ingest.nodes import Nodes, spooled
 from dist_gnn.store.key_index import GROUP_ROWS, write_index
 from dist_gnn.store.manifest import part_file
 from dist_gnn.store.writer import GraphWriter
-from dist_gnn.tables.values import keys_like, labels_like
+from dist_gnn.tables.labels import labels_like
+from dist_gnn.tables.values import keys_like
 
 _EDGE_GROUP_ROWS = 1 << 19
 _NODE_GROUP_VALUES = 1 << 21
@@ -34,7 +35,7 @@ class Numbering:
         return cls(nodes, [0, *np.cumsum(np.bincount(parts)).tolist()])
 
 
-def _split_names(codes: np.ndarray) -> pa.Array:
+def split_names(codes: np.ndarray) -> pa.Array:
     return pa.array(SPLITS).take(pa.array(codes, mask=codes < 0))
 
 
@@ -93,7 +94,7 @@ def write_nodes(writer: GraphWriter, nodes: Nodes, numbering: Numbering, folder:
                 "node": numbering.nodes[ranks].astype(np.int64),
                 "id": keys_like(batch["id"], nodes.key_type),
                 "label": labels_like(batch["label"], nodes.label_type),
-                "split": _split_names(nodes.splits[ranks]),
+                "split": split_names(nodes.splits[ranks]),
             }
             yield pa.record_batch(
                 columns | {name: batch[name] for name in batch.schema.names if name not in columns}
@@ -167,7 +168,7 @@ def write_edges(
             if "label" in columns:
                 columns["label"] = labels_like(batch["label"], edges.label_type)
             if "split" in columns:
-                columns["split"] = _split_names(batch["split"].to_numpy())
+                columns["split"] = split_names(batch["split"].to_numpy())
             yield pa.table(columns, schema=schema)
 
     database.register("directed_rows", pa.RecordBatchReader.from_batches(packed, directed_rows()))

@@ -12,7 +12,7 @@ from dist_gnn.columns import Roles
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-KEY_INDEX = "index/keys.parquet"
+KEY_INDEX, GRAPH_INDEX = "index/keys.parquet", "index/graphs.parquet"
 
 
 def part_file(part: int, table: str) -> str:

@@ -27,7 +27,6 @@ class Layout:
     separator: str
     skip: int  # lines before the first row
     names: list[str]
-    comment: str = ""
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -84,21 +83,19 @@ def find_layout(
         first = max(uncommented[:5], key=lambda i: len(_widest(lines[i])[1]))
         separator, cells = _widest(lines[first])
         return Layout(separator, first + 1, cells)
-    comment = next((lines[i][0] for i in filled if i < first), "")
-    return Layout(separator, first, _expand(header, len(cells), name), comment)
+    return Layout(separator, first, _expand(header, len(cells), name))
 
 
 def read_rows(path: Path, name: str, layout: Layout, folder: Path) -> Iterator[list[pa.Array]]:
     """Batches of columns of trimmed text, null where empty, without the empty rows."""
     query = """FROM read_csv($path, auto_detect = false, header = false, columns = $columns,
-        delim = $separator, skip = $skip, comment = $comment, quote = '"', escape = '"',
+        delim = $separator, skip = $skip, quote = '"', escape = '"',
         hive_partitioning = false, buffer_size = 8000000, max_line_size = 4000000)"""
     values = {
         "path": glob.escape(str(path)),
         "columns": {f"c{i}": "VARCHAR" for i in range(len(layout.names))},
         "separator": layout.separator,
         "skip": layout.skip,
-        "comment": layout.comment,
     }
     rows = max(2048, min(1 << 18, (4 << 20) // len(layout.names)))
     try:

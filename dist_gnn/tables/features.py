@@ -20,7 +20,7 @@ log = logging.getLogger("dist_gnn")
 _SAMPLE = 10_000
 
 
-def _is_list(column: pa.Array) -> bool:
+def is_list(column: pa.Array) -> bool:
     return isinstance(column.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
@@ -36,9 +36,9 @@ def _is_date(column: pa.Array) -> bool:
     return pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)
 
 
-def stored_type(feature: Feature) -> pa.DataType:
+def _stored_type(feature: Feature) -> pa.DataType:
+    """Of all but lists."""
     return {
-        "list": pa.list_(pa.float16() if feature.halved else pa.float32()),
         "number": pa.float32() if feature.halved else pa.float64(),
         "boolean": pa.bool_(),
         "date": DATE_TYPE,
@@ -50,7 +50,7 @@ def _lists(column: pa.Array) -> pa.Array:
     """A column of lists, from lists or from text such as `[1, 2]` or `1 2`."""
     if is_text(column):
         return pc.split_pattern_regex(pc.utf8_trim(without_gaps(column), "[]{}() \n"), r"[,;|\s]+")
-    if not _is_list(column):
+    if not is_list(column):
         raise BadValue(0, f"holds {column[0].as_py()!r}, but a list of numbers is needed.")
     return column
 
@@ -97,14 +97,14 @@ def as_feature(column: pa.Array, feature: Feature) -> pa.Array:
     """A user's column in its stored type."""
     column = undone(column)
     if feature.kind == "list":
-        return list_array(_as_matrix(column, feature))
+        return pa.FixedSizeListArray.from_arrays(_as_matrix(column, feature).reshape(-1), feature.width)
     if feature.kind == "category":
         text = as_text(column)  # 3 is one category, whether it came as 3 or as 3.0
         return pc.coalesce(as_integers(text).cast(pa.string()), text)
     typed = {"number": _is_number(column), "date": _is_date(column)}.get(feature.kind, False)
     if not typed and not (pa.types.is_boolean(column.type) and feature.kind != "date"):
         column = parse(as_text(column), feature.kind, feature.spelling)[0]
-    stored = column.cast(stored_type(feature), safe=False)
+    stored = column.cast(_stored_type(feature), safe=False)
     if feature.kind == "number":
         infinite = pc.is_inf(stored.cast(pa.float32(), safe=False))
         refuse(
@@ -125,7 +125,7 @@ def _kind_of(name: str, sample: pa.Array, untyped: bool) -> Kind | None:
     if not is_text(sample):
         return (
             "list"
-            if _is_list(sample)
+            if is_list(sample)
             else "number"
             if _is_number(sample)
             else "date"

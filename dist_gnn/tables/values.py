@@ -1,4 +1,4 @@
-"""Turning a column of ids, labels, splits or weights, however it is typed, into its stored form."""
+"""Turning a column of ids, splits or weights, however it is typed, into its stored form."""
 
 from collections.abc import Callable
 
@@ -103,45 +103,3 @@ def as_weights(column: pa.Array, decimal: str | None) -> np.ndarray:
         lambda row: f"holds {column[row].as_py()!r}. Weights are positive numbers: mend or drop that edge.",
     )
     return weights
-
-
-class LabelType:
-    """Labels travel as text; this watches them pass and finds the type that they all fit."""
-
-    def __init__(self, untyped: bool) -> None:
-        self._untyped = untyped
-        self._seen: set[pa.DataType] = set()
-
-    def watch(self, column: pa.Array) -> pa.Array:
-        column, text = undone(column), as_text(column)
-        distinct = without_gaps(text.unique()).drop_null()
-        if pa.types.is_boolean(column.type):
-            self._seen.add(pa.bool_())
-        elif is_text(column) and not self._untyped:
-            self._seen |= {pa.string()} if text.null_count < len(text) else set()
-        elif len(distinct):
-            coded = pc.any(pc.match_substring_regex(distinct, r"^0\d")).as_py()
-            numeric = not coded and labels_like(distinct, pa.float64()).null_count == 0
-            whole = as_integers(distinct).null_count == 0
-            self._seen.add(pa.int64() if whole else pa.float64() if numeric else pa.string())
-        return text
-
-    @property
-    def type(self) -> pa.DataType:
-        if self._seen == {pa.int64(), pa.float64()}:
-            return pa.float64()
-        return next(iter(self._seen)) if len(self._seen) == 1 else pa.string()
-
-
-def labels_like(text: pa.Array, label_type: pa.DataType) -> pa.Array:
-    """Labels in a graph's type; null where that type cannot hold one."""
-    if pa.types.is_integer(label_type):
-        return as_integers(text)
-    if pa.types.is_floating(label_type):
-        fits = pc.match_substring_regex(text, r"^[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?$")
-        return pc.replace_substring(pc.if_else(fits, text, None), ",", ".").cast(pa.float64())
-    if pa.types.is_boolean(label_type):
-        return pa.array([False, True] * 2).take(
-            pc.index_in(pc.utf8_lower(text), pa.array(["false", "true", "0", "1"]))
-        )
-    return text

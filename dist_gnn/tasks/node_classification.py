@@ -16,7 +16,8 @@ from dist_gnn.graph.group import Group
 from dist_gnn.store.reader import StoredGraph, split_codes
 from dist_gnn.store.shard import Hidden
 from dist_gnn.tables.features import list_array
-from dist_gnn.tables.values import as_text, labels_like
+from dist_gnn.tables.labels import labels_like
+from dist_gnn.tables.values import as_text
 from dist_gnn.tasks.metrics import confusion_matrix, confusion_scores, mean_ranking_scores, ranking_scores
 from dist_gnn.tasks.task import Examples, Task
 

@@ -31,12 +31,16 @@ def strict(schema):
     """Kubernetes drops unknown fields in silence; here they fail."""
     if not isinstance(schema, dict):
         return schema
-    closed = {"additionalProperties": False} if schema.get("type") == "object" and "properties" in schema else {}
+    closed = (
+        {"additionalProperties": False} if schema.get("type") == "object" and "properties" in schema else {}
+    )
     return closed | {key: strict(value) for key, value in schema.items()}
 
 
 def schema_of(schemas, kind):
-    definition = yaml.load(gzip.open(schemas / f"ray.io_{kind.lower()}s.yaml.gz"), yaml.CSafeLoader)
+    definition = yaml.load(
+        gzip.decompress((schemas / f"ray.io_{kind.lower()}s.yaml.gz").read_bytes()), yaml.CSafeLoader
+    )
     versions = {version["name"]: version for version in definition["spec"]["versions"]}
     return strict(versions["v1"]["schema"]["openAPIV3Schema"])
 
@@ -50,7 +54,10 @@ def test_kuberay_resources_fit_their_schema_and_open_nothing(schemas, path):
     jsonschema.Draft4Validator(schema_of(schemas, resource["kind"])).validate(resource)
     if "clusterSelector" not in spec:
         cluster = spec.get("rayClusterSpec", resource["spec"])
-        assert (cluster["headGroupSpec"]["serviceType"], cluster["authOptions"]["mode"]) == ("ClusterIP", "token")
+        assert (cluster["headGroupSpec"]["serviceType"], cluster["authOptions"]["mode"]) == (
+            "ClusterIP",
+            "token",
+        )
         assert f"ray=={cluster['rayVersion']}" in (ROOT / "constraints.txt").read_text()
     if "entrypoint" in spec:
         name, *words = shlex.split(spec["entrypoint"])[3:]
@@ -68,6 +75,8 @@ def test_the_slurm_script_parses():
 
 @pytest.mark.parametrize("name", ["Dockerfile", "Dockerfile.cuda"])
 def test_images_copy_only_what_exists(name):
-    copied = [line.split()[1:-1] for line in (FILES / name).read_text().splitlines() if line.startswith("COPY")]
+    copied = [
+        line.split()[1:-1] for line in (FILES / name).read_text().splitlines() if line.startswith("COPY")
+    ]
     assert copied
     assert all((ROOT / path).exists() for paths in copied for path in paths)

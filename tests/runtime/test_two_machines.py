@@ -44,17 +44,23 @@ class Driver:
             self.process.kill()
 
 
-def test_the_readmes_job_runs_on_two_machines_with_its_graph_and_run_on_s3(cluster, on_cluster, generated, s3):
+def test_the_readmes_job_runs_on_two_machines_with_its_graph_and_run_on_s3(
+    cluster, on_cluster, generated, s3
+):
     (line,) = [block for block in snippets("README.md", "sh") if block.startswith("ray job submit")]
     graph, run = s3("submitted/graph"), s3("submitted/run")
     dist_gnn.partition(generated / "nodes.parquet", generated / "edges.parquet", graph, parts=3)
-    subprocess.run(["bash", "-c", line], cwd=ROOT, env=on_cluster | {"GRAPH": graph, "RUN": run}, check=True, timeout=240)
+    subprocess.run(
+        ["bash", "-c", line], cwd=ROOT, env=on_cluster | {"GRAPH": graph, "RUN": run}, check=True, timeout=240
+    )
     result = dist_gnn.inspect(run)
     assert (result["workers"], result["machines"]) == (2, 2)
     assert all(entry["remote_bytes"] > 0 for entry in result["epochs"])
     assert result["test"] > 0.9
     for node in (0, 1):
-        assert 1500 * 16 * 4 in [path.stat().st_size for path in cluster.scratch(node).glob("*/ready/features")]
+        assert 1500 * 16 * 4 in [
+            path.stat().st_size for path in cluster.scratch(node).glob("*/ready/features")
+        ]
 
 
 def test_an_output_that_would_be_lost_with_the_job_is_refused(on_cluster, generated):
@@ -72,7 +78,9 @@ def test_gpus_that_the_cluster_lacks_are_refused(on_cluster, five, tmp_path):
     assert "0 GPUs" in ended.stderr
 
 
-def test_a_killed_worker_shard_server_and_driver_change_nothing(cluster, on_cluster, awkward, on_machines, tmp_path):
+def test_a_killed_worker_shard_server_and_driver_change_nothing(
+    cluster, on_cluster, awkward, on_machines, tmp_path
+):
     settings = NOISILY | {"train.epochs": 30, "cluster.workers": 2}
     driver = Driver(on_cluster, awkward.path, tmp_path / "rough", settings)
     for restarts, title in enumerate(["RayTrainWorker", "ShardActor"]):

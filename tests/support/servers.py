@@ -19,7 +19,9 @@ S3_KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC
 
 def free_ports(count):
     with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
 
 
 @contextmanager
@@ -50,8 +52,21 @@ def s3_server(folder):
         pytest.skip("SeaweedFS is not installed")
     names = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = free_ports(len(names))
-    words = ["weed", "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.port.iceberg=0"]
-    words += ["-master.telemetry=false", "-master.volumeSizeLimitMB=16", "-volume.max=50", "-volume.minFreeSpace=0"]
+    words = [
+        "weed",
+        "server",
+        "-s3",
+        f"-dir={folder}",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-s3.port.iceberg=0",
+    ]
+    words += [
+        "-master.telemetry=false",
+        "-master.volumeSizeLimitMB=16",
+        "-volume.max=50",
+        "-volume.minFreeSpace=0",
+    ]
     words += [f"{name}={port}" for name, port in zip(names, ports, strict=True)]
     options = f"scheme=http&endpoint_override=127.0.0.1:{ports[0]}&region=us-east-1"
 

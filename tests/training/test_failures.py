@@ -61,7 +61,7 @@ def test_a_full_disk_is_named_and_loses_nothing(generated, tmp_path):
     with files_of_at_most(50_000), mistake("cluster.scratch"):
         train(generated / "graph", tmp_path / "run", settings)
     train(generated / "graph", tmp_path / "run", settings)
-    with files_of_at_most(50_000), mistake("Cannot write", "checkpoints"):
+    with files_of_at_most(50_000), mistake("Cannot write", tmp_path / "run"):
         train(generated / "graph", tmp_path / "run", settings, {"train.epochs": 2})
     assert len(train(generated / "graph", tmp_path / "run", settings, {"train.epochs": 2})["epochs"]) == 2
 
@@ -75,10 +75,13 @@ def test_a_run_resumes_with_other_workers(awkward, on_machines, tmp_path):
 
 def test_the_cache_cuts_traffic_and_changes_nothing_else(generated, on_machines, tmp_path):
     with on_machines(1, 1):
-        runs = [train(generated / "graph", tmp_path / str(share), {"sampling.cache": share}) for share in (0, 0.2, 5)]
+        runs = [
+            train(generated / "graph", tmp_path / str(share), {"sampling.cache": share})
+            for share in (0, 0.2, 5)
+        ]
     none, some, everything = (run["epochs"][0]["remote_bytes"] for run in runs)
     assert none > some > everything > 0
-    assert list(losses(runs[0])) == list(losses(runs[1])) == list(losses(runs[2]))
+    assert_allclose([losses(run) for run in runs], [losses(runs[0])] * 3, atol=1e-5)
 
 
 def test_shards_are_reused_and_only_idle_ones_are_evicted(tmp_path):

@@ -1,0 +1,73 @@
+"""The graphs that a node table's `graph` column names, with their labels."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from duckdb import DuckDBPyConnection
+
+from dist_gnn.columns import NO_SPLIT
+from dist_gnn.errors import UserError, listed
+from dist_gnn.ingest.nodes import HASHED_SPLIT, Nodes
+from dist_gnn.ingest.write import Numbering, split_names
+from dist_gnn.tables.labels import LabelType, labels_like
+from dist_gnn.tables.source import Table
+from dist_gnn.tables.values import as_integers, as_keys, as_splits, refuse
+
+
+def _labels(table: Table, keys: pa.Array, database: DuckDBPyConnection) -> tuple[pa.Array, np.ndarray]:
+    label, split = table.require("label"), table.find("split")
+    watcher, seen = LabelType(table.is_untyped(label)), np.zeros(len(keys), int)
+    labels, splits = np.full(len(keys), None), np.full(len(keys), NO_SPLIT, np.int8)
+    for chunk in table.chunks([label, *filter(None, [split])]):
+        with chunk.column(table.identity[0]) as column:
+            places = pc.index_in(as_keys(column).cast(pa.string()), keys)
+            refuse(places.is_null(), lambda _: "names a graph without nodes. Remove that row.")
+            places = places.to_numpy()
+            np.add.at(seen, places, 1)
+            refuse(seen[places] > 1, lambda _: "is a duplicate. Keep one row per graph.")
+        with chunk.column(label) as column:
+            labels[places] = watcher.watch(column).to_pylist()
+        if split:
+            with chunk.column(split) as column:
+                splits[places] = as_splits(column)
+    typed = labels_like(pa.array(labels, pa.string()), watcher.type)
+    if not split:
+        database.register(
+            "graphs", pa.table({"key": keys, "labelled": typed.is_valid(), "row": range(len(keys))})
+        )
+        splits = database.sql(f"SELECT {HASHED_SPLIT} split FROM graphs ORDER BY row").fetchnumpy()["split"]
+    return typed, splits
+
+
+def read_graphs(table: Table | None, nodes: Nodes, database: DuckDBPyConnection) -> pa.Table | None:
+    """In the order of `nodes.graphs`; None unless every node has a graph."""
+    query = "SELECT DISTINCT graph FROM keys ORDER BY graph"
+    keys = database.sql(query).to_arrow_reader().read_all()["graph"].combine_chunks()
+    if nodes.graphs is None or keys.null_count:
+        if table is None:
+            return None
+        raise UserError(
+            "--graphs needs every node's graph. Fill the node column 'graph', or name it with --graph-column."
+        )
+    labels, splits = (
+        _labels(table, keys, database)
+        if table
+        else (pa.nulls(len(keys), pa.string()), np.full(len(keys), NO_SPLIT))
+    )
+    numbers = as_integers(keys)
+    return pa.table(
+        {"id": keys if numbers.null_count else numbers, "label": labels, "split": split_names(splits)}
+    )
+
+
+def placed(graphs: pa.Table, nodes: Nodes, numbering: Numbering) -> pa.Table:
+    """With each graph's first `node` and its number of `nodes`, in that order."""
+    assert nodes.graphs is not None
+    by_node = nodes.graphs[np.argsort(numbering.nodes)]
+    starts = np.flatnonzero(np.diff(by_node, prepend=-1))
+    if len(torn := np.flatnonzero(np.bincount(by_node[starts]) > 1)):
+        raise UserError(
+            f"--assignment splits the graphs {listed(graphs['id'].take(torn).to_pylist())}. Mend it."
+        )
+    rows = graphs.take(by_node[starts])
+    return rows.add_column(0, "node", [starts]).add_column(1, "nodes", [np.diff(starts, append=len(by_node))])
