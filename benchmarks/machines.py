@@ -27,6 +27,7 @@ from workload import (
 from dist_gnn.config import build_config
 from dist_gnn.graph.cache import Demand, visit_rates
 from dist_gnn.graph.worker import Worker, mount
+from dist_gnn.kernels.sample import Draw
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.plan import make_plan
 
@@ -66,7 +67,7 @@ def accesses(graph, seeds, steps):
         nodes = seeds[torch.randperm(len(seeds))[:512]]
         for fanout in SETTINGS["sampling.fanouts"]:
             nodes = torch.cat(
-                [nodes, graph.neighbours(nodes, fanout, int(torch.randint(2**31, ()))).sources]
+                [nodes, graph.neighbours(nodes, Draw(fanout, int(torch.randint(2**31, ())))).sources]
             ).unique()
         counts[nodes] += 1
     return counts

@@ -2,7 +2,7 @@
 
 from dist_gnn.api.graphs import from_dgl, from_pyg, generate, partition
 from dist_gnn.api.inspection import inspect
-from dist_gnn.api.prediction import evaluate, predict
+from dist_gnn.api.prediction import evaluate, load, predict, serve
 from dist_gnn.api.training import train
 from dist_gnn.errors import UserError
 
@@ -14,7 +14,9 @@ __all__ = [
     "from_pyg",
     "generate",
     "inspect",
+    "load",
     "partition",
     "predict",
+    "serve",
     "train",
 ]

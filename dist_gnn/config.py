@@ -32,14 +32,36 @@ class ModelConfig(Section):
     """Number of layers."""
     dropout: float = Field(default=0.5, ge=0, lt=1)
     """Dropout between layers."""
+    input_dropout: float = Field(default=0.0, ge=0, lt=1)
+    """Dropout on the features."""
+    residual: bool = False
+    """Add each layer's input to its output, through a linear map where their widths differ."""
+    gate: bool = False
+    """The same, but mix the two by a learned gate."""
+    layer_norm: bool = False
+    """LayerNorm between layers."""
     aggregator: Literal["mean", "max", "pool", "lstm"] = "mean"
     """`graphsage`: how neighbours are combined."""
-    norm: Literal["symmetric", "mean", "none"] = "symmetric"
-    """`gcn`: `symmetric` is D̃^-1/2 Ã D̃^-1/2, `mean` is D̃^-1 Ã and `none` is Ã."""
+    norm: Literal["symmetric", "mean", "none", "learned"] = "symmetric"
+    """`gcn` and `spatial`: how a sum of neighbours is scaled. Only `spatial` has `learned`."""
     order: int = Field(default=2, ge=0)
-    """`chebnet`: the highest power of the Laplacian. A layer spends this many hops."""
+    """`chebnet`, `polynomial`, `dcnn` and `dgc`: the highest power. A layer spends this many hops."""
     lambda_max: Annotated[float, Field(gt=0)] | Literal["auto"] = 2.0
     """`chebnet`: the Laplacian's largest eigenvalue, or `auto` to compute it from the training view."""
+    heads: int = Field(default=4, ge=1)
+    """`gat`: attention heads, which share `hidden`. `monet`: Gaussian kernels."""
+    tolerance: float = Field(default=0.05, gt=0, lt=1)
+    """`fixed_point`: iterate until no value of the state can move this much."""
+    max_hops: int = Field(default=4, ge=1)
+    """`fixed_point`: the limit on iterations."""
+    eigenvectors: int = Field(default=128, ge=1)
+    """`spectral`: how many of the lowest are kept."""
+    edge_features: bool = True
+    """Give the edges' `features` to `mpnn` and to edge classification."""
+    readout: Literal["sum", "mean", "max"] = "mean"
+    """Graph tasks: how a graph's nodes are combined."""
+    clusters: int = Field(default=0, ge=0, le=1000)
+    """The `embedding` task: also group the embeddings into this many clusters, by k-means."""
 
 
 class SamplingConfig(Section):
@@ -49,6 +71,8 @@ class SamplingConfig(Section):
     eval_fanouts: Fanouts | None = None
     """Fanouts for validation and the final scores. Unset, validation uses `fanouts` and the final
     scores are exact."""
+    method: Literal["neighbour", "labor"] = "neighbour"
+    """`labor` makes the nodes of a hop prefer the same neighbours, so fewer are read."""
     cache: float = Field(default=0.2, ge=0)
     """Other machines' nodes kept locally, as a fraction of a machine's own."""
 
@@ -66,8 +90,12 @@ class TrainConfig(Section):
     """Epochs without a better validation score before stopping."""
     metric: str | None = None
     """The score that picks the best model. Each task has its default."""
+    class_weights: Literal["balanced"] | list[Annotated[float, Field(gt=0)]] | None = None
+    """Weights of the classes in the loss, in their sorted order. `balanced` offsets their rarity."""
+    negatives: int = Field(default=1, ge=1)
+    """Link prediction and `embedding`: random pairs for each edge."""
     inductive: bool = True
-    """Hide validation and test nodes, with their edges, from training."""
+    """Hide validation and test nodes or graphs, with their edges, from training."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Precision of the training steps. Weights and scoring stay in fp32."""
     init_from: str | None = None
@@ -79,6 +107,8 @@ class ClusterConfig(Section):
     """Number of workers. 0 trains in this process, without Ray; `[min, max]` is elastic."""
     gpus: Literal["auto", 0, 1] = "auto"
     """GPUs per worker. `auto` takes one each where the cluster has them."""
+    gpu_features: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
+    """The share of a machine's features that stays on each GPU. `auto` follows free memory."""
     cpus: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
     """CPUs per worker. `auto` reserves one, and shares a machine's cores evenly among its workers."""
     max_failures: int = Field(default=3, ge=-1)

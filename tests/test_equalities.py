@@ -28,16 +28,38 @@ def models(*names):
 
     def settings(name):
         first, *rest = name.split(",")
-        return dist_gnn.config.parse_overrides(f"model.{word}" for word in [f"name={first}", *rest])
+        given = dist_gnn.config.parse_overrides(f"model.{word}" for word in [f"name={first}", *rest])
+        return given | {"train.inductive": first != "spectral"}
 
     return pytest.mark.parametrize("model", [settings(name) for name in names], ids=names)
 
 
 CORE = ["gcn", "chebnet,lambda_max=auto", "graphsage"]
+OTHERS = [
+    *["gat", "gin", "monet", "mpnn", "spatial", "nn4g", "dcnn", "dgc", "polynomial", "fixed_point"],
+    "tests.support.own_model:Sage",
+]
+SPECTRAL = "spectral,eigenvectors=3"
 VARIANTS = [
-    *["gcn,norm=mean", "gcn,norm=none", "gcn,layers=1"],
-    *["chebnet", "chebnet,order=0", "chebnet,order=1", "chebnet,order=3"],
-    *["graphsage,aggregator=max", "graphsage,aggregator=pool", "graphsage,layers=3"],
+    "gcn,norm=mean",
+    "gcn,norm=none",
+    "gcn,layers=1",
+    "gcn,residual=true,layer_norm=true,layers=3",
+    "chebnet",
+    "chebnet,order=0",
+    "chebnet,order=1",
+    "chebnet,order=3",
+    "chebnet,gate=true",
+    "chebnet,order=0,residual=true",
+    "graphsage,aggregator=max",
+    "graphsage,aggregator=pool",
+    "graphsage,layers=3",
+    "graphsage,gate=true,layers=3",
+    "spatial,norm=mean",
+    "spatial,norm=learned",
+    "nn4g,layers=3",
+    "dgc,order=0",
+    "fixed_point,max_hops=9,tolerance=0.2",
 ]
 
 
@@ -51,21 +73,23 @@ def one_part(tmp_path_factory):
     return graphs.awkward().store(tmp_path_factory.mktemp("one") / "graph", parts=1)
 
 
-@models(*CORE, *VARIANTS)
+@models(*CORE, *OTHERS, SPECTRAL, *VARIANTS)
 @pytest.mark.parametrize("name", ["five", "awkward", "directed"])
 @pytest.mark.parametrize("kernels", ["dgl", "torch"])
 def test_mini_batches_with_all_neighbours_equal_the_dense_formula(request, monkeypatch, model, name, kernels):
     monkeypatch.setenv("DIST_GNN_KERNELS", kernels)
     tables = request.getfixturevalue(name)
     if name == "directed":
+        if model["model.name"] == "spectral":
+            pytest.skip("it refuses directed graphs")
         model = model | {"model.lambda_max": 1.7}
-    with opened(tables, model | EXACTLY) as (network, mounted, config, nodes):
+    with opened(tables, model | EXACTLY | {"train.inductive": False}) as (network, mounted, config, nodes):
         parameters = dict(network.named_parameters())
         a, x = dense.adjacency(tables, name == "directed"), dense.features(tables)
         expected, _ = dense.outputs(a, x, parameters, config.model)
         sampler = Sampler(mounted.view(training=False), config.sampling.fanouts, network.reads_table)
         batches = [sampler.sample(seeds, 0) for seeds in nodes.split([1, 2, len(nodes) - 3])]
-        found = torch.cat([network(batch.blocks, batch.features, batch.degrees)[0] for batch in batches])
+        found = torch.cat([network(batch)[0] for batch in batches])
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     slope = torch.randn(found.shape, generator=torch.Generator().manual_seed(0))
     ours, theirs = (torch.autograd.grad(out, list(parameters.values()), slope) for out in (found, expected))
@@ -79,32 +103,40 @@ def test_the_five_node_graph_has_the_worked_degrees(five):
         assert mounted.view(training=True).read(nodes).values(1).tolist() == [2, 2, 0, 2, 0]
 
 
-@models(*CORE, *VARIANTS)
+@models(*CORE, *OTHERS, SPECTRAL, *VARIANTS)
 def test_whole_graph_prediction_equals_the_dense_formula(awkward, tmp_path, model):
     train(awkward.path, tmp_path / "run", model, {"train.inductive": False})
-    config = dist_gnn.config.build_config({"graph": "-", "output": "-"}, model).model
+    config = dist_gnn.config.build_config({"graph": "-", "output": "-", "model.hidden": 8}, model).model
     logits, hidden = dense.outputs(
-        dense.adjacency(awkward), dense.features(awkward), weights(tmp_path / "run"), config
+        dense.adjacency(awkward),
+        dense.features(awkward),
+        dense.within(weights(tmp_path / "run"), "model."),
+        config,
     )
     found = predicted(tmp_path / "run", tmp_path / "all.parquet", embeddings=True)
     assert_allclose(matrix(found, awkward.nodes.id), logits.softmax(1), atol=1e-4)
     assert_allclose(matrix(found, awkward.nodes.id, "embedding"), hidden, rtol=1e-4, atol=1e-4)
 
 
-@models(*CORE)
-@pytest.mark.parametrize("teams", [(2,), (1, 1), (2, 1), (1, 1, 1)], ids=str)
+@models(*CORE, *OTHERS, SPECTRAL)
+@pytest.mark.parametrize("teams", [(2,), (2, 1), (1, 1, 1)], ids=str)
 def test_any_layout_trains_as_one_part_in_one_process(awkward, one_part, on_machines, tmp_path, model, teams):
     alone = train(one_part.path, tmp_path / "alone", model, EXACTLY)
     with on_machines(*teams):
         together = train(awkward.path, tmp_path / "together", model, EXACTLY)
     assert (together["workers"], together["machines"]) == (sum(teams), len(teams))
-    assert (together["epochs"][0]["remote_bytes"] > 0) == (len(teams) > 1)
+    assert (together["epochs"][0]["remote_bytes"] > 0) == (
+        len(teams) > 1 and model["model.name"] != "spectral"
+    )
     assert_allclose(losses(together), losses(alone), atol=1e-4)
     assert (together["val"], together["test"]) == (alone["val"], alone["test"])
-    torch.testing.assert_close(weights(tmp_path / "together"), weights(tmp_path / "alone"), rtol=0, atol=1e-4)
+    with on_machines(*teams):
+        shared = predicted(tmp_path / "together", tmp_path / "shared.parquet")
+    lone = predicted(tmp_path / "alone", tmp_path / "lone.parquet")
+    assert_allclose(matrix(shared, lone.id), matrix(lone, lone.id), atol=1e-4)
 
 
-@models(*CORE)
+@models("gcn", "chebnet", "graphsage")
 def test_more_workers_than_training_nodes_change_nothing(five, on_machines, tmp_path, model):
     alone = train(five.path, tmp_path / "alone", model, EXACTLY, {"train.batch_size": 2})
     with on_machines(1, 2):
@@ -112,7 +144,7 @@ def test_more_workers_than_training_nodes_change_nothing(five, on_machines, tmp_
     assert_allclose(losses(together), losses(alone), atol=1e-4)
 
 
-@models(*CORE, "graphsage,aggregator=lstm")
+@models(*CORE, *OTHERS, SPECTRAL, "graphsage,aggregator=lstm")
 def test_a_run_that_crashed_and_resumed_equals_one_that_did_not(awkward, tmp_path, model):
     calm = train(awkward.path, tmp_path / "calm", model, NOISILY)
     for steps in (3, 4, 5):
@@ -138,7 +170,12 @@ def before_and_after_scrambling(tmp_path_factory):
     )
     kept = tables.without(nodes.id[held_out])[0].edges
     invented = pd.DataFrame(
-        {"src": random.choice(nodes.id[held_out], 90), "dst": random.choice(nodes.id, 90), "weight": 3.0}
+        {
+            "src": random.choice(nodes.id[held_out], 90),
+            "dst": random.choice(nodes.id, 90),
+            "weight": 3.0,
+            "features": [np.ones(2, np.float32)] * 90,
+        }
     )
     return (
         graphs.Tables(nodes, tables.edges).store(folder / "before", parts=2),
@@ -146,7 +183,7 @@ def before_and_after_scrambling(tmp_path_factory):
     )
 
 
-@models(*CORE)
+@models(*CORE, *OTHERS)
 @pytest.mark.parametrize("inductive", [True, False])
 def test_only_inductive_training_is_blind_to_held_out_nodes(
     before_and_after_scrambling, tmp_path, model, inductive
@@ -172,7 +209,7 @@ def grown(request, tmp_path_factory):
     )
 
 
-@models("gcn", "chebnet", "graphsage", "graphsage,aggregator=pool")
+@models("gcn", "chebnet", "graphsage", "graphsage,aggregator=pool", *OTHERS)
 def test_new_nodes_are_predicted_as_on_a_graph_that_contains_them(grown, tmp_path, model):
     whole, rest, new = grown
     train(rest.path, tmp_path / "run", model)

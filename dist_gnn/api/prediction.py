@@ -1,7 +1,9 @@
 """Using a trained model."""
 
+import logging
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,6 +12,10 @@ from dist_gnn.errors import UserError, suggestion
 
 if TYPE_CHECKING:
     from dist_gnn.config import ClusterConfig
+    from dist_gnn.inference.predictor import Predictor
+
+log = logging.getLogger("dist_gnn")
+Fanouts = Sequence[int] | int | None
 
 
 def _cluster(workers: int) -> "ClusterConfig":
@@ -20,11 +26,6 @@ def _cluster(workers: int) -> "ClusterConfig":
     return ClusterConfig(workers=workers, max_failures=0)  # rows already sent could not be taken back
 
 
-def _need_nodes(nodes: TableLike | None, edges: TableLike | None) -> None:
-    if nodes is None and edges is not None:
-        raise UserError("--edges holds the edges of new nodes, so it needs --nodes too.")
-
-
 def evaluate(
     run: PathLike,
     *,
@@ -32,32 +33,23 @@ def evaluate(
     nodes: TableLike | None = None,
     edges: TableLike | None = None,
     graph: PathLike | None = None,
-    fanouts: Sequence[int] | int | None = None,
+    fanouts: Fanouts = None,
     workers: int = 0,
 ) -> dict[str, Any]:
-    """Score a split of the stored nodes or, with `nodes` and `edges`, labelled new ones."""
+    """Score a split of what is stored or, with `nodes` and `edges`, labelled new nodes."""
     from dist_gnn.columns import NO_SPLIT, SPLITS
     from dist_gnn.inference import jobs
     from dist_gnn.runtime import runner
-    from dist_gnn.store.scratch import Scratch
 
-    _need_nodes(nodes, edges)
     splits = {name: [code] for code, name in enumerate(SPLITS)} | {"all": [NO_SPLIT, *range(len(SPLITS))]}
     if split not in splits:
         raise UserError(f"--split cannot be {split!r}. {suggestion(split, splits)}")
-    job = jobs.Job.open(run, graph, fanouts)
-    with Scratch().temporary() as folder:
-        which = (
-            splits[split] if nodes is None else job.reader(folder).new_nodes(nodes, edges, with_labels=True)
-        )
+    job = jobs.Job.open(run, graph, fanouts, predicting=False)
+    question = job.reader().read(nodes, edges, labelled=True)
     with runner(_cluster(workers)) as start:
-        scores = start(partial(jobs.evaluate, job, which), print)
+        scores = start(partial(jobs.evaluate, job, splits[split], question), print)
     if not scores["count"]:
-        where = (
-            f"in the split {split!r} of {job.spec.stored.location}"
-            if nodes is None
-            else "among the new nodes"
-        )
+        where = "among the new nodes" if question else f"in the split {split!r} of {job.spec.stored.location}"
         raise UserError(f"Nothing {where} has a label to score. Choose another --split, or add labels.")
     return scores
 
@@ -69,44 +61,68 @@ def predict(
     nodes: TableLike | None = None,
     edges: TableLike | None = None,
     ids: TableLike | None = None,
+    pairs: TableLike | None = None,
     embeddings: bool = False,
     graph: PathLike | None = None,
-    fanouts: Sequence[int] | int | None = None,
+    fanouts: Fanouts = None,
     workers: int = 0,
 ) -> int:
-    """Write predictions for all stored nodes, those in `ids` or new `nodes`, and return their number."""
+    """Write predictions for new `nodes`, stored `ids`, `pairs`, or else everything. Returns their number."""
     from dist_gnn.files import Location
     from dist_gnn.inference import jobs
     from dist_gnn.runtime import refuse_uploaded_folder, runner
-    from dist_gnn.store.scratch import Scratch
-    from dist_gnn.tables.output import table_writer
+    from dist_gnn.tables.output import TableWriter
 
-    _need_nodes(nodes, edges)
-    if nodes is not None and ids is not None:
-        raise UserError("--ids predicts stored nodes and --nodes new ones. Give only one of them.")
-    target = Location(out)
+    target, tables = Location(out), (nodes, edges, ids, pairs)
     refuse_uploaded_folder(target)
-    if any(
-        isinstance(table, str | os.PathLike) and Location(table).uri == target.uri
-        for table in (nodes, edges, ids)
-    ):
+    if target.is_folder():
+        raise UserError(f"{out} is a folder. Give --out a file name, ending in .parquet or .csv.")
+    if target.uri in [Location(table).uri for table in tables if isinstance(table, str | os.PathLike)]:
         raise UserError(f"--out {out} is also an input. Choose another name.")
-    job = jobs.Job.open(run, graph, fanouts)
-    with Scratch().temporary() as folder:
-        reader = job.reader(folder)
-        if nodes is not None:
-            new = reader.new_nodes(nodes, edges)
-            keys, numbers, additions = new.keys, job.numbers_of(new).numpy(), new.additions
-        elif ids is not None:
-            (keys, numbers), additions = reader.stored_nodes(ids), None
-    if nodes is None and ids is None:
-        work, key_type, count = partial(jobs.predict_all, job), reader.index.type, reader.manifest.nodes
-    else:
-        work, key_type, count = (
-            partial(jobs.predict_some, job, keys, numbers, additions),
-            keys.type,
-            len(keys),
-        )
-    with table_writer(target, job.schema(key_type, embeddings)) as write, runner(_cluster(workers)) as start:
-        start(partial(work, embeddings), write)
-    return count
+    job = jobs.Job.open(run, graph, fanouts, predicting=True)
+    question, as_csv = job.reader().read(*tables, embeddings=embeddings), target.name.lower().endswith(".csv")
+    with target.writing() as draft, closing(TableWriter(draft, as_csv, job.saved.metadata())) as writer:
+        with runner(_cluster(workers)) as start:
+            start(partial(jobs.predict, job, question, embeddings), writer.write)
+        if not writer.rows and question is None:
+            raise UserError(f"{job.spec.stored.location} has no edges to predict. Give --pairs.")
+    return writer.rows
+
+
+def load(run: PathLike, *, graph: PathLike | None = None, fanouts: Fanouts = None) -> "Predictor":
+    """A run's model, ready to predict in this process."""
+    from dist_gnn.inference.jobs import Job
+    from dist_gnn.inference.predictor import Predictor
+
+    return Predictor(Job.open(run, graph, fanouts, predicting=True))
+
+
+def serve(
+    run: PathLike,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    token: str | None = None,
+    graph: PathLike | None = None,
+    fanouts: Fanouts = None,
+    workers: int = 0,
+) -> None:
+    """Answer `POST /predict` until interrupted. `token` defaults to the variable `DIST_GNN_TOKEN`."""
+    import uvicorn
+
+    from dist_gnn.inference.jobs import Job
+    from dist_gnn.inference.predictor import Predictor
+    from dist_gnn.serving.address import TOKEN_VARIABLE, listening
+    from dist_gnn.serving.app import build_app
+
+    token = token or os.environ.get(TOKEN_VARIABLE)
+    job = Job.open(run, graph, fanouts, predicting=True)
+    with listening(host, port, token) as listener:
+        host, port = listener.getsockname()[:2]
+        if _cluster(workers).workers == 0:
+            app = build_app(Predictor(job, hurried=True), token)
+            log.info("Serving on http://%s:%d; /docs describes it.", host, port)
+            return uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+    from dist_gnn.runtime.serve import serve_replicas
+
+    serve_replicas(workers, host, port, str(job.saved.run), str(job.spec.stored.location), fanouts, token)

@@ -15,12 +15,14 @@ def train(
     config: PathLike | Mapping[str, Any],
     *overrides: str,
     overwrite: bool = False,
+    dry_run: bool = False,
     on_epoch: Callable[[dict[str, Any]], None] | None = None,
 ) -> dict[str, Any]:
     """Train, or resume, and return what `result.json` holds.
 
     `config` is a YAML file or a mapping, nested or with dotted keys; `overrides` are `"a.b=value"`.
-    `on_epoch` is called in this thread with each entry of `epochs` as it ends.
+    `on_epoch` is called in this thread with each entry of `epochs` as it ends. `dry_run` returns an
+    estimate instead, and leaves the output as it is.
     """
     from dist_gnn.config import build_config, parse_overrides, parse_yaml
     from dist_gnn.files import Location
@@ -38,15 +40,18 @@ def train(
 
     from dist_gnn.runtime import refuse_uploaded_folder, runner
     from dist_gnn.training import loop
+    from dist_gnn.training.estimate import estimate
     from dist_gnn.training.plan import make_plan
 
     refuse_uploaded_folder(Location(checked.output))
     plan = make_plan(checked, overwrite)
-    if result := plan.finished_result():
+    if not dry_run and (result := plan.finished_result()):
         log.info(
             "%s is already finished. Raise train.epochs to go on, or add --overwrite.", plan.folder.location
         )
         return result
-    with runner(plan.card.config.cluster) as run:
+    with runner(plan.card.config.cluster) as run, plan.launched():
+        if dry_run:
+            return run(partial(estimate, plan), print)
         plan.open_folder()
         return run(partial(loop.train, plan), on_epoch or (lambda _: None))

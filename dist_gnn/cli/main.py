@@ -1,5 +1,6 @@
 """The `dist-gnn` command."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -9,7 +10,15 @@ import dist_gnn
 from dist_gnn.cli import graphs, runs
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (graphs.generate, graphs.partition, graphs.inspect, runs.train, runs.evaluate, runs.predict):
+for command in (
+    graphs.generate,
+    graphs.partition,
+    graphs.inspect,
+    runs.train,
+    runs.evaluate,
+    runs.predict,
+    runs.serve,
+):
     app.command(no_args_is_help=True)(command)
 
 
@@ -27,6 +36,7 @@ def options(
 
 
 def main() -> None:
+    sys.path.append(os.getcwd())  # as under `python -m`, for a model named module:Class
     try:
         app(prog_name="dist-gnn")
     except dist_gnn.UserError as error:

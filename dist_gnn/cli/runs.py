@@ -1,6 +1,6 @@
 """The commands that train and use models."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -18,17 +18,23 @@ Fanouts = Annotated[
 Workers = Annotated[int, Option(help="Ray workers; 0 runs in this process.")]
 
 
-def _fanouts(text: str | None) -> list[int] | None:
+def _parsed(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A command's arguments as its function takes them."""
+    text = arguments["fanouts"]
     try:
-        return None if text is None else [int(word) for word in text.strip("[]").replace(",", " ").split()]
+        fanouts = None if text is None else [int(word) for word in text.strip("[]").replace(",", " ").split()]
     except ValueError:
         raise dist_gnn.UserError(f"--fanouts {text} is not a list of numbers. Write it as 15,10.") from None
+    return {name: value for name, value in arguments.items() if name != "as_json"} | {"fanouts": fanouts}
 
 
 def train(
     config: Annotated[str, Argument(help="A YAML file.")],
     overrides: Annotated[list[str] | None, Argument(help="Settings as key=value.")] = None,
     overwrite: Overwrite = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check everything, and estimate disk, memory and time.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Train a model, or resume a run.
@@ -36,7 +42,7 @@ def train(
     Example: dist-gnn train configs/graphsage.yaml graph=graphs/mine output=runs/mine
     """
     with showing_progress():
-        result = dist_gnn.train(config, *overrides or (), overwrite=overwrite)
+        result = dist_gnn.train(config, *overrides or (), overwrite=overwrite, dry_run=dry_run)
     show(result, as_json)
 
 
@@ -57,15 +63,7 @@ def evaluate(
     Example: dist-gnn evaluate runs/mine --split test
     """
     with showing_progress():
-        scores = dist_gnn.evaluate(
-            run,
-            split=split,
-            nodes=nodes,
-            edges=edges,
-            graph=graph,
-            fanouts=_fanouts(fanouts),
-            workers=workers,
-        )
+        scores = dist_gnn.evaluate(**_parsed(locals()))
     show(scores, as_json)
 
 
@@ -75,6 +73,7 @@ def predict(
     nodes: NewNodes = None,
     edges: NewEdges = None,
     ids: Annotated[str | None, Option(help="A table with the ids of the stored nodes to predict.")] = None,
+    pairs: Annotated[str | None, Option(help="A table of src and dst to score, for tasks on edges.")] = None,
     embeddings: Annotated[bool, Option("--embeddings", help="Add the last hidden layer.")] = False,
     graph: OtherGraph = None,
     fanouts: Fanouts = None,
@@ -85,5 +84,26 @@ def predict(
     Example: dist-gnn predict runs/mine --nodes new.csv --edges new_edges.csv --out labels.csv
     """
     with showing_progress():
-        count = dist_gnn.predict(**locals() | {"fanouts": _fanouts(fanouts)})
+        count = dist_gnn.predict(**_parsed(locals()))
     print(f"Wrote {count:,} predictions to {out}")
+
+
+def serve(
+    run: Run,
+    host: Annotated[
+        str, Option(help="The address to listen on. Any but loopback needs a token.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(help="The port to listen on.")] = 8000,
+    token: Annotated[
+        str | None, Option(help="The bearer token to ask for; DIST_GNN_TOKEN by default.")
+    ] = None,
+    graph: OtherGraph = None,
+    fanouts: Fanouts = None,
+    workers: Annotated[int, Option(help="Ray Serve replicas; 0 runs in this process.")] = 0,
+) -> None:
+    """Predict new nodes over HTTP.
+
+    Example: dist-gnn serve runs/mine --port 8000
+    """
+    with showing_progress():
+        dist_gnn.serve(**_parsed(locals()))

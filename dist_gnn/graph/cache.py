@@ -1,19 +1,23 @@
 """Choosing and storing the remote nodes that training will ask for most (after SALIENT++, MLSys 2023)."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dist_gnn.graph.device import FeatureTable
 from dist_gnn.graph.interface import Graph
 from dist_gnn.graph.local import shared
 from dist_gnn.graph.remote import Cache
+from dist_gnn.graph.worker import Mounted
+from dist_gnn.kernels.sample import Draw
 from dist_gnn.store.arrays import open_arrays, write_arrays
-from dist_gnn.store.scratch import Scratch
 
 _CHUNK = 16_384
 
@@ -26,6 +30,12 @@ class Demand:
     chance: float  # that a given seed is in a given worker's batch
     fanouts: Sequence[int]
 
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(
+            self.seeds.numpy().tobytes() + repr((self.chance, self.fanouts)).encode()
+        ).hexdigest()[:12]
+
 
 def visit_rates(graph: Graph, demand: Demand, budget: int) -> Tensor:
     """How often a step is expected to draw each node.
@@ -34,6 +44,7 @@ def visit_rates(graph: Graph, demand: Demand, budget: int) -> Tensor:
     Each hop follows about `budget` nodes, the likely ones surely and the others in proportion.
     """
     rates = torch.zeros(graph.size).index_add_(0, demand.seeds, torch.full(demand.seeds.shape, demand.chance))
+    budget = max(budget, _CHUNK)
     random = torch.Generator().manual_seed(0)
     for fanout in demand.fanouts:
         nodes = rates.nonzero()[:, 0].int()
@@ -43,8 +54,8 @@ def visit_rates(graph: Graph, demand: Demand, budget: int) -> Tensor:
             kept = torch.rand(len(nodes), generator=random) * floor < chances
             nodes, chances = nodes[kept], chances[kept].clamp(min=floor)
         for chunk, chance in zip(nodes.split(_CHUNK), chances.split(_CHUNK), strict=True):
-            found = graph.neighbours(chunk, -1 if fanout < 0 else 64 * fanout)
-            drawn = found.totals if fanout < 0 else found.totals.clamp(max=fanout)
+            found = graph.neighbours(chunk, Draw(max(-1, 64 * fanout)))
+            drawn = Draw(fanout).counts(found.totals)
             rates.index_add_(
                 0, found.sources, (chance * drawn / found.counts).repeat_interleave(found.counts)
             )
@@ -52,14 +63,13 @@ def visit_rates(graph: Graph, demand: Demand, budget: int) -> Tensor:
 
 
 @contextmanager
-def open_cache(
-    graph: Graph, own: range, fraction: float, demand: Demand, shard_key: str, width: int, scratch: Scratch
-) -> Iterator[Cache]:
+def open_cache(mounted: Mounted, fraction: float, demand: Demand) -> Iterator[dict[str, Tensor]]:
     """Built by one of a machine's workers, shared by all, and reused by later runs."""
+    graph, own, spec = mounted.view(training=True), mounted.shard.nodes, mounted.spec
     count = min(int(fraction * len(own)), graph.size - len(own))
 
     def pieces() -> Iterator[dict[str, np.ndarray]]:
-        rates = visit_rates(graph, demand, max(len(own), _CHUNK))
+        rates = visit_rates(graph, demand, len(own))
         rates[own.start : own.stop] = -1
         nodes = rates.topk(count, sorted=False).indices.sort().values.int()
         for chunk in nodes.split(_CHUNK):
@@ -73,9 +83,14 @@ def open_cache(
     def build(folder: Path) -> None:
         write_arrays(folder, pieces())
 
-    key = "-".join(map(str, [shard_key, count, f"{demand.chance:.3g}", *demand.fanouts]))
-    with scratch.kept(key, build, 4 * count * (width + 2)) as folder:
-        arrays = {name: shared(array) for name, array in open_arrays(folder).items()}
-        rows = torch.full((graph.size,), -1, dtype=torch.int32)
-        rows[arrays["nodes"]] = torch.arange(count, dtype=torch.int32)
-        yield Cache(rows, (arrays["features"], arrays["degrees"]))
+    key, size = f"{spec.key(own)}-{count}-{demand.key}", 4 * count * (spec.encoder.width + 2)
+    with mounted.worker.scratch.kept(key, build, size) as folder:
+        yield {name: shared(array) for name, array in open_arrays(folder).items()}
+
+
+def as_cache(arrays: dict[str, Tensor], graph_nodes: int, device: torch.device, resident: bool) -> Cache:
+    """`resident` copies the features to the device; otherwise they are brought as needed."""
+    rows = torch.full((graph_nodes,), -1, dtype=torch.int32)
+    rows[arrays["nodes"]] = torch.arange(len(arrays["nodes"]), dtype=torch.int32)
+    table = FeatureTable(arrays["features"], device, None if resident else torch.arange(0))
+    return Cache(rows.to(device), partial(table.read, degrees=arrays["degrees"].to(device)))

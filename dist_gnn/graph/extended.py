@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dist_gnn.graph.interface import Graph, Neighbours, Rows, StateTable
 from dist_gnn.kernels.relabel import distinct
-from dist_gnn.kernels.sample import draw_edges
+from dist_gnn.kernels.sample import ALL, COUNT, Draw, draw_edges
 from dist_gnn.kernels.segments import offsets
 
 
@@ -19,11 +19,12 @@ class Additions:
     destinations: Tensor
     sources: Tensor
     weights: Tensor | None
+    edge_features: Tensor | None
 
 
 class ExtendedGraph:
     def __init__(self, base: Graph, additions: Additions) -> None:
-        self.size = base.size + len(additions.features)
+        self.size, self.device = base.size + len(additions.features), base.device
         self._base, self._features = base, additions.features
         touched, rows, counts = additions.destinations.unique_consecutive(
             return_inverse=True, return_counts=True
@@ -32,7 +33,9 @@ class ExtendedGraph:
         self._touched = torch.cat([touched, touched.new_tensor([self.size])])
         counts = torch.cat([counts, counts.new_zeros(1)]).int()
         degrees = torch.bincount(rows, additions.weights, len(counts)).float()
-        self._gained = Neighbours(counts, counts, degrees, additions.sources, additions.weights)
+        self._gained = Neighbours(
+            counts, counts, degrees, additions.sources, additions.weights, additions.edge_features
+        )
 
     @property
     def remote_bytes(self) -> int:
@@ -42,27 +45,18 @@ class ExtendedGraph:
         rows = torch.searchsorted(self._touched, nodes)
         return torch.where(self._touched[rows] == nodes, rows, len(self._touched) - 1)
 
-    def neighbours(self, nodes: Tensor, fanout: int, seed: int = 0) -> Neighbours:
+    def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
         changed = (nodes >= self._base.size) | (self._gained_rows(nodes) < len(self._touched) - 1)
-        whole = self._with_gains(nodes[changed], 0 if fanout == 0 else -1)
-        edges, counts = draw_edges(
-            offsets(whole.counts).int(),
-            whole.sources,
-            self.size,
-            torch.arange(len(whole.counts)),
-            fanout,
-            seed + 1,
-        )
-        pieces = [
-            self._base.neighbours(nodes[~changed], fanout, seed),
-            whole.keeping(edges, counts if fanout < 0 else counts.clamp(max=fanout)),
-        ]
+        whole = self._with_gains(nodes[changed], ALL if draw.fanout else COUNT)
+        indptr, rows = offsets(whole.counts).int(), torch.arange(len(whole.counts))
+        edges, counts = draw_edges(indptr, whole.sources, self.size, rows, draw.apart(2**20))
+        pieces = [self._base.neighbours(nodes[~changed], draw), whole.keeping(edges, draw.counts(counts))]
         return Neighbours.join(pieces).take(changed.byte().argsort(stable=True).argsort())
 
-    def _with_gains(self, nodes: Tensor, fanout: int) -> Neighbours:
+    def _with_gains(self, nodes: Tensor, draw: Draw) -> Neighbours:
         """Each node's stored edges followed by its new ones."""
         stored = nodes < self._base.size
-        old = self._base.neighbours(nodes[stored], fanout)
+        old = self._base.neighbours(nodes[stored], draw)
         new = self._gained.take(torch.cat([self._gained_rows(nodes), torch.tensor([len(self._touched) - 1])]))
         count = len(old.counts)
         old_rows = torch.where(stored, stored.cumsum(0) - 1, count + len(nodes))
@@ -70,7 +64,7 @@ class ExtendedGraph:
             torch.stack([old_rows, count + torch.arange(len(nodes))], 1).view(-1)
         )
         counts, totals, degrees = (t[0::2] + t[1::2] for t in (pairs.counts, pairs.totals, pairs.degrees))
-        return Neighbours(counts, totals, degrees, pairs.sources, pairs.weights)
+        return Neighbours(counts, totals, degrees, pairs.sources, pairs.weights, pairs.features)
 
     def read(self, nodes: Tensor, state: StateTable | None = None) -> Rows:
         if state is not None:  # the last machine's state tables have the new nodes' rows too

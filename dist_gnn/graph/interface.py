@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.records import Tensors
 from dist_gnn.kernels.relabel import distinct
+from dist_gnn.kernels.sample import Draw
 from dist_gnn.kernels.segments import offsets, spans
 
 
 @dataclass(frozen=True)
-class Neighbours:
+class Neighbours(Tensors):
     """Incoming edges of some nodes, grouped by node."""
 
     counts: Tensor  # (nodes,) edges given here
@@ -21,12 +23,15 @@ class Neighbours:
     degrees: Tensor  # (nodes,) the weight of all visible edges
     sources: Tensor  # (edges,)
     weights: Tensor | None = None  # (edges,); None when all are 1
+    features: Tensor | None = None  # (edges, width); None unless the model reads them
 
     def keeping(self, edges: Tensor, counts: Tensor, rows: Tensor | slice = slice(None)) -> "Neighbours":
-        weights = None if self.weights is None else self.weights.index_select(0, edges)
-        return Neighbours(
-            counts, self.totals[rows], self.degrees[rows], self.sources.index_select(0, edges), weights
+        sources, weights, features = (
+            None if values is None else values.index_select(0, edges)
+            for values in (self.sources, self.weights, self.features)
         )
+        assert sources is not None
+        return Neighbours(counts, self.totals[rows], self.degrees[rows], sources, weights, features)
 
     def take(self, rows: Tensor) -> "Neighbours":
         counts = self.counts[rows]
@@ -40,15 +45,19 @@ class Neighbours:
             weights = torch.cat(
                 [one if p.weights is None else p.weights for p, one in zip(pieces, ones, strict=True)]
             )
-        columns = (
-            torch.cat([getattr(p, name) for p in pieces])
+        features = [piece.features for piece in pieces if piece.features is not None]
+        counts, totals, degrees, sources = (
+            torch.cat([getattr(piece, name) for piece in pieces])
             for name in ("counts", "totals", "degrees", "sources")
         )
-        return Neighbours(*columns, weights=weights)  # type: ignore[misc]
+        return Neighbours(
+            counts, totals, degrees, sources, weights, torch.cat(features) if features else None
+        )
 
     def block(self, indices: Tensor, own_rows: Tensor | None = None) -> Block:
         """These edges as a block, with the sources found at `indices`."""
-        return Block(offsets(self.counts).int(), indices, self.totals, self.degrees, self.weights, own_rows)
+        indptr = offsets(self.counts).int()
+        return Block(indptr, indices, self.totals, self.degrees, self.weights, self.features, own_rows)
 
 
 @dataclass(frozen=True)
@@ -83,11 +92,15 @@ class Graph(Protocol):
         """The number of nodes."""
 
     @property
+    def device(self) -> torch.device:
+        """Where its arguments and answers are."""
+
+    @property
     def remote_bytes(self) -> int:
         """How much has been fetched from other machines so far."""
 
-    def neighbours(self, nodes: Tensor, fanout: int, seed: int = 0) -> Neighbours:
-        """Up to `fanout` incoming edges of each node, drawn uniformly; -1 takes all, and 0 only counts."""
+    def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
+        """Some or all incoming edges of each node."""
 
     def read(self, nodes: Tensor, state: StateTable | None = None) -> Rows:
         """Features and degrees, or else one table of state. Nodes may repeat."""

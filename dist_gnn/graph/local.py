@@ -1,6 +1,7 @@
 """The nodes that this machine owns."""
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.graph.interface import Neighbours, Rows, StateTable
-from dist_gnn.kernels.sample import draw_edges
+from dist_gnn.kernels.sample import Draw, draw_edges
 from dist_gnn.store.arrays import mapped
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard import Shard
@@ -31,34 +32,34 @@ class LocalGraph:
 
     remote_bytes = 0
 
-    def __init__(self, shard: Shard, scratch: Scratch, training: bool) -> None:
+    def __init__(
+        self, shard: Shard, scratch: Scratch, training: bool, copies: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """`copies` stand in for the shard's arrays of the same names."""
         self.shard, self.training, self.size = shard, training, shard.graph_nodes
         self._scratch = scratch
-        arrays = {name: shared(array) for name, array in shard.arrays.items()}
-        self._indptr = arrays["halves" if training else "indptr"]
-        self._degrees = arrays["training_degrees" if training else "degrees"]
-        self._sources, self._weights, self._features = (
-            arrays["sources"],
-            arrays.get("weights"),
-            arrays["features"],
-        )
+        self._arrays = {name: shared(array) for name, array in shard.arrays.items()} | dict(copies or {})
+        self._indptr = self._arrays["halves" if training else "indptr"]
+        self.degrees = self._arrays["training_degrees" if training else "degrees"]
+        self.device = self._indptr.device
         self._state: tuple[StateTable, Tensor] | None = None
 
-    def neighbours(self, nodes: Tensor, fanout: int, seed: int = 0) -> Neighbours:
-        rows = nodes - self.shard.nodes.start
+    def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
+        rows, sources = nodes - self.shard.nodes.start, self._arrays["sources"]
         edges, totals = draw_edges(
-            self._indptr, self._sources, self.size, rows.long() * 2 if self.training else rows, fanout, seed
+            self._indptr, sources, self.size, rows.long() * 2 if self.training else rows, draw
         )
+        weights, features = (
+            self._arrays[name].index_select(0, edges) if name in self._arrays else None
+            for name in ("weights", "edge_features")
+        )
+        totals, degrees = totals.int(), self.degrees.index_select(0, rows)
         return Neighbours(
-            counts=totals.int() if fanout < 0 else totals.clamp(max=fanout).int(),
-            totals=totals.int(),
-            degrees=self._degrees.index_select(0, rows),
-            sources=self._sources.index_select(0, edges).int(),
-            weights=None if self._weights is None else self._weights.index_select(0, edges),
+            draw.counts(totals), totals, degrees, sources.index_select(0, edges).int(), weights, features
         )
 
     def read(self, nodes: Tensor, state: StateTable | None = None) -> Rows:
-        tables = (self._features, self._degrees) if state is None else (self._mapped(state),)
+        tables = (self._arrays["features"], self.degrees) if state is None else (self._mapped(state),)
         return Rows(tables, nodes - self.shard.nodes.start, gathered=False)
 
     def state_path(self, state: StateTable) -> Path:

@@ -8,18 +8,18 @@ import numpy as np
 
 from dist_gnn.graph.interface import StateTable
 from dist_gnn.graph.local import LocalGraph, shared
+from dist_gnn.kernels.sample import Draw
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard import Shard
 
-Answer = list[np.ndarray]  # NumPy arrays cross Ray's object store without a copy
+Answer = list[np.ndarray | None]  # NumPy arrays cross Ray's object store without a copy
 
 
 @dataclass(frozen=True)
 class NeighbourRequest:
     training: bool
     nodes: np.ndarray
-    fanout: int
-    seed: int
+    draw: Draw
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class ShardServer:
     def answer(self, request: NeighbourRequest | RowRequest) -> Answer:
         graph, nodes = self._views[request.training], shared(request.nodes)
         if isinstance(request, NeighbourRequest):
-            found = graph.neighbours(nodes, request.fanout, request.seed)
+            found = graph.neighbours(nodes, request.draw)
             tensors = [getattr(found, field.name) for field in fields(found)]
-            return [tensor.numpy() for tensor in tensors if tensor is not None]
+            return [None if tensor is None else tensor.numpy() for tensor in tensors]
         rows = graph.read(nodes, request.state)
         return [rows.values(table).numpy() for table in range(len(rows.tables))]

@@ -2,29 +2,32 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from dist_gnn.graph.device import DeviceGraph
 from dist_gnn.graph.interface import Neighbours, Rows, StateTable
 from dist_gnn.graph.local import LocalGraph, shared
 from dist_gnn.graph.peer import Answer, NeighbourRequest, Peer, RowRequest
 from dist_gnn.kernels.relabel import distinct
+from dist_gnn.kernels.sample import Draw
 
 
 @dataclass(frozen=True)
 class Cache:
     """Copies of other machines' features and degrees. It holds no edges, so it cannot change a sample."""
 
-    rows: Tensor  # (graph nodes,) each node's row in the tables, or -1
-    tables: tuple[Tensor, ...]
+    rows: Tensor  # (graph nodes,) each node's row in the cache, or -1
+    read: Callable[[Tensor], Rows]  # by those rows
 
 
 def _grouped(holders: Tensor, count: int) -> tuple[tuple[Tensor, ...], Tensor]:
     """The places of each holder's nodes; and for each node, where it stands when those are joined."""
     order = holders.argsort(stable=True)
     places = torch.empty_like(order, dtype=torch.int32)
-    places[order] = torch.arange(len(order), dtype=torch.int32)
+    places[order] = torch.arange(len(order), dtype=torch.int32, device=order.device)
     return order.split(torch.bincount(holders, minlength=count).tolist()), places
 
 
@@ -33,23 +36,23 @@ class RemoteGraph:
 
     def __init__(
         self,
-        local: LocalGraph,
+        local: LocalGraph | DeviceGraph,
         machine: int,
         starts: Sequence[int],
         peers: Sequence[Peer],
         cache: Cache | None = None,
     ) -> None:
-        self.size, self.remote_bytes = local.size, 0
+        self.size, self.device, self.remote_bytes = local.size, local.device, 0
         self._local, self._machine, self._peers, self._cache = local, machine, peers, cache
-        self._starts = torch.tensor(starts[1:], dtype=torch.int32)
+        self._starts = torch.tensor(starts[1:], dtype=torch.int32, device=self.device)
 
     def _owners(self, nodes: Tensor) -> Tensor:
         return torch.bucketize(nodes, self._starts, right=True, out_int32=True).short()  # short sorts fastest
 
-    def _collect(self, wait: Callable[[], Answer]) -> list[Tensor]:
+    def _collect(self, wait: Callable[[], Answer]) -> list[Any]:
         answer = wait()
-        self.remote_bytes += sum(array.nbytes for array in answer)
-        return [shared(array) for array in answer]
+        self.remote_bytes += sum(array.nbytes for array in answer if array is not None)
+        return [None if array is None else shared(array).to(self.device) for array in answer]
 
     def _others(self, shares: Sequence[Tensor]) -> list[int]:
         return [
@@ -58,14 +61,16 @@ class RemoteGraph:
             if machine != self._machine and len(shares[machine])
         ]
 
-    def neighbours(self, nodes: Tensor, fanout: int, seed: int = 0) -> Neighbours:
+    def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
         groups, places = _grouped(self._owners(nodes), len(self._peers))
         shares = [nodes.index_select(0, group) for group in groups]
         waits = {
-            m: self._peers[m].ask(NeighbourRequest(self._local.training, shares[m].numpy(), fanout, seed + m))
+            m: self._peers[m].ask(
+                NeighbourRequest(self._local.training, shares[m].cpu().numpy(), draw.apart(m))
+            )
             for m in self._others(shares)
         }
-        pieces = {self._machine: self._local.neighbours(shares[self._machine], fanout, seed + self._machine)}
+        pieces = {self._machine: self._local.neighbours(shares[self._machine], draw.apart(self._machine))}
         if not waits:
             return pieces[self._machine]
         pieces |= {machine: Neighbours(*self._collect(wait)) for machine, wait in waits.items()}
@@ -80,12 +85,12 @@ class RemoteGraph:
         groups, places = _grouped(holders, cached + 1)
         shares = [nodes.index_select(0, group) for group in groups]
         waits = {
-            m: self._peers[m].ask(RowRequest(self._local.training, shares[m].numpy(), state))
+            m: self._peers[m].ask(RowRequest(self._local.training, shares[m].cpu().numpy(), state))
             for m in self._others(shares)
         }
         near = {self._machine: self._local.read(shares[self._machine], state)}
         if cache is not None:
-            near[cached] = Rows(cache.tables, cache.rows.index_select(0, shares[cached]), gathered=False)
+            near[cached] = cache.read(cache.rows.index_select(0, shares[cached]))
         tables = tuple(table.new_empty(len(nodes), *table.shape[1:]) for table in near[self._machine].tables)
         slices = list(zip(*(table.split([len(share) for share in shares]) for table in tables), strict=True))
         for holder, rows in near.items():

@@ -4,48 +4,44 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import torch
-from scipy.linalg import eigvalsh_tridiagonal
+from scipy.linalg import eigh, eigvalsh_tridiagonal
 from torch import Tensor
 
-from dist_gnn.errors import UserError
 from dist_gnn.graph.interface import Graph, Neighbours
 from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.block import at_least_one
+from dist_gnn.kernels.sample import ALL, COUNT, Draw
 
 _LANCZOS_STEPS = 300
 
 
 class Spectrum:
-    """Of L = I − D^-1/2 A D^-1/2. Every worker must ask for the same things, in the same order."""
+    """Of L = I − D^-1/2 A D^-1/2, undirected. Every worker must ask for the same, in the same order."""
 
-    def __init__(self, graph: Graph, directed: bool, worker: Worker) -> None:
-        self._graph, self._directed, self._worker = graph, directed, worker
+    def __init__(self, graph: Graph, worker: Worker) -> None:
+        self._graph, self._worker = graph, worker
 
-    def _own_rows(self, fanout: int) -> Iterator[tuple[Tensor, Neighbours]]:
+    def _own_rows(self, draw: Draw) -> Iterator[tuple[Tensor, Neighbours]]:
         span = self._worker.span(self._graph.size)
         for nodes in torch.arange(span.start, span.stop, dtype=torch.int32).split(16_384):
-            yield nodes, self._graph.neighbours(nodes, fanout)
+            yield nodes, self._graph.neighbours(nodes, draw)
 
     @cached_property
     def _scales(self) -> Tensor:
         degrees = torch.zeros(self._graph.size, dtype=torch.float64)
-        for nodes, found in self._own_rows(0):
+        for nodes, found in self._own_rows(COUNT):
             degrees[nodes] = found.degrees.double()
         return at_least_one(self._worker.group.sum(degrees)).rsqrt()
 
     def _laplacian_times(self, vector: Tensor) -> Tensor:
         scaled, sums = (vector * self._scales)[:, None], torch.zeros_like(vector)
-        for nodes, found in self._own_rows(-1):
+        for nodes, found in self._own_rows(ALL):
             sums[nodes] = found.block(found.sources).sum(scaled)[:, 0]
         return vector - self._scales * self._worker.group.sum(sums)
 
     @cached_property
     def lambda_max(self) -> float:
         """By Lanczos's method, which keeps three vectors."""
-        if self._directed:
-            raise UserError(
-                "λmax can be computed only for an undirected graph. Give model.lambda_max a number."
-            )
         vector = torch.randn(
             self._graph.size, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
         )
@@ -61,3 +57,18 @@ class Spectrum:
                 break
             vector, before = product / beside[-1], vector
         return estimates[-1]
+
+    def fourier_features(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The lowest eigenvalues and one more, their eigenvectors U, and Uᵀ X, from the whole matrix."""
+        found, nodes = None, torch.arange(self._graph.size, dtype=torch.int32)
+        if self._worker.group.rank == 0:
+            edges = self._graph.neighbours(nodes, ALL)
+            ends = nodes.repeat_interleave(edges.counts), edges.sources
+            scales, laplacian = at_least_one(edges.degrees).double().rsqrt(), torch.eye(len(nodes)).double()
+            laplacian[ends] = (
+                -scales[ends[0]] * scales[ends[1]] * (1 if edges.weights is None else edges.weights)
+            )
+            values, vectors = eigh(laplacian, subset_by_index=[0, count], overwrite_a=True)
+            basis = torch.from_numpy(vectors[:, :count]).float().contiguous()
+            found = torch.from_numpy(values), basis, basis.T @ self._graph.read(nodes).values()
+        return next(result for result in self._worker.group.gather(found) if result)

@@ -8,6 +8,7 @@ from itertools import accumulate
 import torch
 
 from dist_gnn.errors import UserError
+from dist_gnn.graph.device import Placement
 from dist_gnn.graph.group import Group
 from dist_gnn.graph.interface import Graph
 from dist_gnn.graph.local import LocalGraph
@@ -64,12 +65,13 @@ class Mounted:
     def local(self, training: bool = False) -> LocalGraph:
         return LocalGraph(self.shard, self.worker.scratch, training)
 
-    def view(self, training: bool, cache: Cache | None = None) -> Graph:
+    def view(self, training: bool, cache: Cache | None = None, placed: Placement | None = None) -> Graph:
         """The graph as training sees it, or all of it."""
+        local = self.local(training) if placed is None else placed.view(training)
         if len(self.worker.teams) == 1:
-            return self.local(training)
+            return local
         starts = self.worker.machine_bounds(self.shard.graph_nodes)[:-1]
-        return RemoteGraph(self.local(training), self.worker.machine, starts, self.peers, cache)
+        return RemoteGraph(local, self.worker.machine, starts, self.peers, cache)
 
 
 @contextmanager
@@ -80,5 +82,12 @@ def mount(spec: ShardSpec, worker: Worker) -> Iterator[Mounted]:
         with worker.group.together():
             nodes = range(bounds[worker.machine], bounds[worker.machine + 1])
             shard = stack.enter_context(open_shard(spec, nodes, worker.scratch))
-        yield Mounted(worker, spec, shard, worker.connect(shard))
+        try:
+            yield Mounted(worker, spec, shard, worker.connect(shard))
+        except torch.cuda.OutOfMemoryError as error:
+            raise UserError(
+                "The GPU ran out of memory. Lower train.batch_size, sampling.fanouts, cluster.gpu_features "
+                "or "
+                "model.hidden, or set train.precision=bf16. In prediction, give --fanouts."
+            ) from error
         worker.group.gather(None)  # others may still be asking

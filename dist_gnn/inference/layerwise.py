@@ -13,6 +13,7 @@ from torch import Tensor
 from dist_gnn.graph.interface import Graph, Neighbours, Rows, StateTable
 from dist_gnn.graph.local import shared, state_folder
 from dist_gnn.graph.worker import Mounted
+from dist_gnn.kernels.sample import COUNT, Draw
 from dist_gnn.models.layer import State
 from dist_gnn.models.stack import Model
 from dist_gnn.sampling.prefetch import prefetched
@@ -42,7 +43,7 @@ class _Pass:
         span = self.span
         for start in range(span.start, max(span.stop, span.start + 1), self.step):
             nodes = torch.arange(start, min(start + self.step, span.stop), dtype=torch.int32)
-            shares = self.graph.neighbours(nodes, 0).totals.cumsum(0) // (self.step * _EDGES_PER_NODE)
+            shares = self.graph.neighbours(nodes, COUNT).totals.cumsum(0) // (self.step * _EDGES_PER_NODE)
             yield from nodes.split(shares.unique_consecutive(return_counts=True)[1].tolist() or [0])
 
     def write(self, name: str, nodes: Tensor, values: Tensor) -> None:
@@ -54,29 +55,26 @@ class _Pass:
 
     def advance(self, hop: int, nodes: Tensor, state: State, degrees: Tensor) -> None:
         """Store what `hop` needs of these nodes, or else their outputs."""
-        if self.hidden and hop == self.model.hidden_hop:
-            self.write("hidden", nodes, state[0])
         if hop == self.model.hops:
-            self.write("outputs", nodes, state[0])
-            return
-        sent = self.model.send(hop, state, degrees, dense=True)
-        if hop > 0 or len(sent) > 1 or sent[0] is not state[0]:  # features that go as they are need no copy
-            for place, values in enumerate(sent):
-                self.write(f"{hop}.{place}", nodes, values)
+            outputs, hidden = self.model.finish(state[0], nodes.to(self.worker.device))
+            self.write("outputs", nodes, outputs)
+        if self.hidden and hop == self.model.hidden_hop:
+            self.write("hidden", nodes, hidden if hop == self.model.hops else state[0])
+        if hop < self.model.hops:
+            sent = self.model.send(hop, state, degrees, dense=True)
+            if (
+                hop > 0 or len(sent) > 1 or sent[0] is not state[0]
+            ):  # features that go as they are need no copy
+                for place, values in enumerate(sent):
+                    self.write(f"{hop}.{place}", nodes, values)
 
     def start(self) -> None:
         for nodes in self.chunks():
             rows = self.graph.read(nodes)
             features, degrees = (rows.values(table).to(self.worker.device) for table in (0, 1))
-            if self.model.hops:
-                self.advance(0, nodes, (features,), degrees)
-                if not self.tables:
-                    return
-            else:
-                for name, values in zip(
-                    ("outputs", "hidden"), self.model.without_hops(features), strict=True
-                ):
-                    self.write(name, nodes, values)
+            self.advance(0, nodes, (features,), degrees)
+            if not self.tables:
+                return
 
     def hop(self, hop: int, fanout: int) -> None:
         tables = [table for name, table in self.tables.items() if name.startswith(f"{hop}.")]
@@ -86,11 +84,11 @@ class _Pass:
         device = self.worker.device
 
         def fetch(nodes: Tensor) -> tuple[Tensor, Neighbours, Rows]:
-            found = self.graph.neighbours(nodes, fanout, derive_seed(hop, *nodes[:1].tolist()))
+            found = self.graph.neighbours(nodes, Draw(fanout, derive_seed(hop, *nodes[:1].tolist())))
             rows = self.graph.read(torch.cat([nodes, found.sources]), tables[0] if tables else None)
             return nodes, found, rows if device.type == "cpu" else rows.narrowed()
 
-        for nodes, found, rows in prefetched(fetch, self.chunks()):
+        for nodes, found, rows in prefetched(fetch, self.chunks(), self.graph.device):
             block = found.block(rows.index[len(nodes) :], rows.index[: len(nodes)]).to(device)
             own = tuple(table.index_select(0, nodes - self.first_row).to(device) for table in kept)
             self.advance(

@@ -7,23 +7,33 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 
 from dist_gnn.errors import UserError, listed
 from dist_gnn.graph.extended import Additions
+from dist_gnn.inference.new_edges import merged
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.manifest import Manifest
+from dist_gnn.store.shard import ShardSpec
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.features import converted
+from dist_gnn.tables.labels import label_text
 from dist_gnn.tables.source import Source, Table
-from dist_gnn.tables.values import as_integers, as_keys, as_text, as_weights, keys_like, refuse
+from dist_gnn.tables.values import as_integers, as_keys, as_weights, keys_like, refuse
 
 
 @dataclass(frozen=True)
 class NewNodes:
     keys: pa.Array  # as the user wrote them
-    labels: pa.Array  # text, null where not given
+    column: pa.Array | None  # one more that was asked for, as text
     additions: Additions
+
+
+@dataclass(frozen=True)
+class Pairs:
+    keys: dict[str, pa.Array]  # `src` and `dst`, as the user wrote them
+    ends: np.ndarray  # (2, pairs) nodes
+    weights: np.ndarray
+    features: np.ndarray
 
 
 def _joined(pieces: Sequence[pa.Array], untyped: bool) -> pa.Array:
@@ -38,10 +48,14 @@ def _joined(pieces: Sequence[pa.Array], untyped: bool) -> pa.Array:
 class RowReader:
     """Reads tables with the stored graph's column names, or the standard ones."""
 
-    manifest: Manifest
+    spec: ShardSpec
     index: KeyIndex
     encoder: Encoder
     folder: Path
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.spec.stored.manifest
 
     def _open(self, source: Source, what: str, roles: Sequence[str]) -> Table:
         names = self.manifest.node_roles.names | self.manifest.edge_roles.names
@@ -77,10 +91,10 @@ class RowReader:
                 )
         return pa.concat_arrays(keys), np.concatenate(nodes)
 
-    def new_nodes(self, nodes: Source, edges: Source | None, with_labels: bool = False) -> NewNodes:
+    def new_nodes(self, nodes: Source, edges: Source | None, role: str | None) -> NewNodes:
         table = self._open(nodes, "node", ["id"])
         columns = {feature: table.require(feature.name) for feature in self.encoder.features}
-        label = table.require(self.manifest.node_roles.names.get("label", "label")) if with_labels else None
+        label = role and (table.find(self.manifest.node_roles.names.get(role, role)) or table.require(role))
         keys, labels = [], [pa.array([], pa.string())]
         features = [np.empty((0, self.encoder.width), np.float32)]
         for chunk in table.chunks([*columns.values(), *([label] if label else [])]):
@@ -96,52 +110,60 @@ class RowReader:
             features.append(self.encoder.encode(pa.record_batch({"id": keys[-1]} | stored)))
             if label:
                 with chunk.column(label) as column:
-                    labels.append(as_text(column))
+                    labels.append(label_text(column))
         all_keys = _joined(keys, table.is_untyped(table.identity[0]) and pa.types.is_integer(self.index.type))
         known = self._comparable(all_keys)
         values, counts = known.value_counts().flatten()
         if repeats := values.filter(pc.greater(counts, 1))[:6].to_pylist():
             raise UserError(f"{table.name} has duplicate ids: {listed(repeats)}. Keep one row per node.")
-        additions = Additions(torch.from_numpy(np.concatenate(features)), *self._edges(edges, known))
-        return NewNodes(all_keys, pa.concat_arrays(labels), additions)
+        found = self._pairs(
+            pa.table({"src": [], "dst": []}) if edges is None else edges, known, self.spec.edge_width, True
+        )
+        additions = merged(np.concatenate(features), found.ends, found.weights, found.features, self.manifest)
+        return NewNodes(all_keys, pa.concat_arrays(labels) if label else None, additions)
 
-    def _read_edges(self, source: Source, new_keys: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-        table = self._open(source, "edge", ["src", "dst"])
-        weight = table.find(self.manifest.edge_roles.names.get("weight", "weight")) or table.find("weight")
-        ends, weights = [np.empty((2, 0), np.int64)], [np.empty(0, np.float32)]
-        for chunk in table.chunks([weight] if weight else []):
+    def pairs(self, source: Source, new: NewNodes | None, width: int) -> Pairs:
+        """Pairs to score, of stored or new nodes."""
+        return self._pairs(
+            source, self._comparable(new.keys) if new else pa.array([], pa.string()), width, False
+        )
+
+    def _nodes_of(self, keys: pa.Array, new_keys: pa.Array) -> np.ndarray:
+        places = pc.index_in(self._comparable(keys), new_keys).fill_null(-1).to_numpy().astype(np.int64)
+        nodes = np.where(places >= 0, self.manifest.nodes + places, self._stored(keys))
+        refuse(nodes < 0, lambda _: "is an unknown id: neither stored nor new. Mend or drop that row.")
+        return nodes
+
+    def _pairs(self, source: Source, new_keys: pa.Array, width: int, are_edges: bool) -> Pairs:
+        table = self._open(source, "edge" if are_edges else "pair", ["src", "dst"])
+        weight = are_edges and (
+            table.find(self.manifest.edge_roles.names.get("weight", "weight")) or table.find("weight")
+        )
+        keys: dict[str, list[pa.Array]] = {"src": [], "dst": []}
+        ends, weights, features = (
+            [np.empty((2, 0), np.int64)],
+            [np.empty(0, np.float32)],
+            [np.empty((0, width), np.float32)],
+        )
+        for chunk in table.chunks([name for name in (weight, width and table.find("features")) if name]):
             pair = []
-            for name in table.identity:
+            for end, name in zip(keys.values(), table.identity, strict=True):
                 with chunk.column(name) as column:
-                    keys = as_keys(column)
-                    places = pc.index_in(self._comparable(keys), new_keys).fill_null(-1).to_numpy()
-                    pair.append(
-                        np.where(places >= 0, self.manifest.nodes + places.astype(int), self._stored(keys))
-                    )
-                    refuse(
-                        pair[-1] < 0,
-                        lambda _: "is an unknown id: neither stored nor new. Mend or drop that edge.",
-                    )
+                    end.append(as_keys(column))
+                    pair.append(self._nodes_of(end[-1], new_keys))
             ends.append(np.stack(pair))
-            if len(old := np.flatnonzero(ends[-1].max(axis=0) < self.manifest.nodes)):
+            if are_edges and len(old := np.flatnonzero(ends[-1].max(axis=0) < self.manifest.nodes)):
                 raise UserError(
                     f"{chunk.describe(old[0])} joins two stored nodes. Give only the new nodes' edges."
                 )
             with chunk.column(weight or table.identity[0]) as column:
                 weights.append(as_weights(column, None) if weight else np.ones(len(column), np.float32))
-        return np.concatenate(ends, axis=1), np.concatenate(weights)
-
-    def _edges(
-        self, source: Source | None, new_keys: pa.Array
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        """Merged as `partition` merges them."""
-        nothing = np.empty((2, 0), np.int64), np.empty(0, np.float32)
-        ends, weights = nothing if source is None else self._read_edges(source, new_keys)
-        if not self.manifest.directed:
-            ends, weights = np.concatenate([ends, ends[::-1]], axis=1), np.tile(weights, 2)
-        proper = ends[0] != ends[1]
-        pairs, places = np.unique(ends[1, proper] << 32 | ends[0, proper], return_inverse=True)
-        merged = np.zeros(len(pairs), np.float32)
-        (np.add if self.manifest.merge == "sum" else np.maximum).at(merged, places, weights[proper])
-        destinations, sources = (torch.from_numpy(part).int() for part in (pairs >> 32, pairs & 0xFFFFFFFF))
-        return destinations, sources, None if (merged == 1).all() else torch.from_numpy(merged)
+            values = (
+                converted(chunk, table.require("features"), self.manifest.edge_roles.features[0]).flatten()
+                if width
+                else []
+            )
+            features.append(np.asarray(values, np.float32).reshape(len(chunk), width))
+        numbered = table.is_untyped(table.identity[0]) and pa.types.is_integer(self.index.type)
+        named = {end: _joined(pieces, numbered) for end, pieces in keys.items()}
+        return Pairs(named, np.concatenate(ends, axis=1), np.concatenate(weights), np.concatenate(features))

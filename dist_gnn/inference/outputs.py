@@ -1,71 +1,104 @@
 """The outputs of chosen nodes, by the cheaper way: mini-batches, or a pass over the whole graph."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+import pyarrow as pa
 import torch
 from torch import Tensor
 
+from dist_gnn.errors import UserError
+from dist_gnn.graph.batch import MiniBatch
 from dist_gnn.graph.interface import Graph
 from dist_gnn.graph.worker import Mounted
 from dist_gnn.inference.layerwise import layerwise
-from dist_gnn.models.stack import Model
-from dist_gnn.sampling.sampler import MiniBatch, Sampler, TooManyEdges
+from dist_gnn.inference.network import Network
+from dist_gnn.sampling.sampler import Sampler, TooManyEdges
+from dist_gnn.tables.features import list_array
+from dist_gnn.tasks.examples import Examples, Subjects
 
-ONE_BATCH = 1024  # nodes
-_BATCH_VALUES = 1 << 28  # edges × feature width: what a batch gathers at worst
+Read = Callable[[Tensor], list[Tensor]]
+"""From nodes to their outputs and, if asked for, their last hidden layer."""
+
+MAX_EDGES = 2_000_000  # of one mini-batch
+_ONE_BATCH = 1024  # nodes
+_GATHERED_VALUES = 1 << 28
+_PIECE_NODES = 16_384
 _PROBE = 16
 
 
 @dataclass(frozen=True)
 class Inference:
-    """Results are a list: the outputs and, with `hidden`, the last hidden layer. Nodes do not repeat."""
-
-    model: Model
+    network: Network
     graph: Graph
     mounted: Mounted
     fanouts: Sequence[int]
     hidden: bool = False
+    hurried: bool = False  # raise `TooManyEdges` rather than take more than one mini-batch
 
     @property
     def _max_edges(self) -> int:
-        return _BATCH_VALUES // max(128, self.mounted.spec.encoder.width)
+        rows = _GATHERED_VALUES // self.mounted.spec.encoder.width
+        return MAX_EDGES if self.graph.size <= rows else min(MAX_EDGES, rows)
 
-    def _sample(self, nodes: Tensor, max_edges: int) -> MiniBatch:
-        on_host = self.mounted.worker.device.type == "cpu"
-        return Sampler(self.graph, self.fanouts, self.model.reads_table and on_host).sample(
-            nodes, 0, max_edges
-        )
+    def _sample(self, nodes: Tensor) -> MiniBatch:
+        reads_table = self.network.model.reads_table and self.mounted.worker.device.type == "cpu"
+        return Sampler(self.graph, self.fanouts, reads_table).sample(nodes, 0, self._max_edges)
 
-    def at_once(self, nodes: Tensor, max_edges: int) -> list[Tensor]:
-        """One mini-batch, or `TooManyEdges`."""
-        batch = self._sample(nodes, max_edges).to(self.mounted.worker.device)
+    def _at_once(self, nodes: Tensor) -> list[Tensor]:
         with torch.no_grad():
-            results = self.model(batch.blocks, batch.features, batch.degrees)
+            results = self.network.model(self._sample(nodes).to(self.mounted.worker.device))
         return [values.cpu() for values in results[: 1 + self.hidden]]
 
     def _in_batches(self, nodes: Tensor) -> list[Tensor] | None:
-        if len(nodes) <= ONE_BATCH:
+        """None where a pass over the whole graph is cheaper."""
+        if self.hurried:
+            return self._at_once(nodes)
+        if len(nodes) <= _ONE_BATCH:
             with suppress(TooManyEdges):
-                return self.at_once(nodes, self._max_edges)
+                return self._at_once(nodes)
         try:
             probe = nodes[:: max(1, len(nodes) // _PROBE)]
-            each = 1 + self._sample(probe, self._max_edges).edges / len(probe)
+            each = 1 + self._sample(probe).edges / len(probe)
             manifest, workers = self.mounted.spec.stored.manifest, self.mounted.worker.group.size
-            if each * len(nodes) * workers > self.model.hops * manifest.edges:
+            if each * len(nodes) * workers > self.network.model.hops * manifest.edges:
                 return None
-            pieces = [
-                self.at_once(c, self._max_edges) for c in nodes.split(int(self._max_edges / each / 4) + 1)
-            ]
+            pieces = [self._at_once(chunk) for chunk in nodes.split(int(self._max_edges / each / 4) + 1)]
         except TooManyEdges:
             return None
         return [torch.cat(column) for column in zip(*pieces, strict=True)]
 
-    def of(self, nodes: Tensor) -> list[Tensor]:
-        """Every worker calls this, each with nodes of its own."""
-        results = self._in_batches(nodes)
+    @contextmanager
+    def reading(self, nodes: Tensor | None) -> Iterator[Read]:
+        """Every worker calls this, with the nodes that it will read, or None for any."""
+        known = torch.empty(0) if nodes is None else nodes.unique()
+        results = None if nodes is None else self._in_batches(known)
         if any(self.mounted.worker.group.gather(results is None)) or results is None:
-            with layerwise(self.model, self.graph, self.mounted, self.fanouts, self.hidden) as read:
-                return read(nodes)
-        return results
+            with layerwise(self.network.model, self.graph, self.mounted, self.fanouts, self.hidden) as read:
+                yield read
+        else:
+            yield lambda wanted: [values[torch.searchsorted(known, wanted)] for values in results]
+
+    def outputs(self, examples: Examples) -> Tensor:
+        """What the task's head gives."""
+        device = self.mounted.worker.device
+        with self.reading(examples.nodes) as read, torch.no_grad():
+            pieces = (examples[rows] for rows in examples.slices(_PIECE_NODES))
+            return torch.cat(
+                [self.network.task(read(p.nodes)[0].to(device), p.to(device)).cpu() for p in pieces]
+            )
+
+    def predictions(self, read: Read, subjects: Subjects) -> Iterator[pa.Table]:
+        """As users get them, in at least one table."""
+        device = self.mounted.worker.device
+        for piece in (subjects[rows] for rows in subjects.examples.slices(_PIECE_NODES)):
+            z, *hidden = read(piece.examples.nodes)
+            if not z.isfinite().all():
+                raise UserError(
+                    "The model's outputs overflow. Check the size of the features and the weights."
+                )
+            columns = piece.keys | self.network.task.predictions(z.to(device), piece.examples.to(device))
+            if hidden:
+                columns.setdefault("embedding", list_array(hidden[0].numpy()))
+            yield pa.table(columns)

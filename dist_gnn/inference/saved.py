@@ -13,12 +13,14 @@ from torch import Tensor
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError, listed
 from dist_gnn.files import Location
-from dist_gnn.models import build_model
-from dist_gnn.models.stack import Model
+from dist_gnn.inference.network import Network
+from dist_gnn.models import build_model, layer_type
+from dist_gnn.models.layer import Shape
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.shard import ShardSpec
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tasks import task_type
+from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.task import Task
 
 log = logging.getLogger("dist_gnn")
@@ -31,8 +33,9 @@ class Card(BaseModel):
     format: int = FORMAT
     config: Config
     fingerprint: str  # of the graph that it was trained on
-    classes: list[bool | int | float | str]
+    labels: Labels
     encoder: Encoder
+    edge_width: int  # of the edges' features, if the model or the task reads them
 
     @classmethod
     def read(cls, run: Location) -> "Card":
@@ -49,15 +52,18 @@ class Card(BaseModel):
             raise UserError(f"{run / CARD} is damaged: {error}. Restore it, or train again.") from error
 
     def task(self) -> Task:
-        return task_type(self.config.task)(self.config, self.classes)
+        return task_type(self.config.task)(self.config, self.labels, self.edge_width)
 
-    def build(self) -> Model:
-        """The untrained model: the same on every worker."""
+    def build(self) -> Network:
+        """Untrained, and the same on every worker."""
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.config.seed)
-            return build_model(self.config.model, self.encoder.width, self.task().outputs)
+            task = self.task()
+            return Network(
+                build_model(self.config.model, Shape(self.encoder.width, task.width, self.edge_width)), task
+            )
 
-    def shard_spec(self, stored: StoredGraph) -> ShardSpec:
+    def shard_spec(self, stored: StoredGraph, predicting: bool = False) -> ShardSpec:
         """How to map this or another graph for the model. Its feature columns must be the model's."""
         wanted, found = (
             {f.stored_name.removeprefix("x_"): (f.kind, f.width) for f in features}
@@ -71,7 +77,12 @@ class Card(BaseModel):
                 f"{differing[0]!r} is {told[0]} there and {told[1]} in the model. "
                 "Partition it with the same columns."
             )
-        return ShardSpec(stored, self.encoder, self.task().hidden)
+        if self.edge_width not in (0, stored.manifest.edge_width):
+            raise UserError(
+                f"The edges of {stored.location} need a `features` list of {self.edge_width} numbers. Add it."
+            )
+        edge_width = self.edge_width * layer_type(self.config.model.name).reads_edges
+        return ShardSpec(stored, self.encoder, self.task().hidden(predicting), edge_width)
 
 
 def read_weights(run: Location) -> dict[str, Tensor]:
@@ -93,14 +104,17 @@ class SavedModel:
     def read(cls, run: Location) -> "SavedModel":
         return cls(run, Card.read(run), read_weights(run))
 
-    def model(self, device: torch.device) -> Model:
-        model = self.card.build()
-        model.load_state_dict(self.weights)
-        return model.to(device).eval().requires_grad_(False)
+    def network(self, device: torch.device) -> Network:
+        network = self.card.build()
+        try:
+            network.load_state_dict(self.weights)
+        except RuntimeError as error:  # a user's class may have changed since
+            raise UserError(f"{self.run / WEIGHTS} does not fit the model in {CARD}: {error}") from error
+        return network.to(device).eval().requires_grad_(False)
 
     def metadata(self) -> dict[str, str]:
         """What a file of predictions says about itself."""
-        return {"run": str(self.run), "classes": json.dumps(self.card.classes)}
+        return {"run": str(self.run), "classes": json.dumps(self.card.labels.classes)}
 
     def own_graph(self) -> StoredGraph:
         """The graph where it was, or else where it would be had it moved along with the run."""

@@ -1,12 +1,17 @@
 """One hop of a mini-batch."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from dist_gnn.errors import UserError
 from dist_gnn.kernels.aggregate import aggregate
+from dist_gnn.kernels.backend import bipartite, uses_dgl
+from dist_gnn.kernels.records import Tensors
+from dist_gnn.kernels.relabel import relabel
 from dist_gnn.kernels.segments import owners
 
 
@@ -16,7 +21,7 @@ def at_least_one(divisor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Block:
+class Block(Tensors):
     """Edges into `size` destinations, from rows of a tensor of sources.
 
     In a compact block the destinations are the first sources. Otherwise the sources are a whole
@@ -28,6 +33,7 @@ class Block:
     totals: Tensor  # (size,) visible neighbours, drawn or not
     degrees: Tensor  # (size,) weighted in-degree in the whole visible graph
     weights: Tensor | None = None  # (edges,); None when all are 1
+    edge_features: Tensor | None = None  # (edges, width)
     own_rows: Tensor | None = None  # (size,) int32
 
     @property
@@ -53,18 +59,35 @@ class Block:
         """The destinations' rows of a tensor of sources."""
         return x[: self.size] if self.own_rows is None else x.index_select(0, self.own_rows)
 
-    def sum(self, x: Tensor) -> Tensor:
-        """The destinations' rows of A x: exact with all neighbours, and in expectation otherwise."""
+    def sum(self, x: Tensor, factors: Tensor | float = 1.0) -> Tensor:
+        """The destinations' rows of A x, each times its factor. With a sample, that is its expectation."""
         total = aggregate(self.indptr, self.indices, x, "sum", self.weights)
-        return total * self.scale[:, None].to(x.dtype)
+        return total.mul_((self.scale * factors)[:, None].to(x.dtype))
 
     def mean(self, x: Tensor) -> Tensor:
         """Σ w x / Σ w over the drawn neighbours."""
         total = aggregate(self.indptr, self.indices, x, "sum", self.weights)
-        return total / self._drawn_weight()[:, None].to(x.dtype)
+        return total.div_(self._drawn_weight()[:, None].to(x.dtype))
 
     def max(self, x: Tensor) -> Tensor:
         return aggregate(self.indptr, self.indices, x, "max")
+
+    def ends(self, x: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+        """For each edge, its source's row of `x` and its destination's row of `own`."""
+        return x.index_select(0, self.indices), own.index_select(0, self.destinations)
+
+    def reduce(self, messages: Tensor, how: Literal["sum", "max"]) -> Tensor:
+        """Over each destination's drawn edges, of a row per edge; neither weighted nor scaled."""
+        return aggregate(self.indptr, self._edges, messages, how)
+
+    @cached_property
+    def _edges(self) -> Tensor:
+        return torch.arange(len(self.indices), dtype=torch.int32, device=self.indices.device)
+
+    @cached_property
+    def by_edge(self) -> "Block":
+        """The same block, with a source row per edge: for summing messages that depend on both ends."""
+        return replace(self, indices=self._edges)
 
     def own_and_mean(self, x: Tensor) -> Tensor:
         """[own(x) ‖ mean(x)] from one aggregation, with no gather or concatenation, forward or back."""
@@ -92,6 +115,19 @@ class Block:
             return indptr, indices, None
         return indptr, indices, self.weights.new_ones(len(is_edge)).masked_scatter_(is_edge, self.weights)
 
-    def to(self, device: torch.device) -> "Block":
-        tensors = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{name: t.to(device) for name, t in tensors.items() if t is not None})
+    def to_dgl(self) -> tuple[Any, Tensor]:
+        """A compact DGL block, and the row of each of its sources. Weights are its `edata["weight"]`."""
+        device = self.indices.device
+        if device.type == "cuda" and not uses_dgl(device):
+            raise UserError(
+                "DGL layers need a CUDA build of DGL on a GPU. Install one, or set cluster.gpus=0."
+            )
+        own = (
+            torch.arange(self.size, dtype=torch.int32, device=device)
+            if self.own_rows is None
+            else self.own_rows
+        )
+        rows, indices = relabel(own, self.indices)
+        graph = bipartite(self.indptr, indices, len(rows), block=True)
+        graph.edata["weight"] = self.degrees.new_ones(len(indices)) if self.weights is None else self.weights
+        return graph, rows

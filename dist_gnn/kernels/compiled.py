@@ -3,6 +3,8 @@
 import numpy as np
 from numba import njit
 
+from dist_gnn.kernels.hashing import FIRST, SECOND
+
 
 @njit("UniTuple(int32[::1], 2)(int32[::1], int32[::1])", cache=True, nogil=True)
 def relabel(first: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -42,3 +44,28 @@ def relu_dropout(bits: np.ndarray, threshold: np.uint32, step: np.uint32, start:
     for i in range(len(bits)):
         keep = _mix(np.uint32(np.uint32(i) * step + start)) >= threshold
         bits[i] = bits[i] if keep & (bits[i] > 0) else 0
+
+
+@njit(cache=True, nogil=True)
+def draw_lowest(
+    starts: np.ndarray, totals: np.ndarray, indices: np.ndarray, fanout: int, seed: int
+) -> np.ndarray:
+    drawn, count = np.empty(np.minimum(totals, fanout).sum(), np.int64), 0
+    lowest = np.empty(min(fanout, totals.max()), np.int64)  # ascending: a lot, then a place in the row
+    for row in range(len(starts)):
+        held = 0
+        for place in range(totals[row]):
+            value = (np.int64(indices[starts[row] + place]) + seed) * FIRST  # `scramble`, for one value
+            value = (value ^ ((value >> 32) & 0xFFFFFFFF)) * SECOND
+            value = ((value >> 33) & 0x7FFFFFFF) << 32 | place
+            if held < fanout or value < lowest[held - 1]:
+                held = min(held + 1, fanout)
+                slot = held - 1
+                while slot and lowest[slot - 1] > value:
+                    lowest[slot] = lowest[slot - 1]
+                    slot -= 1
+                lowest[slot] = value
+        for slot in range(held):
+            drawn[count] = starts[row] + (lowest[slot] & 0xFFFFFFFF)
+            count += 1
+    return drawn

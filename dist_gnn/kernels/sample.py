@@ -1,14 +1,32 @@
 """Drawing neighbours, uniformly and without replacement, from CSC arrays."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dist_gnn.kernels.backend import bipartite, import_dgl, uses_dgl
-from dist_gnn.kernels.segments import spans
+from dist_gnn.kernels.hashing import scramble
+from dist_gnn.kernels.segments import offsets, owners, spans
 from dist_gnn.kernels.threads import single_threaded
+
+
+class Draw(NamedTuple):
+    fanout: int  # -1 takes all, and 0 only counts
+    seed: int = 0
+    labor: bool = False
+
+    def counts(self, totals: Tensor) -> Tensor:
+        return totals if self.fanout < 0 else totals.clamp(max=self.fanout)
+
+    def apart(self, caller: int) -> "Draw":
+        """For one of several calls that make up a hop. LABOR's calls must agree; others must not."""
+        return self if self.labor else self._replace(seed=self.seed + caller)
+
+
+ALL, COUNT = Draw(-1), Draw(0)
 
 
 @cache
@@ -40,16 +58,36 @@ def _draw_torch(starts: Tensor, totals: Tensor, fanout: int, seed: int) -> Tenso
     return (picks + starts).T[(slots < totals).T]
 
 
+def draw_lowest_torch(starts: Tensor, totals: Tensor, indices: Tensor, fanout: int, seed: int) -> Tensor:
+    """LABOR (Balın and Çatalyürek, 2023): each node draws one lot, and a row takes its lowest neighbours."""
+    edges, indptr = spans(starts, totals), offsets(totals)
+    rows = owners(indptr, len(edges))
+    order = (rows << 31 | scramble(indices[edges].long() + seed)).argsort(stable=True)
+    return edges[order[torch.arange(len(edges), device=edges.device) - indptr[rows] < fanout]]
+
+
 def draw_edges(
-    indptr: Tensor, indices: Tensor, sources: int, rows: Tensor, fanout: int, seed: int
+    indptr: Tensor, indices: Tensor, sources: int, rows: Tensor, draw: Draw
 ) -> tuple[Tensor, Tensor]:
     """Positions in `indices` of up to `fanout` entries of each row, in row order, and the rows' lengths."""
+    fanout, seed, labor = draw
     starts = indptr.index_select(0, rows)
     totals = indptr.index_select(0, rows + 1) - starts
     if fanout == 0 or len(rows) == 0:
         return rows[:0], totals
-    if fanout < 0 or fanout >= int(totals.max()):
+    if fanout < 0 or (not rows.is_cuda and fanout >= int(totals.max())):
         return spans(starts, totals), totals
-    if uses_dgl(rows.device):
-        return _dgl_thread().submit(_draw_dgl, indptr, indices, sources, rows, fanout, seed).result(), totals
-    return _draw_torch(starts, totals, fanout, seed), totals
+    if labor and rows.is_cuda:
+        return draw_lowest_torch(starts, totals, indices, fanout, seed), totals
+    if labor:
+        from dist_gnn.kernels.compiled import draw_lowest
+
+        return torch.from_numpy(
+            draw_lowest(starts.numpy(), totals.numpy(), indices.numpy(), fanout, seed)
+        ), totals
+    if not uses_dgl(rows.device):
+        return _draw_torch(starts, totals, fanout, seed), totals
+    call = partial(_draw_dgl, indptr, indices, sources, rows, fanout, seed)
+    return call() if rows.is_cuda else _dgl_thread().submit(
+        call
+    ).result(), totals  # a GPU's stream is per thread

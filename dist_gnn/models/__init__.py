@@ -1,21 +1,36 @@
 """One layer per file. A new model is one more line below."""
 
+from importlib import import_module
+
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError, suggestion
-from dist_gnn.models.chebnet import ChebNet
-from dist_gnn.models.gcn import GCN
-from dist_gnn.models.graphsage import GraphSAGE
-from dist_gnn.models.layer import Layer
+from dist_gnn.models.layer import Layer, Shape
 from dist_gnn.models.stack import Model
 
-LAYERS: dict[str, type[Layer]] = {
-    "chebnet": ChebNet,
-    "gcn": GCN,
-    "graphsage": GraphSAGE,
+LAYERS = {
+    "chebnet": "chebnet.ChebNet",
+    "dcnn": "diffusion.DCNN",
+    "dgc": "diffusion.DGC",
+    "fixed_point": "fixed_point.FixedPoint",
+    "gat": "gat.GAT",
+    "gcn": "gcn.GCN",
+    "gin": "gin.GIN",
+    "graphsage": "graphsage.GraphSAGE",
+    "monet": "monet.MoNet",
+    "mpnn": "mpnn.MPNN",
+    "nn4g": "nn4g.NN4G",
+    "polynomial": "polynomial.Polynomial",
+    "spatial": "spatial.Spatial",
+    "spectral": "spectral.Spectral",
 }
 
 
-def build_model(config: ModelConfig, inputs: int, outputs: int) -> Model:
-    if config.name not in LAYERS:
-        raise UserError(f"Unknown model.name {config.name!r}. {suggestion(config.name, LAYERS)}")
-    return Model(LAYERS[config.name], inputs, outputs, config)
+def layer_type(name: str) -> type[Layer]:
+    if name not in LAYERS and ":" not in name:
+        raise UserError(f"Unknown model.name {name!r}. {suggestion(name, LAYERS)}")
+    module, _, title = LAYERS.get(name, "custom.UsersLayer").partition(".")
+    return getattr(import_module(f"{__name__}.{module}"), title)
+
+
+def build_model(config: ModelConfig, shape: Shape) -> Model:
+    return Model(layer_type(config.name).stack(shape, config), config)

@@ -9,20 +9,23 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dist_gnn.config import ModelConfig
+from dist_gnn.errors import UserError
 from dist_gnn.kernels.block import Block
-from dist_gnn.models.layer import Layer, State
+from dist_gnn.kernels.linear import Linear
+from dist_gnn.models.layer import Layer, Shape, State, scaled
 
-_POWERS = {
-    "symmetric": (-0.5, -0.5),
-    "mean": (0.0, -1.0),
-    "none": (0.0, 0.0),
-}  # at the source, at the destination
+# Of the degree at the source, and at the destination.
+_POWERS = {"symmetric": (-0.5, -0.5), "mean": (0.0, -1.0), "none": (0.0, 0.0)}
 
 
 class GCN(Layer):
-    def __init__(self, inputs: int, outputs: int, config: ModelConfig) -> None:
-        super().__init__(inputs, outputs, config)
-        self.linear = nn.Linear(inputs, outputs)
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__(shape, config)
+        if config.norm not in _POWERS:
+            raise UserError(
+                f"gcn has no model.norm={config.norm}. Choose from {list(_POWERS)}, or use spatial."
+            )
+        self.linear = Linear(shape.inputs, shape.outputs)
         nn.init.xavier_uniform_(self.linear.weight)
         nn.init.zeros_(self.linear.bias)
         self.source_power, self.destination_power = _POWERS[config.norm]
@@ -30,13 +33,11 @@ class GCN(Layer):
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
         (h,) = state
-        if dense and self.linear.out_features < self.linear.in_features:
+        if dense and self.shape.outputs < self.shape.inputs:
             h = functional.linear(h, self.linear.weight)
-        return (h * (degrees[:, None] + 1).pow(self.source_power).to(h.dtype) if self.source_power else h,)
+        return (scaled(h, (degrees + 1).pow(self.source_power)) if self.source_power else h,)
 
     def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
-        total = block.sum(message) + block.own(message)
-        total = total * (block.degrees[:, None] + 1).pow(self.destination_power).to(total.dtype)
-        return (
-            self.linear(total) if total.shape[1] == self.linear.in_features else total + self.linear.bias,
-        )
+        factors = (block.degrees + 1).pow(self.destination_power)
+        total = block.sum(message, factors).addcmul_(block.own(message), factors[:, None].to(message.dtype))
+        return (self.linear(total) if total.shape[1] == self.shape.inputs else total + self.linear.bias,)

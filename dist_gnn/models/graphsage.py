@@ -15,20 +15,21 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
-from dist_gnn.models.layer import Layer, State
+from dist_gnn.kernels.linear import Linear
+from dist_gnn.models.layer import Layer, Shape, State
 
 
 class GraphSAGE(Layer):
-    def __init__(self, inputs: int, outputs: int, config: ModelConfig) -> None:
-        super().__init__(inputs, outputs, config)
-        self.aggregator = config.aggregator
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__(shape, config)
+        inputs, self.aggregator = shape.inputs, config.aggregator
         # Learned aggregators are no wider than the hidden layers: inputs can have thousands of columns.
         width = min(inputs, config.hidden) if self.aggregator in ("pool", "lstm") else inputs
         self.widths = [inputs, width]
-        self.linear = nn.Linear(inputs + width, outputs)
+        self.linear = Linear(inputs + width, shape.outputs)
         self.reads_table = self.aggregator != "pool"
         if self.aggregator == "pool":
-            self.pool = nn.Linear(inputs, width)
+            self.pool = Linear(inputs, width)
         if self.aggregator == "lstm":
             self.lstm = nn.LSTM(inputs, width)
 

@@ -1,60 +1,68 @@
-"""A model: layers with ReLU and dropout between them, driven hop by hop."""
+"""A model: layers and the joints between them, driven hop by hop."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from dist_gnn.config import ModelConfig
-from dist_gnn.graph.spectrum import Spectrum
+from dist_gnn.graph.batch import MiniBatch
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.dropout import relu_dropout
+from dist_gnn.models.joint import Joint
 from dist_gnn.models.layer import Layer, State
 
 
 class Model(nn.Module):
-    """Training, whole-graph prediction and serving all go through `send` and `receive`."""
+    """Training, whole-graph prediction and serving all go through `send`, `receive` and `finish`."""
 
-    def __init__(self, layer: type[Layer], inputs: int, outputs: int, config: ModelConfig) -> None:
+    def __init__(self, layers: Sequence[Layer], config: ModelConfig) -> None:
         super().__init__()
-        widths = [inputs, *[config.hidden] * (config.layers - 1), outputs]
-        self._layers = [layer(before, after, config) for before, after in pairwise(widths)]
-        self.layers = nn.ModuleList(self._layers)
-        self.dropout, self._layer_hops = config.dropout, layer.hops(config)
-        self.hops = config.layers * self._layer_hops
-        self.hidden_hop = self.hops - self._layer_hops  # the state before this hop is the last hidden layer
-        self.reads_table = self._layers[0].reads_table and self.hidden_hop > 0
-
-    def calibrate(self, spectrum: Spectrum) -> None:
-        for layer in self._layers:
-            layer.calibrate(spectrum)
-
-    def _between(self, h: Tensor) -> Tensor:
-        return relu_dropout(h, self.dropout if self.training else 0)
-
-    def without_hops(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs and the last hidden layer of a model that ignores edges."""
-        for layer in self._layers[:-1]:
-            h = self._between(layer(h))
-        return self._layers[-1](h), h
+        self.stack = list(layers)
+        joints = [Joint(layer, config) for layer in layers]
+        self.layers, self.joints, self._input_dropout = (
+            nn.ModuleList(layers),
+            nn.ModuleList(joints),
+            config.input_dropout,
+        )
+        pairs = list(zip(layers, joints, strict=True))
+        self._steps = [(layer, joint, step) for layer, joint in pairs for step in range(layer.hops)]
+        self._tail = [(layer, joint) for layer, joint in pairs if not layer.hops]
+        self.hops = len(self._steps)
+        self.hidden_hop = self.hops - layers[-1].hops  # the last layer's input is the state before this hop
+        self.reads_table = layers[0].reads_table and self.hidden_hop > 0 and not config.input_dropout
+        self.tied_to_graph = any(layer.tied_to_graph for layer in layers)
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
-        layer, step = divmod(hop, self._layer_hops)
-        return self._layers[layer].send(step, state, degrees, dense)
+        layer, joint, step = self._steps[hop]
+        if not joint.needs_input:
+            return layer.send(step, state, degrees, dense)
+        return *layer.send(step, state[:-1] if step else state, degrees, dense), state[
+            -1
+        ]  # the input rides last
 
     def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
-        layer, step = divmod(hop, self._layer_hops)
-        state = self._layers[layer].receive(step, block, message, kept)
-        return (self._between(state[0]),) if step + 1 == self._layer_hops and hop + 1 < self.hops else state
+        layer, joint, step = self._steps[hop]
+        cut = len(kept) - joint.needs_input
+        state = (*layer.receive(step, block, message, kept[:cut]), *kept[cut:])
+        return (joint(state[0], state[-1]),) if step + 1 == layer.hops else state
 
-    def forward(self, blocks: Sequence[Block], features: Tensor, degrees: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs and the last hidden layer of a mini-batch's seeds."""
-        if not self.hops:
-            return self.without_hops(features)
-        state: State = (features,)
-        for hop, block in enumerate(blocks):
+    def finish(self, h: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """The layers that take no hop. Returns the outputs, and the last such layer's input."""
+        hidden = h
+        for layer, joint in self._tail:
+            h, hidden = joint(layer(h, nodes), h), h
+        return h, hidden
+
+    def forward(self, batch: MiniBatch) -> tuple[Tensor, Tensor]:
+        """The outputs and the last hidden layer of the nodes that the batch was sampled for."""
+        state: State = (functional.dropout(batch.features, self._input_dropout, self.training),)
+        degrees, early = batch.degrees, None
+        for hop, block in enumerate(batch.blocks):
             if hop == self.hidden_hop:
-                hidden = block.own(state[0])[: blocks[-1].size]
+                early = block.own(state[0])
             message, *kept = self.send(hop, state, degrees, dense=len(degrees) < 2 * block.size)
             state, degrees = self.receive(hop, block, message, tuple(map(block.own, kept))), block.degrees
-        return state[0], hidden
+        outputs, hidden = self.finish(state[0], batch.seeds)
+        return outputs.index_select(0, batch.places), (hidden if early is None else early).index_select(
+            0, batch.places
+        )

@@ -37,7 +37,9 @@ def _meeting_place(address: str, rank: int, size: int) -> dist.Store:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family) if rank == 0 else None
     host, port = broadcast_from_rank_zero(listener and listener.getsockname()[:2])
-    return dist.TCPStore(host, port, size, rank == 0, master_listen_fd=listener and listener.detach())
+    return dist.TCPStore(
+        host, port, size, rank == 0, master_listen_fd=listener.detach() if listener else None
+    )
 
 
 def join_group(device: torch.device) -> Group:

@@ -18,7 +18,7 @@ from dist_gnn.runtime.capacity import Demand
 ENVIRONMENT = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": "40",  # a machine that vanishes closes no socket
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "120",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",  # then it counts the machines again, and retries
     "RAY_TRAIN_METRICS_ENABLED": "0",
 }
 

@@ -62,6 +62,10 @@ class Manifest(BaseModel):
     def edges(self) -> int:
         return sum(part.edges for part in self.parts)
 
+    @property
+    def edge_width(self) -> int:
+        return sum(feature.width for feature in self.edge_roles.features)
+
     @cached_property
     def fingerprint(self) -> str:
         """Equal for graphs of equal content."""

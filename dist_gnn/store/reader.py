@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from dist_gnn.columns import NO_SPLIT, SPLITS
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
-from dist_gnn.store.manifest import FORMAT, MANIFEST, Checksum, Manifest, part_file
+from dist_gnn.store.manifest import FORMAT, GRAPH_INDEX, MANIFEST, Checksum, Manifest, part_file
 
 _SORTED_BY = {"nodes": "node", "edges": "dst"}
 
@@ -90,6 +90,12 @@ class StoredGraph:
                     first, last = np.searchsorted(rows[order].to_numpy(), [nodes.start, nodes.stop])
                     yield from rows.slice(first, last - first).combine_chunks().to_batches()
 
-    def node_splits(self) -> np.ndarray:
-        """Every node's split code: a byte a node."""
-        return np.concatenate([split_codes(batch["split"]) for batch in self.scan("nodes", ["split"])])
+    def graphs(self) -> pa.RecordBatch:
+        """Each graph's first `node`, number of `nodes`, `id`, `label` and `split`."""
+        if GRAPH_INDEX not in self.manifest.files:
+            raise UserError(
+                f"{self.location} is a single graph. For a task on graphs, partition nodes that have a "
+                "'graph' column, and give their labels with --graphs."
+            )
+        with self.parquet(GRAPH_INDEX) as file:
+            return file.read().combine_chunks().to_batches()[0]

@@ -3,7 +3,7 @@
 | array | shape | holds |
 | --- | --- | --- |
 | features | (n, width) | encoded rows |
-| sources, weights | (edges,) | each node's incoming edges, those that training sees first |
+| sources, weights, edge_features | (edges, …) | each node's incoming edges, those that training sees first |
 | halves | (2n + 1,) | offsets: row 2v is what training sees of v, and row 2v + 1 the rest |
 | indptr | (n + 1,) | every second entry of `halves`: the whole graph |
 | training_degrees, degrees | (n,) | weighted in-degrees in the two views |
@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -24,11 +24,9 @@ from dist_gnn.columns import VAL
 from dist_gnn.store.arrays import open_arrays, write_arrays
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.splits import Hidden, held_out_nodes, split_edges
 
 _LAYOUT_VERSION = 1
-
-Hidden = Literal["nothing", "nodes"]
-"""What training does not see: nothing, or the validation and test nodes with their edges."""
 
 
 class RowEncoder(Protocol):
@@ -45,15 +43,16 @@ class ShardSpec:
     stored: StoredGraph
     encoder: RowEncoder
     hidden: Hidden
+    edge_width: int  # 0 leaves the edges' features out
 
     def key(self, nodes: range) -> str:
         parts = (_LAYOUT_VERSION, self.stored.manifest.fingerprint, self.encoder.model_dump_json())
-        return hashlib.sha256(repr((*parts, self.hidden, nodes)).encode()).hexdigest()[:24]
+        return hashlib.sha256(repr((*parts, self.hidden, self.edge_width, nodes)).encode()).hexdigest()[:24]
 
     def size(self, nodes: range) -> int:
         """About how many bytes the shard of these nodes takes."""
         manifest = self.stored.manifest
-        per_edge = 8 if "weight" in manifest.edge_roles.names else 4
+        per_edge = 4 * (1 + ("weight" in manifest.edge_roles.names) + self.edge_width)
         return int(len(nodes) * (4 * self.encoder.width + 20 + per_edge * manifest.edges / manifest.nodes))
 
 
@@ -107,11 +106,17 @@ def _structure(spec: ShardSpec, nodes: range) -> Iterator[dict[str, np.ndarray]]
     manifest = spec.stored.manifest
     index_type = np.int32 if manifest.edges < 2**31 else np.int64  # DGL wants one type for both arrays
     weighted = "weight" in manifest.edge_roles.names
-    held_out = spec.stored.node_splits() >= VAL if spec.hidden == "nodes" else np.zeros(manifest.nodes, bool)
+    held_out = held_out_nodes(spec.stored, spec.hidden)
     halves = np.zeros(2 * len(nodes) + 1, index_type)
     degrees = np.zeros(2 * len(nodes), np.float32)
     yield {"sources": np.empty(0, index_type)} | ({"weights": np.empty(0, np.float32)} if weighted else {})
-    for batch in _whole_rows(spec.stored.scan("edges", ["src", *["weight"] * weighted], nodes)):
+    if spec.edge_width:
+        yield {"edge_features": np.empty((0, spec.edge_width), np.float32)}
+    columns = ["src", *["weight"] * weighted, *["features"] * bool(spec.edge_width)]
+    batches = spec.stored.scan("edges", columns, nodes)
+    if spec.hidden == "edges":
+        batches = (batch.filter(splits < VAL) for batch, splits in split_edges(spec.stored, columns, nodes))
+    for batch in _whole_rows(batch for batch in batches if len(batch)):
         sources, destinations = batch["src"].to_numpy(), batch["dst"].to_numpy()
         rows = 2 * (destinations - destinations[0]) + (held_out[sources] | held_out[destinations])
         order = np.argsort(rows, kind="stable")
@@ -122,6 +127,8 @@ def _structure(spec: ShardSpec, nodes: range) -> Iterator[dict[str, np.ndarray]]
         yield {"sources": sources[order].astype(index_type)}
         if weights is not None:
             yield {"weights": weights[order]}
+        if spec.edge_width:
+            yield {"edge_features": batch["features"].flatten().to_numpy().reshape(len(batch), -1)[order]}
     np.cumsum(halves, out=halves)
     yield {"halves": halves, "indptr": halves[::2]}
     yield {"training_degrees": degrees[::2], "degrees": degrees[::2] + degrees[1::2]}

@@ -31,7 +31,7 @@ def _columns(tensors: Mapping[str, Any], rows: int) -> dict[str, Any]:
         else:  # a row of zeros and ones is several labels
             columns[role] = values[:, 0] if values.shape[1] == 1 else [np.flatnonzero(row) for row in values]
     if masks := {split: array(f"{split}_mask")[:, 0] > 0 for split in SPLITS if f"{split}_mask" in tensors}:
-        columns["split"] = pa.array(np.select(list(masks.values()), list(masks), None), pa.string())
+        columns["split"] = np.select(list(masks.values()), list(masks), "")
     return columns
 
 

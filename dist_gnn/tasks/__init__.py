@@ -1,15 +1,23 @@
 """What is predicted. A new task is one more line below."""
 
+from importlib import import_module
+
 from dist_gnn.errors import UserError, suggestion
-from dist_gnn.tasks.node_classification import NodeClassification
 from dist_gnn.tasks.task import Task
 
-TASKS: dict[str, type[Task]] = {
-    "node_classification": NodeClassification,
+TASKS = {
+    "edge_classification": "edges.EdgeClassification",
+    "embedding": "embedding.Embedding",
+    "graph_classification": "graphs.GraphClassification",
+    "graph_regression": "graphs.GraphRegression",
+    "link_prediction": "links.LinkPrediction",
+    "node_classification": "nodes.NodeClassification",
+    "node_regression": "nodes.NodeRegression",
 }
 
 
 def task_type(name: str) -> type[Task]:
     if name not in TASKS:
         raise UserError(f"Unknown task {name!r}. {suggestion(name, TASKS)}")
-    return TASKS[name]
+    module, _, title = TASKS[name].partition(".")
+    return getattr(import_module(f"{__name__}.{module}"), title)

@@ -1,77 +1,114 @@
 """What a task is."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
 
+import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from dist_gnn.columns import TRAIN
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError, suggestion
 from dist_gnn.graph.group import Group
+from dist_gnn.graph.interface import Graph
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.shard import Hidden
+from dist_gnn.store.splits import Hidden
+from dist_gnn.tasks.examples import Examples, Subjects
+from dist_gnn.tasks.objectives.objective import Labels, Objective
+
+Unit = Literal["nodes", "edges", "graphs"]
 
 
-@dataclass(frozen=True)
-class Examples:
-    nodes: Tensor  # (examples,) int32
-    targets: Tensor
+class Task(nn.Module):
+    """The examples, the head that turns their nodes' outputs into theirs, and the objective."""
 
-    def __len__(self) -> int:
-        return len(self.nodes)
+    unit: ClassVar[Unit]
+    """What a row of predictions stands for."""
+    objective_type: ClassVar[type[Objective]]
+    reads_edges: ClassVar[bool] = False
+    """Whether the head takes an edge's features."""
 
-    def __getitem__(self, rows: Tensor | slice) -> "Examples":
-        return Examples(self.nodes[rows], self.targets[rows])
+    def __init__(self, config: Config, labels: Labels, edge_width: int) -> None:
+        super().__init__()
+        self.config, self.objective = config, self.objective_type.suiting(labels)(config, labels)
+        self.metric = config.train.metric or self.objective.metrics[0]
+        if self.metric not in self.objective.metrics:
+            raise UserError(
+                f"Unknown train.metric {self.metric!r}. {suggestion(self.metric, self.objective.metrics)}"
+            )
 
-    @staticmethod
-    def join(pieces: list["Examples"]) -> "Examples":
-        return Examples(torch.cat([p.nodes for p in pieces]), torch.cat([p.targets for p in pieces]))
+    @property
+    def width(self) -> int:
+        """Of the model's last layer."""
+        return self.config.model.hidden
 
+    def hidden(self, predicting: bool = False) -> Hidden:
+        return self.unit if self.config.train.inductive and self.unit != "edges" else "nothing"
 
-class Task:
-    """What is predicted: the examples, the loss, the scores and the form of a prediction."""
-
-    metrics: ClassVar[tuple[str, ...]]  # the first is the default
-
-    def __init__(self, config: Config, classes: list[Any]) -> None:
-        self.config, self.classes = config, classes
-        self.metric = config.train.metric or self.metrics[0]
-        if self.metric not in self.metrics:
-            raise UserError(f"Unknown train.metric {self.metric!r}. {suggestion(self.metric, self.metrics)}")
+    def forward(self, z: Tensor, examples: Examples) -> Tensor:
+        """From a row for each of `examples.nodes` to a row for each example."""
+        raise NotImplementedError
 
     @classmethod
-    def survey(cls, stored: StoredGraph) -> list[Any]:
-        """Check that the graph can be trained on, and return its classes."""
+    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[Subjects]:
+        """All that belong to these nodes, in stored order. Keys may be left out unless `keyed`."""
         raise NotImplementedError
 
-    @property
-    def hidden(self) -> Hidden:
-        raise NotImplementedError
+    @classmethod
+    def survey(cls, stored: StoredGraph) -> Labels:
+        """Check that the graph can be trained on, and describe its labels."""
 
-    @property
-    def outputs(self) -> int:
-        """The width of the model's last layer."""
-        raise NotImplementedError
+        def labelled() -> Iterator[tuple[pa.Array, np.ndarray]]:
+            trainable = 0
+            for found in cls.subjects(stored, range(stored.manifest.nodes)):
+                rows = np.flatnonzero(found.labels.is_valid())
+                trainable += int((found.splits[rows] == TRAIN).sum())
+                if len(rows):
+                    yield found.labels.take(rows), found.splits[rows] == TRAIN
+            if not trainable:
+                raise UserError(
+                    f"{stored.location} has no training {cls.unit}: "
+                    "none has both a label and the split 'train'. "
+                    "Partition it again with a 'label' column (or --label-column) and some 'train' rows."
+                )
+
+        return cls.objective_type.survey(labelled())
+
+    def labelled(self, subjects: Subjects, splits: Collection[int]) -> Examples:
+        rows = np.flatnonzero(np.isin(subjects.splits, list(splits)) & np.asarray(subjects.labels.is_valid()))
+        return replace(
+            subjects.examples[torch.from_numpy(rows)],
+            targets=self.objective.targets(subjects.labels.take(rows)),
+        )
 
     def examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
-        """The examples of these splits that belong to these nodes, in stored order."""
-        raise NotImplementedError
+        pieces = [self.labelled(found, splits) for found in self.subjects(stored, nodes)]
+        return Examples.join(pieces or [self.labelled(Subjects.asked(Examples.of(np.empty(0))), splits)])
 
-    def labelled(self, nodes: Tensor, labels: pa.Array) -> Examples:
-        """The examples among nodes with these labels, which may be null."""
-        raise NotImplementedError
+    def epoch(
+        self, stored: StoredGraph, examples: Examples, graph: Graph, epoch: int
+    ) -> tuple[Examples, Graph]:
+        """What an epoch trains on."""
+        return examples, graph
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The sum over the examples."""
-        raise NotImplementedError
+    def for_scoring(self, stored: StoredGraph, examples: Examples) -> Examples:
+        return examples
 
-    def scores(self, outputs: Tensor, targets: Tensor, group: Group, brief: bool) -> dict[str, Any]:
-        """Over all workers' examples: `count`, `self.metric` and, unless `brief`, whatever else there is."""
-        raise NotImplementedError
+    def conclude(self, stored: StoredGraph, outputs_of: Callable[[Tensor], Tensor]) -> None:
+        """Fit what is left to fit, given the best model's outputs for any nodes."""
 
-    def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
-        """The columns that follow the id."""
-        raise NotImplementedError
+    def scores(
+        self, outputs: Tensor, examples: Examples, group: Group, brief: bool = False
+    ) -> dict[str, Any]:
+        """Over all workers' examples. `brief` may leave out what costs time and is not the metric."""
+        count = int(group.sum(torch.tensor(len(examples))))
+        only = self.metric if brief else None
+        found = self.objective.scores(outputs.float().cpu(), examples.targets, group, only) if count else {}
+        return {"metric": self.metric, "score": found.get(self.metric), "count": count} | found
+
+    def predictions(self, z: Tensor, examples: Examples) -> dict[str, pa.Array]:
+        """The columns that follow the keys."""
+        return self.objective.predictions(self(z, examples).cpu())

@@ -5,18 +5,21 @@ import time
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.worker import Worker
+from dist_gnn.graph.spectrum import Spectrum
+from dist_gnn.graph.worker import Mounted
 from dist_gnn.inference.saved import Card
-from dist_gnn.sampling.sampler import MiniBatch
+from dist_gnn.training.feed import Step
 
 
 class Learner:
-    def __init__(self, card: Card, worker: Worker) -> None:
-        self.task, self.model = card.task(), card.build().to(worker.device)
+    def __init__(self, card: Card, mounted: Mounted) -> None:
+        worker = mounted.worker
+        self.network, self.waiting_seconds = card.build().to(worker.device), 0.0
         self.best: dict[str, Tensor] = {}
-        self.waiting_seconds = 0.0
-        self._worker, self._halved = worker, card.config.train.precision == "bf16"
-        self._parameters = dict(self.model.named_parameters())
+        self._mounted, self._worker, self._halved = mounted, worker, card.config.train.precision == "bf16"
+        self._parameters = {
+            name: each for name, each in self.network.named_parameters() if each.requires_grad
+        }
         # All gradients and the loss share one buffer, so a step takes one all-reduce.
         sizes = [parameter.numel() for parameter in self._parameters.values()]
         self._buffer = torch.zeros(sum(sizes) + 1, device=worker.device)
@@ -32,20 +35,25 @@ class Learner:
             fused=worker.device.type == "cuda" or None,
         )
 
-    def step(self, batch: MiniBatch, targets: Tensor, total: int, seed: int) -> Tensor:
-        """Descend the mean loss of `total` examples over all workers. Returns the sum of their losses."""
+    def begin(self, inherited: dict[str, Tensor]) -> None:
+        self.network.load_state_dict(inherited, strict=False)
+        spectrum = Spectrum(self._mounted.view(training=True), self._worker)
+        for layer in self.network.model.stack:
+            layer.calibrate(spectrum)
+
+    def step(self, step: Step) -> Tensor:
+        """Descend the mean loss of all workers' examples. Returns the sum of their losses."""
         device = self._worker.device
-        generator = (
-            torch.cuda.default_generators[torch.cuda.current_device()] if device.type == "cuda" else None
-        )
-        (generator or torch.default_generator).manual_seed(seed)
-        self.model.train()
+        torch.default_generator.manual_seed(step.seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(step.seed)
+        self.network.train()
         self._buffer.zero_()
-        if len(targets):
+        if len(step.examples):
             with torch.autocast(device.type, torch.bfloat16, enabled=self._halved):
-                outputs, _ = self.model(batch.blocks, batch.features, batch.degrees)
-            loss = self.task.loss(outputs, targets.to(device, non_blocking=True))
-            (loss / total).backward()
+                outputs = self.network(step.batch, step.examples)
+            loss = self.network.task.objective.loss(outputs, step.examples.targets)
+            (loss / step.total).backward()
             self._buffer[-1] = loss.detach()
         started = time.perf_counter()
         self._worker.group.sum(self._buffer)
@@ -53,19 +61,16 @@ class Learner:
         self._optimizer.step()
         return self._buffer[-1].double()
 
-    def weights(self) -> dict[str, Tensor]:
-        return {name: tensor.to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
-
     def state(self) -> dict[str, dict[str, Tensor]]:
         moments = {
             f"{name}/{kind}": tensor.cpu()
             for name, parameter in self._parameters.items()
             for kind, tensor in self._optimizer.state[parameter].items()
         }
-        return {"model": self.weights(), "best": self.best, "optimizer": moments}
+        return {"model": self.network.weights(), "best": self.best, "optimizer": moments}
 
     def restore(self, state: dict[str, dict[str, Tensor]]) -> None:
-        self.model.load_state_dict(state["model"])
+        self.network.load_state_dict(state["model"])
         self.best = state["best"]
         moments: dict[int, dict[str, Tensor]] = {}
         for key, tensor in state["optimizer"].items():

@@ -2,21 +2,25 @@
 
 import logging
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from dist_gnn.columns import VAL
 from dist_gnn.config import Config, build_config, fanouts_for, flatten
 from dist_gnn.errors import UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.inference.saved import CARD, WEIGHTS, Card, SavedModel
-from dist_gnn.models import build_model
-from dist_gnn.store.reader import StoredGraph, split_codes
-from dist_gnn.store.shard import Hidden, ShardSpec
+from dist_gnn.models import build_model, layer_type
+from dist_gnn.models.layer import Shape
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.shard import ShardSpec
+from dist_gnn.store.splits import Hidden, held_out_nodes
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tasks import task_type
+from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.training import run_folder as files
 from dist_gnn.training.checkpoints import latest_checkpoint
 from dist_gnn.training.progress import Progress
@@ -46,7 +50,7 @@ class Plan:
     folder: RunFolder
     resumes: bool
     first_weights: dict[str, Tensor]  # from `train.init_from`
-    launch: str = field(default_factory=lambda: uuid.uuid4().hex)
+    launch: str = field(default_factory=lambda: f".launch-{uuid.uuid4().hex}")  # a file that workers look for
 
     def finished_result(self) -> dict[str, Any] | None:
         """The run's result, if this config leaves nothing more to do."""
@@ -58,28 +62,43 @@ class Plan:
 
     def open_folder(self) -> None:
         """The first change to the output."""
+        location = self.folder.location
         if self.resumes and not latest_checkpoint(self.folder.checkpoints):
             raise UserError(
                 f"{self.folder.checkpoints} is gone, so the run cannot go on. Use train.init_from."
             )
-        for name in [files.RESULT] if self.resumes else _RUN_FILES:
-            (self.folder.location / name).remove()
-        (self.folder.location / CARD).write(self.card.model_dump_json().encode())
+        earlier = [name for name in location.entries() if name.startswith(".launch-") and name != self.launch]
+        for name in [*earlier, *([files.RESULT] if self.resumes else _RUN_FILES)]:
+            (location / name).remove()
+        (location / CARD).write(self.card.model_dump_json().encode())
         self.folder.write_config(self.card.config)
-        self.folder.write(files.STATUS, self.folder.read(files.STATUS) | {"launch": self.launch})
+
+    @contextmanager
+    def launched(self) -> Iterator[None]:
+        location, is_new = self.folder.location, not self.folder.location.exists()
+        (location / self.launch).write(b"")
+        try:
+            yield
+        finally:
+            with suppress(UserError):
+                (location / self.launch).remove()
+                if is_new and not location.entries():
+                    location.remove()
 
     def check_reachable(self) -> None:
-        """On a worker: is this the folder that the driver wrote to?"""
-        if self.folder.read(files.STATUS).get("launch") != self.launch:
+        """On a worker: is this the folder that the driver wrote to, and is it still ours?"""
+        if not (self.folder.location / self.launch).exists():
             raise UserError(
-                f"Not every machine can reach the output {self.folder.location}. "
-                "Use a file system that they all share, or a URI such as s3://bucket/run."
+                f"Not every machine can reach the output {self.folder.location}, or another `train` has "
+                "taken it "
+                "over. Give each run its own folder on a shared file system, or a URI such as "
+                "s3://bucket/run."
             )
 
 
 def _resolved(config: Config) -> Config:
-    """With derived defaults, and with absolute paths, as workers have another working directory."""
-    hops = build_model(config.model, 1, 1).hops
+    """With the default fanouts, and with absolute paths, as workers have another working directory."""
+    hops = build_model(config.model, Shape(1, 1)).hops
     settings = flatten(config.model_dump())
     for key in ("graph", "output", "train.init_from"):
         settings[key] = settings[key] and str(Location(settings[key]))
@@ -87,22 +106,43 @@ def _resolved(config: Config) -> Config:
         settings["cluster.scratch"] = str(Location(config.cluster.scratch))
     for key in ["sampling.fanouts", *["sampling.eval_fanouts"] * (config.sampling.eval_fanouts is not None)]:
         settings[key] = fanouts_for(hops, settings[key], key)
-    settings["train.metric"] = task_type(config.task)(config, []).metric
     return build_config(settings)
 
 
 def _fit_encoder(stored: StoredGraph, hidden: Hidden) -> Encoder:
-    features = stored.manifest.node_roles.features
-    batches = stored.scan(
-        "nodes", ["split", *(feature.stored_name for feature in features if not feature.as_is)]
+    features, held_out = stored.manifest.node_roles.features, held_out_nodes(stored, hidden)
+    batches = stored.scan("nodes", [feature.stored_name for feature in features if not feature.as_is])
+    return Encoder.fit(features, (batch.filter(~held_out[batch["node"].to_numpy()]) for batch in batches))
+
+
+def _with_metric(config: Config, labels: Labels) -> Config:
+    metric = task_type(config.task)(config, labels, 0).metric
+    return build_config(config.model_dump(), {"train.metric": metric})
+
+
+def _new_card(config: Config, stored: StoredGraph, source: SavedModel | None) -> Card:
+    task, layer = task_type(config.task), layer_type(config.model.name)
+    labels = task.survey(stored)
+    hidden = task(config, labels, 0).hidden()
+    if layer.tied_to_graph and (hidden != "nothing" or source):
+        raise UserError(
+            f"{config.model.name} is built from the whole graph's eigenvectors, so nothing can be hidden "
+            "from it "
+            "or carried over. Set train.inductive=false and leave train.init_from out, or use chebnet."
+        )
+    return Card(
+        config=_with_metric(config, labels),
+        fingerprint=stored.manifest.fingerprint,
+        labels=labels,
+        encoder=source.card.encoder if source else _fit_encoder(stored, hidden),
+        edge_width=stored.manifest.edge_width
+        * (config.model.edge_features and (layer.reads_edges or task.reads_edges)),
     )
-    if hidden == "nodes":
-        batches = (batch.filter(split_codes(batch["split"]) < VAL) for batch in batches)
-    return Encoder.fit(features, batches)
 
 
 def _resumed_card(output: Location, config: Config, stored: StoredGraph) -> Card:
     card = Card.read(output)
+    config = _with_metric(config, card.labels)
     before, now = flatten(card.config.model_dump()), flatten(config.model_dump())
     remedy = "Choose another output, or replace the run with --overwrite."
     if changed := [key for key in now if now[key] != before[key] and not key.startswith(_MAY_CHANGE)]:
@@ -114,23 +154,35 @@ def _resumed_card(output: Location, config: Config, stored: StoredGraph) -> Card
 
 
 def _inherited_weights(source: SavedModel, card: Card) -> dict[str, Tensor]:
-    theirs, ours = (c.config.model.model_dump(exclude={"dropout"}) for c in (source.card, card))
+    theirs, ours = (
+        c.config.model.model_dump(exclude={"dropout", "input_dropout"}) for c in (source.card, card)
+    )
     if differing := [f"model.{key}={theirs[key]}" for key in ours if ours[key] != theirs[key]]:
         raise UserError(f"train.init_from needs the same model as {source.run}. Set {' '.join(differing)}.")
-    if source.card.classes == card.classes:
+    if (source.card.config.task, source.card.labels.classes, source.card.edge_width) == (
+        card.config.task,
+        card.labels.classes,
+        card.edge_width,
+    ):
         return source.weights
-    log.warning("The classes differ from those of %s, so the last layer starts afresh.", source.run)
-    last = f"layers.{card.config.model.layers - 1}."
-    return {name: tensor for name, tensor in source.weights.items() if not name.startswith(last)}
+    log.warning(
+        "The task or the classes differ from those of %s, so the last layer starts afresh.", source.run
+    )
+    network = card.build()
+    last, fresh = len(network.model.stack) - 1, network.state_dict()
+    return {
+        name: tensor
+        for name, tensor in source.weights.items()
+        if not name.startswith(("task.", f"model.layers.{last}.", f"model.joints.{last}."))
+        if name in fresh and tensor.shape == fresh[name].shape
+    }
 
 
 def make_plan(config: Config, overwrite: bool) -> Plan:
     config = _resolved(config)
     stored, output = StoredGraph(Location(config.graph)), Location(config.output)
-    if config.model.lambda_max == "auto" and stored.manifest.directed:
-        raise UserError(
-            f"model.lambda_max=auto needs an undirected graph, but {stored.location} is directed. Use 2."
-        )
+    for layer in build_model(config.model, Shape(1, 1)).stack:
+        layer.check(stored.manifest)
     if output.exists() and not output.is_folder():
         raise UserError(f"The output {output} is a file. Choose a folder.")
     present = [name for name in output.entries() if name in _RUN_FILES]
@@ -144,12 +196,6 @@ def make_plan(config: Config, overwrite: bool) -> Plan:
     source = (
         SavedModel.read(Location(config.train.init_from)) if config.train.init_from and not resumes else None
     )
-    if resumes:
-        card = _resumed_card(output, config, stored)
-    else:
-        classes = task_type(config.task).survey(stored)
-        hidden = task_type(config.task)(config, classes).hidden
-        encoder = source.card.encoder if source else _fit_encoder(stored, hidden)
-        card = Card(config=config, fingerprint=stored.manifest.fingerprint, classes=classes, encoder=encoder)
+    card = _resumed_card(output, config, stored) if resumes else _new_card(config, stored, source)
     weights = _inherited_weights(source, card) if source else {}
     return Plan(card, card.shard_spec(stored), RunFolder(output), resumes, weights)

@@ -26,13 +26,13 @@ class Progress(BaseModel):
         for name, amount in amounts.items():
             self.sums[name] = self.sums.get(name, 0.0) + amount
 
-    def close_epoch(self, examples: int, val: float | None) -> bool:
+    def close_epoch(self, examples: int, val: float | None, lower_is_better: bool) -> bool:
         """Returns whether the epoch is the best so far. Without validation, the latest always is."""
         record = self.epochs[self.best_epoch - 1]["val"] if self.best_epoch else None
-        is_best = val is None or record is None or val > record
+        is_best = val is None or record is None or (val < record if lower_is_better else val > record)
         entry = {
             "epoch": self.epoch,
-            "loss": self.sums.pop("loss") / examples,
+            "loss": self.sums.pop("loss") / max(1, examples),
             "val": val,
             "steps": self.step,
         }

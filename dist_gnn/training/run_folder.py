@@ -65,13 +65,11 @@ class RunFolder:
             yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False).encode()
         )
 
-    def note_start(self, workers: int, machines: int) -> int:
+    def note_start(self, layout: dict[str, int]) -> int:
         """Returns the number of restarts: starts that followed one that never finished."""
         status = self.read(STATUS)
         restarts = status.get("restarts", 0) + status.get("running", False)
-        self.write(
-            STATUS, status | {"running": True, "restarts": restarts, "workers": workers, "machines": machines}
-        )
+        self.write(STATUS, status | {"running": True, "restarts": restarts} | layout)
         return restarts
 
     def note_result(self, result: dict[str, Any]) -> None:

@@ -30,7 +30,7 @@ class Schedule:
 
     @property
     def steps(self) -> int:
-        return -(-self.total // self.batch_size)
+        return max(1, -(-self.total // self.batch_size))
 
     def size(self, step: int) -> int:
         """Over all workers."""
@@ -38,7 +38,7 @@ class Schedule:
 
     def epoch(self, epoch: int) -> list[Tensor]:
         """For each step, this worker's examples, as places among its machine's."""
-        places = np.arange(self.total, dtype=np.min_scalar_type(-self.total))
+        places = np.arange(self.total, dtype=np.min_scalar_type(-self.total - 1))
         np.random.default_rng([self.seed, epoch]).shuffle(places)
         steps = torch.from_numpy(places[self.own.start : self.own.stop]).long() // self.batch_size
         batches = steps.argsort(stable=True).split(torch.bincount(steps, minlength=self.steps).tolist())

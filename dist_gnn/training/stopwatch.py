@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import torch
 
+from dist_gnn.graph.batch import MiniBatch
 from dist_gnn.graph.interface import Graph
 from dist_gnn.graph.worker import Worker
-from dist_gnn.sampling.sampler import MiniBatch
 from dist_gnn.training.learner import Learner
 
 

@@ -8,7 +8,7 @@ from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.backend import import_dgl
 from dist_gnn.kernels.dropout import relu_dropout
 from dist_gnn.kernels.relabel import relabel, relabel_torch
-from dist_gnn.kernels.sample import draw_edges
+from dist_gnn.kernels.sample import Draw, draw_edges, draw_lowest_torch
 from dist_gnn.kernels.segments import offsets
 from dist_gnn.sampling.sampler import Sampler
 from tests.support import dense
@@ -36,24 +36,25 @@ def test_dgl_samples_and_aggregates_by_default(generated, tmp_path):
 def test_aggregation_equals_a_loop_over_rows(kernels, seed, how, weighted):
     torch.manual_seed(seed)
     counts = torch.randint(4 * seed + 1, (9,))
-    indices, x = torch.randint(12, (int(counts.sum()),)).int(), torch.randn(12, 5, requires_grad=True)
+    indices, x = torch.randint(12, (int(counts.sum()),)).int(), torch.randn(12, 5 - seed, requires_grad=True)
     weights = torch.rand(len(indices)) if weighted else None
     messages = (x[indices] * weights[:, None] if weighted else x[indices]).split(counts.tolist())
     expected = torch.stack([rows.amax(0) if how == "max" and len(rows) else rows.sum(0) for rows in messages])
-    found, slope = aggregate(offsets(counts).int(), indices, x, how, weights), torch.randn(9, 5)
+    found, slope = aggregate(offsets(counts).int(), indices, x, how, weights), torch.randn(9, 5 - seed)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(out, x, slope) for out in (found, expected)))
     torch.testing.assert_close(aggregate(offsets(counts).int(), indices, x.detach(), how, weights), expected)
 
 
-def test_draws_are_uniform_distinct_in_row_order_and_repeatable(kernels):
+@pytest.mark.parametrize("labor", [False, True])
+def test_draws_are_uniform_distinct_in_row_order_and_repeatable(kernels, labor):
     indptr, indices = offsets(torch.tensor([2, 0, 10, 3])).int(), torch.arange(15).int()
     rows, seen = torch.tensor([3, 2, 1, 0]).int(), Counter()
     for seed in range(600):
-        edges = draw_edges(indptr, indices, 15, rows, 3, seed)[0].tolist()
+        edges = draw_edges(indptr, indices, 15, rows, Draw(3, seed, labor))[0].tolist()
         assert (sorted(edges[:3]), len(set(edges[3:6])), sorted(edges[6:])) == ([12, 13, 14], 3, [0, 1])
         seen.update(edges[3:6])
-    assert edges == draw_edges(indptr, indices, 15, rows, 3, seed)[0].tolist()
+    assert edges == draw_edges(indptr, indices, 15, rows, Draw(3, seed, labor))[0].tolist()
     assert sorted(seen) == list(range(2, 12))
     assert all(abs(count - 180) < 45 for count in seen.values())  # four standard deviations
 
@@ -92,3 +93,15 @@ def test_fused_dropout_drops_independently_at_its_rate_and_has_the_right_gradien
     torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], (kept / 0.75).to(dtype))
     masks = torch.cat([relu_dropout(torch.ones(2000, 64, dtype=dtype), 0.5).float() for _ in range(2)], 1)
     assert (masks.T.corrcoef() - torch.eye(128)).abs().max() < 0.12
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_labor_is_the_same_in_both_forms_and_reads_fewer_nodes(seed):
+    torch.manual_seed(seed)
+    totals = torch.randint(40, (50,))
+    indptr, rows = offsets(totals).int(), torch.arange(50).int()
+    indices = torch.cat([torch.randperm(100)[:total] for total in totals]).int()
+    plain, labor = (draw_edges(indptr, indices, 100, rows, Draw(3, seed, flag))[0] for flag in (False, True))
+    assert labor.tolist() == draw_lowest_torch(indptr[:-1], totals, indices, 3, seed).tolist()
+    assert len(labor) == len(plain)
+    assert len(indices[labor].unique()) < 0.7 * len(indices[plain].unique())

@@ -13,7 +13,10 @@ pytestmark = pytest.mark.server
 
 
 def test_tables_graphs_runs_and_predictions_live_on_s3(s3, tmp_path):
-    tables = graphs.awkward().store(tmp_path / "graph", parts=2)
+    tables = graphs.awkward()
+    tables = graphs.Tables(tables.nodes, tables.edges.drop(columns="features")).store(
+        tmp_path / "graph", parts=2
+    )
     Location(s3("export/nodes/part-0.parquet")).write(tables.nodes.to_parquet())
     for place, rows in enumerate([tables.edges[:9], tables.edges[9:]]):
         Location(s3(f"export/edges {place}.csv")).write(rows.to_csv(index=False).encode())

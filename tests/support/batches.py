@@ -17,12 +17,13 @@ from dist_gnn.training.plan import make_plan
 def opened(tables, settings, device="cpu"):
     """The untrained model, the mounted graph, the config, and the node of each row of the node table."""
     config = build_config(
-        {"graph": tables.path, "output": tables.path.parent / "unused", "model.hidden": 5}, settings
+        {"graph": tables.path, "output": tables.path.parent / "unused", "model.hidden": 4}, settings
     )
     plan, worker = make_plan(config, False), Worker(Scratch(), torch.device(device))
     index = KeyIndex(plan.spec.stored)
     nodes = torch.from_numpy(index.find(pa.array(list(tables.nodes.id), index.type))).int()
     with mount(plan.spec, worker) as mounted:
-        model = plan.card.build()
-        model.calibrate(Spectrum(mounted.view(training=False), plan.spec.stored.manifest.directed, worker))
+        model = plan.card.build().model
+        for layer in model.stack:
+            layer.calibrate(Spectrum(mounted.view(training=False), worker))
         yield model, mounted, plan.card.config, nodes

@@ -59,7 +59,10 @@ def awkward(seed=0, count=60):
     flipped = random.random(len(ends)) < 0.5
     ends[flipped] = ends[flipped, ::-1]
     weights = random.uniform(0.5, 2, len(ends)).astype(np.float32)
-    return Tables(nodes, pd.DataFrame({"src": ends[:, 0], "dst": ends[:, 1], "weight": weights}))
+    features = list(random.normal(size=(len(ends), 2)).astype(np.float32))
+    return Tables(
+        nodes, pd.DataFrame({"src": ends[:, 0], "dst": ends[:, 1], "weight": weights, "features": features})
+    )
 
 
 def assignment(tables):
@@ -67,3 +70,19 @@ def assignment(tables):
     nodes = tables.nodes
     others = np.resize([0, 2, 3], len(nodes))
     return pd.DataFrame({"id": nodes.id, "part": np.where(nodes.split.isin(["val", "test"]), 1, others)})
+
+
+def molecules(seed=0, count=24):
+    """Rings and chains of four to eight nodes, and the table of those graphs."""
+    random, nodes, edges = np.random.default_rng(seed), [], []
+    for graph in range(count):
+        names = [f"{graph}-{place}" for place in range(random.integers(4, 9))]
+        nodes += [{"id": name, "graph": f"g{graph}", "mass": random.normal(graph % 2)} for name in names]
+        edges += list(zip(names, names[1:] + names[: graph % 2], strict=False))
+    splits = np.resize(["train", "train", "train", "val", "test"], count)
+    graphs = pd.DataFrame(
+        {"id": [f"g{graph}" for graph in range(count)], "label": np.arange(count) % 2, "split": splits}
+    )
+    return Tables(
+        pd.DataFrame(nodes).sample(frac=1, random_state=0), pd.DataFrame(edges, columns=["src", "dst"])
+    ), graphs

@@ -13,24 +13,13 @@ def confusion_matrix(targets: Tensor, guesses: Tensor, size: int, group: Group) 
     return group.sum(torch.bincount(targets * size + guesses, minlength=size * size)).view(size, size)
 
 
-def confusion_scores(matrix: Tensor) -> dict[str, Any]:
-    matrix = matrix.double()
-    right, true, guessed = matrix.diag(), matrix.sum(1), matrix.sum(0)
-    f1 = 2 * right / (true + guessed).clamp(min=1)
-    return {
-        "accuracy": float(right.sum() / true.sum()),
-        "macro_f1": float(f1[true + guessed > 0].mean()),
-        "majority_baseline": float(true.max() / true.sum()),
-        "per_class": [
-            {
-                "precision": float(r / max(g, 1)),
-                "recall": float(r / max(t, 1)),
-                "f1": float(f),
-                "support": int(t),
-            }
-            for r, t, g, f in zip(right.tolist(), true.tolist(), guessed.tolist(), f1.tolist(), strict=True)
-        ],
-    }
+def class_scores(right: Tensor, true: Tensor, guessed: Tensor) -> tuple[float, list[dict[str, Any]]]:
+    """Macro F1 over the classes that occur or are predicted, and each class's figures."""
+    figures = [
+        {"precision": r / max(g, 1), "recall": r / max(t, 1), "f1": 2 * r / max(t + g, 1), "support": t}
+        for r, t, g in zip(right.tolist(), true.tolist(), guessed.tolist(), strict=True)
+    ]
+    return sum(own["f1"] for own in figures) / max(1, int((true + guessed > 0).sum())), figures
 
 
 def ranking_scores(scores: Tensor, positive: Tensor, group: Group) -> tuple[float, float] | None:

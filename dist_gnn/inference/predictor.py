@@ -1,0 +1,57 @@
+"""A model and its graph, kept open in this process."""
+
+import weakref
+from contextlib import ExitStack
+from typing import Any
+
+import pyarrow as pa
+
+from dist_gnn.errors import UserError
+from dist_gnn.graph.worker import Worker, local_device, mount
+from dist_gnn.inference.jobs import Job
+from dist_gnn.inference.outputs import Inference
+from dist_gnn.store.scratch import Scratch
+from dist_gnn.tables.source import Source
+
+
+class Predictor:
+    """What `dist_gnn.load` returns. Calls change nothing, so any number of threads may make them."""
+
+    def __init__(self, job: Job, hurried: bool = False) -> None:
+        worker, stack = Worker(Scratch(), local_device("auto")), ExitStack()
+        self._mounted = stack.enter_context(mount(job.spec, worker))
+        weakref.finalize(self, stack.close)
+        self._job, self._hurried, self._reader = job, hurried, job.reader()
+        self._network, self._graph = job.saved.network(worker.device), self._mounted.view(training=False)
+
+    @property
+    def classes(self) -> list[Any]:
+        """In the order of `scores`."""
+        return list(self._job.saved.card.labels.classes)
+
+    def predict(
+        self,
+        nodes: Source | None = None,
+        edges: Source | None = None,
+        *,
+        ids: Source | None = None,
+        pairs: Source | None = None,
+        embeddings: bool = False,
+    ) -> Any:
+        """Predictions for new `nodes`, stored `ids` or `pairs`, in their order.
+
+        Arrow tables give an Arrow table. Anything else gives a pandas DataFrame; `ids` may be a list.
+        """
+        as_arrow = any(isinstance(table, pa.Table) for table in (nodes, ids, pairs))
+        if isinstance(ids, list | tuple | range) or getattr(ids, "ndim", None) == 1:
+            ids = {"id": pa.array(ids)}
+        question = self._reader.read(nodes, edges, ids, pairs, embeddings=embeddings)
+        if question is None:
+            raise UserError("Give nodes, ids or pairs. For the whole graph, use dist_gnn.predict.")
+        graph = question.extend(self._graph)
+        inference = Inference(
+            self._network, graph, self._mounted, self._job.fanouts, embeddings, self._hurried
+        )
+        with inference.reading(question.subjects.examples.nodes) as read:
+            table = pa.concat_tables(inference.predictions(read, question.subjects))
+        return table.replace_schema_metadata(self._job.saved.metadata()) if as_arrow else table.to_pandas()

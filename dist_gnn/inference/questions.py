@@ -1,0 +1,109 @@
+"""What a user asks a model about: new nodes or graphs, stored nodes, or pairs."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dist_gnn.errors import UserError
+from dist_gnn.graph.extended import Additions, ExtendedGraph
+from dist_gnn.graph.interface import Graph
+from dist_gnn.graph.worker import Worker
+from dist_gnn.inference.new_nodes import NewNodes, RowReader
+from dist_gnn.inference.saved import Card
+from dist_gnn.models import layer_type
+from dist_gnn.store.key_index import KeyIndex
+from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.shard import ShardSpec
+from dist_gnn.tables.source import Source
+from dist_gnn.tables.values import as_integers
+from dist_gnn.tasks import task_type
+from dist_gnn.tasks.examples import Examples, Subjects
+from dist_gnn.tasks.nodes import NodeTask
+
+
+@dataclass(frozen=True)
+class Question:
+    subjects: Subjects
+    additions: Additions | None
+
+    def extend(self, graph: Graph) -> Graph:
+        return graph if self.additions is None else ExtendedGraph(graph, self.additions)
+
+    def share(self, worker: Worker) -> Subjects:
+        rows = worker.span(len(self.subjects.examples))
+        return self.subjects[rows.start : rows.stop]
+
+
+class QuestionReader:
+    def __init__(self, card: Card, spec: ShardSpec) -> None:
+        self._card, self._spec, self._index = card, spec, KeyIndex(spec.stored)
+        self._task = task_type(card.config.task)
+
+    def read(
+        self,
+        nodes: Source | None = None,
+        edges: Source | None = None,
+        ids: Source | None = None,
+        pairs: Source | None = None,
+        *,
+        labelled: bool = False,
+        embeddings: bool = False,
+    ) -> Question | None:
+        """None if nothing is given, which asks about everything stored."""
+        if self._task.unit == "edges" and nodes is None and pairs is None:
+            edges, pairs = None, edges
+        self._check(
+            nodes is not None, edges is not None, ids is not None, pairs is not None, labelled, embeddings
+        )
+        reads_files = any(isinstance(table, str | PathLike) for table in (nodes, edges, ids, pairs))
+        with Scratch().temporary() if reads_files else nullcontext(Path()) as folder:
+            rows = RowReader(self._spec, self._index, self._card.encoder, folder)
+            role = "label" if labelled else "graph" if self._task.unit == "graphs" else None
+            new = None if nodes is None else rows.new_nodes(nodes, edges, role)
+            if pairs is not None:
+                found = rows.pairs(pairs, new, self._card.edge_width * self._task.reads_edges)
+                examples = replace(Examples.of(*found.ends), features=torch.from_numpy(found.features))
+                return Question(Subjects.asked(examples, None, **found.keys), new.additions if new else None)
+            if ids is not None:
+                keys, numbers = rows.stored_nodes(ids)
+                return Question(Subjects.asked(Examples.of(numbers), id=keys), None)
+        return Question(self._new_subjects(new), new.additions) if new else None
+
+    def _new_subjects(self, new: NewNodes) -> Subjects:
+        first = self._spec.stored.manifest.nodes
+        if self._task.unit == "nodes":
+            return Subjects.asked(Examples.of(first + np.arange(len(new.keys))), new.column, id=new.keys)
+        assert new.column is not None
+        if new.column.null_count:
+            raise UserError("Some new nodes have an empty 'graph'. Say which graph each belongs to.")
+        encoded = new.column.dictionary_encode()
+        graphs, keys = torch.tensor(encoded.indices.to_numpy()), encoded.dictionary
+        examples = Examples.ragged(first + graphs.argsort(stable=True), torch.bincount(graphs))
+        return Subjects.asked(examples, id=keys if as_integers(keys).null_count else as_integers(keys))
+
+    def _check(
+        self, nodes: bool, edges: bool, ids: bool, pairs: bool, labelled: bool, embeddings: bool
+    ) -> None:
+        unit, task = self._task.unit, self._card.config.task
+        refusals = {
+            "--edges holds the edges of new nodes, so it needs --nodes too.": edges and not nodes,
+            "--ids predicts stored nodes and --nodes new ones. Give only one of them.": nodes and ids,
+            f"Only nodes can be back-tested. For {task}, partition the later rows and give --graph.": (
+                labelled and (nodes or pairs) and not issubclass(self._task, NodeTask)
+            ),
+            f"--ids and --embeddings are for tasks on nodes, but {task} predicts {unit}.": (ids or embeddings)
+            and unit != "nodes",
+            f"--pairs is for tasks on edges, but {task} predicts {unit}.": pairs and unit != "edges",
+            f"{task} predicts edges. Say which with --pairs, a table of src and dst.": nodes
+            and not pairs
+            and unit == "edges",
+            "This model is built from the stored graph's eigenvectors, which new nodes lack. Use chebnet.": (
+                nodes and layer_type(self._card.config.model.name).tied_to_graph
+            ),
+        }
+        for message in (message for message, applies in refusals.items() if applies):
+            raise UserError(message)

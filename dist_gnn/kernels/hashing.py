@@ -1,0 +1,12 @@
+"""Random numbers that follow from their input, so that any worker or device draws the same."""
+
+from torch import Tensor
+
+FIRST, SECOND = -0x61C8864680B583EB, -0x40A7B892E31B1A47  # SplitMix64's odd multipliers
+
+
+def scramble(values: Tensor) -> Tensor:
+    """31 well-mixed bits of each int64."""
+    values = values * FIRST
+    values = (values ^ ((values >> 32) & 0xFFFFFFFF)) * SECOND
+    return (values >> 33) & 0x7FFFFFFF

@@ -1,0 +1,72 @@
+"""A user's own stack of `dgl.nn` layers, named as `package.module:Class`.
+
+The class is a `torch.nn.ModuleList`, built as `Class(inputs, outputs, config)`. Each of its layers is
+called as `layer(block, h)` and takes one hop.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+
+import torch
+from torch import Tensor, nn
+
+from dist_gnn.config import ModelConfig
+from dist_gnn.errors import UserError
+from dist_gnn.kernels.backend import import_dgl
+from dist_gnn.kernels.block import Block
+from dist_gnn.models.layer import Layer, Shape, State
+
+
+def _find(name: str) -> Callable[..., nn.ModuleList]:
+    import_dgl()  # so that the user's own `import dgl` works
+    module, _, title = name.partition(":")
+    try:
+        found = getattr(import_module(module), title)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise UserError(
+            f"Cannot import model.name {name!r}: {error}. Install it, or run from its folder."
+        ) from error
+    if (
+        not (isinstance(found, type) and issubclass(found, nn.ModuleList))
+        or found.forward is not nn.Module.forward
+    ):
+        raise UserError(
+            f"{name} must be a torch.nn.ModuleList without a forward: its layers are called one by one."
+        )
+    return found
+
+
+class UsersLayer(Layer):
+    reads_table = True
+
+    def __init__(self, inputs: int, last: bool, config: ModelConfig, module: nn.Module) -> None:
+        super().__init__(Shape(inputs, 0), config)
+        self.module = module
+        loop, one = torch.tensor([0, 1], dtype=torch.int32), torch.ones(1)
+        with torch.no_grad():  # a layer says its width only by running
+            (out,) = self.eval().receive(0, Block(loop, loop[:1], one, one), torch.ones(1, inputs), ())
+        self.shape = Shape(inputs, out.shape[1], last=last)
+
+    @classmethod
+    def stack(cls, shape: Shape, config: ModelConfig) -> list[Layer]:
+        modules, layers, width = (
+            _find(config.name)(shape.inputs, shape.outputs, config),
+            list[Layer](),
+            shape.inputs,
+        )
+        for module in modules:
+            layers.append(cls(width, len(layers) + 1 == len(modules), config, module))
+            width = layers[-1].shape.outputs
+        if not layers or width != shape.outputs:
+            raise UserError(
+                f"The last layer of {config.name} must give `outputs` values a node, not {width}."
+            )
+        return layers
+
+    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
+        if not block.size:
+            return (message.new_zeros(0, self.shape.outputs),)
+        graph, rows = block.to_dgl()
+        return (
+            self.module(graph, message.index_select(0, rows)).flatten(1).clone(),
+        )  # the joint overwrites it

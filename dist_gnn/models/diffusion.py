@@ -1,0 +1,46 @@
+"""Atwood and Towsley, "Diffusion-Convolutional Neural Networks", 2016 (`dcnn`), and Li, Yu, Shahabi and
+Liu, "Diffusion Convolutional Recurrent Neural Network", 2018 (`dgc`).
+
+    Z_k = ReLU(P^k H W_k),   P = D^-1 A,   k = 0 … order
+    dcnn   H′ = [Z_0 ‖ … ‖ Z_order] V + b          dgc   H′ = (Σ_k Z_k) V + b
+
+H is (nodes, inputs), each Z is (nodes, hidden) and H′ is (nodes, outputs). Each power takes one hop.
+"""
+
+import torch
+from torch import Tensor
+
+from dist_gnn.config import ModelConfig
+from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.linear import Linear
+from dist_gnn.models.layer import Layer, Shape, State
+
+
+class DCNN(Layer):
+    summed = False
+
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__(shape, config)
+        self.hops, self.width = config.order, config.hidden
+        self.steps = Linear(shape.inputs, (self.hops + 1) * self.width, bias=False)  # [W_0; …; W_order]
+        self.linear = Linear(self.width * (1 if self.summed else self.hops + 1), shape.outputs)
+
+    def _combined(self, terms: State) -> Tensor:
+        z = torch.stack(terms, 1).relu()
+        return self.linear(z.sum(1) if self.summed else z.flatten(1))
+
+    def forward(self, h: Tensor, nodes: Tensor) -> Tensor:
+        return self._combined((self.steps(h),))
+
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
+        """The first of the terms that are still travelling has arrived, and stays."""
+        travelling = state[0] if hop else self.steps(state[0])
+        return travelling[:, self.width :], *state[1:], travelling[:, : self.width]
+
+    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
+        moved = block.mean(message)
+        return (self._combined((*kept, moved)),) if hop + 1 == self.hops else (moved, *kept)
+
+
+class DGC(DCNN):
+    summed = True

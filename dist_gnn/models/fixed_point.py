@@ -1,0 +1,52 @@
+"""Scarselli et al., "The Graph Neural Network Model", 2009.
+
+    h_v ← tanh(U x_v + b + mean_u (V x_u + W h_u)),   from h = 0
+
+x is (nodes, inputs) and h is (nodes, hidden); a dense layer reads the last state. Rows of W are scaled
+to absolute sums of at most μ, so this is a contraction, and no value moves more than μ^(t-1) in step t.
+It runs until that bound is under `model.tolerance`, or for `model.max_hops`. Stopping on the observed
+movement instead would make a node's output depend on its batch.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dist_gnn.config import ModelConfig
+from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.linear import Linear
+from dist_gnn.models.layer import Dense, Layer, Shape, State
+
+CONTRACTION = 0.5
+
+
+class FixedPoint(Layer):
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__(shape, config)
+        self.hops = min(config.max_hops, 2 + int(math.log(config.tolerance, CONTRACTION)))
+        self.own, self.others = (
+            Linear(shape.inputs, shape.outputs),
+            Linear(shape.inputs, shape.outputs, bias=False),
+        )
+        self.state = nn.Linear(shape.outputs, shape.outputs, bias=False)
+
+    @classmethod
+    def stack(cls, shape: Shape, config: ModelConfig) -> list[Layer]:
+        return [
+            cls(Shape(shape.inputs, config.hidden, last=False), config),
+            Dense(shape._replace(inputs=config.hidden), config),
+        ]
+
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
+        if hop == 0:
+            others = self.others(state[0])
+            return others, self.own(state[0]), others
+        h, own, others = state
+        excess = (self.state.weight.abs().sum(1, keepdim=True) / CONTRACTION).clamp(min=1)
+        return others + functional.linear(h, self.state.weight / excess), own, others
+
+    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
+        h = torch.tanh(kept[0] + block.mean(message))
+        return (h.clone(),) if hop + 1 == self.hops else (h, *kept)  # the joint overwrites what tanh saved

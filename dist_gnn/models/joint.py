@@ -1,0 +1,36 @@
+"""What follows a layer: a residual connection or a gate, LayerNorm, ReLU and dropout."""
+
+import torch
+from torch import Tensor, nn
+
+from dist_gnn.config import ModelConfig
+from dist_gnn.kernels.dropout import relu_dropout
+from dist_gnn.kernels.linear import Linear
+from dist_gnn.models.layer import Layer
+
+
+class Joint(nn.Module):
+    """Residual: h′ + P h. Gate: g ⊙ h′ + (1 − g) ⊙ P h, g = σ(G [h′ ‖ P h]). P = I where widths agree."""
+
+    def __init__(self, layer: Layer, config: ModelConfig) -> None:
+        super().__init__()
+        inputs, outputs, _, self.last = layer.shape
+        self.skips, self.passes_input = config.residual or config.gate, layer.passes_input
+        self.needs_input, self.dropout = self.skips or (self.passes_input and not self.last), config.dropout
+        self.project = (
+            Linear(inputs, outputs, bias=False) if self.skips and inputs != outputs else nn.Identity()
+        )
+        self.gate = Linear(2 * outputs, outputs) if config.gate else None
+        self.norm = nn.LayerNorm(outputs) if config.layer_norm and not self.last else nn.Identity()
+
+    def forward(self, out: Tensor, h: Tensor) -> Tensor:
+        """`h`, the layer's input, is read only if `needs_input`."""
+        if self.gate is not None:
+            skip = self.project(h)
+            out = skip + self.gate(torch.cat([out, skip], 1)).sigmoid() * (out - skip)
+        elif self.skips:
+            out = out + self.project(h)
+        if self.last:
+            return out
+        out = relu_dropout(self.norm(out), self.dropout if self.training else 0)
+        return torch.cat([h, out], 1) if self.passes_input else out

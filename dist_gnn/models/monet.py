@@ -1,0 +1,40 @@
+"""Monti et al., "Geometric Deep Learning on Graphs and Manifolds Using Mixture Model CNNs", 2017.
+
+    h′_v = W_0 h_v + b + mean_u Σ_k exp(−½ ‖(p_vu − μ_k) ⊙ s_k‖²) W_k h_u
+    p_vu = tanh(P [d_u^-1/2, d_v^-1/2] + c)
+
+h is (nodes, inputs) and h′ is (nodes, outputs). There are `model.heads` kernels, and the mean is
+weighted by the edges' weights.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from dist_gnn.config import ModelConfig
+from dist_gnn.kernels.block import Block, at_least_one
+from dist_gnn.kernels.linear import Linear
+from dist_gnn.models.layer import Layer, Shape, State
+
+
+class MoNet(Layer):
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__(shape, config)
+        self.own = Linear(shape.inputs, shape.outputs)
+        self.others = Linear(shape.inputs, config.heads * shape.outputs, bias=False)
+        self.coordinates = nn.Linear(2, 2)
+        self.centres = nn.Parameter(0.3 * torch.randn(config.heads, 2))
+        self.sharpness = nn.Parameter(torch.ones(config.heads, 2))
+
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
+        return torch.cat([self.others(state[0]), at_least_one(degrees).rsqrt()[:, None]], 1), self.own(
+            state[0]
+        )
+
+    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
+        sent, at_destination = block.ends(message, at_least_one(block.degrees).rsqrt()[:, None])
+        places = self.coordinates(torch.cat([sent[:, -1:], at_destination], 1)).tanh()
+        kernels = (-0.5 * ((places[:, None] - self.centres) * self.sharpness).square().sum(2)).exp()
+        mixed = (
+            sent[:, :-1].unflatten(1, (len(self.centres), self.shape.outputs)) * kernels[:, :, None]
+        ).sum(1)
+        return (kept[0] + block.by_edge.mean(mixed),)

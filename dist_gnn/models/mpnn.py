@@ -1,0 +1,35 @@
+"""Gilmer et al., "Neural Message Passing for Quantum Chemistry", 2017.
+
+    h′_v = U(h_v, Σ_u w_vu M(h_v, h_u, x_vu))
+    M = ReLU(A h_v + B h_u + C x_vu + c),   U = W [h_v ‖ m] + b
+
+h is (nodes, inputs), x is (edges, edge features), messages are `hidden` wide and h′ is (nodes, outputs).
+"""
+
+import torch
+from torch import Tensor
+
+from dist_gnn.config import ModelConfig
+from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.linear import Linear
+from dist_gnn.models.layer import Layer, Shape, State
+
+
+class MPNN(Layer):
+    reads_edges = True
+
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__(shape, config)
+        self.destination = Linear(shape.inputs, config.hidden)
+        self.source = Linear(shape.inputs, config.hidden, bias=False)
+        self.edge = Linear(shape.edges, config.hidden, bias=False) if shape.edges else None
+        self.update = Linear(shape.inputs + config.hidden, shape.outputs)
+
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
+        return self.source(state[0]), state[0]
+
+    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
+        messages = torch.add(*block.ends(message, self.destination(kept[0])))
+        if self.edge is not None:
+            messages = messages + self.edge(block.edge_features)
+        return (self.update(torch.cat([kept[0], block.by_edge.sum(messages.relu())], 1)),)

@@ -1,0 +1,31 @@
+"""Micheli, "Neural Network for Graphs: A Contextual Constructive Approach", 2009.
+
+    h′_v = W [s_v ‖ Σ_u w_vu s_u] + b,   s = [x ‖ h_1 ‖ … ‖ h_(l-1)]
+
+s, the input and all earlier layers, is (nodes, inputs), and h′ is (nodes, outputs). The layers are
+trained together, not one after another as in the paper.
+"""
+
+from torch import Tensor
+
+from dist_gnn.config import ModelConfig
+from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.linear import Linear
+from dist_gnn.models.layer import Layer, Shape, State
+
+
+class NN4G(Layer):
+    passes_input = True
+
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__(shape, config)
+        self.own, self.others = (
+            Linear(shape.inputs, shape.outputs),
+            Linear(shape.inputs, shape.outputs, bias=False),
+        )
+
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
+        return self.others(state[0]), state[0]
+
+    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
+        return (self.own(kept[0]) + block.sum(message),)

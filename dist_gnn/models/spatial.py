@@ -1,0 +1,45 @@
+"""The general spatial convolution, as in Schlichtkrull et al., "Modeling Relational Data with Graph
+Convolutional Networks", 2018, with one relation.
+
+    h′_i = h_i W_0 + b + Σ_j w_ij h_j W_1 / c_ij
+
+    mean   c = n_i, the neighbour count      symmetric   c = √(d_i d_j)
+    none   c = 1                             learned     c = n_i / σ(a·h_i + e·h_j + f)
+
+h is (nodes, inputs) and h′ is (nodes, outputs).
+"""
+
+import torch
+from torch import Tensor
+
+from dist_gnn.config import ModelConfig
+from dist_gnn.kernels.block import Block, at_least_one
+from dist_gnn.kernels.linear import Linear
+from dist_gnn.models.layer import Layer, Shape, State, scaled
+
+
+class Spatial(Layer):
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__(shape, config)
+        self.norm = config.norm
+        width = shape.outputs + (self.norm == "learned")  # a last column for a·h or e·h
+        self.own, self.others = Linear(shape.inputs, width), Linear(shape.inputs, width, bias=False)
+
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
+        message = self.others(state[0])
+        return scaled(message, at_least_one(degrees).rsqrt()) if self.norm == "symmetric" else message, state[
+            0
+        ]
+
+    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
+        own, per_neighbour = self.own(kept[0]), 1 / at_least_one(block.totals)
+        if self.norm == "learned":
+            sent, at_destination = block.ends(message, own[:, -1:])
+            gated = sent[:, :-1] * torch.sigmoid(sent[:, -1:] + at_destination)
+            return (own[:, :-1] + block.by_edge.sum(gated, per_neighbour),)
+        factors: dict[str, Tensor | float] = {
+            "mean": per_neighbour,
+            "symmetric": at_least_one(block.degrees).rsqrt(),
+            "none": 1.0,
+        }
+        return (own + block.sum(message, factors[self.norm]),)

@@ -1,0 +1,85 @@
+"""Bruna, Zaremba, Szlam and LeCun, "Spectral Networks and Locally Connected Networks on Graphs", 2014.
+
+    h′_j = U diag(θ_j) Uᵀ (H W)_j + b_j,   for each output column j
+
+U is (nodes, k): the lowest eigenvectors of L = I − D^-1/2 A D^-1/2. There are `model.layers` such filters,
+and a dense layer reads the last. The model keeps U and Uᵀ X, so it holds the one graph that it knows.
+A repeated eigenvalue's vectors are arbitrary, so they share their θ, and are left out if k splits them.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dist_gnn.config import ModelConfig
+from dist_gnn.errors import UserError
+from dist_gnn.graph.spectrum import Spectrum
+from dist_gnn.kernels.dropout import relu_dropout
+from dist_gnn.models.layer import Dense, Layer, Shape
+from dist_gnn.store.manifest import Manifest
+
+MAX_NODES = 10_000
+
+
+class Spectral(Layer):
+    hops, tied_to_graph = 0, True
+    basis: Tensor
+    spectrum: Tensor
+    groups: Tensor
+
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__(shape, config)
+        self.count, self.dropout = config.eigenvectors, config.dropout
+        widths = [shape.inputs, *[shape.outputs] * config.layers]
+        self.mixes = nn.ModuleList(nn.Linear(*pair, bias=False) for pair in pairwise(widths))
+        self.theta = nn.Parameter(torch.ones(config.layers, self.count, shape.outputs))
+        self.bias = nn.Parameter(torch.full((config.layers, shape.outputs), 0.01))  # off ReLU's kink
+        self.register_buffer("basis", torch.empty(0, self.count))
+        self.register_buffer("groups", torch.arange(self.count))
+        self.register_buffer("spectrum", torch.empty(self.count, shape.inputs))
+
+    @classmethod
+    def stack(cls, shape: Shape, config: ModelConfig) -> list[Layer]:
+        return [
+            cls(Shape(shape.inputs, config.hidden, last=False), config),
+            Dense(shape._replace(inputs=config.hidden), config),
+        ]
+
+    def check(self, graph: Manifest) -> None:
+        if graph.directed or graph.nodes > MAX_NODES:
+            raise UserError(
+                "The spectral model decomposes the whole Laplacian, so it needs an undirected graph of at "
+                "most "
+                f"{MAX_NODES:,} nodes; this one has {graph.nodes:,}{' and is directed' * graph.directed}. "
+                "Use chebnet."
+            )
+        if self.count >= graph.nodes:
+            raise UserError(
+                f"model.eigenvectors is {self.count}, but there are {graph.nodes} nodes. Lower it."
+            )
+
+    def calibrate(self, spectrum: Spectrum) -> None:
+        values, basis, features = spectrum.fourier_features(self.count)
+        groups = (values.diff(prepend=values[:1]) > 1e-6).cumsum(0)
+        if not groups[-1]:
+            raise UserError(
+                f"The graph has over {self.count} components, each with the eigenvalue 0. "
+                "Raise model.eigenvectors."
+            )
+        self.basis = (basis * (groups[:-1] < groups[-1])).to(self.theta.device)
+        self.groups.copy_(groups[:-1])
+        self.spectrum.copy_(features)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        self.basis = torch.empty_like(state.get(f"{prefix}basis", self.basis), device=self.theta.device)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def forward(self, h: Tensor, nodes: Tensor) -> Tensor:
+        spectrum = self.spectrum
+        for layer, mix in enumerate(self.mixes):
+            if layer:
+                spectrum = self.basis.T @ relu_dropout(h, self.dropout if self.training else 0)
+            h = self.basis @ (self.theta[layer, self.groups] * mix(spectrum)) + self.bias[layer]
+        return h.index_select(0, nodes)

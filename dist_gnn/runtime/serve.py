@@ -1,0 +1,73 @@
+"""The HTTP interface on Ray Serve. Each replica maps the whole graph from its machine's scratch folder."""
+
+import logging
+import os
+import signal
+import time
+from typing import Any
+
+from ray import serve
+
+from dist_gnn.config import ClusterConfig
+from dist_gnn.errors import UserError
+from dist_gnn.runtime.capacity import Demand
+from dist_gnn.runtime.session import ray_session
+from dist_gnn.serving.address import TOKEN_VARIABLE
+
+log = logging.getLogger("dist_gnn")
+
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+
+
+@serve.deployment(
+    max_ongoing_requests=16, max_queued_requests=64, health_check_period_s=2, logging_config=_QUIET
+)
+@serve.ingress()
+class Replica:
+    def __init__(self, run: str, graph: str | None, fanouts: list[int] | None, token: str | None) -> None:
+        from dist_gnn.inference.jobs import Job
+        from dist_gnn.inference.predictor import Predictor
+        from dist_gnn.serving.app import build_app
+
+        self._app = build_app(Predictor(Job.open(run, graph, fanouts, predicting=True), hurried=True), token)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._app
+
+
+def application(arguments: dict[str, Any]) -> Any:
+    """For a Serve config, whose proxy listens on every address. Takes `run`, `graph` and `fanouts`."""
+    if not (token := os.environ.get(TOKEN_VARIABLE)):
+        raise UserError(
+            f"Others can reach this service, so it needs a token. Set {TOKEN_VARIABLE} on the cluster."
+        )
+    return Replica.bind(arguments["run"], arguments.get("graph"), arguments.get("fanouts"), token)  # type: ignore[attr-defined]
+
+
+def serve_replicas(count: int, host: str, port: int, *arguments: Any) -> None:
+    """Until interrupted."""
+    with ray_session(count):
+        demand = Demand.of(ClusterConfig(workers=count))
+        if shortfall := demand.shortfall():
+            raise shortfall
+        if serve.status().proxies:  # its address and its lifetime would not be ours
+            raise UserError(
+                "Ray Serve already runs on this cluster. "
+                "Add dist_gnn.runtime.serve:application to its config."
+            )
+        handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            serve.start(
+                proxy_location="HeadOnly", http_options={"host": host, "port": port}, logging_config=_QUIET
+            )
+            options = {
+                "num_replicas": count,
+                "ray_actor_options": {"num_gpus": demand.resources.get("GPU", 0)},
+            }
+            serve.run(Replica.options(**options).bind(*arguments), name="dist-gnn")  # type: ignore[attr-defined]
+            log.info("Serving on http://%s:%d with %d replica(s); /docs describes it.", host, port, count)
+            while True:
+                time.sleep(3600)
+        finally:
+            serve.shutdown()
+            signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,87 @@
+"""What training may see. Hashes come from users' keys, so they survive growth and other parts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from dist_gnn.columns import TEST, TRAIN, VAL
+from dist_gnn.store.manifest import KEY_INDEX
+from dist_gnn.store.reader import StoredGraph, split_codes
+
+Hidden = Literal["nothing", "nodes", "graphs", "edges"]
+"""The validation and test ones are hidden: nodes and graphs from training, edges from scoring too."""
+
+_HASHED_SPLITS = np.array([TRAIN] * 8 + [VAL, TEST], np.int8)
+
+
+def held_out_nodes(stored: StoredGraph, hidden: Hidden) -> np.ndarray:
+    if hidden == "nodes":
+        return np.concatenate(
+            [split_codes(batch["split"]) >= VAL for batch in stored.scan("nodes", ["split"])]
+        )
+    if hidden == "graphs":
+        graphs = stored.graphs()
+        return np.repeat(split_codes(graphs["split"]) >= VAL, graphs["nodes"].to_numpy())
+    return np.zeros(stored.manifest.nodes, bool)
+
+
+@dataclass(frozen=True)
+class KeyOrder:
+    nodes: np.ndarray  # in the order of their keys
+    hashes: np.ndarray  # by node: int64
+
+    @classmethod
+    def of(cls, stored: StoredGraph) -> "KeyOrder":
+        from pandas.util import hash_array
+
+        nodes, hashes = [], np.empty(stored.manifest.nodes, np.int64)
+        with stored.parquet(KEY_INDEX) as file:
+            for batch in file.iter_batches():
+                nodes.append(batch["node"].to_numpy().astype(np.int32))
+                hashes[nodes[-1]] = hash_array(batch["id"].to_numpy(zero_copy_only=False)).view(np.int64)
+        return cls(np.concatenate(nodes), hashes)
+
+    def spread(self, count: int) -> np.ndarray:
+        """At most so many nodes, from all over the graph."""
+        return self.nodes[np.argsort(self.hashes[self.nodes], kind="stable")[:count]]
+
+
+def _ends(batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
+    return batch["src"].to_numpy(), batch["dst"].to_numpy()
+
+
+def _reversed_held_out(stored: StoredGraph, nodes: range) -> pa.Table:
+    """Of a directed graph's held-out edges, those whose reverse would end in these nodes."""
+    pieces = [pa.table({"pair": np.empty(0, np.int64), "split": np.empty(0, np.int8)})]
+    for batch in stored.scan("edges", ["src", "split"]):
+        (sources, destinations), splits = _ends(batch), split_codes(batch["split"])
+        chosen = (splits >= VAL) & (sources >= nodes.start) & (sources < nodes.stop)
+        pieces.append(pa.table({"pair": (sources << 32 | destinations)[chosen], "split": splits[chosen]}))
+    return pa.concat_tables(pieces).sort_by("pair")
+
+
+def split_edges(
+    stored: StoredGraph, columns: Sequence[str], nodes: range, both_ways: bool = True
+) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+    """These nodes' incoming edges and their splits: as given, or else 80/10/10 by a hash of the pair.
+
+    With `both_ways`, a directed edge is held out if its reverse is.
+    """
+    if "split" not in stored.manifest.edge_roles.names:
+        hashes = KeyOrder.of(stored).hashes
+        for batch in stored.scan("edges", ["src", *columns], nodes):
+            yield batch, _HASHED_SPLITS[np.add(*(hashes[end] for end in _ends(batch))) % len(_HASHED_SPLITS)]
+        return
+    others = _reversed_held_out(stored, nodes) if both_ways and stored.manifest.directed else None
+    for batch in stored.scan("edges", ["src", "split", *columns], nodes):
+        (sources, destinations), splits = _ends(batch), split_codes(batch["split"])
+        if others:
+            pairs, wanted = others["pair"].to_numpy(), destinations << 32 | sources
+            rows = np.minimum(np.searchsorted(pairs, wanted), len(pairs) - 1)
+            splits = np.where(
+                pairs[rows] == wanted, np.maximum(splits, others["split"].to_numpy()[rows]), splits
+            )
+        yield batch, splits

@@ -1,0 +1,54 @@
+"""A class or a number for each graph: an MLP on the sum, mean or maximum of its nodes' outputs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dist_gnn.config import Config
+from dist_gnn.kernels.aggregate import aggregate
+from dist_gnn.kernels.segments import spans
+from dist_gnn.store.reader import StoredGraph, split_codes
+from dist_gnn.tasks.examples import Examples, Subjects
+from dist_gnn.tasks.objectives.classes import Classes
+from dist_gnn.tasks.objectives.numbers import Numbers
+from dist_gnn.tasks.objectives.objective import Labels
+from dist_gnn.tasks.task import Task
+
+
+class GraphTask(Task):
+    unit = "graphs"
+
+    def __init__(self, config: Config, labels: Labels, edge_width: int) -> None:
+        super().__init__(config, labels, edge_width)
+        self.head = nn.Sequential(
+            nn.Linear(self.width, self.width), nn.ReLU(), nn.Linear(self.width, self.objective.width)
+        )
+
+    def forward(self, z: Tensor, examples: Examples) -> Tensor:
+        readout, rows = self.config.model.readout, torch.arange(len(z), device=z.device)
+        pooled = aggregate(examples.indptr, rows, z.float(), "max" if readout == "max" else "sum")
+        return self.head(pooled / examples.sizes[:, None] if readout == "mean" else pooled)
+
+    @classmethod
+    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[Subjects]:
+        """A graph belongs to its first node."""
+        graphs = stored.graphs()
+        first, last = np.searchsorted(graphs["node"].to_numpy(), [nodes.start, nodes.stop])
+        rows = graphs[first:last]
+        starts, sizes = (torch.tensor(rows[name].to_numpy()) for name in ("node", "nodes"))
+        yield Subjects(
+            Examples.ragged(spans(starts, sizes), sizes),
+            {"id": rows["id"]},
+            rows["label"],
+            split_codes(rows["split"]),
+        )
+
+
+class GraphClassification(GraphTask):
+    objective_type = Classes
+
+
+class GraphRegression(GraphTask):
+    objective_type = Numbers

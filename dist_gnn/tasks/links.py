@@ -1,0 +1,95 @@
+"""Link prediction: σ(z_iᵀ z_j), against random pairs (Kipf and Welling, "Variational Graph Auto-Encoders").
+
+Held-out edges are not in the shards at all. Each epoch makes a fresh share of the training edges its
+targets, and those carry no messages during it. A hash of the pair says which, so every worker knows
+them without asking, in both directions.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from dist_gnn.columns import TRAIN
+from dist_gnn.errors import UserError
+from dist_gnn.graph.interface import Graph
+from dist_gnn.graph.thinned import ThinnedGraph
+from dist_gnn.kernels.hashing import scramble
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.splits import Hidden, KeyOrder
+from dist_gnn.tasks.edges import single_edges
+from dist_gnn.tasks.examples import Examples, Subjects
+from dist_gnn.tasks.objectives.objective import Labels
+from dist_gnn.tasks.objectives.ranking import Ranking
+from dist_gnn.tasks.task import Task, Unit
+
+TARGET_SHARE = 0.3
+RIVALS = 50  # random destinations that a held-out edge is ranked against
+_RIVAL_POOL = 4096  # they come from so many nodes, which bounds the cost of scoring
+
+
+def _with_rivals(edges: Examples, keys: KeyOrder, pool: np.ndarray, count: int, salt: int) -> Examples:
+    """Each example becomes its source, its destination and `count` random destinations."""
+    pairs = edges.nodes.view(-1, 2)
+    lots = torch.from_numpy(keys.hashes)[pairs].sum(1, keepdim=True) + scramble(
+        torch.arange(count) + (salt << 20)
+    )
+    return Examples.of(pairs, pool[(scramble(lots) % len(pool)).numpy()])
+
+
+class LinkPrediction(Task):
+    unit: ClassVar[Unit] = "edges"
+    objective_type = Ranking
+
+    def hidden(self, predicting: bool = False) -> Hidden:
+        return "edges"
+
+    def forward(self, z: Tensor, examples: Examples) -> Tensor:
+        z = z.unflatten(0, (len(examples), len(z) // len(examples) if len(examples) else 2))
+        return (z[:, :1] * z[:, 1:]).sum(2)
+
+    @classmethod
+    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[Subjects]:
+        raise UserError(
+            "Link prediction scores the pairs that you give. Add --pairs, a table of src and dst."
+        )
+
+    @classmethod
+    def survey(cls, stored: StoredGraph) -> Labels:
+        if not any(
+            (splits == TRAIN).any()
+            for _, splits in single_edges(stored, range(stored.manifest.nodes), [], True)
+        ):
+            raise UserError(
+                f"{stored.location} has no training edges. "
+                "Give some the split 'train', or leave that column out."
+            )
+        return Labels()
+
+    def examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
+        pieces = [Examples.of(np.empty((0, 2)))]
+        for rows, found in single_edges(stored, nodes, [], both_ways=True):
+            rows = rows.filter(pa.array(np.isin(found, list(splits))))
+            pieces.append(Examples.of(rows["src"].to_numpy(), rows["dst"].to_numpy()))
+        return Examples.join(pieces)
+
+    def epoch(
+        self, stored: StoredGraph, examples: Examples, graph: Graph, epoch: int
+    ) -> tuple[Examples, Graph]:
+        keys, salt = KeyOrder.of(stored), int(scramble(torch.tensor(self.config.seed % 2**31 << 31 | epoch)))
+        hashes = torch.from_numpy(keys.hashes).to(graph.device)
+
+        def is_target(sources: Tensor, destinations: Tensor) -> Tensor:
+            return scramble(hashes[sources] + hashes[destinations] - salt) < int(TARGET_SHARE * 2**31)
+
+        targets = examples[is_target(*examples.nodes.to(graph.device).view(-1, 2).T).cpu()]
+        return _with_rivals(targets, keys, keys.nodes, self.config.train.negatives, salt), ThinnedGraph(
+            graph, is_target
+        )
+
+    def for_scoring(self, stored: StoredGraph, examples: Examples) -> Examples:
+        keys = KeyOrder.of(stored)
+        return _with_rivals(examples, keys, keys.spread(_RIVAL_POOL), RIVALS, 1 << 31)

@@ -1,0 +1,152 @@
+"""One class for each example, by cross-entropy; or any number of them, by one binary loss each."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dist_gnn.config import Config
+from dist_gnn.errors import UserError
+from dist_gnn.graph.group import Group
+from dist_gnn.kernels.segments import offsets
+from dist_gnn.tables.features import is_list, list_array
+from dist_gnn.tables.labels import label_text, labels_like
+from dist_gnn.tasks.objectives.metrics import (
+    class_scores,
+    confusion_matrix,
+    mean_ranking_scores,
+    ranking_scores,
+)
+from dist_gnn.tasks.objectives.objective import Labels, Objective
+
+MAX_CLASSES = 5000
+_RANKING = ("roc_auc", "average_precision")
+
+
+class Classes(Objective):
+    metrics = ("accuracy", "macro_f1", *_RANKING)
+
+    def __init__(self, config: Config, labels: Labels) -> None:
+        super().__init__(config, labels)
+        self._classes, given = pa.array(labels.classes), config.train.class_weights
+        if isinstance(given, list) and len(given) != self.width:
+            raise UserError(
+                f"train.class_weights has {len(given)} numbers. Give one for each of {labels.classes}."
+            )
+        balanced = self._balanced(torch.tensor(labels.counts).clamp(min=1))
+        self._weights = balanced if given == "balanced" else torch.tensor(given) if given else None
+
+    def _balanced(self, counts: Tensor) -> Tensor:
+        return self.labels.examples / (self.width * counts)
+
+    def _weights_for(self, outputs: Tensor) -> Tensor | None:
+        if self._weights is not None:
+            self._weights = self._weights.to(outputs.device)
+        return self._weights
+
+    @classmethod
+    def survey(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:
+        counts, examples, several = Counter[Any](), 0, False
+        for labels, training in batches:
+            several, examples = is_list(labels), examples + int(training.sum())
+            every, trained = (
+                pc.list_flatten(rows).drop_null() if several else rows
+                for rows in (labels, labels.filter(training))
+            )
+            counts.update(dict.fromkeys(every.unique().to_pylist(), 0))
+            counts.update({row["values"]: row["counts"] for row in trained.value_counts().to_pylist()})
+            if len(counts) > MAX_CLASSES:
+                raise UserError(
+                    f"There are over {MAX_CLASSES:,} different labels. "
+                    "Check --label-column, or use a regression task."
+                )
+        classes = sorted(counts)
+        return Labels(
+            classes=classes, several=several, counts=[counts[name] for name in classes], examples=examples
+        )
+
+    @classmethod
+    def suiting(cls, labels: Labels) -> type[Objective]:
+        return SeveralClasses if labels.several else Classes
+
+    def targets(self, labels: pa.Array) -> Tensor:
+        """A label that the model does not know becomes one class more, which it never predicts."""
+        places = pc.index_in(labels_like(label_text(labels), self._classes.type), self._classes)
+        return torch.tensor(places.fill_null(self.width).to_numpy(), dtype=torch.int64)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, targets, self._weights_for(outputs), reduction="sum")
+
+    def _per_class(self, figures: list[dict[str, Any]]) -> dict[str, Any]:
+        named = [{"class": name} | own for name, own in zip(self.labels.classes, figures, strict=False)]
+        return {"classes": self.labels.classes, "per_class": named}
+
+    def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
+        known = self.width
+        matrix = confusion_matrix(targets, outputs.argmax(1), known + 1, group)
+        macro_f1, figures = class_scores(matrix.diag(), matrix.sum(1), matrix.sum(0))
+        total = int(matrix.sum())
+        scores: dict[str, Any] = {"accuracy": int(matrix.trace()) / total, "macro_f1": macro_f1}
+        if only in (None, *_RANKING):
+            chances, columns = outputs.double().softmax(1), [1] if known == 2 else range(known)
+            scores |= mean_ranking_scores(
+                [ranking_scores(chances[:, c], targets == c, group) for c in columns]
+            )
+        scores |= {
+            "majority_baseline": int(matrix.sum(1).max()) / total,
+            "unknown_labels": int(matrix[known].sum()),
+        }
+        return scores | self._per_class(figures) | {"confusion": matrix[:known, :known].tolist()}
+
+    def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
+        return {
+            "label": self._classes.take(outputs.argmax(1).numpy()),
+            "scores": list_array(outputs.softmax(1).numpy()),
+        }
+
+
+class SeveralClasses(Classes):
+    metrics = ("micro_f1", "macro_f1", *_RANKING)
+
+    def _balanced(self, counts: Tensor) -> Tensor:
+        return (self.labels.examples - counts).clamp(min=1) / counts
+
+    def targets(self, labels: pa.Array) -> Tensor:
+        lists = labels_like(label_text(labels), pa.list_(self._classes.type))
+        columns = pc.index_in(lists.flatten(), self._classes).fill_null(self.width).to_numpy()
+        targets = np.zeros((len(lists), self.width + 1), bool)
+        targets[lists.value_parent_indices().to_numpy(), columns] = True
+        return torch.from_numpy(targets[:, :-1])
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        weights = self._weights_for(outputs)
+        total = functional.binary_cross_entropy_with_logits(
+            outputs, targets.float(), pos_weight=weights, reduction="sum"
+        )
+        return total / self.width
+
+    def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
+        right, true, guessed = group.sum(torch.stack([(outputs > 0) & targets, targets, outputs > 0]).sum(1))
+        macro_f1, figures = class_scores(right, true, guessed)
+        scores: dict[str, Any] = {
+            "micro_f1": 2 * int(right.sum()) / max(1, int((true + guessed).sum())),
+            "macro_f1": macro_f1,
+        }
+        if only in (None, *_RANKING):
+            scores |= mean_ranking_scores(
+                [ranking_scores(outputs[:, c], targets[:, c], group) for c in range(self.width)]
+            )
+        return scores | self._per_class(figures)
+
+    def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
+        chosen = outputs > 0
+        labels = pa.ListArray.from_arrays(
+            offsets(chosen.sum(1)).int().numpy(), self._classes.take(chosen.nonzero()[:, 1].numpy())
+        )
+        return {"label": labels, "scores": list_array(outputs.sigmoid().numpy())}

@@ -1,0 +1,57 @@
+"""What an objective is."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from pydantic import BaseModel
+from torch import Tensor
+
+from dist_gnn.config import Config
+from dist_gnn.graph.group import Group
+
+ERRORS = ("rmse", "mae")  # for these, lower is better
+
+
+class Labels(BaseModel):
+    """What a run keeps about its graph's labels. Figures are those of the training examples."""
+
+    classes: list[bool | int | float | str] = []
+    several: bool = False  # whether an example has a list of them
+    counts: list[int] = []
+    examples: int = 0
+    mean: float = 0.0
+    spread: float = 1.0
+    directed: bool = False  # whether an edge's label depends on the order of its ends
+
+
+class Objective:
+    metrics: ClassVar[tuple[str, ...]]  # the first is the default
+
+    def __init__(self, config: Config, labels: Labels) -> None:
+        self.labels, self.width = labels, max(1, len(labels.classes))
+
+    @classmethod
+    def survey(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:
+        """From all labels, without nulls, and which of them are for training."""
+        raise NotImplementedError
+
+    @classmethod
+    def suiting(cls, labels: Labels) -> type["Objective"]:
+        return cls
+
+    def targets(self, labels: pa.Array) -> Tensor:
+        """From stored labels or their text, without nulls."""
+        raise NotImplementedError
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The sum over the examples."""
+        raise NotImplementedError
+
+    def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
+        """Over all workers' examples. With `only`, the other metrics may be left out."""
+        raise NotImplementedError
+
+    def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
+        raise NotImplementedError

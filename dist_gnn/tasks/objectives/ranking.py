@@ -1,0 +1,34 @@
+"""A true pair against random ones. Outputs are their logits, the true pair's first."""
+
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dist_gnn.graph.group import Group
+from dist_gnn.tasks.objectives.metrics import mean_ranking_scores, ranking_scores
+from dist_gnn.tasks.objectives.objective import Objective
+
+_HITS = {f"hits@{k}": k for k in (1, 3, 10)}
+
+
+class Ranking(Objective):
+    metrics = ("roc_auc", "mrr", *_HITS)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (functional.softplus(-outputs[:, 0]) + functional.softplus(outputs[:, 1:]).mean(1)).sum()
+
+    def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
+        true, rivals = outputs[:, :1], outputs[:, 1:]
+        ranks = 1 + ((rivals > true).sum(1) + (rivals >= true).sum(1)).double() / 2  # a tie counts half
+        sums = group.sum(
+            torch.stack([torch.ones_like(ranks), 1 / ranks, *(ranks <= k for k in _HITS.values())]).sum(1)
+        )
+        positive = (torch.arange(outputs.shape[1]) == 0).repeat(len(outputs))
+        auc = mean_ranking_scores([ranking_scores(outputs.flatten(), positive, group)])["roc_auc"]
+        return dict(zip(self.metrics, [auc, *(sums[1:] / sums[0]).tolist()], strict=True))
+
+    def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
+        return {"score": pa.array(outputs[:, 0].double().sigmoid().numpy())}

@@ -1,0 +1,97 @@
+"""The GPU's paths: their logic on the CPU, and their results on a GPU where there is one."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import dist_gnn
+from dist_gnn.graph.device import Placement
+from dist_gnn.models import LAYERS
+from tests.support import dense, graphs
+from tests.support.batches import opened
+from tests.support.runs import EXACTLY, NOISILY, crashing_after, losses, matrix, mistake, predicted, train
+
+GPU = {"cluster.gpus": 1}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("spare", "share", "has_structure"), [(-1, None, False), (360, 0.25, True), (10**6, 1, True)]
+)
+def test_the_split_follows_free_memory_and_reads_the_right_rows(
+    awkward, monkeypatch, device, spare, share, has_structure
+):
+    with opened(awkward, {}) as (_, mounted, _, nodes):
+        structure = sum(array.nbytes for name, array in mounted.shard.arrays.items() if name != "features")
+        monkeypatch.setattr("dist_gnn.graph.device.room_on", lambda _: structure + spare)
+        placed = Placement.choose(
+            mounted.shard, mounted.worker.scratch, torch.device(device), None, lambda: torch.rand(60)
+        )
+        rows = placed.view(training=False).read(nodes.repeat(2).to(device))
+    assert (bool(placed.structure), placed.share) == (has_structure, share or placed.share)
+    torch.testing.assert_close(rows.values(0).cpu(), dense.features(awkward).repeat(2, 1))
+    torch.testing.assert_close(rows.values(1).cpu(), dense.adjacency(awkward).sum(1).repeat(2))
+
+
+@pytest.mark.parametrize("share", [0, 0.25, 1])
+@pytest.mark.parametrize("teams", [(1,), (1, 1)], ids=str)
+def test_the_share_on_the_device_changes_no_result(awkward, on_machines, tmp_path, share, teams):
+    with on_machines(*teams):
+        plain = train(awkward.path, tmp_path / "plain", NOISILY)
+        placed = train(awkward.path, tmp_path / "placed", NOISILY, {"cluster.gpu_features": share})
+    assert_allclose(losses(placed), losses(plain), atol=1e-5)
+
+
+def test_running_out_of_gpu_memory_names_the_settings(awkward, tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise torch.cuda.OutOfMemoryError
+
+    monkeypatch.setattr("dist_gnn.models.stack.Model.forward", exhausted)
+    with mistake("train.batch_size", "cluster.gpu_features"):
+        train(awkward.path, tmp_path)
+
+
+@pytest.mark.parametrize("gpus", [0, pytest.param(1, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_model_trains_in_bf16_with_labor(awkward, tmp_path, name, gpus):
+    settings = {"model.name": name, "model.eigenvectors": 8, "train.inductive": False, "cluster.gpus": gpus}
+    settings |= {"sampling.method": "labor", "sampling.fanouts": 3, "model.dropout": 0, "train.epochs": 2}
+    full, halved = (
+        train(awkward.path, tmp_path / p, settings, {"train.precision": p}) for p in ("fp32", "bf16")
+    )
+    assert_allclose(losses(halved), losses(full), rtol=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share", ["auto", 0.25])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_gpu_trains_and_predicts_as_the_cpu_does(awkward, tmp_path, monkeypatch, name, share):
+    settings = EXACTLY | {"model.name": name, "model.eigenvectors": 8, "train.inductive": name != "spectral"}
+    on_gpu = train(awkward.path, tmp_path / "gpu", settings, GPU, {"cluster.gpu_features": share})
+    found = predicted(tmp_path / "gpu", tmp_path / "gpu.parquet")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert_allclose(losses(on_gpu), losses(train(awkward.path, tmp_path / "cpu", settings)), atol=1e-3)
+    expected = predicted(tmp_path / "gpu", tmp_path / "cpu.parquet")
+    assert_allclose(matrix(found, expected.id), np.stack(expected.scores), atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("task", ["link_prediction", "embedding", "graph_classification"])
+def test_a_gpu_trains_other_tasks_as_the_cpu_does(tmp_path, task):
+    tables, labels = graphs.molecules()
+    dist_gnn.partition(tables.nodes, tables.edges, tmp_path / "graph", graphs=labels)
+    runs = [
+        train(tmp_path / "graph", tmp_path / str(n), EXACTLY, {"task": task, "cluster.gpus": n})
+        for n in (0, 1)
+    ]
+    assert_allclose(*map(losses, runs), atol=1e-3)
+
+
+@pytest.mark.gpu
+def test_a_sampled_run_on_a_gpu_resumes_as_if_undisturbed(awkward, tmp_path):
+    with crashing_after(5):
+        train(awkward.path, tmp_path / "rough", NOISILY, GPU)
+    runs = [train(awkward.path, tmp_path / name, NOISILY, GPU) for name in ("rough", "calm")]
+    assert_allclose(*map(losses, runs), atol=1e-4)

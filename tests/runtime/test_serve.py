@@ -1,0 +1,55 @@
+import pandas as pd
+import pytest
+import yaml
+from numpy.testing import assert_allclose
+from ray.serve.schema import ServeDeploySchema
+
+import dist_gnn
+from dist_gnn.runtime.serve import application
+from tests.support.manual import ROOT
+from tests.support.processes import until
+from tests.support.runs import command, matrix, mistake, predicted
+from tests.support.servers import actors
+from tests.support.service import request, serving
+
+
+def test_the_rayservices_application_builds_only_with_a_token(monkeypatch):
+    config = yaml.safe_load(
+        yaml.safe_load((ROOT / "cluster/kuberay/service.yaml").read_text())["spec"]["serveConfigV2"]
+    )
+    (app,) = ServeDeploySchema(**config).applications
+    assert app.import_path == f"{application.__module__}:{application.__name__}"
+    with mistake("DIST_GNN_TOKEN"):
+        application(app.args)
+    monkeypatch.setenv("DIST_GNN_TOKEN", "secret")
+    assert application(app.args)._bound_deployment.name == app.deployments[0].name
+
+
+@pytest.mark.ray
+def test_ray_serve_answers_and_replaces_a_killed_replica(cluster, on_cluster, trained, generated):
+    body = request(generated)
+    expected = dist_gnn.load(trained).predict(
+        generated / "new_nodes.parquet", generated / "new_edges.parquet"
+    )
+    with serving(trained, "--workers=1", env=on_cluster) as client:
+        assert client.post("/predict", json={}).status_code == 422
+        (replica,) = actors(cluster, "ServeReplica")
+        replica.kill()
+        until(lambda: client.post("/predict", json=body).status_code == 200)
+        answer = client.post("/predict", json=body).json()
+    assert_allclose(
+        [row["scores"] for row in answer["predictions"]], matrix(expected, expected.id), atol=1e-6
+    )
+
+
+@pytest.mark.ray
+def test_two_machines_predict_the_whole_graph_as_one_process_does(on_cluster, trained, tmp_path):
+    assert (
+        command(
+            "predict", trained, "--workers=2", "--out", tmp_path / "shared.parquet", env=on_cluster
+        ).returncode
+        == 0
+    )
+    shared, lone = pd.read_parquet(tmp_path / "shared.parquet"), predicted(trained, tmp_path / "lone.parquet")
+    assert list(shared.id) == list(lone.id)
+    assert_allclose(matrix(shared, lone.id), matrix(lone, lone.id), atol=1e-5)

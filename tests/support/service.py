@@ -1,0 +1,40 @@
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import httpx
+import pandas as pd
+
+from tests.support.processes import until
+from tests.support.servers import free_ports
+
+
+@contextmanager
+def serving(run, *words, env=None):
+    """A client of `dist-gnn serve`."""
+    (port,) = free_ports(1)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "dist_gnn", "serve", run, f"--port={port}", *words], env=env
+    )
+
+    def healthy():
+        assert process.poll() is None
+        with suppress(httpx.TransportError):
+            return client.get("/health").status_code == 200
+
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as client:
+            until(healthy)
+            yield client
+    finally:
+        process.send_signal(signal.SIGINT)
+        process.wait(60)
+
+
+def request(generated):
+    nodes, edges = (pd.read_parquet(generated / f"new_{name}.parquet") for name in ("nodes", "edges"))
+    return {
+        "nodes": nodes.assign(features=[row.tolist() for row in nodes.features]).to_dict("records"),
+        "edges": edges.to_dict("records"),
+    }
