@@ -38,12 +38,34 @@ def _mix(value: np.uint32) -> np.uint32:
     return np.uint32(value ^ (value >> np.uint32(16)))
 
 
+@njit(inline="always")
+def _times(bits: int, scale: np.float32, shift: int) -> np.uint32:
+    """Floats travel as integers here, so that bf16, the upper half of a float32, works too."""
+    value = np.float32(np.uint32(np.uint32(bits) << np.uint32(shift)).view(np.float32) * scale).view(
+        np.uint32
+    )
+    return np.uint32(np.uint32(value + np.uint32((1 << shift) >> 1)) >> np.uint32(shift))
+
+
 @njit(cache=True, nogil=True)
-def relu_dropout(bits: np.ndarray, threshold: np.uint32, step: np.uint32, start: np.uint32) -> None:
-    """Zero the negative and the dropped values. They are viewed as integers, so bf16 works too."""
+def relu_dropout(
+    bits: np.ndarray, scale: np.float32, threshold: np.uint32, step: np.uint32, start: np.uint32
+) -> None:
+    shift = 32 - 8 * bits.itemsize
     for i in range(len(bits)):
         keep = _mix(np.uint32(np.uint32(i) * step + start)) >= threshold
-        bits[i] = bits[i] if keep & (bits[i] > 0) else 0
+        value = _times(bits[i], scale, shift)
+        bits[i] = value if keep & (bits[i] > 0) else np.uint32(0)
+
+
+@njit(cache=True, nogil=True)
+def relu_dropout_gradient(
+    gradient: np.ndarray, output: np.ndarray, scale: np.float32, out: np.ndarray
+) -> None:
+    shift = 32 - 8 * out.itemsize
+    for i in range(len(out)):
+        value = _times(gradient[i], scale, shift)
+        out[i] = value if output[i] else np.uint32(0)
 
 
 @njit(cache=True, nogil=True)

@@ -8,23 +8,33 @@ from torch import Tensor
 from torch.nn import functional
 
 
+def _bits(x: Tensor) -> np.ndarray:
+    return x.detach().view(torch.int32 if x.dtype == torch.float32 else torch.int16).view(-1).numpy()
+
+
 class _ReluDropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
         from dist_gnn.kernels import compiled
 
         step, start = torch.randint(2**32, (2,)).tolist()
-        bits = x.detach().view(torch.int32 if x.dtype == torch.float32 else torch.int16).view(-1).numpy()
-        compiled.relu_dropout(bits, np.uint32(rate * 2**32), np.uint32(step | 1), np.uint32(start))
-        ctx.scale = 1 / (1 - rate)
-        ctx.mark_dirty(x.mul_(ctx.scale))
-        ctx.save_for_backward(x)
+        ctx.scale = np.float32(1 / (1 - rate))
+        compiled.relu_dropout(
+            _bits(x), ctx.scale, np.uint32(rate * 2**32), np.uint32(step | 1), np.uint32(start)
+        )
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x)  # what was dropped is zero here, so no mask needs keeping
         return x
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        # What was dropped is zero in the output, so no mask needs keeping.
-        return torch.ops.aten.threshold_backward(gradient, ctx.saved_tensors[0], 0).mul_(ctx.scale), None
+        from dist_gnn.kernels import compiled
+
+        out = torch.empty_like(ctx.saved_tensors[0])
+        compiled.relu_dropout_gradient(
+            _bits(gradient.contiguous()), _bits(ctx.saved_tensors[0]), ctx.scale, _bits(out)
+        )
+        return out, None
 
 
 def relu_dropout(x: Tensor, rate: float) -> Tensor:

@@ -1,3 +1,47 @@
-from torch.nn import Linear
+"""A linear layer whose large fp32 products on the CPU take the faster of torch's routes."""
 
-__all__ = ["Linear"]
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_LARGE = 1 << 26  # multiplications
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x Wᵀ + b by oneDNN, which adds the bias in the same pass, and is far quicker than MKL on AMD."""
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (of_x, of_weight, of_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            product(gradient, weight.T) if of_x else None,
+            (x.T @ gradient).T if of_weight else None,
+            gradient.sum(0) if of_bias else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    is_large = x.is_cpu and x.dtype == torch.float32 and x.dim() == 2 and len(x) * weight.numel() >= _LARGE
+    if is_large and torch.backends.mkldnn.is_available() and not _is_autocast():
+        return _Linear.apply(x, weight, bias)
+    return functional.linear(x, weight, bias)
+
+
+def _is_autocast() -> bool:
+    """Asked by its effect: the function that tells has another name in each torch that we allow."""
+    return functional.linear(torch.empty(0, 1), torch.empty(1, 1)).dtype != torch.float32
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)

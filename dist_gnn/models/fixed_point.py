@@ -12,11 +12,10 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.linear import Linear
+from dist_gnn.kernels.linear import Linear, linear
 from dist_gnn.models.layer import Dense, Layer, Shape, State
 
 CONTRACTION = 0.5
@@ -45,7 +44,7 @@ class FixedPoint(Layer):
             return others, self.own(state[0]), others
         h, own, others = state
         excess = (self.state.weight.abs().sum(1, keepdim=True) / CONTRACTION).clamp(min=1)
-        return others + functional.linear(h, self.state.weight / excess), own, others
+        return others + linear(h, self.state.weight / excess), own, others
 
     def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
         h = torch.tanh(kept[0] + block.mean(message))

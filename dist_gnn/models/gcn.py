@@ -6,12 +6,11 @@ H is (nodes, inputs) and H′ is (nodes, outputs). D̃ comes from the whole visi
 """
 
 from torch import Tensor, nn
-from torch.nn import functional
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.linear import Linear
+from dist_gnn.kernels.linear import Linear, linear
 from dist_gnn.models.layer import Layer, Shape, State, scaled
 
 # Of the degree at the source, and at the destination.
@@ -34,7 +33,7 @@ class GCN(Layer):
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
         (h,) = state
         if dense and self.shape.outputs < self.shape.inputs:
-            h = functional.linear(h, self.linear.weight)
+            h = linear(h, self.linear.weight)
         return (scaled(h, (degrees + 1).pow(self.source_power)) if self.source_power else h,)
 
     def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:

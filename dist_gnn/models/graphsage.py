@@ -10,12 +10,11 @@ h is (nodes, inputs) and h′ is (nodes, outputs).
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.linear import Linear
+from dist_gnn.kernels.linear import Linear, linear
 from dist_gnn.models.layer import Layer, Shape, State
 
 
@@ -39,7 +38,7 @@ class GraphSAGE(Layer):
             return self.pool(h).relu(), h
         if self.aggregator == "mean" and dense and self.linear.out_features < h.shape[1]:
             own, others = self.linear.weight.split(self.widths, 1)
-            return functional.linear(h, others), functional.linear(h, own, self.linear.bias)
+            return linear(h, others), linear(h, own, self.linear.bias)
         return state
 
     def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:

@@ -9,11 +9,10 @@ out, the products come first and Clenshaw's recurrence sums them from the highes
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block, at_least_one
-from dist_gnn.kernels.linear import Linear
+from dist_gnn.kernels.linear import Linear, linear
 from dist_gnn.models.layer import Layer, Shape, State, scaled
 
 
@@ -39,7 +38,7 @@ class Polynomial(Layer):
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
         if hop == 0 and dense and self.shape.outputs < self.shape.inputs:
             weights = torch.cat(self.linear.weight.split(self.shape.inputs, 1))
-            state = tuple(functional.linear(state[0], weights).split(self.shape.outputs, 1))
+            state = tuple(linear(state[0], weights).split(self.shape.outputs, 1))
         return scaled(state[-1], at_least_one(degrees).rsqrt()), *state
 
     def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:

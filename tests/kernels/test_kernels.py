@@ -7,6 +7,7 @@ import torch
 from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.backend import import_dgl
 from dist_gnn.kernels.dropout import relu_dropout
+from dist_gnn.kernels.linear import linear
 from dist_gnn.kernels.relabel import relabel, relabel_torch
 from dist_gnn.kernels.sample import Draw, draw_edges, draw_lowest_torch
 from dist_gnn.kernels.segments import offsets
@@ -105,3 +106,14 @@ def test_labor_is_the_same_in_both_forms_and_reads_fewer_nodes(seed):
     assert labor.tolist() == draw_lowest_torch(indptr[:-1], totals, indices, 3, seed).tolist()
     assert len(labor) == len(plain)
     assert len(indices[labor].unique()) < 0.7 * len(indices[plain].unique())
+
+
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_the_fast_linear_equals_torchs(with_bias):
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in [(3000, 200), (128, 400), (128,)])
+    leaves = [x, weight, bias][: 2 + with_bias]
+    found, expected = (form(x, weight[:, 200:], *leaves[2:]) for form in (linear, torch.nn.functional.linear))
+    assert type(found.grad_fn) is not type(expected.grad_fn) or not torch.backends.mkldnn.is_available()
+    results = [(out, *torch.autograd.grad(out, leaves, expected.detach().sin())) for out in (found, expected)]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
