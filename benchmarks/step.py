@@ -1,52 +1,161 @@
-"""A training step, sampling included, against its peers. Contenders take turns; each reports its median."""
+"""A training step, sampling included. Set GRAPHBOLT_PYTHON to an environment with DGL 2.3 for its row."""
 
-import argparse
 import json
 import os
 import statistics
 import sys
+import time
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 
-from workload import PEERS, SETTINGS, WORK, arrays, calling, heading, measured, row, stored, tables
+import torch
+from workload import (
+    PEERS,
+    SETTINGS,
+    WORK,
+    arrays,
+    calling,
+    heading,
+    large_tables,
+    measured,
+    row,
+    run_sections,
+    stored,
+    tables,
+)
 
+from dist_gnn.config import build_config
+from dist_gnn.graph.worker import Worker, mount
+from dist_gnn.kernels.allocator import keep_freed_memory
+from dist_gnn.kernels.linear import linear
+from dist_gnn.store.scratch import Scratch
+from dist_gnn.training.feed import Feed
+from dist_gnn.training.plan import make_plan
+
+ROUNDS = 3
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_ARENA_MAX": "1"}
+CHEBNET = {"model.name": "chebnet", "model.order": 1}  # three hops, as the others take
 
 
-def epochs(graph, settings):
-    """All but the first, which warms up."""
+def epoch_seconds(graph, settings):
+    """Of the last epoch; the first warms up."""
     config = {"graph": graph, "output": WORK / "run", "train.epochs": 2} | SETTINGS | settings
-    return json.loads(measured(*calling("train", config, overwrite=True))[2])["epochs"][1:]
+    return json.loads(measured(*calling("train", config, overwrite=True))[2])["epochs"][-1]["train_seconds"]
 
 
 def ours(graph, settings):
     """Per 1,024 seeds: an epoch's last step is smaller."""
-    examples = sum(
-        part["training_nodes"] for part in json.loads((graph / "manifest.json").read_text())["parts"]
-    )
-    return statistics.mean(epoch["train_seconds"] for epoch in epochs(graph, settings)) * 1024 / examples
+    parts = json.loads((graph / "manifest.json").read_text())["parts"]
+    return epoch_seconds(graph, settings) * 1024 / sum(part["training_nodes"] for part in parts)
 
 
 def peer(python, name, graph, environment):
     return float(measured(python, PEERS, name, arrays(graph), env=os.environ | environment)[2])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--graphbolt", metavar="PYTHON", help="the Python of an environment with DGL 2.3")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments, graph = parser.parse_args(), stored(tables())
+@contextmanager
+def batches(graph):
+    plan = make_plan(build_config(SETTINGS, {"graph": graph, "output": WORK / "unused"}), False)
+    with mount(plan.spec, Worker(Scratch(), torch.device("cpu"))) as mounted, ExitStack() as stack:
+        yield [
+            step.batch
+            for step in Feed(plan.card.config, plan.card.build(), mounted, stack).epoch(1, stop=5)[1]
+        ]
+
+
+def products(graph, dtype):
+    """GraphSAGE's products for a real batch, forward and backward, each by the quicker of two routes."""
+    with batches(graph) as (batch, *_):
+        sizes = [block.size for block in batch.blocks]
+    keep_freed_memory()
+    total = 0
+    for size, (before, after) in zip(sizes, pairwise([100, 256, 256, 47]), strict=True):
+        x, w, g = (
+            torch.randn(shape, dtype=dtype)
+            for shape in [(size, 2 * before), (after, 2 * before), (size, after)]
+        )
+        routes = [
+            [partial(linear, x, w), partial(torch.mm, x, w.T)],
+            [partial(torch.mm, x.T, g), partial(torch.mm, g.T, x)],
+        ]
+        routes += [[partial(linear, g, w.T), partial(torch.mm, g, w)]] * (before != 100)
+        total += sum(
+            min(statistics.median(timed(route) for _ in range(7)) for route in pair) for pair in routes
+        )
+    return total
+
+
+def timed(call):
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def medians(contenders):
+    """They take turns, so that a noisy minute falls on all."""
+    rounds = [{name: run() for name, run in contenders.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(found[name] for found in rounds) for name in contenders}
+
+
+def peers():
+    graph = stored(tables())
     contenders = {
         "GraphSAGE": partial(ours, graph, {}),
+        "GraphSAGE, LABOR": partial(ours, graph, {"sampling.method": "labor"}),
+        "GCN": partial(ours, graph, {"model.name": "gcn"}),
+        "ChebNet": partial(ours, graph, CHEBNET),
+        "GraphSAGE's products alone": partial(products, graph, torch.float32),
         "DGL NeighborSampler": partial(peer, sys.executable, "neighbor_sampler", graph, {}),
     }
-    if arguments.graphbolt:
-        contenders["DGL GraphBolt, tuned"] = partial(peer, arguments.graphbolt, "graphbolt", graph, TUNED)
-    rounds = [{name: run() for name, run in contenders.items()} for _ in range(arguments.rounds)]
-    seconds = {name: statistics.median(found[name] for found in rounds) for name in contenders}
+    if python := os.environ.get("GRAPHBOLT_PYTHON"):
+        contenders["DGL GraphBolt, tuned"] = partial(peer, python, "graphbolt", graph, TUNED)
+    if torch.cpu._is_avx512_bf16_supported():
+        contenders["GraphSAGE, bf16"] = partial(ours, graph, {"train.precision": "bf16"})
+        contenders["its products alone, bf16"] = partial(products, graph, torch.bfloat16)
+    seconds = medians(contenders)
     heading("", "ms a step", "over our GraphSAGE")
     for name, taken in seconds.items():
         row(name, f"{1000 * taken:.0f}", f"{taken / seconds['GraphSAGE']:.2f}")
 
 
+def growth():
+    graphs = [stored(source) for source in large_tables()]
+    seconds, first = medians({graph: partial(ours, graph, {}) for graph in graphs}), None
+    heading("graph", "ms a step", "distinct nodes", "µs a node", "over the tenth")
+    for graph in graphs:
+        with batches(graph) as found:
+            nodes = statistics.mean(
+                len(torch.cat([b.blocks[0].indices, b.blocks[0].own_rows]).unique()) for b in found
+            )
+        first = first or seconds[graph] / nodes
+        each = seconds[graph] / nodes
+        row(
+            graph.parent.name,
+            f"{1000 * seconds[graph]:.0f}",
+            f"{nodes:,.0f}",
+            f"{1e6 * each:.2f}",
+            f"{each / first:.2f}",
+        )
+
+
+def gpu():
+    """On a graph shaped like ogbn-products."""
+    if not torch.cuda.is_available():
+        print("\nThere is no GPU here.")
+        return
+    graph = stored(tables(2_450_000, 31, 100, 0.0804))
+    heading("features on the GPU", "precision", "seconds an epoch")
+    for share in (1, 0.25):
+        for precision in ("fp32", "bf16"):
+            settings = {
+                "cluster.gpus": 1,
+                "cluster.gpu_features": share,
+                "train.precision": precision,
+                "train.epochs": 3,
+            }
+            row(f"{share:.0%}", precision, f"{epoch_seconds(graph, settings):.2f}")
+
+
 if __name__ == "__main__":
-    main()
+    run_sections(peers, growth, gpu)

@@ -3,8 +3,10 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from threading import Event
 from typing import Literal
 
 import duckdb
@@ -36,8 +38,7 @@ _STAGES = (
     "edges joined and merged",
     "communities found",
     "parts chosen",
-    "edges written",
-    "nodes written",
+    "files written",
 )
 
 
@@ -126,15 +127,16 @@ def partition_tables(
             training_nodes = np.bincount(given[training], minlength=len(numbering.bounds) - 1)
             graphs = None if graphs is None else placed(graphs, nodes, numbering)
             del adjacency, communities, given
-        with _stage("edges written"):
+        with _stage("files written"), ThreadPoolExecutor(1) as beside, ExitStack() as leaving:
             writer.clear()
+            leaving.callback((stop := Event()).set)
+            node_files = beside.submit(write_nodes, writer, nodes, numbering, folder, memory, stop)
             edge_counts, cut = write_edges(writer, database, edges, numbering, folder)
             write_keys(writer, database, nodes, numbering, folder)
-    with _stage("nodes written"):
-        write_nodes(writer, nodes, numbering, folder, memory)
-        if graphs is not None:
-            with writer.parquet(GRAPH_INDEX, graphs.schema, folder) as file:
-                file.write_table(graphs)
+            if graphs is not None:
+                with writer.parquet(GRAPH_INDEX, graphs.schema, folder) as file:
+                    file.write_table(graphs)
+            node_files.result()
     sizes = zip(np.diff(numbering.bounds).tolist(), edge_counts, training_nodes.tolist(), strict=True)
     writer.finish(
         Manifest(

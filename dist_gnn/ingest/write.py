@@ -1,10 +1,12 @@
 """Writing nodes, edges and the key index in their final order, a bounded window at a time."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from threading import Event
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +39,13 @@ class Numbering:
 
 def split_names(codes: np.ndarray) -> pa.Array:
     return pa.array(SPLITS).take(pa.array(codes, mask=codes < 0))
+
+
+def _until(stop: Event, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    for batch in batches:
+        if stop.is_set():
+            raise CancelledError
+        yield batch
 
 
 def _regrouped(pieces: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
@@ -82,12 +91,14 @@ def _write_parts(
     return lengths
 
 
-def write_nodes(writer: GraphWriter, nodes: Nodes, numbering: Numbering, folder: Path, memory: int) -> None:
+def write_nodes(
+    writer: GraphWriter, nodes: Nodes, numbering: Numbering, folder: Path, memory: int, stop: Event
+) -> None:
     """Wide rows sort badly in SQL. Each row's place is known, so we deal them into files that fit memory."""
 
     def final_rows() -> Iterator[pa.RecordBatch]:
         start = 0
-        for batch in spooled(nodes.spool):
+        for batch in _until(stop, spooled(nodes.spool)):
             ranks = nodes.ranks[start : start + len(batch)]
             start += len(batch)
             columns = {
@@ -123,7 +134,7 @@ def write_nodes(writer: GraphWriter, nodes: Nodes, numbering: Numbering, folder:
                 yield pa.table(bucket.take(order[start : start + group]))
             del bucket
 
-    _write_parts(writer, "nodes", schema, in_order(), numbering.bounds, group, folder)
+    _write_parts(writer, "nodes", schema, _until(stop, in_order()), numbering.bounds, group, folder)
 
 
 def write_edges(

@@ -85,7 +85,7 @@ def test_a_killed_partition_leaves_nothing_that_looks_complete(cli, generated, t
     code = """import logging, os, sys
 from dist_gnn.cli.main import main
 log = logging.getLogger("dist_gnn")
-log.addFilter(lambda record: "edges written" in record.getMessage() and os.kill(os.getpid(), 9))
+log.addFilter(lambda record: "files written" in record.getMessage() and os.kill(os.getpid(), 9))
 main()"""
     words = [
         "partition",

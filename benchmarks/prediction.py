@@ -1,0 +1,178 @@
+"""Prediction: the whole graph against DGL, one new node's latency, and five minutes of sixteen clients."""
+
+import http.client
+import json
+import random
+import socket
+import statistics
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+
+import numpy as np
+import pandas as pd
+import psutil
+import pyarrow as pa
+import torch
+from workload import (
+    PEERS,
+    SETTINGS,
+    WORK,
+    arrays,
+    calling,
+    heading,
+    large_tables,
+    measured,
+    private_bytes,
+    row,
+    run_sections,
+    stored,
+    tables,
+)
+
+import dist_gnn
+from dist_gnn.graph.worker import Worker, mount
+from dist_gnn.inference.jobs import Job
+from dist_gnn.sampling.sampler import Sampler
+from dist_gnn.store.scratch import Scratch
+
+
+def trained(source, layers):
+    run = source / f"run-{layers}"
+    settings = {"model.layers": layers, "sampling.fanouts": 3, "train.epochs": 1}
+    dist_gnn.train(SETTINGS | settings | {"graph": stored(source), "output": run}, overwrite=True)
+    return run
+
+
+def whole():
+    """Our time is the whole command, from start-up to the file. DGL's is its loop alone."""
+    heading("", "seconds", "peak private GB")
+    for title, source in {
+        "dist-gnn": tables(),
+        "dist-gnn, a quarter of the edges": tables(degree=4.75),
+    }.items():
+        seconds, peak, _ = measured(*calling("predict", trained(source, 3), WORK / "predictions.parquet"))
+        row(title, f"{seconds:.1f}", f"{peak / 1e9:.2f}")
+    _, peak, seconds = measured(sys.executable, PEERS, "inference", arrays(stored(tables())))
+    row("DGL", f"{float(seconds):.1f}", f"{peak / 1e9:.2f}")
+
+
+def requests(source, count):
+    nodes, edges = (pd.read_parquet(source / f"new_{name}.parquet") for name in ("nodes", "edges"))
+    return [
+        {
+            "nodes": [{"id": node.id, "features": node.features.tolist()}],
+            "edges": edges[edges.src == node.id].to_dict("records"),
+        }
+        for node in nodes[:count].itertuples()
+    ]
+
+
+def as_tables(request):
+    return [pa.Table.from_pylist(request[name]) for name in ("nodes", "edges")]
+
+
+@contextmanager
+def serving(run, *words):
+    """The process, and a function that opens a connection to it."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    process = psutil.Popen([sys.executable, "-m", "dist_gnn", "serve", run, f"--port={port}", *words])
+
+    def connect():
+        return closing(http.client.HTTPConnection("127.0.0.1", port))
+
+    try:
+        while process.poll() is None:
+            with suppress(ConnectionError), connect() as connection:
+                post(connection, "{}")
+                break
+            time.sleep(0.2)
+        yield process, connect
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def post(connection, body):
+    connection.request("POST", "/predict", body.encode())
+    answer = connection.getresponse()
+    return answer.status, answer.read()
+
+
+def nodes_touched(run, fanouts, asked):
+    job, counts = Job.open(run, None, fanouts, True), []
+    with mount(job.spec, Worker(Scratch(), torch.device("cpu"))) as mounted:
+        for question in (job.reader().read(*as_tables(request)) for request in asked[:50]):
+            sampler = Sampler(question.extend(mounted.view(training=False)), job.fanouts, False)
+            counts.append(len(sampler.sample(question.subjects.examples.nodes, 0).features))
+    return statistics.mean(counts)
+
+
+def latency():
+    """Over HTTP, with a two-layer GraphSAGE, for 900 different nodes after 100 others."""
+    heading("graph", "fanouts", "p50 ms", "p99 ms", "distinct nodes", "µs a node")
+    for source in large_tables():
+        run, asked = trained(source, 2), requests(source, 1000)
+        for fanouts in (-1, 10):
+            with serving(run, f"--fanouts={fanouts}") as (_, connect), connect() as connection:
+                moments = [time.perf_counter()]
+                for body in list(map(json.dumps, asked)):
+                    assert post(connection, body)[0] == 200
+                    moments.append(time.perf_counter())
+            (p50, p99), nodes = (
+                1000 * np.percentile(np.diff(moments)[100:], [50, 99]),
+                nodes_touched(run, fanouts, asked),
+            )
+            row(source.name, fanouts, f"{p50:.1f}", f"{p99:.1f}", f"{nodes:.0f}", f"{1000 * p50 / nodes:.1f}")
+
+
+def soak():
+    source, seconds = tables(100_000, train_fraction=0.2), 300
+    run, asked = trained(source, 2), requests(source, 200)
+    expected = []
+    for request in asked:
+        dist_gnn.predict(
+            run, WORK / "one.parquet", **dict(zip(("nodes", "edges"), as_tables(request), strict=True))
+        )
+        expected.append(pd.read_parquet(WORK / "one.parquet").scores[0])
+    node = asked[0]["nodes"][0]
+    bad = [
+        {"nodes": [node | {"features": [1]}]},
+        {"nodes": [node | {"id": 0}]},
+        {"nodes": [node], "edges": [{}]},
+        7,
+    ]
+    bad = ["{", *map(json.dumps, bad)]
+
+    def client(seed):
+        chance, seen = random.Random(seed), Counter()
+        with connect() as connection:
+            while time.monotonic() < end:
+                if chance.random() < 0.1:
+                    seen[f"bad request, {post(connection, chance.choice(bad))[0]}"] += 1
+                    continue
+                which = chance.randrange(len(asked))
+                status, body = post(connection, json.dumps(asked[which]))
+                right = status == 200 and np.allclose(
+                    json.loads(body)["predictions"][0]["scores"], expected[which], atol=1e-6
+                )
+                seen[f"good request, {status}, {'equal to' if right else 'UNLIKE'} predict's"] += 1
+        return seen
+
+    with serving(run) as (process, connect), ThreadPoolExecutor(16) as pool:
+        end, memory = time.monotonic() + seconds, []
+        clients = pool.map(client, range(16))
+        for _ in range(5):
+            time.sleep(seconds / 5)
+            memory.append(f"{private_bytes(process) / 1e6:.0f}")
+        heading("answer", "count")
+        for outcome, count in sum(clients, Counter()).most_common():
+            row(outcome, f"{count:,}")
+    print("\nPrivate MB after each minute:", ", ".join(memory))
+
+
+if __name__ == "__main__":
+    run_sections(whole, latency, soak)
