@@ -8,7 +8,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: install
@@ -20,14 +20,14 @@ demo: install
 	@echo
 	@echo "Try next, after 'source .venv/bin/activate':"
 	@echo "  dist-gnn evaluate runs/demo --nodes data/demo/new_nodes.parquet --edges data/demo/new_edges.parquet"
-	@echo "  dist-gnn train configs/gcn.yaml"
+	@echo "  dist-gnn train configs/gcn.yaml && dist-gnn report runs/demo runs/gcn"
 	@echo "  dist-gnn partition --help    # for tables of your own"
 
 test: install
 	$(BIN)/pytest
 
 test-fast: install
-	$(BIN)/pytest -m 'not ray'
+	$(BIN)/pytest -m 'not (ray or server or slow)'
 
 check: install
 	$(BIN)/ruff check .

@@ -1,15 +1,16 @@
 """Train graph neural networks on graphs too large for one device. Only the names below are public."""
 
 from dist_gnn.api.graphs import from_dgl, from_pyg, generate, partition
-from dist_gnn.api.inspection import inspect
+from dist_gnn.api.inspection import inspect, report, spectrum
 from dist_gnn.api.prediction import evaluate, load, predict, serve
-from dist_gnn.api.training import train
+from dist_gnn.api.training import examples, train
 from dist_gnn.errors import UserError
 
 __version__ = "0.1.0"
 __all__ = [
     "UserError",
     "evaluate",
+    "examples",
     "from_dgl",
     "from_pyg",
     "generate",
@@ -17,6 +18,8 @@ __all__ = [
     "load",
     "partition",
     "predict",
+    "report",
     "serve",
+    "spectrum",
     "train",
 ]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from dist_gnn.api import PathLike, TableLike
-from dist_gnn.api.inspection import inspect
 from dist_gnn.errors import UserError, suggestion
 
 
@@ -96,13 +95,15 @@ def partition(
     dates: Literal["dmy", "mdy"] | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Build a stored graph from a node table and an edge table, and return what `inspect` says of it.
+    """Build a stored graph from a node table and an edge table, and return its sizes, cut and balance.
 
     The arguments are the flags of `dist-gnn partition --help`.
     """
     from dist_gnn.files import Location
     from dist_gnn.ingest.options import Reading, parse_memory
     from dist_gnn.ingest.partition import MAX_PARTS, partition_tables
+    from dist_gnn.reports.summary import describe_graph
+    from dist_gnn.store.reader import StoredGraph
     from dist_gnn.store.scratch import Scratch
     from dist_gnn.store.writer import GraphWriter
     from dist_gnn.tables.source import Table
@@ -151,7 +152,7 @@ def partition(
             merge=merge,
             drop_unknown=drop_unknown,
         )
-    return inspect(out)
+    return describe_graph(StoredGraph(writer.location))
 
 
 def from_dgl(graph: Any) -> tuple[Any, Any]:

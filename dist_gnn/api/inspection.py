@@ -1,23 +1,50 @@
 """Describing graphs and runs."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dist_gnn.api import PathLike
 from dist_gnn.errors import UserError
 
+if TYPE_CHECKING:
+    from dist_gnn.reports.fourier import GraphSpectrum
 
-def inspect(path: PathLike) -> dict[str, Any]:
-    """Describe a stored graph or a run."""
+
+def inspect(path: PathLike, *, spectrum: bool = False) -> dict[str, Any]:
+    """Describe a stored graph or a run. `spectrum` adds a graph's eigenvalues and components."""
     from dist_gnn.files import Location
-    from dist_gnn.report.summary import describe_graph, describe_run
+    from dist_gnn.reports.summary import describe_graph, describe_run
+    from dist_gnn.reports.survey import survey
     from dist_gnn.store.manifest import MANIFEST
-    from dist_gnn.training.run_folder import STATUS
+    from dist_gnn.store.reader import StoredGraph
+    from dist_gnn.training.run_folder import CONFIG
 
     location = Location(path)
-    if location.is_folder() and (location / MANIFEST).exists():
-        return describe_graph(location)
-    if location.is_folder() and (location / STATUS).exists():
+    if spectrum or (location.is_folder() and (location / MANIFEST).exists()):
+        from dist_gnn.reports.fourier import describe_spectrum
+
+        stored = StoredGraph(location)
+        return describe_graph(stored) | (describe_spectrum(stored) if spectrum else {}) | survey(stored)
+    if location.is_folder() and (location / CONFIG).exists() and (location / "model.json").exists():
         return describe_run(location)
     raise UserError(
         f"{location} is neither a complete graph nor a run. Give partition's --out, or train's output."
     )
+
+
+def spectrum(graph: PathLike) -> "GraphSpectrum":
+    """The Laplacians and the Fourier transform of an undirected stored graph."""
+    from dist_gnn.files import Location
+    from dist_gnn.reports.fourier import GraphSpectrum
+    from dist_gnn.store.reader import StoredGraph
+
+    return GraphSpectrum(StoredGraph(Location(graph)))
+
+
+def report(*runs: PathLike, out: PathLike = "report.html") -> None:
+    """Write one self-contained HTML page about these runs."""
+    from dist_gnn.files import Location
+    from dist_gnn.reports.page import render
+
+    if not runs or not Location(out).name.endswith((".html", ".htm")):
+        raise UserError("A report needs at least one run, and an --out that ends in .html.")
+    Location(out).write(render([Location(run) for run in runs]).encode())

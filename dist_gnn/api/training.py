@@ -31,7 +31,7 @@ def train(
     if not isinstance(config, Mapping):
         if not Location(config).exists():
             raise UserError(
-                f"The config {config} does not exist. Give a YAML file, such as configs/graphsage.yaml."
+                f"The config {config} does not exist. Give a YAML file; `dist-gnn examples` writes some."
             )
         settings = parse_yaml(Location(config).read(), str(config)) or {}
     if not isinstance(settings, Mapping):
@@ -55,3 +55,16 @@ def train(
             return run(partial(estimate, plan), print)
         plan.open_folder()
         return run(partial(loop.train, plan), on_epoch or (lambda _: None))
+
+
+def examples(out: PathLike = "configs") -> list[str]:
+    """Copy the example configs into a folder, and return their names. Files already there are kept."""
+    from importlib.resources import files
+
+    from dist_gnn.files import Location
+
+    configs = sorted((files("dist_gnn") / "configs").iterdir(), key=str)
+    for config in configs:
+        if not (Location(out) / config.name).exists():
+            (Location(out) / config.name).write(config.read_bytes())
+    return [config.name for config in configs]

@@ -84,11 +84,20 @@ def show(facts: dict[str, Any], as_json: bool = False) -> None:
     facts = facts | ({"epochs": len(facts["epochs"])} if "epochs" in facts else {})
     facts |= {"classes": list(map(str, facts["classes"]))} if "classes" in facts else {}
     per_class, confusion = facts.pop("per_class", None), facts.pop("confusion", None)
+    for warning in facts.pop("warnings", ()):
+        print(f"warning: {warning}", file=sys.stderr)
     for name, value in facts.items():
         print(f"{name.replace('_', ' '):<{max(map(len, facts))}}  {_text(value)}")
     if per_class:
         print()
-        _print_table([list(per_class[0]), *([_text(value) for value in row.values()] for row in per_class)])
+        _print_table(
+            [
+                list(per_class[0]),
+                *([str(row.pop("class")), *map(_text, row.values())] for row in per_class[:50]),
+            ]
+        )
+        if len(per_class) > 50:
+            print("  … --json has the rest")
     if confusion and len(confusion) <= 20:
         print("\nconfusion (rows are true classes, columns predicted)")
         names = facts["classes"]

@@ -85,9 +85,15 @@ def partition(
     show(facts)
 
 
-def inspect(path: Annotated[str, Argument(help="A stored graph or a run.")], as_json: AsJson = False) -> None:
+def inspect(
+    path: Annotated[str, Argument(help="A stored graph or a run.")],
+    spectrum: Annotated[
+        bool, Option("--spectrum", help="Add eigenvalues, components and smoothness.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Describe a graph or a run.
 
     Example: dist-gnn inspect graphs/mine
     """
-    show(dist_gnn.inspect(path), as_json)
+    show(dist_gnn.inspect(path, spectrum=spectrum), as_json)

@@ -18,8 +18,10 @@ for command in (
     runs.evaluate,
     runs.predict,
     runs.serve,
+    runs.report,
 ):
     app.command(no_args_is_help=True)(command)
+app.command()(runs.examples)
 
 
 def _version(asked: bool) -> None:

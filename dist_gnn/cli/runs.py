@@ -107,3 +107,24 @@ def serve(
     """
     with showing_progress():
         dist_gnn.serve(**_parsed(locals()))
+
+
+def report(
+    runs: Annotated[list[str], Argument(help="Output folders of `train`.")],
+    out: Annotated[str, Option(help="The page to write.")] = "report.html",
+) -> None:
+    """Write an HTML page that shows and compares runs.
+
+    Example: dist-gnn report runs/gcn runs/graphsage --out report.html
+    """
+    with showing_progress():
+        dist_gnn.report(*runs, out=out)
+    print(f"Wrote {out}")
+
+
+def examples(out: Annotated[str, Option(help="The folder to fill.")] = "configs") -> None:
+    """Write the example configs, for `train`.
+
+    Example: dist-gnn examples --out configs
+    """
+    print(f"{out} now has {', '.join(dist_gnn.examples(out))}")

@@ -50,7 +50,9 @@ class Plan:
     folder: RunFolder
     resumes: bool
     first_weights: dict[str, Tensor]  # from `train.init_from`
-    launch: str = field(default_factory=lambda: f".launch-{uuid.uuid4().hex}")  # a file that workers look for
+    launch: str = field(
+        default_factory=lambda: files.LAUNCH + uuid.uuid4().hex
+    )  # a file that workers look for
 
     def finished_result(self) -> dict[str, Any] | None:
         """The run's result, if this config leaves nothing more to do."""
@@ -67,7 +69,9 @@ class Plan:
             raise UserError(
                 f"{self.folder.checkpoints} is gone, so the run cannot go on. Use train.init_from."
             )
-        earlier = [name for name in location.entries() if name.startswith(".launch-") and name != self.launch]
+        earlier = [
+            name for name in location.entries() if name.startswith(files.LAUNCH) and name != self.launch
+        ]
         for name in [*earlier, *([files.RESULT] if self.resumes else _RUN_FILES)]:
             (location / name).remove()
         (location / CARD).write(self.card.model_dump_json().encode())

@@ -15,6 +15,7 @@ from dist_gnn.files import Location
 
 CONFIG, STATUS, METRICS, RESULT = "config.yaml", "status.json", "metrics.jsonl", "result.json"
 CHECKPOINTS, TENSORBOARD = "checkpoints", "tensorboard"
+LAUNCH = ".launch-"  # begins the name of a file that is there while a driver is
 
 
 def _events(entries: Sequence[dict[str, Any]]) -> bytes:

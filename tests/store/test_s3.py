@@ -21,7 +21,7 @@ def test_tables_graphs_runs_and_predictions_live_on_s3(s3, tmp_path):
     for place, rows in enumerate([tables.edges[:9], tables.edges[9:]]):
         Location(s3(f"export/edges {place}.csv")).write(rows.to_csv(index=False).encode())
     facts = dist_gnn.partition(s3("export/nodes"), s3("export/edges*.csv"), s3("graph"), parts=2)
-    assert facts == dist_gnn.inspect(s3("graph")) | facts
+    assert dist_gnn.inspect(s3("graph")) == dist_gnn.inspect(tables.path)
     assert facts["fingerprint"] == dist_gnn.inspect(tables.path)["fingerprint"]
     with mistake("--overwrite"):
         dist_gnn.partition(tables.nodes, tables.edges, s3("graph"))

@@ -97,3 +97,21 @@ def test_shards_are_reused_and_only_idle_ones_are_evicted(tmp_path):
         assert busy.exists()
     assert len(built) == 2 * IDLE_ENTRIES + 1
     assert len(list(tmp_path.iterdir())) <= IDLE_ENTRIES + 2
+
+
+def test_an_output_that_a_machine_cannot_reach_is_refused_at_the_start(
+    awkward, on_machines, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    with on_machines(1, 1), mistake("Not every machine can reach"):
+        train(awkward.path, "/proc/self/cwd/run")  # another folder for each process
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_a_run_stops_when_another_takes_its_output_over(awkward, tmp_path):
+    def rival(entry):
+        train(awkward.path, tmp_path, {"train.epochs": 1}, overwrite=True)
+
+    with mistake("taken it"):
+        train(awkward.path, tmp_path, NOISILY, on_epoch=rival)
+    assert len(logged(tmp_path)) == 1

@@ -1,0 +1,13 @@
+# A class for each edge. The edge table needs a label column.
+# dist-gnn train configs/edge_classification.yaml graph=graphs/mine output=runs/mine
+graph: graphs/mine
+output: runs/edge_classification
+task: edge_classification
+model:
+  name: mpnn
+  hidden: 64
+  dropout: 0
+  edge_features: true
+train:
+  lr: 0.003
+  patience: 5

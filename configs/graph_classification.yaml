@@ -1,0 +1,18 @@
+# A class for each graph. Partition with --graphs.
+# dist-gnn train configs/graph_classification.yaml graph=graphs/mine output=runs/mine
+graph: graphs/mine
+output: runs/graph_classification
+task: graph_classification
+model:
+  name: gin
+  hidden: 64
+  layers: 3
+  dropout: 0
+  readout: sum  # or mean, max
+sampling:
+  fanouts: -1
+train:
+  batch_size: 32  # graphs
+  lr: 0.003
+  epochs: 100
+  patience: 30

@@ -1,0 +1,11 @@
+# A number for each node.
+# dist-gnn train configs/node_regression.yaml graph=graphs/mine output=runs/mine
+graph: graphs/mine
+output: runs/node_regression
+task: node_regression
+model:
+  name: graphsage
+  hidden: 128
+train:
+  metric: r2  # or rmse, mae
+  patience: 5

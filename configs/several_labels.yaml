@@ -1,0 +1,10 @@
+# Node classification where each label is a list of classes.
+# dist-gnn train configs/several_labels.yaml graph=graphs/mine output=runs/mine
+graph: graphs/mine
+output: runs/several_labels
+model:
+  name: graphsage
+  hidden: 128
+train:
+  metric: micro_f1
+  patience: 5

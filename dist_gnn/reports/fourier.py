@@ -1,0 +1,110 @@
+"""A stored graph's Laplacians and Fourier transform, on SciPy."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from scipy import linalg, sparse
+from scipy.sparse.csgraph import connected_components
+from scipy.sparse.linalg import LinearOperator, eigsh
+
+from dist_gnn.errors import UserError
+from dist_gnn.reports.survey import node_labels
+from dist_gnn.store.reader import StoredGraph
+
+MAX_EDGES, MAX_DENSE_NODES = 10_000_000, 10_000
+_LOWEST = 8
+
+
+class GraphSpectrum:
+    """What `dist_gnn.spectrum` returns. Rows follow `ids`."""
+
+    def __init__(self, stored: StoredGraph) -> None:
+        manifest, self._stored = stored.manifest, stored
+        if manifest.directed or max(manifest.edges, manifest.nodes) > MAX_EDGES:
+            raise UserError(
+                f"Spectra are for undirected graphs of at most {MAX_EDGES:,} nodes and edges. "
+                f"{stored.location} has {manifest.edges:,} edges{', and is directed' * manifest.directed}."
+            )
+        self.ids: list[Any] = [key for rows in stored.scan("nodes", ["id"]) for key in rows["id"].to_pylist()]
+        schema = pa.schema(
+            field for field in stored.schema("edges") if field.name in ("dst", "src", "weight")
+        )
+        edges = pa.Table.from_batches(list(stored.scan("edges", schema.names)) or [], schema)
+        weights = edges["weight"].to_numpy() if "weight" in schema.names else np.ones(len(edges))
+        ends = edges["dst"].to_numpy(), edges["src"].to_numpy()
+        self._adjacency = sparse.csr_array((weights.astype(np.float64), ends), (manifest.nodes,) * 2)
+        self._degrees = self._adjacency.sum(axis=1)
+
+    def laplacian(self, normalized: bool = True) -> sparse.csr_array:
+        """I − D^-1/2 A D^-1/2, where a zero degree divides as 1; or else D − A."""
+        if not normalized:
+            return sparse.csr_array(sparse.diags_array(self._degrees) - self._adjacency)
+        scale = sparse.diags_array(np.where(self._degrees > 0, self._degrees, 1) ** -0.5)
+        return sparse.csr_array(sparse.eye_array(len(self.ids)) - scale @ self._adjacency @ scale)
+
+    @cached_property
+    def _decomposition(self) -> tuple[np.ndarray, np.ndarray]:
+        if len(self.ids) > MAX_DENSE_NODES:
+            raise UserError(
+                f"The Fourier transform takes at most {MAX_DENSE_NODES:,} nodes, not {len(self.ids):,}."
+            )
+        return linalg.eigh(self.laplacian().toarray(), overwrite_a=True)
+
+    @property
+    def eigenvalues(self) -> np.ndarray:
+        """Of the normalised Laplacian, ascending: the frequencies of `fourier`."""
+        return self._decomposition[0]
+
+    def fourier(self, signal: np.ndarray) -> np.ndarray:
+        """Uᵀ x, for a value or a row per node."""
+        return self._decomposition[1].T @ signal
+
+    def inverse_fourier(self, coefficients: np.ndarray) -> np.ndarray:
+        return self._decomposition[1] @ coefficients
+
+
+def _extremes(spectrum: GraphSpectrum, components: np.ndarray) -> tuple[list[float], float]:
+    """The lowest eigenvalues and the highest."""
+    count, laplacian = len(components), spectrum.laplacian()
+    if count <= 500:
+        return np.maximum(spectrum.eigenvalues[:_LOWEST], 0).tolist(), float(spectrum.eigenvalues[-1])
+    # Lanczos misses repeats of 0. Those vectors are known, so they are moved to the other end.
+    volumes = np.bincount(components, spectrum._degrees)
+    null = sparse.csr_array(
+        (
+            np.sqrt(spectrum._degrees / np.where(volumes > 0, volumes, 1)[components]),
+            (np.arange(count), components),
+        )
+    )
+    shifted = LinearOperator(
+        laplacian.shape, lambda x: laplacian @ x + 2 * (null @ (null.T @ x)), dtype=float
+    )
+    lowest, start = (
+        [0.0] * min(_LOWEST, int((volumes > 0).sum())),
+        np.random.default_rng(0).normal(size=count),
+    )
+    if len(lowest) < _LOWEST:
+        lowest += sorted(
+            eigsh(
+                shifted, _LOWEST - len(lowest), which="SA", v0=start, tol=1e-5, return_eigenvectors=False
+            ).tolist()
+        )
+    return lowest, float(eigsh(laplacian, 1, which="LA", v0=start, tol=1e-5, return_eigenvectors=False)[0])
+
+
+def describe_spectrum(stored: StoredGraph) -> dict[str, Any]:
+    """Smoothness is fᵀ (D − A) f among the labelled nodes, where a class is one-hot."""
+    spectrum, (labels, classes) = GraphSpectrum(stored), node_labels(stored)
+    count, components = connected_components(spectrum._adjacency, directed=False)
+    lowest, highest = _extremes(spectrum, components)
+    edges = spectrum._adjacency.tocoo()
+    steps = labels[edges.row] - labels[edges.col]
+    squares = steps**2 if classes is None else 2 * np.abs(np.sign(steps))
+    return {
+        "lambda_max": highest,
+        "lowest_eigenvalues": lowest,
+        "components": int(count),
+        "smoothness": float(np.nansum(edges.data * squares) / 2) if np.isfinite(steps).any() else None,
+    }

@@ -1,0 +1,67 @@
+"""The facts that `inspect` gives."""
+
+import time
+from typing import Any
+
+from dist_gnn.config import parse_yaml
+from dist_gnn.files import Location
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.training.run_folder import CONFIG, LAUNCH, RESULT, STATUS, RunFolder
+
+_QUIET_SECONDS = 600
+_ACTIVITIES = ("sampling", "fetching", "computing", "waiting")
+
+
+def describe_graph(stored: StoredGraph) -> dict[str, Any]:
+    """What the manifest alone tells."""
+    manifest = stored.manifest
+
+    def balance(sizes: list[int]) -> float:
+        return max(sizes) * len(sizes) / sum(sizes) if sum(sizes) else 1.0
+
+    return {
+        "kind": "graph",
+        "nodes": manifest.nodes,
+        "edges": manifest.edges,
+        "directed": manifest.directed,
+        "weighted": "weight" in manifest.edge_roles.names,
+        "features": sum(feature.width for feature in manifest.node_roles.features),
+        "training_nodes": sum(part.training_nodes for part in manifest.parts),
+        "parts": len(manifest.parts),
+        "edge_cut": manifest.cut_edges / max(manifest.edges, 1),
+        "balance": balance([part.nodes for part in manifest.parts]),
+        "edge_balance": balance([part.edges for part in manifest.parts]),
+        "training_balance": balance([part.training_nodes for part in manifest.parts]),
+        "dropped": manifest.dropped,
+        "bytes": sum(file.size for file in manifest.files.values()),
+        "fingerprint": manifest.fingerprint,
+    }
+
+
+def _status(location: Location, checkpoint_seconds: float) -> dict[str, Any]:
+    """Of an unfinished run. A driver that was killed outright leaves its mark behind, and then goes quiet."""
+    files = location.entries(recursive=True)
+    quiet = time.time() - max(info.mtime.timestamp() for info in files.values() if info.is_file)
+    is_live = any(name.startswith(LAUNCH) for name in files) and quiet < _QUIET_SECONDS + checkpoint_seconds
+    return {"status": "running" if is_live else "interrupted", "seconds_since_progress": max(0, round(quiet))}
+
+
+def describe_run(location: Location) -> dict[str, Any]:
+    folder = RunFolder(location)
+    config, result = parse_yaml((location / CONFIG).read(), CONFIG), folder.read(RESULT)
+    about = {"kind": "run"} | (
+        {"status": "finished"} if result else _status(location, config["cluster"]["checkpoint_seconds"])
+    )
+    about |= {"task": config["task"], "model": config["model"]["name"], "graph": config["graph"]}
+    if not result:
+        epochs = folder.epochs()
+        result = {
+            "metric": config["train"]["metric"],
+            "val": epochs[-1]["val"] if epochs else None,
+            "epochs": epochs,
+        }
+        result |= {key: value for key, value in folder.read(STATUS).items() if key != "running"}
+    seconds = {
+        name: float(sum(entry[f"{name}_seconds"] for entry in result["epochs"])) for name in _ACTIVITIES
+    }
+    return about | result | {"seconds": seconds}

@@ -1,0 +1,117 @@
+"""What a pass over a graph's nodes and edges shows, and what in it will hurt training."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dist_gnn.columns import SPLITS, TRAIN, VAL
+from dist_gnn.errors import listed
+from dist_gnn.store.reader import StoredGraph, split_codes
+
+_MAX_CLASSES, _SAMPLE, _WIDEST_LIST = 5000, 20_000, 256
+
+
+def node_labels(stored: StoredGraph) -> tuple[np.ndarray, list[Any] | None]:
+    """Each node's place among the classes and those classes, or its number and None. NaN for no label."""
+    labels = pa.chunked_array(rows["label"] for rows in stored.scan("nodes", ["label"])).combine_chunks()
+    if pa.types.is_list(labels.type):
+        return np.full(len(labels), np.nan), None
+    if pa.types.is_floating(labels.type) or (
+        pa.types.is_integer(labels.type) and len(labels.unique()) > _MAX_CLASSES
+    ):
+        return labels.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), None
+    encoded = labels.dictionary_encode()
+    return encoded.indices.cast(pa.float64()).to_numpy(zero_copy_only=False), encoded.dictionary.to_pylist()
+
+
+def _gives_away(column: pd.Series, labels: pd.Series, are_classes: bool) -> bool:
+    """Whether a table of this column's values, made on half the rows, tells the other half's labels."""
+    is_number = pd.api.types.is_numeric_dtype(column)
+    if not are_classes:
+        return (
+            is_number
+            and min(column.nunique(), labels.nunique()) > 1
+            and abs(column.astype(float).corr(labels)) > 0.995
+        )
+    if column.nunique() > len(column) / 10 and (is_number or pd.api.types.is_datetime64_any_dtype(column)):
+        column = column.rank() * min(200, len(column) // 10) // len(column)
+    rows = pd.DataFrame({"value": pd.factorize(column)[0], "label": labels})
+    commonest = rows[::2].value_counts().reset_index().drop_duplicates("value").set_index("value")["label"]
+    right = (rows["value"][1::2].map(commonest) == labels[1::2]).mean()
+    return 1 - right < min(0.02, 0.1 * (1 - labels.value_counts(normalize=True).max()))
+
+
+def _telling_columns(stored: StoredGraph, labels: np.ndarray, are_classes: bool) -> list[str]:
+    features = [feature for feature in stored.manifest.node_roles.features if feature.width <= _WIDEST_LIST]
+    labelled = np.flatnonzero(~np.isnan(labels))
+    if len(labelled) < 40 or not features:
+        return []
+    chosen = np.zeros(len(labels), bool)
+    chosen[labelled[:: 1 + len(labelled) // _SAMPLE]] = True
+    batches = stored.scan("nodes", [feature.stored_name for feature in features])
+    rows, truth = (
+        pa.Table.from_batches(b.filter(chosen[b["node"].to_numpy()]) for b in batches),
+        pd.Series(labels[chosen]),
+    )
+    found = []
+    for feature in features:
+        values = rows[feature.stored_name].combine_chunks()
+        table = (
+            np.asarray(values.flatten(), np.float32).reshape(len(values), -1)
+            if feature.kind == "list"
+            else values.to_pandas()
+        )
+        for place, column in pd.DataFrame(table).items():
+            if _gives_away(column, truth, are_classes):
+                found.append(f"{feature.name}[{place}]" if feature.kind == "list" else feature.name)
+    return found
+
+
+def survey(stored: StoredGraph) -> dict[str, Any]:
+    labels, classes = node_labels(stored)
+    splits = np.concatenate([split_codes(rows["split"]) for rows in stored.scan("nodes", ["split"])])
+    degrees, touched = np.zeros(len(labels), np.int64), np.zeros(len(labels), bool)
+    alike = compared = visible = 0
+    for rows in stored.scan("edges", ["src"]):
+        sources, destinations = rows["src"].to_numpy(), rows["dst"].to_numpy()
+        np.add.at(degrees, destinations, 1)
+        touched[sources] = touched[destinations] = True
+        difference = labels[sources] - labels[destinations]
+        alike, compared = alike + int((difference == 0).sum()), compared + int(np.isfinite(difference).sum())
+        visible += int(((splits[sources] < VAL) & (splits[destinations] < VAL)).sum())
+    facts: dict[str, Any] = {
+        "degrees": {
+            "mean": float(degrees.mean()),
+            "median": int(np.median(degrees)),
+            "max": int(degrees.max()),
+        },
+        "isolated_nodes": int((~touched).sum()),
+        "homophily": alike / compared if classes and compared else None,
+        "inductive_edges": visible,
+        "splits": {name: int((splits == code).sum()) for code, name in enumerate(SPLITS)},
+    }
+    warnings = []
+    if classes and len(classes) <= _MAX_CLASSES:
+        counts = [
+            np.bincount(labels[(splits == code) & ~np.isnan(labels)].astype(int), minlength=len(classes))
+            for code in range(len(SPLITS))
+        ]
+        order = sorted(range(len(classes)), key=classes.__getitem__)
+        facts["per_class"] = [
+            {"class": classes[c]} | {name: int(counts[s][c]) for s, name in enumerate(SPLITS)} for c in order
+        ]
+        if missing := [classes[c] for c in order if not counts[TRAIN][c]]:
+            warnings.append(f"No training node has the class {listed(missing)}, so it cannot be learned.")
+    if telling := _telling_columns(stored, labels, classes is not None):
+        warnings.append(
+            f"The column {listed(telling)} gives the label away. "
+            "Unless new nodes will have it too, --exclude it."
+        )
+    if visible < 0.1 * stored.manifest.edges:
+        warnings.append(
+            f"Inductive training sees only {visible:,} of {stored.manifest.edges:,} edges. "
+            "Hold out fewer nodes, or set train.inductive=false."
+        )
+    return facts | {"warnings": warnings}

@@ -1,0 +1,40 @@
+"""python docs/write_configuration.py > docs/configuration.md"""
+
+import json
+from collections.abc import Iterator
+from typing import Literal, get_args, get_origin
+
+from dist_gnn.config import Config, Section
+
+OPENING = """# Configuration
+
+<!-- Written by write_configuration.py, from dist_gnn/config.py. -->
+
+`dist-gnn train CONFIG a.b=value …` reads a YAML file and then the overrides. `dist-gnn examples` writes
+a config for each core model and each task.
+
+Resuming a run may change `cluster.*`, `sampling.cache`, `train.epochs` and `train.patience`. Any other
+change, or a graph whose content has changed, is an error. `--overwrite` starts again.
+
+| key | default | meaning |
+| --- | --- | --- |"""
+
+
+def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from rows(type(field.default), f"{name}.")
+            continue
+        default = "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
+        meaning = " ".join((field.description or "").split())
+        if get_origin(field.annotation) is Literal:
+            meaning += f" One of {', '.join(f'`{choice}`' for choice in get_args(field.annotation))}."
+        yield f"| `{prefix}{name}` | {default} | {meaning} |"
+
+
+def page() -> str:
+    return "\n".join([OPENING, *rows(Config)])
+
+
+if __name__ == "__main__":
+    print(page())

@@ -1,0 +1,40 @@
+"""Graphs and runs as each released format stored them. The samples are never written again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import dist_gnn
+from tests.support.runs import logged, matrix, mistake, predicted
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)
+def sample(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "sample")
+
+
+def test_a_stored_run_predicts_what_it_did(sample, tmp_path):
+    expected = pd.read_csv(sample / "predictions.csv", converters={"scores": json.loads})
+    found = predicted(sample / "run", tmp_path / "now.parquet", graph=sample / "graph")
+    assert_allclose(matrix(found, expected.id), matrix(expected, expected.id), atol=1e-5)
+    assert (dist_gnn.inspect(sample / "graph")["edges"], dist_gnn.inspect(sample / "run")["status"]) == (
+        16,
+        "finished",
+    )
+
+
+def test_a_stored_run_goes_on_from_its_checkpoint(sample):
+    before, places = logged(sample / "run"), [f"graph={sample / 'graph'}", f"output={sample / 'run'}"]
+    epochs = dist_gnn.train(sample / "run/config.yaml", *places, "train.epochs=3")["epochs"]
+    assert (epochs[:2], len(epochs)) == (before, 3)
+
+
+@pytest.mark.parametrize("name", ["graph/manifest.json", "run/model.json"])
+def test_a_later_format_asks_for_an_upgrade(sample, name):
+    (sample / name).write_text(json.dumps(json.loads((sample / name).read_text()) | {"format": 999}))
+    with mistake("999", "Upgrade"):
+        dist_gnn.load(sample / "run", graph=sample / "graph")

@@ -1,0 +1,146 @@
+"""The manual's commands and snippets, run in its order. Ray's have their own tests, in tests/runtime."""
+
+import re
+import shlex
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.main import get_command
+
+import dist_gnn
+import dist_gnn.runtime
+from dist_gnn.cli.main import app
+from dist_gnn.tasks import TASKS
+from docs.write_configuration import page
+from tests.support import graphs
+from tests.support.manual import ROOT, snippets
+from tests.support.service import serving
+
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("data", "clusters", "prediction", "models"))]
+
+
+@pytest.fixture(scope="module")
+def desk(tmp_path_factory, generated):
+    """A folder with what the manual takes for granted, where workers are this process."""
+    folder, random = tmp_path_factory.mktemp("desk"), np.random.default_rng(0)
+    users = pd.DataFrame(
+        {"user": [f"user-{i}" for i in range(99)], "age": random.integers(18, 80, 99), "country": "PT"}
+    )
+    users = users.assign(churned=users.age > 50)
+    follows = pd.DataFrame({"src": users.user[1:].values, "dst": users.user[np.arange(98) // 2].values})
+    files = {
+        "users": users[:90],
+        "follows": follows[:89],
+        "new_users": users[90:],
+        "new_follows": follows[89:],
+    }
+    for name, table in (files | {"pairs": pd.DataFrame({"src": [1], "dst": [2]})}).items():
+        table.to_csv(folder / f"{name}.csv", index=False)
+    for link, target in {"data/demo": generated, "graphs/demo": generated / "graph"}.items():
+        (folder / link).parent.mkdir()
+        (folder / link).symlink_to(target)
+    real = dist_gnn.runtime.runner
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "dist_gnn.runtime.runner", lambda cluster: real(cluster.model_copy(update={"workers": 0}))
+        )
+        patch.chdir(folder)
+        patch.syspath_prepend(folder)
+        dist_gnn.examples()
+        dist_gnn.train("configs/graphsage.yaml", "output=runs/demo", "train.epochs=2")
+        yield folder
+
+
+def commands(block):
+    return [shlex.split(line, comments=True) for line in re.split(r"\n(?=\w)", block.replace("\\\n", ""))]
+
+
+def run(words):
+    get_command(app).main(words[1:], standalone_mode=False)
+
+
+def needs_datasets(block):
+    return "cora/" in block or "twitch-engb/" in block
+
+
+@pytest.mark.slow
+def test_every_command_and_snippet_runs(desk):
+    ran = 0
+    for name in PAGES:
+        for code in snippets(name, "python"):
+            if code.startswith("# my_layers.py"):
+                (desk / "my_layers.py").write_text(code)
+            elif "tune" not in code:
+                exec(code, {})
+        for block in (block for block in snippets(name, "sh") if not needs_datasets(block)):
+            with ExitStack() as stack:
+                for words in (words for words in commands(block) if words[0] not in ("make", "ray")):
+                    ran += 1
+                    if words[1] == "serve":
+                        port = stack.enter_context(serving(words[2])).base_url.port
+                    elif words[0] == "curl":
+                        answer = subprocess.check_output([word.replace("8000", str(port)) for word in words])
+                        assert b'"id":"zoe"' in answer
+                    else:
+                        run(words)
+    assert ran >= 18
+    assert len(pd.read_csv(desk / "labels.csv")) == 9
+
+
+@pytest.mark.slow
+def test_the_published_files_load_as_shown(desk, datasets):
+    for name in ("cora", "twitch-engb"):
+        (desk / name).symlink_to(datasets / "raw" / name)
+    for block in filter(needs_datasets, (block for name in PAGES for block in snippets(name, "sh"))):
+        run(*commands(block))
+    sizes = [
+        [dist_gnn.inspect(f"graphs/{name}")[key] for key in ("nodes", "edges", "features")]
+        for name in ("cora", "twitch")
+    ]
+    assert sizes == [[2708, 2 * 5278, 1433], [7126, 2 * 35324, 3]]
+
+
+def test_every_example_config_trains_and_every_task_has_one(desk):
+    tables, labels = graphs.molecules()
+    edges, tasks = tables.edges.assign(label=tables.edges.index % 2), set()
+    for name in dist_gnn.examples():
+        nodes = tables.nodes.assign(
+            label=[[i % 3] if "several" in name else i % 3 for i in range(len(tables.nodes))]
+        )
+        dist_gnn.partition(nodes, edges, "graphs/any", graphs=labels, overwrite=True)
+        assert (
+            dist_gnn.train(
+                f"configs/{name}", "graph=graphs/any", "output=runs/any", "train.epochs=1", overwrite=True
+            )["test"]
+            is not None
+        )
+        tasks.add(dist_gnn.inspect("runs/any")["task"])
+    assert tasks == set(TASKS)
+
+
+def test_the_configuration_page_is_current():
+    assert (ROOT / "docs/configuration.md").read_text() == page() + "\n"
+
+
+@pytest.mark.parametrize("name", get_command(app).commands)
+def test_each_commands_help_has_an_example_that_parses(name):
+    command = get_command(app).commands[name]
+    program, given, *words = shlex.split(command.help.partition("Example: ")[2])
+    assert (program, given, command.make_context(name, words).args) == ("dist-gnn", name, [])
+
+
+def test_links_lead_somewhere():
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "cluster/README.md"]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", path.read_text()):
+            assert (path.parent / target).exists(), (path, target)
+
+
+def test_the_shell_completes_commands():
+    asked = {"_DIST_GNN_COMPLETE": "complete_bash", "COMP_WORDS": "dist-gnn par", "COMP_CWORD": "1"}
+    assert subprocess.check_output([sys.executable, "-m", "dist_gnn"], env=asked, cwd=ROOT).split() == [
+        b"partition"
+    ]
