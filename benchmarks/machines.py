@@ -33,7 +33,7 @@ from dist_gnn.training.plan import make_plan
 
 
 def training(graph, settings):
-    config = SETTINGS | {"graph": graph, "output": WORK / "run", "cluster.workers": 2, "train.epochs": 4}
+    config = SETTINGS | {"graph": graph, "output": WORK / "run", "cluster.workers": 2, "train.epochs": 6}
     return calling("train", config | settings, overwrite=True)
 
 
@@ -47,12 +47,14 @@ def throughput():
 
     with machines(1) as network:
         found = {"two workers, one machine": epoch(network, {})}
-        found["one worker, one core"] = epoch(network, {"cluster.workers": 1, "cluster.cpus": 1})
     with machines(2) as network:
-        found["two machines"] = epoch(network, {})
         found["two machines, no cache"] = epoch(network, {"sampling.cache": 0})
+        found["two machines"] = epoch(network, {})
         network.limit("1gbit")
         found["two machines, 1 Gbit/s"] = epoch(network, {})
+    with machines(0) as network:
+        network.start(0)
+        found["one worker, one core"] = epoch(network, {"cluster.workers": 1})
     heading("layout", "seconds an epoch", "throughput", "waiting", "remote MB")
     for name, entry in found.items():
         share = found["two workers, one machine"]["train_seconds"] / entry["train_seconds"]

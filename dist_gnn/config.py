@@ -106,7 +106,7 @@ class ClusterConfig(Section):
     workers: Annotated[int, Field(ge=0)] | tuple[int, int] = 2
     """Number of workers. 0 trains in this process, without Ray; `[min, max]` is elastic."""
     gpus: Literal["auto", 0, 1] = "auto"
-    """GPUs per worker. `auto` takes one each where the cluster has them."""
+    """GPUs per worker. `auto` takes one each where the cluster has enough."""
     gpu_features: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
     """The share of a machine's features that stays on each GPU. `auto` follows free memory."""
     cpus: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"

@@ -75,6 +75,7 @@ class Placement:
     structure: dict[str, Tensor]  # empty if it stays on the host
     features: FeatureTable
     share: float  # of the features, on the device
+    room: float  # bytes still free for others
 
     @classmethod
     def choose(
@@ -90,14 +91,22 @@ class Placement:
         features = arrays.pop("features")
         size = sum(array.nbytes for array in arrays.values())
         structure = {name: array.to(device) for name, array in arrays.items()} if size <= room else {}
-        if share is None:
-            share = min(1.0, (room - size * bool(structure)) / max(1, features.nbytes))
+        room -= size * bool(structure)
+        share = min(1.0, room / max(1, features.nbytes)) if share is None else share
         hot = (
             None
             if share == 1
             else heat().topk(int(share * len(features)), sorted=False).indices.sort().values
         )
-        return cls(shard, scratch, device, structure, FeatureTable(features, device, hot), share)
+        return cls(
+            shard,
+            scratch,
+            device,
+            structure,
+            FeatureTable(features, device, hot),
+            share,
+            room - share * features.nbytes,
+        )
 
     def view(self, training: bool) -> DeviceGraph:
         return DeviceGraph(

@@ -22,7 +22,9 @@ def local_device(gpus: int | str) -> torch.device:
     """The device of a job that runs in this process."""
     if gpus == 1 and not torch.cuda.is_available():
         raise UserError("cluster.gpus is 1, but torch finds no GPU here. Set cluster.gpus=0, or auto.")
-    return torch.device("cuda" if gpus != 0 and torch.cuda.is_available() else "cpu")
+    if gpus == 0 or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ def aggregate(
         messages = messages if weights is None else messages * weights[:, None]
         out, rows = x.new_zeros(len(indptr) - 1, x.shape[1]), owners(indptr, len(indices))
         if how == "sum":
-            return out.index_add_(0, rows, messages)
+            wide = torch.promote_types(x.dtype, torch.float32)  # a sum in bf16 stops growing near 256 terms
+            return out.to(wide).index_add_(0, rows, messages.to(wide)).to(x.dtype)
         lowest = torch.where(indptr.diff()[:, None] > 0, -torch.inf, out)  # a tie with 0 would share gradient
         return lowest.scatter_reduce(0, rows[:, None].expand_as(messages), messages, "amax")

@@ -120,7 +120,8 @@ class Block(Tensors):
         device = self.indices.device
         if device.type == "cuda" and not uses_dgl(device):
             raise UserError(
-                "DGL layers need a CUDA build of DGL on a GPU. Install one, or set cluster.gpus=0."
+                "DGL layers need a CUDA build of DGL on a GPU. "
+                "Install one, or set CUDA_VISIBLE_DEVICES to nothing."
             )
         own = (
             torch.arange(self.size, dtype=torch.int32, device=device)

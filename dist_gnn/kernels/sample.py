@@ -1,7 +1,8 @@
 """Drawing neighbours, uniformly and without replacement, from CSC arrays."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from contextlib import nullcontext
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ class Draw(NamedTuple):
 
 
 ALL, COUNT = Draw(-1), Draw(0)
+_SMALL_FANOUT = 32
 
 
 @cache
@@ -37,12 +39,17 @@ def _dgl_thread() -> ThreadPoolExecutor:
 
 def _draw_dgl(indptr: Tensor, indices: Tensor, sources: int, rows: Tensor, fanout: int, seed: int) -> Tensor:
     dgl = import_dgl()
-    dgl.seed(seed % 2**31)
-    seeds = {"destination": rows.to(indices.dtype)}
-    drawn = dgl.sampling.sample_neighbors(
-        bipartite(indptr, indices, sources), seeds, fanout, copy_ndata=False
+    on_callers_stream = (
+        torch.cuda.stream(torch.cuda.current_stream(rows.device)) if rows.is_cuda else nullcontext()
     )
-    return drawn.edata[dgl.EID]
+
+    def draw() -> Tensor:
+        with on_callers_stream:
+            dgl.seed(seed % 2**31)
+            graph, seeds = bipartite(indptr, indices, sources), {"destination": rows.to(indices.dtype)}
+            return dgl.sampling.sample_neighbors(graph, seeds, fanout, copy_ndata=False).edata[dgl.EID]
+
+    return _dgl_thread().submit(draw).result()
 
 
 def _draw_torch(starts: Tensor, totals: Tensor, fanout: int, seed: int) -> Tensor:
@@ -75,7 +82,8 @@ def draw_edges(
     totals = indptr.index_select(0, rows + 1) - starts
     if fanout == 0 or len(rows) == 0:
         return rows[:0], totals
-    if fanout < 0 or (not rows.is_cuda and fanout >= int(totals.max())):
+    may_ask = not rows.is_cuda or fanout > _SMALL_FANOUT  # asking stalls a GPU
+    if fanout < 0 or (may_ask and fanout >= int(totals.max())):
         return spans(starts, totals), totals
     if labor and rows.is_cuda:
         return draw_lowest_torch(starts, totals, indices, fanout, seed), totals
@@ -87,7 +95,4 @@ def draw_edges(
         ), totals
     if not uses_dgl(rows.device):
         return _draw_torch(starts, totals, fanout, seed), totals
-    call = partial(_draw_dgl, indptr, indices, sources, rows, fanout, seed)
-    return call() if rows.is_cuda else _dgl_thread().submit(
-        call
-    ).result(), totals  # a GPU's stream is per thread
+    return _draw_dgl(indptr, indices, sources, rows, fanout, seed), totals

@@ -1,5 +1,6 @@
 """What a cluster can give."""
 
+import logging
 import math
 from dataclasses import dataclass
 
@@ -8,6 +9,8 @@ from ray._private.state import state
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import UserError
+
+log = logging.getLogger("dist_gnn")
 
 
 def _machines() -> list[tuple[dict[str, float], float]]:
@@ -31,10 +34,15 @@ class Demand:
     @classmethod
     def of(cls, cluster: ClusterConfig) -> "Demand":
         least, most = cluster.workers if isinstance(cluster.workers, tuple) else (cluster.workers,) * 2
-        has_gpus = any(resources.get("GPU") for resources, _ in _machines() + _possible_machines())
-        gpus = int(has_gpus) if cluster.gpus == "auto" else cluster.gpus
-        resources = {"CPU": 1 if cluster.cpus == "auto" else cluster.cpus, "GPU": gpus}
-        return cls(least, most, {name: amount for name, amount in resources.items() if amount})
+        cpus = {"CPU": 1 if cluster.cpus == "auto" else cluster.cpus}
+        with_gpus = cls(least, most, cpus | {"GPU": 1})
+        if cluster.gpus == 1 or (cluster.gpus == "auto" and not with_gpus.shortfall()):
+            return with_gpus
+        if cluster.gpus == "auto" and (gpus := ray.cluster_resources().get("GPU")):
+            log.warning(
+                "%g GPU(s) are too few for %d workers, so CPUs are used. Ask for fewer workers.", gpus, least
+            )
+        return cls(least, most, cpus)
 
     def _room(self, machines: list[tuple[dict[str, float], float]]) -> float:
         each = [

@@ -40,7 +40,14 @@ class ActorPeer:
     def ask(self, request: NeighbourRequest | RowRequest) -> Callable[[], Answer]:
         """A dead or silent server raises, which makes Ray Train start the workers again."""
         answer = self.actor.answer.remote(request)
-        return lambda: ray.get(answer, timeout=_ANSWER_SECONDS)
+
+        def wait() -> Answer:
+            try:
+                return ray.get(answer, timeout=_ANSWER_SECONDS)
+            except TimeoutError as error:  # an OSError, which would pass for a fault of the disk
+                raise RuntimeError(f"A shard server gave no answer in {_ANSWER_SECONDS} s.") from error
+
+        return wait
 
 
 def start_server() -> Any:

@@ -33,12 +33,11 @@ class _Relay(logging.Handler):
         self._send(record)
 
 
-def _device() -> torch.device:
-    if not ray.get_gpu_ids():
+def _device(cluster: ClusterConfig) -> torch.device:
+    if not ray.get_gpu_ids() or local_device(cluster.gpus).type == "cpu":  # torch may be a CPU build
         return torch.device("cpu")
     from ray.train.torch import get_device
 
-    local_device(1)  # a CPU build of torch on a GPU machine
     torch.cuda.set_device(get_device())
     return get_device()
 
@@ -53,7 +52,7 @@ def _threads(cluster: ClusterConfig, team: int) -> int:
 
 
 def _take_place(cluster: ClusterConfig, send: Callable[[object], None]) -> Worker:
-    device, scratch = _device(), Scratch(cluster.scratch)
+    device, scratch = _device(cluster), Scratch(cluster.scratch)
     group = join_group(device)
     # Machines keep their order from run to run, and so their nodes and their shards.
     here = (ray.util.get_node_ip_address(), str(scratch.root), ray.get_runtime_context().get_node_id())

@@ -80,12 +80,14 @@ class LinkPrediction(Task):
         self, stored: StoredGraph, examples: Examples, graph: Graph, epoch: int
     ) -> tuple[Examples, Graph]:
         keys, salt = KeyOrder.of(stored), int(scramble(torch.tensor(self.config.seed % 2**31 << 31 | epoch)))
-        hashes = torch.from_numpy(keys.hashes).to(graph.device)
+        on_host = torch.from_numpy(keys.hashes)
+        on_device = on_host.to(graph.device)
 
         def is_target(sources: Tensor, destinations: Tensor) -> Tensor:
+            hashes = on_device if sources.is_cuda else on_host
             return scramble(hashes[sources] + hashes[destinations] - salt) < int(TARGET_SHARE * 2**31)
 
-        targets = examples[is_target(*examples.nodes.to(graph.device).view(-1, 2).T).cpu()]
+        targets = examples[is_target(*examples.nodes.view(-1, 2).T)]
         return _with_rivals(targets, keys, keys.nodes, self.config.train.negatives, salt), ThinnedGraph(
             graph, is_target
         )

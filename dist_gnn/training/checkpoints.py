@@ -25,7 +25,7 @@ class Checkpoint:
     tensors: dict[str, dict[str, Tensor]]  # "model", "best" and "optimizer"
 
 
-def _names(folder: Location) -> list[str]:
+def checkpoint_names(folder: Location) -> list[str]:
     """Newest first."""
     return sorted(filter(_NAME.fullmatch, folder.entries()), reverse=True)
 
@@ -39,14 +39,14 @@ def save_checkpoint(folder: Location, checkpoint: Checkpoint) -> None:
     name = f"epoch-{checkpoint.progress.epoch:07d}-step-{checkpoint.progress.step:09d}-{zlib.crc32(data):08x}"
     (folder / f"{name}.safetensors").write(data)
     # Anything that sorts later is damaged, or the run would have resumed from it.
-    kept = [other for other in _names(folder) if other <= f"{name}.safetensors"][:_KEPT]
+    kept = [other for other in checkpoint_names(folder) if other <= f"{name}.safetensors"][:_KEPT]
     for other in folder.entries().keys() - kept:
         (folder / other).remove()
 
 
 def latest_checkpoint(folder: Location) -> Checkpoint | None:
     """The newest that is whole."""
-    names = _names(folder)
+    names = checkpoint_names(folder)
     for name in names:
         data = (folder / name).read()
         if not name.endswith(f"{zlib.crc32(data):08x}.safetensors"):

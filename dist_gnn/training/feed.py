@@ -79,7 +79,10 @@ class Feed:
             return None
         arrays = stack.enter_context(open_cache(self._mounted, self._config.sampling.cache, demand))
         return as_cache(
-            arrays, self._mounted.shard.graph_nodes, self._worker.device, placed is None or placed.share == 1
+            arrays,
+            self._mounted.shard.graph_nodes,
+            self._worker.device,
+            placed is None or (placed.share == 1 and arrays["features"].nbytes <= placed.room),
         )
 
     def _schedule(self, examples: Examples) -> Schedule:

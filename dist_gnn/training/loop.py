@@ -52,6 +52,7 @@ def train(plan: Plan, worker: Worker) -> dict[str, Any]:
         result |= layout | {"restarts": restarts, "epochs": run.progress.epochs}
         with group.together():
             if group.rank == 0:
+                plan.check_reachable()
                 (plan.folder.location / WEIGHTS).write(safetensors.torch.save(run.network.weights()))
                 plan.folder.note_result(result)
     return result
@@ -123,6 +124,8 @@ class Training:
             self.learner.best = self.network.weights()
         entry = self.progress.epochs[-1]
         with self.group.together():
+            if self.group.rank == 0:
+                self.plan.check_reachable()
             if self._since_saved() >= _SHORTEST_SAVED_EPOCH or self.progress.is_finished(self.config.train):
                 self._save()
             if self.group.rank == 0:

@@ -22,7 +22,7 @@ from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.training import run_folder as files
-from dist_gnn.training.checkpoints import latest_checkpoint
+from dist_gnn.training.checkpoints import checkpoint_names, latest_checkpoint
 from dist_gnn.training.progress import Progress
 from dist_gnn.training.run_folder import RunFolder
 
@@ -67,7 +67,8 @@ class Plan:
         location = self.folder.location
         if self.resumes and not latest_checkpoint(self.folder.checkpoints):
             raise UserError(
-                f"{self.folder.checkpoints} is gone, so the run cannot go on. Use train.init_from."
+                f"{self.folder.checkpoints} is gone, so the run cannot go on. "
+                "Give it as train.init_from, with another output."
             )
         earlier = [
             name for name in location.entries() if name.startswith(files.LAUNCH) and name != self.launch
@@ -195,8 +196,8 @@ def make_plan(config: Config, overwrite: bool) -> Plan:
             f"{output} is no run, and training would replace its {listed(present)}. Choose another output."
         )
     # A run that never got as far as a checkpoint has nothing to lose: a mended config simply starts it.
-    has_checkpoint = bool((output / files.CHECKPOINTS).entries())
-    resumes = not overwrite and (has_checkpoint or files.RESULT in present)
+    has_work = checkpoint_names(output / files.CHECKPOINTS) or {files.RESULT, WEIGHTS} & set(present)
+    resumes = not overwrite and bool(has_work)
     source = (
         SavedModel.read(Location(config.train.init_from)) if config.train.init_from and not resumes else None
     )

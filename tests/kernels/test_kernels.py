@@ -117,3 +117,10 @@ def test_the_fast_linear_equals_torchs(with_bias):
     assert type(found.grad_fn) is not type(expected.grad_fn) or not torch.backends.mkldnn.is_available()
     results = [(out, *torch.autograd.grad(out, leaves, expected.detach().sin())) for out in (found, expected)]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("weights", [None, torch.ones(3000)])
+def test_a_hubs_sum_survives_bf16(kernels, weights):
+    x = torch.ones(3000, 4, dtype=torch.bfloat16, requires_grad=True)
+    total = aggregate(torch.tensor([0, 3000]).int(), torch.arange(3000).int(), x, "sum", weights)
+    assert total.tolist() == [pytest.approx([3000] * 4, rel=0.01)]

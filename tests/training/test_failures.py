@@ -115,3 +115,21 @@ def test_a_run_stops_when_another_takes_its_output_over(awkward, tmp_path):
     with mistake("taken it"):
         train(awkward.path, tmp_path, NOISILY, on_epoch=rival)
     assert len(logged(tmp_path)) == 1
+
+
+def test_a_kill_during_the_first_checkpoint_does_not_block_the_run(awkward, tmp_path):
+    with crashing_after(1):
+        train(awkward.path, tmp_path)
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/.half-written.draft").touch()
+    assert len(train(awkward.path, tmp_path)["epochs"]) == 4
+
+
+def test_a_run_that_was_trimmed_to_its_model_keeps_it(awkward, tmp_path):
+    train(awkward.path, tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints")
+    (tmp_path / "result.json").unlink()
+    before = weights(tmp_path)
+    with mistake("train.init_from"):
+        train(awkward.path, tmp_path)
+    torch.testing.assert_close(weights(tmp_path), before)
