@@ -32,7 +32,6 @@ REFERENCES = {  # transductive, inductive
 
 
 OTHER_MODELS = [
-    "gat",
     "gin",
     "monet",
     "mpnn",
@@ -46,6 +45,13 @@ OTHER_MODELS = [
 ]
 TRANSDUCTIVE = {"train.inductive": False}
 KIPF = {"model.name": "gcn", "model.hidden": 16, "model.input_dropout": 0.5}
+GAT = {
+    "model.name": "gat",
+    "model.heads": 8,
+    "model.dropout": 0.6,
+    "model.input_dropout": 0.6,
+    "train.lr": 0.005,
+}
 DEEP = {"model.layers": 5, "model.residual": True, "model.layer_norm": True, "model.dropout": 0.2}
 DEEP |= {"train.metric": "roc_auc", "train.weight_decay": 0, "train.lr": 0.003}
 LINKS = {
@@ -92,11 +98,12 @@ def rows():
             yield name, f"{model}, {'inductive' if inductive else 'transductive'}", settings, reference
     yield "cora", "gcn, as Kipf and Welling", KIPF | TRANSDUCTIVE, 81.5
     yield "cora", "features only", {"model.name": "chebnet", "model.order": 0} | TRANSDUCTIVE, ""
+    yield "cora", "gat, as its paper", GAT | TRANSDUCTIVE, 81
     for model in OTHER_MODELS:
         yield (
             "cora",
             model,
-            {"model.name": model, "model.heads": 8 if model == "gat" else 2} | TRANSDUCTIVE,
+            {"model.name": model, "model.heads": 2} | TRANSDUCTIVE,
             "",
         )
     for method in ("neighbour", "labor"):

@@ -21,7 +21,6 @@ from workload import (
     SETTINGS,
     WORK,
     arrays,
-    calling,
     heading,
     large_tables,
     measured,
@@ -47,16 +46,20 @@ def trained(source, layers):
 
 
 def whole():
-    """Our time is the whole command, from start-up to the file. DGL's is its loop alone."""
-    heading("", "seconds", "peak private GB")
-    for title, source in {
-        "dist-gnn": tables(),
-        "dist-gnn, a quarter of the edges": tables(degree=4.75),
-    }.items():
-        seconds, peak, _ = measured(*calling("predict", trained(source, 3), WORK / "predictions.parquet"))
-        row(title, f"{seconds:.1f}", f"{peak / 1e9:.2f}")
-    _, peak, seconds = measured(sys.executable, PEERS, "inference", arrays(stored(tables())))
-    row("DGL", f"{float(seconds):.1f}", f"{peak / 1e9:.2f}")
+    """Both are timed once imported. Ours reads the run and writes its file; DGL's starts and ends in memory."""
+    code = "import sys, time, dist_gnn.inference.jobs, dist_gnn.kernels.backend as b; b.import_dgl(); "
+    code += "t = time.perf_counter(); dist_gnn.predict(*sys.argv[1:]); print(time.perf_counter() - t)"
+    out = WORK / "predictions.parquet"
+    commands = {
+        f"dist-gnn, {d}M edge rows": (sys.executable, "-c", code, trained(tables(degree=d), 3), out)
+        for d in (19, 38)
+    }
+    commands["DGL, 19M edge rows"] = sys.executable, PEERS, "inference", arrays(stored(tables()))
+    rounds = [{name: measured(*words) for name, words in commands.items()} for _ in range(3)]
+    heading("", "seconds", "with start-up", "peak private GB")
+    for name in commands:
+        total, peak, seconds = np.median(np.array([found[name] for found in rounds], float), axis=0)
+        row(name, f"{seconds:.1f}", f"{total:.1f}", f"{peak / 1e9:.2f}")
 
 
 def requests(source, count):

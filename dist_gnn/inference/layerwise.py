@@ -23,7 +23,7 @@ from dist_gnn.store.arrays import mapped
 log = logging.getLogger("dist_gnn")
 
 _CHUNK_VALUES = 1 << 22  # nodes × width
-_EDGES_PER_NODE = 32
+_EDGES_PER_NODE = 16
 
 
 class _Pass:

@@ -15,15 +15,12 @@ def aggregate(
 ) -> Tensor:
     """out[v] = how(weights[e] * x[indices[e]] for e in indptr[v]:indptr[v + 1]), and 0 for an empty row."""
     weights = None if weights is None else weights.to(x.dtype)
-    if weights is not None and x.shape[1] == 1:  # DGL's product of equal widths wants edge ids
-        edges = torch.arange(len(indices), dtype=indices.dtype, device=x.device)
-        return aggregate(indptr, edges, x.index_select(0, indices) * weights[:, None], how)
     if len(indices) == 0:
         return x.new_zeros(len(indptr) - 1, x.shape[1]) + x[:0].sum()  # still a function of x
     with torch.autocast(x.device.type, enabled=False):  # DGL would cast a whole feature table
         if uses_dgl(x.device):
             operation = "copy_lhs" if weights is None else "mul"
-            graph = bipartite(indptr, indices, len(x))
+            graph = bipartite(indptr, indices, len(x), edge_data=weights is not None)
             out = import_dgl().ops.gspmm(graph, operation, how, x.contiguous(), weights)
             return out if how == "sum" else torch.where(indptr.diff()[:, None] > 0, out, 0)
         if how == "sum" and not (x.requires_grad or (weights is not None and weights.requires_grad)):

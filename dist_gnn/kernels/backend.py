@@ -38,14 +38,18 @@ def uses_dgl(device: torch.device) -> bool:
     return os.environ.get("DIST_GNN_KERNELS") != "torch" and _dgl_runs_on(device.type)
 
 
-def bipartite(indptr: Tensor, indices: Tensor, sources: int, block: bool = False) -> Any:
+def bipartite(
+    indptr: Tensor, indices: Tensor, sources: int, edge_data: bool = False, block: bool = False
+) -> Any:
     """A DGL graph on CSC arrays, without a copy.
 
-    DGL's public constructors scan `indices`, which would read a whole shard from disk.
+    DGL's public constructors scan `indices`, which would read a whole shard from disk. Some of its
+    kernels read `edge_data` only through explicit edge numbers.
     """
     dgl = import_dgl()
+    edges = torch.arange(len(indices) * edge_data, dtype=indices.dtype, device=indices.device)
     index = dgl.heterograph_index.create_unitgraph_from_csr(
-        2, sources, len(indptr) - 1, indptr, indices, indices.new_empty(0), ["coo", "csr", "csc"], True
+        2, sources, len(indptr) - 1, indptr, indices, edges, ["coo", "csr", "csc"], True
     )
     if block:
         return sys.modules["dgl.heterograph"].DGLBlock(index, (["_N"], ["_N"]), ["_E"])

@@ -8,7 +8,7 @@ H is (nodes, inputs), each Z is (nodes, hidden) and H′ is (nodes, outputs). Ea
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
@@ -24,6 +24,8 @@ class DCNN(Layer):
         self.hops, self.width = config.order, config.hidden
         self.steps = Linear(shape.inputs, (self.hops + 1) * self.width, bias=False)  # [W_0; …; W_order]
         self.linear = Linear(self.width * (1 if self.summed else self.hops + 1), shape.outputs)
+        for weight in (*self.steps.weight.split(self.width), self.linear.weight):
+            nn.init.kaiming_uniform_(weight)
 
     def _combined(self, terms: State) -> Tensor:
         z = torch.stack(terms, 1).relu()

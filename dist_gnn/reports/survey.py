@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from scipy import sparse
 
 from dist_gnn.columns import SPLITS, TRAIN, VAL
 from dist_gnn.errors import listed
@@ -37,10 +38,14 @@ def _gives_away(column: pd.Series, labels: pd.Series, are_classes: bool) -> bool
         )
     if column.nunique() > len(column) / 10 and (is_number or pd.api.types.is_datetime64_any_dtype(column)):
         column = column.rank() * min(200, len(column) // 10) // len(column)
-    rows = pd.DataFrame({"value": pd.factorize(column)[0], "label": labels})
-    commonest = rows[::2].value_counts().reset_index().drop_duplicates("value").set_index("value")["label"]
-    right = (rows["value"][1::2].map(commonest) == labels[1::2]).mean()
-    return 1 - right < min(0.02, 0.1 * (1 - labels.value_counts(normalize=True).max()))
+    values, truth = pd.factorize(column, use_na_sentinel=False)[0], pd.factorize(labels)[0]
+    votes = sparse.csr_array(
+        (np.ones(len(values[::2])), (values[::2], truth[::2])), (values.max() + 1, truth.max() + 1)
+    )
+    if votes.max(axis=1).sum() < 0.98 * votes.sum():  # not even on its own half
+        return False
+    right = (votes.argmax(axis=1)[values[1::2]] == truth[1::2]).mean()
+    return bool(1 - right < min(0.02, 0.1 * (1 - np.bincount(truth).max() / len(truth))))
 
 
 def _telling_columns(stored: StoredGraph, labels: np.ndarray, are_classes: bool) -> list[str]:

@@ -81,6 +81,8 @@ def parse(text: pa.Array, kind: str, usual: str | None) -> tuple[pa.Array, str |
     `usual` settles values such as 1,234 or 01/02/2024, which are otherwise refused.
     """
     text = without_gaps(pc.utf8_trim_whitespace(text))
+    if kind == "number" and pc.all(pc.ascii_is_decimal(text)).as_py():  # digits alone prove no spelling
+        return text.cast(pa.float64()), usual
     readings = {}
     for spelling in sorted(READERS[kind], key=lambda spelling: spelling != usual):
         readings[spelling] = READERS[kind][spelling](text)
