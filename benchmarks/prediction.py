@@ -46,7 +46,7 @@ def trained(source, layers):
 
 
 def whole():
-    """Both are timed once imported. Ours reads the run and writes its file; DGL's starts and ends in memory."""
+    """Timed once imported. Ours reads the run and writes its file; DGL's starts and ends in memory."""
     code = "import sys, time, dist_gnn.inference.jobs, dist_gnn.kernels.backend as b; b.import_dgl(); "
     code += "t = time.perf_counter(); dist_gnn.predict(*sys.argv[1:]); print(time.perf_counter() - t)"
     out = WORK / "predictions.parquet"

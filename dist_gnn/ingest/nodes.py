@@ -91,6 +91,17 @@ def _checked_rows(table: Table, roles: Roles, labels: LabelType) -> Iterator[pa.
         yield pa.record_batch(columns | {f.stored_name: converted(chunk, f.name, f) for f in roles.features})
 
 
+def _is_total(rows: pa.RecordBatch) -> bool:
+    """A spreadsheet's sum below numeric ids."""
+    others = as_integers(rows["id"][:-1])
+    return plain(rows["id"][-1].as_py()) in (
+        "total",
+        "totals",
+        "grand_total",
+        "sum",
+    ) and others.null_count == 0 < len(others)
+
+
 def read_nodes(table: Table, roles: Roles, database: DuckDBPyConnection, folder: Path) -> Nodes:
     labels = LabelType(table.is_untyped(roles.names.get("label", "")))
     batches = _checked_rows(table, roles, labels)
@@ -104,6 +115,10 @@ def read_nodes(table: Table, roles: Roles, database: DuckDBPyConnection, folder:
             writer.write_batch(batch)
             integral = integral and as_integers(batch["id"]).null_count == 0
             count += len(batch)
+    if table.is_untyped(roles.names["id"]) and _is_total(batch):
+        raise UserError(
+            f"The last row of {table.name}, {batch['id'][-1].as_py()!r}, looks like a total. Remove it."
+        )
     if count > MAX_NODES:
         raise UserError(f"{table.name} has {count:,} rows; a graph holds at most {MAX_NODES:,} nodes.")
     key_type = pa.int64() if integral else pa.string()

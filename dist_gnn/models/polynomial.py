@@ -2,9 +2,12 @@
 
     H′ = Σ_k L^k H W_k + b,   L = I − D^-1/2 A D^-1/2,   k = 0 … order
 
-H is (nodes, inputs) and H′ is (nodes, outputs). Each power takes one hop. The terms are carried along
-and multiplied at the end, when the fewest nodes are left. Where inputs are wide and nodes do not thin
-out, the products come first and Clenshaw's recurrence sums them from the highest down.
+H is (nodes, inputs) and H′ is (nodes, outputs). The same filter is stored as Σ_j (I − L)^j H V_j, so
+W_k = (−1)^k Σ_j C(j, k) V_j. Learning W itself favours high frequencies, and does worse than no edges.
+
+Each power takes one hop. The terms are carried along and multiplied at the end, when the fewest nodes
+are left. Where inputs are wide and nodes do not thin out, the products come first and Clenshaw's
+recurrence sums them from the highest down.
 """
 
 import torch
@@ -23,14 +26,14 @@ class Polynomial(Layer):
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
         self.hops = config.order
-        self.linear = Linear((self.hops + 1) * shape.inputs, shape.outputs)  # [W_0 … W_order]
+        self.linear = Linear((self.hops + 1) * shape.inputs, shape.outputs)  # a matrix for each term
         for weight in self.linear.weight.split(shape.inputs, 1):
             nn.init.xavier_uniform_(weight)
         nn.init.zeros_(self.linear.bias)
 
     def operator(self) -> tuple[Tensor | float, Tensor | float]:
         """(p, q) in M = p I + q D^-1/2 A D^-1/2."""
-        return 1.0, -1.0
+        return 0.0, 1.0
 
     def forward(self, h: Tensor, nodes: Tensor) -> Tensor:
         return self.linear(h)

@@ -113,4 +113,7 @@ def confusion(classes: Sequence[object], matrix: Sequence[Sequence[int]]) -> Mar
         [name, *(cell(count, sum(counts)) for count in counts)]
         for name, counts in zip(classes, matrix, strict=True)
     )
-    return figure("Test confusion: true classes down, predicted across", table(["", *classes], rows))
+    return figure(
+        "Test confusion: true classes down, predicted across",
+        tag("div", table(["", *classes], rows), class_="matrix"),
+    )

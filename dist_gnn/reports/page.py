@@ -33,6 +33,9 @@ svg text { font-size: 12px; fill: #555 }
 table { border-collapse: collapse }
 td, th { padding: .2em .7em; text-align: right; border-bottom: 1px solid #e4e4e4 }
 th:first-child { text-align: left }
+.matrix { font-size: 13px }
+.matrix td, .matrix th { padding: .25em .4em }
+.matrix tr:first-child th { writing-mode: vertical-rl }
 .wide { overflow-x: auto }
 .bar { display: flex; height: 20px }
 .legend span { display: inline-block; margin-right: 1em }

@@ -88,25 +88,45 @@ def find_layout(
 
 def read_rows(path: Path, name: str, layout: Layout, folder: Path) -> Iterator[list[pa.Array]]:
     """Batches of columns of trimmed text, null where empty, without the empty rows."""
+    # Rows of any length are let through, with null only for a missing cell: a line of spaces is no error.
     query = """FROM read_csv($path, auto_detect = false, header = false, columns = $columns,
-        delim = $separator, skip = $skip, quote = '"', escape = '"',
-        hive_partitioning = false, buffer_size = 8000000, max_line_size = 4000000)"""
+        delim = $separator, skip = $skip, quote = '"', escape = '"', nullstr = $null, null_padding = true,
+        strict_mode = false, parallel = false, hive_partitioning = false, buffer_size = 8000000,
+        max_line_size = 4000000)"""
     values = {
         "path": glob.escape(str(path)),
-        "columns": {f"c{i}": "VARCHAR" for i in range(len(layout.names))},
+        "columns": {f"c{i}": "VARCHAR" for i in range(len(layout.names) + 1)},
+        "null": "\x01",
         "separator": layout.separator,
         "skip": layout.skip,
     }
     rows = max(2048, min(1 << 18, (4 << 20) // len(layout.names)))
     try:
         with connect(folder, 1 << 30) as database:
+            first_row = 1
             for batch in database.sql(query, params=values).to_arrow_reader(rows):
                 columns = [pc.utf8_trim_whitespace(column) for column in batch.columns]
                 columns = [pc.if_else(pc.equal(column, ""), None, column) for column in columns]
-                if all(column.null_count for column in columns):
-                    filled = pc.coalesce(*columns).is_valid()
-                    columns = [column.filter(filled) for column in columns]
-                yield columns
+                filled = pc.coalesce(*columns).is_valid()
+                ragged = pc.or_(batch.columns[-2].is_null(), columns[-1].is_valid()).filter(filled)
+                if (row := pc.index(ragged, True).as_py()) >= 0:
+                    cells = [
+                        cell
+                        for cell in batch.filter(filled)[row : row + 1].to_pylist()[0].values()
+                        if cell is not None
+                    ]
+                    raise UserError(
+                        f"{name}, row {first_row + row} ({listed(cells, 3)}) has "
+                        f"{'more' if len(cells) > len(layout.names) else 'fewer'} "
+                        f"cells than the header's {len(layout.names)}. "
+                        f"Mend it, or quote cells that hold {layout.separator!r}."
+                    )
+                first_row += len(ragged)
+                yield (
+                    columns[:-1]
+                    if len(ragged) == len(batch)
+                    else [column.filter(filled) for column in columns[:-1]]
+                )
     except (duckdb.Error, OSError) as error:
         cause = re.split(r"Possible (?:fixes|Solution)|\n\s*file ?=", str(error))[0].split("Error: ", 1)[-1]
         lines = "; ".join(line.strip()[:200] for line in cause.splitlines() if line.strip())

@@ -1,5 +1,7 @@
 """The models' formulas on dense matrices, from the users' tables and a dictionary of weights."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -61,7 +63,12 @@ def powers(matrix, order):
 
 
 def polynomial(a, h, w, config):
-    return linear(torch.cat([power @ h for power in powers(laplacian(a), config.order)], 1), w)
+    stored = w["linear.weight"].chunk(config.order + 1, 1)
+    weights = [(-1) ** k * sum(math.comb(j, k) * v for j, v in enumerate(stored)) for k in range(len(stored))]
+    return (
+        sum(p @ h @ w_k.T for p, w_k in zip(powers(laplacian(a), config.order), weights, strict=True))
+        + w["linear.bias"]
+    )
 
 
 def gat(a, h, w, config):

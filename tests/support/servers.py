@@ -3,6 +3,7 @@
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 from pyarrow import fs
 
 from cluster.local import LocalCluster
+from tests.support.manual import ROOT
 from tests.support.processes import until
 
 S3_KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
@@ -29,12 +31,21 @@ def two_nodes():
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         port, dashboard = free_ports(2)
         cluster = LocalCluster(Path(folder), port=port, dashboard_port=dashboard)
+        script = [
+            sys.executable,
+            ROOT / "cluster/local.py",
+            f"--folder={folder}",
+            f"--port={port}",
+            f"--dashboard-port={dashboard}",
+        ]
         try:
-            cluster.start_node(0)
-            cluster.start_node(1)
+            assert f"export RAY_ADDRESS={cluster.head}:{port}" in subprocess.check_output(
+                [*script, "start"], text=True
+            )
             yield cluster
         finally:
-            cluster.stop()
+            subprocess.run([*script, "stop"], check=True)
+            until(lambda: not cluster.nodes(), 10)
 
 
 def actors(cluster, title):
