@@ -68,6 +68,7 @@ MUTAG = {
     "train.lr": 0.003,
     "train.weight_decay": 0,
 }
+BY_AUC = {"train.metric": "roc_auc", "train.patience": None}  # 38 validation graphs are too few for accuracy
 SAMPLED = {"sampling.fanouts": [10, 5], "train.batch_size": 512, "train.epochs": 15}
 
 
@@ -115,7 +116,12 @@ def rows():
         yield "chameleon", f"{model}, inductive", {"task": "node_regression", "model.name": model}, reference
     yield "cora", "links", LINKS, 90
     yield "random", "links", LINKS, 50
-    yield "mutag", "molecules", MUTAG | {"task": "graph_classification", "model.readout": "sum"}, None
+    yield (
+        "mutag",
+        "molecules",
+        MUTAG | {"task": "graph_classification", "model.readout": "sum"} | BY_AUC,
+        None,
+    )
     yield "mutag", "bonds", MUTAG | {"task": "edge_classification", "model.edge_features": False}, None
 
 
@@ -124,14 +130,15 @@ def main():
     for name, title, settings, reference in rows():
         if not sys.argv[1:] or any(word in f"{name} {title}" for word in sys.argv[1:]):
             found = [test_scores(name, settings, seed) for seed in range(3)]
-            scores = [100 * each["score"] for each in found]
+            metric = "accuracy" if reference is None else found[0]["metric"]
+            scores = [100 * each[metric] for each in found]
             reference = (
                 f"{100 * found[0]['majority_baseline']:.1f} (majority)" if reference is None else reference
             )
             row(
                 name,
                 title,
-                found[0]["metric"],
+                metric,
                 f"{statistics.mean(scores):.1f}",
                 f"{statistics.stdev(scores):.1f}",
                 reference,

@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 _LOG_SECONDS = 30  # between progress lines, where there is no terminal
@@ -53,7 +53,8 @@ def showing_progress() -> Iterator[None]:
     log.setLevel(logging.DEBUG)
     log.addHandler(handler)
     try:
-        yield
+        with redirect_stdout(sys.stderr):  # Ray prints its notices there
+            yield
     finally:
         log.removeHandler(handler)
         log.setLevel(level)

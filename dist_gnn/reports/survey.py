@@ -9,6 +9,7 @@ from scipy import sparse
 
 from dist_gnn.columns import SPLITS, TRAIN, VAL
 from dist_gnn.errors import listed
+from dist_gnn.store.manifest import GRAPH_INDEX
 from dist_gnn.store.reader import StoredGraph, split_codes
 
 _MAX_CLASSES, _SAMPLE, _WIDEST_LIST = 5000, 20_000, 256
@@ -97,6 +98,11 @@ def survey(stored: StoredGraph) -> dict[str, Any]:
         "inductive_edges": visible,
         "splits": {name: int((splits == code).sum()) for code, name in enumerate(SPLITS)},
     }
+    if GRAPH_INDEX in stored.manifest.files:
+        codes = split_codes(stored.graphs()["split"])
+        facts["graphs"] = {"all": len(codes)} | {
+            name: int((codes == code).sum()) for code, name in enumerate(SPLITS)
+        }
     warnings = []
     if classes and len(classes) <= _MAX_CLASSES:
         counts = [
