@@ -1,5 +1,6 @@
 """Test scores on public graphs, as means of three seeds. Words on the command line pick rows."""
 
+import os
 import statistics
 import sys
 
@@ -51,6 +52,8 @@ GAT = {
     "model.dropout": 0.6,
     "model.input_dropout": 0.6,
     "train.lr": 0.005,
+    "train.epochs": 500,
+    "train.patience": 100,
 }
 DEEP = {"model.layers": 5, "model.residual": True, "model.layer_norm": True, "model.dropout": 0.2}
 DEEP |= {"train.metric": "roc_auc", "train.weight_decay": 0, "train.lr": 0.003}
@@ -68,7 +71,7 @@ MUTAG = {
     "train.lr": 0.003,
     "train.weight_decay": 0,
 }
-BY_AUC = {"train.metric": "roc_auc", "train.patience": None}  # 38 validation graphs are too few for accuracy
+MOLECULES = {"train.batch_size": 32, "train.epochs": 100, "train.patience": None}  # as in its config
 SAMPLED = {"sampling.fanouts": [10, 5], "train.batch_size": 512, "train.epochs": 15}
 
 
@@ -86,7 +89,7 @@ def graph_of(name):
 def test_scores(name, settings, seed):
     """What `evaluate` gives, on `name`'s test split or on all of a second graph."""
     own, *other = map(graph_of, name.split(" → "))
-    config = {"graph": own, "output": WORK / "accuracy", "seed": seed}
+    config = {"graph": own, "output": WORK / f"accuracy-{os.getpid()}", "seed": seed}
     dist_gnn.train(config | REFERENCE_SETTINGS | settings, overwrite=True)
     return dist_gnn.evaluate(config["output"], **{"graph": other[0], "split": "all"} if other else {})
 
@@ -119,7 +122,7 @@ def rows():
     yield (
         "mutag",
         "molecules",
-        MUTAG | {"task": "graph_classification", "model.readout": "sum"} | BY_AUC,
+        MUTAG | {"task": "graph_classification", "model.readout": "sum"} | MOLECULES,
         None,
     )
     yield "mutag", "bonds", MUTAG | {"task": "edge_classification", "model.edge_features": False}, None
@@ -130,7 +133,7 @@ def main():
     for name, title, settings, reference in rows():
         if not sys.argv[1:] or any(word in f"{name} {title}" for word in sys.argv[1:]):
             found = [test_scores(name, settings, seed) for seed in range(3)]
-            metric = "accuracy" if reference is None else found[0]["metric"]
+            metric = found[0]["metric"]
             scores = [100 * each[metric] for each in found]
             reference = (
                 f"{100 * found[0]['majority_baseline']:.1f} (majority)" if reference is None else reference

@@ -13,7 +13,5 @@ sampling:
   fanouts: -1
 train:
   batch_size: 32  # graphs
-  metric: roc_auc  # steadier than accuracy on a few graphs
   lr: 0.003
   epochs: 100
-  patience: 30

@@ -105,7 +105,7 @@ def read_edges(
     ).fetchall()[0]
     if unknown and not drop_unknown:
         raise UserError(_unknown_ends(table, database, key_type, unknown))
-    row_bytes = 80 + 32 * len(attributes) + 8 * sum(feature.width for feature in roles.features)
+    row_bytes = 26 + 16 * len(attributes) + 8 * sum(feature.width for feature in roles.features)
     _merge(table, database, attributes, merge, passes=1 + total * row_bytes // memory)
     kept = database.sql("SELECT count(*) FROM edges").fetchall()[0][0]
     dropped = {"self_loops": loops, "unknown_ids": unknown, "repeats": total - unknown - loops - kept}

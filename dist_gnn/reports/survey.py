@@ -45,7 +45,7 @@ def _gives_away(column: pd.Series, labels: pd.Series, are_classes: bool) -> bool
     )
     if votes.max(axis=1).sum() < 0.98 * votes.sum():  # not even on its own half
         return False
-    right = (votes.argmax(axis=1)[values[1::2]] == truth[1::2]).mean()
+    right = (np.ravel(votes.argmax(axis=1))[values[1::2]] == truth[1::2]).mean()
     return bool(1 - right < min(0.02, 0.1 * (1 - np.bincount(truth).max() / len(truth))))
 
 

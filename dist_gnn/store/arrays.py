@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 _LAYOUT = "arrays.json"
 
 
-def mapped(path: Path, dtype: np.typing.DTypeLike, row_shape: tuple[int, ...] = ()) -> np.ndarray:
+def mapped(path: Path, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> np.ndarray:
     """A file as a read-only array with as many rows as it holds."""
     rows = path.stat().st_size // (np.dtype(dtype).itemsize * math.prod(row_shape))
     if rows == 0:

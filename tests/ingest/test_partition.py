@@ -33,7 +33,9 @@ def test_the_graph_depends_on_neither_row_order_nor_repeats_nor_memory(generated
         pd.read_parquet(generated / f"{name}.parquet").sample(frac=1, random_state=0)
         for name in ("nodes", "edges")
     )
-    edges = pd.concat([edges.rename(columns={"src": "dst", "dst": "src"}), *[edges] * 60])  # merged in passes
+    edges = pd.concat(
+        [edges.rename(columns={"src": "dst", "dst": "src"}), *[edges] * 130]
+    )  # merged in passes
     facts = dist_gnn.partition(nodes, edges, tmp_path, parts=3, memory="200MB")
     assert facts["fingerprint"] == dist_gnn.inspect(generated / "graph")["fingerprint"]
 
