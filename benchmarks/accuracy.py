@@ -16,7 +16,6 @@ REFERENCE_SETTINGS = {
     "sampling.fanouts": -1,
     "train.batch_size": 10**6,
     "train.epochs": 200,
-    "train.patience": 50,  # saves time; the references ran all 200
     "train.weight_decay": 5e-4,
     "cluster.workers": 0,
 }
@@ -71,7 +70,7 @@ MUTAG = {
     "train.lr": 0.003,
     "train.weight_decay": 0,
 }
-MOLECULES = {"train.batch_size": 32, "train.epochs": 100, "train.patience": None}  # as in its config
+MOLECULES = {"train.batch_size": 32, "train.epochs": 100}  # as in its config
 SAMPLED = {"sampling.fanouts": [10, 5], "train.batch_size": 512, "train.epochs": 15}
 
 
