@@ -5,9 +5,13 @@ import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
-# For processes yet to start. Threads that already have an arena keep it, and those arenas map
-# every large block afresh; Ray runs the training loop on such a thread.
-ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}
+# For processes yet to start: glibc reads these only then.
+ENVIRONMENT = {
+    # A thread that already has an arena keeps it, and maps every large block afresh. Ray trains on one.
+    "MALLOC_ARENA_MAX": "1",
+    # The slivers cut off an aligned block stay in these caches, and keep freed blocks from merging.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
 
 
 def keep_freed_memory() -> None:
