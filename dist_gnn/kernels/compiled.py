@@ -64,8 +64,8 @@ def relu_dropout_gradient(
 ) -> None:
     shift = 32 - 8 * out.itemsize
     for i in range(len(out)):
-        value = _times(gradient[i], scale, shift)
-        out[i] = value if output[i] else np.uint32(0)
+        # A product, as a choice would compile to masked loads, which are slow.
+        out[i] = np.uint32(_times(gradient[i], scale, shift) * np.uint32(output[i] != 0))
 
 
 @njit(cache=True, nogil=True)
