@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
-from duckdb import DuckDBPyConnection
+from duckdb import DuckDBPyConnection, OutOfMemoryException
 
 from dist_gnn.columns import Roles, plain
 from dist_gnn.errors import UserError, listed
@@ -105,7 +105,7 @@ def read_edges(
     ).fetchall()[0]
     if unknown and not drop_unknown:
         raise UserError(_unknown_ends(table, database, key_type, unknown))
-    row_bytes = 26 + 16 * len(attributes) + 8 * sum(feature.width for feature in roles.features)
+    row_bytes = 48 + 24 * len(attributes) + 8 * sum(feature.width for feature in roles.features)
     _merge(table, database, attributes, merge, passes=1 + total * row_bytes // memory)
     kept = database.sql("SELECT count(*) FROM edges").fetchall()[0][0]
     dropped = {"self_loops": loops, "unknown_ids": unknown, "repeats": total - unknown - loops - kept}
@@ -139,16 +139,13 @@ def _unknown_ends(table: Table, database: DuckDBPyConnection, key_type: pa.DataT
 def _merge(
     table: Table, database: DuckDBPyConnection, attributes: list[str], merge: str, passes: int
 ) -> None:
-    """In passes: DuckDB spills a grouping, but runs out of memory on one that is many times its limit."""
     merged = {name: f"max({name})" for name in attributes}
     if merge == "sum":
         merged["weight"] = "sum(weight)::FLOAT" if "weight" in attributes else "count(*)::FLOAT"
     agreeing = [name for name in ("label", "split") if name in attributes]
     columns = "".join(f", {value} AS {name}" for name, value in merged.items())
     columns += "".join(f", min({name}) <> max({name}) AS torn_{name}" for name in agreeing)
-    for share in range(passes):
-        database.execute(f"""{"INSERT INTO edges" if share else "CREATE TABLE edges AS"}
-            SELECT a, b {columns} FROM joined WHERE a % {passes} = {share} AND a <> b GROUP BY a, b""")
+    group_in_passes(database, columns, passes)
     database.execute("DROP TABLE joined")
     for name in agreeing:
         query = f"""SELECT s.key, d.key FROM edges JOIN keys s ON s.rank = a JOIN keys d ON d.rank = b
@@ -157,3 +154,18 @@ def _merge(
             raise UserError(
                 f"{table.name} repeats edges with another {name}: {listed(torn)}. Give each edge one {name}."
             )
+
+
+def group_in_passes(database: DuckDBPyConnection, columns: str, passes: int) -> None:
+    """DuckDB spills only part of a grouping, and cannot say how much. A pass that does not fit is halved."""
+    query = f"SELECT a, b {columns} FROM joined WHERE a <> b AND {{}} GROUP BY a, b"
+    database.execute(f"CREATE TABLE edges AS {query.format('false')}")
+    pending = [(passes, share) for share in range(passes)]
+    while pending:
+        shares, share = pending.pop()
+        try:
+            database.execute(f"INSERT INTO edges {query.format(f'hash(a, b) % {shares} = {share}')}")
+        except OutOfMemoryException:
+            if shares >= 16 * passes:
+                raise
+            pending += [(2 * shares, share), (2 * shares, share + shares)]

@@ -1,10 +1,13 @@
+import duckdb
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
 import dist_gnn
+from dist_gnn.ingest.edges import group_in_passes
 from dist_gnn.kernels.backend import import_dgl
+from dist_gnn.tables.database import connect
 from tests.support import graphs, stored
 from tests.support.runs import mistake
 
@@ -38,6 +41,16 @@ def test_the_graph_depends_on_neither_row_order_nor_repeats_nor_memory(generated
     )  # merged in passes
     facts = dist_gnn.partition(nodes, edges, tmp_path, parts=3, memory="200MB")
     assert facts["fingerprint"] == dist_gnn.inspect(generated / "graph")["fingerprint"]
+
+
+def test_a_hubs_edges_that_do_not_fit_one_pass_are_merged_in_more(tmp_path):
+    with connect(tmp_path, 30 << 20) as database:
+        database.execute("SET preserve_insertion_order = false")
+        database.execute("CREATE TABLE joined AS SELECT -1 a, (i % 3900000)::INT b FROM range(4000000) t(i)")
+        with pytest.raises(duckdb.OutOfMemoryException):
+            database.execute("CREATE TABLE whole AS SELECT a, b FROM joined GROUP BY a, b")
+        group_in_passes(database, ", count(*) AS repeats", passes=1)
+        assert database.sql("SELECT count(*), sum(repeats) FROM edges").fetchall() == [(3900000, 4000000)]
 
 
 def test_parts_keep_communities_together_and_balance_bunched_training_nodes(tmp_path):
