@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,11 @@ import dist_gnn
 from tests.support import graphs, servers
 from tests.support.gloo import GlooGroup
 from tests.support.runs import train
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every command that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -52,9 +52,8 @@ def matrix(predictions, ids, column="scores"):
 
 
 def command(*words, **options):
-    return subprocess.run(
-        [sys.executable, "-m", "dist_gnn", *map(str, words)], capture_output=True, text=True, **options
-    )
+    line = [sys.executable, "-m", "dist_gnn", *map(str, words)]
+    return subprocess.run(line, capture_output=True, text=True, timeout=300, **options)
 
 
 class Crash(BaseException):
