@@ -27,7 +27,7 @@ from workload import (
 
 from dist_gnn.config import build_config
 from dist_gnn.graph.worker import Worker, mount
-from dist_gnn.kernels.allocator import keep_freed_memory
+from dist_gnn.kernels.allocator import ENVIRONMENT, keep_freed_memory
 from dist_gnn.kernels.linear import linear
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.feed import Feed
@@ -39,9 +39,10 @@ CHEBNET = {"model.name": "chebnet", "model.order": 1}  # three hops, as the othe
 
 
 def epoch_seconds(graph, settings):
-    """Of the last epoch; the first warms up."""
+    """Of the last epoch; the first warms up. In one process, with the variables that Ray workers get."""
     config = {"graph": graph, "output": WORK / "run", "train.epochs": 2} | SETTINGS | settings
-    return json.loads(measured(*calling("train", config, overwrite=True))[2])["epochs"][-1]["train_seconds"]
+    result = measured(*calling("train", config, overwrite=True), env=os.environ | ENVIRONMENT)[2]
+    return json.loads(result)["epochs"][-1]["train_seconds"]
 
 
 def ours(graph, settings):

@@ -119,11 +119,15 @@ def test_no_value_anywhere_causes_a_server_error_or_changes_later_answers(tmp_pa
 
 
 def test_a_full_queue_gets_503_and_drains(client):
-    with ExitStack() as stack:
-        for _ in range(MAX_QUEUE):
+    def status_after_stalling(count):
+        for _ in range(count):
             stalled = stack.enter_context(socket.create_connection(("127.0.0.1", client.base_url.port)))
             stalled.sendall(b"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n")
-        until(lambda: client.post("/predict", json={"nodes": [NODE]}).status_code == 503, 10)
+        return client.post("/predict", json={"nodes": [NODE]}).status_code
+
+    with ExitStack() as stack:
+        assert status_after_stalling(MAX_QUEUE - 1) == 200
+        until(lambda: status_after_stalling(1) == 503, 10)  # a whole request may overtake a stalled one
         assert client.get("/health").status_code == 200
     until(lambda: client.post("/predict", json={"nodes": [NODE]}).status_code == 200, 10)
 
