@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from functools import cache
 from importlib.util import find_spec
 from types import ModuleType
@@ -17,6 +18,7 @@ def import_dgl() -> Any:
     if "dgl" not in sys.modules:
         os.environ["DGLBACKEND"] = "pytorch"
         sys.modules["dgl.graphbolt"] = ModuleType("dgl.graphbolt")
+        warnings.filterwarnings("ignore", "invalid escape sequence", SyntaxWarning, r".*/dgl/")
     import dgl
 
     return dgl
