@@ -114,6 +114,12 @@ def nodes_touched(run, fanouts, asked):
     return statistics.mean(counts)
 
 
+def fill_page_cache(run):
+    with mount(Job.open(run, None, -1, True).spec, Worker(Scratch(), torch.device("cpu"))) as mounted:
+        for array in mounted.shard.arrays.values():
+            array.max()
+
+
 def latency():
     """Over HTTP, with a two-layer GraphSAGE, for 900 different nodes after 100 others."""
     heading("graph", "fanouts", "p50 ms", "p99 ms", "distinct nodes", "µs a node")
@@ -121,6 +127,7 @@ def latency():
         run, asked = trained(source, 2), requests(source, 1000)
         for fanouts in (-1, 10):
             with serving(run, f"--fanouts={fanouts}") as (_, connect), connect() as connection:
+                fill_page_cache(run)
                 moments = [time.perf_counter()]
                 for body in list(map(json.dumps, asked)):
                     assert post(connection, body)[0] == 200

@@ -13,6 +13,7 @@ from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.writer import GraphWriter
 
 GROUP_ROWS = 16_384
+_CACHE_BYTES = 1 << 30
 _TOPS = "last_keys"  # of each row group; Parquet's own statistics leave out long text
 
 
@@ -33,16 +34,17 @@ class KeyIndex:
 
     def __init__(self, stored: StoredGraph) -> None:
         self._stored = stored
-        self._group = lru_cache(256)(self._read_group)
         with stored.parquet(KEY_INDEX) as file:
-            self.type = file.schema_arrow.field("id").type
-            tops = json.loads(file.metadata.metadata[_TOPS.encode()])
+            self.type, self._footer = file.schema_arrow.field("id").type, file.metadata
+        key_bytes = 12 if pa.types.is_integer(self.type) else 80  # a text key is a Python object
+        self._group = lru_cache(_CACHE_BYTES // (key_bytes * GROUP_ROWS))(self._read_group)
+        tops = json.loads(self._footer.metadata[_TOPS.encode()])
         self._tops = pa.array(tops, self.type).to_numpy(zero_copy_only=False)
 
     def _read_group(self, group: int) -> tuple[np.ndarray, np.ndarray]:
-        with self._stored.parquet(KEY_INDEX) as file:
+        with self._stored.parquet(KEY_INDEX, self._footer) as file:
             rows = file.read_row_group(group, use_threads=False)
-        return rows["id"].to_numpy(), rows["node"].to_numpy()
+        return rows["id"].to_numpy(), rows["node"].to_numpy().astype(np.int32)
 
     def find(self, keys: pa.Array) -> np.ndarray:
         """The node of each key, or -1. The keys have the index's type, and may be null."""

@@ -55,9 +55,9 @@ class StoredGraph:
             raise self._damaged(name, str(error).strip().splitlines()[0]) from error
 
     @contextmanager
-    def parquet(self, name: str) -> Iterator[pq.ParquetFile]:
+    def parquet(self, name: str, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
         with (self.location / name).open() as file, self._decoding(name):
-            yield pq.ParquetFile(file, page_checksum_verification=True)
+            yield pq.ParquetFile(file, metadata=footer, page_checksum_verification=True)
 
     def _parts(self, nodes: range) -> list[int]:
         bounds = self.manifest.bounds
