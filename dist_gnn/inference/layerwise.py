@@ -1,4 +1,4 @@
-"""Every node's outputs, one hop at a time, with the state in files and a bounded chunk in memory."""
+"""Every node's outputs, one hop at a time, with the state in files and a few bounded chunks in memory."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from dist_gnn.graph.worker import Mounted
 from dist_gnn.kernels.sample import COUNT, Draw
 from dist_gnn.models.layer import State
 from dist_gnn.models.stack import Model
-from dist_gnn.sampling.prefetch import prefetched
+from dist_gnn.sampling.prefetch import prefetched, side_by_side
 from dist_gnn.sampling.sampler import derive_seed
 from dist_gnn.store.arrays import mapped
 
@@ -88,12 +88,20 @@ class _Pass:
             rows = self.graph.read(torch.cat([nodes, found.sources]), tables[0] if tables else None)
             return nodes, found, rows if device.type == "cpu" else rows.narrowed()
 
-        for nodes, found, rows in prefetched(fetch, self.chunks(), self.graph.device):
+        @torch.no_grad()
+        def compute(fetched: tuple[Tensor, Neighbours, Rows]) -> Tensor:
+            nodes, found, rows = fetched
             block = found.block(rows.index[len(nodes) :], rows.index[: len(nodes)]).to(device)
             own = tuple(table.index_select(0, nodes - self.first_row).to(device) for table in kept)
-            self.advance(
-                hop + 1, nodes, self.model.receive(hop, block, rows.tables[0].to(device), own), block.degrees
-            )
+            state = self.model.receive(hop, block, rows.tables[0].to(device), own)
+            self.advance(hop + 1, nodes, state, block.degrees)
+            return nodes
+
+        if device.type == "cpu":
+            finished = side_by_side(lambda nodes: compute(fetch(nodes)), self.chunks())
+        else:
+            finished = map(compute, prefetched(fetch, self.chunks(), self.graph.device))
+        for nodes in finished:
             done = hop * len(self.span) + (int(nodes[-1]) + 1 - self.span.start if len(nodes) else 0)
             log.debug("predicting", extra={"progress": (done, self.model.hops * len(self.span))})
 

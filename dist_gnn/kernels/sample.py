@@ -11,7 +11,7 @@ from torch import Tensor
 from dist_gnn.kernels.backend import bipartite, import_dgl, uses_dgl
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.kernels.segments import offsets, owners, spans
-from dist_gnn.kernels.threads import single_threaded
+from dist_gnn.kernels.threads import limit_threads
 
 
 class Draw(NamedTuple):
@@ -34,7 +34,7 @@ _SMALL_FANOUT = 32
 @cache
 def _dgl_thread() -> ThreadPoolExecutor:
     """DGL mixes a thread's number into its seed, so only one lone thread repeats a draw."""
-    return ThreadPoolExecutor(1, "dgl-sampler", single_threaded)
+    return ThreadPoolExecutor(1, "dgl-sampler", limit_threads)
 
 
 def _draw_dgl(indptr: Tensor, indices: Tensor, sources: int, rows: Tensor, fanout: int, seed: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Preparing the next batches while this one is computed."""
+"""Working on the next batches while this one is computed."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -8,23 +8,24 @@ from typing import TypeVar
 
 import torch
 
-from dist_gnn.kernels.threads import single_threaded
+from dist_gnn.kernels.threads import limit_threads
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _AHEAD = 2
+_MOST_LANES = 8  # each holds an item in memory
 _side_stream = cache(torch.cuda.Stream)  # one a device: each stream has a memory pool of its own
 
 
 def _ahead(
-    prepare: Callable[[Item], Result], items: Iterable[Item], setup: Callable[[], None]
+    pool: ThreadPoolExecutor, work: Callable[[Item], Result], items: Iterable[Item], depth: int = _AHEAD
 ) -> Iterator[Result]:
-    pool, pending = ThreadPoolExecutor(1, "prefetch", setup), deque[Future[Result]]()
+    pending = deque[Future[Result]]()
     try:
         for item in items:
-            pending.append(pool.submit(prepare, item))
-            if len(pending) > _AHEAD:
+            pending.append(pool.submit(work, item))
+            if len(pending) > depth:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -45,7 +46,9 @@ def _on_side_stream(
     # A result is held until the kernels that read it have run, or the side stream would reuse its memory.
     in_use = deque[tuple[torch.cuda.Event, Result]]()
     try:
-        for result in _ahead(prepare_fully, items, lambda: torch.cuda.set_stream(stream)):
+        for result in _ahead(
+            ThreadPoolExecutor(1, "prefetch", torch.cuda.set_stream, (stream,)), prepare_fully, items
+        ):
             yield result
             in_use.append((torch.cuda.current_stream(device).record_event(), result))
             if len(in_use) > 1:
@@ -60,4 +63,12 @@ def prefetched(
     """`map(prepare, items)`, run a little ahead on another thread, for use on this device."""
     if device.type == "cuda":
         return _on_side_stream(prepare, items, device)
-    return _ahead(prepare, items, single_threaded)
+    return _ahead(ThreadPoolExecutor(1, "prefetch", limit_threads), prepare, items)
+
+
+def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map(work, items)`, several items at once: one at a time, cores idle between its kernels."""
+    cores = torch.get_num_threads()
+    lanes = min(max(cores, 2), _MOST_LANES)  # a second one works while the first waits for another machine
+    with ThreadPoolExecutor(lanes, "lane", limit_threads, (max(1, cores // lanes),)) as pool:
+        yield from _ahead(pool, work, items, _AHEAD * lanes)

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from dist_gnn.errors import UserError
 from dist_gnn.inference.predictor import Predictor
-from dist_gnn.kernels.threads import single_threaded
+from dist_gnn.kernels.threads import limit_threads
 from dist_gnn.sampling.sampler import TooManyEdges
 from dist_gnn.serving.messages import Answer, Asked, as_table
 
@@ -66,7 +66,7 @@ def _answer(predictor: Predictor, body: bytes) -> str:
 def build_app(predictor: Predictor, token: str | None) -> FastAPI:
     app, pool, waiting = (
         FastAPI(title="dist-gnn", redoc_url=None),
-        ThreadPoolExecutor(_THREADS, "predict", single_threaded),
+        ThreadPoolExecutor(_THREADS, "predict", limit_threads),
         0,
     )
     body = {"required": True, "content": {"application/json": {"schema": Asked.model_json_schema()}}}
