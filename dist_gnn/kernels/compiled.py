@@ -59,16 +59,6 @@ def relu_dropout(
 
 
 @njit(cache=True, nogil=True)
-def relu_dropout_gradient(
-    gradient: np.ndarray, output: np.ndarray, scale: np.float32, out: np.ndarray
-) -> None:
-    shift = 32 - 8 * out.itemsize
-    for i in range(len(out)):
-        # A product, as a choice would compile to masked loads, which are slow.
-        out[i] = np.uint32(_times(gradient[i], scale, shift) * np.uint32(output[i] != 0))
-
-
-@njit(cache=True, nogil=True)
 def draw_lowest(
     starts: np.ndarray, totals: np.ndarray, indices: np.ndarray, fanout: int, seed: int
 ) -> np.ndarray:

@@ -28,13 +28,8 @@ class _ReluDropout(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        from dist_gnn.kernels import compiled
-
-        out = torch.empty_like(ctx.saved_tensors[0])
-        compiled.relu_dropout_gradient(
-            _bits(gradient.contiguous()), _bits(ctx.saved_tensors[0]), ctx.scale, _bits(out)
-        )
-        return out, None
+        # With α = 0, ELU's gradient is the scale where the output is positive and 0 elsewhere, in one pass.
+        return torch.ops.aten.elu_backward(gradient, 0, float(ctx.scale), 1, True, ctx.saved_tensors[0]), None
 
 
 def relu_dropout(x: Tensor, rate: float) -> Tensor:

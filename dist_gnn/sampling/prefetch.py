@@ -45,10 +45,9 @@ def _on_side_stream(
 
     # A result is held until the kernels that read it have run, or the side stream would reuse its memory.
     in_use = deque[tuple[torch.cuda.Event, Result]]()
+    pool = ThreadPoolExecutor(1, "prefetch", torch.cuda.set_stream, (stream,))
     try:
-        for result in _ahead(
-            ThreadPoolExecutor(1, "prefetch", torch.cuda.set_stream, (stream,)), prepare_fully, items
-        ):
+        for result in _ahead(pool, prepare_fully, items):
             yield result
             in_use.append((torch.cuda.current_stream(device).record_event(), result))
             if len(in_use) > 1:
