@@ -20,7 +20,7 @@ def aggregate(
     with torch.autocast(x.device.type, enabled=False):  # DGL would cast a whole feature table
         if uses_dgl(x.device):
             operation = "copy_lhs" if weights is None else "mul"
-            graph = bipartite(indptr, indices, len(x), edge_data=weights is not None)
+            graph = bipartite(indptr, indices, len(x))
             out = import_dgl().ops.gspmm(graph, operation, how, x.contiguous(), weights)
             return out if how == "sum" else torch.where(indptr.diff()[:, None] > 0, out, 0)
         if how == "sum" and not (x.requires_grad or (weights is not None and weights.requires_grad)):

@@ -41,15 +41,15 @@ def uses_dgl(device: torch.device) -> bool:
 
 
 def bipartite(
-    indptr: Tensor, indices: Tensor, sources: int, edge_data: bool = False, block: bool = False
+    indptr: Tensor, indices: Tensor, sources: int, numbered: bool = True, block: bool = False
 ) -> Any:
     """A DGL graph on CSC arrays, without a copy.
 
-    DGL's public constructors scan `indices`, which would read a whole shard from disk. Some of its
-    kernels read `edge_data` only through explicit edge numbers.
+    DGL's public constructors scan `indices`, which would read a whole shard from disk. Only its
+    sampler does without `numbered` edges: SpMM crashes on weights, and on rows that outgrow the CPU's cache.
     """
     dgl = import_dgl()
-    edges = torch.arange(len(indices) * edge_data, dtype=indices.dtype, device=indices.device)
+    edges = torch.arange(len(indices) * numbered, dtype=indices.dtype, device=indices.device)
     index = dgl.heterograph_index.create_unitgraph_from_csr(
         2, sources, len(indptr) - 1, indptr, indices, edges, ["coo", "csr", "csc"], True
     )

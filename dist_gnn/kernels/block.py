@@ -129,6 +129,6 @@ class Block(Tensors):
             else self.own_rows
         )
         rows, indices = relabel(own, self.indices)
-        graph = bipartite(self.indptr, indices, len(rows), edge_data=True, block=True)
+        graph = bipartite(self.indptr, indices, len(rows), block=True)
         graph.edata["weight"] = self.degrees.new_ones(len(indices)) if self.weights is None else self.weights
         return graph, rows

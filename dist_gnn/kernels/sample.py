@@ -46,7 +46,8 @@ def _draw_dgl(indptr: Tensor, indices: Tensor, sources: int, rows: Tensor, fanou
     def draw() -> Tensor:
         with on_callers_stream:
             dgl.seed(seed % 2**31)
-            graph, seeds = bipartite(indptr, indices, sources), {"destination": rows.to(indices.dtype)}
+            graph = bipartite(indptr, indices, sources, numbered=False)
+            seeds = {"destination": rows.to(indices.dtype)}
             return dgl.sampling.sample_neighbors(graph, seeds, fanout, copy_ndata=False).edata[dgl.EID]
 
     return _dgl_thread().submit(draw).result()

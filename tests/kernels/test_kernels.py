@@ -47,6 +47,15 @@ def test_aggregation_equals_a_loop_over_rows(kernels, seed, how, weighted):
     torch.testing.assert_close(aggregate(offsets(counts).int(), indices, x.detach(), how, weights), expected)
 
 
+@pytest.mark.parametrize(("width", "degree"), [(16, 50_000), (20_000, 40)])
+@pytest.mark.parametrize("how", ["sum", "max"])
+def test_aggregation_is_right_where_a_row_outgrows_the_cpu_cache(how, width, degree):
+    torch.manual_seed(0)
+    indices, x = torch.randint(200, (3, degree)), torch.randint(9, (200, width)).float()
+    found = aggregate(torch.arange(4).int() * degree, indices.view(-1).int(), x, how)
+    assert torch.equal(found, x[indices].sum(1) if how == "sum" else x[indices].amax(1))
+
+
 @pytest.mark.parametrize("labor", [False, True])
 def test_draws_are_uniform_distinct_in_row_order_and_repeatable(kernels, labor):
     indptr, indices = offsets(torch.tensor([2, 0, 10, 3])).int(), torch.arange(15).int()
