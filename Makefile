@@ -27,7 +27,7 @@ test: install
 	$(BIN)/pytest
 
 test-fast: install
-	$(BIN)/pytest -m 'not (ray or server or slow)'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m 'not (ray or server or slow)'
 
 check: install
 	$(BIN)/ruff check .
