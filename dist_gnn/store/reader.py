@@ -22,6 +22,14 @@ def split_codes(splits: pa.Array) -> np.ndarray:
     return pc.index_in(splits, pa.array(SPLITS)).fill_null(NO_SPLIT).to_numpy().astype(np.int8)
 
 
+def _row_groups(file: pq.ParquetFile, nodes: range) -> Iterator[int]:
+    """Those that hold rows of these nodes."""
+    for group in range(file.num_row_groups):
+        span = file.metadata.row_group(group).column(0).statistics
+        if span is not None and span.max >= nodes.start and span.min < nodes.stop:
+            yield group
+
+
 class StoredGraph:
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -63,6 +71,14 @@ class StoredGraph:
         bounds = self.manifest.bounds
         return [p for p in range(len(bounds) - 1) if bounds[p] < nodes.stop and nodes.start < bounds[p + 1]]
 
+    def edges_at_most(self, nodes: range) -> int:
+        """A bound on these nodes' incoming edges, from the footers: within two row groups of their number."""
+        total = 0
+        for part in self._parts(nodes):
+            with self.parquet(part_file(part, "edges")) as file:
+                total += sum(file.metadata.row_group(group).num_rows for group in _row_groups(file, nodes))
+        return total
+
     def verify(self, nodes: range) -> None:
         """Check the files that hold these nodes against their checksums."""
         for name in (part_file(part, table) for part in self._parts(nodes) for table in _SORTED_BY):
@@ -82,10 +98,7 @@ class StoredGraph:
         order = _SORTED_BY[table]
         for part in self._parts(nodes):
             with self.parquet(part_file(part, table)) as file:
-                for group in range(file.num_row_groups):
-                    span = file.metadata.row_group(group).column(0).statistics
-                    if span is None or span.max < nodes.start or span.min >= nodes.stop:
-                        continue
+                for group in _row_groups(file, nodes):
                     rows = file.read_row_group(group, list(dict.fromkeys([order, *columns])))
                     first, last = np.searchsorted(rows[order].to_numpy(), [nodes.start, nodes.stop])
                     yield from rows.slice(first, last - first).combine_chunks().to_batches()

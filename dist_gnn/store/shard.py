@@ -27,6 +27,7 @@ from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.splits import Hidden, held_out_nodes, split_edges
 
 _LAYOUT_VERSION = 1
+INT32_LIMIT = 2**31
 
 
 class RowEncoder(Protocol):
@@ -49,11 +50,19 @@ class ShardSpec:
         parts = (_LAYOUT_VERSION, self.stored.manifest.fingerprint, self.encoder.model_dump_json())
         return hashlib.sha256(repr((*parts, self.hidden, self.edge_width, nodes)).encode()).hexdigest()[:24]
 
+    def index_type(self, nodes: range) -> type[np.signedinteger]:
+        """Of the shard's offsets and sources: DGL wants one type for both."""
+        edges = self.stored.manifest.edges
+        edges = edges if edges < INT32_LIMIT else self.stored.edges_at_most(nodes)
+        return np.int32 if max(edges, 2 * len(nodes) + 1) < INT32_LIMIT else np.int64
+
     def size(self, nodes: range) -> int:
         """About how many bytes the shard of these nodes takes."""
         manifest = self.stored.manifest
-        per_edge = 4 * (1 + ("weight" in manifest.edge_roles.names) + self.edge_width)
-        return int(len(nodes) * (4 * self.encoder.width + 20 + per_edge * manifest.edges / manifest.nodes))
+        index = np.dtype(self.index_type(nodes)).itemsize
+        per_edge = index + 4 * (("weight" in manifest.edge_roles.names) + self.edge_width)
+        per_node = 4 * self.encoder.width + 3 * index + 8
+        return int(len(nodes) * (per_node + per_edge * manifest.edges / manifest.nodes))
 
 
 @dataclass(frozen=True)
@@ -102,9 +111,15 @@ def _whole_rows(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         yield tail
 
 
+def half_rows(edges: pa.RecordBatch, first_node: int, held_out: np.ndarray) -> np.ndarray:
+    """Each edge's row in `halves`. Twice a node's row may not fit in 32 bits."""
+    sources, destinations = edges["src"].to_numpy(), edges["dst"].to_numpy()
+    return 2 * (destinations.astype(np.int64) - first_node) + (held_out[sources] | held_out[destinations])
+
+
 def _structure(spec: ShardSpec, nodes: range) -> Iterator[dict[str, np.ndarray]]:
     manifest = spec.stored.manifest
-    index_type = np.int32 if manifest.edges < 2**31 else np.int64  # DGL wants one type for both arrays
+    index_type = spec.index_type(nodes)
     weighted = "weight" in manifest.edge_roles.names
     held_out = held_out_nodes(spec.stored, spec.hidden)
     halves = np.zeros(2 * len(nodes) + 1, index_type)
@@ -117,13 +132,13 @@ def _structure(spec: ShardSpec, nodes: range) -> Iterator[dict[str, np.ndarray]]
     if spec.hidden == "edges":
         batches = (batch.filter(splits < VAL) for batch, splits in split_edges(spec.stored, columns, nodes))
     for batch in _whole_rows(batch for batch in batches if len(batch)):
-        sources, destinations = batch["src"].to_numpy(), batch["dst"].to_numpy()
-        rows = 2 * (destinations - destinations[0]) + (held_out[sources] | held_out[destinations])
+        sources, rows = batch["src"].to_numpy(), half_rows(batch, nodes.start, held_out)
         order = np.argsort(rows, kind="stable")
         weights = batch["weight"].to_numpy() if weighted else None
-        counts, first = np.bincount(rows), 2 * (destinations[0] - nodes.start)
+        first = rows[order[0]]
+        counts = np.bincount(rows - first)
         halves[first + 1 : first + 1 + len(counts)] = counts
-        degrees[first : first + len(counts)] = np.bincount(rows, weights)
+        degrees[first : first + len(counts)] = np.bincount(rows - first, weights)
         yield {"sources": sources[order].astype(index_type)}
         if weights is not None:
             yield {"weights": weights[order]}

@@ -1,0 +1,37 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose
+
+from dist_gnn.store import shard
+from dist_gnn.store.scratch import Scratch
+from tests.support.batches import opened
+from tests.support.runs import EXACTLY, NOISILY, losses, train
+
+
+def test_only_a_shard_with_too_many_edges_takes_wide_indices(awkward, tmp_path, monkeypatch):
+    with opened(awkward, {}) as (_, mounted, _, _):
+        spec = mounted.spec
+    manifest = spec.stored.manifest
+    monkeypatch.setattr(shard, "INT32_LIMIT", manifest.edges)
+    for nodes, expected in [(range(manifest.nodes), np.int64), (range(manifest.bounds[1]), np.int32)]:
+        with shard.open_shard(spec, nodes, Scratch(tmp_path)) as found:
+            assert {found.arrays[name].dtype.type for name in ("sources", "halves", "indptr")} == {expected}
+            if expected is np.int64:
+                assert spec.size(nodes) == pytest.approx(sum(a.nbytes for a in found.arrays.values()), abs=20)
+
+
+@pytest.mark.parametrize("settings", [EXACTLY, NOISILY, NOISILY | {"sampling.method": "labor"}])
+def test_wide_indices_train_as_narrow_ones_do(awkward, tmp_path, monkeypatch, settings):
+    narrow = train(awkward.path, tmp_path / "narrow", settings)
+    monkeypatch.setattr(shard, "INT32_LIMIT", 0)
+    wide = train(awkward.path, tmp_path / "wide", settings, {"cluster.scratch": tmp_path / "scratch"})
+    assert_allclose(losses(wide), losses(narrow), atol=1e-6)
+
+
+def test_the_row_of_a_node_past_a_billion_does_not_overflow():
+    far = 2**30 + 5
+    edges = pa.record_batch({"src": pa.array([1, 2], pa.int32()), "dst": pa.array([7, far], pa.int32())})
+    held_out = np.zeros(far + 1, bool)  # never touched, so it takes no memory
+    held_out[2] = True
+    assert shard.half_rows(edges, 7, held_out).tolist() == [0, 2 * (far - 7) + 1]
