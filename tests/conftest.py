@@ -1,14 +1,15 @@
 import os
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
-import torch
 
 import dist_gnn
 from tests.support import graphs, servers
 from tests.support.gloo import GlooGroup
 from tests.support.runs import train
+from tests.support.simulated_gpu import any_gpu
 
 
 def pytest_configure():
@@ -21,8 +22,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "on_machines" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip("needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _gpu_where_marked(request):
+    with any_gpu() if request.node.get_closest_marker("gpu") else nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -62,6 +62,19 @@ def visit_rates(graph: Graph, demand: Demand, budget: int) -> Tensor:
     return rates
 
 
+def own_visit_rates(mounted: Mounted, demand: Demand) -> Tensor:
+    """Of this machine's nodes. One of its workers computes them, for the others and for restarts too."""
+    own = mounted.shard.nodes
+
+    def build(folder: Path) -> None:
+        rates = visit_rates(mounted.view(training=True), demand, len(own))
+        write_arrays(folder, [{"rates": rates[own.start : own.stop].numpy()}])
+
+    key = f"{mounted.spec.key(own)}-rates-{demand.key}"
+    with mounted.worker.scratch.kept(key, build, 4 * len(own)) as folder:
+        return shared(open_arrays(folder)["rates"])
+
+
 @contextmanager
 def open_cache(mounted: Mounted, fraction: float, demand: Demand) -> Iterator[dict[str, Tensor]]:
     """Built by one of a machine's workers, shared by all, and reused by later runs."""

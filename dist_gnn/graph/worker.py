@@ -38,7 +38,7 @@ class Worker:
     teams: Sequence[int] = (1,)  # the number of workers on each machine
     machine: int = 0
     seat: int = 0  # among its machine's workers
-    connect: Callable[[Shard], Sequence[Peer]] = lambda _: []
+    connect: Callable[[Shard, Scratch], Sequence[Peer]] = lambda *_: []
     """Serves this machine's shard, and gives a peer for each machine."""
 
     @property
@@ -85,11 +85,10 @@ def mount(spec: ShardSpec, worker: Worker) -> Iterator[Mounted]:
             nodes = range(bounds[worker.machine], bounds[worker.machine + 1])
             shard = stack.enter_context(open_shard(spec, nodes, worker.scratch))
         try:
-            yield Mounted(worker, spec, shard, worker.connect(shard))
+            yield Mounted(worker, spec, shard, worker.connect(shard, worker.scratch))
         except torch.cuda.OutOfMemoryError as error:
             raise UserError(
                 "The GPU ran out of memory. Lower train.batch_size, sampling.fanouts, cluster.gpu_features "
-                "or "
-                "model.hidden, or set train.precision=bf16. In prediction, give --fanouts."
+                "or model.hidden, or set train.precision=bf16. In prediction, give --fanouts."
             ) from error
         worker.group.gather(None)  # others may still be asking

@@ -16,7 +16,7 @@ from dist_gnn.graph.worker import Mounted
 from dist_gnn.kernels.sample import COUNT, Draw
 from dist_gnn.models.layer import State
 from dist_gnn.models.stack import Model
-from dist_gnn.sampling.prefetch import prefetched, side_by_side
+from dist_gnn.sampling.prefetch import side_by_side
 from dist_gnn.sampling.sampler import derive_seed
 from dist_gnn.store.arrays import mapped
 
@@ -99,8 +99,8 @@ class _Pass:
 
         if device.type == "cpu":
             finished = side_by_side(lambda nodes: compute(fetch(nodes)), self.chunks())
-        else:
-            finished = map(compute, prefetched(fetch, self.chunks(), self.graph.device))
+        else:  # the host's cores gather, and this thread drives the GPU
+            finished = map(compute, side_by_side(fetch, self.chunks(), ahead=1))
         for nodes in finished:
             done = hop * len(self.span) + (int(nodes[-1]) + 1 - self.span.start if len(nodes) else 0)
             log.debug("predicting", extra={"progress": (done, self.model.hops * len(self.span))})

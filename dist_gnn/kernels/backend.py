@@ -35,6 +35,13 @@ def _dgl_runs_on(device_type: str) -> bool:
     return True
 
 
+def dgl_is_cuda_build() -> bool:
+    """Also on a machine without a GPU."""
+    if "dgl" not in sys.modules and find_spec("dgl") is None:
+        return False
+    return "device_api.cuda" in import_dgl().list_global_func_names()
+
+
 def uses_dgl(device: torch.device) -> bool:
     """DGL wherever it runs, unless `DIST_GNN_KERNELS=torch` asks for the torch forms."""
     return os.environ.get("DIST_GNN_KERNELS") != "torch" and _dgl_runs_on(device.type)

@@ -108,7 +108,7 @@ class Block(Tensors):
         starts = self.indptr + steps
         indptr = torch.stack([starts, starts + 1], 1).view(-1)[:-1]
         is_edge = torch.ones(len(self.indices) + self.size, dtype=torch.bool, device=steps.device)
-        is_edge[starts[:-1]] = False
+        is_edge.index_fill_(0, starts[:-1].long(), False)  # assigning a scalar would stall a GPU
         indices = self.indices.new_empty(len(is_edge)).masked_scatter_(is_edge, self.indices)
         indices[starts[:-1]] = steps[:-1] if self.own_rows is None else self.own_rows
         if self.weights is None:

@@ -14,6 +14,8 @@ class Tensors:
         def moved(value: Any) -> Any:
             if isinstance(value, list):
                 return [moved(item) for item in value]
-            return value.to(device) if isinstance(value, torch.Tensor | Tensors) else value
+            if isinstance(value, torch.Tensor):
+                return value.to(device, non_blocking=device.type == "cuda")  # only an upload need not wait
+            return value.to(device) if isinstance(value, Tensors) else value
 
         return replace(self, **{field.name: moved(getattr(self, field.name)) for field in fields(self)})

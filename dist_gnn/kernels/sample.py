@@ -1,7 +1,6 @@
 """Drawing neighbours, uniformly and without replacement, from CSC arrays."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import cache
 from typing import NamedTuple
 
@@ -39,16 +38,17 @@ def _dgl_thread() -> ThreadPoolExecutor:
 
 def _draw_dgl(indptr: Tensor, indices: Tensor, sources: int, rows: Tensor, fanout: int, seed: int) -> Tensor:
     dgl = import_dgl()
-    on_callers_stream = (
-        torch.cuda.stream(torch.cuda.current_stream(rows.device)) if rows.is_cuda else nullcontext()
-    )
+    stream = torch.cuda.current_stream(rows.device) if rows.is_cuda else None
 
     def draw() -> Tensor:
-        with on_callers_stream:
-            dgl.seed(seed % 2**31)
-            graph = bipartite(indptr, indices, sources, numbered=False)
-            seeds = {"destination": rows.to(indices.dtype)}
-            return dgl.sampling.sample_neighbors(graph, seeds, fanout, copy_ndata=False).edata[dgl.EID]
+        if stream is not None:
+            # Set for good. Restoring the thread's default would open a context on GPU 0 from every worker.
+            torch.cuda.set_device(rows.device)
+            torch.cuda.set_stream(stream)
+        dgl.seed(seed % 2**31)
+        graph = bipartite(indptr, indices, sources, numbered=False)
+        seeds = {"destination": rows.to(indices.dtype)}
+        return dgl.sampling.sample_neighbors(graph, seeds, fanout, copy_ndata=False).edata[dgl.EID]
 
     return _dgl_thread().submit(draw).result()
 

@@ -15,7 +15,12 @@ Result = TypeVar("Result")
 
 _AHEAD = 2
 _MOST_LANES = 8  # each holds an item in memory
-_side_stream = cache(torch.cuda.Stream)  # one a device: each stream has a memory pool of its own
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One a device: each stream has a memory pool of its own."""
+    return torch.cuda.Stream(device)
 
 
 def _ahead(
@@ -65,9 +70,14 @@ def prefetched(
     return _ahead(ThreadPoolExecutor(1, "prefetch", limit_threads), prepare, items)
 
 
-def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map(work, items)`, several items at once: one at a time, cores idle between its kernels."""
+def side_by_side(
+    work: Callable[[Item], Result], items: Iterable[Item], ahead: int = _AHEAD
+) -> Iterator[Result]:
+    """`map(work, items)`, several items at once: one at a time, cores idle between its kernels.
+
+    Each thread may be `ahead` items ahead of the caller.
+    """
     cores = torch.get_num_threads()
     lanes = min(max(cores, 2), _MOST_LANES)  # a second one works while the first waits for another machine
     with ThreadPoolExecutor(lanes, "lane", limit_threads, (max(1, cores // lanes),)) as pool:
-        yield from _ahead(pool, work, items, _AHEAD * lanes)
+        yield from _ahead(pool, work, items, ahead * lanes)

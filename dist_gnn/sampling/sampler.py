@@ -33,7 +33,8 @@ class Sampler:
     def sample(self, wanted: Tensor, seed: int, max_edges: int | None = None) -> MiniBatch:
         """The batch that computes these nodes, on the graph's device."""
         started = time.perf_counter()
-        seeds, places = distinct(wanted.to(self.graph.device))
+        # Numbered on the host, where they come from: on a GPU that would wait for their count.
+        seeds, places = (found.to(self.graph.device, non_blocking=True) for found in distinct(wanted))
         nodes, blocks, edges = seeds, list[Block](), 0
         for hop, fanout in enumerate(self.fanouts):
             draw = Draw(fanout, derive_seed(seed, hop), self.labor)

@@ -4,13 +4,12 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-
-from torch import Tensor
+from functools import partial
 
 from dist_gnn.columns import TEST, TRAIN, VAL
 from dist_gnn.config import Config, fanouts_for
 from dist_gnn.graph.batch import MiniBatch
-from dist_gnn.graph.cache import Demand, as_cache, open_cache, visit_rates
+from dist_gnn.graph.cache import Demand, as_cache, open_cache, own_visit_rates
 from dist_gnn.graph.device import Placement
 from dist_gnn.graph.remote import Cache
 from dist_gnn.graph.worker import Mounted
@@ -58,12 +57,7 @@ class Feed:
         shard, share, device = self._mounted.shard, self._config.cluster.gpu_features, self._worker.device
         if device.type == "cpu" and share == "auto":
             return None
-
-        def heat() -> Tensor:
-            return visit_rates(self._mounted.view(True), demand, len(shard.nodes))[
-                shard.nodes.start : shard.nodes.stop
-            ]
-
+        heat = partial(own_visit_rates, self._mounted, demand)
         placed = Placement.choose(
             shard, self._worker.scratch, device, None if share == "auto" else share, heat
         )

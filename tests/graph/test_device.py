@@ -1,14 +1,13 @@
-"""The GPU's paths: their logic on the CPU, and their results on a GPU where there is one."""
+"""The GPU's paths: their logic on the CPU, and their results on a GPU, real or simulated."""
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 
-import dist_gnn
 from dist_gnn.graph.device import Placement
 from dist_gnn.models import LAYERS
-from tests.support import dense, graphs
+from tests.support import dense
 from tests.support.batches import opened
 from tests.support.runs import EXACTLY, NOISILY, crashing_after, losses, matrix, mistake, predicted, train
 
@@ -18,7 +17,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    ("spare", "share", "has_structure"), [(-1, None, False), (360, 0.25, True), (10**6, 1, True)]
+    ("spare", "share", "has_structure"), [(360, 0.25, True), (10**6, 1, True), (-1, 1, False)]
 )
 def test_the_split_follows_free_memory_and_reads_the_right_rows(
     awkward, monkeypatch, device, spare, share, has_structure
@@ -30,7 +29,7 @@ def test_the_split_follows_free_memory_and_reads_the_right_rows(
             mounted.shard, mounted.worker.scratch, torch.device(device), None, lambda: torch.rand(60)
         )
         rows = placed.view(training=False).read(nodes.repeat(2).to(device))
-    assert (bool(placed.structure), placed.share) == (has_structure, share or placed.share)
+    assert (bool(placed.structure), placed.share) == (has_structure, share)
     torch.testing.assert_close(rows.values(0).cpu(), dense.features(awkward).repeat(2, 1))
     torch.testing.assert_close(rows.values(1).cpu(), dense.adjacency(awkward).sum(1).repeat(2))
 
@@ -78,15 +77,30 @@ def test_a_gpu_trains_and_predicts_as_the_cpu_does(awkward, tmp_path, monkeypatc
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("task", ["link_prediction", "embedding", "graph_classification"])
-def test_a_gpu_trains_other_tasks_as_the_cpu_does(tmp_path, task):
-    tables, labels = graphs.molecules()
-    dist_gnn.partition(tables.nodes, tables.edges, tmp_path / "graph", graphs=labels)
-    runs = [
-        train(tmp_path / "graph", tmp_path / str(n), EXACTLY, {"task": task, "cluster.gpus": n})
-        for n in (0, 1)
-    ]
+@pytest.mark.parametrize("share", ["auto", 0.25])
+@pytest.mark.parametrize("name", ["graphsage", "gcn", "chebnet"])
+def test_gpus_on_several_machines_train_as_one_cpu_does(awkward, on_machines, tmp_path, name, share):
+    settings = EXACTLY | {"model.name": name}
+    with on_machines(2, 1, gpus=1):
+        on_gpus = train(awkward.path, tmp_path / "gpus", settings, {"cluster.gpu_features": share})
+    assert_allclose(losses(on_gpus), losses(train(awkward.path, tmp_path / "cpu", settings)), atol=1e-3)
+
+
+@pytest.mark.gpu
+def test_a_gpu_samples_when_the_edges_stay_on_the_host(awkward, tmp_path, monkeypatch):
+    monkeypatch.setattr("dist_gnn.graph.device.room_on", lambda _: 100)
+    runs = [train(awkward.path, tmp_path / str(n), EXACTLY, {"cluster.gpus": n}) for n in (0, 1)]
     assert_allclose(*map(losses, runs), atol=1e-3)
+
+
+def test_the_hottest_features_are_ranked_once_for_a_machine(awkward, tmp_path):
+    settings = {"cluster.gpu_features": 0.25, "cluster.scratch": tmp_path / "scratch"}
+    written = []
+    for name in ("first", "second"):
+        train(awkward.path, tmp_path / name, settings)
+        (rates,) = (tmp_path / "scratch").glob("*/ready/rates")
+        written.append(rates.stat().st_mtime_ns)
+    assert written[0] == written[1]
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import pickle
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from itertools import accumulate
 from multiprocessing.connection import wait
@@ -16,9 +16,10 @@ import torch.distributed as dist
 from dist_gnn.errors import UserError
 from dist_gnn.graph.group import Group
 from dist_gnn.graph.peer import ShardServer
-from dist_gnn.graph.worker import Worker
+from dist_gnn.graph.worker import Worker, local_device
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard import Shard
+from tests.support.simulated_gpu import any_gpu
 
 
 class DirectPeer:
@@ -31,11 +32,11 @@ class DirectPeer:
         return lambda: self._server.answer(request)
 
 
-def _worker(group, teams, folder, pipe):
+def _worker(group, teams, folder, pipe, device):
     machine = sum(group.rank >= end for end in accumulate(teams))
     scratch = Scratch(folder / f"machine-{machine}")
 
-    def connect(shard):
+    def connect(shard, scratch):
         offers = dict(group.gather((machine, (shard.folder, shard.nodes, shard.graph_nodes, scratch))))
         return [DirectPeer(*offers[other]) for other in range(len(teams))]
 
@@ -44,7 +45,7 @@ def _worker(group, teams, folder, pipe):
         pipe.recv()
 
     seat = group.rank - sum(teams[:machine])
-    return Worker(scratch, torch.device("cpu"), send, group, teams, machine, seat, connect)
+    return Worker(scratch, device, send, group, teams, machine, seat, connect)
 
 
 def _serve(rank, size, folder, pipe):
@@ -54,9 +55,12 @@ def _serve(rank, size, folder, pipe):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=90))
     groups = {count: dist.new_group(list(range(count))) for count in range(1, size + 1)}
     while True:
-        job, teams = pipe.recv()
+        job, teams, gpus = pipe.recv()
         try:
-            pipe.send(("result", pickle.loads(job)(_worker(Group(groups[sum(teams)]), teams, folder, pipe))))
+            with any_gpu() if gpus else nullcontext():
+                group = Group(groups[sum(teams)], groups[sum(teams)])  # gloo can sum CUDA tensors too
+                result = pickle.loads(job)(_worker(group, teams, folder, pipe, local_device(gpus)))
+            pipe.send(("result", result))
         except UserError as error:
             pipe.send(("mistake", error))
         except Exception:
@@ -84,10 +88,10 @@ class GlooGroup:
             process.kill()
             process.join()
 
-    def run(self, teams, job, receive):
+    def run(self, teams, gpus, job, receive):
         pipes, outcomes = self._pipes[: sum(teams)], {}
         for pipe in pipes:
-            pipe.send((pickle.dumps(job), teams))
+            pipe.send((pickle.dumps(job), teams, gpus))
         while len(outcomes) < len(pipes):
             for pipe in wait([pipe for pipe in pipes if pipe not in outcomes], 120) or [None]:
                 kind, value = pipe.recv() if pipe else ("crash", "the workers are stuck")
@@ -104,9 +108,9 @@ class GlooGroup:
             raise outcomes[pipes[0]]
         return outcomes[pipes[0]]
 
-    def standing_in(self, *teams):
+    def standing_in(self, *teams, gpus=0):
         @contextmanager
         def runner(_cluster):
-            yield lambda job, receive: self.run(teams, job, receive)
+            yield lambda job, receive: self.run(teams, gpus, job, receive)
 
         return mock.patch("dist_gnn.runtime.runner", runner)

@@ -76,6 +76,33 @@ def test_any_layout_trains_scores_and_predicts_as_one_process(case, on_machines,
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("teams", [(1,), (2, 1)], ids=str)
+def test_gpus_train_score_and_predict_as_the_cpu_does(case, on_machines, tmp_path, teams):
+    whole, options = case.tables, {}
+    if case.name.startswith("graph"):
+        rest, new = whole.without(whole.nodes.id[whole.nodes.graph.isin(["g0", "g1"])])
+        options = {"graphs": case.options["graphs"][2:]}
+    else:
+        rest, new = whole.without(whole.nodes.id[[0, 7, 8, 59]])
+    asked = {"nodes": new.nodes, "edges": new.edges}
+    asked |= {"pairs": whole.edges} if case.name in ("link_prediction", "edge_classification") else {}
+    graph, found = case.stored(tmp_path / "graph", rest, **options), []
+    for gpus, layout in enumerate([(1,), teams]):
+        run = tmp_path / f"run-{gpus}"
+        with on_machines(*layout, gpus=gpus):
+            result = train(graph, run, case.settings, EXACTLY)
+            score = dist_gnn.evaluate(run)["score"]
+            # Both predict with the CPU's weights, so that the predictions differ only by device.
+            found.append(
+                [losses(result), score, numbers(predicted(tmp_path / "run-0", run / "new.parquet", **asked))]
+            )
+            if case.name != "link_prediction":
+                found[-1].append(numbers(predicted(tmp_path / "run-0", run / "stored.parquet")))
+    for on_cpu, on_gpus in zip(*found, strict=True):
+        assert_allclose(on_gpus, on_cpu, rtol=1e-3, atol=2e-3)
+
+
 def test_a_run_that_crashed_and_resumed_equals_one_that_did_not(case, tmp_path):
     graph = case.stored(tmp_path / "graph")
     calm = train(graph, tmp_path / "calm", case.settings, NOISILY)

@@ -1,0 +1,233 @@
+"""A stand-in for a CUDA device, so that the GPU's code paths run where there is none.
+
+A tensor "on the GPU" is a CPU tensor whose storage carries a mark. It reports `cuda` as its device, and an
+operation that CUDA would refuse raises. Each place where the host would wait for the GPU is noted.
+
+This is not a GPU. It cannot show a race between streams, a fault in NCCL or in DGL's CUDA kernels, fused Adam,
+CUDA's autocast rules, memory use or speed.
+"""
+
+import os
+import threading
+import traceback
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch._dynamo  # Adam imports it, and it must see torch's own functions
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+HOST = torch.device("cpu")
+
+# These return a value, or a size that depends on values, so the host waits for them.
+_READS_BACK = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"}
+_READS_BACK |= {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
+# CUDA lets these take host tensors beside device ones.
+_MAY_MIX = {"copy_", "lstm", "_has_compatible_shallow_copy_type", "__set__"}
+
+
+def _tensors(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def _is_marked(tensor):
+    return tensor.layout == torch.strided and hasattr(tensor.untyped_storage(), "simulated_gpu")
+
+
+def _mark(tensor):
+    tensor.untyped_storage().simulated_gpu = True
+
+
+def _names_a_device(value):
+    return isinstance(value, str | torch.device)
+
+
+class _Stream:
+    """Also an event. Everything has run by the time that it returns, so there is nothing to wait for."""
+
+    def __init__(self, device=None):
+        self.device = device
+
+    def synchronize(self):
+        pass
+
+    def record_event(self):
+        return self
+
+
+class SimulatedGpu:
+    def __init__(self):
+        self.device = torch.device("cuda", 0)
+        self.waits = []  # "file:line operation", for each time that dist_gnn made the host wait
+
+    def note_wait(self, operation):
+        ours = [
+            (frame.f_code.co_filename, line)
+            for frame, line in traceback.walk_stack(None)
+            if f"{os.sep}dist_gnn{os.sep}" in frame.f_code.co_filename
+        ]
+        if ours:
+            self.waits.append(f"{Path(ours[0][0]).name}:{ours[0][1]} {operation}")
+
+    def set_device(self, device):
+        self.device = device
+
+
+class _Rules(TorchFunctionMode):
+    """Sees every torch call of one thread."""
+
+    def __init__(self, gpu):
+        super().__init__()
+        self._gpu = gpu
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
+        if name == "__get__":
+            return self._attribute(function, *args)
+        if name == "_parse_to":
+            return function(*args, **kwargs)
+        if name in ("to", "cpu", "cuda"):
+            return self._move(name, *args, **kwargs)
+        inputs = _tensors(args, kwargs)
+        on_gpu = any(map(_is_marked, inputs))
+        if on_gpu:
+            self._check(name, inputs, args, kwargs)
+        if kwargs.get("device") is not None:
+            on_gpu = torch.device(kwargs["device"]).type == "cuda"
+            kwargs["device"] = HOST
+            if on_gpu and name in ("tensor", "as_tensor"):
+                self._gpu.note_wait("copy")
+        kwargs.pop("pin_memory", None)
+        result = function(*args, **kwargs)
+        if on_gpu and name not in ("copy_", "__setitem__"):
+            for tensor in _tensors(result):
+                if not any(tensor is given for given in inputs):
+                    _mark(tensor)
+        return result
+
+    def _attribute(self, getter, tensor):
+        answers = {"device": self._gpu.device, "is_cuda": True, "is_cpu": False}
+        name = getattr(getter.__self__, "__name__", "")
+        return answers[name] if name in answers and _is_marked(tensor) else getter(tensor)
+
+    def _move(self, name, tensor, *args, device=None, **kwargs):
+        if args and (args[0] is None or _names_a_device(args[0])):
+            device, args = args[0], args[1:]
+        device = device if name == "to" else name
+        was_on_gpu = _is_marked(tensor)
+        to_gpu = was_on_gpu if device is None else torch.device(device).type == "cuda"
+        if args and isinstance(args[0], torch.Tensor):
+            to_gpu, args = _is_marked(args[0]), (args[0].dtype, *args[1:])
+        result = tensor.to(HOST, *args, **kwargs)
+        if to_gpu != was_on_gpu:
+            result = result.clone()
+            if not kwargs.get("non_blocking"):
+                self._gpu.note_wait("copy")
+            elif not to_gpu:
+                raise RuntimeError("A non-blocking copy to the host may be read before it has arrived.")
+        if to_gpu:
+            _mark(result)
+        return result
+
+    def _check(self, name, inputs, args, kwargs):
+        if name in ("numpy", "__array__"):
+            raise TypeError("A CUDA tensor cannot become a NumPy array.")
+        if name in ("__getitem__", "__setitem__"):
+            self._check_indexing(name, *args)
+            return
+        mixes = any(tensor.dim() and not _is_marked(tensor) for tensor in inputs)
+        if mixes and name not in _MAY_MIX:
+            raise RuntimeError(f"{name} was given tensors on two devices.")
+        if name in _READS_BACK or (name == "repeat_interleave" and "output_size" not in kwargs):
+            self._gpu.note_wait(name)
+        elif mixes and name == "copy_" and not kwargs.get("non_blocking"):
+            self._gpu.note_wait("copy")
+
+    def _check_indexing(self, name, tensor, index, value=None):
+        indices = _tensors(index)
+        if not _is_marked(tensor) and any(each.dim() and _is_marked(each) for each in indices):
+            raise RuntimeError("A host tensor was indexed with a CUDA tensor: two devices.")
+        is_tensor = isinstance(value, torch.Tensor)
+        value_apart = name == "__setitem__" and not (is_tensor and _is_marked(value) == _is_marked(tensor))
+        if indices and value_apart and is_tensor and value.dim():
+            raise RuntimeError("An indexed assignment was given tensors on two devices.")
+        sized_by_values = any(each.dtype == torch.bool or not _is_marked(each) for each in indices)
+        if sized_by_values or (value_apart and (indices or is_tensor)):
+            self._gpu.note_wait(name)
+
+
+def _cuda_functions(gpu):
+    def nothing(*_):
+        return None
+
+    return {
+        "is_available": lambda: True,
+        "device_count": lambda: 8,
+        "current_device": lambda: gpu.device.index,
+        "set_device": gpu.set_device,
+        "get_device_name": lambda _: "simulated GPU",
+        "mem_get_info": lambda _: (16 << 30, 16 << 30),
+        "max_memory_reserved": lambda _: 0,
+        "Stream": _Stream,
+        "Event": _Stream,
+        "current_stream": _Stream,
+        **dict.fromkeys(["set_stream", "synchronize", "manual_seed", "_lazy_init"], nothing),
+    }
+
+
+def _replacements(gpu):
+    """(owner, name, replacement) for each part of torch that would reach a real driver."""
+    generator, adam, autocast = torch.Generator, torch.optim.Adam.__init__, torch.autocast.__init__
+    new_group, run = dist.new_group, threading.Thread._bootstrap_inner
+
+    class HostGenerator(generator):
+        def __new__(cls, device=None):
+            return generator()
+
+    def plain_adam(self, *args, **kwargs):
+        adam(self, *args, **kwargs | {"fused": None, "foreach": False})
+
+    def run_under_rules(thread):
+        with _Rules(gpu):
+            run(thread)
+
+    yield from ((torch.cuda, name, value) for name, value in _cuda_functions(gpu).items())
+    yield torch, "Generator", HostGenerator
+    yield torch.optim.Adam, "__init__", plain_adam
+    yield torch.autocast, "__init__", lambda self, _, *args, **kwargs: autocast(self, "cpu", *args, **kwargs)
+    yield torch.nn.LSTM, "flatten_parameters", lambda _: None
+    yield dist, "new_group", lambda **options: new_group(**options | {"backend": "gloo"})
+    yield threading.Thread, "_bootstrap_inner", run_under_rules
+    for name in dir(torch.optim.Optimizer):
+        if name.endswith("graph_capture_health_check"):
+            yield torch.optim.Optimizer, name, lambda _: None
+
+
+@contextmanager
+def simulated_gpu():
+    """For this thread and those that it starts. DGL is left out: it would see through the marks."""
+    gpu = SimulatedGpu()
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, DIST_GNN_KERNELS="torch"))
+        for owner, name, value in list(_replacements(gpu)):
+            stack.enter_context(mock.patch.object(owner, name, value))
+        stack.enter_context(_Rules(gpu))
+        yield gpu
+
+
+@contextmanager
+def any_gpu():
+    """The real one if there is one."""
+    with ExitStack() as stack:
+        yield None if torch.cuda.is_available() else stack.enter_context(simulated_gpu())
+
+
+_for_good = ExitStack()
+
+
+def install():
+    """As Ray's `worker_process_setup_hook`."""
+    _for_good.enter_context(simulated_gpu())
