@@ -3,12 +3,14 @@
 from dist_gnn.api.graphs import from_dgl, from_pyg, generate, partition
 from dist_gnn.api.inspection import inspect, report, spectrum
 from dist_gnn.api.prediction import evaluate, load, predict, serve
+from dist_gnn.api.readiness import check
 from dist_gnn.api.training import examples, train
 from dist_gnn.errors import UserError
 
 __version__ = "0.1.0"
 __all__ = [
     "UserError",
+    "check",
     "evaluate",
     "examples",
     "from_dgl",

@@ -106,13 +106,17 @@ class ClusterConfig(Section):
     workers: Annotated[int, Field(ge=0)] | tuple[int, int] = 2
     """Number of workers. 0 trains in this process, without Ray; `[min, max]` is elastic."""
     gpus: Literal["auto", 0, 1] = "auto"
-    """GPUs per worker. `auto` takes one each where the cluster has enough."""
+    """GPUs per worker. `auto` follows the cluster's `DIST_GNN_GPUS`, or else takes one each where the live
+    machines have enough."""
     gpu_features: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
     """The share of a machine's features that stays on each GPU. `auto` follows free memory."""
     cpus: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
     """CPUs per worker. `auto` reserves one, and shares a machine's cores evenly among its workers."""
     max_failures: int = Field(default=3, ge=-1)
     """Restarts after a lost worker or machine before giving up; -1 never gives up."""
+    wait_seconds: Annotated[float, Field(ge=0)] | None = None
+    """How long to wait for room on the cluster. Unset, it is 15 minutes, but a cluster that is too small and
+    has no autoscaler is refused at once, or three minutes after it loses a machine."""
     checkpoint_seconds: float = Field(default=30.0, ge=0)
     """Time between checkpoints within an epoch."""
     scratch: str | None = None

@@ -18,12 +18,15 @@ log = logging.getLogger("dist_gnn")
 Fanouts = Sequence[int] | int | None
 
 
-def _cluster(workers: int) -> "ClusterConfig":
+def cluster_of(workers: int, wait: float | None) -> "ClusterConfig":
+    """From --workers and --wait. Such a job is never restarted: rows already sent could not be taken back."""
     from dist_gnn.config import ClusterConfig
 
     if workers < 0:
         raise UserError(f"--workers is {workers}. Give 0 to run in this process, or a number of Ray workers.")
-    return ClusterConfig(workers=workers, max_failures=0)  # rows already sent could not be taken back
+    if wait is not None and not 0 <= wait < float("inf"):
+        raise UserError(f"--wait is {wait}. Give a number of seconds, 0 or more.")
+    return ClusterConfig(workers=workers, max_failures=0, wait_seconds=wait)
 
 
 def evaluate(
@@ -35,6 +38,7 @@ def evaluate(
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
     workers: int = 0,
+    wait: float | None = None,
 ) -> dict[str, Any]:
     """Score a split of what is stored or, with `nodes` and `edges`, labelled new nodes."""
     from dist_gnn.columns import NO_SPLIT, SPLITS
@@ -46,7 +50,7 @@ def evaluate(
         raise UserError(f"--split cannot be {split!r}. {suggestion(split, splits)}")
     job = jobs.Job.open(run, graph, fanouts, predicting=False)
     question = job.reader().read(nodes, edges, labelled=True)
-    with runner(_cluster(workers)) as start:
+    with runner(cluster_of(workers, wait)) as start:
         scores = start(partial(jobs.evaluate, job, splits[split], question), print)
     if not scores["count"]:
         where = "among the new nodes" if question else f"in the split {split!r} of {job.spec.stored.location}"
@@ -66,6 +70,7 @@ def predict(
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
     workers: int = 0,
+    wait: float | None = None,
 ) -> int:
     """Write predictions for new `nodes`, stored `ids`, `pairs`, or else everything. Returns their number."""
     from dist_gnn.files import Location
@@ -82,7 +87,7 @@ def predict(
     job = jobs.Job.open(run, graph, fanouts, predicting=True)
     question, as_csv = job.reader().read(*tables, embeddings=embeddings), target.name.lower().endswith(".csv")
     with target.writing() as draft, closing(TableWriter(draft, as_csv, job.saved.metadata())) as writer:
-        with runner(_cluster(workers)) as start:
+        with runner(cluster_of(workers, wait)) as start:
             start(partial(jobs.predict, job, question, embeddings), writer.write)
         if not writer.rows and question is None:
             raise UserError(f"{job.spec.stored.location} has no edges to predict. Give --pairs.")
@@ -106,6 +111,7 @@ def serve(
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
     workers: int = 0,
+    wait: float | None = None,
 ) -> None:
     """Answer `POST /predict` until interrupted. `token` defaults to the variable `DIST_GNN_TOKEN`."""
     import uvicorn
@@ -119,10 +125,12 @@ def serve(
     job = Job.open(run, graph, fanouts, predicting=True)
     with listening(host, port, token) as listener:
         host, port = listener.getsockname()[:2]
-        if _cluster(workers).workers == 0:
+        if cluster_of(workers, wait).workers == 0:
             app = build_app(Predictor(job, hurried=True), token)
             log.info("Serving on http://%s:%d; /docs describes it.", host, port)
             return uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
     from dist_gnn.runtime.serve import serve_replicas
 
-    serve_replicas(workers, host, port, str(job.saved.run), str(job.spec.stored.location), fanouts, token)
+    serve_replicas(
+        workers, wait, host, port, str(job.saved.run), str(job.spec.stored.location), fanouts, token
+    )

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import dist_gnn
-from dist_gnn.cli import graphs, runs
+from dist_gnn.cli import clusters, graphs, runs
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -21,6 +21,7 @@ for command in (
     runs.report,
 ):
     app.command(no_args_is_help=True)(command)
+app.command()(clusters.check)
 app.command()(runs.examples)
 
 

@@ -16,6 +16,7 @@ Fanouts = Annotated[
     str | None, Option(help="Sample this many neighbours a hop, such as 15,10, instead of all.")
 ]
 Workers = Annotated[int, Option(help="Ray workers; 0 runs in this process.")]
+Wait = Annotated[float | None, Option(help="Seconds to wait for room on the cluster; 900 by default.")]
 
 
 def _parsed(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -56,6 +57,7 @@ def evaluate(
     graph: OtherGraph = None,
     fanouts: Fanouts = None,
     workers: Workers = 0,
+    wait: Wait = None,
     as_json: AsJson = False,
 ) -> None:
     """Score stored nodes, or labelled new ones.
@@ -78,6 +80,7 @@ def predict(
     graph: OtherGraph = None,
     fanouts: Fanouts = None,
     workers: Workers = 0,
+    wait: Wait = None,
 ) -> None:
     """Predict every stored node, some of them, or new nodes.
 
@@ -100,6 +103,7 @@ def serve(
     graph: OtherGraph = None,
     fanouts: Fanouts = None,
     workers: Annotated[int, Option(help="Ray Serve replicas; 0 runs in this process.")] = 0,
+    wait: Wait = None,
 ) -> None:
     """Predict new nodes over HTTP.
 

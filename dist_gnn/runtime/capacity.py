@@ -1,28 +1,63 @@
-"""What a cluster can give."""
+"""What a job asks of a cluster, and what the cluster has."""
 
 import logging
-import math
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import ray
-from ray._private.state import state
+from ray.autoscaler.v2.sdk import get_cluster_status
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import UserError
 
 log = logging.getLogger("dist_gnn")
 
+# A driver cannot ask which machines the autoscaler may start, so a cluster's config says it here.
+GPUS_VARIABLE = "DIST_GNN_GPUS"
 
-def _machines() -> list[tuple[dict[str, float], float]]:
-    """The resources and number of each kind of machine that is running."""
-    return [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+Resources = dict[str, float]
 
 
-def _possible_machines() -> list[tuple[dict[str, float], float]]:
-    """The same for those that an autoscaler may start."""
-    config = state.get_cluster_config()
-    groups = config.node_group_configs if config else []
-    return [(dict(group.resources), math.inf if group.max_count < 0 else group.max_count) for group in groups]
+def _count(machines: Sequence[Resources], name: str) -> float:
+    return sum(machine.get(name, 0) for machine in machines)
+
+
+def cpus_and_gpus(machines: Sequence[Resources]) -> str:
+    return f"{_count(machines, 'CPU'):g} CPUs and {_count(machines, 'GPU'):g} GPUs"
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The cluster at this moment."""
+
+    total: list[Resources]  # of each live machine
+    free: list[Resources]
+    has_autoscaler: bool
+    starting: int  # machines on their way
+    failures: list[str]  # why the autoscaler could not start a machine
+
+    @classmethod
+    def now(cls) -> "Capacity":
+        status = get_cluster_status(ray.get_runtime_context().gcs_address)
+        live = status.active_nodes + status.idle_nodes
+        return cls(
+            total=[node.total_resources() for node in live],
+            free=[node.available_resources() for node in live],
+            # Ray's launcher and KubeRay give each machine an instance id. `ray start` alone does not.
+            has_autoscaler=any(node.instance_id for node in live),
+            starting=len(status.pending_nodes) + sum(launch.count for launch in status.pending_launches),
+            failures=[f"{launch.ray_node_type_name}: {launch.details}" for launch in status.failed_launches],
+        )
+
+
+def _gpus_per_worker(cluster: ClusterConfig) -> int | str:
+    declared = os.environ.get(GPUS_VARIABLE, "")
+    if cluster.gpus != "auto" or not declared:
+        return cluster.gpus
+    if declared not in ("0", "1"):
+        raise UserError(f"{GPUS_VARIABLE} is {declared!r}. Set it to 1 for a GPU per worker, or to 0.")
+    return int(declared)
 
 
 @dataclass(frozen=True)
@@ -36,34 +71,36 @@ class Demand:
         least, most = cluster.workers if isinstance(cluster.workers, tuple) else (cluster.workers,) * 2
         cpus = {"CPU": 1 if cluster.cpus == "auto" else cluster.cpus}
         with_gpus = cls(least, most, cpus | {"GPU": 1})
-        if cluster.gpus == 1 or (cluster.gpus == "auto" and not with_gpus.shortfall()):
+        gpus = _gpus_per_worker(cluster)
+        if gpus != "auto":
+            return with_gpus if gpus else cls(least, most, cpus)
+        machines = Capacity.now().total
+        if with_gpus.room_on(machines) >= least:
             return with_gpus
-        if cluster.gpus == "auto" and (gpus := ray.cluster_resources().get("GPU")):
+        if live := _count(machines, "GPU"):
             log.warning(
-                "%g GPU(s) are too few for %d workers, so CPUs are used. Ask for fewer workers.", gpus, least
+                "%g GPU(s) are too few for %d workers, so CPUs are used. Ask for fewer workers.", live, least
             )
         return cls(least, most, cpus)
 
-    def _room(self, machines: list[tuple[dict[str, float], float]]) -> float:
-        each = [
-            (min(has.get(n, 0) // amount for n, amount in self.resources.items()), count)
-            for has, count in machines
-        ]
-        return sum(workers * count for workers, count in each if workers)
+    @property
+    def uses_gpus(self) -> bool:
+        return "GPU" in self.resources
 
-    def shortfall(self) -> UserError | None:
-        room = max(self._room(_machines()), self._room(_possible_machines()))
-        if room >= self.least:
-            return None
+    def room_on(self, machines: Sequence[Resources]) -> int:
+        """How many such workers these machines hold."""
+        return sum(
+            int(min(machine.get(name, 0) // amount for name, amount in self.resources.items()))
+            for machine in machines
+        )
+
+    def __str__(self) -> str:
         needs = " and ".join(f"{amount} {name}" for name, amount in self.resources.items())
-        totals = ray.cluster_resources()
-        remedy = (
-            "Lower cluster.workers, set cluster.gpus=0"
-            if "GPU" in self.resources
-            else "Lower cluster.workers"
-        )
-        return UserError(
-            f"{self.least} worker(s) with {needs} each are wanted, but the cluster has room for {room:g}: "
-            f"it has {totals.get('CPU', 0):g} CPUs and {totals.get('GPU', 0):g} GPUs. "
-            f"{remedy} or add machines."
-        )
+        return f"{self.least} worker(s) with {needs} each"
+
+
+def workers_to_cover_cluster() -> int:
+    """One for each live GPU, or else for each machine with a CPU. Two on an empty cluster."""
+    machines = Capacity.now().total
+    on_gpus = Demand(1, 1, {"CPU": 1, "GPU": 1}).room_on(machines)
+    return on_gpus or sum(machine.get("CPU", 0) >= 1 for machine in machines) or 2

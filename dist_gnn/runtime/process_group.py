@@ -6,7 +6,9 @@ loopback. Here both use the address that Ray knows the machine by.
 
 import os
 import socket
+import threading
 import uuid
+from concurrent.futures import Future
 from datetime import timedelta
 
 import psutil
@@ -16,10 +18,15 @@ import torch
 import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 
+from dist_gnn.errors import UserError
 from dist_gnn.graph.group import Group
 
 # Building a shard can keep the others waiting for long. Ray Train's health checks find dead peers.
 _PATIENCE = timedelta(hours=12)
+# Workers meet over gloo at every step, so GPUs never wait long for each other. Past this, torch ends the
+# worker, and Ray Train restarts the job.
+_NCCL_PATIENCE = timedelta(minutes=10)
+_NCCL_START_SECONDS = 120
 
 
 def _interface(address: str) -> str:
@@ -42,6 +49,33 @@ def _meeting_place(address: str, rank: int, size: int) -> dist.Store:
     )
 
 
+def connect_gpus(group: Group, device: torch.device, seconds: float) -> None:
+    """NCCL connects, and takes its GPU memory, in its first collective: before we measure what is free.
+
+    Torch's timeout does not cover connecting, so that runs on a thread which can be left behind.
+    """
+    outcome = Future[None]()
+
+    def first_sum() -> None:
+        try:
+            torch.cuda.set_device(device)
+            group.sum(torch.ones(1 << 22, device=device))
+            torch.cuda.synchronize(device)
+            outcome.set_result(None)
+        except RuntimeError as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=first_sum, name="nccl-start", daemon=True).start()
+    try:
+        outcome.result(seconds)
+    except TimeoutError:
+        raise UserError(
+            f"The GPUs did not connect over NCCL within {seconds:g} s. Open all ports between the machines, "
+            "and check NCCL_SOCKET_IFNAME. On one machine, try NCCL_P2P_DISABLE=1. "
+            "NCCL_DEBUG=INFO puts the details in Ray's worker logs."
+        ) from None
+
+
 def join_group(device: torch.device) -> Group:
     context, address = ray.train.get_context(), ray.util.get_node_ip_address()
     rank, size = context.get_world_rank(), context.get_world_size()
@@ -50,6 +84,9 @@ def join_group(device: torch.device) -> Group:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     store = _meeting_place(address, rank, size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-    return Group(
-        dist.group.WORLD, dist.new_group(backend="nccl", timeout=_PATIENCE) if device.type == "cuda" else None
-    )
+    if device.type != "cuda":
+        return Group(dist.group.WORLD)
+    group = Group(dist.group.WORLD, dist.new_group(backend="nccl", timeout=_NCCL_PATIENCE))
+    group.gather(None)  # so that a slow starter does not count as a hang
+    connect_gpus(group, device, _NCCL_START_SECONDS)
+    return group

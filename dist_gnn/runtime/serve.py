@@ -11,11 +11,14 @@ from ray import serve
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import UserError
 from dist_gnn.runtime.capacity import Demand
+from dist_gnn.runtime.gpu import has_gpu
 from dist_gnn.runtime.session import ray_session
+from dist_gnn.runtime.waiting import Watch
 from dist_gnn.serving.address import TOKEN_VARIABLE
 
 log = logging.getLogger("dist_gnn")
 
+_NAME = "dist-gnn"
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
@@ -29,6 +32,7 @@ class Replica:
         from dist_gnn.inference.predictor import Predictor
         from dist_gnn.serving.app import build_app
 
+        has_gpu()
         self._app = build_app(Predictor(Job.open(run, graph, fanouts, predicting=True), hurried=True), token)
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -44,12 +48,28 @@ def application(arguments: dict[str, Any]) -> Any:
     return Replica.bind(arguments["run"], arguments.get("graph"), arguments.get("fanouts"), token)  # type: ignore[attr-defined]
 
 
-def serve_replicas(count: int, host: str, port: int, *arguments: Any) -> None:
+def _deploy(watch: Watch, arguments: tuple[Any, ...]) -> None:
+    """Returns once every replica answers."""
+    resources = watch.demand.resources
+    deployment = Replica.options(  # type: ignore[attr-defined]
+        num_replicas=watch.demand.least,
+        ray_actor_options={"num_gpus": resources.get("GPU", 0)},
+        placement_group_bundles=[resources],
+    )
+    serve.run_many([serve.RunTarget(deployment.bind(*arguments), _NAME)], wait_for_applications_running=False)
+    while (app := serve.status().applications[_NAME]).status != "RUNNING":
+        if app.status == "DEPLOY_FAILED":
+            causes = "".join(each.message for each in app.deployments.values()) or app.message
+            _, is_mistake, mistake = causes.rpartition("UserError: ")
+            raise UserError(mistake.strip()) if is_mistake else RuntimeError(causes)
+        watch.check()
+        time.sleep(0.2)
+
+
+def serve_replicas(count: int, wait: float | None, host: str, port: int, *arguments: Any) -> None:
     """Until interrupted."""
     with ray_session(count):
-        demand = Demand.of(ClusterConfig(workers=count))
-        if shortfall := demand.shortfall():
-            raise shortfall
+        watch = Watch(Demand.of(ClusterConfig(workers=count)), wait)
         if serve.status().proxies:  # its address and its lifetime would not be ours
             raise UserError(
                 "Ray Serve already runs on this cluster. "
@@ -60,11 +80,7 @@ def serve_replicas(count: int, host: str, port: int, *arguments: Any) -> None:
             serve.start(
                 proxy_location="HeadOnly", http_options={"host": host, "port": port}, logging_config=_QUIET
             )
-            options = {
-                "num_replicas": count,
-                "ray_actor_options": {"num_gpus": demand.resources.get("GPU", 0)},
-            }
-            serve.run(Replica.options(**options).bind(*arguments), name="dist-gnn")  # type: ignore[attr-defined]
+            _deploy(watch, arguments)
             log.info("Serving on http://%s:%d with %d replica(s); /docs describes it.", host, port, count)
             while True:
                 time.sleep(3600)

@@ -11,10 +11,12 @@ from unittest import mock
 
 import psutil
 import ray
+import torch
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader
 
 from dist_gnn.errors import UserError
+from dist_gnn.runtime.capacity import GPUS_VARIABLE
 
 _SMALL_TEAM = 4  # workers that a private Ray takes even with fewer cores
 
@@ -32,6 +34,7 @@ def _private_ray(workers: int) -> Iterator[None]:
         "RAY_AUTH_MODE": "token",  # other users of this host can reach loopback too
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_worker_niceness": "0",
+        GPUS_VARIABLE: "",  # it describes another cluster
     }
     # Ray's sockets live in this folder, and a socket's path must be short.
     with (
@@ -47,7 +50,8 @@ def _private_ray(workers: int) -> Iterator[None]:
             with mock.patch.dict(os.environ, HOME=folder):
                 cpus = max(int(ray._private.utils.get_num_cpus()), min(workers, _SMALL_TEAM))
                 options = {"include_dashboard": False, "object_store_memory": 300 << 20, "_temp_dir": folder}
-                _init("local", num_cpus=cpus, runtime_env=home, **options)
+                gpus = torch.cuda.device_count()  # Ray would also count those that a CPU build cannot use
+                _init("local", num_cpus=cpus, num_gpus=gpus, runtime_env=home, **options)
             yield
         finally:
             started = set(psutil.Process().children(recursive=True)) - earlier

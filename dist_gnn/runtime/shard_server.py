@@ -56,7 +56,7 @@ def start_server() -> Any:
     return ShardActor.options(scheduling_strategy=here).remote()  # type: ignore[attr-defined]
 
 
-def connect(actor: Any | None, machine: int, group: Group, scratch: Scratch, shard: Shard) -> list[Peer]:
+def connect(actor: Any | None, machine: int, group: Group, shard: Shard, scratch: Scratch) -> list[Peer]:
     """`actor` is given by one worker of each machine, if there are several machines."""
     if actor is not None:
         ray.get(actor.open.remote(shard.folder, shard.nodes, shard.graph_nodes, scratch))

@@ -66,13 +66,18 @@ class Supervisor:
                 backend_config=SharedGpus(),
                 scaling_config=ScalingConfig(
                     num_workers=demand.most if demand.least == demand.most else (demand.least, demand.most),
-                    use_gpu="GPU" in demand.resources,
+                    use_gpu=demand.uses_gpus,
                     resources_per_worker=demand.resources,
-                    placement_strategy="SPREAD",  # more machines, smaller shards
+                    # GPUs on one machine share a shard and a fast link. CPU workers gain cores by spreading.
+                    placement_strategy="PACK" if demand.uses_gpus else "SPREAD",
                 ),
                 run_config=RunConfig(
                     storage_path=unused,
-                    failure_config=FailureConfig(max_failures=cluster.max_failures),
+                    failure_config=FailureConfig(
+                        max_failures=cluster.max_failures,
+                        # A drained machine is no failure, but some jobs must never start again.
+                        max_preemption_failures=-1 if cluster.max_failures else 0,
+                    ),
                     worker_runtime_env={"env_vars": allocator.ENVIRONMENT},
                 ),
             )

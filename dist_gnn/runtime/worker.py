@@ -11,7 +11,8 @@ import torch
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import UserError
-from dist_gnn.graph.worker import Worker, local_device
+from dist_gnn.graph.worker import Worker
+from dist_gnn.runtime.gpu import has_gpu
 from dist_gnn.runtime.process_group import join_group
 from dist_gnn.runtime.shard_server import connect, start_server
 from dist_gnn.runtime.supervisor import Finished
@@ -33,8 +34,8 @@ class _Relay(logging.Handler):
         self._send(record)
 
 
-def _device(cluster: ClusterConfig) -> torch.device:
-    if not ray.get_gpu_ids() or local_device(cluster.gpus).type == "cpu":  # torch may be a CPU build
+def _device() -> torch.device:
+    if not has_gpu():
         return torch.device("cpu")
     from ray.train.torch import get_device
 
@@ -52,7 +53,7 @@ def _threads(cluster: ClusterConfig, team: int) -> int:
 
 
 def _take_place(cluster: ClusterConfig, send: Callable[[object], None]) -> Worker:
-    device, scratch = _device(cluster), Scratch(cluster.scratch)
+    device, scratch = _device(), Scratch(cluster.scratch)
     group = join_group(device)
     # Machines keep their order from run to run, and so their nodes and their shards.
     here = (ray.util.get_node_ip_address(), str(scratch.root), ray.get_runtime_context().get_node_id())
@@ -63,7 +64,7 @@ def _take_place(cluster: ClusterConfig, send: Callable[[object], None]) -> Worke
     torch.set_num_threads(_threads(cluster, teams[machine]))
     server = start_server() if seat == 0 and len(machines) > 1 else None
     return Worker(
-        scratch, device, send, group, teams, machine, seat, partial(connect, server, machine, group, scratch)
+        scratch, device, send, group, teams, machine, seat, partial(connect, server, machine, group)
     )
 
 

@@ -1,0 +1,78 @@
+"""Trying a cluster."""
+
+import logging
+import os
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from dist_gnn.api import PathLike
+from dist_gnn.api.graphs import generate, partition
+from dist_gnn.api.prediction import cluster_of
+from dist_gnn.errors import UserError
+
+log = logging.getLogger("dist_gnn")
+
+
+def _small_graph() -> dict[str, bytes]:
+    from dist_gnn.readiness.trial import pack, quietly
+    from dist_gnn.store.scratch import Scratch
+
+    with Scratch().temporary() as folder, quietly():
+        generate(2000, folder, features=16, classes=4, community_size=100)
+        partition(folder / "nodes.parquet", folder / "edges.parquet", folder / "graph", parts=1)
+        return pack(folder / "graph")
+
+
+def check(
+    *,
+    graph: PathLike | None = None,
+    output: PathLike | None = None,
+    workers: int | None = None,
+    wait: float | None = None,
+) -> dict[str, Any]:
+    """Try the cluster, and return its `machines`, the `trial`, `warnings`, and `problems` to fix.
+
+    The trial trains a small graph exactly on the workers, and compares its losses with one CPU process's.
+    `workers` defaults to one for each live GPU, or else for each machine; to two on an empty cluster.
+    """
+    from dist_gnn.config import ClusterConfig
+    from dist_gnn.files import Location
+    from dist_gnn.readiness import verdict
+    from dist_gnn.readiness.machine import describe_machine, marked_places
+    from dist_gnn.readiness.trial import train_packed
+    from dist_gnn.runtime import refuse_uploaded_folder, runner
+
+    cluster_of(workers or 0, wait)
+    graph_at, output_at = (None if path is None else Location(path) for path in (graph, output))
+    if output_at:
+        refuse_uploaded_folder(output_at)
+    with marked_places(graph_at, output_at) as places, ExitStack() as stack:
+        job = partial(train_packed, _small_graph())
+        with runner(ClusterConfig(workers=0, gpus=0)) as run:
+            alone = run(job, lambda _: None)
+        if workers != 0:
+            from dist_gnn.runtime.capacity import workers_to_cover_cluster
+            from dist_gnn.runtime.session import ray_session
+            from dist_gnn.runtime.survey import survey
+
+            stack.enter_context(ray_session(workers or 1))
+            workers = workers or workers_to_cover_cluster()
+            log.info("Training a small graph on %d worker(s).", workers)
+        trial, failures = None, []
+        try:
+            with runner(cluster_of(workers, wait)) as run:
+                trial = verdict.compared(run(job, lambda _: None), alone)
+        except (UserError, RuntimeError) as error:  # the machines may show why
+            failures = [str(error)]
+        # After the trial, as that is what makes an autoscaler start machines.
+        question = partial(describe_machine, places)
+        machines = (
+            survey(question) if workers else [{"address": "local", "cpus": os.cpu_count()} | question()]
+        )
+    return {
+        "machines": machines,
+        "trial": trial,
+        "warnings": verdict.warnings(machines),
+        "problems": failures + verdict.problems(machines, trial),
+    }

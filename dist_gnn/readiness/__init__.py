@@ -1,0 +1,1 @@
+"""What `dist-gnn check` asks of each machine and each worker."""

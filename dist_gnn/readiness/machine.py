@@ -1,0 +1,100 @@
+"""What one machine has, and what it can reach."""
+
+import platform
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from dist_gnn.errors import UserError
+from dist_gnn.files import Location
+from dist_gnn.kernels.backend import dgl_is_cuda_build
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.scratch import Scratch
+
+_PACKAGES = ("dist-gnn", "torch", "dgl", "ray", "pyarrow", "numpy")
+_SHARED = "Give a path that all machines share, or a URI such as s3://bucket/folder."
+
+
+@dataclass(frozen=True)
+class Places:
+    """What every machine must reach, as the driver found it."""
+
+    graph: Location | None
+    fingerprint: str | None
+    marker: Location | None  # a file that the driver wrote in the output
+
+
+@contextmanager
+def marked_places(graph: Location | None, output: Location | None) -> Iterator[Places]:
+    """The output is left as it was found."""
+    fingerprint = StoredGraph(graph).manifest.fingerprint if graph else None
+    if output is None:
+        yield Places(graph, fingerprint, None)
+        return
+    is_new = not output.exists()
+    marker = output / f".check-{uuid.uuid4().hex}"
+    marker.write(b"")
+    try:
+        yield Places(graph, fingerprint, marker)
+    finally:
+        with suppress(UserError):
+            marker.remove()
+            if is_new and not output.entries():
+                output.remove()
+
+
+def _version(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def _scratch() -> dict[str, Any]:
+    scratch = Scratch()
+    with scratch.temporary() as folder, scratch.reporting():
+        (folder / "probe").write_bytes(b"probe")
+    return {"folder": str(scratch.root), "free_bytes": shutil.disk_usage(scratch.root).free}
+
+
+def _graph(location: Location, fingerprint: str | None) -> str:
+    if not location.exists():
+        raise UserError(f"The graph {location} is not there. {_SHARED}")
+    if StoredGraph(location).manifest.fingerprint != fingerprint:
+        raise UserError(f"The graph {location} differs from the one that the driver sees. {_SHARED}")
+    return "readable"
+
+
+def _output(marker: Location) -> str:
+    if not marker.exists():
+        raise UserError(f"The output is not the folder that the driver sees. {_SHARED}")
+    marker.write(b"")
+    return "writable"
+
+
+def describe_machine(places: Places) -> dict[str, Any]:
+    """Runs on the machine. Its `problems` say what to fix there."""
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    facts: dict[str, Any] = {
+        "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
+        "gpus": gpus,
+        "dgl_cuda": dgl_is_cuda_build(),
+    }
+    problems = []
+    probes: dict[str, Callable[[], Any]] = {"scratch": _scratch}
+    if graph := places.graph:
+        probes["graph"] = lambda: _graph(graph, places.fingerprint)
+    if marker := places.marker:
+        probes["output"] = lambda: _output(marker)
+    for name, probe in probes.items():
+        try:
+            facts[name] = probe()
+        except UserError as error:
+            facts[name] = None
+            problems.append(str(error))
+    return facts | {"problems": problems}

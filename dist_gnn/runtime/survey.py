@@ -1,0 +1,49 @@
+"""Asking every machine of a cluster the same question."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+_ANSWER_SECONDS = 120
+# The task reserves nothing, so that a busy machine answers too, but it must see the GPUs.
+_SEES_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+
+
+@ray.remote(num_cpus=0, max_retries=0, max_calls=1, runtime_env=_SEES_GPUS)
+def _ask(question: bytes) -> dict[str, Any]:
+    return ray.cloudpickle.loads(question)()
+
+
+def _answer(task: Any, offered_gpus: int) -> dict[str, Any]:
+    try:
+        facts = ray.get(task, timeout=0)
+    except ray.exceptions.GetTimeoutError:
+        ray.cancel(task, force=True)
+        return {"problems": [f"It gave no answer in {_ANSWER_SECONDS} s. Open all ports between machines."]}
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", error)
+        return {"problems": [f"It cannot run dist-gnn: {cause!r}. Install it there as on the head."]}
+    if offered_gpus > len(facts["gpus"]):
+        facts["problems"].append(
+            f"Ray counts {offered_gpus} GPU(s), but torch sees {len(facts['gpus'])}. "
+            "Check the NVIDIA driver, and that torch is a CUDA build."
+        )
+    return facts
+
+
+def survey(question: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each live machine's `address` and `cpus`, with its answer. That has `gpus` and `problems`."""
+    nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda n: n["NodeManagerAddress"])
+    packed = ray.cloudpickle.dumps(question)  # so that a failed import is an error of the task
+    tasks = [
+        _ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)).remote(packed)
+        for node in nodes
+    ]
+    ray.wait(tasks, num_returns=len(tasks), timeout=_ANSWER_SECONDS)
+    return [
+        {"address": node["NodeManagerAddress"], "cpus": int(node["Resources"].get("CPU", 0))}
+        | _answer(task, int(node["Resources"].get("GPU", 0)))
+        for node, task in zip(nodes, tasks, strict=True)
+    ]

@@ -1,0 +1,94 @@
+"""Waiting for room on a cluster: saying why, and giving up in the end."""
+
+import logging
+import time
+
+import ray
+
+from dist_gnn.errors import UserError
+from dist_gnn.runtime.capacity import Capacity, Demand, cpus_and_gpus
+
+log = logging.getLogger("dist_gnn")
+
+_DEFAULT_SECONDS = 900  # a cloud machine must boot, and pull an image of several GB
+_REPLACEMENT_SECONDS = 180  # for a cluster without an autoscaler to get a lost machine back
+_GRACE_SECONDS = 5  # Ray takes a moment to free what the last workers held
+_LOOK_SECONDS = 2
+_REMINDER_SECONDS = 60
+
+
+class Watch:
+    """Make one before asking Ray for workers. Then call `check` for as long as they are needed."""
+
+    def __init__(self, demand: Demand, wait_seconds: float | None) -> None:
+        self.demand = demand
+        self._wait_seconds = wait_seconds
+        self._earlier_groups = set(ray.util.placement_group_table())
+        self._looked_at = self._placed_at = self._said_at = time.monotonic()
+        self._said: str | None = None
+        capacity = Capacity.now()
+        if wait_seconds is None and self._needs_a_person(capacity):
+            raise UserError(f"{self._obstacle(capacity)} {self._remedy()}")
+
+    def check(self) -> None:
+        now = time.monotonic()
+        if now - self._looked_at < _LOOK_SECONDS:
+            return
+        self._looked_at = now
+        if self._is_placed():
+            self._placed_at = self._said_at = now
+            self._said = None
+            return
+        waited = now - self._placed_at
+        if waited < _GRACE_SECONDS:
+            return
+        capacity = Capacity.now()
+        obstacle = self._obstacle(capacity)
+        limit = self._limit(capacity) if obstacle else max(self._limit(capacity), _DEFAULT_SECONDS)
+        text = obstacle or f"There is room for {self.demand}, but Ray has not placed them."
+        if waited > limit:
+            if not self._is_placed():  # or it is this job that has just taken the room
+                raise UserError(f"Gave up after {waited:.0f} s. {text} {self._remedy()}")
+        elif (obstacle and obstacle != self._said) or now - self._said_at > _REMINDER_SECONDS:
+            self._said, self._said_at = obstacle, now
+            log.info("Still waiting, for up to %.0f s more. %s", limit - waited, text)
+
+    def _is_placed(self) -> bool:
+        """Ray Train and Serve reserve room in placement groups, whose ids end with their job's."""
+        job = ray.get_runtime_context().get_job_id()
+        reserved = sum(
+            len(group["bundles"])
+            for name, group in ray.util.placement_group_table().items()
+            if name.endswith(job) and name not in self._earlier_groups and group["state"] == "CREATED"
+        )
+        return reserved >= self.demand.least
+
+    def _needs_a_person(self, capacity: Capacity) -> bool:
+        return not capacity.has_autoscaler and self.demand.room_on(capacity.total) < self.demand.least
+
+    def _limit(self, capacity: Capacity) -> float:
+        if self._wait_seconds is not None:
+            return self._wait_seconds
+        return _REPLACEMENT_SECONDS if self._needs_a_person(capacity) else _DEFAULT_SECONDS
+
+    def _obstacle(self, capacity: Capacity) -> str | None:
+        demand = self.demand
+        if (room := demand.room_on(capacity.total)) < demand.least:
+            reason = f"the cluster has room for {room}: it has {cpus_and_gpus(capacity.total)}"
+        elif (room := demand.room_on(capacity.free)) < demand.least:
+            reason = f"other jobs leave room for {room}: {cpus_and_gpus(capacity.free)} are free"
+        else:
+            return None
+        text = f"{demand} are wanted, but {reason}."
+        if capacity.has_autoscaler:
+            text += f" The autoscaler is starting {capacity.starting} machine(s)."
+        if capacity.failures:
+            text += f" It could not start {capacity.failures[0]}."
+        return text
+
+    def _remedy(self) -> str:
+        on_cpus = " set cluster.gpus=0," if self.demand.uses_gpus else ""
+        return (
+            f"Lower cluster.workers (or --workers),{on_cpus} add machines, "
+            "or wait longer with cluster.wait_seconds (or --wait)."
+        )
