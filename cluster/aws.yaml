@@ -18,6 +18,7 @@ available_node_types:
     node_config:
       InstanceType: m6i.xlarge
       ImageId: AMI  # one with Docker and the NVIDIA container toolkit, such as the Deep Learning Base AMI
+      IamInstanceProfile: {Name: HEAD_PROFILE}  # as the workers', and may start machines with theirs
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}]
   gpu:
     min_workers: 0
@@ -27,7 +28,7 @@ available_node_types:
       InstanceType: g5.12xlarge
       ImageId: AMI
       InstanceMarketOptions: {MarketType: spot}
-      IamInstanceProfile: {Name: ray-autoscaler-v1}  # workers read and write S3 too; give them a narrower one
+      IamInstanceProfile: {Name: WORKER_PROFILE}  # may pull the image, and read and write the bucket
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 1000, VolumeType: gp3}}]  # for shards
 
 docker:
@@ -36,10 +37,15 @@ docker:
   run_options:
     - --ulimit=nofile=65536:65536
     - --env=RAY_AUTH_MODE=token
+    - --env=DIST_GNN_GPUS=1  # cluster.gpus=auto asks for GPUs, even while no machine has one
 
 # Made by `ray get-auth-token --generate`.
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
+
+# On each new machine, before the image is pulled.
+initialization_commands:
+  - aws ecr get-login-password --region us-west-2 | docker login --username AWS --password-stdin REGISTRY
 
 # The image has everything.
 setup_commands: []

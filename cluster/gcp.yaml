@@ -29,6 +29,10 @@ available_node_types:
     min_workers: 0
     max_workers: 4
     resources: {CPU: 48, GPU: 4}
+    initialization_commands:  # these replace the ones below
+      - gcloud auth configure-docker --quiet $(echo REGISTRY | cut -d/ -f1)
+      # The driver is installed at first boot. A container that starts before then gets no GPU.
+      - timeout 900 bash -c 'until nvidia-smi; do sleep 10; done'
     node_config:
       machineType: g2-standard-48
       scheduling: {provisioningModel: SPOT, onHostMaintenance: TERMINATE, instanceTerminationAction: DELETE}
@@ -51,10 +55,15 @@ docker:
   run_options:
     - --ulimit=nofile=65536:65536
     - --env=RAY_AUTH_MODE=token
+    - --env=DIST_GNN_GPUS=1  # cluster.gpus=auto asks for GPUs, even while no machine has one
 
 # Made by `ray get-auth-token --generate`.
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
+
+# On each new machine, before the image is pulled.
+initialization_commands:
+  - gcloud auth configure-docker --quiet $(echo REGISTRY | cut -d/ -f1)
 
 # The image has everything.
 setup_commands: []

@@ -1,5 +1,6 @@
 # ray up cluster/own-machines.yaml
-# Machines that you reach over SSH, each with Docker. Use the CUDA image if they have GPUs.
+# Machines that you reach over SSH, each with Docker, and logged in to the registry.
+# Use the CUDA image if they have GPUs.
 cluster_name: dist-gnn
 min_workers: 2  # as many as worker_ips
 max_workers: 2

@@ -13,7 +13,8 @@
 set -euo pipefail
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-head=$(getent ahostsv4 "${nodes[0]}" | awk 'NR == 1 {print $1}')
+# Another node looks the head up: on the head itself, its name often means 127.0.1.1.
+head=$(srun --nodes=1 --ntasks=1 --nodelist="${nodes[-1]}" getent ahostsv4 "${nodes[0]}" | awk 'NR == 1 {print $1}')
 port=$((20000 + SLURM_JOB_ID % 10000))
 gpus=${SLURM_GPUS_ON_NODE:-0}
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')

@@ -1,6 +1,7 @@
 # kubectl apply -f cluster/kuberay/cluster.yaml
-# A head that takes no work, and up to four pods with two GPUs each. The secret `dist-gnn` holds the
-# object store's credentials. Reach the dashboard with `kubectl port-forward`.
+# A head that takes no work, and up to four pods with two GPUs each. The secret `store-credentials`
+# is yours. KubeRay keeps the cluster's token in another, `dist-gnn`.
+# Reach the dashboard with `kubectl port-forward`.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -8,6 +9,7 @@ metadata:
 spec:
   rayVersion: 2.61.0
   enableInTreeAutoscaling: true
+  autoscalerOptions: {version: v2}
   authOptions: {mode: token}
   headGroupSpec:
     serviceType: ClusterIP
@@ -17,12 +19,13 @@ spec:
         containers:
           - name: ray
             image: REGISTRY/dist-gnn:cuda
-            envFrom: [{secretRef: {name: dist-gnn}}]
+            envFrom: [{secretRef: {name: store-credentials}}]
+            env: [{name: DIST_GNN_GPUS, value: "1"}]  # cluster.gpus=auto asks for GPUs, even while no pod has one
             resources:
               limits: {cpu: "2", memory: 8Gi}
   workerGroupSpecs:
     - groupName: gpu
-      replicas: 2
+      replicas: 0
       minReplicas: 0
       maxReplicas: 4
       rayStartParams: {}
@@ -31,7 +34,7 @@ spec:
           containers:
             - name: ray
               image: REGISTRY/dist-gnn:cuda
-              envFrom: [{secretRef: {name: dist-gnn}}]
+              envFrom: [{secretRef: {name: store-credentials}}]
               env: [{name: DIST_GNN_SCRATCH, value: /scratch}]
               volumeMounts: [{name: scratch, mountPath: /scratch}]
               resources:

@@ -20,7 +20,7 @@ spec:
           containers:
             - name: ray
               image: REGISTRY/dist-gnn:cpu
-              envFrom: [{secretRef: {name: dist-gnn}}]
+              envFrom: [{secretRef: {name: store-credentials}}]
               volumeMounts: [{name: scratch, mountPath: /scratch}]
               resources:
                 limits: {cpu: "8", memory: 24Gi, ephemeral-storage: 500Gi}

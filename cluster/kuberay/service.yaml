@@ -1,6 +1,6 @@
 # kubectl apply -f cluster/kuberay/service.yaml
-# Serves a run at dist-gnn-serve-svc:8000, inside Kubernetes. The secret `dist-gnn` holds the object
-# store's credentials, and the DIST_GNN_TOKEN that clients send.
+# Serves a run at dist-gnn-serve-svc:8000, inside Kubernetes. The secret `store-credentials` holds the
+# object store's credentials, and the DIST_GNN_TOKEN that clients send.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -23,7 +23,7 @@ spec:
           containers:
             - name: ray
               image: REGISTRY/dist-gnn:cpu
-              envFrom: [{secretRef: {name: dist-gnn}}]
+              envFrom: [{secretRef: {name: store-credentials}}]
               resources:
                 limits: {cpu: "2", memory: 8Gi}
     workerGroupSpecs:
@@ -37,7 +37,7 @@ spec:
             containers:
               - name: ray
                 image: REGISTRY/dist-gnn:cpu
-                envFrom: [{secretRef: {name: dist-gnn}}]
+                envFrom: [{secretRef: {name: store-credentials}}]
                 env: [{name: DIST_GNN_SCRATCH, value: /scratch}]
                 volumeMounts: [{name: scratch, mountPath: /scratch}]
                 resources:

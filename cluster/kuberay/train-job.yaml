@@ -1,5 +1,6 @@
-# kubectl apply -f cluster/kuberay/train-job.yaml
-# Trains on the cluster of cluster.yaml. Applied again after a failure, it resumes.
+# kubectl replace --force -f cluster/kuberay/train-job.yaml
+# Trains on the cluster of cluster.yaml. The same command resumes after a failure, where
+# `kubectl apply` would find the job unchanged and do nothing.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
