@@ -24,7 +24,7 @@ demo: install
 	@echo "  dist-gnn partition --help    # for tables of your own"
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-fast: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m 'not (ray or server or slow)'

@@ -22,6 +22,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "on_machines" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("ray") or "s3" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("servers"))  # one process runs these, and shares them
 
 
 @pytest.fixture(autouse=True)

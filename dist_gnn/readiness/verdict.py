@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from dist_gnn.readiness.trial import TOLERANCE
 
 Facts = dict[str, Any]
@@ -9,13 +11,13 @@ Facts = dict[str, Any]
 
 def compared(trial: Facts, alone: Facts) -> Facts:
     """The trial, with the largest gap between its losses and those of one CPU process."""
-    gaps = [abs(ours - theirs) for ours, theirs in zip(trial["losses"], alone["losses"], strict=True)]
-    return {name: trial[name] for name in ("workers", "machines", "device")} | {"loss_difference": max(gaps)}
+    gap = float(np.abs(np.subtract(trial["losses"], alone["losses"])).max())
+    return {name: trial[name] for name in ("workers", "machines", "device")} | {"loss_difference": gap}
 
 
 def problems(machines: list[Facts], trial: Facts | None) -> list[str]:
     found = [f"{machine['address']}: {problem}" for machine in machines for problem in machine["problems"]]
-    if trial and trial["loss_difference"] > TOLERANCE:
+    if trial and not trial["loss_difference"] <= TOLERANCE:  # true of NaN too
         found.append(
             f"The workers' losses differ from one CPU process's by {trial['loss_difference']:.2g}. "
             "Give all machines the same versions. On GPUs, try DIST_GNN_KERNELS=torch and NCCL_P2P_DISABLE=1."

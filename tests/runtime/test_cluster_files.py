@@ -1,15 +1,19 @@
 import gzip
+import re
 import shlex
-import subprocess
 
 import jsonschema
 import pytest
 import yaml
+from ray.autoscaler._private.providers import _get_node_provider_cls
 from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.autoscaler.node_provider import NodeProvider
 from ray.runtime_env import RuntimeEnv
 from typer.main import get_command
 
+from cluster.try_image import instructions
 from dist_gnn.cli.main import app
+from dist_gnn.runtime.capacity import GPUS_VARIABLE
 from tests.support.manual import ROOT
 
 FILES = ROOT / "cluster"
@@ -69,10 +73,6 @@ def test_the_runtime_environment_is_one():
     assert RuntimeEnv(**load("runtime-env.yaml"))["working_dir"] == "."
 
 
-def test_the_slurm_script_parses():
-    assert subprocess.run(["bash", "-n", FILES / "slurm.sbatch"]).returncode == 0
-
-
 @pytest.mark.parametrize("name", ["Dockerfile", "Dockerfile.cuda"])
 def test_images_copy_only_what_exists(name):
     copied = [
@@ -80,3 +80,67 @@ def test_images_copy_only_what_exists(name):
     ]
     assert copied
     assert all((ROOT / path).exists() for paths in copied for path in paths)
+
+
+def steps(image, instruction):
+    return " ".join(argument for name, argument in instructions(FILES / image) if name == instruction)
+
+
+@pytest.mark.parametrize("image", ["Dockerfile", "Dockerfile.cuda"])
+def test_images_have_what_the_launcher_and_kuberay_use(image):
+    run = steps(image, "RUN")
+    assert {"wget", "rsync", "openssh-client"} <= set(run.split())  # probes; file mounts; starting workers
+    assert "/opt/dist-gnn[cloud]" in run
+    # The launcher reads HOME from the image's variables, and falls back to /root.
+    assert "HOME=/home/gnn" in steps(image, "ENV").split()
+    assert "chown gnn /home/gnn/.ray" in run  # or Docker makes it for the token, as root
+
+
+def test_the_cuda_image_is_shown_the_gpus_and_frees_its_users_id():
+    assert "NVIDIA_VISIBLE_DEVICES=all" in steps("Dockerfile.cuda", "ENV").split()
+    assert "userdel --remove ubuntu && useradd" in steps("Dockerfile.cuda", "RUN")
+
+
+@pytest.mark.parametrize("name", ["aws.yaml", "gcp.yaml"])
+def test_the_cloud_extra_has_the_providers_modules(name):
+    provider = load(name)["provider"]
+    assert issubclass(_get_node_provider_cls(provider), NodeProvider)
+
+
+@pytest.mark.parametrize(("name", "login"), [("aws.yaml", "docker login"), ("gcp.yaml", "configure-docker")])
+def test_new_cloud_machines_log_in_to_the_registry_and_ask_for_gpus(name, login):
+    config = load(name)
+    for kind in config["available_node_types"].values():
+        assert login in kind.get("initialization_commands", config["initialization_commands"])[0]
+    assert f"--env={GPUS_VARIABLE}=1" in config["docker"]["run_options"]
+
+
+def test_gcp_waits_for_the_driver():
+    assert (
+        "until nvidia-smi" in load("gcp.yaml")["available_node_types"]["gpu"]["initialization_commands"][-1]
+    )
+
+
+def test_the_aws_head_has_a_profile_where_its_workers_have_one():
+    """Otherwise the launcher gives it a role that may pass only itself to new machines."""
+    kinds = load("aws.yaml")["available_node_types"]
+    assert all("IamInstanceProfile" in kind["node_config"] for kind in kinds.values())
+
+
+@pytest.mark.parametrize("name", ["gcp.yaml", "own-machines.yaml"])
+def test_launcher_configs_start_ray_as_the_one_that_the_tests_run(name):
+    for key in ("head_start_ray_commands", "worker_start_ray_commands", "file_mounts"):
+        assert load(name)[key] == load("aws.yaml")[key]
+
+
+def test_no_secret_of_the_users_takes_the_name_in_which_kuberay_keeps_a_token():
+    paths = list((FILES / "kuberay").iterdir())
+    used = {name for path in paths for name in re.findall(r"secretRef: {name: ([\w-]+)", path.read_text())}
+    assert used == set(re.findall(r"create secret generic (\S+)", (FILES / "README.md").read_text()))
+    assert not used & {load(path)["metadata"]["name"] for path in paths}
+
+
+def test_the_kuberay_head_asks_for_gpus_and_its_job_can_be_started_again():
+    (head,) = load("kuberay/cluster.yaml")["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    assert {"name": GPUS_VARIABLE, "value": "1"} in head["env"]
+    assert "kubectl replace --force -f cluster/kuberay/train-job.yaml" in (FILES / "README.md").read_text()

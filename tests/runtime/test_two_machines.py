@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -76,6 +77,48 @@ def test_gpus_that_the_cluster_lacks_are_refused(on_cluster, five, tmp_path):
     ended = command("train", "configs/gcn.yaml", *settings, env=on_cluster)
     assert ended.returncode == 2
     assert "0 GPUs" in ended.stderr
+
+
+def test_a_job_whose_cpus_another_holds_says_so_and_gives_up(on_cluster, trained, tmp_path):
+    code = f"""if True:
+        import subprocess, sys, ray
+        ray.init()
+        ray.get(ray.util.placement_group([{{"CPU": 1}}]).ready())
+        words = ["predict", "{trained}", "--workers=2", "--wait=8", "--out={tmp_path}/labels.csv"]
+        sys.exit(subprocess.run([sys.executable, "-m", "dist_gnn", *words]).returncode)"""
+    ended = subprocess.run([sys.executable, "-c", code], env=on_cluster, capture_output=True, text=True)
+    assert ended.returncode == 2
+    *_, waiting, error = ended.stderr.splitlines()
+    assert "Still waiting" in waiting
+    assert "Gave up" in error and "other jobs leave room for 1" in error
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_drained_machine_does_not_make_a_prediction_start_again(cluster, on_cluster):
+    code = """if True:
+        import time, ray
+        from dist_gnn.api.prediction import cluster_of
+        from dist_gnn.runtime import runner
+
+        def job(worker):
+            worker.send((ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()))
+            time.sleep(600)
+
+        with runner(cluster_of(2, 20)) as run:
+            run(job, lambda message: print(*message, flush=True))"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", code], env=on_cluster, **pipes) as driver:
+        ids = dict(driver.stdout.readline().split() for _ in range(2))
+        drain = ["ray", "drain-node", "--node-id", ids["127.0.0.3"], "--deadline-remaining-seconds=600"]
+        drain += ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot"]
+        subprocess.run(drain, env=on_cluster, check=True)
+        time.sleep(7)  # Ray Train looks for draining machines every 5 s
+        cluster.kill_node(1)
+        cluster.start_node(1)
+        again = driver.stdout.readline()
+        driver.kill()
+        assert again == ""
+        assert "0 restart(s) allowed" in driver.stderr.read()
 
 
 def test_a_killed_worker_shard_server_and_driver_change_nothing(

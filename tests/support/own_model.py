@@ -1,3 +1,5 @@
+import time
+
 import dgl
 import torch
 
@@ -7,3 +9,11 @@ class Sage(torch.nn.ModuleList):
         super().__init__()
         self.append(dgl.nn.SAGEConv(inputs, config.hidden, "mean"))
         self.append(dgl.nn.SAGEConv(config.hidden, outputs, "mean"))
+
+
+class Dawdling(Sage):
+    """A training step takes it at least 50 ms."""
+
+    def __init__(self, inputs, outputs, config):
+        super().__init__(inputs, outputs, config)
+        self[0].register_forward_hook(lambda layer, *_: time.sleep(0.05 * layer.training))

@@ -3,8 +3,8 @@
 A tensor "on the GPU" is a CPU tensor whose storage carries a mark. It reports `cuda` as its device, and an
 operation that CUDA would refuse raises. Each place where the host would wait for the GPU is noted.
 
-This is not a GPU. It cannot show a race between streams, a fault in NCCL or in DGL's CUDA kernels, fused Adam,
-CUDA's autocast rules, memory use or speed.
+This is not a GPU. It cannot show a race between streams, a fault in NCCL or in DGL's CUDA kernels, fused
+Adam, CUDA's autocast rules, memory use or speed.
 """
 
 import os

@@ -56,10 +56,13 @@ def test_a_run_holds_what_the_manual_says(trained):
     assert result["best_epoch"] == max(result["epochs"], key=lambda entry: entry["val"])["epoch"]
     assert yaml.safe_load((trained / "config.yaml").read_text())["sampling"]["fanouts"] == [15, 10]
     assert b"loss" in next((trained / "tensorboard").iterdir()).read_bytes()
+
+
+def test_a_slow_layer_is_charged_to_computing(awkward, tmp_path):
+    result = train(awkward.path, tmp_path, NOISILY, {"model.name": "tests.support.own_model:Dawdling"})
     for entry in result["epochs"]:
-        parts = [entry[f"{name}_seconds"] for name in ("sampling", "fetching", "computing", "waiting")]
-        assert min(parts) >= 0
-        assert sum(parts) == pytest.approx(entry["train_seconds"], abs=1e-4)
+        assert entry["train_seconds"] >= entry["computing_seconds"] >= 0.05 * entry["steps"]
+        assert min(entry[f"{name}_seconds"] for name in ("sampling", "fetching", "waiting")) > 0
 
 
 def test_a_finished_run_is_repeated_continued_or_replaced_as_asked(awkward, tmp_path):

@@ -1,0 +1,77 @@
+import json
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+import dist_gnn
+from dist_gnn.readiness import verdict
+from dist_gnn.runtime.process_group import connect_gpus
+from tests.support.runs import command, mistake
+
+
+@pytest.mark.ray
+def test_a_ready_cluster_is_listed_by_address(on_cluster, five, tmp_path):
+    ended = command("check", "--graph", five.path, "--output", tmp_path / "run", "--json", env=on_cluster)
+    assert ended.returncode == 0, ended.stderr
+    found = json.loads(ended.stdout)
+    assert [(machine["address"], machine["graph"], machine["output"]) for machine in found["machines"]] == [
+        ("127.0.0.2", "readable", "writable"),
+        ("127.0.0.3", "readable", "writable"),
+    ]
+    assert (found["trial"]["machines"], found["trial"]["loss_difference"] < 1e-5) == (2, True)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.ray
+def test_a_machine_that_cannot_reach_the_graph_or_the_output_is_named(cluster, on_cluster, five, tmp_path):
+    shared = shutil.copytree(five.path, tmp_path / "graph").parent
+    own_disk = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {shared} && exec "$@"', "-"]
+    if subprocess.run([*own_disk, "true"]).returncode:
+        pytest.skip("this user cannot make a mount namespace")
+    cluster.start_node(2, prefix=own_disk)
+    try:
+        ended = command("check", "--graph", shared / "graph", "--output", shared / "run", env=on_cluster)
+    finally:
+        cluster.kill_node(2)
+    assert ended.returncode == 2
+    problems = [line for line in ended.stderr.splitlines() if line.startswith("- ")]
+    assert [line.split()[1:4] for line in problems] == [
+        ["127.0.0.4:", "The", "graph"],
+        ["127.0.0.4:", "The", "output"],
+    ]
+    assert "3 worker(s) on 3 machine(s)" in ended.stdout
+
+
+def test_without_workers_it_needs_no_ray():
+    code = "import sys, dist_gnn; sys.modules['ray'] = None; assert not dist_gnn.check(workers=0)['problems']"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_missing_graph_is_refused_before_anything_starts(tmp_path):
+    with mistake("nowhere"):
+        dist_gnn.check(graph=tmp_path / "nowhere")
+
+
+@pytest.mark.parametrize("loss", [1.01, float("nan")])
+def test_losses_that_differ_are_a_problem(loss):
+    trial = {"workers": 2, "machines": 2, "device": "cuda", "losses": [2.0, loss]}
+    (problem,) = verdict.problems([], verdict.compared(trial, {"losses": [2.0, 1.0]}))
+    assert "losses differ" in problem
+
+
+@pytest.mark.gpu
+def test_gpus_that_never_connect_are_an_error():
+    released = threading.Event()
+
+    class Hanging:
+        def sum(self, _tensor):
+            released.wait()
+            raise RuntimeError
+
+    with mistake("NCCL", "0.1 s"):
+        connect_gpus(Hanging(), torch.device("cuda", 0), 0.1)
+    released.set()
