@@ -72,6 +72,18 @@ def _mentions(process: psutil.Process, folder: str) -> bool:
 
 @contextmanager
 def ray_session(workers: int) -> Iterator[None]:
+    show = ray._private.worker.print_to_stdstream
+
+    def to_stderr(notice: dict[str, object], ignore_prefix: bool) -> None:
+        show(notice | {"is_err": True}, ignore_prefix)
+
+    # Ray announces a lost machine on stdout, where it would spoil a result.
+    with mock.patch.object(ray._private.worker, "print_to_stdstream", to_stderr), _connected(workers):
+        yield
+
+
+@contextmanager
+def _connected(workers: int) -> Iterator[None]:
     if ray.is_initialized():
         yield
     elif (address := os.environ.get("RAY_ADDRESS", "local")) not in ("", "local"):

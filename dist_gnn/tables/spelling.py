@@ -30,6 +30,13 @@ def without_gaps(text: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(pc.utf8_lower(text), _GAPS), None, text)
 
 
+def _floats(text: pa.Array) -> pa.Array:
+    try:
+        return text.cast(pa.float64())
+    except pa.ArrowInvalid:  # older Arrow refuses what overflows
+        return pa.array([word and float(word) for word in text.to_pylist()], pa.float64())
+
+
 def _numbers(text: pa.Array, point: str, grouping: str) -> pa.Array:
     if point == ".":
         try:
@@ -43,7 +50,7 @@ def _numbers(text: pa.Array, point: str, grouping: str) -> pa.Array:
     digits = pc.replace_substring_regex(
         pc.if_else(pc.match_substring_regex(text, pattern), text, None), marks, ""
     )
-    return pc.replace_substring(digits, point, ".").cast(pa.float64())
+    return _floats(pc.replace_substring(digits, point, "."))
 
 
 def _booleans(text: pa.Array) -> pa.Array:
@@ -82,7 +89,7 @@ def parse(text: pa.Array, kind: str, usual: str | None) -> tuple[pa.Array, str |
     """
     text = without_gaps(pc.utf8_trim_whitespace(text))
     if kind == "number" and pc.all(pc.ascii_is_decimal(text)).as_py():  # digits alone prove no spelling
-        return text.cast(pa.float64()), usual
+        return _floats(text), usual
     readings = {}
     for spelling in sorted(READERS[kind], key=lambda spelling: spelling != usual):
         readings[spelling] = READERS[kind][spelling](text)

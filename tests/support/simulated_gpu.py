@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch._dynamo  # Adam imports it, and it must see torch's own functions
 import torch.distributed as dist
@@ -215,6 +216,9 @@ def simulated_gpu():
         for owner, name, value in list(_replacements(gpu)):
             stack.enter_context(mock.patch.object(owner, name, value))
         stack.enter_context(_Rules(gpu))
+        probe = torch.zeros(1, dtype=torch.int64, device="cuda")
+        if not probe[probe].is_cuda:  # as in torch 2.3
+            pytest.skip("this torch hides indexing from a TorchFunctionMode")
         yield gpu
 
 
