@@ -161,6 +161,14 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 KEYS = list(flatten(Config(graph="-", output="-").model_dump()))
 _SECTIONS = {key.split(".")[0] for key in KEYS if "." in key}
+_OTHER_NAMES = {  # as other tools call them; spelling alone would not find these
+    "learning_rate": "train.lr",
+    "l2": "train.weight_decay",
+    "early_stopping": "train.patience",
+    "hidden_channels": "model.hidden",
+    "num_neighbors": "sampling.fanouts",
+    "output_dir": "output",
+}
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
@@ -192,6 +200,7 @@ def build_config(*layers: Mapping[str, Any]) -> Config:
             if key not in KEYS:
                 misplaced = [k for k in KEYS if k.split(".")[-1] == key.split(".")[-1]]
                 misplaced += [k for k in KEYS if k.startswith(f"{key}.")]
+                misplaced += [k for word, k in _OTHER_NAMES.items() if key.split(".")[-1] == word]
                 hint = f"Did you mean {misplaced[0]!r}?" if misplaced else suggestion(key, KEYS)
                 raise UserError(f"Unknown setting {key!r}. {hint}")
             section, _, name = key.rpartition(".")

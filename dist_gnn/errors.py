@@ -1,17 +1,43 @@
-"""The error that users see."""
+"""The errors that users see."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_SECRETS = re.compile(r"(?<=://)[^/@:\s]*:[^@\s?]*@|(?<=[?&]sig=)[^&\s]*")
+_LONGEST_VALUE = 80
+
+
+def without_secrets(text: str) -> str:
+    """Without the `key:secret@` and the signature that a URI may hold."""
+    return _SECRETS.sub("", text)
 
 
 class UserError(Exception):
     """A problem that the user can mend. The message names its cause and the remedy."""
 
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_secrets(message))
+
+
+class Damaged(UserError):
+    """Something that we stored is no longer what we wrote. No request is to blame."""
+
+
+class Outage(Exception):
+    """A store keeps failing. Nobody made a mistake, so starting again may help."""
+
+
+def shown(value: object) -> str:
+    """A value for a message, cut short."""
+    text = repr(value[: _LONGEST_VALUE + 1] if isinstance(value, str | list) else value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…"
+
 
 def listed(values: Iterable[object], limit: int = 5) -> str:
     """The first few values, for a message."""
     items = list(values)
-    return ", ".join(map(repr, items[:limit])) + (", …" if len(items) > limit else "")
+    return ", ".join(map(shown, items[:limit])) + (", …" if len(items) > limit else "")
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

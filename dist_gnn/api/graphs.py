@@ -56,7 +56,11 @@ def generate(
     for flag, amount in {"--edges": edges, "--new-nodes": new_nodes, "--seed": seed}.items():
         _within(flag, amount, 0)
     folder = Location(out)
-    for name in ("nodes.parquet", "edges.parquet"):
+    for name in [
+        "nodes.parquet",
+        "edges.parquet",
+        *["new_nodes.parquet", "new_edges.parquet"] * bool(new_nodes),
+    ]:
         if (folder / name).exists() and not overwrite:
             raise UserError(f"{folder / name} already exists. Add --overwrite to replace it.")
     edges = 10 * nodes if edges is None else edges

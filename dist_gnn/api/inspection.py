@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 def inspect(path: PathLike, *, spectrum: bool = False) -> dict[str, Any]:
     """Describe a stored graph or a run. `spectrum` adds a graph's eigenvalues and components."""
     from dist_gnn.files import Location
+    from dist_gnn.files.successor import finish_promotion
     from dist_gnn.reports.summary import describe_graph, describe_run
     from dist_gnn.reports.survey import survey
     from dist_gnn.store.manifest import MANIFEST
@@ -19,6 +20,8 @@ def inspect(path: PathLike, *, spectrum: bool = False) -> dict[str, Any]:
     from dist_gnn.training.run_folder import CONFIG
 
     location = Location(path)
+    if location.is_folder():
+        finish_promotion(location)
     if spectrum or (location.is_folder() and (location / MANIFEST).exists()):
         from dist_gnn.reports.fourier import describe_spectrum
 

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,6 +11,7 @@ from dist_gnn.errors import UserError, suggestion
 
 if TYPE_CHECKING:
     from dist_gnn.config import ClusterConfig
+    from dist_gnn.files import Location
     from dist_gnn.inference.predictor import Predictor
 
 log = logging.getLogger("dist_gnn")
@@ -58,6 +58,25 @@ def evaluate(
     return scores
 
 
+def _check_replaceable(out: "Location", inputs: Sequence[TableLike | None]) -> None:
+    from dist_gnn.runtime import refuse_uploaded_folder
+    from dist_gnn.store.writer import is_graph_file
+    from dist_gnn.tables.source import data_files
+    from dist_gnn.training.run_folder import is_run_file
+
+    target = out.resolved()
+    refuse_uploaded_folder(target)
+    if not target.exists():
+        return
+    if not target.info().is_file:
+        raise UserError(f"{out} is a folder or a device. Give --out a file name, ending in .parquet or .csv.")
+    paths = [str(table) for table in inputs if isinstance(table, str | os.PathLike)]
+    if any(file.resolved().uri == target.uri for path in paths for file in data_files(path).values()):
+        raise UserError(f"--out {out} is also an input. Choose another name.")
+    if is_graph_file(target) or is_run_file(target):
+        raise UserError(f"--out {out} is a file of a stored graph or run. Choose another name.")
+
+
 def predict(
     run: PathLike,
     out: PathLike,
@@ -75,18 +94,16 @@ def predict(
     """Write predictions for new `nodes`, stored `ids`, `pairs`, or else everything. Returns their number."""
     from dist_gnn.files import Location
     from dist_gnn.inference import jobs
-    from dist_gnn.runtime import refuse_uploaded_folder, runner
+    from dist_gnn.runtime import runner
+    from dist_gnn.store.scratch import Scratch
     from dist_gnn.tables.output import TableWriter
 
-    target, tables = Location(out), (nodes, edges, ids, pairs)
-    refuse_uploaded_folder(target)
-    if target.is_folder():
-        raise UserError(f"{out} is a folder. Give --out a file name, ending in .parquet or .csv.")
-    if target.uri in [Location(table).uri for table in tables if isinstance(table, str | os.PathLike)]:
-        raise UserError(f"--out {out} is also an input. Choose another name.")
+    tables = (nodes, edges, ids, pairs)
+    _check_replaceable(Location(out), tables)
     job = jobs.Job.open(run, graph, fanouts, predicting=True)
-    question, as_csv = job.reader().read(*tables, embeddings=embeddings), target.name.lower().endswith(".csv")
-    with target.writing() as draft, closing(TableWriter(draft, as_csv, job.saved.metadata())) as writer:
+    writer = TableWriter(Location(out), job.saved.metadata())
+    question = job.reader().read(*tables, embeddings=embeddings)
+    with Scratch().temporary() as folder, writer.writing(folder):
         with runner(cluster_of(workers, wait)) as start:
             start(partial(jobs.predict, job, question, embeddings), writer.write)
         if not writer.rows and question is None:
@@ -131,6 +148,4 @@ def serve(
             return uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
     from dist_gnn.runtime.serve import serve_replicas
 
-    serve_replicas(
-        workers, wait, host, port, str(job.saved.run), str(job.spec.stored.location), fanouts, token
-    )
+    serve_replicas(workers, wait, host, port, job.saved.run.uri, job.spec.stored.location.uri, fanouts, token)

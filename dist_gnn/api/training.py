@@ -46,15 +46,16 @@ def train(
     refuse_uploaded_folder(Location(checked.output))
     plan = make_plan(checked, overwrite)
     if not dry_run and (result := plan.finished_result()):
-        log.info(
-            "%s is already finished. Raise train.epochs to go on, or add --overwrite.", plan.folder.location
-        )
+        log.info("%s is already finished. Raise train.epochs to go on, or add --overwrite.", plan.output)
+        plan.close_folder()
         return result
     with runner(plan.card.config.cluster) as run, plan.launched():
         if dry_run:
             return run(partial(estimate, plan), print)
         plan.open_folder()
-        return run(partial(loop.train, plan), on_epoch or (lambda _: None))
+        result = run(partial(loop.train, plan), on_epoch or (lambda _: None))
+        plan.close_folder()
+    return result
 
 
 def examples(out: PathLike = "configs") -> list[str]:

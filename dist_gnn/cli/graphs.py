@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 import dist_gnn
 from dist_gnn.cli.console import show, showing_progress
+from dist_gnn.errors import without_secrets
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -32,7 +33,7 @@ def generate(
     Example: dist-gnn generate --nodes 20000 --out data/demo
     """
     dist_gnn.generate(**locals())
-    print(f"Wrote the tables of {nodes:,} nodes to {out}")
+    print(without_secrets(f"Wrote the tables of {nodes:,} nodes to {out}"))
 
 
 def partition(

@@ -8,6 +8,7 @@ import typer
 
 import dist_gnn
 from dist_gnn.cli import clusters, graphs, runs
+from dist_gnn.errors import Outage
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -45,3 +46,6 @@ def main() -> None:
     except dist_gnn.UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except Outage as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -7,6 +7,7 @@ from typer import Argument, Option
 import dist_gnn
 from dist_gnn.cli.console import show, showing_progress
 from dist_gnn.cli.graphs import AsJson, Overwrite
+from dist_gnn.errors import without_secrets
 
 Run = Annotated[str, Argument(help="The output folder of `train`.")]
 NewNodes = Annotated[str | None, Option(help="A table of new nodes.")]
@@ -71,7 +72,9 @@ def evaluate(
 
 def predict(
     run: Run,
-    out: Annotated[str, Option(help="The file to write: Parquet, or CSV for a .csv name.")],
+    out: Annotated[
+        str, Option(help="The file to write: Parquet, or text for a name such as .csv or .tsv.gz.")
+    ],
     nodes: NewNodes = None,
     edges: NewEdges = None,
     ids: Annotated[str | None, Option(help="A table with the ids of the stored nodes to predict.")] = None,
@@ -88,7 +91,7 @@ def predict(
     """
     with showing_progress():
         count = dist_gnn.predict(**_parsed(locals()))
-    print(f"Wrote {count:,} predictions to {out}")
+    print(without_secrets(f"Wrote {count:,} predictions to {out}"))
 
 
 def serve(
@@ -123,7 +126,7 @@ def report(
     """
     with showing_progress():
         dist_gnn.report(*runs, out=out)
-    print(f"Wrote {out}")
+    print(without_secrets(f"Wrote {out}"))
 
 
 def examples(out: Annotated[str, Option(help="The folder to fill.")] = "configs") -> None:

@@ -40,7 +40,7 @@ class Question:
 
 class QuestionReader:
     def __init__(self, card: Card, spec: ShardSpec) -> None:
-        self._card, self._spec, self._index = card, spec, KeyIndex(spec.stored)
+        self._card, self._spec, self._index = card, spec, KeyIndex(spec.stored, Scratch())
         self._task = task_type(card.config.task)
 
     def read(

@@ -3,7 +3,9 @@
 import json
 import logging
 import os
+import zlib
 from dataclasses import dataclass
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -11,8 +13,9 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from dist_gnn.config import Config
-from dist_gnn.errors import UserError, listed
+from dist_gnn.errors import Damaged, UserError, listed
 from dist_gnn.files import Location
+from dist_gnn.files.successor import finish_promotion
 from dist_gnn.inference.network import Network
 from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
@@ -27,6 +30,19 @@ log = logging.getLogger("dist_gnn")
 
 FORMAT = 1
 CARD, WEIGHTS = "model.json", "model.safetensors"
+_CHECKSUM = "crc32"  # in both files; the first release wrote none
+
+
+def _content_checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _weights_checksum(weights: dict[str, Tensor]) -> str:
+    crc = 0
+    for name, tensor in sorted(weights.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
+    return str(crc)
 
 
 class Card(BaseModel):
@@ -39,6 +55,8 @@ class Card(BaseModel):
 
     @classmethod
     def read(cls, run: Location) -> "Card":
+        if run.is_folder() and not (run / CARD).exists():
+            finish_promotion(run)
         if not run.is_folder() or not (run / CARD).exists():
             raise UserError(
                 f"There is no run at {run}: it has no {CARD}. Give the `output` of `dist-gnn train`."
@@ -47,9 +65,15 @@ class Card(BaseModel):
             content = json.loads((run / CARD).read())
             if content["format"] > FORMAT:
                 raise UserError(f"{run} has the newer format {content['format']}. Upgrade dist-gnn.")
+            if content.pop(_CHECKSUM, None) not in (None, _content_checksum(content)):
+                raise ValueError("its checksum is wrong")
             return cls.model_validate(content)
         except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{run / CARD} is damaged: {error}. Restore it, or train again.") from error
+            raise Damaged(f"{run / CARD} is damaged: {error}. Restore it, or train again.") from error
+
+    def write(self, run: Location) -> None:
+        content = json.loads(self.model_dump_json())
+        (run / CARD).write(json.dumps(content | {_CHECKSUM: _content_checksum(content)}).encode())
 
     def task(self) -> Task:
         return task_type(self.config.task)(self.config, self.labels, self.edge_width)
@@ -88,10 +112,19 @@ class Card(BaseModel):
 def read_weights(run: Location) -> dict[str, Tensor]:
     if not (run / WEIGHTS).exists():
         raise UserError(f"{run} has no model yet. Let `dist-gnn train` finish an epoch first.")
+    data = (run / WEIGHTS).read()
     try:
-        return safetensors.torch.load((run / WEIGHTS).read())
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{run / WEIGHTS} is damaged: {error}. Restore it, or train again.") from error
+        weights = safetensors.torch.load(data)
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        if header.get("__metadata__", {}).get(_CHECKSUM) not in (None, _weights_checksum(weights)):
+            raise ValueError("its checksum is wrong")
+    except (safetensors.SafetensorError, ValueError, KeyError) as error:
+        raise Damaged(f"{run / WEIGHTS} is damaged: {error}. Restore it, or train again.") from error
+    return weights
+
+
+def write_weights(run: Location, weights: dict[str, Tensor]) -> None:
+    (run / WEIGHTS).write(safetensors.torch.save(weights, {_CHECKSUM: _weights_checksum(weights)}))
 
 
 @dataclass(frozen=True)
@@ -102,7 +135,10 @@ class SavedModel:
 
     @classmethod
     def read(cls, run: Location) -> "SavedModel":
-        return cls(run, Card.read(run), read_weights(run))
+        card, weights = Card.read(run), read_weights(run)
+        if Card.read(run) != card:
+            raise UserError(f"{run} was replaced while it was being read. Try again.")
+        return cls(run, card, weights)
 
     def network(self, device: torch.device) -> Network:
         network = self.card.build()
@@ -119,6 +155,7 @@ class SavedModel:
     def own_graph(self) -> StoredGraph:
         """The graph where it was, or else where it would be had it moved along with the run."""
         graph, output = Location(self.card.config.graph), Location(self.card.config.output)
+        graph = graph.with_keys_of(self.run)
         if graph.is_local and output.is_local and self.run.is_local and not graph.exists():
             graph = self.run / os.path.relpath(graph.uri, output.uri)
         if not graph.exists():

@@ -18,9 +18,9 @@ from dist_gnn.errors import UserError, listed
 from dist_gnn.ingest.adjacency import build_adjacency
 from dist_gnn.ingest.assignment import read_assignment
 from dist_gnn.ingest.communities import find_communities
-from dist_gnn.ingest.edges import edge_roles, read_edges
+from dist_gnn.ingest.edges import Edges, edge_roles, read_edges
 from dist_gnn.ingest.graphs import placed, read_graphs
-from dist_gnn.ingest.nodes import node_roles, read_nodes
+from dist_gnn.ingest.nodes import Nodes, node_roles, read_nodes
 from dist_gnn.ingest.options import Reading
 from dist_gnn.ingest.parts import choose_parts, community_limit
 from dist_gnn.ingest.write import Numbering, write_edges, write_keys, write_nodes
@@ -127,27 +127,42 @@ def partition_tables(
             training_nodes = np.bincount(given[training], minlength=len(numbering.bounds) - 1)
             graphs = None if graphs is None else placed(graphs, nodes, numbering)
             del adjacency, communities, given
-        with _stage("files written"), ThreadPoolExecutor(1) as beside, ExitStack() as leaving:
-            writer.clear()
-            leaving.callback((stop := Event()).set)
-            node_files = beside.submit(write_nodes, writer, nodes, numbering, folder, memory, stop)
-            edge_counts, cut = write_edges(writer, database, edges, numbering, folder)
-            write_keys(writer, database, nodes, numbering, folder)
-            if graphs is not None:
-                with writer.parquet(GRAPH_INDEX, graphs.schema, folder) as file:
-                    file.write_table(graphs)
-            node_files.result()
-    sizes = zip(np.diff(numbering.bounds).tolist(), edge_counts, training_nodes.tolist(), strict=True)
-    writer.finish(
-        Manifest(
-            directed=directed,
-            merge=merge,
-            key_type="integer" if pa.types.is_integer(nodes.key_type) else "text",
-            node_roles=nodes.roles,
-            edge_roles=edges.roles,
-            parts=[Part(nodes=n, edges=e, training_nodes=t) for n, e, t in sizes],
-            cut_edges=cut,
-            files=dict(sorted(writer.files.items())),
-            dropped=edges.dropped,
-        )
-    )
+        with _stage("files written"), writer.writing():
+            edge_counts, cut = _write_files(writer, database, nodes, edges, graphs, numbering, folder, memory)
+            sizes = zip(np.diff(numbering.bounds).tolist(), edge_counts, training_nodes.tolist(), strict=True)
+            manifest = Manifest(
+                directed=directed,
+                merge=merge,
+                key_type="integer" if pa.types.is_integer(nodes.key_type) else "text",
+                node_roles=nodes.roles,
+                edge_roles=edges.roles,
+                parts=[Part(nodes=n, edges=e, training_nodes=t) for n, e, t in sizes],
+                cut_edges=cut,
+                files=dict(sorted(writer.files.items())),
+                dropped=edges.dropped,
+            )
+            writer.finish(manifest)
+
+
+def _write_files(
+    writer: GraphWriter,
+    database: duckdb.DuckDBPyConnection,
+    nodes: Nodes,
+    edges: Edges,
+    graphs: pa.Table | None,
+    numbering: Numbering,
+    folder: Path,
+    memory: int,
+) -> tuple[list[int], int]:
+    """Returns the parts' numbers of edges, and how many edges join two parts."""
+    stop = Event()
+    with ThreadPoolExecutor(1) as beside, ExitStack() as leaving:
+        leaving.callback(stop.set)
+        node_files = beside.submit(write_nodes, writer, nodes, numbering, folder, memory, stop)
+        counts = write_edges(writer, database, edges, numbering, folder)
+        write_keys(writer, database, nodes, numbering, folder)
+        if graphs is not None:
+            with writer.parquet(GRAPH_INDEX, graphs.schema, folder) as file:
+                file.write_table(graphs)
+        node_files.result()
+    return counts

@@ -45,8 +45,8 @@ def marked_places(graph: Location | None, output: Location | None) -> Iterator[P
     finally:
         with suppress(UserError):
             marker.remove()
-            if is_new and not output.entries():
-                output.remove()
+            if is_new:
+                output.remove_if_empty()
 
 
 def _version(package: str) -> str | None:

@@ -70,9 +70,12 @@ def _embedding_plot(job: jobs.Job, worker: Worker) -> Markup:
 def _model_figures(run: Location) -> list[Markup]:
     try:
         job, worker = (
-            jobs.Job.open(str(run), None, None, predicting=False),
+            jobs.Job.open(run.uri, None, None, predicting=False),
             Worker(Scratch(), local_device("auto")),
         )
+        if job.spec.stored.manifest.fingerprint != job.saved.card.fingerprint:
+            changed = f"The graph {job.spec.stored.location} has changed since this run was trained on it"
+            return [tag("p", f"{changed}, so the figures that need it are left out.")]
         scores = jobs.evaluate(job, [TEST], None, worker)
         has_matrix = 0 < len(scores.get("confusion", ())) <= _MAX_CLASSES
         return [

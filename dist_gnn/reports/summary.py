@@ -5,6 +5,7 @@ from typing import Any
 
 from dist_gnn.config import parse_yaml
 from dist_gnn.files import Location
+from dist_gnn.files.successor import SUCCESSOR
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.training.run_folder import CONFIG, LAUNCH, RESULT, STATUS, RunFolder
 
@@ -40,8 +41,8 @@ def describe_graph(stored: StoredGraph) -> dict[str, Any]:
 
 def _status(location: Location, checkpoint_seconds: float) -> dict[str, Any]:
     """Of an unfinished run. A driver that was killed outright leaves its mark behind, and then goes quiet."""
-    files = location.entries(recursive=True)
-    quiet = time.time() - max(info.mtime.timestamp() for info in files.values() if info.is_file)
+    files = location.files()
+    quiet = time.time() - max(info.mtime.timestamp() for info in files.values())
     is_live = any(name.startswith(LAUNCH) for name in files) and quiet < _QUIET_SECONDS + checkpoint_seconds
     return {"status": "running" if is_live else "interrupted", "seconds_since_progress": max(0, round(quiet))}
 
@@ -53,6 +54,8 @@ def describe_run(location: Location) -> dict[str, Any]:
         {"status": "finished"} if result else _status(location, config["cluster"]["checkpoint_seconds"])
     )
     about |= {"task": config["task"], "model": config["model"]["name"], "graph": config["graph"]}
+    if (location / SUCCESSOR / CONFIG).exists():
+        about["unfinished_successor"] = str(location / SUCCESSOR)
     if not result:
         epochs = folder.epochs()
         result = {

@@ -1,12 +1,16 @@
 """Where a job runs. Only this package imports Ray, and only once workers are asked for."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 from dist_gnn.config import ClusterConfig
-from dist_gnn.errors import UserError
+from dist_gnn.errors import Outage, UserError
 from dist_gnn.files import Location
+
+log = logging.getLogger("dist_gnn")
 
 
 def refuse_uploaded_folder(output: Location) -> None:
@@ -34,7 +38,17 @@ def runner(cluster: ClusterConfig) -> Iterator[Callable[..., Any]]:
 
     device, scratch, threads = local_device(cluster.gpus), Scratch(cluster.scratch), torch.get_num_threads()
     torch.set_num_threads(threads if cluster.cpus == "auto" else cluster.cpus)
+
+    def run_here(job: Callable[[Worker], Any], receive: Callable[[Any], None]) -> Any:
+        for failures in count():
+            try:
+                return job(Worker(scratch, device, receive))
+            except Outage as outage:
+                if failures == cluster.max_failures:
+                    raise
+                log.warning("%s Starting again.", outage)
+
     try:
-        yield lambda job, receive: job(Worker(scratch, device, receive))
+        yield run_here
     finally:
         torch.set_num_threads(threads)

@@ -10,7 +10,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dist_gnn.config import ClusterConfig
-from dist_gnn.errors import UserError
+from dist_gnn.errors import Outage, UserError
 from dist_gnn.graph.worker import Worker
 from dist_gnn.runtime.capacity import Demand
 from dist_gnn.runtime.session import ray_session
@@ -36,7 +36,7 @@ def _run(
                     receive(message)
                 elif message.error is None:
                     return message.result
-                elif isinstance(message.error, UserError):
+                elif isinstance(message.error, UserError | Outage):
                     raise message.error
                 else:
                     allowed = f"{cluster.max_failures} restart(s) allowed"

@@ -12,6 +12,7 @@ from typing import Any
 import ray
 
 from dist_gnn.config import ClusterConfig
+from dist_gnn.errors import Outage
 from dist_gnn.kernels import allocator
 from dist_gnn.runtime.capacity import Demand
 
@@ -84,4 +85,6 @@ class Supervisor:
             try:
                 trainer.fit()
             except TrainingFailedError as error:
-                self.post(Finished(error=RuntimeError(str(error))))
+                causes = getattr(error, "worker_failures", {}).values()
+                outages = [cause for cause in causes if isinstance(cause, Outage)]
+                self.post(Finished(error=outages[0] if outages else RuntimeError(str(error))))

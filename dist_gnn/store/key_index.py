@@ -1,15 +1,19 @@
 """Finding nodes by the user's keys."""
 
 import json
+import threading
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
+from dist_gnn.errors import Damaged
 from dist_gnn.store.manifest import KEY_INDEX
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.writer import GraphWriter
 
 GROUP_ROWS = 16_384
@@ -30,20 +34,31 @@ def write_index(
 
 
 class KeyIndex:
-    """Reads only the row groups of the sorted index that can hold the keys asked for."""
+    """Reads only the row groups of the sorted index that can hold the keys asked for.
 
-    def __init__(self, stored: StoredGraph) -> None:
-        self._stored = stored
-        with stored.parquet(KEY_INDEX) as file:
-            self.type, self._footer = file.schema_arrow.field("id").type, file.metadata
+    It reads from its own copy in the scratch folder, so it outlives the graph's replacement, and an outage.
+    """
+
+    def __init__(self, stored: StoredGraph, scratch: Scratch) -> None:
+        self._lock = threading.Lock()
+        size = stored.manifest.files[KEY_INDEX].size
+        key = f"keys-{stored.manifest.fingerprint}"
+        with scratch.kept(key, lambda folder: stored.copy(KEY_INDEX, folder / "keys"), size) as folder:
+            self._file = pq.ParquetFile(pa.OSFile(str(folder / "keys")), page_checksum_verification=True)
+        footer = self._file.metadata
+        self.type = self._file.schema_arrow.field("id").type
         key_bytes = 12 if pa.types.is_integer(self.type) else 80  # a text key is a Python object
-        self._group = lru_cache(_CACHE_BYTES // (key_bytes * GROUP_ROWS))(self._read_group)
-        tops = json.loads(self._footer.metadata[_TOPS.encode()])
+        group_bytes = key_bytes * GROUP_ROWS + footer.row_group(0).total_byte_size
+        self._group = lru_cache(max(1, _CACHE_BYTES // group_bytes))(self._read_group)
+        tops = json.loads(footer.metadata[_TOPS.encode()])
         self._tops = pa.array(tops, self.type).to_numpy(zero_copy_only=False)
 
     def _read_group(self, group: int) -> tuple[np.ndarray, np.ndarray]:
-        with self._stored.parquet(KEY_INDEX, self._footer) as file:
-            rows = file.read_row_group(group, use_threads=False)
+        try:
+            with self._lock:
+                rows = self._file.read_row_group(group, use_threads=False)
+        except (OSError, pa.ArrowException) as error:
+            raise Damaged(f"The scratch folder's copy of {KEY_INDEX} is damaged. Start again.") from error
         return rows["id"].to_numpy(), rows["node"].to_numpy().astype(np.int32)
 
     def find(self, keys: pa.Array) -> np.ndarray:

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dist_gnn.columns import NO_SPLIT, SPLITS
-from dist_gnn.errors import UserError
-from dist_gnn.files import Location
+from dist_gnn.errors import Damaged, UserError
+from dist_gnn.files import Location, reporting
+from dist_gnn.files.successor import finish_promotion
 from dist_gnn.store.manifest import FORMAT, GRAPH_INDEX, MANIFEST, Checksum, Manifest, part_file
 
 _SORTED_BY = {"nodes": "node", "edges": "dst"}
@@ -31,27 +34,51 @@ def _row_groups(file: pq.ParquetFile, nodes: range) -> Iterator[int]:
 
 
 class StoredGraph:
+    """One content of a graph. If the graph is replaced, reading raises: it never mixes two."""
+
     def __init__(self, location: Location) -> None:
         self.location = location
+        if location.is_folder() and not (location / MANIFEST).exists():
+            finish_promotion(location)
         if not location.is_folder() or not (location / MANIFEST).exists():
             raise UserError(
                 f"There is no complete graph at {location}: it has no {MANIFEST}. "
                 "Check the path, or build the graph with `dist-gnn partition`."
             )
-        with self._decoding(MANIFEST):
-            content = json.loads((location / MANIFEST).read())
-            if content["format"] > FORMAT:
-                raise UserError(f"{location} has the newer format {content['format']}. Upgrade dist-gnn.")
-            self.manifest = Manifest.model_validate(content)
-        found = location.entries(recursive=True)
+        self._stamp = self._manifest_stamp()
+        self.manifest = self._read_manifest()
+        found = location.files()
+        self._check_unreplaced()
         for name, checksum in self.manifest.files.items():
             if name not in found:
                 raise self._damaged(name, "it is missing")
             if found[name].size != checksum.size:
                 raise self._damaged(name, f"it has {found[name].size} bytes instead of {checksum.size}")
 
-    def _damaged(self, name: str, why: object) -> UserError:
-        return UserError(
+    def _read_manifest(self) -> Manifest:
+        with self._decoding(MANIFEST):
+            content = json.loads((self.location / MANIFEST).read())
+            if content["format"] > FORMAT:
+                raise UserError(
+                    f"{self.location} has the newer format {content['format']}. Upgrade dist-gnn."
+                )
+            return Manifest.model_validate(content)
+
+    def _manifest_stamp(self) -> tuple[int, int] | None:
+        info = (self.location / MANIFEST).info()
+        return (info.size, info.mtime_ns) if info.is_file else None
+
+    def _check_unreplaced(self) -> None:
+        """A writer removes the manifest before any other file, so what was read before this check is ours."""
+        stamp = self._manifest_stamp()
+        if stamp == self._stamp:
+            return
+        if stamp is None or self._read_manifest().fingerprint != self.manifest.fingerprint:
+            raise Damaged(f"The graph {self.location} was replaced or removed while in use. Start again.")
+        self._stamp = stamp
+
+    def _damaged(self, name: str, why: object) -> Damaged:
+        return Damaged(
             f"{self.location / name} is damaged: {why}. Restore it, or run `dist-gnn partition --overwrite`."
         )
 
@@ -63,9 +90,34 @@ class StoredGraph:
             raise self._damaged(name, str(error).strip().splitlines()[0]) from error
 
     @contextmanager
-    def parquet(self, name: str, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
-        with (self.location / name).open() as file, self._decoding(name):
-            yield pq.ParquetFile(file, metadata=footer, page_checksum_verification=True)
+    def _opened(self, name: str) -> Iterator[pa.NativeFile]:
+        try:
+            with (self.location / name).open() as file, self._decoding(name):
+                self._check_unreplaced()
+                yield file
+        except UserError:
+            self._check_unreplaced()  # which would be the better explanation
+            raise
+        if not self.location.is_local:  # only a local file keeps its content once it is open
+            self._check_unreplaced()
+
+    @contextmanager
+    def parquet(self, name: str) -> Iterator[pq.ParquetFile]:
+        with self._opened(name) as file:
+            yield pq.ParquetFile(file, page_checksum_verification=True)
+
+    def _verify(self, name: str, file: BinaryIO) -> None:
+        if Checksum.of(file) != self.manifest.files[name]:
+            raise self._damaged(name, "its checksum is wrong")
+
+    def copy(self, name: str, target: Path) -> None:
+        with target.open("w+b") as copy:
+            with self._opened(name) as file:
+                while piece := file.read(8 << 20):
+                    with reporting("write", target):
+                        copy.write(piece)
+            copy.seek(0)
+            self._verify(name, copy)
 
     def _parts(self, nodes: range) -> list[int]:
         bounds = self.manifest.bounds
@@ -82,9 +134,8 @@ class StoredGraph:
     def verify(self, nodes: range) -> None:
         """Check the files that hold these nodes against their checksums."""
         for name in (part_file(part, table) for part in self._parts(nodes) for table in _SORTED_BY):
-            with (self.location / name).open() as file, self._decoding(name):
-                if Checksum.of(file) != self.manifest.files[name]:
-                    raise self._damaged(name, "its checksum is wrong")
+            with self._opened(name) as file:
+                self._verify(name, file)
 
     def schema(self, table: str) -> pa.Schema:
         with self.parquet(part_file(0, table)) as file:

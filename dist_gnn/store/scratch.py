@@ -17,6 +17,18 @@ from dist_gnn.files import reporting
 IDLE_ENTRIES = 16
 IDLE_SHARE_OF_DISK = 0.1
 _KEPT, _TEMPORARY = "kept-", "temporary-"
+_MARK = ".dist-gnn"  # in each entry; the folder may hold other people's files too
+
+
+def _is_ours(entry: Path) -> bool:
+    from_first_release = (entry / "builder").exists() and (entry / "ready/arrays.json").exists()
+    return (entry / _MARK).exists() or from_first_release
+
+
+def _seal(folder: Path) -> str:
+    """Changes with any write to these files."""
+    stats = {path.name: path.stat() for path in sorted(folder.iterdir())}
+    return repr([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()])
 
 
 @contextmanager
@@ -47,6 +59,7 @@ class Scratch:
             folder.mkdir(exist_ok=True)
             handle = os.open(folder, os.O_RDONLY)
             fcntl.flock(handle, fcntl.LOCK_SH)
+            (folder / _MARK).touch()
             folder.touch()
         try:
             yield
@@ -69,13 +82,18 @@ class Scratch:
 
     @contextmanager
     def kept(self, key: str, build: Callable[[Path], None], size: int) -> Iterator[Path]:
-        """The folder of this key. The first process to ask builds it, in about `size` bytes; others wait."""
+        """The folder of this key. The first process to ask builds it, in about `size` bytes; others wait.
+
+        It is built again if any of its files has been touched since.
+        """
         entry = self.root / f"{_KEPT}{key}"
         ready, draft = entry / "ready", entry / "draft"
+        seal = entry / "seal"
         with self._held(entry):
             with self.reporting(), open(entry / "builder", "w") as builder:
                 fcntl.flock(builder, fcntl.LOCK_EX)
-                if not ready.exists():
+                if not (ready.exists() and seal.exists() and seal.read_bytes() == _seal(ready).encode()):
+                    shutil.rmtree(ready, ignore_errors=True)
                     shutil.rmtree(draft, ignore_errors=True)
                     self.sweep(size)
                     draft.mkdir()
@@ -85,6 +103,7 @@ class Scratch:
                             with path.open("rb") as file:
                                 os.fsync(file.fileno())
                         draft.rename(ready)
+                        seal.write_bytes(_seal(ready).encode())
                     finally:
                         shutil.rmtree(draft, ignore_errors=True)
             yield ready
@@ -94,7 +113,7 @@ class Scratch:
         with _locked(self.root, fcntl.LOCK_EX):
             entries = [*self.root.glob(f"{_TEMPORARY}*"), *self.root.glob(f"{_KEPT}*")]
             idle = []
-            for entry in sorted(entries, key=lambda path: path.stat().st_mtime):
+            for entry in sorted(filter(_is_ours, entries), key=lambda path: path.stat().st_mtime):
                 with suppress(BlockingIOError), _locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
                     if (entry / "ready").exists():
                         idle.append((entry, sum(f.stat().st_size for f in (entry / "ready").iterdir())))

@@ -1,5 +1,9 @@
 """Writing predictions."""
 
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,37 +12,83 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from dist_gnn.errors import UserError
+from dist_gnn.files import Location, reporting
+from dist_gnn.files.drafts import draft_in
 from dist_gnn.tables.labels import label_text
+
+log = logging.getLogger("dist_gnn")
+
+LARGEST_OBJECT = 64 * 10**9  # Arrow uploads at most 10,000 parts of 10 MiB
+_SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_OTHER_FORMATS = re.compile(r"\.(jsonl?|ndjson|xlsx?|feather|arrow|orc|avro|np[yz]|pkl|pt|zip|xz|html?)$")
 
 
 def _flat(rows: pa.Table) -> pa.Table:
-    """For CSV, a list is one cell of JSON."""
+    """In text, a list is one cell of JSON."""
     for place, field in enumerate(rows.schema):
         if pa.types.is_list(field.type) and pa.types.is_floating(field.type.value_type):
             joined = pc.binary_join(rows[place].cast(pa.list_(pa.string())), ", ")
             rows = rows.set_column(place, field.name, pc.binary_join_element_wise("[", joined, "]", ""))
         elif pa.types.is_list(field.type):
-            rows = rows.set_column(place, field.name, label_text(rows[place]))
+            rows = rows.set_column(place, field.name, label_text(rows[place].combine_chunks()))
     return rows
 
 
 class TableWriter:
-    """Parquet or CSV, with the columns of the first rows that it is given."""
+    """Writes in the format that the target's name says, with the columns of the first rows given."""
 
-    def __init__(self, path: Path, as_csv: bool, metadata: dict[str, str]) -> None:
-        path.touch()  # fails before the work, if it is to fail
-        self._path, self._as_csv, self._metadata, self.rows = str(path), as_csv, metadata, 0
+    def __init__(self, target: Location, metadata: dict[str, str]) -> None:
+        name = Path(target.name.lower())
+        self._compression = _COMPRESSIONS.get(name.suffix)
+        name = name.with_suffix("") if self._compression else name
+        self._separator = _SEPARATORS.get(name.suffix)
+        if _OTHER_FORMATS.search(name.name):
+            raise UserError(f"Cannot write {target}. End its name in .parquet, .csv or .tsv.")
+        self._target, self._metadata = target.resolved(), metadata
+        self._drafts: list[Path] = []
+        self._all_drafts, self._open_file = ExitStack(), ExitStack()
         self._writer: Any = None
+        self.rows = 0
+
+    @contextmanager
+    def writing(self, scratch: Path) -> Iterator[None]:
+        """The rows written inside this appear at its end, or not at all."""
+        self._staging = Path(self._target.parent.uri) if self._target.is_local else scratch
+        with reporting("write", self._target), self._all_drafts:
+            with self._open_file:
+                self._start_file()  # fails before the work, if it is to fail
+                yield
+            for number, draft in reversed(list(enumerate(self._drafts, 1))):
+                self._file(number).publish(draft)
+        if len(self._drafts) > 1:
+            log.warning("The rows are too many for one object. They go on in %s, and so on.", self._file(2))
+
+    def _file(self, number: int) -> Location:
+        if number == 1:
+            return self._target
+        stem, dot, suffixes = self._target.name.partition(".")
+        return self._target.parent / f"{stem}-{number}-of-{len(self._drafts)}{dot}{suffixes}"
+
+    def _start_file(self) -> None:
+        self._open_file.close()
+        self._drafts.append(self._all_drafts.enter_context(draft_in(self._staging)))
+        self._writer = None
+
+    def _new_writer(self, schema: pa.Schema) -> Any:
+        path = str(self._drafts[-1])
+        if self._separator is None:
+            return pq.ParquetWriter(path, schema, use_dictionary=["label"])
+        stream = self._open_file.enter_context(pa.output_stream(path, self._compression))
+        options = pyarrow.csv.WriteOptions(delimiter=self._separator)
+        return pyarrow.csv.CSVWriter(stream, schema, write_options=options)
 
     def write(self, rows: pa.Table) -> None:
-        rows = _flat(rows) if self._as_csv else rows.replace_schema_metadata(self._metadata)
-        if self._writer is None and self._as_csv:
-            self._writer = pyarrow.csv.CSVWriter(self._path, rows.schema)
-        elif self._writer is None:
-            self._writer = pq.ParquetWriter(self._path, rows.schema, use_dictionary=["label"])
+        if not self._target.is_local and self._drafts[-1].stat().st_size > LARGEST_OBJECT:
+            self._start_file()
+        rows = _flat(rows) if self._separator else rows.replace_schema_metadata(self._metadata)
+        if self._writer is None:
+            self._writer = self._open_file.enter_context(closing(self._new_writer(rows.schema)))
         self._writer.write_table(rows)
         self.rows += len(rows)
-
-    def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()

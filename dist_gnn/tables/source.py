@@ -72,13 +72,13 @@ def _glob_matches(name: str, pattern: list[str]) -> bool:
     return fnmatchcase(head, pattern[0]) and _glob_matches(rest, pattern[1:])
 
 
-def _files(source: str) -> dict[str, Location]:
+def data_files(source: str) -> dict[str, Location]:
     """The data files at a path, by their name below it. Spark's marker files begin with _ or a dot."""
     root, pattern = Location(source), []
     if root.exists() and not root.is_folder():
         return {"": root}
     if not root.exists():
-        path, mark, query = (str(root), "", "") if root.is_local else str(root).partition("?")
+        path, mark, query = (root.uri, "", "") if root.is_local else root.uri.partition("?")
         steps = path.split("/")
         wild = next((i for i, step in enumerate(steps) if re.search(r"[*?\[]", step)), None)
         if wild is None:
@@ -86,8 +86,8 @@ def _files(source: str) -> dict[str, Location]:
         root, pattern = Location("/".join(steps[:wild]) + "/" + mark + query), steps[wild:]
     files = {
         name: root / name
-        for name, info in root.entries(recursive=True).items()
-        if info.is_file and info.size and _glob_matches(name, pattern)
+        for name, info in root.files().items()
+        if info.size and _glob_matches(name, pattern)
         if not any(step.startswith(("_", ".")) for step in name.split("/"))
     }
     if not files:
@@ -189,7 +189,7 @@ class Table:
         self._untyped: set[str] = set()
         if isinstance(source, str | PathLike):
             self.name = str(source)
-            for below, file in _files(str(source)).items():
+            for below, file in data_files(str(source)).items():
                 with file.open() as handle:
                     is_parquet = handle.read(4) == b"PAR1" or file.name.endswith(".parquet")
                 piece = _parquet_piece(file) if is_parquet else _text_piece(file, [*required], header, folder)

@@ -27,7 +27,7 @@ class Checkpoint:
 
 def checkpoint_names(folder: Location) -> list[str]:
     """Newest first."""
-    return sorted(filter(_NAME.fullmatch, folder.entries()), reverse=True)
+    return sorted(filter(_NAME.fullmatch, folder.files(recursive=False)), reverse=True)
 
 
 def save_checkpoint(folder: Location, checkpoint: Checkpoint) -> None:
@@ -40,8 +40,7 @@ def save_checkpoint(folder: Location, checkpoint: Checkpoint) -> None:
     (folder / f"{name}.safetensors").write(data)
     # Anything that sorts later is damaged, or the run would have resumed from it.
     kept = [other for other in checkpoint_names(folder) if other <= f"{name}.safetensors"][:_KEPT]
-    for other in folder.entries().keys() - kept:
-        (folder / other).remove()
+    folder.remove_files(set(checkpoint_names(folder)) - set(kept))
 
 
 def latest_checkpoint(folder: Location) -> Checkpoint | None:

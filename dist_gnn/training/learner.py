@@ -63,7 +63,7 @@ class Learner:
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         moments = {
-            f"{name}/{kind}": tensor.cpu()
+            f"{name}/{kind}": tensor.cpu().contiguous()
             for name, parameter in self._parameters.items()
             for kind, tensor in self._optimizer.state[parameter].items()
         }

@@ -6,12 +6,11 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from dist_gnn.errors import UserError
 from dist_gnn.graph.worker import Mounted, Worker, mount
-from dist_gnn.inference.saved import WEIGHTS
+from dist_gnn.inference.saved import write_weights
 from dist_gnn.kernels.allocator import keep_freed_memory
 from dist_gnn.tasks.objectives.objective import ERRORS
 from dist_gnn.training.checkpoints import Checkpoint, latest_checkpoint, save_checkpoint
@@ -53,7 +52,7 @@ def train(plan: Plan, worker: Worker) -> dict[str, Any]:
         with group.together():
             if group.rank == 0:
                 plan.check_reachable()
-                (plan.folder.location / WEIGHTS).write(safetensors.torch.save(run.network.weights()))
+                write_weights(plan.folder.location, run.network.weights())
                 plan.folder.note_result(result)
     return result
 
@@ -152,5 +151,5 @@ class Training:
 
     def _save_best(self) -> None:
         if self._saved_best != self.progress.best_epoch:
-            (self.plan.folder.location / WEIGHTS).write(safetensors.torch.save(self.learner.best))
+            write_weights(self.plan.folder.location, self.learner.best)
             self._saved_best = self.progress.best_epoch

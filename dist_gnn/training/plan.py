@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from dist_gnn.config import Config, build_config, fanouts_for, flatten
-from dist_gnn.errors import UserError, listed
+from dist_gnn.errors import Outage, UserError
 from dist_gnn.files import Location
+from dist_gnn.files.successor import SUCCESSOR, promote
 from dist_gnn.inference.saved import CARD, WEIGHTS, Card, SavedModel
 from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
@@ -22,7 +23,7 @@ from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.training import run_folder as files
-from dist_gnn.training.checkpoints import checkpoint_names, latest_checkpoint
+from dist_gnn.training.checkpoints import latest_checkpoint
 from dist_gnn.training.progress import Progress
 from dist_gnn.training.run_folder import RunFolder
 
@@ -30,29 +31,21 @@ log = logging.getLogger("dist_gnn")
 
 # The graph is compared by content, and a copied run has another output.
 _MAY_CHANGE = ("cluster.", "sampling.cache", "train.epochs", "train.patience", "graph", "output")
-# The card goes last: without it, the rest would look like somebody else's files.
-_RUN_FILES = (
-    files.RESULT,
-    files.CHECKPOINTS,
-    WEIGHTS,
-    files.METRICS,
-    files.TENSORBOARD,
-    files.STATUS,
-    files.CONFIG,
-    CARD,
-)
 
 
 @dataclass(frozen=True)
 class Plan:
     card: Card
     spec: ShardSpec
-    folder: RunFolder
+    output: Location
+    replaces: bool  # an earlier run, which stays whole until this one has finished
     resumes: bool
     first_weights: dict[str, Tensor]  # from `train.init_from`
-    launch: str = field(
-        default_factory=lambda: files.LAUNCH + uuid.uuid4().hex
-    )  # a file that workers look for
+    launch: str = field(default_factory=lambda: files.LAUNCH + uuid.uuid4().hex)  # workers look for this file
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.output / SUCCESSOR if self.replaces else self.output)
 
     def finished_result(self) -> dict[str, Any] | None:
         """The run's result, if this config leaves nothing more to do."""
@@ -70,39 +63,42 @@ class Plan:
                 f"{self.folder.checkpoints} is gone, so the run cannot go on. "
                 "Give it as train.init_from, with another output."
             )
-        earlier = [
-            name for name in location.entries() if name.startswith(files.LAUNCH) and name != self.launch
-        ]
-        for name in [*earlier, *([files.RESULT] if self.resumes else _RUN_FILES)]:
-            (location / name).remove()
-        (location / CARD).write(self.card.model_dump_json().encode())
+        launches = [name for name in self.output.files(recursive=False) if name.startswith(files.LAUNCH)]
+        self.output.remove_files(set(launches) - {self.launch})
+        location.remove_files([files.RESULT] if self.resumes else self.folder.own_files())
+        if self.replaces:
+            log.info("The run in %s stays as it is until this one has finished.", self.output)
+        self.card.write(location)
         self.folder.write_config(self.card.config)
+
+    def close_folder(self) -> None:
+        """Once the run has finished."""
+        if self.replaces:
+            promote(self.output, CARD, RunFolder(self.output).own_files())
 
     @contextmanager
     def launched(self) -> Iterator[None]:
-        location, is_new = self.folder.location, not self.folder.location.exists()
-        (location / self.launch).write(b"")
+        is_new = not self.output.exists()
+        (self.output / self.launch).write(b"")
         try:
             yield
         finally:
-            with suppress(UserError):
-                (location / self.launch).remove()
-                if is_new and not location.entries():
-                    location.remove()
+            with suppress(UserError, Outage):
+                (self.output / self.launch).remove()
+                if is_new:
+                    self.output.remove_if_empty()
 
     def check_reachable(self) -> None:
         """On a worker: is this the folder that the driver wrote to, and is it still ours?"""
-        if not (self.folder.location / self.launch).exists():
+        if not (self.output / self.launch).exists():
             raise UserError(
-                f"Not every machine can reach the output {self.folder.location}, or another `train` has "
-                "taken it "
-                "over. Give each run its own folder on a shared file system, or a URI such as "
-                "s3://bucket/run."
+                f"Not every machine can reach the output {self.output}, or another `train` has taken it "
+                "over. Give each run its own folder on a shared file system, or a URI such as s3://bucket/run."
             )
 
 
 def _resolved(config: Config) -> Config:
-    """With the default fanouts, and with absolute paths, as workers have another working directory."""
+    """With the default fanouts, and with absolute paths that hold no secret."""
     hops = build_model(config.model, Shape(1, 1)).hops
     settings = flatten(config.model_dump())
     for key in ("graph", "output", "train.init_from"):
@@ -183,24 +179,23 @@ def _inherited_weights(source: SavedModel, card: Card) -> dict[str, Tensor]:
     }
 
 
-def make_plan(config: Config, overwrite: bool) -> Plan:
-    config = _resolved(config)
-    stored, output = StoredGraph(Location(config.graph)), Location(config.output)
+def make_plan(given: Config, overwrite: bool) -> Plan:
+    config = _resolved(given)
+    stored, output = StoredGraph(Location(given.graph)), Location(given.output)
     for layer in build_model(config.model, Shape(1, 1)).stack:
         layer.check(stored.manifest)
-    if output.exists() and not output.is_folder():
-        raise UserError(f"The output {output} is a file. Choose a folder.")
-    present = [name for name in output.entries() if name in _RUN_FILES]
-    if present and CARD not in present:
-        raise UserError(
-            f"{output} is no run, and training would replace its {listed(present)}. Choose another output."
-        )
-    # A run that never got as far as a checkpoint has nothing to lose: a mended config simply starts it.
-    has_work = checkpoint_names(output / files.CHECKPOINTS) or {files.RESULT, WEIGHTS} & set(present)
-    resumes = not overwrite and bool(has_work)
-    source = (
-        SavedModel.read(Location(config.train.init_from)) if config.train.init_from and not resumes else None
-    )
-    card = _resumed_card(output, config, stored) if resumes else _new_card(config, stored, source)
+    RunFolder(output).check_usable()
+    has_work = RunFolder(output).has_work()
+    if not overwrite and RunFolder(output / SUCCESSOR).has_work():  # an --overwrite was interrupted
+        with suppress(UserError):  # other settings mean the run that it was to replace
+            card = _resumed_card(output / SUCCESSOR, config, stored)
+            return Plan(card, card.shard_spec(stored), output, replaces=True, resumes=True, first_weights={})
+    if has_work and not overwrite:
+        card = _resumed_card(output, config, stored)
+        return Plan(card, card.shard_spec(stored), output, replaces=False, resumes=True, first_weights={})
+    source = SavedModel.read(Location(given.train.init_from)) if given.train.init_from else None
+    card = _new_card(config, stored, source)
     weights = _inherited_weights(source, card) if source else {}
-    return Plan(card, card.shard_spec(stored), RunFolder(output), resumes, weights)
+    return Plan(
+        card, card.shard_spec(stored), output, replaces=has_work, resumes=False, first_weights=weights
+    )

@@ -4,18 +4,31 @@ import json
 import struct
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
 from dist_gnn.config import Config
-from dist_gnn.errors import UserError
+from dist_gnn.errors import UserError, listed
 from dist_gnn.files import Location
+from dist_gnn.files.successor import finish_promotion
+from dist_gnn.inference.saved import CARD, WEIGHTS
+from dist_gnn.training.checkpoints import checkpoint_names
 
 CONFIG, STATUS, METRICS, RESULT = "config.yaml", "status.json", "metrics.jsonl", "result.json"
 CHECKPOINTS, TENSORBOARD = "checkpoints", "tensorboard"
 LAUNCH = ".launch-"  # begins the name of a file that is there while a driver is
+_EVENTS = f"{TENSORBOARD}/events.out.tfevents.0.dist-gnn"
+_NAMES = (RESULT, WEIGHTS, METRICS, _EVENTS, STATUS, CONFIG, CARD)
+
+
+def is_run_file(file: Location) -> bool:
+    inner = f"{file.parent.name}/{file.name}"
+    return (
+        file.name in RunFolder(file.parent).own_files() or inner in RunFolder(file.parent.parent).own_files()
+    )
 
 
 def _events(entries: Sequence[dict[str, Any]]) -> bytes:
@@ -49,7 +62,35 @@ class RunFolder:
 
     @property
     def _event_file(self) -> Location:
-        return self.location / TENSORBOARD / "events.out.tfevents.0.dist-gnn"
+        return self.location / _EVENTS
+
+    def own_files(self) -> list[str]:
+        """The files here that training wrote, with `model.json` last."""
+        checkpoints = [f"{CHECKPOINTS}/{name}" for name in checkpoint_names(self.checkpoints)]
+        if not checkpoints and not self._has_our_card():
+            return []
+        return checkpoints + [name for name in _NAMES if (self.location / name).exists()]
+
+    def _has_our_card(self) -> bool:
+        with suppress(UserError, TypeError):
+            return {"format", "config", "fingerprint", "encoder"} <= set(self.read(CARD))
+        return False
+
+    def check_usable(self) -> None:
+        """Refuse a folder in which training would replace someone else's file."""
+        if self.location.exists() and not self.location.is_folder():
+            raise UserError(f"The output {self.location} is a file. Choose a folder.")
+        finish_promotion(self.location)
+        clashes = [name for name in (*_NAMES, CHECKPOINTS) if (self.location / name).exists()]
+        if clashes and not self.own_files():
+            raise UserError(
+                f"{self.location} is no run, and training would replace its {listed(clashes)}. "
+                "Choose another output."
+            )
+
+    def has_work(self) -> bool:
+        """A run that never got as far as a checkpoint has nothing to lose."""
+        return any(name in (RESULT, WEIGHTS) or name.startswith(CHECKPOINTS) for name in self.own_files())
 
     def read(self, name: str) -> dict[str, Any]:
         """A JSON file; empty if it is missing."""

@@ -16,7 +16,9 @@ def test_the_tune_example_finds_the_better_learning_rate(on_cluster, generated, 
     printed = subprocess.check_output(
         [sys.executable, "-c", code], cwd=tmp_path, env=on_cluster, text=True, timeout=240
     )
-    assert "{'train.lr': 0.01}" in printed.splitlines()
+    (best,) = [line for line in printed.splitlines() if line.endswith(" {'train.lr': 0.01}")]
+    assert (tmp_path / best.split()[0] / "result.json").is_relative_to(tmp_path / "runs")
+    assert dist_gnn.inspect(best.split()[0])["status"] == "finished"
 
 
 def test_a_users_own_layers_travel_with_a_submitted_job(on_cluster, generated, tmp_path):

@@ -20,7 +20,7 @@ def opened(tables, settings, device="cpu"):
         {"graph": tables.path, "output": tables.path.parent / "unused", "model.hidden": 4}, settings
     )
     plan, worker = make_plan(config, False), Worker(Scratch(), torch.device(device))
-    index = KeyIndex(plan.spec.stored)
+    index = KeyIndex(plan.spec.stored, Scratch())
     nodes = torch.from_numpy(index.find(pa.array(list(tables.nodes.id), index.type))).int()
     with mount(plan.spec, worker) as mounted:
         model = plan.card.build().model

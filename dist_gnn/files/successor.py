@@ -1,0 +1,81 @@
+"""Replacing a folder's files by their successors, so that a kill leaves the old set or the new one.
+
+The successors are written in a hidden folder. Once all are there, a list of the moves is saved. Whoever
+finds that list finishes the moves.
+"""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from dist_gnn.errors import Damaged, UserError
+from dist_gnn.files.failures import reporting
+from dist_gnn.files.location import Location
+
+SUCCESSOR = ".dist-gnn-next"
+_MOVES = ".moves.json"
+
+
+@contextmanager
+def preparing(folder: Location) -> Iterator[None]:
+    """An empty successor of a local folder, for this process alone. It is dropped unless it is promoted."""
+    successor = folder / SUCCESSOR
+    with reporting("write", folder):
+        os.makedirs(successor.uri, exist_ok=True)
+    with _locked(successor, fcntl.LOCK_NB):
+        successor.remove_files(successor.files())
+        try:
+            yield
+        except BaseException:
+            if not (successor / _MOVES).exists():
+                successor.remove()
+            raise
+
+
+def promote(folder: Location, head: str, old: Iterable[str]) -> None:
+    """Replace the `old` files. `head` is the file that marks a set as whole: first to go, last to come."""
+    new = [name for name in (folder / SUCCESSOR).files() if name != head and not _is_hidden(name)]
+    moves = {"new": [*new, head], "stale": sorted(set(old) - {*new, head})}
+    (folder / SUCCESSOR / _MOVES).write(json.dumps(moves).encode())
+    finish_promotion(folder)
+
+
+def _is_hidden(name: str) -> bool:
+    return any(step.startswith(".") or not step for step in name.split("/"))
+
+
+@contextmanager
+def _locked(folder: Location, mode: int = 0) -> Iterator[None]:
+    handle = os.open(folder.uri, os.O_RDONLY) if folder.is_local else None
+    try:
+        if handle is not None:
+            with suppress(OSError):  # some network file systems cannot lock a folder
+                try:
+                    fcntl.flock(handle, fcntl.LOCK_EX | mode)
+                except BlockingIOError:
+                    raise UserError(f"Another command is writing to {folder.parent}. Wait for it.") from None
+        yield
+    finally:
+        if handle is not None:
+            os.close(handle)
+
+
+def finish_promotion(folder: Location) -> None:
+    """Does nothing unless a promotion has begun. Each step can be repeated."""
+    successor = folder / SUCCESSOR
+    if not (successor / _MOVES).exists():
+        return
+    with _locked(folder):
+        if not (successor / _MOVES).exists():
+            return
+        moves = json.loads((successor / _MOVES).read())
+        if any(map(_is_hidden, moves["new"] + moves["stale"])):
+            raise Damaged(f"{successor / _MOVES} is damaged. Remove {successor}.")
+        head, waiting = moves["new"][-1], successor.files()
+        if head in waiting:
+            folder.remove_files([head, *moves["stale"]])
+            for name in filter(waiting.__contains__, moves["new"]):
+                (successor / name).move_to(folder / name)
+        successor.remove()
