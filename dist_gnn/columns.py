@@ -18,6 +18,7 @@ class Feature:
     width: int = 1
     spelling: str | None = None
     halved: bool = False  # lists in float16 and numbers in float32, instead of float32 and float64
+    doubled: bool = False  # a list in float64, as float32 would round its large numbers together
 
     @property
     def as_is(self) -> bool:
@@ -36,6 +37,10 @@ class Roles:
 
     names: dict[str, str] = field(default_factory=dict)
     features: tuple[Feature, ...] = ()
+    # How it was read, so that new rows are read the same way.
+    header: tuple[str, ...] = ()  # of files without one
+    flagged: tuple[str, ...] = ()  # the kinds whose spelling the user gave
+    decimal: str | None = None  # of labels and weights
 
 
 def plain(name: str) -> str:

@@ -122,7 +122,12 @@ def partition(
             f"--src-column and --dst-column are both {src_column!r}. Name the two ends of an edge."
         )
     reading = Reading(
-        node_names={"id": id_column, "label": label_column, "split": split_column, "graph": graph_column},
+        node_names={
+            "id": id_column or "@index",
+            "label": label_column,
+            "split": split_column,
+            "graph": graph_column,
+        },
         edge_names={
             "src": src_column,
             "dst": dst_column,
@@ -141,12 +146,10 @@ def partition(
     headers = [None if header is None else _names(header) for header in (node_header, edge_header)]
     with space.temporary() as folder, space.reporting():
         partition_tables(
-            Table(nodes, "node", {id_column: "--id-column"}, folder, headers[0]),
-            Table(
-                edges, "edge", {src_column: "--src-column", dst_column: "--dst-column"}, folder, headers[1]
-            ),
-            None if graphs is None else Table(graphs, "graph", {"id": ""}, folder),
-            None if assignment is None else Table(assignment, "assignment", {"id": "", "part": ""}, folder),
+            Table(nodes, "node", {id_column: "--id-column"}, headers[0]),
+            Table(edges, "edge", {src_column: "--src-column", dst_column: "--dst-column"}, headers[1]),
+            None if graphs is None else Table(graphs, "graph", {"id": ""}),
+            None if assignment is None else Table(assignment, "assignment", {"id": "", "part": ""}),
             writer,
             reading,
             folder,
@@ -161,20 +164,13 @@ def partition(
 
 def from_dgl(graph: Any) -> tuple[Any, Any]:
     """The node table and the edge table of a homogeneous DGL graph, for `partition`."""
-    from dist_gnn.tables.libraries import as_tables
+    from dist_gnn.tables.libraries import dgl_tables
 
-    if not graph.is_homogeneous:
-        raise UserError("This graph has several types of node or edge. Convert it with dgl.to_homogeneous.")
-    return as_tables(graph.num_nodes(), graph.edges(), graph.ndata, graph.edata)
+    return dgl_tables(graph)
 
 
 def from_pyg(data: Any) -> tuple[Any, Any]:
     """The node table and the edge table of a PyTorch Geometric `Data`, for `partition`."""
-    from dist_gnn.tables.libraries import as_tables
+    from dist_gnn.tables.libraries import pyg_tables
 
-    if hasattr(data, "node_types"):
-        raise UserError("This graph has several types of node or edge. Convert it with to_homogeneous().")
-    on_nodes, on_edges = (
-        {name: data[name] for name in names} for names in (data.node_attrs(), data.edge_attrs())
-    )
-    return as_tables(data.num_nodes, data.edge_index, on_nodes, on_edges)
+    return pyg_tables(data)

@@ -61,7 +61,7 @@ def evaluate(
 def _check_replaceable(out: "Location", inputs: Sequence[TableLike | None]) -> None:
     from dist_gnn.runtime import refuse_uploaded_folder
     from dist_gnn.store.writer import is_graph_file
-    from dist_gnn.tables.source import data_files
+    from dist_gnn.tables.pieces import data_files
     from dist_gnn.training.run_folder import is_run_file
 
     target = out.resolved()

@@ -1,13 +1,14 @@
 """A graph with new nodes, for one call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from dist_gnn.graph.interface import Graph, Neighbours, Rows, StateTable
+from dist_gnn.kernels.hashing import scramble
 from dist_gnn.kernels.relabel import distinct
-from dist_gnn.kernels.sample import ALL, COUNT, Draw, draw_edges
+from dist_gnn.kernels.sample import Draw, spread_over
 from dist_gnn.kernels.segments import offsets
 
 
@@ -47,24 +48,30 @@ class ExtendedGraph:
 
     def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
         changed = (nodes >= self._base.size) | (self._gained_rows(nodes) < len(self._touched) - 1)
-        whole = self._with_gains(nodes[changed], ALL if draw.fanout else COUNT)
-        indptr, rows = offsets(whole.counts).int(), torch.arange(len(whole.counts))
-        edges, counts = draw_edges(indptr, whole.sources, self.size, rows, draw.apart(2**20))
-        pieces = [self._base.neighbours(nodes[~changed], draw), whole.keeping(edges, draw.counts(counts))]
+        pieces = [self._base.neighbours(nodes[~changed], draw), self._with_gains(nodes[changed], draw)]
         return Neighbours.join(pieces).take(changed.byte().argsort(stable=True).argsort())
 
     def _with_gains(self, nodes: Tensor, draw: Draw) -> Neighbours:
-        """Each node's stored edges followed by its new ones."""
-        stored = nodes < self._base.size
-        old = self._base.neighbours(nodes[stored], draw)
-        new = self._gained.take(torch.cat([self._gained_rows(nodes), torch.tensor([len(self._touched) - 1])]))
-        count = len(old.counts)
-        old_rows = torch.where(stored, stored.cumsum(0) - 1, count + len(nodes))
-        pairs = Neighbours.join([old, new]).take(
-            torch.stack([old_rows, count + torch.arange(len(nodes))], 1).view(-1)
+        """Each node's stored edges and then its new ones. Each kind gets its share of the fanout."""
+        is_stored = nodes < self._base.size
+        both = Neighbours.join([self._base.neighbours(nodes[is_stored], draw), self._gained])
+        first_gained, empty_row = int(is_stored.sum()), len(both.counts) - 1
+        old_rows = torch.where(is_stored, is_stored.cumsum(0) - 1, empty_row)
+        rows = torch.stack([old_rows, first_gained + self._gained_rows(nodes)], 1)
+        totals = both.totals[rows].sum(1)
+        counts = draw.counts(totals)
+        # A new node's number depends on the rows before it, so it stays out of the draw.
+        random = scramble(torch.where(is_stored, nodes, -1).long() - (draw.seed << 31) - 1)
+        whole = totals.clamp(min=1)
+        gained = (counts * both.totals[rows[:, 1]] + random % whole) // whole
+        edges = spread_over(
+            offsets(both.counts)[rows.view(-1)],
+            both.counts[rows.view(-1)],
+            torch.stack([counts - gained, gained], 1).view(-1),
+            scramble(random).repeat_interleave(2),
         )
-        counts, totals, degrees = (t[0::2] + t[1::2] for t in (pairs.counts, pairs.totals, pairs.degrees))
-        return Neighbours(counts, totals, degrees, pairs.sources, pairs.weights, pairs.features)
+        drawn = both.keeping(edges, counts.int())
+        return replace(drawn, totals=totals.int(), degrees=both.degrees[rows].sum(1))
 
     def read(self, nodes: Tensor, state: StateTable | None = None) -> Rows:
         if state is not None:  # the last machine's state tables have the new nodes' rows too

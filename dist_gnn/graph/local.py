@@ -47,7 +47,7 @@ class LocalGraph:
     def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
         rows, sources = nodes - self.shard.nodes.start, self._arrays["sources"]
         edges, totals = draw_edges(
-            self._indptr, sources, self.size, rows.long() * 2 if self.training else rows, draw
+            self._indptr, sources, self.size, rows.long() * 2 if self.training else rows, draw, nodes
         )
         weights, features = (
             self._arrays[name].index_select(0, edges) if name in self._arrays else None

@@ -82,9 +82,10 @@ class _Pass:
             shared(mapped(self.local.state_path(table), np.float32, (table.width,))) for table in tables[1:]
         ]
         device = self.worker.device
+        draw = Draw(fanout, derive_seed(0, self.model.hops - 1 - hop), steady=True)  # as a mini-batch draws
 
         def fetch(nodes: Tensor) -> tuple[Tensor, Neighbours, Rows]:
-            found = self.graph.neighbours(nodes, Draw(fanout, derive_seed(hop, *nodes[:1].tolist())))
+            found = self.graph.neighbours(nodes, draw)
             rows = self.graph.read(torch.cat([nodes, found.sources]), tables[0] if tables else None)
             return nodes, found, rows if device.type == "cpu" else rows.narrowed()
 

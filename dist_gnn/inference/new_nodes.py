@@ -1,13 +1,13 @@
 """Users' raw rows and edges, checked and encoded as at training time."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dist_gnn.columns import Feature, Roles
 from dist_gnn.errors import UserError, listed
 from dist_gnn.graph.extended import Additions
 from dist_gnn.inference.new_edges import merged
@@ -15,10 +15,14 @@ from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.shard import ShardSpec
 from dist_gnn.tables.encoder import Encoder
+from dist_gnn.tables.evidence import spelling_of_new_rows
 from dist_gnn.tables.features import converted
-from dist_gnn.tables.labels import label_text
+from dist_gnn.tables.labels import LabelReader, label_text, without_nulls
+from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
 from dist_gnn.tables.source import Source, Table
-from dist_gnn.tables.values import as_integers, as_keys, as_weights, keys_like, refuse
+from dist_gnn.tables.spelling import refuse
+from dist_gnn.tables.types import decoded
+from dist_gnn.tables.values import as_integers, as_keys, as_text, as_weights, keys_like
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,10 @@ def _joined(pieces: Sequence[pa.Array], untyped: bool) -> pa.Array:
     return numbers if untyped and (numbers := as_integers(text)).null_count == 0 else text
 
 
+def _spelling(table: Table, column: str, kind: str, known: str | None, roles: Roles) -> str | None:
+    return known if known and kind in roles.flagged else spelling_of_new_rows(table, column, kind, known)
+
+
 @dataclass(frozen=True)
 class RowReader:
     """Reads tables with the stored graph's column names, or the standard ones."""
@@ -51,21 +59,36 @@ class RowReader:
     spec: ShardSpec
     index: KeyIndex
     encoder: Encoder
-    folder: Path
 
     @property
     def manifest(self) -> Manifest:
         return self.spec.stored.manifest
 
     def _open(self, source: Source, what: str, roles: Sequence[str]) -> Table:
-        names = self.manifest.node_roles.names | self.manifest.edge_roles.names
-        try:
-            return Table(source, what, {names[role]: "" for role in roles}, self.folder)
-        except UserError as error:
-            try:
-                return Table(source, what, dict.fromkeys(roles, ""), self.folder)
-            except UserError:
-                raise error from None
+        stored = self.manifest.node_roles if "id" in roles else self.manifest.edge_roles
+        own = [stored.names[role] for role in roles]
+        names = (
+            [list(roles)] if ROW_NUMBER in own else [own, list(roles)][:: -1 if own[0] == SAVED_INDEX else 1]
+        )
+        unlabelled = [name for name in stored.header if name not in map(stored.names.get, ("label", "split"))]
+        errors = []
+        for header in [stored.header, unlabelled, None] if stored.header else [None]:
+            for required in names:
+                try:
+                    return Table(source, what, dict.fromkeys(required, ""), header)
+                except UserError as error:
+                    errors.append(error)
+        raise errors[0]
+
+    def _spelled(self, table: Table, feature: Feature) -> Feature:
+        column, roles = table.require(feature.name), self.manifest.node_roles
+        return replace(feature, spelling=_spelling(table, column, feature.kind, feature.spelling, roles))
+
+    def _label_reader(self, table: Table, column: str) -> Callable[[pa.Array], pa.Array]:
+        if self.spec.stored.schema("nodes").field("label").type == pa.string():
+            return lambda labels: without_nulls(label_text(decoded(labels)))  # 1.10 is not 1.1 there
+        roles = self.manifest.node_roles
+        return LabelReader(table, column, _spelling(table, column, "number", roles.decimal, roles)).read
 
     def _comparable(self, keys: pa.Array) -> pa.Array:
         """Text in which 7 and 7.0 are one id, if the graph's ids are numbers."""
@@ -93,16 +116,15 @@ class RowReader:
 
     def new_nodes(self, nodes: Source, edges: Source | None, role: str | None) -> NewNodes:
         table = self._open(nodes, "node", ["id"])
-        columns = {feature: table.require(feature.name) for feature in self.encoder.features}
+        columns = {self._spelled(table, each): table.require(each.name) for each in self.encoder.features}
         label = role and (table.find(self.manifest.node_roles.names.get(role, role)) or table.require(role))
         keys, labels = [], [pa.array([], pa.string())]
+        read_label = self._label_reader(table, label) if label and role == "label" else as_text
         features = [np.empty((0, self.encoder.width), np.float32)]
         for chunk in table.chunks([*columns.values(), *([label] if label else [])]):
             with chunk.column(table.identity[0]) as column:
                 keys.append(as_keys(column))
-                remedy = (
-                    "is already stored in the graph. Give it a new id, or predict stored nodes with --ids."
-                )
+                remedy = "is already stored in the graph. Give it a new id. To predict it, use --ids."
                 refuse(self._stored(keys[-1]) >= 0, lambda _: remedy)  # noqa: B023
             stored = {
                 feature.stored_name: converted(chunk, name, feature) for feature, name in columns.items()
@@ -110,7 +132,7 @@ class RowReader:
             features.append(self.encoder.encode(pa.record_batch({"id": keys[-1]} | stored)))
             if label:
                 with chunk.column(label) as column:
-                    labels.append(label_text(column))
+                    labels.append(read_label(column))
         all_keys = _joined(keys, table.is_untyped(table.identity[0]) and pa.types.is_integer(self.index.type))
         known = self._comparable(all_keys)
         values, counts = known.value_counts().flatten()
@@ -139,6 +161,8 @@ class RowReader:
         weight = are_edges and (
             table.find(self.manifest.edge_roles.names.get("weight", "weight")) or table.find("weight")
         )
+        roles = self.manifest.edge_roles
+        decimal = _spelling(table, weight, "number", roles.decimal, roles) if weight else None
         keys: dict[str, list[pa.Array]] = {"src": [], "dst": []}
         ends, weights, features = (
             [np.empty((2, 0), np.int64)],
@@ -157,7 +181,7 @@ class RowReader:
                     f"{chunk.describe(old[0])} joins two stored nodes. Give only the new nodes' edges."
                 )
             with chunk.column(weight or table.identity[0]) as column:
-                weights.append(as_weights(column, None) if weight else np.ones(len(column), np.float32))
+                weights.append(as_weights(column, decimal) if weight else np.ones(len(column), np.float32))
             values = (
                 converted(chunk, table.require("features"), self.manifest.edge_roles.features[0]).flatten()
                 if width

@@ -15,7 +15,7 @@ from dist_gnn.graph.worker import Mounted
 from dist_gnn.inference.layerwise import layerwise
 from dist_gnn.inference.network import Network
 from dist_gnn.sampling.sampler import Sampler, TooManyEdges
-from dist_gnn.tables.features import list_array
+from dist_gnn.tables.types import list_array
 from dist_gnn.tasks.examples import Examples, Subjects
 
 Read = Callable[[Tensor], list[Tensor]]
@@ -44,7 +44,7 @@ class Inference:
 
     def _sample(self, nodes: Tensor) -> MiniBatch:
         reads_table = self.network.model.reads_table and self.mounted.worker.device.type == "cpu"
-        return Sampler(self.graph, self.fanouts, reads_table).sample(nodes, 0, self._max_edges)
+        return Sampler(self.graph, self.fanouts, reads_table, steady=True).sample(nodes, 0, self._max_edges)
 
     def _at_once(self, nodes: Tensor) -> list[Tensor]:
         with torch.no_grad():

@@ -22,6 +22,7 @@ class Predictor:
         self._mounted = stack.enter_context(mount(job.spec, worker))
         weakref.finalize(self, stack.close)
         self._job, self._hurried, self._reader = job, hurried, job.reader()
+        self._columns = self._reader.columns()
         self._network, self._graph = job.saved.network(worker.device), self._mounted.view(training=False)
 
     @property

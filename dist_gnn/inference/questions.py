@@ -1,9 +1,6 @@
 """What a user asks a model about: new nodes or graphs, stored nodes, or pairs."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from os import PathLike
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +15,7 @@ from dist_gnn.models import layer_type
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard import ShardSpec
+from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
 from dist_gnn.tables.source import Source
 from dist_gnn.tables.values import as_integers
 from dist_gnn.tasks import task_type
@@ -38,10 +36,36 @@ class Question:
         return self.subjects[rows.start : rows.stop]
 
 
+@dataclass(frozen=True)
+class Column:
+    """One that new rows have."""
+
+    names: tuple[str, ...]  # any will do
+    is_number: bool = False
+    default: float | None = None  # if it may be left out
+
+
 class QuestionReader:
     def __init__(self, card: Card, spec: ShardSpec) -> None:
         self._card, self._spec, self._index = card, spec, KeyIndex(spec.stored, Scratch())
         self._task = task_type(card.config.task)
+
+    def columns(self) -> dict[str, list[Column]]:
+        """Those that are read from new `nodes`, `edges` and `pairs`. The ids come first."""
+        manifest = self._spec.stored.manifest
+        names = manifest.node_roles.names | manifest.edge_roles.names
+
+        def having(role: str) -> tuple[str, ...]:
+            own = names.get(role, role)
+            return (role,) if own in (ROW_NUMBER, SAVED_INDEX) else (own, role)
+
+        nodes = [Column(having("id"))]
+        nodes += [Column((each.name,), each.kind == "number") for each in self._card.encoder.features]
+        nodes += [Column(having("graph"))] if self._task.unit == "graphs" else []
+        ends, features = [Column(having("src")), Column(having("dst"))], [Column(("features",))]
+        edges = [*ends, Column(having("weight"), True, 1), *(features if self._spec.edge_width else [])]
+        pairs = [*ends, *(features if self._card.edge_width and self._task.reads_edges else [])]
+        return {"nodes": nodes, "edges": edges, "pairs": pairs}
 
     def read(
         self,
@@ -59,18 +83,16 @@ class QuestionReader:
         self._check(
             nodes is not None, edges is not None, ids is not None, pairs is not None, labelled, embeddings
         )
-        reads_files = any(isinstance(table, str | PathLike) for table in (nodes, edges, ids, pairs))
-        with Scratch().temporary() if reads_files else nullcontext(Path()) as folder:
-            rows = RowReader(self._spec, self._index, self._card.encoder, folder)
-            role = "label" if labelled else "graph" if self._task.unit == "graphs" else None
-            new = None if nodes is None else rows.new_nodes(nodes, edges, role)
-            if pairs is not None:
-                found = rows.pairs(pairs, new, self._card.edge_width * self._task.reads_edges)
-                examples = replace(Examples.of(*found.ends), features=torch.from_numpy(found.features))
-                return Question(Subjects.asked(examples, None, **found.keys), new.additions if new else None)
-            if ids is not None:
-                keys, numbers = rows.stored_nodes(ids)
-                return Question(Subjects.asked(Examples.of(numbers), id=keys), None)
+        rows = RowReader(self._spec, self._index, self._card.encoder)
+        role = "label" if labelled else "graph" if self._task.unit == "graphs" else None
+        new = None if nodes is None else rows.new_nodes(nodes, edges, role)
+        if pairs is not None:
+            found = rows.pairs(pairs, new, self._card.edge_width * self._task.reads_edges)
+            examples = replace(Examples.of(*found.ends), features=torch.from_numpy(found.features))
+            return Question(Subjects.asked(examples, None, **found.keys), new.additions if new else None)
+        if ids is not None:
+            keys, numbers = rows.stored_nodes(ids)
+            return Question(Subjects.asked(Examples.of(numbers), id=keys), None)
         return Question(self._new_subjects(new), new.additions) if new else None
 
     def _new_subjects(self, new: NewNodes) -> Subjects:

@@ -7,7 +7,8 @@ from duckdb import DuckDBPyConnection
 from dist_gnn.errors import UserError, listed
 from dist_gnn.ingest.nodes import Nodes
 from dist_gnn.tables.source import Table
-from dist_gnn.tables.values import as_integers, as_keys, as_text, keys_like, refuse
+from dist_gnn.tables.spelling import refuse
+from dist_gnn.tables.values import as_integers, as_keys, as_text, keys_like
 
 
 def read_assignment(table: Table, database: DuckDBPyConnection, nodes: Nodes) -> np.ndarray:

@@ -4,19 +4,23 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 from duckdb import DuckDBPyConnection, OutOfMemoryException
 
 from dist_gnn.columns import Roles, plain
-from dist_gnn.errors import UserError, listed
+from dist_gnn.errors import Outage, UserError, listed
 from dist_gnn.ingest.options import Reading, assign_roles
+from dist_gnn.tables.evidence import gather_evidence, written_spelling
 from dist_gnn.tables.features import converted, describe_features
-from dist_gnn.tables.labels import LabelType
+from dist_gnn.tables.labels import LabelReader
+from dist_gnn.tables.masks import read_splits, split_columns
 from dist_gnn.tables.source import Chunk, Table
-from dist_gnn.tables.values import as_keys, as_splits, as_weights, keys_like
+from dist_gnn.tables.values import as_keys, as_weights, keys_like
 
 log = logging.getLogger("dist_gnn")
 
+_STRAY_IDS = 10  # so few unknown ids are slips, and not another kind of thing
 _TYPES = {
     "weight": pa.float32(),
     "label": pa.string(),
@@ -44,25 +48,28 @@ def _attributes(roles: Roles) -> list[str]:
 
 
 def edge_roles(table: Table, reading: Reading) -> Roles:
-    names = [name for name in [table.find("features")] if name]
-    features = describe_features(table, names, (), {}, halved=False) if names else []
+    features = describe_features(table, gather_evidence(table, [*filter(None, [table.find("features")])]))
     if features and features[0].kind != "list":
-        raise UserError(f"{table.name}: column {names[0]!r} must hold lists of numbers. Mend or rename it.")
-    return Roles(assign_roles(table, reading.edge_names), tuple(features))
+        raise UserError(f"{table.name}: column 'features' must hold lists of numbers. Mend or rename it.")
+    names = assign_roles(table, reading.edge_names)
+    decimal = reading.decimal or ("weight" in names and written_spelling(table, names["weight"], "number"))
+    return Roles(names, tuple(features), table.given_header, tuple(reading.spellings), decimal or None)
 
 
 def _checked(
-    chunk: Chunk, roles: Roles, key_type: pa.DataType, labels: LabelType, decimal: str | None
-) -> dict:
-    readers = {
-        "weight": lambda column: as_weights(column, decimal),
-        "label": labels.watch,
-        "split": as_splits,
-    }
+    chunk: Chunk, roles: Roles, key_type: pa.DataType, labels: LabelReader | None, allow_empty: bool
+) -> dict[str, pa.Array]:
     columns = {plain(feature.name): converted(chunk, feature.name, feature) for feature in roles.features}
     for role, name in roles.names.items():
         with chunk.column(name) as column:
-            columns[role] = readers[role](column) if role in readers else keys_like(as_keys(column), key_type)
+            if role == "weight":
+                columns[role] = as_weights(column, roles.decimal)
+            elif role == "split":
+                columns[role] = read_splits(chunk, name)
+            elif role == "label" and labels:
+                columns[role] = labels.read(column)
+            else:
+                columns[role] = keys_like(as_keys(column, allow_empty), key_type)
     return columns
 
 
@@ -71,22 +78,22 @@ def read_edges(
     roles: Roles,
     database: DuckDBPyConnection,
     key_type: pa.DataType,
-    decimal: str | None,
     directed: bool,
     merge: str,
     drop_unknown: bool,
     memory: int,
 ) -> Edges:
-    labels = LabelType(table.is_untyped(roles.names.get("label", "")))
+    labels = LabelReader(table, roles.names["label"], roles.decimal) if "label" in roles.names else None
+    wanted = [*roles.names.values(), *split_columns(table, roles.names.get("split"))]
     attributes = _attributes(roles)
     schema = pa.schema({"src": key_type, "dst": key_type} | {name: _TYPES[name] for name in attributes})
     mistakes: list[BaseException] = []
 
     def rows() -> Iterator[pa.RecordBatch]:
         try:
-            for chunk in table.chunks([*roles.names.values(), *(feature.name for feature in roles.features)]):
-                yield pa.record_batch(_checked(chunk, roles, key_type, labels, decimal), schema=schema)
-        except (UserError, KeyboardInterrupt) as error:  # DuckDB would wrap it beyond recognition
+            for chunk in table.chunks([*wanted, *(feature.name for feature in roles.features)]):
+                yield pa.record_batch(_checked(chunk, roles, key_type, labels, drop_unknown), schema=schema)
+        except (UserError, Outage, KeyboardInterrupt) as error:  # DuckDB would wrap it beyond recognition
             mistakes.append(error)
 
     swap = "false" if directed else "s.rank > d.rank"
@@ -113,27 +120,43 @@ def read_edges(
         log.warning("Dropped %s edges to unknown ids.", f"{unknown:,}")
     if merge == "sum":  # repeats weigh something even without the column
         roles = replace(roles, names={"weight": "weight"} | roles.names)
-    return Edges(roles, directed, labels.type, dropped)
+    return Edges(roles, directed, labels.finish() if labels else pa.string(), dropped)
 
 
 def _unknown_ends(table: Table, database: DuckDBPyConnection, key_type: pa.DataType, count: int) -> str:
-    """Finds examples by reading again, so that the good case carries no ids through the join."""
+    """Finds the ids by reading again, so that the good case carries none through the join."""
+    database.execute("DROP TABLE joined; CREATE TABLE unknown (place INT, id VARCHAR)")
+    first = ""
     for chunk in table.chunks([]):
-        found: list[tuple[int, object]] = []
-        for name in table.identity:
+        rows = []
+        for place, name in enumerate(table.identity):
             keys = as_keys(chunk.columns[name])
-            database.register("ends", pa.table({"key": keys_like(keys, key_type), "row": range(len(keys))}))
-            query = "SELECT row FROM ends ANTI JOIN keys USING (key) ORDER BY row LIMIT 6"
-            found += [(row, keys[row].as_py()) for (row,) in database.sql(query).fetchall()]
-        if found:
-            found.sort(key=lambda pair: pair[0])
-            return (
-                f"{count:,} edges of {table.name} reach unknown ids, which are not in the node table: "
-                f"{listed(dict.fromkeys(key for _, key in found))}.\n"
-                f"The first is in {chunk.describe(found[0][0])}.\n"
-                "Add those nodes, check --id-column, or drop such edges with --drop-unknown."
-            )
-    raise UserError(f"{table.name} changed while it was being read. Try again.")
+            ends = {
+                "key": keys_like(keys, key_type),
+                "id": keys.cast(pa.string()),
+                "row": np.arange(len(keys)),
+            }
+            database.register("ends", pa.table(ends))
+            unknown = "FROM ends ANTI JOIN keys USING (key)"
+            database.execute(f"INSERT INTO unknown SELECT DISTINCT {place}, id {unknown}")
+            rows += [
+                row for (row,) in database.sql(f"SELECT min(row) {unknown}").fetchall() if row is not None
+            ]
+        first = first or (chunk.describe(min(rows)) if rows else "")
+    query = "SELECT place, count(*), min(id, 6) FROM (SELECT DISTINCT * FROM unknown) GROUP BY 1 ORDER BY 1"
+    found = database.sql(query).fetchall()
+    lines = [f"{count:,} edges of {table.name} reach unknown ids, which are not in the node table."]
+    lines += [f"{table.identity[place]!r} has {ids:,} of them: {listed(some)}." for place, ids, some in found]
+    lines += [f"The first is in {first}."]
+    if len(found) == 1 and found[0][1] > _STRAY_IDS:
+        only = table.identity[found[0][0]]
+        lines += [
+            f"Only {only!r} is affected, so it may name another kind of thing. Both ends must be nodes of"
+        ]
+        lines[-1] += " the node table: add them there, with ids of their own."
+    else:
+        lines += ["Add those nodes, check --id-column, or drop such edges with --drop-unknown."]
+    return "\n".join(lines)
 
 
 def _merge(

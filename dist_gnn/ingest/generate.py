@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from dist_gnn.columns import SPLITS
 from dist_gnn.files import Location
-from dist_gnn.tables.features import list_array
+from dist_gnn.tables.types import list_array
 
 _INSIDE = 0.9  # the share of edges that stay in their community
 _SIGNAL = 1.5  # the length of a class's centre, against noise of 1 in each feature

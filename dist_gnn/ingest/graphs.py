@@ -9,14 +9,17 @@ from dist_gnn.columns import NO_SPLIT
 from dist_gnn.errors import UserError, listed
 from dist_gnn.ingest.nodes import HASHED_SPLIT, Nodes
 from dist_gnn.ingest.write import Numbering, split_names
-from dist_gnn.tables.labels import LabelType, labels_like
+from dist_gnn.tables.labels import LabelReader, labels_like
 from dist_gnn.tables.source import Table
-from dist_gnn.tables.values import as_integers, as_keys, as_splits, refuse
+from dist_gnn.tables.spelling import refuse
+from dist_gnn.tables.values import as_integers, as_keys, as_splits
 
 
-def _labels(table: Table, keys: pa.Array, database: DuckDBPyConnection) -> tuple[pa.Array, np.ndarray]:
+def _labels(
+    table: Table, keys: pa.Array, decimal: str | None, database: DuckDBPyConnection
+) -> tuple[pa.Array, np.ndarray]:
     label, split = table.require("label"), table.find("split")
-    watcher, seen = LabelType(table.is_untyped(label)), np.zeros(len(keys), int)
+    reader, seen = LabelReader(table, label, decimal), np.zeros(len(keys), int)
     labels, splits = np.full(len(keys), None), np.full(len(keys), NO_SPLIT, np.int8)
     for chunk in table.chunks([label, *filter(None, [split])]):
         with chunk.column(table.identity[0]) as column:
@@ -26,11 +29,11 @@ def _labels(table: Table, keys: pa.Array, database: DuckDBPyConnection) -> tuple
             np.add.at(seen, places, 1)
             refuse(seen[places] > 1, lambda _: "is a duplicate. Keep one row per graph.")
         with chunk.column(label) as column:
-            labels[places] = watcher.watch(column).to_pylist()
+            labels[places] = reader.read(column).to_pylist()
         if split:
             with chunk.column(split) as column:
                 splits[places] = as_splits(column)
-    typed = labels_like(pa.array(labels, pa.string()), watcher.type)
+    typed = labels_like(pa.array(labels, pa.string()), reader.finish())
     if not split:
         database.register(
             "graphs", pa.table({"key": keys, "labelled": typed.is_valid(), "row": range(len(keys))})
@@ -39,7 +42,9 @@ def _labels(table: Table, keys: pa.Array, database: DuckDBPyConnection) -> tuple
     return typed, splits
 
 
-def read_graphs(table: Table | None, nodes: Nodes, database: DuckDBPyConnection) -> pa.Table | None:
+def read_graphs(
+    table: Table | None, nodes: Nodes, decimal: str | None, database: DuckDBPyConnection
+) -> pa.Table | None:
     """In the order of `nodes.graphs`; None unless every node has a graph."""
     query = "SELECT DISTINCT graph FROM keys ORDER BY graph"
     keys = database.sql(query).to_arrow_reader().read_all()["graph"].combine_chunks()
@@ -50,7 +55,7 @@ def read_graphs(table: Table | None, nodes: Nodes, database: DuckDBPyConnection)
             "--graphs needs every node's graph. Fill the node column 'graph', or name it with --graph-column."
         )
     labels, splits = (
-        _labels(table, keys, database)
+        _labels(table, keys, decimal, database)
         if table
         else (pa.nulls(len(keys), pa.string()), np.full(len(keys), NO_SPLIT))
     )

@@ -6,25 +6,31 @@ so the order of the input's rows and files cannot change the graph.
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from duckdb import DuckDBPyConnection
 
 from dist_gnn.columns import NO_SPLIT, TEST, TRAIN, VAL, Roles, plain
 from dist_gnn.errors import UserError, listed
 from dist_gnn.ingest.options import RESERVED, Reading, assign_roles
+from dist_gnn.tables.evidence import gather_evidence, usual_spelling
 from dist_gnn.tables.features import converted, describe_features
-from dist_gnn.tables.labels import LabelType, labels_like
+from dist_gnn.tables.labels import LabelReader, labels_like
+from dist_gnn.tables.masks import MASKS, read_splits, split_columns
+from dist_gnn.tables.outliers import Magnitudes
 from dist_gnn.tables.source import Table
-from dist_gnn.tables.values import as_integers, as_keys, as_splits, as_text
+from dist_gnn.tables.types import is_text
+from dist_gnn.tables.values import as_integers, as_keys, as_text
 
 log = logging.getLogger("dist_gnn")
 
 MAX_NODES = 2**31 - 2
+_CHUNK_VALUES = 8 << 20
 HASHED_SPLIT = f"""CASE WHEN NOT labelled THEN {NO_SPLIT} ELSE
     [{TRAIN}, {TRAIN}, {TRAIN}, {VAL}, {TEST}][(md5_number_lower(key::VARCHAR) % 5)::INT + 1] END"""
 
@@ -37,6 +43,7 @@ class Nodes:
     key_type: pa.DataType
     label_type: pa.DataType
     spool: Path  # the checked rows, in the input's order, with ids and labels as text
+    text_bytes: int  # of a row, on average
     ranks: np.ndarray  # by input row
     splits: np.ndarray  # by rank
     graphs: np.ndarray | None  # by rank: which of the `graph` column's values
@@ -50,7 +57,8 @@ def spooled(path: Path) -> Iterator[pa.RecordBatch]:
         yield from pa.ipc.open_stream(file)
 
 
-def node_roles(table: Table, reading: Reading) -> Roles:
+def _feature_columns(table: Table, reading: Reading) -> tuple[dict[str, str], list[str]]:
+    """The columns that have a role, and those that may be features."""
     picked = [table.require(name, "--features") for name in reading.features or ()]
     excluded = [table.require(name, "--exclude") for name in reading.exclude]
     categorical = [table.require(name, "--categorical") for name in reading.categorical]
@@ -58,71 +66,99 @@ def node_roles(table: Table, reading: Reading) -> Roles:
     if clash := [name for name in picked if name == names.get("label")]:
         raise UserError(f"The label {listed(clash)} cannot be a feature too. Take it out of --features.")
     # With another column as the id or label, one that is called so is still no feature.
+    reserved = {*RESERVED, *MASKS, *reading.node_names}
     free = [name for name in table.columns if name not in names.values()]
-    free = [
-        name for name in free if name in categorical or plain(name) not in (*RESERVED, *reading.node_names)
-    ]
+    free = [name for name in free if name in categorical or plain(name) not in reserved]
     if reading.features is None:
         ready = [name for name in free if plain(name) == "features" and name not in excluded]
         picked = [*ready, *categorical] if ready else free
-    picked = sorted({name for name in picked if name not in excluded}, key=plain)
-    spellings = {"number": reading.decimal, "date": reading.dates}
-    features = describe_features(table, picked, categorical, spellings, reading.halved)
+    return names, sorted({name for name in picked if name not in excluded}, key=plain)
+
+
+def node_roles(table: Table, reading: Reading) -> tuple[Roles, LabelReader | None]:
+    """Decides each column's kind and spelling, from all its values."""
+    names, columns = _feature_columns(table, reading)
+    label = names.get("label")
+    written_label = [label] if label and table.is_untyped(label) else []
+    evidence = gather_evidence(table, [*columns, *written_label], closely=written_label)
+    features = describe_features(
+        table,
+        {name: evidence[name] for name in columns},
+        named=[table.require(name) for name in reading.features or ()],
+        categorical=[table.require(name) for name in reading.categorical],
+        halved=reading.halved,
+    )
     if not features:
         log.warning("%s has no feature columns, so every node gets a constant feature.", table.name)
-    return Roles(names, tuple(features))
+
+    def spelling(name: str | None, kind: str) -> str | None:
+        own = evidence[name].spellings.get(kind) if name in evidence else None
+        alike = [evidence[feature.name] for feature in features if feature.kind == kind]
+        return reading.spellings.get(kind) or own or usual_spelling(alike, kind)
+
+    spelled = tuple(replace(feature, spelling=spelling(feature.name, feature.kind)) for feature in features)
+    roles = Roles(names, spelled, table.given_header, tuple(reading.spellings), spelling(label, "number"))
+    return roles, LabelReader(table, label, roles.decimal, evidence.get(label)) if label else None
 
 
-def _checked_rows(table: Table, roles: Roles, labels: LabelType) -> Iterator[pa.RecordBatch]:
-    readers = {
-        "id": lambda c: as_keys(c).cast(pa.string()),
-        "label": labels.watch,
-        "split": as_splits,
-        "graph": as_text,
-    }
-    for chunk in table.chunks([*roles.names.values(), *(feature.name for feature in roles.features)]):
-        columns = {
-            "label": pa.nulls(len(chunk), pa.string()),
-            "split": np.full(len(chunk), NO_SPLIT, np.int8),
-        }
-        for role, name in roles.names.items():
-            with chunk.column(name) as column:
-                columns[role] = readers[role](column)
-        yield pa.record_batch(columns | {f.stored_name: converted(chunk, f.name, f) for f in roles.features})
+def _checked_rows(table: Table, roles: Roles, labels: LabelReader | None) -> Iterator[pa.RecordBatch]:
+    readers = {"id": lambda column: as_keys(column).cast(pa.string()), "graph": as_text}
+    readers |= {"label": labels.read} if labels else {}
+    wanted = [*roles.names.values(), *split_columns(table, roles.names.get("split"))]
+    rows = max(16, _CHUNK_VALUES // (1 + sum(feature.width for feature in roles.features)))
+    for read in table.chunks([*wanted, *(feature.name for feature in roles.features)]):
+        for chunk in read.slices(rows):  # sparse vectors grow
+            columns = {
+                "label": pa.nulls(len(chunk), pa.string()),
+                "split": np.full(len(chunk), NO_SPLIT, np.int8),
+            }
+            for role, name in roles.names.items():
+                with chunk.column(name) as column:
+                    columns[role] = read_splits(chunk, name) if role == "split" else readers[role](column)
+            features = {each.stored_name: converted(chunk, each.name, each) for each in roles.features}
+            yield pa.record_batch(columns | features)
 
 
-def _is_total(rows: pa.RecordBatch) -> bool:
-    """A spreadsheet's sum below numeric ids."""
-    others = as_integers(rows["id"][:-1])
-    return plain(rows["id"][-1].as_py()) in (
-        "total",
-        "totals",
-        "grand_total",
-        "sum",
-    ) and others.null_count == 0 < len(others)
+def _check_for_total(table: Table, last_id: str, others_are_numbers: bool) -> None:
+    """A spreadsheet's closing sum."""
+    if plain(last_id).rstrip(":") in ("total", "totals", "grand_total", "sum"):
+        message = f"The last row of {table.name}, {last_id!r}, looks like a total."
+        if others_are_numbers:
+            raise UserError(f"{message} Remove it.")
+        log.warning("%s It becomes a node unless you remove it.", message)
 
 
-def read_nodes(table: Table, roles: Roles, database: DuckDBPyConnection, folder: Path) -> Nodes:
-    labels = LabelType(table.is_untyped(roles.names.get("label", "")))
+def _may_be_integers(table: Table, column: str) -> bool:
+    """Ids that are typed as text stay text."""
+    return all(pa.types.is_integer(as_keys(pa.nulls(0, kind)).type) for kind in table.types(column))
+
+
+def read_nodes(
+    table: Table, roles: Roles, labels: LabelReader | None, database: DuckDBPyConnection, folder: Path
+) -> Nodes:
     batches = _checked_rows(table, roles, labels)
     if (first := next(batches, None)) is None:
         raise UserError(f"{table.name} has no rows. A graph needs at least one node.")
-    spool, count = folder / "nodes.arrow", 0
-    sample = next(table.chunks([])).columns[roles.names["id"]]
-    integral = table.is_untyped(roles.names["id"]) or pa.types.is_integer(as_keys(sample).type)
+    spool, count, text_ids, text_bytes = folder / "nodes.arrow", 0, 0, 0
+    magnitudes = [Magnitudes(feature) for feature in roles.features if feature.kind == "number"]
     with pa.ipc.new_stream(str(spool), first.schema) as writer:
         for batch in chain([first], batches):
             writer.write_batch(batch)
-            integral = integral and as_integers(batch["id"]).null_count == 0
             count += len(batch)
-    if table.is_untyped(roles.names["id"]) and _is_total(batch):
-        raise UserError(
-            f"The last row of {table.name}, {batch['id'][-1].as_py()!r}, looks like a total. Remove it."
-        )
+            text_ids += as_integers(batch["id"]).null_count if text_ids < 2 else 0
+            text_bytes += sum(pc.sum(pc.binary_length(c)).as_py() or 0 for c in batch.columns if is_text(c))
+            for each in magnitudes:
+                each.add(batch[each.feature.stored_name])
+    _check_for_total(
+        table, batch["id"][-1].as_py(), table.is_untyped(roles.names["id"]) and text_ids == 1 < count
+    )
+    label_type = labels.finish() if labels else pa.string()
+    for warning in chain(labels.warnings() if labels else (), *(each.warnings() for each in magnitudes)):
+        log.warning("%s", warning)
     if count > MAX_NODES:
         raise UserError(f"{table.name} has {count:,} rows; a graph holds at most {MAX_NODES:,} nodes.")
-    key_type = pa.int64() if integral else pa.string()
-    _stage_keys(database, spool, key_type, labels.type)
+    key_type = pa.int64() if not text_ids and _may_be_integers(table, roles.names["id"]) else pa.string()
+    _stage_keys(database, spool, key_type, label_type)
     _refuse_duplicates(table, database)
 
     split = "split" if "split" in roles.names else HASHED_SPLIT
@@ -132,7 +168,14 @@ def read_nodes(table: Table, roles: Roles, database: DuckDBPyConnection, folder:
         row, rank, its_split, its_graph = (column.to_numpy() for column in batch.columns)
         ranks[row], splits[rank], graphs[rank] = rank, its_split, its_graph
     return Nodes(
-        roles, key_type, labels.type, spool, ranks, splits, graphs if "graph" in roles.names else None
+        roles,
+        key_type,
+        label_type,
+        spool,
+        text_bytes // count,
+        ranks,
+        splits,
+        graphs if "graph" in roles.names else None,
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dist_gnn.errors import UserError
+from dist_gnn.tables.masks import mask_columns
 from dist_gnn.tables.source import Table
 
 RESERVED = ("time", "type")
@@ -25,6 +26,11 @@ class Reading:
     dates: str | None
     halved: bool
 
+    @property
+    def spellings(self) -> dict[str, str]:
+        """Those that the user gave, by kind."""
+        return {kind: given for kind, given in {"number": self.decimal, "date": self.dates}.items() if given}
+
 
 def assign_roles(
     table: Table, names: dict[str, str | None], spoken_for: Sequence[str] = ()
@@ -33,6 +39,8 @@ def assign_roles(
     chosen = {role: table.require(name, f"--{role}-column") for role, name in names.items() if name}
     taken = {*chosen.values(), *(table.find(name) for name in spoken_for)}
     found = {role: chosen.get(role) or table.find(role) for role in names}
+    if not found["split"]:
+        found["split"] = next((name for name in mask_columns(table) if name not in taken), None)
     return {role: name for role, name in found.items() if name and (role in chosen or name not in taken)}
 
 

@@ -27,6 +27,7 @@ from dist_gnn.ingest.write import Numbering, write_edges, write_keys, write_node
 from dist_gnn.store.manifest import GRAPH_INDEX, Manifest, Part
 from dist_gnn.store.writer import GraphWriter
 from dist_gnn.tables.database import connect
+from dist_gnn.tables.masks import split_columns
 from dist_gnn.tables.source import Table
 
 log = logging.getLogger("dist_gnn")
@@ -61,6 +62,7 @@ def _stage(name: str) -> Iterator[None]:
 
 def _show_roles(table: Table, roles: Roles) -> None:
     groups = {role: [name] for role, name in roles.names.items()}
+    groups["split"] = split_columns(table, roles.names.get("split"))
     for feature in roles.features:
         kind = f"list of {feature.width}" if feature.kind == "list" else feature.kind
         groups.setdefault(f"feature ({kind})", []).append(feature.name)
@@ -86,14 +88,15 @@ def partition_tables(
     drop_unknown: bool,
 ) -> None:
     """All input is read and checked before the destination is touched."""
-    roles = node_roles(node_table, reading), edge_roles(edge_table, reading)
-    _show_roles(node_table, roles[0])
-    _show_roles(edge_table, roles[1])
+    of_nodes, labels = node_roles(node_table, reading)
+    of_edges = edge_roles(edge_table, reading)
+    _show_roles(node_table, of_nodes)
+    _show_roles(edge_table, of_edges)
     with connect(folder, memory // 2) as database:  # the other half is for our own windows
         database.execute("SET preserve_insertion_order = false")
         with _stage("nodes read"):
-            nodes = read_nodes(node_table, roles[0], database, folder)
-            graphs = read_graphs(graph_table, nodes, database)
+            nodes = read_nodes(node_table, of_nodes, labels, database, folder)
+            graphs = read_graphs(graph_table, nodes, reading.decimal, database)
             given = read_assignment(assignment, database, nodes) if assignment else None
             if given is not None and parts not in (None, given.max() + 1):
                 raise UserError(
@@ -105,10 +108,9 @@ def partition_tables(
         with _stage("edges joined and merged"):
             edges = read_edges(
                 edge_table,
-                roles[1],
+                of_edges,
                 database,
                 nodes.key_type,
-                reading.decimal,
                 directed,
                 merge,
                 drop_unknown,

@@ -23,6 +23,7 @@ from dist_gnn.tables.values import keys_like
 
 _EDGE_GROUP_ROWS = 1 << 19
 _NODE_GROUP_VALUES = 1 << 21
+_NODE_GROUP_TEXT = 16 << 20  # bytes
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ def write_nodes(
                 bucket.write_batch(batch[first:last])
     nodes.spool.unlink()
     group = int(np.clip(_NODE_GROUP_VALUES // (1 + sum(f.width for f in nodes.roles.features)), 256, 1 << 17))
+    group = min(group, max(256, _NODE_GROUP_TEXT // max(1, nodes.text_bytes)))
 
     def in_order() -> Iterator[pa.Table]:
         for path in paths:

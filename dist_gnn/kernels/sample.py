@@ -17,13 +17,14 @@ class Draw(NamedTuple):
     fanout: int  # -1 takes all, and 0 only counts
     seed: int = 0
     labor: bool = False
+    steady: bool = False  # a node's draw follows from the node and the seed, whatever else is asked for
 
     def counts(self, totals: Tensor) -> Tensor:
         return totals if self.fanout < 0 else totals.clamp(max=self.fanout)
 
     def apart(self, caller: int) -> "Draw":
-        """For one of several calls that make up a hop. LABOR's calls must agree; others must not."""
-        return self if self.labor else self._replace(seed=self.seed + caller)
+        """For one of several calls that make up a hop. Uniform draws must differ between them."""
+        return self if self.labor or self.steady else self._replace(seed=self.seed + caller)
 
 
 ALL, COUNT = Draw(-1), Draw(0)
@@ -74,11 +75,25 @@ def draw_lowest_torch(starts: Tensor, totals: Tensor, indices: Tensor, fanout: i
     return edges[order[torch.arange(len(edges), device=edges.device) - indptr[rows] < fanout]]
 
 
+def spread_over(starts: Tensor, totals: Tensor, counts: Tensor, random: Tensor) -> Tensor:
+    """Systematic sampling: `counts` evenly spaced places of each span, from a `random` offset.
+
+    Each place is as likely as any other, and the cost does not grow with the span.
+    """
+    indptr = offsets(counts)
+    rows = owners(indptr, int(indptr[-1]))
+    steps, lengths = torch.arange(len(rows), device=rows.device) - indptr[rows], totals[rows].long()
+    return starts[rows] + (steps * lengths + random[rows] % lengths) // counts[rows]
+
+
 def draw_edges(
-    indptr: Tensor, indices: Tensor, sources: int, rows: Tensor, draw: Draw
+    indptr: Tensor, indices: Tensor, sources: int, rows: Tensor, draw: Draw, nodes: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Positions in `indices` of up to `fanout` entries of each row, in row order, and the rows' lengths."""
-    fanout, seed, labor = draw
+    """Positions in `indices` of up to `fanout` entries of each row, in row order, and the rows' lengths.
+
+    A steady draw needs the rows' `nodes`.
+    """
+    fanout, seed, labor, steady = draw
     starts = indptr.index_select(0, rows)
     totals = indptr.index_select(0, rows + 1) - starts
     if fanout == 0 or len(rows) == 0:
@@ -86,6 +101,9 @@ def draw_edges(
     may_ask = not rows.is_cuda or fanout > _SMALL_FANOUT  # asking stalls a GPU
     if fanout < 0 or (may_ask and fanout >= int(totals.max())):
         return spans(starts, totals), totals
+    if steady:
+        assert nodes is not None
+        return spread_over(starts, totals, draw.counts(totals), scramble(nodes.long() + (seed << 31))), totals
     if labor and rows.is_cuda:
         return draw_lowest_torch(starts, totals, indices, fanout, seed), totals
     if labor:

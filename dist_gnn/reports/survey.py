@@ -11,6 +11,7 @@ from dist_gnn.columns import SPLITS, TRAIN, VAL
 from dist_gnn.errors import listed
 from dist_gnn.store.manifest import GRAPH_INDEX
 from dist_gnn.store.reader import StoredGraph, split_codes
+from dist_gnn.tables.outliers import Magnitudes
 
 _MAX_CLASSES, _SAMPLE, _WIDEST_LIST = 5000, 20_000, 256
 
@@ -75,6 +76,14 @@ def _telling_columns(stored: StoredGraph, labels: np.ndarray, are_classes: bool)
     return found
 
 
+def _outliers(stored: StoredGraph) -> list[str]:
+    columns = [Magnitudes(f) for f in stored.manifest.node_roles.features if f.kind in ("number", "list")]
+    for rows in stored.scan("nodes", [column.feature.stored_name for column in columns]):
+        for column in columns:
+            column.add(rows[column.feature.stored_name])
+    return [warning for column in columns for warning in column.warnings()]
+
+
 def survey(stored: StoredGraph) -> dict[str, Any]:
     labels, classes = node_labels(stored)
     splits = np.concatenate([split_codes(rows["split"]) for rows in stored.scan("nodes", ["split"])])
@@ -103,7 +112,7 @@ def survey(stored: StoredGraph) -> dict[str, Any]:
         facts["graphs"] = {"all": len(codes)} | {
             name: int((codes == code).sum()) for code, name in enumerate(SPLITS)
         }
-    warnings = []
+    warnings = _outliers(stored)
     if classes and len(classes) <= _MAX_CLASSES:
         counts = [
             np.bincount(labels[(splits == code) & ~np.isnan(labels)].astype(int), minlength=len(classes))

@@ -29,6 +29,7 @@ class Sampler:
     fanouts: Sequence[int]  # from the seeds outward
     reads_table: bool  # whether the outermost hop may aggregate straight from a shard's features
     labor: bool = False
+    steady: bool = False  # as in `Draw`
 
     def sample(self, wanted: Tensor, seed: int, max_edges: int | None = None) -> MiniBatch:
         """The batch that computes these nodes, on the graph's device."""
@@ -37,7 +38,7 @@ class Sampler:
         seeds, places = (found.to(self.graph.device, non_blocking=True) for found in distinct(wanted))
         nodes, blocks, edges = seeds, list[Block](), 0
         for hop, fanout in enumerate(self.fanouts):
-            draw = Draw(fanout, derive_seed(seed, hop), self.labor)
+            draw = Draw(fanout, derive_seed(seed, hop), self.labor, self.steady)
             if max_edges is not None:
                 edges += int(draw.counts(self.graph.neighbours(nodes, COUNT).totals).sum())
                 if edges > max_edges:

@@ -2,21 +2,34 @@
 
 import asyncio
 import hmac
+import logging
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 
-from dist_gnn.errors import UserError
+from dist_gnn.errors import Damaged, Outage, UserError
 from dist_gnn.inference.predictor import Predictor
 from dist_gnn.kernels.threads import limit_threads
 from dist_gnn.sampling.sampler import TooManyEdges
-from dist_gnn.serving.messages import Answer, Asked, as_table
+from dist_gnn.serving.messages import (
+    MAX_CONTAINERS,
+    Answer,
+    Asked,
+    as_table,
+    has_too_many_containers,
+    values_of,
+)
+
+log = logging.getLogger("dist_gnn")
 
 MAX_BODY, MAX_QUEUE, BODY_SECONDS = 16 << 20, 64, 30
+_LONGEST_MESSAGE = 600
 _THREADS = min(4, os.cpu_count() or 1)
 _BEARER = Depends(HTTPBearer(auto_error=False))
 
@@ -36,31 +49,71 @@ async def _body(request: Request) -> bytes:
     return bytes(body)
 
 
-def _answer(predictor: Predictor, body: bytes) -> str:
+def _in_request_terms(message: str) -> str:
+    """The readers also serve the command line. A request has fields, and no flags."""
+    message = re.sub(r"(?<!\S)--(nodes|edges|pairs)\b", r'"\1"', message[:_LONGEST_MESSAGE])
+    message = re.sub(r"^the (node|edge|pair) table", r"\1s", message)
+    return re.sub(r"(?<=\. )[^.']*(?<!\S)--[a-z][^.]*\.? ?", "", message).strip()
+
+
+def _parsed(body: bytes) -> Asked:
+    if has_too_many_containers(body):
+        raise HTTPException(413, f"The body has over {MAX_CONTAINERS:,} objects and lists. Send fewer rows.")
     try:
-        asked = Asked.model_validate_json(body)
-        if not asked.nodes and not asked.pairs:
-            raise UserError("nodes is empty. Send at least one row.")
-        nodes, edges, pairs = (as_table(getattr(asked, field), field) for field in Asked.model_fields)
-        rows = predictor.predict(nodes, edges, pairs=pairs).to_pylist()
+        return Asked.model_validate_json(body)
     except ValidationError as error:
-        problem = error.errors()[0]
+        problem = error.errors(include_input=False)[0]
         status = {"json_invalid": 400, "too_long": 413}.get(problem["type"], 422)
-        raise HTTPException(
-            status, f"{'.'.join(map(str, problem['loc'])) or 'body'}: {problem['msg']}"
-        ) from None
-    except UserError as error:
-        raise HTTPException(422, str(error)) from None
-    except TooManyEdges as limit:
-        remedy = "Send fewer nodes or edges, or serve with --fanouts."
-        raise HTTPException(
-            413, f"The neighbourhood of these nodes has over {limit} edges. {remedy}"
-        ) from None
-    for row, sent in zip(rows, asked.pairs or asked.nodes, strict=False):  # 7 stays a number beside "a"
-        row |= {
-            key: sent[key] for key in ("id", "src", "dst") if key in row and row[key] == str(sent.get(key))
-        }
+        place = ".".join(map(str, problem["loc"]))[:100] or "body"
+        raise HTTPException(status, f"{place}: {problem['msg']}") from None
+
+
+def _answer(predictor: Predictor, body: bytes) -> str:
+    asked, columns = _parsed(body), predictor._columns
+    if not asked.nodes and not asked.pairs:
+        raise UserError("nodes is empty. Send at least one row.")
+    values = {field: values_of(getattr(asked, field), field, columns[field]) for field in columns}
+    nodes, edges, pairs = (as_table(values[field], columns[field]) for field in columns)
+    rows = predictor.predict(nodes, edges, pairs=pairs).to_pylist()
+    keys = zip(("src", "dst"), values["pairs"], strict=False) if asked.pairs else [("id", values["nodes"][0])]
+    for key, sent in keys:
+        for row, value in zip(rows, sent, strict=False):
+            if row.get(key) == str(value):  # 7 stays a number beside "a"
+                row[key] = value
     return Answer(classes=predictor.classes, predictions=rows).model_dump_json()
+
+
+class _Service:
+    """Answers requests, and remembers whether the stored data failed one."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+        self._failed_body: bytes | None = None
+
+    def answer(self, body: bytes) -> str:
+        try:
+            return _answer(self._predictor, body)
+        except (Damaged, Outage) as error:
+            log.error("%s", error)
+            self._failed_body = body
+            raise HTTPException(503, "The stored graph cannot be read. Try again later.") from None
+        except UserError as error:
+            raise HTTPException(422, _in_request_terms(str(error))) from None
+        except TooManyEdges as limit:
+            log.warning("A request's neighbourhood was too large. Serving with --fanouts would bound it.")
+            raise HTTPException(
+                413, f"The neighbourhood of these nodes has over {limit} edges. Send fewer nodes or edges."
+            ) from None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failed_body is not None
+
+    def try_again(self) -> None:
+        """The request that failed, so that a server to which nobody sends any more can recover."""
+        body, self._failed_body = self._failed_body, None
+        with suppress(HTTPException):
+            self.answer(body or b"")
 
 
 def build_app(predictor: Predictor, token: str | None) -> FastAPI:
@@ -69,10 +122,15 @@ def build_app(predictor: Predictor, token: str | None) -> FastAPI:
         ThreadPoolExecutor(_THREADS, "predict", limit_threads),
         0,
     )
+    service = _Service(predictor)
     body = {"required": True, "content": {"application/json": {"schema": Asked.model_json_schema()}}}
 
     @app.get("/health")
     async def health() -> dict[str, str]:
+        if service.has_failed:
+            await asyncio.wrap_future(pool.submit(service.try_again))
+        if service.has_failed:
+            raise HTTPException(503, "The stored graph cannot be read.")
         return {"status": "ok"}
 
     @app.post("/predict", response_model=Answer, openapi_extra={"requestBody": body})
@@ -89,7 +147,7 @@ def build_app(predictor: Predictor, token: str | None) -> FastAPI:
             )
         waiting += 1
         try:
-            answer = await asyncio.wrap_future(pool.submit(_answer, predictor, await _body(request)))
+            answer = await asyncio.wrap_future(pool.submit(service.answer, await _body(request)))
         finally:
             waiting -= 1
         return Response(answer, media_type="application/json")

@@ -24,7 +24,7 @@ from dist_gnn.columns import VAL
 from dist_gnn.store.arrays import open_arrays, write_arrays
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.splits import Hidden, held_out_nodes, split_edges
+from dist_gnn.store.splits import Hidden, held_out_nodes, split_edges, without_false_links
 
 _LAYOUT_VERSION = 1
 INT32_LIMIT = 2**31
@@ -129,8 +129,10 @@ def _structure(spec: ShardSpec, nodes: range) -> Iterator[dict[str, np.ndarray]]
         yield {"edge_features": np.empty((0, spec.edge_width), np.float32)}
     columns = ["src", *["weight"] * weighted, *["features"] * bool(spec.edge_width)]
     batches = spec.stored.scan("edges", columns, nodes)
-    if spec.hidden == "edges":
-        batches = (batch.filter(splits < VAL) for batch, splits in split_edges(spec.stored, columns, nodes))
+    if spec.hidden.startswith("edges"):
+        labels = ["label"] if spec.hidden != "edges" and "label" in manifest.edge_roles.names else []
+        edges = without_false_links(split_edges(spec.stored, [*columns, *labels], nodes))
+        batches = (batch.filter(splits < VAL) for batch, splits in edges)
     for batch in _whole_rows(batch for batch in batches if len(batch)):
         sources, rows = batch["src"].to_numpy(), half_rows(batch, nodes.start, held_out)
         order = np.argsort(rows, kind="stable")

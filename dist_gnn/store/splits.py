@@ -6,12 +6,13 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_gnn.columns import TEST, TRAIN, VAL
 from dist_gnn.store.manifest import KEY_INDEX
 from dist_gnn.store.reader import StoredGraph, split_codes
 
-Hidden = Literal["nothing", "nodes", "graphs", "edges"]
+Hidden = Literal["nothing", "nodes", "graphs", "edges", "edges and false links"]
 """The validation and test ones are hidden: nodes and graphs from training, edges from scoring too."""
 
 _HASHED_SPLITS = np.array([TRAIN] * 8 + [VAL, TEST], np.int8)
@@ -51,6 +52,18 @@ class KeyOrder:
 
 def _ends(batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
     return batch["src"].to_numpy(), batch["dst"].to_numpy()
+
+
+def without_false_links(
+    edges: Iterator[tuple[pa.RecordBatch, np.ndarray]],
+) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+    """Of `split_edges`, without those whose label is 0 or false."""
+    for batch, splits in edges:
+        if "label" in batch.schema.names and not pa.types.is_list(batch["label"].type):
+            words = pc.utf8_lower(batch["label"].cast(pa.string()))
+            rows = np.flatnonzero(pc.invert(pc.is_in(words, pa.array(["0", "false"]))))
+            batch, splits = batch.take(rows), splits[rows]
+        yield batch, splits
 
 
 def _reversed_held_out(stored: StoredGraph, nodes: range) -> pa.Table:

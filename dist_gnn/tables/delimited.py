@@ -1,135 +1,197 @@
-"""Delimited text. We find the header by the column that it must name; DuckDB reads the rows."""
+"""The rows of delimited text. Each line is part of a row, an error, or one of these, which are skipped:
 
-import csv
-import glob
-import gzip
+- a line above the header;
+- a line with nothing in its cells;
+- a repeat of the header, as `cat` leaves.
+
+Arrow reads the cells. It would let an unclosed quote swallow the rows below, so we check the quotes first.
+"""
+
+import io
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any, TextIO
 
-import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
-from dist_gnn.columns import plain
-from dist_gnn.errors import UserError, listed
-from dist_gnn.tables.database import connect
+from dist_gnn.errors import UserError, shown
+from dist_gnn.files import Location
+from dist_gnn.tables.header import LINES_SEARCHED, Layout
 
-_SEPARATORS = ",;\t| "
-_LINES_SEARCHED = 100
-_COMMENTS = ("#", "%")
-
-
-@dataclass(frozen=True)
-class Layout:
-    separator: str
-    skip: int  # lines before the first row
-    names: list[str]
+_BLOCK, _LONGEST_ROW = 8 << 20, 16 << 20  # characters
+_COMPRESSIONS = {"gzip": rb"\x1f\x8b", "bz2": rb"BZh\d1AY", "zstd": rb"\x28\xb5\x2f\xfd"}
+_QUOTED = r'"(?:[^"]++|"")*+"'
+_QUOTED_BY_SPARK = r'"(?:[^"\\]++|\\[\s\S])*+"'
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-
-
-def _widest(line: str) -> tuple[str, list[str]]:
-    splits = [(separator, _cells(line, separator)) for separator in _SEPARATORS]
-    best = max(splits[:-1], key=lambda split: len(split[1]))
-    return best if len(best[1]) > 1 else max(splits, key=lambda split: len(split[1]))  # spaces come last
-
-
-def _expand(header: Sequence[str], count: int, name: str) -> list[str]:
-    """Names for `count` columns; `...` stands for as many as are left."""
-    names = list(header)
-    if "..." in names and count >= len(names) - 1:
-        at = names.index("...")
-        names[at : at + 1] = [f"column{at + i}" for i in range(count - len(names) + 1)]
-    if len(names) != count:
-        raise UserError(f"{name} has {count} columns, but the header given names {listed(header)}.")
-    return names
-
-
-def find_layout(
-    path: Path, name: str, required: Sequence[str], header: Sequence[str] | None
-) -> Layout | None:
-    """Where the rows start and what their columns are called; None for a file without any text."""
+@contextmanager
+def _opened(file: Location) -> Iterator[TextIO]:
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            lines = [line.rstrip("\n") for line in islice(file, _LINES_SEARCHED)]
-    except (UnicodeError, OSError, EOFError) as error:
-        raise UserError(f"{name} is neither Parquet nor UTF-8 text ({error}). Save it as either.") from error
-    csv.field_size_limit(2**31 - 1)
-    filled = [i for i, line in enumerate(lines) if line.strip(_SEPARATORS)]
-    if not filled:
-        return None
-    uncommented = [i for i in filled if not lines[i].startswith(_COMMENTS)]
-    if header is None:
-        for i in uncommented:
-            for separator in _SEPARATORS:
-                cells = _cells(lines[i], separator)
-                # A title may hold the word too; with spaces, only the rows below can tell.
-                below = [len(_cells(lines[j], separator)) for j in uncommented if j > i][:2]
-                fits = separator != " " or all(count == len(cells) for count in below)
-                if fits and {plain(word) for word in required} <= set(map(plain, cells)):
-                    return Layout(separator, i + 1, cells)
-    if not uncommented:
-        return None
-    first = uncommented[0]
-    separator, cells = _widest(lines[first])
-    if header is None and len(required) == len(cells) and all(re.fullmatch(r"-?\d+", cell) for cell in cells):
-        header = required  # a bare list of ids or of edges, as SNAP publishes them
-    if header is None:
-        first = max(uncommented[:5], key=lambda i: len(_widest(lines[i])[1]))
-        separator, cells = _widest(lines[first])
-        return Layout(separator, first + 1, cells)
-    return Layout(separator, first, _expand(header, len(cells), name))
+        with file.open() as raw:
+            start = raw.read(8)
+            raw.seek(0)
+            compression = next((name for name, mark in _COMPRESSIONS.items() if re.match(mark, start)), None)
+            yield io.TextIOWrapper(pa.input_stream(raw, compression, buffer_size=1 << 20), "utf-8-sig")
+    except UnicodeError as error:
+        raise UserError(f"{file} is neither Parquet nor UTF-8 text ({error}). Save it as either.") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error}. Export it again.") from error
 
 
-def read_rows(path: Path, name: str, layout: Layout, folder: Path) -> Iterator[list[pa.Array]]:
-    """Batches of columns of trimmed text, null where empty, without the empty rows."""
-    # Rows of any length are let through, with null only for a missing cell: a line of spaces is no error.
-    query = """FROM read_csv($path, auto_detect = false, header = false, columns = $columns,
-        delim = $separator, skip = $skip, quote = '"', escape = '"', nullstr = $null, null_padding = true,
-        strict_mode = false, parallel = false, hive_partitioning = false, buffer_size = 8000000,
-        max_line_size = 4000000)"""
-    values = {
-        "path": glob.escape(str(path)),
-        "columns": {f"c{i}": "VARCHAR" for i in range(len(layout.names) + 1)},
-        "null": "\x01",
-        "separator": layout.separator,
-        "skip": layout.skip,
-    }
-    rows = max(2048, min(1 << 18, (4 << 20) // len(layout.names)))
-    try:
-        with connect(folder, 1 << 30) as database:
-            first_row = 1
-            for batch in database.sql(query, params=values).to_arrow_reader(rows):
-                columns = [pc.utf8_trim_whitespace(column) for column in batch.columns]
-                columns = [pc.if_else(pc.equal(column, ""), None, column) for column in columns]
-                filled = pc.coalesce(*columns).is_valid()
-                ragged = pc.or_(batch.columns[-2].is_null(), columns[-1].is_valid()).filter(filled)
-                if (row := pc.index(ragged, True).as_py()) >= 0:
-                    cells = [
-                        cell
-                        for cell in batch.filter(filled)[row : row + 1].to_pylist()[0].values()
-                        if cell is not None
-                    ]
+def first_lines(file: Location) -> list[str]:
+    with _opened(file) as text:
+        lines: list[str] = []
+        size = 0
+        while len(lines) < LINES_SEARCHED and size < _LONGEST_ROW and (line := text.readline(_LONGEST_ROW)):
+            lines.append(line)
+            size += len(line)
+        return lines
+
+
+class _Quoting:
+    """The grammar of rows. A quote opens only at the start of a cell, and closes only at its end."""
+
+    def __init__(self, separator: str, quoted: str) -> None:
+        mark, spaces = re.escape(separator), "" if separator == " " else " \t".replace(separator, "")
+        pad = f"[{spaces}]*+" if spaces else ""
+        self.cell = rf'{pad}(?:{quoted}{pad}|(?!")[^{mark}\n]*+)'
+        unpadded = rf'(?:{quoted}|[^"{mark}\n{spaces}][^{mark}\n]*+(?<![\n{spaces}])|)'
+        self.rows, self._unpadded_rows = (
+            re.compile(rf"(?:{cell}(?:{mark}{cell})*+\n)*+") for cell in (self.cell, unpadded)
+        )
+        self._cells = re.compile(rf"({self.cell})([{mark}\n])")
+        self._is_sparks = quoted == _QUOTED_BY_SPARK
+
+    def whole_rows(self, text: str) -> tuple[int, bool]:
+        """Where the well-formed rows end, and whether they are as Arrow takes them."""
+        unpadded = self._unpadded_rows.match(text).end()  # type: ignore[union-attr]
+        end = self.rows.match(text, unpadded).end()  # type: ignore[union-attr]
+        return end, end == unpadded and not self._is_sparks
+
+    def standard(self, text: str) -> str:
+        """Without spaces around the cells, and with quotes doubled instead of escaped."""
+
+        def rewrite(found: re.Match[str]) -> str:
+            cell = found[1].strip(" \t")
+            if self._is_sparks and cell.startswith('"'):
+                cell = re.sub(r'\\(["\\])', lambda escape: escape[1].replace('"', '""'), cell)
+            return cell + found[2]
+
+        return self._cells.sub(rewrite, text)
+
+
+def _blocks(file: Location, layout: Layout) -> Iterator[tuple[int, str]]:
+    """Whole rows in standard quoting, each block with the number of its first line."""
+    quoting, sparks = (_Quoting(layout.separator, quoted) for quoted in (_QUOTED, _QUOTED_BY_SPARK))
+    with _opened(file) as source:
+        for _ in range(layout.skip):
+            source.readline()
+        line, left = layout.skip + 1, ""
+        while text := left + (fresh := source.read(_BLOCK) + source.readline(_LONGEST_ROW)):
+            if not text.endswith("\n"):
+                if source.read(1):
+                    place = line + text.count("\n")
                     raise UserError(
-                        f"{name}, row {first_row + row} ({listed(cells, 3)}) has "
-                        f"{'more' if len(cells) > len(layout.names) else 'fewer'} "
-                        f"cells than the header's {len(layout.names)}. "
-                        f"Mend it, or quote cells that hold {layout.separator!r}."
+                        f"{file}, line {place} is over {_LONGEST_ROW >> 20} MB. Save it as Parquet."
                     )
-                first_row += len(ragged)
-                yield (
-                    columns[:-1]
-                    if len(ragged) == len(batch)
-                    else [column.filter(filled) for column in columns[:-1]]
+                text += "\n"
+            end, is_standard = quoting.whole_rows(text) if '"' in text else (len(text), True)
+            if end < len(text) and '\\"' in text and sparks.whole_rows(text)[0] > end:
+                quoting = sparks
+                end, is_standard = quoting.whole_rows(text)
+            if end:
+                yield line, text[:end] if is_standard else quoting.standard(text[:end])
+            elif not fresh or len(text) > _LONGEST_ROW:
+                raise UserError(
+                    f"{file}, line {line} has a quote that is not closed at the end of its cell: "
+                    f"{shown(text[: text.index(chr(10))])}. Mend it: a quote inside a quoted cell is doubled."
                 )
-    except (duckdb.Error, OSError) as error:
-        cause = re.split(r"Possible (?:fixes|Solution)|\n\s*file ?=", str(error))[0].split("Error: ", 1)[-1]
-        lines = "; ".join(line.strip()[:200] for line in cause.splitlines() if line.strip())
+            line, left = line + text.count("\n", 0, end), text[end:]
+
+
+def _parse(text: str, layout: Layout) -> pa.Table | Any:
+    """The cells, or else the first row that has too many or too few."""
+    ragged = []
+
+    def judge(row: Any) -> str:
+        if not row.text.strip(layout.separator + ' \t"'):
+            return "skip"
+        ragged.append(row)
+        return "error"
+
+    data, names = text.encode(), [str(place) for place in range(len(layout.names))]
+    try:
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+            pyarrow.csv.ParseOptions(
+                delimiter=layout.separator, newlines_in_values=True, invalid_row_handler=judge
+            ),
+            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return ragged[0]
+
+
+def _without_spare_separators(text: str, layout: Layout) -> str:
+    """Those after a row's last cell. Where spaces separate, also those that align the columns."""
+    if layout.separator == " ":
+        return re.sub(rf"(?m)((?<![^ \n]){_QUOTED})|^ +| +(?= |$)", r"\1", text)
+    cell, mark = _Quoting(layout.separator, _QUOTED).cell, re.escape(layout.separator)
+    return re.sub(rf"(?m)^((?:{cell}{mark}){{{len(layout.names) - 1}}}{cell})[{mark} ]*\n", "\\1\n", text)
+
+
+def _cells(file: Location, layout: Layout, line: int, text: str) -> pa.Table:
+    if not isinstance(found := _parse(text, layout), pa.Table):
+        text = _without_spare_separators(text, layout)
+        found = _parse(text, layout)
+    if not isinstance(found, pa.Table):
+        line += text.count("\n", 0, f"\n{text}".find(f"\n{found.text}\n"))
+        compared = "more" if found.actual_columns > len(layout.names) else "fewer"
         raise UserError(
-            f"Cannot read {name}: {lines}. Mend that line, and save the file as UTF-8."
-        ) from error
+            f"{file}, line {line} has {compared} cells "
+            f"than the header's {len(layout.names)}: {shown(found.text)}. "
+            f"Mend it, or quote cells that hold {layout.separator!r}."
+        )
+    if '"' in text and text.count("\n") > len(found):
+        _refuse_swallowed_rows(file, layout, line, text, found)
+    return found
+
+
+def _refuse_swallowed_rows(file: Location, layout: Layout, line: int, text: str, cells: pa.Table) -> None:
+    """Two stray quotes make one well-formed cell of all the rows between them."""
+    each = len(layout.names) - 1
+    for column in cells.columns:
+        breaks = pc.count_substring(column, "\n")
+        marks = pc.count_substring(column, layout.separator)
+        fits = pc.and_(pc.equal(marks, pc.multiply(breaks, each)), pc.greater(marks, 3))
+        for cell in column.filter(fits).to_pylist():
+            inner = cell.split("\n")[1:-1]
+            if inner and all(row.count(layout.separator) == each for row in inner):
+                line += text.count("\n", 0, text.find('"' + cell.replace('"', '""')))
+                raise UserError(
+                    f"{file}, line {line} opens a quote that takes in {len(inner) + 1} more lines, which "
+                    "look like rows. Mend it. If they are one cell, save the table as Parquet."
+                )
+
+
+def read_rows(file: Location, layout: Layout, ids: Collection[int]) -> Iterator[list[pa.Array]]:
+    """Batches of columns of trimmed text, null where empty. Quoted `ids` keep their spaces."""
+    for line, text in _blocks(file, layout):
+        if text.isspace():
+            continue
+        has_quotes, columns = '"' in text, []
+        for place, chunks in enumerate(_cells(file, layout, line, text).columns):
+            column = chunks.combine_chunks()
+            column = column if has_quotes and place in ids else pc.utf8_trim_whitespace(column)
+            is_empty = pc.equal(column, "")
+            columns.append(pc.if_else(is_empty, None, column) if is_empty.true_count else column)
+        skipped = pc.coalesce(*columns).is_null()
+        if len(columns) > 1 and pc.equal(columns[-1], layout.names[-1]).true_count:
+            same = (pc.equal(c.fill_null(""), name) for c, name in zip(columns, layout.names, strict=True))
+            skipped = pc.or_(skipped, reduce(pc.and_, same))
+        yield [column.filter(pc.invert(skipped)) for column in columns] if skipped.true_count else columns

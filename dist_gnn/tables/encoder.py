@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from dist_gnn.columns import Feature
+from dist_gnn.tables.values import composed, places_among
 
 MAX_CATEGORIES = 1000
 
@@ -40,7 +40,7 @@ class ColumnEncoding(BaseModel):
 
     def fill(self, column: pa.Array, out: np.ndarray) -> None:
         if self.feature.kind == "category":
-            places = pc.index_in(column, pa.array(self.categories, pa.string())).fill_null(-1).to_numpy()
+            places = places_among(column, pa.array(self.categories, pa.string())).fill_null(-1).to_numpy()
             out[places >= 0, places[places >= 0]] = 1
         elif self.feature.as_is:
             out[:] = _numbers(column, self.feature, np.float32)
@@ -59,7 +59,7 @@ class _Tally:
     def add(self, column: pa.Array) -> None:
         self.rows += len(column)
         if self.feature.kind == "category":
-            values, counts = column.drop_null().value_counts().flatten()
+            values, counts = composed(column.drop_null()).value_counts().flatten()
             self.categories.update(dict(zip(values.to_pylist(), counts.to_pylist(), strict=True)))
             return
         values = _numbers(column, self.feature)

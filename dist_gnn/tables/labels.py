@@ -1,26 +1,43 @@
 """Labels. They travel as text, a list of them as JSON, until their type is known."""
 
 import json
+import math
 import re
+from collections.abc import Collection
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.tables.features import is_list
-from dist_gnn.tables.spelling import is_text, without_gaps
-from dist_gnn.tables.values import as_integers, as_text, refuse, undone
+from dist_gnn.errors import UserError, listed, shown
+from dist_gnn.tables.evidence import Evidence, gather_evidence
+from dist_gnn.tables.source import Table
+from dist_gnn.tables.spelling import parse, read_values, refuse, without_gaps
+from dist_gnn.tables.types import decoded, is_list, is_text
+from dist_gnn.tables.values import as_integers, as_text, composed
 
-_ITEM = re.compile(
-    r"""("(?:[^"\\]|\\.)*")|'([^']*)'|([^\s,\[\]]+)"""
-)  # as JSON, Python and NumPy print lists
+# A list's items, as JSON, Python and NumPy print them.
+_ITEM = re.compile(r"""("(?:[^"\\]|\\.)*")|'([^']*)'|([^\s,\[\]]+)""")
+_REMEMBERED = 1000  # distinct labels
+_ONE_HOT = (["0", "1"], ["0.0", "1.0"], ["0.", "1."], ["false", "true"], ["False", "True"])
+_NAME_THE_CLASSES = "List the classes' names, not a 0 or 1 for each (one-hot)."
 
 
 def label_text(column: pa.Array) -> pa.Array:
     if not is_list(column):
         return as_text(column)
     return pa.array(
-        [None if row is None else json.dumps(row, default=str) for row in column.to_pylist()], pa.string()
+        [
+            None if row is None else json.dumps(row, default=str, ensure_ascii=False)
+            for row in column.to_pylist()
+        ],
+        pa.string(),
     )
+
+
+def without_nulls(text: pa.Array) -> pa.Array:
+    """Databases write null as \\N. Words such as NA or none may be classes."""
+    return pc.if_else(pc.equal(text, r"\N"), None, text)
 
 
 def _items(text: pa.Array) -> pa.Array:
@@ -36,46 +53,106 @@ def _items(text: pa.Array) -> pa.Array:
     return lists.take(pc.index_in(text, distinct))
 
 
-class LabelType:
-    """Watches labels pass, and finds the type that they all fit."""
+def _are_numbers(seen: Evidence, decimal: str | None) -> bool:
+    """Codes are not: 007, or 1.1 beside 1.10."""
+    if seen.fits["number"] < seen.words or seen.has_codes:
+        return False
+    words = without_gaps(pa.array(sorted(seen.few or ()), pa.string()))
+    numbers = read_values(words, "number", decimal).drop_null().to_pylist()
+    fractions = [number for number in numbers if number % 1]
+    return len(set(fractions)) == len(fractions) and all(map(math.isfinite, numbers))
 
-    def __init__(self, untyped: bool) -> None:
-        self._untyped, self._lists = untyped, False
-        self._seen: set[pa.DataType] = set()
 
-    def watch(self, column: pa.Array) -> pa.Array:
-        column, text = undone(column), label_text(column)
-        if is_list(column) or (self._untyped and pc.all(pc.match_substring_regex(text, r"^\[.*\]$")).as_py()):
-            self._lists, rows = True, _items(text)
-            refuse(
-                pa.array([len(set(row or ())) < len(row or ()) for row in rows.to_pylist()]),
-                lambda row: (
-                    f"repeats a label in {text[row]}. List the classes' names, not a 0 or 1 for each."
-                ),
-            )
-            self._note(column.flatten() if is_list(column) else rows.flatten())
+def _number_text(text: pa.Array, decimal: str | None) -> pa.Array:
+    """Numbers in the plain spelling. Integers keep all their digits."""
+    digits = pc.if_else(pc.match_substring_regex(text, r"^-?\d+$"), text, None)
+    return pc.coalesce(digits, as_text(parse(text, "number", decimal)))
+
+
+class LabelReader:
+    """Turns a column's labels into text, and finds the type that they all fit."""
+
+    def __init__(self, table: Table, column: str, decimal: str | None, seen: Evidence | None = None) -> None:
+        self._is_untyped, self._are_numbers = table.is_untyped(column), False
+        if self._is_untyped:
+            seen = seen or gather_evidence(table, [column], closely=[column])[column]
+            self._decimal = decimal or seen.spellings.get("number")
+            self._are_numbers = _are_numbers(seen, self._decimal)
+        self._are_lists, self._are_one_hot = False, True
+        self._types: set[pa.DataType] = set()
+        self._distinct: set[str] = set()
+
+    def read(self, column: pa.Array) -> pa.Array:
+        column = decoded(column)
+        text = label_text(column)
+        if self._is_untyped and is_text(column):
+            text = without_nulls(text)
+            column = text = _number_text(text, self._decimal) if self._are_numbers else text
+        text = composed(text)
+        if is_list(column):
+            self._note_lists(text, column.flatten())
+        elif self._is_untyped and pc.any(pc.match_substring_regex(text, r"^\[.*\]$")).as_py():
+            self._note_lists(text, _items(text).flatten())
         else:
             self._note(column)
         return text
 
-    def _note(self, column: pa.Array) -> None:
-        column, text = undone(column), as_text(column)
-        distinct = without_gaps(text.unique()).drop_null()
-        if pa.types.is_boolean(column.type):
-            self._seen.add(pa.bool_())
-        elif is_text(column) and not self._untyped:
-            self._seen |= {pa.string()} if text.null_count < len(text) else set()
-        elif len(distinct):
-            coded = pc.any(pc.match_substring_regex(distinct, r"^0\d")).as_py()
-            numeric = not coded and labels_like(distinct, pa.float64()).null_count == 0
-            whole = as_integers(distinct).null_count == 0
-            self._seen.add(pa.int64() if whole else pa.float64() if numeric else pa.string())
+    def _note_lists(self, text: pa.Array, items: pa.Array) -> None:
+        self._are_lists, rows = True, _items(text).to_pylist()
+        refuse(
+            pa.array([len(set(row or ())) < len(row or ()) for row in rows]),
+            lambda row: f"repeats a label in {shown(text[row].as_py())}. {_NAME_THE_CLASSES}",
+        )
+        self._are_one_hot &= all(row is None or sorted(row) in _ONE_HOT for row in rows)
+        self._note(items)
 
-    @property
-    def type(self) -> pa.DataType:
-        seen = {pa.float64()} if self._seen == {pa.int64(), pa.float64()} else self._seen
-        each = next(iter(seen)) if len(seen) == 1 else pa.string()
-        return pa.list_(each) if self._lists else each
+    def _note(self, column: pa.Array) -> None:
+        column = decoded(column)
+        distinct = as_text(column).unique().drop_null()
+        self._distinct.update(distinct[: max(0, _REMEMBERED - len(self._distinct))].to_pylist())
+        words = without_gaps(distinct).drop_null()
+        if pa.types.is_boolean(column.type):
+            self._types.add(pa.bool_())
+        elif is_text(column) and not (self._are_numbers or (self._is_untyped and self._are_lists)):
+            self._types |= {pa.string()} if len(distinct) else set()
+        elif len(words) and as_integers(words).null_count == 0:
+            self._types.add(pa.int64())
+        elif len(words):
+            is_code = pc.match_substring_regex(words, r"^0\d").true_count
+            is_text_only = is_code or labels_like(words, pa.float64()).null_count
+            self._types.add(pa.string() if is_text_only else pa.float64())
+
+    def finish(self) -> pa.DataType:
+        """The labels' type, once all have been read."""
+        if self._are_lists and self._are_one_hot and self._distinct:
+            raise UserError(f"Every label is a list of a 0 and a 1. {_NAME_THE_CLASSES}")
+        types = {pa.float64()} if self._types == {pa.int64(), pa.float64()} else self._types
+        each = next(iter(types)) if len(types) == 1 else pa.string()
+        return pa.list_(each) if self._are_lists else each
+
+    def warnings(self) -> list[str]:
+        kind = self.finish()
+        each = kind.value_type if self._are_lists else kind
+        return class_warnings(
+            labels_like(pa.array(self._distinct, pa.string()), each).drop_null().to_pylist()
+        )
+
+
+def class_warnings(labels: Collection[Any]) -> list[str]:
+    """About distinct labels that are unlikely to be meant as classes."""
+    if len(labels) > 10 and any(isinstance(label, float) and label % 1 for label in labels):
+        count = f"{len(labels):,}{'+' * (len(labels) >= _REMEMBERED)}"
+        return [
+            f"The labels are {count} different floats. Classification makes a class of each; "
+            "for a number, use a regression task."
+        ]
+    gaps = [label for label in labels if label in ("NA", "N/A", "NULL", "null", "NaN", "nan", "None")]
+    numbers = sorted(label for label in labels if isinstance(label, int | float))
+    if numbers[:2] == [-1, 0] or (numbers[:2] == [-1, 1] and len(numbers) > 2):
+        gaps = [-1]
+    if not gaps:
+        return []
+    return [f"The label {listed(gaps)} counts as a class of its own. If it means no label, leave it empty."]
 
 
 def labels_like(text: pa.Array, label_type: pa.DataType) -> pa.Array:
@@ -88,10 +165,6 @@ def labels_like(text: pa.Array, label_type: pa.DataType) -> pa.Array:
     if pa.types.is_integer(label_type):
         return as_integers(text)
     if pa.types.is_floating(label_type):
-        fits = pc.match_substring_regex(text, r"^[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?$")
-        return pc.replace_substring(pc.if_else(fits, text, None), ",", ".").cast(pa.float64())
-    if pa.types.is_boolean(label_type):
-        return pa.array([False, True] * 2).take(
-            pc.index_in(pc.utf8_lower(text), pa.array(["false", "true", "0", "1"]))
-        )
-    return text
+        numbers = read_values(text, "number", None)
+        return pc.if_else(pc.is_finite(numbers), numbers, None)
+    return read_values(text, "boolean", None) if pa.types.is_boolean(label_type) else text

@@ -1,31 +1,22 @@
 """A user's table, wherever it is: a file, a folder, a glob, a URI or an object in memory."""
 
-import re
-import shutil
-import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from os import PathLike
-from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from dist_gnn.columns import plain
-from dist_gnn.errors import UserError, listed
-from dist_gnn.files import Location, reporting
+from dist_gnn.errors import UserError, listed, shown, without_secrets
+from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX, Piece, column_name, file_pieces, memory_piece
 from dist_gnn.tables.spelling import BadValue
 
 Source = Any
 """A path, glob or URI; a pandas DataFrame; or an Arrow table."""
-
-_SAVED_INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
-_BATCH_VALUES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -35,14 +26,14 @@ class Chunk:
     columns: dict[str, pa.Array]
     file: str
     first_row: int
-    identity: Sequence[str]  # the columns that tell a user which row is meant
+    table: "Table"
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
     def describe(self, row: int) -> str:
-        values = [(name, self.columns[name][row].as_py()) for name in self.identity if name in self.columns]
-        keys = ", ".join(f"{name} {value!r}" for name, value in values if value is not None)
+        values = [(name, self.columns[name][row].as_py()) for name in self.table.identity]
+        keys = ", ".join(f"{name} {shown(value)}" for name, value in values if value is not None)
         return f"{self.file}, row {self.first_row + row + 1}" + (f" ({keys})" if keys else "")
 
     @contextmanager
@@ -51,187 +42,108 @@ class Chunk:
         try:
             yield self.columns[name]
         except BadValue as bad:
-            raise UserError(f"{self.describe(bad.row)}: column {name!r} {bad.problem}") from None
+            flags = f" Or add {bad.flags.format(name)}" if bad.flags and self.table.takes_flags else ""
+            raise UserError(f"{self.describe(bad.row)}: column {name!r} {bad.problem}{flags}") from None
 
-
-@dataclass(frozen=True)
-class _Piece:
-    name: str
-    columns: list[str]
-    read: Callable[[list[int]], Iterator[list[pa.Array]]]  # batches of the columns at these places
-    is_text: bool = False
-
-
-def _glob_matches(name: str, pattern: list[str]) -> bool:
-    """Whether the pattern matches the file, or a folder above it."""
-    if not pattern or not name:
-        return not pattern
-    head, _, rest = name.partition("/")
-    if pattern[0] == "**":
-        return _glob_matches(name, pattern[1:]) or _glob_matches(rest, pattern)
-    return fnmatchcase(head, pattern[0]) and _glob_matches(rest, pattern[1:])
-
-
-def data_files(source: str) -> dict[str, Location]:
-    """The data files at a path, by their name below it. Spark's marker files begin with _ or a dot."""
-    root, pattern = Location(source), []
-    if root.exists() and not root.is_folder():
-        return {"": root}
-    if not root.exists():
-        path, mark, query = (root.uri, "", "") if root.is_local else root.uri.partition("?")
-        steps = path.split("/")
-        wild = next((i for i, step in enumerate(steps) if re.search(r"[*?\[]", step)), None)
-        if wild is None:
-            raise UserError(f"{source} does not exist. Check the path.")
-        root, pattern = Location("/".join(steps[:wild]) + "/" + mark + query), steps[wild:]
-    files = {
-        name: root / name
-        for name, info in root.files().items()
-        if info.size and _glob_matches(name, pattern)
-        if not any(step.startswith(("_", ".")) for step in name.split("/"))
-    }
-    if not files:
-        raise UserError(f"There are no data files at {source}. Check the path.")
-    return files
-
-
-def _parquet_piece(file: Location) -> _Piece:
-    @contextmanager
-    def opened() -> Iterator[pq.ParquetFile]:
-        try:
-            with file.open() as handle:
-                yield pq.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False)
-        except (OSError, pa.ArrowException) as error:
-            raise UserError(f"{file} is a damaged Parquet file: {error}. Export it again.") from error
-
-    with opened() as parquet:
-        names = parquet.schema_arrow.names
-
-    def read(places: list[int]) -> Iterator[list[pa.Array]]:
-        wanted = [names[place] for place in places]
-        with opened() as parquet:
-            if parquet.metadata.num_rows == 0:
-                return
-            group = parquet.metadata.row_group(0)
-            values = sum(group.column(i).num_values for i in range(group.num_columns))
-            rows = max(256, min(1 << 20, _BATCH_VALUES * max(1, group.num_rows) // max(1, values)))
-            for batch in parquet.iter_batches(rows, columns=wanted):
-                yield [batch[name] for name in wanted]
-
-    return _Piece(str(file), names, read)
-
-
-def _text_piece(
-    file: Location, required: Sequence[str], header: Sequence[str] | None, folder: Path
-) -> _Piece:
-    from dist_gnn.tables.delimited import find_layout, read_rows
-
-    path = Path(file.uri) if file.is_local else folder / f"{uuid.uuid4().hex}{Path(file.name).suffix}"
-    if not file.is_local:
-        with file.open() as remote, reporting("download", file), path.open("wb") as local:
-            shutil.copyfileobj(remote, local, 8 << 20)
-    layout = find_layout(path, str(file), required, header)
-
-    def read(places: list[int]) -> Iterator[list[pa.Array]]:
-        for columns in read_rows(path, str(file), layout, folder) if layout else ():
-            yield [columns[place] for place in places]
-
-    return _Piece(str(file), layout.names if layout else [], read, is_text=True)
-
-
-def _memory_piece(source: Any, name: str) -> _Piece:
-    try:
-        table = pa.Table.from_pandas(source) if hasattr(source, "iloc") else pa.table(source)
-    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-        raise UserError(f"Cannot read {name}: {error}. Give each column values of one type.") from error
-
-    def read(places: list[int]) -> Iterator[list[pa.Array]]:
-        rows = max(256, (32 << 20) * len(table) // max(1, table.nbytes))
-        for batch in table.select(places).to_batches(rows):
-            yield batch.columns
-
-    return _Piece(name, table.column_names, read)
-
-
-def _with_folder_columns(piece: _Piece, below: str) -> _Piece:
-    """Hive keeps some columns in folder names: `split=train/part-0.parquet`."""
-    pairs = [step.split("=", 1) for step in below.split("/")[:-1] if "=" in step]
-    extra = {unquote(name): unquote(value) for name, value in pairs if unquote(name) not in piece.columns}
-    values = [
-        pa.scalar(None if v == "__HIVE_DEFAULT_PARTITION__" else v, pa.string()) for v in extra.values()
-    ]
-    own = len(piece.columns)
-
-    def read(places: list[int]) -> Iterator[list[pa.Array]]:
-        for columns in piece.read([place for place in places if place < own] or [0]):
-            stored = iter(columns)
-            yield [next(stored) if p < own else pa.repeat(values[p - own], len(columns[0])) for p in places]
-
-    return _Piece(piece.name, [*piece.columns, *extra], read, piece.is_text) if extra else piece
+    def slices(self, rows: int) -> Iterator["Chunk"]:
+        for start in range(0, len(self), rows):
+            columns = {name: column[start : start + rows] for name, column in self.columns.items()}
+            yield Chunk(columns, self.file, self.first_row + start, self.table)
 
 
 class Table:
     """Columns are found whatever their letter case or spacing, and in any order in each file.
 
-    `required` maps the columns that identify a row to the flag that renames each. `folder` takes
-    downloads; tables in memory need none.
+    `required` maps the columns that identify a row to the flag that renames each, if there is one.
+    `header` names the columns of text files that have none.
     """
 
     def __init__(
-        self,
-        source: Source,
-        what: str,
-        required: dict[str, str],
-        folder: Path,
-        header: Sequence[str] | None = None,
+        self, source: Source, what: str, required: dict[str, str], header: Sequence[str] | None = None
     ) -> None:
-        self._pieces = []
-        self._untyped: set[str] = set()
+        required = {column_name(name): flag for name, flag in required.items()}
+        self.takes_flags = any(required.values())
         if isinstance(source, str | PathLike):
-            self.name = str(source)
-            for below, file in data_files(str(source)).items():
-                with file.open() as handle:
-                    is_parquet = handle.read(4) == b"PAR1" or file.name.endswith(".parquet")
-                piece = _parquet_piece(file) if is_parquet else _text_piece(file, [*required], header, folder)
-                if piece.columns:
-                    self._pieces.append(_with_folder_columns(piece, below))
-                    self._untyped |= set(
-                        self._pieces[-1].columns[0 if piece.is_text else len(piece.columns) :]
-                    )
+            self.name = without_secrets(str(source))
+            self._pieces = list(file_pieces(str(source), [*required], header))
         else:
             self.name = f"the {what} table"
-            self._pieces.append(_memory_piece(source, self.name))
+            self._pieces = [memory_piece(source, self.name)]
         if not self._pieces:
             raise UserError(f"{self.name} is empty. It needs a header with {listed(required)}, and rows.")
-        self.columns = [name for name in self._pieces[0].columns if not _SAVED_INDEX.fullmatch(plain(name))]
-        self._by_plain = {plain(name): name for name in self.columns}
+        self._by_plain = {ROW_NUMBER: ROW_NUMBER}
+        self._types: dict[str, set[pa.DataType | None]] = {ROW_NUMBER: {pa.int64()}}
+        for piece in self._pieces:
+            self._add_columns(piece)
+        self.columns = [name for name in self._by_plain.values() if name not in (ROW_NUMBER, SAVED_INDEX)]
         self.identity = [self.require(name, flag) for name, flag in required.items()]
-        if twice := [name for name, count in Counter(map(plain, self.columns)).items() if count > 1]:
-            raise UserError(f"{self.name} has more than one column called {listed(twice)}. Rename them.")
+        self._require_in_every_file(self.identity)
+
+    def _add_columns(self, piece: Piece) -> None:
+        counts = Counter(map(plain, piece.columns))
+        if twice := [name for name, count in counts.items() if count > 1 and name != SAVED_INDEX]:
+            raise UserError(f"{piece.name} has more than one column called {listed(twice)}. Rename them.")
+        types = dict(zip(piece.columns, piece.types or [None] * len(piece.columns), strict=True))
+        types |= {name: None for name in piece.computed if plain(name) not in counts}
+        for name, its_type in types.items():
+            self._types.setdefault(self._by_plain.setdefault(plain(name), name), set()).add(its_type)
+
+    @property
+    def given_header(self) -> tuple[str, ...]:
+        """The columns of its files that have no header, if there are any."""
+        return next((tuple(piece.columns) for piece in self._pieces if not piece.has_header), ())
+
+    def types(self, column: str) -> set[pa.DataType]:
+        """In the files that have types."""
+        return {each for each in self._types[column] if each is not None and not pa.types.is_null(each)}
 
     def is_untyped(self, column: str) -> bool:
-        """Whether the column comes as text whatever it holds."""
-        return column in self._untyped
+        """Whether some file gives it as text, whatever it holds."""
+        return None in self._types[column]
 
     def find(self, name: str) -> str | None:
-        return self._by_plain.get(plain(name))
+        return self._by_plain.get(plain(column_name(name)))
 
     def require(self, name: str, flag: str = "") -> str:
         if (found := self.find(name)) is not None:
             return found
         remedy = f"Name the right one with {flag}." if flag else "Add it."
-        if self._pieces[0].is_text and flag:
+        if flag == "--id-column":
+            remedy += (
+                f" {SAVED_INDEX} takes the index that pandas saved, and {ROW_NUMBER} counts rows from 0."
+            )
+        if self._pieces[0].types is None and flag:
             remedy += " If the file has no header, give one with --node-header or --edge-header."
         raise UserError(f"{self.name} has no column {name!r}; it has {listed(self.columns, 12)}. {remedy}")
 
-    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
-        wanted = list(dict.fromkeys([*self.identity, *columns]))
+    def _require_in_every_file(self, columns: Sequence[str]) -> None:
         for piece in self._pieces:
-            places = {plain(name): place for place, name in enumerate(piece.columns)}
-            if missing := [name for name in wanted if plain(name) not in places]:
-                raise UserError(f"{piece.name} lacks {listed(missing)}. Give all files the same columns.")
+            present = set(map(plain, [*piece.columns, *piece.computed, ROW_NUMBER]))
+            if missing := [name for name in columns if plain(name) not in present]:
+                remedy = "Give all files the same columns."
+                if piece.types is None:
+                    remedy += " Each needs its own header"
+                    remedy += (
+                        ", unless --node-header or --edge-header gives one." if self.takes_flags else "."
+                    )
+                raise UserError(f"{piece.name} lacks {listed(missing)}, which another file has. {remedy}")
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        wanted, earlier_rows = list(dict.fromkeys([*self.identity, *columns])), 0
+        self._require_in_every_file(wanted)
+        for piece in self._pieces:
+            places = {plain(name): place for place, name in reversed(list(enumerate(piece.columns)))}
+            computed = {plain(name): values for name, values in piece.computed.items()}
+            stored = [name for name in wanted if plain(name) in places]
             row = 0
-            for arrays in piece.read([places[plain(name)] for name in wanted]):
-                if len(arrays[0]):
-                    yield Chunk(dict(zip(wanted, arrays, strict=True)), piece.name, row, self.identity)
-                row += len(arrays[0])
+            for arrays in piece.read([places[plain(name)] for name in stored] or [0]):
+                count, found = len(arrays[0]), dict(zip(stored, arrays, strict=False))
+                for name in wanted:
+                    if name == ROW_NUMBER:
+                        found[name] = pa.array(np.arange(count) + earlier_rows + row)
+                    elif name not in found:
+                        found[name] = computed[plain(name)](row, count)
+                if count:
+                    yield Chunk(found, piece.name, row, self)
+                row += count
+            earlier_rows += row

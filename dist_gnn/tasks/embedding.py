@@ -14,7 +14,7 @@ from torch.nn import functional
 from dist_gnn.config import Config
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import Hidden, KeyOrder
-from dist_gnn.tables.features import list_array
+from dist_gnn.tables.types import list_array
 from dist_gnn.tasks.examples import Examples, Subjects
 from dist_gnn.tasks.links import LinkPrediction
 from dist_gnn.tasks.nodes import NodeTask

@@ -5,6 +5,7 @@ targets, and those carry no messages during it. A hash of the pair says which, s
 them without asking, in both directions.
 """
 
+import logging
 from collections.abc import Collection, Iterator
 from typing import ClassVar
 
@@ -19,12 +20,14 @@ from dist_gnn.graph.interface import Graph
 from dist_gnn.graph.thinned import ThinnedGraph
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.splits import Hidden, KeyOrder
+from dist_gnn.store.splits import Hidden, KeyOrder, without_false_links
 from dist_gnn.tasks.edges import single_edges
 from dist_gnn.tasks.examples import Examples, Subjects
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.objectives.ranking import Ranking
 from dist_gnn.tasks.task import Task, Unit
+
+log = logging.getLogger("dist_gnn")
 
 TARGET_SHARE = 0.3
 RIVALS = 50  # random destinations that a held-out edge is ranked against
@@ -40,12 +43,20 @@ def _with_rivals(edges: Examples, keys: KeyOrder, pool: np.ndarray, count: int, 
     return Examples.of(pairs, pool[(scramble(lots) % len(pool)).numpy()])
 
 
+def _marks_false_links(stored: StoredGraph) -> bool:
+    """Whether the edges' labels are 0 and 1, or false and true."""
+    labels: set[str] = set()
+    for rows in stored.scan("edges", ["label"]) if "label" in stored.manifest.edge_roles.names else ():
+        labels |= {str(label).lower() for label in rows["label"].drop_null().unique()[:3].to_pylist()}
+    return labels in ({"0", "1"}, {"false", "true"})
+
+
 class LinkPrediction(Task):
     unit: ClassVar[Unit] = "edges"
     objective_type = Ranking
 
     def hidden(self, predicting: bool = False) -> Hidden:
-        return "edges"
+        return "edges and false links" if self.objective.labels.false_links else "edges"
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
         z = z.unflatten(0, (len(examples), len(z) // len(examples) if len(examples) else 2))
@@ -59,6 +70,12 @@ class LinkPrediction(Task):
 
     @classmethod
     def survey(cls, stored: StoredGraph) -> Labels:
+        false_links = cls.unit == "edges" and _marks_false_links(stored)
+        if false_links:
+            log.warning(
+                "Edges with the label 0 are left out: they are no links. If the label means something else, "
+                "rename that column."
+            )
         if not any(
             (splits == TRAIN).any()
             for _, splits in single_edges(stored, range(stored.manifest.nodes), [], True)
@@ -67,11 +84,13 @@ class LinkPrediction(Task):
                 f"{stored.location} has no training edges. "
                 "Give some the split 'train', or leave that column out."
             )
-        return Labels()
+        return Labels(false_links=false_links)
 
     def examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
         pieces = [Examples.of(np.empty((0, 2)))]
-        for rows, found in single_edges(stored, nodes, [], both_ways=True):
+        has_labels = self.objective.labels.false_links and "label" in stored.manifest.edge_roles.names
+        edges = single_edges(stored, nodes, ["label"] if has_labels else [], both_ways=True)
+        for rows, found in without_false_links(edges):
             rows = rows.filter(pa.array(np.isin(found, list(splits))))
             pieces.append(Examples.of(rows["src"].to_numpy(), rows["dst"].to_numpy()))
         return Examples.join(pieces)

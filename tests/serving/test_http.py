@@ -135,7 +135,7 @@ def test_a_full_queue_gets_503_and_drains(client):
 def test_too_large_a_neighbourhood_gets_413(trained, generated, monkeypatch):
     monkeypatch.setattr("dist_gnn.inference.outputs.MAX_EDGES", 100)
     answer = in_process(trained).post("/predict", json=request(generated))
-    assert (answer.status_code, "--fanouts" in answer.text) == (413, True)
+    assert (answer.status_code, "fewer nodes" in answer.text) == (413, True)
 
 
 def test_an_open_address_needs_a_token_which_requests_must_carry(trained):

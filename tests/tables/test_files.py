@@ -80,8 +80,8 @@ def test_an_ambiguous_spelling_asks_for_its_flag(tmp_path):
     ("nodes", "words"),
     [
         (NODES.replace("3,,", "3,12o,"), ["nodes.csv", "id '3'", "'size'", "'12o'"]),
-        (NODES + "4,1,2024-01-01,true,red,a,b,c\n", ["nodes.csv", "row 4", "more cells"]),
-        (NODES + "4,1\n", ["row 4", "fewer cells"]),
+        (NODES + "4,1,2024-01-01,true,red,a,b,c\n", ["nodes.csv", "line 5", "more cells"]),
+        (NODES + "4,1\n", ["line 5", "fewer cells"]),
         (NODES.replace("2,12", '2,"12'), ["nodes.csv"]),
         (NODES + "Total,1201.75,,,,\n", ["'Total'", "last row"]),
         ("", ["nodes.csv", "empty"]),

@@ -1,5 +1,6 @@
 """One class for each example, by cross-entropy; or any number of them, by one binary loss each."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -15,8 +16,9 @@ from dist_gnn.config import Config
 from dist_gnn.errors import UserError
 from dist_gnn.graph.group import Group
 from dist_gnn.kernels.segments import offsets
-from dist_gnn.tables.features import is_list, list_array
-from dist_gnn.tables.labels import label_text, labels_like
+from dist_gnn.tables.labels import class_warnings, label_text, labels_like
+from dist_gnn.tables.types import is_list, list_array
+from dist_gnn.tables.values import places_among
 from dist_gnn.tasks.objectives.metrics import (
     class_scores,
     confusion_matrix,
@@ -24,6 +26,8 @@ from dist_gnn.tasks.objectives.metrics import (
     ranking_scores,
 )
 from dist_gnn.tasks.objectives.objective import Labels, Objective
+
+log = logging.getLogger("dist_gnn")
 
 MAX_CLASSES = 5000
 _RANKING = ("roc_auc", "average_precision")
@@ -67,6 +71,8 @@ class Classes(Objective):
                     "Check --label-column, or use a regression task."
                 )
         classes = sorted(counts)
+        for warning in class_warnings(classes):
+            log.warning("%s", warning)
         return Labels(
             classes=classes, several=several, counts=[counts[name] for name in classes], examples=examples
         )
@@ -77,7 +83,7 @@ class Classes(Objective):
 
     def targets(self, labels: pa.Array) -> Tensor:
         """A label that the model does not know becomes one class more, which it never predicts."""
-        places = pc.index_in(labels_like(label_text(labels), self._classes.type), self._classes)
+        places = places_among(labels_like(label_text(labels), self._classes.type), self._classes)
         return torch.tensor(places.fill_null(self.width).to_numpy(), dtype=torch.int64)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -119,7 +125,7 @@ class SeveralClasses(Classes):
 
     def targets(self, labels: pa.Array) -> Tensor:
         lists = labels_like(label_text(labels), pa.list_(self._classes.type))
-        columns = pc.index_in(lists.flatten(), self._classes).fill_null(self.width).to_numpy()
+        columns = places_among(lists.flatten(), self._classes).fill_null(self.width).to_numpy()
         targets = np.zeros((len(lists), self.width + 1), bool)
         targets[lists.value_parent_indices().to_numpy(), columns] = True
         return torch.from_numpy(targets[:, :-1])

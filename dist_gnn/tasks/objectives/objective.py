@@ -24,6 +24,7 @@ class Labels(BaseModel):
     mean: float = 0.0
     spread: float = 1.0
     directed: bool = False  # whether an edge's label depends on the order of its ends
+    false_links: bool = False  # whether edges with the label 0 are no links
 
 
 class Objective:

@@ -1,0 +1,32 @@
+"""A table's splits: from a `split` column, or from masks as DGL and PyG save them."""
+
+import numpy as np
+
+from dist_gnn.columns import NO_SPLIT, plain
+from dist_gnn.tables.source import Chunk, Table
+from dist_gnn.tables.spelling import refuse
+from dist_gnn.tables.values import SPLIT_WORDS, as_kind, as_splits
+
+MASKS = {f"{word}_mask": code for word, code in SPLIT_WORDS.items()}
+
+
+def mask_columns(table: Table) -> list[str]:
+    return [name for name in table.columns if plain(name) in MASKS]
+
+
+def split_columns(table: Table, name: str | None) -> list[str]:
+    """Those to read, given the column that has the role. One mask stands for all."""
+    return [] if name is None else mask_columns(table) if plain(name) in MASKS else [name]
+
+
+def read_splits(chunk: Chunk, name: str) -> np.ndarray:
+    if plain(name) not in MASKS:
+        with chunk.column(name) as column:
+            return as_splits(column)
+    splits = np.full(len(chunk), NO_SPLIT, np.int8)
+    for mask in mask_columns(chunk.table):
+        with chunk.column(mask) as column:
+            chosen = np.asarray(as_kind(column, "boolean", None).fill_null(False))
+            refuse(chosen & (splits != NO_SPLIT), lambda _: "is set, and so is another mask. Keep one.")
+        splits[chosen] = MASKS[plain(mask)]
+    return splits

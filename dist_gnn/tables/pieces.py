@@ -1,0 +1,172 @@
+"""The pieces of a table: its files, or one object in memory."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dist_gnn.columns import plain
+from dist_gnn.errors import UserError
+from dist_gnn.files import Location
+from dist_gnn.tables.delimited import first_lines, read_rows
+from dist_gnn.tables.header import find_layout
+
+ROW_NUMBER, SAVED_INDEX = "@row", "@index"  # columns that are used only when asked for
+_UNNAMED = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
+_BATCH_VALUES, _BATCH_BYTES = 4 << 20, 32 << 20
+_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+
+Computed = Callable[[int, int], pa.Array]
+"""A column's values, from the number of the first row and a length."""
+
+
+def column_name(name: str) -> str:
+    return SAVED_INDEX if _UNNAMED.fullmatch(plain(name)) else name
+
+
+@dataclass(frozen=True)
+class Piece:
+    name: str
+    columns: list[str]
+    types: list[pa.DataType] | None  # None for text, which has none
+    read: Callable[[list[int]], Iterator[list[pa.Array]]]  # batches of the columns at these places
+    computed: dict[str, Computed] = field(default_factory=dict)  # columns that are not stored in it
+    has_header: bool = True
+
+
+def _glob_matches(name: str, pattern: list[str]) -> bool:
+    """Whether the pattern matches the file, or a folder above it."""
+    if not pattern or not name:
+        return not pattern
+    head, _, rest = name.partition("/")
+    if pattern[0] == "**":
+        return _glob_matches(name, pattern[1:]) or _glob_matches(rest, pattern)
+    return fnmatchcase(head, pattern[0]) and _glob_matches(rest, pattern[1:])
+
+
+def data_files(source: str) -> dict[str, Location]:
+    """The data files at a path, by their name below it. Spark's marker files begin with _ or a dot."""
+    root, pattern = Location(source), []
+    if root.exists() and not root.is_folder():
+        return {"": root}
+    if not root.exists():
+        path, mark, query = (root.uri, "", "") if root.is_local else root.uri.partition("?")
+        steps = path.split("/")
+        wild = next((i for i, step in enumerate(steps) if re.search(r"[*?\[]", step)), None)
+        if wild is None:
+            raise UserError(f"{source} does not exist. Check the path.")
+        root, pattern = Location("/".join(steps[:wild]) + "/" + mark + query), steps[wild:]
+    files = {}
+    for name, info in root.files().items():
+        steps = name.split("/")
+        if not pattern and steps[0] in _TABLE_LOGS:
+            raise UserError(
+                f"{source} is a {_TABLE_LOGS[steps[0]]} table ({steps[0]}), which also keeps removed rows. "
+                "Export it as plain Parquet. If no row was ever changed, give the glob **/*.parquet in it."
+            )
+        if info.size and _glob_matches(name, pattern) and not any(s.startswith(("_", ".")) for s in steps):
+            files[name] = root / name
+    if not files:
+        raise UserError(f"There are no data files at {source}. Check the path.")
+    return files
+
+
+def _counting(start: int, step: int, first_row: int, length: int) -> pa.Array:
+    return pa.array(start + step * np.arange(first_row, first_row + length))
+
+
+def _range_index(schema: pa.Schema) -> dict[str, Computed]:
+    """pandas saves an index such as 0, 1, 2, … as a note in the metadata, not as a column."""
+    indices = (schema.pandas_metadata or {}).get("index_columns", [])
+    return {
+        column_name(str(index["name"] or "")): partial(_counting, index["start"], index["step"])
+        for index in indices
+        if isinstance(index, dict)
+    }
+
+
+def _batch_rows(parquet: pq.ParquetFile, columns: list[str]) -> int:
+    """A dictionary hides how long its texts are, so some rows are measured too."""
+    rows = 1 << 20
+    for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
+        values = sum(group.column(i).num_values for i in range(group.num_columns))
+        share = min(_BATCH_VALUES / max(1, values), 2 * _BATCH_BYTES / max(1, group.total_byte_size))
+        rows = min(rows, int(share * group.num_rows)) if group.num_rows else rows
+    first = next(parquet.iter_batches(256, columns=columns))
+    return max(256, min(rows, _BATCH_BYTES * len(first) // max(1, first.nbytes)))
+
+
+def _parquet_piece(file: Location) -> Piece:
+    @contextmanager
+    def opened() -> Iterator[pq.ParquetFile]:
+        try:
+            with file.open() as handle:
+                yield pq.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False)
+        except (OSError, pa.ArrowException) as error:
+            raise UserError(f"{file} is a damaged Parquet file: {error}. Export it again.") from error
+
+    with opened() as parquet:
+        schema = parquet.schema_arrow
+    names = schema.names
+
+    def read(places: list[int]) -> Iterator[list[pa.Array]]:
+        wanted = [names[place] for place in places]
+        with opened() as parquet:
+            if parquet.metadata.num_rows:
+                for batch in parquet.iter_batches(_batch_rows(parquet, wanted), columns=wanted):
+                    yield [batch[name] for name in wanted]
+
+    return Piece(str(file), list(map(column_name, names)), schema.types, read, _range_index(schema))
+
+
+def _text_piece(file: Location, required: Sequence[str], header: Sequence[str] | None) -> Piece | None:
+    named = [name for name in required if name not in (ROW_NUMBER, SAVED_INDEX)]
+    if (layout := find_layout(first_lines(file), str(file), named, header)) is None:
+        return None
+    names = list(map(column_name, layout.names))
+    ids = [place for place, name in enumerate(names) if plain(name) in map(plain, required)]
+
+    def read(places: list[int]) -> Iterator[list[pa.Array]]:
+        for columns in read_rows(file, layout, ids):
+            yield [columns[place] for place in places]
+
+    return Piece(str(file), names, None, read, has_header=layout.has_header)
+
+
+def _constant(text: str, _first_row: int, length: int) -> pa.Array:
+    return pa.repeat(pa.scalar(None if text == "__HIVE_DEFAULT_PARTITION__" else text, pa.string()), length)
+
+
+def file_pieces(source: str, required: Sequence[str], header: Sequence[str] | None) -> Iterator[Piece]:
+    for below, file in data_files(source).items():
+        with file.open() as handle:
+            is_parquet = handle.read(4) == b"PAR1" or file.name.endswith(".parquet")
+        if piece := _parquet_piece(file) if is_parquet else _text_piece(file, required, header):
+            # Hive keeps some columns in folder names: `split=train/part-0.parquet`.
+            for name, is_pair, value in (step.partition("=") for step in below.split("/")[:-1]):
+                if is_pair:
+                    piece.computed[unquote(name)] = partial(_constant, unquote(value))
+            yield piece
+
+
+def memory_piece(source: Any, name: str) -> Piece:
+    try:
+        table = pa.Table.from_pandas(source) if hasattr(source, "iloc") else pa.table(source)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise UserError(f"Cannot read {name}: {error}. Give each column values of one type.") from error
+
+    def read(places: list[int]) -> Iterator[list[pa.Array]]:
+        rows = max(256, _BATCH_BYTES * len(table) // max(1, table.nbytes))
+        for batch in table.select(places).to_batches(rows):
+            yield batch.columns
+
+    names = list(map(column_name, table.column_names))
+    return Piece(name, names, table.schema.types, read, _range_index(table.schema))
