@@ -53,7 +53,9 @@ def partition(
         Literal["float32", "float16"], Option(help="float16 halves stored features.")
     ] = "float32",
     assignment: Annotated[str | None, Option(help="A table of id and part, made elsewhere.")] = None,
-    id_column: Annotated[str, Option(help="The nodes' ids.")] = "id",
+    id_column: Annotated[
+        str, Option(help="The nodes' ids. @index is pandas' saved index, and @row the row's number.")
+    ] = "id",
     label_column: Annotated[str | None, Option(help="The nodes' labels; 'label' by default.")] = None,
     split_column: Annotated[str | None, Option(help="train, val or test; 'split' by default.")] = None,
     graph_column: Annotated[str | None, Option(help="Each node's graph; 'graph' by default.")] = None,

@@ -131,7 +131,14 @@ class Location:
 
     def open(self) -> pa.NativeFile:
         system, path = self.opened
-        file = retried("read", self, lambda: system.open_input_file(path))
+
+        def attempt() -> pa.NativeFile:
+            file = system.open_input_file(path)
+            if file.closed:  # all that Arrow says when GCS fails a download
+                raise OSError("Status(UNAVAILABLE): the download did not start")
+            return file
+
+        file = retried("read", self, attempt)
         return file if self.is_local else pa.PythonFile(_RemoteFile(file, self), "r")
 
     def read(self) -> bytes:

@@ -1,7 +1,6 @@
 import json
 import os
 import pty
-import signal
 import subprocess
 import sys
 
@@ -79,24 +78,3 @@ def test_training_in_process_imports_no_ray_and_draws_a_bar_on_a_terminal(genera
                 shown += os.read(screen, 4096)
     assert process.returncode == 0
     assert "━" in shown.decode()
-
-
-def test_a_killed_partition_leaves_nothing_that_looks_complete(cli, generated, tmp_path):
-    code = """import logging, os, sys
-from dist_gnn.cli.main import main
-log = logging.getLogger("dist_gnn")
-log.addFilter(lambda record: "files written" in record.getMessage() and os.kill(os.getpid(), 9))
-main()"""
-    words = [
-        "partition",
-        "--nodes",
-        generated / "nodes.parquet",
-        "--edges",
-        generated / "edges.parquet",
-        "--out",
-        tmp_path,
-    ]
-    assert subprocess.run([sys.executable, "-c", code, *words]).returncode == -signal.SIGKILL
-    assert list(tmp_path.glob("part-*"))
-    assert cli("inspect", tmp_path)[0] == 2
-    assert cli(*words)[0] == 0

@@ -157,3 +157,47 @@ def test_mistakes_are_named_and_leave_the_old_file(trained, later, five, tmp_pat
         with mistake(*words):
             dist_gnn.predict(trained, out, **options)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out.csv", "old")]
+
+
+@pytest.mark.parametrize(("name", "separator"), [("out.tsv", "\t"), ("out.csv.gz", ","), ("OUT.CSV", ",")])
+def test_the_name_decides_the_format(trained, everything, tmp_path, name, separator):
+    dist_gnn.predict(trained, tmp_path / name)
+    assert pd.read_csv(tmp_path / name, sep=separator).label.equals(everything.label)
+    with mistake("out.xlsx", ".parquet"):
+        dist_gnn.predict(trained, tmp_path / "out.xlsx")
+
+
+def test_new_rows_are_read_as_the_graphs_were(tmp_path):
+    (tmp_path / "nodes.txt").write_text("a;1,500;01/02/2024;x\nb;2,500;03/04/2024;y\nc;3,500;05/06/2024;x\n")
+    flags = {"node_header": "id,size,day,label", "decimal": ",", "dates": "mdy"}
+    dist_gnn.partition(tmp_path / "nodes.txt", graphs.five().edges[:1], tmp_path / "graph", **flags)
+    train(tmp_path / "graph", tmp_path / "run")
+    predictor = dist_gnn.load(tmp_path / "run")
+    (tmp_path / "new.txt").write_text("f;3,500;05/06/2024\n")
+    assert_allclose(predictor.predict(tmp_path / "new.txt").scores[0], predictor.predict(ids=["c"]).scores[0])
+
+
+@pytest.mark.parametrize("fanouts", [None, 2])
+def test_a_rows_prediction_is_the_same_alone_as_among_unconnected_rows(tmp_path, fanouts):
+    islands = [graphs.awkward(seed) for seed in range(3)]
+    nodes, edges = (
+        pd.concat(frame.assign(**{c: frame[c] + 1000 * i for c in ids}) for i, frame in enumerate(frames))
+        for frames, ids in [
+            ([t.nodes for t in islands], ["id"]),
+            ([t.edges for t in islands], ["src", "dst"]),
+        ]
+    )
+    hubs = list(nodes.id[::60])
+    rest, new = graphs.Tables(nodes, edges).without(hubs)
+    train(rest.store(tmp_path / "graph").path, tmp_path / "run")
+    predictor = dist_gnn.load(tmp_path / "run", fanouts=fanouts)
+    together = predictor.predict(new.nodes, new.edges)
+    for hub in hubs:
+        _, own = new.without([hub])
+        assert_allclose(
+            predictor.predict(own.nodes, own.edges).scores[0], matrix(together, [hub])[0], atol=1e-6
+        )
+    ids = list(rest.nodes.id[::9])
+    alone = [predictor.predict(ids=[key]).scores[0] for key in ids]
+    everything = predicted(tmp_path / "run", tmp_path / "all.parquet", fanouts=fanouts)
+    assert_allclose(alone, matrix(everything, ids), atol=1e-5)

@@ -133,3 +133,15 @@ def test_a_hubs_sum_survives_bf16(kernels, weights):
     x = torch.ones(3000, 4, dtype=torch.bfloat16, requires_grad=True)
     total = aggregate(torch.tensor([0, 3000]).int(), torch.arange(3000).int(), x, "sum", weights)
     assert total.tolist() == [pytest.approx([3000] * 4, rel=0.01)]
+
+
+def test_a_steady_draw_is_uniform_and_ignores_the_other_rows():
+    indptr, indices, rows = torch.tensor([0, 7, 16]).int(), torch.arange(16).int(), torch.arange(2).int()
+    seen = Counter()
+    for seed in range(2000):
+        both, _ = draw_edges(indptr, indices, 16, rows, Draw(3, seed, steady=True), rows)
+        alone, _ = draw_edges(indptr, indices, 16, rows[1:], Draw(3, seed, steady=True), rows[1:])
+        assert both[3:].tolist() == alone.tolist()
+        assert len(both.unique()) == 6
+        seen.update(both.tolist())
+    assert [seen[edge] / 2000 for edge in range(16)] == pytest.approx([3 / 7] * 7 + [3 / 9] * 9, abs=0.04)

@@ -64,14 +64,42 @@ def test_ids_of_mixed_types_come_back_as_sent(client):
         ({"nodes": [NODE | {"features": [1]}]}, 422, "instead of 16"),
         ({"nodes": [NODE | {"features": [float("nan")] * 16}]}, 422, "features"),
         ({"nodes": [NODE | {"id": 5}]}, 422, "already stored"),
+        ({"nodes": [NODE, {"id": "bare"}]}, 422, "nodes[1] has no 'features'"),
+        ({"nodes": [NODE | {"features": [[1] * 16]}]}, 422, "nested"),
+        ({"nodes": [NODE | {"features": "x" * 10**6}]}, 422, "features"),
+        ({"nodes": [NODE], "edges": [{}] * 500_000}, 413, "objects"),
         ({"nodes": [NODE], "edges": [{"src": "new", "dst": "lost"}]}, 422, "'dst'"),
         ({"nodes": [NODE], "edges": [{"src": "new", "dst": 5, "weight": -1}]}, 422, "weight"),
     ],
-    ids=range(14),
+    ids=range(18),
 )
 def test_a_bad_request_names_its_field(client, body, status, word):
     answer = client.post("/predict", content=body if isinstance(body, str) else json.dumps(body))
     assert (answer.status_code, word in answer.json()["detail"]) == (status, True)
+    assert len(answer.text) < 700
+    assert " --" not in answer.text
+
+
+def test_fields_that_the_model_does_not_read_are_ignored(client):
+    edges = [{"src": "new", "dst": key} for key in range(2000)]
+    plain, noted = (
+        client.post("/predict", json={"nodes": [NODE], "edges": rows}).json()
+        for rows in (edges, [edge | {"meta": {f"k{edge['dst']}": 1}} for edge in edges])
+    )
+    assert noted["predictions"] == plain["predictions"]
+
+
+def test_stored_data_that_fails_gives_503_until_it_is_back(trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("DIST_GNN_SCRATCH", str(tmp_path))
+    client, body = in_process(trained), {"nodes": [NODE], "edges": [{"src": "new", "dst": 5}]}
+    (index,) = tmp_path.glob("*/ready/keys")
+    whole = index.read_bytes()
+    index.write_bytes(bytes(len(whole)))
+    answer = client.post("/predict", json=body)
+    assert (answer.status_code, client.get("/health").status_code) == (503, 503)
+    assert str(tmp_path) not in answer.text
+    index.write_bytes(whole)
+    assert (client.get("/health").status_code, client.post("/predict", json=body).status_code) == (200, 200)
 
 
 def test_no_value_anywhere_causes_a_server_error_or_changes_later_answers(tmp_path):

@@ -17,3 +17,11 @@ class Dawdling(Sage):
     def __init__(self, inputs, outputs, config):
         super().__init__(inputs, outputs, config)
         self[0].register_forward_hook(lambda layer, *_: time.sleep(0.05 * layer.training))
+
+
+class Transposed(Sage):
+    """Its weights are not contiguous in memory."""
+
+    def __init__(self, inputs, outputs, config):
+        super().__init__(inputs, outputs, config)
+        self[0].fc_self.weight = torch.nn.Parameter(torch.randn(inputs, config.hidden).T)

@@ -16,7 +16,11 @@ from cluster.local import LocalCluster
 from tests.support.manual import ROOT
 from tests.support.processes import until
 
-S3_KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
+S3_KEYS = {
+    "AWS_ACCESS_KEY_ID": "test",
+    "AWS_SECRET_ACCESS_KEY": "hunter2",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 def free_ports(count):

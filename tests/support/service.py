@@ -24,7 +24,10 @@ def serving(run, *words, env=None):
             return client.get("/health").status_code == 200
 
     try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as client:
+        limits = httpx.Limits(keepalive_expiry=1)  # the server closes idle connections after 5 s
+        with httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False, limits=limits
+        ) as client:
             until(healthy)
             yield client
     finally:

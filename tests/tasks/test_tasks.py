@@ -213,3 +213,20 @@ def test_the_spectral_model_refuses_new_nodes_other_graphs_and_large_ones(awkwar
     dist_gnn.partition(pd.DataFrame({"id": range(10_001), "label": 1}), awkward.edges, tmp_path / "large")
     with mistake("at most 10,000"):
         train(tmp_path / "large", tmp_path / "refused", settings)
+
+
+def test_edges_labelled_0_are_not_links(tmp_path, caplog):
+    tables = graphs.awkward()
+    edges = tables.edges[["src", "dst"]].assign(label=np.arange(len(tables.edges)) % 4 > 0).astype(int)
+    results = []
+    for name, rows in {"all": edges, "true": edges[edges.label == 1]}.items():
+        graph = graphs.Tables(tables.nodes, rows).store(tmp_path / name, parts=1)
+        train(graph.path, tmp_path / f"{name}-run", EXACTLY, {"task": "link_prediction"})
+        results.append(dist_gnn.evaluate(tmp_path / f"{name}-run", split="all")["count"])
+    assert results[0] == results[1]
+    assert "label 0 are left out" in caplog.text
+    own, other = (
+        dist_gnn.load(tmp_path / "all-run", graph=tmp_path / name).predict(pairs=edges)
+        for name in ("all", "true")
+    )
+    assert_allclose(own.score, other.score, atol=1e-5)

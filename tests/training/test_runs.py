@@ -17,6 +17,7 @@ from tests.support.runs import EXACTLY, NOISILY, logged, losses, mistake, train,
     ("settings", "words"),
     [
         ({"model.hiden": 3}, ["'model.hiden'", "'model.hidden'"]),
+        ({"train.learning_rate": 3}, ["'train.lr'"]),
         ({"epochs": 3}, ["'train.epochs'"]),
         ({"model.name": "graphsag"}, ["'graphsage'"]),
         ({"task": "node_clasification"}, ["'node_classification'"]),
@@ -142,3 +143,10 @@ def test_an_epoch_visits_each_example_once_in_steps_that_ignore_the_workers(seed
         step.tolist() for step in whole
     ]
     assert whole[0].tolist() != Schedule(50, range(50), 0, 1, 8, seed).epoch(2)[0].tolist()
+
+
+def test_a_layer_with_a_transposed_weight_trains_and_resumes(awkward, tmp_path):
+    model = {"model.name": "tests.support.own_model:Transposed"}
+    train(awkward.path, tmp_path / "run", model, {"train.epochs": 2})
+    resumed, calm = (train(awkward.path, tmp_path / name, model) for name in ("run", "calm"))
+    assert list(losses(resumed)) == list(losses(calm))

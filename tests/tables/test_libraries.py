@@ -1,0 +1,75 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import dist_gnn
+from dist_gnn.kernels.backend import import_dgl
+from tests.support import stored
+from tests.support.runs import mistake
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+ENDS = torch.tensor([[0, 1, 2], [1, 2, 0]])
+
+
+def pyg(**fields):
+    from torch_geometric.data import Data
+
+    return Data(**{"x": torch.ones(4, 2), "edge_index": ENDS} | fields)
+
+
+def test_dgl_and_pyg_graphs_convert(tmp_path):
+    x, y, weight = torch.rand(4, 2), torch.tensor([5, 6, 5, 6]), torch.tensor([1.0, 2, 3])
+    masks = {"train_mask": y == 5, "test_mask": torch.arange(4) == 1}
+    graph = import_dgl().graph(tuple(ENDS), num_nodes=4)
+    graph.ndata.update({"feat": x, "label": y} | masks)
+    graph.edata["weight"] = weight
+    converted = {
+        "dgl": dist_gnn.from_dgl(graph),
+        "pyg": dist_gnn.from_pyg(pyg(x=x, y=y, edge_weight=weight, **masks)),
+    }
+    for name, tables in converted.items():
+        dist_gnn.partition(*tables, tmp_path / name, directed=True)
+        nodes = stored.nodes(tmp_path / name).sort_index()
+        assert stored.edges(tmp_path / name) == {(0, 1): 1, (1, 2): 2, (2, 0): 3}
+        assert list(nodes.label) == y.tolist()
+        assert list(nodes.split.fillna("-")) == ["train", "test", "train", "-"]
+        assert (np.stack(nodes.x_features) == x.numpy()).all()
+
+
+@pytest.mark.parametrize(
+    ("fields", "column", "expected"),
+    [
+        ({"y": torch.tensor([1, float("nan"), 2, 3])}, "label", [1, None, 2, 3]),
+        ({"y": torch.eye(4)[:, :2]}, "label", [[0], [1], [], []]),
+        ({"train_mask": torch.tensor([3, 1])}, "split", ["", "train", "", "train"]),
+        ({"x": torch.ones(4, 1, dtype=torch.bfloat16)}, "features", [[1]] * 4),
+        ({"edge_attr": torch.empty(3, 0)}, "id", [0, 1, 2, 3]),
+    ],
+)
+def test_other_forms_of_tensor_are_read(fields, column, expected):
+    assert dist_gnn.from_pyg(pyg(**fields))[0][column].to_pylist() == expected
+
+
+def test_a_batch_keeps_its_graphs():
+    from torch_geometric.data import Batch
+
+    dgl = import_dgl()
+    for nodes, _ in [
+        dist_gnn.from_pyg(Batch.from_data_list([pyg(), pyg()])),
+        dist_gnn.from_dgl(dgl.batch([dgl.graph(tuple(ENDS), num_nodes=4)] * 2)),
+    ]:
+        assert nodes["graph"].to_pylist() == [0] * 4 + [1] * 4
+
+
+def test_what_has_no_table_is_refused_by_name():
+    with mistake("y has 3 columns", "y[:, 0]"):
+        dist_gnn.from_pyg(pyg(y=torch.rand(4, 3)))
+    with mistake("adj_t"):
+        dist_gnn.from_pyg(pyg(edge_index=None, adj_t=torch.eye(4).to_sparse()))
+
+
+def test_the_bins_of_pandas_are_categories(tmp_path):
+    nodes = pd.DataFrame({"id": range(4), "age": pd.cut([5, 15, 25, 7], [0, 10, 30])})
+    dist_gnn.partition(nodes, pd.DataFrame({"src": [0], "dst": [1]}), tmp_path)
+    assert stored.nodes(tmp_path).x_age.nunique() == 2
