@@ -106,9 +106,9 @@ def partition(
     from dist_gnn.files import Location
     from dist_gnn.ingest.options import Reading, parse_memory
     from dist_gnn.ingest.partition import MAX_PARTS, partition_tables
-    from dist_gnn.reports.summary import describe_graph
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.store.scratch import Scratch
+    from dist_gnn.store.summary import describe_graph
     from dist_gnn.store.writer import GraphWriter
     from dist_gnn.tables.source import Table
 

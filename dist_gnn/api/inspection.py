@@ -13,10 +13,11 @@ def inspect(path: PathLike, *, spectrum: bool = False) -> dict[str, Any]:
     """Describe a stored graph or a run. `spectrum` adds a graph's eigenvalues and components."""
     from dist_gnn.files import Location
     from dist_gnn.files.successor import finish_promotion
-    from dist_gnn.reports.summary import describe_graph, describe_run
+    from dist_gnn.reports.summary import describe_run
     from dist_gnn.reports.survey import survey
     from dist_gnn.store.manifest import MANIFEST
     from dist_gnn.store.reader import StoredGraph
+    from dist_gnn.store.summary import describe_graph
     from dist_gnn.training.run_folder import CONFIG
 
     location = Location(path)

@@ -1,4 +1,4 @@
-"""The facts that `inspect` gives."""
+"""What `inspect` says of a run."""
 
 import time
 from typing import Any
@@ -6,37 +6,10 @@ from typing import Any
 from dist_gnn.config import parse_yaml
 from dist_gnn.files import Location
 from dist_gnn.files.successor import SUCCESSOR
-from dist_gnn.store.reader import StoredGraph
 from dist_gnn.training.run_folder import CONFIG, LAUNCH, RESULT, STATUS, RunFolder
 
 _QUIET_SECONDS = 600
 _ACTIVITIES = ("sampling", "fetching", "computing", "waiting")
-
-
-def describe_graph(stored: StoredGraph) -> dict[str, Any]:
-    """What the manifest alone tells."""
-    manifest = stored.manifest
-
-    def balance(sizes: list[int]) -> float:
-        return max(sizes) * len(sizes) / sum(sizes) if sum(sizes) else 1.0
-
-    return {
-        "kind": "graph",
-        "nodes": manifest.nodes,
-        "edges": manifest.edges,
-        "directed": manifest.directed,
-        "weighted": "weight" in manifest.edge_roles.names,
-        "features": sum(feature.width for feature in manifest.node_roles.features),
-        "training_nodes": sum(part.training_nodes for part in manifest.parts),
-        "parts": len(manifest.parts),
-        "edge_cut": manifest.cut_edges / max(manifest.edges, 1),
-        "balance": balance([part.nodes for part in manifest.parts]),
-        "edge_balance": balance([part.edges for part in manifest.parts]),
-        "training_balance": balance([part.training_nodes for part in manifest.parts]),
-        "dropped": manifest.dropped,
-        "bytes": sum(file.size for file in manifest.files.values()),
-        "fingerprint": manifest.fingerprint,
-    }
 
 
 def _status(location: Location, checkpoint_seconds: float) -> dict[str, Any]:

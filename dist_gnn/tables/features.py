@@ -23,7 +23,7 @@ from dist_gnn.tables.types import (
     is_text,
     widths,
 )
-from dist_gnn.tables.values import as_integers, as_kind, as_text
+from dist_gnn.tables.values import as_integers, as_kind, as_text, twin_warnings
 
 log = logging.getLogger("dist_gnn")
 
@@ -152,6 +152,8 @@ def describe_features(
                 name,
             )
             continue
+        for warning in twin_warnings(seen.few or (), f"The column {name!r}") if kind == "category" else ():
+            log.warning("%s", warning)
         width = max(1, max(seen.widths, key=lambda w: (seen.widths[w], w))) if kind == "list" else 1
         if width > MAX_WIDTH:
             raise UserError(f"{table.name}: column {name!r} has over {MAX_WIDTH:,} numbers a row. Use fewer.")

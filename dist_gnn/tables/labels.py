@@ -14,7 +14,7 @@ from dist_gnn.tables.evidence import Evidence, gather_evidence
 from dist_gnn.tables.source import Table
 from dist_gnn.tables.spelling import parse, read_values, refuse, without_gaps
 from dist_gnn.tables.types import decoded, is_list, is_text
-from dist_gnn.tables.values import as_integers, as_text, composed
+from dist_gnn.tables.values import as_integers, as_text, composed, twin_warnings
 
 # A list's items, as JSON, Python and NumPy print them.
 _ITEM = re.compile(r"""("(?:[^"\\]|\\.)*")|'([^']*)'|([^\s,\[\]]+)""")
@@ -133,9 +133,8 @@ class LabelReader:
     def warnings(self) -> list[str]:
         kind = self.finish()
         each = kind.value_type if self._are_lists else kind
-        return class_warnings(
-            labels_like(pa.array(self._distinct, pa.string()), each).drop_null().to_pylist()
-        )
+        labels = labels_like(pa.array(self._distinct, pa.string()), each).drop_null().to_pylist()
+        return class_warnings(labels) + twin_warnings(map(str, labels), "The label column")
 
 
 def class_warnings(labels: Collection[Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """Turning a column of ids, splits or weights, however it is typed, into its stored form."""
 
 import unicodedata
+from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.columns import NO_SPLIT, TEST, TRAIN, VAL
-from dist_gnn.errors import shown
+from dist_gnn.errors import listed, shown
 from dist_gnn.tables.spelling import BadValue, parse, refuse, without_gaps
 from dist_gnn.tables.types import decoded, is_date, is_number, is_text
 
@@ -126,3 +127,15 @@ def places_among(values: pa.Array, known: pa.Array) -> pa.Array:
     if is_text(values) and places.null_count > values.null_count:
         places = pc.coalesce(places, pc.index_in(composed(values), composed(known)))
     return places
+
+
+def twin_warnings(words: Iterable[str], what: str) -> list[str]:
+    """About values such as `Paris` and `paris.`, which may or may not be meant as one."""
+    forms: dict[str, set[str]] = {}
+    for word in (unicodedata.normalize("NFC", word) for word in words):
+        forms.setdefault(unicodedata.normalize("NFKC", word).casefold().strip(" ."), set()).add(word)
+    twins = sorted(sorted(alike) for alike in forms.values() if len(alike) > 1)
+    return [
+        f"{what} has {listed(alike)}, which count as different. If they are one, spell them alike."
+        for alike in twins[:1]
+    ]

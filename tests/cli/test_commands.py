@@ -63,6 +63,12 @@ def test_help_needs_no_heavy_import():
     assert not [name for name in ("torch", "ray", "pyarrow", "numpy", "pydantic") if f" {name}\n" in imports]
 
 
+def test_partition_needs_no_torch(generated, tmp_path):
+    tables = [f"--{name}={generated / name}.parquet" for name in ("nodes", "edges")]
+    done = command("partition", *tables, "--out", tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert (done.returncode, " duckdb\n" in done.stderr, " torch\n" in done.stderr) == (0, True, False)
+
+
 def test_training_in_process_imports_no_ray_and_draws_a_bar_on_a_terminal(generated, tmp_path):
     code = "import sys; sys.modules['ray'] = None; from dist_gnn.cli.main import main; main()"
     settings = [f"graph={generated / 'graph'}", f"output={tmp_path}", "cluster.workers=0", "train.epochs=2"]
