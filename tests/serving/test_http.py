@@ -6,16 +6,13 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from starlette.testclient import TestClient
 
 import dist_gnn
-from dist_gnn.inference.jobs import Job
-from dist_gnn.inference.predictor import Predictor
-from dist_gnn.serving.app import MAX_BODY, MAX_QUEUE, build_app
+from dist_gnn.serving.app import MAX_BODY, MAX_QUEUE
 from tests.support import graphs
 from tests.support.processes import until
 from tests.support.runs import mistake, predicted, train
-from tests.support.service import request, serving
+from tests.support.service import in_process, request, serving
 
 NODE = {"id": "new", "features": [0.5] * 16}
 
@@ -24,10 +21,6 @@ NODE = {"id": "new", "features": [0.5] * 16}
 def client(trained):
     with serving(trained) as client:
         yield client
-
-
-def in_process(run, token=None):
-    return TestClient(build_app(Predictor(Job.open(run, None, None, True), hurried=True), token))
 
 
 def test_answers_equal_predicts(client, trained, generated, tmp_path):

@@ -5,7 +5,11 @@ from contextlib import contextmanager, suppress
 
 import httpx
 import pandas as pd
+from starlette.testclient import TestClient
 
+from dist_gnn.inference.jobs import Job
+from dist_gnn.inference.predictor import Predictor
+from dist_gnn.serving.app import build_app
 from tests.support.processes import until
 from tests.support.servers import free_ports
 
@@ -33,6 +37,10 @@ def serving(run, *words, env=None):
     finally:
         process.send_signal(signal.SIGINT)
         process.wait(60)
+
+
+def in_process(run, token=None):
+    return TestClient(build_app(Predictor(Job.open(run, None, None, True), hurried=True), token))
 
 
 def request(generated):
