@@ -25,11 +25,12 @@ from workload import (
 )
 
 from dist_gnn.config import build_config
-from dist_gnn.graph.cache import Demand, visit_rates
-from dist_gnn.graph.worker import Worker, mount
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.store.scratch import Scratch
+from dist_gnn.training.cache import SamplingLoad, visit_rates
 from dist_gnn.training.plan import make_plan
+from dist_gnn.workers.hosting import host_shard
+from dist_gnn.workers.worker import Worker
 
 
 def training(graph, settings):
@@ -79,13 +80,15 @@ def cache():
     """The best static cache is found by counting 600 batches; both are judged on 100 others."""
     plan = make_plan(build_config(SETTINGS, {"graph": stored(tables()), "output": WORK / "unused"}), False)
     torch.manual_seed(0)
-    with mount(plan.spec, Worker(Scratch(), torch.device("cpu"))) as mounted:
-        graph, half = mounted.view(training=True), mounted.shard.graph_nodes // 2
+    with host_shard(plan.shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted:
+        graph, half = hosted.view(training=True), hosted.shard.graph_nodes // 2
         spread = torch.randperm(half)[:10_000]
         bunched = (500 * torch.randperm(half // 500)[:20, None] + torch.arange(500)).view(-1)
         heading("training nodes", "rows cut", "by the best static cache", "share of its saving")
         for name, seeds in {"spread": spread.int(), "bunched": bunched.int()}.items():
-            expected = visit_rates(graph, Demand(seeds, 512 / len(seeds), SETTINGS["sampling.fanouts"]), half)
+            expected = visit_rates(
+                graph, SamplingLoad(seeds, 512 / len(seeds), SETTINGS["sampling.fanouts"]), half
+            )
             counted, real = accesses(graph, seeds, 600), accesses(graph, seeds, 100)[half:]
             ours, best = (
                 real[rates[half:].topk(half // 5).indices].sum() / real.sum() for rates in (expected, counted)

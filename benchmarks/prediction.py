@@ -32,10 +32,11 @@ from workload import (
 )
 
 import dist_gnn
-from dist_gnn.graph.worker import Worker, mount
 from dist_gnn.inference.jobs import Job
 from dist_gnn.sampling.sampler import Sampler
 from dist_gnn.store.scratch import Scratch
+from dist_gnn.workers.hosting import host_shard
+from dist_gnn.workers.worker import Worker
 
 
 def trained(source, layers):
@@ -107,16 +108,16 @@ def post(connection, body):
 
 def nodes_touched(run, fanouts, asked):
     job, counts = Job.open(run, None, fanouts, True), []
-    with mount(job.spec, Worker(Scratch(), torch.device("cpu"))) as mounted:
+    with host_shard(job.shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted:
         for question in (job.reader().read(*as_tables(request)) for request in asked[:50]):
-            sampler = Sampler(question.extend(mounted.view(training=False)), job.fanouts, False)
+            sampler = Sampler(question.extend(hosted.view(training=False)), job.fanouts, False)
             counts.append(len(sampler.sample(question.subjects.examples.nodes, 0).features))
     return statistics.mean(counts)
 
 
 def fill_page_cache(run):
-    with mount(Job.open(run, None, -1, True).spec, Worker(Scratch(), torch.device("cpu"))) as mounted:
-        for array in mounted.shard.arrays.values():
+    with host_shard(Job.open(run, None, -1, True).spec, Worker(Scratch(), torch.device("cpu"))) as hosted:
+        for array in hosted.shard.arrays.values():
             array.max()
 
 

@@ -26,12 +26,13 @@ from workload import (
 )
 
 from dist_gnn.config import build_config
-from dist_gnn.graph.worker import Worker, mount
 from dist_gnn.kernels.allocator import ENVIRONMENT, keep_freed_memory
 from dist_gnn.kernels.linear import linear
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.feed import Feed
 from dist_gnn.training.plan import make_plan
+from dist_gnn.workers.hosting import host_shard
+from dist_gnn.workers.worker import Worker
 
 ROUNDS = 3
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_ARENA_MAX": "1"}
@@ -58,10 +59,12 @@ def peer(python, name, graph, environment):
 @contextmanager
 def batches(graph):
     plan = make_plan(build_config(SETTINGS, {"graph": graph, "output": WORK / "unused"}), False)
-    with mount(plan.spec, Worker(Scratch(), torch.device("cpu"))) as mounted, ExitStack() as stack:
+    with host_shard(plan.shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted, ExitStack() as stack:
         yield [
             step.batch
-            for step in Feed(plan.card.config, plan.card.build(), mounted, stack).epoch(1, stop=5)[1]
+            for step in Feed(plan.model_spec.config, plan.model_spec.build(), hosted, stack).epoch(1, stop=5)[
+                1
+            ]
         ]
 
 

@@ -83,11 +83,11 @@ def test_mini_batches_with_all_neighbours_equal_the_dense_formula(request, monke
         if model["model.name"] == "spectral":
             pytest.skip("it refuses directed graphs")
         model = model | {"model.lambda_max": 1.7}
-    with opened(tables, model | EXACTLY | {"train.inductive": False}) as (network, mounted, config, nodes):
+    with opened(tables, model | EXACTLY | {"train.inductive": False}) as (network, hosted, config, nodes):
         parameters = dict(network.named_parameters())
         a, x = dense.adjacency(tables, name == "directed"), dense.features(tables)
         expected, _ = dense.outputs(a, x, parameters, config.model)
-        sampler = Sampler(mounted.view(training=False), config.sampling.fanouts, network.reads_table)
+        sampler = Sampler(hosted.view(training=False), config.sampling.fanouts, network.reads_table)
         batches = [sampler.sample(seeds, 0) for seeds in nodes.split([1, 2, len(nodes) - 3])]
         found = torch.cat([network(batch)[0] for batch in batches])
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
@@ -97,10 +97,10 @@ def test_mini_batches_with_all_neighbours_equal_the_dense_formula(request, monke
 
 
 def test_the_five_node_graph_has_the_worked_degrees(five):
-    with opened(five, {}) as (_, mounted, _, nodes):
-        assert (mounted.view(training=False).read(nodes).values(1) + 1).tolist() == [4, 5, 3, 5, 4]
+    with opened(five, {}) as (_, hosted, _, nodes):
+        assert (hosted.view(training=False).read(nodes).values(1) + 1).tolist() == [4, 5, 3, 5, 4]
         # Without c and e, a triangle is left.
-        assert mounted.view(training=True).read(nodes).values(1).tolist() == [2, 2, 0, 2, 0]
+        assert hosted.view(training=True).read(nodes).values(1).tolist() == [2, 2, 0, 2, 0]
 
 
 @models(*CORE, *OTHERS, SPECTRAL, *VARIANTS)
@@ -119,18 +119,20 @@ def test_whole_graph_prediction_equals_the_dense_formula(awkward, tmp_path, mode
 
 
 @models(*CORE, *OTHERS, SPECTRAL)
-@pytest.mark.parametrize("teams", [(2,), (2, 1), (1, 1, 1)], ids=str)
-def test_any_layout_trains_as_one_part_in_one_process(awkward, one_part, on_machines, tmp_path, model, teams):
+@pytest.mark.parametrize("workers_per_machine", [(2,), (2, 1), (1, 1, 1)], ids=str)
+def test_any_layout_trains_as_one_part_in_one_process(
+    awkward, one_part, on_machines, tmp_path, model, workers_per_machine
+):
     alone = train(one_part.path, tmp_path / "alone", model, EXACTLY)
-    with on_machines(*teams):
+    with on_machines(*workers_per_machine):
         together = train(awkward.path, tmp_path / "together", model, EXACTLY)
-    assert (together["workers"], together["machines"]) == (sum(teams), len(teams))
+    assert (together["workers"], together["machines"]) == (sum(workers_per_machine), len(workers_per_machine))
     assert (together["epochs"][0]["remote_bytes"] > 0) == (
-        len(teams) > 1 and model["model.name"] != "spectral"
+        len(workers_per_machine) > 1 and model["model.name"] != "spectral"
     )
     assert_allclose(losses(together), losses(alone), atol=1e-4)
     assert (together["val"], together["test"]) == (alone["val"], alone["test"])
-    with on_machines(*teams):
+    with on_machines(*workers_per_machine):
         shared = predicted(tmp_path / "together", tmp_path / "shared.parquet")
     lone = predicted(tmp_path / "alone", tmp_path / "lone.parquet")
     assert_allclose(matrix(shared, lone.id), matrix(lone, lone.id), atol=1e-4)

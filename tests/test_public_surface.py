@@ -1,4 +1,4 @@
-"""What users rely on keeps working, with its defaults. Add lines to `public_surface.txt`; never remove one."""
+"""What users rely on keeps working, with its defaults. Never remove a line of `public_surface.txt`."""
 
 import inspect
 from pathlib import Path

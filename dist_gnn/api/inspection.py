@@ -15,10 +15,10 @@ def inspect(path: PathLike, *, spectrum: bool = False) -> dict[str, Any]:
     from dist_gnn.files.successor import finish_promotion
     from dist_gnn.reports.summary import describe_run
     from dist_gnn.reports.survey import survey
+    from dist_gnn.run.folder import CONFIG
     from dist_gnn.store.manifest import MANIFEST
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.store.summary import describe_graph
-    from dist_gnn.training.run_folder import CONFIG
 
     location = Location(path)
     if location.is_folder():

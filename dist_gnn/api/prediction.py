@@ -53,16 +53,20 @@ def evaluate(
     with runner(cluster_of(workers, wait)) as start:
         scores = start(partial(jobs.evaluate, job, splits[split], question), print)
     if not scores["count"]:
-        where = "among the new nodes" if question else f"in the split {split!r} of {job.spec.stored.location}"
+        where = (
+            "among the new nodes"
+            if question
+            else f"in the split {split!r} of {job.shard_spec.stored.location}"
+        )
         raise UserError(f"Nothing {where} has a label to score. Choose another --split, or add labels.")
     return scores
 
 
 def _check_replaceable(out: "Location", inputs: Sequence[TableLike | None]) -> None:
+    from dist_gnn.run.folder import is_run_file
     from dist_gnn.runtime import refuse_uploaded_folder
     from dist_gnn.store.writer import is_graph_file
     from dist_gnn.tables.pieces import data_files
-    from dist_gnn.training.run_folder import is_run_file
 
     target = out.resolved()
     refuse_uploaded_folder(target)
@@ -107,7 +111,7 @@ def predict(
         with runner(cluster_of(workers, wait)) as start:
             start(partial(jobs.predict, job, question, embeddings), writer.write)
         if not writer.rows and question is None:
-            raise UserError(f"{job.spec.stored.location} has no edges to predict. Give --pairs.")
+            raise UserError(f"{job.shard_spec.stored.location} has no edges to predict. Give --pairs.")
     return writer.rows
 
 
@@ -148,4 +152,6 @@ def serve(
             return uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
     from dist_gnn.runtime.serve import serve_replicas
 
-    serve_replicas(workers, wait, host, port, job.saved.run.uri, job.spec.stored.location.uri, fanouts, token)
+    serve_replicas(
+        workers, wait, host, port, job.saved.run.uri, job.shard_spec.stored.location.uri, fanouts, token
+    )

@@ -49,7 +49,7 @@ def train(
         log.info("%s is already finished. Raise train.epochs to go on, or add --overwrite.", plan.output)
         plan.close_folder()
         return result
-    with runner(plan.card.config.cluster) as run, plan.launched():
+    with runner(plan.model_spec.config.cluster) as run, plan.launched():
         if dry_run:
             return run(partial(estimate, plan), print)
         plan.open_folder()

@@ -66,11 +66,11 @@ class RemoteGraph:
         shares = [nodes.index_select(0, group) for group in groups]
         waits = {
             m: self._peers[m].ask(
-                NeighbourRequest(self._local.training, shares[m].cpu().numpy(), draw.apart(m))
+                NeighbourRequest(self._local.training, shares[m].cpu().numpy(), draw.reseeded(m))
             )
             for m in self._others(shares)
         }
-        pieces = {self._machine: self._local.neighbours(shares[self._machine], draw.apart(self._machine))}
+        pieces = {self._machine: self._local.neighbours(shares[self._machine], draw.reseeded(self._machine))}
         if not waits:
             return pieces[self._machine]
         pieces |= {machine: Neighbours(*self._collect(wait)) for machine, wait in waits.items()}

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from dist_gnn.graph.interface import Graph, Neighbours, Rows, StateTable
 from dist_gnn.graph.local import shared, state_folder
-from dist_gnn.graph.worker import Mounted
 from dist_gnn.kernels.sample import COUNT, Draw
 from dist_gnn.models.layer import State
 from dist_gnn.models.stack import Model
 from dist_gnn.sampling.prefetch import side_by_side
 from dist_gnn.sampling.sampler import derive_seed
 from dist_gnn.store.arrays import mapped
+from dist_gnn.workers.hosting import HostedShard
 
 log = logging.getLogger("dist_gnn")
 
@@ -29,13 +29,13 @@ _EDGES_PER_NODE = 16
 class _Pass:
     """One worker's share of the work. It writes its own nodes' rows, and reads anyone's messages."""
 
-    def __init__(self, model: Model, graph: Graph, mounted: Mounted, job: str, hidden: bool) -> None:
-        self.model, self.graph, self.worker, self.job, self.hidden = model, graph, mounted.worker, job, hidden
-        self.local, self.first_row = mounted.local(), mounted.shard.nodes.start
-        span = self.worker.span(mounted.shard.graph_nodes)
+    def __init__(self, model: Model, graph: Graph, hosted: HostedShard, job: str, hidden: bool) -> None:
+        self.model, self.graph, self.worker, self.job, self.hidden = model, graph, hosted.worker, job, hidden
+        self.local, self.first_row = hosted.local(), hosted.shard.nodes.start
+        span = self.worker.span(hosted.shard.graph_nodes)
         is_last = self.worker.position == self.worker.group.size - 1
         self.span = range(span.start, graph.size if is_last else span.stop)  # the last also takes new nodes
-        self.step = max(64, _CHUNK_VALUES // max(256, mounted.spec.encoder.width))
+        self.step = max(64, _CHUNK_VALUES // max(256, hosted.shard_spec.encoder.width))
         self.tables: dict[str, StateTable] = {}
 
     def chunks(self) -> Iterator[Tensor]:
@@ -114,16 +114,16 @@ class _Pass:
 
 @contextmanager
 def layerwise(
-    model: Model, graph: Graph, mounted: Mounted, fanouts: Sequence[int], hidden: bool
+    model: Model, graph: Graph, hosted: HostedShard, fanouts: Sequence[int], hidden: bool
 ) -> Iterator[Callable[[Tensor], list[Tensor]]]:
     """Every worker calls this. The function it gives reads any nodes' outputs and, if asked, hidden layer."""
-    group = mounted.worker.group
+    group = hosted.worker.group
     job = group.gather(uuid.uuid4().hex)[0]
-    work = _Pass(model, graph, mounted, job, hidden)
+    work = _Pass(model, graph, hosted, job, hidden)
     with ExitStack() as stack:
         with torch.no_grad():
             with group.together():
-                stack.enter_context(mounted.worker.scratch.temporary(state_folder(job, mounted.shard)))
+                stack.enter_context(hosted.worker.scratch.temporary(state_folder(job, hosted.shard)))
                 work.start()
             for hop, fanout in enumerate(reversed(fanouts)):
                 with group.together():

@@ -11,12 +11,12 @@ from torch import Tensor
 from dist_gnn.errors import UserError
 from dist_gnn.graph.batch import MiniBatch
 from dist_gnn.graph.interface import Graph
-from dist_gnn.graph.worker import Mounted
 from dist_gnn.inference.layerwise import layerwise
-from dist_gnn.inference.network import Network
+from dist_gnn.run.network import Network
 from dist_gnn.sampling.sampler import Sampler, TooManyEdges
 from dist_gnn.tables.types import list_array
-from dist_gnn.tasks.examples import Examples, Subjects
+from dist_gnn.tasks.examples import Examples, KeyedExamples
+from dist_gnn.workers.hosting import HostedShard
 
 Read = Callable[[Tensor], list[Tensor]]
 """From nodes to their outputs and, if asked for, their last hidden layer."""
@@ -32,23 +32,23 @@ _PROBE = 16
 class Inference:
     network: Network
     graph: Graph
-    mounted: Mounted
+    hosted: HostedShard
     fanouts: Sequence[int]
     hidden: bool = False
     hurried: bool = False  # raise `TooManyEdges` rather than take more than one mini-batch
 
     @property
     def _max_edges(self) -> int:
-        rows = _GATHERED_VALUES // self.mounted.spec.encoder.width
+        rows = _GATHERED_VALUES // self.hosted.shard_spec.encoder.width
         return MAX_EDGES if self.graph.size <= rows else min(MAX_EDGES, rows)
 
     def _sample(self, nodes: Tensor) -> MiniBatch:
-        reads_table = self.network.model.reads_table and self.mounted.worker.device.type == "cpu"
+        reads_table = self.network.model.reads_table and self.hosted.worker.device.type == "cpu"
         return Sampler(self.graph, self.fanouts, reads_table, steady=True).sample(nodes, 0, self._max_edges)
 
     def _at_once(self, nodes: Tensor) -> list[Tensor]:
         with torch.no_grad():
-            results = self.network.model(self._sample(nodes).to(self.mounted.worker.device))
+            results = self.network.model(self._sample(nodes).to(self.hosted.worker.device))
         return [values.cpu() for values in results[: 1 + self.hidden]]
 
     def _in_batches(self, nodes: Tensor) -> list[Tensor] | None:
@@ -61,7 +61,7 @@ class Inference:
         try:
             probe = nodes[:: max(1, len(nodes) // _PROBE)]
             each = 1 + self._sample(probe).edges / len(probe)
-            manifest, workers = self.mounted.spec.stored.manifest, self.mounted.worker.group.size
+            manifest, workers = self.hosted.shard_spec.stored.manifest, self.hosted.worker.group.size
             if each * len(nodes) * workers > self.network.model.hops * manifest.edges:
                 return None
             pieces = [self._at_once(chunk) for chunk in nodes.split(int(self._max_edges / each / 4) + 1)]
@@ -74,24 +74,24 @@ class Inference:
         """Every worker calls this, with the nodes that it will read, or None for any."""
         known = torch.empty(0) if nodes is None else nodes.unique()
         results = None if nodes is None else self._in_batches(known)
-        if any(self.mounted.worker.group.gather(results is None)) or results is None:
-            with layerwise(self.network.model, self.graph, self.mounted, self.fanouts, self.hidden) as read:
+        if any(self.hosted.worker.group.gather(results is None)) or results is None:
+            with layerwise(self.network.model, self.graph, self.hosted, self.fanouts, self.hidden) as read:
                 yield read
         else:
             yield lambda wanted: [values[torch.searchsorted(known, wanted)] for values in results]
 
     def outputs(self, examples: Examples) -> Tensor:
         """What the task's head gives."""
-        device = self.mounted.worker.device
+        device = self.hosted.worker.device
         with self.reading(examples.nodes) as read, torch.no_grad():
             pieces = (examples[rows] for rows in examples.slices(_PIECE_NODES))
             return torch.cat(
                 [self.network.task(read(p.nodes)[0].to(device), p.to(device)).cpu() for p in pieces]
             )
 
-    def predictions(self, read: Read, subjects: Subjects) -> Iterator[pa.Table]:
+    def predictions(self, read: Read, subjects: KeyedExamples) -> Iterator[pa.Table]:
         """As users get them, in at least one table."""
-        device = self.mounted.worker.device
+        device = self.hosted.worker.device
         for piece in (subjects[rows] for rows in subjects.examples.slices(_PIECE_NODES)):
             z, *hidden = read(piece.examples.nodes)
             if not z.isfinite().all():

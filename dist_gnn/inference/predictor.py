@@ -7,11 +7,12 @@ from typing import Any
 import pyarrow as pa
 
 from dist_gnn.errors import UserError
-from dist_gnn.graph.worker import Worker, local_device, mount
 from dist_gnn.inference.jobs import Job
 from dist_gnn.inference.outputs import Inference
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.tables.source import Source
+from dist_gnn.workers.hosting import host_shard
+from dist_gnn.workers.worker import Worker, local_device
 
 
 class Predictor:
@@ -19,16 +20,16 @@ class Predictor:
 
     def __init__(self, job: Job, hurried: bool = False) -> None:
         worker, stack = Worker(Scratch(), local_device("auto")), ExitStack()
-        self._mounted = stack.enter_context(mount(job.spec, worker))
+        self._hosted = stack.enter_context(host_shard(job.shard_spec, worker))
         weakref.finalize(self, stack.close)
         self._job, self._hurried, self._reader = job, hurried, job.reader()
         self._columns = self._reader.columns()
-        self._network, self._graph = job.saved.network(worker.device), self._mounted.view(training=False)
+        self._network, self._graph = job.saved.network(worker.device), self._hosted.view(training=False)
 
     @property
     def classes(self) -> list[Any]:
         """In the order of `scores`."""
-        return list(self._job.saved.card.labels.classes)
+        return list(self._job.saved.model_spec.labels.classes)
 
     def predict(
         self,
@@ -51,7 +52,7 @@ class Predictor:
             raise UserError("Give nodes, ids or pairs. For the whole graph, use dist_gnn.predict.")
         graph = question.extend(self._graph)
         inference = Inference(
-            self._network, graph, self._mounted, self._job.fanouts, embeddings, self._hurried
+            self._network, graph, self._hosted, self._job.fanouts, embeddings, self._hurried
         )
         with inference.reading(question.subjects.examples.nodes) as read:
             table = pa.concat_tables(inference.predictions(read, question.subjects))

@@ -15,7 +15,7 @@ from dist_gnn.kernels.relabel import relabel
 from dist_gnn.kernels.segments import owners
 
 
-def at_least_one(divisor: Tensor) -> Tensor:
+def zero_to_one(divisor: Tensor) -> Tensor:
     """A zero degree divides as 1."""
     return torch.where(divisor > 0, divisor, 1)
 
@@ -53,7 +53,7 @@ class Block(Tensors):
     @cached_property
     def scale(self) -> Tensor:
         """n / k for k of n neighbours drawn, which makes a sampled sum unbiased."""
-        return self.totals / at_least_one(self.counts)
+        return self.totals / zero_to_one(self.counts)
 
     def own(self, x: Tensor) -> Tensor:
         """The destinations' rows of a tensor of sources."""
@@ -98,8 +98,8 @@ class Block(Tensors):
 
     def _drawn_weight(self) -> Tensor:
         if self.weights is None:
-            return at_least_one(self.counts)
-        return at_least_one(self.weights.new_zeros(self.size).index_add_(0, self.destinations, self.weights))
+            return zero_to_one(self.counts)
+        return zero_to_one(self.weights.new_zeros(self.size).index_add_(0, self.destinations, self.weights))
 
     @cached_property
     def _paired(self) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -22,7 +22,7 @@ class Draw(NamedTuple):
     def counts(self, totals: Tensor) -> Tensor:
         return totals if self.fanout < 0 else totals.clamp(max=self.fanout)
 
-    def apart(self, caller: int) -> "Draw":
+    def reseeded(self, caller: int) -> "Draw":
         """For one of several calls that make up a hop. Uniform draws must differ between them."""
         return self if self.labor or self.steady else self._replace(seed=self.seed + caller)
 

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError
-from dist_gnn.graph.spectrum import Spectrum
-from dist_gnn.models.layer import Shape
+from dist_gnn.models.layer import Shape, Spectrum
 from dist_gnn.models.polynomial import Polynomial
 from dist_gnn.store.manifest import Manifest
 

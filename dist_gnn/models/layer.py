@@ -1,11 +1,10 @@
 """What a layer is."""
 
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from dist_gnn.config import ModelConfig
-from dist_gnn.graph.spectrum import Spectrum
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
 from dist_gnn.store.manifest import Manifest
@@ -19,6 +18,16 @@ class Shape(NamedTuple):
     outputs: int
     edges: int = 0  # the width of an edge's features
     last: bool = True
+
+
+class Spectrum(Protocol):
+    """Of the training graph's normalised Laplacian. It is computed only if a layer asks."""
+
+    @property
+    def lambda_max(self) -> float: ...
+
+    def fourier_features(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The `count` + 1 lowest eigenvalues, the first `count` eigenvectors U, and Uᵀ X."""
 
 
 class Layer(nn.Module):

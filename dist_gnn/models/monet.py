@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dist_gnn.config import ModelConfig
-from dist_gnn.kernels.block import Block, at_least_one
+from dist_gnn.kernels.block import Block, zero_to_one
 from dist_gnn.kernels.linear import Linear
 from dist_gnn.models.layer import Layer, Shape, State
 
@@ -26,12 +26,12 @@ class MoNet(Layer):
         self.sharpness = nn.Parameter(torch.ones(config.heads, 2))
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
-        return torch.cat([self.others(state[0]), at_least_one(degrees).rsqrt()[:, None]], 1), self.own(
+        return torch.cat([self.others(state[0]), zero_to_one(degrees).rsqrt()[:, None]], 1), self.own(
             state[0]
         )
 
     def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
-        sent, at_destination = block.ends(message, at_least_one(block.degrees).rsqrt()[:, None])
+        sent, at_destination = block.ends(message, zero_to_one(block.degrees).rsqrt()[:, None])
         places = self.coordinates(torch.cat([sent[:, -1:], at_destination], 1)).tanh()
         kernels = (-0.5 * ((places[:, None] - self.centres) * self.sharpness).square().sum(2)).exp()
         mixed = (

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from dist_gnn.config import ModelConfig
-from dist_gnn.kernels.block import Block, at_least_one
+from dist_gnn.kernels.block import Block, zero_to_one
 from dist_gnn.kernels.linear import Linear, linear
 from dist_gnn.models.layer import Layer, Shape, State, scaled
 
@@ -42,11 +42,11 @@ class Polynomial(Layer):
         if hop == 0 and dense and self.shape.outputs < self.shape.inputs:
             weights = torch.cat(self.linear.weight.split(self.shape.inputs, 1))
             state = tuple(linear(state[0], weights).split(self.shape.outputs, 1))
-        return scaled(state[-1], at_least_one(degrees).rsqrt()), *state
+        return scaled(state[-1], zero_to_one(degrees).rsqrt()), *state
 
     def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
         (p, q), (a, b), is_last = self.operator(), self.recurrence, hop + 1 == self.hops
-        term = block.sum(message, q * at_least_one(block.degrees).rsqrt()) + p * kept[-1]
+        term = block.sum(message, q * zero_to_one(block.degrees).rsqrt()) + p * kept[-1]
         if message.shape[1] == self.shape.inputs:
             terms = (*kept, a * term + b * kept[-2] if hop else term)
             return (self.linear(torch.cat(terms, 1)),) if is_last else terms

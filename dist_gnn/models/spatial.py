@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.config import ModelConfig
-from dist_gnn.kernels.block import Block, at_least_one
+from dist_gnn.kernels.block import Block, zero_to_one
 from dist_gnn.kernels.linear import Linear
 from dist_gnn.models.layer import Layer, Shape, State, scaled
 
@@ -27,19 +27,19 @@ class Spatial(Layer):
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
         message = self.others(state[0])
-        return scaled(message, at_least_one(degrees).rsqrt()) if self.norm == "symmetric" else message, state[
+        return scaled(message, zero_to_one(degrees).rsqrt()) if self.norm == "symmetric" else message, state[
             0
         ]
 
     def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
-        own, per_neighbour = self.own(kept[0]), 1 / at_least_one(block.totals)
+        own, per_neighbour = self.own(kept[0]), 1 / zero_to_one(block.totals)
         if self.norm == "learned":
             sent, at_destination = block.ends(message, own[:, -1:])
             gated = sent[:, :-1] * torch.sigmoid(sent[:, -1:] + at_destination)
             return (own[:, :-1] + block.by_edge.sum(gated, per_neighbour),)
         factors: dict[str, Tensor | float] = {
             "mean": per_neighbour,
-            "symmetric": at_least_one(block.degrees).rsqrt(),
+            "symmetric": zero_to_one(block.degrees).rsqrt(),
             "none": 1.0,
         }
         return (own + block.sum(message, factors[self.norm]),)

@@ -15,9 +15,8 @@ from torch import Tensor, nn
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError
-from dist_gnn.graph.spectrum import Spectrum
 from dist_gnn.kernels.dropout import relu_dropout
-from dist_gnn.models.layer import Dense, Layer, Shape
+from dist_gnn.models.layer import Dense, Layer, Shape, Spectrum
 from dist_gnn.store.manifest import Manifest
 
 MAX_NODES = 10_000

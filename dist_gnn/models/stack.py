@@ -8,7 +8,7 @@ from torch.nn import functional
 from dist_gnn.config import ModelConfig
 from dist_gnn.graph.batch import MiniBatch
 from dist_gnn.kernels.block import Block
-from dist_gnn.models.joint import Joint
+from dist_gnn.models.after_layer import AfterLayer
 from dist_gnn.models.layer import Layer, State
 
 
@@ -18,7 +18,7 @@ class Model(nn.Module):
     def __init__(self, layers: Sequence[Layer], config: ModelConfig) -> None:
         super().__init__()
         self.stack = list(layers)
-        joints = [Joint(layer, config) for layer in layers]
+        joints = [AfterLayer(layer, config) for layer in layers]
         self.layers, self.joints, self._input_dropout = (
             nn.ModuleList(layers),
             nn.ModuleList(joints),

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from dist_gnn.config import build_config
-from dist_gnn.graph.worker import Worker
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training import loop
 from dist_gnn.training.plan import make_plan
+from dist_gnn.workers.worker import Worker
 
 TOLERANCE = 1e-3  # of a loss; GPUs add in another order
 
@@ -49,7 +49,7 @@ def train_packed(files: dict[str, bytes], worker: Worker) -> dict[str, Any]:
                 (folder / "graph" / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / "graph" / name).write_bytes(content)
         # A machine's workers share its shard, so they all take its first worker's folder for that.
-        first = dict(worker.group.gather(((worker.machine, worker.seat), folder)))[worker.machine, 0]
+        first = dict(worker.group.gather(((worker.machine, worker.local_rank), folder)))[worker.machine, 0]
         plan = make_plan(
             build_config(_SETTINGS, {"graph": folder / "graph", "output": folder / "run"}), False
         )

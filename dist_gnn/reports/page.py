@@ -13,13 +13,13 @@ from dist_gnn.columns import TEST
 from dist_gnn.config import flatten
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
-from dist_gnn.graph.worker import Worker, local_device
 from dist_gnn.inference import jobs
-from dist_gnn.inference.saved import Card
 from dist_gnn.reports.charts import COLOURS, Markup, confusion, plot, shares, table, tag
 from dist_gnn.reports.summary import describe_run
+from dist_gnn.run.model_spec import ModelSpec
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.splits import KeyOrder
+from dist_gnn.workers.worker import Worker, local_device
 
 _POINTS, _MAX_CLASSES = 1000, 50
 _SHOWN = ("status", "task", "metric", "val", "test", "best_epoch", "workers", "machines", "restarts")
@@ -44,7 +44,7 @@ th:first-child { text-align: left }
 
 
 def _embedding_plot(job: jobs.Job, worker: Worker) -> Markup:
-    stored = job.spec.stored
+    stored = job.shard_spec.stored
     nodes = np.sort(KeyOrder.of(stored).spread(_POINTS))
     batches = (
         rows.filter(np.isin(rows["node"].to_numpy(), nodes)) for rows in stored.scan("nodes", ["label"])
@@ -73,8 +73,10 @@ def _model_figures(run: Location) -> list[Markup]:
             jobs.Job.open(run.uri, None, None, predicting=False),
             Worker(Scratch(), local_device("auto")),
         )
-        if job.spec.stored.manifest.fingerprint != job.saved.card.fingerprint:
-            changed = f"The graph {job.spec.stored.location} has changed since this run was trained on it"
+        if job.shard_spec.stored.manifest.fingerprint != job.saved.model_spec.fingerprint:
+            changed = (
+                f"The graph {job.shard_spec.stored.location} has changed since this run was trained on it"
+            )
             return [tag("p", f"{changed}, so the figures that need it are left out.")]
         scores = jobs.evaluate(job, [TEST], None, worker)
         has_matrix = 0 < len(scores.get("confusion", ())) <= _MAX_CLASSES
@@ -93,7 +95,7 @@ def _cell(value: Any) -> str:
 def render(runs: Sequence[Location]) -> str:
     distinct = len({run.name for run in runs}) == len(runs)
     named = {run.name if distinct else str(run).partition("?")[0]: run for run in runs}
-    settings = [flatten(Card.read(run).config.model_dump()) for run in named.values()]
+    settings = [flatten(ModelSpec.read(run).config.model_dump()) for run in named.values()]
     facts = {name: describe_run(run) for name, run in named.items()}
     differing = [
         key

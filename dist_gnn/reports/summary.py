@@ -6,7 +6,7 @@ from typing import Any
 from dist_gnn.config import parse_yaml
 from dist_gnn.files import Location
 from dist_gnn.files.successor import SUCCESSOR
-from dist_gnn.training.run_folder import CONFIG, LAUNCH, RESULT, STATUS, RunFolder
+from dist_gnn.run.folder import CONFIG, LAUNCH, RESULT, STATUS, RunFolder
 
 _QUIET_SECONDS = 600
 _ACTIVITIES = ("sampling", "fetching", "computing", "waiting")

@@ -33,8 +33,8 @@ def runner(cluster: ClusterConfig) -> Iterator[Callable[..., Any]]:
         return
     import torch
 
-    from dist_gnn.graph.worker import Worker, local_device
     from dist_gnn.store.scratch import Scratch
+    from dist_gnn.workers.worker import Worker, local_device
 
     device, scratch, threads = local_device(cluster.gpus), Scratch(cluster.scratch), torch.get_num_threads()
     torch.set_num_threads(threads if cluster.cpus == "auto" else cluster.cpus)

@@ -61,13 +61,13 @@ def _gpus_per_worker(cluster: ClusterConfig) -> int | str:
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceRequest:
     least: int
     most: int
     resources: dict[str, int]  # of each worker
 
     @classmethod
-    def of(cls, cluster: ClusterConfig) -> "Demand":
+    def of(cls, cluster: ClusterConfig) -> "ResourceRequest":
         least, most = cluster.workers if isinstance(cluster.workers, tuple) else (cluster.workers,) * 2
         cpus = {"CPU": 1 if cluster.cpus == "auto" else cluster.cpus}
         with_gpus = cls(least, most, cpus | {"GPU": 1})
@@ -102,5 +102,5 @@ class Demand:
 def workers_to_cover_cluster() -> int:
     """One for each live GPU, or else for each machine with a CPU. Two on an empty cluster."""
     machines = Capacity.now().total
-    on_gpus = Demand(1, 1, {"CPU": 1, "GPU": 1}).room_on(machines)
+    on_gpus = ResourceRequest(1, 1, {"CPU": 1, "GPU": 1}).room_on(machines)
     return on_gpus or sum(machine.get("CPU", 0) >= 1 for machine in machines) or 2

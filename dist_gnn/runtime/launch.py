@@ -11,22 +11,25 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import Outage, UserError
-from dist_gnn.graph.worker import Worker
-from dist_gnn.runtime.capacity import Demand
+from dist_gnn.runtime.capacity import ResourceRequest
 from dist_gnn.runtime.session import ray_session
 from dist_gnn.runtime.supervisor import ENVIRONMENT, Finished, Supervisor
-from dist_gnn.runtime.waiting import Watch
+from dist_gnn.runtime.waiting import PlacementWatch
+from dist_gnn.workers.worker import Worker
 
 log = logging.getLogger("dist_gnn")
 
 
 def _run(
-    cluster: ClusterConfig, watch: Watch, job: Callable[[Worker], Any], receive: Callable[[Any], None]
+    cluster: ClusterConfig,
+    watch: PlacementWatch,
+    job: Callable[[Worker], Any],
+    receive: Callable[[Any], None],
 ) -> Any:
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     supervisor = Supervisor.options(scheduling_strategy=here, runtime_env={"env_vars": ENVIRONMENT}).remote()  # type: ignore[attr-defined]
     try:
-        fitting = supervisor.fit.remote([ray.put(ray.cloudpickle.dumps(job))], cluster, watch.demand)
+        fitting = supervisor.fit.remote([ray.put(ray.cloudpickle.dumps(job))], cluster, watch.request)
         while True:
             for message in ray.get(supervisor.collect.remote(1.0)):
                 if isinstance(message, logging.LogRecord):
@@ -51,4 +54,4 @@ def _run(
 def cluster_runner(cluster: ClusterConfig) -> Iterator[Callable[..., Any]]:
     """Checks that the cluster can hold the workers, and gives a function that runs a job on it."""
     with ray_session(cluster.workers if isinstance(cluster.workers, int) else cluster.workers[0]):
-        yield partial(_run, cluster, Watch(Demand.of(cluster), cluster.wait_seconds))
+        yield partial(_run, cluster, PlacementWatch(ResourceRequest.of(cluster), cluster.wait_seconds))

@@ -10,10 +10,10 @@ from ray import serve
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import UserError
-from dist_gnn.runtime.capacity import Demand
+from dist_gnn.runtime.capacity import ResourceRequest
 from dist_gnn.runtime.gpu import has_gpu
 from dist_gnn.runtime.session import ray_session
-from dist_gnn.runtime.waiting import Watch
+from dist_gnn.runtime.waiting import PlacementWatch
 from dist_gnn.serving.address import TOKEN_VARIABLE
 
 log = logging.getLogger("dist_gnn")
@@ -48,11 +48,11 @@ def application(arguments: dict[str, Any]) -> Any:
     return Replica.bind(arguments["run"], arguments.get("graph"), arguments.get("fanouts"), token)  # type: ignore[attr-defined]
 
 
-def _deploy(watch: Watch, arguments: tuple[Any, ...]) -> None:
+def _deploy(watch: PlacementWatch, arguments: tuple[Any, ...]) -> None:
     """Returns once every replica answers."""
-    resources = watch.demand.resources
+    resources = watch.request.resources
     deployment = Replica.options(  # type: ignore[attr-defined]
-        num_replicas=watch.demand.least,
+        num_replicas=watch.request.least,
         ray_actor_options={"num_gpus": resources.get("GPU", 0)},
         placement_group_bundles=[resources],
     )
@@ -69,7 +69,7 @@ def _deploy(watch: Watch, arguments: tuple[Any, ...]) -> None:
 def serve_replicas(count: int, wait: float | None, host: str, port: int, *arguments: Any) -> None:
     """Until interrupted."""
     with ray_session(count):
-        watch = Watch(Demand.of(ClusterConfig(workers=count)), wait)
+        watch = PlacementWatch(ResourceRequest.of(ClusterConfig(workers=count)), wait)
         if serve.status().proxies:  # its address and its lifetime would not be ours
             raise UserError(
                 "Ray Serve already runs on this cluster. "

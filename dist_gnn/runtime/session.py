@@ -18,7 +18,7 @@ from ray._raylet import AuthenticationTokenLoader
 from dist_gnn.errors import UserError
 from dist_gnn.runtime.capacity import GPUS_VARIABLE
 
-_SMALL_TEAM = 4  # workers that a private Ray takes even with fewer cores
+_FEW_WORKERS = 4  # workers that a private Ray takes even with fewer cores
 
 
 def _init(address: str, **options: object) -> None:
@@ -48,7 +48,7 @@ def _private_ray(workers: int) -> Iterator[None]:
         AuthenticationTokenLoader.instance().reset_cache()
         try:
             with mock.patch.dict(os.environ, HOME=folder):
-                cpus = max(int(ray._private.utils.get_num_cpus()), min(workers, _SMALL_TEAM))
+                cpus = max(int(ray._private.utils.get_num_cpus()), min(workers, _FEW_WORKERS))
                 options = {"include_dashboard": False, "object_store_memory": 300 << 20, "_temp_dir": folder}
                 gpus = torch.cuda.device_count()  # Ray would also count those that a CPU build cannot use
                 _init("local", num_cpus=cpus, num_gpus=gpus, runtime_env=home, **options)

@@ -9,12 +9,12 @@ import ray
 import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from dist_gnn.graph.group import Group
 from dist_gnn.graph.peer import Answer, NeighbourRequest, Peer, RowRequest, ShardServer
 from dist_gnn.kernels.allocator import keep_freed_memory
 from dist_gnn.kernels.backend import uses_dgl
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard import Shard
+from dist_gnn.workers.group import Group
 
 _ANSWER_SECONDS = 50
 

@@ -14,7 +14,7 @@ import ray
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import Outage
 from dist_gnn.kernels import allocator
-from dist_gnn.runtime.capacity import Demand
+from dist_gnn.runtime.capacity import ResourceRequest
 
 ENVIRONMENT = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -53,7 +53,7 @@ class Supervisor:
             return []
         return [first, *(self._messages.get() for _ in range(self._messages.qsize()))]
 
-    def fit(self, job: list[Any], cluster: ClusterConfig, demand: Demand) -> None:
+    def fit(self, job: list[Any], cluster: ClusterConfig, request: ResourceRequest) -> None:
         from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -66,11 +66,13 @@ class Supervisor:
                 train_loop_config={"job": job[0], "cluster": cluster, "supervisor": supervisor},
                 backend_config=SharedGpus(),
                 scaling_config=ScalingConfig(
-                    num_workers=demand.most if demand.least == demand.most else (demand.least, demand.most),
-                    use_gpu=demand.uses_gpus,
-                    resources_per_worker=demand.resources,
+                    num_workers=request.most
+                    if request.least == request.most
+                    else (request.least, request.most),
+                    use_gpu=request.uses_gpus,
+                    resources_per_worker=request.resources,
                     # GPUs on one machine share a shard and a fast link. CPU workers gain cores by spreading.
-                    placement_strategy="PACK" if demand.uses_gpus else "SPREAD",
+                    placement_strategy="PACK" if request.uses_gpus else "SPREAD",
                 ),
                 run_config=RunConfig(
                     storage_path=unused,

@@ -6,7 +6,7 @@ import time
 import ray
 
 from dist_gnn.errors import UserError
-from dist_gnn.runtime.capacity import Capacity, Demand, cpus_and_gpus
+from dist_gnn.runtime.capacity import Capacity, ResourceRequest, cpus_and_gpus
 
 log = logging.getLogger("dist_gnn")
 
@@ -17,11 +17,11 @@ _LOOK_SECONDS = 2
 _REMINDER_SECONDS = 60
 
 
-class Watch:
+class PlacementWatch:
     """Make one before asking Ray for workers. Then call `check` for as long as they are needed."""
 
-    def __init__(self, demand: Demand, wait_seconds: float | None) -> None:
-        self.demand = demand
+    def __init__(self, request: ResourceRequest, wait_seconds: float | None) -> None:
+        self.request = request
         self._wait_seconds = wait_seconds
         self._earlier_groups = set(ray.util.placement_group_table())
         self._looked_at = self._placed_at = self._said_at = time.monotonic()
@@ -45,7 +45,7 @@ class Watch:
         capacity = Capacity.now()
         obstacle = self._obstacle(capacity)
         limit = self._limit(capacity) if obstacle else max(self._limit(capacity), _DEFAULT_SECONDS)
-        text = obstacle or f"There is room for {self.demand}, but Ray has not placed them."
+        text = obstacle or f"There is room for {self.request}, but Ray has not placed them."
         if waited > limit:
             if not self._is_placed():  # or it is this job that has just taken the room
                 raise UserError(f"Gave up after {waited:.0f} s. {text} {self._remedy()}")
@@ -61,10 +61,10 @@ class Watch:
             for name, group in ray.util.placement_group_table().items()
             if name.endswith(job) and name not in self._earlier_groups and group["state"] == "CREATED"
         )
-        return reserved >= self.demand.least
+        return reserved >= self.request.least
 
     def _needs_a_person(self, capacity: Capacity) -> bool:
-        return not capacity.has_autoscaler and self.demand.room_on(capacity.total) < self.demand.least
+        return not capacity.has_autoscaler and self.request.room_on(capacity.total) < self.request.least
 
     def _limit(self, capacity: Capacity) -> float:
         if self._wait_seconds is not None:
@@ -72,14 +72,14 @@ class Watch:
         return _REPLACEMENT_SECONDS if self._needs_a_person(capacity) else _DEFAULT_SECONDS
 
     def _obstacle(self, capacity: Capacity) -> str | None:
-        demand = self.demand
-        if (room := demand.room_on(capacity.total)) < demand.least:
+        request = self.request
+        if (room := request.room_on(capacity.total)) < request.least:
             reason = f"the cluster has room for {room}: it has {cpus_and_gpus(capacity.total)}"
-        elif (room := demand.room_on(capacity.free)) < demand.least:
+        elif (room := request.room_on(capacity.free)) < request.least:
             reason = f"other jobs leave room for {room}: {cpus_and_gpus(capacity.free)} are free"
         else:
             return None
-        text = f"{demand} are wanted, but {reason}."
+        text = f"{request} are wanted, but {reason}."
         if capacity.has_autoscaler:
             text += f" The autoscaler is starting {capacity.starting} machine(s)."
         if capacity.failures:
@@ -87,7 +87,7 @@ class Watch:
         return text
 
     def _remedy(self) -> str:
-        on_cpus = " set cluster.gpus=0," if self.demand.uses_gpus else ""
+        on_cpus = " set cluster.gpus=0," if self.request.uses_gpus else ""
         return (
             f"Lower cluster.workers (or --workers),{on_cpus} add machines, "
             "or wait longer with cluster.wait_seconds (or --wait)."

@@ -11,12 +11,12 @@ import torch
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import UserError
-from dist_gnn.graph.worker import Worker
 from dist_gnn.runtime.gpu import has_gpu
 from dist_gnn.runtime.process_group import join_group
 from dist_gnn.runtime.shard_server import connect, start_server
 from dist_gnn.runtime.supervisor import Finished
 from dist_gnn.store.scratch import Scratch
+from dist_gnn.workers.worker import Worker
 
 _PROGRESS_SECONDS = 0.2
 
@@ -43,13 +43,13 @@ def _device() -> torch.device:
     return get_device()
 
 
-def _threads(cluster: ClusterConfig, team: int) -> int:
+def _threads(cluster: ClusterConfig, local_workers: int) -> int:
     if cluster.cpus != "auto":
         return cluster.cpus
     here = ray.get_runtime_context().get_node_id()
     offered = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
     allowed = len(psutil.Process().cpu_affinity()) if hasattr(psutil.Process, "cpu_affinity") else offered
-    return max(1, int(min(offered, allowed)) // team)
+    return max(1, int(min(offered, allowed)) // local_workers)
 
 
 def _take_place(cluster: ClusterConfig, send: Callable[[object], None]) -> Worker:
@@ -59,12 +59,19 @@ def _take_place(cluster: ClusterConfig, send: Callable[[object], None]) -> Worke
     here = (ray.util.get_node_ip_address(), str(scratch.root), ray.get_runtime_context().get_node_id())
     homes = group.gather(here)
     machines = sorted(set(homes))
-    machine, seat = machines.index(here), homes[: group.rank].count(here)
-    teams = [homes.count(home) for home in machines]
-    torch.set_num_threads(_threads(cluster, teams[machine]))
-    server = start_server() if seat == 0 and len(machines) > 1 else None
+    machine, local_rank = machines.index(here), homes[: group.rank].count(here)
+    workers_per_machine = [homes.count(home) for home in machines]
+    torch.set_num_threads(_threads(cluster, workers_per_machine[machine]))
+    server = start_server() if local_rank == 0 and len(machines) > 1 else None
     return Worker(
-        scratch, device, send, group, teams, machine, seat, partial(connect, server, machine, group)
+        scratch,
+        device,
+        send,
+        group,
+        workers_per_machine,
+        machine,
+        local_rank,
+        partial(connect, server, machine, group),
     )
 
 

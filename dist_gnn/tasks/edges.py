@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dist_gnn.config import Config
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import KeyOrder, split_edges
-from dist_gnn.tasks.examples import Examples, Subjects
+from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.task import Task
@@ -53,7 +53,7 @@ class EdgeClassification(Task):
         return torch.stack([self.head(torch.cat([*ends, own], 1)) for ends in orders]).mean(0)
 
     @classmethod
-    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[Subjects]:
+    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         columns = [name for name in ("label", "features") if name in stored.schema("edges").names]
         ids = (
             pa.chunked_array(rows["id"] for rows in stored.scan("nodes", ["id"])).combine_chunks()
@@ -66,6 +66,6 @@ class EdgeClassification(Task):
                 values = torch.tensor(rows["features"].flatten().to_numpy())
                 examples = replace(examples, features=values.view(len(rows), stored.manifest.edge_width))
             keys = {} if ids is None else {end: ids.take(rows[end]) for end in ("src", "dst")}
-            yield Subjects(
+            yield KeyedExamples(
                 examples, keys, rows["label"] if "label" in columns else pa.nulls(len(rows)), splits
             )

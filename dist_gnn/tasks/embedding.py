@@ -15,7 +15,7 @@ from dist_gnn.config import Config
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import Hidden, KeyOrder
 from dist_gnn.tables.types import list_array
-from dist_gnn.tasks.examples import Examples, Subjects
+from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.links import LinkPrediction
 from dist_gnn.tasks.nodes import NodeTask
 from dist_gnn.tasks.objectives.objective import Labels
@@ -35,7 +35,7 @@ class Embedding(LinkPrediction):
         return "nothing" if predicting else "edges"
 
     @classmethod
-    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[Subjects]:
+    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         return NodeTask.subjects(stored, nodes, keyed)
 
     def conclude(self, stored: StoredGraph, outputs_of: Callable[[Tensor], Tensor]) -> None:

@@ -56,7 +56,7 @@ class Examples(Tensors):
 
 
 @dataclass(frozen=True)
-class Subjects:
+class KeyedExamples:
     """Examples as users know them, before a task has read their labels."""
 
     examples: Examples
@@ -65,10 +65,10 @@ class Subjects:
     splits: np.ndarray
 
     @classmethod
-    def asked(cls, examples: Examples, labels: pa.Array | None = None, **keys: pa.Array) -> "Subjects":
+    def asked(cls, examples: Examples, labels: pa.Array | None = None, **keys: pa.Array) -> "KeyedExamples":
         count = len(examples)
         return cls(examples, keys, pa.nulls(count) if labels is None else labels, np.full(count, NO_SPLIT))
 
-    def __getitem__(self, rows: slice) -> "Subjects":
+    def __getitem__(self, rows: slice) -> "KeyedExamples":
         keys = {name: column[rows] for name, column in self.keys.items()}
-        return Subjects(self.examples[rows], keys, self.labels[rows], self.splits[rows])
+        return KeyedExamples(self.examples[rows], keys, self.labels[rows], self.splits[rows])

@@ -10,7 +10,7 @@ from dist_gnn.config import Config
 from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.segments import spans
 from dist_gnn.store.reader import StoredGraph, split_codes
-from dist_gnn.tasks.examples import Examples, Subjects
+from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.numbers import Numbers
 from dist_gnn.tasks.objectives.objective import Labels
@@ -32,13 +32,13 @@ class GraphTask(Task):
         return self.head(pooled / examples.sizes[:, None] if readout == "mean" else pooled)
 
     @classmethod
-    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[Subjects]:
+    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         """A graph belongs to its first node."""
         graphs = stored.graphs()
         first, last = np.searchsorted(graphs["node"].to_numpy(), [nodes.start, nodes.stop])
         rows = graphs[first:last]
         starts, sizes = (torch.tensor(rows[name].to_numpy()) for name in ("node", "nodes"))
-        yield Subjects(
+        yield KeyedExamples(
             Examples.ragged(spans(starts, sizes), sizes),
             {"id": rows["id"]},
             rows["label"],

@@ -22,7 +22,7 @@ from dist_gnn.kernels.hashing import scramble
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import Hidden, KeyOrder, without_false_links
 from dist_gnn.tasks.edges import single_edges
-from dist_gnn.tasks.examples import Examples, Subjects
+from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.objectives.ranking import Ranking
 from dist_gnn.tasks.task import Task, Unit
@@ -30,17 +30,17 @@ from dist_gnn.tasks.task import Task, Unit
 log = logging.getLogger("dist_gnn")
 
 TARGET_SHARE = 0.3
-RIVALS = 50  # random destinations that a held-out edge is ranked against
-_RIVAL_POOL = 4096  # they come from so many nodes, which bounds the cost of scoring
+SCORED_NEGATIVES = 50  # random destinations that a held-out edge is ranked against
+_NEGATIVE_POOL = 4096  # they come from so many nodes, which bounds the cost of scoring
 
 
-def _with_rivals(edges: Examples, keys: KeyOrder, pool: np.ndarray, count: int, salt: int) -> Examples:
+def _with_negatives(edges: Examples, keys: KeyOrder, pool: np.ndarray, count: int, salt: int) -> Examples:
     """Each example becomes its source, its destination and `count` random destinations."""
     pairs = edges.nodes.view(-1, 2)
-    lots = torch.from_numpy(keys.hashes)[pairs].sum(1, keepdim=True) + scramble(
+    hashes = torch.from_numpy(keys.hashes)[pairs].sum(1, keepdim=True) + scramble(
         torch.arange(count) + (salt << 20)
     )
-    return Examples.of(pairs, pool[(scramble(lots) % len(pool)).numpy()])
+    return Examples.of(pairs, pool[(scramble(hashes) % len(pool)).numpy()])
 
 
 def _marks_false_links(stored: StoredGraph) -> bool:
@@ -63,7 +63,7 @@ class LinkPrediction(Task):
         return (z[:, :1] * z[:, 1:]).sum(2)
 
     @classmethod
-    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[Subjects]:
+    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         raise UserError(
             "Link prediction scores the pairs that you give. Add --pairs, a table of src and dst."
         )
@@ -107,10 +107,10 @@ class LinkPrediction(Task):
             return scramble(hashes[sources] + hashes[destinations] - salt) < int(TARGET_SHARE * 2**31)
 
         targets = examples[is_target(*examples.nodes.view(-1, 2).T)]
-        return _with_rivals(targets, keys, keys.nodes, self.config.train.negatives, salt), ThinnedGraph(
+        return _with_negatives(targets, keys, keys.nodes, self.config.train.negatives, salt), ThinnedGraph(
             graph, is_target
         )
 
     def for_scoring(self, stored: StoredGraph, examples: Examples) -> Examples:
         keys = KeyOrder.of(stored)
-        return _with_rivals(examples, keys, keys.spread(_RIVAL_POOL), RIVALS, 1 << 31)
+        return _with_negatives(examples, keys, keys.spread(_NEGATIVE_POOL), SCORED_NEGATIVES, 1 << 31)

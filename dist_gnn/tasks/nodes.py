@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from dist_gnn.store.reader import StoredGraph, split_codes
-from dist_gnn.tasks.examples import Examples, Subjects
+from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.numbers import Numbers
 from dist_gnn.tasks.task import Task
@@ -22,10 +22,10 @@ class NodeTask(Task):
         return z
 
     @classmethod
-    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[Subjects]:
+    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         for rows in stored.scan("nodes", ["label", "split", *["id"] * keyed], nodes):
             keys = {"id": rows["id"]} if keyed else {}
-            yield Subjects(
+            yield KeyedExamples(
                 Examples.of(rows["node"].to_numpy()), keys, rows["label"], split_codes(rows["split"])
             )
 

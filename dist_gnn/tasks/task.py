@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from dist_gnn.columns import TRAIN
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError, suggestion
-from dist_gnn.graph.group import Group
 from dist_gnn.graph.interface import Graph
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import Hidden
-from dist_gnn.tasks.examples import Examples, Subjects
+from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.objectives.objective import Labels, Objective
+from dist_gnn.workers.group import Group
 
 Unit = Literal["nodes", "edges", "graphs"]
 
@@ -53,7 +53,7 @@ class Task(nn.Module):
         raise NotImplementedError
 
     @classmethod
-    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[Subjects]:
+    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         """All that belong to these nodes, in stored order. Keys may be left out unless `keyed`."""
         raise NotImplementedError
 
@@ -77,7 +77,7 @@ class Task(nn.Module):
 
         return cls.objective_type.survey(labelled())
 
-    def labelled(self, subjects: Subjects, splits: Collection[int]) -> Examples:
+    def labelled(self, subjects: KeyedExamples, splits: Collection[int]) -> Examples:
         rows = np.flatnonzero(np.isin(subjects.splits, list(splits)) & np.asarray(subjects.labels.is_valid()))
         return replace(
             subjects.examples[torch.from_numpy(rows)],
@@ -86,7 +86,7 @@ class Task(nn.Module):
 
     def examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
         pieces = [self.labelled(found, splits) for found in self.subjects(stored, nodes)]
-        return Examples.join(pieces or [self.labelled(Subjects.asked(Examples.of(np.empty(0))), splits)])
+        return Examples.join(pieces or [self.labelled(KeyedExamples.asked(Examples.of(np.empty(0))), splits)])
 
     def epoch(
         self, stored: StoredGraph, examples: Examples, graph: Graph, epoch: int

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from dist_gnn.config import fanouts_for
-from dist_gnn.graph.worker import Mounted
-from dist_gnn.inference.network import Network
 from dist_gnn.inference.outputs import Inference
+from dist_gnn.run.network import Network
 from dist_gnn.tasks.examples import Examples
+from dist_gnn.workers.hosting import HostedShard
 
 
-def conclude(network: Network, mounted: Mounted, val: Examples, test: Examples) -> dict[str, Any]:
-    task, worker = network.task, mounted.worker
+def conclude(network: Network, hosted: HostedShard, val: Examples, test: Examples) -> dict[str, Any]:
+    task, worker = network.task, hosted.worker
     fanouts = fanouts_for(
         network.model.hops, task.config.sampling.eval_fanouts or -1, "sampling.eval_fanouts"
     )
-    inference = Inference(network.eval(), mounted.view(training=False), mounted, fanouts)
+    inference = Inference(network.eval(), hosted.view(training=False), hosted, fanouts)
 
     def outputs_of(nodes: Tensor) -> Tensor:
         share = worker.span(len(nodes))
@@ -26,7 +26,7 @@ def conclude(network: Network, mounted: Mounted, val: Examples, test: Examples) 
             pieces = dict(worker.group.gather((worker.position, read(own)[0])))
         return torch.cat([pieces[position] for position in sorted(pieces)])
 
-    task.conclude(mounted.spec.stored, outputs_of)
+    task.conclude(hosted.shard_spec.stored, outputs_of)
     outputs = inference.outputs(Examples.join([val, test])).split([len(val), len(test)])
     scores = [
         task.scores(*pair, worker.group, brief=True)["score"]

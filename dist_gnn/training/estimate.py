@@ -9,11 +9,12 @@ from typing import Any
 import psutil
 import torch
 
-from dist_gnn.graph.worker import Worker, mount
 from dist_gnn.kernels.allocator import keep_freed_memory
 from dist_gnn.training.feed import Feed
 from dist_gnn.training.learner import Learner
 from dist_gnn.training.plan import Plan
+from dist_gnn.workers.hosting import host_shard
+from dist_gnn.workers.worker import Worker
 
 _WARMING_STEPS, _TIMED_STEPS, _TIMED_SECONDS = 4, 12, 2
 
@@ -22,9 +23,9 @@ def estimate(plan: Plan, worker: Worker) -> dict[str, Any]:
     keep_freed_memory()
     with worker.group.together():
         plan.check_reachable()
-    with mount(plan.spec, worker) as mounted, ExitStack() as stack, torch.random.fork_rng([]):
-        learner = Learner(plan.card, mounted)
-        feed = Feed(plan.card.config, learner.network, mounted, stack)
+    with host_shard(plan.shard_spec, worker) as hosted, ExitStack() as stack, torch.random.fork_rng([]):
+        learner = Learner(plan.model_spec, hosted)
+        feed = Feed(plan.model_spec.config, learner.network, hosted, stack)
         learner.begin(plan.first_weights)
         timings: list[tuple[float, float]] = []
         for epoch in count(0):
@@ -40,13 +41,13 @@ def estimate(plan: Plan, worker: Worker) -> dict[str, Any]:
                 break
         memory = psutil.Process().memory_info()
         private = max(worker.group.gather(memory.rss - getattr(memory, "shared", 0)))
-        shard = max(worker.group.gather(sum(array.nbytes for array in mounted.shard.arrays.values())))
-    cached = plan.card.config.sampling.cache * (len(worker.teams) > 1)
+        shard = max(worker.group.gather(sum(array.nbytes for array in hosted.shard.arrays.values())))
+    cached = plan.model_spec.config.sampling.cache * (len(worker.workers_per_machine) > 1)
     return {
         "workers": worker.group.size,
-        "machines": len(worker.teams),
+        "machines": len(worker.workers_per_machine),
         "steps": schedule.steps,
         "train_seconds": statistics.median(whole for _, whole in timings),
-        "disk_bytes": int(shard * (1 + min(cached, len(worker.teams) - 1))),
-        "memory_bytes": private * max(worker.teams),
+        "disk_bytes": int(shard * (1 + min(cached, len(worker.workers_per_machine) - 1))),
+        "memory_bytes": private * max(worker.workers_per_machine),
     } | ({"gpu_bytes": torch.cuda.max_memory_reserved(worker.device)} if worker.device.type == "cuda" else {})

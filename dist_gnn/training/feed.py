@@ -9,15 +9,15 @@ from functools import partial
 from dist_gnn.columns import TEST, TRAIN, VAL
 from dist_gnn.config import Config, fanouts_for
 from dist_gnn.graph.batch import MiniBatch
-from dist_gnn.graph.cache import Demand, as_cache, open_cache, own_visit_rates
 from dist_gnn.graph.device import Placement
 from dist_gnn.graph.remote import Cache
-from dist_gnn.graph.worker import Mounted
-from dist_gnn.inference.network import Network
+from dist_gnn.run.network import Network
 from dist_gnn.sampling.prefetch import prefetched
 from dist_gnn.sampling.sampler import Sampler, derive_seed
 from dist_gnn.tasks.examples import Examples
+from dist_gnn.training.cache import SamplingLoad, as_cache, open_cache, own_visit_rates
 from dist_gnn.training.schedule import Schedule
+from dist_gnn.workers.hosting import HostedShard
 
 log = logging.getLogger("dist_gnn")
 
@@ -33,11 +33,11 @@ class Step:
 class Feed:
     """Every worker makes one, and asks it for the same things in the same order."""
 
-    def __init__(self, config: Config, network: Network, mounted: Mounted, stack: ExitStack) -> None:
-        self._config, self._task, self._mounted, self._worker = config, network.task, mounted, mounted.worker
-        stored, group, hops = mounted.spec.stored, mounted.worker.group, network.model.hops
+    def __init__(self, config: Config, network: Network, hosted: HostedShard, stack: ExitStack) -> None:
+        self._config, self._task, self._hosted, self._worker = config, network.task, hosted, hosted.worker
+        stored, group, hops = hosted.shard_spec.stored, hosted.worker.group, network.model.hops
         with group.together():
-            self.train = self._task.examples(stored, mounted.shard.nodes, [TRAIN])
+            self.train = self._task.examples(stored, hosted.shard.nodes, [TRAIN])
             span = self._worker.span(stored.manifest.nodes)
             self.val, self.test = (
                 self._task.for_scoring(stored, self._task.examples(stored, span, [s])) for s in (VAL, TEST)
@@ -47,17 +47,17 @@ class Feed:
             hops, config.sampling.eval_fanouts or self._fanouts, "sampling.eval_fanouts"
         )
         schedule = self._schedule(self.train)
-        demand = Demand(self.train.nodes, 1 / (schedule.steps * schedule.seats), self._fanouts)
+        load = SamplingLoad(self.train.nodes, 1 / (schedule.steps * schedule.local_workers), self._fanouts)
         with group.together():
-            placed = self._place(demand)
-            self.graph = mounted.view(True, self._cache(demand, placed, stack), placed)
-        self._whole, self._reads_table = mounted.view(False, None, placed), network.model.reads_table
+            placed = self._place(load)
+            self.graph = hosted.view(True, self._cache(load, placed, stack), placed)
+        self._whole, self._reads_table = hosted.view(False, None, placed), network.model.reads_table
 
-    def _place(self, demand: Demand) -> Placement | None:
-        shard, share, device = self._mounted.shard, self._config.cluster.gpu_features, self._worker.device
+    def _place(self, load: SamplingLoad) -> Placement | None:
+        shard, share, device = self._hosted.shard, self._config.cluster.gpu_features, self._worker.device
         if device.type == "cpu" and share == "auto":
             return None
-        heat = partial(own_visit_rates, self._mounted, demand)
+        heat = partial(own_visit_rates, self._hosted, load)
         placed = Placement.choose(
             shard, self._worker.scratch, device, None if share == "auto" else share, heat
         )
@@ -68,13 +68,13 @@ class Feed:
         )
         return placed
 
-    def _cache(self, demand: Demand, placed: Placement | None, stack: ExitStack) -> Cache | None:
-        if len(self._worker.teams) == 1 or not self._config.sampling.cache:
+    def _cache(self, load: SamplingLoad, placed: Placement | None, stack: ExitStack) -> Cache | None:
+        if len(self._worker.workers_per_machine) == 1 or not self._config.sampling.cache:
             return None
-        arrays = stack.enter_context(open_cache(self._mounted, self._config.sampling.cache, demand))
+        arrays = stack.enter_context(open_cache(self._hosted, self._config.sampling.cache, load))
         return as_cache(
             arrays,
-            self._mounted.shard.graph_nodes,
+            self._hosted.shard.graph_nodes,
             self._worker.device,
             placed is None or (placed.share == 1 and arrays["features"].nbytes <= placed.room),
         )
@@ -85,7 +85,7 @@ class Feed:
     def epoch(
         self, epoch: int, first_step: int = 0, stop: int | None = None
     ) -> tuple[Schedule, Iterator[Step]]:
-        examples, graph = self._task.epoch(self._mounted.spec.stored, self.train, self.graph, epoch)
+        examples, graph = self._task.epoch(self._hosted.shard_spec.stored, self.train, self.graph, epoch)
         sampler = Sampler(graph, self._fanouts, self._reads_table, self._config.sampling.method == "labor")
         schedule, device = self._schedule(examples), self._worker.device
         rows = schedule.epoch(epoch)

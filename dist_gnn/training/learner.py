@@ -5,18 +5,18 @@ import time
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.spectrum import Spectrum
-from dist_gnn.graph.worker import Mounted
-from dist_gnn.inference.saved import Card
+from dist_gnn.run.model_spec import ModelSpec
 from dist_gnn.training.feed import Step
+from dist_gnn.training.spectrum import SharedSpectrum
+from dist_gnn.workers.hosting import HostedShard
 
 
 class Learner:
-    def __init__(self, card: Card, mounted: Mounted) -> None:
-        worker = mounted.worker
-        self.network, self.waiting_seconds = card.build().to(worker.device), 0.0
+    def __init__(self, model_spec: ModelSpec, hosted: HostedShard) -> None:
+        worker = hosted.worker
+        self.network, self.waiting_seconds = model_spec.build().to(worker.device), 0.0
         self.best: dict[str, Tensor] = {}
-        self._mounted, self._worker, self._halved = mounted, worker, card.config.train.precision == "bf16"
+        self._hosted, self._worker, self._halved = hosted, worker, model_spec.config.train.precision == "bf16"
         self._parameters = {
             name: each for name, each in self.network.named_parameters() if each.requires_grad
         }
@@ -27,7 +27,7 @@ class Learner:
             self._parameters.values(), self._buffer[:-1].split(sizes), strict=True
         ):
             parameter.grad = gradient.view_as(parameter)
-        settings = card.config.train
+        settings = model_spec.config.train
         self._optimizer = torch.optim.Adam(
             self._parameters.values(),
             lr=settings.lr,
@@ -37,7 +37,7 @@ class Learner:
 
     def begin(self, inherited: dict[str, Tensor]) -> None:
         self.network.load_state_dict(inherited, strict=False)
-        spectrum = Spectrum(self._mounted.view(training=True), self._worker)
+        spectrum = SharedSpectrum(self._hosted.view(training=True), self._worker)
         for layer in self.network.model.stack:
             layer.calibrate(spectrum)
 

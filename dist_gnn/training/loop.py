@@ -9,17 +9,18 @@ from typing import Any
 import torch
 
 from dist_gnn.errors import UserError
-from dist_gnn.graph.worker import Mounted, Worker, mount
-from dist_gnn.inference.saved import write_weights
 from dist_gnn.kernels.allocator import keep_freed_memory
+from dist_gnn.run.checkpoints import Checkpoint, latest_checkpoint, save_checkpoint
+from dist_gnn.run.progress import Progress
+from dist_gnn.run.saved import write_weights
 from dist_gnn.tasks.objectives.objective import ERRORS
-from dist_gnn.training.checkpoints import Checkpoint, latest_checkpoint, save_checkpoint
 from dist_gnn.training.conclusion import conclude
 from dist_gnn.training.feed import Feed
 from dist_gnn.training.learner import Learner
 from dist_gnn.training.plan import Plan
-from dist_gnn.training.progress import Progress
 from dist_gnn.training.stopwatch import Stopwatch
+from dist_gnn.workers.hosting import HostedShard, host_shard
+from dist_gnn.workers.worker import Worker
 
 log = logging.getLogger("dist_gnn")
 
@@ -29,13 +30,13 @@ _SHORTEST_SAVED_EPOCH = 0.25  # seconds
 def train(plan: Plan, worker: Worker) -> dict[str, Any]:
     """Every worker calls this, at the start and again after a failure. Each finished epoch is sent."""
     keep_freed_memory()
-    group, layout = worker.group, {"workers": worker.group.size, "machines": len(worker.teams)}
+    group, layout = worker.group, {"workers": worker.group.size, "machines": len(worker.workers_per_machine)}
     with group.together():
         plan.check_reachable()
     with group.together():
         restarts = plan.folder.note_start(layout) if group.rank == 0 else 0
-    with mount(plan.spec, worker) as mounted, ExitStack() as stack, torch.random.fork_rng([]):
-        run = Training(plan, mounted, stack)
+    with host_shard(plan.shard_spec, worker) as hosted, ExitStack() as stack, torch.random.fork_rng([]):
+        run = Training(plan, hosted, stack)
         run.resume()
         log.info(
             "Training with %d worker(s) on %d machine(s), on %s.",
@@ -46,8 +47,8 @@ def train(plan: Plan, worker: Worker) -> dict[str, Any]:
             examples = run.train_epoch()
             run.close_epoch(examples, run.validate())
         run.network.load_state_dict(run.learner.best)
-        result = conclude(run.network, mounted, run.feed.val, run.feed.test)
-        result |= {"best_epoch": run.progress.best_epoch, "classes": plan.card.labels.classes}
+        result = conclude(run.network, hosted, run.feed.val, run.feed.test)
+        result |= {"best_epoch": run.progress.best_epoch, "classes": plan.model_spec.labels.classes}
         result |= layout | {"restarts": restarts, "epochs": run.progress.epochs}
         with group.together():
             if group.rank == 0:
@@ -58,16 +59,16 @@ def train(plan: Plan, worker: Worker) -> dict[str, Any]:
 
 
 class Training:
-    def __init__(self, plan: Plan, mounted: Mounted, stack: ExitStack) -> None:
+    def __init__(self, plan: Plan, hosted: HostedShard, stack: ExitStack) -> None:
         self.plan, self.config, self.worker, self.group = (
             plan,
-            plan.card.config,
-            mounted.worker,
-            mounted.worker.group,
+            plan.model_spec.config,
+            hosted.worker,
+            hosted.worker.group,
         )
-        self.learner, self.progress = Learner(plan.card, mounted), Progress()
+        self.learner, self.progress = Learner(plan.model_spec, hosted), Progress()
         self.network, self.task = self.learner.network, self.learner.network.task
-        self.feed = Feed(self.config, self.network, mounted, stack)
+        self.feed = Feed(self.config, self.network, hosted, stack)
         self._saved_at, self._saved_best = time.monotonic(), 0
 
     def resume(self) -> None:

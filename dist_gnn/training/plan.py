@@ -13,19 +13,20 @@ from dist_gnn.config import Config, build_config, fanouts_for, flatten
 from dist_gnn.errors import Outage, UserError
 from dist_gnn.files import Location
 from dist_gnn.files.successor import SUCCESSOR, promote
-from dist_gnn.inference.saved import CARD, WEIGHTS, Card, SavedModel
 from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
+from dist_gnn.run import folder as files
+from dist_gnn.run.checkpoints import latest_checkpoint
+from dist_gnn.run.folder import RunFolder
+from dist_gnn.run.model_spec import MODEL_JSON, ModelSpec
+from dist_gnn.run.progress import Progress
+from dist_gnn.run.saved import WEIGHTS, SavedModel
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.shard import ShardSpec
 from dist_gnn.store.splits import Hidden, held_out_nodes
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.objectives.objective import Labels
-from dist_gnn.training import run_folder as files
-from dist_gnn.training.checkpoints import latest_checkpoint
-from dist_gnn.training.progress import Progress
-from dist_gnn.training.run_folder import RunFolder
 
 log = logging.getLogger("dist_gnn")
 
@@ -35,8 +36,8 @@ _MAY_CHANGE = ("cluster.", "sampling.cache", "train.epochs", "train.patience", "
 
 @dataclass(frozen=True)
 class Plan:
-    card: Card
-    spec: ShardSpec
+    model_spec: ModelSpec
+    shard_spec: ShardSpec
     output: Location
     replaces: bool  # an earlier run, which stays whole until this one has finished
     resumes: bool
@@ -53,7 +54,7 @@ class Plan:
         if not result or not (self.folder.location / WEIGHTS).exists():
             return None
         progress = Progress(epochs=result["epochs"], best_epoch=result["best_epoch"])
-        return result if progress.is_finished(self.card.config.train) else None
+        return result if progress.is_finished(self.model_spec.config.train) else None
 
     def open_folder(self) -> None:
         """The first change to the output."""
@@ -68,13 +69,13 @@ class Plan:
         location.remove_files([files.RESULT] if self.resumes else self.folder.own_files())
         if self.replaces:
             log.info("The run in %s stays as it is until this one has finished.", self.output)
-        self.card.write(location)
-        self.folder.write_config(self.card.config)
+        self.model_spec.write(location)
+        self.folder.write_config(self.model_spec.config)
 
     def close_folder(self) -> None:
         """Once the run has finished."""
         if self.replaces:
-            promote(self.output, CARD, RunFolder(self.output).own_files())
+            promote(self.output, MODEL_JSON, RunFolder(self.output).own_files())
 
     @contextmanager
     def launched(self) -> Iterator[None]:
@@ -121,7 +122,7 @@ def _with_metric(config: Config, labels: Labels) -> Config:
     return build_config(config.model_dump(), {"train.metric": metric})
 
 
-def _new_card(config: Config, stored: StoredGraph, source: SavedModel | None) -> Card:
+def _new_card(config: Config, stored: StoredGraph, source: SavedModel | None) -> ModelSpec:
     task, layer = task_type(config.task), layer_type(config.model.name)
     labels = task.survey(stored)
     hidden = task(config, labels, 0).hidden()
@@ -131,45 +132,46 @@ def _new_card(config: Config, stored: StoredGraph, source: SavedModel | None) ->
             "from it "
             "or carried over. Set train.inductive=false and leave train.init_from out, or use chebnet."
         )
-    return Card(
+    return ModelSpec(
         config=_with_metric(config, labels),
         fingerprint=stored.manifest.fingerprint,
         labels=labels,
-        encoder=source.card.encoder if source else _fit_encoder(stored, hidden),
+        encoder=source.model_spec.encoder if source else _fit_encoder(stored, hidden),
         edge_width=stored.manifest.edge_width
         * (config.model.edge_features and (layer.reads_edges or task.reads_edges)),
     )
 
 
-def _resumed_card(output: Location, config: Config, stored: StoredGraph) -> Card:
-    card = Card.read(output)
-    config = _with_metric(config, card.labels)
-    before, now = flatten(card.config.model_dump()), flatten(config.model_dump())
+def _resumed_card(output: Location, config: Config, stored: StoredGraph) -> ModelSpec:
+    model_spec = ModelSpec.read(output)
+    config = _with_metric(config, model_spec.labels)
+    before, now = flatten(model_spec.config.model_dump()), flatten(config.model_dump())
     remedy = "Choose another output, or replace the run with --overwrite."
     if changed := [key for key in now if now[key] != before[key] and not key.startswith(_MAY_CHANGE)]:
         changes = "; ".join(f"{key} was {before[key]!r} and is now {now[key]!r}" for key in changed)
         raise UserError(f"{output} holds a run with other settings: {changes}. {remedy}")
-    if card.fingerprint != stored.manifest.fingerprint:
+    if model_spec.fingerprint != stored.manifest.fingerprint:
         raise UserError(f"The graph {stored.location} has changed since {output} was trained on it. {remedy}")
-    return card.model_copy(update={"config": config})
+    return model_spec.model_copy(update={"config": config})
 
 
-def _inherited_weights(source: SavedModel, card: Card) -> dict[str, Tensor]:
+def _inherited_weights(source: SavedModel, model_spec: ModelSpec) -> dict[str, Tensor]:
     theirs, ours = (
-        c.config.model.model_dump(exclude={"dropout", "input_dropout"}) for c in (source.card, card)
+        c.config.model.model_dump(exclude={"dropout", "input_dropout"})
+        for c in (source.model_spec, model_spec)
     )
     if differing := [f"model.{key}={theirs[key]}" for key in ours if ours[key] != theirs[key]]:
         raise UserError(f"train.init_from needs the same model as {source.run}. Set {' '.join(differing)}.")
-    if (source.card.config.task, source.card.labels.classes, source.card.edge_width) == (
-        card.config.task,
-        card.labels.classes,
-        card.edge_width,
+    if (source.model_spec.config.task, source.model_spec.labels.classes, source.model_spec.edge_width) == (
+        model_spec.config.task,
+        model_spec.labels.classes,
+        model_spec.edge_width,
     ):
         return source.weights
     log.warning(
         "The task or the classes differ from those of %s, so the last layer starts afresh.", source.run
     )
-    network = card.build()
+    network = model_spec.build()
     last, fresh = len(network.model.stack) - 1, network.state_dict()
     return {
         name: tensor
@@ -188,14 +190,28 @@ def make_plan(given: Config, overwrite: bool) -> Plan:
     has_work = RunFolder(output).has_work()
     if not overwrite and RunFolder(output / SUCCESSOR).has_work():  # an --overwrite was interrupted
         with suppress(UserError):  # other settings mean the run that it was to replace
-            card = _resumed_card(output / SUCCESSOR, config, stored)
-            return Plan(card, card.shard_spec(stored), output, replaces=True, resumes=True, first_weights={})
+            model_spec = _resumed_card(output / SUCCESSOR, config, stored)
+            return Plan(
+                model_spec,
+                model_spec.shard_spec(stored),
+                output,
+                replaces=True,
+                resumes=True,
+                first_weights={},
+            )
     if has_work and not overwrite:
-        card = _resumed_card(output, config, stored)
-        return Plan(card, card.shard_spec(stored), output, replaces=False, resumes=True, first_weights={})
+        model_spec = _resumed_card(output, config, stored)
+        return Plan(
+            model_spec, model_spec.shard_spec(stored), output, replaces=False, resumes=True, first_weights={}
+        )
     source = SavedModel.read(Location(given.train.init_from)) if given.train.init_from else None
-    card = _new_card(config, stored, source)
-    weights = _inherited_weights(source, card) if source else {}
+    model_spec = _new_card(config, stored, source)
+    weights = _inherited_weights(source, model_spec) if source else {}
     return Plan(
-        card, card.shard_spec(stored), output, replaces=has_work, resumes=False, first_weights=weights
+        model_spec,
+        model_spec.shard_spec(stored),
+        output,
+        replaces=has_work,
+        resumes=False,
+        first_weights=weights,
     )

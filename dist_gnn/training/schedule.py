@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.worker import Worker
+from dist_gnn.workers.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,8 @@ class Schedule:
 
     total: int  # examples on all machines
     own: range  # this machine's, among them
-    seat: int
-    seats: int
+    local_rank: int
+    local_workers: int
     batch_size: int
     seed: int
 
@@ -25,8 +25,15 @@ class Schedule:
         """`count` is the number of examples on this worker's machine."""
         counts = dict(worker.group.gather((worker.machine, count)))
         first = sum(counts[machine] for machine in range(worker.machine))
-        seats = worker.teams[worker.machine]
-        return cls(sum(counts.values()), range(first, first + count), worker.seat, seats, batch_size, seed)
+        local_workers = worker.workers_per_machine[worker.machine]
+        return cls(
+            sum(counts.values()),
+            range(first, first + count),
+            worker.local_rank,
+            local_workers,
+            batch_size,
+            seed,
+        )
 
     @property
     def steps(self) -> int:
@@ -43,4 +50,4 @@ class Schedule:
         steps = torch.from_numpy(places[self.own.start : self.own.stop]).long() // self.batch_size
         batches = steps.argsort(stable=True).split(torch.bincount(steps, minlength=self.steps).tolist())
         # Neighbouring examples share neighbours, so a worker takes a run of them.
-        return [batch.tensor_split(self.seats)[self.seat] for batch in batches]
+        return [batch.tensor_split(self.local_workers)[self.local_rank] for batch in batches]

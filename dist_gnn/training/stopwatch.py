@@ -8,8 +8,8 @@ import torch
 
 from dist_gnn.graph.batch import MiniBatch
 from dist_gnn.graph.interface import Graph
-from dist_gnn.graph.worker import Worker
 from dist_gnn.training.learner import Learner
+from dist_gnn.workers.worker import Worker
 
 
 class Stopwatch:

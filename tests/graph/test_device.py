@@ -22,11 +22,11 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def test_the_split_follows_free_memory_and_reads_the_right_rows(
     awkward, monkeypatch, device, spare, share, has_structure
 ):
-    with opened(awkward, {}) as (_, mounted, _, nodes):
-        structure = sum(array.nbytes for name, array in mounted.shard.arrays.items() if name != "features")
+    with opened(awkward, {}) as (_, hosted, _, nodes):
+        structure = sum(array.nbytes for name, array in hosted.shard.arrays.items() if name != "features")
         monkeypatch.setattr("dist_gnn.graph.device.room_on", lambda _: structure + spare)
         placed = Placement.choose(
-            mounted.shard, mounted.worker.scratch, torch.device(device), None, lambda: torch.rand(60)
+            hosted.shard, hosted.worker.scratch, torch.device(device), None, lambda: torch.rand(60)
         )
         rows = placed.view(training=False).read(nodes.repeat(2).to(device))
     assert (bool(placed.structure), placed.share) == (has_structure, share)
@@ -35,9 +35,11 @@ def test_the_split_follows_free_memory_and_reads_the_right_rows(
 
 
 @pytest.mark.parametrize("share", [0, 0.25, 1])
-@pytest.mark.parametrize("teams", [(1,), (1, 1)], ids=str)
-def test_the_share_on_the_device_changes_no_result(awkward, on_machines, tmp_path, share, teams):
-    with on_machines(*teams):
+@pytest.mark.parametrize("workers_per_machine", [(1,), (1, 1)], ids=str)
+def test_the_share_on_the_device_changes_no_result(
+    awkward, on_machines, tmp_path, share, workers_per_machine
+):
+    with on_machines(*workers_per_machine):
         plain = train(awkward.path, tmp_path / "plain", NOISILY)
         placed = train(awkward.path, tmp_path / "placed", NOISILY, {"cluster.gpu_features": share})
     assert_allclose(losses(placed), losses(plain), atol=1e-5)

@@ -8,11 +8,12 @@ import torch
 
 from dist_gnn.config import build_config
 from dist_gnn.graph.device import DeviceGraph
-from dist_gnn.graph.worker import Worker, mount
 from dist_gnn.kernels.block import Block
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.loop import Training
 from dist_gnn.training.plan import make_plan
+from dist_gnn.workers.hosting import host_shard
+from dist_gnn.workers.worker import Worker
 from tests.support.runs import train
 from tests.support.simulated_gpu import simulated_gpu
 
@@ -64,10 +65,10 @@ def test_a_step_of_three_hops_waits_for_the_gpu_at_most_eight_times(generated, t
     plan = make_plan(config, overwrite=False)
     with (
         simulated_gpu() as gpu,
-        mount(plan.spec, Worker(Scratch(), gpu.device)) as mounted,
+        host_shard(plan.shard_spec, Worker(Scratch(), gpu.device)) as hosted,
         ExitStack() as stack,
     ):
-        training = Training(plan, mounted, stack)
+        training = Training(plan, hosted, stack)
         gpu.waits.clear()
         training.train_epoch()
     assert training.progress.step > 4

@@ -47,7 +47,7 @@ def test_bad_tables_are_refused_with_their_cause_and_nothing_is_written(tmp_path
     [
         ({"parts": 6}, ["--parts", "5 nodes"]),
         ({"parts": 0}, ["--parts"]),
-        ({"memory": "lots"}, ["--memory", "2GB"]),
+        ({"memory": "hashes"}, ["--memory", "2GB"]),
         ({"label_column": "topic"}, ["'topic'", "--label-column"]),
         ({"exclude": "colour"}, ["'colour'", "--exclude"]),
         ({"assignment": pd.DataFrame({"id": list("abcd"), "part": 0})}, ["no part", "'e'"]),

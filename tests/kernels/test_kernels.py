@@ -70,8 +70,8 @@ def test_draws_are_uniform_distinct_in_row_order_and_repeatable(kernels, labor):
 
 
 def test_a_sampled_sum_is_the_exact_one_in_expectation(kernels, awkward):
-    with opened(awkward, {}) as (_, mounted, _, nodes):
-        sampler, total = Sampler(mounted.view(training=False), [3], False), 0
+    with opened(awkward, {}) as (_, hosted, _, nodes):
+        sampler, total = Sampler(hosted.view(training=False), [3], False), 0
         for seed in range(500):
             batch = sampler.sample(nodes, seed)
             total += batch.blocks[0].sum(batch.features.abs()) / 500

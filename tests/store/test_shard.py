@@ -10,8 +10,8 @@ from tests.support.runs import EXACTLY, NOISILY, losses, train
 
 
 def test_only_a_shard_with_too_many_edges_takes_wide_indices(awkward, tmp_path, monkeypatch):
-    with opened(awkward, {}) as (_, mounted, _, _):
-        spec = mounted.spec
+    with opened(awkward, {}) as (_, hosted, _, _):
+        spec = hosted.shard_spec
     manifest = spec.stored.manifest
     monkeypatch.setattr(shard, "INT32_LIMIT", manifest.edges)
     for nodes, expected in [(range(manifest.nodes), np.int64), (range(manifest.bounds[1]), np.int32)]:

@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 
 from dist_gnn.errors import UserError
-from dist_gnn.graph.group import Group
 from dist_gnn.graph.peer import ShardServer
-from dist_gnn.graph.worker import Worker, local_device
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard import Shard
+from dist_gnn.workers.group import Group
+from dist_gnn.workers.worker import Worker, local_device
 from tests.support.simulated_gpu import any_gpu
 
 
@@ -32,20 +32,20 @@ class DirectPeer:
         return lambda: self._server.answer(request)
 
 
-def _worker(group, teams, folder, pipe, device):
-    machine = sum(group.rank >= end for end in accumulate(teams))
+def _worker(group, workers_per_machine, folder, pipe, device):
+    machine = sum(group.rank >= end for end in accumulate(workers_per_machine))
     scratch = Scratch(folder / f"machine-{machine}")
 
     def connect(shard, scratch):
         offers = dict(group.gather((machine, (shard.folder, shard.nodes, shard.graph_nodes, scratch))))
-        return [DirectPeer(*offers[other]) for other in range(len(teams))]
+        return [DirectPeer(*offers[other]) for other in range(len(workers_per_machine))]
 
     def send(message):
         pipe.send(("message", message))
         pipe.recv()
 
-    seat = group.rank - sum(teams[:machine])
-    return Worker(scratch, device, send, group, teams, machine, seat, connect)
+    local_rank = group.rank - sum(workers_per_machine[:machine])
+    return Worker(scratch, device, send, group, workers_per_machine, machine, local_rank, connect)
 
 
 def _serve(rank, size, folder, pipe):
@@ -55,11 +55,15 @@ def _serve(rank, size, folder, pipe):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=90))
     groups = {count: dist.new_group(list(range(count))) for count in range(1, size + 1)}
     while True:
-        job, teams, gpus = pipe.recv()
+        job, workers_per_machine, gpus = pipe.recv()
         try:
             with any_gpu() if gpus else nullcontext():
-                group = Group(groups[sum(teams)], groups[sum(teams)])  # gloo can sum CUDA tensors too
-                result = pickle.loads(job)(_worker(group, teams, folder, pipe, local_device(gpus)))
+                group = Group(
+                    groups[sum(workers_per_machine)], groups[sum(workers_per_machine)]
+                )  # gloo can sum CUDA tensors too
+                result = pickle.loads(job)(
+                    _worker(group, workers_per_machine, folder, pipe, local_device(gpus))
+                )
             pipe.send(("result", result))
         except UserError as error:
             pipe.send(("mistake", error))
@@ -88,10 +92,10 @@ class GlooGroup:
             process.kill()
             process.join()
 
-    def run(self, teams, gpus, job, receive):
-        pipes, outcomes = self._pipes[: sum(teams)], {}
+    def run(self, workers_per_machine, gpus, job, receive):
+        pipes, outcomes = self._pipes[: sum(workers_per_machine)], {}
         for pipe in pipes:
-            pipe.send((pickle.dumps(job), teams, gpus))
+            pipe.send((pickle.dumps(job), workers_per_machine, gpus))
         while len(outcomes) < len(pipes):
             for pipe in wait([pipe for pipe in pipes if pipe not in outcomes], 120) or [None]:
                 kind, value = pipe.recv() if pipe else ("crash", "the workers are stuck")
@@ -108,9 +112,9 @@ class GlooGroup:
             raise outcomes[pipes[0]]
         return outcomes[pipes[0]]
 
-    def standing_in(self, *teams, gpus=0):
+    def standing_in(self, *workers_per_machine, gpus=0):
         @contextmanager
         def runner(_cluster):
-            yield lambda job, receive: self.run(teams, gpus, job, receive)
+            yield lambda job, receive: self.run(workers_per_machine, gpus, job, receive)
 
         return mock.patch("dist_gnn.runtime.runner", runner)

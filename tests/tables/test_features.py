@@ -14,8 +14,8 @@ EDGES = graphs.five().edges
 
 def encoded(folder, **columns):
     tables = graphs.Tables(NODES.assign(**columns), EDGES).store(folder / "graph")
-    with opened(tables, {}) as (_, mounted, _, nodes):
-        return mounted.view(training=False).read(nodes).values().numpy()
+    with opened(tables, {}) as (_, hosted, _, nodes):
+        return hosted.view(training=False).read(nodes).values().numpy()
 
 
 @pytest.mark.parametrize(

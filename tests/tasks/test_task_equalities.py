@@ -77,8 +77,8 @@ def test_any_layout_trains_scores_and_predicts_as_one_process(case, on_machines,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("teams", [(1,), (2, 1)], ids=str)
-def test_gpus_train_score_and_predict_as_the_cpu_does(case, on_machines, tmp_path, teams):
+@pytest.mark.parametrize("workers_per_machine", [(1,), (2, 1)], ids=str)
+def test_gpus_train_score_and_predict_as_the_cpu_does(case, on_machines, tmp_path, workers_per_machine):
     whole, options = case.tables, {}
     if case.name.startswith("graph"):
         rest, new = whole.without(whole.nodes.id[whole.nodes.graph.isin(["g0", "g1"])])
@@ -88,7 +88,7 @@ def test_gpus_train_score_and_predict_as_the_cpu_does(case, on_machines, tmp_pat
     asked = {"nodes": new.nodes, "edges": new.edges}
     asked |= {"pairs": whole.edges} if case.name in ("link_prediction", "edge_classification") else {}
     graph, found = case.stored(tmp_path / "graph", rest, **options), []
-    for gpus, layout in enumerate([(1,), teams]):
+    for gpus, layout in enumerate([(1,), workers_per_machine]):
         run = tmp_path / f"run-{gpus}"
         with on_machines(*layout, gpus=gpus):
             result = train(graph, run, case.settings, EXACTLY)

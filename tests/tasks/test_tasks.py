@@ -9,11 +9,12 @@ from sklearn import metrics
 
 import dist_gnn
 from dist_gnn.config import build_config
-from dist_gnn.graph.worker import Worker, mount
 from dist_gnn.kernels.sample import ALL
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.feed import Feed
 from dist_gnn.training.plan import make_plan
+from dist_gnn.workers.hosting import host_shard
+from dist_gnn.workers.worker import Worker
 from tests.support import dense, graphs, stored
 from tests.support.runs import EXACTLY, losses, matrix, mistake, predicted, train, weights
 
@@ -111,10 +112,10 @@ def test_held_out_and_target_edges_carry_no_messages_in_either_direction(tmp_pat
     def named(sources, destinations):
         return {frozenset(pair) for pair in zip(ids[sources], ids[destinations], strict=True)}
 
-    with mount(plan.spec, Worker(Scratch(), torch.device("cpu"))) as mounted, ExitStack() as stack:
-        network = plan.card.build()
-        feed = Feed(config, network, mounted, stack)
-        targets, graph = network.task.epoch(plan.spec.stored, feed.train, feed.graph, 1)
+    with host_shard(plan.shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted, ExitStack() as stack:
+        network = plan.model_spec.build()
+        feed = Feed(config, network, hosted, stack)
+        targets, graph = network.task.epoch(plan.shard_spec.stored, feed.train, feed.graph, 1)
         found = graph.neighbours(nodes, ALL)
     messages, aimed = (
         named(found.sources, nodes.repeat_interleave(found.counts)),

@@ -136,8 +136,8 @@ def test_an_epoch_visits_each_example_once_in_steps_that_ignore_the_workers(seed
     assert [len(step) for step in whole] == [8] * 6 + [2]
     places = [(range(13), 0, 2), (range(13), 1, 2), (range(13, 13), 0, 1), (range(13, 50), 0, 1)]
     shares = [
-        [step + own.start for step in Schedule(50, own, seat, seats, 8, seed).epoch(1)]
-        for own, seat, seats in places
+        [step + own.start for step in Schedule(50, own, local_rank, local_workers, 8, seed).epoch(1)]
+        for own, local_rank, local_workers in places
     ]
     assert [torch.cat(step).tolist() for step in zip(*shares, strict=True)] == [
         step.tolist() for step in whole

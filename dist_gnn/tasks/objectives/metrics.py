@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.group import Group
+from dist_gnn.workers.group import Group
 
 
 def confusion_matrix(targets: Tensor, guesses: Tensor, size: int, group: Group) -> Tensor:

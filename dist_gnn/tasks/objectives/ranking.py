@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dist_gnn.graph.group import Group
 from dist_gnn.tasks.objectives.metrics import mean_ranking_scores, ranking_scores
 from dist_gnn.tasks.objectives.objective import Objective
+from dist_gnn.workers.group import Group
 
 _HITS = {f"hits@{k}": k for k in (1, 3, 10)}
 
@@ -21,8 +21,8 @@ class Ranking(Objective):
         return (functional.softplus(-outputs[:, 0]) + functional.softplus(outputs[:, 1:]).mean(1)).sum()
 
     def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
-        true, rivals = outputs[:, :1], outputs[:, 1:]
-        ranks = 1 + ((rivals > true).sum(1) + (rivals >= true).sum(1)).double() / 2  # a tie counts half
+        true, negatives = outputs[:, :1], outputs[:, 1:]
+        ranks = 1 + ((negatives > true).sum(1) + (negatives >= true).sum(1)).double() / 2  # a tie counts half
         sums = group.sum(
             torch.stack([torch.ones_like(ranks), 1 / ranks, *(ranks <= k for k in _HITS.values())]).sum(1)
         )

@@ -8,14 +8,14 @@ from scipy.linalg import eigh, eigvalsh_tridiagonal
 from torch import Tensor
 
 from dist_gnn.graph.interface import Graph, Neighbours
-from dist_gnn.graph.worker import Worker
-from dist_gnn.kernels.block import at_least_one
+from dist_gnn.kernels.block import zero_to_one
 from dist_gnn.kernels.sample import ALL, COUNT, Draw
+from dist_gnn.workers.worker import Worker
 
 _LANCZOS_STEPS = 300
 
 
-class Spectrum:
+class SharedSpectrum:
     """Of L = I − D^-1/2 A D^-1/2, undirected. Every worker must ask for the same, in the same order."""
 
     def __init__(self, graph: Graph, worker: Worker) -> None:
@@ -31,7 +31,7 @@ class Spectrum:
         degrees = torch.zeros(self._graph.size, dtype=torch.float64)
         for nodes, found in self._own_rows(COUNT):
             degrees[nodes] = found.degrees.double()
-        return at_least_one(self._worker.group.sum(degrees)).rsqrt()
+        return zero_to_one(self._worker.group.sum(degrees)).rsqrt()
 
     def _laplacian_times(self, vector: Tensor) -> Tensor:
         scaled, sums = (vector * self._scales)[:, None], torch.zeros_like(vector)
@@ -64,7 +64,7 @@ class Spectrum:
         if self._worker.group.rank == 0:
             edges = self._graph.neighbours(nodes, ALL)
             ends = nodes.repeat_interleave(edges.counts), edges.sources
-            scales, laplacian = at_least_one(edges.degrees).double().rsqrt(), torch.eye(len(nodes)).double()
+            scales, laplacian = zero_to_one(edges.degrees).double().rsqrt(), torch.eye(len(nodes)).double()
             laplacian[ends] = (
                 -scales[ends[0]] * scales[ends[1]] * (1 if edges.weights is None else edges.weights)
             )

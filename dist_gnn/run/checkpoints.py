@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
-from dist_gnn.training.progress import Progress
+from dist_gnn.run.progress import Progress
 
 log = logging.getLogger("dist_gnn")
 

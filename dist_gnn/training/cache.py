@@ -15,15 +15,15 @@ from dist_gnn.graph.device import FeatureTable
 from dist_gnn.graph.interface import Graph
 from dist_gnn.graph.local import shared
 from dist_gnn.graph.remote import Cache
-from dist_gnn.graph.worker import Mounted
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.store.arrays import open_arrays, write_arrays
+from dist_gnn.workers.hosting import HostedShard
 
 _CHUNK = 16_384
 
 
 @dataclass(frozen=True)
-class Demand:
+class SamplingLoad:
     """How a machine's training reaches into the graph."""
 
     seeds: Tensor
@@ -37,16 +37,16 @@ class Demand:
         ).hexdigest()[:12]
 
 
-def visit_rates(graph: Graph, demand: Demand, budget: int) -> Tensor:
+def visit_rates(graph: Graph, load: SamplingLoad, budget: int) -> Tensor:
     """How often a step is expected to draw each node.
 
     A node that is in the batch with probability p draws each of its n neighbours with p × fanout / n.
     Each hop follows about `budget` nodes, the likely ones surely and the others in proportion.
     """
-    rates = torch.zeros(graph.size).index_add_(0, demand.seeds, torch.full(demand.seeds.shape, demand.chance))
+    rates = torch.zeros(graph.size).index_add_(0, load.seeds, torch.full(load.seeds.shape, load.chance))
     budget = max(budget, _CHUNK)
     random = torch.Generator().manual_seed(0)
-    for fanout in demand.fanouts:
+    for fanout in load.fanouts:
         nodes = rates.nonzero()[:, 0].int()
         chances = -torch.expm1(-rates[nodes])
         if len(nodes) > budget:
@@ -62,27 +62,27 @@ def visit_rates(graph: Graph, demand: Demand, budget: int) -> Tensor:
     return rates
 
 
-def own_visit_rates(mounted: Mounted, demand: Demand) -> Tensor:
+def own_visit_rates(hosted: HostedShard, load: SamplingLoad) -> Tensor:
     """Of this machine's nodes. One of its workers computes them, for the others and for restarts too."""
-    own = mounted.shard.nodes
+    own = hosted.shard.nodes
 
     def build(folder: Path) -> None:
-        rates = visit_rates(mounted.view(training=True), demand, len(own))
+        rates = visit_rates(hosted.view(training=True), load, len(own))
         write_arrays(folder, [{"rates": rates[own.start : own.stop].numpy()}])
 
-    key = f"{mounted.spec.key(own)}-rates-{demand.key}"
-    with mounted.worker.scratch.kept(key, build, 4 * len(own)) as folder:
+    key = f"{hosted.shard_spec.key(own)}-rates-{load.key}"
+    with hosted.worker.scratch.kept(key, build, 4 * len(own)) as folder:
         return shared(open_arrays(folder)["rates"])
 
 
 @contextmanager
-def open_cache(mounted: Mounted, fraction: float, demand: Demand) -> Iterator[dict[str, Tensor]]:
+def open_cache(hosted: HostedShard, fraction: float, load: SamplingLoad) -> Iterator[dict[str, Tensor]]:
     """Built by one of a machine's workers, shared by all, and reused by later runs."""
-    graph, own, spec = mounted.view(training=True), mounted.shard.nodes, mounted.spec
+    graph, own, spec = hosted.view(training=True), hosted.shard.nodes, hosted.shard_spec
     count = min(int(fraction * len(own)), graph.size - len(own))
 
     def pieces() -> Iterator[dict[str, np.ndarray]]:
-        rates = visit_rates(graph, demand, len(own))
+        rates = visit_rates(graph, load, len(own))
         rates[own.start : own.stop] = -1
         nodes = rates.topk(count, sorted=False).indices.sort().values.int()
         for chunk in nodes.split(_CHUNK):
@@ -96,8 +96,8 @@ def open_cache(mounted: Mounted, fraction: float, demand: Demand) -> Iterator[di
     def build(folder: Path) -> None:
         write_arrays(folder, pieces())
 
-    key, size = f"{spec.key(own)}-{count}-{demand.key}", 4 * count * (spec.encoder.width + 2)
-    with mounted.worker.scratch.kept(key, build, size) as folder:
+    key, size = f"{spec.key(own)}-{count}-{load.key}", 4 * count * (spec.encoder.width + 2)
+    with hosted.worker.scratch.kept(key, build, size) as folder:
         yield {name: shared(array) for name, array in open_arrays(folder).items()}
 
 

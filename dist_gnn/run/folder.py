@@ -14,14 +14,15 @@ from dist_gnn.config import Config
 from dist_gnn.errors import UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.files.successor import finish_promotion
-from dist_gnn.inference.saved import CARD, WEIGHTS
-from dist_gnn.training.checkpoints import checkpoint_names
+from dist_gnn.run.checkpoints import checkpoint_names
+from dist_gnn.run.model_spec import MODEL_JSON
+from dist_gnn.run.saved import WEIGHTS
 
 CONFIG, STATUS, METRICS, RESULT = "config.yaml", "status.json", "metrics.jsonl", "result.json"
 CHECKPOINTS, TENSORBOARD = "checkpoints", "tensorboard"
 LAUNCH = ".launch-"  # begins the name of a file that is there while a driver is
 _EVENTS = f"{TENSORBOARD}/events.out.tfevents.0.dist-gnn"
-_NAMES = (RESULT, WEIGHTS, METRICS, _EVENTS, STATUS, CONFIG, CARD)
+_NAMES = (RESULT, WEIGHTS, METRICS, _EVENTS, STATUS, CONFIG, MODEL_JSON)
 
 
 def is_run_file(file: Location) -> bool:
@@ -73,7 +74,7 @@ class RunFolder:
 
     def _has_our_card(self) -> bool:
         with suppress(UserError, TypeError):
-            return {"format", "config", "fingerprint", "encoder"} <= set(self.read(CARD))
+            return {"format", "config", "fingerprint", "encoder"} <= set(self.read(MODEL_JSON))
         return False
 
     def check_usable(self) -> None:

@@ -9,7 +9,7 @@ from dist_gnn.kernels.linear import Linear
 from dist_gnn.models.layer import Layer
 
 
-class Joint(nn.Module):
+class AfterLayer(nn.Module):
     """Residual: h′ + P h. Gate: g ⊙ h′ + (1 − g) ⊙ P h, g = σ(G [h′ ‖ P h]). P = I where widths agree."""
 
     def __init__(self, layer: Layer, config: ModelConfig) -> None:

@@ -1,0 +1,30 @@
+"""Progress of long work, for whoever listens: the command line draws a bar, and tests crash on cue."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Advanced:
+    activity: str  # such as "epoch 3"
+    done: int
+    total: int
+
+
+_listener: ContextVar[Callable[[Advanced], None] | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def listening(listener: Callable[[Advanced], None]) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def announce(event: Advanced) -> None:
+    if listener := _listener.get():
+        listener(event)

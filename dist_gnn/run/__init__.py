@@ -1,0 +1,1 @@
+"""A run: its folder, its saved model and its checkpoints."""

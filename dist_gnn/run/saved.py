@@ -1,0 +1,91 @@
+"""A run's best model: `model.safetensors`, read together with its `model.json`."""
+
+import json
+import logging
+import os
+import zlib
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from dist_gnn.errors import Damaged, UserError
+from dist_gnn.files import Location
+from dist_gnn.run.model_spec import CHECKSUM, MODEL_JSON, ModelSpec
+from dist_gnn.run.network import Network
+from dist_gnn.store.reader import StoredGraph
+
+log = logging.getLogger("dist_gnn")
+
+WEIGHTS = "model.safetensors"
+
+
+def _weights_checksum(weights: dict[str, Tensor]) -> str:
+    crc = 0
+    for name, tensor in sorted(weights.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
+    return str(crc)
+
+
+def read_weights(run: Location) -> dict[str, Tensor]:
+    if not (run / WEIGHTS).exists():
+        raise UserError(f"{run} has no model yet. Let `dist-gnn train` finish an epoch first.")
+    data = (run / WEIGHTS).read()
+    try:
+        weights = safetensors.torch.load(data)
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        if header.get("__metadata__", {}).get(CHECKSUM) not in (None, _weights_checksum(weights)):
+            raise ValueError("its checksum is wrong")
+    except (safetensors.SafetensorError, ValueError, KeyError) as error:
+        raise Damaged(f"{run / WEIGHTS} is damaged: {error}. Restore it, or train again.") from error
+    return weights
+
+
+def write_weights(run: Location, weights: dict[str, Tensor]) -> None:
+    (run / WEIGHTS).write(safetensors.torch.save(weights, {CHECKSUM: _weights_checksum(weights)}))
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    run: Location
+    model_spec: ModelSpec
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def read(cls, run: Location) -> "SavedModel":
+        model_spec, weights = ModelSpec.read(run), read_weights(run)
+        if ModelSpec.read(run) != model_spec:
+            raise UserError(f"{run} was replaced while it was being read. Try again.")
+        return cls(run, model_spec, weights)
+
+    def network(self, device: torch.device) -> Network:
+        network = self.model_spec.build()
+        try:
+            network.load_state_dict(self.weights)
+        except RuntimeError as error:  # a user's class may have changed since
+            raise UserError(
+                f"{self.run / WEIGHTS} does not fit the model in {MODEL_JSON}: {error}"
+            ) from error
+        return network.to(device).eval().requires_grad_(False)
+
+    def metadata(self) -> dict[str, str]:
+        """What a file of predictions says about itself."""
+        return {"run": str(self.run), "classes": json.dumps(self.model_spec.labels.classes)}
+
+    def own_graph(self) -> StoredGraph:
+        """The graph where it was, or else where it would be had it moved along with the run."""
+        graph, output = Location(self.model_spec.config.graph), Location(self.model_spec.config.output)
+        graph = graph.with_keys_of(self.run)
+        if graph.is_local and output.is_local and self.run.is_local and not graph.exists():
+            graph = self.run / os.path.relpath(graph.uri, output.uri)
+        if not graph.exists():
+            raise UserError(
+                f"The run's graph is no longer at {self.model_spec.config.graph}. "
+                "Say where it is with --graph."
+            )
+        stored = StoredGraph(graph)
+        if stored.manifest.fingerprint != self.model_spec.fingerprint:
+            log.warning("%s has changed since this run was trained on it.", graph)
+        return stored
