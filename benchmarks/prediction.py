@@ -35,6 +35,8 @@ import dist_gnn
 from dist_gnn.inference.jobs import Job
 from dist_gnn.sampling.sampler import Sampler
 from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.view import View
+from dist_gnn.tasks.questions import Inputs
 from dist_gnn.workers.hosting import host_shard
 from dist_gnn.workers.worker import Worker
 
@@ -107,16 +109,19 @@ def post(connection, body):
 
 
 def nodes_touched(run, fanouts, asked):
-    job, counts = Job.open(run, None, fanouts, True), []
+    job, counts = Job.open(run, None, fanouts), []
     with host_shard(job.shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted:
-        for question in (job.reader().read(*as_tables(request)) for request in asked[:50]):
-            sampler = Sampler(question.extend(hosted.view(training=False)), job.fanouts, False)
-            counts.append(len(sampler.sample(question.subjects.examples.nodes, 0).features))
+        for question in (
+            job.saved.model_spec.task().read(Inputs(*as_tables(request)), job.row_reader())
+            for request in asked[:50]
+        ):
+            sampler = Sampler(question.extend(hosted.graph(View())), job.fanouts, False)
+            counts.append(len(sampler.sample(question.asked.examples.nodes, 0).features))
     return statistics.mean(counts)
 
 
 def fill_page_cache(run):
-    with host_shard(Job.open(run, None, -1, True).spec, Worker(Scratch(), torch.device("cpu"))) as hosted:
+    with host_shard(Job.open(run).shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted:
         for array in hosted.shard.arrays.values():
             array.max()
 

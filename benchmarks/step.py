@@ -5,7 +5,7 @@ import os
 import statistics
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 
@@ -29,9 +29,8 @@ from dist_gnn.config import build_config
 from dist_gnn.kernels.allocator import ENVIRONMENT, keep_freed_memory
 from dist_gnn.kernels.linear import linear
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.training.feed import Feed
 from dist_gnn.training.plan import make_plan
-from dist_gnn.workers.hosting import host_shard
+from dist_gnn.training.setup import set_up
 from dist_gnn.workers.worker import Worker
 
 ROUNDS = 3
@@ -59,13 +58,8 @@ def peer(python, name, graph, environment):
 @contextmanager
 def batches(graph):
     plan = make_plan(build_config(SETTINGS, {"graph": graph, "output": WORK / "unused"}), False)
-    with host_shard(plan.shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted, ExitStack() as stack:
-        yield [
-            step.batch
-            for step in Feed(plan.model_spec.config, plan.model_spec.build(), hosted, stack).epoch(1, stop=5)[
-                1
-            ]
-        ]
+    with set_up(plan, Worker(Scratch(), torch.device("cpu"))) as parts:
+        yield [step.batch for step in parts.feed.epoch(1, stop=5)[1]]
 
 
 def products(graph, dtype):

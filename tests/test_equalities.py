@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import dist_gnn
 from dist_gnn.sampling.sampler import Sampler
+from dist_gnn.store.view import View
 from tests.support import dense, graphs
 from tests.support.batches import opened
 from tests.support.runs import (
@@ -87,7 +88,7 @@ def test_mini_batches_with_all_neighbours_equal_the_dense_formula(request, monke
         parameters = dict(network.named_parameters())
         a, x = dense.adjacency(tables, name == "directed"), dense.features(tables)
         expected, _ = dense.outputs(a, x, parameters, config.model)
-        sampler = Sampler(hosted.view(training=False), config.sampling.fanouts, network.reads_table)
+        sampler = Sampler(hosted.graph(View()), config.sampling.fanouts, network.reads_table)
         batches = [sampler.sample(seeds, 0) for seeds in nodes.split([1, 2, len(nodes) - 3])]
         found = torch.cat([network(batch)[0] for batch in batches])
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
@@ -98,9 +99,9 @@ def test_mini_batches_with_all_neighbours_equal_the_dense_formula(request, monke
 
 def test_the_five_node_graph_has_the_worked_degrees(five):
     with opened(five, {}) as (_, hosted, _, nodes):
-        assert (hosted.view(training=False).read(nodes).values(1) + 1).tolist() == [4, 5, 3, 5, 4]
+        assert (hosted.graph(View()).degrees(nodes) + 1).tolist() == [4, 5, 3, 5, 4]
         # Without c and e, a triangle is left.
-        assert hosted.view(training=True).read(nodes).values(1).tolist() == [2, 2, 0, 2, 0]
+        assert hosted.graph(hosted.shard_spec.view).degrees(nodes).tolist() == [2, 2, 0, 2, 0]
 
 
 @models(*CORE, *OTHERS, SPECTRAL, *VARIANTS)

@@ -48,8 +48,8 @@ def evaluate(
     splits = {name: [code] for code, name in enumerate(SPLITS)} | {"all": [NO_SPLIT, *range(len(SPLITS))]}
     if split not in splits:
         raise UserError(f"--split cannot be {split!r}. {suggestion(split, splits)}")
-    job = jobs.Job.open(run, graph, fanouts, predicting=False)
-    question = job.reader().read(nodes, edges, labelled=True)
+    job = jobs.Job.open(run, graph, fanouts)
+    question = job.saved.model_spec.task().read_labelled(nodes, edges, job.row_reader())
     with runner(cluster_of(workers, wait)) as start:
         scores = start(partial(jobs.evaluate, job, splits[split], question), print)
     if not scores["count"]:
@@ -101,12 +101,13 @@ def predict(
     from dist_gnn.runtime import runner
     from dist_gnn.store.scratch import Scratch
     from dist_gnn.tables.output import TableWriter
+    from dist_gnn.tasks.questions import Inputs
 
     tables = (nodes, edges, ids, pairs)
     _check_replaceable(Location(out), tables)
-    job = jobs.Job.open(run, graph, fanouts, predicting=True)
+    job = jobs.Job.open(run, graph, fanouts)
     writer = TableWriter(Location(out), job.saved.metadata())
-    question = job.reader().read(*tables, embeddings=embeddings)
+    question = job.saved.model_spec.task().read(Inputs(*tables, embeddings), job.row_reader())
     with Scratch().temporary() as folder, writer.writing(folder):
         with runner(cluster_of(workers, wait)) as start:
             start(partial(jobs.predict, job, question, embeddings), writer.write)
@@ -120,7 +121,7 @@ def load(run: PathLike, *, graph: PathLike | None = None, fanouts: Fanouts = Non
     from dist_gnn.inference.jobs import Job
     from dist_gnn.inference.predictor import Predictor
 
-    return Predictor(Job.open(run, graph, fanouts, predicting=True))
+    return Predictor(Job.open(run, graph, fanouts))
 
 
 def serve(
@@ -138,16 +139,15 @@ def serve(
     import uvicorn
 
     from dist_gnn.inference.jobs import Job
-    from dist_gnn.inference.predictor import Predictor
     from dist_gnn.serving.address import TOKEN_VARIABLE, listening
     from dist_gnn.serving.app import build_app
 
     token = token or os.environ.get(TOKEN_VARIABLE)
-    job = Job.open(run, graph, fanouts, predicting=True)
+    job = Job.open(run, graph, fanouts)
     with listening(host, port, token) as listener:
         host, port = listener.getsockname()[:2]
         if cluster_of(workers, wait).workers == 0:
-            app = build_app(Predictor(job, hurried=True), token)
+            app = build_app(job, token)
             log.info("Serving on http://%s:%d; /docs describes it.", host, port)
             return uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
     from dist_gnn.runtime.serve import serve_replicas

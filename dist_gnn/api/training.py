@@ -46,15 +46,17 @@ def train(
     refuse_uploaded_folder(Location(checked.output))
     plan = make_plan(checked, overwrite)
     if not dry_run and (result := plan.finished_result()):
-        log.info("%s is already finished. Raise train.epochs to go on, or add --overwrite.", plan.output)
-        plan.close_folder()
+        log.info(
+            "%s is already finished. Raise train.epochs to go on, or add --overwrite.", plan.output.location
+        )
+        plan.output.close()
         return result
-    with runner(plan.model_spec.config.cluster) as run, plan.launched():
+    with runner(plan.model_spec.config.cluster) as run, plan.output.claimed():
         if dry_run:
             return run(partial(estimate, plan), print)
-        plan.open_folder()
+        plan.output.open(plan.model_spec)
         result = run(partial(loop.train, plan), on_epoch or (lambda _: None))
-        plan.close_folder()
+        plan.output.close()
     return result
 
 

@@ -10,11 +10,11 @@ from dist_gnn.kernels.records import Tensors
 
 @dataclass(frozen=True)
 class MiniBatch(Tensors):
-    seeds: Tensor  # without repeats: the innermost block's destinations
-    places: Tensor  # among the seeds, of each node that was asked for
-    blocks: list[Block]  # outermost first; its sources are the rows of the two tables below
-    features: Tensor
-    degrees: Tensor
+    seeds: Tensor  # the nodes that were asked for, without repeats
+    places: Tensor  # for each node that was asked for, its place among the seeds
+    blocks: list[Block]  # outermost first; the last one ends at the seeds
+    features: Tensor  # a row for each source of the first block
+    degrees: Tensor  # of those sources; empty for a model that `reads_table`
     sampling_seconds: float
     fetching_seconds: float
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.interface import Graph, Neighbours, Rows, StateTable
+from dist_gnn.graph.interface import Graph, Neighbours, NodeTable, Rows
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import Draw, spread_over
@@ -38,10 +38,6 @@ class ExtendedGraph:
             counts, counts, degrees, additions.sources, additions.weights, additions.edge_features
         )
 
-    @property
-    def remote_bytes(self) -> int:
-        return self._base.remote_bytes
-
     def _gained_rows(self, nodes: Tensor) -> Tensor:
         rows = torch.searchsorted(self._touched, nodes)
         return torch.where(self._touched[rows] == nodes, rows, len(self._touched) - 1)
@@ -73,14 +69,16 @@ class ExtendedGraph:
         drawn = both.keeping(edges, counts.int())
         return replace(drawn, totals=totals.int(), degrees=both.degrees[rows].sum(1))
 
-    def read(self, nodes: Tensor, state: StateTable | None = None) -> Rows:
-        if state is not None:  # the last machine's state tables have the new nodes' rows too
-            return self._base.read(nodes, state)
+    def degrees(self, nodes: Tensor) -> Tensor:
+        is_new = nodes >= self._base.size
+        stored = self._base.degrees(torch.where(is_new, 0, nodes)).masked_fill_(is_new, 0)
+        return stored + self._gained.degrees[self._gained_rows(nodes)]
+
+    def read(self, table: NodeTable, nodes: Tensor) -> Rows:
+        if table.job:  # the last machine has written the new nodes' rows too
+            return self._base.read(table, nodes)
         nodes, index = distinct(nodes)
         is_new = nodes >= self._base.size
-        stored = self._base.read(torch.where(is_new, 0, nodes))
-        features, degrees = stored.values(0), stored.values(1).masked_fill_(is_new, 0)
+        features = self._base.read(table, torch.where(is_new, 0, nodes)).values()
         features[is_new] = self._features[nodes[is_new] - self._base.size]
-        return Rows(
-            (features, degrees + self._gained.degrees[self._gained_rows(nodes)]), index, gathered=True
-        )
+        return Rows(features, index)

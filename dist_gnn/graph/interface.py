@@ -9,7 +9,6 @@ from torch import Tensor
 
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.records import Tensors
-from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.kernels.segments import offsets, spans
 
@@ -26,6 +25,7 @@ class Neighbours(Tensors):
     features: Tensor | None = None  # (edges, width); None unless the model reads them
 
     def keeping(self, edges: Tensor, counts: Tensor, rows: Tensor | slice = slice(None)) -> "Neighbours":
+        """Only these edges, of which each of the nodes at `rows` has `counts`."""
         sources, weights, features = (
             None if values is None else values.index_select(0, edges)
             for values in (self.sources, self.weights, self.features)
@@ -62,31 +62,29 @@ class Neighbours(Tensors):
 
 @dataclass(frozen=True)
 class Rows:
-    """The i-th node asked for is row `index[i]` of each table."""
+    """The i-th node that was asked for has the row `table[index[i]]`. The table may be a whole shard's."""
 
-    tables: tuple[Tensor, ...]
+    table: Tensor
     index: Tensor
-    gathered: bool  # whether the tables hold only rows that were asked for, or are a whole shard's
 
-    def narrowed(self) -> "Rows":
-        if self.gathered:
-            return self
-        rows, index = distinct(self.index)
-        return Rows(tuple(table.index_select(0, rows) for table in self.tables), index, gathered=True)
-
-    def values(self, table: int = 0) -> Tensor:
-        return self.tables[table].index_select(0, self.index)
+    def values(self) -> Tensor:
+        return self.table.index_select(0, self.index)
 
 
-class StateTable(NamedTuple):
-    """Per-node float32 values in the machines' scratch folders, each holding its own nodes' rows."""
+class NodeTable(NamedTuple):
+    """Names a table with a row of floats per node. Each machine holds the rows of its own nodes."""
 
-    job: str
     name: str
-    width: int
+    job: str = ""  # for a table that a job writes to the scratch folder; otherwise it is part of the shard
+    width: int = 0  # of such a table
+
+
+FEATURES = NodeTable("features")
 
 
 class Graph(Protocol):
+    """One `View` of a graph."""
+
     @property
     def size(self) -> int:
         """The number of nodes."""
@@ -95,12 +93,11 @@ class Graph(Protocol):
     def device(self) -> torch.device:
         """Where its arguments and answers are."""
 
-    @property
-    def remote_bytes(self) -> int:
-        """How much has been fetched from other machines so far."""
-
     def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
         """Some or all incoming edges of each node."""
 
-    def read(self, nodes: Tensor, state: StateTable | None = None) -> Rows:
-        """Features and degrees, or else one table of state. Nodes may repeat."""
+    def degrees(self, nodes: Tensor) -> Tensor:
+        """Weighted in-degrees."""
+
+    def read(self, table: NodeTable, nodes: Tensor) -> Rows:
+        """Nodes may repeat."""

@@ -2,18 +2,23 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dist_gnn.columns import NO_SPLIT
 from dist_gnn.config import fanouts_for
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location, PathLike
-from dist_gnn.inference.outputs import Inference
-from dist_gnn.inference.questions import Question, QuestionReader
+from dist_gnn.inference.inference import Inference
 from dist_gnn.run.saved import SavedModel
+from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard import ShardSpec
+from dist_gnn.store.view import View
+from dist_gnn.tasks.examples import KeyedExamples
+from dist_gnn.tasks.new_rows import RowReader
+from dist_gnn.tasks.questions import Question
 from dist_gnn.workers.hosting import host_shard
 from dist_gnn.workers.worker import Worker
 
@@ -24,40 +29,56 @@ class Job:
 
     saved: SavedModel
     shard_spec: ShardSpec
+    view: View
     fanouts: list[int]
 
     @classmethod
     def open(
-        cls, run: PathLike, graph: PathLike | None, fanouts: Sequence[int] | int | None, predicting: bool
+        cls, run: PathLike, graph: PathLike | None = None, fanouts: Sequence[int] | int | None = None
     ) -> "Job":
         saved = SavedModel.read(Location(run))
-        stored, model = (
-            saved.own_graph() if graph is None else StoredGraph(Location(graph)),
-            saved.model_spec.build().model,
-        )
-        if model.tied_to_graph and stored.manifest.fingerprint != saved.model_spec.fingerprint:
+        stored = saved.own_graph() if graph is None else StoredGraph(Location(graph))
+        network = saved.model_spec.build()
+        if network.model.tied_to_graph and stored.manifest.fingerprint != saved.model_spec.fingerprint:
             raise UserError(
                 "This model is built from its own graph's eigenvectors. "
                 f"Train it again for {stored.location}."
             )
+        view = network.task.prediction_view
         given = -1 if fanouts is None else fanouts if isinstance(fanouts, int) else list(fanouts)
-        return cls(
-            saved,
-            saved.model_spec.shard_spec(stored, predicting),
-            fanouts_for(model.hops, given, "--fanouts"),
-        )
+        shard_spec = saved.model_spec.shard_spec(stored, view)
+        return cls(saved, shard_spec, view, fanouts_for(network.model.hops, given, "--fanouts"))
 
-    def reader(self) -> QuestionReader:
-        return QuestionReader(self.saved.model_spec, self.shard_spec)
+    def for_scoring(self) -> "Job":
+        model_spec = self.saved.model_spec
+        view = model_spec.task().scoring_view
+        return replace(self, shard_spec=model_spec.shard_spec(self.shard_spec.stored, view), view=view)
+
+    def row_reader(self) -> RowReader:
+        model_spec = self.saved.model_spec
+        network = model_spec.build()
+        return RowReader(
+            self.shard_spec,
+            KeyIndex(self.shard_spec.stored, Scratch()),
+            model_spec.encoder,
+            pair_width=model_spec.edge_width if network.task.reads_edges else 0,
+            takes_new_nodes=not network.model.tied_to_graph,
+        )
 
     @contextmanager
     def inference(
-        self, worker: Worker, question: Question | None, hidden: bool = False
+        self, worker: Worker, question: Question | None, embeddings: bool = False
     ) -> Iterator[Inference]:
         with host_shard(self.shard_spec, worker) as hosted:
-            graph = hosted.view(training=False)
-            graph = graph if question is None else question.extend(graph)
-            yield Inference(self.saved.network(worker.device), graph, hosted, self.fanouts, hidden)
+            graph = hosted.graph(self.view)
+            if question is not None:
+                graph = question.extend(graph)
+            yield Inference(self.saved.network(worker.device), graph, hosted, self.fanouts, embeddings)
+
+
+def _share(question: Question, worker: Worker) -> KeyedExamples:
+    rows = worker.span(len(question.asked.examples))
+    return question.asked[rows.start : rows.stop]
 
 
 def predict(job: Job, question: Question | None, embeddings: bool, worker: Worker) -> None:
@@ -65,34 +86,31 @@ def predict(job: Job, question: Question | None, embeddings: bool, worker: Worke
     stored = job.shard_spec.stored
     with job.inference(worker, question, embeddings) as inference:
         if question is None:
-            wanted, batches = (
-                None,
-                inference.network.task.subjects(stored, worker.span(stored.manifest.nodes), keyed=True),
-            )
+            nodes = None
+            batches = inference.network.task.unit.stored(stored, worker.span(stored.manifest.nodes), True)
         else:
-            own = question.share(worker)
-            wanted, batches = own.examples.nodes, iter([own])
-        with inference.reading(wanted) as read:
-            for position in range(
-                worker.group.size
-            ):  # in turn, so that the rows' order does not depend on timing
+            share = _share(question, worker)
+            nodes = share.examples.nodes
+            batches = iter([share])
+        with inference.computed(nodes) as outputs:
+            # Workers take turns, so that the rows' order does not depend on timing.
+            for position in range(worker.group.size):
                 with worker.group.together():
-                    for subjects in batches if position == worker.position else ():
-                        for table in inference.predictions(read, subjects):
+                    for asked in batches if position == worker.position else ():
+                        for table in inference.predictions(outputs, asked):
                             worker.send(table)
 
 
 def evaluate(job: Job, splits: Collection[int], question: Question | None, worker: Worker) -> dict[str, Any]:
     """The scores of labelled new nodes, or else of some splits of what is stored."""
-    task, stored = job.saved.model_spec.task(), job.shard_spec.stored
+    task = job.saved.model_spec.task()
+    stored = job.shard_spec.stored
     with worker.group.together():
         if question is None:
-            examples = task.for_scoring(
-                stored, task.examples(stored, worker.span(stored.manifest.nodes), splits)
-            )
+            examples = task.scored_examples(stored, worker.span(stored.manifest.nodes), splits)
         else:
-            examples = task.labelled(question.share(worker), [NO_SPLIT])
-    if not sum(worker.group.gather(len(examples))):
+            examples = task.labelled(_share(question, worker), [NO_SPLIT])
+    if not worker.group.total(len(examples)):
         return {"count": 0}
-    with job.inference(worker, question) as inference:
-        return task.scores(inference.outputs(examples), examples, worker.group)
+    with job.for_scoring().inference(worker, question) as inference:
+        return task.scores(inference.example_outputs(examples), examples, worker.group)

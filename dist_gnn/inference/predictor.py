@@ -7,10 +7,11 @@ from typing import Any
 import pyarrow as pa
 
 from dist_gnn.errors import UserError
+from dist_gnn.inference.inference import Inference
 from dist_gnn.inference.jobs import Job
-from dist_gnn.inference.outputs import Inference
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.tables.source import Source
+from dist_gnn.tasks.questions import Inputs
 from dist_gnn.workers.hosting import host_shard
 from dist_gnn.workers.worker import Worker, local_device
 
@@ -18,13 +19,15 @@ from dist_gnn.workers.worker import Worker, local_device
 class Predictor:
     """What `dist_gnn.load` returns. Calls change nothing, so any number of threads may make them."""
 
-    def __init__(self, job: Job, hurried: bool = False) -> None:
-        worker, stack = Worker(Scratch(), local_device("auto")), ExitStack()
+    def __init__(self, job: Job) -> None:
+        worker = Worker(Scratch(), local_device("auto"))
+        stack = ExitStack()
         self._hosted = stack.enter_context(host_shard(job.shard_spec, worker))
         weakref.finalize(self, stack.close)
-        self._job, self._hurried, self._reader = job, hurried, job.reader()
-        self._columns = self._reader.columns()
-        self._network, self._graph = job.saved.network(worker.device), self._hosted.view(training=False)
+        self._job = job
+        self._rows = job.row_reader()
+        self._network = job.saved.network(worker.device)
+        self._graph = self._hosted.graph(job.view)
 
     @property
     def classes(self) -> list[Any]:
@@ -47,13 +50,11 @@ class Predictor:
         as_arrow = any(isinstance(table, pa.Table) for table in (nodes, ids, pairs))
         if isinstance(ids, list | tuple | range) or getattr(ids, "ndim", None) == 1:
             ids = {"id": pa.array(ids)}
-        question = self._reader.read(nodes, edges, ids, pairs, embeddings=embeddings)
+        question = self._network.task.read(Inputs(nodes, edges, ids, pairs, embeddings), self._rows)
         if question is None:
             raise UserError("Give nodes, ids or pairs. For the whole graph, use dist_gnn.predict.")
         graph = question.extend(self._graph)
-        inference = Inference(
-            self._network, graph, self._hosted, self._job.fanouts, embeddings, self._hurried
-        )
-        with inference.reading(question.subjects.examples.nodes) as read:
-            table = pa.concat_tables(inference.predictions(read, question.subjects))
+        inference = Inference(self._network, graph, self._hosted, self._job.fanouts, embeddings)
+        with inference.computed(question.asked.examples.nodes) as outputs:
+            table = pa.concat_tables(inference.predictions(outputs, question.asked))
         return table.replace_schema_metadata(self._job.saved.metadata()) if as_arrow else table.to_pandas()

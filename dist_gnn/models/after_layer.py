@@ -24,7 +24,7 @@ class AfterLayer(nn.Module):
         self.norm = nn.LayerNorm(outputs) if config.layer_norm and not self.last else nn.Identity()
 
     def forward(self, out: Tensor, h: Tensor) -> Tensor:
-        """`h`, the layer's input, is read only if `needs_input`."""
+        """`out` is the layer's output. `h`, its input, is read only if `needs_input`."""
         if self.gate is not None:
             skip = self.project(h)
             out = skip + self.gate(torch.cat([out, skip], 1)).sigmoid() * (out - skip)

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from importlib import import_module
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError
 from dist_gnn.kernels.backend import import_dgl
 from dist_gnn.kernels.block import Block
-from dist_gnn.models.layer import Layer, Shape, State
+from dist_gnn.models.layer import Layer, Sent, Shape, State
 
 
 def _find(name: str) -> Callable[..., nn.ModuleList]:
@@ -42,9 +42,10 @@ class UsersLayer(Layer):
     def __init__(self, inputs: int, last: bool, config: ModelConfig, module: nn.Module) -> None:
         super().__init__(Shape(inputs, 0), config)
         self.module = module
-        loop, one = torch.tensor([0, 1], dtype=torch.int32), torch.ones(1)
+        indptr = torch.tensor([0, 1], dtype=torch.int32)
+        self_loop = Block(indptr, indices=indptr[:1], totals=torch.ones(1), degrees=torch.ones(1))
         with torch.no_grad():  # a layer says its width only by running
-            (out,) = self.eval().receive(0, Block(loop, loop[:1], one, one), torch.ones(1, inputs), ())
+            out = self.eval().receive(0, self_loop, Sent(torch.ones(1, inputs)))["h"]
         self.shape = Shape(inputs, out.shape[1], last=last)
 
     @classmethod
@@ -63,10 +64,9 @@ class UsersLayer(Layer):
             )
         return layers
 
-    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
         if not block.size:
-            return (message.new_zeros(0, self.shape.outputs),)
+            return {"h": sent.message.new_zeros(0, self.shape.outputs)}
         graph, rows = block.to_dgl()
-        return (
-            self.module(graph, message.index_select(0, rows)).flatten(1).clone(),
-        )  # the joint overwrites it
+        out = self.module(graph, sent.message.index_select(0, rows))
+        return {"h": out.flatten(1).clone()}  # ReLU overwrites it

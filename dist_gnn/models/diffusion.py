@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
-from dist_gnn.models.layer import Layer, Shape, State
+from dist_gnn.models.layer import Layer, Sent, Shape, State
 
 
 class DCNN(Layer):
@@ -27,21 +27,24 @@ class DCNN(Layer):
         for weight in (*self.steps.weight.split(self.width), self.linear.weight):
             nn.init.kaiming_uniform_(weight)
 
-    def _combined(self, terms: State) -> Tensor:
+    def _combined(self, terms: list[Tensor]) -> Tensor:
         z = torch.stack(terms, 1).relu()
         return self.linear(z.sum(1) if self.summed else z.flatten(1))
 
     def forward(self, h: Tensor, nodes: Tensor) -> Tensor:
-        return self._combined((self.steps(h),))
+        return self._combined([self.steps(h)])
 
-    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
-        """The first of the terms that are still travelling has arrived, and stays."""
-        travelling = state[0] if hop else self.steps(state[0])
-        return travelling[:, self.width :], *state[1:], travelling[:, : self.width]
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
+        """`moving` holds the terms that need more hops. Its first has had enough, and stays behind."""
+        moving = state["moving"] if hop else self.steps(state["h"])
+        arrived = {f"term{k}": state[f"term{k}"] for k in range(hop)}
+        return Sent(moving[:, self.width :], arrived | {f"term{hop}": moving[:, : self.width]})
 
-    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
-        moved = block.mean(message)
-        return (self._combined((*kept, moved)),) if hop + 1 == self.hops else (moved, *kept)
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
+        moved = block.mean(sent.message)
+        if hop + 1 < self.hops:
+            return sent.kept | {"moving": moved}
+        return {"h": self._combined([*(sent.kept[f"term{k}"] for k in range(self.hops)), moved])}
 
 
 class DGC(DCNN):

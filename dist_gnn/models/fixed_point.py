@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear, linear
-from dist_gnn.models.layer import Dense, Layer, Shape, State
+from dist_gnn.models.layer import Dense, Layer, Sent, Shape, State
 
 CONTRACTION = 0.5
 
@@ -38,14 +38,16 @@ class FixedPoint(Layer):
             Dense(shape._replace(inputs=config.hidden), config),
         ]
 
-    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         if hop == 0:
-            others = self.others(state[0])
-            return others, self.own(state[0]), others
-        h, own, others = state
+            constants = {"others": self.others(state["h"]), "own": self.own(state["h"])}
+            return Sent(constants["others"], constants)
         excess = (self.state.weight.abs().sum(1, keepdim=True) / CONTRACTION).clamp(min=1)
-        return others + linear(h, self.state.weight / excess), own, others
+        message = state["others"] + linear(state["h"], self.state.weight / excess)
+        return Sent(message, {"others": state["others"], "own": state["own"]})
 
-    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
-        h = torch.tanh(kept[0] + block.mean(message))
-        return (h.clone(),) if hop + 1 == self.hops else (h, *kept)  # the joint overwrites what tanh saved
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
+        h = torch.tanh(sent.kept["own"] + block.mean(sent.message))
+        if hop + 1 == self.hops:
+            return {"h": h.clone()}  # ReLU overwrites it, and tanh's gradient needs it
+        return sent.kept | {"h": h}

@@ -14,7 +14,7 @@ from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
-from dist_gnn.models.layer import Layer, Shape, State
+from dist_gnn.models.layer import Layer, Sent, Shape, State
 
 
 class GAT(Layer):
@@ -32,31 +32,30 @@ class GAT(Layer):
         for weight in (self.linear.weight, *self.attention):
             nn.init.xavier_uniform_(weight.data)
 
-    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
-        z = self.linear(state[0])
-        as_source, as_destination = torch.einsum(
-            "nhw,khw->knh", z.unflatten(1, (self.heads, self.width)), self.attention
-        )
-        return torch.cat([z, as_source], 1), as_destination
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
+        z = self.linear(state["h"])
+        as_source, as_destination = torch.einsum("nhw,khw->knh", self._by_head(z), self.attention)
+        return Sent(torch.cat([z, as_source], 1), {"score": as_destination})
 
-    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
         sizes = [self.heads * self.width, self.heads]
-        sent, at_destination = block.ends(message, kept[0])
-        (others, at_source), (own, at_self) = sent.split(sizes, 1), block.own(message).split(sizes, 1)
-        edges, loops = (
-            functional.leaky_relu(s.float(), 0.2) for s in (at_source + at_destination, at_self + kept[0])
-        )
-        top = loops.detach().scatter_reduce(
-            0, block.destinations[:, None].expand_as(edges), edges.detach(), "amax"
-        )
-        edges, loops = (edges - top[block.destinations]).exp(), (loops - top).exp()
+        messages, at_destination = block.ends(sent.message, sent.kept["score"])
+        others, at_source = messages.split(sizes, 1)
+        own, at_self = block.own(sent.message).split(sizes, 1)
+        edges = functional.leaky_relu((at_source + at_destination).float(), 0.2)
+        loops = functional.leaky_relu((at_self + sent.kept["score"]).float(), 0.2)
+        # A softmax over each node's edges and its self-loop, shifted by their highest score.
+        rows = block.destinations[:, None].expand_as(edges)
+        top = loops.detach().scatter_reduce(0, rows, edges.detach(), "amax")
+        edges = (edges - top[block.destinations]).exp()
+        loops = (loops - top).exp()
+        sums = block.reduce(self._weighted(others, edges), "sum") + self._weighted(own, loops)
+        heads = self._by_head(sums) / (block.reduce(edges, "sum") + loops)[:, :, None]
+        return {"h": (heads.mean(1) if self.shape.last else heads.flatten(1)) + self.bias}
 
-        def weighed(z: Tensor, shares: Tensor) -> Tensor:
-            shares = functional.dropout(shares, self.dropout, self.training)
-            return (z.unflatten(1, (self.heads, self.width)) * shares[:, :, None].to(z.dtype)).flatten(1)
+    def _by_head(self, z: Tensor) -> Tensor:
+        return z.unflatten(1, (self.heads, self.width))
 
-        sums = (block.reduce(weighed(others, edges), "sum") + weighed(own, loops)).unflatten(
-            1, (self.heads, self.width)
-        )
-        heads = sums / (block.reduce(edges, "sum") + loops)[:, :, None]
-        return ((heads.mean(1) if self.shape.last else heads.flatten(1)) + self.bias,)
+    def _weighted(self, z: Tensor, attention: Tensor) -> Tensor:
+        attention = functional.dropout(attention, self.dropout, self.training)
+        return (self._by_head(z) * attention[:, :, None].to(z.dtype)).flatten(1)

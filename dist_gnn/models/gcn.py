@@ -11,7 +11,7 @@ from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear, linear
-from dist_gnn.models.layer import Layer, Shape, State, scaled
+from dist_gnn.models.layer import Layer, Sent, Shape, State, scaled
 
 # Of the degree at the source, and at the destination.
 _POWERS = {"symmetric": (-0.5, -0.5), "mean": (0.0, -1.0), "none": (0.0, 0.0)}
@@ -30,13 +30,17 @@ class GCN(Layer):
         self.source_power, self.destination_power = _POWERS[config.norm]
         self.reads_table = self.source_power == 0
 
-    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
-        (h,) = state
-        if dense and self.shape.outputs < self.shape.inputs:
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
+        h = state["h"]
+        projected = dense and self.shape.outputs < self.shape.inputs
+        if projected:
             h = linear(h, self.linear.weight)
-        return (scaled(h, (degrees + 1).pow(self.source_power)) if self.source_power else h,)
+        if self.source_power:
+            h = scaled(h, (degrees + 1).pow(self.source_power))
+        return Sent(h, projected=projected)
 
-    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
         factors = (block.degrees + 1).pow(self.destination_power)
-        total = block.sum(message, factors).addcmul_(block.own(message), factors[:, None].to(message.dtype))
-        return (self.linear(total) if total.shape[1] == self.shape.inputs else total + self.linear.bias,)
+        total = block.sum(sent.message, factors)
+        total.addcmul_(block.own(sent.message), factors[:, None].to(total.dtype))  # the self-loop
+        return {"h": total + self.linear.bias if sent.projected else self.linear(total)}

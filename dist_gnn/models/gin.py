@@ -6,12 +6,12 @@ h is (nodes, inputs) and h′ is (nodes, outputs).
 """
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
-from dist_gnn.models.layer import Layer, Shape, State
+from dist_gnn.models.layer import Layer, Sent, Shape, State
 
 
 class GIN(Layer):
@@ -22,5 +22,6 @@ class GIN(Layer):
         self.epsilon = nn.Parameter(torch.zeros(1))
         self.first, self.second = Linear(shape.inputs, config.hidden), Linear(config.hidden, shape.outputs)
 
-    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
-        return (self.second(self.first((1 + self.epsilon) * block.own(message) + block.sum(message)).relu()),)
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
+        total = (1 + self.epsilon) * block.own(sent.message) + block.sum(sent.message)
+        return {"h": self.second(self.first(total).relu())}

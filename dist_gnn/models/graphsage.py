@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear, linear
-from dist_gnn.models.layer import Layer, Shape, State
+from dist_gnn.models.layer import Layer, Sent, Shape, State
 
 
 class GraphSAGE(Layer):
@@ -32,20 +32,26 @@ class GraphSAGE(Layer):
         if self.aggregator == "lstm":
             self.lstm = nn.LSTM(inputs, width)
 
-    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
-        (h,) = state
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
+        h = state["h"]
         if self.aggregator == "pool":
-            return self.pool(h).relu(), h
-        if self.aggregator == "mean" and dense and self.linear.out_features < h.shape[1]:
+            return Sent(self.pool(h).relu(), {"h": h})
+        if self.aggregator == "mean" and dense and self.shape.outputs < self.shape.inputs:
             own, others = self.linear.weight.split(self.widths, 1)
-            return linear(h, others), linear(h, own, self.linear.bias)
-        return state
+            return Sent(linear(h, others), {"own": linear(h, own, self.linear.bias)}, projected=True)
+        return Sent(h)
 
-    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
+        if sent.projected:
+            return {"h": sent.kept["own"] + block.mean(sent.message)}
         if self.aggregator == "mean":
-            return (kept[0] + block.mean(message) if kept else self.linear(block.own_and_mean(message)),)
-        others = self._last_output(block, message) if self.aggregator == "lstm" else block.max(message)
-        return (self.linear(torch.cat([kept[0] if kept else block.own(message), others], 1)),)
+            return {"h": self.linear(block.own_and_mean(sent.message))}
+        own = sent.kept["h"] if self.aggregator == "pool" else block.own(sent.message)
+        if self.aggregator == "lstm":
+            others = self._last_output(block, sent.message)
+        else:
+            others = block.max(sent.message)
+        return {"h": self.linear(torch.cat([own, others], 1))}
 
     def _last_output(self, block: Block, h: Tensor) -> Tensor:
         out = h.new_zeros(block.size, self.widths[1])

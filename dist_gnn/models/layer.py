@@ -1,5 +1,6 @@
 """What a layer is."""
 
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol
 
 from torch import Tensor, nn
@@ -9,8 +10,20 @@ from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
 from dist_gnn.store.manifest import Manifest
 
-State = tuple[Tensor, ...]
-"""Tensors with a row per node. A layer starts from (h,) and ends with (h′,)."""
+State = dict[str, Tensor]
+"""Named tensors with a row per node. A layer gets {"h": its input} and gives {"h": its output}.
+
+Between the hops of one layer, the names are that layer's own choice.
+"""
+
+
+@dataclass(frozen=True)
+class Sent:
+    """What `send` hands to `receive`."""
+
+    message: Tensor  # what a node's neighbours read
+    kept: State = field(default_factory=dict)  # what a node keeps for itself
+    projected: bool = False  # whether the layer's weights have been applied already
 
 
 class Shape(NamedTuple):
@@ -31,15 +44,18 @@ class Spectrum(Protocol):
 
 
 class Layer(nn.Module):
-    """Each hop is `send`, node by node, and then `receive`, along a block's edges.
+    """A layer takes `hops` hops. In each, nodes `send`, and then they `receive` along a block's edges.
 
-    Whole-graph prediction calls `send` once per node and stores the result, so put there whatever
-    can be done there. A layer of no hops is all in its `forward(h, nodes)`; those come last in a model.
+    Whole-graph prediction calls `send` once per node and stores the result. So any work that needs no edges
+    belongs there. A layer of no hops has only `forward(h, nodes)`, and comes after all others.
     """
 
     hops = 1
     reads_table = False
-    """Whether the first `send` does no work unless `dense`, and so may be handed a whole feature table."""
+    """Whether the first `send` returns `h` untouched unless `dense`, and ignores `degrees`.
+
+    Such a layer aggregates straight from a shard's feature table, which saves a copy of the rows.
+    """
     reads_edges: ClassVar[bool] = False
     """Whether blocks must carry the edges' features."""
     passes_input: ClassVar[bool] = False
@@ -66,16 +82,16 @@ class Layer(nn.Module):
     def calibrate(self, spectrum: Spectrum) -> None:
         """Take what is needed from the training view, once, before training."""
 
-    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
-        """The message that neighbours read, then whatever a node keeps for itself.
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
+        """`hop` counts from 0 within this layer. `state` and `degrees` have a row per source.
 
-        `dense` says that there are about as many destinations as sources, so that narrowing a
-        message before it is aggregated saves work.
+        `dense` says that there are about as many destinations as sources. It then saves work to apply the
+        weights first, if they make the message narrower.
         """
-        return state
+        return Sent(state["h"])
 
-    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
-        """`message` has the block's sources' rows, and `kept` its destinations'."""
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
+        """`sent.message` has a row per source. `sent.kept` and the result have a row per destination."""
         raise NotImplementedError
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block, zero_to_one
 from dist_gnn.kernels.linear import Linear
-from dist_gnn.models.layer import Layer, Shape, State
+from dist_gnn.models.layer import Layer, Sent, Shape, State
 
 
 class MoNet(Layer):
@@ -25,16 +25,15 @@ class MoNet(Layer):
         self.centres = nn.Parameter(0.3 * torch.randn(config.heads, 2))
         self.sharpness = nn.Parameter(torch.ones(config.heads, 2))
 
-    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
-        return torch.cat([self.others(state[0]), zero_to_one(degrees).rsqrt()[:, None]], 1), self.own(
-            state[0]
-        )
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
+        h = state["h"]
+        message = torch.cat([self.others(h), zero_to_one(degrees).rsqrt()[:, None]], 1)
+        return Sent(message, {"own": self.own(h)})
 
-    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
-        sent, at_destination = block.ends(message, zero_to_one(block.degrees).rsqrt()[:, None])
-        places = self.coordinates(torch.cat([sent[:, -1:], at_destination], 1)).tanh()
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
+        messages, at_destination = block.ends(sent.message, zero_to_one(block.degrees).rsqrt()[:, None])
+        values, at_source = messages.split([self.others.out_features, 1], 1)
+        places = self.coordinates(torch.cat([at_source, at_destination], 1)).tanh()
         kernels = (-0.5 * ((places[:, None] - self.centres) * self.sharpness).square().sum(2)).exp()
-        mixed = (
-            sent[:, :-1].unflatten(1, (len(self.centres), self.shape.outputs)) * kernels[:, :, None]
-        ).sum(1)
-        return (kept[0] + block.by_edge.mean(mixed),)
+        by_kernel = values.unflatten(1, (len(self.centres), self.shape.outputs))
+        return {"h": sent.kept["own"] + block.by_edge.mean((by_kernel * kernels[:, :, None]).sum(1))}

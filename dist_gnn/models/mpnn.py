@@ -12,7 +12,7 @@ from torch import Tensor
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
-from dist_gnn.models.layer import Layer, Shape, State
+from dist_gnn.models.layer import Layer, Sent, Shape, State
 
 
 class MPNN(Layer):
@@ -25,11 +25,12 @@ class MPNN(Layer):
         self.edge = Linear(shape.edges, config.hidden, bias=False) if shape.edges else None
         self.update = Linear(shape.inputs + config.hidden, shape.outputs)
 
-    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
-        return self.source(state[0]), state[0]
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
+        return Sent(self.source(state["h"]), state)
 
-    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
-        messages = torch.add(*block.ends(message, self.destination(kept[0])))
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
+        h = sent.kept["h"]
+        messages = torch.add(*block.ends(sent.message, self.destination(h)))
         if self.edge is not None:
             messages = messages + self.edge(block.edge_features)
-        return (self.update(torch.cat([kept[0], block.by_edge.sum(messages.relu())], 1)),)
+        return {"h": self.update(torch.cat([h, block.by_edge.sum(messages.relu())], 1))}

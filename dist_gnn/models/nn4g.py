@@ -11,7 +11,7 @@ from torch import Tensor
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
-from dist_gnn.models.layer import Layer, Shape, State
+from dist_gnn.models.layer import Layer, Sent, Shape, State
 
 
 class NN4G(Layer):
@@ -24,8 +24,8 @@ class NN4G(Layer):
             Linear(shape.inputs, shape.outputs, bias=False),
         )
 
-    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
-        return self.others(state[0]), state[0]
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
+        return Sent(self.others(state["h"]), state)
 
-    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
-        return (self.own(kept[0]) + block.sum(message),)
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
+        return {"h": self.own(sent.kept["h"]) + block.sum(sent.message)}

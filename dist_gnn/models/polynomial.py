@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block, zero_to_one
 from dist_gnn.kernels.linear import Linear, linear
-from dist_gnn.models.layer import Layer, Shape, State, scaled
+from dist_gnn.models.layer import Layer, Sent, Shape, State, scaled
 
 
 class Polynomial(Layer):
@@ -38,18 +38,47 @@ class Polynomial(Layer):
     def forward(self, h: Tensor, nodes: Tensor) -> Tensor:
         return self.linear(h)
 
-    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         if hop == 0 and dense and self.shape.outputs < self.shape.inputs:
             weights = torch.cat(self.linear.weight.split(self.shape.inputs, 1))
-            state = tuple(linear(state[0], weights).split(self.shape.outputs, 1))
-        return scaled(state[-1], zero_to_one(degrees).rsqrt()), *state
+            products = linear(state["h"], weights).split(self.shape.outputs, 1)
+            state = {f"sum{k}": product for k, product in enumerate(products)}
+        elif hop == 0:
+            state = {"term0": state["h"]}
+        projected = "sum0" in state
+        moving = state[f"sum{self.hops - hop}" if projected else f"term{hop}"]
+        return Sent(scaled(moving, zero_to_one(degrees).rsqrt()), state, projected)
 
-    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
-        (p, q), (a, b), is_last = self.operator(), self.recurrence, hop + 1 == self.hops
-        term = block.sum(message, q * zero_to_one(block.degrees).rsqrt()) + p * kept[-1]
-        if message.shape[1] == self.shape.inputs:
-            terms = (*kept, a * term + b * kept[-2] if hop else term)
-            return (self.linear(torch.cat(terms, 1)),) if is_last else terms
-        if is_last:
-            return (kept[0] + term + self.linear.bias,)
-        return *kept[:-3], kept[-3] + b * kept[-1], kept[-2] + a * term
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
+        return (
+            self._next_sum(self.hops - hop, block, sent)
+            if sent.projected
+            else self._next_term(hop, block, sent)
+        )
+
+    def _times_operator(self, block: Block, message: Tensor, own: Tensor) -> Tensor:
+        p, q = self.operator()
+        return block.sum(message, q * zero_to_one(block.degrees).rsqrt()) + p * own
+
+    def _next_term(self, k: int, block: Block, sent: Sent) -> State:
+        """T_(k+1) H from the two terms before it."""
+        a, b = self.recurrence
+        term = self._times_operator(block, sent.message, sent.kept[f"term{k}"])
+        if k > 0:
+            term = a * term + b * sent.kept[f"term{k - 1}"]
+        if k + 1 < self.hops:
+            return sent.kept | {f"term{k + 1}": term}
+        earlier = [sent.kept[f"term{j}"] for j in range(self.hops)]
+        return {"h": self.linear(torch.cat([*earlier, term], 1))}
+
+    def _next_sum(self, k: int, block: Block, sent: Sent) -> State:
+        """Clenshaw's recurrence: the highest sum, k, is folded into the two below it."""
+        a, b = self.recurrence
+        sums = dict(sent.kept)
+        highest = sums.pop(f"sum{k}")
+        moved = self._times_operator(block, sent.message, highest)
+        if k == 1:
+            return {"h": sums["sum0"] + moved + self.linear.bias}
+        sums[f"sum{k - 1}"] = sums[f"sum{k - 1}"] + a * moved
+        sums[f"sum{k - 2}"] = sums[f"sum{k - 2}"] + b * highest
+        return sums

@@ -15,7 +15,7 @@ from torch import Tensor
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block, zero_to_one
 from dist_gnn.kernels.linear import Linear
-from dist_gnn.models.layer import Layer, Shape, State, scaled
+from dist_gnn.models.layer import Layer, Sent, Shape, State, scaled
 
 
 class Spatial(Layer):
@@ -25,21 +25,22 @@ class Spatial(Layer):
         width = shape.outputs + (self.norm == "learned")  # a last column for a·h or e·h
         self.own, self.others = Linear(shape.inputs, width), Linear(shape.inputs, width, bias=False)
 
-    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
-        message = self.others(state[0])
-        return scaled(message, zero_to_one(degrees).rsqrt()) if self.norm == "symmetric" else message, state[
-            0
-        ]
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
+        message = self.others(state["h"])
+        if self.norm == "symmetric":
+            message = scaled(message, zero_to_one(degrees).rsqrt())
+        return Sent(message, state)
 
-    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
-        own, per_neighbour = self.own(kept[0]), 1 / zero_to_one(block.totals)
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
+        own = self.own(sent.kept["h"])
+        per_neighbour = 1 / zero_to_one(block.totals)
         if self.norm == "learned":
-            sent, at_destination = block.ends(message, own[:, -1:])
-            gated = sent[:, :-1] * torch.sigmoid(sent[:, -1:] + at_destination)
-            return (own[:, :-1] + block.by_edge.sum(gated, per_neighbour),)
+            messages, at_destination = block.ends(sent.message, own[:, -1:])
+            gated = messages[:, :-1] * torch.sigmoid(messages[:, -1:] + at_destination)
+            return {"h": own[:, :-1] + block.by_edge.sum(gated, per_neighbour)}
         factors: dict[str, Tensor | float] = {
             "mean": per_neighbour,
             "symmetric": zero_to_one(block.degrees).rsqrt(),
             "none": 1.0,
         }
-        return (own + block.sum(message, factors[self.norm]),)
+        return {"h": own + block.sum(sent.message, factors[self.norm])}

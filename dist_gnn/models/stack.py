@@ -1,6 +1,8 @@
-"""A model: layers and the joints between them, driven hop by hop."""
+"""A model: a stack of layers, driven hop by hop."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -9,7 +11,20 @@ from dist_gnn.config import ModelConfig
 from dist_gnn.graph.batch import MiniBatch
 from dist_gnn.kernels.block import Block
 from dist_gnn.models.after_layer import AfterLayer
-from dist_gnn.models.layer import Layer, State
+from dist_gnn.models.layer import Layer, Sent, State
+
+_INPUT = "layer_input"  # kept through a layer's hops, for its residual connection
+
+
+class NodeOutputs(NamedTuple):
+    outputs: Tensor
+    embeddings: Tensor  # the last layer's input
+
+
+class _Hop(NamedTuple):
+    layer: Layer
+    after: AfterLayer
+    number: int  # within its layer
 
 
 class Model(nn.Module):
@@ -17,52 +32,58 @@ class Model(nn.Module):
 
     def __init__(self, layers: Sequence[Layer], config: ModelConfig) -> None:
         super().__init__()
+        pairs = [(layer, AfterLayer(layer, config)) for layer in layers]
         self.stack = list(layers)
-        joints = [AfterLayer(layer, config) for layer in layers]
-        self.layers, self.joints, self._input_dropout = (
-            nn.ModuleList(layers),
-            nn.ModuleList(joints),
-            config.input_dropout,
-        )
-        pairs = list(zip(layers, joints, strict=True))
-        self._steps = [(layer, joint, step) for layer, joint in pairs for step in range(layer.hops)]
-        self._tail = [(layer, joint) for layer, joint in pairs if not layer.hops]
-        self.hops = len(self._steps)
-        self.hidden_hop = self.hops - layers[-1].hops  # the last layer's input is the state before this hop
-        self.reads_table = layers[0].reads_table and self.hidden_hop > 0 and not config.input_dropout
+        self.layers = nn.ModuleList(layers)
+        self.joints = nn.ModuleList(after for _, after in pairs)  # stored weights have this name
+        self._hops = [_Hop(layer, after, number) for layer, after in pairs for number in range(layer.hops)]
+        self._hopless = [(layer, after) for layer, after in pairs if not layer.hops]
+        self._input_dropout = config.input_dropout
+        self.hops = len(self._hops)
+        self.embedding_hop = self.hops - layers[-1].hops  # the embeddings are the state before this hop
+        self.reads_table = layers[0].reads_table and self.embedding_hop > 0 and not config.input_dropout
         self.tied_to_graph = any(layer.tied_to_graph for layer in layers)
 
-    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> State:
-        layer, joint, step = self._steps[hop]
-        if not joint.needs_input:
-            return layer.send(step, state, degrees, dense)
-        return *layer.send(step, state[:-1] if step else state, degrees, dense), state[
-            -1
-        ]  # the input rides last
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
+        layer, after, number = self._hops[hop]
+        own = {name: values for name, values in state.items() if name != _INPUT}
+        sent = layer.send(number, own, degrees, dense)
+        if not after.needs_input:
+            return sent
+        return replace(sent, kept=sent.kept | {_INPUT: state["h" if number == 0 else _INPUT]})
 
-    def receive(self, hop: int, block: Block, message: Tensor, kept: State) -> State:
-        layer, joint, step = self._steps[hop]
-        cut = len(kept) - joint.needs_input
-        state = (*layer.receive(step, block, message, kept[:cut]), *kept[cut:])
-        return (joint(state[0], state[-1]),) if step + 1 == layer.hops else state
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
+        layer, after, number = self._hops[hop]
+        own = dict(sent.kept)
+        carried = {_INPUT: own.pop(_INPUT)} if after.needs_input else {}
+        state = layer.receive(number, block, replace(sent, kept=own))
+        if number + 1 < layer.hops:
+            return state | carried
+        return {"h": after(state["h"], carried.get(_INPUT))}
 
-    def finish(self, h: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        """The layers that take no hop. Returns the outputs, and the last such layer's input."""
-        hidden = h
-        for layer, joint in self._tail:
-            h, hidden = joint(layer(h, nodes), h), h
-        return h, hidden
+    def finish(self, h: Tensor, nodes: Tensor) -> NodeOutputs:
+        """The layers that take no hop. The embeddings are right only if the last layer is one of them."""
+        result = NodeOutputs(h, h)
+        for layer, after in self._hopless:
+            h = result.outputs
+            result = NodeOutputs(after(layer(h, nodes), h), h)
+        return result
 
-    def forward(self, batch: MiniBatch) -> tuple[Tensor, Tensor]:
-        """The outputs and the last hidden layer of the nodes that the batch was sampled for."""
-        state: State = (functional.dropout(batch.features, self._input_dropout, self.training),)
-        degrees, early = batch.degrees, None
+    def forward(self, batch: MiniBatch) -> NodeOutputs:
+        """A row for each node that the batch was sampled for."""
+        state = {"h": functional.dropout(batch.features, self._input_dropout, self.training)}
+        degrees = batch.degrees
+        sources = len(batch.features)
+        embeddings = None
         for hop, block in enumerate(batch.blocks):
-            if hop == self.hidden_hop:
-                early = block.own(state[0])
-            message, *kept = self.send(hop, state, degrees, dense=len(degrees) < 2 * block.size)
-            state, degrees = self.receive(hop, block, message, tuple(map(block.own, kept))), block.degrees
-        outputs, hidden = self.finish(state[0], batch.seeds)
-        return outputs.index_select(0, batch.places), (hidden if early is None else early).index_select(
-            0, batch.places
-        )
+            if hop == self.embedding_hop:
+                embeddings = block.own(state["h"])
+            sent = self.send(hop, state, degrees, dense=sources < 2 * block.size)
+            kept = {name: block.own(values) for name, values in sent.kept.items()}
+            state = self.receive(hop, block, replace(sent, kept=kept))
+            degrees = block.degrees
+            sources = block.size
+        result = self.finish(state["h"], batch.seeds)
+        if embeddings is not None:
+            result = result._replace(embeddings=embeddings)
+        return NodeOutputs(*(values.index_select(0, batch.places) for values in result))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dist_gnn.config import build_config
+from dist_gnn.events import listening
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training import loop
 from dist_gnn.training.plan import make_plan
@@ -31,7 +32,8 @@ def quietly() -> Iterator[None]:
     level = log.level
     log.setLevel(logging.WARNING)
     try:
-        yield
+        with listening(lambda _: None):
+            yield
     finally:
         log.setLevel(level)
 
@@ -53,8 +55,8 @@ def train_packed(files: dict[str, bytes], worker: Worker) -> dict[str, Any]:
         plan = make_plan(
             build_config(_SETTINGS, {"graph": folder / "graph", "output": folder / "run"}), False
         )
-        with plan.launched():
-            plan.open_folder()
+        with plan.output.claimed():
+            plan.output.open(plan.model_spec)
             result = loop.train(plan, replace(worker, scratch=Scratch(first / "scratch")))
     return {
         "workers": result["workers"],

@@ -68,11 +68,11 @@ class RunFolder:
     def own_files(self) -> list[str]:
         """The files here that training wrote, with `model.json` last."""
         checkpoints = [f"{CHECKPOINTS}/{name}" for name in checkpoint_names(self.checkpoints)]
-        if not checkpoints and not self._has_our_card():
+        if not checkpoints and not self._has_our_model_json():
             return []
         return checkpoints + [name for name in _NAMES if (self.location / name).exists()]
 
-    def _has_our_card(self) -> bool:
+    def _has_our_model_json(self) -> bool:
         with suppress(UserError, TypeError):
             return {"format", "config", "fingerprint", "encoder"} <= set(self.read(MODEL_JSON))
         return False

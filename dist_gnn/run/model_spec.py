@@ -2,11 +2,13 @@
 
 import json
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from pydantic import BaseModel
 
+from dist_gnn.columns import Feature
 from dist_gnn.config import Config
 from dist_gnn.errors import Damaged, UserError, listed
 from dist_gnn.files import Location
@@ -16,6 +18,7 @@ from dist_gnn.models.layer import Shape
 from dist_gnn.run.network import Network
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.shard import ShardSpec
+from dist_gnn.store.view import View
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.objectives.objective import Labels
@@ -28,6 +31,10 @@ CHECKSUM = "crc32"  # the key, here and in the weights' metadata; the first rele
 
 def _content_checksum(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _kinds(features: Iterable[Feature]) -> dict[str, str]:
+    return {each.stored_name.removeprefix("x_"): f"a {each.kind} of width {each.width}" for each in features}
 
 
 class ModelSpec(BaseModel):
@@ -72,23 +79,23 @@ class ModelSpec(BaseModel):
                 build_model(self.config.model, Shape(self.encoder.width, task.width, self.edge_width)), task
             )
 
-    def shard_spec(self, stored: StoredGraph, predicting: bool = False) -> ShardSpec:
-        """How to map this or another graph for the model. Its feature columns must be the model's."""
-        wanted, found = (
-            {f.stored_name.removeprefix("x_"): (f.kind, f.width) for f in features}
-            for features in (self.encoder.features, stored.manifest.node_roles.features)
-        )
+    def shard_spec(self, stored: StoredGraph, view: View) -> ShardSpec:
+        """How to map a graph for the model, with this view. Its feature columns must be the model's."""
+        wanted = _kinds(self.encoder.features)
+        found = _kinds(stored.manifest.node_roles.features)
         if differing := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
-            kinds = found.get(differing[0]), wanted.get(differing[0])
-            told = [f"a {kind[0]} of width {kind[1]}" if kind else "missing" for kind in kinds]
+            name = differing[0]
             raise UserError(
                 f"{stored.location} has other feature columns than the model: {listed(differing)}. "
-                f"{differing[0]!r} is {told[0]} there and {told[1]} in the model. "
-                "Partition it with the same columns."
+                f"{name!r} is {found.get(name, 'missing')} there and {wanted.get(name, 'missing')} "
+                "in the model. Partition it with the same columns."
             )
         if self.edge_width not in (0, stored.manifest.edge_width):
             raise UserError(
                 f"The edges of {stored.location} need a `features` list of {self.edge_width} numbers. Add it."
             )
         edge_width = self.edge_width * layer_type(self.config.model.name).reads_edges
-        return ShardSpec(stored, self.encoder, self.task().hidden(predicting), edge_width)
+        task = self.task()
+        if view == task.scoring_view:  # the shard that training left serves this view too
+            view = task.training_view
+        return ShardSpec(stored, self.encoder, view, edge_width)

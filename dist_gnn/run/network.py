@@ -15,7 +15,7 @@ class Network(nn.Module):
 
     def forward(self, batch: MiniBatch, examples: Examples) -> Tensor:
         """The examples' outputs, from the batch that was sampled for their nodes."""
-        return self.task(self.model(batch)[0], examples).float()
+        return self.task(self.model(batch).outputs, examples).float()
 
     def weights(self) -> dict[str, Tensor]:
         return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.state_dict().items()}

@@ -1,10 +1,12 @@
 """How far a run has come. With the weights and the optimiser's state, this is all that a resume needs."""
 
+import math
 from typing import Any
 
 from pydantic import BaseModel
 
 from dist_gnn.config import TrainConfig
+from dist_gnn.errors import UserError
 
 
 class Progress(BaseModel):
@@ -25,6 +27,11 @@ class Progress(BaseModel):
     def add(self, **amounts: float) -> None:
         for name, amount in amounts.items():
             self.sums[name] = self.sums.get(name, 0.0) + amount
+        if not math.isfinite(self.sums["loss"]):
+            raise UserError(
+                f"The loss is no longer finite in epoch {self.epoch}. "
+                "Lower train.lr or scale the features, and start again with --overwrite."
+            )
 
     def close_epoch(self, examples: int, val: float | None, lower_is_better: bool) -> bool:
         """Returns whether the epoch is the best so far. Without validation, the latest always is."""
@@ -42,3 +49,8 @@ class Progress(BaseModel):
         self.epochs.append(entry | {name: round(seconds, 6) for name, seconds in self.sums.items()})
         self.step, self.sums = 0, {}
         return is_best
+
+    def last_epoch_line(self, metric: str) -> str:
+        entry = self.epochs[-1]
+        val = "" if entry["val"] is None else f"  val {metric} {entry['val']:.4f}"
+        return f"epoch {entry['epoch']}  loss {entry['loss']:.4f}{val}  {entry['train_seconds']:.2f} s"

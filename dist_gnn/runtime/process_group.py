@@ -19,6 +19,7 @@ import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 
 from dist_gnn.errors import UserError
+from dist_gnn.runtime import ray_internals
 from dist_gnn.workers.group import Group
 
 # Building a shard can keep the others waiting for long. Ray Train's health checks find dead peers.
@@ -39,8 +40,9 @@ def _interface(address: str) -> str:
 
 def _meeting_place(address: str, rank: int, size: int) -> dist.Store:
     if address.startswith("127."):  # one host, where a TCP store would still ask a name server about it
-        folder = ray._private.worker.global_worker.node.get_session_dir_path()
-        return dist.FileStore(broadcast_from_rank_zero(f"{folder}/{uuid.uuid4().hex}"), size)
+        return dist.FileStore(
+            broadcast_from_rank_zero(f"{ray_internals.session_folder()}/{uuid.uuid4().hex}"), size
+        )
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family) if rank == 0 else None
     host, port = broadcast_from_rank_zero(listener and listener.getsockname()[:2])
@@ -87,6 +89,6 @@ def join_group(device: torch.device) -> Group:
     if device.type != "cuda":
         return Group(dist.group.WORLD)
     group = Group(dist.group.WORLD, dist.new_group(backend="nccl", timeout=_NCCL_PATIENCE))
-    group.gather(None)  # so that a slow starter does not count as a hang
+    group.barrier()  # so that a slow starter does not count as a hang
     connect_gpus(group, device, _NCCL_START_SECONDS)
     return group

@@ -29,11 +29,10 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 class Replica:
     def __init__(self, run: str, graph: str | None, fanouts: list[int] | None, token: str | None) -> None:
         from dist_gnn.inference.jobs import Job
-        from dist_gnn.inference.predictor import Predictor
         from dist_gnn.serving.app import build_app
 
         has_gpu()
-        self._app = build_app(Predictor(Job.open(run, graph, fanouts, predicting=True), hurried=True), token)
+        self._app = build_app(Job.open(run, graph, fanouts), token)
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app

@@ -7,15 +7,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import ray
 import torch
-from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader
 
 from dist_gnn.errors import UserError
+from dist_gnn.runtime import ray_internals
 from dist_gnn.runtime.capacity import GPUS_VARIABLE
 
 _FEW_WORKERS = 4  # workers that a private Ray takes even with fewer cores
@@ -23,6 +21,19 @@ _FEW_WORKERS = 4  # workers that a private Ray takes even with fewer cores
 
 def _init(address: str, **options: object) -> None:
     ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Afterwards, whatever Ray has set in the meantime is undone too."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @contextmanager
@@ -39,16 +50,16 @@ def _private_ray(workers: int) -> Iterator[None]:
     # Ray's sockets live in this folder, and a socket's path must be short.
     with (
         tempfile.TemporaryDirectory(prefix="dist-gnn-", dir="/tmp", ignore_cleanup_errors=True) as folder,
-        mock.patch.dict(os.environ, environment),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        _environment(environment),
+        ray_internals.loopback_only(),
     ):
         # Without this file in its home, the head asks cloud metadata addresses where it is.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         home = {"env_vars": {"HOME": str(Path.home())}}
-        AuthenticationTokenLoader.instance().reset_cache()
+        ray_internals.forget_token()
         try:
-            with mock.patch.dict(os.environ, HOME=folder):
-                cpus = max(int(ray._private.utils.get_num_cpus()), min(workers, _FEW_WORKERS))
+            with _environment({"HOME": folder}):
+                cpus = max(ray_internals.usable_cpus(), min(workers, _FEW_WORKERS))
                 options = {"include_dashboard": False, "object_store_memory": 300 << 20, "_temp_dir": folder}
                 gpus = torch.cuda.device_count()  # Ray would also count those that a CPU build cannot use
                 _init("local", num_cpus=cpus, num_gpus=gpus, runtime_env=home, **options)
@@ -60,7 +71,7 @@ def _private_ray(workers: int) -> Iterator[None]:
             for process in ours:  # workers outlive their raylet by some seconds
                 with suppress(psutil.Error):
                     process.kill()
-            AuthenticationTokenLoader.instance().reset_cache()
+            ray_internals.forget_token()
 
 
 def _mentions(process: psutil.Process, folder: str) -> bool:
@@ -72,13 +83,7 @@ def _mentions(process: psutil.Process, folder: str) -> bool:
 
 @contextmanager
 def ray_session(workers: int) -> Iterator[None]:
-    show = ray._private.worker.print_to_stdstream
-
-    def to_stderr(notice: dict[str, object], ignore_prefix: bool) -> None:
-        show(notice | {"is_err": True}, ignore_prefix)
-
-    # Ray announces a lost machine on stdout, where it would spoil a result.
-    with mock.patch.object(ray._private.worker, "print_to_stdstream", to_stderr), _connected(workers):
+    with ray_internals.notices_to_stderr(), _connected(workers):
         yield
 
 

@@ -9,7 +9,7 @@ import ray
 import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from dist_gnn.graph.peer import Answer, NeighbourRequest, Peer, RowRequest, ShardServer
+from dist_gnn.graph.peer import Answer, Peer, Request, ShardServer
 from dist_gnn.kernels.allocator import keep_freed_memory
 from dist_gnn.kernels.backend import uses_dgl
 from dist_gnn.store.scratch import Scratch
@@ -29,7 +29,7 @@ class ShardActor:
     def open(self, folder: Path, nodes: range, graph_nodes: int, scratch: Scratch) -> None:
         self._server = ShardServer(Shard.at(folder, nodes, graph_nodes), scratch)
 
-    def answer(self, request: NeighbourRequest | RowRequest) -> Answer:
+    def answer(self, request: Request) -> Answer:
         return self._server.answer(request)
 
 
@@ -37,7 +37,7 @@ class ShardActor:
 class ActorPeer:
     actor: Any
 
-    def ask(self, request: NeighbourRequest | RowRequest) -> Callable[[], Answer]:
+    def ask(self, request: Request) -> Callable[[], Answer]:
         """A dead or silent server raises, which makes Ray Train start the workers again."""
         answer = self.actor.answer.remote(request)
 

@@ -6,7 +6,6 @@ the controller imports torch: the job passes through both as bytes.
 
 import queue
 import tempfile
-from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -15,6 +14,7 @@ from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import Outage
 from dist_gnn.kernels import allocator
 from dist_gnn.runtime.capacity import ResourceRequest
+from dist_gnn.runtime.messages import Finished
 
 ENVIRONMENT = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -22,14 +22,6 @@ ENVIRONMENT = {
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",  # then it counts the machines again, and retries
     "RAY_TRAIN_METRICS_ENABLED": "0",
 }
-
-
-@dataclass(frozen=True)
-class Finished:
-    """The last message: what the job returned, or else why it did not."""
-
-    result: Any = None
-    error: Exception | None = None
 
 
 def _work(arguments: dict[str, Any]) -> None:

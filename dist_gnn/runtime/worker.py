@@ -1,6 +1,7 @@
 """What each Ray Train worker runs: finding its place, then the job."""
 
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,10 +12,11 @@ import torch
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import UserError
+from dist_gnn.events import Advanced, listening
 from dist_gnn.runtime.gpu import has_gpu
+from dist_gnn.runtime.messages import Finished
 from dist_gnn.runtime.process_group import join_group
 from dist_gnn.runtime.shard_server import connect, start_server
-from dist_gnn.runtime.supervisor import Finished
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.workers.worker import Worker
 
@@ -22,16 +24,20 @@ _PROGRESS_SECONDS = 0.2
 
 
 class _Relay(logging.Handler):
+    """Passes log records and progress on to the driver."""
+
     def __init__(self, send: Callable[[object], None]) -> None:
         super().__init__()
-        self._send, self._shown = send, 0.0
+        self._send = send
+        self._advanced_at = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
-        if hasattr(record, "progress"):
-            if record.created - self._shown < _PROGRESS_SECONDS:
-                return
-            self._shown = record.created
         self._send(record)
+
+    def advance(self, event: Advanced) -> None:
+        if time.monotonic() - self._advanced_at >= _PROGRESS_SECONDS:
+            self._advanced_at = time.monotonic()
+            self._send(event)
 
 
 def _device() -> torch.device:
@@ -83,9 +89,11 @@ def work(job: Any, cluster: ClusterConfig, supervisor: Any) -> None:
         worker = _take_place(cluster, send)
         log = logging.getLogger("dist_gnn")
         log.propagate = False
-        log.setLevel(logging.DEBUG)
-        log.addHandler(_Relay(send) if worker.group.rank == 0 else logging.NullHandler())
-        result = ray.cloudpickle.loads(ray.get(job))(worker)
+        log.setLevel(logging.INFO)
+        relay = _Relay(send if worker.group.rank == 0 else lambda _: None)
+        log.addHandler(relay)
+        with listening(relay.advance):
+            result = ray.cloudpickle.loads(ray.get(job))(worker)
         if worker.group.rank == 0:
             send(Finished(result))
     except UserError as error:  # starting again would not help

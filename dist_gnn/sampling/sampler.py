@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.graph.batch import MiniBatch
-from dist_gnn.graph.interface import Graph
+from dist_gnn.graph.interface import FEATURES, Graph, Neighbours, NodeTable
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.relabel import distinct, relabel
 from dist_gnn.kernels.sample import COUNT, Draw
@@ -34,9 +34,11 @@ class Sampler:
     def sample(self, wanted: Tensor, seed: int, max_edges: int | None = None) -> MiniBatch:
         """The batch that computes these nodes, on the graph's device."""
         started = time.perf_counter()
-        # Numbered on the host, where they come from: on a GPU that would wait for their count.
+        # Repeats are removed on the host: on a GPU, that would wait for their count.
         seeds, places = (found.to(self.graph.device, non_blocking=True) for found in distinct(wanted))
-        nodes, blocks, edges = seeds, list[Block](), 0
+        nodes = seeds
+        blocks = list[Block]()
+        edges = 0
         for hop, fanout in enumerate(self.fanouts):
             draw = Draw(fanout, derive_seed(seed, hop), self.labor, self.steady)
             if max_edges is not None:
@@ -44,18 +46,23 @@ class Sampler:
                 if edges > max_edges:
                     raise TooManyEdges(max_edges)
             found = self.graph.neighbours(nodes, draw)
-            if hop < len(self.fanouts) - 1:  # the outermost hop, by far the largest, is not renumbered
+            # The outermost hop is by far the largest, so it is not renumbered unless the model needs that.
+            if hop < len(self.fanouts) - 1 or not self.reads_table:
                 nodes, indices = relabel(nodes, found.sources)
                 blocks.insert(0, found.block(indices))
         sampled = time.perf_counter()
-        if self.fanouts:
-            rows = self.graph.read(torch.cat([nodes, found.sources]))
-            rows = rows if self.reads_table else rows.narrowed()
-            blocks.insert(0, found.block(rows.index[len(nodes) :], rows.index[: len(nodes)]))
-            features, degrees = rows.tables
+        if self.reads_table:
+            block, features = block_on_table(self.graph, FEATURES, nodes, found)
+            blocks.insert(0, block)
+            degrees = features.new_empty(0)
         else:
-            rows = self.graph.read(nodes)
-            features, degrees = rows.values(0), rows.values(1)
-        return MiniBatch(
-            seeds, places, blocks, features, degrees, sampled - started, time.perf_counter() - sampled
-        )
+            features = self.graph.read(FEATURES, nodes).values()
+            degrees = self.graph.degrees(nodes)
+        fetched = time.perf_counter()
+        return MiniBatch(seeds, places, blocks, features, degrees, sampled - started, fetched - sampled)
+
+
+def block_on_table(graph: Graph, table: NodeTable, nodes: Tensor, found: Neighbours) -> tuple[Block, Tensor]:
+    """The block of these nodes' edges, and the tensor in which its sources' rows lie."""
+    rows = graph.read(table, torch.cat([nodes, found.sources]))
+    return found.block(rows.index[len(nodes) :], own_rows=rows.index[: len(nodes)]), rows.table

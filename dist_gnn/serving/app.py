@@ -1,4 +1,4 @@
-"""The HTTP interface, as a plain ASGI app."""
+"""The HTTP interface, as a plain ASGI app: routes, the token, limits and status codes."""
 
 import asyncio
 import hmac
@@ -10,20 +10,16 @@ from contextlib import suppress
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 
 from dist_gnn.errors import Damaged, Outage, UserError
-from dist_gnn.inference.predictor import Predictor
+from dist_gnn.inference.jobs import Job
 from dist_gnn.kernels.threads import limit_threads
 from dist_gnn.sampling.sampler import TooManyEdges
+from dist_gnn.serving.answer import Answerer
 from dist_gnn.serving.messages import (
-    MAX_CONTAINERS,
     Answer,
     Asked,
-    as_table,
-    has_too_many_containers,
-    values_of,
 )
 
 log = logging.getLogger("dist_gnn")
@@ -56,43 +52,16 @@ def _in_request_terms(message: str) -> str:
     return re.sub(r"(?<=\. )[^.']*(?<!\S)--[a-z][^.]*\.? ?", "", message).strip()
 
 
-def _parsed(body: bytes) -> Asked:
-    if has_too_many_containers(body):
-        raise HTTPException(413, f"The body has over {MAX_CONTAINERS:,} objects and lists. Send fewer rows.")
-    try:
-        return Asked.model_validate_json(body)
-    except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-        status = {"json_invalid": 400, "too_long": 413}.get(problem["type"], 422)
-        place = ".".join(map(str, problem["loc"]))[:100] or "body"
-        raise HTTPException(status, f"{place}: {problem['msg']}") from None
-
-
-def _answer(predictor: Predictor, body: bytes) -> str:
-    asked, columns = _parsed(body), predictor._columns
-    if not asked.nodes and not asked.pairs:
-        raise UserError("nodes is empty. Send at least one row.")
-    values = {field: values_of(getattr(asked, field), field, columns[field]) for field in columns}
-    nodes, edges, pairs = (as_table(values[field], columns[field]) for field in columns)
-    rows = predictor.predict(nodes, edges, pairs=pairs).to_pylist()
-    keys = zip(("src", "dst"), values["pairs"], strict=False) if asked.pairs else [("id", values["nodes"][0])]
-    for key, sent in keys:
-        for row, value in zip(rows, sent, strict=False):
-            if row.get(key) == str(value):  # 7 stays a number beside "a"
-                row[key] = value
-    return Answer(classes=predictor.classes, predictions=rows).model_dump_json()
-
-
 class _Service:
     """Answers requests, and remembers whether the stored data failed one."""
 
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor = predictor
+    def __init__(self, job: Job) -> None:
+        self._answerer = Answerer(job)
         self._failed_body: bytes | None = None
 
     def answer(self, body: bytes) -> str:
         try:
-            return _answer(self._predictor, body)
+            return self._answerer.answer(body)
         except (Damaged, Outage) as error:
             log.error("%s", error)
             self._failed_body = body
@@ -110,19 +79,18 @@ class _Service:
         return self._failed_body is not None
 
     def try_again(self) -> None:
-        """The request that failed, so that a server to which nobody sends any more can recover."""
-        body, self._failed_body = self._failed_body, None
+        """Repeat the request that failed. An unhealthy server gets no other, and must still recover."""
+        body = self._failed_body
+        self._failed_body = None
         with suppress(HTTPException):
             self.answer(body or b"")
 
 
-def build_app(predictor: Predictor, token: str | None) -> FastAPI:
-    app, pool, waiting = (
-        FastAPI(title="dist-gnn", redoc_url=None),
-        ThreadPoolExecutor(_THREADS, "predict", limit_threads),
-        0,
-    )
-    service = _Service(predictor)
+def build_app(job: Job, token: str | None) -> FastAPI:
+    app = FastAPI(title="dist-gnn", redoc_url=None)
+    service = _Service(job)
+    pool = ThreadPoolExecutor(_THREADS, "predict", limit_threads)
+    waiting = 0
     body = {"required": True, "content": {"application/json": {"schema": Asked.model_json_schema()}}}
 
     @app.get("/health")

@@ -5,16 +5,20 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
 from typing import Any
 
 import pyarrow as pa
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi import HTTPException
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dist_gnn.columns import plain
 from dist_gnn.errors import UserError
-from dist_gnn.inference.questions import Column
+from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
+from dist_gnn.tasks.new_rows import RowReader
+from dist_gnn.tasks.questions import Inputs, Unit
 
 MAX_NODES, MAX_EDGES = 1000, 100_000
 MAX_CONTAINERS = 4 * MAX_EDGES
@@ -50,7 +54,7 @@ class Answer(BaseModel):
     predictions: Rows = Field(description="In the order of the request: `id`, `label` and `scores`.")
 
 
-def has_too_many_containers(body: bytes) -> bool:
+def _has_too_many_containers(body: bytes) -> bool:
     """Objects and lists are counted before any is built."""
     count = sum(map(body.count, b"{["))
     for text in _TEXT.finditer(body):
@@ -58,6 +62,44 @@ def has_too_many_containers(body: bytes) -> bool:
             break
         count -= sum(map(text[0].count, b"{["))
     return count > MAX_CONTAINERS
+
+
+def _parsed(body: bytes) -> Asked:
+    if _has_too_many_containers(body):
+        raise HTTPException(413, f"The body has over {MAX_CONTAINERS:,} objects and lists. Send fewer rows.")
+    try:
+        return Asked.model_validate_json(body)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        status = {"json_invalid": 400, "too_long": 413}.get(problem["type"], 422)
+        place = ".".join(map(str, problem["loc"]))[:100] or "body"
+        raise HTTPException(status, f"{place}: {problem['msg']}") from None
+
+
+@dataclass(frozen=True)
+class _Column:
+    names: tuple[str, ...]  # a row may use any of them
+    is_number: bool = False
+    default: float | None = None  # if it may be left out
+
+
+def _columns(rows: RowReader, unit: Unit) -> dict[str, list[_Column]]:
+    """Those that are read from each field of a request. The ids come first."""
+    stored_names = rows.manifest.node_roles.names | rows.manifest.edge_roles.names
+
+    def names(role: str) -> tuple[str, ...]:
+        own = stored_names.get(role, role)
+        return (role,) if own in (ROW_NUMBER, SAVED_INDEX) else (own, role)
+
+    nodes = [_Column(names(role)) for role in unit.node_roles]
+    nodes += [_Column((each.name,), each.kind == "number") for each in rows.encoder.features]
+    pairs = [_Column(names("src")), _Column(names("dst"))]
+    edges = [*pairs, _Column(names("weight"), is_number=True, default=1)]
+    if rows.spec.edge_width:
+        edges.append(_Column(("features",)))
+    if rows.pair_width:
+        pairs.append(_Column(("features",)))
+    return {"nodes": nodes, "edges": edges, "pairs": pairs}
 
 
 def _as_text(value: Any, is_number: bool) -> str | None:
@@ -86,7 +128,7 @@ def _is_nested(value: Any) -> bool:
     )
 
 
-def values_of(rows: Rows, field: str, columns: Sequence[Column]) -> list[list[Any]]:
+def _values_of(rows: Rows, field: str, columns: Sequence[_Column]) -> list[list[Any]]:
     """Each column's values. Each row is judged alone, and fields that the model does not read are ignored."""
     known = {plain(name) for column in columns for name in column.names}
     name_of = cache(plain)
@@ -105,7 +147,39 @@ def values_of(rows: Rows, field: str, columns: Sequence[Column]) -> list[list[An
     return found
 
 
-def as_table(values: list[list[Any]], columns: Sequence[Column]) -> pa.Table | None:
+def _as_table(values: list[list[Any]], columns: Sequence[_Column]) -> pa.Table | None:
     if not values[0]:
         return None
     return pa.table({c.names[0]: _as_array(own, c.is_number) for c, own in zip(columns, values, strict=True)})
+
+
+@dataclass(frozen=True)
+class ParsedRequest:
+    inputs: Inputs
+    keys: dict[str, list[Any]]  # the ids that the answer repeats, as they were sent
+
+    def reply(self, predictions: pa.Table, classes: list[Any]) -> str:
+        rows = predictions.to_pylist()
+        for name, sent in self.keys.items():
+            for row, value in zip(rows, sent, strict=False):
+                if row.get(name) == str(value):  # 7 stays a number beside "a"
+                    row[name] = value
+        return Answer(classes=classes, predictions=rows).model_dump_json()
+
+
+class RequestParser:
+    def __init__(self, rows: RowReader, unit: Unit) -> None:
+        self._columns = _columns(rows, unit)
+
+    def parse(self, body: bytes) -> ParsedRequest:
+        asked = _parsed(body)
+        if not asked.nodes and not asked.pairs:
+            raise UserError("nodes is empty. Send at least one row.")
+        values = {
+            field: _values_of(getattr(asked, field), field, own) for field, own in self._columns.items()
+        }
+        nodes, edges, pairs = (_as_table(values[field], own) for field, own in self._columns.items())
+        keys = {"id": values["nodes"][0]}
+        if asked.pairs:
+            keys = {"src": values["pairs"][0], "dst": values["pairs"][1]}
+        return ParsedRequest(Inputs(nodes, edges, pairs=pairs), keys)

@@ -24,7 +24,8 @@ from dist_gnn.columns import VAL
 from dist_gnn.store.arrays import open_arrays, write_arrays
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.splits import Hidden, held_out_nodes, split_edges, without_false_links
+from dist_gnn.store.splits import hidden_nodes, split_edges, without_false_links
+from dist_gnn.store.view import View
 
 _LAYOUT_VERSION = 1
 INT32_LIMIT = 2**31
@@ -43,12 +44,12 @@ class RowEncoder(Protocol):
 class ShardSpec:
     stored: StoredGraph
     encoder: RowEncoder
-    hidden: Hidden
+    view: View  # the shard serves this one, and the same with all nodes
     edge_width: int  # 0 leaves the edges' features out
 
     def key(self, nodes: range) -> str:
         parts = (_LAYOUT_VERSION, self.stored.manifest.fingerprint, self.encoder.model_dump_json())
-        return hashlib.sha256(repr((*parts, self.hidden, self.edge_width, nodes)).encode()).hexdigest()[:24]
+        return hashlib.sha256(repr((*parts, self.view, self.edge_width, nodes)).encode()).hexdigest()[:24]
 
     def index_type(self, nodes: range) -> type[np.signedinteger]:
         """Of the shard's offsets and sources: DGL wants one type for both."""
@@ -121,7 +122,7 @@ def _structure(spec: ShardSpec, nodes: range) -> Iterator[dict[str, np.ndarray]]
     manifest = spec.stored.manifest
     index_type = spec.index_type(nodes)
     weighted = "weight" in manifest.edge_roles.names
-    held_out = held_out_nodes(spec.stored, spec.hidden)
+    held_out = hidden_nodes(spec.stored, spec.view)
     halves = np.zeros(2 * len(nodes) + 1, index_type)
     degrees = np.zeros(2 * len(nodes), np.float32)
     yield {"sources": np.empty(0, index_type)} | ({"weights": np.empty(0, np.float32)} if weighted else {})
@@ -129,8 +130,8 @@ def _structure(spec: ShardSpec, nodes: range) -> Iterator[dict[str, np.ndarray]]
         yield {"edge_features": np.empty((0, spec.edge_width), np.float32)}
     columns = ["src", *["weight"] * weighted, *["features"] * bool(spec.edge_width)]
     batches = spec.stored.scan("edges", columns, nodes)
-    if spec.hidden.startswith("edges"):
-        labels = ["label"] if spec.hidden != "edges" and "label" in manifest.edge_roles.names else []
+    if spec.view.hides_held_out_edges:
+        labels = ["label"] if spec.view.hides_false_links and "label" in manifest.edge_roles.names else []
         edges = without_false_links(split_edges(spec.stored, [*columns, *labels], nodes))
         batches = (batch.filter(splits < VAL) for batch, splits in edges)
     for batch in _whole_rows(batch for batch in batches if len(batch)):

@@ -1,8 +1,7 @@
-"""What training may see. Hashes come from users' keys, so they survive growth and other parts."""
+"""The splits of nodes and edges. Hashes come from users' keys, so they hold as a graph grows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -11,19 +10,18 @@ import pyarrow.compute as pc
 from dist_gnn.columns import TEST, TRAIN, VAL
 from dist_gnn.store.manifest import KEY_INDEX
 from dist_gnn.store.reader import StoredGraph, split_codes
-
-Hidden = Literal["nothing", "nodes", "graphs", "edges", "edges and false links"]
-"""The validation and test ones are hidden: nodes and graphs from training, edges from scoring too."""
+from dist_gnn.store.view import View
 
 _HASHED_SPLITS = np.array([TRAIN] * 8 + [VAL, TEST], np.int8)
 
 
-def held_out_nodes(stored: StoredGraph, hidden: Hidden) -> np.ndarray:
-    if hidden == "nodes":
+def hidden_nodes(stored: StoredGraph, view: View) -> np.ndarray:
+    """A mask over all nodes."""
+    if view.hides_held_out_nodes:
         return np.concatenate(
             [split_codes(batch["split"]) >= VAL for batch in stored.scan("nodes", ["split"])]
         )
-    if hidden == "graphs":
+    if view.hides_held_out_graphs:
         graphs = stored.graphs()
         return np.repeat(split_codes(graphs["split"]) >= VAL, graphs["nodes"].to_numpy())
     return np.zeros(stored.manifest.nodes, bool)

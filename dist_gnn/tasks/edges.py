@@ -9,11 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from dist_gnn.config import Config
+from dist_gnn.errors import UserError
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import KeyOrder, split_edges
 from dist_gnn.tasks.examples import Examples, KeyedExamples
+from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.objective import Labels
+from dist_gnn.tasks.questions import Inputs, Question, Unit
 from dist_gnn.tasks.task import Task
 
 
@@ -29,10 +32,44 @@ def single_edges(
         yield batch, splits
 
 
+class Edges(Unit):
+    name = "edges"
+
+    def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+        columns = [name for name in ("label", "features") if name in stored.schema("edges").names]
+        ids = None
+        if keyed:
+            ids = pa.chunked_array(rows["id"] for rows in stored.scan("nodes", ["id"])).combine_chunks()
+        for rows, splits in single_edges(stored, nodes, columns, both_ways=False):
+            examples = Examples.of(rows["src"].to_numpy(), rows["dst"].to_numpy())
+            if "features" in columns:
+                values = torch.tensor(rows["features"].flatten().to_numpy())
+                examples = replace(examples, features=values.view(len(rows), stored.manifest.edge_width))
+            keys = {} if ids is None else {end: ids.take(rows[end]) for end in ("src", "dst")}
+            labels = rows["label"] if "label" in columns else pa.nulls(len(rows))
+            yield KeyedExamples(examples, keys, labels, splits)
+
+    def read(self, inputs: Inputs, rows: RowReader, task: str) -> Question | None:
+        if inputs.nodes is None and inputs.pairs is None:  # --edges alone means the pairs to score
+            inputs = replace(inputs, edges=None, pairs=inputs.edges)
+        inputs.refuse_lone_edges()
+        self.refuse_ids(inputs, task)
+        if inputs.pairs is None:
+            if inputs.nodes is not None:
+                raise UserError(f"{task} predicts edges. Say which with --pairs, a table of src and dst.")
+            return None
+        new = None if inputs.nodes is None else rows.new_nodes(inputs.nodes, inputs.edges)
+        pairs = rows.pairs(inputs.pairs, new)
+        examples = replace(Examples.of(*pairs.ends), features=torch.from_numpy(pairs.features))
+        return Question(KeyedExamples.asked(examples, None, **pairs.keys), new.additions if new else None)
+
+
 class EdgeClassification(Task):
     """An MLP on [z_src ‖ z_dst ‖ x]. In an undirected graph it is averaged over both orders."""
 
-    unit, objective_type, reads_edges = "edges", Classes, True
+    unit = Edges()
+    objective_type = Classes
+    reads_edges = True
 
     def __init__(self, config: Config, labels: Labels, edge_width: int) -> None:
         super().__init__(config, labels, edge_width)
@@ -51,21 +88,3 @@ class EdgeClassification(Task):
         own = examples.features[:, : self._edge_width].reshape(len(examples), self._edge_width)
         orders = [(z[0::2], z[1::2]), (z[1::2], z[0::2])][: 1 if self._directed else 2]
         return torch.stack([self.head(torch.cat([*ends, own], 1)) for ends in orders]).mean(0)
-
-    @classmethod
-    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
-        columns = [name for name in ("label", "features") if name in stored.schema("edges").names]
-        ids = (
-            pa.chunked_array(rows["id"] for rows in stored.scan("nodes", ["id"])).combine_chunks()
-            if keyed
-            else None
-        )
-        for rows, splits in single_edges(stored, nodes, columns, both_ways=False):
-            examples = Examples.of(rows["src"].to_numpy(), rows["dst"].to_numpy())
-            if "features" in columns:
-                values = torch.tensor(rows["features"].flatten().to_numpy())
-                examples = replace(examples, features=values.view(len(rows), stored.manifest.edge_width))
-            keys = {} if ids is None else {end: ids.take(rows[end]) for end in ("src", "dst")}
-            yield KeyedExamples(
-                examples, keys, rows["label"] if "label" in columns else pa.nulls(len(rows)), splits
-            )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,21 +12,22 @@ from torch import Tensor, nn
 from dist_gnn.columns import TRAIN
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError, suggestion
-from dist_gnn.graph.interface import Graph
+from dist_gnn.models.stack import NodeOutputs
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.splits import Hidden
+from dist_gnn.store.view import View
+from dist_gnn.tables.source import Source
+from dist_gnn.tables.types import list_array
 from dist_gnn.tasks.examples import Examples, KeyedExamples
+from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.objectives.objective import Labels, Objective
+from dist_gnn.tasks.questions import Inputs, Question, Unit
 from dist_gnn.workers.group import Group
-
-Unit = Literal["nodes", "edges", "graphs"]
 
 
 class Task(nn.Module):
     """The examples, the head that turns their nodes' outputs into theirs, and the objective."""
 
     unit: ClassVar[Unit]
-    """What a row of predictions stands for."""
     objective_type: ClassVar[type[Objective]]
     reads_edges: ClassVar[bool] = False
     """Whether the head takes an edge's features."""
@@ -45,16 +46,20 @@ class Task(nn.Module):
         """Of the model's last layer."""
         return self.config.model.hidden
 
-    def hidden(self, predicting: bool = False) -> Hidden:
-        return self.unit if self.config.train.inductive and self.unit != "edges" else "nothing"
+    @property
+    def training_view(self) -> View:
+        return View()
+
+    @property
+    def scoring_view(self) -> View:
+        return self.training_view.with_all_nodes()
+
+    @property
+    def prediction_view(self) -> View:
+        return self.scoring_view
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
         """From a row for each of `examples.nodes` to a row for each example."""
-        raise NotImplementedError
-
-    @classmethod
-    def subjects(cls, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
-        """All that belong to these nodes, in stored order. Keys may be left out unless `keyed`."""
         raise NotImplementedError
 
     @classmethod
@@ -63,39 +68,49 @@ class Task(nn.Module):
 
         def labelled() -> Iterator[tuple[pa.Array, np.ndarray]]:
             trainable = 0
-            for found in cls.subjects(stored, range(stored.manifest.nodes)):
+            for found in cls.unit.stored(stored, range(stored.manifest.nodes)):
                 rows = np.flatnonzero(found.labels.is_valid())
                 trainable += int((found.splits[rows] == TRAIN).sum())
                 if len(rows):
                     yield found.labels.take(rows), found.splits[rows] == TRAIN
             if not trainable:
                 raise UserError(
-                    f"{stored.location} has no training {cls.unit}: "
+                    f"{stored.location} has no training {cls.unit.name}: "
                     "none has both a label and the split 'train'. "
                     "Partition it again with a 'label' column (or --label-column) and some 'train' rows."
                 )
 
         return cls.objective_type.survey(labelled())
 
-    def labelled(self, subjects: KeyedExamples, splits: Collection[int]) -> Examples:
-        rows = np.flatnonzero(np.isin(subjects.splits, list(splits)) & np.asarray(subjects.labels.is_valid()))
+    def labelled(self, keyed: KeyedExamples, splits: Collection[int]) -> Examples:
+        rows = np.flatnonzero(np.isin(keyed.splits, list(splits)) & np.asarray(keyed.labels.is_valid()))
         return replace(
-            subjects.examples[torch.from_numpy(rows)],
-            targets=self.objective.targets(subjects.labels.take(rows)),
+            keyed.examples[torch.from_numpy(rows)],
+            targets=self.objective.targets(keyed.labels.take(rows)),
         )
 
     def examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
-        pieces = [self.labelled(found, splits) for found in self.subjects(stored, nodes)]
+        pieces = [self.labelled(found, splits) for found in self.unit.stored(stored, nodes)]
         return Examples.join(pieces or [self.labelled(KeyedExamples.asked(Examples.of(np.empty(0))), splits)])
 
-    def epoch(
-        self, stored: StoredGraph, examples: Examples, graph: Graph, epoch: int
-    ) -> tuple[Examples, Graph]:
-        """What an epoch trains on."""
-        return examples, graph
+    def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
+        """From the training examples, what one epoch trains on, and what its steps may see."""
+        return examples, self.training_view
 
-    def for_scoring(self, stored: StoredGraph, examples: Examples) -> Examples:
-        return examples
+    def scored_examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
+        return self.examples(stored, nodes, splits)
+
+    def read(self, inputs: Inputs, rows: RowReader) -> Question | None:
+        return self.unit.read(inputs, rows, self.config.task)
+
+    def read_labelled(self, nodes: Source | None, edges: Source | None, rows: RowReader) -> Question | None:
+        """New rows with labels, for `evaluate`. None if no table is given."""
+        if nodes is None and edges is None:
+            return None
+        raise UserError(
+            f"Only nodes can be back-tested. For {self.config.task}, "
+            "partition the later rows and give --graph."
+        )
 
     def conclude(self, stored: StoredGraph, outputs_of: Callable[[Tensor], Tensor]) -> None:
         """Fit what is left to fit, given the best model's outputs for any nodes."""
@@ -104,7 +119,7 @@ class Task(nn.Module):
         self, outputs: Tensor, examples: Examples, group: Group, brief: bool = False
     ) -> dict[str, Any]:
         """Over all workers' examples. `brief` may leave out what costs time and is not the metric."""
-        count = int(group.sum(torch.tensor(len(examples))))
+        count = group.total(len(examples))
         only = self.metric if brief else None
         found = self.objective.scores(outputs.float().cpu(), examples.targets, group, only) if count else {}
         return {"metric": self.metric, "score": found.get(self.metric), "count": count} | found
@@ -112,3 +127,12 @@ class Task(nn.Module):
     def predictions(self, z: Tensor, examples: Examples) -> dict[str, pa.Array]:
         """The columns that follow the keys."""
         return self.objective.predictions(self(z, examples).cpu())
+
+    def prediction_table(self, asked: KeyedExamples, found: NodeOutputs, embeddings: bool) -> pa.Table:
+        """As users get it. `found` has a row for each of the examples' nodes."""
+        if not found.outputs.isfinite().all():
+            raise UserError("The model's outputs overflow. Check the size of the features and the weights.")
+        columns = asked.keys | self.predictions(found.outputs, asked.examples.to(found.outputs.device))
+        if embeddings:
+            columns.setdefault("embedding", list_array(found.embeddings.cpu().numpy()))
+        return pa.table(columns)

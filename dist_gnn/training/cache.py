@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.graph.device import FeatureTable
-from dist_gnn.graph.interface import Graph
+from dist_gnn.graph.interface import FEATURES, Graph
 from dist_gnn.graph.local import shared
 from dist_gnn.graph.remote import Cache
 from dist_gnn.kernels.sample import Draw
@@ -67,7 +66,7 @@ def own_visit_rates(hosted: HostedShard, load: SamplingLoad) -> Tensor:
     own = hosted.shard.nodes
 
     def build(folder: Path) -> None:
-        rates = visit_rates(hosted.view(training=True), load, len(own))
+        rates = visit_rates(hosted.graph(hosted.shard_spec.view), load, len(own))
         write_arrays(folder, [{"rates": rates[own.start : own.stop].numpy()}])
 
     key = f"{hosted.shard_spec.key(own)}-rates-{load.key}"
@@ -78,7 +77,7 @@ def own_visit_rates(hosted: HostedShard, load: SamplingLoad) -> Tensor:
 @contextmanager
 def open_cache(hosted: HostedShard, fraction: float, load: SamplingLoad) -> Iterator[dict[str, Tensor]]:
     """Built by one of a machine's workers, shared by all, and reused by later runs."""
-    graph, own, spec = hosted.view(training=True), hosted.shard.nodes, hosted.shard_spec
+    graph, own, spec = hosted.graph(hosted.shard_spec.view), hosted.shard.nodes, hosted.shard_spec
     count = min(int(fraction * len(own)), graph.size - len(own))
 
     def pieces() -> Iterator[dict[str, np.ndarray]]:
@@ -86,17 +85,12 @@ def open_cache(hosted: HostedShard, fraction: float, load: SamplingLoad) -> Iter
         rates[own.start : own.stop] = -1
         nodes = rates.topk(count, sorted=False).indices.sort().values.int()
         for chunk in nodes.split(_CHUNK):
-            rows = graph.read(chunk)
-            yield {
-                "nodes": chunk.numpy(),
-                "features": rows.values(0).numpy(),
-                "degrees": rows.values(1).numpy(),
-            }
+            yield {"nodes": chunk.numpy(), "features": graph.read(FEATURES, chunk).values().numpy()}
 
     def build(folder: Path) -> None:
         write_arrays(folder, pieces())
 
-    key, size = f"{spec.key(own)}-{count}-{load.key}", 4 * count * (spec.encoder.width + 2)
+    key, size = f"{spec.key(own)}-{count}-{load.key}", 4 * count * (spec.encoder.width + 1)
     with hosted.worker.scratch.kept(key, build, size) as folder:
         yield {name: shared(array) for name, array in open_arrays(folder).items()}
 
@@ -106,4 +100,4 @@ def as_cache(arrays: dict[str, Tensor], graph_nodes: int, device: torch.device, 
     rows = torch.full((graph_nodes,), -1, dtype=torch.int32)
     rows[arrays["nodes"]] = torch.arange(len(arrays["nodes"]), dtype=torch.int32)
     table = FeatureTable(arrays["features"], device, None if resident else torch.arange(0))
-    return Cache(rows.to(device), partial(table.read, degrees=arrays["degrees"].to(device)))
+    return Cache(rows.to(device), table.read)

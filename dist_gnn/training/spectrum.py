@@ -7,7 +7,7 @@ import torch
 from scipy.linalg import eigh, eigvalsh_tridiagonal
 from torch import Tensor
 
-from dist_gnn.graph.interface import Graph, Neighbours
+from dist_gnn.graph.interface import FEATURES, Graph, Neighbours
 from dist_gnn.kernels.block import zero_to_one
 from dist_gnn.kernels.sample import ALL, COUNT, Draw
 from dist_gnn.workers.worker import Worker
@@ -70,5 +70,5 @@ class SharedSpectrum:
             )
             values, vectors = eigh(laplacian, subset_by_index=[0, count], overwrite_a=True)
             basis = torch.from_numpy(vectors[:, :count]).float().contiguous()
-            found = torch.from_numpy(values), basis, basis.T @ self._graph.read(nodes).values()
+            found = torch.from_numpy(values), basis, basis.T @ self._graph.read(FEATURES, nodes).values()
         return next(result for result in self._worker.group.gather(found) if result)

@@ -1,67 +1,47 @@
-"""Where an epoch's time and traffic go."""
+"""Where an epoch's time goes."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 
 import torch
 
-from dist_gnn.graph.batch import MiniBatch
-from dist_gnn.graph.interface import Graph
-from dist_gnn.training.learner import Learner
-from dist_gnn.workers.worker import Worker
+from dist_gnn.training.feed import Step
+from dist_gnn.workers.group import Group
 
 
 class Stopwatch:
-    """Sampling and fetching overlap computing, so they are charged only for the time that a step waited."""
-
-    def __init__(self, graph: Graph, learner: Learner, worker: Worker) -> None:
-        self._graph, self._learner, self._group = graph, learner, worker.group
-        self.loss = torch.zeros((), dtype=torch.float64, device=worker.device)  # read rarely: it stalls a GPU
-        self._bytes = graph.remote_bytes
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self._restart()
 
     def _restart(self) -> None:
-        self.loss.zero_()
-        self._learner.waiting_seconds = self._sampling = self._fetching = 0.0
-        self._started = self._idle_since = time.perf_counter()
+        self._started = time.perf_counter()
+        self._waited_before = self._group.waiting_seconds
+        self._sampling = 0.0
+        self._fetching = 0.0
 
-    @contextmanager
-    def step(self, batch: MiniBatch) -> Iterator[None]:
-        stalled = (time.perf_counter() - self._idle_since) / (batch.sampling_seconds + batch.fetching_seconds)
-        self._sampling += stalled * batch.sampling_seconds
-        self._fetching += stalled * batch.fetching_seconds
-        yield
-        self._idle_since = time.perf_counter()
-
-    def agree(self, opinion: bool) -> bool:
-        """Whether any worker holds this opinion."""
-        verdict = bool(self._group.sum(torch.tensor(int(opinion))))
-        self._learner.waiting_seconds += time.perf_counter() - self._idle_since
-        self._idle_since = time.perf_counter()
-        return verdict
+    def timing(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """Batches are prepared while steps compute. So only the time that a step waits for one counts."""
+        asked_at = time.perf_counter()
+        for step in steps:
+            waited = time.perf_counter() - asked_at
+            share = step.batch.sampling_seconds / (step.batch.sampling_seconds + step.batch.fetching_seconds)
+            self._sampling += waited * share
+            self._fetching += waited * (1 - share)
+            yield step
+            asked_at = time.perf_counter()
 
     def lap(self) -> dict[str, float]:
-        """Since the last lap: the loss, all workers' traffic, and their mean times."""
-        loss, fetched = float(self.loss), self._graph.remote_bytes
-        own = [
-            time.perf_counter() - self._started,
-            self._sampling,
-            self._fetching,
-            self._learner.waiting_seconds,
-        ]
-        *sums, traffic = self._group.sum(
-            torch.tensor([*own, fetched - self._bytes], dtype=torch.float64)
-        ).tolist()
-        total, sampling, fetching, waiting = (seconds / self._group.size for seconds in sums)
-        self._bytes = fetched
-        self._restart()
-        return {
-            "loss": loss,
-            "remote_bytes": traffic,
+        """The seconds since the last lap, as means over the workers. Every worker calls this."""
+        total = time.perf_counter() - self._started
+        waiting = self._group.waiting_seconds - self._waited_before
+        own = {
             "train_seconds": total,
-            "sampling_seconds": sampling,
-            "fetching_seconds": fetching,
-            "computing_seconds": total - sampling - fetching - waiting,
+            "sampling_seconds": self._sampling,
+            "fetching_seconds": self._fetching,
+            "computing_seconds": total - self._sampling - self._fetching - waiting,
             "waiting_seconds": waiting,
         }
+        means = self._group.sum(torch.tensor(list(own.values()), dtype=torch.float64)) / self._group.size
+        self._restart()
+        return dict(zip(own, means.tolist(), strict=True))

@@ -1,9 +1,11 @@
 """The workers of a job, and what they do together."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -16,14 +18,25 @@ class Group:
     """A lone process, unless given torch's process groups: `host` for the CPU and `device` for GPUs."""
 
     def __init__(self, host: Any = None, device: Any = None) -> None:
-        self._host, self._device = host, device
-        self.rank, self.size = (0, 1) if host is None else (dist.get_rank(host), dist.get_world_size(host))
+        self._host = host
+        self._device = device
+        self.rank = 0 if host is None else dist.get_rank(host)
+        self.size = 1 if host is None else dist.get_world_size(host)
+        self.waiting_seconds = 0.0  # spent in `sum` so far
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""
         if self.size > 1:
+            started = time.perf_counter()
             dist.all_reduce(tensor, group=self._device if tensor.is_cuda else self._host)
+            self.waiting_seconds += time.perf_counter() - started
         return tensor
+
+    def total(self, count: int) -> int:
+        return int(self.sum(torch.tensor(int(count))))
+
+    def barrier(self) -> None:
+        self.total(0)
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size

@@ -1,18 +1,19 @@
 """A machine's shard, open and served to the others: a worker's way to the whole graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from dist_gnn.errors import UserError
-from dist_gnn.graph.device import Placement
+from dist_gnn.graph.device import DeviceGraph, Placement
 from dist_gnn.graph.interface import Graph
 from dist_gnn.graph.local import LocalGraph
-from dist_gnn.graph.peer import Peer
-from dist_gnn.graph.remote import Cache, RemoteGraph
+from dist_gnn.graph.remote import Cache, Machines, RemoteGraph, Traffic
+from dist_gnn.graph.thinned import ThinnedGraph
 from dist_gnn.store.shard import Shard, ShardSpec, open_shard
+from dist_gnn.store.view import View
 from dist_gnn.workers.worker import Worker
 
 
@@ -21,18 +22,21 @@ class HostedShard:
     worker: Worker
     shard_spec: ShardSpec
     shard: Shard
-    peers: Sequence[Peer]
+    machines: Machines
+    placement: Placement | None = None  # if the shard is on a device
+    cache: Cache | None = None
 
-    def local(self, training: bool = False) -> LocalGraph:
-        return LocalGraph(self.shard, self.worker.scratch, training)
-
-    def view(self, training: bool, cache: Cache | None = None, placed: Placement | None = None) -> Graph:
-        """The graph as training sees it, or all of it."""
-        local = self.local(training) if placed is None else placed.view(training)
-        if len(self.worker.workers_per_machine) == 1:
-            return local
-        starts = self.worker.machine_bounds(self.shard.graph_nodes)[:-1]
-        return RemoteGraph(local, self.worker.machine, starts, self.peers, cache)
+    def graph(self, view: View) -> Graph:
+        """All machines' shards together."""
+        if view.muted_edges is not None:
+            return ThinnedGraph(self.graph(replace(view, muted_edges=None)), view.muted_edges)
+        assert view in (self.shard_spec.view, self.shard_spec.view.with_all_nodes())
+        local: LocalGraph | DeviceGraph
+        if self.placement is None:
+            local = LocalGraph(self.shard, self.worker.scratch, view)
+        else:
+            local = self.placement.graph(view)
+        return local if self.worker.machines == 1 else RemoteGraph(local, view, self.machines, self.cache)
 
 
 @contextmanager
@@ -43,11 +47,12 @@ def host_shard(spec: ShardSpec, worker: Worker) -> Iterator[HostedShard]:
         with worker.group.together():
             nodes = range(bounds[worker.machine], bounds[worker.machine + 1])
             shard = stack.enter_context(open_shard(spec, nodes, worker.scratch))
+        machines = Machines(worker.machine, bounds[:-1], worker.connect(shard, worker.scratch), Traffic())
         try:
-            yield HostedShard(worker, spec, shard, worker.connect(shard, worker.scratch))
+            yield HostedShard(worker, spec, shard, machines)
         except torch.cuda.OutOfMemoryError as error:
             raise UserError(
                 "The GPU ran out of memory. Lower train.batch_size, sampling.fanouts, cluster.gpu_features "
                 "or model.hidden, or set train.precision=bf16. In prediction, give --fanouts."
             ) from error
-        worker.group.gather(None)  # others may still be asking
+        worker.group.barrier()  # others may still be asking

@@ -30,15 +30,23 @@ class Worker:
     device: torch.device
     send: Callable[[object], None] = lambda _: None  # to whoever started the job
     group: Group = field(default_factory=Group)
-    workers_per_machine: Sequence[int] = (1,)  # the number of workers on each machine
+    workers_per_machine: Sequence[int] = (1,)
     machine: int = 0
     local_rank: int = 0  # among its machine's workers
     connect: Callable[[Shard, Scratch], Sequence[Peer]] = lambda *_: []
     """Serves this machine's shard, and gives a peer for each machine."""
 
     @property
+    def machines(self) -> int:
+        return len(self.workers_per_machine)
+
+    @property
+    def layout(self) -> str:
+        return f"{self.group.size} worker(s) on {self.machines} machine(s), on {self.device.type.upper()}"
+
+    @property
     def position(self) -> int:
-        """Unlike the rank, this follows the order of nodes."""
+        """The worker's number in the order of the nodes that they hold. Ranks may be in another order."""
         return sum(self.workers_per_machine[: self.machine]) + self.local_rank
 
     def _boundary(self, nodes: int, position: int) -> int:

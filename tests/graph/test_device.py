@@ -6,7 +6,9 @@ import torch
 from numpy.testing import assert_allclose
 
 from dist_gnn.graph.device import Placement
+from dist_gnn.graph.interface import FEATURES
 from dist_gnn.models import LAYERS
+from dist_gnn.store.view import View
 from tests.support import dense
 from tests.support.batches import opened
 from tests.support.runs import EXACTLY, NOISILY, crashing_after, losses, matrix, mistake, predicted, train
@@ -28,10 +30,12 @@ def test_the_split_follows_free_memory_and_reads_the_right_rows(
         placed = Placement.choose(
             hosted.shard, hosted.worker.scratch, torch.device(device), None, lambda: torch.rand(60)
         )
-        rows = placed.view(training=False).read(nodes.repeat(2).to(device))
+        graph, twice = placed.graph(View()), nodes.repeat(2).to(device)
     assert (bool(placed.structure), placed.share) == (has_structure, share)
-    torch.testing.assert_close(rows.values(0).cpu(), dense.features(awkward).repeat(2, 1))
-    torch.testing.assert_close(rows.values(1).cpu(), dense.adjacency(awkward).sum(1).repeat(2))
+    torch.testing.assert_close(
+        graph.read(FEATURES, twice).values().cpu(), dense.features(awkward).repeat(2, 1)
+    )
+    torch.testing.assert_close(graph.degrees(twice).cpu(), dense.adjacency(awkward).sum(1).repeat(2))
 
 
 @pytest.mark.parametrize("share", [0, 0.25, 1])

@@ -1,7 +1,6 @@
 """The simulated GPU refuses what CUDA refuses, and counts how often a step makes the host wait."""
 
 from collections import Counter
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -10,9 +9,8 @@ from dist_gnn.config import build_config
 from dist_gnn.graph.device import DeviceGraph
 from dist_gnn.kernels.block import Block
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.training.loop import Training
 from dist_gnn.training.plan import make_plan
-from dist_gnn.workers.hosting import host_shard
+from dist_gnn.training.setup import set_up
 from dist_gnn.workers.worker import Worker
 from tests.support.runs import train
 from tests.support.simulated_gpu import simulated_gpu
@@ -63,13 +61,10 @@ def test_a_step_of_three_hops_waits_for_the_gpu_at_most_eight_times(generated, t
     settings = {"model.name": name, "model.layers": 3, "model.order": 1, "train.batch_size": 256}
     config = build_config(settings, {"graph": generated / "graph", "output": tmp_path})
     plan = make_plan(config, overwrite=False)
-    with (
-        simulated_gpu() as gpu,
-        host_shard(plan.shard_spec, Worker(Scratch(), gpu.device)) as hosted,
-        ExitStack() as stack,
-    ):
-        training = Training(plan, hosted, stack)
+    with simulated_gpu() as gpu, set_up(plan, Worker(Scratch(), gpu.device)) as parts:
         gpu.waits.clear()
-        training.train_epoch()
-    assert training.progress.step > 4
-    assert 0 < len(gpu.waits) / training.progress.step <= 8, Counter(gpu.waits)
+        schedule, steps = parts.feed.epoch(1)
+        for step in steps:
+            parts.learner.step(step)
+    assert schedule.steps > 4
+    assert 0 < len(gpu.waits) / schedule.steps <= 8, Counter(gpu.waits)

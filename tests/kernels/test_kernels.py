@@ -12,6 +12,7 @@ from dist_gnn.kernels.relabel import relabel, relabel_torch
 from dist_gnn.kernels.sample import Draw, draw_edges, draw_lowest_torch
 from dist_gnn.kernels.segments import offsets
 from dist_gnn.sampling.sampler import Sampler
+from dist_gnn.store.view import View
 from tests.support import dense
 from tests.support.batches import opened
 from tests.support.runs import train
@@ -71,7 +72,7 @@ def test_draws_are_uniform_distinct_in_row_order_and_repeatable(kernels, labor):
 
 def test_a_sampled_sum_is_the_exact_one_in_expectation(kernels, awkward):
     with opened(awkward, {}) as (_, hosted, _, nodes):
-        sampler, total = Sampler(hosted.view(training=False), [3], False), 0
+        sampler, total = Sampler(hosted.graph(View()), [3], False), 0
         for seed in range(500):
             batch = sampler.sample(nodes, seed)
             total += batch.blocks[0].sum(batch.features.abs()) / 500

@@ -154,7 +154,7 @@ def test_a_full_queue_gets_503_and_drains(client):
 
 
 def test_too_large_a_neighbourhood_gets_413(trained, generated, monkeypatch):
-    monkeypatch.setattr("dist_gnn.inference.outputs.MAX_EDGES", 100)
+    monkeypatch.setattr("dist_gnn.inference.batched.MAX_EDGES", 100)
     answer = in_process(trained).post("/predict", json=request(generated))
     assert (answer.status_code, "fewer nodes" in answer.text) == (413, True)
 

@@ -8,6 +8,7 @@ import torch
 from dist_gnn.config import build_config
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.view import View
 from dist_gnn.training.plan import make_plan
 from dist_gnn.training.spectrum import SharedSpectrum
 from dist_gnn.workers.hosting import host_shard
@@ -26,5 +27,5 @@ def opened(tables, settings, device="cpu"):
     with host_shard(plan.shard_spec, worker) as hosted:
         model = plan.model_spec.build().model
         for layer in model.stack:
-            layer.calibrate(SharedSpectrum(hosted.view(training=False), worker))
+            layer.calibrate(SharedSpectrum(hosted.graph(View()), worker))
         yield model, hosted, plan.model_spec.config, nodes

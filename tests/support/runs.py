@@ -1,7 +1,6 @@
 """Short runs, through the public functions."""
 
 import json
-import logging
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import pytest
 import safetensors.torch
 
 import dist_gnn
+from dist_gnn.events import listening
 
 SMALL = {"cluster.workers": 0, "cluster.gpus": 0, "model.hidden": 8, "train.epochs": 4}
 EXACTLY = {"sampling.fanouts": -1, "model.dropout": 0, "train.batch_size": 10**6}
@@ -65,21 +65,12 @@ def crashing_after(steps):
     """Training in this process dies once it has taken so many steps."""
     taken = iter(range(1, 10**6))
 
-    def watch(record):
-        if hasattr(record, "progress") and next(taken) == steps:
+    def watch(_event):
+        if next(taken) == steps:
             raise Crash
-        return True
 
-    log = logging.getLogger("dist_gnn")
-    level = log.level
-    log.setLevel(logging.DEBUG)
-    log.addFilter(watch)
-    try:
-        with pytest.raises(Crash):
-            yield
-    finally:
-        log.removeFilter(watch)
-        log.setLevel(level)
+    with listening(watch), pytest.raises(Crash):
+        yield
 
 
 @contextmanager

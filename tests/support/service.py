@@ -8,7 +8,6 @@ import pandas as pd
 from starlette.testclient import TestClient
 
 from dist_gnn.inference.jobs import Job
-from dist_gnn.inference.predictor import Predictor
 from dist_gnn.serving.app import build_app
 from tests.support.processes import until
 from tests.support.servers import free_ports
@@ -40,7 +39,7 @@ def serving(run, *words, env=None):
 
 
 def in_process(run, token=None):
-    return TestClient(build_app(Predictor(Job.open(run, None, None, True), hurried=True), token))
+    return TestClient(build_app(Job.open(run), token))
 
 
 def request(generated):

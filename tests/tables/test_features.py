@@ -4,6 +4,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dist_gnn
+from dist_gnn.graph.interface import FEATURES
+from dist_gnn.store.view import View
 from tests.support import graphs
 from tests.support.batches import opened
 from tests.support.runs import matrix, predicted, train
@@ -15,7 +17,7 @@ EDGES = graphs.five().edges
 def encoded(folder, **columns):
     tables = graphs.Tables(NODES.assign(**columns), EDGES).store(folder / "graph")
     with opened(tables, {}) as (_, hosted, _, nodes):
-        return hosted.view(training=False).read(nodes).values().numpy()
+        return hosted.graph(View()).read(FEATURES, nodes).values().numpy()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,3 @@
-from contextlib import ExitStack
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,10 +6,10 @@ from numpy.testing import assert_allclose
 from sklearn import metrics
 
 import dist_gnn
+from dist_gnn.columns import TRAIN
 from dist_gnn.config import build_config
 from dist_gnn.kernels.sample import ALL
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.training.feed import Feed
 from dist_gnn.training.plan import make_plan
 from dist_gnn.workers.hosting import host_shard
 from dist_gnn.workers.worker import Worker
@@ -112,11 +110,10 @@ def test_held_out_and_target_edges_carry_no_messages_in_either_direction(tmp_pat
     def named(sources, destinations):
         return {frozenset(pair) for pair in zip(ids[sources], ids[destinations], strict=True)}
 
-    with host_shard(plan.shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted, ExitStack() as stack:
-        network = plan.model_spec.build()
-        feed = Feed(config, network, hosted, stack)
-        targets, graph = network.task.epoch(plan.shard_spec.stored, feed.train, feed.graph, 1)
-        found = graph.neighbours(nodes, ALL)
+    task, graph = plan.model_spec.task(), plan.shard_spec.stored
+    targets, view = task.epoch(graph, task.examples(graph, range(60), [TRAIN]), 1)
+    with host_shard(plan.shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted:
+        found = hosted.graph(view).neighbours(nodes, ALL)
     messages, aimed = (
         named(found.sources, nodes.repeat_interleave(found.counts)),
         named(*targets.nodes.view(-1, 3).T[:2]),

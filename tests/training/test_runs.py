@@ -63,7 +63,8 @@ def test_a_slow_layer_is_charged_to_computing(awkward, tmp_path):
     result = train(awkward.path, tmp_path, NOISILY, {"model.name": "tests.support.own_model:Dawdling"})
     for entry in result["epochs"]:
         assert entry["train_seconds"] >= entry["computing_seconds"] >= 0.05 * entry["steps"]
-        assert min(entry[f"{name}_seconds"] for name in ("sampling", "fetching", "waiting")) > 0
+        assert min(entry[f"{name}_seconds"] for name in ("sampling", "fetching")) > 0
+    assert entry["waiting_seconds"] == 0  # there is no other worker
 
 
 def test_a_finished_run_is_repeated_continued_or_replaced_as_asked(awkward, tmp_path):

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 from dist_gnn.columns import Feature, Roles
 from dist_gnn.errors import UserError, listed
 from dist_gnn.graph.extended import Additions
-from dist_gnn.inference.new_edges import merged
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.shard import ShardSpec
@@ -23,12 +22,14 @@ from dist_gnn.tables.source import Source, Table
 from dist_gnn.tables.spelling import refuse
 from dist_gnn.tables.types import decoded
 from dist_gnn.tables.values import as_integers, as_keys, as_text, as_weights, keys_like
+from dist_gnn.tasks.new_edges import merged
 
 
 @dataclass(frozen=True)
 class NewNodes:
     keys: pa.Array  # as the user wrote them
-    column: pa.Array | None  # one more that was asked for, as text
+    nodes: np.ndarray  # their numbers, which follow those of the stored nodes
+    column: pa.Array | None  # the one that `role` asked for, as text
     additions: Additions
 
 
@@ -59,6 +60,8 @@ class RowReader:
     spec: ShardSpec
     index: KeyIndex
     encoder: Encoder
+    pair_width: int  # of the features of a pair to score; 0 if the task reads none
+    takes_new_nodes: bool
 
     @property
     def manifest(self) -> Manifest:
@@ -67,9 +70,12 @@ class RowReader:
     def _open(self, source: Source, what: str, roles: Sequence[str]) -> Table:
         stored = self.manifest.node_roles if "id" in roles else self.manifest.edge_roles
         own = [stored.names[role] for role in roles]
-        names = (
-            [list(roles)] if ROW_NUMBER in own else [own, list(roles)][:: -1 if own[0] == SAVED_INDEX else 1]
-        )
+        if ROW_NUMBER in own:
+            names = [list(roles)]
+        elif own[0] == SAVED_INDEX:
+            names = [list(roles), own]
+        else:
+            names = [own, list(roles)]
         unlabelled = [name for name in stored.header if name not in map(stored.names.get, ("label", "split"))]
         errors = []
         for header in [stored.header, unlabelled, None] if stored.header else [None]:
@@ -114,7 +120,12 @@ class RowReader:
                 )
         return pa.concat_arrays(keys), np.concatenate(nodes)
 
-    def new_nodes(self, nodes: Source, edges: Source | None, role: str | None) -> NewNodes:
+    def new_nodes(self, nodes: Source, edges: Source | None, role: str | None = None) -> NewNodes:
+        """`role`, "label" or "graph", asks for that column too."""
+        if not self.takes_new_nodes:
+            raise UserError(
+                "This model is built from the stored graph's eigenvectors, which new nodes lack. Use chebnet."
+            )
         table = self._open(nodes, "node", ["id"])
         columns = {self._spelled(table, each): table.require(each.name) for each in self.encoder.features}
         label = role and (table.find(self.manifest.node_roles.names.get(role, role)) or table.require(role))
@@ -138,17 +149,17 @@ class RowReader:
         values, counts = known.value_counts().flatten()
         if repeats := values.filter(pc.greater(counts, 1))[:6].to_pylist():
             raise UserError(f"{table.name} has duplicate ids: {listed(repeats)}. Keep one row per node.")
-        found = self._pairs(
-            pa.table({"src": [], "dst": []}) if edges is None else edges, known, self.spec.edge_width, True
-        )
+        if edges is None:
+            edges = pa.table({"src": [], "dst": []})
+        found = self._pairs(edges, known, self.spec.edge_width, are_edges=True)
         additions = merged(np.concatenate(features), found.ends, found.weights, found.features, self.manifest)
-        return NewNodes(all_keys, pa.concat_arrays(labels) if label else None, additions)
+        numbers = self.manifest.nodes + np.arange(len(all_keys))
+        return NewNodes(all_keys, numbers, pa.concat_arrays(labels) if label else None, additions)
 
-    def pairs(self, source: Source, new: NewNodes | None, width: int) -> Pairs:
+    def pairs(self, source: Source, new: NewNodes | None) -> Pairs:
         """Pairs to score, of stored or new nodes."""
-        return self._pairs(
-            source, self._comparable(new.keys) if new else pa.array([], pa.string()), width, False
-        )
+        new_keys = self._comparable(new.keys) if new else pa.array([], pa.string())
+        return self._pairs(source, new_keys, self.pair_width, are_edges=False)
 
     def _nodes_of(self, keys: pa.Array, new_keys: pa.Array) -> np.ndarray:
         places = pc.index_in(self._comparable(keys), new_keys).fill_null(-1).to_numpy().astype(np.int64)

@@ -1,0 +1,38 @@
+"""The outputs of some nodes, from one mini-batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dist_gnn.graph.batch import MiniBatch
+from dist_gnn.graph.interface import Graph
+from dist_gnn.models.stack import Model, NodeOutputs
+from dist_gnn.sampling.sampler import Sampler
+
+MAX_EDGES = 2_000_000
+_MAX_FEATURE_VALUES = 1 << 28
+
+
+@dataclass(frozen=True)
+class Batched:
+    """It asks nothing of other workers. A batch of over `max_edges` raises `TooManyEdges`."""
+
+    model: Model
+    graph: Graph
+    fanouts: Sequence[int]
+    device: torch.device
+
+    @property
+    def max_edges(self) -> int:
+        rows = _MAX_FEATURE_VALUES // self.model.stack[0].shape.inputs
+        return MAX_EDGES if self.graph.size <= rows else min(MAX_EDGES, rows)
+
+    def sample(self, nodes: Tensor) -> MiniBatch:
+        reads_table = self.model.reads_table and self.device.type == "cpu"  # no table is uploaded whole
+        return Sampler(self.graph, self.fanouts, reads_table, steady=True).sample(nodes, 0, self.max_edges)
+
+    @torch.no_grad()
+    def outputs_of(self, nodes: Tensor) -> NodeOutputs:
+        return self.model(self.sample(nodes).to(self.device))

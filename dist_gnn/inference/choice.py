@@ -1,0 +1,73 @@
+"""Choosing the cheaper way to some nodes' outputs: mini-batches, or a pass over the whole graph."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from dist_gnn.inference.batched import Batched
+from dist_gnn.inference.layerwise import layerwise
+from dist_gnn.models.stack import NodeOutputs
+from dist_gnn.sampling.sampler import TooManyEdges
+from dist_gnn.workers.hosting import HostedShard
+
+_ONE_BATCH = 1024  # so many nodes are first tried in a single batch
+_PROBE = 16  # nodes whose neighbourhoods stand for the others'
+
+
+class Outputs(Protocol):
+    def outputs_of(self, nodes: Tensor) -> NodeOutputs:
+        """On the worker's device. Embeddings that were not asked for may have no columns."""
+
+
+@dataclass(frozen=True)
+class _FromBatches:
+    nodes: Tensor  # sorted
+    found: NodeOutputs  # on the host
+    device: torch.device
+
+    def outputs_of(self, nodes: Tensor) -> NodeOutputs:
+        rows = torch.searchsorted(self.nodes, nodes)
+        return NodeOutputs(*(values[rows].to(self.device) for values in self.found))
+
+
+def _run(batched: Batched, nodes: Tensor, batch_size: int, embeddings: bool) -> _FromBatches:
+    outputs = []
+    last_inputs = []
+    for found in map(batched.outputs_of, nodes.split(batch_size)):
+        outputs.append(found.outputs.cpu())
+        last_inputs.append(found.embeddings.cpu() if embeddings else torch.empty(len(found.outputs), 0))
+    return _FromBatches(nodes, NodeOutputs(torch.cat(outputs), torch.cat(last_inputs)), batched.device)
+
+
+def _try_batches(batched: Batched, hosted: HostedShard, nodes: Tensor, embeddings: bool) -> Outputs | None:
+    """None if they would visit more edges than a whole pass, or if one is too large."""
+    if len(nodes) <= _ONE_BATCH:
+        with suppress(TooManyEdges):
+            return _run(batched, nodes, _ONE_BATCH, embeddings)
+    with suppress(TooManyEdges):
+        probe = nodes[:: max(1, len(nodes) // _PROBE)]
+        edges_per_node = 1 + batched.sample(probe).edges / len(probe)
+        whole_pass = batched.model.hops * hosted.shard_spec.stored.manifest.edges / hosted.worker.group.size
+        if edges_per_node * len(nodes) <= whole_pass:
+            return _run(batched, nodes, int(batched.max_edges / edges_per_node / 4) + 1, embeddings)
+    return None
+
+
+@contextmanager
+def cheapest_outputs(
+    batched: Batched, hosted: HostedShard, nodes: Tensor | None, embeddings: bool = False
+) -> Iterator[Outputs]:
+    """Every worker calls this, with the nodes that it will ask for, or None for any.
+
+    A whole pass needs all workers. So each runs its batches now, and one that gives up decides for all.
+    """
+    outputs = None if nodes is None else _try_batches(batched, hosted, nodes.unique(), embeddings)
+    if not hosted.worker.group.total(outputs is None) and outputs is not None:
+        yield outputs
+        return
+    with layerwise(batched.model, batched.graph, hosted, batched.fanouts, embeddings) as outputs:
+        yield outputs

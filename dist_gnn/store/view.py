@@ -1,0 +1,33 @@
+"""What a step or a prediction may see of a graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class View:
+    """`View()` is the whole stored graph. Each field takes something away.
+
+    "Held out" means in the validation or test split. Whatever is hidden sends no message, adds to no degree
+    and enters no feature statistic.
+    """
+
+    hides_held_out_nodes: bool = False
+    """With their edges. Nodes without a split stay visible."""
+    hides_held_out_graphs: bool = False
+    """With all their nodes."""
+    hides_held_out_edges: bool = False
+    """In both directions."""
+    hides_false_links: bool = False
+    """Edges whose label is 0 or false."""
+    muted_edges: Callable[[Any, Any], Any] | None = None
+    """From tensors of sources and destinations to a mask. These edges still add to degrees, but they send no
+    message. Link prediction mutes the edges that an epoch predicts."""
+
+    @property
+    def hides_nodes(self) -> bool:
+        return self.hides_held_out_nodes or self.hides_held_out_graphs
+
+    def with_all_nodes(self) -> "View":
+        return replace(self, hides_held_out_nodes=False, hides_held_out_graphs=False)

@@ -1,0 +1,89 @@
+"""Training on σ(z_iᵀ z_j): edges against random pairs (Kipf and Welling, "Variational Graph Auto-Encoders").
+
+Each epoch picks a fresh share of the training edges as its targets, and mutes them. A hash of the pair picks
+them, so every worker knows the targets without asking, in both directions.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from dist_gnn.columns import TRAIN
+from dist_gnn.errors import UserError
+from dist_gnn.kernels.hashing import scramble
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.splits import KeyOrder, without_false_links
+from dist_gnn.store.view import View
+from dist_gnn.tasks.edges import single_edges
+from dist_gnn.tasks.examples import Examples
+from dist_gnn.tasks.objectives.objective import Labels
+from dist_gnn.tasks.objectives.ranking import Ranking
+from dist_gnn.tasks.task import Task
+
+TARGET_SHARE = 0.3
+SCORED_NEGATIVES = 50  # random destinations that a held-out edge is ranked against
+_NEGATIVE_POOL = 4096  # they come from so many nodes, which bounds the cost of scoring
+
+
+def _with_negatives(edges: Examples, keys: KeyOrder, pool: np.ndarray, count: int, salt: int) -> Examples:
+    """Each example becomes its source, its destination and `count` random destinations from `pool`."""
+    pairs = edges.nodes.view(-1, 2)
+    of_pair = torch.from_numpy(keys.hashes)[pairs].sum(1, keepdim=True)
+    of_draw = scramble(torch.arange(count) + (salt << 20))
+    return Examples.of(pairs, pool[(scramble(of_pair + of_draw) % len(pool)).numpy()])
+
+
+class PairTraining(Task):
+    """What link prediction and the `embedding` task share."""
+
+    objective_type = Ranking
+
+    @property
+    def training_view(self) -> View:
+        return View(hides_held_out_edges=True, hides_false_links=self.objective.labels.false_links)
+
+    def forward(self, z: Tensor, examples: Examples) -> Tensor:
+        z = z.unflatten(0, (len(examples), len(z) // len(examples) if len(examples) else 2))
+        return (z[:, :1] * z[:, 1:]).sum(2)
+
+    @classmethod
+    def survey(cls, stored: StoredGraph) -> Labels:
+        edges = single_edges(stored, range(stored.manifest.nodes), [], both_ways=True)
+        if not any((splits == TRAIN).any() for _, splits in edges):
+            raise UserError(
+                f"{stored.location} has no training edges. "
+                "Give some the split 'train', or leave that column out."
+            )
+        return Labels()
+
+    def examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
+        pieces = [Examples.of(np.empty((0, 2)))]
+        has_labels = self.objective.labels.false_links and "label" in stored.manifest.edge_roles.names
+        edges = single_edges(stored, nodes, ["label"] if has_labels else [], both_ways=True)
+        for rows, found in without_false_links(edges):
+            rows = rows.filter(pa.array(np.isin(found, list(splits))))
+            pieces.append(Examples.of(rows["src"].to_numpy(), rows["dst"].to_numpy()))
+        return Examples.join(pieces)
+
+    def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
+        keys = KeyOrder.of(stored)
+        salt = int(scramble(torch.tensor(self.config.seed % 2**31 << 31 | epoch)))
+        hashes_on = cache(torch.from_numpy(keys.hashes).to)
+
+        def is_target(sources: Tensor, destinations: Tensor) -> Tensor:
+            hashes = hashes_on(sources.device)
+            return scramble(hashes[sources] + hashes[destinations] - salt) < int(TARGET_SHARE * 2**31)
+
+        targets = examples[is_target(*examples.nodes.view(-1, 2).T)]
+        targets = _with_negatives(targets, keys, keys.nodes, self.config.train.negatives, salt)
+        return targets, replace(self.training_view, muted_edges=is_target)
+
+    def scored_examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
+        keys = KeyOrder.of(stored)
+        edges = self.examples(stored, nodes, splits)
+        return _with_negatives(edges, keys, keys.spread(_NEGATIVE_POOL), SCORED_NEGATIVES, 1 << 31)

@@ -1,0 +1,39 @@
+"""`train.init_from`: the weights that a new run takes over from another."""
+
+import logging
+
+from torch import Tensor
+
+from dist_gnn.errors import UserError
+from dist_gnn.run.model_spec import ModelSpec
+from dist_gnn.run.saved import SavedModel
+
+log = logging.getLogger("dist_gnn")
+
+
+def _architecture(model_spec: ModelSpec) -> dict[str, object]:
+    return model_spec.config.model.model_dump(exclude={"dropout", "input_dropout"})
+
+
+def _head(model_spec: ModelSpec) -> tuple[object, ...]:
+    return model_spec.config.task, model_spec.labels.classes, model_spec.edge_width
+
+
+def inherited_weights(source: SavedModel, model_spec: ModelSpec) -> dict[str, Tensor]:
+    theirs = _architecture(source.model_spec)
+    ours = _architecture(model_spec)
+    if differing := [f"model.{key}={theirs[key]}" for key in ours if ours[key] != theirs[key]]:
+        raise UserError(f"train.init_from needs the same model as {source.run}. Set {' '.join(differing)}.")
+    if _head(source.model_spec) == _head(model_spec):
+        return source.weights
+    log.warning(
+        "The task or the classes differ from those of %s, so the last layer starts afresh.", source.run
+    )
+    network = model_spec.build()
+    last, fresh = len(network.model.stack) - 1, network.state_dict()
+    return {
+        name: tensor
+        for name, tensor in source.weights.items()
+        if not name.startswith(("task.", f"model.layers.{last}.", f"model.joints.{last}."))
+        if name in fresh and tensor.shape == fresh[name].shape
+    }
