@@ -6,7 +6,10 @@ from typing import Literal
 Kind = Literal["number", "boolean", "date", "category", "list"]
 
 SPLITS = ("train", "val", "test")
-TRAIN, VAL, TEST, NO_SPLIT = 0, 1, 2, -1
+TRAIN = 0
+VAL = 1
+TEST = 2
+NO_SPLIT = -1
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ _LONGEST_VALUE = 80
 
 
 def without_secrets(text: str) -> str:
-    """Without the `key:secret@` and the signature that a URI may hold."""
+    """Removes the `key:secret@` and the signature that a URI may hold."""
     return _SECRETS.sub("", text)
 
 

@@ -59,7 +59,7 @@ def generate(
     for name in [
         "nodes.parquet",
         "edges.parquet",
-        *["new_nodes.parquet", "new_edges.parquet"] * bool(new_nodes),
+        *(["new_nodes.parquet", "new_edges.parquet"] if new_nodes else []),
     ]:
         if (folder / name).exists() and not overwrite:
             raise UserError(f"{folder / name} already exists. Add --overwrite to replace it.")
@@ -142,7 +142,9 @@ def partition(
         dates=dates,
         halved=dtype == "float16",
     )
-    budget, writer, space = parse_memory(memory), GraphWriter(Location(out), overwrite), Scratch(scratch)
+    budget = parse_memory(memory)
+    writer = GraphWriter(Location(out), overwrite)
+    space = Scratch(scratch)
     headers = [None if header is None else _names(header) for header in (node_header, edge_header)]
     with space.temporary() as folder, space.reporting():
         partition_tables(

@@ -59,7 +59,8 @@ def check(
             stack.enter_context(ray_session(workers or 1))
             workers = workers or workers_to_cover_cluster()
             log.info("Training a small graph on %d worker(s).", workers)
-        trial, failures = None, []
+        trial = None
+        failures = []
         try:
             with runner(cluster_of(workers, wait)) as run:
                 trial = verdict.compared(run(job, lambda _: None), alone)

@@ -34,7 +34,8 @@ def reporting(action: str, where: object) -> Iterator[None]:
 
 def retried(action: str, where: object, call: Callable[[], T]) -> T:
     """`call()`, tried again for a minute while a store is failing."""
-    started, pause = time.monotonic(), 0.1
+    started = time.monotonic()
+    pause = 0.1
     with reporting(action, where):
         while True:
             try:

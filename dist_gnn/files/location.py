@@ -37,7 +37,9 @@ class _RemoteFile(io.RawIOBase):
     """An object in a store. Each read is retried."""
 
     def __init__(self, file: pa.NativeFile, location: "Location") -> None:
-        self._file, self._location, self._position = file, location, 0
+        self._file = file
+        self._location = location
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -93,8 +95,9 @@ class Location:
         return Location(os.path.realpath(self.uri)) if self.is_local else self
 
     def with_keys_of(self, other: "Location") -> "Location":
-        """With the other's `key:secret@`, if both are in one bucket."""
-        ours, theirs = urlsplit(self.uri), urlsplit(str(other))
+        """This location with the other's `key:secret@`, if both are in one bucket."""
+        ours = urlsplit(self.uri)
+        theirs = urlsplit(str(other))
         if self.is_local or ours._replace(path="") != theirs._replace(path=""):
             return self
         return Location(urlsplit(other.uri)._replace(path=ours.path).geturl())
@@ -190,7 +193,7 @@ class Location:
             self.write(self.read() + data)  # object stores cannot append
 
     def move_to(self, target: "Location") -> None:
-        """Of a file, which must be small unless it is local."""
+        """Moves a file. One that is not local passes through memory."""
         if self.is_local:
             with reporting("write", target):
                 target._make_parent()

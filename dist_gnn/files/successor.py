@@ -73,7 +73,8 @@ def finish_promotion(folder: Location) -> None:
         moves = json.loads((successor / _MOVES).read())
         if any(map(_is_hidden, moves["new"] + moves["stale"])):
             raise Damaged(f"{successor / _MOVES} is damaged. Remove {successor}.")
-        head, waiting = moves["new"][-1], successor.files()
+        head = moves["new"][-1]
+        waiting = successor.files()
         if head in waiting:
             folder.remove_files([head, *moves["stale"]])
             for name in filter(waiting.__contains__, moves["new"]):

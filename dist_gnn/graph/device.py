@@ -26,7 +26,8 @@ class FeatureTable:
     """The `hot` rows stay on the device, or all of them. Others come through pinned memory when read."""
 
     def __init__(self, table: Tensor, device: torch.device, hot: Tensor | None) -> None:
-        self._host, self._slots = table, None
+        self._host = table
+        self._slots = None
         if hot is None:
             self._resident = table.to(device)
             return
@@ -45,7 +46,8 @@ class FeatureTable:
         rows, index = distinct(rows)
         slots = self._slots.index_select(0, rows)
         cold = (slots == 0).nonzero()[:, 0]
-        wanted, features = rows[cold].cpu(), self._resident.index_select(0, slots)
+        wanted = rows[cold].cpu()
+        features = self._resident.index_select(0, slots)
         staged = torch.empty(len(cold), features.shape[1], pin_memory=features.is_cuda)
         torch.index_select(self._host, 0, wanted, out=staged)
         features.index_copy_(0, cold, staged.to(features.device, non_blocking=True))

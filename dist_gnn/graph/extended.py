@@ -25,8 +25,10 @@ class Additions:
 
 class ExtendedGraph:
     def __init__(self, base: Graph, additions: Additions) -> None:
-        self.size, self.device = base.size + len(additions.features), base.device
-        self._base, self._features = base, additions.features
+        self.size = base.size + len(additions.features)
+        self.device = base.device
+        self._base = base
+        self._features = additions.features
         touched, rows, counts = additions.destinations.unique_consecutive(
             return_inverse=True, return_counts=True
         )
@@ -51,7 +53,8 @@ class ExtendedGraph:
         """Each node's stored edges and then its new ones. Each kind gets its share of the fanout."""
         is_stored = nodes < self._base.size
         both = Neighbours.join([self._base.neighbours(nodes[is_stored], draw), self._gained])
-        first_gained, empty_row = int(is_stored.sum()), len(both.counts) - 1
+        first_gained = int(is_stored.sum())
+        empty_row = len(both.counts) - 1
         old_rows = torch.where(is_stored, is_stored.cumsum(0) - 1, empty_row)
         rows = torch.stack([old_rows, first_gained + self._gained_rows(nodes)], 1)
         totals = both.totals[rows].sum(1)

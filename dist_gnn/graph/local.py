@@ -69,7 +69,7 @@ class LocalGraph:
         return Rows(values, nodes - self.shard.nodes.start)
 
     def path_of(self, table: NodeTable) -> Path:
-        """Of a job's table."""
+        """The file of a table that a job writes."""
         return self._scratch.path_of_temporary(job_folder(table.job, self.shard)) / table.name
 
     def _mapped(self, table: NodeTable) -> Tensor:

@@ -43,7 +43,8 @@ def _scatter(rows: np.ndarray, entries: np.ndarray, first: int, cursors: np.ndar
 
 def _pairs(database: DuckDBPyConnection) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     for batch in database.sql("SELECT a, b FROM edges").to_arrow_reader(1 << 20):
-        a, b = batch["a"].to_numpy(), batch["b"].to_numpy()
+        a = batch["a"].to_numpy()
+        b = batch["b"].to_numpy()
         yield from ((a, b), (b, a))
 
 

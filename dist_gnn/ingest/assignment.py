@@ -25,7 +25,8 @@ def read_assignment(table: Table, database: DuckDBPyConnection, nodes: Nodes) ->
             query = "SELECT coalesce(rank, -1) rank FROM assigned LEFT JOIN keys USING (key) ORDER BY place"
             ranks = database.sql(query).fetchnumpy()["rank"]
             refuse(ranks < 0, lambda _: "is not in the node table. Remove that row.")
-            before, parts[ranks] = parts[ranks], given
+            before = parts[ranks]
+            parts[ranks] = given
             torn = (parts[ranks] != given) | ((before >= 0) & (before != given))
             refuse(torn, lambda _: "is given two parts. Keep one.")
     if len(missing := np.flatnonzero(parts < 0)):

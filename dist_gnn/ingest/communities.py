@@ -32,12 +32,14 @@ def _sweep(indptr: np.ndarray, indices: np.ndarray, labels: np.ndarray, sizes: n
         most = votes[own]
         for i in range(degree):
             label = around[i]
-            count, votes[label] = votes[label], 0
+            count = votes[label]
+            votes[label] = 0
             if count and count >= most and label != own and sizes[label] < limit:
                 # Ties go to the larger community, which gathers it in fewer sweeps.
                 order = (sizes[label], _scramble(label, 0), label) > (sizes[best], _scramble(best, 0), best)
                 if count > most or order:
-                    best, most = label, count
+                    best = label
+                    most = count
         if best != own:
             sizes[own] -= 1
             sizes[best] += 1
@@ -49,7 +51,8 @@ def _sweep(indptr: np.ndarray, indices: np.ndarray, labels: np.ndarray, sizes: n
 def find_communities(adjacency: Adjacency, limit: int) -> np.ndarray:
     """Each node's community, numbered from 0, with at most `limit` nodes in each."""
     nodes = len(adjacency.indptr) - 1
-    labels, sizes = np.arange(nodes, dtype=np.int32), np.ones(nodes, np.int32)
+    labels = np.arange(nodes, dtype=np.int32)
+    sizes = np.ones(nodes, np.int32)
     for _ in range(_SWEEPS if limit > 1 else 0):
         if _sweep(adjacency.indptr, adjacency.indices, labels, sizes, limit) < 0.02 * nodes:
             break
@@ -69,14 +72,16 @@ def _crossing(
         for other in indices[indptr[node] : indptr[node + 1]]:
             if other < node and labels[other] != labels[node] and _scramble(node, other) <= share * 2**31:
                 if count < len(out):
-                    out[count, 0], out[count, 1] = labels[node], labels[other]
+                    out[count, 0] = labels[node]
+                    out[count, 1] = labels[other]
                 count += 1
     return count
 
 
 def contract(adjacency: Adjacency, labels: np.ndarray) -> tuple[sparse.csr_matrix, float]:
     """The graph of communities, from a bounded sample of the edges between them; and that sample's share."""
-    arrays, count = (adjacency.indptr, adjacency.indices, labels), int(labels.max()) + 1
+    arrays = (adjacency.indptr, adjacency.indices, labels)
+    count = int(labels.max()) + 1
     crossing = _crossing(*arrays, 1.0, np.empty((0, 2), np.int32))
     share = min(1.0, max(_SAMPLED_EDGES, 8 * count) / max(crossing, 1))
     ends = np.empty((min(crossing, int(1.1 * share * crossing)), 2), np.int32)

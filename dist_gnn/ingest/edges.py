@@ -99,9 +99,8 @@ def read_edges(
     swap = "false" if directed else "s.rank > d.rank"
     ends = f"if({swap}, d.rank, s.rank) a, if({swap}, s.rank, d.rank) b"
     database.register("edge_rows", pa.RecordBatchReader.from_batches(schema, rows()))
-    database.execute(
-        "SET disabled_optimizers = 'join_order,build_side_probe_side'"
-    )  # it cannot size a stream
+    # DuckDB cannot size a stream, and would build its hash table on the edges.
+    database.execute("SET disabled_optimizers = 'join_order,build_side_probe_side'")
     database.execute(f"""CREATE TABLE joined AS SELECT {ends} {"".join(f", e.{name}" for name in attributes)}
         FROM edge_rows e LEFT JOIN keys s ON s.key = e.src LEFT JOIN keys d ON d.key = e.dst""")
     database.execute("RESET disabled_optimizers")

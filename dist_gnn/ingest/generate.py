@@ -31,7 +31,8 @@ class _Graph:
     """Nodes are places in a line, cut into communities; their ids are shuffled."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.random = recipe, np.random.default_rng(recipe.seed)
+        self.recipe = recipe
+        self.random = np.random.default_rng(recipe.seed)
         self.size = max(1, min(recipe.community_size, recipe.nodes // recipe.classes))
         self.ids = self.random.permutation(np.arange(recipe.nodes, dtype=np.int32))
         self.mass = np.concatenate([[0], np.cumsum(self.random.lognormal(0, 1, recipe.nodes))])
@@ -49,7 +50,8 @@ class _Graph:
     def partners(self, places: np.ndarray) -> np.ndarray:
         inside = self.random.random(len(places)) < _INSIDE
         first = places // self.size * self.size
-        low, high = self.mass[first], self.mass[np.minimum(first + self.size, self.recipe.nodes)]
+        low = self.mass[first]
+        high = self.mass[np.minimum(first + self.size, self.recipe.nodes)]
         return self.ids[self.draw(low * inside, np.where(inside, high, self.mass[-1]), len(places))].astype(
             np.int64
         )
@@ -60,7 +62,8 @@ class _Graph:
         return pa.table({"id": ids, "features": list_array(noise + self.centres[labels]), "label": labels})
 
     def node_rows(self) -> Iterator[pa.Table]:
-        places, train = np.argsort(self.ids).astype(np.int32), self.recipe.train_fraction
+        places = np.argsort(self.ids).astype(np.int32)
+        train = self.recipe.train_fraction
         val = min(train / 3, (1 - train) / 2)
         step = max(1, (4 << 20) // self.recipe.features)
         for start in range(0, self.recipe.nodes, step):

@@ -18,9 +18,12 @@ from dist_gnn.tables.values import as_integers, as_keys, as_splits
 def _labels(
     table: Table, keys: pa.Array, decimal: str | None, database: DuckDBPyConnection
 ) -> tuple[pa.Array, np.ndarray]:
-    label, split = table.require("label"), table.find("split")
-    reader, seen = LabelReader(table, label, decimal), np.zeros(len(keys), int)
-    labels, splits = np.full(len(keys), None), np.full(len(keys), NO_SPLIT, np.int8)
+    label = table.require("label")
+    split = table.find("split")
+    reader = LabelReader(table, label, decimal)
+    seen = np.zeros(len(keys), int)
+    labels = np.full(len(keys), None)
+    splits = np.full(len(keys), NO_SPLIT, np.int8)
     for chunk in table.chunks([label, *filter(None, [split])]):
         with chunk.column(table.identity[0]) as column:
             places = pc.index_in(as_keys(column).cast(pa.string()), keys)
@@ -45,7 +48,7 @@ def _labels(
 def read_graphs(
     table: Table | None, nodes: Nodes, decimal: str | None, database: DuckDBPyConnection
 ) -> pa.Table | None:
-    """In the order of `nodes.graphs`; None unless every node has a graph."""
+    """The graphs, in the order of `nodes.graphs`. None unless every node has a graph."""
     query = "SELECT DISTINCT graph FROM keys ORDER BY graph"
     keys = database.sql(query).to_arrow_reader().read_all()["graph"].combine_chunks()
     if nodes.graphs is None or keys.null_count:
@@ -66,7 +69,7 @@ def read_graphs(
 
 
 def placed(graphs: pa.Table, nodes: Nodes, numbering: Numbering) -> pa.Table:
-    """With each graph's first `node` and its number of `nodes`, in that order."""
+    """The graphs, sorted by their first `node`, with that column and their number of `nodes`."""
     assert nodes.graphs is not None
     by_node = nodes.graphs[np.argsort(numbering.nodes)]
     starts = np.flatnonzero(np.diff(by_node, prepend=-1))

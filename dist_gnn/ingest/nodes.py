@@ -139,7 +139,10 @@ def read_nodes(
     batches = _checked_rows(table, roles, labels)
     if (first := next(batches, None)) is None:
         raise UserError(f"{table.name} has no rows. A graph needs at least one node.")
-    spool, count, text_ids, text_bytes = folder / "nodes.arrow", 0, 0, 0
+    spool = folder / "nodes.arrow"
+    count = 0
+    text_ids = 0
+    text_bytes = 0
     magnitudes = [Magnitudes(feature) for feature in roles.features if feature.kind == "number"]
     with pa.ipc.new_stream(str(spool), first.schema) as writer:
         for batch in chain([first], batches):
@@ -163,10 +166,14 @@ def read_nodes(
 
     split = "split" if "split" in roles.names else HASHED_SPLIT
     group = "dense_rank() OVER (ORDER BY graph) - 1" if "graph" in roles.names else "0"
-    ranks, splits, graphs = np.empty(count, np.int32), np.empty(count, np.int8), np.zeros(count, np.int32)
+    ranks = np.empty(count, np.int32)
+    splits = np.empty(count, np.int8)
+    graphs = np.zeros(count, np.int32)
     for batch in database.sql(f"SELECT row, rank, {split}, {group} FROM keys").to_arrow_reader(1 << 20):
         row, rank, its_split, its_graph = (column.to_numpy() for column in batch.columns)
-        ranks[row], splits[rank], graphs[rank] = rank, its_split, its_graph
+        ranks[row] = rank
+        splits[rank] = its_split
+        graphs[rank] = its_graph
     return Nodes(
         roles,
         key_type,

@@ -28,7 +28,7 @@ class Reading:
 
     @property
     def spellings(self) -> dict[str, str]:
-        """Those that the user gave, by kind."""
+        """The decimal mark and the order of dates, if the user gave them."""
         return {kind: given for kind, given in {"number": self.decimal, "date": self.dates}.items() if given}
 
 

@@ -25,9 +25,11 @@ def _strain(loads: np.ndarray, part: int, load: np.ndarray, sign: float, means: 
     change = 0.0
     for kind in range(3):
         # Only nodes have a lower bound: a part that is light on the rest slows nobody.
-        before, after = loads[part, kind] - means[kind], loads[part, kind] + sign * load[kind] - means[kind]
+        before = loads[part, kind] - means[kind]
+        after = loads[part, kind] + sign * load[kind] - means[kind]
         if kind == 0:
-            before, after = abs(before), abs(after)
+            before = abs(before)
+            after = abs(after)
         free = max(_SLACK[kind] * means[kind], 0.5)
         change += (
             _IMPORTANCE[kind] * (max(after - free, 0) ** 2 - max(before - free, 0) ** 2) / means[kind] ** 2
@@ -47,18 +49,21 @@ def _sweep(
 ) -> float:
     """Make every move that lowers cut + price × strain, and return the gain. No weights means ones."""
     means = np.maximum(loads.sum(axis=0) / len(loads), 1.0)
-    ties, total = np.zeros(len(loads)), 0.0
+    ties = np.zeros(len(loads))
+    total = 0.0
     for vertex in range(len(parts)):
         ties[:] = 0
         for edge in range(indptr[vertex], indptr[vertex + 1]):
             ties[parts[indices[edge]]] += weights[edge] if len(weights) else 1
         own = best = parts[vertex]
-        leaving, most = -ties[own] - price * _strain(loads, own, sizes[vertex], -1.0, means), 1e-9
+        leaving = -ties[own] - price * _strain(loads, own, sizes[vertex], -1.0, means)
+        most = 1e-9
         for part in range(len(loads) if loads[own, 0] > sizes[vertex, 0] else 0):
             if part != own and (ties[part] > 0 or leaving > 0):
                 gain = leaving + ties[part] - price * _strain(loads, part, sizes[vertex], 1.0, means)
                 if gain > most:
-                    best, most = part, gain
+                    best = part
+                    most = gain
         if best != own:
             loads[own] -= sizes[vertex]
             loads[best] += sizes[vertex]
@@ -78,7 +83,8 @@ def choose_parts(
     if count == 1:
         return np.zeros(len(communities), np.int32)
     sizes = np.ones((len(communities), 3), np.int32)
-    sizes[:, 1], sizes[:, 2] = np.diff(adjacency.indptr), training
+    sizes[:, 1] = np.diff(adjacency.indptr)
+    sizes[:, 2] = training
     coarse, share = contract(adjacency, communities)
     coarse_sizes = _sums(communities, sizes, coarse.shape[0])
     edges_a_part = max(len(adjacency.indices), len(communities)) / count
@@ -92,7 +98,8 @@ def choose_parts(
 
     tries = int(np.clip(2_000_000 // (coarse.nnz + 1), 1, 12))
     parts = min(map(attempt, range(tries)), key=lambda tried: tried[0])[1][communities]
-    loads, ones = _sums(parts, sizes, count), np.empty(0, np.int32)
+    loads = _sums(parts, sizes, count)
+    ones = np.empty(0, np.int32)
     for price in [] if keep_whole else np.geomspace(1, 100, 10) * edges_a_part:
         gain = _sweep(adjacency.indptr, adjacency.indices, ones, sizes, parts, loads, price)
         if gain < 2e-4 * len(adjacency.indices) and (loads <= loads.mean(axis=0) * (1 + 1.3 * _SLACK)).all():

@@ -29,7 +29,8 @@ def aggregate(
             )
         messages = x.index_select(0, indices)
         messages = messages if weights is None else messages * weights[:, None]
-        out, rows = x.new_zeros(len(indptr) - 1, x.shape[1]), owners(indptr, len(indices))
+        out = x.new_zeros(len(indptr) - 1, x.shape[1])
+        rows = owners(indptr, len(indices))
         if how == "sum":
             wide = torch.promote_types(x.dtype, torch.float32)  # a sum in bf16 stops growing near 256 terms
             return out.to(wide).index_add_(0, rows, messages.to(wide)).to(x.dtype)

@@ -36,7 +36,7 @@ def _dgl_runs_on(device_type: str) -> bool:
 
 
 def dgl_is_cuda_build() -> bool:
-    """Also on a machine without a GPU."""
+    """This needs no GPU."""
     if "dgl" not in sys.modules and find_spec("dgl") is None:
         return False
     return "device_api.cuda" in import_dgl().list_global_func_names()

@@ -24,7 +24,8 @@ def relabel(first: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray
         while table[slot, 0] != node and table[slot, 0] != -1:
             slot = (slot + 9) & ((1 << bits) - 1)
         if table[slot, 0] == -1:
-            table[slot, 0], table[slot, 1] = node, count
+            table[slot, 0] = node
+            table[slot, 1] = count
             nodes[count] = node
             count += 1
         places[i] = table[slot, 1]
@@ -62,8 +63,9 @@ def relu_dropout(
 def draw_lowest(
     starts: np.ndarray, totals: np.ndarray, indices: np.ndarray, fanout: int, seed: int
 ) -> np.ndarray:
-    drawn, count = np.empty(np.minimum(totals, fanout).sum(), np.int64), 0
-    lowest = np.empty(min(fanout, totals.max()), np.int64)  # ascending: a lot, then a place in the row
+    drawn = np.empty(np.minimum(totals, fanout).sum(), np.int64)
+    count = 0
+    lowest = np.empty(min(fanout, totals.max()), np.int64)  # ascending: a hash, then a place in the row
     for row in range(len(starts)):
         held = 0
         for place in range(totals[row]):

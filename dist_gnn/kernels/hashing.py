@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
-FIRST, SECOND = -0x61C8864680B583EB, -0x40A7B892E31B1A47  # SplitMix64's odd multipliers
+# SplitMix64's odd multipliers.
+FIRST = -0x61C8864680B583EB
+SECOND = -0x40A7B892E31B1A47
 
 
 def scramble(values: Tensor) -> Tensor:

@@ -22,7 +22,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (of_x, of_weight, of_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        (x, weight) = ctx.saved_tensors
+        (of_x, of_weight, of_bias) = ctx.needs_input_grad
         return (
             product(gradient, weight.T) if of_x else None,
             (x.T @ gradient).T if of_weight else None,

@@ -9,7 +9,7 @@ import torch
 @dataclass(frozen=True)
 class Tensors:
     def to(self, device: torch.device) -> Self:
-        """With every tensor on the device, also those in lists and inner records."""
+        """A copy with every tensor on the device, also those in lists and inner records."""
 
         def moved(value: Any) -> Any:
             if isinstance(value, list):

@@ -27,7 +27,8 @@ class Draw(NamedTuple):
         return self if self.labor or self.steady else self._replace(seed=self.seed + caller)
 
 
-ALL, COUNT = Draw(-1), Draw(0)
+ALL = Draw(-1)
+COUNT = Draw(0)
 _SMALL_FANOUT = 32
 
 
@@ -68,8 +69,9 @@ def _draw_torch(starts: Tensor, totals: Tensor, fanout: int, seed: int) -> Tenso
 
 
 def draw_lowest_torch(starts: Tensor, totals: Tensor, indices: Tensor, fanout: int, seed: int) -> Tensor:
-    """LABOR (Balın and Çatalyürek, 2023): each node draws one lot, and a row takes its lowest neighbours."""
-    edges, indptr = spans(starts, totals), offsets(totals)
+    """LABOR (Balın and Çatalyürek, 2023): each node gets a hash, and a row takes the lowest ones."""
+    edges = spans(starts, totals)
+    indptr = offsets(totals)
     rows = owners(indptr, len(edges))
     order = (rows << 31 | scramble(indices[edges].long() + seed)).argsort(stable=True)
     return edges[order[torch.arange(len(edges), device=edges.device) - indptr[rows] < fanout]]
@@ -82,7 +84,8 @@ def spread_over(starts: Tensor, totals: Tensor, counts: Tensor, random: Tensor) 
     """
     indptr = offsets(counts)
     rows = owners(indptr, int(indptr[-1]))
-    steps, lengths = torch.arange(len(rows), device=rows.device) - indptr[rows], totals[rows].long()
+    steps = torch.arange(len(rows), device=rows.device) - indptr[rows]
+    lengths = totals[rows].long()
     return starts[rows] + (steps * lengths + random[rows] % lengths) // counts[rows]
 
 

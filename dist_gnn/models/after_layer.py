@@ -15,8 +15,10 @@ class AfterLayer(nn.Module):
     def __init__(self, layer: Layer, config: ModelConfig) -> None:
         super().__init__()
         inputs, outputs, _, self.last = layer.shape
-        self.skips, self.passes_input = config.residual or config.gate, layer.passes_input
-        self.needs_input, self.dropout = self.skips or (self.passes_input and not self.last), config.dropout
+        self.skips = config.residual or config.gate
+        self.passes_input = layer.passes_input
+        self.needs_input = self.skips or (self.passes_input and not self.last)
+        self.dropout = config.dropout
         self.project = (
             Linear(inputs, outputs, bias=False) if self.skips and inputs != outputs else nn.Identity()
         )

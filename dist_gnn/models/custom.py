@@ -50,11 +50,9 @@ class UsersLayer(Layer):
 
     @classmethod
     def stack(cls, shape: Shape, config: ModelConfig) -> list[Layer]:
-        modules, layers, width = (
-            _find(config.name)(shape.inputs, shape.outputs, config),
-            list[Layer](),
-            shape.inputs,
-        )
+        modules = _find(config.name)(shape.inputs, shape.outputs, config)
+        layers = list[Layer]()
+        width = shape.inputs
         for module in modules:
             layers.append(cls(width, len(layers) + 1 == len(modules), config, module))
             width = layers[-1].shape.outputs

@@ -21,7 +21,8 @@ class DCNN(Layer):
 
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
-        self.hops, self.width = config.order, config.hidden
+        self.hops = config.order
+        self.width = config.hidden
         self.steps = Linear(shape.inputs, (self.hops + 1) * self.width, bias=False)  # [W_0; …; W_order]
         self.linear = Linear(self.width * (1 if self.summed else self.hops + 1), shape.outputs)
         for weight in (*self.steps.weight.split(self.width), self.linear.weight):

@@ -25,10 +25,8 @@ class FixedPoint(Layer):
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
         self.hops = min(config.max_hops, 2 + int(math.log(config.tolerance, CONTRACTION)))
-        self.own, self.others = (
-            Linear(shape.inputs, shape.outputs),
-            Linear(shape.inputs, shape.outputs, bias=False),
-        )
+        self.own = Linear(shape.inputs, shape.outputs)
+        self.others = Linear(shape.inputs, shape.outputs, bias=False)
         self.state = nn.Linear(shape.outputs, shape.outputs, bias=False)
 
     @classmethod

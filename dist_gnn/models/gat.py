@@ -24,7 +24,8 @@ class GAT(Layer):
             raise UserError(
                 f"model.heads={config.heads} must divide model.hidden={config.hidden}. Change one."
             )
-        self.heads, self.dropout = config.heads, config.dropout
+        self.heads = config.heads
+        self.dropout = config.dropout
         self.width = shape.outputs if shape.last else shape.outputs // self.heads
         self.linear = Linear(shape.inputs, self.heads * self.width, bias=False)
         self.attention = nn.Parameter(torch.empty(2, self.heads, self.width))  # c, then a

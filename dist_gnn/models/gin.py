@@ -20,7 +20,8 @@ class GIN(Layer):
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
         self.epsilon = nn.Parameter(torch.zeros(1))
-        self.first, self.second = Linear(shape.inputs, config.hidden), Linear(config.hidden, shape.outputs)
+        self.first = Linear(shape.inputs, config.hidden)
+        self.second = Linear(config.hidden, shape.outputs)
 
     def receive(self, hop: int, block: Block, sent: Sent) -> State:
         total = (1 + self.epsilon) * block.own(sent.message) + block.sum(sent.message)

@@ -21,7 +21,8 @@ from dist_gnn.models.layer import Layer, Sent, Shape, State
 class GraphSAGE(Layer):
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
-        inputs, self.aggregator = shape.inputs, config.aggregator
+        inputs = shape.inputs
+        self.aggregator = config.aggregator
         # Learned aggregators are no wider than the hidden layers: inputs can have thousands of columns.
         width = min(inputs, config.hidden) if self.aggregator in ("pool", "lstm") else inputs
         self.widths = [inputs, width]

@@ -34,7 +34,7 @@ class Shape(NamedTuple):
 
 
 class Spectrum(Protocol):
-    """Of the training graph's normalised Laplacian. It is computed only if a layer asks."""
+    """The spectrum of the training graph's normalised Laplacian. It is computed only if a layer asks."""
 
     @property
     def lambda_max(self) -> float: ...
@@ -70,7 +70,8 @@ class Layer(nn.Module):
     @classmethod
     def stack(cls, shape: Shape, config: ModelConfig) -> list["Layer"]:
         """The layers of a model of this shape."""
-        layers, inputs = list[Layer](), shape.inputs
+        layers = list[Layer]()
+        inputs = shape.inputs
         for _ in range(config.layers - 1):
             layers.append(cls(Shape(inputs, config.hidden, shape.edges, last=False), config))
             inputs = config.hidden + inputs * cls.passes_input

@@ -19,10 +19,8 @@ class NN4G(Layer):
 
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
-        self.own, self.others = (
-            Linear(shape.inputs, shape.outputs),
-            Linear(shape.inputs, shape.outputs, bias=False),
-        )
+        self.own = Linear(shape.inputs, shape.outputs)
+        self.others = Linear(shape.inputs, shape.outputs, bias=False)
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         return Sent(self.others(state["h"]), state)

@@ -23,7 +23,8 @@ class Spatial(Layer):
         super().__init__(shape, config)
         self.norm = config.norm
         width = shape.outputs + (self.norm == "learned")  # a last column for a·h or e·h
-        self.own, self.others = Linear(shape.inputs, width), Linear(shape.inputs, width, bias=False)
+        self.own = Linear(shape.inputs, width)
+        self.others = Linear(shape.inputs, width, bias=False)
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         message = self.others(state["h"])

@@ -23,14 +23,16 @@ MAX_NODES = 10_000
 
 
 class Spectral(Layer):
-    hops, tied_to_graph = 0, True
+    hops = 0
+    tied_to_graph = True
     basis: Tensor
     spectrum: Tensor
     groups: Tensor
 
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
-        self.count, self.dropout = config.eigenvectors, config.dropout
+        self.count = config.eigenvectors
+        self.dropout = config.dropout
         widths = [shape.inputs, *[shape.outputs] * config.layers]
         self.mixes = nn.ModuleList(nn.Linear(*pair, bias=False) for pair in pairwise(widths))
         self.theta = nn.Parameter(torch.ones(config.layers, self.count, shape.outputs))

@@ -13,7 +13,8 @@ from dist_gnn.errors import UserError
 from dist_gnn.reports.survey import node_labels
 from dist_gnn.store.reader import StoredGraph
 
-MAX_EDGES, MAX_DENSE_NODES = 10_000_000, 10_000
+MAX_EDGES = 10_000_000
+MAX_DENSE_NODES = 10_000
 _LOWEST = 8
 
 
@@ -21,7 +22,8 @@ class GraphSpectrum:
     """What `dist_gnn.spectrum` returns. Rows follow `ids`."""
 
     def __init__(self, stored: StoredGraph) -> None:
-        manifest, self._stored = stored.manifest, stored
+        manifest = stored.manifest
+        self._stored = stored
         if manifest.directed or max(manifest.edges, manifest.nodes) > MAX_EDGES:
             raise UserError(
                 f"Spectra are for undirected graphs of at most {MAX_EDGES:,} nodes and edges. "
@@ -54,7 +56,7 @@ class GraphSpectrum:
 
     @property
     def eigenvalues(self) -> np.ndarray:
-        """Of the normalised Laplacian, ascending: the frequencies of `fourier`."""
+        """The normalised Laplacian's eigenvalues, ascending: the frequencies of `fourier`."""
         return self._decomposition[0]
 
     def fourier(self, signal: np.ndarray) -> np.ndarray:
@@ -67,7 +69,8 @@ class GraphSpectrum:
 
 def _extremes(spectrum: GraphSpectrum, components: np.ndarray) -> tuple[list[float], float]:
     """The lowest eigenvalues and the highest."""
-    count, laplacian = len(components), spectrum.laplacian()
+    count = len(components)
+    laplacian = spectrum.laplacian()
     if count <= 500:
         return np.maximum(spectrum.eigenvalues[:_LOWEST], 0).tolist(), float(spectrum.eigenvalues[-1])
     # Lanczos misses repeats of 0. Those vectors are known, so they are moved to the other end.
@@ -81,10 +84,8 @@ def _extremes(spectrum: GraphSpectrum, components: np.ndarray) -> tuple[list[flo
     shifted = LinearOperator(
         laplacian.shape, lambda x: laplacian @ x + 2 * (null @ (null.T @ x)), dtype=float
     )
-    lowest, start = (
-        [0.0] * min(_LOWEST, int((volumes > 0).sum())),
-        np.random.default_rng(0).normal(size=count),
-    )
+    lowest = [0.0] * min(_LOWEST, int((volumes > 0).sum()))
+    start = np.random.default_rng(0).normal(size=count)
     if len(lowest) < _LOWEST:
         lowest += sorted(
             eigsh(
@@ -96,7 +97,8 @@ def _extremes(spectrum: GraphSpectrum, components: np.ndarray) -> tuple[list[flo
 
 def describe_spectrum(stored: StoredGraph) -> dict[str, Any]:
     """Smoothness is fᵀ (D − A) f among the labelled nodes, where a class is one-hot."""
-    spectrum, (labels, classes) = GraphSpectrum(stored), node_labels(stored)
+    spectrum = GraphSpectrum(stored)
+    (labels, classes) = node_labels(stored)
     count, components = connected_components(spectrum._adjacency, directed=False)
     lowest, highest = _extremes(spectrum, components)
     edges = spectrum._adjacency.tocoo()

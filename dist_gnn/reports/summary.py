@@ -13,7 +13,7 @@ _ACTIVITIES = ("sampling", "fetching", "computing", "waiting")
 
 
 def _status(location: Location, checkpoint_seconds: float) -> dict[str, Any]:
-    """Of an unfinished run. A driver that was killed outright leaves its mark behind, and then goes quiet."""
+    """Whether an unfinished run is going. A killed driver leaves its claim behind, so silence counts too."""
     files = location.files()
     quiet = time.time() - max(info.mtime.timestamp() for info in files.values())
     is_live = any(name.startswith(LAUNCH) for name in files) and quiet < _QUIET_SECONDS + checkpoint_seconds
@@ -22,7 +22,8 @@ def _status(location: Location, checkpoint_seconds: float) -> dict[str, Any]:
 
 def describe_run(location: Location) -> dict[str, Any]:
     folder = RunFolder(location)
-    config, result = parse_yaml((location / CONFIG).read(), CONFIG), folder.read(RESULT)
+    config = parse_yaml((location / CONFIG).read(), CONFIG)
+    result = folder.read(RESULT)
     about = {"kind": "run"} | (
         {"status": "finished"} if result else _status(location, config["cluster"]["checkpoint_seconds"])
     )

@@ -13,7 +13,9 @@ from dist_gnn.store.manifest import GRAPH_INDEX
 from dist_gnn.store.reader import StoredGraph, split_codes
 from dist_gnn.tables.outliers import Magnitudes
 
-_MAX_CLASSES, _SAMPLE, _WIDEST_LIST = 5000, 20_000, 256
+_MAX_CLASSES = 5000
+_SAMPLE = 20_000
+_WIDEST_LIST = 256
 
 
 def node_labels(stored: StoredGraph) -> tuple[np.ndarray, list[Any] | None]:
@@ -40,7 +42,8 @@ def _gives_away(column: pd.Series, labels: pd.Series, are_classes: bool) -> bool
         )
     if column.nunique() > len(column) / 10 and (is_number or pd.api.types.is_datetime64_any_dtype(column)):
         column = column.rank() * min(200, len(column) // 10) // len(column)
-    values, truth = pd.factorize(column, use_na_sentinel=False)[0], pd.factorize(labels)[0]
+    values = pd.factorize(column, use_na_sentinel=False)[0]
+    truth = pd.factorize(labels)[0]
     votes = sparse.csr_array(
         (np.ones(len(values[::2])), (values[::2], truth[::2])), (values.max() + 1, truth.max() + 1)
     )
@@ -58,10 +61,8 @@ def _telling_columns(stored: StoredGraph, labels: np.ndarray, are_classes: bool)
     chosen = np.zeros(len(labels), bool)
     chosen[labelled[:: 1 + len(labelled) // _SAMPLE]] = True
     batches = stored.scan("nodes", [feature.stored_name for feature in features])
-    rows, truth = (
-        pa.Table.from_batches(b.filter(chosen[b["node"].to_numpy()]) for b in batches),
-        pd.Series(labels[chosen]),
-    )
+    rows = pa.Table.from_batches(b.filter(chosen[b["node"].to_numpy()]) for b in batches)
+    truth = pd.Series(labels[chosen])
     found = []
     for feature in features:
         values = rows[feature.stored_name].combine_chunks()
@@ -87,14 +88,17 @@ def _outliers(stored: StoredGraph) -> list[str]:
 def survey(stored: StoredGraph) -> dict[str, Any]:
     labels, classes = node_labels(stored)
     splits = np.concatenate([split_codes(rows["split"]) for rows in stored.scan("nodes", ["split"])])
-    degrees, touched = np.zeros(len(labels), np.int64), np.zeros(len(labels), bool)
+    degrees = np.zeros(len(labels), np.int64)
+    touched = np.zeros(len(labels), bool)
     alike = compared = visible = 0
     for rows in stored.scan("edges", ["src"]):
-        sources, destinations = rows["src"].to_numpy(), rows["dst"].to_numpy()
+        sources = rows["src"].to_numpy()
+        destinations = rows["dst"].to_numpy()
         np.add.at(degrees, destinations, 1)
         touched[sources] = touched[destinations] = True
         difference = labels[sources] - labels[destinations]
-        alike, compared = alike + int((difference == 0).sum()), compared + int(np.isfinite(difference).sum())
+        alike += int((difference == 0).sum())
+        compared += int(np.isfinite(difference).sum())
         visible += int(((splits[sources] < VAL) & (splits[destinations] < VAL)).sum())
     facts: dict[str, Any] = {
         "degrees": {

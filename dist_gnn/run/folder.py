@@ -18,8 +18,12 @@ from dist_gnn.run.checkpoints import checkpoint_names
 from dist_gnn.run.model_spec import MODEL_JSON
 from dist_gnn.run.saved import WEIGHTS
 
-CONFIG, STATUS, METRICS, RESULT = "config.yaml", "status.json", "metrics.jsonl", "result.json"
-CHECKPOINTS, TENSORBOARD = "checkpoints", "tensorboard"
+CONFIG = "config.yaml"
+STATUS = "status.json"
+METRICS = "metrics.jsonl"
+RESULT = "result.json"
+CHECKPOINTS = "checkpoints"
+TENSORBOARD = "tensorboard"
 LAUNCH = ".launch-"  # begins the name of a file that is there while a driver is
 _EVENTS = f"{TENSORBOARD}/events.out.tfevents.0.dist-gnn"
 _NAMES = (RESULT, WEIGHTS, METRICS, _EVENTS, STATUS, CONFIG, MODEL_JSON)
@@ -120,7 +124,7 @@ class RunFolder:
         self.write(STATUS, self.read(STATUS) | {"running": False})
 
     def epochs(self) -> list[dict[str, Any]]:
-        """Those logged so far; a line still being written is left out."""
+        """The epochs logged so far. A line still being written is left out."""
         file = self.location / METRICS
         return [json.loads(line) for line in file.read().split(b"\n")[:-1]] if file.exists() else []
 

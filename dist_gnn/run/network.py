@@ -11,7 +11,8 @@ from dist_gnn.tasks.task import Task
 class Network(nn.Module):
     def __init__(self, model: Model, task: Task) -> None:
         super().__init__()
-        self.model, self.task = model, task
+        self.model = model
+        self.task = task
 
     def forward(self, batch: MiniBatch, examples: Examples) -> Tensor:
         """The examples' outputs, from the batch that was sampled for their nodes."""

@@ -47,7 +47,8 @@ class Progress(BaseModel):
         if is_best:
             self.best_epoch = self.epoch
         self.epochs.append(entry | {name: round(seconds, 6) for name, seconds in self.sums.items()})
-        self.step, self.sums = 0, {}
+        self.step = 0
+        self.sums = {}
         return is_best
 
     def last_epoch_line(self, metric: str) -> str:

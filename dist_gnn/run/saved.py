@@ -55,7 +55,8 @@ class SavedModel:
 
     @classmethod
     def read(cls, run: Location) -> "SavedModel":
-        model_spec, weights = ModelSpec.read(run), read_weights(run)
+        model_spec = ModelSpec.read(run)
+        weights = read_weights(run)
         if ModelSpec.read(run) != model_spec:
             raise UserError(f"{run} was replaced while it was being read. Try again.")
         return cls(run, model_spec, weights)
@@ -76,7 +77,8 @@ class SavedModel:
 
     def own_graph(self) -> StoredGraph:
         """The graph where it was, or else where it would be had it moved along with the run."""
-        graph, output = Location(self.model_spec.config.graph), Location(self.model_spec.config.output)
+        graph = Location(self.model_spec.config.graph)
+        output = Location(self.model_spec.config.output)
         graph = graph.with_keys_of(self.run)
         if graph.is_local and output.is_local and self.run.is_local and not graph.exists():
             graph = self.run / os.path.relpath(graph.uri, output.uri)

@@ -36,7 +36,9 @@ def runner(cluster: ClusterConfig) -> Iterator[Callable[..., Any]]:
     from dist_gnn.store.scratch import Scratch
     from dist_gnn.workers.worker import Worker, local_device
 
-    device, scratch, threads = local_device(cluster.gpus), Scratch(cluster.scratch), torch.get_num_threads()
+    device = local_device(cluster.gpus)
+    scratch = Scratch(cluster.scratch)
+    threads = torch.get_num_threads()
     torch.set_num_threads(threads if cluster.cpus == "auto" else cluster.cpus)
 
     def run_here(job: Callable[[Worker], Any], receive: Callable[[Any], None]) -> Any:

@@ -79,8 +79,10 @@ def connect_gpus(group: Group, device: torch.device, seconds: float) -> None:
 
 
 def join_group(device: torch.device) -> Group:
-    context, address = ray.train.get_context(), ray.util.get_node_ip_address()
-    rank, size = context.get_world_rank(), context.get_world_size()
+    context = ray.train.get_context()
+    address = ray.util.get_node_ip_address()
+    rank = context.get_world_rank()
+    size = context.get_world_size()
     if interface := _interface(address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)

@@ -29,7 +29,7 @@ def forget_token() -> None:
 
 
 def usable_cpus() -> int:
-    """As Ray counts them: within a container's limit."""
+    """The cores that Ray would count. It respects a container's limit."""
     return int(ray._private.utils.get_num_cpus())
 
 

@@ -50,7 +50,8 @@ class PlacementWatch:
             if not self._is_placed():  # or it is this job that has just taken the room
                 raise UserError(f"Gave up after {waited:.0f} s. {text} {self._remedy()}")
         elif (obstacle and obstacle != self._said) or now - self._said_at > _REMINDER_SECONDS:
-            self._said, self._said_at = obstacle, now
+            self._said = obstacle
+            self._said_at = now
             log.info("Still waiting, for up to %.0f s more. %s", limit - waited, text)
 
     def _is_placed(self) -> bool:

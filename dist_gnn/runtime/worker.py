@@ -59,13 +59,15 @@ def _threads(cluster: ClusterConfig, local_workers: int) -> int:
 
 
 def _take_place(cluster: ClusterConfig, send: Callable[[object], None]) -> Worker:
-    device, scratch = _device(), Scratch(cluster.scratch)
+    device = _device()
+    scratch = Scratch(cluster.scratch)
     group = join_group(device)
     # Machines keep their order from run to run, and so their nodes and their shards.
     here = (ray.util.get_node_ip_address(), str(scratch.root), ray.get_runtime_context().get_node_id())
     homes = group.gather(here)
     machines = sorted(set(homes))
-    machine, local_rank = machines.index(here), homes[: group.rank].count(here)
+    machine = machines.index(here)
+    local_rank = homes[: group.rank].count(here)
     workers_per_machine = [homes.count(home) for home in machines]
     torch.set_num_threads(_threads(cluster, workers_per_machine[machine]))
     server = start_server() if local_rank == 0 and len(machines) > 1 else None

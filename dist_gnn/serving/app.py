@@ -24,14 +24,17 @@ from dist_gnn.serving.messages import (
 
 log = logging.getLogger("dist_gnn")
 
-MAX_BODY, MAX_QUEUE, BODY_SECONDS = 16 << 20, 64, 30
+MAX_BODY = 16 << 20
+MAX_QUEUE = 64
+BODY_SECONDS = 30
 _LONGEST_MESSAGE = 600
 _THREADS = min(4, os.cpu_count() or 1)
 _BEARER = Depends(HTTPBearer(auto_error=False))
 
 
 async def _body(request: Request) -> bytes:
-    body, declared = bytearray(), int(request.headers.get("content-length", 0))
+    body = bytearray()
+    declared = int(request.headers.get("content-length", 0))
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for piece in request.stream():

@@ -20,7 +20,8 @@ from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
 from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.questions import Inputs, Unit
 
-MAX_NODES, MAX_EDGES = 1000, 100_000
+MAX_NODES = 1000
+MAX_EDGES = 100_000
 MAX_CONTAINERS = 4 * MAX_EDGES
 _TEXT = re.compile(rb'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', re.DOTALL)
 Rows = list[dict[str, Any]]
@@ -84,7 +85,7 @@ class _Column:
 
 
 def _columns(rows: RowReader, unit: Unit) -> dict[str, list[_Column]]:
-    """Those that are read from each field of a request. The ids come first."""
+    """The columns that are read from each field of a request. The ids come first."""
     stored_names = rows.manifest.node_roles.names | rows.manifest.edge_roles.names
 
     def names(role: str) -> tuple[str, ...]:

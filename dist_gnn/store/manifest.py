@@ -12,7 +12,8 @@ from dist_gnn.columns import Roles
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-KEY_INDEX, GRAPH_INDEX = "index/keys.parquet", "index/graphs.parquet"
+KEY_INDEX = "index/keys.parquet"
+GRAPH_INDEX = "index/graphs.parquet"
 
 
 def part_file(part: int, table: str) -> str:
@@ -27,7 +28,8 @@ class Checksum(BaseModel):
     def of(cls, file: BinaryIO) -> "Checksum":
         size = crc = 0
         while chunk := file.read(4 << 20):
-            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+            size = size + len(chunk)
+            crc = zlib.crc32(chunk, crc)
         return cls(size=size, crc32=crc)
 
 

@@ -26,7 +26,7 @@ def split_codes(splits: pa.Array) -> np.ndarray:
 
 
 def _row_groups(file: pq.ParquetFile, nodes: range) -> Iterator[int]:
-    """Those that hold rows of these nodes."""
+    """The row groups that hold rows of these nodes."""
     for group in range(file.num_row_groups):
         span = file.metadata.row_group(group).column(0).statistics
         if span is not None and span.max >= nodes.start and span.min < nodes.stop:

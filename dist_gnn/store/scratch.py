@@ -16,7 +16,8 @@ from dist_gnn.files import reporting
 
 IDLE_ENTRIES = 16
 IDLE_SHARE_OF_DISK = 0.1
-_KEPT, _TEMPORARY = "kept-", "temporary-"
+_KEPT = "kept-"
+_TEMPORARY = "temporary-"
 _MARK = ".dist-gnn"  # in each entry; the folder may hold other people's files too
 
 
@@ -87,7 +88,8 @@ class Scratch:
         It is built again if any of its files has been touched since.
         """
         entry = self.root / f"{_KEPT}{key}"
-        ready, draft = entry / "ready", entry / "draft"
+        ready = entry / "ready"
+        draft = entry / "draft"
         seal = entry / "seal"
         with self._held(entry):
             with self.reporting(), open(entry / "builder", "w") as builder:

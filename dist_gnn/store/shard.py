@@ -52,7 +52,7 @@ class ShardSpec:
         return hashlib.sha256(repr((*parts, self.view, self.edge_width, nodes)).encode()).hexdigest()[:24]
 
     def index_type(self, nodes: range) -> type[np.signedinteger]:
-        """Of the shard's offsets and sources: DGL wants one type for both."""
+        """The type of the shard's offsets and sources. DGL wants one type for both."""
         edges = self.stored.manifest.edges
         edges = edges if edges < INT32_LIMIT else self.stored.edges_at_most(nodes)
         return np.int32 if max(edges, 2 * len(nodes) + 1) < INT32_LIMIT else np.int64
@@ -114,7 +114,8 @@ def _whole_rows(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 def half_rows(edges: pa.RecordBatch, first_node: int, held_out: np.ndarray) -> np.ndarray:
     """Each edge's row in `halves`. Twice a node's row may not fit in 32 bits."""
-    sources, destinations = edges["src"].to_numpy(), edges["dst"].to_numpy()
+    sources = edges["src"].to_numpy()
+    destinations = edges["dst"].to_numpy()
     return 2 * (destinations.astype(np.int64) - first_node) + (held_out[sources] | held_out[destinations])
 
 
@@ -128,14 +129,19 @@ def _structure(spec: ShardSpec, nodes: range) -> Iterator[dict[str, np.ndarray]]
     yield {"sources": np.empty(0, index_type)} | ({"weights": np.empty(0, np.float32)} if weighted else {})
     if spec.edge_width:
         yield {"edge_features": np.empty((0, spec.edge_width), np.float32)}
-    columns = ["src", *["weight"] * weighted, *["features"] * bool(spec.edge_width)]
+    columns = ["src"]
+    if weighted:
+        columns.append("weight")
+    if spec.edge_width:
+        columns.append("features")
     batches = spec.stored.scan("edges", columns, nodes)
     if spec.view.hides_held_out_edges:
         labels = ["label"] if spec.view.hides_false_links and "label" in manifest.edge_roles.names else []
         edges = without_false_links(split_edges(spec.stored, [*columns, *labels], nodes))
         batches = (batch.filter(splits < VAL) for batch, splits in edges)
     for batch in _whole_rows(batch for batch in batches if len(batch)):
-        sources, rows = batch["src"].to_numpy(), half_rows(batch, nodes.start, held_out)
+        sources = batch["src"].to_numpy()
+        rows = half_rows(batch, nodes.start, held_out)
         order = np.argsort(rows, kind="stable")
         weights = batch["weight"].to_numpy() if weighted else None
         first = rows[order[0]]

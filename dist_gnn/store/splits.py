@@ -36,7 +36,8 @@ class KeyOrder:
     def of(cls, stored: StoredGraph) -> "KeyOrder":
         from pandas.util import hash_array
 
-        nodes, hashes = [], np.empty(stored.manifest.nodes, np.int64)
+        nodes = []
+        hashes = np.empty(stored.manifest.nodes, np.int64)
         with stored.parquet(KEY_INDEX) as file:
             for batch in file.iter_batches():
                 nodes.append(batch["node"].to_numpy().astype(np.int32))
@@ -55,20 +56,22 @@ def _ends(batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
 def without_false_links(
     edges: Iterator[tuple[pa.RecordBatch, np.ndarray]],
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """Of `split_edges`, without those whose label is 0 or false."""
+    """Filters the result of `split_edges`: edges whose label is 0 or false are left out."""
     for batch, splits in edges:
         if "label" in batch.schema.names and not pa.types.is_list(batch["label"].type):
             words = pc.utf8_lower(batch["label"].cast(pa.string()))
             rows = np.flatnonzero(pc.invert(pc.is_in(words, pa.array(["0", "false"]))))
-            batch, splits = batch.take(rows), splits[rows]
+            batch = batch.take(rows)
+            splits = splits[rows]
         yield batch, splits
 
 
 def _reversed_held_out(stored: StoredGraph, nodes: range) -> pa.Table:
-    """Of a directed graph's held-out edges, those whose reverse would end in these nodes."""
+    """The held-out edges of a directed graph that start at these nodes."""
     pieces = [pa.table({"pair": np.empty(0, np.int64), "split": np.empty(0, np.int8)})]
     for batch in stored.scan("edges", ["src", "split"]):
-        (sources, destinations), splits = _ends(batch), split_codes(batch["split"])
+        (sources, destinations) = _ends(batch)
+        splits = split_codes(batch["split"])
         chosen = (splits >= VAL) & (sources >= nodes.start) & (sources < nodes.stop)
         pieces.append(pa.table({"pair": (sources << 32 | destinations)[chosen], "split": splits[chosen]}))
     return pa.concat_tables(pieces).sort_by("pair")
@@ -88,9 +91,11 @@ def split_edges(
         return
     others = _reversed_held_out(stored, nodes) if both_ways and stored.manifest.directed else None
     for batch in stored.scan("edges", ["src", "split", *columns], nodes):
-        (sources, destinations), splits = _ends(batch), split_codes(batch["split"])
+        (sources, destinations) = _ends(batch)
+        splits = split_codes(batch["split"])
         if others:
-            pairs, wanted = others["pair"].to_numpy(), destinations << 32 | sources
+            pairs = others["pair"].to_numpy()
+            wanted = destinations << 32 | sources
             rows = np.minimum(np.searchsorted(pairs, wanted), len(pairs) - 1)
             splits = np.where(
                 pairs[rows] == wanted, np.maximum(splits, others["split"].to_numpy()[rows]), splits

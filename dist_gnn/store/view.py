@@ -14,13 +14,13 @@ class View:
     """
 
     hides_held_out_nodes: bool = False
-    """With their edges. Nodes without a split stay visible."""
+    """Their edges are hidden too. Nodes without a split stay visible."""
     hides_held_out_graphs: bool = False
-    """With all their nodes."""
+    """All nodes of those graphs are hidden."""
     hides_held_out_edges: bool = False
-    """In both directions."""
+    """They are hidden in both directions."""
     hides_false_links: bool = False
-    """Edges whose label is 0 or false."""
+    """These are edges whose label is 0 or false."""
     muted_edges: Callable[[Any, Any], Any] | None = None
     """From tensors of sources and destinations to a mask. These edges still add to degrees, but they send no
     message. Link prediction mutes the edges that an epoch predicts."""

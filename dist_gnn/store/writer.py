@@ -48,7 +48,8 @@ class GraphWriter:
     """Checks the destination at once, and touches it only in `writing`."""
 
     def __init__(self, location: Location, overwrite: bool) -> None:
-        self.location, self._overwrite = location, overwrite
+        self.location = location
+        self._overwrite = overwrite
         self.files: dict[str, Checksum] = {}
         if location.exists() and not location.is_folder():
             raise UserError(f"{location} is a file. Give --out a new or empty folder.")

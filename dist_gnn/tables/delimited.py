@@ -22,7 +22,9 @@ from dist_gnn.errors import UserError, shown
 from dist_gnn.files import Location
 from dist_gnn.tables.header import LINES_SEARCHED, Layout
 
-_BLOCK, _LONGEST_ROW = 8 << 20, 16 << 20  # characters
+# Both count characters.
+_BLOCK = 8 << 20
+_LONGEST_ROW = 16 << 20
 _COMPRESSIONS = {"gzip": rb"\x1f\x8b", "bz2": rb"BZh\d1AY", "zstd": rb"\x28\xb5\x2f\xfd"}
 _QUOTED = r'"(?:[^"]++|"")*+"'
 _QUOTED_BY_SPARK = r'"(?:[^"\\]++|\\[\s\S])*+"'
@@ -56,7 +58,8 @@ class _Quoting:
     """The grammar of rows. A quote opens only at the start of a cell, and closes only at its end."""
 
     def __init__(self, separator: str, quoted: str) -> None:
-        mark, spaces = re.escape(separator), "" if separator == " " else " \t".replace(separator, "")
+        mark = re.escape(separator)
+        spaces = "" if separator == " " else " \t".replace(separator, "")
         pad = f"[{spaces}]*+" if spaces else ""
         self.cell = rf'{pad}(?:{quoted}{pad}|(?!")[^{mark}\n]*+)'
         unpadded = rf'(?:{quoted}|[^"{mark}\n{spaces}][^{mark}\n]*+(?<![\n{spaces}])|)'
@@ -73,7 +76,7 @@ class _Quoting:
         return end, end == unpadded and not self._is_sparks
 
     def standard(self, text: str) -> str:
-        """Without spaces around the cells, and with quotes doubled instead of escaped."""
+        """Removes the spaces around cells, and turns escaped quotes into doubled ones."""
 
         def rewrite(found: re.Match[str]) -> str:
             cell = found[1].strip(" \t")
@@ -90,7 +93,8 @@ def _blocks(file: Location, layout: Layout) -> Iterator[tuple[int, str]]:
     with _opened(file) as source:
         for _ in range(layout.skip):
             source.readline()
-        line, left = layout.skip + 1, ""
+        line = layout.skip + 1
+        left = ""
         while text := left + (fresh := source.read(_BLOCK) + source.readline(_LONGEST_ROW)):
             if not text.endswith("\n"):
                 if source.read(1):
@@ -110,7 +114,8 @@ def _blocks(file: Location, layout: Layout) -> Iterator[tuple[int, str]]:
                     f"{file}, line {line} has a quote that is not closed at the end of its cell: "
                     f"{shown(text[: text.index(chr(10))])}. Mend it: a quote inside a quoted cell is doubled."
                 )
-            line, left = line + text.count("\n", 0, end), text[end:]
+            line = line + text.count("\n", 0, end)
+            left = text[end:]
 
 
 def _parse(text: str, layout: Layout) -> pa.Table | Any:
@@ -123,7 +128,8 @@ def _parse(text: str, layout: Layout) -> pa.Table | Any:
         ragged.append(row)
         return "error"
 
-    data, names = text.encode(), [str(place) for place in range(len(layout.names))]
+    data = text.encode()
+    names = [str(place) for place in range(len(layout.names))]
     try:
         return pyarrow.csv.read_csv(
             pa.BufferReader(data),
@@ -138,10 +144,11 @@ def _parse(text: str, layout: Layout) -> pa.Table | Any:
 
 
 def _without_spare_separators(text: str, layout: Layout) -> str:
-    """Those after a row's last cell. Where spaces separate, also those that align the columns."""
+    """Removes separators after a row's last cell, and spaces that only align the columns."""
     if layout.separator == " ":
         return re.sub(rf"(?m)((?<![^ \n]){_QUOTED})|^ +| +(?= |$)", r"\1", text)
-    cell, mark = _Quoting(layout.separator, _QUOTED).cell, re.escape(layout.separator)
+    cell = _Quoting(layout.separator, _QUOTED).cell
+    mark = re.escape(layout.separator)
     return re.sub(rf"(?m)^((?:{cell}{mark}){{{len(layout.names) - 1}}}{cell})[{mark} ]*\n", "\\1\n", text)
 
 
@@ -184,7 +191,8 @@ def read_rows(file: Location, layout: Layout, ids: Collection[int]) -> Iterator[
     for line, text in _blocks(file, layout):
         if text.isspace():
             continue
-        has_quotes, columns = '"' in text, []
+        has_quotes = '"' in text
+        columns = []
         for place, chunks in enumerate(_cells(file, layout, line, text).columns):
             column = chunks.combine_chunks()
             column = column if has_quotes and place in ids else pc.utf8_trim_whitespace(column)

@@ -53,7 +53,9 @@ class ColumnEncoding(BaseModel):
 
 class _Tally:
     def __init__(self, feature: Feature) -> None:
-        self.feature, self.rows, self.categories = feature, 0, Counter[str]()
+        self.feature = feature
+        self.rows = 0
+        self.categories = Counter[str]()
         self.count, self.mean, self.squares = np.zeros((3, feature.width))
 
     def add(self, column: pa.Array) -> None:
@@ -111,7 +113,8 @@ class Encoder(BaseModel):
 
     def encode(self, rows: pa.RecordBatch) -> np.ndarray:
         """(rows, width) float32. Without any feature, every node gets a constant one."""
-        out, start = np.zeros((len(rows), self.width), np.float32), 0
+        out = np.zeros((len(rows), self.width), np.float32)
+        start = 0
         for column in self.columns:
             column.fill(rows[column.feature.stored_name], out[:, start : start + column.width])
             start += column.width

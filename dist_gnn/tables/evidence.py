@@ -21,7 +21,8 @@ from dist_gnn.tables.spelling import (
 from dist_gnn.tables.types import decoded, is_list, is_number, is_spark_vector, is_text, widths
 from dist_gnn.tables.values import as_text
 
-_SKETCH, _FEW = 16_384, 1000
+_SKETCH = 16_384
+_FEW = 1000
 _ITEM = r"([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|-?inf|nan|null|none)"
 _BRACKETED = rf"(?i)^[\[{{(]\s*{_ITEM}([,;|\s]+{_ITEM})*[,\s]*[\]}})]$"
 _BARE = rf"(?i)^{_ITEM}([,;|\s]+{_ITEM})+$"
@@ -33,7 +34,7 @@ def split_lists(text: pa.Array) -> pa.Array:
 
 
 class Evidence:
-    """Of one column."""
+    """What one column's values show about its kind and spelling."""
 
     def __init__(self) -> None:
         self.example: pa.Array | None = None  # one value
@@ -124,7 +125,7 @@ class Evidence:
 
 
 def _is_judged_by_type(table: Table, name: str) -> bool:
-    """One value is then enough to know that the column is not empty."""
+    """Whether the type gives the column's kind. Reading can then stop at its first value."""
     if table.is_untyped(name):
         return False
     for kind in table.types(name):
@@ -161,7 +162,7 @@ def usual_spelling(evidence: Sequence[Evidence], kind: str) -> str | None:
 
 
 def written_spelling(table: Table, name: str, kind: str) -> str | None:
-    """Of one column, read only as far as its first proof."""
+    """How a column spells numbers or dates. Reading stops at the first value that settles it."""
     for chunk in table.chunks([name]) if not _is_judged_by_type(table, name) else ():
         column = decoded(chunk.columns[name])
         if is_text(column) and (spelling := proven_spelling(without_gaps(column), kind)):

@@ -53,7 +53,8 @@ def _as_matrix(column: pa.Array, feature: Feature) -> np.ndarray:
     flat = flat.cast(pa.float64() if feature.doubled else pa.float32(), safe=False)
     values = flat.to_numpy(zero_copy_only=False).reshape(-1, feature.width)
     if len(values) < len(column):
-        values, given = np.full((len(column), feature.width), np.nan, values.dtype), values
+        given = values
+        values = np.full((len(column), feature.width), np.nan, values.dtype)
         values[present] = given
     with np.errstate(over="ignore"):
         narrow = values.astype(np.float16 if feature.halved else np.float32, copy=False)

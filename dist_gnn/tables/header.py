@@ -45,7 +45,7 @@ class _Top:
         return self.as_header(line, separator).names
 
     def widest(self, line: int) -> Layout:
-        """With the separator that cuts it most. Spaces count only where nothing else does."""
+        """The layout that cuts this line into most cells. Spaces count only where nothing else does."""
         *others, by_spaces = (self.as_header(line, separator) for separator in _SEPARATORS)
         best = max(others, key=lambda layout: len(layout.names))
         return by_spaces if len(best.names) == 1 < len(by_spaces.names) else best
@@ -57,10 +57,13 @@ class _Top:
         for line in [*self.uncommented[:1], *comments, *self.uncommented[1:]]:
             for separator in _SEPARATORS:
                 layout = self.as_header(line, separator)
-                names, below = layout.names, [i for i in self.uncommented if i >= layout.skip][:2]
+                names = layout.names
+                below = [i for i in self.uncommented if i >= layout.skip][:2]
                 if line in comments:
                     bare = _COMMENT.sub("", names[0], 1)
-                    readings = [names, [bare, *names[1:]], *[names[1:]] * (not bare)]
+                    readings = [names, [bare, *names[1:]]]
+                    if not bare:
+                        readings.append(names[1:])
                 else:
                     readings = [names]
                 # Any sentence may hold a column's name. Only the rows below can tell it from a header.
@@ -78,7 +81,7 @@ class _Top:
         return any(all(map(_NUMBER.fullmatch, column)) for column in zip(*rows, strict=False))
 
     def first_row(self) -> int | None:
-        """Of a file without a header. `#a b` is a row if it has a row's cells; `# a b` is a comment."""
+        """Where a file without a header begins. `#a b` may be a row, but `# a b` is a comment."""
         if self.lines[0].startswith("%%MatrixMarket"):  # its first line of numbers gives the sizes
             return self.uncommented[1] if len(self.uncommented) > 1 else None
         rows = [i for i in self.filled if not re.match(r"[#%][\s#%]", self.lines[i] + "\n")]

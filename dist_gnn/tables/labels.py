@@ -73,12 +73,14 @@ class LabelReader:
     """Turns a column's labels into text, and finds the type that they all fit."""
 
     def __init__(self, table: Table, column: str, decimal: str | None, seen: Evidence | None = None) -> None:
-        self._is_untyped, self._are_numbers = table.is_untyped(column), False
+        self._is_untyped = table.is_untyped(column)
+        self._are_numbers = False
         if self._is_untyped:
             seen = seen or gather_evidence(table, [column], closely=[column])[column]
             self._decimal = decimal or seen.spellings.get("number")
             self._are_numbers = _are_numbers(seen, self._decimal)
-        self._are_lists, self._are_one_hot = False, True
+        self._are_lists = False
+        self._are_one_hot = True
         self._types: set[pa.DataType] = set()
         self._distinct: set[str] = set()
 
@@ -98,7 +100,8 @@ class LabelReader:
         return text
 
     def _note_lists(self, text: pa.Array, items: pa.Array) -> None:
-        self._are_lists, rows = True, _items(text).to_pylist()
+        self._are_lists = True
+        rows = _items(text).to_pylist()
         refuse(
             pa.array([len(set(row or ())) < len(row or ()) for row in rows]),
             lambda row: f"repeats a label in {shown(text[row].as_py())}. {_NAME_THE_CLASSES}",

@@ -15,7 +15,7 @@ def mask_columns(table: Table) -> list[str]:
 
 
 def split_columns(table: Table, name: str | None) -> list[str]:
-    """Those to read, given the column that has the role. One mask stands for all."""
+    """The columns that hold the split. If `name` is a mask, all masks are read."""
     return [] if name is None else mask_columns(table) if plain(name) in MASKS else [name]
 
 

@@ -13,7 +13,8 @@ class Magnitudes:
     """Counts a column's values by their power of two."""
 
     def __init__(self, feature: Feature) -> None:
-        self.feature, self._counts = feature, np.zeros(_EXPONENTS, np.int64)
+        self.feature = feature
+        self._counts = np.zeros(_EXPONENTS, np.int64)
 
     def add(self, stored: pa.Array) -> None:
         values = stored.flatten() if self.feature.kind == "list" else stored

@@ -46,9 +46,11 @@ class TableWriter:
         self._separator = _SEPARATORS.get(name.suffix)
         if _OTHER_FORMATS.search(name.name):
             raise UserError(f"Cannot write {target}. End its name in .parquet, .csv or .tsv.")
-        self._target, self._metadata = target.resolved(), metadata
+        self._target = target.resolved()
+        self._metadata = metadata
         self._drafts: list[Path] = []
-        self._all_drafts, self._open_file = ExitStack(), ExitStack()
+        self._all_drafts = ExitStack()
+        self._open_file = ExitStack()
         self._writer: Any = None
         self.rows = 0
 

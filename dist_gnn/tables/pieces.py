@@ -19,9 +19,12 @@ from dist_gnn.files import Location
 from dist_gnn.tables.delimited import first_lines, read_rows
 from dist_gnn.tables.header import find_layout
 
-ROW_NUMBER, SAVED_INDEX = "@row", "@index"  # columns that are used only when asked for
+# Columns that are used only when asked for.
+ROW_NUMBER = "@row"
+SAVED_INDEX = "@index"
 _UNNAMED = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
-_BATCH_VALUES, _BATCH_BYTES = 4 << 20, 32 << 20
+_BATCH_VALUES = 4 << 20
+_BATCH_BYTES = 32 << 20
 _TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 Computed = Callable[[int, int], pa.Array]
@@ -54,7 +57,8 @@ def _glob_matches(name: str, pattern: list[str]) -> bool:
 
 def data_files(source: str) -> dict[str, Location]:
     """The data files at a path, by their name below it. Spark's marker files begin with _ or a dot."""
-    root, pattern = Location(source), []
+    root = Location(source)
+    pattern = []
     if root.exists() and not root.is_folder():
         return {"": root}
     if not root.exists():
@@ -63,7 +67,8 @@ def data_files(source: str) -> dict[str, Location]:
         wild = next((i for i, step in enumerate(steps) if re.search(r"[*?\[]", step)), None)
         if wild is None:
             raise UserError(f"{source} does not exist. Check the path.")
-        root, pattern = Location("/".join(steps[:wild]) + "/" + mark + query), steps[wild:]
+        root = Location("/".join(steps[:wild]) + "/" + mark + query)
+        pattern = steps[wild:]
     files = {}
     for name, info in root.files().items():
         steps = name.split("/")

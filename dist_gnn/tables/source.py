@@ -94,7 +94,7 @@ class Table:
         return next((tuple(piece.columns) for piece in self._pieces if not piece.has_header), ())
 
     def types(self, column: str) -> set[pa.DataType]:
-        """In the files that have types."""
+        """The column's types in those files that have types."""
         return {each for each in self._types[column] if each is not None and not pa.types.is_null(each)}
 
     def is_untyped(self, column: str) -> bool:
@@ -129,7 +129,8 @@ class Table:
                 raise UserError(f"{piece.name} lacks {listed(missing)}, which another file has. {remedy}")
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
-        wanted, earlier_rows = list(dict.fromkeys([*self.identity, *columns])), 0
+        wanted = list(dict.fromkeys([*self.identity, *columns]))
+        earlier_rows = 0
         self._require_in_every_file(wanted)
         for piece in self._pieces:
             places = {plain(name): place for place, name in reversed(list(enumerate(piece.columns)))}
@@ -137,7 +138,8 @@ class Table:
             stored = [name for name in wanted if plain(name) in places]
             row = 0
             for arrays in piece.read([places[plain(name)] for name in stored] or [0]):
-                count, found = len(arrays[0]), dict(zip(stored, arrays, strict=False))
+                count = len(arrays[0])
+                found = dict(zip(stored, arrays, strict=False))
                 for name in wanted:
                     if name == ROW_NUMBER:
                         found[name] = pa.array(np.arange(count) + earlier_rows + row)

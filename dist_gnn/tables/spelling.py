@@ -25,7 +25,9 @@ class BadValue(Exception):
     """
 
     def __init__(self, row: int, problem: str, flags: str = "") -> None:
-        self.row, self.problem, self.flags = row, problem, flags
+        self.row = row
+        self.problem = problem
+        self.flags = flags
 
 
 def refuse(wrong: pa.Array | np.ndarray, problem: Callable[[int], str], flags: str = "") -> None:

@@ -47,7 +47,7 @@ def _lengths(lists: pa.Array) -> np.ndarray:
 
 
 def widths(column: pa.Array) -> pa.Array:
-    """Of lists or Spark's vectors, without expanding those."""
+    """The length of each list or Spark vector. Sparse vectors are not expanded."""
     if is_list(column):
         return pc.list_value_length(column)
     _, size, _, values = column.flatten()
@@ -57,7 +57,8 @@ def widths(column: pa.Array) -> pa.Array:
 def expanded(vectors: pa.Array) -> pa.Array:
     """Spark's vectors as lists. The sparse ones have `indices`."""
     _, _, indices, values = vectors.flatten()
-    lengths, given = widths(vectors).fill_null(0).to_numpy().astype(np.int64), _lengths(values)
+    lengths = widths(vectors).fill_null(0).to_numpy().astype(np.int64)
+    given = _lengths(values)
     rows = np.repeat(np.arange(len(vectors)), given)
     places = np.arange(len(rows)) - (given.cumsum() - given)[rows]
     is_sparse = np.asarray(indices.is_valid())
@@ -71,7 +72,7 @@ def expanded(vectors: pa.Array) -> pa.Array:
 
 
 def decoded(column: pa.Array) -> pa.Array:
-    """Without dictionaries or extension types, with one type for text, and with a matrix as one list."""
+    """The column in plain types: no dictionary or extension, one type for text, and a matrix as one list."""
     kind = column.type
     if pa.types.is_dictionary(kind):
         if isinstance(kind.value_type, pa.BaseExtensionType) or pa.types.is_struct(kind.value_type):

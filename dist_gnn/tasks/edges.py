@@ -28,7 +28,8 @@ def single_edges(
     for batch, splits in split_edges(stored, columns, nodes, both_ways):
         if hashes is not None:
             rows = np.flatnonzero(hashes[batch["src"].to_numpy()] < hashes[batch["dst"].to_numpy()])
-            batch, splits = batch.take(rows), splits[rows]
+            batch = batch.take(rows)
+            splits = splits[rows]
         yield batch, splits
 
 
@@ -73,7 +74,8 @@ class EdgeClassification(Task):
 
     def __init__(self, config: Config, labels: Labels, edge_width: int) -> None:
         super().__init__(config, labels, edge_width)
-        self._directed, self._edge_width = labels.directed, edge_width
+        self._directed = labels.directed
+        self._edge_width = edge_width
         self.head = nn.Sequential(
             nn.Linear(2 * self.width + edge_width, self.width),
             nn.ReLU(),

@@ -66,7 +66,8 @@ class GraphTask(Task):
         )
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
-        readout, rows = self.config.model.readout, torch.arange(len(z), device=z.device)
+        readout = self.config.model.readout
+        rows = torch.arange(len(z), device=z.device)
         pooled = aggregate(examples.indptr, rows, z.float(), "max" if readout == "max" else "sum")
         return self.head(pooled / examples.sizes[:, None] if readout == "mean" else pooled)
 

@@ -14,7 +14,8 @@ def merged(
     rows = np.flatnonzero(ends[0] != ends[1])
     pairs = ends[1, rows] << 32 | ends[0, rows]
     if not graph.directed:
-        rows, pairs = np.tile(rows, 2), np.concatenate([pairs, ends[0, rows] << 32 | ends[1, rows]])
+        pairs = np.concatenate([pairs, ends[0, rows] << 32 | ends[1, rows]])
+        rows = np.tile(rows, 2)
     order = np.lexsort([*-features[rows].T[::-1], pairs])  # of repeats, the greatest features come first
     rows = rows[order]
     pairs, starts = np.unique(pairs[order], return_index=True)

@@ -87,7 +87,8 @@ class RowReader:
         raise errors[0]
 
     def _spelled(self, table: Table, feature: Feature) -> Feature:
-        column, roles = table.require(feature.name), self.manifest.node_roles
+        column = table.require(feature.name)
+        roles = self.manifest.node_roles
         return replace(feature, spelling=_spelling(table, column, feature.kind, feature.spelling, roles))
 
     def _label_reader(self, table: Table, column: str) -> Callable[[pa.Array], pa.Array]:
@@ -105,11 +106,9 @@ class RowReader:
 
     def stored_nodes(self, source: Source) -> tuple[pa.Array, np.ndarray]:
         """The keys and the nodes of a list of ids."""
-        table, keys, nodes = (
-            self._open(source, "id", ["id"]),
-            [pa.array([], self.index.type)],
-            [np.empty(0, int)],
-        )
+        table = self._open(source, "id", ["id"])
+        keys = [pa.array([], self.index.type)]
+        nodes = [np.empty(0, int)]
         for chunk in table.chunks([]):
             with chunk.column(table.identity[0]) as column:
                 keys.append(keys_like(as_keys(column), self.index.type))
@@ -129,7 +128,8 @@ class RowReader:
         table = self._open(nodes, "node", ["id"])
         columns = {self._spelled(table, each): table.require(each.name) for each in self.encoder.features}
         label = role and (table.find(self.manifest.node_roles.names.get(role, role)) or table.require(role))
-        keys, labels = [], [pa.array([], pa.string())]
+        keys = []
+        labels = [pa.array([], pa.string())]
         read_label = self._label_reader(table, label) if label and role == "label" else as_text
         features = [np.empty((0, self.encoder.width), np.float32)]
         for chunk in table.chunks([*columns.values(), *([label] if label else [])]):
@@ -175,11 +175,9 @@ class RowReader:
         roles = self.manifest.edge_roles
         decimal = _spelling(table, weight, "number", roles.decimal, roles) if weight else None
         keys: dict[str, list[pa.Array]] = {"src": [], "dst": []}
-        ends, weights, features = (
-            [np.empty((2, 0), np.int64)],
-            [np.empty(0, np.float32)],
-            [np.empty((0, width), np.float32)],
-        )
+        ends = [np.empty((2, 0), np.int64)]
+        weights = [np.empty(0, np.float32)]
+        features = [np.empty((0, width), np.float32)]
         for chunk in table.chunks([name for name in (weight, width and table.find("features")) if name]):
             pair = []
             for end, name in zip(keys.values(), table.identity, strict=True):

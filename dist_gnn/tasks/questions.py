@@ -15,7 +15,7 @@ from dist_gnn.tasks.new_rows import RowReader
 
 @dataclass(frozen=True)
 class Inputs:
-    """As the flags of `predict` give them."""
+    """The tables and flags that `predict` was given."""
 
     nodes: Source | None = None
     edges: Source | None = None

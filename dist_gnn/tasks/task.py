@@ -34,7 +34,8 @@ class Task(nn.Module):
 
     def __init__(self, config: Config, labels: Labels, edge_width: int) -> None:
         super().__init__()
-        self.config, self.objective = config, self.objective_type.suiting(labels)(config, labels)
+        self.config = config
+        self.objective = self.objective_type.suiting(labels)(config, labels)
         self.metric = config.train.metric or self.objective.metrics[0]
         if self.metric not in self.objective.metrics:
             raise UserError(
@@ -43,7 +44,7 @@ class Task(nn.Module):
 
     @property
     def width(self) -> int:
-        """Of the model's last layer."""
+        """The width of the model's last layer."""
         return self.config.model.hidden
 
     @property
@@ -129,7 +130,7 @@ class Task(nn.Module):
         return self.objective.predictions(self(z, examples).cpu())
 
     def prediction_table(self, asked: KeyedExamples, found: NodeOutputs, embeddings: bool) -> pa.Table:
-        """As users get it. `found` has a row for each of the examples' nodes."""
+        """The table that users get. `found` has a row for each of the examples' nodes."""
         if not found.outputs.isfinite().all():
             raise UserError("The model's outputs overflow. Check the size of the features and the weights.")
         columns = asked.keys | self.predictions(found.outputs, asked.examples.to(found.outputs.device))

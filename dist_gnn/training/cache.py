@@ -51,7 +51,8 @@ def visit_rates(graph: Graph, load: SamplingLoad, budget: int) -> Tensor:
         if len(nodes) > budget:
             floor = chances.sum() / budget
             kept = torch.rand(len(nodes), generator=random) * floor < chances
-            nodes, chances = nodes[kept], chances[kept].clamp(min=floor)
+            nodes = nodes[kept]
+            chances = chances[kept].clamp(min=floor)
         for chunk, chance in zip(nodes.split(_CHUNK), chances.split(_CHUNK), strict=True):
             found = graph.neighbours(chunk, Draw(max(-1, 64 * fanout)))
             drawn = Draw(fanout).counts(found.totals)
@@ -62,7 +63,7 @@ def visit_rates(graph: Graph, load: SamplingLoad, budget: int) -> Tensor:
 
 
 def own_visit_rates(hosted: HostedShard, load: SamplingLoad) -> Tensor:
-    """Of this machine's nodes. One of its workers computes them, for the others and for restarts too."""
+    """The rates of this machine's nodes. One worker computes them, and others and restarts reuse them."""
     own = hosted.shard.nodes
 
     def build(folder: Path) -> None:
@@ -77,7 +78,9 @@ def own_visit_rates(hosted: HostedShard, load: SamplingLoad) -> Tensor:
 @contextmanager
 def open_cache(hosted: HostedShard, fraction: float, load: SamplingLoad) -> Iterator[dict[str, Tensor]]:
     """Built by one of a machine's workers, shared by all, and reused by later runs."""
-    graph, own, spec = hosted.graph(hosted.shard_spec.view), hosted.shard.nodes, hosted.shard_spec
+    graph = hosted.graph(hosted.shard_spec.view)
+    own = hosted.shard.nodes
+    spec = hosted.shard_spec
     count = min(int(fraction * len(own)), graph.size - len(own))
 
     def pieces() -> Iterator[dict[str, np.ndarray]]:
@@ -90,7 +93,8 @@ def open_cache(hosted: HostedShard, fraction: float, load: SamplingLoad) -> Iter
     def build(folder: Path) -> None:
         write_arrays(folder, pieces())
 
-    key, size = f"{spec.key(own)}-{count}-{load.key}", 4 * count * (spec.encoder.width + 1)
+    key = f"{spec.key(own)}-{count}-{load.key}"
+    size = 4 * count * (spec.encoder.width + 1)
     with hosted.worker.scratch.kept(key, build, size) as folder:
         yield {name: shared(array) for name, array in open_arrays(folder).items()}
 

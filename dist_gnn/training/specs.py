@@ -19,7 +19,7 @@ _MAY_CHANGE = ("cluster.", "sampling.cache", "train.epochs", "train.patience", "
 
 
 def resolved(config: Config) -> Config:
-    """With the default fanouts, and with absolute paths that hold no secret."""
+    """The config with its default fanouts filled in, and with absolute paths that hold no secret."""
     hops = build_model(config.model, Shape(1, 1)).hops
     settings = flatten(config.model_dump())
     for key in ("graph", "output", "train.init_from"):
@@ -33,7 +33,8 @@ def resolved(config: Config) -> Config:
 
 
 def _fit_encoder(stored: StoredGraph, view: View) -> Encoder:
-    features, hidden = stored.manifest.node_roles.features, hidden_nodes(stored, view)
+    features = stored.manifest.node_roles.features
+    hidden = hidden_nodes(stored, view)
     batches = stored.scan("nodes", [feature.stored_name for feature in features if not feature.as_is])
     return Encoder.fit(features, (batch.filter(~hidden[batch["node"].to_numpy()]) for batch in batches))
 
@@ -44,7 +45,8 @@ def _with_metric(config: Config, labels: Labels) -> Config:
 
 
 def new_model_spec(config: Config, stored: StoredGraph, source: SavedModel | None) -> ModelSpec:
-    task, layer = task_type(config.task), layer_type(config.model.name)
+    task = task_type(config.task)
+    layer = layer_type(config.model.name)
     labels = task.survey(stored)
     view = task(config, labels, 0).training_view
     if layer.tied_to_graph and (view != View() or source):
@@ -66,7 +68,8 @@ def new_model_spec(config: Config, stored: StoredGraph, source: SavedModel | Non
 def resumed_model_spec(output: Location, config: Config, stored: StoredGraph) -> ModelSpec:
     model_spec = ModelSpec.read(output)
     config = _with_metric(config, model_spec.labels)
-    before, now = flatten(model_spec.config.model_dump()), flatten(config.model_dump())
+    before = flatten(model_spec.config.model_dump())
+    now = flatten(config.model_dump())
     remedy = "Choose another output, or replace the run with --overwrite."
     if changed := [key for key in now if now[key] != before[key] and not key.startswith(_MAY_CHANGE)]:
         changes = "; ".join(f"{key} was {before[key]!r} and is now {now[key]!r}" for key in changed)

@@ -16,10 +16,11 @@ _LANCZOS_STEPS = 300
 
 
 class SharedSpectrum:
-    """Of L = I − D^-1/2 A D^-1/2, undirected. Every worker must ask for the same, in the same order."""
+    """The spectrum of L = I − D^-1/2 A D^-1/2. Every worker must ask for the same, in the same order."""
 
     def __init__(self, graph: Graph, worker: Worker) -> None:
-        self._graph, self._worker = graph, worker
+        self._graph = graph
+        self._worker = worker
 
     def _own_rows(self, draw: Draw) -> Iterator[tuple[Tensor, Neighbours]]:
         span = self._worker.span(self._graph.size)
@@ -34,7 +35,8 @@ class SharedSpectrum:
         return zero_to_one(self._worker.group.sum(degrees)).rsqrt()
 
     def _laplacian_times(self, vector: Tensor) -> Tensor:
-        scaled, sums = (vector * self._scales)[:, None], torch.zeros_like(vector)
+        scaled = (vector * self._scales)[:, None]
+        sums = torch.zeros_like(vector)
         for nodes, found in self._own_rows(ALL):
             sums[nodes] = found.block(found.sources).sum(scaled)[:, 0]
         return vector - self._scales * self._worker.group.sum(sums)
@@ -45,8 +47,11 @@ class SharedSpectrum:
         vector = torch.randn(
             self._graph.size, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
         )
-        vector, before = vector / vector.norm(), torch.zeros_like(vector)
-        diagonal, beside, estimates = [], [0.0], []
+        vector = vector / vector.norm()
+        before = torch.zeros_like(vector)
+        diagonal = []
+        beside = [0.0]
+        estimates = []
         for _ in range(_LANCZOS_STEPS):
             product = self._laplacian_times(vector) - beside[-1] * before
             diagonal.append(float(product @ vector))
@@ -55,16 +60,19 @@ class SharedSpectrum:
             beside.append(float(product.norm()))
             if beside[-1] < 1e-9 or (len(estimates) > 10 and estimates[-1] - estimates[-10] < 1e-6):
                 break
-            vector, before = product / beside[-1], vector
+            before = vector
+            vector = product / beside[-1]
         return estimates[-1]
 
     def fourier_features(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """The lowest eigenvalues and one more, their eigenvectors U, and Uᵀ X, from the whole matrix."""
-        found, nodes = None, torch.arange(self._graph.size, dtype=torch.int32)
+        found = None
+        nodes = torch.arange(self._graph.size, dtype=torch.int32)
         if self._worker.group.rank == 0:
             edges = self._graph.neighbours(nodes, ALL)
             ends = nodes.repeat_interleave(edges.counts), edges.sources
-            scales, laplacian = zero_to_one(edges.degrees).double().rsqrt(), torch.eye(len(nodes)).double()
+            scales = zero_to_one(edges.degrees).double().rsqrt()
+            laplacian = torch.eye(len(nodes)).double()
             laplacian[ends] = (
                 -scales[ends[0]] * scales[ends[1]] * (1 if edges.weights is None else edges.weights)
             )

@@ -30,7 +30,8 @@ def inherited_weights(source: SavedModel, model_spec: ModelSpec) -> dict[str, Te
         "The task or the classes differ from those of %s, so the last layer starts afresh.", source.run
     )
     network = model_spec.build()
-    last, fresh = len(network.model.stack) - 1, network.state_dict()
+    last = len(network.model.stack) - 1
+    fresh = network.state_dict()
     return {
         name: tensor
         for name, tensor in source.weights.items()

@@ -38,7 +38,8 @@ class Classes(Objective):
 
     def __init__(self, config: Config, labels: Labels) -> None:
         super().__init__(config, labels)
-        self._classes, given = pa.array(labels.classes), config.train.class_weights
+        self._classes = pa.array(labels.classes)
+        given = config.train.class_weights
         if isinstance(given, list) and len(given) != self.width:
             raise UserError(
                 f"train.class_weights has {len(given)} numbers. Give one for each of {labels.classes}."
@@ -56,9 +57,12 @@ class Classes(Objective):
 
     @classmethod
     def survey(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:
-        counts, examples, several = Counter[Any](), 0, False
+        counts = Counter[Any]()
+        examples = 0
+        several = False
         for labels, training in batches:
-            several, examples = is_list(labels), examples + int(training.sum())
+            several = is_list(labels)
+            examples = examples + int(training.sum())
             every, trained = (
                 pc.list_flatten(rows).drop_null() if several else rows
                 for rows in (labels, labels.filter(training))
@@ -100,7 +104,8 @@ class Classes(Objective):
         total = int(matrix.sum())
         scores: dict[str, Any] = {"accuracy": int(matrix.trace()) / total, "macro_f1": macro_f1}
         if only in (None, *_RANKING):
-            chances, columns = outputs.double().softmax(1), [1] if known == 2 else range(known)
+            chances = outputs.double().softmax(1)
+            columns = [1] if known == 2 else range(known)
             scores |= mean_ranking_scores(
                 [ranking_scores(chances[:, c], targets == c, group) for c in columns]
             )

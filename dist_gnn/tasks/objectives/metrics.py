@@ -31,7 +31,9 @@ def ranking_scores(scores: Tensor, positive: Tensor, group: Group) -> tuple[floa
     negatives = scores[~positive].sort().values
     counts = [torch.searchsorted(negatives, positives, right=right) for right in (False, True)]
     sums = group.sum(torch.cat([*counts, torch.tensor([len(negatives)])])).double()
-    below, not_above, total = sums[: len(positives)], sums[len(positives) : -1], float(sums[-1])
+    below = sums[: len(positives)]
+    not_above = sums[len(positives) : -1]
+    total = float(sums[-1])
     if not len(positives) or not total:
         return None
     hits = len(positives) - torch.searchsorted(positives, positives)

@@ -43,7 +43,8 @@ class Numbers(Objective):
         terms = [torch.ones_like(targets), targets, targets.square(), errors.square(), errors.abs()]
         sums = group.sum(torch.stack(terms).sum(1))
         _, mean, square, squared_error, error = (sums / sums[0]).tolist()
-        variance, unit = square - mean**2, self.labels.spread
+        variance = square - mean**2
+        unit = self.labels.spread
         return {
             "r2": 1 - squared_error / variance if variance > 1e-12 else None,
             "rmse": unit * squared_error**0.5,

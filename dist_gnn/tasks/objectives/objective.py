@@ -31,7 +31,8 @@ class Objective:
     metrics: ClassVar[tuple[str, ...]]  # the first is the default
 
     def __init__(self, config: Config, labels: Labels) -> None:
-        self.labels, self.width = labels, max(1, len(labels.classes))
+        self.labels = labels
+        self.width = max(1, len(labels.classes))
 
     @classmethod
     def survey(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:

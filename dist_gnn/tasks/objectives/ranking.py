@@ -21,7 +21,8 @@ class Ranking(Objective):
         return (functional.softplus(-outputs[:, 0]) + functional.softplus(outputs[:, 1:]).mean(1)).sum()
 
     def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
-        true, negatives = outputs[:, :1], outputs[:, 1:]
+        true = outputs[:, :1]
+        negatives = outputs[:, 1:]
         ranks = 1 + ((negatives > true).sum(1) + (negatives >= true).sum(1)).double() / 2  # a tie counts half
         sums = group.sum(
             torch.stack([torch.ones_like(ranks), 1 / ranks, *(ranks <= k for k in _HITS.values())]).sum(1)
