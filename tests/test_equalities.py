@@ -90,7 +90,7 @@ def test_mini_batches_with_all_neighbours_equal_the_dense_formula(request, monke
         expected, _ = dense.outputs(a, x, parameters, config.model)
         sampler = Sampler(hosted.graph(View()), config.sampling.fanouts, network.reads_table)
         batches = [sampler.sample(seeds, 0) for seeds in nodes.split([1, 2, len(nodes) - 3])]
-        found = torch.cat([network(batch)[0] for batch in batches])
+        found = torch.cat([network(batch).outputs for batch in batches])
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     slope = torch.randn(found.shape, generator=torch.Generator().manual_seed(0))
     ours, theirs = (torch.autograd.grad(out, list(parameters.values()), slope) for out in (found, expected))

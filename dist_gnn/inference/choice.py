@@ -66,7 +66,7 @@ def cheapest_outputs(
     A whole pass needs all workers. So each runs its batches now, and one that gives up decides for all.
     """
     outputs = None if nodes is None else _try_batches(batched, hosted, nodes.unique(), embeddings)
-    if not hosted.worker.group.total(outputs is None) and outputs is not None:
+    if not hosted.worker.group.any(outputs is None) and outputs is not None:
         yield outputs
         return
     with layerwise(batched.model, batched.graph, hosted, batched.fanouts, embeddings) as outputs:

@@ -60,7 +60,7 @@ class Block(Tensors):
         return x[: self.size] if self.own_rows is None else x.index_select(0, self.own_rows)
 
     def sum(self, x: Tensor, factors: Tensor | float = 1.0) -> Tensor:
-        """The destinations' rows of A x, each times its factor. With a sample, that is its expectation."""
+        """The destinations' rows of A x, each times its factor. A sample gives an unbiased estimate."""
         total = aggregate(self.indptr, self.indices, x, "sum", self.weights)
         return total.mul_((self.scale * factors)[:, None].to(x.dtype))
 

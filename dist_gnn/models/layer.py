@@ -22,8 +22,8 @@ class Sent:
     """What `send` hands to `receive`."""
 
     message: Tensor  # what a node's neighbours read
-    kept: State = field(default_factory=dict)  # what a node keeps for itself
-    projected: bool = False  # whether the layer's weights have been applied already
+    kept: State = field(default_factory=dict)  # what a node keeps for itself, until this hop's `receive`
+    projected: bool = False  # for a layer that applies its weights early when `dense`: it has done so
 
 
 class Shape(NamedTuple):
@@ -52,7 +52,7 @@ class Layer(nn.Module):
 
     hops = 1
     reads_table = False
-    """Whether the first `send` returns `h` untouched unless `dense`, and ignores `degrees`.
+    """Set this if the first `send` ignores `degrees`, and sends `h` as it is when `dense` is false.
 
     Such a layer aggregates straight from a shard's feature table, which saves a copy of the rows.
     """

@@ -31,9 +31,10 @@ class Answerer:
     def answer(self, body: bytes) -> str:
         task = self._network.task
         request = self._parser.parse(body)
-        question = task.read(request.inputs, self._rows)
+        question = task.unit.read(request.inputs, self._rows, task.config.task)
         assert question is not None
-        batched = Batched(self._network.model, question.extend(self._graph), self._fanouts, self._device)
+        graph = question.extend(self._graph)  # with the new nodes and edges, for this request only
+        batched = Batched(self._network.model, graph, self._fanouts, self._device)
         outputs = batched.outputs_of(question.asked.examples.nodes)
         predictions = task.prediction_table(question.asked, outputs, embeddings=False)
         return request.reply(predictions, task.objective.labels.classes)

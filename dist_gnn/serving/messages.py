@@ -179,8 +179,11 @@ class RequestParser:
         values = {
             field: _values_of(getattr(asked, field), field, own) for field, own in self._columns.items()
         }
-        nodes, edges, pairs = (_as_table(values[field], own) for field, own in self._columns.items())
-        keys = {"id": values["nodes"][0]}
+        tables: dict[str, Any] = {
+            field: _as_table(values[field], own) for field, own in self._columns.items()
+        }
         if asked.pairs:
-            keys = {"src": values["pairs"][0], "dst": values["pairs"][1]}
-        return ParsedRequest(Inputs(nodes, edges, pairs=pairs), keys)
+            sources, destinations, *_ = values["pairs"]
+            return ParsedRequest(Inputs(**tables), {"src": sources, "dst": destinations})
+        ids, *_ = values["nodes"]
+        return ParsedRequest(Inputs(**tables), {"id": ids})

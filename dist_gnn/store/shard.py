@@ -20,11 +20,10 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import VAL
 from dist_gnn.store.arrays import open_arrays, write_arrays
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.splits import hidden_nodes, split_edges, without_false_links
+from dist_gnn.store.splits import hidden_nodes, visible_edges
 from dist_gnn.store.view import View
 
 _LAYOUT_VERSION = 1
@@ -44,7 +43,7 @@ class RowEncoder(Protocol):
 class ShardSpec:
     stored: StoredGraph
     encoder: RowEncoder
-    view: View  # the shard serves this one, and the same with all nodes
+    view: View  # a shard serves two views: this one, and `view.with_all_nodes()`
     edge_width: int  # 0 leaves the edges' features out
 
     def key(self, nodes: range) -> str:
@@ -134,11 +133,7 @@ def _structure(spec: ShardSpec, nodes: range) -> Iterator[dict[str, np.ndarray]]
         columns.append("weight")
     if spec.edge_width:
         columns.append("features")
-    batches = spec.stored.scan("edges", columns, nodes)
-    if spec.view.hides_held_out_edges:
-        labels = ["label"] if spec.view.hides_false_links and "label" in manifest.edge_roles.names else []
-        edges = without_false_links(split_edges(spec.stored, [*columns, *labels], nodes))
-        batches = (batch.filter(splits < VAL) for batch, splits in edges)
+    batches = visible_edges(spec.stored, spec.view, columns, nodes)
     for batch in _whole_rows(batch for batch in batches if len(batch)):
         sources = batch["src"].to_numpy()
         rows = half_rows(batch, nodes.start, held_out)

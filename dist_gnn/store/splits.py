@@ -17,14 +17,15 @@ _HASHED_SPLITS = np.array([TRAIN] * 8 + [VAL, TEST], np.int8)
 
 def hidden_nodes(stored: StoredGraph, view: View) -> np.ndarray:
     """A mask over all nodes."""
+    hidden = np.zeros(stored.manifest.nodes, bool)
     if view.hides_held_out_nodes:
-        return np.concatenate(
-            [split_codes(batch["split"]) >= VAL for batch in stored.scan("nodes", ["split"])]
+        hidden |= np.concatenate(
+            [split_codes(rows["split"]) >= VAL for rows in stored.scan("nodes", ["split"])]
         )
     if view.hides_held_out_graphs:
         graphs = stored.graphs()
-        return np.repeat(split_codes(graphs["split"]) >= VAL, graphs["nodes"].to_numpy())
-    return np.zeros(stored.manifest.nodes, bool)
+        hidden |= np.repeat(split_codes(graphs["split"]) >= VAL, graphs["nodes"].to_numpy())
+    return hidden
 
 
 @dataclass(frozen=True)
@@ -53,17 +54,24 @@ def _ends(batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
     return batch["src"].to_numpy(), batch["dst"].to_numpy()
 
 
-def without_false_links(
-    edges: Iterator[tuple[pa.RecordBatch, np.ndarray]],
-) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """Filters the result of `split_edges`: edges whose label is 0 or false are left out."""
-    for batch, splits in edges:
-        if "label" in batch.schema.names and not pa.types.is_list(batch["label"].type):
-            words = pc.utf8_lower(batch["label"].cast(pa.string()))
-            rows = np.flatnonzero(pc.invert(pc.is_in(words, pa.array(["0", "false"]))))
-            batch = batch.take(rows)
-            splits = splits[rows]
-        yield batch, splits
+def visible_edges(
+    stored: StoredGraph, view: View, columns: Sequence[str], nodes: range
+) -> Iterator[pa.RecordBatch]:
+    """These nodes' incoming edges, except those that the view hides as edges."""
+    has_false_links = view.hides_false_links and "label" in stored.manifest.edge_roles.names
+    columns = [*columns, "label"] if has_false_links else columns
+    batches = stored.scan("edges", columns, nodes)
+    if view.hides_held_out_edges:
+        batches = (batch.filter(splits < VAL) for batch, splits in split_edges(stored, columns, nodes))
+    return (batch.filter(are_links(batch)) for batch in batches) if has_false_links else batches
+
+
+def are_links(edges: pa.RecordBatch) -> np.ndarray:
+    """False for each edge whose label is 0 or false."""
+    if "label" not in edges.schema.names or pa.types.is_list(edges["label"].type):
+        return np.ones(len(edges), bool)
+    words = pc.utf8_lower(edges["label"].cast(pa.string()))
+    return ~np.asarray(pc.is_in(words, pa.array(["0", "false"])))
 
 
 def _reversed_held_out(stored: StoredGraph, nodes: range) -> pa.Table:

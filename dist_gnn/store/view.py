@@ -9,8 +9,9 @@ from typing import Any
 class View:
     """`View()` is the whole stored graph. Each field takes something away.
 
-    "Held out" means in the validation or test split. Whatever is hidden sends no message, adds to no degree
-    and enters no feature statistic.
+    "Held out" means in the validation or test split, be that a column or a hash of the ids. Whatever is
+    hidden sends no message, adds to no degree and enters no feature statistic. A hidden node keeps its
+    number, but no edge leads to it.
     """
 
     hides_held_out_nodes: bool = False
@@ -23,7 +24,7 @@ class View:
     """These are edges whose label is 0 or false."""
     muted_edges: Callable[[Any, Any], Any] | None = None
     """From tensors of sources and destinations to a mask. These edges still add to degrees, but they send no
-    message. Link prediction mutes the edges that an epoch predicts."""
+    message: they count as not drawn. Link prediction mutes the edges that an epoch predicts."""
 
     @property
     def hides_nodes(self) -> bool:

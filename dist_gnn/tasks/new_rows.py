@@ -42,7 +42,7 @@ class Pairs:
 
 
 def _joined(pieces: Sequence[pa.Array], untyped: bool) -> pa.Array:
-    """Keys of all chunks: integers if they were, or if they were read from text and look it."""
+    """The keys of all chunks. Text from an `untyped` file becomes integers if every key is one."""
     if all(pa.types.is_integer(piece.type) for piece in pieces):
         return pa.concat_arrays([pa.array([], pa.int64()), *pieces])
     text = pa.concat_arrays([piece.cast(pa.string()) for piece in pieces])

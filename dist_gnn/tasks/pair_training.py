@@ -17,7 +17,7 @@ from dist_gnn.columns import TRAIN
 from dist_gnn.errors import UserError
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.splits import KeyOrder, without_false_links
+from dist_gnn.store.splits import KeyOrder, are_links
 from dist_gnn.store.view import View
 from dist_gnn.tasks.edges import single_edges
 from dist_gnn.tasks.examples import Examples
@@ -65,8 +65,8 @@ class PairTraining(Task):
         pieces = [Examples.of(np.empty((0, 2)))]
         has_labels = self.objective.labels.false_links and "label" in stored.manifest.edge_roles.names
         edges = single_edges(stored, nodes, ["label"] if has_labels else [], both_ways=True)
-        for rows, found in without_false_links(edges):
-            rows = rows.filter(pa.array(np.isin(found, list(splits))))
+        for rows, found in edges:
+            rows = rows.filter(pa.array(np.isin(found, list(splits)) & are_links(rows)))
             pieces.append(Examples.of(rows["src"].to_numpy(), rows["dst"].to_numpy()))
         return Examples.join(pieces)
 

@@ -114,7 +114,7 @@ class Task(nn.Module):
         )
 
     def conclude(self, stored: StoredGraph, outputs_of: Callable[[Tensor], Tensor]) -> None:
-        """Fit what is left to fit, given the best model's outputs for any nodes."""
+        """After training: fit anything that needs the best model's outputs, such as clusters."""
 
     def scores(
         self, outputs: Tensor, examples: Examples, group: Group, brief: bool = False

@@ -41,7 +41,7 @@ def estimate(plan: Plan, worker: Worker) -> dict[str, Any]:
         for epoch in count(1):
             steps, seconds = _try_epoch(parts, epoch, _TIMED_STEPS)
             timings.append(seconds)
-            if group.total(time.perf_counter() - started > _TIMED_SECONDS):
+            if group.any(time.perf_counter() - started > _TIMED_SECONDS):
                 break
         memory = psutil.Process().memory_info()
         private = max(group.gather(memory.rss - getattr(memory, "shared", 0)))

@@ -23,8 +23,9 @@ def train(plan: Plan, worker: Worker) -> dict[str, Any]:
         progress = _resume(plan, parts, writer)
         log.info("Training with %s.", worker.layout)
         while not progress.is_finished(config.train):
-            examples = _train_epoch(parts, progress, writer)
-            is_best = progress.close_epoch(examples, parts.evaluator.validate(), metric in ERRORS)
+            count = _train_epoch(parts, progress, writer)
+            val = parts.evaluator.validate()
+            is_best = progress.close_epoch(count, val, lower_is_better=metric in ERRORS)
             if is_best:
                 parts.learner.keep_as_best()
             log.info("%s", progress.last_epoch_line(metric))
@@ -39,13 +40,13 @@ def _train_epoch(parts: Parts, progress: Progress, writer: RunWriter) -> int:
     """The steps that are left of the current epoch. Returns its number of examples."""
     group = parts.hosted.worker.group
     stopwatch = Stopwatch(group)
-    parts.hosted.machines.traffic.take()  # validation's does not count
+    parts.hosted.machines.traffic.take()  # forget what set-up and validation fetched
     schedule, steps = parts.feed.epoch(progress.epoch, progress.step)
     for step in stopwatch.timing(steps):
         parts.learner.step(step)
         progress.step += 1
         announce(Advanced(f"epoch {progress.epoch}", progress.step, schedule.steps))
-        if progress.step < schedule.steps and group.total(writer.wants_checkpoint):
+        if progress.step < schedule.steps and group.any(writer.wants_checkpoint):
             _add_up(parts, progress, stopwatch)
             writer.checkpoint(progress, parts.learner)
     _add_up(parts, progress, stopwatch)
@@ -53,7 +54,7 @@ def _train_epoch(parts: Parts, progress: Progress, writer: RunWriter) -> int:
 
 
 def _add_up(parts: Parts, progress: Progress, stopwatch: Stopwatch) -> None:
-    """Add the loss, times and traffic since the last call to the epoch's sums."""
+    """Add to the epoch's sums. Each figure covers all workers, since the last call."""
     progress.add(loss=parts.learner.take_loss(), **stopwatch.lap())
     progress.add(remote_bytes=parts.hosted.worker.group.total(parts.hosted.machines.traffic.take()))
 

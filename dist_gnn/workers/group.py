@@ -35,6 +35,9 @@ class Group:
     def total(self, count: int) -> int:
         return int(self.sum(torch.tensor(int(count))))
 
+    def any(self, holds: bool) -> bool:
+        return self.total(holds) > 0
+
     def barrier(self) -> None:
         self.total(0)
 

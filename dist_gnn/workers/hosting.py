@@ -27,10 +27,10 @@ class HostedShard:
     cache: Cache | None = None
 
     def graph(self, view: View) -> Graph:
-        """All machines' shards together."""
+        """All machines' shards together. `ShardSpec.view` says which views they serve."""
         if view.muted_edges is not None:
             return ThinnedGraph(self.graph(replace(view, muted_edges=None)), view.muted_edges)
-        assert view in (self.shard_spec.view, self.shard_spec.view.with_all_nodes())
+        assert view in (self.shard_spec.view, self.shard_spec.view.with_all_nodes()), "not this shard's view"
         local: LocalGraph | DeviceGraph
         if self.placement is None:
             local = LocalGraph(self.shard, self.worker.scratch, view)

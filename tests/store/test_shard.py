@@ -3,8 +3,13 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 
+from dist_gnn.files import Location
 from dist_gnn.store import shard
+from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.splits import visible_edges
+from dist_gnn.store.view import View
+from tests.support import graphs
 from tests.support.batches import opened
 from tests.support.runs import EXACTLY, NOISILY, losses, train
 
@@ -35,3 +40,17 @@ def test_the_row_of_a_node_past_a_billion_does_not_overflow():
     held_out = np.zeros(far + 1, bool)  # never touched, so it takes no memory
     held_out[2] = True
     assert shard.half_rows(edges, 7, held_out).tolist() == [0, 2 * (far - 7) + 1]
+
+
+@pytest.mark.parametrize("held_out", [False, True])
+@pytest.mark.parametrize("false_links", [False, True])
+def test_each_field_of_a_view_hides_its_edges_whatever_the_others_say(tmp_path, held_out, false_links):
+    tables = graphs.five()
+    count = len(tables.edges)
+    edges = tables.edges.assign(
+        label=np.resize([1, 0], count), split=np.resize(["train", "train", "val"], count)
+    )
+    stored = StoredGraph(Location(graphs.Tables(tables.nodes, edges).store(tmp_path / "graph").path))
+    view = View(hides_held_out_edges=held_out, hides_false_links=false_links)
+    hidden = (held_out & (edges.split == "val")) | (false_links & (edges.label == 0))
+    assert sum(map(len, visible_edges(stored, view, ["src"], range(5)))) == 2 * (~hidden).sum()
