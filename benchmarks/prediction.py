@@ -122,7 +122,7 @@ def nodes_touched(run, fanouts, asked):
 
 def fill_page_cache(run):
     with host_shard(Job.open(run).shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted:
-        for array in hosted.shard.arrays.values():
+        for array in (hosted.shard.features.arrays | hosted.shard.edges.arrays).values():
             array.max()
 
 

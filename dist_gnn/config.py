@@ -68,6 +68,9 @@ class SamplingConfig(Section):
     fanouts: Fanouts | None = None
     """Neighbours drawn per hop, from the seeds outward. One number serves every hop and -1 takes all.
     The default is 15, 10, 5, 5, … for as many hops as the model has."""
+    exact_outer: bool = False
+    """Take all neighbours in the first layer's hops, whatever `fanouts` says of them, if those hops can be
+    [precomputed](clusters.md#an-exact-outermost-hop). Otherwise they are sampled as usual."""
     eval_fanouts: Fanouts | None = None
     """Fanouts for validation and the final scores. Unset, validation uses `fanouts` and the final
     scores are exact."""
@@ -112,6 +115,8 @@ class ClusterConfig(Section):
     """The share of a machine's features that stays on each GPU. `auto` follows free memory."""
     cpus: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
     """CPUs per worker. `auto` reserves one, and shares a machine's cores evenly among its workers."""
+    replicate_edges: bool = True
+    """Keep all edges on each machine if they fit, so that sampling needs no round trip."""
     max_failures: int = Field(default=3, ge=-1)
     """Restarts after a lost worker or machine before giving up; -1 never gives up."""
     wait_seconds: Annotated[float, Field(ge=0)] | None = None

@@ -14,7 +14,7 @@ class MiniBatch(Tensors):
     places: Tensor  # for each node that was asked for, its place among the seeds
     blocks: list[Block]  # outermost first; the last one ends at the seeds
     features: Tensor  # a row for each source of the first block
-    degrees: Tensor  # of those sources; empty for a model that `reads_table`
+    degrees: Tensor  # of those sources; empty if the model does not read them
     sampling_seconds: float
     fetching_seconds: float
 

@@ -1,4 +1,4 @@
-"""A shard on a GPU: all of it where it fits, and otherwise its structure and its hottest features."""
+"""A shard on a GPU: all of it where it fits, and otherwise its edges and its hottest rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,13 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.interface import FEATURES, Neighbours, NodeTable, Rows
-from dist_gnn.graph.local import LocalGraph, shared
+from dist_gnn.graph.interface import NodeTable, Rows
+from dist_gnn.graph.joined import RowSource
+from dist_gnn.graph.local import LocalRows, nodes_in, shared
 from dist_gnn.kernels.relabel import distinct
-from dist_gnn.kernels.sample import Draw
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.shard import Shard
-from dist_gnn.store.view import View
 
 _SHARE_OF_FREE = 0.7  # the rest is for batches and activations
 _UPLOAD_VALUES = 1 << 24
@@ -22,96 +19,79 @@ def room_on(device: torch.device) -> float:
     return _SHARE_OF_FREE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else float("inf")
 
 
-class FeatureTable:
-    """The `hot` rows stay on the device, or all of them. Others come through pinned memory when read."""
+class DeviceRows:
+    """The `hot` nodes' rows of one table stay on the device. Others come through pinned memory when read."""
 
-    def __init__(self, table: Tensor, device: torch.device, hot: Tensor | None) -> None:
-        self._host = table
+    def __init__(
+        self, host: RowSource, table: NodeTable, hot: Tensor, graph_nodes: int, device: torch.device
+    ) -> None:
+        self._host = host
+        self._table = table
+        self._device = device
+        width = host.read(table, hot[:0]).table.shape[1]
+        self._resident = torch.zeros(len(hot) + 1, width, device=device)  # the last stands for all cold rows
+        step = max(1, _UPLOAD_VALUES // width)
+        for nodes, rows in zip(hot.split(step), self._resident[:-1].split(step), strict=True):
+            rows.copy_(host.read(table, nodes).values())
         self._slots = None
-        if hot is None:
-            self._resident = table.to(device)
-            return
-        # Slot 0 stands for every row that is not hot.
-        self._resident = table.new_zeros(len(hot) + 1, table.shape[1], device=device)
-        step = max(1, _UPLOAD_VALUES // table.shape[1])
-        for start in range(0, len(hot), step):
-            self._resident[1 + start : 1 + start + step] = table.index_select(0, hot[start : start + step])
-        slots = torch.zeros(len(table), dtype=torch.int32)
-        slots[hot] = torch.arange(1, len(hot) + 1, dtype=torch.int32)
-        self._slots = slots.to(device)
+        if len(hot) < graph_nodes:
+            slots = torch.full((graph_nodes,), len(hot), dtype=torch.int32)
+            slots[hot] = torch.arange(len(hot), dtype=torch.int32)
+            self._slots = slots.to(device)
 
-    def read(self, rows: Tensor) -> Rows:
-        if self._slots is None:
-            return Rows(self._resident, rows)
-        rows, index = distinct(rows)
-        slots = self._slots.index_select(0, rows)
-        cold = (slots == 0).nonzero()[:, 0]
-        wanted = rows[cold].cpu()
-        features = self._resident.index_select(0, slots)
-        staged = torch.empty(len(cold), features.shape[1], pin_memory=features.is_cuda)
-        torch.index_select(self._host, 0, wanted, out=staged)
-        features.index_copy_(0, cold, staged.to(features.device, non_blocking=True))
-        return Rows(features, index)
-
-
-class DeviceGraph:
-    def __init__(self, structure: LocalGraph, features: FeatureTable, device: torch.device) -> None:
-        self.size = structure.size
-        self.device = device
-        self._structure = structure
-        self._features = features
-
-    def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
-        return self._structure.neighbours(nodes.to(self._structure.device), draw).to(self.device)
-
-    def degrees(self, nodes: Tensor) -> Tensor:
-        return self._structure.degrees(nodes.to(self._structure.device)).to(self.device)
+    def _uploaded(self, table: NodeTable, nodes: Tensor) -> Tensor:
+        rows = self._host.read(table, nodes.cpu())
+        staged = torch.empty(len(nodes), rows.table.shape[1], pin_memory=self._device.type == "cuda")
+        return torch.index_select(rows.table, 0, rows.index, out=staged).to(self._device, non_blocking=True)
 
     def read(self, table: NodeTable, nodes: Tensor) -> Rows:
-        if table == FEATURES:
-            return self._features.read(nodes - self._structure.shard.nodes.start)
-        values = self._structure.read(table, nodes.cpu()).values()
-        return Rows(values.to(self.device), torch.arange(len(nodes), dtype=torch.int32, device=self.device))
+        if table == self._table and self._slots is None:
+            return Rows(self._resident, nodes)
+        nodes, index = distinct(nodes)
+        if table != self._table or self._slots is None:
+            return Rows(self._uploaded(table, nodes), index)
+        slots = self._slots.index_select(0, nodes)
+        cold = (slots == len(self._resident) - 1).nonzero()[:, 0]
+        values = self._resident.index_select(0, slots)
+        return Rows(values.index_copy_(0, cold, self._uploaded(table, nodes[cold])), index)
 
 
 @dataclass(frozen=True)
 class Placement:
-    shard: Shard
-    scratch: Scratch
     device: torch.device
-    structure: dict[str, Tensor]  # empty if it stays on the host
-    features: FeatureTable
-    share: float  # of the features, on the device
-    room: float  # bytes still free for others
+    edges: dict[str, Tensor]  # empty if they stay on the host
+    rows: DeviceRows
+    share: float  # of the machine's rows, on the device
 
     @classmethod
     def choose(
         cls,
-        shard: Shard,
-        scratch: Scratch,
+        local: LocalRows,
+        host: RowSource,
+        table: NodeTable,
+        cached: Tensor,
         device: torch.device,
         share: float | None,
         heat: Callable[[], Tensor],
     ) -> "Placement":
-        """The edges go to the device first, and then the features that `heat` ranks highest.
+        """The edges go to the device first, then the own rows that `heat` ranks highest, then the `cached`.
 
-        `share` says how many of those; by default, as many as fit.
+        `share` says how many of the own rows; by default, as many as fit.
         """
-        arrays = {name: shared(array) for name, array in shard.arrays.items()}
-        features = arrays.pop("features")
+        shard = local.shard
         room = room_on(device)
-        structure = {}
-        if (size := sum(array.nbytes for array in arrays.values())) <= room:
-            structure = {name: array.to(device) for name, array in arrays.items()}
-            room -= size
+        edges = {}
+        if shard.edges.size <= room:
+            edges = {name: shared(array).to(device) for name, array in shard.edges.arrays.items()}
+            room -= shard.edges.size
+        hot = nodes_in(shard.nodes)
+        rows_that_fit = room / (4 * local.values(table).shape[1])
         if share is None:
-            share = min(1.0, room / max(1, features.nbytes))
-        hot = None
+            share = min(1.0, rows_that_fit / max(1, len(hot)))
         if share < 1:
-            hot = heat().topk(int(share * len(features)), sorted=False).indices.sort().values
-        table = FeatureTable(features, device, hot)
-        return cls(shard, scratch, device, structure, table, share, room - share * features.nbytes)
-
-    def graph(self, view: View) -> DeviceGraph:
-        structure = LocalGraph(self.shard, self.scratch, view, self.structure)
-        return DeviceGraph(structure, self.features, self.device)
+            hot = hot[heat().topk(int(share * len(hot)), sorted=False).indices]
+        elif len(hot) + len(cached) <= rows_that_fit:
+            hot = torch.cat([hot, cached])
+        return cls(
+            device, edges, DeviceRows(host, table, hot.sort().values, shard.graph_nodes, device), share
+        )

@@ -78,7 +78,7 @@ class ExtendedGraph:
         return stored + self._gained.degrees[self._gained_rows(nodes)]
 
     def read(self, table: NodeTable, nodes: Tensor) -> Rows:
-        if table.job:  # the last machine has written the new nodes' rows too
+        if table.is_temporary:  # a machine has written the new nodes' rows too
             return self._base.read(table, nodes)
         nodes, index = distinct(nodes)
         is_new = nodes >= self._base.size

@@ -75,8 +75,9 @@ class NodeTable(NamedTuple):
     """Names a table with a row of floats per node. Each machine holds the rows of its own nodes."""
 
     name: str
-    job: str = ""  # for a table that a job writes to the scratch folder; otherwise it is part of the shard
-    width: int = 0  # of such a table
+    key: str = ""  # of its entry in the scratch folder; the shard's features have none
+    width: int = 0
+    is_temporary: bool = False  # it lasts for one pass over the graph
 
 
 FEATURES = NodeTable("features")

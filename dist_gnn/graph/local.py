@@ -1,21 +1,25 @@
-"""The nodes that this machine owns."""
+"""The edges and rows that this machine holds."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import pairwise
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.interface import Neighbours, NodeTable, Rows
+from dist_gnn.graph.interface import FEATURES, Neighbours, NodeTable, Rows
 from dist_gnn.kernels.sample import Draw, draw_edges
 from dist_gnn.store.arrays import mapped
+from dist_gnn.store.ranges import Ranges
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard import Shard
-from dist_gnn.store.view import View
 
-# Maps of shards and arrays from Ray's object store are read-only, and nothing writes to them.
+T = TypeVar("T")
+
+# Maps of shards are read-only, and nothing writes to them.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
 
@@ -23,30 +27,34 @@ def shared(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array)
 
 
-def job_folder(job: str, shard: Shard) -> str:
-    """It names the shard too, as machines on one host may share a scratch folder."""
-    return f"{job}-{shard.nodes.start}"
+def nodes_in(ranges: Ranges) -> Tensor:
+    return torch.cat([torch.arange(run.start, run.stop, dtype=torch.int32) for run in ranges])
 
 
-class LocalGraph:
-    def __init__(
-        self, shard: Shard, scratch: Scratch, view: View, copies: Mapping[str, Tensor] | None = None
-    ) -> None:
-        """`copies` are used instead of the shard's arrays of the same names."""
-        self.shard = shard
+def rows_in(ranges: Ranges, nodes: Tensor) -> Tensor:
+    """The row of each of these nodes. New nodes, numbered on from the last run, have the rows after it."""
+    runs = list(ranges)
+    rows = nodes - runs[0].start
+    for before, run in pairwise(runs):
+        rows.sub_((nodes >= run.start).int(), alpha=run.start - before.stop)
+    return rows
+
+
+class LocalEdges:
+    def __init__(self, shard: Shard, hides_nodes: bool, copies: Mapping[str, Tensor] | None = None) -> None:
+        """`copies` are used instead of the shard's arrays."""
         self.size = shard.graph_nodes
-        self._scratch = scratch
-        self._hides_nodes = view.hides_nodes
-        self._arrays = {name: shared(array) for name, array in shard.arrays.items()} | dict(copies or {})
-        self._indptr = self._arrays["halves" if view.hides_nodes else "indptr"]
-        self._degrees = self._arrays["training_degrees" if view.hides_nodes else "degrees"]
+        self.hides_nodes = hides_nodes
+        self._nodes = shard.edges.nodes
+        self._arrays = copies or {name: shared(array) for name, array in shard.edges.arrays.items()}
+        self._indptr = self._arrays["halves" if hides_nodes else "indptr"]
+        self._degrees = self._arrays["training_degrees" if hides_nodes else "degrees"]
         self.device = self._indptr.device
-        self._latest: tuple[NodeTable, Tensor] | None = None
 
     def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
-        rows = nodes - self.shard.nodes.start
+        rows = rows_in(self._nodes, nodes)
         sources = self._arrays["sources"]
-        spans = rows.long() * 2 if self._hides_nodes else rows
+        spans = rows.long() * 2 if self.hides_nodes else rows
         edges, totals = draw_edges(self._indptr, sources, self.size, spans, draw, nodes)
 
         def of_edges(name: str) -> Tensor | None:
@@ -62,19 +70,48 @@ class LocalGraph:
         )
 
     def degrees(self, nodes: Tensor) -> Tensor:
-        return self._degrees.index_select(0, nodes - self.shard.nodes.start)
+        return self._degrees.index_select(0, rows_in(self._nodes, nodes))
 
-    def read(self, table: NodeTable, nodes: Tensor) -> Rows:
-        values = self._mapped(table) if table.job else self._arrays[table.name]
-        return Rows(values, nodes - self.shard.nodes.start)
+
+class OpenTables(Generic[T]):
+    """Opens each table once. Only the latest temporary one stays open: a map keeps a deleted file's space."""
+
+    def __init__(self) -> None:
+        self._open: dict[NodeTable, T] = {}
+
+    def get(self, table: NodeTable, opener: Callable[[NodeTable], T]) -> T:
+        found = self._open.get(table)
+        if found is None:
+            found = opener(table)
+            lasting = {other: value for other, value in self._open.items() if not other.is_temporary}
+            self._open = lasting | {table: found}
+        return found
+
+
+class LocalRows:
+    def __init__(self, shard: Shard, scratch: Scratch) -> None:
+        self.shard = shard
+        self._scratch = scratch
+        self._tables = OpenTables[Tensor]()
+
+    def entry(self, key: str) -> str:
+        """A table's entry names the nodes too, as machines on one host may share a scratch folder."""
+        return f"{key}-{self.shard.nodes.key}"
 
     def path_of(self, table: NodeTable) -> Path:
-        """The file of a table that a job writes."""
-        return self._scratch.path_of_temporary(job_folder(table.job, self.shard)) / table.name
+        if table == FEATURES:
+            return self.shard.features.folder / table.name
+        path_of = self._scratch.path_of_temporary if table.is_temporary else self._scratch.path_of_kept
+        return path_of(self.entry(table.key)) / table.name
+
+    def values(self, table: NodeTable) -> Tensor:
+        """A row for each of this machine's nodes."""
+        return self._tables.get(table, self._mapped)
 
     def _mapped(self, table: NodeTable) -> Tensor:
-        # Only the latest stays mapped: a map would keep a deleted file's space in use.
-        latest = self._latest
-        if latest is None or latest[0] != table:
-            latest = self._latest = table, shared(mapped(self.path_of(table), np.float32, (table.width,)))
-        return latest[1]
+        if table == FEATURES:
+            return shared(self.shard.features.arrays[table.name])
+        return shared(mapped(self.path_of(table), np.float32, (table.width,)))
+
+    def read(self, table: NodeTable, nodes: Tensor) -> Rows:
+        return Rows(self.values(table), rows_in(self.shard.nodes, nodes))

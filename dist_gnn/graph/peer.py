@@ -1,43 +1,76 @@
-"""What machines ask of each other, and how a shard answers."""
+"""Asking another machine's shard server. A question is sent at once, and gives a function that waits."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields
-from functools import cache, partial
-from typing import Protocol
+import socket
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dist_gnn.graph import wire
 from dist_gnn.graph.interface import NodeTable
-from dist_gnn.graph.local import LocalGraph, shared
 from dist_gnn.kernels.sample import Draw
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.shard import Shard
-from dist_gnn.store.view import View
 
-Answer = list[np.ndarray | None]  # NumPy arrays cross Ray's object store without a copy
+ANSWER_SECONDS = 50
 
 
-@dataclass(frozen=True)
-class Request:
-    view: View
-    nodes: np.ndarray
-    wanted: Draw | NodeTable  # their neighbours, or their rows
+class Address(NamedTuple):
+    host: str
+    port: int
+    secret: bytes  # opens each connection; only the job's workers know it
 
 
-class Peer(Protocol):
-    def ask(self, request: Request) -> Callable[[], Answer]:
-        """Sends the request at once. The function that it returns waits for the answer."""
+class Peer:
+    """Any number of threads may ask at once. Each question under way has a connection to itself."""
 
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._idle = deque[socket.socket]()
 
-class ShardServer:
-    def __init__(self, shard: Shard, scratch: Scratch) -> None:
-        self._graph_of = cache(partial(LocalGraph, shard, scratch))
+    def neighbours(self, nodes: np.ndarray, draw: Draw, hides_nodes: bool) -> Callable[[], wire.Arrays]:
+        """The answer has the fields of `Neighbours`."""
+        return self._ask({"draw": draw, "hides_nodes": hides_nodes}, nodes, {})
 
-    def answer(self, request: Request) -> Answer:
-        graph = self._graph_of(request.view)
-        nodes = shared(request.nodes)
-        if isinstance(request.wanted, NodeTable):
-            return [graph.read(request.wanted, nodes).values().numpy()]
-        found = graph.neighbours(nodes, request.wanted)
-        tensors = [getattr(found, field.name) for field in fields(found)]
-        return [None if tensor is None else tensor.numpy() for tensor in tensors]
+    def rows(self, table: NodeTable, nodes: np.ndarray, into: np.ndarray) -> Callable[[], wire.Arrays]:
+        return self._ask({"table": table}, nodes, {"rows": into})
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """Ray Train starts the workers again after this. An OSError would pass for a fault of the disk."""
+        try:
+            yield
+        except OSError as error:
+            raise RuntimeError(
+                f"The shard server on {self._address.host} gave no answer: {error}."
+            ) from error
+
+    def _connection(self) -> socket.socket:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            connection = socket.create_connection(self._address[:2], ANSWER_SECONDS)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.sendall(self._address.secret)
+            return connection
+
+    def _ask(
+        self, question: dict[str, Any], nodes: np.ndarray, into: wire.Arrays
+    ) -> Callable[[], wire.Arrays]:
+        with self._reporting():
+            connection = self._connection()
+            wire.send(connection, question, {"nodes": nodes})
+
+        def wait() -> wire.Arrays:
+            with self._reporting():
+                header, arrays = wire.receive(connection, into)
+            self._idle.append(connection)
+            if "error" in header:
+                raise RuntimeError(f"The shard server on {self._address.host} failed.\n{header['error']}")
+            return arrays
+
+        return wait

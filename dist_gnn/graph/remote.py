@@ -1,27 +1,31 @@
-"""The whole graph, seen from one of several machines."""
+"""The whole graph's edges and rows, seen from one of several machines."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.device import DeviceGraph
-from dist_gnn.graph.interface import FEATURES, Neighbours, NodeTable, Rows
-from dist_gnn.graph.local import LocalGraph, shared
-from dist_gnn.graph.peer import Answer, Peer, Request
+from dist_gnn.graph.interface import Neighbours, NodeTable, Rows
+from dist_gnn.graph.local import LocalEdges, LocalRows, OpenTables, rows_in, shared
+from dist_gnn.graph.peer import Peer
+from dist_gnn.graph.region import Region
 from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import COUNT, Draw
-from dist_gnn.store.view import View
+from dist_gnn.store.ranges import Ranges
+
+_SPARE_GRAPHS = 64  # so many reads of every remote node may be in use at once
 
 
 @dataclass(frozen=True)
 class Cache:
-    """Copies of other machines' features. It holds no edges, so it cannot change a sample."""
+    """Copies of other machines' rows of a table. It holds no edges, so it cannot change a sample."""
 
-    rows: Tensor  # (graph nodes,) each node's row in the cache, or -1
-    read: Callable[[Tensor], Rows]  # by those rows
+    path: Path
+    nodes: Tensor  # of its rows
+    rows: Tensor  # (graph nodes,) each node's row in it, or -1
 
 
 class Traffic:
@@ -29,94 +33,120 @@ class Traffic:
 
     def __init__(self) -> None:
         self._bytes = 0
+        self._lock = threading.Lock()
 
-    def add(self, answer: Answer) -> None:
-        self._bytes += sum(array.nbytes for array in answer if array is not None)
+    def add(self, count: int) -> None:
+        with self._lock:
+            self._bytes += count
 
     def take(self) -> int:
         """The bytes since the last call."""
         taken = self._bytes
-        self._bytes -= taken
+        self.add(-taken)
         return taken
 
 
-@dataclass(frozen=True)
 class Machines:
-    own: int
-    starts: Sequence[int]  # each machine's first node
-    peers: Sequence[Peer]
-    traffic: Traffic
+    def __init__(self, own: int, owned: Sequence[Ranges], peers: Mapping[int, Peer]) -> None:
+        self.own = own
+        self.peers = peers  # all other machines
+        self.traffic = Traffic()
+        self._count = len(owned)
+        runs = sorted((run.start, machine) for machine, nodes in enumerate(owned) for run in nodes.runs)
+        self._starts = torch.tensor([start for start, _ in runs[1:]], dtype=torch.int32)
+        self._owners = torch.tensor([machine for _, machine in runs], dtype=torch.int16)  # sorts fastest
+
+    def shares(self, nodes: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+        """Each machine's nodes, and the place of each node when those lists are joined.
+
+        New nodes belong to whoever has the last stored one.
+        """
+        starts, owners = (each.to(nodes.device, non_blocking=True) for each in (self._starts, self._owners))
+        owners = owners.index_select(0, torch.bucketize(nodes, starts, right=True, out_int32=True))
+        order = owners.argsort(stable=True)
+        places = torch.empty_like(order, dtype=torch.int32)
+        places[order] = torch.arange(len(order), dtype=torch.int32, device=order.device)
+        counts = torch.bincount(owners, minlength=self._count).tolist()
+        return nodes.index_select(0, order).split(counts), places
 
 
-def _grouped(nodes: Tensor, holders: Tensor, count: int) -> tuple[tuple[Tensor, ...], Tensor]:
-    """Each holder's nodes, and the place of each node when those lists are joined."""
-    order = holders.argsort(stable=True)
-    places = torch.empty_like(order, dtype=torch.int32)
-    places[order] = torch.arange(len(order), dtype=torch.int32, device=order.device)
-    return nodes.index_select(0, order).split(torch.bincount(holders, minlength=count).tolist()), places
-
-
-class RemoteGraph:
+class RemoteEdges:
     """Asks every peer at once, and does its own share while they answer."""
 
-    def __init__(
-        self, local: LocalGraph | DeviceGraph, view: View, machines: Machines, cache: Cache | None = None
-    ) -> None:
+    def __init__(self, local: LocalEdges, machines: Machines) -> None:
         self.size = local.size
         self.device = local.device
         self._local = local
-        self._view = view
         self._machines = machines
-        self._cache = cache
-        self._starts = torch.tensor(machines.starts[1:], dtype=torch.int32, device=self.device)
-
-    def _owners(self, nodes: Tensor) -> Tensor:
-        return torch.bucketize(nodes, self._starts, right=True, out_int32=True).short()  # short sorts fastest
-
-    def _ask(
-        self, shares: Sequence[Tensor], wanted: Callable[[int], Draw | NodeTable]
-    ) -> dict[int, Callable[[], Answer]]:
-        return {
-            machine: peer.ask(Request(self._view, shares[machine].cpu().numpy(), wanted(machine)))
-            for machine, peer in enumerate(self._machines.peers)
-            if machine != self._machines.own and len(shares[machine])
-        }
-
-    def _collect(self, wait: Callable[[], Answer]) -> list[Any]:
-        answer = wait()
-        self._machines.traffic.add(answer)
-        return [None if array is None else shared(array).to(self.device) for array in answer]
 
     def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
         own = self._machines.own
-        shares, places = _grouped(nodes, self._owners(nodes), len(self._machines.peers))
-        waits = self._ask(shares, draw.reseeded)
+        shares, places = self._machines.shares(nodes)
+        waits = {
+            machine: peer.neighbours(
+                shares[machine].cpu().numpy(), draw.reseeded(machine), self._local.hides_nodes
+            )
+            for machine, peer in self._machines.peers.items()
+            if len(shares[machine])
+        }
         pieces = {own: self._local.neighbours(shares[own], draw.reseeded(own))}
         if not waits:
             return pieces[own]
-        pieces |= {machine: Neighbours(*self._collect(wait)) for machine, wait in waits.items()}
+        for machine, wait in waits.items():
+            arrays = wait()
+            self._machines.traffic.add(sum(array.nbytes for array in arrays.values()))
+            pieces[machine] = Neighbours(**{name: shared(array) for name, array in arrays.items()}).to(
+                self.device
+            )
         return Neighbours.join([pieces[machine] for machine in sorted(pieces)]).take(places)
 
     def degrees(self, nodes: Tensor) -> Tensor:
         return self.neighbours(nodes, COUNT).degrees
 
+
+class RemoteRows:
+    """On the host. Own and cached rows stay in their files. Others are fetched once, to lie after them."""
+
+    def __init__(self, local: LocalRows, machines: Machines, caches: Mapping[NodeTable, Cache]) -> None:
+        self._caches = caches
+        self._local = local
+        self._machines = machines
+        self._regions = OpenTables[Region]()
+
+    def _region(self, table: NodeTable) -> Region:
+        files = [self._local.path_of(table), *([self._caches[table].path] if table in self._caches else [])]
+        spare_rows = _SPARE_GRAPHS * max(self._local.shard.graph_nodes, 1 << 16)
+        return Region(files, self._local.values(table).shape[1], spare_rows)
+
+    def _is_remote(self, nodes: Tensor) -> Tensor:
+        is_remote = torch.ones(len(nodes), dtype=torch.bool)
+        for run in self._local.shard.nodes.runs:
+            is_outside = nodes < run.start
+            if run.stop < self._local.shard.graph_nodes:  # the last run goes on into the new nodes
+                is_outside |= nodes >= run.stop
+            is_remote &= is_outside
+        return is_remote
+
     def read(self, table: NodeTable, nodes: Tensor) -> Rows:
-        own = self._machines.own
-        in_cache = len(self._machines.peers)  # the cache counts as one holder more
-        cache = self._cache if table == FEATURES else None
-        nodes, index = distinct(nodes)
-        holders = self._owners(nodes)
-        if cache is not None:
-            holders.masked_fill_(cache.rows.index_select(0, nodes) >= 0, in_cache)
-        shares, places = _grouped(nodes, holders, in_cache + 1)
-        waits = self._ask(shares, lambda _: table)
-        near = {own: self._local.read(table, shares[own])}
-        if cache is not None:
-            near[in_cache] = cache.read(cache.rows.index_select(0, shares[in_cache]))
-        values = near[own].table.new_empty(len(nodes), near[own].table.shape[1])
-        targets = values.split([len(share) for share in shares])
-        for holder, rows in near.items():
-            torch.index_select(rows.table, 0, rows.index, out=targets[holder])
-        for machine, wait in waits.items():
-            targets[machine].copy_(*self._collect(wait))
-        return Rows(values, places.index_select(0, index))
+        region = self._regions.get(table, self._region)
+        index = rows_in(self._local.shard.nodes, nodes)
+        misses = self._is_remote(nodes).nonzero()[:, 0]
+        if cache := self._caches.get(table):
+            cached = cache.rows.index_select(0, nodes.index_select(0, misses))
+            index.index_copy_(0, misses, cached + region.starts[1])
+            misses = misses[cached < 0]
+        wanted, repeats = distinct(nodes.index_select(0, misses))
+        shares, places = self._machines.shares(wanted)
+        values, spare = region.lend(len(wanted))
+        fetched = values[spare.start : spare.stop]
+        targets = fetched.split([len(share) for share in shares])
+        waits = [
+            peer.rows(table, shares[machine].numpy(), into=targets[machine].numpy())
+            for machine, peer in self._machines.peers.items()
+            if len(shares[machine])
+        ]
+        index.index_copy_(0, misses, places.index_select(0, repeats) + spare.start)
+        for wait in waits:
+            wait()
+        self._machines.traffic.add(fetched.nbytes)
+        return Rows(values, index)

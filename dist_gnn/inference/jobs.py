@@ -14,7 +14,7 @@ from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.shard import ShardSpec
+from dist_gnn.store.shard_spec import ShardSpec
 from dist_gnn.store.view import View
 from dist_gnn.tasks.examples import KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader
@@ -85,6 +85,7 @@ def predict(job: Job, question: Question | None, embeddings: bool, worker: Worke
     """Sends the predictions that were asked for, or else those of everything stored."""
     stored = job.shard_spec.stored
     with job.inference(worker, question, embeddings) as inference:
+        worker = inference.hosted.worker
         if question is None:
             nodes = None
             batches = inference.network.task.unit.stored(stored, worker.span(stored.manifest.nodes), True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from dist_gnn.events import Advanced, announce
 from dist_gnn.graph.interface import FEATURES, Graph, NodeTable
-from dist_gnn.graph.local import LocalGraph, job_folder, shared
+from dist_gnn.graph.local import nodes_in, rows_in, shared
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.relabel import relabel
 from dist_gnn.kernels.sample import COUNT, Draw
@@ -22,6 +23,7 @@ from dist_gnn.models.stack import Model, NodeOutputs
 from dist_gnn.sampling.prefetch import side_by_side
 from dist_gnn.sampling.sampler import block_on_table, derive_seed
 from dist_gnn.store.arrays import mapped
+from dist_gnn.store.ranges import Ranges
 from dist_gnn.workers.hosting import HostedShard
 
 _CHUNK_VALUES = 1 << 22  # nodes × width
@@ -40,36 +42,41 @@ class _SentTables:
 class LayerwisePass:
     """One worker's share of the work. It writes its own nodes' rows, and reads anyone's messages."""
 
-    def __init__(self, model: Model, graph: Graph, hosted: HostedShard, job: str, embeddings: bool) -> None:
+    def __init__(
+        self, model: Model, graph: Graph, hosted: HostedShard, job: str, embeddings: bool, activity: str
+    ) -> None:
         self._model = model
         self._graph = graph
-        self._worker = worker = hosted.worker
+        self._worker = hosted.worker
         self._job = job
         self._wants_embeddings = embeddings
-        self._local = LocalGraph(hosted.shard, worker.scratch, hosted.shard_spec.view)
-        self._first_row = hosted.shard.nodes.start
-        self._span = worker.span(hosted.shard.graph_nodes)
-        if worker.position == worker.group.size - 1:  # the last also takes the new nodes
-            self._span = range(self._span.start, graph.size)
+        self._activity = activity
+        self._local = hosted.local
+        self._share = hosted.share
+        stored = hosted.shard.graph_nodes
+        if any(run.stop == stored for run in self._share):  # whoever has the last node takes the new ones
+            self._share |= Ranges.between(stored, graph.size)
         self._chunk_nodes = max(64, _CHUNK_VALUES // max(256, hosted.shard_spec.encoder.width))
         self._sent: dict[int, _SentTables] = {}  # by hop
         self._results: dict[str, NodeTable] = {}
 
     def _chunks(self) -> Iterator[Tensor]:
         """At least one, even if empty, so that every worker learns the tables' widths."""
-        span = self._span
-        for start in range(span.start, max(span.stop, span.start + 1), self._chunk_nodes):
-            nodes = torch.arange(start, min(start + self._chunk_nodes, span.stop), dtype=torch.int32)
+        for start in range(0, max(1, len(self._share)), self._chunk_nodes):
+            nodes = nodes_in(self._share[start : start + self._chunk_nodes])
             edges_so_far = self._graph.neighbours(nodes, COUNT).totals.cumsum(0)
             chunks = edges_so_far // (self._chunk_nodes * _EDGES_PER_NODE)
             yield from nodes.split(chunks.unique_consecutive(return_counts=True)[1].tolist() or [0])
 
+    def _rows_of(self, nodes: Tensor) -> Tensor:
+        return rows_in(self._local.shard.nodes, nodes)
+
     def _write(self, name: str, nodes: Tensor, values: Tensor) -> NodeTable:
-        table = NodeTable(name, self._job, values.shape[1])
+        table = NodeTable(name, self._job, values.shape[1], is_temporary=True)
         with self._worker.scratch.reporting():
             handle = os.open(self._local.path_of(table), os.O_WRONLY | os.O_CREAT, 0o644)
             with open(handle, "wb") as file:
-                file.seek(4 * table.width * (int(nodes[0]) - self._first_row) if len(nodes) else 0)
+                file.seek(4 * table.width * int(self._rows_of(nodes[:1]).sum()))
                 file.write(values.float().cpu().contiguous().numpy().data)
         return table
 
@@ -90,7 +97,7 @@ class LayerwisePass:
 
     def _written(self, hop: int) -> list[NodeTable]:
         sent = self._sent[hop]
-        return [table for table in (sent.message, *sent.kept.values()) if table.job]
+        return [table for table in (sent.message, *sent.kept.values()) if table.is_temporary]
 
     @torch.no_grad()
     def start(self) -> None:
@@ -120,7 +127,7 @@ class LayerwisePass:
         def compute(fetched: tuple[Tensor, Block, Tensor]) -> int:
             nodes, block, message = fetched
             block = block.to(device)
-            rows = nodes - self._first_row
+            rows = self._rows_of(nodes)
             own = {name: values.index_select(0, rows).to(device) for name, values in kept.items()}
             state = self._model.receive(hop, block, Sent(message.to(device), own, tables.projected))
             self._send(hop + 1, nodes, state, block.degrees)
@@ -130,12 +137,17 @@ class LayerwisePass:
             counts = side_by_side(lambda nodes: compute(fetch(nodes)), self._chunks())
         else:  # the host's cores gather, and this thread drives the GPU
             counts = map(compute, side_by_side(fetch, self._chunks(), ahead=1))
-        for done in accumulate(counts, initial=hop * len(self._span)):
-            announce(Advanced("predicting", done, self._model.hops * len(self._span)))
+        for done in accumulate(counts, initial=hop * len(self._share)):
+            announce(Advanced(self._activity, done, self._model.hops * len(self._share)))
 
     def discard(self, hop: int) -> None:
         for table in self._written(hop):
             self._local.path_of(table).unlink(missing_ok=True)
+
+    @property
+    def outputs_file(self) -> Path:
+        """This machine's."""
+        return self._local.path_of(self._results["outputs"])
 
     def outputs_of(self, nodes: Tensor) -> NodeOutputs:
         found = {name: self._graph.read(table, nodes).values() for name, table in self._results.items()}
@@ -145,15 +157,20 @@ class LayerwisePass:
 
 @contextmanager
 def layerwise(
-    model: Model, graph: Graph, hosted: HostedShard, fanouts: Sequence[int], embeddings: bool
+    model: Model,
+    graph: Graph,
+    hosted: HostedShard,
+    fanouts: Sequence[int],
+    embeddings: bool = False,
+    activity: str = "predicting",
 ) -> Iterator[LayerwisePass]:
     """Every worker calls this, and can then ask for any node's outputs."""
     group = hosted.worker.group
     job = group.gather(uuid.uuid4().hex)[0]
-    work = LayerwisePass(model, graph, hosted, job, embeddings)
+    work = LayerwisePass(model, graph, hosted, job, embeddings, activity)
     with ExitStack() as stack:
         with group.together():
-            stack.enter_context(hosted.worker.scratch.temporary(job_folder(job, hosted.shard)))
+            stack.enter_context(hosted.worker.scratch.temporary(hosted.local.entry(job)))
             work.start()
         for hop, fanout in enumerate(reversed(fanouts)):
             with group.together():

@@ -18,6 +18,8 @@ _POWERS = {"symmetric": (-0.5, -0.5), "mean": (0.0, -1.0), "none": (0.0, 0.0)}
 
 
 class GCN(Layer):
+    aggregates_first = True
+
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
         if config.norm not in _POWERS:

@@ -28,6 +28,7 @@ class GraphSAGE(Layer):
         self.widths = [inputs, width]
         self.linear = Linear(inputs + width, shape.outputs)
         self.reads_table = self.aggregator != "pool"
+        self.aggregates_first = self.aggregator in ("mean", "max")
         if self.aggregator == "pool":
             self.pool = Linear(inputs, width)
         if self.aggregator == "lstm":

@@ -56,6 +56,11 @@ class Layer(nn.Module):
 
     Such a layer aggregates straight from a shard's feature table, which saves a copy of the rows.
     """
+    aggregates_first = False
+    """Set this if, when `dense` is false, the only weights are a `self.linear` that is applied last.
+
+    As a first layer, such a layer's aggregation is the same at every step, and can be precomputed.
+    """
     reads_edges: ClassVar[bool] = False
     """Whether blocks must carry the edges' features."""
     passes_input: ClassVar[bool] = False

@@ -42,6 +42,7 @@ class Model(nn.Module):
         self.hops = len(self._hops)
         self.embedding_hop = self.hops - layers[-1].hops  # the embeddings are the state before this hop
         self.reads_table = layers[0].reads_table and self.embedding_hop > 0 and not config.input_dropout
+        self.precomputable_hops = layers[0].hops * (layers[0].aggregates_first and not config.input_dropout)
         self.tied_to_graph = any(layer.tied_to_graph for layer in layers)
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
@@ -69,13 +70,25 @@ class Model(nn.Module):
             result = NodeOutputs(after(layer(h, nodes), h), h)
         return result
 
+    def _after_aggregation(self, rows: Tensor) -> Tensor:
+        """The first layer's output, from rows that `Aggregation` has made."""
+        layer, after, _ = self._hops[0]
+        aggregated = rows[:, -layer.get_parameter("linear.weight").shape[1] :]
+        return after(layer.get_submodule("linear")(aggregated), rows[:, : layer.shape.inputs])
+
     def forward(self, batch: MiniBatch) -> NodeOutputs:
-        """A row for each node that the batch was sampled for."""
+        """A row for each node that the batch was sampled for.
+
+        A batch may lack the first layer's blocks. Its features are then that layer's precomputed aggregation.
+        """
         state = {"h": functional.dropout(batch.features, self._input_dropout, self.training)}
+        first_hop = self.hops - len(batch.blocks)
+        if first_hop:
+            state = {"h": self._after_aggregation(batch.features)}
         degrees = batch.degrees
         sources = len(batch.features)
         embeddings = None
-        for hop, block in enumerate(batch.blocks):
+        for hop, block in enumerate(batch.blocks, first_hop):
             if hop == self.embedding_hop:
                 embeddings = block.own(state["h"])
             sent = self.send(hop, state, degrees, dense=sources < 2 * block.size)

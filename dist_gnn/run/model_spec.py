@@ -17,7 +17,7 @@ from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
 from dist_gnn.run.network import Network
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.shard import ShardSpec
+from dist_gnn.store.shard_spec import ShardSpec
 from dist_gnn.store.view import View
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tasks import task_type

@@ -34,6 +34,7 @@ class RunWriter:
         with worker.group.together():
             output.check_claim()
         self._restarts = self._write(lambda: self._folder.note_start(self._layout))
+        self.is_restart = worker.group.any(bool(self._restarts))
 
     def _write(self, write: Callable[[], Any]) -> Any:
         """On rank 0, if the output is still ours. The others wait, and share its `UserError`."""

@@ -5,7 +5,6 @@ loopback. Here both use the address that Ray knows the machine by.
 """
 
 import os
-import socket
 import threading
 import uuid
 from concurrent.futures import Future
@@ -19,13 +18,14 @@ import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 
 from dist_gnn.errors import UserError
+from dist_gnn.graph.server import listen
 from dist_gnn.runtime import ray_internals
 from dist_gnn.workers.group import Group
 
 # Building a shard can keep the others waiting for long. Ray Train's health checks find dead peers.
 _PATIENCE = timedelta(hours=12)
-# Workers meet over gloo at every step, so GPUs never wait long for each other. Past this, torch ends the
-# worker, and Ray Train restarts the job.
+# GPUs wait for each other only within a step: all else is on gloo. Past this, torch ends the worker, and
+# Ray Train restarts the job.
 _NCCL_PATIENCE = timedelta(minutes=10)
 _NCCL_START_SECONDS = 120
 
@@ -43,8 +43,7 @@ def _meeting_place(address: str, rank: int, size: int) -> dist.Store:
         return dist.FileStore(
             broadcast_from_rank_zero(f"{ray_internals.session_folder()}/{uuid.uuid4().hex}"), size
         )
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    listener = socket.create_server((address, 0), family=family) if rank == 0 else None
+    listener = listen(address) if rank == 0 else None
     host, port = broadcast_from_rank_zero(listener and listener.getsockname()[:2])
     return dist.TCPStore(
         host, port, size, rank == 0, master_listen_fd=listener.detach() if listener else None

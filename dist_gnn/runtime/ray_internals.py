@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import ray
+from ray._common.utils import get_system_memory
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader
 
@@ -31,6 +32,11 @@ def forget_token() -> None:
 def usable_cpus() -> int:
     """The cores that Ray would count. It respects a container's limit."""
     return int(ray._private.utils.get_num_cpus())
+
+
+def usable_memory() -> int:
+    """This machine's, in bytes. It respects a container's limit."""
+    return int(get_system_memory())
 
 
 def session_folder() -> str:

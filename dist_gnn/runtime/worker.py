@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import psutil
@@ -16,28 +15,41 @@ from dist_gnn.events import Advanced, listening
 from dist_gnn.runtime.gpu import has_gpu
 from dist_gnn.runtime.messages import Finished
 from dist_gnn.runtime.process_group import join_group
-from dist_gnn.runtime.shard_server import connect, start_server
+from dist_gnn.runtime.ray_internals import usable_memory
+from dist_gnn.runtime.shard_server import start_server
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.workers.worker import Worker
 
 _PROGRESS_SECONDS = 0.2
 
 
-class _Relay(logging.Handler):
-    """Passes log records and progress on to the driver."""
+class _Post:
+    """Sends messages to the driver, in order."""
 
+    def __init__(self, supervisor: Any) -> None:
+        self._supervisor = supervisor
+        self._under_way: list[Any] = []
+        self._advanced_at = 0.0
+
+    def send(self, message: object) -> None:
+        ray.get(self._under_way)
+        ray.get(self._supervisor.post.remote(message))
+
+    def advance(self, event: Advanced) -> None:
+        """A step never waits for this. Progress is dropped while the last report is under way."""
+        if time.monotonic() - self._advanced_at >= _PROGRESS_SECONDS:
+            self._advanced_at = time.monotonic()
+            if not ray.wait(self._under_way, timeout=0)[1]:
+                self._under_way = [self._supervisor.post.remote(event)]
+
+
+class _Relay(logging.Handler):
     def __init__(self, send: Callable[[object], None]) -> None:
         super().__init__()
         self._send = send
-        self._advanced_at = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
         self._send(record)
-
-    def advance(self, event: Advanced) -> None:
-        if time.monotonic() - self._advanced_at >= _PROGRESS_SECONDS:
-            self._advanced_at = time.monotonic()
-            self._send(event)
 
 
 def _device() -> torch.device:
@@ -62,7 +74,6 @@ def _take_place(cluster: ClusterConfig, send: Callable[[object], None]) -> Worke
     device = _device()
     scratch = Scratch(cluster.scratch)
     group = join_group(device)
-    # Machines keep their order from run to run, and so their nodes and their shards.
     here = (ray.util.get_node_ip_address(), str(scratch.root), ray.get_runtime_context().get_node_id())
     homes = group.gather(here)
     machines = sorted(set(homes))
@@ -70,33 +81,24 @@ def _take_place(cluster: ClusterConfig, send: Callable[[object], None]) -> Worke
     local_rank = homes[: group.rank].count(here)
     workers_per_machine = [homes.count(home) for home in machines]
     torch.set_num_threads(_threads(cluster, workers_per_machine[machine]))
-    server = start_server() if local_rank == 0 and len(machines) > 1 else None
+    serve = start_server() if len(machines) > 1 else None
     return Worker(
-        scratch,
-        device,
-        send,
-        group,
-        workers_per_machine,
-        machine,
-        local_rank,
-        partial(connect, server, machine, group),
+        scratch, device, send, group, workers_per_machine, machine, local_rank, serve, usable_memory()
     )
 
 
 def work(job: Any, cluster: ClusterConfig, supervisor: Any) -> None:
-    def send(message: object) -> None:
-        ray.get(supervisor.post.remote(message))
-
+    post = _Post(supervisor)
     try:
-        worker = _take_place(cluster, send)
+        worker = _take_place(cluster, post.send)
+        is_first = worker.group.rank == 0
         log = logging.getLogger("dist_gnn")
         log.propagate = False
         log.setLevel(logging.INFO)
-        relay = _Relay(send if worker.group.rank == 0 else lambda _: None)
-        log.addHandler(relay)
-        with listening(relay.advance):
+        log.addHandler(_Relay(post.send) if is_first else logging.NullHandler())
+        with listening(post.advance if is_first else lambda _: None):
             result = ray.cloudpickle.loads(ray.get(job))(worker)
-        if worker.group.rank == 0:
-            send(Finished(result))
+        if is_first:
+            post.send(Finished(result))
     except UserError as error:  # starting again would not help
-        send(Finished(error=error))
+        post.send(Finished(error=error))

@@ -14,12 +14,13 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _AHEAD = 2
+_CORES_PER_LANE = 4  # of a CPU worker, which spends about a quarter of its work on sampling
 _MOST_LANES = 8  # each holds an item in memory
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One a device: each stream has a memory pool of its own."""
+def _side_stream(device: torch.device, lane: int) -> torch.cuda.Stream:
+    """Made once: each stream has a memory pool of its own."""
     return torch.cuda.Stream(device)
 
 
@@ -38,21 +39,25 @@ def _ahead(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _on_side_stream(
-    prepare: Callable[[Item], Result], items: Iterable[Item], device: torch.device
+def _on_side_streams(
+    prepare: Callable[[Item], Result], items: Iterable[Item], device: torch.device, lanes: int
 ) -> Iterator[Result]:
-    stream = _side_stream(device)
+    streams = [_side_stream(device, lane) for lane in range(lanes)]
+
+    def start_lane() -> None:
+        limit_threads()
+        torch.cuda.set_stream(streams.pop())
 
     def prepare_fully(item: Item) -> Result:
         result = prepare(item)
-        stream.synchronize()
+        torch.cuda.current_stream(device).synchronize()
         return result
 
-    # A result is held until the kernels that read it have run, or the side stream would reuse its memory.
+    # A result is held until the kernels that read it have run, or its side stream would reuse its memory.
     in_use = deque[tuple[torch.cuda.Event, Result]]()
-    pool = ThreadPoolExecutor(1, "prefetch", torch.cuda.set_stream, (stream,))
+    pool = ThreadPoolExecutor(lanes, "prefetch", start_lane)
     try:
-        for result in _ahead(pool, prepare_fully, items):
+        for result in _ahead(pool, prepare_fully, items, max(_AHEAD, lanes)):
             yield result
             in_use.append((torch.cuda.current_stream(device).record_event(), result))
             if len(in_use) > 1:
@@ -62,12 +67,18 @@ def _on_side_stream(
 
 
 def prefetched(
-    prepare: Callable[[Item], Result], items: Iterable[Item], device: torch.device
+    prepare: Callable[[Item], Result], items: Iterable[Item], device: torch.device, is_remote: bool
 ) -> Iterator[Result]:
-    """`map(prepare, items)`, run a little ahead on another thread, for use on this device."""
+    """`map(prepare, items)`, run ahead on other threads, for use on this device.
+
+    If it waits for other machines, several items are under way, so that their round trips overlap.
+    """
+    cores = torch.get_num_threads()
+    wanted = cores if device.type == "cuda" else cores // _CORES_PER_LANE
+    lanes = min(max(wanted, 2 if is_remote else 1), _MOST_LANES)
     if device.type == "cuda":
-        return _on_side_stream(prepare, items, device)
-    return _ahead(ThreadPoolExecutor(1, "prefetch", limit_threads), prepare, items)
+        return _on_side_streams(prepare, items, device, lanes)
+    return _ahead(ThreadPoolExecutor(lanes, "prefetch", limit_threads), prepare, items, max(_AHEAD, lanes))
 
 
 def side_by_side(

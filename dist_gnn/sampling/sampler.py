@@ -30,6 +30,8 @@ class Sampler:
     reads_table: bool  # whether the outermost hop may aggregate straight from a shard's features
     labor: bool = False
     steady: bool = False  # as in `Draw`
+    table: NodeTable = FEATURES
+    reads_degrees: bool = True  # of the outermost nodes, which may take a round trip
 
     def sample(self, wanted: Tensor, seed: int, max_edges: int | None = None) -> MiniBatch:
         """The batch that computes these nodes, on the graph's device."""
@@ -52,12 +54,15 @@ class Sampler:
                 blocks.insert(0, found.block(indices))
         sampled = time.perf_counter()
         if self.reads_table:
-            block, features = block_on_table(self.graph, FEATURES, nodes, found)
+            block, features = block_on_table(self.graph, self.table, nodes, found)
             blocks.insert(0, block)
-            degrees = features.new_empty(0)
         else:
-            features = self.graph.read(FEATURES, nodes).values()
-            degrees = self.graph.degrees(nodes)
+            features = self.graph.read(self.table, nodes).values()
+        degrees = (
+            self.graph.degrees(nodes)
+            if self.reads_degrees and not self.reads_table
+            else features.new_empty(0)
+        )
         fetched = time.perf_counter()
         return MiniBatch(seeds, places, blocks, features, degrees, sampled - started, fetched - sampled)
 

@@ -3,7 +3,8 @@
 import weakref
 from contextlib import ExitStack
 
-from dist_gnn.graph.local import LocalGraph
+from dist_gnn.graph.joined import JoinedGraph
+from dist_gnn.graph.local import LocalEdges, LocalRows
 from dist_gnn.inference.batched import Batched
 from dist_gnn.inference.jobs import Job
 from dist_gnn.serving.messages import RequestParser
@@ -19,9 +20,8 @@ class Answerer:
         scratch = Scratch()
         stack = ExitStack()
         weakref.finalize(self, stack.close)
-        all_nodes = range(job.shard_spec.stored.manifest.nodes)
-        shard = stack.enter_context(open_shard(job.shard_spec, all_nodes, scratch))
-        self._graph = LocalGraph(shard, scratch, job.view)
+        shard = stack.enter_context(open_shard(job.shard_spec, job.shard_spec.all_nodes, scratch))
+        self._graph = JoinedGraph(LocalEdges(shard, job.view.hides_nodes), LocalRows(shard, scratch))
         self._fanouts = job.fanouts
         self._device = local_device("auto")
         self._network = job.saved.network(self._device)

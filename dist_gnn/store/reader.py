@@ -1,7 +1,7 @@
 """Reading a stored graph."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -131,9 +131,9 @@ class StoredGraph:
                 total += sum(file.metadata.row_group(group).num_rows for group in _row_groups(file, nodes))
         return total
 
-    def verify(self, nodes: range) -> None:
-        """Check the files that hold these nodes against their checksums."""
-        for name in (part_file(part, table) for part in self._parts(nodes) for table in _SORTED_BY):
+    def verify(self, table: str, nodes: Iterable[range]) -> None:
+        """Check the files that hold these nodes' rows of a table against their checksums."""
+        for name in sorted({part_file(part, table) for run in nodes for part in self._parts(run)}):
             with self._opened(name) as file:
                 self._verify(name, file)
 

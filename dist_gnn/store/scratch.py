@@ -9,7 +9,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from dist_gnn.files import reporting
@@ -30,6 +30,12 @@ def _seal(folder: Path) -> str:
     """Changes with any write to these files."""
     stats = {path.name: path.stat() for path in sorted(folder.iterdir())}
     return repr([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()])
+
+
+def _is_sealed(entry: Path) -> bool:
+    ready = entry / "ready"
+    seal = entry / "seal"
+    return ready.exists() and seal.exists() and seal.read_bytes() == _seal(ready).encode()
 
 
 @contextmanager
@@ -81,23 +87,51 @@ class Scratch:
         finally:
             self.sweep()
 
+    def path_of_kept(self, key: str) -> Path:
+        return self.root / f"{_KEPT}{key}" / "ready"
+
     @contextmanager
-    def kept(self, key: str, build: Callable[[Path], None], size: int) -> Iterator[Path]:
+    def found(self, prefix: str) -> Iterator[list[Path]]:
+        """The finished folders whose keys begin like this. None of them is swept meanwhile."""
+        with ExitStack() as stack:
+            folders = []
+            with self.reporting(), _locked(self.root, fcntl.LOCK_EX):
+                for entry in sorted(self.root.glob(f"{_KEPT}{prefix}*")):
+                    with suppress(FileNotFoundError):  # it is being built again
+                        if _is_sealed(entry):
+                            stack.enter_context(_locked(entry, fcntl.LOCK_SH))
+                            folders.append(entry / "ready")
+            yield folders
+
+    def makes_room(self, size: int) -> bool:
+        """Whether so many bytes are free, once idle entries have made way."""
+        with self.reporting():
+            self.sweep(size)
+            return shutil.disk_usage(self.root).free >= size
+
+    @contextmanager
+    def kept(
+        self, key: str, build: Callable[[Path], object], size: int, reads: str | None = None
+    ) -> Iterator[Path]:
         """The folder of this key. The first process to ask builds it, in about `size` bytes; others wait.
 
-        It is built again if any of its files has been touched since.
+        It is built again if any of its files has been touched since. `reads` begins the keys of entries that
+        `build` can copy from. They make way for it only if the disk is full.
         """
-        entry = self.root / f"{_KEPT}{key}"
-        ready = entry / "ready"
+        ready = self.path_of_kept(key)
+        entry = ready.parent
         draft = entry / "draft"
         seal = entry / "seal"
         with self._held(entry):
             with self.reporting(), open(entry / "builder", "w") as builder:
                 fcntl.flock(builder, fcntl.LOCK_EX)
-                if not (ready.exists() and seal.exists() and seal.read_bytes() == _seal(ready).encode()):
+                if not _is_sealed(entry):
                     shutil.rmtree(ready, ignore_errors=True)
                     shutil.rmtree(draft, ignore_errors=True)
-                    self.sweep(size)
+                    with self.found(reads or key):
+                        fits = self.makes_room(size)
+                    if not fits:
+                        self.sweep(size)
                     draft.mkdir()
                     try:
                         build(draft)

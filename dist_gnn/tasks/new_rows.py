@@ -12,7 +12,7 @@ from dist_gnn.errors import UserError, listed
 from dist_gnn.graph.extended import Additions
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.manifest import Manifest
-from dist_gnn.store.shard import ShardSpec
+from dist_gnn.store.shard_spec import ShardSpec
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.evidence import spelling_of_new_rows
 from dist_gnn.tables.features import converted

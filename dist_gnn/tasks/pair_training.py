@@ -42,6 +42,7 @@ class PairTraining(Task):
     """What link prediction and the `embedding` task share."""
 
     objective_type = Ranking
+    mutes_edges = True
 
     @property
     def training_view(self) -> View:

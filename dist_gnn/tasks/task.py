@@ -31,6 +31,8 @@ class Task(nn.Module):
     objective_type: ClassVar[type[Objective]]
     reads_edges: ClassVar[bool] = False
     """Whether the head takes an edge's features."""
+    mutes_edges: ClassVar[bool] = False
+    """Whether `epoch` gives a view of its own, so that nothing can be precomputed."""
 
     def __init__(self, config: Config, labels: Labels, edge_width: int) -> None:
         super().__init__()

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.device import FeatureTable
-from dist_gnn.graph.interface import FEATURES, Graph
+from dist_gnn.graph.interface import Graph, NodeTable
 from dist_gnn.graph.local import shared
 from dist_gnn.graph.remote import Cache
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.store.arrays import open_arrays, write_arrays
+from dist_gnn.store.shard_spec import digest
 from dist_gnn.workers.hosting import HostedShard
 
 _CHUNK = 16_384
@@ -68,40 +68,32 @@ def own_visit_rates(hosted: HostedShard, load: SamplingLoad) -> Tensor:
 
     def build(folder: Path) -> None:
         rates = visit_rates(hosted.graph(hosted.shard_spec.view), load, len(own))
-        write_arrays(folder, [{"rates": rates[own.start : own.stop].numpy()}])
+        write_arrays(folder, ({"rates": rates[run.start : run.stop].numpy()} for run in own))
 
-    key = f"{hosted.shard_spec.key(own)}-rates-{load.key}"
-    with hosted.worker.scratch.kept(key, build, 4 * len(own)) as folder:
+    with hosted.worker.scratch.kept(f"{hosted.shard.key}-rates-{load.key}", build, 4 * len(own)) as folder:
         return shared(open_arrays(folder)["rates"])
 
 
 @contextmanager
-def open_cache(hosted: HostedShard, fraction: float, load: SamplingLoad) -> Iterator[dict[str, Tensor]]:
+def open_cache(hosted: HostedShard, table: NodeTable, fraction: float, load: SamplingLoad) -> Iterator[Cache]:
     """Built by one of a machine's workers, shared by all, and reused by later runs."""
     graph = hosted.graph(hosted.shard_spec.view)
     own = hosted.shard.nodes
-    spec = hosted.shard_spec
     count = min(int(fraction * len(own)), graph.size - len(own))
 
     def pieces() -> Iterator[dict[str, np.ndarray]]:
         rates = visit_rates(graph, load, len(own))
-        rates[own.start : own.stop] = -1
+        for run in own:
+            rates[run.start : run.stop] = -1
         nodes = rates.topk(count, sorted=False).indices.sort().values.int()
+        rows = np.full(graph.size, -1, np.int32)
+        rows[nodes.numpy()] = np.arange(count)
+        yield {"nodes": nodes.numpy(), "rows": rows}
         for chunk in nodes.split(_CHUNK):
-            yield {"nodes": chunk.numpy(), "features": graph.read(FEATURES, chunk).values().numpy()}
+            yield {"values": graph.read(table, chunk).values().numpy()}
 
-    def build(folder: Path) -> None:
-        write_arrays(folder, pieces())
-
-    key = f"{spec.key(own)}-{count}-{load.key}"
-    size = 4 * count * (spec.encoder.width + 1)
-    with hosted.worker.scratch.kept(key, build, size) as folder:
-        yield {name: shared(array) for name, array in open_arrays(folder).items()}
-
-
-def as_cache(arrays: dict[str, Tensor], graph_nodes: int, device: torch.device, resident: bool) -> Cache:
-    """`resident` copies the features to the device; otherwise they are brought as needed."""
-    rows = torch.full((graph_nodes,), -1, dtype=torch.int32)
-    rows[arrays["nodes"]] = torch.arange(len(arrays["nodes"]), dtype=torch.int32)
-    table = FeatureTable(arrays["features"], device, None if resident else torch.arange(0))
-    return Cache(rows.to(device), table.read)
+    key = digest(hosted.shard.key, table, count, load.key)
+    size = 4 * (count * (hosted.local.values(table).shape[1] + 1) + graph.size)
+    with hosted.worker.scratch.kept(key, lambda folder: write_arrays(folder, pieces()), size) as folder:
+        arrays = open_arrays(folder)
+        yield Cache(folder / "values", shared(arrays["nodes"]), shared(arrays["rows"]))

@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 import torch
 
+from dist_gnn.graph.interface import FEATURES
 from dist_gnn.training.plan import Plan
 from dist_gnn.training.setup import Parts, set_up
 from dist_gnn.workers.worker import Worker
@@ -29,12 +30,19 @@ def _try_epoch(parts: Parts, epoch: int, stop: int) -> tuple[int, float]:
     return schedule.steps, (time.perf_counter() - started) * schedule.total / max(1, examples)
 
 
+def _disk_bytes(parts: Parts) -> int:
+    hosted = parts.hosted
+    tables = {FEATURES, parts.feed.training.table, parts.feed.scoring.table}
+    sizes = {table: hosted.local.values(table).nbytes for table in tables}
+    cached = min(parts.network.task.config.sampling.cache, hosted.worker.machines - 1)
+    return hosted.shard.edges.size + sum(sizes.values()) + int(cached * sizes[parts.feed.training.table])
+
+
 def estimate(plan: Plan, worker: Worker) -> dict[str, Any]:
     group = worker.group
     with group.together():
         plan.output.check_claim()
     with set_up(plan, worker) as parts:
-        parts.initialise(plan)
         _try_epoch(parts, 0, _WARMING_STEPS)
         started = time.perf_counter()
         timings = []
@@ -45,14 +53,13 @@ def estimate(plan: Plan, worker: Worker) -> dict[str, Any]:
                 break
         memory = psutil.Process().memory_info()
         private = max(group.gather(memory.rss - getattr(memory, "shared", 0)))
-        shard = max(group.gather(sum(array.nbytes for array in parts.hosted.shard.arrays.values())))
-    cached = min(plan.model_spec.config.sampling.cache, worker.machines - 1)
+        disk = max(group.gather(_disk_bytes(parts)))
     found = {
         "workers": group.size,
         "machines": worker.machines,
         "steps": steps,
         "train_seconds": statistics.median(timings),
-        "disk_bytes": int(shard * (1 + cached)),
+        "disk_bytes": disk,
         "memory_bytes": private * max(worker.workers_per_machine),
     }
     if worker.device.type == "cuda":

@@ -23,9 +23,10 @@ class Evaluator:
         self._hosted = hosted
         self._feed = feed
         stored = hosted.shard_spec.stored
-        nodes = hosted.worker.span(stored.manifest.nodes)
-        self._val = self._task.scored_examples(stored, nodes, [VAL])
-        self._test = self._task.scored_examples(stored, nodes, [TEST])
+        self._val, self._test = (
+            Examples.join([self._task.scored_examples(stored, run, [split]) for run in hosted.share])
+            for split in (VAL, TEST)
+        )
 
     def _score(self, outputs: Tensor, examples: Examples) -> float | None:
         return self._task.scores(outputs, examples, self._hosted.worker.group, brief=True)["score"]

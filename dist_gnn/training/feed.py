@@ -1,13 +1,14 @@
 """A worker's supply of mini-batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from dist_gnn.graph.batch import MiniBatch
-from dist_gnn.run.network import Network
 from dist_gnn.sampling.prefetch import prefetched
-from dist_gnn.sampling.sampler import Sampler, derive_seed
+from dist_gnn.sampling.sampler import derive_seed
 from dist_gnn.tasks.examples import Examples
+from dist_gnn.tasks.task import Task
+from dist_gnn.training.outer import Reach
 from dist_gnn.training.schedule import Schedule
 from dist_gnn.workers.hosting import HostedShard
 
@@ -24,25 +25,32 @@ class Feed:
     """Every worker makes one, and asks it for the same things in the same order."""
 
     def __init__(
-        self, network: Network, hosted: HostedShard, train: Examples, fanouts: Sequence[int]
+        self,
+        task: Task,
+        hosted: HostedShard,
+        train: Mapping[range, Examples],
+        training: Reach,
+        scoring: Reach,
     ) -> None:
-        """`train` holds the training examples of this worker's machine."""
-        self._task = network.task
-        self._config = network.task.config
-        self._reads_table = network.model.reads_table
+        """`train` holds the training examples of each of the machine's runs of nodes."""
+        self.training = training
+        self.scoring = scoring
+        self._task = task
+        self._config = task.config
         self._hosted = hosted
         self._worker = hosted.worker
         self._train = train
-        self._fanouts = fanouts
 
     def epoch(
         self, epoch: int, first_step: int = 0, stop: int | None = None
     ) -> tuple[Schedule, Iterator[Step]]:
         config = self._config
-        examples, view = self._task.epoch(self._hosted.shard_spec.stored, self._train, epoch)
-        labor = config.sampling.method == "labor"
-        sampler = Sampler(self._hosted.graph(view), self._fanouts, self._reads_table, labor)
-        schedule = Schedule.agree(len(examples), self._worker, config.train.batch_size, config.seed)
+        by_run = {}
+        for run, train in self._train.items():
+            by_run[run], view = self._task.epoch(self._hosted.shard_spec.stored, train, epoch)
+        examples = Examples.join(list(by_run.values()))
+        sampler = self.training.sampler(self._hosted.graph(view), config.sampling.method == "labor")
+        schedule = Schedule.agree(by_run, self._worker, config.train.batch_size, config.seed)
         rows = schedule.epoch(epoch)
 
         def prepare(step: int) -> Step:
@@ -51,13 +59,12 @@ class Feed:
             batch = sampler.sample(own.nodes, seed)
             return Step(batch, own.to(self._worker.device), schedule.size(step), seed)
 
-        return schedule, prefetched(prepare, range(schedule.steps)[first_step:stop], self._worker.device)
+        steps = range(schedule.steps)[first_step:stop]
+        return schedule, prefetched(prepare, steps, self._worker.device, self._worker.machines > 1)
 
     def validation(self, examples: Examples) -> Iterator[tuple[MiniBatch, Examples]]:
         """Sampled with the same seed in every epoch."""
-        fanouts = self._config.sampling.eval_fanouts or self._fanouts
-        assert not isinstance(fanouts, int), "a plan has a fanout for each hop"
-        sampler = Sampler(self._hosted.graph(self._task.scoring_view), fanouts, self._reads_table)
+        sampler = self.scoring.sampler(self._hosted.graph(self._task.scoring_view))
         size = max(1, self._config.train.batch_size // self._worker.group.size)
 
         def prepare(start: int) -> tuple[MiniBatch, Examples]:
@@ -65,4 +72,5 @@ class Feed:
             seed = derive_seed(self._config.seed, start, self._worker.position)
             return sampler.sample(own.nodes, seed), own.to(self._worker.device)
 
-        return prefetched(prepare, range(0, max(1, len(examples)), size), self._worker.device)
+        starts = range(0, max(1, len(examples)), size)
+        return prefetched(prepare, starts, self._worker.device, self._worker.machines > 1)

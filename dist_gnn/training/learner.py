@@ -8,6 +8,27 @@ from dist_gnn.training.feed import Step
 from dist_gnn.workers.worker import Worker
 
 
+class _Tally:
+    """Reads the summed votes. On a GPU it reads those of the step before, so that the host need not wait."""
+
+    def __init__(self, votes: Tensor) -> None:
+        self._votes = votes
+        self._on_host = torch.zeros(1, pin_memory=votes.is_cuda)
+        self._arrival: torch.cuda.Event | None = None
+
+    def is_carried(self) -> bool:
+        if not self._votes.is_cuda:
+            return bool(self._votes)
+        if self._arrival is not None:
+            self._arrival.synchronize()
+            self._arrival = None
+            if self._on_host:
+                return True  # this step's votes asked for the same thing
+        self._on_host.copy_(self._votes, non_blocking=True)
+        self._arrival = torch.cuda.current_stream(self._votes.device).record_event()
+        return False
+
+
 class Learner:
     def __init__(self, network: Network, worker: Worker) -> None:
         settings = network.task.config.train
@@ -16,10 +37,11 @@ class Learner:
         self._worker = worker
         self._bf16 = settings.precision == "bf16"
         self._parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
-        # All gradients and the loss share one buffer, so a step takes one all-reduce.
+        # All gradients, the loss and a vote share one buffer, so a step takes one all-reduce.
         sizes = [parameter.numel() for parameter in self._parameters.values()]
-        self._buffer = torch.zeros(sum(sizes) + 1, device=worker.device)
-        *gradients, self._step_loss = self._buffer.split([*sizes, 1])
+        self._buffer = torch.zeros(sum(sizes) + 2, device=worker.device)
+        *gradients, self._step_loss, self._votes = self._buffer.split([*sizes, 1, 1])
+        self._tally = _Tally(self._votes)
         for parameter, gradient in zip(self._parameters.values(), gradients, strict=True):
             parameter.grad = gradient.view_as(parameter)
         self._loss = torch.zeros(1, dtype=torch.float64, device=worker.device)
@@ -30,8 +52,8 @@ class Learner:
             fused=worker.device.type == "cuda" or None,
         )
 
-    def step(self, step: Step) -> None:
-        """One step of Adam on the mean loss of all workers' examples."""
+    def step(self, step: Step, vote: bool = False) -> bool:
+        """One step of Adam on the mean loss of all workers' examples. Returns whether any of them voted."""
         device = self._worker.device
         torch.default_generator.manual_seed(step.seed)
         if device.type == "cuda":
@@ -44,9 +66,11 @@ class Learner:
             loss = self._network.task.objective.loss(outputs, step.examples.targets)
             (loss / step.total).backward()
             self._step_loss.copy_(loss.detach())
+        self._votes.fill_(vote)
         self._worker.group.sum(self._buffer)
         self._optimizer.step()
         self._loss += self._step_loss
+        return vote if self._worker.group.size == 1 else self._tally.is_carried()
 
     def take_loss(self) -> float:
         """The sum of all workers' losses since the last call. It waits for a GPU, so call it rarely."""

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from dist_gnn.events import Advanced, announce
+from dist_gnn.run.checkpoints import Checkpoint
 from dist_gnn.run.progress import Progress
 from dist_gnn.run.writer import RunWriter
 from dist_gnn.tasks.objectives.objective import ERRORS
@@ -18,9 +19,10 @@ log = logging.getLogger("dist_gnn")
 def train(plan: Plan, worker: Worker) -> dict[str, Any]:
     config = plan.model_spec.config
     writer = RunWriter(plan.output, worker, config.cluster.checkpoint_seconds)
-    with set_up(plan, worker) as parts:
+    checkpoint = writer.latest_checkpoint()
+    with set_up(plan, worker, checkpoint, writer.is_restart) as parts:
         metric = parts.network.task.metric
-        progress = _resume(plan, parts, writer)
+        progress = _resume(checkpoint, parts, writer)
         log.info("Training with %s.", worker.layout)
         while not progress.is_finished(config.train):
             count = _train_epoch(parts, progress, writer)
@@ -38,15 +40,14 @@ def train(plan: Plan, worker: Worker) -> dict[str, Any]:
 
 def _train_epoch(parts: Parts, progress: Progress, writer: RunWriter) -> int:
     """The steps that are left of the current epoch. Returns its number of examples."""
-    group = parts.hosted.worker.group
-    stopwatch = Stopwatch(group)
+    stopwatch = Stopwatch(parts.hosted.worker.group)
     parts.hosted.machines.traffic.take()  # forget what set-up and validation fetched
     schedule, steps = parts.feed.epoch(progress.epoch, progress.step)
     for step in stopwatch.timing(steps):
-        parts.learner.step(step)
+        is_due = parts.learner.step(step, vote=writer.wants_checkpoint)
         progress.step += 1
         announce(Advanced(f"epoch {progress.epoch}", progress.step, schedule.steps))
-        if progress.step < schedule.steps and group.any(writer.wants_checkpoint):
+        if is_due and progress.step < schedule.steps:
             _add_up(parts, progress, stopwatch)
             writer.checkpoint(progress, parts.learner)
     _add_up(parts, progress, stopwatch)
@@ -59,14 +60,9 @@ def _add_up(parts: Parts, progress: Progress, stopwatch: Stopwatch) -> None:
     progress.add(remote_bytes=parts.hosted.worker.group.total(parts.hosted.machines.traffic.take()))
 
 
-def _resume(plan: Plan, parts: Parts, writer: RunWriter) -> Progress:
-    """From the latest checkpoint, or else from the beginning."""
-    if checkpoint := writer.latest_checkpoint():
-        parts.learner.restore(checkpoint.tensors)
-        progress = checkpoint.progress
+def _resume(checkpoint: Checkpoint | None, parts: Parts, writer: RunWriter) -> Progress:
+    progress = checkpoint.progress if checkpoint else Progress()
+    if checkpoint:
         log.info("Resuming at epoch %d, step %d.", progress.epoch, progress.step)
-    else:
-        parts.initialise(plan)
-        progress = Progress()
     writer.rewind(progress, parts.learner)
     return progress

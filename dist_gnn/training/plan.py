@@ -18,7 +18,7 @@ from dist_gnn.run.output import Output
 from dist_gnn.run.progress import Progress
 from dist_gnn.run.saved import WEIGHTS, SavedModel
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.shard import ShardSpec
+from dist_gnn.store.shard_spec import ShardSpec
 from dist_gnn.training.specs import new_model_spec, resolved, resumed_model_spec
 from dist_gnn.training.transfer import inherited_weights
 

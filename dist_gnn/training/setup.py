@@ -11,12 +11,16 @@ import torch
 from dist_gnn.columns import TRAIN
 from dist_gnn.config import Config, fanouts_for
 from dist_gnn.graph.device import Placement
+from dist_gnn.graph.interface import FEATURES, NodeTable
+from dist_gnn.graph.remote import RemoteRows
 from dist_gnn.kernels.allocator import keep_freed_memory
+from dist_gnn.run.checkpoints import Checkpoint
 from dist_gnn.run.network import Network
-from dist_gnn.training.cache import SamplingLoad, as_cache, open_cache, own_visit_rates
+from dist_gnn.training.cache import SamplingLoad, open_cache, own_visit_rates
 from dist_gnn.training.evaluation import Evaluator
 from dist_gnn.training.feed import Feed
 from dist_gnn.training.learner import Learner
+from dist_gnn.training.outer import reach, training_fanouts
 from dist_gnn.training.plan import Plan
 from dist_gnn.training.schedule import Schedule
 from dist_gnn.training.spectrum import SharedSpectrum
@@ -34,51 +38,76 @@ class Parts:
     feed: Feed
     evaluator: Evaluator
 
-    def initialise(self, plan: Plan) -> None:
-        """For a run without a checkpoint: inherited weights, and what layers take from the spectrum."""
-        self.network.load_state_dict(plan.first_weights, strict=False)
-        spectrum = SharedSpectrum(self.hosted.graph(self.network.task.training_view), self.hosted.worker)
-        for layer in self.network.model.stack:
-            layer.calibrate(spectrum)
+
+def _initialise(network: Network, hosted: HostedShard, plan: Plan) -> None:
+    """For a run without a checkpoint: inherited weights, and what layers take from the spectrum."""
+    network.load_state_dict(plan.first_weights, strict=False)
+    spectrum = SharedSpectrum(hosted.graph(network.task.training_view), hosted)
+    for layer in network.model.stack:
+        layer.calibrate(spectrum)
 
 
-def _placement(hosted: HostedShard, config: Config, load: SamplingLoad) -> Placement | None:
+def _for_sampling(
+    hosted: HostedShard, config: Config, table: NodeTable, load: SamplingLoad, stack: ExitStack
+) -> HostedShard:
+    """The shard with a cache of other machines' rows of `table`, and on the worker's device."""
     worker = hosted.worker
+    cached = torch.empty(0, dtype=torch.int32)
+    if worker.machines > 1 and config.sampling.cache:
+        cache = stack.enter_context(open_cache(hosted, table, config.sampling.cache, load))
+        hosted = replace(hosted, rows=RemoteRows(hosted.local, hosted.machines, {table: cache}))
+        cached = cache.nodes
     share = None if config.cluster.gpu_features == "auto" else config.cluster.gpu_features
     if worker.device.type == "cpu" and share is None:
-        return None
+        return hosted
     heat = partial(own_visit_rates, hosted, load)
-    placement = Placement.choose(hosted.shard, worker.scratch, worker.device, share, heat)
-    edges = "and the edges" if placement.structure else "but not the edges"
+    placement = Placement.choose(hosted.local, hosted.rows, table, cached, worker.device, share, heat)
+    edges = "and the edges" if placement.edges else "but not the edges"
     log.info("On the device: %.0f%% of the features, %s.", 100 * placement.share, edges)
-    return placement
+    return replace(hosted, placement=placement)
 
 
-def _for_sampling(hosted: HostedShard, config: Config, load: SamplingLoad, stack: ExitStack) -> HostedShard:
-    """The shard on the worker's device, with a cache of other machines' nodes."""
-    placement = _placement(hosted, config, load)
-    cache = None
-    if hosted.worker.machines > 1 and config.sampling.cache:
-        arrays = stack.enter_context(open_cache(hosted, config.sampling.cache, load))
-        fits = placement is None or (placement.share == 1 and arrays["features"].nbytes <= placement.room)
-        cache = as_cache(arrays, hosted.shard.graph_nodes, hosted.worker.device, resident=fits)
-    return replace(hosted, placement=placement, cache=cache)
+def _feed(network: Network, hosted: HostedShard, stack: ExitStack) -> Feed:
+    task = network.task
+    config = task.config
+    group = hosted.worker.group
+    with group.together():
+        train = {run: task.examples(hosted.shard_spec.stored, run, [TRAIN]) for run in hosted.shard.nodes}
+    fanouts = training_fanouts(network)
+    training = reach(network, hosted, task.training_view, fanouts, stack)
+    if (given := config.sampling.eval_fanouts) is not None:
+        fanouts = fanouts_for(network.model.hops, given, "sampling.eval_fanouts")
+    scoring = reach(network, hosted, task.scoring_view, fanouts, stack)
+    if training.table != FEATURES:
+        log.info("The first layer is exact and precomputed. Steps sample fanouts %s.", training.fanouts)
+    schedule = Schedule.agree(train, hosted.worker, config.train.batch_size, config.seed)
+    seeds = torch.cat([examples.nodes for examples in train.values()])
+    load = SamplingLoad(seeds, 1 / (schedule.steps * schedule.local_workers), training.fanouts)
+    with group.together():
+        return Feed(
+            task, _for_sampling(hosted, config, training.table, load, stack), train, training, scoring
+        )
 
 
 @contextmanager
-def set_up(plan: Plan, worker: Worker) -> Iterator[Parts]:
-    """Every worker calls this."""
+def set_up(
+    plan: Plan, worker: Worker, checkpoint: Checkpoint | None = None, is_restart: bool = False
+) -> Iterator[Parts]:
+    """Every worker calls this.
+
+    After a restart, machines keep the nodes that they have. A new run's shares do not depend on what earlier
+    runs left, so that its seed repeats it.
+    """
     keep_freed_memory()
-    config = plan.model_spec.config
-    with host_shard(plan.shard_spec, worker) as hosted, ExitStack() as stack, torch.random.fork_rng([]):
+    hosting = host_shard(plan.shard_spec, worker, plan.model_spec.config.cluster.replicate_edges, is_restart)
+    with hosting as hosted, ExitStack() as stack, torch.random.fork_rng([]):
         network = plan.model_spec.build().to(worker.device)
         learner = Learner(network, worker)
-        fanouts = fanouts_for(network.model.hops, config.sampling.fanouts, "sampling.fanouts")
+        if checkpoint:
+            learner.restore(checkpoint.tensors)
+        else:
+            _initialise(network, hosted, plan)
+        feed = _feed(network, hosted, stack)
         with worker.group.together():
-            train = network.task.examples(plan.shard_spec.stored, hosted.shard.nodes, [TRAIN])
-        schedule = Schedule.agree(len(train), worker, config.train.batch_size, config.seed)
-        load = SamplingLoad(train.nodes, 1 / (schedule.steps * schedule.local_workers), fanouts)
-        with worker.group.together():
-            feed = Feed(network, _for_sampling(hosted, config, load, stack), train, fanouts)
             evaluator = Evaluator(network, hosted, feed)
         yield Parts(hosted, network, learner, feed, evaluator)

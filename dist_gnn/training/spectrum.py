@@ -8,9 +8,10 @@ from scipy.linalg import eigh, eigvalsh_tridiagonal
 from torch import Tensor
 
 from dist_gnn.graph.interface import FEATURES, Graph, Neighbours
+from dist_gnn.graph.local import nodes_in
 from dist_gnn.kernels.block import zero_to_one
 from dist_gnn.kernels.sample import ALL, COUNT, Draw
-from dist_gnn.workers.worker import Worker
+from dist_gnn.workers.hosting import HostedShard
 
 _LANCZOS_STEPS = 300
 
@@ -18,13 +19,13 @@ _LANCZOS_STEPS = 300
 class SharedSpectrum:
     """The spectrum of L = I − D^-1/2 A D^-1/2. Every worker must ask for the same, in the same order."""
 
-    def __init__(self, graph: Graph, worker: Worker) -> None:
+    def __init__(self, graph: Graph, hosted: HostedShard) -> None:
         self._graph = graph
-        self._worker = worker
+        self._worker = hosted.worker
+        self._share = hosted.share
 
     def _own_rows(self, draw: Draw) -> Iterator[tuple[Tensor, Neighbours]]:
-        span = self._worker.span(self._graph.size)
-        for nodes in torch.arange(span.start, span.stop, dtype=torch.int32).split(16_384):
+        for nodes in nodes_in(self._share).split(16_384):
             yield nodes, self._graph.neighbours(nodes, draw)
 
     @cached_property

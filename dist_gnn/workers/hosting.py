@@ -1,55 +1,127 @@
 """A machine's shard, open and served to the others: a worker's way to the whole graph."""
 
+import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 
 from dist_gnn.errors import UserError
-from dist_gnn.graph.device import DeviceGraph, Placement
+from dist_gnn.graph.device import Placement
 from dist_gnn.graph.interface import Graph
-from dist_gnn.graph.local import LocalGraph
-from dist_gnn.graph.remote import Cache, Machines, RemoteGraph, Traffic
+from dist_gnn.graph.joined import EdgeSource, JoinedGraph, RowSource
+from dist_gnn.graph.local import LocalEdges, LocalRows
+from dist_gnn.graph.peer import Peer
+from dist_gnn.graph.remote import Machines, RemoteEdges, RemoteRows
 from dist_gnn.graph.thinned import ThinnedGraph
-from dist_gnn.store.shard import Shard, ShardSpec, open_shard
+from dist_gnn.store.ranges import Ranges
+from dist_gnn.store.shard import Shard, held_nodes, open_shard
+from dist_gnn.store.shard_spec import ShardSpec
 from dist_gnn.store.view import View
+from dist_gnn.workers.ownership import best_places, even_shares, keeping_held
 from dist_gnn.workers.worker import Worker
+
+# The most that all edges may take of a machine. What is free varies, so a restart would choose otherwise.
+_EDGES_SHARE_OF_MEMORY = 0.25
+_EDGES_SHARE_OF_DISK = 0.1
 
 
 @dataclass(frozen=True)
 class HostedShard:
-    worker: Worker
+    worker: Worker  # with the machines numbered by their shares
     shard_spec: ShardSpec
-    shard: Shard
     machines: Machines
+    local: LocalRows
+    rows: RowSource  # all machines', on the host
     placement: Placement | None = None  # if the shard is on a device
-    cache: Cache | None = None
+
+    @property
+    def shard(self) -> Shard:
+        return self.local.shard
+
+    @property
+    def share(self) -> Ranges:
+        """This worker's share of its machine's nodes."""
+        nodes = self.shard.nodes
+        rank = self.worker.local_rank
+        workers = self.worker.workers_per_machine[self.worker.machine]
+        return nodes[len(nodes) * rank // workers : len(nodes) * (rank + 1) // workers]
 
     def graph(self, view: View) -> Graph:
         """All machines' shards together. `ShardSpec.view` says which views they serve."""
         if view.muted_edges is not None:
             return ThinnedGraph(self.graph(replace(view, muted_edges=None)), view.muted_edges)
         assert view in (self.shard_spec.view, self.shard_spec.view.with_all_nodes()), "not this shard's view"
-        local: LocalGraph | DeviceGraph
-        if self.placement is None:
-            local = LocalGraph(self.shard, self.worker.scratch, view)
-        else:
-            local = self.placement.graph(view)
-        return local if self.worker.machines == 1 else RemoteGraph(local, view, self.machines, self.cache)
+        placement = self.placement
+        local = LocalEdges(self.shard, view.hides_nodes, placement.edges if placement else None)
+        edges: EdgeSource = local if self.shard.has_all_edges else RemoteEdges(local, self.machines)
+        return (
+            JoinedGraph(edges, placement.rows, placement.device)
+            if placement
+            else JoinedGraph(edges, self.rows)
+        )
+
+
+def _divide(spec: ShardSpec, worker: Worker, keeps_held: bool) -> tuple[Worker, list[Ranges]]:
+    """The worker with its machine's new number, and each machine's nodes."""
+    with worker.group.together():
+        own = held_nodes(spec, worker.scratch) if worker.machines > 1 else Ranges()
+    reports = dict(worker.group.gather((worker.machine, own)))
+    held = [reports[machine] for machine in range(worker.machines)]
+    shares = even_shares(spec.stored.manifest.nodes, worker.workers_per_machine)
+    if not any(held):
+        return worker, shares
+    places = best_places(shares, held, worker.workers_per_machine)
+    held = [held[places.index(place)] for place in range(worker.machines)]
+    return replace(worker, machine=places[worker.machine]), keeping_held(
+        shares, held
+    ) if keeps_held else shares
+
+
+def _all_edges_fit(spec: ShardSpec, worker: Worker) -> bool:
+    disk = shutil.disk_usage(worker.scratch.root).total
+    room = min(_EDGES_SHARE_OF_MEMORY * worker.memory, _EDGES_SHARE_OF_DISK * disk)
+    return spec.edges_size(spec.all_nodes) <= room
+
+
+def _peers(worker: Worker, shard: Shard) -> dict[int, Peer]:
+    """Each worker has a shard server, and asks one server of each other machine."""
+    if worker.machines == 1:
+        return {}
+    assert worker.serve is not None
+    own = (worker.machine, worker.local_rank), worker.serve(shard, worker.scratch)
+    addresses = dict(worker.group.gather(own))
+    return {
+        machine: Peer(addresses[machine, worker.position % workers])
+        for machine, workers in enumerate(worker.workers_per_machine)
+        if machine != worker.machine
+    }
 
 
 @contextmanager
-def host_shard(spec: ShardSpec, worker: Worker) -> Iterator[HostedShard]:
-    """Every worker calls this. Each machine maps its own share and serves it to the others."""
-    bounds = worker.machine_bounds(spec.stored.manifest.nodes)
+def host_shard(
+    spec: ShardSpec, worker: Worker, replicates_edges: bool = False, keeps_held: bool = False
+) -> Iterator[HostedShard]:
+    """Every worker calls this. Each machine maps its own share and serves it to the others.
+
+    `replicates_edges` puts all edges on each machine, if they fit on every one.
+    With `keeps_held`, the shares follow what earlier shards hold, and not the layout alone.
+    """
+    worker, owned = _divide(spec, worker, keeps_held)
+    all_edges = replicates_edges and not worker.group.any(not _all_edges_fit(spec, worker))
     with ExitStack() as stack:
         with worker.group.together():
-            nodes = range(bounds[worker.machine], bounds[worker.machine + 1])
-            shard = stack.enter_context(open_shard(spec, nodes, worker.scratch))
-        machines = Machines(worker.machine, bounds[:-1], worker.connect(shard, worker.scratch), Traffic())
+            shard = stack.enter_context(open_shard(spec, owned[worker.machine], worker.scratch, all_edges))
+        peers = {
+            machine: stack.enter_context(closing(peer)) for machine, peer in _peers(worker, shard).items()
+        }
+        machines = Machines(worker.machine, owned, peers)
+        local = LocalRows(shard, worker.scratch)
         try:
-            yield HostedShard(worker, spec, shard, machines)
+            yield HostedShard(
+                worker, spec, machines, local, RemoteRows(local, machines, {}) if peers else local
+            )
         except torch.cuda.OutOfMemoryError as error:
             raise UserError(
                 "The GPU ran out of memory. Lower train.batch_size, sampling.fanouts, cluster.gpu_features "

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 
+import psutil
 import torch
 
 from dist_gnn.errors import UserError
-from dist_gnn.graph.peer import Peer
+from dist_gnn.graph.peer import Address
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard import Shard
 from dist_gnn.workers.group import Group
@@ -33,8 +33,8 @@ class Worker:
     workers_per_machine: Sequence[int] = (1,)
     machine: int = 0
     local_rank: int = 0  # among its machine's workers
-    connect: Callable[[Shard, Scratch], Sequence[Peer]] = lambda *_: []
-    """Serves this machine's shard, and gives a peer for each machine."""
+    serve: Callable[[Shard, Scratch], Address] | None = None  # hands a shard to this worker's shard server
+    memory: int = field(default_factory=lambda: psutil.virtual_memory().total)  # the machine's, in bytes
 
     @property
     def machines(self) -> int:
@@ -46,17 +46,9 @@ class Worker:
 
     @property
     def position(self) -> int:
-        """The worker's number in the order of the nodes that they hold. Ranks may be in another order."""
+        """The worker's number in the order of the machines. Ranks may be in another order."""
         return sum(self.workers_per_machine[: self.machine]) + self.local_rank
 
-    def _boundary(self, nodes: int, position: int) -> int:
-        return nodes * position // self.group.size
-
-    def span(self, nodes: int) -> range:
-        """This worker's share of the nodes, all on its own machine."""
-        return range(self._boundary(nodes, self.position), self._boundary(nodes, self.position + 1))
-
-    def machine_bounds(self, nodes: int) -> list[int]:
-        return [
-            self._boundary(nodes, position) for position in accumulate(self.workers_per_machine, initial=0)
-        ]
+    def span(self, count: int) -> range:
+        """This worker's even share of so many things."""
+        return range(count * self.position // self.group.size, count * (self.position + 1) // self.group.size)

@@ -1,5 +1,7 @@
 """The GPU's paths: their logic on the CPU, and their results on a GPU, real or simulated."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -25,13 +27,12 @@ def test_the_split_follows_free_memory_and_reads_the_right_rows(
     awkward, monkeypatch, device, spare, share, has_structure
 ):
     with opened(awkward, {}) as (_, hosted, _, nodes):
-        structure = sum(array.nbytes for name, array in hosted.shard.arrays.items() if name != "features")
-        monkeypatch.setattr("dist_gnn.graph.device.room_on", lambda _: structure + spare)
+        monkeypatch.setattr("dist_gnn.graph.device.room_on", lambda _: hosted.shard.edges.size + spare)
         placed = Placement.choose(
-            hosted.shard, hosted.worker.scratch, torch.device(device), None, lambda: torch.rand(60)
+            hosted.local, hosted.rows, FEATURES, nodes[:0], torch.device(device), None, lambda: torch.rand(60)
         )
-        graph, twice = placed.graph(View()), nodes.repeat(2).to(device)
-    assert (bool(placed.structure), placed.share) == (has_structure, share)
+        graph, twice = replace(hosted, placement=placed).graph(View()), nodes.repeat(2).to(device)
+    assert (bool(placed.edges), placed.share) == (has_structure, share)
     torch.testing.assert_close(
         graph.read(FEATURES, twice).values().cpu(), dense.features(awkward).repeat(2, 1)
     )

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import ray
 
@@ -52,6 +53,10 @@ def test_ray_still_reads_the_names_that_we_replace():
     ).read_text()
     assert "expire_after_s=AUTOSCALING_REQUESTS_EXPIRE_TIME_S" in client
     assert "print_to_stdstream" in ray._private.worker.listen_error_messages.__code__.co_names
+
+
+def test_usable_memory_is_at_most_the_machine_s():
+    assert 1 << 28 < ray_internals.usable_memory() <= psutil.virtual_memory().total
 
 
 def test_no_other_file_uses_a_private_name_of_ray():

@@ -43,7 +43,7 @@ def test_a_flipped_bit_in_a_model_is_reported_or_harmless(trained, tmp_path, nam
 def test_a_damaged_shard_is_built_again(trained, tmp_path, monkeypatch, array, damage):
     monkeypatch.setenv("DIST_GNN_SCRATCH", str(tmp_path))
     expected = scores(dist_gnn.load(trained), range(50))
-    (path,) = tmp_path.glob(f"*/ready/{array}")
+    path = min(tmp_path.glob(f"*/ready/{array}"))
     damage(path)
     assert (scores(dist_gnn.load(trained), range(50)) == expected).all()
 

@@ -4,7 +4,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from dist_gnn.files import Location
-from dist_gnn.store import shard
+from dist_gnn.store import shard, shard_arrays, shard_spec
+from dist_gnn.store.ranges import Ranges
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.splits import visible_edges
@@ -18,18 +19,20 @@ def test_only_a_shard_with_too_many_edges_takes_wide_indices(awkward, tmp_path, 
     with opened(awkward, {}) as (_, hosted, _, _):
         spec = hosted.shard_spec
     manifest = spec.stored.manifest
-    monkeypatch.setattr(shard, "INT32_LIMIT", manifest.edges)
-    for nodes, expected in [(range(manifest.nodes), np.int64), (range(manifest.bounds[1]), np.int32)]:
+    monkeypatch.setattr(shard_spec, "INT32_LIMIT", manifest.edges)
+    for nodes, expected in [(spec.all_nodes, np.int64), (Ranges.between(0, manifest.bounds[1]), np.int32)]:
         with shard.open_shard(spec, nodes, Scratch(tmp_path)) as found:
-            assert {found.arrays[name].dtype.type for name in ("sources", "halves", "indptr")} == {expected}
+            assert {found.edges.arrays[name].dtype.type for name in ("sources", "halves", "indptr")} == {
+                expected
+            }
             if expected is np.int64:
-                assert spec.size(nodes) == pytest.approx(sum(a.nbytes for a in found.arrays.values()), abs=20)
+                assert spec.edges_size(nodes) == pytest.approx(found.edges.size, abs=20)
 
 
 @pytest.mark.parametrize("settings", [EXACTLY, NOISILY, NOISILY | {"sampling.method": "labor"}])
 def test_wide_indices_train_as_narrow_ones_do(awkward, tmp_path, monkeypatch, settings):
     narrow = train(awkward.path, tmp_path / "narrow", settings)
-    monkeypatch.setattr(shard, "INT32_LIMIT", 0)
+    monkeypatch.setattr(shard_spec, "INT32_LIMIT", 0)
     wide = train(awkward.path, tmp_path / "wide", settings, {"cluster.scratch": tmp_path / "scratch"})
     assert_allclose(losses(wide), losses(narrow), atol=1e-6)
 
@@ -39,7 +42,7 @@ def test_the_row_of_a_node_past_a_billion_does_not_overflow():
     edges = pa.record_batch({"src": pa.array([1, 2], pa.int32()), "dst": pa.array([7, far], pa.int32())})
     held_out = np.zeros(far + 1, bool)  # never touched, so it takes no memory
     held_out[2] = True
-    assert shard.half_rows(edges, 7, held_out).tolist() == [0, 2 * (far - 7) + 1]
+    assert shard_arrays.half_rows(edges, 7, held_out).tolist() == [0, 2 * (far - 7) + 1]
 
 
 @pytest.mark.parametrize("held_out", [False, True])

@@ -14,38 +14,23 @@ import torch
 import torch.distributed as dist
 
 from dist_gnn.errors import UserError
-from dist_gnn.graph.peer import ShardServer
+from dist_gnn.graph.server import ShardServer
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.shard import Shard
 from dist_gnn.workers.group import Group
 from dist_gnn.workers.worker import Worker, local_device
 from tests.support.simulated_gpu import any_gpu
 
 
-class DirectPeer:
-    """Another machine's shard, behind the same requests as over the network."""
-
-    def __init__(self, folder, nodes, graph_nodes, scratch):
-        self._server = ShardServer(Shard.at(folder, nodes, graph_nodes), scratch)
-
-    def ask(self, request):
-        return lambda: self._server.answer(request)
-
-
-def _worker(group, workers_per_machine, folder, pipe, device):
+def _worker(group, workers_per_machine, folder, pipe, device, server):
     machine = sum(group.rank >= end for end in accumulate(workers_per_machine))
     scratch = Scratch(folder / f"machine-{machine}")
-
-    def connect(shard, scratch):
-        offers = dict(group.gather((machine, (shard.folder, shard.nodes, shard.graph_nodes, scratch))))
-        return [DirectPeer(*offers[other]) for other in range(len(workers_per_machine))]
 
     def send(message):
         pipe.send(("message", message))
         pipe.recv()
 
     local_rank = group.rank - sum(workers_per_machine[:machine])
-    return Worker(scratch, device, send, group, workers_per_machine, machine, local_rank, connect)
+    return Worker(scratch, device, send, group, workers_per_machine, machine, local_rank, server.open)
 
 
 def _serve(rank, size, folder, pipe):
@@ -54,6 +39,7 @@ def _serve(rank, size, folder, pipe):
     store = dist.FileStore(str(folder / "store"), size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=90))
     groups = {count: dist.new_group(list(range(count))) for count in range(1, size + 1)}
+    server = ShardServer("127.0.0.1")
     while True:
         job, workers_per_machine, gpus = pipe.recv()
         try:
@@ -62,7 +48,7 @@ def _serve(rank, size, folder, pipe):
                     groups[sum(workers_per_machine)], groups[sum(workers_per_machine)]
                 )  # gloo can sum CUDA tensors too
                 result = pickle.loads(job)(
-                    _worker(group, workers_per_machine, folder, pipe, local_device(gpus))
+                    _worker(group, workers_per_machine, folder, pipe, local_device(gpus), server)
                 )
             pipe.send(("result", result))
         except UserError as error:

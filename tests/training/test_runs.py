@@ -8,6 +8,8 @@ import yaml
 from numpy.testing import assert_allclose
 
 import dist_gnn
+from dist_gnn.graph.local import nodes_in
+from dist_gnn.store.ranges import Ranges
 from dist_gnn.training.schedule import Schedule
 from tests.support import graphs
 from tests.support.runs import EXACTLY, NOISILY, logged, losses, mistake, train, weights
@@ -132,18 +134,19 @@ def test_a_grown_graph_starts_from_an_earlier_model(generated, trained, tmp_path
 
 @pytest.mark.parametrize("seed", range(5))
 def test_an_epoch_visits_each_example_once_in_steps_that_ignore_the_workers(seed):
-    whole = Schedule(50, range(50), 0, 1, 8, seed).epoch(1)
+    whole = Schedule(50, Ranges.between(0, 50), 0, 1, 8, seed).epoch(1)
     assert sorted(torch.cat(whole).tolist()) == list(range(50))
     assert [len(step) for step in whole] == [8] * 6 + [2]
-    places = [(range(13), 0, 2), (range(13), 1, 2), (range(13, 13), 0, 1), (range(13, 50), 0, 1)]
+    apart = Ranges.of([range(13), range(40, 50)])
+    places = [(apart, 0, 2), (apart, 1, 2), (Ranges(), 0, 1), (Ranges.between(13, 40), 0, 1)]
     shares = [
-        [step + own.start for step in Schedule(50, own, local_rank, local_workers, 8, seed).epoch(1)]
+        [nodes_in(own)[step] for step in Schedule(50, own, local_rank, local_workers, 8, seed).epoch(1)]
         for own, local_rank, local_workers in places
     ]
-    assert [torch.cat(step).tolist() for step in zip(*shares, strict=True)] == [
+    assert [sorted(torch.cat(step).tolist()) for step in zip(*shares, strict=True)] == [
         step.tolist() for step in whole
     ]
-    assert whole[0].tolist() != Schedule(50, range(50), 0, 1, 8, seed).epoch(2)[0].tolist()
+    assert whole[0].tolist() != Schedule(50, Ranges.between(0, 50), 0, 1, 8, seed).epoch(2)[0].tolist()
 
 
 def test_a_layer_with_a_transposed_weight_trains_and_resumes(awkward, tmp_path):

@@ -1,0 +1,66 @@
+"""Several files of rows, and room for more rows, as one table in memory.
+
+A kernel then aggregates a machine's own rows, its cached ones and freshly fetched ones where they lie.
+"""
+
+import ctypes
+import math
+import mmap
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0x40
+_MOST_SPARE_BYTES = 1 << 38  # addresses only: a page takes memory once it is written
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+
+
+def _map_at(address: int, path: Path) -> None:
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        flags = mmap.MAP_SHARED | _MAP_FIXED
+        if size and _libc.mmap(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+
+
+class Region:
+    def __init__(self, files: Sequence[Path], width: int, spare_rows: int) -> None:
+        row_bytes = 4 * width
+        aligned = math.lcm(row_bytes, mmap.PAGESIZE) // row_bytes  # a file must start a page, and a row
+        self.starts = [0]  # the first row of each file, and then of the spare rows
+        for path in files:
+            self.starts.append(self.starts[-1] + -(-path.stat().st_size // (row_bytes * aligned)) * aligned)
+        rows = min(self.starts[-1] + min(spare_rows, _MOST_SPARE_BYTES // row_bytes), 2**31 - 1)
+        memory = mmap.mmap(-1, rows * row_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+        self._table = np.frombuffer(memory, np.float32).reshape(rows, width)
+        for path, start in zip(files, self.starts, strict=False):
+            _map_at(self._table.ctypes.data + start * row_bytes, path)
+        self._lent = set[range]()
+        self._lock = threading.Lock()
+
+    def lend(self, count: int) -> tuple[Tensor, range]:
+        """The whole table, and `count` of its spare rows, which are the caller's while that tensor lives."""
+        with self._lock:
+            start = self.starts[-1]
+            for lent in sorted(self._lent.copy(), key=lambda rows: rows.start):
+                if start + count > lent.start:  # the lowest gap that fits, so that few pages are ever touched
+                    start = lent.stop
+            rows = range(start, start + count)
+            if rows.stop > len(self._table):
+                raise MemoryError("There is no room for the rows of other machines. Use smaller batches.")
+            view = self._table.view()
+            if rows:
+                self._lent.add(rows)
+                weakref.finalize(view, self._lent.discard, rows)
+        return torch.from_numpy(view), rows

@@ -1,0 +1,41 @@
+"""A first layer without its weights: the part of a model that can be computed once, before training."""
+
+from copy import deepcopy
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from dist_gnn.config import ModelConfig
+from dist_gnn.kernels.block import Block
+from dist_gnn.models.layer import Layer, Sent, Shape, State
+from dist_gnn.models.stack import Model
+
+
+class Aggregation(Layer):
+    """Its output ends with what the layer's `linear` takes. The features come first, if they are needed."""
+
+    def __init__(self, model: Model, config: ModelConfig) -> None:
+        layer = model.stack[0]
+        inputs = layer.shape.inputs
+        width = layer.get_parameter("linear.weight").shape[1]
+        # A wider aggregation begins with the features anyway.
+        self._adds_features = (config.residual or config.gate) and width == inputs
+        super().__init__(Shape(inputs, width + inputs * self._adds_features), config)
+        self.hops = layer.hops
+        self._layer = deepcopy(layer)
+        self._layer.add_module("linear", nn.Identity())
+        buffers = [buffer.tolist() for buffer in layer.buffers()]
+        self.description = (config.name, config.aggregator, config.norm, self.hops, self.shape, buffers)
+        """Equal descriptions give equal outputs."""
+
+    def as_model(self) -> Model:
+        return Model([self], ModelConfig())
+
+    def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
+        sent = self._layer.send(hop, state, degrees, dense=False)
+        return replace(sent, kept=sent.kept | {"features": state["h"]}) if self._adds_features else sent
+
+    def receive(self, hop: int, block: Block, sent: Sent) -> State:
+        state = self._layer.receive(hop, block, sent)
+        return {"h": torch.cat([sent.kept["features"], state["h"]], 1)} if self._adds_features else state

@@ -1,0 +1,96 @@
+"""An exact outermost hop that costs a step nothing (after VR-GCN: Chen, Zhu and Song, 2018).
+
+Where the first layer aggregates all neighbours' raw features, the result never changes. It is computed once,
+and kept beside the shard. Steps then sample only the inner hops, and read that table instead of the features.
+"""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from dist_gnn.config import fanouts_for
+from dist_gnn.graph.interface import FEATURES, Graph, NodeTable
+from dist_gnn.inference.layerwise import layerwise
+from dist_gnn.models.aggregation import Aggregation
+from dist_gnn.run.network import Network
+from dist_gnn.sampling.sampler import Sampler
+from dist_gnn.store.shard_spec import digest
+from dist_gnn.store.view import View
+from dist_gnn.workers.hosting import HostedShard
+
+log = logging.getLogger("dist_gnn")
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The hops that a batch samples, and the table that it then reads."""
+
+    fanouts: Sequence[int]
+    table: NodeTable
+    reads_table: bool  # these two are as in `Sampler`
+    reads_degrees: bool = True
+
+    def sampler(self, graph: Graph, labor: bool = False) -> Sampler:
+        return Sampler(
+            graph, self.fanouts, self.reads_table, labor, table=self.table, reads_degrees=self.reads_degrees
+        )
+
+
+def _precomputable_hops(network: Network) -> int:
+    return 0 if network.task.mutes_edges else network.model.precomputable_hops
+
+
+def training_fanouts(network: Network) -> list[int]:
+    sampling = network.task.config.sampling
+    fanouts = fanouts_for(network.model.hops, sampling.fanouts, "sampling.fanouts")
+    exact = _precomputable_hops(network) if sampling.exact_outer else 0
+    return fanouts[: len(fanouts) - exact] + [-1] * exact
+
+
+def reach(
+    network: Network, hosted: HostedShard, view: View, fanouts: Sequence[int], stack: ExitStack
+) -> Reach:
+    """Every worker calls this. A precomputed table stays for as long as `stack`."""
+    model = network.model
+    inner = fanouts[: len(fanouts) - _precomputable_hops(network)]
+    if set(fanouts[len(inner) :]) == {-1}:
+        aggregation = Aggregation(model, network.task.config.model)
+        if table := _precomputed(aggregation, hosted, view, stack):
+            return Reach(
+                inner, table, reads_table=False, reads_degrees=bool(inner) and not model.stack[1].reads_table
+            )
+    return Reach(fanouts, FEATURES, model.reads_table)
+
+
+def _precomputed(
+    aggregation: Aggregation, hosted: HostedShard, view: View, stack: ExitStack
+) -> NodeTable | None:
+    """None if some machine has no room for it."""
+    spec = hosted.shard_spec
+    scratch = hosted.worker.scratch
+    group = hosted.worker.group
+    key = digest(spec.features_key, view, aggregation.description)
+    table = NodeTable("aggregated", key, aggregation.shape.outputs)
+    entry = hosted.local.entry(key)
+    size = 4 * table.width * len(hosted.shard.nodes)
+    with group.together():
+        found = stack.enter_context(scratch.found(entry))
+    if not group.any(not found):
+        return table
+    with group.together():
+        has_room = scratch.makes_room(2 * size)  # the pass keeps its messages beside the table
+    if group.any(not has_room):
+        log.warning(
+            "The scratch folder has no room for the precomputed first layer (%.1f GB a machine, and as much "
+            "again while it is made). Each step reads all neighbours instead, which is far slower near hubs. "
+            "Free some disk, or set sampling.exact_outer=false and give no fanout of -1.",
+            size / 1e9,
+        )
+        return None
+    model = aggregation.as_model()
+    work = layerwise(model, hosted.graph(view), hosted, [-1] * model.hops, activity="precomputing")
+    with work as done, group.together():
+        outputs = done.outputs_file
+        stack.enter_context(scratch.kept(entry, lambda folder: outputs.rename(folder / table.name), 0))
+    return table
