@@ -1,11 +1,16 @@
-"""Two machines against one: throughput, traffic, the cache, disk and memory."""
+"""Two machines against one: throughput, the data path's cost, the cache, disk and memory."""
 
 import json
+import os
 import shutil
 import statistics
 import subprocess
+import sys
 import time
-from contextlib import suppress
+from collections import defaultdict
+from contextlib import chdir, suppress
+from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -32,35 +37,101 @@ from dist_gnn.training.plan import make_plan
 from dist_gnn.workers.hosting import host_shard
 from dist_gnn.workers.worker import Worker
 
+ROUNDS = int(os.environ.get("ROUNDS", 3))
+FANOUTS = {"15/10/5": {}, "15/10/-1": {"sampling.exact_outer": True}}
+PRODUCTS = """
+import sys, time, torch
+from dist_gnn.kernels.allocator import keep_freed_memory
+from dist_gnn.kernels.linear import linear
+torch.set_num_threads(1)
+keep_freed_memory()
+x, w, count = torch.randn(20_000, 200), torch.randn(256, 200), 0
+time.sleep(max(0, float(sys.argv[1]) - time.time()))
+while time.time() < float(sys.argv[1]) + 8:
+    linear(x, w).T @ x
+    count += 1
+print(count / (time.time() - float(sys.argv[1])))
+"""
 
-def training(graph, settings):
-    config = SETTINGS | {"graph": graph, "output": WORK / "run", "cluster.workers": 2, "train.epochs": 6}
-    return calling("train", config | settings, overwrite=True)
+
+def config_for(graph, *layers):
+    config = SETTINGS | {"graph": str(graph), "output": str(WORK / "run"), "cluster.workers": 2}
+    for layer in layers:
+        config |= layer
+    return config
+
+
+def epochs(network, configs, *words):
+    script = Path(__file__).with_name("epochs.py")
+    return json.loads(
+        measured(sys.executable, script, json.dumps(configs), *words, env=network.environment)[2]
+    )
+
+
+def products(cores):
+    """Matrix products a second, by one process on each of so many cores."""
+    words = [sys.executable, "-c", PRODUCTS, str(time.time() + 6)]
+    started = [
+        subprocess.Popen(["taskset", "-c", str(core), *words], stdout=subprocess.PIPE)
+        for core in sorted(os.sched_getaffinity(0))[:cores]
+    ]
+    return sum(float(process.communicate()[0]) for process in started)
 
 
 def throughput():
-    def epoch(network, settings):
-        """Medians, after one epoch to warm up."""
-        result = json.loads(measured(*training(stored(tables()), settings), env=network.environment)[2])
-        return {
-            name: statistics.median(e[name] for e in result["epochs"][1:]) for name in result["epochs"][0]
-        }
+    """The layouts take turns. Each figure is a median over the rounds."""
+    graph, found, gains = stored(tables()), defaultdict(list), []
 
-    with machines(1) as network:
-        found = {"two workers, one machine": epoch(network, {})}
-    with machines(2) as network:
-        found["two machines, no cache"] = epoch(network, {"sampling.cache": 0})
-        found["two machines"] = epoch(network, {})
-        network.limit("1gbit")
-        found["two machines, 1 Gbit/s"] = epoch(network, {})
-    with machines(0) as network:
-        network.start(0)
-        found["one worker, one core"] = epoch(network, {"cluster.workers": 1})
-    heading("layout", "seconds an epoch", "throughput", "waiting", "remote MB")
-    for name, entry in found.items():
-        share = found["two workers, one machine"]["train_seconds"] / entry["train_seconds"]
-        times = f"{entry['train_seconds']:.2f}", f"{share:.0%}", f"{entry['waiting_seconds']:.2f}"
-        row(name, *times, f"{entry['remote_bytes'] / 1e6:.0f}")
+    def measure(layout, network, workers=2):
+        configs = [
+            config_for(graph, each, {"cluster.workers": workers, "train.epochs": 4})
+            for each in FANOUTS.values()
+        ]
+        for fanouts, result in zip(FANOUTS, epochs(network, configs), strict=True):
+            found[fanouts, layout].append(result)
+            print(fanouts, layout, result, file=sys.stderr)
+
+    for _ in range(ROUNDS):
+        gains.append(products(2) / products(1))
+        with machines(0) as network:
+            network.start(0)
+            measure("one machine of one core", network, workers=1)
+        with machines(2) as network:
+            measure("two machines", network)
+            with network.slowed("1gbit", 0.002):
+                measure("two machines, 1 Gbit/s and 2 ms each way", network)
+        with machines(1) as network:
+            measure("two workers on one shard", network)
+    print(f"\nIn plain products, two cores give {statistics.median(gains):.2f}× one.")
+    seconds = {key: statistics.median(each["seconds"] for each in results) for key, results in found.items()}
+    heading("fanouts", "layout", "seconds an epoch", "over one core", "over one shard", "remote MB an epoch")
+    for (fanouts, layout), taken in sorted(seconds.items(), key=lambda item: item[0][0], reverse=True):
+        one_core = seconds[fanouts, "one machine of one core"] / taken
+        one_shard = seconds[fanouts, "two workers on one shard"] / taken
+        remote = found[fanouts, layout][0]["remote_bytes"] / 1e6
+        row(fanouts, layout, f"{taken:.2f}", f"{one_core:.2f}×", f"{one_shard:.0%}", f"{remote:.0f}")
+
+
+def data_path():
+    """CPU time of all processes, with a model that does nothing. `BASELINE` may name another checkout."""
+    graph, found = stored(tables()), defaultdict(list)
+    ours = FANOUTS | {
+        f"{name}, edges not replicated": each | {"cluster.replicate_edges": False}
+        for name, each in FANOUTS.items()
+    }
+    turns = [({}, ours)]
+    if baseline := os.environ.get("BASELINE"):
+        turns.insert(0, ({"PYTHONPATH": baseline}, {"the baseline, 15/10/5": {}}))
+    for _ in range(ROUNDS):
+        for variables, contenders in turns:
+            with mock.patch.dict(os.environ, variables), chdir(WORK), machines(2) as network:
+                configs = [config_for(graph, each, {"train.epochs": 7}) for each in contenders.values()]
+                for name, result in zip(contenders, epochs(network, configs, "idle"), strict=True):
+                    found[name].append(result["cpu"])
+    cpu = {name: statistics.median(each) for name, each in found.items()}
+    heading("", "CPU ms a batch", "over the first row")
+    for name, taken in cpu.items():
+        row(name, f"{1000 * taken:.0f}", f"{taken / next(iter(cpu.values())):.2f}")
 
 
 def accesses(graph, seeds, steps):
@@ -105,7 +176,9 @@ def footprint():
             shutil.rmtree(folder, ignore_errors=True)
         with machines(count) as network:
             driver = subprocess.Popen(
-                training(graph, {"train.epochs": 1}), env=network.environment, stdout=subprocess.DEVNULL
+                calling("train", config_for(graph, {"train.epochs": 1}), overwrite=True),
+                env=network.environment,
+                stdout=subprocess.DEVNULL,
             )
             while driver.poll() is None:
                 for process in network.titled("RayTrainWorker"):
@@ -124,4 +197,4 @@ def footprint():
 
 if __name__ == "__main__":
     isolate()
-    run_sections(throughput, cache, footprint)
+    run_sections(throughput, data_path, cache, footprint)

@@ -1,10 +1,15 @@
 """Two machines of one core each: network namespaces, joined by veth, inside a namespace of our own."""
 
+import fcntl
 import os
+import select
+import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections import deque
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -23,10 +28,27 @@ def isolate():
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
+def _tunnel(name):
+    set_interface, bare_ip_packets = 0x400454CA, 0x1001
+    end = os.open("/dev/net/tun", os.O_RDWR)
+    fcntl.ioctl(end, set_interface, struct.pack("16sH22x", name.encode(), bare_ip_packets))
+    return end
+
+
+def _relay(ends, delay, done):
+    held = deque()
+    while not done.is_set():
+        for end in select.select(ends, [], [], max(0, held[0][0] - time.monotonic()) if held else 0.1)[0]:
+            held.append((time.monotonic() + delay, ends[end == ends[0]], os.read(end, 1 << 16)))
+        while held and held[0][0] <= time.monotonic():
+            os.write(*held.popleft()[1:])
+
+
 class Machines:
     def __init__(self, folder, other):
         self.cluster = LocalCluster(folder, "10.77.0.1")
         self._inside = [[], ["nsenter", f"--net=/proc/{other}/ns/net"]]
+        self._other = other
         self._cores = sorted(os.sched_getaffinity(0))
         self.shell(0, f"ip link add wire type veth peer name wire netns {other}")
         for node in (0, 1):
@@ -44,9 +66,26 @@ class Machines:
         pinned = ["taskset", "-c", ",".join(map(str, self._cores[node : node + cpus]))]
         self.cluster.start_node(node, cpus, f"10.77.0.{node + 1}", [*self._inside[node], *pinned])
 
-    def limit(self, rate):
+    @contextmanager
+    def slowed(self, rate, delay):
+        """Traffic takes a second link, whose packets a relay holds back. Not every kernel has netem."""
+        ends = [_tunnel(f"slow{node}") for node in (0, 1)]
+        self.shell(0, f"ip link set slow1 netns {self._other}")
         for node in (0, 1):
-            self.shell(node, f"tc qdisc replace dev wire root tbf rate {rate} burst 1mb latency 50ms")
+            device = f"dev slow{node}"
+            self.shell(node, f"ip link set {device} mtu 65000 up")  # the relay shares the machines' cores
+            self.shell(node, f"tc qdisc add {device} root tbf rate {rate} burst 128kb latency 50ms")
+            self.shell(node, f"ip route add 10.77.0.{2 - node} {device} src 10.77.0.{node + 1}")
+        done = threading.Event()
+        relay = threading.Thread(target=_relay, args=(ends, delay, done))
+        relay.start()
+        try:
+            yield
+        finally:
+            done.set()
+            relay.join()
+            for end in ends:
+                os.close(end)
 
     def titled(self, title):
         found = []

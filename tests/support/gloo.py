@@ -59,14 +59,14 @@ def _serve(rank, size, folder, pipe):
 
 class GlooGroup:
     def __init__(self, size, folder):
-        self._size, self._folder = size, folder
+        self._size, self.folder = size, folder
 
     def __enter__(self):
         context = multiprocessing.get_context("spawn")
-        (self._folder / "store").unlink(missing_ok=True)
+        (self.folder / "store").unlink(missing_ok=True)
         self._pipes, ends = zip(*(context.Pipe() for _ in range(self._size)), strict=True)
         self._processes = [
-            context.Process(target=_serve, args=(rank, self._size, self._folder, end), daemon=True)
+            context.Process(target=_serve, args=(rank, self._size, self.folder, end), daemon=True)
             for rank, end in enumerate(ends)
         ]
         for process in self._processes:

@@ -65,8 +65,8 @@ def crashing_after(steps):
     """Training in this process dies once it has taken so many steps."""
     taken = iter(range(1, 10**6))
 
-    def watch(_event):
-        if next(taken) == steps:
+    def watch(event):
+        if event.activity != "precomputing" and next(taken) == steps:
             raise Crash
 
     with listening(watch), pytest.raises(Crash):
