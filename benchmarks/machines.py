@@ -6,15 +6,18 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from contextlib import chdir, suppress
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
 import psutil
 import torch
-from network import isolate, machines
+from network import LocalCluster, isolate, machines
 from workload import (
     SETTINGS,
     WORK,
@@ -30,10 +33,13 @@ from workload import (
 )
 
 from dist_gnn.config import build_config
+from dist_gnn.kernels.backend import import_dgl
 from dist_gnn.kernels.sample import Draw
+from dist_gnn.runtime import runner
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.cache import SamplingLoad, visit_rates
 from dist_gnn.training.plan import make_plan
+from dist_gnn.training.setup import set_up
 from dist_gnn.workers.hosting import host_shard
 from dist_gnn.workers.worker import Worker
 
@@ -134,6 +140,42 @@ def data_path():
         row(name, f"{1000 * taken:.0f}", f"{taken / next(iter(cpu.values())):.2f}")
 
 
+def _bytes_read(plan, is_restart, worker):
+    """By each worker while it sets up, as Linux counts them. Sockets and mapped files do not count."""
+    for module in ("dist_gnn.kernels.compiled", "scipy.optimize", "torch._dynamo", "pandas"):
+        import_module(module)
+    import_dgl()
+    before = psutil.Process().io_counters().read_chars
+    with set_up(plan, worker, is_restart=is_restart):
+        return worker.group.gather(psutil.Process().io_counters().read_chars - before)
+
+
+def loss():
+    """One of three machines is killed, and the two others set up as a restarted run does."""
+    graph = stored(tables())
+    share = sum(file.stat().st_size for file in graph.glob("part-*/*")) / 3
+    heading("edges", "MB read by all three at first", "MB read after the loss", "over a third of the graph")
+    for replicates in (True, False):
+        with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+            cluster, read = LocalCluster(Path(folder)), []
+            try:
+                for node in range(3):
+                    cluster.start_node(node)
+                for workers in (3, 2):
+                    settings = {"cluster.workers": workers, "cluster.replicate_edges": replicates}
+                    config = build_config(config_for(graph, settings))
+                    with mock.patch.dict(os.environ, cluster.environment()), runner(config.cluster) as run:
+                        read.append(
+                            sum(run(partial(_bytes_read, make_plan(config, True), workers == 2), None))
+                        )
+                    cluster.kill_node(2)
+                    time.sleep(20 * (workers == 3))  # until Ray has noticed
+            finally:
+                cluster.stop()
+        edges = "replicated" if replicates else "divided"
+        row(edges, f"{read[0] / 1e6:.0f}", f"{read[1] / 1e6:.0f}", f"{read[1] / share:.2f}×")
+
+
 def accesses(graph, seeds, steps):
     """How many of so many batches of one machine read each node's features."""
     counts = torch.zeros(graph.size)
@@ -197,4 +239,4 @@ def footprint():
 
 if __name__ == "__main__":
     isolate()
-    run_sections(throughput, data_path, cache, footprint)
+    run_sections(throughput, data_path, loss, cache, footprint)

@@ -7,7 +7,7 @@ import sys
 import time
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 import torch
 from workload import (
@@ -36,6 +36,8 @@ from dist_gnn.workers.worker import Worker
 ROUNDS = 3
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_ARENA_MAX": "1"}
 CHEBNET = {"model.name": "chebnet", "model.order": 1}  # three hops, as the others take
+TWO_CHEBNET = {"model.name": "chebnet", "model.layers": 2, "sampling.fanouts": [15, 10, 5, 5]}
+OUTER = {"sampling.exact_outer": True}
 
 
 def epoch_seconds(graph, settings):
@@ -100,8 +102,10 @@ def peers():
     graph = stored(tables())
     contenders = {
         "GraphSAGE": partial(ours, graph, {}),
+        "GraphSAGE, 15/10/-1": partial(ours, graph, OUTER),
         "GraphSAGE, LABOR": partial(ours, graph, {"sampling.method": "labor"}),
         "GCN": partial(ours, graph, {"model.name": "gcn"}),
+        "GCN, 15/10/-1": partial(ours, graph, {"model.name": "gcn"} | OUTER),
         "ChebNet": partial(ours, graph, CHEBNET),
         "GraphSAGE's products alone": partial(products, graph, torch.float32),
         "DGL NeighborSampler": partial(peer, sys.executable, "neighbor_sampler", graph, {}),
@@ -110,11 +114,26 @@ def peers():
         contenders["DGL GraphBolt, tuned"] = partial(peer, python, "graphbolt", graph, TUNED)
     if torch.cpu._is_avx512_bf16_supported():
         contenders["GraphSAGE, bf16"] = partial(ours, graph, {"train.precision": "bf16"})
+        contenders["GraphSAGE, bf16, 15/10/-1"] = partial(ours, graph, {"train.precision": "bf16"} | OUTER)
         contenders["its products alone, bf16"] = partial(products, graph, torch.bfloat16)
     seconds = medians(contenders)
-    heading("", "ms a step", "over our GraphSAGE")
+    heading("fanouts 15/10/5, unless named", "ms a step", "speed over NeighborSampler's 15/10/5")
     for name, taken in seconds.items():
-        row(name, f"{1000 * taken:.0f}", f"{taken / seconds['GraphSAGE']:.2f}")
+        row(name, f"{1000 * taken:.0f}", f"{seconds['DGL NeighborSampler'] / taken:.2f}×")
+
+
+def chebnet():
+    """Two layers of order 2."""
+    graph = stored(tables())
+    seconds = medians(
+        {
+            "15/10/5/5": partial(ours, graph, TWO_CHEBNET),
+            "15/10/-1/-1": partial(ours, graph, TWO_CHEBNET | OUTER),
+        }
+    )
+    heading("fanouts", "ms a step", "speed")
+    for name, taken in seconds.items():
+        row(name, f"{1000 * taken:.0f}", f"{seconds['15/10/5/5'] / taken:.2f}×")
 
 
 def growth():
@@ -143,17 +162,13 @@ def gpu():
         print("\nThere is no GPU here.")
         return
     graph = stored(tables(2_450_000, 31, 100, 0.0804))
-    heading("features on the GPU", "precision", "seconds an epoch")
-    for share in (1, 0.25):
-        for precision in ("fp32", "bf16"):
-            settings = {
-                "cluster.gpus": 1,
-                "cluster.gpu_features": share,
-                "train.precision": precision,
-                "train.epochs": 3,
-            }
-            row(f"{share:.0%}", precision, f"{epoch_seconds(graph, settings):.2f}")
+    heading("fanouts", "features on the GPU", "precision", "seconds an epoch")
+    for fanouts, outer in {"15/10/5": {}, "15/10/-1": OUTER}.items():
+        for share, precision in product((1, 0.25), ("fp32", "bf16")):
+            settings = {"cluster.gpus": 1, "cluster.gpu_features": share, "train.precision": precision}
+            seconds = epoch_seconds(graph, settings | outer | {"train.epochs": 3})
+            row(fanouts, f"{share:.0%}", precision, f"{seconds:.2f}")
 
 
 if __name__ == "__main__":
-    run_sections(peers, growth, gpu)
+    run_sections(peers, chebnet, growth, gpu)

@@ -9,7 +9,7 @@ model:
   order: 2  # a layer spends this many hops
   lambda_max: 2  # auto computes it
 sampling:
-  fanouts: [10, 5, 5, 3]  # one per hop, from the seeds outward
+  exact_outer: true  # the first layer sees all neighbours, and is computed once
 train:
   epochs: 20
   batch_size: 1024

@@ -8,7 +8,7 @@ model:
   dropout: 0.5
   aggregator: mean  # max, pool, lstm
 sampling:
-  fanouts: [15, 10]  # one per hop, from the seeds outward
+  exact_outer: true  # the first layer sees all neighbours, and is computed once
 train:
   epochs: 20
   batch_size: 1024

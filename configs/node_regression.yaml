@@ -6,6 +6,8 @@ task: node_regression
 model:
   name: graphsage
   hidden: 128
+sampling:
+  exact_outer: true
 train:
   metric: r2  # or rmse, mae
   patience: 5

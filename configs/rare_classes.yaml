@@ -7,6 +7,8 @@ model:
   hidden: 128
   residual: true
   layer_norm: true
+sampling:
+  exact_outer: true
 train:
   class_weights: balanced
   metric: average_precision  # or roc_auc, macro_f1

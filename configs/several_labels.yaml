@@ -5,6 +5,8 @@ output: runs/several_labels
 model:
   name: graphsage
   hidden: 128
+sampling:
+  exact_outer: true
 train:
   metric: micro_f1
   patience: 5

@@ -126,7 +126,7 @@ def test_a_run_on_scattered_nodes_equals_one_process(
         train(awkward.path, tmp_path / "run", settings, {"cluster.checkpoint_seconds": 0})
     with on_machines(1, 1):
         resumed = train(awkward.path, tmp_path / "run", settings)
-    assert _shards(folder) == [[[0, 20], [40, 50]], [[20, 40], [50, 60]]]
+    assert _shards(folder) == [[[0, 20], [50, 60]], [[20, 50]]]
     assert_allclose(losses(resumed), losses(alone), atol=1e-4)
     assert (resumed["val"], resumed["test"]) == (alone["val"], alone["test"])
 

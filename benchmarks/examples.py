@@ -1,0 +1,36 @@
+"""The example configs' test scores on public graphs, with the outermost hop sampled and exact."""
+
+import statistics
+import sys
+from pathlib import Path
+
+import yaml
+from workload import WORK, datasets, heading, row, stored
+
+import dist_gnn
+from dist_gnn.config import flatten
+
+SEEDS = 5
+SAMPLED = {"graphsage": [15, 10], "gcn": [15, 10], "chebnet": [10, 5, 5, 3], "node_regression": [15, 10]}
+CLASSIFIED = ["cora", "amazon-photo", "minesweeper"]
+
+
+def scores(name, config, settings):
+    example = flatten(yaml.safe_load((Path(__file__).parents[1] / f"configs/{config}.yaml").read_text()))
+    example |= {
+        "graph": stored(datasets() / name),
+        "output": WORK / f"example-{config}",
+        "cluster.workers": 0,
+    }
+    example |= {"train.metric": "roc_auc"} if name == "minesweeper" else {}
+    runs = [dist_gnn.train(example | settings | {"seed": seed}, overwrite=True) for seed in range(SEEDS)]
+    found = [100 * run["test"] for run in runs]
+    return f"{statistics.mean(found):.1f} ± {statistics.stdev(found):.1f}"
+
+
+if __name__ == "__main__":
+    heading("config", "set", "sampled", "exact")
+    for config in sys.argv[1:] or SAMPLED:
+        for name in ["chameleon"] if config == "node_regression" else CLASSIFIED:
+            sampled = {"sampling.fanouts": SAMPLED[config], "sampling.exact_outer": False}
+            row(config, name, scores(name, config, sampled), scores(name, config, {}))
