@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from contextlib import chdir, suppress
 from functools import partial
 from importlib import import_module
@@ -43,7 +42,7 @@ from dist_gnn.training.setup import set_up
 from dist_gnn.workers.hosting import host_shard
 from dist_gnn.workers.worker import Worker
 
-ROUNDS = int(os.environ.get("ROUNDS", 3))
+ROUNDS = int(os.environ.get("ROUNDS", 5))
 FANOUTS = {"15/10/5": {}, "15/10/-1": {"sampling.exact_outer": True}}
 PRODUCTS = """
 import sys, time, torch
@@ -67,11 +66,9 @@ def config_for(graph, *layers):
     return config
 
 
-def epochs(network, configs, *words):
-    script = Path(__file__).with_name("epochs.py")
-    return json.loads(
-        measured(sys.executable, script, json.dumps(configs), *words, env=network.environment)[2]
-    )
+def epochs(network, contenders, count):
+    words = sys.executable, Path(__file__).with_name("epochs.py"), json.dumps(contenders), count
+    return json.loads(measured(*words, env=network.environment)[2])
 
 
 def products(cores):
@@ -85,56 +82,44 @@ def products(cores):
 
 
 def throughput():
-    """The layouts take turns. Each figure is a median over the rounds."""
-    graph, found, gains = stored(tables()), defaultdict(list), []
+    """The layouts take epochs in turn. A ratio is the median of those of each round."""
+    graph = stored(tables())
+    contenders = {
+        f"{fanouts} | {layout}": (config_for(graph, settings), layout)
+        for fanouts, settings in FANOUTS.items()
+        for layout in ("one core", "two machines", "one shard", "slow link")
+    }
+    with machines(2) as network, network.slow_link("1gbit", 0.002):
+        found = epochs(network, contenders, ROUNDS)
 
-    def measure(layout, network, workers=2):
-        configs = [
-            config_for(graph, each, {"cluster.workers": workers, "train.epochs": 4})
-            for each in FANOUTS.values()
-        ]
-        for fanouts, result in zip(FANOUTS, epochs(network, configs), strict=True):
-            found[fanouts, layout].append(result)
-            print(fanouts, layout, result, file=sys.stderr)
+    def speed(name, over):
+        others = found[f"{name.split(' | ')[0]} | {over}"]
+        ratios = [other["seconds"] / own["seconds"] for own, other in zip(found[name], others, strict=True)]
+        return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
-    for _ in range(ROUNDS):
-        gains.append(products(2) / products(1))
-        with machines(0) as network:
-            network.start(0)
-            measure("one machine of one core", network, workers=1)
-        with machines(2) as network:
-            measure("two machines", network)
-            with network.slowed("1gbit", 0.002):
-                measure("two machines, 1 Gbit/s and 2 ms each way", network)
-        with machines(1) as network:
-            measure("two workers on one shard", network)
-    print(f"\nIn plain products, two cores give {statistics.median(gains):.2f}× one.")
-    seconds = {key: statistics.median(each["seconds"] for each in results) for key, results in found.items()}
     heading("fanouts", "layout", "seconds an epoch", "over one core", "over one shard", "remote MB an epoch")
-    for (fanouts, layout), taken in sorted(seconds.items(), key=lambda item: item[0][0], reverse=True):
-        one_core = seconds[fanouts, "one machine of one core"] / taken
-        one_shard = seconds[fanouts, "two workers on one shard"] / taken
-        remote = found[fanouts, layout][0]["remote_bytes"] / 1e6
-        row(fanouts, layout, f"{taken:.2f}", f"{one_core:.2f}×", f"{one_shard:.0%}", f"{remote:.0f}")
+    for name, each in found.items():
+        seconds = statistics.median(epoch["seconds"] for epoch in each)
+        remote = each[0]["remote_bytes"] / 1e6
+        row(name, f"{seconds:.1f}", speed(name, "one core"), speed(name, "one shard"), f"{remote:.0f}")
+    gain = statistics.median(products(2) / products(1) for _ in range(3))
+    print(f"\nIn plain products, two cores give {gain:.2f}× one.")
 
 
 def data_path():
     """CPU time of all processes, with a model that does nothing. `BASELINE` may name another checkout."""
-    graph, found = stored(tables()), defaultdict(list)
-    ours = FANOUTS | {
-        f"{name}, edges not replicated": each | {"cluster.replicate_edges": False}
-        for name, each in FANOUTS.items()
+    graph, cpu = stored(tables()), {}
+    divided = {
+        f"{name}, edges divided": each | {"cluster.replicate_edges": False} for name, each in FANOUTS.items()
     }
-    turns = [({}, ours)]
+    turns = [({}, FANOUTS | divided)]
     if baseline := os.environ.get("BASELINE"):
         turns.insert(0, ({"PYTHONPATH": baseline}, {"the baseline, 15/10/5": {}}))
-    for _ in range(ROUNDS):
-        for variables, contenders in turns:
-            with mock.patch.dict(os.environ, variables), chdir(WORK), machines(2) as network:
-                configs = [config_for(graph, each, {"train.epochs": 7}) for each in contenders.values()]
-                for name, result in zip(contenders, epochs(network, configs, "idle"), strict=True):
-                    found[name].append(result["cpu"])
-    cpu = {name: statistics.median(each) for name, each in found.items()}
+    for variables, settings in turns:
+        with mock.patch.dict(os.environ, variables), chdir(WORK), machines(2) as network:
+            contenders = {name: (config_for(graph, each), "idle") for name, each in settings.items()}
+            for name, found in epochs(network, contenders, ROUNDS).items():
+                cpu[name] = statistics.median(epoch["cpu"] for epoch in found)
     heading("", "CPU ms a batch", "over the first row")
     for name, taken in cpu.items():
         row(name, f"{1000 * taken:.0f}", f"{taken / next(iter(cpu.values())):.2f}")

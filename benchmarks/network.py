@@ -67,15 +67,15 @@ class Machines:
         self.cluster.start_node(node, cpus, f"10.77.0.{node + 1}", [*self._inside[node], *pinned])
 
     @contextmanager
-    def slowed(self, rate, delay):
-        """Traffic takes a second link, whose packets a relay holds back. Not every kernel has netem."""
+    def slow_link(self, rate, delay):
+        """A second link, for what is routed there. A relay delays its packets: not every kernel has netem."""
         ends = [_tunnel(f"slow{node}") for node in (0, 1)]
         self.shell(0, f"ip link set slow1 netns {self._other}")
         for node in (0, 1):
             device = f"dev slow{node}"
-            self.shell(node, f"ip link set {device} mtu 65000 up")  # the relay shares the machines' cores
+            # Few packets, as the relay shares the machines' cores. A connection keeps its first size.
+            self.shell(node, f"ip link set {device} mtu 65000 up; ip link set wire mtu 65000")
             self.shell(node, f"tc qdisc add {device} root tbf rate {rate} burst 128kb latency 50ms")
-            self.shell(node, f"ip route add 10.77.0.{2 - node} {device} src 10.77.0.{node + 1}")
         done = threading.Event()
         relay = threading.Thread(target=_relay, args=(ends, delay, done))
         relay.start()
