@@ -40,6 +40,10 @@ def rows_in(ranges: Ranges, nodes: Tensor) -> Tensor:
     return rows
 
 
+def _is_one_run(rows: Tensor) -> bool:
+    return rows.is_cpu and len(rows) > 1 and bool((rows.diff() == 1).all())
+
+
 class LocalEdges:
     def __init__(self, shard: Shard, hides_nodes: bool, copies: Mapping[str, Tensor] | None = None) -> None:
         """`copies` are used instead of the shard's arrays."""
@@ -55,16 +59,25 @@ class LocalEdges:
         rows = rows_in(self._nodes, nodes)
         sources = self._arrays["sources"]
         spans = rows.long() * 2 if self.hides_nodes else rows
-        edges, totals = draw_edges(self._indptr, sources, self.size, spans, draw, nodes)
+        edges: Tensor | slice
+        if draw.fanout < 0 and _is_one_run(spans):  # as in a pass over the whole graph: nothing is gathered
+            indptr = self._indptr[int(spans[0]) : int(spans[-1]) + 2]
+            edges = slice(int(indptr[0]), int(indptr[-1]))
+            totals = indptr.diff()
+        else:
+            edges, totals = draw_edges(self._indptr, sources, self.size, spans, draw, nodes)
+
+        def pick(values: Tensor) -> Tensor:
+            return values[edges] if isinstance(edges, slice) else values.index_select(0, edges)
 
         def of_edges(name: str) -> Tensor | None:
-            return self._arrays[name].index_select(0, edges) if name in self._arrays else None
+            return pick(self._arrays[name]) if name in self._arrays else None
 
         return Neighbours(
             counts=draw.counts(totals.int()),
             totals=totals.int(),
             degrees=self._degrees.index_select(0, rows),
-            sources=sources.index_select(0, edges).int(),
+            sources=pick(sources).int(),
             weights=of_edges("weights"),
             features=of_edges("edge_features"),
         )
