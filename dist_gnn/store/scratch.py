@@ -8,7 +8,7 @@ import fcntl
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -91,12 +91,12 @@ class Scratch:
         return self.root / f"{_KEPT}{key}" / "ready"
 
     @contextmanager
-    def found(self, prefix: str) -> Iterator[list[Path]]:
+    def found(self, *prefixes: str) -> Iterator[list[Path]]:
         """The finished folders whose keys begin like this. None of them is swept meanwhile."""
         with ExitStack() as stack:
             folders = []
             with self.reporting(), _locked(self.root, fcntl.LOCK_EX):
-                for entry in sorted(self.root.glob(f"{_KEPT}{prefix}*")):
+                for entry in sorted(path for each in prefixes for path in self.root.glob(f"{_KEPT}{each}*")):
                     with suppress(FileNotFoundError):  # it is being built again
                         if _is_sealed(entry):
                             stack.enter_context(_locked(entry, fcntl.LOCK_SH))
@@ -111,12 +111,12 @@ class Scratch:
 
     @contextmanager
     def kept(
-        self, key: str, build: Callable[[Path], object], size: int, reads: str | None = None
+        self, key: str, build: Callable[[Path], object], size: int, spares: Sequence[str] = ()
     ) -> Iterator[Path]:
         """The folder of this key. The first process to ask builds it, in about `size` bytes; others wait.
 
-        It is built again if any of its files has been touched since. `reads` begins the keys of entries that
-        `build` can copy from. They make way for it only if the disk is full.
+        It is built again if any of its files has been touched since. Entries whose keys begin with one of
+        `spares` make way for it only if the disk is full.
         """
         ready = self.path_of_kept(key)
         entry = ready.parent
@@ -128,7 +128,7 @@ class Scratch:
                 if not _is_sealed(entry):
                     shutil.rmtree(ready, ignore_errors=True)
                     shutil.rmtree(draft, ignore_errors=True)
-                    with self.found(reads or key):
+                    with self.found(*spares):
                         fits = self.makes_room(size)
                     if not fits:
                         self.sweep(size)

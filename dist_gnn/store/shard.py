@@ -82,7 +82,8 @@ class _Builder:
     @contextmanager
     def kept(self, nodes: Ranges, size: int) -> Iterator[Mapped]:
         build = partial(self._build, nodes)
-        with self.scratch.kept(f"{self.key}-{nodes.key}", build, size, reads=self.key) as folder:
+        earlier = (self.spec.features_key, self.spec.edges_key)  # both halves copy from them
+        with self.scratch.kept(f"{self.key}-{nodes.key}", build, size, spares=earlier) as folder:
             yield Mapped(folder)
 
     def _build(self, nodes: Ranges, folder: Path) -> None:

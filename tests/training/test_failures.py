@@ -80,7 +80,7 @@ def test_the_cache_cuts_traffic_and_changes_nothing_else(generated, on_machines,
             for share in (0, 0.2, 5)
         ]
     none, some, everything = (run["epochs"][0]["remote_bytes"] for run in runs)
-    assert none > some > everything > 0
+    assert none > some > everything == 0  # edges are replicated
     assert_allclose([losses(run) for run in runs], [losses(runs[0])] * 3, atol=1e-5)
 
 

@@ -80,6 +80,7 @@ def test_a_shard_made_from_earlier_ones_equals_a_fresh_one_and_reads_only_the_re
         return scan(stored, table, columns, nodes)
 
     monkeypatch.setattr(StoredGraph, "scan", noting)
+    monkeypatch.setattr("dist_gnn.store.scratch.IDLE_SHARE_OF_DISK", 0)  # as if every shard were huge
     for turn in range(4):
         nodes = scattered(dice)
         read.clear()
