@@ -21,6 +21,8 @@ def scores(name, config, settings):
         "graph": stored(datasets() / name),
         "output": WORK / f"example-{config}",
         "cluster.workers": 0,
+        "train.epochs": 40,
+        "train.patience": None,  # an early stop on a plateau moves a score more than the hop does
     }
     example |= {"train.metric": "roc_auc"} if name == "minesweeper" else {}
     runs = [dist_gnn.train(example | settings | {"seed": seed}, overwrite=True) for seed in range(SEEDS)]

@@ -35,6 +35,7 @@ from dist_gnn.config import build_config
 from dist_gnn.kernels.backend import import_dgl
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.runtime import runner
+from dist_gnn.runtime.ray_internals import forget_token
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.cache import SamplingLoad, visit_rates
 from dist_gnn.training.plan import make_plan
@@ -157,6 +158,7 @@ def loss():
                     time.sleep(20 * (workers == 3))  # until Ray has noticed
             finally:
                 cluster.stop()
+                forget_token()
         edges = "replicated" if replicates else "divided"
         row(edges, f"{read[0] / 1e6:.0f}", f"{read[1] / 1e6:.0f}", f"{read[1] / share:.2f}×")
 
