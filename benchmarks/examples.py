@@ -11,8 +11,14 @@ import dist_gnn
 from dist_gnn.config import flatten
 
 SEEDS = 5
-SAMPLED = {"graphsage": [15, 10], "gcn": [15, 10], "chebnet": [10, 5, 5, 3], "node_regression": [15, 10]}
 CLASSIFIED = ["cora", "amazon-photo", "minesweeper"]
+SETS = {  # of each config
+    "graphsage": CLASSIFIED,
+    "gcn": CLASSIFIED,
+    "chebnet": CLASSIFIED,
+    "rare_classes": ["minesweeper"],
+    "node_regression": ["chameleon"],
+}
 
 
 def scores(name, config, settings):
@@ -32,7 +38,8 @@ def scores(name, config, settings):
 
 if __name__ == "__main__":
     heading("config", "set", "sampled", "exact")
-    for config in sys.argv[1:] or SAMPLED:
-        for name in ["chameleon"] if config == "node_regression" else CLASSIFIED:
-            sampled = {"sampling.fanouts": SAMPLED[config], "sampling.exact_outer": False}
+    for config in sys.argv[1:] or SETS:
+        fanouts = [10, 5, 5, 3] if config == "chebnet" else [15, 10]
+        sampled = {"sampling.fanouts": fanouts, "sampling.exact_outer": False}
+        for name in SETS[config]:
             row(config, name, scores(name, config, sampled), scores(name, config, {}))
