@@ -139,7 +139,7 @@ def _bytes_read(plan, is_restart, worker):
 def loss():
     """One of three machines is killed, and the two others set up as a restarted run does."""
     graph = stored(tables())
-    share = sum(file.stat().st_size for file in graph.glob("part-*/*")) / 3
+    share = sum(file.stat().st_size for file in graph.glob("*/part-*/*")) / 3
     heading("edges", "MB read by all three at first", "MB read after the loss", "over a third of the graph")
     for replicates in (True, False):
         with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:

@@ -49,7 +49,7 @@ def epoch_seconds(graph, settings):
 
 def ours(graph, settings):
     """Per 1,024 seeds: an epoch's last step is smaller."""
-    parts = json.loads((graph / "manifest.json").read_text())["parts"]
+    parts = json.loads((graph / "manifest.json").read_text())["versions"][0]["parts"]
     return epoch_seconds(graph, settings) * 1024 / sum(part["training_nodes"] for part in parts)
 
 

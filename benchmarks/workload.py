@@ -60,7 +60,9 @@ def stored(source, name="graph", **options):
 
 
 def column(graph, table, name):
-    return pq.read_table(sorted(graph.glob(f"part-*/{table}.parquet")), columns=[name])[name].combine_chunks()
+    return pq.read_table(sorted(graph.glob(f"*/part-*/{table}.parquet")), columns=[name])[
+        name
+    ].combine_chunks()
 
 
 def arrays(graph):

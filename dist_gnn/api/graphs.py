@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from dist_gnn.api import PathLike, TableLike
+from dist_gnn.api.prediction import cluster_of
 from dist_gnn.errors import UserError, suggestion
 
 
@@ -97,20 +98,27 @@ def partition(
     edge_header: Sequence[str] | str | None = None,
     decimal: Literal[".", ","] | None = None,
     dates: Literal["dmy", "mdy"] | None = None,
+    workers: int = 0,
+    wait: float | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Build a stored graph from a node table and an edge table, and return its sizes, cut and balance.
 
     The arguments are the flags of `dist-gnn partition --help`.
     """
+    import pyarrow as pa
+
+    from dist_gnn import __version__
     from dist_gnn.files import Location
-    from dist_gnn.ingest.options import Reading, parse_memory
-    from dist_gnn.ingest.partition import MAX_PARTS, partition_tables
+    from dist_gnn.ingest.options import LEAST_TASK_MEMORY, Reading, parse_memory
+    from dist_gnn.ingest.partition import MAX_PARTS, Options, Tables, partition_tables
+    from dist_gnn.ingest.stages import Stages, open_spill
+    from dist_gnn.runtime import refuse_uploaded_folder, task_pool
     from dist_gnn.store.reader import StoredGraph
-    from dist_gnn.store.scratch import Scratch
+    from dist_gnn.store.shard_spec import digest
     from dist_gnn.store.summary import describe_graph
     from dist_gnn.store.writer import GraphWriter
-    from dist_gnn.tables.source import Table
+    from dist_gnn.tables.source import Table, stamp_of
 
     _within("--parts", parts, 1, MAX_PARTS)
     _one_of("--merge", merge, "max", "sum")
@@ -142,25 +150,28 @@ def partition(
         dates=dates,
         halved=dtype == "float16",
     )
+    options = Options(reading, parts, directed, merge, drop_unknown)
     budget = parse_memory(memory)
-    writer = GraphWriter(Location(out), overwrite)
-    space = Scratch(scratch)
+    cluster = cluster_of(workers, wait)
+    location = Location(out)
+    refuse_uploaded_folder(location)
+    writer = GraphWriter(location, overwrite)
     headers = [None if header is None else _names(header) for header in (node_header, edge_header)]
-    with space.temporary() as folder, space.reporting():
-        partition_tables(
-            Table(nodes, "node", {id_column: "--id-column"}, headers[0]),
-            Table(edges, "edge", {src_column: "--src-column", dst_column: "--dst-column"}, headers[1]),
-            None if graphs is None else Table(graphs, "graph", {"id": ""}),
-            None if assignment is None else Table(assignment, "assignment", {"id": "", "part": ""}),
-            writer,
-            reading,
-            folder,
-            parts=parts,
-            memory=budget,
-            directed=directed,
-            merge=merge,
-            drop_unknown=drop_unknown,
-        )
+    stamps = [None if table is None else stamp_of(table) for table in (nodes, edges, graphs, assignment)]
+    tables = Tables(
+        Table(nodes, "node", {id_column: "--id-column"}, headers[0]),
+        Table(edges, "edge", {src_column: "--src-column", dst_column: "--dst-column"}, headers[1]),
+        None if graphs is None else Table(graphs, "graph", {"id": ""}),
+        None if assignment is None else Table(assignment, "assignment", {"id": "", "part": ""}),
+    )
+    threads = min(pa.cpu_count(), budget // LEAST_TASK_MEMORY)
+    with (
+        task_pool(cluster, threads) as pool,
+        open_spill(location, None if scratch is None else str(scratch), is_shared=workers > 0) as spill,
+    ):
+        question = digest(__version__, options, headers, stamps)
+        stages = Stages(pool, spill, budget if workers else budget // threads, question)
+        partition_tables(stages, tables, options, writer)
     return describe_graph(StoredGraph(writer.location))
 
 

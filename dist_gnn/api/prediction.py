@@ -16,17 +16,18 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("dist_gnn")
 Fanouts = Sequence[int] | int | None
+_RESTARTS = 3
 
 
-def cluster_of(workers: int, wait: float | None) -> "ClusterConfig":
-    """From --workers and --wait. Such a job is never restarted: rows already sent could not be taken back."""
+def cluster_of(workers: int, wait: float | None, restarts: int = 0) -> "ClusterConfig":
+    """From --workers and --wait. A job that sends rows cannot restart, as they could not be taken back."""
     from dist_gnn.config import ClusterConfig
 
     if workers < 0:
         raise UserError(f"--workers is {workers}. Give 0 to run in this process, or a number of Ray workers.")
     if wait is not None and not 0 <= wait < float("inf"):
         raise UserError(f"--wait is {wait}. Give a number of seconds, 0 or more.")
-    return ClusterConfig(workers=workers, max_failures=0, wait_seconds=wait)
+    return ClusterConfig(workers=workers, max_failures=restarts, wait_seconds=wait)
 
 
 def evaluate(
@@ -72,10 +73,11 @@ def _check_replaceable(out: "Location", inputs: Sequence[TableLike | None]) -> N
     refuse_uploaded_folder(target)
     if not target.exists():
         return
-    if not target.info().is_file:
-        raise UserError(f"{out} is a folder or a device. Give --out a file name, ending in .parquet or .csv.")
+    if not (target.info().is_file or target.is_folder()):
+        raise UserError(f"{out} is a device. Give --out a file name, ending in .parquet or .csv.")
     paths = [str(table) for table in inputs if isinstance(table, str | os.PathLike)]
-    if any(file.resolved().uri == target.uri for path in paths for file in data_files(path).values()):
+    files = [file.resolved() for path in paths for file in data_files(path).values()]
+    if any(target.uri in (file.uri, file.parent.uri) for file in files):
         raise UserError(f"--out {out} is also an input. Choose another name.")
     if is_graph_file(target) or is_run_file(target):
         raise UserError(f"--out {out} is a file of a stored graph or run. Choose another name.")
@@ -95,25 +97,42 @@ def predict(
     workers: int = 0,
     wait: float | None = None,
 ) -> int:
-    """Write predictions for new `nodes`, stored `ids`, `pairs`, or else everything. Returns their number."""
+    """Write predictions for new `nodes`, stored `ids`, `pairs`, or else everything. Returns their number.
+
+    `out` is a file, or a folder if it ends in / or is one.
+    """
     from dist_gnn.files import Location
     from dist_gnn.inference import jobs
     from dist_gnn.runtime import runner
     from dist_gnn.store.scratch import Scratch
     from dist_gnn.tables.output import TableWriter
+    from dist_gnn.tables.output_folder import OutputFolder
     from dist_gnn.tasks.questions import Inputs
 
     tables = (nodes, edges, ids, pairs)
-    _check_replaceable(Location(out), tables)
+    target = Location(out)
+    _check_replaceable(target, tables)
     job = jobs.Job.open(run, graph, fanouts)
-    writer = TableWriter(Location(out), job.saved.metadata())
     question = job.saved.model_spec.task().read(Inputs(*tables, embeddings), job.row_reader())
-    with Scratch().temporary() as folder, writer.writing(folder):
-        with runner(cluster_of(workers, wait)) as start:
-            start(partial(jobs.predict, job, question, embeddings), writer.write)
-        if not writer.rows and question is None:
+
+    def checked(rows: int) -> int:
+        if not rows and question is None:
             raise UserError(f"{job.shard_spec.stored.location} has no edges to predict. Give --pairs.")
-    return writer.rows
+        return rows
+
+    if not (str(out).partition("?")[0].endswith("/") or target.is_folder()):
+        writer = TableWriter(target, job.saved.metadata())
+        with Scratch().temporary() as staging, writer.writing(staging):
+            with runner(cluster_of(workers, wait)) as start:
+                start(partial(jobs.predict, job, question, embeddings), writer.write)
+            return checked(writer.rows)
+    folder = OutputFolder(target, job.saved.metadata())
+    folder.earlier_files()
+    with runner(cluster_of(workers, wait, _RESTARTS)) as start, folder.claimed():
+        files = start(partial(jobs.predict_into, folder, job, question, embeddings), print)
+        rows = checked(sum(files.values()))
+        folder.finish(files)
+    return rows
 
 
 def load(run: PathLike, *, graph: PathLike | None = None, fanouts: Fanouts = None) -> "Predictor":

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -38,13 +39,17 @@ def train(
         raise UserError(f"{config} holds no settings. It needs lines such as `graph: graphs/cora`.")
     checked = build_config(settings, parse_overrides(overrides))
 
-    from dist_gnn.runtime import refuse_uploaded_folder, runner
+    import pyarrow as pa
+
+    from dist_gnn.runtime import refuse_uploaded_folder, runner, task_pool
     from dist_gnn.training import loop
     from dist_gnn.training.estimate import estimate
     from dist_gnn.training.plan import make_plan
 
     refuse_uploaded_folder(Location(checked.output))
-    plan = make_plan(checked, overwrite)
+    with ExitStack() as stack:
+        pool = task_pool(checked.cluster, pa.cpu_count())
+        plan = make_plan(checked, overwrite, partial(stack.enter_context, pool))
     if not dry_run and (result := plan.finished_result()):
         log.info(
             "%s is already finished. Raise train.epochs to go on, or add --overwrite.", plan.output.location

@@ -10,6 +10,8 @@ from dist_gnn.errors import without_secrets
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Workers = Annotated[int, Option(help="Ray workers; 0 runs in this process.")]
+Wait = Annotated[float | None, Option(help="Seconds to wait for room on the cluster; 900 by default.")]
 
 
 def generate(
@@ -47,7 +49,7 @@ def partition(
     directed: Annotated[bool, Option("--directed", help="Messages flow only from src to dst.")] = False,
     merge: Annotated[Literal["max", "sum"], Option(help="How the weights of repeated edges merge.")] = "max",
     drop_unknown: Annotated[bool, Option("--drop-unknown", help="Drop edges to unknown ids.")] = False,
-    memory: Annotated[str, Option(help="Memory for joins, sorts and buffers.")] = "2GB",
+    memory: Annotated[str, Option(help="Memory for sorts and buffers; with --workers, each one's.")] = "2GB",
     scratch: Annotated[str | None, Option(help="Local folder for what does not fit in memory.")] = None,
     dtype: Annotated[
         Literal["float32", "float16"], Option(help="float16 halves stored features.")
@@ -77,6 +79,8 @@ def partition(
     dates: Annotated[
         Literal["dmy", "mdy"] | None, Option(help="The order of dates, where it is ambiguous.")
     ] = None,
+    workers: Workers = 0,
+    wait: Wait = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Build a stored graph from a node table and an edge table.

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 import dist_gnn
 from dist_gnn.cli.console import show, showing_progress
-from dist_gnn.cli.graphs import AsJson, Overwrite
+from dist_gnn.cli.graphs import AsJson, Overwrite, Wait, Workers
 from dist_gnn.errors import without_secrets
 
 Run = Annotated[str, Argument(help="The output folder of `train`.")]
@@ -16,8 +16,6 @@ OtherGraph = Annotated[str | None, Option(help="Another stored graph with the sa
 Fanouts = Annotated[
     str | None, Option(help="Sample this many neighbours a hop, such as 15,10, instead of all.")
 ]
-Workers = Annotated[int, Option(help="Ray workers; 0 runs in this process.")]
-Wait = Annotated[float | None, Option(help="Seconds to wait for room on the cluster; 900 by default.")]
 
 
 def _parsed(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -73,7 +71,7 @@ def evaluate(
 def predict(
     run: Run,
     out: Annotated[
-        str, Option(help="The file to write: Parquet, or text for a name such as .csv or .tsv.gz.")
+        str, Option(help="A Parquet file, a text file such as .csv or .tsv.gz, or a folder that ends in /.")
     ],
     nodes: NewNodes = None,
     edges: NewEdges = None,

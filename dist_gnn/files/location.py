@@ -149,19 +149,23 @@ class Location:
             return file.read()
 
     @contextmanager
-    def writing(self, staging: Path | None = None) -> Iterator[Path]:
-        """A local file to fill, which takes this place only if the block ends well. A link is followed."""
+    def writing(self, staging: Path | None = None, durable: bool = True) -> Iterator[Path]:
+        """A local file to fill, which takes this place only if the block ends well. A link is followed.
+
+        Unless it is `durable`, a power cut may still leave it short.
+        """
         target = self.resolved()
         folder = Path(target.uri).parent if self.is_local else staging or Path(tempfile.gettempdir())
         with reporting("write", self), draft_in(folder) as draft:
             yield draft
-            target.publish(draft)
+            target.publish(draft, durable)
 
-    def publish(self, file: Path) -> None:
+    def publish(self, file: Path, durable: bool = True) -> None:
         """Put a local file in this place, whole or not at all."""
         if self.is_local:
-            with file.open("rb") as written:
-                os.fsync(written.fileno())
+            if durable:
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
             file.replace(self.uri)
             return
         # Arrow commits a stream however it is left. Ctrl-C reaches only the main thread, not this one.
@@ -218,8 +222,8 @@ class Location:
         """These files of this folder, and the folders in it that they leave empty."""
         for name in names:
             (self / name).remove()
-            if "/" in name:
-                (self / name).parent.remove_if_empty()
+            while name := name.rpartition("/")[0]:
+                (self / name).remove_if_empty()
 
     def remove_if_empty(self) -> None:
         if self.is_local:

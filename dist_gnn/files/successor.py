@@ -4,34 +4,15 @@ The successors are written in a hidden folder. Once all are there, a list of the
 finds that list finishes the moves.
 """
 
-import fcntl
 import json
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
 
-from dist_gnn.errors import Damaged, UserError
-from dist_gnn.files.failures import reporting
+from dist_gnn.errors import Damaged
 from dist_gnn.files.location import Location
+from dist_gnn.files.locks import locked
 
 SUCCESSOR = ".dist-gnn-next"
 _MOVES = ".moves.json"
-
-
-@contextmanager
-def preparing(folder: Location) -> Iterator[None]:
-    """An empty successor of a local folder, for this process alone. It is dropped unless it is promoted."""
-    successor = folder / SUCCESSOR
-    with reporting("write", folder):
-        os.makedirs(successor.uri, exist_ok=True)
-    with _locked(successor, fcntl.LOCK_NB):
-        successor.remove_files(successor.files())
-        try:
-            yield
-        except BaseException:
-            if not (successor / _MOVES).exists():
-                successor.remove()
-            raise
 
 
 def promote(folder: Location, head: str, old: Iterable[str]) -> None:
@@ -46,28 +27,12 @@ def _is_hidden(name: str) -> bool:
     return any(step.startswith(".") or not step for step in name.split("/"))
 
 
-@contextmanager
-def _locked(folder: Location, mode: int = 0) -> Iterator[None]:
-    handle = os.open(folder.uri, os.O_RDONLY) if folder.is_local else None
-    try:
-        if handle is not None:
-            with suppress(OSError):  # some network file systems cannot lock a folder
-                try:
-                    fcntl.flock(handle, fcntl.LOCK_EX | mode)
-                except BlockingIOError:
-                    raise UserError(f"Another command is writing to {folder.parent}. Wait for it.") from None
-        yield
-    finally:
-        if handle is not None:
-            os.close(handle)
-
-
 def finish_promotion(folder: Location) -> None:
     """Does nothing unless a promotion has begun. Each step can be repeated."""
     successor = folder / SUCCESSOR
     if not (successor / _MOVES).exists():
         return
-    with _locked(folder):
+    with locked(folder):
         if not (successor / _MOVES).exists():
             return
         moves = json.loads((successor / _MOVES).read())

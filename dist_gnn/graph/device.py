@@ -9,6 +9,7 @@ from torch import Tensor
 from dist_gnn.graph.interface import NodeTable, Rows
 from dist_gnn.graph.joined import RowSource
 from dist_gnn.graph.local import LocalRows, nodes_in, shared
+from dist_gnn.kernels.node_set import NodeSet
 from dist_gnn.kernels.relabel import distinct
 
 _SHARE_OF_FREE = 0.7  # the rest is for batches and activations
@@ -28,20 +29,19 @@ class DeviceRows:
         self._host = host
         self._table = table
         self._device = device
-        width = host.read(table, hot[:0]).table.shape[1]
-        self._resident = torch.zeros(len(hot) + 1, width, device=device)  # the last stands for all cold rows
+        like = host.read(table, hot[:0]).table
+        width = like.shape[1]
+        # The last row stands for all cold ones.
+        self._resident = torch.zeros(len(hot) + 1, width, dtype=like.dtype, device=device)
         step = max(1, _UPLOAD_VALUES // width)
         for nodes, rows in zip(hot.split(step), self._resident[:-1].split(step), strict=True):
-            rows.copy_(host.read(table, nodes).values())
-        self._slots = None
-        if len(hot) < graph_nodes:
-            slots = torch.full((graph_nodes,), len(hot), dtype=torch.int32)
-            slots[hot] = torch.arange(len(hot), dtype=torch.int32)
-            self._slots = slots.to(device)
+            rows.copy_(host.read(table, nodes).as_stored())
+        self._slots = NodeSet.of(hot, graph_nodes).to(device) if len(hot) < graph_nodes else None
 
     def _uploaded(self, table: NodeTable, nodes: Tensor) -> Tensor:
         rows = self._host.read(table, nodes.cpu())
-        staged = torch.empty(len(nodes), rows.table.shape[1], pin_memory=self._device.type == "cuda")
+        shape = (len(nodes), rows.table.shape[1])
+        staged = torch.empty(shape, dtype=rows.table.dtype, pin_memory=self._device.type == "cuda")
         return torch.index_select(rows.table, 0, rows.index, out=staged).to(self._device, non_blocking=True)
 
     def read(self, table: NodeTable, nodes: Tensor) -> Rows:
@@ -50,7 +50,7 @@ class DeviceRows:
         nodes, index = distinct(nodes)
         if table != self._table or self._slots is None:
             return Rows(self._uploaded(table, nodes), index)
-        slots = self._slots.index_select(0, nodes)
+        slots = self._slots.places(nodes, absent=len(self._resident) - 1)
         cold = (slots == len(self._resident) - 1).nonzero()[:, 0]
         values = self._resident.index_select(0, slots)
         return Rows(values.index_copy_(0, cold, self._uploaded(table, nodes[cold])), index)
@@ -85,7 +85,7 @@ class Placement:
             edges = {name: shared(array).to(device) for name, array in shard.edges.arrays.items()}
             room -= shard.edges.size
         hot = nodes_in(shard.nodes)
-        rows_that_fit = room / (4 * local.values(table).shape[1])
+        rows_that_fit = room / local.row_bytes(table)
         if share is None:
             share = min(1.0, rows_that_fit / max(1, len(hot)))
         if share < 1:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.records import Tensors
+from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.kernels.segments import offsets, spans
 
@@ -67,8 +68,19 @@ class Rows:
     table: Tensor
     index: Tensor
 
-    def values(self) -> Tensor:
+    def as_stored(self) -> Tensor:
+        """In float16, if the table is."""
         return self.table.index_select(0, self.index)
+
+    def values(self) -> Tensor:
+        return self.as_stored().float()
+
+    def in_float32(self) -> "Rows":
+        """Kernels cannot aggregate a table of float16, so its rows are gathered and widened, each once."""
+        if self.table.dtype == torch.float32:
+            return self
+        rows, index = distinct(self.index)
+        return Rows(Rows(self.table, rows).values(), index)
 
 
 class NodeTable(NamedTuple):
@@ -78,6 +90,7 @@ class NodeTable(NamedTuple):
     key: str = ""  # of its entry in the scratch folder; the shard's features have none
     width: int = 0
     is_temporary: bool = False  # it lasts for one pass over the graph
+    is_halved: bool = False  # float16; the shard's features follow their encoder
 
 
 FEATURES = NodeTable("features")

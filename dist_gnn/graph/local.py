@@ -1,5 +1,7 @@
 """The edges and rows that this machine holds."""
 
+import os
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from itertools import pairwise
@@ -91,14 +93,14 @@ class OpenTables(Generic[T]):
 
     def __init__(self) -> None:
         self._open: dict[NodeTable, T] = {}
+        self._lock = threading.Lock()
 
     def get(self, table: NodeTable, opener: Callable[[NodeTable], T]) -> T:
-        found = self._open.get(table)
-        if found is None:
-            found = opener(table)
-            lasting = {other: value for other, value in self._open.items() if not other.is_temporary}
-            self._open = lasting | {table: found}
-        return found
+        with self._lock:
+            if table not in self._open:
+                lasting = {other: value for other, value in self._open.items() if not other.is_temporary}
+                self._open = lasting | {table: opener(table)}
+            return self._open[table]
 
 
 class LocalRows:
@@ -124,7 +126,20 @@ class LocalRows:
     def _mapped(self, table: NodeTable) -> Tensor:
         if table == FEATURES:
             return shared(self.shard.features.arrays[table.name])
-        return shared(mapped(self.path_of(table), np.float32, (table.width,)))
+        return shared(
+            mapped(self.path_of(table), np.float16 if table.is_halved else np.float32, (table.width,))
+        )
+
+    def row_bytes(self, table: NodeTable) -> int:
+        return self.values(table).shape[1] * self.values(table).element_size()
+
+    def write(self, table: NodeTable, nodes: Tensor, values: Tensor) -> None:
+        """The rows of a run of this machine's nodes, into a temporary table. Its workers share the file."""
+        with self._scratch.reporting():
+            handle = os.open(self.path_of(table), os.O_WRONLY | os.O_CREAT, 0o644)
+            with open(handle, "wb") as file:
+                file.seek(4 * table.width * int(rows_in(self.shard.nodes, nodes[:1]).sum()))
+                file.write(values.float().cpu().contiguous().numpy().data)
 
     def read(self, table: NodeTable, nodes: Tensor) -> Rows:
         return Rows(self.values(table), rows_in(self.shard.nodes, nodes))

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 _MAP_FIXED = 0x10
@@ -35,15 +36,17 @@ def _map_at(address: int, path: Path) -> None:
 
 
 class Region:
-    def __init__(self, files: Sequence[Path], width: int, spare_rows: int) -> None:
-        row_bytes = 4 * width
+    def __init__(
+        self, files: Sequence[Path], width: int, spare_rows: int, dtype: DTypeLike = np.float32
+    ) -> None:
+        row_bytes = np.dtype(dtype).itemsize * width
         aligned = math.lcm(row_bytes, mmap.PAGESIZE) // row_bytes  # a file must start a page, and a row
         self.starts = [0]  # the first row of each file, and then of the spare rows
         for path in files:
             self.starts.append(self.starts[-1] + -(-path.stat().st_size // (row_bytes * aligned)) * aligned)
         rows = min(self.starts[-1] + min(spare_rows, _MOST_SPARE_BYTES // row_bytes), 2**31 - 1)
         memory = mmap.mmap(-1, rows * row_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
-        self._table = np.frombuffer(memory, np.float32).reshape(rows, width)
+        self._table = np.frombuffer(memory, dtype).reshape(rows, width)
         for path, start in zip(files, self.starts, strict=False):
             _map_at(self._table.ctypes.data + start * row_bytes, path)
         self._lent = set[range]()

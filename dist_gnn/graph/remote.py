@@ -12,9 +12,11 @@ from dist_gnn.graph.interface import Neighbours, NodeTable, Rows
 from dist_gnn.graph.local import LocalEdges, LocalRows, OpenTables, rows_in, shared
 from dist_gnn.graph.peer import Peer
 from dist_gnn.graph.region import Region
+from dist_gnn.kernels.node_set import NodeSet
 from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import COUNT, Draw
 from dist_gnn.store.ranges import Ranges
+from dist_gnn.store.shard import Shard
 
 _SPARE_GRAPHS = 64  # so many reads of every remote node may be in use at once
 
@@ -25,7 +27,7 @@ class Cache:
 
     path: Path
     nodes: Tensor  # of its rows
-    rows: Tensor  # (graph nodes,) each node's row in it, or -1
+    rows: NodeSet  # finds them
 
 
 class Traffic:
@@ -104,6 +106,16 @@ class RemoteEdges:
         return self.neighbours(nodes, COUNT).degrees
 
 
+def are_remote(shard: Shard, nodes: Tensor) -> Tensor:
+    is_remote = torch.ones(len(nodes), dtype=torch.bool)
+    for run in shard.nodes.runs:
+        is_outside = nodes < run.start
+        if run.stop < shard.graph_nodes:  # the last run goes on into the new nodes
+            is_outside |= nodes >= run.stop
+        is_remote &= is_outside
+    return is_remote
+
+
 class RemoteRows:
     """On the host. Own and cached rows stay in their files. Others are fetched once, to lie after them."""
 
@@ -116,23 +128,15 @@ class RemoteRows:
     def _region(self, table: NodeTable) -> Region:
         files = [self._local.path_of(table), *([self._caches[table].path] if table in self._caches else [])]
         spare_rows = _SPARE_GRAPHS * max(self._local.shard.graph_nodes, 1 << 16)
-        return Region(files, self._local.values(table).shape[1], spare_rows)
-
-    def _is_remote(self, nodes: Tensor) -> Tensor:
-        is_remote = torch.ones(len(nodes), dtype=torch.bool)
-        for run in self._local.shard.nodes.runs:
-            is_outside = nodes < run.start
-            if run.stop < self._local.shard.graph_nodes:  # the last run goes on into the new nodes
-                is_outside |= nodes >= run.stop
-            is_remote &= is_outside
-        return is_remote
+        own = self._local.values(table).numpy()
+        return Region(files, own.shape[1], spare_rows, own.dtype)
 
     def read(self, table: NodeTable, nodes: Tensor) -> Rows:
         region = self._regions.get(table, self._region)
         index = rows_in(self._local.shard.nodes, nodes)
-        misses = self._is_remote(nodes).nonzero()[:, 0]
+        misses = are_remote(self._local.shard, nodes).nonzero()[:, 0]
         if cache := self._caches.get(table):
-            cached = cache.rows.index_select(0, nodes.index_select(0, misses))
+            cached = cache.rows.places(nodes.index_select(0, misses))
             index.index_copy_(0, misses, cached + region.starts[1])
             misses = misses[cached < 0]
         wanted, repeats = distinct(nodes.index_select(0, misses))

@@ -63,6 +63,6 @@ class ShardServer:
 
     def _answer(self, question: dict[str, Any], nodes: np.ndarray) -> wire.Arrays:
         if "table" in question:
-            return {"rows": self._rows.read(NodeTable(*question["table"]), shared(nodes)).values().numpy()}
+            return {"rows": self._rows.read(NodeTable(*question["table"]), shared(nodes)).as_stored().numpy()}
         found = self._edges[question["hides_nodes"]].neighbours(shared(nodes), Draw(*question["draw"]))
         return {name: tensor.numpy() for name, tensor in vars(found).items() if tensor is not None}

@@ -3,7 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any
+
+import pyarrow as pa
 
 from dist_gnn.columns import NO_SPLIT
 from dist_gnn.config import fanouts_for
@@ -16,6 +19,7 @@ from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard_spec import ShardSpec
 from dist_gnn.store.view import View
+from dist_gnn.tables.output_folder import OutputFolder
 from dist_gnn.tasks.examples import KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.questions import Question
@@ -81,9 +85,12 @@ def _share(question: Question, worker: Worker) -> KeyedExamples:
     return question.asked[rows.start : rows.stop]
 
 
-def predict(job: Job, question: Question | None, embeddings: bool, worker: Worker) -> None:
-    """Sends the predictions that were asked for, or else those of everything stored."""
-    stored = job.shard_spec.stored
+@contextmanager
+def _predictions(
+    job: Job, question: Question | None, embeddings: bool, worker: Worker
+) -> Iterator[tuple[Worker, Iterator[pa.Table]]]:
+    """The worker in its place, and its share of what was asked for, or else of everything stored."""
+    stored = job.shard_spec.stored.using(worker.scratch)
     with job.inference(worker, question, embeddings) as inference:
         worker = inference.hosted.worker
         if question is None:
@@ -94,18 +101,42 @@ def predict(job: Job, question: Question | None, embeddings: bool, worker: Worke
             nodes = share.examples.nodes
             batches = iter([share])
         with inference.computed(nodes) as outputs:
-            # Workers take turns, so that the rows' order does not depend on timing.
-            for position in range(worker.group.size):
-                with worker.group.together():
-                    for asked in batches if position == worker.position else ():
-                        for table in inference.predictions(outputs, asked):
-                            worker.send(table)
+            yield worker, (table for asked in batches for table in inference.predictions(outputs, asked))
+
+
+def predict(job: Job, question: Question | None, embeddings: bool, worker: Worker) -> None:
+    """Sends the predictions. Workers take turns, so that the rows' order does not depend on timing."""
+    with _predictions(job, question, embeddings, worker) as (worker, tables):
+        for position in range(worker.group.size):
+            with worker.group.together():
+                for table in tables if position == worker.position else ():
+                    worker.send(table)
+
+
+def predict_into(
+    folder: OutputFolder, job: Job, question: Question | None, embeddings: bool, worker: Worker
+) -> dict[str, int]:
+    """Returns all workers' files, and their numbers of rows."""
+    group = worker.group
+    with group.together():
+        folder.check_claim()
+    with _predictions(job, question, embeddings, worker) as (worker, tables):
+        with group.together():
+            first = list(islice(tables, 1))  # a mistake shows here, before anything is removed
+        if not group.any(bool(first)):
+            return {}
+        with group.together():
+            if group.rank == 0:
+                folder.clear()
+        with group.together(), worker.scratch.temporary() as staging:
+            own = folder.write(worker.position, chain(first, tables), staging)
+    return dict(sorted(pair for files in group.gather(own) for pair in files.items()))
 
 
 def evaluate(job: Job, splits: Collection[int], question: Question | None, worker: Worker) -> dict[str, Any]:
     """The scores of labelled new nodes, or else of some splits of what is stored."""
     task = job.saved.model_spec.task()
-    stored = job.shard_spec.stored
+    stored = job.shard_spec.stored.using(worker.scratch)
     with worker.group.together():
         if question is None:
             examples = task.scored_examples(stored, worker.span(stored.manifest.nodes), splits)

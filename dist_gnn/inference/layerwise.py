@@ -1,6 +1,5 @@
 """Every node's outputs, one hop at a time. The state lies in files, and only a few chunks are in memory."""
 
-import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -73,11 +72,7 @@ class LayerwisePass:
 
     def _write(self, name: str, nodes: Tensor, values: Tensor) -> NodeTable:
         table = NodeTable(name, self._job, values.shape[1], is_temporary=True)
-        with self._worker.scratch.reporting():
-            handle = os.open(self._local.path_of(table), os.O_WRONLY | os.O_CREAT, 0o644)
-            with open(handle, "wb") as file:
-                file.seek(4 * table.width * int(self._rows_of(nodes[:1]).sum()))
-                file.write(values.float().cpu().contiguous().numpy().data)
+        self._local.write(table, nodes, values)
         return table
 
     def _send(self, hop: int, nodes: Tensor, state: State, degrees: Tensor) -> None:

@@ -1,65 +1,59 @@
-"""The merged edges as symmetric rows in a file, for the partitioner to sweep."""
+"""The merged edges as symmetric rows, by rank, in a file for each bucket."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
-from duckdb import DuckDBPyConnection
-from numba import njit
 
-from dist_gnn.store.arrays import mapped
+from dist_gnn.ingest.spill import Spill
+
+TURNS = 4
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive ranks of one bucket."""
+
+    bucket: int
+    offset: int  # of the bucket's first entry
+    start: int
+    stop: int
+
+    def rows(self, spill: Spill) -> tuple[np.ndarray, np.ndarray]:
+        """Their `indptr`, from 0, and their neighbours in ascending order."""
+        indptr = spill.load("indptr", np.int64, self.start, self.stop + 1) - self.offset
+        neighbours = spill.load(f"neighbours-{self.bucket}", np.int32, indptr[0], indptr[-1])
+        return indptr - indptr[0], neighbours
 
 
 @dataclass(frozen=True)
 class Adjacency:
-    """A row's neighbours come in no fixed order, and no result may depend on it."""
+    cuts: list[int]  # bucket b holds the ranks from cuts[b] up to cuts[b + 1]
+    offsets: list[int]  # the entries before each cut
 
-    indptr: np.ndarray
-    indices: np.ndarray
+    @property
+    def nodes(self) -> int:
+        return self.cuts[-1]
 
+    @property
+    def entries(self) -> int:
+        return self.offsets[-1]
 
-def windows(indptr: np.ndarray, size: int) -> list[tuple[int, int]]:
-    """Ranges of rows with about `size` entries each."""
-    cuts = np.searchsorted(indptr, np.arange(size, indptr[-1], size))
-    return list(pairwise(np.unique([0, *cuts, len(indptr) - 1]).tolist()))
+    def degrees(self, spill: Spill) -> np.ndarray:
+        return np.diff(spill.load("indptr", np.int64))
 
+    def spans(self, start: int, stop: int) -> list[Span]:
+        return [
+            Span(bucket, self.offsets[bucket], max(start, first), min(stop, last))
+            for bucket, (first, last) in enumerate(pairwise(self.cuts))
+            if max(start, first) < min(stop, last)
+        ]
 
-@njit(cache=True, nogil=True)
-def _count(ends: np.ndarray, counts: np.ndarray) -> None:
-    for node in ends:
-        counts[node] += 1
+    def turns(self) -> list[list[Span]]:
+        """All ranks, in shares that depend on their number alone.
 
-
-@njit(cache=True, nogil=True)
-def _scatter(rows: np.ndarray, entries: np.ndarray, first: int, cursors: np.ndarray, out: np.ndarray) -> None:
-    for i in range(len(rows)):
-        row = rows[i] - first
-        if 0 <= row < len(cursors):
-            out[cursors[row]] = entries[i]
-            cursors[row] += 1
-
-
-def _pairs(database: DuckDBPyConnection) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for batch in database.sql("SELECT a, b FROM edges").to_arrow_reader(1 << 20):
-        a = batch["a"].to_numpy()
-        b = batch["b"].to_numpy()
-        yield from ((a, b), (b, a))
-
-
-def build_adjacency(database: DuckDBPyConnection, nodes: int, folder: Path, memory: int) -> Adjacency:
-    """Fills `memory` bytes of rows a pass, so that the file is written in order."""
-    indptr = np.zeros(nodes + 1, np.int64)
-    for rows, _ in _pairs(database):
-        _count(rows, indptr[1:])
-    np.cumsum(indptr, out=indptr)
-    with open(folder / "adjacency", "wb") as file:
-        for first, last in windows(indptr, memory // 4):
-            cursors = indptr[first:last] - indptr[first]
-            window = np.empty(indptr[last] - indptr[first], np.int32)
-            for rows, entries in _pairs(database):
-                _scatter(rows, entries, first, cursors, window)
-            file.write(window.data)
-            del window
-    return Adjacency(indptr, mapped(folder / "adjacency", np.int32))
+        A turn's nodes choose their moves at once, from what earlier turns left. So any number of tasks may
+        share a turn, with the same result. If all nodes chose at once, neighbours would swap for ever.
+        """
+        bounds = sorted({self.nodes * turn // TURNS for turn in range(TURNS + 1)})
+        return [self.spans(start, stop) for start, stop in pairwise(bounds)]

@@ -1,50 +1,58 @@
-"""Reading the edge table: joining it to the nodes, and merging repeats."""
+"""Reading the edge table: finding each end's rank, and dealing each edge to the buckets of both.
+
+An entry's `ends` hold a rank, a neighbour's rank and one bit. That is set where a directed edge only leaves
+the rank. Such mirrors serve to choose the parts, and are not stored.
+"""
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from copy import deepcopy
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-from duckdb import DuckDBPyConnection, OutOfMemoryException
 
 from dist_gnn.columns import Roles, plain
-from dist_gnn.errors import Outage, UserError, listed
-from dist_gnn.ingest.options import Reading, assign_roles
+from dist_gnn.errors import UserError, listed
+from dist_gnn.ingest.codes import Ranks
+from dist_gnn.ingest.nodes import Nodes
+from dist_gnn.ingest.options import Reading, assign_roles, used_columns
+from dist_gnn.ingest.shuffle import Dealt, Shuffle, deal, in_pieces, packed
+from dist_gnn.ingest.spill import Spill
+from dist_gnn.ingest.stages import ArrowType, Stages
 from dist_gnn.tables.evidence import gather_evidence, written_spelling
 from dist_gnn.tables.features import converted, describe_features
 from dist_gnn.tables.labels import LabelReader
-from dist_gnn.tables.masks import read_splits, split_columns
+from dist_gnn.tables.masks import read_splits
 from dist_gnn.tables.source import Chunk, Table
 from dist_gnn.tables.values import as_keys, as_weights, keys_like
 
 log = logging.getLogger("dist_gnn")
 
 _STRAY_IDS = 10  # so few unknown ids are slips, and not another kind of thing
-_TYPES = {
-    "weight": pa.float32(),
-    "label": pa.string(),
-    "split": pa.int8(),
-    "features": pa.list_(pa.float32()),
-}
+_COUNTED_IDS = 10_000
 
 
 @dataclass(frozen=True)
-class Edges:
-    """The database now holds `edges(a, b, …)` by rank: from a to b, or with a < b if undirected."""
-
-    roles: Roles
-    directed: bool
-    label_type: pa.DataType
-    dropped: dict[str, int]
-
-    @property
-    def attributes(self) -> list[str]:
-        return _attributes(self.roles)
+class Joined:
+    entries: Shuffle
+    label_type: ArrowType
+    rows: int
+    self_loops: int
+    unknown: int  # rows
 
 
-def _attributes(roles: Roles) -> list[str]:
-    return [name for name in _TYPES if name in roles.names or (name == "features" and roles.features)]
+def entry_schema(roles: Roles) -> pa.Schema:
+    types = {"weight": pa.float32(), "label": pa.string(), "split": pa.int8()}
+    columns = {"ends": pa.int64()} | {name: kind for name, kind in types.items() if name in roles.names}
+    if roles.features:
+        columns["features"] = pa.list_(pa.float32(), roles.features[0].width)
+    return pa.schema(columns)
+
+
+def entry_bytes(roles: Roles) -> int:
+    """With room for the order that sorts them, if they have columns."""
+    return 8 + 12 * (len(entry_schema(roles)) - 1) + 4 * sum(feature.width for feature in roles.features)
 
 
 def edge_roles(table: Table, reading: Reading) -> Roles:
@@ -73,121 +81,111 @@ def _checked(
     return columns
 
 
-def read_edges(
-    table: Table,
-    roles: Roles,
-    database: DuckDBPyConnection,
-    key_type: pa.DataType,
-    directed: bool,
-    merge: str,
-    drop_unknown: bool,
-    memory: int,
-) -> Edges:
+@dataclass
+class _Seen:
+    """What some rows showed."""
+
+    labels: LabelReader | None
+    dealt: list[Dealt] = field(default_factory=list)
+    rows: int = 0
+    self_loops: int = 0
+    unknown: int = 0
+    unknown_ids: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))  # of each end
+    first_unknown: str = ""
+
+    def note_unknown(self, chunk: Chunk, ends: list[np.ndarray]) -> None:
+        self.first_unknown = self.first_unknown or chunk.describe(int(np.argmax(np.minimum(*ends) < 0)))
+        for ids, name, ranks in zip(self.unknown_ids, chunk.table.identity, ends, strict=True):
+            if len(ids) <= _COUNTED_IDS:
+                keys = as_keys(chunk.columns[name]).filter(ranks < 0).unique()
+                ids.update(keys[: _COUNTED_IDS + 1].cast(pa.string()).to_pylist())
+
+    def absorb(self, later: "_Seen") -> None:
+        if self.labels and later.labels:
+            self.labels.absorb(later.labels)
+        self.dealt += later.dealt
+        self.rows += later.rows
+        self.self_loops += later.self_loops
+        self.unknown += later.unknown
+        self.first_unknown = self.first_unknown or later.first_unknown
+        for ours, theirs in zip(self.unknown_ids, later.unknown_ids, strict=True):
+            ours.update(theirs if len(ours) <= _COUNTED_IDS else ())
+
+
+@dataclass(frozen=True)
+class _Join:
+    roles: Roles
+    key_type: pa.DataType
+    labels: LabelReader | None
+    directed: bool
+    drop_unknown: bool
+    cuts: list[int]
+    piece_bytes: int
+
+
+def _entries(spill: Spill, join: _Join, table: Table, seen: _Seen) -> Iterator[pa.RecordBatch]:
+    schema = entry_schema(join.roles)
+    for chunk in table.chunks(used_columns(table, join.roles)):
+        columns = _checked(chunk, join.roles, join.key_type, seen.labels, join.drop_unknown)
+        src, dst = (Ranks(spill).find(columns.pop(end)) for end in ("src", "dst"))
+        is_known = np.minimum(src, dst) >= 0
+        is_kept = is_known & (src != dst)
+        known = np.count_nonzero(is_known)
+        seen.rows += len(chunk)
+        seen.unknown += len(chunk) - int(known)
+        seen.self_loops += int(known - np.count_nonzero(is_kept))
+        if known < len(chunk) and not join.drop_unknown:
+            seen.note_unknown(chunk, [src, dst])
+        if not seen.first_unknown:
+            kept = {name: pa.array(column).filter(is_kept) for name, column in columns.items()}
+            src = src[is_kept].view(np.uint32)
+            dst = dst[is_kept].view(np.uint32)
+            yield pa.record_batch({"ends": packed(dst, src << 1)} | kept, schema=schema)
+            yield pa.record_batch({"ends": packed(src, dst << 1 | join.directed)} | kept, schema=schema)
+
+
+def _join_portion(spill: Spill, join: _Join, portion: tuple[int, Table]) -> _Seen:
+    number, table = portion
+    seen = _Seen(deepcopy(join.labels))
+    for rows in in_pieces(_entries(spill, join, table, seen), join.piece_bytes):
+        seen.dealt.append(deal(spill, f"entries-{number}-{len(seen.dealt)}", rows, join.cuts))
+    return seen
+
+
+def join_edges(
+    stages: Stages, table: Table, roles: Roles, nodes: Nodes, directed: bool, drop_unknown: bool
+) -> Joined:
     labels = LabelReader(table, roles.names["label"], roles.decimal) if "label" in roles.names else None
-    wanted = [*roles.names.values(), *split_columns(table, roles.names.get("split"))]
-    attributes = _attributes(roles)
-    schema = pa.schema({"src": key_type, "dst": key_type} | {name: _TYPES[name] for name in attributes})
-    mistakes: list[BaseException] = []
-
-    def rows() -> Iterator[pa.RecordBatch]:
-        try:
-            for chunk in table.chunks([*wanted, *(feature.name for feature in roles.features)]):
-                yield pa.record_batch(_checked(chunk, roles, key_type, labels, drop_unknown), schema=schema)
-        except (UserError, Outage, KeyboardInterrupt) as error:  # DuckDB would wrap it beyond recognition
-            mistakes.append(error)
-
-    swap = "false" if directed else "s.rank > d.rank"
-    ends = f"if({swap}, d.rank, s.rank) a, if({swap}, s.rank, d.rank) b"
-    database.register("edge_rows", pa.RecordBatchReader.from_batches(schema, rows()))
-    # DuckDB cannot size a stream, and would build its hash table on the edges.
-    database.execute("SET disabled_optimizers = 'join_order,build_side_probe_side'")
-    database.execute(f"""CREATE TABLE joined AS SELECT {ends} {"".join(f", e.{name}" for name in attributes)}
-        FROM edge_rows e LEFT JOIN keys s ON s.key = e.src LEFT JOIN keys d ON d.key = e.dst""")
-    database.execute("RESET disabled_optimizers")
-    if mistakes:
-        raise mistakes[0]
-    total, unknown, loops = database.sql(
-        "SELECT count(*), count(*) FILTER (a IS NULL OR b IS NULL), count(*) FILTER (a = b) FROM joined"
-    ).fetchall()[0]
-    if unknown and not drop_unknown:
-        raise UserError(_unknown_ends(table, database, key_type, unknown))
-    row_bytes = 48 + 24 * len(attributes) + 8 * sum(feature.width for feature in roles.features)
-    _merge(table, database, attributes, merge, passes=1 + total * row_bytes // memory)
-    kept = database.sql("SELECT count(*) FROM edges").fetchall()[0][0]
-    dropped = {"self_loops": loops, "unknown_ids": unknown, "repeats": total - unknown - loops - kept}
-    if unknown:
-        log.warning("Dropped %s edges to unknown ids.", f"{unknown:,}")
-    if merge == "sum":  # repeats weigh something even without the column
-        roles = replace(roles, names={"weight": "weight"} | roles.names)
-    return Edges(roles, directed, labels.finish() if labels else pa.string(), dropped)
+    total = 2 * table.rows * entry_bytes(roles)
+    size = stages.piece_bytes(total)
+    # Ranks are in a random order, so equal ranges of them have about equal numbers of edges.
+    cuts = np.unique(np.linspace(0, len(nodes), 2 + total // size).astype(int)).tolist()
+    join = _Join(roles, nodes.key_type, labels, directed, drop_unknown, cuts, size)
+    portions = table.portions(used_columns(table, roles), max(1, size // (2 * entry_bytes(roles))))
+    seen = _Seen(deepcopy(labels))
+    for found in stages.map(_join_portion, list(enumerate(portions)), join):
+        seen.absorb(found)
+    if seen.unknown and not drop_unknown:
+        raise UserError(_unknown_ends(table, seen))
+    if seen.unknown:
+        log.warning("Dropped %s edges to unknown ids.", f"{seen.unknown:,}")
+    entries = Shuffle.of(stages.spill, "entries", cuts, seen.dealt)
+    label_type = seen.labels.finish() if seen.labels else pa.string()
+    return Joined(entries, label_type, seen.rows, seen.self_loops, seen.unknown)
 
 
-def _unknown_ends(table: Table, database: DuckDBPyConnection, key_type: pa.DataType, count: int) -> str:
-    """Finds the ids by reading again, so that the good case carries none through the join."""
-    database.execute("DROP TABLE joined; CREATE TABLE unknown (place INT, id VARCHAR)")
-    first = ""
-    for chunk in table.chunks([]):
-        rows = []
-        for place, name in enumerate(table.identity):
-            keys = as_keys(chunk.columns[name])
-            ends = {
-                "key": keys_like(keys, key_type),
-                "id": keys.cast(pa.string()),
-                "row": np.arange(len(keys)),
-            }
-            database.register("ends", pa.table(ends))
-            unknown = "FROM ends ANTI JOIN keys USING (key)"
-            database.execute(f"INSERT INTO unknown SELECT DISTINCT {place}, id {unknown}")
-            rows += [
-                row for (row,) in database.sql(f"SELECT min(row) {unknown}").fetchall() if row is not None
-            ]
-        first = first or (chunk.describe(min(rows)) if rows else "")
-    query = "SELECT place, count(*), min(id, 6) FROM (SELECT DISTINCT * FROM unknown) GROUP BY 1 ORDER BY 1"
-    found = database.sql(query).fetchall()
-    lines = [f"{count:,} edges of {table.name} reach unknown ids, which are not in the node table."]
-    lines += [f"{table.identity[place]!r} has {ids:,} of them: {listed(some)}." for place, ids, some in found]
-    lines += [f"The first is in {first}."]
-    if len(found) == 1 and found[0][1] > _STRAY_IDS:
-        only = table.identity[found[0][0]]
-        lines += [
-            f"Only {only!r} is affected, so it may name another kind of thing. Both ends must be nodes of"
-        ]
-        lines[-1] += " the node table: add them there, with ids of their own."
+def _unknown_ends(table: Table, seen: _Seen) -> str:
+    found = {name: ids for name, ids in zip(table.identity, seen.unknown_ids, strict=True) if ids}
+    lines = [f"{seen.unknown:,} edges of {table.name} reach unknown ids, which are not in the node table."]
+    for name, ids in found.items():
+        count = f"over {_COUNTED_IDS:,}" if len(ids) > _COUNTED_IDS else f"{len(ids):,}"
+        lines.append(f"{name!r} has {count} of them: {listed(sorted(ids))}.")
+    lines.append(f"The first is in {seen.first_unknown}.")
+    if len(found) == 1 and len(ids) > _STRAY_IDS:
+        lines.append(
+            f"Only {name!r} is affected, so it may name another kind of thing. Both ends must be nodes of "
+            "the node table: add them there, with ids of their own."
+        )
     else:
-        lines += ["Add those nodes, check --id-column, or drop such edges with --drop-unknown."]
+        lines.append("Add those nodes, check --id-column, or drop such edges with --drop-unknown.")
     return "\n".join(lines)
-
-
-def _merge(
-    table: Table, database: DuckDBPyConnection, attributes: list[str], merge: str, passes: int
-) -> None:
-    merged = {name: f"max({name})" for name in attributes}
-    if merge == "sum":
-        merged["weight"] = "sum(weight)::FLOAT" if "weight" in attributes else "count(*)::FLOAT"
-    agreeing = [name for name in ("label", "split") if name in attributes]
-    columns = "".join(f", {value} AS {name}" for name, value in merged.items())
-    columns += "".join(f", min({name}) <> max({name}) AS torn_{name}" for name in agreeing)
-    group_in_passes(database, columns, passes)
-    database.execute("DROP TABLE joined")
-    for name in agreeing:
-        query = f"""SELECT s.key, d.key FROM edges JOIN keys s ON s.rank = a JOIN keys d ON d.rank = b
-            WHERE torn_{name} ORDER BY a, b LIMIT 6"""
-        if torn := database.sql(query).fetchall():
-            raise UserError(
-                f"{table.name} repeats edges with another {name}: {listed(torn)}. Give each edge one {name}."
-            )
-
-
-def group_in_passes(database: DuckDBPyConnection, columns: str, passes: int) -> None:
-    """DuckDB spills only part of a grouping, and cannot say how much. A pass that does not fit is halved."""
-    query = f"SELECT a, b {columns} FROM joined WHERE a <> b AND {{}} GROUP BY a, b"
-    database.execute(f"CREATE TABLE edges AS {query.format('false')}")
-    pending = [(passes, share) for share in range(passes)]
-    while pending:
-        shares, share = pending.pop()
-        try:
-            database.execute(f"INSERT INTO edges {query.format(f'hash(a, b) % {shares} = {share}')}")
-        except OutOfMemoryException:
-            if shares >= 16 * passes:
-                raise
-            pending += [(2 * shares, share), (2 * shares, share + shares)]

@@ -1,27 +1,25 @@
-"""Reading and checking the node table.
-
-A node's `rank` is its place in the order of keys. Everything up to the final numbering uses ranks,
-so the order of the input's rows and files cannot change the graph.
-"""
+"""Reading and checking the node table, into pieces in the spill."""
 
 import logging
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from duckdb import DuckDBPyConnection
 
-from dist_gnn.columns import NO_SPLIT, TEST, TRAIN, VAL, Roles, plain
+from dist_gnn.columns import NO_SPLIT, Roles, plain
 from dist_gnn.errors import UserError, listed
-from dist_gnn.ingest.options import RESERVED, Reading, assign_roles
+from dist_gnn.ingest.options import RESERVED, Reading, assign_roles, used_columns
+from dist_gnn.ingest.shuffle import in_pieces
+from dist_gnn.ingest.spill import Spill
+from dist_gnn.ingest.stages import ArrowType, Stages
 from dist_gnn.tables.evidence import gather_evidence, usual_spelling
 from dist_gnn.tables.features import converted, describe_features
-from dist_gnn.tables.labels import LabelReader, labels_like
-from dist_gnn.tables.masks import MASKS, read_splits, split_columns
+from dist_gnn.tables.labels import LabelReader
+from dist_gnn.tables.masks import MASKS, read_splits
 from dist_gnn.tables.outliers import Magnitudes
 from dist_gnn.tables.source import Table
 from dist_gnn.tables.types import is_text
@@ -31,30 +29,47 @@ log = logging.getLogger("dist_gnn")
 
 MAX_NODES = 2**31 - 2
 _CHUNK_VALUES = 8 << 20
-HASHED_SPLIT = f"""CASE WHEN NOT labelled THEN {NO_SPLIT} ELSE
-    [{TRAIN}, {TRAIN}, {TRAIN}, {VAL}, {TEST}][(md5_number_lower(key::VARCHAR) % 5)::INT + 1] END"""
+
+
+@dataclass(frozen=True)
+class NodePiece:
+    """Some checked rows, in two files."""
+
+    name: str
+    start: int  # among the table's rows
+    stop: int
+
+    def keys(self, spill: Spill) -> pa.RecordBatch:
+        """`id`, `label` and any `graph` as text, and `split`."""
+        return spill.load_rows(f"keys-{self.name}")
+
+    def features(self, spill: Spill) -> dict[str, pa.Array]:
+        rows = spill.load_rows(f"features-{self.name}")
+        return dict(zip(rows.schema.names, rows.columns, strict=True))
+
+    def ranks(self, spill: Spill) -> np.ndarray:
+        return spill.load("ranks", np.int32, self.start, self.stop)
 
 
 @dataclass(frozen=True)
 class Nodes:
-    """The database now holds `keys(key, rank)`."""
-
     roles: Roles
-    key_type: pa.DataType
-    label_type: pa.DataType
-    spool: Path  # the checked rows, in the input's order, with ids and labels as text
+    key_type: ArrowType
+    label_type: ArrowType
     text_bytes: int  # of a row, on average
-    ranks: np.ndarray  # by input row
-    splits: np.ndarray  # by rank
-    graphs: np.ndarray | None  # by rank: which of the `graph` column's values
+    pieces: list[NodePiece]
 
     def __len__(self) -> int:
-        return len(self.ranks)
+        return self.pieces[-1].stop
+
+    @property
+    def row_bytes(self) -> int:
+        return _row_bytes(self.roles) + self.text_bytes
 
 
-def spooled(path: Path) -> Iterator[pa.RecordBatch]:
-    with pa.OSFile(str(path)) as file:
-        yield from pa.ipc.open_stream(file)
+def _row_bytes(roles: Roles) -> int:
+    """Apart from text."""
+    return 32 + sum(f.width * (4 if f.kind == "list" and not f.doubled else 8) for f in roles.features)
 
 
 def _feature_columns(table: Table, reading: Reading) -> tuple[dict[str, str], list[str]]:
@@ -104,9 +119,8 @@ def node_roles(table: Table, reading: Reading) -> tuple[Roles, LabelReader | Non
 def _checked_rows(table: Table, roles: Roles, labels: LabelReader | None) -> Iterator[pa.RecordBatch]:
     readers = {"id": lambda column: as_keys(column).cast(pa.string()), "graph": as_text}
     readers |= {"label": labels.read} if labels else {}
-    wanted = [*roles.names.values(), *split_columns(table, roles.names.get("split"))]
     rows = max(16, _CHUNK_VALUES // (1 + sum(feature.width for feature in roles.features)))
-    for read in table.chunks([*wanted, *(feature.name for feature in roles.features)]):
+    for read in table.chunks(used_columns(table, roles)):
         for chunk in read.slices(rows):  # sparse vectors grow
             columns = {
                 "label": pa.nulls(len(chunk), pa.string()),
@@ -133,86 +147,65 @@ def _may_be_integers(table: Table, column: str) -> bool:
     return all(pa.types.is_integer(as_keys(pa.nulls(0, kind)).type) for kind in table.types(column))
 
 
-def read_nodes(
-    table: Table, roles: Roles, labels: LabelReader | None, database: DuckDBPyConnection, folder: Path
-) -> Nodes:
-    batches = _checked_rows(table, roles, labels)
-    if (first := next(batches, None)) is None:
-        raise UserError(f"{table.name} has no rows. A graph needs at least one node.")
-    spool = folder / "nodes.arrow"
+@dataclass
+class _Seen:
+    """What some rows showed."""
+
+    labels: LabelReader | None
+    magnitudes: list[Magnitudes]
+    lengths: dict[str, int]  # of the pieces, by name
+    text_ids: int = 0  # counted at least as far as 2
+    text_bytes: int = 0
+    last_id: str = ""
+
+    def absorb(self, later: "_Seen") -> None:
+        if self.labels and later.labels:
+            self.labels.absorb(later.labels)
+        for ours, theirs in zip(self.magnitudes, later.magnitudes, strict=True):
+            ours.absorb(theirs)
+        self.lengths |= later.lengths
+        self.text_ids += later.text_ids
+        self.text_bytes += later.text_bytes
+        self.last_id = later.last_id or self.last_id
+
+
+def _read_portion(spill: Spill, roles: Roles, blank: _Seen, size: int, portion: tuple[int, Table]) -> _Seen:
+    number, table = portion
+    seen = deepcopy(blank)
+    features = [feature.stored_name for feature in roles.features]
+    for rows in in_pieces(_checked_rows(table, roles, seen.labels), size):
+        name = f"{number}-{len(seen.lengths)}"
+        spill.save_rows(f"keys-{name}", rows.drop_columns(features))
+        spill.save_rows(f"features-{name}", rows.select(features))
+        seen.lengths[name] = len(rows)
+        seen.text_ids += as_integers(rows["id"]).null_count if seen.text_ids < 2 else 0
+        seen.text_bytes += sum(pc.sum(pc.binary_length(c)).as_py() or 0 for c in rows.columns if is_text(c))
+        seen.last_id = rows["id"][-1].as_py()
+        for each in seen.magnitudes:
+            each.add(rows[each.feature.stored_name])
+    return seen
+
+
+def read_nodes(stages: Stages, table: Table, roles: Roles, labels: LabelReader | None) -> Nodes:
+    size = stages.piece_bytes(table.rows * _row_bytes(roles))
+    portions = table.portions(used_columns(table, roles), max(1, size // _row_bytes(roles)))
+    blank = _Seen(labels, [Magnitudes(feature) for feature in roles.features if feature.kind == "number"], {})
+    seen = deepcopy(blank)
+    for found in stages.map(_read_portion, list(enumerate(portions)), roles, blank, size):
+        seen.absorb(found)
+    pieces = []
     count = 0
-    text_ids = 0
-    text_bytes = 0
-    magnitudes = [Magnitudes(feature) for feature in roles.features if feature.kind == "number"]
-    with pa.ipc.new_stream(str(spool), first.schema) as writer:
-        for batch in chain([first], batches):
-            writer.write_batch(batch)
-            count += len(batch)
-            text_ids += as_integers(batch["id"]).null_count if text_ids < 2 else 0
-            text_bytes += sum(pc.sum(pc.binary_length(c)).as_py() or 0 for c in batch.columns if is_text(c))
-            for each in magnitudes:
-                each.add(batch[each.feature.stored_name])
-    _check_for_total(
-        table, batch["id"][-1].as_py(), table.is_untyped(roles.names["id"]) and text_ids == 1 < count
-    )
-    label_type = labels.finish() if labels else pa.string()
-    for warning in chain(labels.warnings() if labels else (), *(each.warnings() for each in magnitudes)):
+    for name, length in seen.lengths.items():
+        pieces.append(NodePiece(name, count, count := count + length))
+    if not count:
+        raise UserError(f"{table.name} has no rows. A graph needs at least one node.")
+    _check_for_total(table, seen.last_id, table.is_untyped(roles.names["id"]) and seen.text_ids == 1 < count)
+    label_type = seen.labels.finish() if seen.labels else pa.string()
+    for warning in chain(*(each.warnings() for each in filter(None, [seen.labels, *seen.magnitudes]))):
         log.warning("%s", warning)
     if count > MAX_NODES:
         raise UserError(f"{table.name} has {count:,} rows; a graph holds at most {MAX_NODES:,} nodes.")
-    key_type = pa.int64() if not text_ids and _may_be_integers(table, roles.names["id"]) else pa.string()
-    _stage_keys(database, spool, key_type, label_type)
-    _refuse_duplicates(table, database)
-
-    split = "split" if "split" in roles.names else HASHED_SPLIT
-    group = "dense_rank() OVER (ORDER BY graph) - 1" if "graph" in roles.names else "0"
-    ranks = np.empty(count, np.int32)
-    splits = np.empty(count, np.int8)
-    graphs = np.zeros(count, np.int32)
-    for batch in database.sql(f"SELECT row, rank, {split}, {group} FROM keys").to_arrow_reader(1 << 20):
-        row, rank, its_split, its_graph = (column.to_numpy() for column in batch.columns)
-        ranks[row] = rank
-        splits[rank] = its_split
-        graphs[rank] = its_graph
+    are_integers = not seen.text_ids and _may_be_integers(table, roles.names["id"])
     return Nodes(
-        roles,
-        key_type,
-        label_type,
-        spool,
-        text_bytes // count,
-        ranks,
-        splits,
-        graphs if "graph" in roles.names else None,
+        roles, pa.int64() if are_integers else pa.string(), label_type, seen.text_bytes // count, pieces
     )
-
-
-def _stage_keys(
-    database: DuckDBPyConnection, spool: Path, key_type: pa.DataType, label_type: pa.DataType
-) -> None:
-    schema = pa.schema(
-        {"row": pa.int32(), "key": key_type, "split": pa.int8(), "labelled": pa.bool_(), "graph": pa.string()}
-    )
-
-    def rows() -> Iterator[pa.RecordBatch]:
-        start = 0
-        for batch in spooled(spool):
-            keys = as_integers(batch["id"]) if pa.types.is_integer(key_type) else batch["id"]
-            graphs = batch["graph"] if "graph" in batch.schema.names else pa.nulls(len(batch), pa.string())
-            labelled = labels_like(batch["label"], label_type).is_valid()
-            places = np.arange(start, start + len(batch), dtype=np.int32)
-            yield pa.record_batch([places, keys, batch["split"], labelled, graphs], schema=schema)
-            start += len(batch)
-
-    database.register("node_rows", pa.RecordBatchReader.from_batches(schema, rows()))
-    database.execute(
-        "CREATE TABLE keys AS SELECT *, (row_number() OVER (ORDER BY key) - 1)::INT rank FROM node_rows"
-    )
-
-
-def _refuse_duplicates(table: Table, database: DuckDBPyConnection) -> None:
-    query = "SELECT key, count(*) OVER () FROM keys GROUP BY key HAVING count(*) > 1 ORDER BY key LIMIT 6"
-    if repeats := database.sql(query).fetchall():
-        raise UserError(
-            f"{table.name} has {repeats[0][1]:,} duplicate ids in column {table.identity[0]!r}: "
-            f"{listed(key for key, _ in repeats)}. Keep one row per node."
-        )

@@ -4,13 +4,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dist_gnn.columns import Roles
 from dist_gnn.errors import UserError
-from dist_gnn.tables.masks import mask_columns
+from dist_gnn.tables.masks import mask_columns, split_columns
 from dist_gnn.tables.source import Table
 
 RESERVED = ("time", "type")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
-_LEAST_MEMORY = 200 * 10**6
+LEAST_TASK_MEMORY = 100 * 10**6
+_LEAST_MEMORY = 2 * LEAST_TASK_MEMORY
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,11 @@ def assign_roles(
     if not found["split"]:
         found["split"] = next((name for name in mask_columns(table) if name not in taken), None)
     return {role: name for role, name in found.items() if name and (role in chosen or name not in taken)}
+
+
+def used_columns(table: Table, roles: Roles) -> list[str]:
+    splits = split_columns(table, roles.names.get("split"))
+    return [*roles.names.values(), *splits, *(feature.name for feature in roles.features)]
 
 
 def parse_memory(text: str) -> int:

@@ -1,12 +1,17 @@
 """Choosing parts: METIS on the graph of communities, then moves that cut less or balance better."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pymetis
 from numba import njit
 from scipy import sparse
 
-from dist_gnn.ingest.adjacency import Adjacency
+from dist_gnn.columns import TRAIN
+from dist_gnn.ingest.adjacency import Adjacency, Span
 from dist_gnn.ingest.communities import contract
+from dist_gnn.ingest.spill import Spill
+from dist_gnn.ingest.stages import Stages
 
 # How far a part's nodes, edges and training nodes may stray from the mean before that is penalised,
 # and how much each excess counts.
@@ -37,73 +42,174 @@ def _strain(loads: np.ndarray, part: int, load: np.ndarray, sign: float, means: 
     return change
 
 
+@njit(inline="always")
+def _best_move(
+    ties: np.ndarray, own: int, load: np.ndarray, loads: np.ndarray, means: np.ndarray, price: float
+) -> tuple[int, float]:
+    """The part in which a vertex lowers cut + price × strain most, and by how much."""
+    best = own
+    most = 1e-9
+    leaving = -ties[own] - price * _strain(loads, own, load, -1.0, means)
+    for part in range(len(loads) if loads[own, 0] > load[0] else 0):
+        if part != own and (ties[part] > 0 or leaving > 0):
+            gain = leaving + ties[part] - price * _strain(loads, part, load, 1.0, means)
+            if gain > most:
+                best = part
+                most = gain
+    return best, most
+
+
 @njit(cache=True, nogil=True)
 def _sweep(
     indptr: np.ndarray,
     indices: np.ndarray,
     weights: np.ndarray,
+    parts_of_indices: np.ndarray,
+    order: np.ndarray,
     sizes: np.ndarray,
     parts: np.ndarray,
     loads: np.ndarray,
     price: float,
 ) -> float:
-    """Make every move that lowers cut + price × strain, and return the gain. No weights means ones."""
+    """Make each vertex's best move, in this order, and return the gain."""
     means = np.maximum(loads.sum(axis=0) / len(loads), 1.0)
     ties = np.zeros(len(loads))
     total = 0.0
-    for vertex in range(len(parts)):
+    for vertex in order:
         ties[:] = 0
         for edge in range(indptr[vertex], indptr[vertex + 1]):
-            ties[parts[indices[edge]]] += weights[edge] if len(weights) else 1
-        own = best = parts[vertex]
-        leaving = -ties[own] - price * _strain(loads, own, sizes[vertex], -1.0, means)
-        most = 1e-9
-        for part in range(len(loads) if loads[own, 0] > sizes[vertex, 0] else 0):
-            if part != own and (ties[part] > 0 or leaving > 0):
-                gain = leaving + ties[part] - price * _strain(loads, part, sizes[vertex], 1.0, means)
-                if gain > most:
-                    best = part
-                    most = gain
+            ties[parts_of_indices[indices[edge]]] += weights[edge]
+        own = parts[vertex]
+        best, gain = _best_move(ties, own, sizes[vertex], loads, means, price)
         if best != own:
-            loads[own] -= sizes[vertex]
-            loads[best] += sizes[vertex]
+            for kind in range(3):
+                loads[own, kind] -= sizes[vertex, kind]
+                loads[best, kind] += sizes[vertex, kind]
             parts[vertex] = best
-            total += most
+            total += gain
     return total
 
 
-def _sums(groups: np.ndarray, sizes: np.ndarray, count: int) -> np.ndarray:
-    return np.stack([np.bincount(groups, column, count) for column in sizes.T], axis=1)
+@njit(cache=True, nogil=True)
+def _movers(
+    indptr: np.ndarray,
+    neighbours: np.ndarray,
+    first: int,
+    training: np.ndarray,
+    parts: np.ndarray,
+    loads: np.ndarray,
+    price: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes that would gain by moving, and their ties.
+
+    A node is its rank, its number of ties, and how many more edges its move would cut.
+    A tie is a part, and the node's edges to it.
+    """
+    means = np.maximum(loads.sum(axis=0) / len(loads), 1.0)
+    around = np.empty(len(neighbours), np.int16)
+    for edge in range(len(neighbours)):  # apart from the counting, so that these cache misses overlap
+        around[edge] = parts[neighbours[edge]]
+    movers = np.empty((len(training), 3), np.int32)
+    all_ties = np.empty((len(neighbours), 2), np.int32)  # most of these two is never touched
+    ties = np.zeros(len(loads), np.int32)
+    load = np.ones(3)
+    found = 0
+    used = 0
+    for row in range(len(training)):
+        ties[:] = 0
+        for edge in range(indptr[row], indptr[row + 1]):
+            ties[around[edge]] += 1
+        load[1] = indptr[row + 1] - indptr[row]
+        load[2] = training[row]
+        own = parts[first + row]
+        best, _ = _best_move(ties, own, load, loads, means, price)
+        if best != own:
+            before = used
+            for part in range(len(ties)):
+                if ties[part]:
+                    all_ties[used, 0] = part
+                    all_ties[used, 1] = ties[part]
+                    used += 1
+            movers[found, 0] = first + row
+            movers[found, 1] = used - before
+            movers[found, 2] = ties[own] - ties[best]
+            found += 1
+    return movers[:found].copy(), all_ties[:used].copy()
 
 
-def choose_parts(
-    adjacency: Adjacency, communities: np.ndarray, training: np.ndarray, count: int, keep_whole: bool
-) -> np.ndarray:
-    """Each node's part. With `keep_whole`, no community is split."""
-    if count == 1:
-        return np.zeros(len(communities), np.int32)
-    sizes = np.ones((len(communities), 3), np.int32)
-    sizes[:, 1] = np.diff(adjacency.indptr)
-    sizes[:, 2] = training
-    coarse, share = contract(adjacency, communities)
-    coarse_sizes = _sums(communities, sizes, coarse.shape[0])
-    edges_a_part = max(len(adjacency.indices), len(communities)) / count
+def _movers_of(
+    spill: Spill, state: str, loads: np.ndarray, price: float, span: Span
+) -> tuple[np.ndarray, np.ndarray]:
+    training = spill.load("splits", np.int8, span.start, span.stop) == TRAIN
+    return _movers(
+        *span.rows(spill), span.start, training, spill.mapped(state, np.int16), loads.copy(), price
+    )
+
+
+def _sums(groups: np.ndarray, columns: Iterable[np.ndarray | None], count: int) -> np.ndarray:
+    """Of nodes, edges and training nodes. None stands for ones."""
+    return np.stack([np.bincount(groups, column, count) for column in columns], axis=1).astype(float)
+
+
+def _place_communities(stages: Stages, adjacency: Adjacency, sizes: np.ndarray, count: int) -> np.ndarray:
+    coarse, weight = contract(stages, adjacency, len(sizes))
+    edges_a_part = max(adjacency.entries, adjacency.nodes) / count
+    arrays = coarse.indptr.astype(np.int64), coarse.indices.astype(np.int32), coarse.data
+    order = np.arange(len(sizes))
 
     def attempt(seed: int) -> tuple[float, np.ndarray]:
-        parts = _metis(coarse, coarse_sizes[:, 0], count, seed)
-        loads = _sums(parts, coarse_sizes, count)
-        for price in np.geomspace(0.01, 10, 12) * edges_a_part * share:  # cheap moves first
-            _sweep(coarse.indptr, coarse.indices, coarse.data, coarse_sizes, parts, loads, price)
+        parts = _metis(coarse, sizes[:, 0], count, seed).astype(np.int16)
+        loads = _sums(parts, sizes.T, count)
+        for price in np.geomspace(0.01, 10, 12) * edges_a_part * weight:  # cheap moves first
+            _sweep(*arrays, parts, order, sizes, parts, loads, price)
         return coarse.data[np.repeat(parts, np.diff(coarse.indptr)) != parts[coarse.indices]].sum(), parts
 
     tries = int(np.clip(2_000_000 // (coarse.nnz + 1), 1, 12))
-    parts = min(map(attempt, range(tries)), key=lambda tried: tried[0])[1][communities]
-    loads = _sums(parts, sizes, count)
-    ones = np.empty(0, np.int32)
-    for price in [] if keep_whole else np.geomspace(1, 100, 10) * edges_a_part:
-        gain = _sweep(adjacency.indptr, adjacency.indices, ones, sizes, parts, loads, price)
-        if gain < 2e-4 * len(adjacency.indices) and (loads <= loads.mean(axis=0) * (1 + 1.3 * _SLACK)).all():
+    return min(map(attempt, range(tries)), key=lambda tried: tried[0])[1]
+
+
+def _move_nodes(
+    stages: Stages,
+    adjacency: Adjacency,
+    degrees: np.ndarray,
+    training: np.ndarray,
+    parts: np.ndarray,
+    count: int,
+) -> None:
+    """Tasks find the nodes that would move. They are then moved one by one, those that cut least first."""
+    loads = _sums(parts, [None, degrees, training], count)
+    edges_a_part = max(adjacency.entries, adjacency.nodes) / count
+    every_part = np.arange(count, dtype=np.int16)
+    for sweep, price in enumerate(np.geomspace(1, 100, 10) * edges_a_part):
+        gain = 0.0
+        for turn, spans in enumerate(adjacency.turns()):
+            name = f"moving-{sweep}-{turn}"
+            stages.spill.save(name, parts)
+            found = stages.map(_movers_of, spans, name, loads, price)
+            movers, ties = map(np.concatenate, zip(*found, strict=True))
+            stages.spill.remove([name])
+            ranks, lengths, cuts = movers.T
+            sizes = np.column_stack([np.ones(len(ranks)), degrees[ranks], training[ranks]])
+            indptr = np.append(0, lengths.cumsum())
+            order = cuts.argsort(kind="stable")
+            theirs = parts[ranks]
+            gain += _sweep(indptr, *ties.T.copy(), every_part, order, sizes, theirs, loads, price)
+            parts[ranks] = theirs
+        if gain < 2e-4 * adjacency.entries and (loads <= loads.mean(axis=0) * (1 + 1.3 * _SLACK)).all():
             break
+
+
+def choose_parts(stages: Stages, adjacency: Adjacency, count: int, keep_whole: bool) -> np.ndarray:
+    """Each rank's part. With `keep_whole`, no community is split."""
+    if count == 1:
+        return np.zeros(adjacency.nodes, np.int16)
+    communities = stages.spill.load("communities", np.int32)
+    degrees = adjacency.degrees(stages.spill)
+    training = stages.spill.load("splits", np.int8) == TRAIN
+    sizes = _sums(communities, [None, degrees, training], 0)
+    parts = _place_communities(stages, adjacency, sizes, count)[communities]
+    if not keep_whole:
+        _move_nodes(stages, adjacency, degrees, training, parts, count)
     return parts
 
 

@@ -1,58 +1,54 @@
-"""Writing nodes, edges and the key index in their final order, a bounded window at a time."""
+"""Writing a graph's files, each in a task of its own."""
 
-from collections.abc import Iterable, Iterator
-from concurrent.futures import CancelledError
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
-from threading import Event
 
 import numpy as np
 import pyarrow as pa
-from duckdb import DuckDBPyConnection
+from numba import njit
 
-from dist_gnn.columns import SPLITS
-from dist_gnn.ingest.edges import Edges
-from dist_gnn.ingest.nodes import Nodes, spooled
+from dist_gnn.columns import SPLITS, TEST, TRAIN, VAL
+from dist_gnn.files import Location
+from dist_gnn.ingest.codes import mix
+from dist_gnn.ingest.nodes import Nodes
+from dist_gnn.ingest.renumber import Numbering, Rows, Sorted
+from dist_gnn.ingest.spill import Spill
+from dist_gnn.ingest.stages import Stages
 from dist_gnn.store.key_index import GROUP_ROWS, write_index
-from dist_gnn.store.manifest import part_file
-from dist_gnn.store.writer import GraphWriter
+from dist_gnn.store.manifest import GRAPH_INDEX, HELD_OUT_INDEX, Checksum, Part, Version, part_file
+from dist_gnn.store.reader import split_names
+from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.writer import DataFolder
+from dist_gnn.tables.database import connect
 from dist_gnn.tables.labels import labels_like
 from dist_gnn.tables.values import keys_like
 
 _EDGE_GROUP_ROWS = 1 << 19
+_EDGE_GROUP_VALUES = 1 << 22
 _NODE_GROUP_VALUES = 1 << 21
 _NODE_GROUP_TEXT = 16 << 20  # bytes
+_HASHED_SPLITS = np.array([TRAIN] * 8 + [VAL, TEST], np.int8)
 
 
 @dataclass(frozen=True)
-class Numbering:
-    nodes: np.ndarray  # by rank
-    bounds: list[int]  # part p holds the nodes from bounds[p] up to bounds[p + 1]
-
-    @classmethod
-    def of(cls, parts: np.ndarray, communities: np.ndarray) -> "Numbering":
-        nodes = np.empty(len(parts), np.int32)
-        nodes[np.lexsort((communities, parts))] = np.arange(len(parts), dtype=np.int32)
-        return cls(nodes, [0, *np.cumsum(np.bincount(parts)).tolist()])
+class _Task:
+    spill: Spill
+    folder: DataFolder
+    staging: Path  # a local folder
 
 
-def split_names(codes: np.ndarray) -> pa.Array:
-    return pa.array(SPLITS).take(pa.array(codes, mask=codes < 0))
+@dataclass(frozen=True)
+class _Counts:
+    edges: int = 0
+    cut: int = 0  # edges from another part
 
 
-def _until(stop: Event, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
-    for batch in batches:
-        if stop.is_set():
-            raise CancelledError
-        yield batch
-
-
-def _regrouped(pieces: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+def _regrouped(pieces: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
     """Tables of exactly `rows` rows, and a last one. The files then do not depend on `--memory`."""
     held = None
-    for piece in pieces:
+    for piece in map(pa.table, pieces):
         held = piece if held is None else pa.concat_tables([held, piece])
         while len(held) >= rows:
             yield held[:rows].combine_chunks()
@@ -61,140 +57,137 @@ def _regrouped(pieces: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
         yield held.combine_chunks()
 
 
-def _write_parts(
-    writer: GraphWriter,
-    table: str,
-    schema: pa.Schema,
-    rows: Iterator[pa.Table],
-    bounds: list[int],
-    group: int,
-    folder: Path,
-) -> list[int]:
-    """Cut a stream, sorted by its first column, into the parts' files. Returns their lengths."""
-    pending = next(rows, None)
-
-    def below(bound: int) -> Iterator[pa.Table]:
-        nonlocal pending
-        while pending is not None:
-            cut = np.searchsorted(pending[0].to_numpy(), bound)
-            yield pending[:cut]
-            if cut < len(pending):
-                pending = pending[cut:]
-                return
-            pending = next(rows, None)
-
-    lengths = [0] * (len(bounds) - 1)
-    for part, bound in enumerate(bounds[1:]):
-        with writer.parquet(part_file(part, table), schema, folder) as file:
-            for piece in _regrouped(below(bound), group):
-                file.write_table(piece)
-                lengths[part] += len(piece)
-    return lengths
+def _groups(spill: Spill, rows: Sorted, nodes: range, size: int) -> Iterator[pa.RecordBatch]:
+    """These nodes' rows in order, after an empty batch."""
+    schema = pa.schema(rows.row_type)
+    buckets = [bucket for bucket, first in enumerate(rows.shuffle.cuts) if first in nodes]
+    yield pa.RecordBatch.from_pylist([], schema)
+    for group in _regrouped((rows.shuffle.bucket(spill, bucket, schema) for bucket in buckets), size):
+        yield from group.to_batches()
 
 
-def write_nodes(
-    writer: GraphWriter, nodes: Nodes, numbering: Numbering, folder: Path, memory: int, stop: Event
-) -> None:
-    """Wide rows sort badly in SQL. Each row's place is known, so we deal them into files that fit memory."""
-
-    def final_rows() -> Iterator[pa.RecordBatch]:
-        start = 0
-        for batch in _until(stop, spooled(nodes.spool)):
-            ranks = nodes.ranks[start : start + len(batch)]
-            start += len(batch)
-            columns = {
-                "node": numbering.nodes[ranks].astype(np.int64),
-                "id": keys_like(batch["id"], nodes.key_type),
-                "label": labels_like(batch["label"], nodes.label_type),
-                "split": split_names(nodes.splits[ranks]),
-            }
-            yield pa.record_batch(
-                columns | {name: batch[name] for name in batch.schema.names if name not in columns}
-            )
-
-    schema = next(final_rows()).schema
-    count = min(500, nodes.spool.stat().st_size // min(memory // 8, 1 << 30) + 1)  # each is an open file
-    cuts = np.linspace(0, len(nodes), count + 1).astype(np.int64)
-    paths = [folder / f"bucket-{bucket}.arrow" for bucket in range(count)]
-    with ExitStack() as stack:
-        buckets = [stack.enter_context(pa.ipc.new_stream(str(path), schema)) for path in paths]
-        for batch in final_rows():
-            batch = batch.take(np.argsort(batch["node"].to_numpy()))
-            places = np.searchsorted(batch["node"].to_numpy(), cuts)
-            for bucket, (first, last) in zip(buckets, pairwise(places), strict=True):
-                bucket.write_batch(batch[first:last])
-    nodes.spool.unlink()
-    group = int(np.clip(_NODE_GROUP_VALUES // (1 + sum(f.width for f in nodes.roles.features)), 256, 1 << 17))
-    group = min(group, max(256, _NODE_GROUP_TEXT // max(1, nodes.text_bytes)))
-
-    def in_order() -> Iterator[pa.Table]:
-        for path in paths:
-            bucket = pa.concat_batches(list(spooled(path)))
-            path.unlink()
-            order = np.argsort(bucket["node"].to_numpy())
-            for start in range(0, len(order), group):
-                yield pa.table(bucket.take(order[start : start + group]))
-            del bucket
-
-    _write_parts(writer, "nodes", schema, _until(stop, in_order()), numbering.bounds, group, folder)
+def _write(task: _Task, name: str, groups: Iterator[pa.RecordBatch]) -> None:
+    with task.folder.parquet(name, next(groups).schema, task.staging) as file:
+        for group in groups:
+            file.write_batch(group)
 
 
-def write_edges(
-    writer: GraphWriter, database: DuckDBPyConnection, edges: Edges, numbering: Numbering, folder: Path
-) -> tuple[list[int], int]:
-    """Returns the parts' numbers of edges, and how many edges join two parts."""
-    attributes = edges.attributes
-    merged = (
-        database.cursor()
-        .sql(f"SELECT {', '.join(['a', 'b', *attributes])} FROM edges")
-        .to_arrow_reader(1 << 18)
-    )
-    packed = pa.schema([("ends", pa.int64()), *(merged.schema.field(name) for name in attributes)])
-    part_of = np.repeat(np.arange(len(numbering.bounds) - 1, dtype=np.int32), np.diff(numbering.bounds))
+def _write_nodes(nodes: Nodes, rows: Sorted, part: int, own: range, task: _Task) -> _Counts:
+    size = int(np.clip(_NODE_GROUP_VALUES // (1 + sum(f.width for f in nodes.roles.features)), 256, 1 << 17))
+    size = min(size, max(256, _NODE_GROUP_TEXT // max(1, nodes.text_bytes)))
+
+    def stored(group: pa.RecordBatch) -> pa.RecordBatch:
+        group = group.set_column(0, "node", pa.array(group["node"].to_numpy() >> 32))
+        return group.set_column(3, "split", split_names(group["split"].to_numpy()))
+
+    _write(task, part_file(part, "nodes"), map(stored, _groups(task.spill, rows, own, size)))
+    return _Counts()
+
+
+@njit(cache=True, nogil=True)
+def _hashed_splits(sources: np.ndarray, destinations: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """80/10/10, and the same in both directions."""
+    splits = np.empty(len(sources), np.int8)
+    for edge in range(len(splits)):
+        one = np.uint64(hashes[sources[edge]])
+        other = np.uint64(hashes[destinations[edge]])
+        pair = min(one, other) << np.uint64(32) | max(one, other)
+        splits[edge] = _HASHED_SPLITS[mix(pair) % np.uint64(10)]
+    return splits
+
+
+def _split_column(codes: np.ndarray) -> pa.Array:
+    return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), pa.array(SPLITS), safe=False)
+
+
+def _write_edges(
+    label_type: pa.DataType, width: int, rows: Sorted, part: int, own: range, task: _Task
+) -> _Counts:
+    edges = 0
     cut = 0
 
-    def directed_rows() -> Iterator[pa.RecordBatch]:
-        nonlocal cut
-        for batch in merged:
-            a, b = (numbering.nodes.take(batch[end].to_numpy()) for end in "ab")
-            crossing = int(np.count_nonzero(part_of.take(a) != part_of.take(b)))
-            for source, destination in [(a, b)] if edges.directed else [(a, b), (b, a)]:
-                cut += crossing
+    def stored(group: pa.RecordBatch) -> pa.RecordBatch:
+        nonlocal edges, cut
+        columns = dict(zip(group.schema.names, group.columns, strict=True))
+        ends = columns.pop("ends").to_numpy()
+        dst = ends >> 32
+        src = ends & 0xFFFFFFFF
+        edges += len(ends)
+        cut += int(np.count_nonzero(src < own.start) + np.count_nonzero(src >= own.stop))
+        if "split" not in columns:
+            columns["split"] = _hashed_splits(src, dst, task.spill.mapped("node-hashes", np.uint32))
+        for name in columns.keys() & {"split", "reverse_split"}:
+            columns[name] = _split_column(np.asarray(columns[name]))
+        if "label" in columns:
+            columns["label"] = labels_like(columns["label"], label_type)
+        if "features" in columns:
+            columns["features"] = columns["features"].cast(pa.list_(pa.float32()))
+        return pa.record_batch({"dst": dst, "src": src} | columns)
+
+    size = min(_EDGE_GROUP_ROWS, max(256, _EDGE_GROUP_VALUES // max(1, width)))
+    _write(task, part_file(part, "edges"), map(stored, _groups(task.spill, rows, own, size)))
+    return _Counts(edges, cut)
+
+
+def _write_indices(nodes: Nodes, has_graphs: bool, memory: int, task: _Task) -> _Counts:
+    spill = task.spill
+    whole = {HELD_OUT_INDEX: pa.record_batch({"held_out": spill.load("node-held-out", bool)})}
+    whole |= {GRAPH_INDEX: spill.load_rows("placed-graphs")} if has_graphs else {}
+    for name, rows in whole.items():
+        _write(task, name, iter([rows, rows]))
+    failures: list[BaseException] = []
+
+    def keys() -> Iterator[pa.RecordBatch]:
+        try:
+            for piece in nodes.pieces:
+                numbers = spill.mapped("numbers", np.int32).take(piece.ranks(spill)).astype(np.int64)
                 yield pa.record_batch(
-                    [destination.astype(np.int64) << 32 | source, *batch.columns[2:]], schema=packed
+                    {"id": keys_like(piece.keys(spill)["id"], nodes.key_type), "node": numbers}
                 )
+        except Exception as error:  # DuckDB would wrap it beyond recognition
+            failures.append(error)
 
-    types = {
-        "weight": pa.float32(),
-        "label": edges.label_type,
-        "split": pa.string(),
-        "features": pa.list_(pa.float32()),
-    }
-    schema = pa.schema({"dst": pa.int64(), "src": pa.int64()} | {name: types[name] for name in attributes})
-
-    def in_order() -> Iterator[pa.Table]:
-        for batch in database.sql("FROM directed_rows ORDER BY ends").to_arrow_reader(_EDGE_GROUP_ROWS):
-            ends = batch["ends"].to_numpy()
-            columns = {"dst": ends >> 32, "src": ends & 0xFFFFFFFF} | {
-                name: batch[name] for name in attributes
-            }
-            if "label" in columns:
-                columns["label"] = labels_like(batch["label"], edges.label_type)
-            if "split" in columns:
-                columns["split"] = split_names(batch["split"].to_numpy())
-            yield pa.table(columns, schema=schema)
-
-    database.register("directed_rows", pa.RecordBatchReader.from_batches(packed, directed_rows()))
-    lengths = _write_parts(writer, "edges", schema, in_order(), numbering.bounds, _EDGE_GROUP_ROWS, folder)
-    return lengths, cut
+    schema = pa.schema({"id": nodes.key_type, "node": pa.int64()})
+    with connect(task.staging, memory) as database:
+        database.register("keys", pa.RecordBatchReader.from_batches(schema, keys()))
+        batches = database.sql("FROM keys ORDER BY id").to_arrow_reader(GROUP_ROWS)
+        write_index(task.folder, _regrouped(batches, GROUP_ROWS), nodes.key_type, task.staging)
+    if failures:
+        raise failures[0]
+    return _Counts()
 
 
-def write_keys(
-    writer: GraphWriter, database: DuckDBPyConnection, nodes: Nodes, numbering: Numbering, folder: Path
-) -> None:
-    batches = database.sql("SELECT key, rank FROM keys ORDER BY rank").to_arrow_reader(GROUP_ROWS)
-    tables = (
-        pa.table({"id": batch["key"], "node": numbering.nodes[batch["rank"].to_numpy()].astype(np.int64)})
-        for batch in batches
+def _run(
+    spill: Spill, folder: Location, write: Callable[[_Task], _Counts]
+) -> tuple[_Counts, dict[str, Checksum]]:
+    data = DataFolder(folder)
+    with Scratch(spill.scratch).temporary() as staging:
+        return write(_Task(spill, data, staging)), data.written
+
+
+def write_files(
+    stages: Stages,
+    folder: Location,
+    nodes: Nodes,
+    edge_label_type: pa.DataType,
+    edge_width: int,
+    numbering: Numbering,
+    rows: Rows,
+    has_graphs: bool,
+    dropped: dict[str, int],
+) -> Version:
+    parts = list(enumerate(map(range, numbering.bounds, numbering.bounds[1:])))
+    tasks = [partial(_write_indices, nodes, has_graphs, stages.memory)]
+    tasks += [partial(_write_edges, edge_label_type, edge_width, rows.edges, *part) for part in parts]
+    tasks += [partial(_write_nodes, nodes, rows.nodes, *part) for part in parts]
+    counts, files = zip(*stages.map(_run, tasks, folder), strict=True)
+    return Version(
+        folder=folder.name,
+        parts=[
+            Part(nodes=len(own), edges=counts[1 + part].edges, training_nodes=numbering.training_nodes[part])
+            for part, own in parts
+        ],
+        cut_edges=sum(each.cut for each in counts),
+        files=dict(sorted(pair for written in files for pair in written.items())),
+        dropped=dropped,
     )
-    write_index(writer, _regrouped(tables, GROUP_ROWS), nodes.key_type, folder)

@@ -24,7 +24,7 @@ from dist_gnn.tasks import task_type
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.task import Task
 
-FORMAT = 1
+FORMAT = 2
 MODEL_JSON = "model.json"
 CHECKSUM = "crc32"  # the key, here and in the weights' metadata; the first release wrote none
 
@@ -38,6 +38,8 @@ def _kinds(features: Iterable[Feature]) -> dict[str, str]:
 
 
 class ModelSpec(BaseModel):
+    """Format 1 lacks some of the config's keys and the encoder's. Their defaults are what it did."""
+
     format: int = FORMAT
     config: Config
     fingerprint: str  # of the graph that it was trained on

@@ -9,6 +9,7 @@ from typing import Any
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import Outage, UserError
 from dist_gnn.files import Location
+from dist_gnn.pool import Pool, Threads
 
 log = logging.getLogger("dist_gnn")
 
@@ -20,6 +21,18 @@ def refuse_uploaded_folder(output: Location) -> None:
             f"The output {output} lies in the job's uploaded working directory, and would be lost with it. "
             "Give a path that all machines share, or a URI such as s3://bucket/run."
         )
+
+
+@contextmanager
+def task_pool(cluster: ClusterConfig, threads: int) -> Iterator[Pool]:
+    """A CPU for each of the cluster's workers, or else so many threads of this process."""
+    if cluster.workers == 0:
+        yield Threads(threads)
+        return
+    from dist_gnn.runtime.tasks import ray_pool
+
+    with ray_pool(cluster) as pool:
+        yield pool
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import psutil
 import ray
-import torch
 
 from dist_gnn.errors import UserError
 from dist_gnn.runtime import ray_internals
@@ -36,8 +35,15 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
+def _usable_gpus() -> int:
+    """Ray would also count those that a CPU build of torch cannot use."""
+    import torch
+
+    return torch.cuda.device_count()
+
+
 @contextmanager
-def _private_ray(workers: int) -> Iterator[None]:
+def _private_ray(workers: int, may_use_gpus: bool) -> Iterator[None]:
     earlier = set(psutil.Process().children(recursive=True))
     environment = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
@@ -61,7 +67,7 @@ def _private_ray(workers: int) -> Iterator[None]:
             with _environment({"HOME": folder}):
                 cpus = max(ray_internals.usable_cpus(), min(workers, _FEW_WORKERS))
                 options = {"include_dashboard": False, "object_store_memory": 300 << 20, "_temp_dir": folder}
-                gpus = torch.cuda.device_count()  # Ray would also count those that a CPU build cannot use
+                gpus = _usable_gpus() if may_use_gpus else 0
                 _init("local", num_cpus=cpus, num_gpus=gpus, runtime_env=home, **options)
             yield
         finally:
@@ -82,13 +88,13 @@ def _mentions(process: psutil.Process, folder: str) -> bool:
 
 
 @contextmanager
-def ray_session(workers: int) -> Iterator[None]:
-    with ray_internals.notices_to_stderr(), _connected(workers):
+def ray_session(workers: int, may_use_gpus: bool = True) -> Iterator[None]:
+    with ray_internals.notices_to_stderr(), _connected(workers, may_use_gpus):
         yield
 
 
 @contextmanager
-def _connected(workers: int) -> Iterator[None]:
+def _connected(workers: int, may_use_gpus: bool) -> Iterator[None]:
     if ray.is_initialized():
         yield
     elif (address := os.environ.get("RAY_ADDRESS", "local")) not in ("", "local"):
@@ -105,5 +111,5 @@ def _connected(workers: int) -> Iterator[None]:
         finally:
             ray.shutdown()
     else:
-        with _private_ray(workers):
+        with _private_ray(workers, may_use_gpus):
             yield

@@ -30,6 +30,13 @@ def _work(arguments: dict[str, Any]) -> None:
     work(**arguments)
 
 
+def failure_config(cluster: ClusterConfig) -> Any:
+    """A drained machine is no failure, but some jobs must never start again."""
+    from ray.train import FailureConfig
+
+    return FailureConfig(cluster.max_failures, max_preemption_failures=-1 if cluster.max_failures else 0)
+
+
 @ray.remote(num_cpus=0, max_concurrency=256)
 class Supervisor:
     def __init__(self) -> None:
@@ -46,7 +53,7 @@ class Supervisor:
         return [first, *(self._messages.get() for _ in range(self._messages.qsize()))]
 
     def fit(self, job: list[Any], cluster: ClusterConfig, request: ResourceRequest) -> None:
-        from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+        from ray.train import RunConfig, ScalingConfig, TrainingFailedError
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
         from dist_gnn.runtime.backend import SharedGpus
@@ -68,11 +75,7 @@ class Supervisor:
                 ),
                 run_config=RunConfig(
                     storage_path=unused,
-                    failure_config=FailureConfig(
-                        max_failures=cluster.max_failures,
-                        # A drained machine is no failure, but some jobs must never start again.
-                        max_preemption_failures=-1 if cluster.max_failures else 0,
-                    ),
+                    failure_config=failure_config(cluster),
                     worker_runtime_env={"env_vars": allocator.ENVIRONMENT},
                 ),
             )

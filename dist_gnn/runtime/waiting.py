@@ -15,12 +15,17 @@ _REPLACEMENT_SECONDS = 180  # for a cluster without an autoscaler to get a lost 
 _GRACE_SECONDS = 5  # Ray takes a moment to free what the last workers held
 _LOOK_SECONDS = 2
 _REMINDER_SECONDS = 60
+_HOLDING = ("CREATED", "RESCHEDULING")  # a group that has lost a machine keeps the others
 
 
 class PlacementWatch:
     """Make one before asking Ray for workers. Then call `check` for as long as they are needed."""
 
-    def __init__(self, request: ResourceRequest, wait_seconds: float | None) -> None:
+    def __init__(
+        self, request: ResourceRequest, wait_seconds: float | None, enough: int | None = None
+    ) -> None:
+        """The job can go on with `enough` workers, if it does not need all that it asked for."""
+        self._enough = enough or request.least
         self.request = request
         self._wait_seconds = wait_seconds
         self._earlier_groups = set(ray.util.placement_group_table())
@@ -58,11 +63,11 @@ class PlacementWatch:
         """Ray Train and Serve reserve room in placement groups, whose ids end with their job's."""
         job = ray.get_runtime_context().get_job_id()
         reserved = sum(
-            len(group["bundles"])
+            sum(map(bool, group["bundles_to_node_id"].values()))
             for name, group in ray.util.placement_group_table().items()
-            if name.endswith(job) and name not in self._earlier_groups and group["state"] == "CREATED"
+            if name.endswith(job) and name not in self._earlier_groups and group["state"] in _HOLDING
         )
-        return reserved >= self.request.least
+        return reserved >= self._enough
 
     def _needs_a_person(self, capacity: Capacity) -> bool:
         return not capacity.has_autoscaler and self.request.room_on(capacity.total) < self.request.least

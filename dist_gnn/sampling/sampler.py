@@ -69,5 +69,5 @@ class Sampler:
 
 def block_on_table(graph: Graph, table: NodeTable, nodes: Tensor, found: Neighbours) -> tuple[Block, Tensor]:
     """The block of these nodes' edges, and the tensor in which its sources' rows lie."""
-    rows = graph.read(table, torch.cat([nodes, found.sources]))
+    rows = graph.read(table, torch.cat([nodes, found.sources])).in_float32()
     return found.block(rows.index[len(nodes) :], own_rows=rows.index[: len(nodes)]), rows.table

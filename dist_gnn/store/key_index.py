@@ -14,19 +14,17 @@ from dist_gnn.errors import Damaged
 from dist_gnn.store.manifest import KEY_INDEX
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.writer import GraphWriter
+from dist_gnn.store.writer import DataFolder
 
 GROUP_ROWS = 16_384
 _CACHE_BYTES = 1 << 30
 _TOPS = "last_keys"  # of each row group; Parquet's own statistics leave out long text
 
 
-def write_index(
-    writer: GraphWriter, groups: Iterable[pa.Table], key_type: pa.DataType, staging: Path
-) -> None:
+def write_index(folder: DataFolder, groups: Iterable[pa.Table], key_type: pa.DataType, staging: Path) -> None:
     """Store tables of `id` and `node`, sorted by `id`, each as a row group."""
     tops = []
-    with writer.parquet(KEY_INDEX, pa.schema({"id": key_type, "node": pa.int64()}), staging) as file:
+    with folder.parquet(KEY_INDEX, pa.schema({"id": key_type, "node": pa.int64()}), staging) as file:
         for group in groups:
             file.write_table(group)
             tops.append(group["id"][-1].as_py())

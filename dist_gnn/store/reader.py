@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,15 +15,21 @@ import pyarrow.parquet as pq
 from dist_gnn.columns import NO_SPLIT, SPLITS
 from dist_gnn.errors import Damaged, UserError
 from dist_gnn.files import Location, reporting
-from dist_gnn.files.successor import finish_promotion
 from dist_gnn.store.manifest import FORMAT, GRAPH_INDEX, MANIFEST, Checksum, Manifest, part_file
+from dist_gnn.store.scratch import Scratch
 
 _SORTED_BY = {"nodes": "node", "edges": "dst"}
 
 
 def split_codes(splits: pa.Array) -> np.ndarray:
     """A stored `split` column as TRAIN, VAL, TEST and NO_SPLIT."""
+    if pa.types.is_dictionary(splits.type):
+        return np.append(split_codes(splits.dictionary), np.int8(NO_SPLIT))[splits.indices.fill_null(-1)]
     return pc.index_in(splits, pa.array(SPLITS)).fill_null(NO_SPLIT).to_numpy().astype(np.int8)
+
+
+def split_names(codes: np.ndarray) -> pa.Array:
+    return pa.array(SPLITS).take(pa.array(codes, mask=codes < 0))
 
 
 def _row_groups(file: pq.ParquetFile, nodes: range) -> Iterator[int]:
@@ -36,10 +43,9 @@ def _row_groups(file: pq.ParquetFile, nodes: range) -> Iterator[int]:
 class StoredGraph:
     """One content of a graph. If the graph is replaced, reading raises: it never mixes two."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, scratch: Scratch | None = None) -> None:
         self.location = location
-        if location.is_folder() and not (location / MANIFEST).exists():
-            finish_promotion(location)
+        self.scratch = scratch  # for files that are made from it; None is the default folder
         if not location.is_folder() or not (location / MANIFEST).exists():
             raise UserError(
                 f"There is no complete graph at {location}: it has no {MANIFEST}. "
@@ -49,11 +55,17 @@ class StoredGraph:
         self.manifest = self._read_manifest()
         found = location.files()
         self._check_unreplaced()
-        for name, checksum in self.manifest.files.items():
+        for name, checksum in self.manifest.paths.items():
             if name not in found:
                 raise self._damaged(name, "it is missing")
             if found[name].size != checksum.size:
                 raise self._damaged(name, f"it has {found[name].size} bytes instead of {checksum.size}")
+
+    def using(self, scratch: Scratch) -> "StoredGraph":
+        """The same graph, on the machine that has this scratch folder."""
+        stored = copy(self)
+        stored.scratch = scratch
+        return stored
 
     def _read_manifest(self) -> Manifest:
         with self._decoding(MANIFEST):
@@ -62,19 +74,23 @@ class StoredGraph:
                 raise UserError(
                     f"{self.location} has the newer format {content['format']}. Upgrade dist-gnn."
                 )
-            return Manifest.model_validate(content)
+            manifest = Manifest.model_validate(content)
+        if not manifest.is_plain:
+            raise UserError(f"{self.location} has several tables, times or versions. Upgrade dist-gnn.")
+        return manifest
 
     def _manifest_stamp(self) -> tuple[int, int] | None:
         info = (self.location / MANIFEST).info()
         return (info.size, info.mtime_ns) if info.is_file else None
 
     def _check_unreplaced(self) -> None:
-        """A writer removes the manifest before any other file, so what was read before this check is ours."""
+        """A writer changes the manifest before any old file, so what was read before this check is ours."""
         stamp = self._manifest_stamp()
         if stamp == self._stamp:
             return
-        if stamp is None or self._read_manifest().fingerprint != self.manifest.fingerprint:
+        if stamp is None or (manifest := self._read_manifest()).fingerprint != self.manifest.fingerprint:
             raise Damaged(f"The graph {self.location} was replaced or removed while in use. Start again.")
+        self.manifest = manifest  # the same content, in another folder
         self._stamp = stamp
 
     def _damaged(self, name: str, why: object) -> Damaged:
@@ -91,8 +107,10 @@ class StoredGraph:
 
     @contextmanager
     def _opened(self, name: str) -> Iterator[pa.NativeFile]:
+        self._check_unreplaced()
+        path = self.manifest.base.path(name)
         try:
-            with (self.location / name).open() as file, self._decoding(name):
+            with (self.location / path).open() as file, self._decoding(path):
                 self._check_unreplaced()
                 yield file
         except UserError:
@@ -108,16 +126,16 @@ class StoredGraph:
 
     def _verify(self, name: str, file: BinaryIO) -> None:
         if Checksum.of(file) != self.manifest.files[name]:
-            raise self._damaged(name, "its checksum is wrong")
+            raise self._damaged(self.manifest.base.path(name), "its checksum is wrong")
 
     def copy(self, name: str, target: Path) -> None:
-        with target.open("w+b") as copy:
+        with target.open("w+b") as written:
             with self._opened(name) as file:
                 while piece := file.read(8 << 20):
                     with reporting("write", target):
-                        copy.write(piece)
-            copy.seek(0)
-            self._verify(name, copy)
+                        written.write(piece)
+            written.seek(0)
+            self._verify(name, written)
 
     def _parts(self, nodes: range) -> list[int]:
         bounds = self.manifest.bounds

@@ -144,6 +144,16 @@ class Scratch:
                         shutil.rmtree(draft, ignore_errors=True)
             yield ready
 
+    @contextmanager
+    def lasting(self, key: str) -> Iterator[Path]:
+        """A folder that the caller fills and removes. One that is left behind is swept as idle shards are."""
+        folder = self.path_of_kept(key)
+        try:
+            with self._held(folder.parent):
+                yield folder
+        finally:
+            self.sweep()
+
     def sweep(self, room: int = 0) -> None:
         """Remove unused temporaries, and the oldest idle entries past the limits or in `room`'s way."""
         with _locked(self.root, fcntl.LOCK_EX):

@@ -2,7 +2,7 @@
 
 | array | shape | holds |
 | --- | --- | --- |
-| features | (n, width) | encoded rows |
+| features | (n, width) | encoded rows, in float32 or float16 |
 | sources, weights, edge_features | (edges, …) | each node's incoming edges, those that training sees first |
 | halves | (2n + 1,) | offsets: row 2v is what training sees of v, and row 2v + 1 the rest |
 | indptr | (n + 1,) | every second entry of `halves`: the whole graph |
@@ -38,7 +38,7 @@ class Run(NamedTuple):
 
 
 def feature_arrays(spec: ShardSpec, runs: Sequence[Run]) -> Iterator[Arrays]:
-    yield {"features": np.empty((0, spec.encoder.width), np.float32)}
+    yield {"features": np.empty((0, spec.encoder.width), spec.feature_type)}
     step = max(1, (8 << 20) // spec.encoder.width)  # one-hot columns can make rows far wider than stored
     for run in runs:
         if run.earlier is not None:
@@ -46,7 +46,11 @@ def feature_arrays(spec: ShardSpec, runs: Sequence[Run]) -> Iterator[Arrays]:
             continue
         for batch in spec.stored.scan("nodes", spec.encoder.stored_names, run.nodes):
             for start in range(0, len(batch), step):
-                yield {"features": spec.encoder.encode(batch.slice(start, step))}
+                yield {
+                    "features": spec.encoder.encode(batch.slice(start, step)).astype(
+                        spec.feature_type, copy=False
+                    )
+                }
 
 
 def edge_arrays(spec: ShardSpec, runs: Sequence[Run]) -> Iterator[Arrays]:

@@ -11,7 +11,7 @@ from dist_gnn.store.ranges import Ranges
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.view import View
 
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
 INT32_LIMIT = 2**31
 
 
@@ -20,6 +20,8 @@ class RowEncoder(Protocol):
     def stored_names(self) -> list[str]: ...
     @property
     def width(self) -> int: ...
+    @property
+    def halved(self) -> bool: ...
     def model_dump_json(self) -> str: ...
     def encode(self, rows: pa.RecordBatch) -> np.ndarray: ...
 
@@ -54,8 +56,12 @@ class ShardSpec:
         edges = edges if edges < INT32_LIMIT else sum(map(self.stored.edges_at_most, nodes))
         return np.int32 if max(edges, 2 * len(nodes) + 1) < INT32_LIMIT else np.int64
 
+    @property
+    def feature_type(self) -> np.dtype:
+        return np.dtype(np.float16 if self.encoder.halved else np.float32)
+
     def features_size(self, nodes: Ranges) -> int:
-        return 4 * self.encoder.width * len(nodes)
+        return self.feature_type.itemsize * self.encoder.width * len(nodes)
 
     def edges_size(self, nodes: Ranges) -> int:
         """About how many bytes these nodes' edges take."""

@@ -1,14 +1,14 @@
-"""The splits of nodes and edges. Hashes come from users' keys, so they hold as a graph grows."""
+"""The splits of nodes and edges."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.columns import TEST, TRAIN, VAL
-from dist_gnn.store.manifest import KEY_INDEX
+from dist_gnn.store.keys import KeyOrder
+from dist_gnn.store.manifest import HELD_OUT_INDEX
 from dist_gnn.store.reader import StoredGraph, split_codes
 from dist_gnn.store.view import View
 
@@ -18,36 +18,21 @@ _HASHED_SPLITS = np.array([TRAIN] * 8 + [VAL, TEST], np.int8)
 def hidden_nodes(stored: StoredGraph, view: View) -> np.ndarray:
     """A mask over all nodes."""
     hidden = np.zeros(stored.manifest.nodes, bool)
-    if view.hides_held_out_nodes:
-        hidden |= np.concatenate(
-            [split_codes(rows["split"]) >= VAL for rows in stored.scan("nodes", ["split"])]
-        )
+    start = 0
+    for held_out in _held_out(stored) if view.hides_held_out_nodes else ():
+        hidden[start : (start := start + len(held_out))] = held_out
     if view.hides_held_out_graphs:
         graphs = stored.graphs()
         hidden |= np.repeat(split_codes(graphs["split"]) >= VAL, graphs["nodes"].to_numpy())
     return hidden
 
 
-@dataclass(frozen=True)
-class KeyOrder:
-    nodes: np.ndarray  # in the order of their keys
-    hashes: np.ndarray  # by node: int64
-
-    @classmethod
-    def of(cls, stored: StoredGraph) -> "KeyOrder":
-        from pandas.util import hash_array
-
-        nodes = []
-        hashes = np.empty(stored.manifest.nodes, np.int64)
-        with stored.parquet(KEY_INDEX) as file:
-            for batch in file.iter_batches():
-                nodes.append(batch["node"].to_numpy().astype(np.int32))
-                hashes[nodes[-1]] = hash_array(batch["id"].to_numpy(zero_copy_only=False)).view(np.int64)
-        return cls(np.concatenate(nodes), hashes)
-
-    def spread(self, count: int) -> np.ndarray:
-        """At most so many nodes, from all over the graph."""
-        return self.nodes[np.argsort(self.hashes[self.nodes], kind="stable")[:count]]
+def _held_out(stored: StoredGraph) -> Iterator[np.ndarray]:
+    if stored.manifest.base.format == 1:
+        yield from (split_codes(rows["split"]) >= VAL for rows in stored.scan("nodes", ["split"]))
+        return
+    with stored.parquet(HELD_OUT_INDEX) as file:
+        yield from (np.asarray(rows["held_out"]) for rows in file.iter_batches(1 << 20))
 
 
 def _ends(batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
@@ -88,10 +73,26 @@ def _reversed_held_out(stored: StoredGraph, nodes: range) -> pa.Table:
 def split_edges(
     stored: StoredGraph, columns: Sequence[str], nodes: range, both_ways: bool = True
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """These nodes' incoming edges and their splits: as given, or else 80/10/10 by a hash of the pair.
+    """These nodes' incoming edges and their splits.
 
     With `both_ways`, a directed edge is held out if its reverse is.
     """
+    if stored.manifest.base.format == 1:
+        yield from _split_edges_of_format_1(stored, columns, nodes, both_ways)
+        return
+    has_reverse = both_ways and "reverse_split" in stored.schema("edges").names
+    for batch in stored.scan("edges", ["src", "split", *["reverse_split"] * has_reverse, *columns], nodes):
+        splits = split_codes(batch["split"])
+        if has_reverse:
+            reverse = split_codes(batch["reverse_split"])
+            splits = np.where(reverse >= VAL, np.maximum(splits, reverse), splits)
+        yield batch, splits
+
+
+def _split_edges_of_format_1(
+    stored: StoredGraph, columns: Sequence[str], nodes: range, both_ways: bool
+) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+    """It stores only the splits that were given. Others are 80/10/10, by the sum of the ends' hashes."""
     if "split" not in stored.manifest.edge_roles.names:
         hashes = KeyOrder.of(stored).hashes
         for batch in stored.scan("edges", ["src", *columns], nodes):

@@ -14,6 +14,7 @@ def describe_graph(stored: StoredGraph) -> dict[str, Any]:
 
     return {
         "kind": "graph",
+        "version": manifest.versions[-1].number,
         "nodes": manifest.nodes,
         "edges": manifest.edges,
         "directed": manifest.directed,
@@ -21,11 +22,11 @@ def describe_graph(stored: StoredGraph) -> dict[str, Any]:
         "features": sum(feature.width for feature in manifest.node_roles.features),
         "training_nodes": sum(part.training_nodes for part in manifest.parts),
         "parts": len(manifest.parts),
-        "edge_cut": manifest.cut_edges / max(manifest.edges, 1),
+        "edge_cut": manifest.base.cut_edges / max(manifest.edges, 1),
         "balance": balance([part.nodes for part in manifest.parts]),
         "edge_balance": balance([part.edges for part in manifest.parts]),
         "training_balance": balance([part.training_nodes for part in manifest.parts]),
-        "dropped": manifest.dropped,
+        "dropped": manifest.base.dropped,
         "bytes": sum(file.size for file in manifest.files.values()),
         "fingerprint": manifest.fingerprint,
     }

@@ -1,8 +1,10 @@
-"""Writing a stored graph."""
+"""Writing a stored graph: its files go to a new folder, and one write of the manifest then switches to it."""
 
+import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,11 +12,13 @@ import pyarrow.parquet as pq
 
 from dist_gnn.errors import UserError, listed
 from dist_gnn.files import Location
-from dist_gnn.files.successor import SUCCESSOR, finish_promotion, preparing, promote
-from dist_gnn.store.manifest import MANIFEST, Checksum, Manifest
+from dist_gnn.files.drafts import DRAFT
+from dist_gnn.files.locks import sole_writer
+from dist_gnn.store.manifest import DATA_FOLDER, MANIFEST, Checksum, Manifest
 
 _NUMBERS = ("node", "dst", "src")
-_FIRST_COLUMNS = {
+_DATA_FILE = re.compile(rf"{DATA_FOLDER}/(part-\d+|index)/(\w+\.parquet|{DRAFT.pattern})")
+_FORMAT_1_COLUMNS = {
     r"part-\d{5,}/nodes\.parquet": ["node", "id", "label", "split"],
     r"part-\d{5,}/edges\.parquet": ["dst", "src"],
     r"index/keys\.parquet": ["id", "node"],
@@ -23,25 +27,55 @@ _FIRST_COLUMNS = {
 
 
 def _is_as_we_write(folder: Location, name: str) -> bool:
-    for pattern, columns in _FIRST_COLUMNS.items():
+    for pattern, columns in _FORMAT_1_COLUMNS.items():
         if re.fullmatch(pattern, name):
             with suppress(OSError, pa.ArrowException), (folder / name).open() as file:
                 return pq.read_schema(file).names[: len(columns)] == columns
-    return False
+    return bool(_DATA_FILE.fullmatch(name))
 
 
 def _listed_files(folder: Location) -> set[str]:
     """A manifest of ours, and the files that it names."""
     with suppress(ValueError):
         if (folder / MANIFEST).info().is_file:
-            return {MANIFEST, *Manifest.model_validate_json((folder / MANIFEST).read()).files}
+            return {MANIFEST, *Manifest.model_validate_json((folder / MANIFEST).read()).paths}
     return set()
 
 
 def is_graph_file(file: Location) -> bool:
-    return file.name in _listed_files(file.parent) or (
-        f"{file.parent.name}/{file.name}" in _listed_files(file.parent.parent)
-    )
+    name = file.name
+    for _ in range(3):
+        file = file.parent
+        if name in _listed_files(file):
+            return True
+        name = f"{file.name}/{name}"
+    return False
+
+
+@dataclass(frozen=True)
+class DataFolder:
+    """Where a version's files are written, by any process."""
+
+    location: Location
+    written: dict[str, Checksum] = field(default_factory=dict)  # through this object
+
+    @contextmanager
+    def parquet(self, name: str, schema: pa.Schema, staging: Path) -> Iterator[pq.ParquetWriter]:
+        """A file whose first column is the one that it is sorted by."""
+        words = [f.name for f in schema if pa.types.is_string(f.type) or pa.types.is_dictionary(f.type)]
+        with (self.location / name).writing(staging) as draft:
+            with pq.ParquetWriter(
+                draft,
+                schema,
+                compression="snappy",
+                use_dictionary=[name for name in words if name != "id"],
+                column_encoding={n: "DELTA_BINARY_PACKED" for n in _NUMBERS if n in schema.names},
+                write_statistics=schema.names[:1],
+                write_page_checksum=True,
+            ) as writer:
+                yield writer
+            with draft.open("rb") as file:
+                self.written[name] = Checksum.of(file)
 
 
 class GraphWriter:
@@ -50,56 +84,49 @@ class GraphWriter:
     def __init__(self, location: Location, overwrite: bool) -> None:
         self.location = location
         self._overwrite = overwrite
-        self.files: dict[str, Checksum] = {}
         if location.exists() and not location.is_folder():
             raise UserError(f"{location} is a file. Give --out a new or empty folder.")
         self._old_files()
-        # An object store cannot move large files, so there the old graph goes first.
-        self._folder = location / SUCCESSOR if location.is_local else location
 
     def _old_files(self) -> list[str]:
         """What an earlier `partition` wrote here, finished or not. Any other file is refused."""
-        finish_promotion(self.location)
-        present = [name for name in self.location.files() if "/." not in f"/{name}"]
-        ours = _listed_files(self.location)
-        if not ours:
-            ours = {name for name in present if _is_as_we_write(self.location, name)}
-            ours |= {MANIFEST} if ours else set()  # a damaged one
+        found = self.location.files()
+        present = [name for name in found if "/." not in f"/{name}" or _DATA_FILE.fullmatch(name)]
+        named = _listed_files(self.location)
+        ours = named | {
+            name for name in present if name not in named and _is_as_we_write(self.location, name)
+        }
+        ours |= {MANIFEST} if ours else set()  # it may be damaged
         if foreign := [name for name in present if name not in ours]:
             raise UserError(
                 f"{self.location} holds other files ({listed(foreign)}). Give --out a new folder."
             )
         if MANIFEST in present and not self._overwrite:
             raise UserError(f"{self.location} already holds a graph. Add --overwrite to replace it.")
-        return sorted(present, key=lambda name: name != MANIFEST)
+        return [name for name in present if name != MANIFEST]
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Write the files and the manifest inside this. They then replace the old graph."""
-        if not self.location.is_local:
-            self.location.remove_files(self._old_files())
-            yield
-            return
-        with preparing(self.location):
-            yield
-            promote(self.location, MANIFEST, self._old_files())
-
-    @contextmanager
-    def parquet(self, name: str, schema: pa.Schema, staging: Path) -> Iterator[pq.ParquetWriter]:
-        """A file whose first column is the one that it is sorted by."""
-        with (self._folder / name).writing(staging) as draft:
-            with pq.ParquetWriter(
-                draft,
-                schema,
-                compression="snappy",
-                use_dictionary=[f.name for f in schema if pa.types.is_string(f.type) and f.name != "id"],
-                column_encoding={n: "DELTA_BINARY_PACKED" for n in _NUMBERS if n in schema.names},
-                write_statistics=schema.names[:1],
-                write_page_checksum=True,
-            ) as writer:
-                yield writer
-            with draft.open("rb") as file:
-                self.files[name] = Checksum.of(file)
+    def writing(self, launch: str) -> Iterator[Location]:
+        """A new folder for the files. Call `finish` inside this, or they are removed again."""
+        folder = self.location / f"data-{hashlib.sha256(launch.encode()).hexdigest()[:16]}"
+        with sole_writer(self.location):
+            live = _listed_files(self.location)
+            old = self._old_files()
+            self._replaced = [name for name in old if name in live]
+            self.location.remove_files(name for name in old if name not in live)
+            try:
+                yield folder
+            except BaseException:
+                with suppress(Exception):
+                    if not any(name.startswith(folder.name) for name in _listed_files(self.location)):
+                        folder.remove()
+                raise
 
     def finish(self, manifest: Manifest) -> None:
-        (self._folder / MANIFEST).write(manifest.model_dump_json(indent=1).encode())
+        found = self.location.files()
+        if any(name not in found or found[name].size != file.size for name, file in manifest.paths.items()):
+            raise UserError(
+                f"Another command has removed the new files in {self.location}. Run one at a time."
+            )
+        (self.location / MANIFEST).write(manifest.model_dump_json(indent=1).encode())
+        self.location.remove_files(self._replaced)

@@ -1,22 +1,30 @@
 """DuckDB, bounded and offline."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import duckdb
 
+from dist_gnn.errors import UserError
 
-def connect(folder: Path, memory: int) -> duckdb.DuckDBPyConnection:
-    """An in-memory database that spills to `folder` and never downloads an extension."""
-    database = duckdb.connect(
-        config={
-            "memory_limit": f"{memory}B",
-            "temp_directory": str(folder),
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-        }
-    )
-    database.execute("SET enable_progress_bar = false")
-    # Each thread needs buffers of its own, and cannot spill them.
-    threads = database.sql("SELECT current_setting('threads')").fetchall()[0][0]
-    database.execute(f"SET threads = {max(1, min(threads, memory // (100 << 20)))}")
-    return database
+
+@contextmanager
+def connect(folder: Path, memory: int) -> Iterator[duckdb.DuckDBPyConnection]:
+    """An in-memory database of one thread, which spills to `folder` and never downloads an extension."""
+    config = {
+        "memory_limit": f"{memory}B",
+        "temp_directory": str(folder),
+        "threads": "1",
+        "autoinstall_known_extensions": "false",
+        "autoload_known_extensions": "false",
+    }
+    try:
+        with duckdb.connect(config={**config}) as database:
+            database.execute("SET enable_progress_bar = false")
+            yield database
+    except duckdb.OutOfMemoryException as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"{cause}. Raise --memory, or give --scratch a larger disk.") from error
+    except duckdb.IOException as error:
+        raise UserError(f"{str(error).splitlines()[0]}. Give --scratch a disk with more room.") from error

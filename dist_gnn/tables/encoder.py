@@ -1,16 +1,18 @@
 """From stored feature columns to a model's input."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
 from dist_gnn.columns import Feature
+from dist_gnn.tables.moments import Moments
 from dist_gnn.tables.values import composed, places_among
 
 MAX_CATEGORIES = 1000
+LARGEST_HALF = 65504
 
 
 def _numbers(column: pa.Array, feature: Feature, dtype: type = np.float64) -> np.ndarray:
@@ -51,53 +53,51 @@ class ColumnEncoding(BaseModel):
                 out[:, -1] = np.isnan(values).any(axis=1)
 
 
-class _Tally:
+class Tally:
+    """What some rows of a stored column show."""
+
     def __init__(self, feature: Feature) -> None:
         self.feature = feature
-        self.rows = 0
-        self.categories = Counter[str]()
-        self.count, self.mean, self.squares = np.zeros((3, feature.width))
+        self._rows = 0
+        self._categories = Counter[str]()
+        self._moments = Moments(feature.width)
 
     def add(self, column: pa.Array) -> None:
-        self.rows += len(column)
+        self._rows += len(column)
         if self.feature.kind == "category":
             values, counts = composed(column.drop_null()).value_counts().flatten()
-            self.categories.update(dict(zip(values.to_pylist(), counts.to_pylist(), strict=True)))
-            return
-        values = _numbers(column, self.feature)
-        count = np.isfinite(values).sum(axis=0)
-        mean = np.nansum(values, axis=0) / np.maximum(count, 1)
-        share = count / np.maximum(self.count + count, 1)  # Chan's update: no large sums cancel
-        self.squares += np.nansum((values - mean) ** 2, axis=0) + (mean - self.mean) ** 2 * self.count * share
-        self.mean += (mean - self.mean) * share
-        self.count += count
+            self._categories.update(dict(zip(values.to_pylist(), counts.to_pylist(), strict=True)))
+        else:
+            self._moments.absorb(Moments.of(_numbers(column, self.feature)))
+
+    def absorb(self, other: "Tally") -> None:
+        self._rows += other._rows
+        self._categories += other._categories
+        self._moments.absorb(other._moments)
 
     def encoding(self) -> ColumnEncoding:
         if self.feature.as_is:
             return ColumnEncoding(feature=self.feature)
         if self.feature.kind == "category":
-            commonest = sorted(self.categories, key=lambda value: (-self.categories[value], value))
+            commonest = sorted(self._categories, key=lambda value: (-self._categories[value], value))
             return ColumnEncoding(feature=self.feature, categories=sorted(commonest[:MAX_CATEGORIES]))
-        spread = np.sqrt(self.squares / np.maximum(self.count, 1))
-        spread = np.where(spread > 1e-12 * np.abs(self.mean), spread, np.maximum(np.abs(self.mean), 1))
-        gaps = bool((self.count < self.rows).any())
+        mean = self._moments.mean
+        spread = self._moments.spread
+        spread = np.where(spread > 1e-12 * np.abs(mean), spread, np.maximum(np.abs(mean), 1))
+        gaps = bool((self._moments.count < self._rows).any())
         return ColumnEncoding(
-            feature=self.feature, mean=self.mean.tolist(), spread=spread.tolist(), flags_gaps=gaps
+            feature=self.feature, mean=mean.tolist(), spread=spread.tolist(), flags_gaps=gaps
         )
 
 
 class Encoder(BaseModel):
     columns: list[ColumnEncoding]
+    halved: bool = False  # its values are rounded to float16, and shards hold them so
 
     @classmethod
-    def fit(cls, features: Sequence[Feature], batches: Iterable[pa.RecordBatch]) -> "Encoder":
-        """Learn scaling, filling and vocabularies from stored rows, which are read only if needed."""
-        tallies = [_Tally(feature) for feature in features]
-        if needy := [tally for tally in tallies if not tally.feature.as_is]:
-            for batch in batches:
-                for tally in needy:
-                    tally.add(batch[tally.feature.stored_name])
-        return cls(columns=[tally.encoding() for tally in tallies])
+    def of(cls, tallies: Sequence[Tally]) -> "Encoder":
+        halved = any(tally.feature.halved for tally in tallies)
+        return cls(columns=[tally.encoding() for tally in tallies], halved=halved)
 
     @property
     def features(self) -> list[Feature]:
@@ -118,4 +118,6 @@ class Encoder(BaseModel):
         for column in self.columns:
             column.fill(rows[column.feature.stored_name], out[:, start : start + column.width])
             start += column.width
+        if self.halved:
+            out[:] = out.clip(-LARGEST_HALF, LARGEST_HALF).astype(np.float16)
         return out if start else out + 1

@@ -125,6 +125,13 @@ class LabelReader:
             is_text_only = is_code or labels_like(words, pa.float64()).null_count
             self._types.add(pa.string() if is_text_only else pa.float64())
 
+    def absorb(self, other: "LabelReader") -> None:
+        """Take in what a copy of this reader has seen in other rows."""
+        self._are_lists |= other._are_lists
+        self._are_one_hot &= other._are_one_hot
+        self._types |= other._types
+        self._distinct.update(sorted(other._distinct)[: max(0, _REMEMBERED - len(self._distinct))])
+
     def finish(self) -> pa.DataType:
         """The labels' type, once all have been read."""
         if self._are_lists and self._are_one_hot and self._distinct:

@@ -21,6 +21,9 @@ class Magnitudes:
         bits = values.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False).view(np.uint32)
         self._counts += np.bincount((bits >> 23).astype(np.uint8), minlength=_EXPONENTS)
 
+    def absorb(self, other: "Magnitudes") -> None:
+        self._counts += other._counts
+
     def warnings(self) -> list[str]:
         counts = self._counts[1:-1]  # without zeros and gaps
         usual = np.searchsorted(counts.cumsum(), 0.75 * counts.sum())

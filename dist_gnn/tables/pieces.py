@@ -1,9 +1,9 @@
 """The pieces of a table: its files, or one object in memory."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -25,10 +25,15 @@ SAVED_INDEX = "@index"
 _UNNAMED = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 _BATCH_VALUES = 4 << 20
 _BATCH_BYTES = 32 << 20
+_SHORT_LINE = 8  # bytes
+_COMPRESSED_LINE = 3
 _TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 Computed = Callable[[int, int], pa.Array]
 """A column's values, from the number of the first row and a length."""
+
+Reader = Callable[[list[int]], Iterator[list[pa.Array]]]
+"""Gives batches of the columns at these places."""
 
 
 def column_name(name: str) -> str:
@@ -40,9 +45,34 @@ class Piece:
     name: str
     columns: list[str]
     types: list[pa.DataType] | None  # None for text, which has none
-    read: Callable[[list[int]], Iterator[list[pa.Array]]]  # batches of the columns at these places
+    read: Reader
+    rows: int  # for text, a high guess
     computed: dict[str, Computed] = field(default_factory=dict)  # columns that are not stored in it
     has_header: bool = True
+    divide: Callable[[int], Iterable[tuple[Reader, int]]] | None = None  # into runs of about so many rows
+    first_row: int = 0  # in its file
+
+    def divided(self, rows: int) -> Iterator["Piece"]:
+        if self.divide is None or self.rows <= rows:
+            yield replace(self, divide=None)
+            return
+        first_row = 0
+        for read, count in self.divide(rows):
+            yield replace(self, read=read, rows=count, divide=None, first_row=first_row)
+            first_row += count
+
+
+def runs_of(sizes: Sequence[int], most: int) -> Iterator[range]:
+    """Consecutive places whose sizes add up to at most `most`, or else one place."""
+    start = 0
+    total = 0
+    for place, size in enumerate(sizes):
+        if total + size > most and place > start:
+            yield range(start, place)
+            start = place
+            total = 0
+        total += size
+    yield range(start, len(sizes))
 
 
 def _glob_matches(name: str, pattern: list[str]) -> bool:
@@ -98,38 +128,47 @@ def _range_index(schema: pa.Schema) -> dict[str, Computed]:
     }
 
 
-def _batch_rows(parquet: pq.ParquetFile, columns: list[str]) -> int:
+def _batch_rows(parquet: pq.ParquetFile, groups: range, columns: list[str]) -> int:
     """A dictionary hides how long its texts are, so some rows are measured too."""
     rows = 1 << 20
-    for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
+    for group in map(parquet.metadata.row_group, groups):
         values = sum(group.column(i).num_values for i in range(group.num_columns))
         share = min(_BATCH_VALUES / max(1, values), 2 * _BATCH_BYTES / max(1, group.total_byte_size))
         rows = min(rows, int(share * group.num_rows)) if group.num_rows else rows
-    first = next(parquet.iter_batches(256, columns=columns))
+    first = next(parquet.iter_batches(256, groups, columns))
     return max(256, min(rows, _BATCH_BYTES * len(first) // max(1, first.nbytes)))
 
 
-def _parquet_piece(file: Location) -> Piece:
-    @contextmanager
-    def opened() -> Iterator[pq.ParquetFile]:
-        try:
-            with file.open() as handle:
-                yield pq.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False)
-        except (OSError, pa.ArrowException) as error:
-            raise UserError(f"{file} is a damaged Parquet file: {error}. Export it again.") from error
+@contextmanager
+def _opened_parquet(file: Location) -> Iterator[pq.ParquetFile]:
+    try:
+        with file.open() as handle:
+            yield pq.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False)
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(f"{file} is a damaged Parquet file: {error}. Export it again.") from error
 
-    with opened() as parquet:
-        schema = parquet.schema_arrow
-    names = schema.names
 
-    def read(places: list[int]) -> Iterator[list[pa.Array]]:
+def _read_groups(file: Location, groups: range, places: list[int]) -> Iterator[list[pa.Array]]:
+    with _opened_parquet(file) as parquet:
+        names = parquet.schema_arrow.names
         wanted = [names[place] for place in places]
-        with opened() as parquet:
-            if parquet.metadata.num_rows:
-                for batch in parquet.iter_batches(_batch_rows(parquet, wanted), columns=wanted):
-                    yield [batch[name] for name in wanted]
+        if any(parquet.metadata.row_group(group).num_rows for group in groups):
+            for batch in parquet.iter_batches(_batch_rows(parquet, groups, wanted), groups, wanted):
+                yield [batch[name] for name in wanted]
 
-    return Piece(str(file), list(map(column_name, names)), schema.types, read, _range_index(schema))
+
+def _parquet_piece(file: Location) -> Piece:
+    with _opened_parquet(file) as parquet:
+        schema = parquet.schema_arrow
+        sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
+
+    def divide(rows: int) -> Iterator[tuple[Reader, int]]:
+        for groups in runs_of(sizes, rows):
+            yield partial(_read_groups, file, groups), sum(sizes[groups.start : groups.stop])
+
+    names = list(map(column_name, schema.names))
+    read = partial(_read_groups, file, range(len(sizes)))
+    return Piece(str(file), names, schema.types, read, sum(sizes), _range_index(schema), divide=divide)
 
 
 def _text_piece(file: Location, required: Sequence[str], header: Sequence[str] | None) -> Piece | None:
@@ -143,7 +182,8 @@ def _text_piece(file: Location, required: Sequence[str], header: Sequence[str] |
         for columns in read_rows(file, layout, ids):
             yield [columns[place] for place in places]
 
-    return Piece(str(file), names, None, read, has_header=layout.has_header)
+    line = _COMPRESSED_LINE if file.name.endswith((".gz", ".bz2", ".zst")) else _SHORT_LINE
+    return Piece(str(file), names, None, read, file.info().size // line, has_header=layout.has_header)
 
 
 def _constant(text: str, _first_row: int, length: int) -> pa.Array:
@@ -162,16 +202,38 @@ def file_pieces(source: str, required: Sequence[str], header: Sequence[str] | No
             yield piece
 
 
+@dataclass(frozen=True)
+class _Slice:
+    table: pa.Table
+
+    def __call__(self, places: list[int]) -> Iterator[list[pa.Array]]:
+        rows = max(256, _BATCH_BYTES * len(self.table) // max(1, self.table.nbytes))
+        for batch in self.table.select(places).to_batches(rows):
+            yield batch.columns
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As it is, a slice would take its whole table along to a worker."""
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, self.table.schema) as stream:
+            stream.write_table(self.table)
+        return _slice_of, (sink.getvalue(),)
+
+
+def _slice_of(stream: pa.Buffer) -> _Slice:
+    return _Slice(pa.ipc.open_stream(stream).read_all())
+
+
 def memory_piece(source: Any, name: str) -> Piece:
     try:
         table = pa.Table.from_pandas(source) if hasattr(source, "iloc") else pa.table(source)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise UserError(f"Cannot read {name}: {error}. Give each column values of one type.") from error
 
-    def read(places: list[int]) -> Iterator[list[pa.Array]]:
-        rows = max(256, _BATCH_BYTES * len(table) // max(1, table.nbytes))
-        for batch in table.select(places).to_batches(rows):
-            yield batch.columns
+    def divide(rows: int) -> Iterator[tuple[Reader, int]]:
+        for start in range(0, len(table), rows):
+            yield _Slice(table.slice(start, rows)), min(rows, len(table) - start)
 
     names = list(map(column_name, table.column_names))
-    return Piece(name, names, table.schema.types, read, _range_index(table.schema))
+    return Piece(
+        name, names, table.schema.types, _Slice(table), len(table), _range_index(table.schema), divide=divide
+    )

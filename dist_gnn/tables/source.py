@@ -1,8 +1,10 @@
 """A user's table, wherever it is: a file, a folder, a glob, a URI or an object in memory."""
 
+import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -12,7 +14,16 @@ import pyarrow as pa
 
 from dist_gnn.columns import plain
 from dist_gnn.errors import UserError, listed, shown, without_secrets
-from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX, Piece, column_name, file_pieces, memory_piece
+from dist_gnn.tables.pieces import (
+    ROW_NUMBER,
+    SAVED_INDEX,
+    Piece,
+    column_name,
+    data_files,
+    file_pieces,
+    memory_piece,
+    runs_of,
+)
 from dist_gnn.tables.spelling import BadValue
 
 Source = Any
@@ -51,6 +62,14 @@ class Chunk:
             yield Chunk(columns, self.file, self.first_row + start, self.table)
 
 
+def stamp_of(source: Source) -> str:
+    """Changes whenever a table may have. One in memory has a new stamp each time."""
+    if not isinstance(source, str | PathLike):
+        return uuid.uuid4().hex
+    infos = {str(file): file.info() for file in data_files(str(source)).values()}
+    return repr([(name, info.size, info.mtime_ns) for name, info in infos.items()])
+
+
 class Table:
     """Columns are found whatever their letter case or spacing, and in any order in each file.
 
@@ -71,6 +90,7 @@ class Table:
             self._pieces = [memory_piece(source, self.name)]
         if not self._pieces:
             raise UserError(f"{self.name} is empty. It needs a header with {listed(required)}, and rows.")
+        self._earlier_rows = 0
         self._by_plain = {ROW_NUMBER: ROW_NUMBER}
         self._types: dict[str, set[pa.DataType | None]] = {ROW_NUMBER: {pa.int64()}}
         for piece in self._pieces:
@@ -128,24 +148,45 @@ class Table:
                     )
                 raise UserError(f"{piece.name} lacks {listed(missing)}, which another file has. {remedy}")
 
+    @property
+    def rows(self) -> int:
+        """For text, a high guess."""
+        return sum(piece.rows for piece in self._pieces)
+
+    def portions(self, columns: Sequence[str], rows: int) -> list["Table"]:
+        """The table in runs of about so many rows, to be read apart. A text file or row group stays whole."""
+        self._require_in_every_file(columns)
+        pieces = [each for piece in self._pieces for each in piece.divided(rows)]
+        if ROW_NUMBER in columns and any(piece.types is None for piece in pieces):
+            rows = self.rows  # text must be read to be counted
+        portions = []
+        earlier_rows = 0
+        for places in runs_of([piece.rows for piece in pieces], rows):
+            portion = copy(self)
+            portion._pieces = pieces[places.start : places.stop]
+            portion._earlier_rows = earlier_rows
+            earlier_rows += portion.rows
+            portions.append(portion)
+        return portions
+
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
         wanted = list(dict.fromkeys([*self.identity, *columns]))
-        earlier_rows = 0
+        earlier_rows = self._earlier_rows
         self._require_in_every_file(wanted)
         for piece in self._pieces:
             places = {plain(name): place for place, name in reversed(list(enumerate(piece.columns)))}
             computed = {plain(name): values for name, values in piece.computed.items()}
             stored = [name for name in wanted if plain(name) in places]
-            row = 0
+            row = piece.first_row
             for arrays in piece.read([places[plain(name)] for name in stored] or [0]):
                 count = len(arrays[0])
                 found = dict(zip(stored, arrays, strict=False))
                 for name in wanted:
                     if name == ROW_NUMBER:
-                        found[name] = pa.array(np.arange(count) + earlier_rows + row)
+                        found[name] = pa.array(np.arange(count) + earlier_rows)
                     elif name not in found:
                         found[name] = computed[plain(name)](row, count)
                 if count:
                     yield Chunk(found, piece.name, row, self)
                 row += count
-            earlier_rows += row
+                earlier_rows += count

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError
+from dist_gnn.store.keys import KeyOrder, key_reader
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.splits import KeyOrder, split_edges
+from dist_gnn.store.splits import split_edges
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.objectives.classes import Classes
@@ -38,15 +39,13 @@ class Edges(Unit):
 
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         columns = [name for name in ("label", "features") if name in stored.schema("edges").names]
-        ids = None
-        if keyed:
-            ids = pa.chunked_array(rows["id"] for rows in stored.scan("nodes", ["id"])).combine_chunks()
+        keys_of = key_reader(stored) if keyed else None
         for rows, splits in single_edges(stored, nodes, columns, both_ways=False):
             examples = Examples.of(rows["src"].to_numpy(), rows["dst"].to_numpy())
             if "features" in columns:
                 values = torch.tensor(rows["features"].flatten().to_numpy())
                 examples = replace(examples, features=values.view(len(rows), stored.manifest.edge_width))
-            keys = {} if ids is None else {end: ids.take(rows[end]) for end in ("src", "dst")}
+            keys = {} if keys_of is None else {end: keys_of(rows[end]) for end in ("src", "dst")}
             labels = rows["label"] if "label" in columns else pa.nulls(len(rows))
             yield KeyedExamples(examples, keys, labels, splits)
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from dist_gnn.config import Config
+from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.splits import KeyOrder
 from dist_gnn.store.view import View
 from dist_gnn.tables.types import list_array
 from dist_gnn.tasks.examples import Examples

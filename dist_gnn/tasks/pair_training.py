@@ -6,7 +6,6 @@ them, so every worker knows the targets without asking, in both directions.
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +14,11 @@ from torch import Tensor
 
 from dist_gnn.columns import TRAIN
 from dist_gnn.errors import UserError
+from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
+from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.splits import KeyOrder, are_links
+from dist_gnn.store.splits import are_links, split_edges
 from dist_gnn.store.view import View
 from dist_gnn.tasks.edges import single_edges
 from dist_gnn.tasks.examples import Examples
@@ -33,7 +34,7 @@ _NEGATIVE_POOL = 4096  # they come from so many nodes, which bounds the cost of 
 def _with_negatives(edges: Examples, keys: KeyOrder, pool: np.ndarray, count: int, salt: int) -> Examples:
     """Each example becomes its source, its destination and `count` random destinations from `pool`."""
     pairs = edges.nodes.view(-1, 2)
-    of_pair = torch.from_numpy(keys.hashes)[pairs].sum(1, keepdim=True)
+    of_pair = shared(keys.hashes)[pairs].sum(1, keepdim=True)
     of_draw = scramble(torch.arange(count) + (salt << 20))
     return Examples.of(pairs, pool[(scramble(of_pair + of_draw) % len(pool)).numpy()])
 
@@ -54,7 +55,7 @@ class PairTraining(Task):
 
     @classmethod
     def survey(cls, stored: StoredGraph) -> Labels:
-        edges = single_edges(stored, range(stored.manifest.nodes), [], both_ways=True)
+        edges = split_edges(stored, [], range(stored.manifest.nodes))
         if not any((splits == TRAIN).any() for _, splits in edges):
             raise UserError(
                 f"{stored.location} has no training edges. "
@@ -74,11 +75,11 @@ class PairTraining(Task):
     def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
         keys = KeyOrder.of(stored)
         salt = int(scramble(torch.tensor(self.config.seed % 2**31 << 31 | epoch)))
-        hashes_on = cache(torch.from_numpy(keys.hashes).to)
+        hashes = shared(keys.hashes)
 
         def is_target(sources: Tensor, destinations: Tensor) -> Tensor:
-            hashes = hashes_on(sources.device)
-            return scramble(hashes[sources] + hashes[destinations] - salt) < int(TARGET_SHARE * 2**31)
+            of_pairs = hashes[sources.cpu()] + hashes[destinations.cpu()]
+            return scramble(of_pairs.to(sources.device) - salt) < int(TARGET_SHARE * 2**31)
 
         targets = examples[is_target(*examples.nodes.view(-1, 2).T)]
         targets = _with_negatives(targets, keys, keys.nodes, self.config.train.negatives, salt)

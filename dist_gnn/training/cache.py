@@ -11,14 +11,17 @@ import torch
 from torch import Tensor
 
 from dist_gnn.graph.interface import Graph, NodeTable
-from dist_gnn.graph.local import shared
-from dist_gnn.graph.remote import Cache
+from dist_gnn.graph.local import nodes_in, rows_in, shared
+from dist_gnn.graph.remote import Cache, are_remote
+from dist_gnn.kernels.node_set import NodeSet
+from dist_gnn.kernels.relabel import distinct, relabel
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.store.arrays import open_arrays, write_arrays
 from dist_gnn.store.shard_spec import digest
 from dist_gnn.workers.hosting import HostedShard
 
 _CHUNK = 16_384
+_LEAST_RATES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -36,18 +39,47 @@ class SamplingLoad:
         ).hexdigest()[:12]
 
 
-def visit_rates(graph: Graph, load: SamplingLoad, budget: int) -> Tensor:
-    """How often a step is expected to draw each node.
+class _Rates:
+    """Sums by node. Only the `most` largest are kept, so they do not grow with the graph."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._pieces = [(torch.empty(0, dtype=torch.int32), torch.empty(0))]
+        self._added = 0
+
+    def add(self, nodes: Tensor, amounts: Tensor) -> None:
+        self._pieces.append((nodes, amounts))
+        self._added += len(nodes)
+        if self._added > self._most:
+            self.sums()
+
+    def sums(self) -> tuple[Tensor, Tensor]:
+        """Nodes, and their rates."""
+        repeated, amounts = map(torch.cat, zip(*self._pieces, strict=True))
+        nodes, places = distinct(repeated)
+        rates = torch.zeros(len(nodes)).index_add_(0, places, amounts)
+        if len(nodes) > self._most:
+            rates, largest = rates.topk(self._most, sorted=False)
+            nodes = nodes[largest]
+        self._pieces = [(nodes, rates)]
+        self._added = 0
+        return nodes, rates
+
+
+def visit_rates(graph: Graph, load: SamplingLoad, budget: int, most: int) -> tuple[Tensor, Tensor]:
+    """The `most` nodes that a step is expected to draw most often, and how often.
 
     A node that is in the batch with probability p draws each of its n neighbours with p × fanout / n.
     Each hop follows about `budget` nodes, the likely ones surely and the others in proportion.
     """
-    rates = torch.zeros(graph.size).index_add_(0, load.seeds, torch.full(load.seeds.shape, load.chance))
     budget = max(budget, _CHUNK)
+    rates = _Rates(max(most, _LEAST_RATES))
+    rates.add(load.seeds, torch.full(load.seeds.shape, load.chance))
     random = torch.Generator().manual_seed(0)
     for fanout in load.fanouts:
-        nodes = rates.nonzero()[:, 0].int()
-        chances = -torch.expm1(-rates[nodes])
+        nodes, so_far = rates.sums()
+        nodes, order = nodes.sort()
+        chances = -torch.expm1(-so_far[order])
         if len(nodes) > budget:
             floor = chances.sum() / budget
             kept = torch.rand(len(nodes), generator=random) * floor < chances
@@ -56,10 +88,8 @@ def visit_rates(graph: Graph, load: SamplingLoad, budget: int) -> Tensor:
         for chunk, chance in zip(nodes.split(_CHUNK), chances.split(_CHUNK), strict=True):
             found = graph.neighbours(chunk, Draw(max(-1, 64 * fanout)))
             drawn = Draw(fanout).counts(found.totals)
-            rates.index_add_(
-                0, found.sources, (chance * drawn / found.counts).repeat_interleave(found.counts)
-            )
-    return rates
+            rates.add(found.sources, (chance * drawn / found.counts).repeat_interleave(found.counts))
+    return rates.sums()
 
 
 def own_visit_rates(hosted: HostedShard, load: SamplingLoad) -> Tensor:
@@ -67,11 +97,23 @@ def own_visit_rates(hosted: HostedShard, load: SamplingLoad) -> Tensor:
     own = hosted.shard.nodes
 
     def build(folder: Path) -> None:
-        rates = visit_rates(hosted.graph(hosted.shard_spec.view), load, len(own))
-        write_arrays(folder, ({"rates": rates[run.start : run.stop].numpy()} for run in own))
+        nodes, rates = visit_rates(hosted.graph(hosted.shard_spec.view), load, len(own), 2 * len(own))
+        is_own = ~are_remote(hosted.shard, nodes)
+        by_row = torch.zeros(len(own)).index_add_(0, rows_in(own, nodes[is_own]), rates[is_own])
+        write_arrays(folder, [{"rates": by_row.numpy()}])
 
     with hosted.worker.scratch.kept(f"{hosted.shard.key}-rates-{load.key}", build, 4 * len(own)) as folder:
         return shared(open_arrays(folder)["rates"])
+
+
+def _hottest_remote(hosted: HostedShard, graph: Graph, load: SamplingLoad, count: int) -> Tensor:
+    """In ascending order. Where training reaches fewer, others make up the number: validation reads them."""
+    own = hosted.shard.nodes
+    nodes, rates = visit_rates(graph, load, len(own), 2 * (len(own) + count))
+    is_remote = are_remote(hosted.shard, nodes)
+    hottest = nodes[is_remote][rates[is_remote].topk(min(count, int(is_remote.sum())), sorted=False).indices]
+    others = nodes_in((hosted.shard_spec.all_nodes - own)[:count])
+    return relabel(hottest, others)[0][:count].sort().values
 
 
 @contextmanager
@@ -82,18 +124,14 @@ def open_cache(hosted: HostedShard, table: NodeTable, fraction: float, load: Sam
     count = min(int(fraction * len(own)), graph.size - len(own))
 
     def pieces() -> Iterator[dict[str, np.ndarray]]:
-        rates = visit_rates(graph, load, len(own))
-        for run in own:
-            rates[run.start : run.stop] = -1
-        nodes = rates.topk(count, sorted=False).indices.sort().values.int()
-        rows = np.full(graph.size, -1, np.int32)
-        rows[nodes.numpy()] = np.arange(count)
-        yield {"nodes": nodes.numpy(), "rows": rows}
+        nodes = _hottest_remote(hosted, graph, load, count)
+        found = NodeSet.of(nodes, graph.size)
+        yield {"nodes": nodes.numpy(), "starts": found.starts.numpy(), "offsets": found.offsets.numpy()}
         for chunk in nodes.split(_CHUNK):
-            yield {"values": graph.read(table, chunk).values().numpy()}
+            yield {"values": graph.read(table, chunk).as_stored().numpy()}
 
     key = digest(hosted.shard.key, table, count, load.key)
-    size = 4 * (count * (hosted.local.values(table).shape[1] + 1) + graph.size)
+    size = count * (hosted.local.row_bytes(table) + 4) + graph.size
     with hosted.worker.scratch.kept(key, lambda folder: write_arrays(folder, pieces()), size) as folder:
-        arrays = open_arrays(folder)
-        yield Cache(folder / "values", shared(arrays["nodes"]), shared(arrays["rows"]))
+        arrays = {name: shared(array) for name, array in open_arrays(folder).items()}
+        yield Cache(folder / "values", arrays["nodes"], NodeSet(arrays["starts"], arrays["offsets"]))

@@ -31,6 +31,7 @@ class Feed:
         train: Mapping[range, Examples],
         training: Reach,
         scoring: Reach,
+        shuffles_whole: bool,
     ) -> None:
         """`train` holds the training examples of each of the machine's runs of nodes."""
         self.training = training
@@ -40,6 +41,7 @@ class Feed:
         self._hosted = hosted
         self._worker = hosted.worker
         self._train = train
+        self._shuffles_whole = shuffles_whole
 
     def epoch(
         self, epoch: int, first_step: int = 0, stop: int | None = None
@@ -50,7 +52,9 @@ class Feed:
             by_run[run], view = self._task.epoch(self._hosted.shard_spec.stored, train, epoch)
         examples = Examples.join(list(by_run.values()))
         sampler = self.training.sampler(self._hosted.graph(view), config.sampling.method == "labor")
-        schedule = Schedule.agree(by_run, self._worker, config.train.batch_size, config.seed)
+        schedule = Schedule.agree(
+            by_run, self._worker, config.train.batch_size, config.seed, self._shuffles_whole
+        )
         rows = schedule.epoch(epoch)
 
         def prepare(step: int) -> Step:

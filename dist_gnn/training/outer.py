@@ -8,6 +8,10 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
 
 from dist_gnn.config import fanouts_for
 from dist_gnn.graph.interface import FEATURES, Graph, NodeTable
@@ -15,11 +19,15 @@ from dist_gnn.inference.layerwise import layerwise
 from dist_gnn.models.aggregation import Aggregation
 from dist_gnn.run.network import Network
 from dist_gnn.sampling.sampler import Sampler
+from dist_gnn.store.arrays import mapped
 from dist_gnn.store.shard_spec import digest
 from dist_gnn.store.view import View
+from dist_gnn.tables.encoder import LARGEST_HALF
 from dist_gnn.workers.hosting import HostedShard
 
 log = logging.getLogger("dist_gnn")
+
+_CHUNK_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -70,14 +78,22 @@ def _precomputed(
     spec = hosted.shard_spec
     scratch = hosted.worker.scratch
     group = hosted.worker.group
-    key = digest(spec.features_key, view, aggregation.description)
-    table = NodeTable("aggregated", key, aggregation.shape.outputs)
-    entry = hosted.local.entry(key)
-    size = 4 * table.width * len(hosted.shard.nodes)
-    with group.together():
-        found = stack.enter_context(scratch.found(entry))
-    if not group.any(not found):
-        return table
+    width = aggregation.shape.outputs
+    tables = {
+        halved: NodeTable(
+            "aggregated",
+            digest(spec.features_key, view, aggregation.description, halved),
+            width,
+            is_halved=halved,
+        )
+        for halved in (spec.encoder.halved, False)
+    }
+    for table in tables.values():
+        with group.together():
+            found = stack.enter_context(scratch.found(hosted.local.entry(table.key)))
+        if not group.any(not found):
+            return table
+    size = 4 * width * len(hosted.shard.nodes)
     with group.together():
         has_room = scratch.makes_room(2 * size)  # the pass keeps its messages beside the table
     if group.any(not has_room):
@@ -90,7 +106,28 @@ def _precomputed(
         return None
     model = aggregation.as_model()
     work = layerwise(model, hosted.graph(view), hosted, [-1] * model.hops, activity="precomputing")
-    with work as done, group.together():
-        outputs = done.outputs_file
-        stack.enter_context(scratch.kept(entry, lambda folder: outputs.rename(folder / table.name), 0))
+    with work as done:
+        # A plain sum over a hub's neighbours may be too large for float16.
+        table = tables[spec.encoder.halved and not group.any(_overflows_float16(done.outputs_file))]
+        with group.together():
+            stack.enter_context(
+                scratch.kept(hosted.local.entry(table.key), partial(_keep, done.outputs_file, table), 0)
+            )
     return table
+
+
+def _chunks(file: Path) -> list[np.ndarray]:
+    values = mapped(file, np.float32)
+    return [values[start : start + _CHUNK_VALUES] for start in range(0, len(values), _CHUNK_VALUES)]
+
+
+def _overflows_float16(file: Path) -> bool:
+    return any(np.abs(chunk).max() > LARGEST_HALF for chunk in _chunks(file))
+
+
+def _keep(file: Path, table: NodeTable, folder: Path) -> None:
+    if not table.is_halved:
+        file.rename(folder / table.name)
+        return
+    with open(folder / table.name, "wb") as halved:
+        halved.writelines(chunk.astype(np.float16).data for chunk in _chunks(file))

@@ -1,5 +1,6 @@
 """Deciding, before any worker starts, whether `train` begins, resumes or replaces a run."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,12 +13,14 @@ from dist_gnn.files import Location
 from dist_gnn.files.successor import SUCCESSOR
 from dist_gnn.models import build_model
 from dist_gnn.models.layer import Shape
+from dist_gnn.pool import Pool, Threads
 from dist_gnn.run.folder import RESULT, RunFolder
 from dist_gnn.run.model_spec import ModelSpec
 from dist_gnn.run.output import Output
 from dist_gnn.run.progress import Progress
 from dist_gnn.run.saved import WEIGHTS, SavedModel
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard_spec import ShardSpec
 from dist_gnn.training.specs import new_model_spec, resolved, resumed_model_spec
 from dist_gnn.training.transfer import inherited_weights
@@ -40,9 +43,10 @@ class Plan:
         return result if progress.is_finished(self.model_spec.config.train) else None
 
 
-def make_plan(given: Config, overwrite: bool) -> Plan:
+def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lambda: Threads(1)) -> Plan:
+    """`workers` gives a pool, if fitting the encoder needs one."""
     config = resolved(given)
-    stored = StoredGraph(Location(given.graph))
+    stored = StoredGraph(Location(given.graph), Scratch(config.cluster.scratch))
     location = Location(given.output)
 
     def plan(model_spec: ModelSpec, output: Output) -> Plan:
@@ -60,7 +64,7 @@ def make_plan(given: Config, overwrite: bool) -> Plan:
         model_spec = resumed_model_spec(location, config, stored)
         return plan(model_spec, Output(location, replaces=False, resumes=True))
     source = SavedModel.read(Location(given.train.init_from)) if given.train.init_from else None
-    model_spec = new_model_spec(config, stored, source)
+    model_spec = new_model_spec(config, stored, source, workers)
     weights = inherited_weights(source, model_spec) if source else {}
     return replace(
         plan(model_spec, Output(location, replaces=has_work, resumes=False)), first_weights=weights

@@ -67,7 +67,7 @@ def _for_sampling(
     return replace(hosted, placement=placement)
 
 
-def _feed(network: Network, hosted: HostedShard, stack: ExitStack) -> Feed:
+def _feed(network: Network, hosted: HostedShard, run_format: int, stack: ExitStack) -> Feed:
     task = network.task
     config = task.config
     group = hosted.worker.group
@@ -84,9 +84,8 @@ def _feed(network: Network, hosted: HostedShard, stack: ExitStack) -> Feed:
     seeds = torch.cat([examples.nodes for examples in train.values()])
     load = SamplingLoad(seeds, 1 / (schedule.steps * schedule.local_workers), training.fanouts)
     with group.together():
-        return Feed(
-            task, _for_sampling(hosted, config, training.table, load, stack), train, training, scoring
-        )
+        hosted = _for_sampling(hosted, config, training.table, load, stack)
+    return Feed(task, hosted, train, training, scoring, shuffles_whole=run_format == 1)
 
 
 @contextmanager
@@ -107,7 +106,7 @@ def set_up(
             learner.restore(checkpoint.tensors)
         else:
             _initialise(network, hosted, plan)
-        feed = _feed(network, hosted, stack)
+        feed = _feed(network, hosted, plan.model_spec.format, stack)
         with worker.group.together():
             evaluator = Evaluator(network, hosted, feed)
         yield Parts(hosted, network, learner, feed, evaluator)

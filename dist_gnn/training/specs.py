@@ -1,18 +1,20 @@
 """The `ModelSpec` of a run: fitted to the graph for a new run, and checked against it for a resumed one."""
 
+from collections.abc import Callable
+
 from dist_gnn.config import Config, build_config, fanouts_for, flatten
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
 from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
+from dist_gnn.pool import Pool
 from dist_gnn.run.model_spec import ModelSpec
 from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.splits import hidden_nodes
 from dist_gnn.store.view import View
-from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.objectives.objective import Labels
+from dist_gnn.training.fitting import fit_encoder
 
 # The graph is compared by content, and a copied run has another output.
 _MAY_CHANGE = ("cluster.", "sampling.cache", "train.epochs", "train.patience", "graph", "output")
@@ -32,19 +34,14 @@ def resolved(config: Config) -> Config:
     return build_config(settings)
 
 
-def _fit_encoder(stored: StoredGraph, view: View) -> Encoder:
-    features = stored.manifest.node_roles.features
-    hidden = hidden_nodes(stored, view)
-    batches = stored.scan("nodes", [feature.stored_name for feature in features if not feature.as_is])
-    return Encoder.fit(features, (batch.filter(~hidden[batch["node"].to_numpy()]) for batch in batches))
-
-
 def _with_metric(config: Config, labels: Labels) -> Config:
     metric = task_type(config.task)(config, labels, 0).metric
     return build_config(config.model_dump(), {"train.metric": metric})
 
 
-def new_model_spec(config: Config, stored: StoredGraph, source: SavedModel | None) -> ModelSpec:
+def new_model_spec(
+    config: Config, stored: StoredGraph, source: SavedModel | None, workers: Callable[[], Pool]
+) -> ModelSpec:
     task = task_type(config.task)
     layer = layer_type(config.model.name)
     labels = task.survey(stored)
@@ -60,7 +57,7 @@ def new_model_spec(config: Config, stored: StoredGraph, source: SavedModel | Non
         config=_with_metric(config, labels),
         fingerprint=stored.manifest.fingerprint,
         labels=labels,
-        encoder=source.model_spec.encoder if source else _fit_encoder(stored, view),
+        encoder=source.model_spec.encoder if source else fit_encoder(stored, view, workers),
         edge_width=stored.manifest.edge_width if reads_edges else 0,
     )
 

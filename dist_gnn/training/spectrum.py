@@ -1,19 +1,23 @@
 """The Laplacian's spectrum, from products that the workers share."""
 
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
 from scipy.linalg import eigh, eigvalsh_tridiagonal
 from torch import Tensor
 
-from dist_gnn.graph.interface import FEATURES, Graph, Neighbours
+from dist_gnn.graph.interface import FEATURES, Graph, NodeTable
 from dist_gnn.graph.local import nodes_in
 from dist_gnn.kernels.block import zero_to_one
-from dist_gnn.kernels.sample import ALL, COUNT, Draw
+from dist_gnn.kernels.hashing import scramble
+from dist_gnn.kernels.sample import ALL
+from dist_gnn.sampling.sampler import block_on_table
 from dist_gnn.workers.hosting import HostedShard
 
 _LANCZOS_STEPS = 300
+_CHUNK = 16_384
 
 
 class SharedSpectrum:
@@ -22,44 +26,48 @@ class SharedSpectrum:
     def __init__(self, graph: Graph, hosted: HostedShard) -> None:
         self._graph = graph
         self._worker = hosted.worker
-        self._share = hosted.share
+        self._local = hosted.local
+        self._nodes = nodes_in(hosted.share)
 
-    def _own_rows(self, draw: Draw) -> Iterator[tuple[Tensor, Neighbours]]:
-        for nodes in nodes_in(self._share).split(16_384):
-            yield nodes, self._graph.neighbours(nodes, draw)
+    def _dot(self, one: Tensor, other: Tensor) -> float:
+        return float(self._worker.group.sum(one @ other))
 
-    @cached_property
-    def _scales(self) -> Tensor:
-        degrees = torch.zeros(self._graph.size, dtype=torch.float64)
-        for nodes, found in self._own_rows(COUNT):
-            degrees[nodes] = found.degrees.double()
-        return zero_to_one(self._worker.group.sum(degrees)).rsqrt()
-
-    def _laplacian_times(self, vector: Tensor) -> Tensor:
-        scaled = (vector * self._scales)[:, None]
-        sums = torch.zeros_like(vector)
-        for nodes, found in self._own_rows(ALL):
-            sums[nodes] = found.block(found.sources).sum(scaled)[:, 0]
-        return vector - self._scales * self._worker.group.sum(sums)
+    def _adjacency_times(self, table: NodeTable, vector: Tensor) -> Tensor:
+        """Each worker holds its own nodes' entries, and reads their neighbours' as it would read features."""
+        group = self._worker.group
+        with group.together():
+            self._local.write(table, self._nodes, vector[:, None])
+        sums = []
+        with group.together():
+            for nodes in self._nodes.split(_CHUNK):
+                block, values = block_on_table(self._graph, table, nodes, self._graph.neighbours(nodes, ALL))
+                sums.append(block.sum(values)[:, 0])
+        return torch.cat(sums)
 
     @cached_property
     def lambda_max(self) -> float:
-        """By Lanczos's method, which keeps three vectors."""
-        vector = torch.randn(
-            self._graph.size, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
-        )
-        vector = vector / vector.norm()
+        table = NodeTable("vector", self._worker.group.gather(uuid.uuid4().hex)[0], 1, is_temporary=True)
+        scales = zero_to_one(self._graph.degrees(self._nodes)).double().rsqrt()
+        with self._worker.scratch.temporary(self._local.entry(table.key)):
+            return self._lanczos(
+                lambda vector: vector - scales * self._adjacency_times(table, vector * scales)
+            )
+
+    def _lanczos(self, times: Callable[[Tensor], Tensor]) -> float:
+        """The largest eigenvalue, by a method that keeps three vectors."""
+        vector = scramble(self._nodes.long() + 1).double() - 2**30
+        vector /= self._dot(vector, vector) ** 0.5
         before = torch.zeros_like(vector)
         diagonal = []
         beside = [0.0]
         estimates = []
         for _ in range(_LANCZOS_STEPS):
-            product = self._laplacian_times(vector) - beside[-1] * before
-            diagonal.append(float(product @ vector))
+            product = times(vector) - beside[-1] * before
+            diagonal.append(self._dot(product, vector))
             product -= diagonal[-1] * vector
             estimates.append(float(eigvalsh_tridiagonal(diagonal, beside[1:])[-1]))
-            beside.append(float(product.norm()))
-            if beside[-1] < 1e-9 or (len(estimates) > 10 and estimates[-1] - estimates[-10] < 1e-6):
+            beside.append(self._dot(product, product) ** 0.5)
+            if beside[-1] < 1e-6 or (len(estimates) > 10 and estimates[-1] - estimates[-10] < 1e-6):
                 break
             before = vector
             vector = product / beside[-1]

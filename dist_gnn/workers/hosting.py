@@ -108,6 +108,7 @@ def host_shard(
     `replicates_edges` puts all edges on each machine, if they fit on every one.
     With `keeps_held`, the shares follow what earlier shards hold, and not the layout alone.
     """
+    spec = replace(spec, stored=spec.stored.using(worker.scratch))
     worker, owned = _divide(spec, worker, keeps_held)
     all_edges = replicates_edges and not worker.group.any(not _all_edges_fit(spec, worker))
     with ExitStack() as stack:

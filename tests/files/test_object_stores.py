@@ -76,7 +76,7 @@ def test_graphs_and_runs_are_replaced_and_guarded_on_gcs():
     with gcs() as (uri, fail):
         FIVE.store(uri("graph"), parts=3)
         FIVE.store(uri("graph"), parts=1, overwrite=True)
-        assert len(Location(uri("graph")).files()) == 4
+        assert len(Location(uri("graph")).files()) == 5
         train(uri("graph"), uri("run"), {"train.epochs": 2})
         assert len(train(uri("graph"), uri("run"), {"train.epochs": 1}, overwrite=True)["epochs"]) == 1
         assert not [name for name in Location(uri("run")).files() if name[0] == "." or "0000003" in name]
@@ -84,3 +84,14 @@ def test_graphs_and_runs_are_replaced_and_guarded_on_gcs():
         assert dist_gnn.predict(uri("run"), uri("taken/deep/labels.csv")) == 5
         with mistake("deep/labels.csv"):
             FIVE.store(uri("taken"), overwrite=True)
+
+
+def test_a_graph_on_a_store_stays_whole_until_its_successor_is(s3, awkward, monkeypatch):
+    monkeypatch.setenv("DIST_GNN_RETRY_SECONDS", "0")
+    FIVE.store(s3("replaced"))
+    with failing_proxy(s3, Spell("PUT", "part-00001/nodes", 99)) as uri, pytest.raises(Outage):
+        awkward.store(uri("replaced"), parts=2, overwrite=True)
+    assert dist_gnn.inspect(s3("replaced"))["nodes"] == 5
+    awkward.store(s3("replaced"), parts=2, overwrite=True)
+    assert dist_gnn.inspect(s3("replaced"))["nodes"] == 60
+    assert len(Location(s3("replaced")).files()) == 7

@@ -13,7 +13,7 @@ import dist_gnn
 from dist_gnn.files import Location
 from dist_gnn.files.drafts import draft_in
 from dist_gnn.files.successor import finish_promotion
-from tests.support import graphs
+from tests.support import graphs, stored
 from tests.support.runs import NOISILY, crashing_after, mistake, train, weights
 
 FIVE = graphs.five()
@@ -29,12 +29,12 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def killed_at(event, count, code):
-    """Runs the code in a process that is killed just before its `count`-th such audit event."""
+def killed_at(event, count, code, word=".dist-gnn-next"):
+    """Runs the code in a process that is killed just before its `count`-th such audit event with `word`."""
     watch = f"""import os, sys
 seen = []
 def watch(event, args):
-    if event == {event!r} and ".dist-gnn-next" in str(args):
+    if event == {event!r} and {word!r} in str(args):
         seen.append(event)
         if len(seen) == {count}:
             os.kill(os.getpid(), 9)
@@ -75,9 +75,13 @@ def test_partition_does_not_delete_its_input(tmp_path, name):
 
 def test_predictions_replace_no_stored_file_and_follow_a_link(tmp_path):
     train(FIVE.store(tmp_path / "graph").path, tmp_path / "run")
-    (tmp_path / "link.parquet").symlink_to(tmp_path / "graph/index/keys.parquet")
+    (tmp_path / "link.parquet").symlink_to(stored.file(tmp_path / "graph", "index/keys.parquet"))
     before = contents(tmp_path)
-    for name in ("run/model.safetensors", "graph/part-00000/nodes.parquet", "link.parquet"):
+    for name in (
+        "run/model.safetensors",
+        stored.file(tmp_path / "graph", "part-00000/nodes.parquet"),
+        "link.parquet",
+    ):
         with mistake("stored graph or run"):
             dist_gnn.predict(tmp_path / "run", tmp_path / name)
     assert contents(tmp_path) == before
@@ -87,15 +91,19 @@ def test_predictions_replace_no_stored_file_and_follow_a_link(tmp_path):
     assert len((tmp_path / "today.csv").read_text().splitlines()) == 6
 
 
-def test_a_killed_partition_leaves_the_old_graph_or_none(generated, tmp_path):
+def test_a_killed_partition_leaves_the_old_graph_or_none_and_goes_on(generated, tmp_path, caplog):
     tables = [str(generated / f"{name}.parquet") for name in ("nodes", "edges")]
     code = f"import dist_gnn; dist_gnn.partition(*{tables}, {str(tmp_path)!r}, overwrite=True)"
-    assert killed_at("os.rename", 3, code)
+    assert killed_at("os.rename", 3, code, "/data-")
     with mistake("neither a complete graph"):
         dist_gnn.inspect(tmp_path)
     FIVE.store(tmp_path)
-    assert killed_at("os.rename", 3, code)
+    assert killed_at("os.rename", 1, code, "manifest.json")
     assert dist_gnn.inspect(tmp_path)["nodes"] == 5
+    caplog.set_level("INFO", "dist_gnn")
+    assert dist_gnn.partition(*tables, tmp_path, overwrite=True)["nodes"] == 3000
+    assert caplog.text.count("was done before") == 6
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_a_kill_at_any_move_of_a_promotion_leaves_one_whole_set(tmp_path):

@@ -20,6 +20,7 @@ from dist_gnn.graph.peer import Address, Peer
 from dist_gnn.graph.region import Region
 from dist_gnn.graph.remote import Cache, Machines, RemoteRows
 from dist_gnn.graph.server import ShardServer
+from dist_gnn.kernels.node_set import NodeSet
 from dist_gnn.sampling.prefetch import prefetched
 from dist_gnn.store.ranges import Ranges
 from dist_gnn.store.scratch import Scratch
@@ -51,9 +52,7 @@ def test_only_distinct_misses_are_fetched_and_reads_in_use_never_overlap(three, 
     features, local, addresses = three
     cached = torch.tensor([1, 20, 59], dtype=torch.int32)
     features[cached].numpy().tofile(tmp_path / "cache")
-    places = torch.full((60,), -1, dtype=torch.int32).index_put_(
-        (cached,), torch.arange(3, dtype=torch.int32)
-    )
+    places = NodeSet.of(cached, 60)
     machines = Machines(0, OWNED, {machine: Peer(addresses[machine]) for machine in (1, 2)})
     rows = RemoteRows(local, machines, {FEATURES: Cache(tmp_path / "cache", cached, places)})
     dice = np.random.default_rng(0)

@@ -66,7 +66,7 @@ def test_a_graph_is_replaced_only_when_asked_and_only_by_a_good_one(tmp_path):
         dist_gnn.partition(NODES[:2], EDGES, tmp_path, overwrite=True)
     assert dist_gnn.inspect(tmp_path).items() >= before.items()
     assert dist_gnn.partition(NODES, EDGES[:2], tmp_path, overwrite=True)["edges"] == 4
-    assert not (tmp_path / "part-00002").exists()
+    assert [path.name for path in tmp_path.glob("*/part-*")] == ["part-00000"]
 
 
 def test_other_files_are_never_replaced(tmp_path):

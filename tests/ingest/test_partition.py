@@ -1,11 +1,8 @@
-import duckdb
 import numpy as np
 import pandas as pd
 import pytest
 
 import dist_gnn
-from dist_gnn.ingest.edges import group_in_passes
-from dist_gnn.tables.database import connect
 from tests.support import graphs, stored
 from tests.support.runs import mistake
 
@@ -25,27 +22,19 @@ def test_edges_merge_as_a_plain_loop_merges_them(tmp_path, seed, directed, merge
     )
     assert stored.edges(tmp_path) == expected
     assert (facts["edges"], facts["dropped"]["self_loops"]) == (len(expected), (edges.src == edges.dst).sum())
-    part = {key: p for p in range(3) for key in pd.read_parquet(tmp_path / f"part-{p:05d}/nodes.parquet").id}
+    part = {
+        key: p
+        for p in range(3)
+        for key in pd.read_parquet(stored.file(tmp_path, f"part-{p:05d}/nodes.parquet")).id
+    }
     assert facts["edge_cut"] == pytest.approx(np.mean([part[u] != part[v] for u, v in expected]))
 
 
 def test_the_graph_depends_on_neither_repeats_nor_memory(generated, tmp_path):
     nodes, edges = (pd.read_parquet(generated / f"{name}.parquet") for name in ("nodes", "edges"))
-    edges = pd.concat(
-        [edges.rename(columns={"src": "dst", "dst": "src"}), *[edges] * 130]
-    )  # merged in passes
+    edges = pd.concat([edges.rename(columns={"src": "dst", "dst": "src"}), *[edges] * 130])  # many buckets
     facts = dist_gnn.partition(nodes, edges, tmp_path, parts=3, memory="200MB")
     assert facts["fingerprint"] == dist_gnn.inspect(generated / "graph")["fingerprint"]
-
-
-def test_a_hubs_edges_that_do_not_fit_one_pass_are_merged_in_more(tmp_path):
-    with connect(tmp_path, 30 << 20) as database:
-        database.execute("SET preserve_insertion_order = false")
-        database.execute("CREATE TABLE joined AS SELECT -1 a, (i % 3900000)::INT b FROM range(4000000) t(i)")
-        with pytest.raises(duckdb.OutOfMemoryException):
-            database.execute("CREATE TABLE whole AS SELECT a, b FROM joined GROUP BY a, b")
-        group_in_passes(database, ", count(*) AS repeats", passes=1)
-        assert database.sql("SELECT count(*), sum(repeats) FROM edges").fetchall() == [(3900000, 4000000)]
 
 
 def test_parts_keep_communities_together_and_balance_bunched_training_nodes(tmp_path):
@@ -61,7 +50,9 @@ def test_parts_keep_communities_together_and_balance_bunched_training_nodes(tmp_
 def test_given_parts_are_kept(awkward):
     given = graphs.assignment(awkward)
     for part, rows in given.groupby("part"):
-        assert set(pd.read_parquet(awkward.path / f"part-{part:05d}/nodes.parquet").id) == set(rows.id)
+        assert set(pd.read_parquet(stored.file(awkward.path, f"part-{part:05d}/nodes.parquet")).id) == set(
+            rows.id
+        )
 
 
 def test_hashed_splits_are_60_20_20_and_survive_growth(tmp_path):
@@ -100,3 +91,25 @@ def test_cora_loads_as_its_authors_publish_it(datasets, tmp_path):
     )
     assert (facts["nodes"], facts["edges"], facts["features"]) == (2708, 2 * 5278, 1433)
     assert stored.nodes(tmp_path).label.nunique() == 7
+
+
+def test_hashed_edge_splits_are_80_10_10_for_every_node_and_survive_growth(tmp_path):
+    """A plain sum of the ends' hashes would give a node's held-out edges to two classes of neighbours."""
+    edges = pd.DataFrame(
+        [(hub, leaf) for hub in range(10) for leaf in range(10, 1010)], columns=["src", "dst"]
+    )
+    dist_gnn.partition(pd.DataFrame({"id": range(1010)}), edges, tmp_path / "small")
+    grown = pd.DataFrame({"id": [*map(str, range(1010)), "new"]})
+    dist_gnn.partition(grown, edges, tmp_path / "large", parts=3, directed=True)
+    small, large = (stored.edges(tmp_path / name, "split") for name in ("small", "large"))
+    assert all(small[int(u), int(v)] == small[int(v), int(u)] == split for (u, v), split in large.items())
+    by_hub = np.array([small[pair] for pair in edges.itertuples(index=False)]).reshape(10, 1000)
+    for name, share in {"train": 0.8, "val": 0.1, "test": 0.1}.items():
+        assert (by_hub == name).mean(axis=1) == pytest.approx([share] * 10, abs=0.04)
+    assert np.abs(np.corrcoef(by_hub == "test") - np.eye(10)).max() < 0.11
+
+
+def test_long_ids_fit_the_least_memory(tmp_path):
+    ids = [f"{'x' * 990}{number}" for number in range(120_000)]
+    edges = pd.DataFrame({"src": ids[:1000], "dst": ids[1:1001]})
+    assert dist_gnn.partition(pd.DataFrame({"id": ids}), edges, tmp_path, memory="200MB")["edges"] == 2000

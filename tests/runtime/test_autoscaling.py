@@ -1,15 +1,17 @@
 """One cluster that starts with no workers. Each test asks for more than it has so far."""
 
 import json
+import shutil
 import subprocess
 
 import pandas as pd
 import pytest
+from numpy.testing import assert_allclose
 
 import dist_gnn
 from tests.support.launcher import launched_cluster
-from tests.support.manual import ROOT
-from tests.support.runs import command
+from tests.support.manual import ROOT, snippets
+from tests.support.runs import command, matrix, predicted
 from tests.support.service import request, serving
 
 pytestmark = pytest.mark.ray
@@ -28,21 +30,26 @@ def count(cluster, resource):
     return int(sum(machine.get(resource, 0) for machine in cluster.machines()))
 
 
-def test_a_submitted_train_starts_machines(launched, generated, tmp_path):
+def test_a_submitted_train_starts_machines_and_brings_the_users_own_layers(launched, generated, tmp_path):
     workers = count(launched, "CPU") + 1
-    job = ["python", "-m", "dist_gnn", "train", "configs/gcn.yaml", "train.epochs=3", "cluster.gpus=0"]
-    job += [f"graph={generated / 'graph'}", f"output={tmp_path}", f"cluster.workers={workers}"]
-    words = ["ray", "job", "submit", "--runtime-env", "cluster/runtime-env.yaml", "--", *job]
-    subprocess.run(words, cwd=ROOT, env=launched.environment, check=True, timeout=240)
-    result = dist_gnn.inspect(tmp_path)
+    shutil.copytree(ROOT / "configs", tmp_path / "job")
+    (tmp_path / "job/my_layers.py").write_text(*snippets("docs/models.md", "python"))
+    job = ["python", "-m", "dist_gnn", "train", "graphsage.yaml", "model.name=my_layers:Attention"]
+    job += ["train.epochs=3", "cluster.gpus=0", f"cluster.workers={workers}"]
+    job += [f"graph={generated / 'graph'}", f"output={tmp_path / 'run'}"]
+    words = ["ray", "job", "submit", "--working-dir", tmp_path / "job", "--", *job]
+    subprocess.run(words, env=launched.environment, check=True, timeout=240)
+    result = dist_gnn.inspect(tmp_path / "run")
     assert (result["workers"], result["test"] > 0.9) == (workers, True)
 
 
-def test_predict_starts_machines(launched, trained, tmp_path):
-    words = [f"--workers={count(launched, 'CPU') + 1}", "--out", tmp_path / "labels.csv"]
+def test_predict_starts_machines_that_answer_as_one_process(launched, trained, tmp_path):
+    words = [f"--workers={count(launched, 'CPU') + 1}", "--out", tmp_path / "labels.parquet"]
     ended = command("predict", trained, *words, env=launched.environment | ON_CPUS)
     assert ended.returncode == 0, ended.stderr
-    assert len(pd.read_csv(tmp_path / "labels.csv")) == 3000
+    shared, lone = pd.read_parquet(tmp_path / "labels.parquet"), predicted(trained, tmp_path / "lone.parquet")
+    assert list(shared.id) == list(lone.id)
+    assert_allclose(matrix(shared, lone.id), matrix(lone, lone.id), atol=1e-5)
 
 
 def test_serve_starts_machines(launched, trained, generated):

@@ -14,27 +14,18 @@ from tests.support.runs import command, mistake
 
 
 @pytest.mark.ray
-def test_a_ready_cluster_is_listed_by_address(on_cluster, five, tmp_path):
-    ended = command("check", "--graph", five.path, "--output", tmp_path / "run", "--json", env=on_cluster)
-    assert ended.returncode == 0, ended.stderr
-    found = json.loads(ended.stdout)
-    assert [(machine["address"], machine["graph"], machine["output"]) for machine in found["machines"]] == [
-        ("127.0.0.2", "readable", "writable"),
-        ("127.0.0.3", "readable", "writable"),
-    ]
-    assert (found["trial"]["machines"], found["trial"]["loss_difference"] < 1e-5) == (2, True)
-    assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.ray
-def test_a_machine_that_cannot_reach_the_graph_or_the_output_is_named(cluster, on_cluster, five, tmp_path):
+def test_machines_are_listed_and_one_that_cannot_reach_the_graph_or_the_output_is_named(
+    cluster, on_cluster, five, tmp_path
+):
     shared = shutil.copytree(five.path, tmp_path / "graph").parent
     own_disk = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {shared} && exec "$@"', "-"]
     if subprocess.run([*own_disk, "true"]).returncode:
         pytest.skip("this user cannot make a mount namespace")
     cluster.start_node(2, prefix=own_disk)
     try:
-        ended = command("check", "--graph", shared / "graph", "--output", shared / "run", env=on_cluster)
+        ended = command(
+            "check", "--graph", shared / "graph", "--output", shared / "run", "--json", env=on_cluster
+        )
     finally:
         cluster.kill_node(2)
     assert ended.returncode == 2
@@ -43,7 +34,13 @@ def test_a_machine_that_cannot_reach_the_graph_or_the_output_is_named(cluster, o
         ["127.0.0.4:", "The", "graph"],
         ["127.0.0.4:", "The", "output"],
     ]
-    assert "3 worker(s) on 3 machine(s)" in ended.stdout
+    found = json.loads(ended.stdout)
+    assert [(each["address"], each["graph"], each["output"]) for each in found["machines"][:2]] == [
+        ("127.0.0.2", "readable", "writable"),
+        ("127.0.0.3", "readable", "writable"),
+    ]
+    assert (found["trial"]["machines"], found["trial"]["loss_difference"] < 1e-5) == (3, True)
+    assert not (shared / "run").exists()
 
 
 def test_without_workers_it_needs_no_ray():

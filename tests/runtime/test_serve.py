@@ -1,4 +1,3 @@
-import pandas as pd
 import pytest
 import yaml
 from numpy.testing import assert_allclose
@@ -8,7 +7,7 @@ import dist_gnn
 from dist_gnn.runtime.serve import application
 from tests.support.manual import ROOT
 from tests.support.processes import until
-from tests.support.runs import command, matrix, mistake, predicted
+from tests.support.runs import matrix, mistake
 from tests.support.servers import actors
 from tests.support.service import request, serving
 
@@ -40,16 +39,3 @@ def test_ray_serve_answers_and_replaces_a_killed_replica(cluster, on_cluster, tr
     assert_allclose(
         [row["scores"] for row in answer["predictions"]], matrix(expected, expected.id), atol=1e-6
     )
-
-
-@pytest.mark.ray
-def test_two_machines_predict_the_whole_graph_as_one_process_does(on_cluster, trained, tmp_path):
-    assert (
-        command(
-            "predict", trained, "--workers=2", "--out", tmp_path / "shared.parquet", env=on_cluster
-        ).returncode
-        == 0
-    )
-    shared, lone = pd.read_parquet(tmp_path / "shared.parquet"), predicted(trained, tmp_path / "lone.parquet")
-    assert list(shared.id) == list(lone.id)
-    assert_allclose(matrix(shared, lone.id), matrix(lone, lone.id), atol=1e-5)

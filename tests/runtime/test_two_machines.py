@@ -3,12 +3,15 @@ import subprocess
 import sys
 import time
 
+import pandas as pd
 import pytest
 import torch
 import yaml
 from numpy.testing import assert_allclose
 
 import dist_gnn
+from dist_gnn.api.prediction import cluster_of
+from dist_gnn.runtime.supervisor import failure_config
 from tests.support.manual import ROOT, snippets
 from tests.support.processes import until
 from tests.support.runs import EXACTLY, NOISILY, SMALL, command, logged, losses, train, weights
@@ -94,20 +97,30 @@ def test_a_job_whose_cpus_another_holds_says_so_and_gives_up(on_cluster, trained
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_drained_machine_does_not_make_a_prediction_start_again(cluster, on_cluster):
-    code = """if True:
-        import time, ray
-        from dist_gnn.api.prediction import cluster_of
-        from dist_gnn.runtime import runner
+def test_a_prediction_into_one_file_never_starts_again():
+    settings = failure_config(cluster_of(2, None))
+    assert (settings.max_failures, settings.max_preemption_failures) == (0, 0)
 
-        def job(worker):
-            worker.send((ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()))
-            time.sleep(600)
 
-        with runner(cluster_of(2, 20)) as run:
-            run(job, lambda message: print(*message, flush=True))"""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", code], env=on_cluster, **pipes) as driver:
+def test_a_preempted_prediction_into_a_folder_has_each_row_once(cluster, on_cluster, trained, tmp_path):
+    """The job waits after it has written its files. It names its machines, so that one can be drained."""
+    code = f"""if True:
+        import os, time, ray, dist_gnn
+        from dist_gnn.inference import jobs
+
+        def waiting(*arguments):
+            from dist_gnn.inference.jobs import predict_into
+
+            files = predict_into(*arguments)
+            arguments[-1].send(ray.util.get_node_ip_address() + " " + ray.get_runtime_context().get_node_id())
+            while not os.path.exists("{tmp_path}/go"):
+                time.sleep(0.1)
+            return files
+
+        jobs.predict_into = waiting
+        dist_gnn.predict("{trained}", "{tmp_path}/out/", workers=2)"""
+    words = [sys.executable, "-u", "-c", code]
+    with subprocess.Popen(words, env=on_cluster, stdout=subprocess.PIPE, text=True) as driver:
         ids = dict(driver.stdout.readline().split() for _ in range(2))
         drain = ["ray", "drain-node", "--node-id", ids["127.0.0.3"], "--deadline-remaining-seconds=600"]
         drain += ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot"]
@@ -115,10 +128,12 @@ def test_a_drained_machine_does_not_make_a_prediction_start_again(cluster, on_cl
         time.sleep(7)  # Ray Train looks for draining machines every 5 s
         cluster.kill_node(1)
         cluster.start_node(1)
-        again = driver.stdout.readline()
-        driver.kill()
-        assert again == ""
-        assert "0 restart(s) allowed" in driver.stderr.read()
+        assert driver.stdout.readline()
+        assert not (tmp_path / "out/_SUCCESS").exists()
+        (tmp_path / "go").touch()
+    assert driver.returncode == 0
+    assert sorted(pd.read_parquet(tmp_path / "out").id) == list(range(3000))
+    assert (tmp_path / "out/_SUCCESS").exists()
 
 
 def test_a_killed_worker_shard_server_and_driver_change_nothing(

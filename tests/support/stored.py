@@ -3,8 +3,13 @@
 import pandas as pd
 
 
+def file(graph, name):
+    (path,) = graph.glob(f"data-*/{name}")
+    return path
+
+
 def table(graph, name):
-    return pd.concat(map(pd.read_parquet, sorted(graph.glob(f"part-*/{name}.parquet"))), ignore_index=True)
+    return pd.concat(map(pd.read_parquet, sorted(graph.glob(f"*/part-*/{name}.parquet"))), ignore_index=True)
 
 
 def nodes(graph):

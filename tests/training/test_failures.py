@@ -8,6 +8,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from dist_gnn.store.scratch import IDLE_ENTRIES, Scratch
+from tests.support import stored
 from tests.support.runs import EXACTLY, NOISILY, crashing_after, logged, losses, mistake, train, weights
 
 
@@ -40,7 +41,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(awkward, tmp_path, ca
 @pytest.mark.parametrize("table", ["nodes", "edges"])
 def test_a_damaged_partition_is_named(awkward, tmp_path, damage, table):
     shutil.copytree(awkward.path, tmp_path / "graph")
-    damage(tmp_path / f"graph/part-00002/{table}.parquet")
+    damage(stored.file(tmp_path / "graph", f"part-00002/{table}.parquet"))
     with mistake(f"part-00002/{table}.parquet is damaged"):
         train(tmp_path / "graph", tmp_path / "run", {"cluster.scratch": str(tmp_path / "scratch")})
 

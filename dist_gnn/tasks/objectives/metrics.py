@@ -7,6 +7,8 @@ from torch import Tensor
 
 from dist_gnn.workers.group import Group
 
+GATHERED_SCORES = 1 << 20
+
 
 def confusion_matrix(targets: Tensor, guesses: Tensor, size: int, group: Group) -> Tensor:
     """Rows are true classes, and columns predicted ones."""
@@ -25,19 +27,27 @@ def class_scores(right: Tensor, true: Tensor, guessed: Tensor) -> tuple[float, l
 def ranking_scores(scores: Tensor, positive: Tensor, group: Group) -> tuple[float, float] | None:
     """ROC AUC and average precision; None without both kinds of example.
 
-    Only the positives' scores travel: each worker counts its own negatives below them.
+    Only the positives' scores travel, a bounded number at a time. Each worker counts its own below them.
     """
-    positives = torch.cat(group.gather(scores[positive])).sort().values
+    positives = scores[positive].sort().values
     negatives = scores[~positive].sort().values
-    counts = [torch.searchsorted(negatives, positives, right=right) for right in (False, True)]
-    sums = group.sum(torch.cat([*counts, torch.tensor([len(negatives)])])).double()
-    below = sums[: len(positives)]
-    not_above = sums[len(positives) : -1]
-    total = float(sums[-1])
-    if not len(positives) or not total:
+    sizes = group.gather((len(positives), len(negatives)))
+    all_positives, all_negatives = map(sum, zip(*sizes, strict=True))
+    if not all_positives or not all_negatives:
         return None
-    hits = len(positives) - torch.searchsorted(positives, positives)
-    return float((below + not_above).mean() / (2 * total)), float((hits / (hits + total - below)).mean())
+    auc = 0.0
+    precision = 0.0
+    step = max(1, GATHERED_SCORES // group.size)
+    for start in range(0, max(size for size, _ in sizes), step):
+        some = torch.cat(group.gather(positives[start : start + step].clone()))
+        counts = [torch.searchsorted(negatives, some, right=right) for right in (False, True)]
+        below, not_above, misses = group.sum(
+            torch.stack([*counts, torch.searchsorted(positives, some)])
+        ).double()
+        hits = all_positives - misses
+        auc += float((below + not_above).sum()) / (2 * all_negatives)
+        precision += float((hits / (hits + all_negatives - below)).sum())
+    return auc / all_positives, precision / all_positives
 
 
 def mean_ranking_scores(found: list[tuple[float, float] | None]) -> dict[str, float | None]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dist_gnn.errors import UserError
 from dist_gnn.tables.labels import label_text, labels_like
+from dist_gnn.tables.moments import Moments
 from dist_gnn.tasks.objectives.objective import ERRORS, Labels, Objective
 from dist_gnn.workers.group import Group
 
@@ -28,8 +29,10 @@ class Numbers(Objective):
 
     @classmethod
     def survey(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:
-        values = np.concatenate([_values(labels)[training] for labels, training in batches])
-        return Labels(examples=len(values), mean=values.mean(), spread=values.std() or 1.0)
+        moments = Moments(1)
+        for labels, training in batches:
+            moments.absorb(Moments.of(_values(labels)[training, None]))
+        return Labels(examples=int(moments.count[0]), mean=moments.mean[0], spread=moments.spread[0] or 1.0)
 
     def targets(self, labels: pa.Array) -> Tensor:
         return torch.from_numpy((_values(labels) - self.labels.mean) / self.labels.spread).float()

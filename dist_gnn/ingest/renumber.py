@@ -1,0 +1,112 @@
+"""Numbering the nodes by part and community, and dealing their rows and edges into that order."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from dist_gnn.columns import TRAIN, VAL, Roles
+from dist_gnn.ingest.adjacency import Adjacency, Span
+from dist_gnn.ingest.edges import entry_bytes
+from dist_gnn.ingest.graphs import placed
+from dist_gnn.ingest.nodes import NodePiece, Nodes
+from dist_gnn.ingest.shuffle import Dealt, Shuffle, deal, order_of, packed
+from dist_gnn.ingest.spill import Spill
+from dist_gnn.ingest.stages import ArrowType, Stages
+from dist_gnn.tables.labels import labels_like
+from dist_gnn.tables.values import keys_like
+
+
+@dataclass(frozen=True)
+class Numbering:
+    bounds: list[int]  # part p holds the nodes from bounds[p] up to bounds[p + 1]
+    training_nodes: list[int]
+
+
+def number_nodes(spill: Spill, parts: np.ndarray, has_graphs: bool) -> Numbering:
+    """Saves `numbers` by rank, and the arrays that go by node."""
+    communities = spill.load("communities", np.int32)
+    ranks = order_of(packed(parts, communities))
+    numbers = np.empty(len(ranks), np.int32)
+    numbers[ranks] = np.arange(len(ranks), dtype=np.int32)
+    spill.save("numbers", numbers)
+    spill.save("node-hashes", spill.load("hashes", np.uint32).take(ranks))
+    splits = spill.load("splits", np.int8)
+    spill.save("node-held-out", splits.take(ranks) >= VAL)
+    if has_graphs:
+        spill.save_rows("placed-graphs", placed(spill.load_rows("graphs"), communities.take(ranks)))
+    sizes = np.bincount(parts)
+    training = np.bincount(parts[splits == TRAIN], minlength=len(sizes))
+    return Numbering([0, *sizes.cumsum().tolist()], training.tolist())
+
+
+@dataclass(frozen=True)
+class Sorted:
+    """Rows in buckets, none of which spans two parts."""
+
+    shuffle: Shuffle
+    row_type: ArrowType  # a struct of the columns
+
+
+@dataclass(frozen=True)
+class Rows:
+    nodes: Sorted
+    edges: Sorted
+
+
+def _deal_nodes(spill: Spill, nodes: Nodes, cuts: list[int], piece: NodePiece) -> tuple[Dealt, pa.Schema]:
+    ranks = piece.ranks(spill)
+    keys = piece.keys(spill)
+    columns = {
+        "node": packed(spill.mapped("numbers", np.int32).take(ranks), 0),
+        "id": keys_like(keys["id"], nodes.key_type),
+        "label": labels_like(keys["label"], nodes.label_type),
+        "split": spill.mapped("splits", np.int8).take(ranks),
+    }
+    columns |= {name: keys[name] for name in keys.schema.names if name not in columns}
+    rows = pa.record_batch(columns | piece.features(spill))
+    return deal(spill, f"sorted-nodes-{piece.name}", rows, cuts), rows.schema
+
+
+def _deal_edges(spill: Spill, cuts: list[int], span: Span) -> tuple[Dealt, pa.Schema]:
+    numbers = spill.mapped("numbers", np.int32)
+    indptr, neighbours = span.rows(spill)
+    ends = packed(numbers[span.start : span.stop].repeat(np.diff(indptr)), numbers[neighbours])
+    del neighbours
+    others = spill.load_rows(f"columns-{span.bucket}")
+    rows = pa.record_batch([ends, *others.columns], ["ends", *others.schema.names])
+    if "is_stored" in others.schema.names:
+        rows = rows.filter(rows["is_stored"]).drop_columns("is_stored")
+    return deal(spill, f"sorted-edges-{span.bucket}", rows, cuts), rows.schema
+
+
+def _cuts(bytes_so_far: np.ndarray, bounds: list[int], size: int) -> list[int]:
+    """Nodes that divide each part into buckets of about equal bytes, at most `size` but for a hub's edges."""
+    cuts = set(bounds)
+    for start, stop in pairwise(bytes_so_far[bounds].tolist()):
+        marks = np.linspace(start, stop, 2 + (stop - start) // size)[1:-1].astype(np.int64)
+        cuts.update(np.searchsorted(bytes_so_far, marks).tolist())
+    return sorted(cuts)
+
+
+def _sorted(spill: Spill, name: str, cuts: list[int], found: list[tuple[Dealt, pa.Schema]]) -> Sorted:
+    return Sorted(Shuffle.of(spill, name, cuts, [dealt for dealt, _ in found]), pa.struct(found[0][1]))
+
+
+def sort_rows(
+    stages: Stages, nodes: Nodes, edge_roles: Roles, adjacency: Adjacency, numbering: Numbering
+) -> Rows:
+    spill = stages.spill
+    so_far = np.arange(len(nodes) + 1) * nodes.row_bytes
+    node_cuts = _cuts(so_far, numbering.bounds, stages.piece_bytes(int(so_far[-1])))
+    so_far[1:][spill.load("numbers", np.int32)] = adjacency.degrees(spill) * entry_bytes(edge_roles)
+    np.cumsum(so_far, out=so_far)
+    edge_cuts = _cuts(so_far, numbering.bounds, stages.piece_bytes(int(so_far[-1])))
+    del so_far
+    of_nodes = list(stages.map(_deal_nodes, nodes.pieces, nodes, node_cuts))
+    of_edges = list(stages.map(_deal_edges, adjacency.spans(0, len(nodes)), edge_cuts))
+    return Rows(
+        _sorted(spill, "sorted-nodes", node_cuts, of_nodes),
+        _sorted(spill, "sorted-edges", edge_cuts, of_edges),
+    )

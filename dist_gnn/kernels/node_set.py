@@ -1,0 +1,31 @@
+"""Finding nodes in a sorted list of them, with two look-ups and about a byte for each node of the graph."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dist_gnn.kernels.records import Tensors
+
+_BLOCK_BITS = 7
+
+
+@dataclass(frozen=True)
+class NodeSet(Tensors):
+    starts: Tensor  # int32: the first place of each block of 128 nodes
+    offsets: Tensor  # int8: each node's place from there, or -1
+
+    @classmethod
+    def of(cls, nodes: Tensor, graph_nodes: int) -> "NodeSet":
+        starts = torch.searchsorted(
+            nodes, torch.arange(0, graph_nodes, 1 << _BLOCK_BITS).int(), out_int32=True
+        )
+        offsets = torch.full((graph_nodes,), -1, dtype=torch.int8)
+        offsets[nodes] = (torch.arange(len(nodes), dtype=torch.int32) - starts[nodes >> _BLOCK_BITS]).char()
+        return cls(starts, offsets)
+
+    def places(self, nodes: Tensor, absent: int = -1) -> Tensor:
+        offsets = self.offsets.index_select(0, nodes)
+        return (
+            self.starts.index_select(0, nodes >> _BLOCK_BITS).add_(offsets).masked_fill_(offsets < 0, absent)
+        )

@@ -1,0 +1,40 @@
+"""Running a function on many items at once: on this process's threads, or on Ray (`runtime/tasks.py`)."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_thread = threading.local()
+
+
+class Pool(Protocol):
+    @property
+    def size(self) -> int:
+        """How many tasks run at once."""
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        """The results in order. A task may be run twice, so it must write whole files, under fixed names."""
+
+
+def stop_if_abandoned() -> None:
+    """A long task calls this now and then, so that Ctrl-C or another task's error need not wait for it."""
+    if hasattr(_thread, "abandoned") and _thread.abandoned.is_set():
+        raise CancelledError
+
+
+@dataclass(frozen=True)
+class Threads:
+    size: int
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        abandoned = threading.Event()
+        with ThreadPoolExecutor(self.size, "task", setattr, (_thread, "abandoned", abandoned)) as threads:
+            try:
+                yield from threads.map(function, items)
+            finally:
+                abandoned.set()
