@@ -62,8 +62,11 @@ class Machines:
     def shell(self, node, line):
         subprocess.run([*self._inside[node], "sh", "-ec", line], check=True)
 
+    def pinned(self, node, cpus=1):
+        return ["taskset", "-c", ",".join(map(str, self._cores[node : node + cpus]))]
+
     def start(self, node, cpus=1):
-        pinned = ["taskset", "-c", ",".join(map(str, self._cores[node : node + cpus]))]
+        pinned = self.pinned(node, cpus)
         self.cluster.start_node(node, cpus, f"10.77.0.{node + 1}", [*self._inside[node], *pinned])
 
     @contextmanager
@@ -100,15 +103,15 @@ class Machines:
 
 
 @contextmanager
-def machines(count):
-    """Two machines, or one with both cores."""
+def machines(count, cpus=None):
+    """Two machines, or one, which by default has both cores."""
     other = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
     time.sleep(0.5)
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         made = Machines(Path(folder), other.pid)
         try:
             for node in range(count):
-                made.start(node, 2 // count)
+                made.start(node, cpus or 2 // count)
             yield made
         finally:
             made.cluster.stop()

@@ -110,8 +110,7 @@ def partition(
 
     from dist_gnn import __version__
     from dist_gnn.files import Location
-    from dist_gnn.ingest.options import LEAST_TASK_MEMORY, Reading, parse_memory
-    from dist_gnn.ingest.partition import MAX_PARTS, Options, Tables, partition_tables
+    from dist_gnn.ingest.options import LEAST_TASK_MEMORY, MAX_PARTS, Options, Reading, Tables, parse_memory
     from dist_gnn.ingest.stages import Stages, open_spill
     from dist_gnn.runtime import refuse_uploaded_folder, task_pool
     from dist_gnn.store.reader import StoredGraph
@@ -166,9 +165,11 @@ def partition(
     )
     threads = min(pa.cpu_count(), budget // LEAST_TASK_MEMORY)
     with (
-        task_pool(cluster, threads) as pool,
+        task_pool(cluster, threads, "dist_gnn.ingest.partition") as pool,
         open_spill(location, None if scratch is None else str(scratch), is_shared=workers > 0) as spill,
     ):
+        from dist_gnn.ingest.partition import partition_tables
+
         question = digest(__version__, options, headers, stamps)
         stages = Stages(pool, spill, budget if workers else budget // threads, question)
         partition_tables(stages, tables, options, writer)

@@ -48,7 +48,7 @@ def train(
 
     refuse_uploaded_folder(Location(checked.output))
     with ExitStack() as stack:
-        pool = task_pool(checked.cluster, pa.cpu_count())
+        pool = task_pool(checked.cluster, pa.cpu_count(), "dist_gnn.training.fitting")
         plan = make_plan(checked, overwrite, partial(stack.enter_context, pool))
     if not dry_run and (result := plan.finished_result()):
         log.info(

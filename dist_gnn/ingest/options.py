@@ -3,12 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from dist_gnn.columns import Roles
 from dist_gnn.errors import UserError
 from dist_gnn.tables.masks import mask_columns, split_columns
 from dist_gnn.tables.source import Table
 
+MAX_PARTS = 4096
 RESERVED = ("time", "type")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 LEAST_TASK_MEMORY = 100 * 10**6
@@ -32,6 +34,25 @@ class Reading:
     def spellings(self) -> dict[str, str]:
         """The decimal mark and the order of dates, if the user gave them."""
         return {kind: given for kind, given in {"number": self.decimal, "date": self.dates}.items() if given}
+
+
+@dataclass(frozen=True)
+class Tables:
+    nodes: Table
+    edges: Table
+    graphs: Table | None
+    assignment: Table | None
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that changes the graph, apart from the tables."""
+
+    reading: Reading
+    parts: int | None
+    directed: bool
+    merge: Literal["max", "sum"]
+    drop_unknown: bool
 
 
 def assign_roles(

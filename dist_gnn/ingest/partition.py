@@ -6,7 +6,6 @@ The driver holds only some numbers for each node.
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +19,7 @@ from dist_gnn.ingest.edges import edge_roles, join_edges
 from dist_gnn.ingest.graphs import read_graphs
 from dist_gnn.ingest.merge import merge_edges
 from dist_gnn.ingest.nodes import Nodes, node_roles, read_nodes
-from dist_gnn.ingest.options import Reading, used_columns
+from dist_gnn.ingest.options import Options, Tables, used_columns
 from dist_gnn.ingest.parts import choose_parts, community_limit
 from dist_gnn.ingest.ranking import rank_nodes
 from dist_gnn.ingest.renumber import Numbering, number_nodes, sort_rows
@@ -33,27 +32,7 @@ from dist_gnn.tables.source import Table
 
 log = logging.getLogger("dist_gnn")
 
-MAX_PARTS = 4096
 _DEFAULT_PARTS = 8
-
-
-@dataclass(frozen=True)
-class Tables:
-    nodes: Table
-    edges: Table
-    graphs: Table | None
-    assignment: Table | None
-
-
-@dataclass(frozen=True)
-class Options:
-    """All that changes the graph, apart from the tables."""
-
-    reading: Reading
-    parts: int | None
-    directed: bool
-    merge: Literal["max", "sum"]
-    drop_unknown: bool
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 import numpy as np
-import pymetis
 from numba import njit
 from scipy import sparse
 
 from dist_gnn.columns import TRAIN
 from dist_gnn.ingest.adjacency import Adjacency, Span
 from dist_gnn.ingest.communities import contract
+from dist_gnn.ingest.metis import metis
 from dist_gnn.ingest.spill import Spill
 from dist_gnn.ingest.stages import Stages
 
@@ -157,15 +157,14 @@ def _place_communities(stages: Stages, adjacency: Adjacency, sizes: np.ndarray, 
     arrays = coarse.indptr.astype(np.int64), coarse.indices.astype(np.int32), coarse.data
     order = np.arange(len(sizes))
 
-    def attempt(seed: int) -> tuple[float, np.ndarray]:
-        parts = _metis(coarse, sizes[:, 0], count, seed).astype(np.int16)
+    def improved(guess: np.ndarray) -> tuple[float, np.ndarray]:
+        parts = guess.astype(np.int16)
         loads = _sums(parts, sizes.T, count)
         for price in np.geomspace(0.01, 10, 12) * edges_a_part * weight:  # cheap moves first
             _sweep(*arrays, parts, order, sizes, parts, loads, price)
         return coarse.data[np.repeat(parts, np.diff(coarse.indptr)) != parts[coarse.indices]].sum(), parts
 
-    tries = int(np.clip(2_000_000 // (coarse.nnz + 1), 1, 12))
-    return min(map(attempt, range(tries)), key=lambda tried: tried[0])[1]
+    return min(map(improved, _first_guesses(coarse, sizes[:, 0], count)), key=lambda tried: tried[0])[1]
 
 
 def _move_nodes(
@@ -213,15 +212,10 @@ def choose_parts(stages: Stages, adjacency: Adjacency, count: int, keep_whole: b
     return parts
 
 
-def _metis(graph: sparse.csr_matrix, sizes: np.ndarray, count: int, seed: int) -> np.ndarray:
-    if len(sizes) < 4 * count or graph.nnz == 0:  # too little for METIS, which would complain on stdout
-        return ((np.cumsum(sizes) - sizes) * count // sizes.sum()).astype(np.int32)
-    _, parts = pymetis.part_graph(
-        count,
-        pymetis.CSRAdjacency(graph.indptr.astype(np.int64), graph.indices.astype(np.int64)),
-        vweights=sizes.astype(np.int64),
-        eweights=graph.data.astype(np.int64),
-        recursive=False,
-        options=pymetis.Options(seed=seed),
-    )
-    return np.array(parts, np.int32)
+def _first_guesses(graph: sparse.csr_matrix, sizes: np.ndarray, count: int) -> np.ndarray:
+    """Some rows of parts."""
+    if len(sizes) < 4 * count or graph.nnz == 0:  # too little for METIS
+        return ((np.cumsum(sizes) - sizes) * count // sizes.sum())[None]
+    tries = int(np.clip(2_000_000 // graph.nnz, 1, 12))
+    arrays = [each.astype(np.int64) for each in (graph.indptr, graph.indices, graph.data, sizes)]
+    return np.frombuffer(metis(arrays, count, tries), np.int64).reshape(tries, -1)

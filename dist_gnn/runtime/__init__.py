@@ -24,14 +24,17 @@ def refuse_uploaded_folder(output: Location) -> None:
 
 
 @contextmanager
-def task_pool(cluster: ClusterConfig, threads: int) -> Iterator[Pool]:
-    """A CPU for each of the cluster's workers, or else so many threads of this process."""
+def task_pool(cluster: ClusterConfig, threads: int, module: str) -> Iterator[Pool]:
+    """A CPU for each of the cluster's workers, or else so many threads of this process.
+
+    Workers import `module` while the caller gets ready.
+    """
     if cluster.workers == 0:
         yield Threads(threads)
         return
     from dist_gnn.runtime.tasks import ray_pool
 
-    with ray_pool(cluster) as pool:
+    with ray_pool(cluster, module) as pool:
         yield pool
 
 

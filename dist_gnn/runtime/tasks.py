@@ -1,12 +1,18 @@
-"""A `Pool` of Ray tasks, on CPUs that are reserved across the cluster's machines."""
+"""A `Pool` of Ray actors, with a CPU each, spread over the cluster's machines.
 
+Plain Ray tasks would queue on the driver's machine while others idle, and start new processes as they go.
+"""
+
+import heapq
+import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
+from importlib import import_module
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import Outage, UserError
@@ -15,73 +21,88 @@ from dist_gnn.runtime.capacity import ResourceRequest
 from dist_gnn.runtime.session import ray_session
 from dist_gnn.runtime.waiting import PlacementWatch
 
-_RETRIES = 5  # of a task whose worker was lost
-_QUEUED = 4  # tasks for each worker, so that none waits for the driver
+log = logging.getLogger("dist_gnn")
+
+_ATTEMPTS = 4  # of one task
+_LOST = (RayActorError, OutOfMemoryError, ObjectLostError)
 
 
-@ray.remote(num_cpus=1, max_retries=_RETRIES)
-def _task(function: Callable[[Item], Result], item: Item) -> Result | UserError | Outage:
-    try:
-        return function(item)
-    except (UserError, Outage) as error:
-        return error
+@ray.remote(num_cpus=1, max_restarts=-1, scheduling_strategy="SPREAD")
+class TaskWorker:
+    @ray.method(max_task_retries=-1)
+    def prepare(self, module: str) -> None:
+        """It returns once the worker is placed and alive."""
+        import_module(module)
+
+    def run(self, function: Callable[[Item], Result], item: Item) -> Result | UserError | Outage:
+        try:
+            return function(item)
+        except (UserError, Outage) as error:
+            return error
 
 
-@dataclass(frozen=True)
 class _RayPool:
-    size: int
-    task: Any
-    watch: PlacementWatch
+    """Each task goes to the next worker that is free. Work goes on for as long as one is left."""
+
+    def __init__(self, size: int, wait_seconds: float | None, module: str) -> None:
+        self.size = size
+        self._module = module
+        self._watch = PlacementWatch(ResourceRequest(size, size, {"CPU": 1}), wait_seconds, self._has_worker)
+        self._workers = [TaskWorker.remote() for _ in range(size)]  # type: ignore[attr-defined]
+        self._preparing = {worker.prepare.remote(module): worker for worker in self._workers}
+        self._idle: list[Any] = []
+
+    def _has_worker(self) -> bool:
+        return len(self._preparing) < self.size
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-        results: list[Any] = []
-        running: list[Any] = []
-        try:
-            for place in range(len(items)):
-                while True:
-                    for item in items[len(results) : len(results) + _QUEUED * self.size - len(running)]:
-                        results.append(self.task.remote(function, item))
-                        running.append(results[-1])
-                    if results[place] not in running:
-                        break
-                    done, running = ray.wait(running, timeout=1)
-                    if not done:
-                        self.watch.check()
-                yield _fetched(results[place])
-                results[place] = None
-        finally:
-            for task in running:
-                ray.cancel(task, force=True)
-            ray.wait(running, num_returns=len(running), timeout=10)  # or they might write after the clean-up
+        waiting = list(range(len(items)))
+        running: dict[Any, tuple[Any, int]] = {}
+        results: dict[int, Result | UserError | Outage] = {}
+        losses = Counter[int]()
+        for wanted in range(len(items)):
+            while True:
+                while waiting and self._idle:
+                    worker = self._idle.pop()
+                    place = heapq.heappop(waiting)
+                    running[worker.run.remote(function, items[place])] = worker, place
+                if wanted in results:
+                    break
+                self._watch.check()
+                for call in ray.wait([*running, *self._preparing], timeout=1)[0]:
+                    if call in self._preparing:
+                        ray.get(call)
+                        self._idle.append(self._preparing.pop(call))
+                        continue
+                    worker, place = running.pop(call)
+                    try:
+                        results[place] = ray.get(call)
+                        self._idle.append(worker)
+                    except _LOST as error:
+                        losses[place] += 1
+                        _report_loss(error, losses[place])
+                        heapq.heappush(waiting, place)
+                        self._preparing[worker.prepare.remote(self._module)] = worker
+            if isinstance(result := results.pop(wanted), UserError | Outage):
+                self.close()  # or the other tasks would write after the clean-up
+                raise result
+            yield result
+
+    def close(self) -> None:
+        for worker in self._workers:
+            ray.kill(worker)
 
 
-def _fetched(task: Any) -> Any:
-    try:
-        result = ray.get(task)
-    except (
-        ray.exceptions.WorkerCrashedError,
-        ray.exceptions.NodeDiedError,
-        ray.exceptions.OutOfMemoryError,
-    ) as error:
+def _report_loss(error: Exception, attempts: int) -> None:
+    if attempts == _ATTEMPTS:
         raise Outage(
-            f"A task lost its worker {_RETRIES + 1} times: {str(error).splitlines()[0]} "
-            "If it ran out of memory, lower --memory or --workers."
+            f"A task lost its worker {attempts} times. If it ran out of memory, lower --memory or --workers."
         ) from error
-    if isinstance(result, UserError | Outage):
-        raise result
-    return result
+    log.warning("A worker was lost. Its task is run again.")
 
 
 @contextmanager
-def ray_pool(cluster: ClusterConfig) -> Iterator[_RayPool]:
-    """Work begins once all the CPUs are there, and goes on for as long as one is left."""
+def ray_pool(cluster: ClusterConfig, module: str) -> Iterator[_RayPool]:
     size = cluster.workers if isinstance(cluster.workers, int) else cluster.workers[0]
-    with ray_session(size, may_use_gpus=False):
-        watch = PlacementWatch(ResourceRequest(size, size, {"CPU": 1}), cluster.wait_seconds, enough=1)
-        group = ray.util.placement_group([{"CPU": 1}] * size, "SPREAD")
-        try:
-            yield _RayPool(
-                size, _task.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group)), watch
-            )
-        finally:
-            ray.util.remove_placement_group(group)
+    with ray_session(size, may_use_gpus=False), closing(_RayPool(size, cluster.wait_seconds, module)) as pool:
+        yield pool

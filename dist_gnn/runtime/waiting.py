@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 import ray
 
@@ -15,17 +16,19 @@ _REPLACEMENT_SECONDS = 180  # for a cluster without an autoscaler to get a lost 
 _GRACE_SECONDS = 5  # Ray takes a moment to free what the last workers held
 _LOOK_SECONDS = 2
 _REMINDER_SECONDS = 60
-_HOLDING = ("CREATED", "RESCHEDULING")  # a group that has lost a machine keeps the others
 
 
 class PlacementWatch:
     """Make one before asking Ray for workers. Then call `check` for as long as they are needed."""
 
     def __init__(
-        self, request: ResourceRequest, wait_seconds: float | None, enough: int | None = None
+        self,
+        request: ResourceRequest,
+        wait_seconds: float | None,
+        is_placed: Callable[[], bool] | None = None,
     ) -> None:
-        """The job can go on with `enough` workers, if it does not need all that it asked for."""
-        self._enough = enough or request.least
+        """`is_placed` says whether the job has the room that it needs, if it uses no placement group."""
+        self._is_placed = is_placed or self._has_groups
         self.request = request
         self._wait_seconds = wait_seconds
         self._earlier_groups = set(ray.util.placement_group_table())
@@ -59,15 +62,15 @@ class PlacementWatch:
             self._said_at = now
             log.info("Still waiting, for up to %.0f s more. %s", limit - waited, text)
 
-    def _is_placed(self) -> bool:
+    def _has_groups(self) -> bool:
         """Ray Train and Serve reserve room in placement groups, whose ids end with their job's."""
         job = ray.get_runtime_context().get_job_id()
         reserved = sum(
-            sum(map(bool, group["bundles_to_node_id"].values()))
+            len(group["bundles"])
             for name, group in ray.util.placement_group_table().items()
-            if name.endswith(job) and name not in self._earlier_groups and group["state"] in _HOLDING
+            if name.endswith(job) and name not in self._earlier_groups and group["state"] == "CREATED"
         )
-        return reserved >= self._enough
+        return reserved >= self.request.least
 
     def _needs_a_person(self, capacity: Capacity) -> bool:
         return not capacity.has_autoscaler and self.request.room_on(capacity.total) < self.request.least

@@ -1,5 +1,6 @@
 """The graph depends on the rows alone: not on how the work is cut up, nor on where it was interrupted."""
 
+import ctypes
 import os
 import pickle
 from contextlib import contextmanager
@@ -134,3 +135,13 @@ def test_order_of_is_a_stable_argsort():
     keys = np.random.default_rng(0).integers(2**64, size=300, dtype=np.uint64).repeat(3)
     keys = np.random.default_rng(1).permutation(np.concatenate([keys, keys >> 33, keys << 33]))
     assert (order_of(keys) == np.argsort(keys, kind="stable")).all()
+
+
+def test_partitioning_leaves_the_c_librarys_generator_alone(generated, tmp_path):
+    """Ray's threads draw from it too, so whatever used it here would not repeat."""
+    libc = ctypes.CDLL(None)
+    libc.srand(1)
+    expected = [libc.rand() for _ in range(200)]
+    libc.srand(1)
+    dist_gnn.partition(generated / "nodes.parquet", generated / "edges.parquet", tmp_path, parts=3)
+    assert libc.rand() in expected

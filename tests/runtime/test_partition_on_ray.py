@@ -19,12 +19,12 @@ def test_workers_on_s3_outlive_a_task_a_driver_and_a_machine(cluster, on_cluster
     words += [f"--{flag}={s3(f'spread/{flag}')}" for flag in ("nodes", "edges", "out")]
     pipes = {"env": on_cluster, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(words, **pipes) as first:
-        until(lambda: actors(cluster, "_task"))[0].kill()
+        until(lambda: actors(cluster, "TaskWorker.run"))[0].kill()
         assert any(line.startswith("[3/7]") for line in first.stderr)
         first.kill()
     with subprocess.Popen(words, **pipes) as second:
         assert any("merging edges was done before" in line for line in second.stderr)
-        until(lambda: actors(cluster, "_task"))
+        until(lambda: actors(cluster, "TaskWorker.run"))
         cluster.kill_node(1)
         printed, _ = second.communicate(timeout=200)
     assert dist_gnn.inspect(generated / "graph")["fingerprint"] in printed

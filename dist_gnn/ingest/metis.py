@@ -1,0 +1,41 @@
+"""METIS, in a process of its own.
+
+It draws from the C library's one generator, as Ray's threads do. Beside them, a seed would not repeat
+its result. This file is also that process's script, so it imports little.
+"""
+
+import os
+import subprocess
+import sys
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+
+def metis(arrays: Sequence[Any], parts: int, tries: int) -> bytes:
+    """From offsets, neighbours, edges' weights and vertices' weights to each try's parts. All are int64."""
+    words = [sys.executable, "-P", __file__, parts, tries, *map(len, arrays)]
+    given = b"".join(each.data for each in arrays)
+    return subprocess.run(list(map(str, words)), input=given, stdout=subprocess.PIPE, check=True).stdout
+
+
+def _main(parts: int, tries: int, *lengths: int) -> None:
+    import pymetis
+
+    results = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # METIS complains on stdout
+    offsets, neighbours, edge_weights, sizes = (array("q", sys.stdin.buffer.read(8 * n)) for n in lengths)
+    graph = pymetis.CSRAdjacency(offsets, neighbours)
+    found = array("q")
+    for seed in range(tries):
+        options = pymetis.Options(seed=seed)
+        result = pymetis.part_graph(
+            parts, graph, vweights=sizes, eweights=edge_weights, recursive=False, options=options
+        )
+        found.extend(iter(result.vertex_part))
+    with results:
+        results.write(found)
+
+
+if __name__ == "__main__":
+    _main(*map(int, sys.argv[1:]))
