@@ -1,7 +1,7 @@
 """Running a function on many items at once: on this process's threads, or on Ray (`runtime/tasks.py`)."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -17,8 +17,11 @@ class Pool(Protocol):
     def size(self) -> int:
         """How many tasks run at once."""
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-        """The results in order. A task may be run twice, so it must write whole files, under fixed names."""
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Generator[Result, None, None]:
+        """The results in order. Closing it early stops the tasks.
+
+        A task may be run twice, so it must write whole files, under fixed names.
+        """
 
 
 def stop_if_abandoned() -> None:
@@ -31,7 +34,7 @@ def stop_if_abandoned() -> None:
 class Threads:
     size: int
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Generator[Result, None, None]:
         abandoned = threading.Event()
         with ThreadPoolExecutor(self.size, "task", setattr, (_thread, "abandoned", abandoned)) as threads:
             try:

@@ -12,7 +12,7 @@ from dist_gnn.ingest.stages import Stages
 _SWEEPS = 10
 _VOTERS = 32  # a node asks its first neighbours. Ranks are random, so they are a fair sample
 _BLOCK = 64  # nodes whose voters' labels are fetched together, so that the cache misses overlap
-_SAMPLED_EDGES = 2_000_000
+_SAMPLED_EDGES = (500_000, 2_000_000)  # the least and the most, unless the communities are very many
 _PROBED_NODES = 50_000
 
 
@@ -133,7 +133,8 @@ def contract(stages: Stages, adjacency: Adjacency, count: int) -> tuple[sparse.c
     crossing = (
         sum(map(len, stages.map(_crossing_of, adjacency.spans(0, probed), 1.0))) * adjacency.nodes / probed
     )
-    share = min(1.0, max(_SAMPLED_EDGES, 8 * count) / max(crossing, 1))
+    wanted = max(np.clip(128 * count, *_SAMPLED_EDGES), 8 * count)
+    share = min(1.0, wanted / max(crossing, 1))
     ends = np.concatenate(list(stages.map(_crossing_of, adjacency.spans(0, adjacency.nodes), share)))
     half = sparse.csr_matrix((np.ones(len(ends), np.int32), (ends[:, 0], ends[:, 1])), (count, count))
     return (half + half.T).sorted_indices(), 2 * share

@@ -141,3 +141,4 @@ def partition_tables(stages: Stages, tables: Tables, options: Options, writer: G
             stages, folder, nodes, joined.label_type, width, numbering, rows, read.has_graphs, dropped
         )
         writer.finish(Manifest(node_types=[node_type], relations=[relation], versions=[version]))
+    stages.remove([*rows.nodes.shuffle.files, *rows.edges.shuffle.files])

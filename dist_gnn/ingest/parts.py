@@ -216,6 +216,6 @@ def _first_guesses(graph: sparse.csr_matrix, sizes: np.ndarray, count: int) -> n
     """Some rows of parts."""
     if len(sizes) < 4 * count or graph.nnz == 0:  # too little for METIS
         return ((np.cumsum(sizes) - sizes) * count // sizes.sum())[None]
-    tries = int(np.clip(2_000_000 // graph.nnz, 1, 12))
+    tries = int(np.clip(500_000 // graph.nnz, 1, 12))
     arrays = [each.astype(np.int64) for each in (graph.indptr, graph.indices, graph.data, sizes)]
     return np.frombuffer(metis(arrays, count, tries), np.int64).reshape(tries, -1)

@@ -105,10 +105,7 @@ class Shuffle:
         """Its rows, sorted."""
         count = len(self.files)
         offsets = spill.load(f"{self.name}-offsets", np.int64, bucket * count, (bucket + 2) * count).tolist()
-        blocks = [pa.RecordBatch.from_pylist([], schema)]
-        for file, start, stop in zip(self.files, offsets[:count], offsets[count:], strict=True):
-            if start < stop:
-                blocks.append(pa.ipc.read_record_batch(spill.read(file, start, stop), schema))
-        rows = joined(blocks)
-        del blocks
-        return _sorted(rows)
+        spans = zip(self.files, offsets[:count], offsets[count:], strict=True)
+        blocks = spill.read_all([(file, start, stop) for file, start, stop in spans if start < stop])
+        batches = (pa.ipc.read_record_batch(block, schema) for block in blocks)
+        return _sorted(joined([pa.RecordBatch.from_pylist([], schema), *batches]))

@@ -3,7 +3,7 @@
 import fcntl
 import shutil
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,10 +15,12 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from dist_gnn.files import Location, reporting
-from dist_gnn.pool import stop_if_abandoned
+from dist_gnn.pool import Threads, stop_if_abandoned
 from dist_gnn.store.arrays import mapped
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard_spec import digest
+
+_REQUESTS = 8
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,11 @@ class Spill:
         with self._opened(name) as file:
             file.seek(start)
             return file.read_buffer((file.size() if stop is None else stop) - start)
+
+    def read_all(self, spans: Sequence[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
+        """A store's round trips overlap."""
+        run = map if self.location.is_local else Threads(_REQUESTS).map
+        return run(lambda span: self.read(*span), spans)
 
     def save(self, name: str, array: np.ndarray) -> None:
         with self.writing(name) as file:

@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Annotated, Any, TypeVar, get_type_hints
 
@@ -60,6 +60,7 @@ class Stages:
         self._pool = pool
         self._question = question
         self._activity = ""
+        self._maps = ExitStack()  # a failed stage's tasks must end before their files are removed
         self._results: dict[str, Any] = {}
         sizes = spill.sizes()
         kept: dict[str, int] = {}
@@ -78,7 +79,8 @@ class Stages:
     def map(self, function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
         """`function(spill, *shared, item)` for each item, in order."""
         task = partial(_claimed, function, self.spill, *shared)
-        for done, result in enumerate(self._pool.map(task, items), 1):
+        results = self._maps.enter_context(closing(self._pool.map(task, items)))
+        for done, result in enumerate(results, 1):
             announce(Advanced(self._activity, done, len(items)))
             yield result
 
@@ -86,7 +88,8 @@ class Stages:
     def timed(self, name: str) -> Iterator[None]:
         self._activity = _title(name)
         started = time.perf_counter()
-        yield
+        with self._maps:
+            yield
         pa.default_memory_pool().release_unused()
         log.info("%s took %.1f s", _title(name), time.perf_counter() - started)
 
@@ -105,8 +108,13 @@ class Stages:
             with self.spill.writing(_RECORD) as record:
                 content = {"question": self._question, "files": files, "results": self._results}
                 record.write(json.dumps(content).encode())
-            self.spill.remove(used)
+            self.remove(used)
         return result
+
+    def remove(self, files: Sequence[str]) -> None:
+        """In tasks: a large file takes long to remove, and an object store takes a request for each."""
+        shares = [files[start :: self._pool.size] for start in range(min(self._pool.size, len(files)))]
+        list(self._pool.map(self.spill.remove, shares))
 
 
 def _title(name: str) -> str:
@@ -150,3 +158,5 @@ def open_spill(out: Location, scratch: str | None, is_shared: bool) -> Iterator[
             remove()
             raise
         remove()
+        if not is_shared:
+            (out / SHARED_SPILL).remove()  # an interrupted command may have had workers

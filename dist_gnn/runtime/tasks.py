@@ -6,7 +6,7 @@ Plain Ray tasks would queue on the driver's machine while others idle, and start
 import heapq
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from importlib import import_module
 from typing import Any
@@ -51,53 +51,66 @@ class _RayPool:
         self._workers = [TaskWorker.remote() for _ in range(size)]  # type: ignore[attr-defined]
         self._preparing = {worker.prepare.remote(module): worker for worker in self._workers}
         self._idle: list[Any] = []
+        self._running: dict[Any, tuple[Any, int]] = {}  # by call: the worker, and its item's place
 
     def _has_worker(self) -> bool:
         return len(self._preparing) < self.size
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-        waiting = list(range(len(items)))
-        running: dict[Any, tuple[Any, int]] = {}
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Generator[Result, None, None]:
+        waiting = list(range(len(items)))  # a heap
         results: dict[int, Result | UserError | Outage] = {}
         losses = Counter[int]()
-        for wanted in range(len(items)):
-            while True:
-                while waiting and self._idle:
-                    worker = self._idle.pop()
-                    place = heapq.heappop(waiting)
-                    running[worker.run.remote(function, items[place])] = worker, place
-                if wanted in results:
-                    break
-                self._watch.check()
-                for call in ray.wait([*running, *self._preparing], timeout=1)[0]:
-                    if call in self._preparing:
-                        ray.get(call)
-                        self._idle.append(self._preparing.pop(call))
-                        continue
-                    worker, place = running.pop(call)
-                    try:
-                        results[place] = ray.get(call)
-                        self._idle.append(worker)
-                    except _LOST as error:
+        try:
+            for wanted in range(len(items)):
+                while True:
+                    while waiting and self._idle:
+                        worker = self._idle.pop()
+                        place = heapq.heappop(waiting)
+                        self._running[worker.run.remote(function, items[place])] = worker, place
+                    if wanted in results:
+                        break
+                    for place in self._collect(results):
                         losses[place] += 1
-                        _report_loss(error, losses[place])
+                        _report_loss(losses[place])
                         heapq.heappush(waiting, place)
-                        self._preparing[worker.prepare.remote(self._module)] = worker
-            if isinstance(result := results.pop(wanted), UserError | Outage):
-                self.close()  # or the other tasks would write after the clean-up
-                raise result
-            yield result
+                if isinstance(result := results.pop(wanted), UserError | Outage):
+                    raise result
+                yield result
+        finally:
+            if self._running:
+                self.close()
+
+    def _collect(self, results: dict[int, Any]) -> list[int]:
+        """Waits a moment for a worker. Returns the places of any tasks that were lost."""
+        self._watch.check()
+        lost = []
+        for call in ray.wait([*self._running, *self._preparing], timeout=1)[0]:
+            if call in self._preparing:
+                ray.get(call)
+                self._idle.append(self._preparing.pop(call))
+                continue
+            worker, place = self._running.pop(call)
+            try:
+                results[place] = ray.get(call)
+                self._idle.append(worker)
+            except _LOST:
+                lost.append(place)
+                self._preparing[worker.prepare.remote(self._module)] = worker
+        return lost
 
     def close(self) -> None:
         for worker in self._workers:
             ray.kill(worker)
+        if self._running:
+            ray.wait(list(self._running), num_returns=len(self._running), timeout=10)
+            self._running.clear()
 
 
-def _report_loss(error: Exception, attempts: int) -> None:
+def _report_loss(attempts: int) -> None:
     if attempts == _ATTEMPTS:
         raise Outage(
             f"A task lost its worker {attempts} times. If it ran out of memory, lower --memory or --workers."
-        ) from error
+        )
     log.warning("A worker was lost. Its task is run again.")
 
 

@@ -144,3 +144,12 @@ def test_the_kuberay_head_asks_for_gpus_and_its_job_can_be_started_again():
     (head,) = load("kuberay/cluster.yaml")["spec"]["headGroupSpec"]["template"]["spec"]["containers"]
     assert {"name": GPUS_VARIABLE, "value": "1"} in head["env"]
     assert "kubectl replace --force -f cluster/kuberay/train-job.yaml" in (FILES / "README.md").read_text()
+
+
+def test_the_kuberay_partition_job_asks_for_its_pods_cpus():
+    spec = load("kuberay/partition-job.yaml")["spec"]
+    (group,) = spec["rayClusterSpec"]["workerGroupSpecs"]
+    (container,) = group["template"]["spec"]["containers"]
+    assert (
+        f"--workers {group['replicas'] * int(container['resources']['limits']['cpu'])} " in spec["entrypoint"]
+    )
