@@ -12,7 +12,7 @@ from dist_gnn.ingest.stages import Stages
 _SWEEPS = 10
 _VOTERS = 32  # a node asks its first neighbours. Ranks are random, so they are a fair sample
 _BLOCK = 64  # nodes whose voters' labels are fetched together, so that the cache misses overlap
-_SAMPLED_EDGES = (500_000, 2_000_000)  # the least and the most, unless the communities are very many
+_SAMPLED_EDGES = 2_000_000
 _PROBED_NODES = 50_000
 
 
@@ -106,14 +106,15 @@ def find_communities(stages: Stages, adjacency: Adjacency, limit: int) -> None:
 def _crossing(
     indptr: np.ndarray, neighbours: np.ndarray, first: int, labels: np.ndarray, share: float
 ) -> np.ndarray:
-    """(edges, 2): the communities of a share of the entries, where they differ."""
+    """(edges, 2): the communities of a share of the edges, where they differ."""
     ends = np.empty((len(neighbours) + 1, 2), np.int32)  # most of it is never touched
     threshold = np.uint64(share * 2**32)
     count = 0
     for row in range(len(indptr) - 1):
         node = first + row
         for other in neighbours[indptr[row] : indptr[row + 1]]:
-            if mix(np.uint64(node << 32 | other)) >> np.uint64(32) < threshold:
+            is_chosen_end = (node + other) & 1 == (other < node)  # each node speaks for half its edges
+            if is_chosen_end & (mix(np.uint64(node << 32 | other)) >> np.uint64(32) < threshold):
                 ends[count, 0] = labels[node]
                 ends[count, 1] = labels[other]
                 count += labels[node] != labels[other]
@@ -125,16 +126,12 @@ def _crossing_of(spill: Spill, share: float, span: Span) -> np.ndarray:
 
 
 def contract(stages: Stages, adjacency: Adjacency, count: int) -> tuple[sparse.csr_matrix, float]:
-    """The graph of communities, from a bounded sample of the entries between them.
-
-    Also how much it weighs for each edge between two communities.
-    """
+    """The graph of communities, from a bounded sample of the edges between them; and that sample's share."""
     probed = min(_PROBED_NODES, adjacency.nodes)
     crossing = (
         sum(map(len, stages.map(_crossing_of, adjacency.spans(0, probed), 1.0))) * adjacency.nodes / probed
     )
-    wanted = max(np.clip(128 * count, *_SAMPLED_EDGES), 8 * count)
-    share = min(1.0, wanted / max(crossing, 1))
+    share = min(1.0, max(_SAMPLED_EDGES, 8 * count) / max(crossing, 1))
     ends = np.concatenate(list(stages.map(_crossing_of, adjacency.spans(0, adjacency.nodes), share)))
     half = sparse.csr_matrix((np.ones(len(ends), np.int32), (ends[:, 0], ends[:, 1])), (count, count))
-    return (half + half.T).sorted_indices(), 2 * share
+    return (half + half.T).sorted_indices(), share

@@ -152,7 +152,7 @@ def _sums(groups: np.ndarray, columns: Iterable[np.ndarray | None], count: int) 
 
 
 def _place_communities(stages: Stages, adjacency: Adjacency, sizes: np.ndarray, count: int) -> np.ndarray:
-    coarse, weight = contract(stages, adjacency, len(sizes))
+    coarse, share = contract(stages, adjacency, len(sizes))
     edges_a_part = max(adjacency.entries, adjacency.nodes) / count
     arrays = coarse.indptr.astype(np.int64), coarse.indices.astype(np.int32), coarse.data
     order = np.arange(len(sizes))
@@ -160,7 +160,7 @@ def _place_communities(stages: Stages, adjacency: Adjacency, sizes: np.ndarray, 
     def improved(guess: np.ndarray) -> tuple[float, np.ndarray]:
         parts = guess.astype(np.int16)
         loads = _sums(parts, sizes.T, count)
-        for price in np.geomspace(0.01, 10, 12) * edges_a_part * weight:  # cheap moves first
+        for price in np.geomspace(0.01, 10, 12) * edges_a_part * share:  # cheap moves first
             _sweep(*arrays, parts, order, sizes, parts, loads, price)
         return coarse.data[np.repeat(parts, np.diff(coarse.indptr)) != parts[coarse.indices]].sum(), parts
 
@@ -216,6 +216,6 @@ def _first_guesses(graph: sparse.csr_matrix, sizes: np.ndarray, count: int) -> n
     """Some rows of parts."""
     if len(sizes) < 4 * count or graph.nnz == 0:  # too little for METIS
         return ((np.cumsum(sizes) - sizes) * count // sizes.sum())[None]
-    tries = int(np.clip(500_000 // graph.nnz, 1, 12))
+    tries = int(np.clip(2_000_000 // graph.nnz, 1, 12))
     arrays = [each.astype(np.int64) for each in (graph.indptr, graph.indices, graph.data, sizes)]
     return np.frombuffer(metis(arrays, count, tries), np.int64).reshape(tries, -1)

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dist_gnn
+from tests.support import graphs, stored
 from tests.support.runs import logged, matrix, mistake, predicted
 
 
@@ -38,3 +39,28 @@ def test_a_later_format_asks_for_an_upgrade(sample, name):
     (sample / name).write_text(json.dumps(json.loads((sample / name).read_text()) | {"format": 999}))
     with mistake("999", "Upgrade"):
         dist_gnn.load(sample / "run", graph=sample / "graph")
+
+
+def test_links_of_format_1_keep_their_splits_scores_and_epochs(tmp_path):
+    """The figures are the first release's."""
+    sample = shutil.copytree(Path(__file__).with_name("links-in-format-1"), tmp_path / "sample")
+    scores = dist_gnn.evaluate(sample / "run")
+    assert [scores[name] for name in ("count", "roc_auc", "mrr")] == pytest.approx(
+        [5, 0.5632, 0.246029], abs=1e-5
+    )
+    places = [f"graph={sample / 'graph'}", f"output={sample / 'run'}"]
+    resumed = dist_gnn.train(sample / "run/config.yaml", *places, "train.epochs=2")
+    assert resumed["epochs"][1]["loss"] == pytest.approx(1.376653, abs=1e-5)
+
+
+def test_edges_get_the_splits_that_format_2_gave_them(tmp_path):
+    sample = Path(__file__).with_name("format-2") / "graph"
+    assert stored.edges(graphs.five().store(tmp_path).path, "split") == stored.edges(sample, "split")
+
+
+def test_a_graph_of_several_types_asks_for_an_upgrade(tmp_path):
+    content = json.loads((graphs.five().store(tmp_path).path / "manifest.json").read_text())
+    content["node_types"].append(content["node_types"][0] | {"name": "other"})
+    (tmp_path / "manifest.json").write_text(json.dumps(content))
+    with mistake("Upgrade"):
+        dist_gnn.inspect(tmp_path)
