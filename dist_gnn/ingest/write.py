@@ -29,6 +29,7 @@ _EDGE_GROUP_ROWS = 1 << 19
 _EDGE_GROUP_VALUES = 1 << 22
 _NODE_GROUP_VALUES = 1 << 21
 _NODE_GROUP_TEXT = 16 << 20  # bytes
+_UNSPILLED_KEYS = 400_000  # room for the keys that DuckDB's sort cannot spill, however long they are
 _HASHED_SPLITS = np.array([TRAIN] * 8 + [VAL, TEST], np.int8)
 
 
@@ -148,6 +149,7 @@ def _write_indices(nodes: Nodes, has_graphs: bool, memory: int, task: _Task) -> 
             failures.append(error)
 
     schema = pa.schema({"id": nodes.key_type, "node": pa.int64()})
+    memory += _UNSPILLED_KEYS * nodes.text_bytes * pa.types.is_string(nodes.key_type)
     with connect(task.staging, memory) as database:
         database.register("keys", pa.RecordBatchReader.from_batches(schema, keys()))
         batches = database.sql("FROM keys ORDER BY id").to_arrow_reader(GROUP_ROWS)

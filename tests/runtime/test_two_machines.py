@@ -131,6 +131,7 @@ def test_a_preempted_prediction_into_a_folder_has_each_row_once(cluster, on_clus
         assert driver.stdout.readline()
         assert not (tmp_path / "out/_SUCCESS").exists()
         (tmp_path / "go").touch()
+        driver.communicate(timeout=120)
     assert driver.returncode == 0
     assert sorted(pd.read_parquet(tmp_path / "out").id) == list(range(3000))
     assert (tmp_path / "out/_SUCCESS").exists()
