@@ -2,12 +2,12 @@
 
 import logging
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from dist_gnn.errors import Outage, UserError
+from dist_gnn.errors import UserError
 from dist_gnn.files import Location
+from dist_gnn.files.claims import claiming
 from dist_gnn.files.successor import SUCCESSOR, promote
 from dist_gnn.run.checkpoints import latest_checkpoint
 from dist_gnn.run.folder import LAUNCH, RESULT, RunFolder
@@ -28,17 +28,8 @@ class Output:
         """Where the run is written."""
         return RunFolder(self.location / SUCCESSOR if self.replaces else self.location)
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        is_new = not self.location.exists()
-        (self.location / self.claim).write(b"")
-        try:
-            yield
-        finally:
-            with suppress(UserError, Outage):
-                (self.location / self.claim).remove()
-                if is_new:
-                    self.location.remove_if_empty()
+    def claimed(self) -> AbstractContextManager[None]:
+        return claiming(self.location, self.claim)
 
     def check_claim(self) -> None:
         """On a worker: is this the folder that the driver claimed, and is it still ours?"""

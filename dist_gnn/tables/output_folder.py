@@ -7,16 +7,17 @@ its worker's place in the job, so a late write by a lost worker only replaces a 
 import json
 import re
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import chain, count
 from pathlib import Path
 
 import pyarrow as pa
 
-from dist_gnn.errors import Outage, UserError, listed
+from dist_gnn.errors import UserError, listed
 from dist_gnn.files import Location
+from dist_gnn.files.claims import claiming
 from dist_gnn.tables.output import TableWriter
 
 SUCCESS = "_SUCCESS"
@@ -45,17 +46,8 @@ class OutputFolder:
             )
         return sorted(ours, key=lambda name: name != SUCCESS)
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        is_new = not self.location.exists()
-        (self.location / self.claim).write(b"")
-        try:
-            yield
-        finally:
-            with suppress(UserError, Outage):
-                (self.location / self.claim).remove()
-                if is_new:
-                    self.location.remove_if_empty()
+    def claimed(self) -> AbstractContextManager[None]:
+        return claiming(self.location, self.claim)
 
     def check_claim(self) -> None:
         if not (self.location / self.claim).exists():
