@@ -58,6 +58,8 @@ class ModelConfig(Section):
     """`spectral`: how many of the lowest are kept."""
     edge_features: bool = True
     """Give the edges' `features` to `mpnn` and to edge classification."""
+    edge_inputs: bool = False
+    """`graphsage`: make the edges' features part of the messages."""
     readout: Literal["sum", "mean", "max"] = "mean"
     """Graph tasks: how a graph's nodes are combined."""
     clusters: int = Field(default=0, ge=0, le=1000)
@@ -144,13 +146,17 @@ class Config(Section):
     """Seeds the weights, the order of examples, sampling and dropout."""
     task: str = "node_classification"
     """What is predicted: see [Models and tasks](models.md)."""
+    target: str | None = None
+    """The type or relation to predict. Unset, it is the only one, or else the only one with labels."""
+    labels: str | None = None
+    """A table of `id`, `label` and optionally `split`, which replaces the target type's stored labels."""
     model: ModelConfig = ModelConfig()
     sampling: SamplingConfig = SamplingConfig()
     train: TrainConfig = TrainConfig()
     cluster: ClusterConfig = ClusterConfig()
 
 
-PATH_KEYS = ("graph", "output", "train.init_from", "cluster.scratch")
+PATH_KEYS = ("graph", "output", "labels", "train.init_from", "cluster.scratch")
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

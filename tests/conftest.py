@@ -7,6 +7,7 @@ import pytest
 
 import dist_gnn
 from tests.support import graphs, servers
+from tests.support import shop as shops
 from tests.support.gloo import GlooGroup
 from tests.support.runs import train
 from tests.support.simulated_gpu import any_gpu
@@ -63,6 +64,19 @@ def awkward(tmp_path_factory):
     """A stored graph with a hub, isolated nodes, weights and a part without training nodes."""
     tables = graphs.awkward()
     return tables.store(tmp_path_factory.mktemp("awkward") / "graph", assignment=graphs.assignment(tables))
+
+
+@pytest.fixture(scope="session")
+def shop(tmp_path_factory):
+    """A stored graph of four types and seven relations."""
+    return shops.shop().store(tmp_path_factory.mktemp("shop") / "graph", parts=3)
+
+
+@pytest.fixture(scope="session")
+def text_model():
+    if not os.environ.get("DIST_GNN_TEXT_MODEL"):
+        pytest.skip("DIST_GNN_TEXT_MODEL is not set")
+    return os.environ["DIST_GNN_TEXT_MODEL"]
 
 
 @pytest.fixture(scope="session")

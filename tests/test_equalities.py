@@ -18,22 +18,11 @@ from tests.support.runs import (
     logged,
     losses,
     matrix,
+    models,
     predicted,
     train,
     weights,
 )
-
-
-def models(*names):
-    """`gcn,norm=mean` is a model and its settings."""
-
-    def settings(name):
-        first, *rest = name.split(",")
-        given = dist_gnn.config.parse_overrides(f"model.{word}" for word in [f"name={first}", *rest])
-        return given | {"train.inductive": first != "spectral"}
-
-    return pytest.mark.parametrize("model", [settings(name) for name in names], ids=names)
-
 
 CORE = ["gcn", "chebnet,lambda_max=auto", "graphsage"]
 OTHERS = [

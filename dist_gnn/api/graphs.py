@@ -1,6 +1,6 @@
 """Making graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from dist_gnn.api import PathLike, TableLike
@@ -17,12 +17,6 @@ def _within(flag: str, value: float | None, least: float, most: float = float("i
 def _one_of(flag: str, value: str | None, *choices: str) -> None:
     if value is not None and value not in choices:
         raise UserError(f"{flag} cannot be {value!r}. {suggestion(value, choices)}")
-
-
-def _names(given: Sequence[str] | str) -> list[str]:
-    return (
-        [name.strip() for name in given.split(",") if name.strip()] if isinstance(given, str) else list(given)
-    )
 
 
 def generate(
@@ -71,15 +65,18 @@ def generate(
 
 
 def partition(
-    nodes: TableLike,
-    edges: TableLike,
-    out: PathLike,
+    nodes: TableLike | None = None,
+    edges: TableLike | None = None,
+    out: PathLike | None = None,
     *,
+    schema: PathLike | Mapping[str, Any] | None = None,
     graphs: TableLike | None = None,
     parts: int | None = None,
     directed: bool = False,
+    direction: Literal["undirected", "forward", "both"] | None = None,
     merge: Literal["max", "sum"] = "max",
     drop_unknown: bool = False,
+    add_unknown: bool = False,
     memory: str = "2GB",
     scratch: PathLike | None = None,
     dtype: Literal["float32", "float16"] = "float32",
@@ -94,6 +91,9 @@ def partition(
     features: Sequence[str] | str | None = None,
     exclude: Sequence[str] | str = (),
     categorical: Sequence[str] | str = (),
+    text: Sequence[str] | str = (),
+    text_model: str | None = None,
+    edge_features: Sequence[str] | str | None = None,
     node_header: Sequence[str] | str | None = None,
     edge_header: Sequence[str] | str | None = None,
     decimal: Literal[".", ","] | None = None,
@@ -102,67 +102,53 @@ def partition(
     wait: float | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Build a stored graph from a node table and an edge table, and return its sizes, cut and balance.
+    """Build a stored graph from a node table and an edge table, or from a schema.
 
-    The arguments are the flags of `dist-gnn partition --help`.
+    The arguments are the flags of `dist-gnn partition --help`. `schema` may also be a mapping, or be given
+    as its two sections, `nodes` and `edges`. Returns the graph's sizes, cut and balance.
     """
+    arguments = dict(locals())
+
     import pyarrow as pa
 
     from dist_gnn import __version__
     from dist_gnn.files import Location
-    from dist_gnn.ingest.options import LEAST_TASK_MEMORY, MAX_PARTS, Options, Reading, Tables, parse_memory
+    from dist_gnn.ingest.flags import TABLE_FLAGS, refuse_table_flags, schema_of_flags
+    from dist_gnn.ingest.options import LEAST_TASK_MEMORY, MAX_PARTS, Options, parse_memory
+    from dist_gnn.ingest.schema import is_schema_section, read_schema
+    from dist_gnn.ingest.sources import open_sources
     from dist_gnn.ingest.stages import Stages, open_spill
     from dist_gnn.runtime import refuse_uploaded_folder, task_pool
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.store.shard_spec import digest
     from dist_gnn.store.summary import describe_graph
     from dist_gnn.store.writer import GraphWriter
-    from dist_gnn.tables.source import Table, stamp_of
 
     _within("--parts", parts, 1, MAX_PARTS)
     _one_of("--merge", merge, "max", "sum")
+    _one_of("--direction", direction, "undirected", "forward", "both")
     _one_of("--dtype", dtype, "float32", "float16")
     _one_of("--decimal", decimal, ".", ",")
     _one_of("--dates", dates, "dmy", "mdy")
-    if src_column == dst_column:
-        raise UserError(
-            f"--src-column and --dst-column are both {src_column!r}. Name the two ends of an edge."
-        )
-    reading = Reading(
-        node_names={
-            "id": id_column or "@index",
-            "label": label_column,
-            "split": split_column,
-            "graph": graph_column,
-        },
-        edge_names={
-            "src": src_column,
-            "dst": dst_column,
-            "weight": weight_column,
-            "label": None,
-            "split": None,
-        },
-        features=None if features is None else _names(features),
-        exclude=_names(exclude),
-        categorical=_names(categorical),
-        decimal=decimal,
-        dates=dates,
-        halved=dtype == "float16",
-    )
-    options = Options(reading, parts, directed, merge, drop_unknown)
+    if out is None:
+        raise UserError("Say where the graph goes, with `out`.")
+    if drop_unknown and add_unknown:
+        raise UserError("--drop-unknown and --add-unknown contradict each other. Keep one.")
+    if schema is None and is_schema_section(nodes):
+        schema = {"nodes": arguments.pop("nodes"), "edges": arguments.pop("edges") or {}}
+    flags = {name: arguments.get(name, default) for name, default in TABLE_FLAGS.items()}
+    described = schema_of_flags(flags) if schema is None else read_schema(schema)
+    if schema is not None:
+        refuse_table_flags(flags)
+    if text_model and not any(own.text for own in (*described.nodes.values(), *described.edges.values())):
+        raise UserError("--text-model has no column to read. Name some with --text, or `text` in the schema.")
+    options = Options(parts, merge, drop_unknown, add_unknown, decimal, dates, dtype == "float16", text_model)
     budget = parse_memory(memory)
     cluster = cluster_of(workers, wait)
     location = Location(out)
     refuse_uploaded_folder(location)
     writer = GraphWriter(location, overwrite)
-    headers = [None if header is None else _names(header) for header in (node_header, edge_header)]
-    stamps = [None if table is None else stamp_of(table) for table in (nodes, edges, graphs, assignment)]
-    tables = Tables(
-        Table(nodes, "node", {id_column: "--id-column"}, headers[0]),
-        Table(edges, "edge", {src_column: "--src-column", dst_column: "--dst-column"}, headers[1]),
-        None if graphs is None else Table(graphs, "graph", {"id": ""}),
-        None if assignment is None else Table(assignment, "assignment", {"id": "", "part": ""}),
-    )
+    sources = open_sources(described, schema is None, graphs, assignment)
     threads = min(pa.cpu_count(), budget // LEAST_TASK_MEMORY)
     with (
         task_pool(cluster, threads, "dist_gnn.ingest.partition") as pool,
@@ -170,21 +156,21 @@ def partition(
     ):
         from dist_gnn.ingest.partition import partition_tables
 
-        question = digest(__version__, options, headers, stamps)
+        question = digest(__version__, options, sources.stamp)
         stages = Stages(pool, spill, budget if workers else budget // threads, question)
-        partition_tables(stages, tables, options, writer)
+        partition_tables(stages, sources, options, writer)
     return describe_graph(StoredGraph(writer.location))
 
 
 def from_dgl(graph: Any) -> tuple[Any, Any]:
-    """The node table and the edge table of a homogeneous DGL graph, for `partition`."""
+    """The `nodes` and `edges` of a DGL graph, for `partition`: two tables, or a schema's two sections."""
     from dist_gnn.tables.libraries import dgl_tables
 
     return dgl_tables(graph)
 
 
 def from_pyg(data: Any) -> tuple[Any, Any]:
-    """The node table and the edge table of a PyTorch Geometric `Data`, for `partition`."""
+    """The same, of a PyTorch Geometric `Data` or `HeteroData`."""
     from dist_gnn.tables.libraries import pyg_tables
 
     return pyg_tables(data)

@@ -14,7 +14,7 @@ def inspect(path: PathLike, *, spectrum: bool = False) -> dict[str, Any]:
     from dist_gnn.files import Location
     from dist_gnn.files.successor import finish_promotion
     from dist_gnn.reports.summary import describe_run
-    from dist_gnn.reports.survey import survey
+    from dist_gnn.reports.survey import survey, with_labelled_target
     from dist_gnn.run.folder import CONFIG
     from dist_gnn.store.manifest import MANIFEST
     from dist_gnn.store.reader import StoredGraph
@@ -26,7 +26,7 @@ def inspect(path: PathLike, *, spectrum: bool = False) -> dict[str, Any]:
     if spectrum or (location.is_folder() and (location / MANIFEST).exists()):
         from dist_gnn.reports.fourier import describe_spectrum
 
-        stored = StoredGraph(location)
+        stored = with_labelled_target(StoredGraph(location))
         return describe_graph(stored) | (describe_spectrum(stored) if spectrum else {}) | survey(stored)
     if location.is_folder() and (location / CONFIG).exists() and (location / "model.json").exists():
         return describe_run(location)

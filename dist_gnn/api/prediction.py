@@ -50,7 +50,9 @@ def evaluate(
     if split not in splits:
         raise UserError(f"--split cannot be {split!r}. {suggestion(split, splits)}")
     job = jobs.Job.open(run, graph, fanouts)
-    question = job.saved.model_spec.task().read_labelled(nodes, edges, job.row_reader())
+    task = job.saved.model_spec.task()
+    question = task.read_labelled(task.unit.inputs(job.shard_spec.stored, nodes, edges), job.row_reader())
+    job = job if question else job.with_labels()
     with runner(cluster_of(workers, wait)) as start:
         scores = start(partial(jobs.evaluate, job, splits[split], question), print)
     if not scores["count"]:
@@ -107,21 +109,22 @@ def predict(
     from dist_gnn.store.scratch import Scratch
     from dist_gnn.tables.output import TableWriter
     from dist_gnn.tables.output_folder import OutputFolder
-    from dist_gnn.tasks.questions import Inputs
 
-    tables = (nodes, edges, ids, pairs)
     target = Location(out)
-    _check_replaceable(target, tables)
     job = jobs.Job.open(run, graph, fanouts)
-    question = job.saved.model_spec.task().read(Inputs(*tables, embeddings), job.row_reader())
+    task = job.saved.model_spec.task()
+    inputs = task.unit.inputs(job.shard_spec.stored, nodes, edges, ids, pairs, embeddings)
+    _check_replaceable(target, inputs.tables)
+    is_folder = str(out).partition("?")[0].endswith("/") or target.is_folder()
+    writer = None if is_folder else TableWriter(target, job.saved.metadata())
+    question = task.read(inputs, job.row_reader())
 
     def checked(rows: int) -> int:
         if not rows and question is None:
             raise UserError(f"{job.shard_spec.stored.location} has no edges to predict. Give --pairs.")
         return rows
 
-    if not (str(out).partition("?")[0].endswith("/") or target.is_folder()):
-        writer = TableWriter(target, job.saved.metadata())
+    if writer:
         with Scratch().temporary() as staging, writer.writing(staging):
             with runner(cluster_of(workers, wait)) as start:
                 start(partial(jobs.predict, job, question, embeddings), writer.write)

@@ -93,17 +93,17 @@ def show(facts: dict[str, Any], as_json: bool = False) -> None:
         facts["epochs"] = len(facts["epochs"])
     if "classes" in facts:
         facts["classes"] = list(map(str, facts["classes"]))
-    per_class = facts.pop("per_class", None)
+    tables = [facts.pop(name, None) for name in ("types", "relations", "per_class")]
     confusion = facts.pop("confusion", None)
     for warning in facts.pop("warnings", ()):
         print(f"warning: {warning}", file=sys.stderr)
     for name, value in facts.items():
         print(f"{name.replace('_', ' '):<{max(map(len, facts))}}  {_text(value)}")
-    if per_class:
+    for rows in filter(None, tables):
         print()
-        heads = list(per_class[0])
-        _print_table(heads, ([str(row.pop("class")), *map(_text, row.values())] for row in per_class[:50]))
-        if len(per_class) > 50:
+        cells = (list(row.values()) for row in rows[:50])
+        _print_table(list(rows[0]), ([str(name), *map(_text, values)] for name, *values in cells))
+        if len(rows) > 50:
             print("  … --json has the rest")
     if confusion and len(confusion) <= 20:
         print("\nconfusion (rows are true classes, columns predicted)")

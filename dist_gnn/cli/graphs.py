@@ -39,16 +39,24 @@ def generate(
 
 
 def partition(
-    nodes: Annotated[str, Option(help="The node table: a file, folder, glob or URI.")],
-    edges: Annotated[str, Option(help="The edge table.")],
     out: Annotated[str, Option(help="Folder or URI for the stored graph.")],
+    nodes: Annotated[str | None, Option(help="The node table: a file, folder, glob or URI.")] = None,
+    edges: Annotated[str | None, Option(help="The edge table.")] = None,
+    schema: Annotated[str | None, Option(help="A YAML file that describes several tables instead.")] = None,
     graphs: Annotated[str | None, Option(help="A table of id, label and split, for tasks on graphs.")] = None,
     parts: Annotated[
         int | None, Option(help="Number of parts; 8 by default, fewer for a tiny graph.")
     ] = None,
     directed: Annotated[bool, Option("--directed", help="Messages flow only from src to dst.")] = False,
+    direction: Annotated[
+        Literal["undirected", "forward", "both"] | None,
+        Option(help="forward is --directed; both lets a model tell the two ways apart."),
+    ] = None,
     merge: Annotated[Literal["max", "sum"], Option(help="How the weights of repeated edges merge.")] = "max",
     drop_unknown: Annotated[bool, Option("--drop-unknown", help="Drop edges to unknown ids.")] = False,
+    add_unknown: Annotated[
+        bool, Option("--add-unknown", help="Make a node without features of each unknown id.")
+    ] = False,
     memory: Annotated[str, Option(help="Memory for sorts and buffers; with --workers, each one's.")] = "2GB",
     scratch: Annotated[str | None, Option(help="Local folder for what does not fit in memory.")] = None,
     dtype: Annotated[
@@ -67,6 +75,11 @@ def partition(
     features: Annotated[str | None, Option(help="Use only these feature columns: a,b,c.")] = None,
     exclude: Annotated[str, Option(help="Leave out these columns: a,b,c.")] = "",
     categorical: Annotated[str, Option(help="Treat these columns as categories: a,b,c.")] = "",
+    text: Annotated[str, Option(help="Read these columns as language: a,b,c.")] = "",
+    text_model: Annotated[
+        str | None, Option(help="Embed them with this sentence-transformers model or folder.")
+    ] = None,
+    edge_features: Annotated[str | None, Option(help="The edges' feature columns: a,b,c.")] = None,
     node_header: Annotated[
         str | None, Option(help="Column names, if the node files have none: id,...,label.")
     ] = None,
@@ -83,7 +96,7 @@ def partition(
     wait: Wait = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Build a stored graph from a node table and an edge table.
+    """Build a stored graph from a node table and an edge table, or from a schema of several.
 
     Example: dist-gnn partition --nodes nodes.csv --edges edges.csv --out graphs/mine
     """

@@ -10,8 +10,12 @@ from dist_gnn.cli.graphs import AsJson, Overwrite, Wait, Workers
 from dist_gnn.errors import without_secrets
 
 Run = Annotated[str, Argument(help="The output folder of `train`.")]
-NewNodes = Annotated[str | None, Option(help="A table of new nodes.")]
-NewEdges = Annotated[str | None, Option(help="Their edges, to stored nodes and each other.")]
+NewNodes = Annotated[
+    list[str] | None, Option(help="A table of new nodes; TYPE=TABLE for each of several types.")
+]
+NewEdges = Annotated[
+    list[str] | None, Option(help="Their edges, to stored nodes and each other; or RELATION=TABLE.")
+]
 OtherGraph = Annotated[str | None, Option(help="Another stored graph with the same columns.")]
 Fanouts = Annotated[
     str | None, Option(help="Sample this many neighbours a hop, such as 15,10, instead of all.")

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.records import Tensors
+from dist_gnn.kernels.typed import TypedRows
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class MiniBatch(Tensors):
     seeds: Tensor  # the nodes that were asked for, without repeats
     places: Tensor  # for each node that was asked for, its place among the seeds
     blocks: list[Block]  # outermost first; the last one ends at the seeds
-    features: Tensor  # a row for each source of the first block
+    features: Tensor | TypedRows  # a row for each source of the first block
     degrees: Tensor  # of those sources; empty if the model does not read them
     sampling_seconds: float
     fetching_seconds: float

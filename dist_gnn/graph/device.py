@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.interface import NodeTable, Rows
-from dist_gnn.graph.joined import RowSource
+from dist_gnn.graph.interface import NodeTable, Rows, RowSource
 from dist_gnn.graph.local import LocalRows, nodes_in, shared
 from dist_gnn.kernels.node_set import NodeSet
 from dist_gnn.kernels.relabel import distinct
@@ -20,23 +19,35 @@ def room_on(device: torch.device) -> float:
     return _SHARE_OF_FREE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else float("inf")
 
 
-class DeviceRows:
-    """The `hot` nodes' rows of one table stay on the device. Others come through pinned memory when read."""
+@dataclass(frozen=True)
+class _Resident:
+    values: Tensor  # the last row stands for all cold ones
+    slots: NodeSet | None  # None if every node is here
 
-    def __init__(
-        self, host: RowSource, table: NodeTable, hot: Tensor, graph_nodes: int, device: torch.device
-    ) -> None:
-        self._host = host
-        self._table = table
-        self._device = device
+    @classmethod
+    def of(
+        cls, host: RowSource, table: NodeTable, hot: Tensor, graph_nodes: int, device: torch.device
+    ) -> "_Resident":
         like = host.read(table, hot[:0]).table
         width = like.shape[1]
-        # The last row stands for all cold ones.
-        self._resident = torch.zeros(len(hot) + 1, width, dtype=like.dtype, device=device)
+        values = torch.zeros(len(hot) + 1, width, dtype=like.dtype, device=device)
         step = max(1, _UPLOAD_VALUES // width)
-        for nodes, rows in zip(hot.split(step), self._resident[:-1].split(step), strict=True):
+        for nodes, rows in zip(hot.split(step), values[:-1].split(step), strict=True):
             rows.copy_(host.read(table, nodes).as_stored())
-        self._slots = NodeSet.of(hot, graph_nodes).to(device) if len(hot) < graph_nodes else None
+        return cls(values, NodeSet.of(hot, graph_nodes).to(device) if len(hot) < graph_nodes else None)
+
+
+class DeviceRows:
+    """Each table's `hot` rows stay on the device. Others come through pinned memory when read."""
+
+    def __init__(
+        self, host: RowSource, hot: dict[NodeTable, Tensor], graph_nodes: int, device: torch.device
+    ) -> None:
+        self._host = host
+        self._device = device
+        self._resident = {
+            table: _Resident.of(host, table, own, graph_nodes, device) for table, own in hot.items()
+        }
 
     def _uploaded(self, table: NodeTable, nodes: Tensor) -> Tensor:
         rows = self._host.read(table, nodes.cpu())
@@ -45,14 +56,15 @@ class DeviceRows:
         return torch.index_select(rows.table, 0, rows.index, out=staged).to(self._device, non_blocking=True)
 
     def read(self, table: NodeTable, nodes: Tensor) -> Rows:
-        if table == self._table and self._slots is None:
-            return Rows(self._resident, nodes)
+        resident = self._resident.get(table)
+        if resident and resident.slots is None:
+            return Rows(resident.values, nodes)
         nodes, index = distinct(nodes)
-        if table != self._table or self._slots is None:
+        if not resident or resident.slots is None:
             return Rows(self._uploaded(table, nodes), index)
-        slots = self._slots.places(nodes, absent=len(self._resident) - 1)
-        cold = (slots == len(self._resident) - 1).nonzero()[:, 0]
-        values = self._resident.index_select(0, slots)
+        slots = resident.slots.places(nodes, absent=len(resident.values) - 1)
+        cold = (slots == len(resident.values) - 1).nonzero()[:, 0]
+        values = resident.values.index_select(0, slots)
         return Rows(values.index_copy_(0, cold, self._uploaded(table, nodes[cold])), index)
 
 
@@ -92,6 +104,5 @@ class Placement:
             hot = hot[heat().topk(int(share * len(hot)), sorted=False).indices]
         elif len(hot) + len(cached) <= rows_that_fit:
             hot = torch.cat([hot, cached])
-        return cls(
-            device, edges, DeviceRows(host, table, hot.sort().values, shard.graph_nodes, device), share
-        )
+        rows = DeviceRows(host, local.by_table(table, hot.sort().values), shard.graph_nodes, device)
+        return cls(device, edges, rows, share)

@@ -5,58 +5,82 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.interface import Graph, Neighbours, NodeTable, Rows
+from dist_gnn.graph.interface import EdgeSource, Neighbours, NodeTable, Rows, RowSource
+from dist_gnn.graph.whole import Graph
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import Draw, spread_over
 from dist_gnn.kernels.segments import offsets
+from dist_gnn.kernels.typed import TypedRows
 
 
 @dataclass(frozen=True)
 class Additions:
-    """New nodes, numbered on from the stored ones, and distinct directed edges, sorted by destination."""
+    """New nodes, numbered on from the stored ones, and distinct directed edges, sorted by span."""
 
-    features: Tensor
-    destinations: Tensor
+    nodes: TypedRows
+    spans: Tensor  # of each edge: see `span_numbers`
     sources: Tensor
     weights: Tensor | None
     edge_features: Tensor | None
 
+    def on(self, graph: Graph) -> Graph:
+        """For a graph on the host."""
+        return Graph(_ExtendedEdges(graph.edges, self), _ExtendedRows(graph.rows, graph.size, self.nodes))
 
-class ExtendedGraph:
-    def __init__(self, base: Graph, additions: Additions) -> None:
-        self.size = base.size + len(additions.features)
+
+def span_numbers(nodes: Tensor, edge_types: Tensor | int | None) -> Tensor:
+    return nodes.long() << 16 | (0 if edge_types is None else edge_types)
+
+
+def _some(edge_types: Tensor | None, chosen: Tensor) -> Tensor | None:
+    return None if edge_types is None else edge_types[chosen]
+
+
+class _ExtendedEdges:
+    def __init__(self, base: EdgeSource, additions: Additions) -> None:
+        self.size = base.size + len(additions.nodes)
         self.device = base.device
+        self.metagraph = base.metagraph
         self._base = base
-        self._features = additions.features
-        touched, rows, counts = additions.destinations.unique_consecutive(
-            return_inverse=True, return_counts=True
-        )
-        # A last row without edges stands for every node that gained none.
-        self._touched = torch.cat([touched, touched.new_tensor([self.size])])
+        self._types = additions.nodes.types
+        touched, rows, counts = additions.spans.unique_consecutive(return_inverse=True, return_counts=True)
+        # A last row without edges stands for every span that gained none.
+        self._touched = torch.cat([touched, span_numbers(torch.tensor([self.size]), None)])
         counts = torch.cat([counts, counts.new_zeros(1)]).int()
         degrees = torch.bincount(rows, additions.weights, len(counts)).float()
         self._gained = Neighbours(
             counts, counts, degrees, additions.sources, additions.weights, additions.edge_features
         )
 
-    def _gained_rows(self, nodes: Tensor) -> Tensor:
-        rows = torch.searchsorted(self._touched, nodes)
-        return torch.where(self._touched[rows] == nodes, rows, len(self._touched) - 1)
+    def types(self, nodes: Tensor) -> Tensor:
+        is_new = nodes >= self._base.size
+        types = self._base.types(torch.where(is_new, 0, nodes))
+        types[is_new] = self._types[nodes[is_new] - self._base.size]
+        return types
 
-    def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
-        changed = (nodes >= self._base.size) | (self._gained_rows(nodes) < len(self._touched) - 1)
-        pieces = [self._base.neighbours(nodes[~changed], draw), self._with_gains(nodes[changed], draw)]
+    def _gained_rows(self, nodes: Tensor, edge_types: Tensor | None) -> Tensor:
+        spans = span_numbers(nodes, edge_types)
+        rows = torch.searchsorted(self._touched, spans)
+        return torch.where(self._touched[rows] == spans, rows, len(self._touched) - 1)
+
+    def neighbours(self, nodes: Tensor, draw: Draw, edge_types: Tensor | None) -> Neighbours:
+        changed = (nodes >= self._base.size) | (self._gained_rows(nodes, edge_types) < len(self._touched) - 1)
+        pieces = [
+            self._base.neighbours(nodes[~changed], draw, _some(edge_types, ~changed)),
+            self._with_gains(nodes[changed], draw, _some(edge_types, changed)),
+        ]
         return Neighbours.join(pieces).take(changed.byte().argsort(stable=True).argsort())
 
-    def _with_gains(self, nodes: Tensor, draw: Draw) -> Neighbours:
-        """Each node's stored edges and then its new ones. Each kind gets its share of the fanout."""
+    def _with_gains(self, nodes: Tensor, draw: Draw, edge_types: Tensor | None) -> Neighbours:
+        """Each span's stored edges and then its new ones. Each kind gets its share of the fanout."""
         is_stored = nodes < self._base.size
-        both = Neighbours.join([self._base.neighbours(nodes[is_stored], draw), self._gained])
+        stored = self._base.neighbours(nodes[is_stored], draw, _some(edge_types, is_stored))
+        both = Neighbours.join([stored, self._gained])
         first_gained = int(is_stored.sum())
         empty_row = len(both.counts) - 1
         old_rows = torch.where(is_stored, is_stored.cumsum(0) - 1, empty_row)
-        rows = torch.stack([old_rows, first_gained + self._gained_rows(nodes)], 1)
+        rows = torch.stack([old_rows, first_gained + self._gained_rows(nodes, edge_types)], 1)
         totals = both.totals[rows].sum(1)
         counts = draw.counts(totals)
         # A new node's number depends on the rows before it, so it stays out of the draw.
@@ -75,13 +99,21 @@ class ExtendedGraph:
     def degrees(self, nodes: Tensor) -> Tensor:
         is_new = nodes >= self._base.size
         stored = self._base.degrees(torch.where(is_new, 0, nodes)).masked_fill_(is_new, 0)
-        return stored + self._gained.degrees[self._gained_rows(nodes)]
+        return stored + self._gained.degrees[self._gained_rows(nodes, None)]
+
+
+@dataclass(frozen=True)
+class _ExtendedRows:
+    base: RowSource
+    stored_nodes: int
+    new: TypedRows
 
     def read(self, table: NodeTable, nodes: Tensor) -> Rows:
         if table.is_temporary:  # a machine has written the new nodes' rows too
-            return self._base.read(table, nodes)
+            return self.base.read(table, nodes)
         nodes, index = distinct(nodes)
-        is_new = nodes >= self._base.size
-        features = self._base.read(table, torch.where(is_new, 0, nodes)).values()
-        features[is_new] = self._features[nodes[is_new] - self._base.size]
-        return Rows(features, index)
+        is_new = nodes >= self.stored_nodes
+        stored = self.base.read(table, nodes[~is_new]).values()
+        new = self.new.tables[table.node_type or 0][self.new.index[nodes[is_new] - self.stored_nodes]]
+        places = is_new.byte().argsort(stable=True).argsort().int()
+        return Rows(torch.cat([stored, new]), places[index])

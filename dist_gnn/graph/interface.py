@@ -1,4 +1,4 @@
-"""What sampling and prediction need of a graph. Nodes are int32 tensors of global numbers."""
+"""What a graph is made from: sources of edges and of rows. Nodes are int32 tensors of global numbers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,16 +7,19 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from dist_gnn.columns import Metagraph
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.records import Tensors
 from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.kernels.segments import offsets, spans
+from dist_gnn.kernels.typed import Spans
+from dist_gnn.store.manifest import numbered
 
 
 @dataclass(frozen=True)
 class Neighbours(Tensors):
-    """Incoming edges of some nodes, grouped by node."""
+    """Incoming edges of some nodes, grouped by node. From an `EdgeSource`, each node stands for one span."""
 
     counts: Tensor  # (nodes,) edges given here
     totals: Tensor  # (nodes,) visible edges, given or not
@@ -24,6 +27,7 @@ class Neighbours(Tensors):
     sources: Tensor  # (edges,)
     weights: Tensor | None = None  # (edges,); None when all are 1
     features: Tensor | None = None  # (edges, width); None unless the model reads them
+    spans: Spans | None = None  # from a `Graph` that is not plain
 
     def keeping(self, edges: Tensor, counts: Tensor, rows: Tensor | slice = slice(None)) -> "Neighbours":
         """Only these edges, of which each of the nodes at `rows` has `counts`."""
@@ -58,7 +62,9 @@ class Neighbours(Tensors):
     def block(self, indices: Tensor, own_rows: Tensor | None = None) -> Block:
         """These edges as a block, with the sources found at `indices`."""
         indptr = offsets(self.counts).int()
-        return Block(indptr, indices, self.totals, self.degrees, self.weights, self.features, own_rows)
+        return Block(
+            indptr, indices, self.totals, self.degrees, self.weights, self.features, own_rows, self.spans
+        )
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,10 @@ class Rows:
 
     def values(self) -> Tensor:
         return self.as_stored().float()
+
+    def gathered(self) -> "Rows":
+        """In a table of their own."""
+        return Rows(self.values(), torch.arange(len(self.index), dtype=torch.int32, device=self.index.device))
 
     def in_float32(self) -> "Rows":
         """Kernels cannot aggregate a table of float16, so its rows are gathered and widened, each once."""
@@ -91,27 +101,36 @@ class NodeTable(NamedTuple):
     width: int = 0
     is_temporary: bool = False  # it lasts for one pass over the graph
     is_halved: bool = False  # float16; the shard's features follow their encoder
+    node_type: int | None = None  # if only the nodes of one type have rows in it
 
 
 FEATURES = NodeTable("features")
+"""Of a graph with one type of node. `Graph.inputs` also takes it for the features of several."""
 
 
-class Graph(Protocol):
-    """One `View` of a graph."""
+def feature_tables(metagraph: Metagraph) -> list[NodeTable]:
+    if metagraph.node_types == 1:
+        return [FEATURES]
+    return [NodeTable(numbered("features", of), node_type=of) for of in range(metagraph.node_types)]
 
-    @property
-    def size(self) -> int:
-        """The number of nodes."""
 
-    @property
-    def device(self) -> torch.device:
-        """Where its arguments and answers are."""
+class EdgeSource(Protocol):
+    """One `View` of a graph's edges. A span is a node's incoming edges of one type."""
 
-    def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
-        """Some or all incoming edges of each node."""
+    size: int  # the number of nodes
+    device: torch.device  # where its arguments and answers are
+    metagraph: Metagraph
+
+    def types(self, nodes: Tensor) -> Tensor:
+        """As int8."""
+
+    def neighbours(self, nodes: Tensor, draw: Draw, edge_types: Tensor | None) -> Neighbours:
+        """Some or all edges of each span. A plain graph needs no `edge_types`."""
 
     def degrees(self, nodes: Tensor) -> Tensor:
-        """Weighted in-degrees."""
+        """Weighted in-degrees, in a plain graph."""
 
+
+class RowSource(Protocol):
     def read(self, table: NodeTable, nodes: Tensor) -> Rows:
         """Nodes may repeat."""

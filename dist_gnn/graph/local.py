@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.interface import FEATURES, Neighbours, NodeTable, Rows
+from dist_gnn.graph.interface import FEATURES, Neighbours, NodeTable, Rows, feature_tables
 from dist_gnn.kernels.sample import Draw, draw_edges
 from dist_gnn.store.arrays import mapped
 from dist_gnn.store.ranges import Ranges
@@ -51,14 +51,24 @@ class LocalEdges:
         """`copies` are used instead of the shard's arrays."""
         self.size = shard.graph_nodes
         self.hides_nodes = hides_nodes
+        self.metagraph = shard.metagraph
         self._nodes = shard.edges.nodes
         self._arrays = copies or {name: shared(array) for name, array in shard.edges.arrays.items()}
         self._indptr = self._arrays["halves" if hides_nodes else "indptr"]
         self._degrees = self._arrays["training_degrees" if hides_nodes else "degrees"]
         self.device = self._indptr.device
 
-    def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
+    def types(self, nodes: Tensor) -> Tensor:
+        if "types" not in self._arrays:
+            return torch.zeros_like(nodes, dtype=torch.int8)
+        return self._arrays["types"].index_select(0, nodes)
+
+    def neighbours(self, nodes: Tensor, draw: Draw, edge_types: Tensor | None) -> Neighbours:
         rows = rows_in(self._nodes, nodes)
+        if "type_rows" in self._arrays:
+            rows = self._arrays["type_rows"].index_select(0, rows)
+        if edge_types is not None:
+            rows = rows + self._arrays["first_rows"].index_select(0, edge_types)
         sources = self._arrays["sources"]
         spans = rows.long() * 2 if self.hides_nodes else rows
         edges: Tensor | slice
@@ -114,7 +124,7 @@ class LocalRows:
         return f"{key}-{self.shard.nodes.key}"
 
     def path_of(self, table: NodeTable) -> Path:
-        if table == FEATURES:
+        if not table.key:
             return self.shard.features.folder / table.name
         path_of = self._scratch.path_of_temporary if table.is_temporary else self._scratch.path_of_kept
         return path_of(self.entry(table.key)) / table.name
@@ -124,14 +134,30 @@ class LocalRows:
         return self._tables.get(table, self._mapped)
 
     def _mapped(self, table: NodeTable) -> Tensor:
-        if table == FEATURES:
+        if not table.key:
             return shared(self.shard.features.arrays[table.name])
         return shared(
             mapped(self.path_of(table), np.float16 if table.is_halved else np.float32, (table.width,))
         )
 
+    def tables(self, table: NodeTable) -> list[NodeTable]:
+        """The features of several types are several tables."""
+        return feature_tables(self.shard.metagraph) if table == FEATURES else [table]
+
+    def by_table(self, table: NodeTable, nodes: Tensor) -> dict[NodeTable, Tensor]:
+        """Any of the graph's nodes, divided among `tables`."""
+        if len(tables := self.tables(table)) == 1:
+            return {table: nodes}
+        types = shared(self.shard.edges.arrays["types"]).index_select(0, nodes)
+        return {each: nodes[types == each.node_type] for each in tables}
+
+    def size(self, table: NodeTable) -> int:
+        """In bytes."""
+        return sum(self.values(each).nbytes for each in self.tables(table))
+
     def row_bytes(self, table: NodeTable) -> int:
-        return self.values(table).shape[1] * self.values(table).element_size()
+        """On average."""
+        return max(1, self.size(table) // max(1, len(self.shard.nodes)))
 
     def write(self, table: NodeTable, nodes: Tensor, values: Tensor) -> None:
         """The rows of a run of this machine's nodes, into a temporary table. Its workers share the file."""
@@ -141,5 +167,13 @@ class LocalRows:
                 file.seek(4 * table.width * int(rows_in(self.shard.nodes, nodes[:1]).sum()))
                 file.write(values.float().cpu().contiguous().numpy().data)
 
+    def rows_of(self, table: NodeTable, nodes: Tensor) -> Tensor:
+        """Another machine's node gets a number that means nothing."""
+        rows = rows_in(self.shard.nodes, nodes)
+        if table.node_type is None or not len(self.shard.nodes):
+            return rows
+        type_rows = shared(self.shard.features.arrays["type_rows"])
+        return type_rows.index_select(0, rows.clamp_(0, len(type_rows) - 1))
+
     def read(self, table: NodeTable, nodes: Tensor) -> Rows:
-        return Rows(self.values(table), rows_in(self.shard.nodes, nodes))
+        return Rows(self.values(table), self.rows_of(table, nodes))

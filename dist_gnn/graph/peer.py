@@ -28,12 +28,12 @@ class Peer:
         self._address = address
         self._idle = deque[socket.socket]()
 
-    def neighbours(self, nodes: np.ndarray, draw: Draw, hides_nodes: bool) -> Callable[[], wire.Arrays]:
-        """The answer has the fields of `Neighbours`."""
-        return self._ask({"draw": draw, "hides_nodes": hides_nodes}, nodes, {})
+    def neighbours(self, spans: wire.Arrays, draw: Draw, hides_nodes: bool) -> Callable[[], wire.Arrays]:
+        """`spans` has `nodes`, and may have `edge_types`. The answer has the fields of `Neighbours`."""
+        return self._ask({"draw": draw, "hides_nodes": hides_nodes}, spans, {})
 
     def rows(self, table: NodeTable, nodes: np.ndarray, into: np.ndarray) -> Callable[[], wire.Arrays]:
-        return self._ask({"table": table}, nodes, {"rows": into})
+        return self._ask({"table": table}, {"nodes": nodes}, {"rows": into})
 
     def close(self) -> None:
         while self._idle:
@@ -59,11 +59,11 @@ class Peer:
             return connection
 
     def _ask(
-        self, question: dict[str, Any], nodes: np.ndarray, into: wire.Arrays
+        self, question: dict[str, Any], arrays: wire.Arrays, into: wire.Arrays
     ) -> Callable[[], wire.Arrays]:
         with self._reporting():
             connection = self._connection()
-            wire.send(connection, question, {"nodes": nodes})
+            wire.send(connection, question, arrays)
 
         def wait() -> wire.Arrays:
             with self._reporting():

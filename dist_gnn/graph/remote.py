@@ -4,12 +4,13 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dist_gnn.graph.interface import Neighbours, NodeTable, Rows
-from dist_gnn.graph.local import LocalEdges, LocalRows, OpenTables, rows_in, shared
+from dist_gnn.graph.local import LocalEdges, LocalRows, OpenTables, shared
 from dist_gnn.graph.peer import Peer
 from dist_gnn.graph.region import Region
 from dist_gnn.kernels.node_set import NodeSet
@@ -78,32 +79,42 @@ class RemoteEdges:
     def __init__(self, local: LocalEdges, machines: Machines) -> None:
         self.size = local.size
         self.device = local.device
+        self.metagraph = local.metagraph
         self._local = local
         self._machines = machines
 
-    def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
+    def types(self, nodes: Tensor) -> Tensor:
+        return self._local.types(nodes)
+
+    def neighbours(self, nodes: Tensor, draw: Draw, edge_types: Tensor | None) -> Neighbours:
         own = self._machines.own
         shares, places = self._machines.shares(nodes)
+        spans = [{"nodes": share} for share in shares]
+        if edge_types is not None:
+            in_order = torch.empty_like(edge_types).index_copy_(0, places.long(), edge_types)
+            for asked, share in zip(spans, in_order.split([len(share) for share in shares]), strict=True):
+                asked["edge_types"] = share
         waits = {
             machine: peer.neighbours(
-                shares[machine].cpu().numpy(), draw.reseeded(machine), self._local.hides_nodes
+                {name: values.cpu().numpy() for name, values in spans[machine].items()},
+                draw.reseeded(machine),
+                self._local.hides_nodes,
             )
             for machine, peer in self._machines.peers.items()
             if len(shares[machine])
         }
-        pieces = {own: self._local.neighbours(shares[own], draw.reseeded(own))}
+        pieces = {own: self._local.neighbours(shares[own], draw.reseeded(own), spans[own].get("edge_types"))}
         if not waits:
             return pieces[own]
         for machine, wait in waits.items():
             arrays = wait()
             self._machines.traffic.add(sum(array.nbytes for array in arrays.values()))
-            pieces[machine] = Neighbours(**{name: shared(array) for name, array in arrays.items()}).to(
-                self.device
-            )
+            fields: dict[str, Any] = {name: shared(array) for name, array in arrays.items()}
+            pieces[machine] = Neighbours(**fields).to(self.device)
         return Neighbours.join([pieces[machine] for machine in sorted(pieces)]).take(places)
 
     def degrees(self, nodes: Tensor) -> Tensor:
-        return self.neighbours(nodes, COUNT).degrees
+        return self.neighbours(nodes, COUNT, None).degrees
 
 
 def are_remote(shard: Shard, nodes: Tensor) -> Tensor:
@@ -133,7 +144,7 @@ class RemoteRows:
 
     def read(self, table: NodeTable, nodes: Tensor) -> Rows:
         region = self._regions.get(table, self._region)
-        index = rows_in(self._local.shard.nodes, nodes)
+        index = self._local.rows_of(table, nodes)
         misses = are_remote(self._local.shard, nodes).nonzero()[:, 0]
         if cache := self._caches.get(table):
             cached = cache.rows.places(nodes.index_select(0, misses))

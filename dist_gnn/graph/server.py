@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from dist_gnn.graph import wire
 from dist_gnn.graph.interface import NodeTable
@@ -55,14 +56,17 @@ class ShardServer:
             while True:
                 question, arrays = wire.receive(connection, {})
                 try:
-                    answer = self._answer(question, arrays["nodes"])
+                    answer = self._answer(question, {name: shared(array) for name, array in arrays.items()})
                 except Exception:
                     wire.send(connection, {"error": traceback.format_exc()}, {})
                 else:
                     wire.send(connection, {}, answer)
 
-    def _answer(self, question: dict[str, Any], nodes: np.ndarray) -> wire.Arrays:
+    def _answer(self, question: dict[str, Any], asked: dict[str, Tensor]) -> wire.Arrays:
+        nodes = asked["nodes"]
         if "table" in question:
-            return {"rows": self._rows.read(NodeTable(*question["table"]), shared(nodes)).as_stored().numpy()}
-        found = self._edges[question["hides_nodes"]].neighbours(shared(nodes), Draw(*question["draw"]))
+            return {"rows": self._rows.read(NodeTable(*question["table"]), nodes).as_stored().numpy()}
+        found = self._edges[question["hides_nodes"]].neighbours(
+            nodes, Draw(*question["draw"]), asked.get("edge_types")
+        )
         return {name: tensor.numpy() for name, tensor in vars(found).items() if tensor is not None}

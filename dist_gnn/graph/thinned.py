@@ -1,32 +1,37 @@
-"""A graph in which some edges carry no messages."""
+"""Edges of which some carry no messages."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.interface import Graph, Neighbours, NodeTable, Rows
+from dist_gnn.graph.interface import EdgeSource, Neighbours
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.kernels.segments import offsets, owners
 
 
-class ThinnedGraph:
+class ThinnedEdges:
     """Muted edges count as not drawn: degrees stay whole, and sums are scaled up to make up for them."""
 
-    def __init__(self, base: Graph, is_muted: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def __init__(self, base: EdgeSource, relation: int, is_muted: Callable[[Tensor, Tensor], Tensor]) -> None:
         self.size = base.size
         self.device = base.device
+        self.metagraph = base.metagraph
         self._base = base
+        self._edge_types = base.metagraph.of_relation(relation)
         self._is_muted = is_muted
 
-    def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
-        found = self._base.neighbours(nodes, draw)
+    def types(self, nodes: Tensor) -> Tensor:
+        return self._base.types(nodes)
+
+    def neighbours(self, nodes: Tensor, draw: Draw, edge_types: Tensor | None) -> Neighbours:
+        found = self._base.neighbours(nodes, draw, edge_types)
         rows = owners(offsets(found.counts), len(found.sources))
-        kept = (~self._is_muted(found.sources, nodes[rows])).nonzero()[:, 0]
+        is_muted = self._is_muted(found.sources, nodes[rows])
+        if edge_types is not None:
+            is_muted &= ((edge_types >= self._edge_types[0]) & (edge_types <= self._edge_types[-1]))[rows]
+        kept = (~is_muted).nonzero()[:, 0]
         return found.keeping(kept, torch.bincount(rows[kept], minlength=len(nodes)).int())
 
     def degrees(self, nodes: Tensor) -> Tensor:
         return self._base.degrees(nodes)
-
-    def read(self, table: NodeTable, nodes: Tensor) -> Rows:
-        return self._base.read(table, nodes)

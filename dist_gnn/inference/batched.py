@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.graph.batch import MiniBatch
-from dist_gnn.graph.interface import Graph
+from dist_gnn.graph.whole import Graph
 from dist_gnn.models.stack import Model, NodeOutputs
 from dist_gnn.sampling.sampler import Sampler
 
@@ -26,7 +26,7 @@ class Batched:
 
     @property
     def max_edges(self) -> int:
-        rows = _MAX_FEATURE_VALUES // self.model.stack[0].shape.inputs
+        rows = _MAX_FEATURE_VALUES // self.model.input_width
         return MAX_EDGES if self.graph.size <= rows else min(MAX_EDGES, rows)
 
     def sample(self, nodes: Tensor) -> MiniBatch:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.interface import Graph
+from dist_gnn.graph.whole import Graph
 from dist_gnn.inference.batched import Batched
 from dist_gnn.inference.choice import Outputs, cheapest_outputs
 from dist_gnn.run.network import Network

@@ -1,5 +1,6 @@
 """What `predict` and `evaluate` run on each worker, whether in this process or on a cluster."""
 
+import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from dist_gnn.config import fanouts_for
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location, PathLike
 from dist_gnn.inference.inference import Inference
+from dist_gnn.models import layer_type
 from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.reader import StoredGraph
@@ -23,8 +25,11 @@ from dist_gnn.tables.output_folder import OutputFolder
 from dist_gnn.tasks.examples import KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.questions import Question
+from dist_gnn.tasks.target import read_labels
 from dist_gnn.workers.hosting import host_shard
 from dist_gnn.workers.worker import Worker
+
+log = logging.getLogger("dist_gnn")
 
 
 @dataclass(frozen=True)
@@ -58,15 +63,32 @@ class Job:
         view = model_spec.task().scoring_view
         return replace(self, shard_spec=model_spec.shard_spec(self.shard_spec.stored, view), view=view)
 
+    def with_labels(self) -> "Job":
+        """Ready to score stored nodes against the config's `labels`, if it has them."""
+        model_spec = self.saved.model_spec
+        if (path := model_spec.config.labels) is None:
+            return self
+        stored = self.shard_spec.stored
+        labels = read_labels(Location(path).with_keys_of(self.saved.run).uri, stored)
+        if (
+            stored.manifest.fingerprint == model_spec.fingerprint
+            and labels.fingerprint != model_spec.labels_fingerprint
+        ):
+            log.warning("%s has changed since this run was trained on it.", path)
+        stored = stored.targeting(replace(stored.target, labels=labels))
+        return replace(self, shard_spec=model_spec.shard_spec(stored, self.view))
+
     def row_reader(self) -> RowReader:
         model_spec = self.saved.model_spec
-        network = model_spec.build()
+        labels = model_spec.labels
         return RowReader(
             self.shard_spec,
-            KeyIndex(self.shard_spec.stored, Scratch()),
-            model_spec.encoder,
-            pair_width=model_spec.edge_width if network.task.reads_edges else 0,
-            takes_new_nodes=not network.model.tied_to_graph,
+            [KeyIndex(self.shard_spec.stored, Scratch(), of) for of in range(len(model_spec.encoders))],
+            list(model_spec.encoders.values()),
+            model_spec.message_encoders,
+            model_spec.pair_encoder,
+            labels_are_text=not labels.several and any(isinstance(each, str) for each in labels.classes),
+            takes_new_nodes=not layer_type(model_spec.config.model.name).tied_to_graph,
         )
 
     @contextmanager
@@ -95,7 +117,7 @@ def _predictions(
         worker = inference.hosted.worker
         if question is None:
             nodes = None
-            batches = inference.network.task.unit.stored(stored, worker.span(stored.manifest.nodes), True)
+            batches = inference.network.task.stored(stored, worker.span(stored.manifest.nodes), True)
         else:
             share = _share(question, worker)
             nodes = share.examples.nodes

@@ -6,21 +6,23 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dist_gnn.events import Advanced, announce
-from dist_gnn.graph.interface import FEATURES, Graph, NodeTable
+from dist_gnn.graph.interface import FEATURES, NodeTable
 from dist_gnn.graph.local import nodes_in, rows_in, shared
+from dist_gnn.graph.whole import Graph
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.relabel import relabel
 from dist_gnn.kernels.sample import COUNT, Draw
 from dist_gnn.models.layer import Sent, State
-from dist_gnn.models.stack import Model, NodeOutputs
+from dist_gnn.models.stack import Model, NodeOutputs, as_tensor
 from dist_gnn.sampling.prefetch import side_by_side
-from dist_gnn.sampling.sampler import block_on_table, derive_seed
+from dist_gnn.sampling.sampler import derive_seed
 from dist_gnn.store.arrays import mapped
 from dist_gnn.store.ranges import Ranges
 from dist_gnn.workers.hosting import HostedShard
@@ -55,7 +57,8 @@ class LayerwisePass:
         stored = hosted.shard.graph_nodes
         if any(run.stop == stored for run in self._share):  # whoever has the last node takes the new ones
             self._share |= Ranges.between(stored, graph.size)
-        self._chunk_nodes = max(64, _CHUNK_VALUES // max(256, hosted.shard_spec.encoder.width))
+        width = sum(hosted.shard_spec.encoders[each.src].width for each in hosted.shard.metagraph.edge_types)
+        self._chunk_nodes = max(64, _CHUNK_VALUES // max(256, width, model.input_width))
         self._sent: dict[int, _SentTables] = {}  # by hop
         self._results: dict[str, NodeTable] = {}
 
@@ -82,10 +85,10 @@ class LayerwisePass:
             self._results["outputs"] = self._write("outputs", nodes, outputs)
             state = {"h": embeddings}
         if self._wants_embeddings and hop == self._model.embedding_hop:
-            self._results["embeddings"] = self._write("embeddings", nodes, state["h"])
+            self._results["embeddings"] = self._write("embeddings", nodes, as_tensor(state["h"]))
         if hop < self._model.hops:
             sent = self._model.send(hop, state, degrees, dense=True)
-            is_features = hop == 0 and sent.message is state["h"]
+            is_features = hop == 0 and sent.message is state["h"] and not self._model.maps_types
             message = FEATURES if is_features else self._write(f"{hop}.message", nodes, sent.message)
             kept = {name: self._write(f"{hop}.kept.{name}", nodes, rows) for name, rows in sent.kept.items()}
             self._sent[hop] = _SentTables(message, kept, sent.projected)
@@ -97,7 +100,7 @@ class LayerwisePass:
     @torch.no_grad()
     def start(self) -> None:
         for nodes in self._chunks():
-            features = self._graph.read(FEATURES, nodes).values().to(self._worker.device)
+            features = self._model.enter(self._graph.inputs(FEATURES, nodes).to(self._worker.device))
             self._send(0, nodes, {"h": features}, self._graph.degrees(nodes).to(self._worker.device))
             if not self._results and not self._written(0):  # the features are sent as they are
                 return
@@ -111,15 +114,15 @@ class LayerwisePass:
         }
         draw = Draw(fanout, derive_seed(0, self._model.hops - 1 - hop), steady=True)  # as a mini-batch draws
 
-        def fetch(nodes: Tensor) -> tuple[Tensor, Block, Tensor]:
+        def fetch(nodes: Tensor) -> tuple[Tensor, Block, Any]:
             found = self._graph.neighbours(nodes, draw)
             if device.type == "cpu":
-                return nodes, *block_on_table(self._graph, tables.message, nodes, found)
+                return nodes, *self._graph.block_on_table(tables.message, nodes, found)
             sources, indices = relabel(nodes, found.sources)  # only these rows are uploaded
-            return nodes, found.block(indices), self._graph.read(tables.message, sources).values()
+            return nodes, found.block(indices), self._graph.inputs(tables.message, sources)
 
         @torch.no_grad()
-        def compute(fetched: tuple[Tensor, Block, Tensor]) -> int:
+        def compute(fetched: tuple[Tensor, Block, Any]) -> int:
             nodes, block, message = fetched
             block = block.to(device)
             rows = self._rows_of(nodes)

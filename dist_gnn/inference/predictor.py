@@ -11,7 +11,6 @@ from dist_gnn.inference.inference import Inference
 from dist_gnn.inference.jobs import Job
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.tables.source import Source
-from dist_gnn.tasks.questions import Inputs
 from dist_gnn.workers.hosting import host_shard
 from dist_gnn.workers.worker import Worker, local_device
 
@@ -46,11 +45,12 @@ class Predictor:
         """Predictions for new `nodes`, stored `ids` or `pairs`, in their order.
 
         Arrow tables give an Arrow table. Anything else gives a pandas DataFrame; `ids` may be a list.
+        `nodes` and `edges` may be mappings from the names of types and relations to tables.
         """
-        as_arrow = any(isinstance(table, pa.Table) for table in (nodes, ids, pairs))
-        if isinstance(ids, list | tuple | range) or getattr(ids, "ndim", None) == 1:
-            ids = {"id": pa.array(ids)}
-        question = self._network.task.read(Inputs(nodes, edges, ids, pairs, embeddings), self._rows)
+        task = self._network.task
+        inputs = task.unit.inputs(self._job.shard_spec.stored, nodes, edges, ids, pairs, embeddings)
+        as_arrow = any(isinstance(table, pa.Table) for table in (*dict(inputs.nodes).values(), ids, pairs))
+        question = task.read(inputs, self._rows)
         if question is None:
             raise UserError("Give nodes, ids or pairs. For the whole graph, use dist_gnn.predict.")
         graph = question.extend(self._graph)

@@ -28,6 +28,6 @@ def read_assignment(table: Table, spill: Spill, nodes: Nodes) -> np.ndarray:
             torn = (parts[ranks] != given) | ((before >= 0) & (before != given))
             refuse(torn, lambda _: "is given two parts. Keep one.")
     if len(missing := np.flatnonzero(parts < 0)):
-        examples = listed(sorted(keys_of(spill, nodes, missing[:6])))
+        examples = listed(sorted(keys_of(spill, [nodes], missing[:6])))
         raise UserError(f"{table.name} gives no part to {len(missing):,} nodes: {examples}. Add them.")
     return parts

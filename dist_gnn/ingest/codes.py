@@ -107,19 +107,27 @@ def _find(codes: np.ndarray, directory: np.ndarray, wanted: np.ndarray) -> np.nd
 
 @dataclass(frozen=True)
 class Ranks:
-    """The nodes' sorted codes, as mapped files: 12 bytes a node, or 20 for text."""
+    """One type's sorted codes, as mapped files: 12 bytes a node, or 20 for text, and 4 more beside others."""
 
     spill: Spill
+    node_type: int = 0
+    is_only_type: bool = True  # a code's place is then its rank
 
-    def save(self, codes: np.ndarray) -> None:
-        self.spill.save("join-codes", codes)
-        self.spill.save("join-directory", _directory(codes))
+    def save(self, codes: np.ndarray, ranks: np.ndarray) -> None:
+        self.spill.save(f"join-codes-{self.node_type}", codes)
+        self.spill.save(f"join-directory-{self.node_type}", _directory(codes))
+        if not self.is_only_type:
+            self.spill.save(f"join-ranks-{self.node_type}", np.append(ranks, np.int32(-1)))
 
     def find(self, keys: pa.Array) -> np.ndarray:
         """The rank of each key, or -1. The keys have the nodes' type, and may be null."""
         wanted = codes_of(keys)
-        codes = self.spill.mapped("join-codes", np.uint64).reshape(-1, wanted.shape[1])
-        ranks = _find(codes, self.spill.mapped("join-directory", np.int32), wanted)
+        codes = self.spill.mapped(f"join-codes-{self.node_type}", np.uint64).reshape(-1, wanted.shape[1])
+        if not len(codes):
+            return np.full(len(keys), -1, np.int32)
+        places = _find(codes, self.spill.mapped(f"join-directory-{self.node_type}", np.int32), wanted)
         if keys.null_count:
-            ranks[np.asarray(keys.is_null())] = -1
-        return ranks
+            places[np.asarray(keys.is_null())] = -1
+        if self.is_only_type:
+            return places
+        return self.spill.mapped(f"join-ranks-{self.node_type}", np.int32)[places]

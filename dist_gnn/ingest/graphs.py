@@ -7,10 +7,10 @@ import pyarrow.compute as pc
 from dist_gnn.columns import NO_SPLIT
 from dist_gnn.errors import UserError, listed
 from dist_gnn.ingest.nodes import Nodes
-from dist_gnn.ingest.ranking import hashed_splits
 from dist_gnn.ingest.spill import Spill
 from dist_gnn.store.reader import split_names
 from dist_gnn.tables.labels import LabelReader, labels_like
+from dist_gnn.tables.masks import hashed_splits
 from dist_gnn.tables.source import Table
 from dist_gnn.tables.spelling import refuse
 from dist_gnn.tables.values import as_integers, as_keys, as_splits

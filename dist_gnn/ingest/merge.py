@@ -1,5 +1,6 @@
 """Merging repeated edges, a bucket at a time. No result depends on the order of the repeats."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +13,10 @@ from dist_gnn.ingest.edges import Joined, entry_schema
 from dist_gnn.ingest.nodes import Nodes
 from dist_gnn.ingest.ranking import keys_of
 from dist_gnn.ingest.shuffle import Shuffle, halves
+from dist_gnn.ingest.sources import EdgeSource
 from dist_gnn.ingest.spill import Spill
 from dist_gnn.ingest.stages import Stages
+from dist_gnn.tables.features import sort_keys
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,16 @@ class _Repeats:
         return cls(rows, starts, rows[starts] - starts + np.arange(len(starts)))
 
     def descending(self, values: np.ndarray) -> np.ndarray:
-        """`rows`, with each group's greatest values first. A row of values compares number by number."""
+        """`rows`, with each group's greatest values first. Each has a row of them, compared in turn."""
         groups = np.repeat(np.arange(len(self.starts)), np.diff(self.starts, append=len(self.rows)))
-        return self.rows[np.lexsort([*-values[self.rows].T[::-1], groups])]
+        return self.rows[np.lexsort([*-values.T[::-1], groups])]
+
+    def greatest(self, values: np.ndarray) -> np.ndarray:
+        return self.descending(values)[self.starts]
 
     def agreed(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each group's row with the greatest code, and whether its codes differ. -1 is a gap."""
-        rows = self.descending(codes[:, None])
+        rows = self.descending(codes[self.rows, None])
         lowest = np.minimum.reduceat(codes[rows].astype(np.uint32), self.starts)
         return rows[self.starts], lowest != codes[rows[self.starts]].astype(np.uint32)
 
@@ -45,7 +51,14 @@ class _Repeats:
 @dataclass(frozen=True)
 class _Bucket:
     degrees: np.ndarray  # entries of each rank
-    torn: dict[str, np.ndarray]  # some ends whose repeats disagree, by column
+    entries: list[int]  # of each relation
+    torn: dict[tuple[int, str], np.ndarray]  # some ends whose repeats disagree, by relation and column
+
+
+@dataclass(frozen=True)
+class Merged:
+    adjacency: Adjacency  # of all relations together
+    edges: list[int]  # of each
 
 
 def _attributes(
@@ -57,18 +70,20 @@ def _attributes(
     torn = {}
     if merge == "sum" and "weight" not in entries.schema.names:
         columns["weight"] = np.diff(firsts, append=len(entries)).astype(np.float32)
+    features = [name for name in entries.schema.names if name.startswith("x_")]
+    if features:  # a merged edge keeps the features of one row
+        greatest = repeats.greatest(sort_keys([entries[name].take(repeats.rows) for name in features]))
     for name in entries.schema.names[1:]:
         column = entries[name]
         if name == "weight":
             weights = column.to_numpy()
             columns[name] = weights[firsts]
-            values = weights[repeats.descending(weights[:, None])].astype(np.float64)
+            values = weights[repeats.descending(weights[repeats.rows, None])].astype(np.float64)
             combine = np.add if merge == "sum" else np.maximum
             columns[name][repeats.merged] = combine.reduceat(values, repeats.starts)
             continue
-        if name == "features":
-            lists = column.flatten().to_numpy().reshape(len(column), column.type.list_size)
-            best = repeats.descending(lists)[repeats.starts]
+        if name in features:
+            best = greatest
         else:
             codes = column if name == "split" else column.dictionary_encode().indices.fill_null(-1)
             best, differ = repeats.agreed(codes.to_numpy())
@@ -80,14 +95,18 @@ def _attributes(
 
 
 def _reverse_splits(ends: np.ndarray, splits: np.ndarray) -> np.ndarray:
-    """The split of each directed edge's reverse, whose mirror comes right after it."""
-    has_reverse = np.append(ends[1:] == (ends[:-1] ^ 1), False)[: len(ends)]
-    return np.where(has_reverse, np.roll(splits, -1), np.int8(NO_SPLIT))
+    """The split of each directed edge's reverse. An edge lies right before its reverse's mirror."""
+    pairs = np.flatnonzero(ends[1:] == (ends[:-1] ^ 1))
+    reverse = np.full(len(ends), NO_SPLIT, np.int8)
+    reverse[pairs] = splits[pairs + 1]
+    reverse[pairs + 1] = splits[pairs]
+    return reverse
 
 
-def _merge_bucket(
+def _merge_relation(
     spill: Spill, shuffle: Shuffle, roles: Roles, directed: bool, merge: str, bucket: int
-) -> _Bucket:
+) -> tuple[np.ndarray, dict[str, pa.Array], dict[str, np.ndarray]]:
+    """The distinct ends, their columns, and some edges whose repeats disagree."""
     entries = shuffle.bucket(spill, bucket, entry_schema(roles))
     ends = entries["ends"].to_numpy()
     is_first = np.ones(len(ends), bool)
@@ -96,17 +115,32 @@ def _merge_bucket(
     columns, torn = (
         _attributes(entries, is_first, merge) if entries.num_columns > 1 or merge == "sum" else ({}, {})
     )
-    del entries
-    low = halves(ends)[1]
     if directed:
-        columns["is_stored"] = (low & 1) == 0
+        columns["is_mirror"] = (halves(ends)[1] & 1) == 1
         if "split" in columns:
             columns["reverse_split"] = _reverse_splits(ends, columns["split"].to_numpy())
-    spill.save(f"neighbours-{bucket}", low >> 1)
-    spill.save_rows(f"columns-{bucket}", pa.record_batch(columns))
-    ranks = np.arange(shuffle.cuts[bucket], shuffle.cuts[bucket + 1] + 1)
+    return ends, columns, {name: _some_edges(found, directed) for name, found in torn.items()}
+
+
+def _merge_bucket(
+    spill: Spill, relations: Sequence[tuple[Shuffle, Roles, bool, str]], bucket: int
+) -> _Bucket:
+    """Saves all relations' neighbours together. A lone relation's columns follow their order."""
+    all_ends = []
+    all_torn = dict[tuple[int, str], np.ndarray]()
+    for number, relation in enumerate(relations):
+        ends, columns, torn = _merge_relation(spill, *relation, bucket)
+        own_ends = {"ends": ends} if len(relations) > 1 else {}
+        spill.save_rows(f"columns-{number}-{bucket}", pa.record_batch(own_ends | columns))
+        all_ends.append(ends)
+        all_torn |= {(number, name): edges for name, edges in torn.items() if len(edges)}
+    if len(relations) > 1:
+        ends = np.sort(np.concatenate(all_ends))
+    spill.save(f"neighbours-{bucket}", halves(ends)[1] >> 1)
+    cuts = relations[0][0].cuts
+    ranks = np.arange(cuts[bucket], cuts[bucket + 1] + 1)
     degrees = np.diff(np.searchsorted(ends, ranks << 32)).astype(np.uint32)
-    return _Bucket(degrees, {name: _some_edges(found, directed) for name, found in torn.items()})
+    return _Bucket(degrees, [len(own) for own in all_ends], all_torn)
 
 
 def _some_edges(ends: np.ndarray, directed: bool) -> np.ndarray:
@@ -117,19 +151,30 @@ def _some_edges(ends: np.ndarray, directed: bool) -> np.ndarray:
 
 
 def merge_edges(
-    stages: Stages, table_name: str, roles: Roles, nodes: Nodes, joined: Joined, directed: bool, merge: str
-) -> Adjacency:
-    cuts = joined.entries.cuts
-    indptr = np.zeros(len(nodes) + 1, np.int64)
-    buckets = stages.map(_merge_bucket, range(len(cuts) - 1), joined.entries, roles, directed, merge)
-    for first, bucket in zip(cuts[:-1], buckets, strict=True):
+    stages: Stages,
+    sources: Sequence[EdgeSource],
+    all_roles: Sequence[Roles],
+    types: Sequence[Nodes],
+    joined: Sequence[Joined],
+    merge: str,
+) -> Merged:
+    relations = [
+        (own.entries, roles, source.direction != "undirected", "max" if source.is_link else merge)
+        for source, roles, own in zip(sources, all_roles, joined, strict=True)
+    ]
+    cuts = joined[0].entries.cuts
+    indptr = np.zeros(cuts[-1] + 1, np.int64)
+    entries = np.zeros(len(relations), np.int64)
+    for first, bucket in zip(
+        cuts[:-1], stages.map(_merge_bucket, range(len(cuts) - 1), relations), strict=True
+    ):
         indptr[first + 1 : first + 1 + len(bucket.degrees)] = bucket.degrees
-        for name, ranks in bucket.torn.items():
-            if len(ranks):
-                keys = keys_of(stages.spill, nodes, ranks.reshape(-1))
-                raise UserError(
-                    f"{table_name} repeats edges with another {name}: "
-                    f"{listed(zip(keys[::2], keys[1::2], strict=True))}. Give each edge one {name}."
-                )
+        entries += bucket.entries
+        for (number, name), ranks in bucket.torn.items():
+            keys = keys_of(stages.spill, types, ranks.reshape(-1))
+            raise UserError(
+                f"{sources[number].table.name} repeats edges with another {name}: "
+                f"{listed(zip(keys[::2], keys[1::2], strict=True))}. Give each edge one {name}."
+            )
     stages.spill.save("indptr", np.cumsum(indptr, out=indptr))
-    return Adjacency(cuts, indptr[cuts].tolist())
+    return Merged(Adjacency(cuts, indptr[cuts].tolist()), (entries // 2).tolist())

@@ -1,84 +1,90 @@
-"""From a node table and an edge table to a stored graph, stage by stage.
+"""From tables of nodes and edges to a stored graph, stage by stage.
 
 A stage is some tasks that map files in the spill to other files. Tasks do all the work on rows and edges.
 The driver holds only some numbers for each node.
 """
 
-import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from dist_gnn.columns import Roles
-from dist_gnn.errors import UserError, listed
+from dist_gnn.errors import UserError
 from dist_gnn.ingest.adjacency import Adjacency
 from dist_gnn.ingest.assignment import read_assignment
 from dist_gnn.ingest.communities import find_communities
-from dist_gnn.ingest.edges import edge_roles, join_edges
+from dist_gnn.ingest.edges import join_edges
 from dist_gnn.ingest.graphs import read_graphs
 from dist_gnn.ingest.merge import merge_edges
-from dist_gnn.ingest.nodes import Nodes, node_roles, read_nodes
-from dist_gnn.ingest.options import Options, Tables, used_columns
+from dist_gnn.ingest.named_nodes import add_named_nodes
+from dist_gnn.ingest.nodes import Nodes, read_nodes
+from dist_gnn.ingest.options import Options
 from dist_gnn.ingest.parts import choose_parts, community_limit
 from dist_gnn.ingest.ranking import rank_nodes
 from dist_gnn.ingest.renumber import Numbering, number_nodes, sort_rows
+from dist_gnn.ingest.roles import edge_roles, node_roles
+from dist_gnn.ingest.sources import EdgeSource, NodeSource, Sources, in_terms_of
 from dist_gnn.ingest.stages import Stages
 from dist_gnn.ingest.write import write_files
-from dist_gnn.store.manifest import Manifest, NodeType, Relation
+from dist_gnn.store.manifest import Manifest, NodeType, Relation, metagraph_of
 from dist_gnn.store.writer import GraphWriter
-from dist_gnn.tables.masks import split_columns
-from dist_gnn.tables.source import Table
 
-log = logging.getLogger("dist_gnn")
-
+MAX_NODES = 2**31 - 2
 _DEFAULT_PARTS = 8
 
 
 @dataclass(frozen=True)
 class _Read:
-    nodes: Nodes
-    edge_roles: Roles
+    types: list[Nodes]
+    edge_roles: list[Roles]  # by relation
     has_graphs: bool
     parts: int
 
 
-def _show_roles(table: Table, roles: Roles) -> None:
-    groups = {role: [name] for role, name in roles.names.items()}
-    groups["split"] = split_columns(table, roles.names.get("split"))
-    for feature in roles.features:
-        kind = f"list of {feature.width}" if feature.kind == "list" else feature.kind
-        groups.setdefault(f"feature ({kind})", []).append(feature.name)
-    used = set(used_columns(table, roles))
-    groups["unused"] = [name for name in table.columns if name not in used]
-    lines = [f"  {role}: {listed(names, 30)}" for role, names in groups.items() if names]
-    log.info("\n".join([f"Columns of {table.name}", *lines]))
+def _read_type(stages: Stages, node_type: int, sources: Sources, options: Options) -> Nodes:
+    source = sources.nodes[node_type]
+    nodes = Nodes(Roles({"id": "id"}), pa.int64(), pa.string(), 0, [])
+    if source.table:
+        with in_terms_of(source.key):
+            nodes = read_nodes(
+                stages, node_type, source.table, *node_roles(source.table, source.schema, options)
+            )
+    if options.add_unknown or not source.table:
+        nodes = add_named_nodes(stages, node_type, source.name, nodes, sources.edges)
+    return nodes
 
 
-def _read(stages: Stages, tables: Tables, options: Options) -> _Read:
-    of_nodes, labels = node_roles(tables.nodes, options.reading)
-    of_edges = edge_roles(tables.edges, options.reading)
-    _show_roles(tables.nodes, of_nodes)
-    _show_roles(tables.edges, of_edges)
-    nodes = read_nodes(stages, tables.nodes, of_nodes, labels)
-    rank_nodes(stages, tables.nodes, nodes)
-    has_graphs = read_graphs(tables.graphs, stages.spill, nodes, options.reading.decimal)
-    if tables.assignment:
-        given = read_assignment(tables.assignment, stages.spill, nodes)
+def _read(stages: Stages, sources: Sources, options: Options) -> _Read:
+    types = [_read_type(stages, node_type, sources, options) for node_type in range(len(sources.nodes))]
+    of_edges = []
+    for source in sources.edges:
+        with in_terms_of(source.key):
+            of_edges.append(edge_roles(source, options))
+    names = [(source.table or sources.edges[0].table).name for source in sources.nodes]
+    count = sum(map(len, types))
+    if not count:
+        raise UserError(f"{names[0]} has no rows. A graph needs at least one node.")
+    if count > MAX_NODES:
+        raise UserError(f"There are {count:,} nodes; a graph holds at most {MAX_NODES:,}.")
+    rank_nodes(stages, types, names)
+    has_graphs = len(types) == 1 and read_graphs(sources.graphs, stages.spill, types[0], options.decimal)
+    if sources.assignment:
+        given = read_assignment(sources.assignment, stages.spill, types[0])
         if options.parts not in (None, given.max() + 1):
             raise UserError(
                 f"--parts is {options.parts}, but --assignment has {given.max() + 1}. Leave --parts out."
             )
         stages.spill.save("assignment", given)
-    parts = options.parts or min(_DEFAULT_PARTS, 1 + len(nodes) // 1000)
-    if parts > len(nodes):
-        raise UserError(f"--parts is {parts}, but there are only {len(nodes)} nodes. Ask for fewer.")
-    return _Read(nodes, of_edges, has_graphs, parts)
+    parts = options.parts or min(_DEFAULT_PARTS, 1 + count // 1000)
+    if parts > count:
+        raise UserError(f"--parts is {parts}, but there are only {count} nodes. Ask for fewer.")
+    return _Read(types, of_edges, has_graphs, parts)
 
 
 def _find_communities(stages: Stages, read: _Read, adjacency: Adjacency) -> None:
     if not read.has_graphs:  # or each graph is one
-        find_communities(stages, adjacency, community_limit(len(read.nodes), read.parts))
+        find_communities(stages, adjacency, community_limit(adjacency.nodes, read.parts))
 
 
 def _choose_parts(stages: Stages, read: _Read, adjacency: Adjacency, are_given: bool) -> Numbering:
@@ -89,56 +95,67 @@ def _choose_parts(stages: Stages, read: _Read, adjacency: Adjacency, are_given: 
     return number_nodes(stages.spill, parts, read.has_graphs)
 
 
-def partition_tables(stages: Stages, tables: Tables, options: Options, writer: GraphWriter) -> None:
-    """All input is read and checked before a file of the graph is written."""
-    read = stages.run("reading nodes", _read, tables, options)
-    nodes = read.nodes
-    roles = read.edge_roles
-    directed = options.directed
-    joined = stages.run(
-        "joining edges",
-        join_edges,
-        tables.edges,
-        roles,
-        nodes,
-        directed,
-        options.drop_unknown,
-        uses_up=("join-",),
+def _node_type(source: NodeSource, nodes: Nodes, options: Options) -> NodeType:
+    return NodeType(
+        name=source.name,
+        key_type="integer" if pa.types.is_integer(nodes.key_type) else "text",
+        roles=nodes.roles,
+        has_table=source.table is not None,
+        adds_unknown=options.add_unknown or source.table is None,
     )
-    adjacency = stages.run(
-        "merging edges",
-        merge_edges,
-        tables.edges.name,
-        roles,
-        nodes,
-        joined,
-        directed,
-        options.merge,
-        uses_up=("entries-",),
-    )
-    if options.merge == "sum":  # repeats weigh something even without the column
+
+
+def _relation(source: EdgeSource, roles: Roles, type_names: list[str], options: Options) -> Relation:
+    merge = "max" if source.is_link else options.merge
+    if merge == "sum":  # repeats weigh something even without the column
         roles = replace(roles, names={"weight": "weight"} | roles.names)
+    src, dst = (type_names[each] for each in source.types)
+    return Relation(
+        name=source.name,
+        src=src,
+        dst=dst,
+        direction=source.direction,
+        merge=merge,
+        roles=roles,
+        is_link=source.is_link,
+    )
+
+
+def partition_tables(stages: Stages, sources: Sources, options: Options, writer: GraphWriter) -> None:
+    """All input is read and checked before a file of the graph is written."""
+    read = stages.run("reading nodes", _read, sources, options, uses_up=("named-",))
+    tables = sources.edges, read.edge_roles, read.types
+    joined = stages.run("joining edges", join_edges, *tables, options.drop_unknown, uses_up=("join-",))
+    merged = stages.run("merging edges", merge_edges, *tables, joined, options.merge, uses_up=("entries-",))
+    adjacency = merged.adjacency
     stages.run("finding communities", _find_communities, read, adjacency)
-    numbering = stages.run("choosing parts", _choose_parts, read, adjacency, tables.assignment is not None)
+    numbering = stages.run("choosing parts", _choose_parts, read, adjacency, sources.assignment is not None)
+
+    names = [source.name for source in sources.nodes]
+    node_types = [_node_type(*pair, options) for pair in zip(sources.nodes, read.types, strict=True)]
+    relations = [
+        _relation(*pair, names, options) for pair in zip(sources.edges, read.edge_roles, strict=True)
+    ]
+    roles = [relation.roles for relation in relations]
+    edge_types = metagraph_of(names, relations).edge_types
     rows = stages.run(
         "sorting rows",
         sort_rows,
-        nodes,
+        read.types,
         roles,
+        edge_types,
         adjacency,
         numbering,
         uses_up=("features-", "neighbours-", "columns-"),
     )
-    repeats = joined.rows - joined.unknown - joined.self_loops - adjacency.entries // 2
-    dropped = {"self_loops": joined.self_loops, "unknown_ids": joined.unknown, "repeats": repeats}
-    node_type = NodeType(
-        key_type="integer" if pa.types.is_integer(nodes.key_type) else "text", roles=nodes.roles
-    )
-    relation = Relation(direction="forward" if directed else "undirected", merge=options.merge, roles=roles)
-    width = sum(feature.width for feature in roles.features)
+
+    dropped = {
+        "self_loops": sum(each.self_loops for each in joined),
+        "unknown_ids": sum(each.unknown for each in joined),
+    }
+    dropped["repeats"] = sum(each.rows for each in joined) - sum(dropped.values()) - sum(merged.edges)
+    columns = [(joined[each.relation].label_type, roles[each.relation]) for each in edge_types]
     with stages.timed("writing files"), writer.writing(stages.spill.launch) as folder:
-        version = write_files(
-            stages, folder, nodes, joined.label_type, width, numbering, rows, read.has_graphs, dropped
-        )
-        writer.finish(Manifest(node_types=[node_type], relations=[relation], versions=[version]))
-    stages.remove([*rows.nodes.shuffle.files, *rows.edges.shuffle.files])
+        version = write_files(stages, folder, read.types, columns, numbering, rows, read.has_graphs, dropped)
+        writer.finish(Manifest(node_types=node_types, relations=relations, versions=[version]))
+    stages.remove([file for each in (*rows.nodes, *rows.edges) for file in each.shuffle.files])

@@ -1,17 +1,18 @@
 """Numbering the nodes by part and community, and dealing their rows and edges into that order."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import TRAIN, VAL, Roles
+from dist_gnn.columns import TRAIN, VAL, EdgeType, Roles
 from dist_gnn.ingest.adjacency import Adjacency, Span
 from dist_gnn.ingest.edges import entry_bytes
 from dist_gnn.ingest.graphs import placed
-from dist_gnn.ingest.nodes import NodePiece, Nodes
-from dist_gnn.ingest.shuffle import Dealt, Shuffle, deal, order_of, packed
+from dist_gnn.ingest.nodes import NodePiece, Nodes, bare_rows
+from dist_gnn.ingest.shuffle import Dealt, Shuffle, deal, halves, order_of, packed
 from dist_gnn.ingest.spill import Spill
 from dist_gnn.ingest.stages import ArrowType, Stages
 from dist_gnn.tables.labels import labels_like
@@ -32,6 +33,7 @@ def number_nodes(spill: Spill, parts: np.ndarray, has_graphs: bool) -> Numbering
     numbers[ranks] = np.arange(len(ranks), dtype=np.int32)
     spill.save("numbers", numbers)
     spill.save("node-hashes", spill.load("hashes", np.uint32).take(ranks))
+    spill.save("node-types", spill.load("types", np.int8).take(ranks))
     splits = spill.load("splits", np.int8)
     spill.save("node-held-out", splits.take(ranks) >= VAL)
     if has_graphs:
@@ -51,8 +53,8 @@ class Sorted:
 
 @dataclass(frozen=True)
 class Rows:
-    nodes: Sorted
-    edges: Sorted
+    nodes: list[Sorted]  # by type
+    edges: list[Sorted]
 
 
 def _deal_nodes(spill: Spill, nodes: Nodes, cuts: list[int], piece: NodePiece) -> tuple[Dealt, pa.Schema]:
@@ -69,16 +71,24 @@ def _deal_nodes(spill: Spill, nodes: Nodes, cuts: list[int], piece: NodePiece) -
     return deal(spill, f"sorted-nodes-{piece.name}", rows, cuts), rows.schema
 
 
-def _deal_edges(spill: Spill, cuts: list[int], span: Span) -> tuple[Dealt, pa.Schema]:
+def _numbered_edges(spill: Spill, relation: int, span: Span) -> pa.RecordBatch:
     numbers = spill.mapped("numbers", np.int32)
+    rows = spill.load_rows(f"columns-{relation}-{span.bucket}")
+    if "ends" in rows.schema.names:
+        ranks, low = halves(rows["ends"].to_numpy())
+        return rows.set_column(0, "ends", pa.array(packed(numbers[ranks], numbers[low >> 1])))
     indptr, neighbours = span.rows(spill)
     ends = packed(numbers[span.start : span.stop].repeat(np.diff(indptr)), numbers[neighbours])
-    del neighbours
-    others = spill.load_rows(f"columns-{span.bucket}")
-    rows = pa.record_batch([ends, *others.columns], ["ends", *others.schema.names])
-    if "is_stored" in others.schema.names:
-        rows = rows.filter(rows["is_stored"]).drop_columns("is_stored")
-    return deal(spill, f"sorted-edges-{span.bucket}", rows, cuts), rows.schema
+    return pa.record_batch([ends, *rows.columns], ["ends", *rows.schema.names])
+
+
+def _deal_edges(
+    spill: Spill, cuts: list[int], of: int, edge_type: EdgeType, span: Span
+) -> tuple[Dealt, pa.Schema]:
+    rows = _numbered_edges(spill, edge_type.relation, span)
+    if "is_mirror" in rows.schema.names:
+        rows = rows.filter(np.asarray(rows["is_mirror"]) == edge_type.is_reversed).drop_columns("is_mirror")
+    return deal(spill, f"sorted-edges-{of}-{span.bucket}", rows, cuts), rows.schema
 
 
 def _cuts(bytes_so_far: np.ndarray, bounds: list[int], size: int) -> list[int]:
@@ -94,19 +104,45 @@ def _sorted(spill: Spill, name: str, cuts: list[int], found: list[tuple[Dealt, p
     return Sorted(Shuffle.of(spill, name, cuts, [dealt for dealt, _ in found]), pa.struct(found[0][1]))
 
 
+def _sort_nodes(stages: Stages, node_type: int, nodes: Nodes, cuts: list[int]) -> Sorted:
+    pieces = nodes.pieces
+    if not pieces:  # its files still need their columns
+        name = f"{node_type}-none"
+        stages.spill.save(f"ranks-{name}", np.empty(0, np.int32))
+        pieces = [
+            NodePiece.saved(
+                stages.spill, name, nodes.roles, bare_rows(nodes.roles, pa.array([], pa.string()))
+            )
+        ]
+    return _sorted(
+        stages.spill, f"sorted-nodes-{node_type}", cuts, list(stages.map(_deal_nodes, pieces, nodes, cuts))
+    )
+
+
 def sort_rows(
-    stages: Stages, nodes: Nodes, edge_roles: Roles, adjacency: Adjacency, numbering: Numbering
+    stages: Stages,
+    types: Sequence[Nodes],
+    edge_roles: Sequence[Roles],
+    edge_types: Sequence[EdgeType],
+    adjacency: Adjacency,
+    numbering: Numbering,
 ) -> Rows:
     spill = stages.spill
-    so_far = np.arange(len(nodes) + 1) * nodes.row_bytes
-    node_cuts = _cuts(so_far, numbering.bounds, stages.piece_bytes(int(so_far[-1])))
-    so_far[1:][spill.load("numbers", np.int32)] = adjacency.degrees(spill) * entry_bytes(edge_roles)
+    so_far = np.zeros(adjacency.nodes + 1, np.int64)
+    np.take([nodes.row_bytes for nodes in types], spill.load("node-types", np.int8), out=so_far[1:])
     np.cumsum(so_far, out=so_far)
-    edge_cuts = _cuts(so_far, numbering.bounds, stages.piece_bytes(int(so_far[-1])))
+    node_cuts = _cuts(so_far, numbering.bounds, stages.piece_bytes(int(so_far[-1])))
+    so_far[1:][spill.load("numbers", np.int32)] = adjacency.degrees(spill) * max(map(entry_bytes, edge_roles))
+    np.cumsum(so_far, out=so_far)
+    cuts = _cuts(so_far, numbering.bounds, stages.piece_bytes(int(so_far[-1])))
     del so_far
-    of_nodes = list(stages.map(_deal_nodes, nodes.pieces, nodes, node_cuts))
-    of_edges = list(stages.map(_deal_edges, adjacency.spans(0, len(nodes)), edge_cuts))
+    spans = adjacency.spans(0, adjacency.nodes)
     return Rows(
-        _sorted(spill, "sorted-nodes", node_cuts, of_nodes),
-        _sorted(spill, "sorted-edges", edge_cuts, of_edges),
+        [_sort_nodes(stages, node_type, nodes, node_cuts) for node_type, nodes in enumerate(types)],
+        [
+            _sorted(
+                spill, f"sorted-edges-{of}", cuts, list(stages.map(_deal_edges, spans, cuts, of, edge_type))
+            )
+            for of, edge_type in enumerate(edge_types)
+        ],
     )

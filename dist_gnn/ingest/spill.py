@@ -90,7 +90,7 @@ def joined(batches: Iterable[pa.RecordBatch]) -> pa.RecordBatch:
     return pa.concat_batches([first, *others]) if others else first
 
 
-@lru_cache(3)
+@lru_cache(6)  # a join's arrays, for both ends
 def _mapped(uri: str, scratch: str | None, launch: str, name: str, dtype: np.dtype) -> np.ndarray:
     source = Location(uri) / name
     if source.is_local:

@@ -1,6 +1,6 @@
 """Writing a graph's files, each in a task of its own."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numba import njit
 
-from dist_gnn.columns import SPLITS, TEST, TRAIN, VAL
+from dist_gnn.columns import EDGE_SPLITS, SPLITS, Roles
 from dist_gnn.files import Location
 from dist_gnn.ingest.codes import mix
 from dist_gnn.ingest.nodes import Nodes
@@ -17,7 +17,15 @@ from dist_gnn.ingest.renumber import Numbering, Rows, Sorted
 from dist_gnn.ingest.spill import Spill
 from dist_gnn.ingest.stages import Stages
 from dist_gnn.store.key_index import GROUP_ROWS, write_index
-from dist_gnn.store.manifest import GRAPH_INDEX, HELD_OUT_INDEX, Checksum, Part, Version, part_file
+from dist_gnn.store.manifest import (
+    GRAPH_INDEX,
+    HELD_OUT_INDEX,
+    TYPE_INDEX,
+    Checksum,
+    Part,
+    Version,
+    part_file,
+)
 from dist_gnn.store.reader import split_names
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.writer import DataFolder
@@ -30,7 +38,7 @@ _EDGE_GROUP_VALUES = 1 << 22
 _NODE_GROUP_VALUES = 1 << 21
 _NODE_GROUP_TEXT = 16 << 20  # bytes
 _UNSPILLED_KEYS = 400_000  # room for the keys that DuckDB's sort cannot spill, however long they are
-_HASHED_SPLITS = np.array([TRAIN] * 8 + [VAL, TEST], np.int8)
+_HASHED_SPLITS = np.array(EDGE_SPLITS, np.int8)
 
 
 @dataclass(frozen=True)
@@ -67,21 +75,26 @@ def _groups(spill: Spill, rows: Sorted, nodes: range, size: int) -> Iterator[pa.
         yield from group.to_batches()
 
 
+def _values(roles: Roles) -> int:
+    """In a stored row's features."""
+    return sum(feature.width if feature.is_vector else 1 for feature in roles.features)
+
+
 def _write(task: _Task, name: str, groups: Iterator[pa.RecordBatch]) -> None:
     with task.folder.parquet(name, next(groups).schema, task.staging) as file:
         for group in groups:
             file.write_batch(group)
 
 
-def _write_nodes(nodes: Nodes, rows: Sorted, part: int, own: range, task: _Task) -> _Counts:
-    size = int(np.clip(_NODE_GROUP_VALUES // (1 + sum(f.width for f in nodes.roles.features)), 256, 1 << 17))
-    size = min(size, max(256, _NODE_GROUP_TEXT // max(1, nodes.text_bytes)))
+def _write_nodes(of: int, nodes: Nodes, rows: Sorted, part: int, own: range, task: _Task) -> _Counts:
+    size = int(np.clip(_NODE_GROUP_VALUES // (1 + _values(nodes.roles)), 256, 1 << 17))
+    size = min(size, max(256, _NODE_GROUP_TEXT // max(1, nodes.text_bytes_a_row)))
 
     def stored(group: pa.RecordBatch) -> pa.RecordBatch:
         group = group.set_column(0, "node", pa.array(group["node"].to_numpy() >> 32))
         return group.set_column(3, "split", split_names(group["split"].to_numpy()))
 
-    _write(task, part_file(part, "nodes"), map(stored, _groups(task.spill, rows, own, size)))
+    _write(task, part_file(part, "nodes", of), map(stored, _groups(task.spill, rows, own, size)))
     return _Counts()
 
 
@@ -102,7 +115,7 @@ def _split_column(codes: np.ndarray) -> pa.Array:
 
 
 def _write_edges(
-    label_type: pa.DataType, width: int, rows: Sorted, part: int, own: range, task: _Task
+    of: int, label_type: pa.DataType, roles: Roles, rows: Sorted, part: int, own: range, task: _Task
 ) -> _Counts:
     edges = 0
     cut = 0
@@ -121,21 +134,25 @@ def _write_edges(
             columns[name] = _split_column(np.asarray(columns[name]))
         if "label" in columns:
             columns["label"] = labels_like(columns["label"], label_type)
-        if "features" in columns:
-            columns["features"] = columns["features"].cast(pa.list_(pa.float32()))
         return pa.record_batch({"dst": dst, "src": src} | columns)
 
-    size = min(_EDGE_GROUP_ROWS, max(256, _EDGE_GROUP_VALUES // max(1, width)))
-    _write(task, part_file(part, "edges"), map(stored, _groups(task.spill, rows, own, size)))
+    size = min(_EDGE_GROUP_ROWS, max(256, _EDGE_GROUP_VALUES // max(1, _values(roles))))
+    _write(task, part_file(part, "edges", of), map(stored, _groups(task.spill, rows, own, size)))
     return _Counts(edges, cut)
 
 
-def _write_indices(nodes: Nodes, has_graphs: bool, memory: int, task: _Task) -> _Counts:
+def _write_indices(has_types: bool, has_graphs: bool, task: _Task) -> _Counts:
     spill = task.spill
     whole = {HELD_OUT_INDEX: pa.record_batch({"held_out": spill.load("node-held-out", bool)})}
+    whole |= {TYPE_INDEX: pa.record_batch({"type": spill.load("node-types", np.int8)})} if has_types else {}
     whole |= {GRAPH_INDEX: spill.load_rows("placed-graphs")} if has_graphs else {}
     for name, rows in whole.items():
         _write(task, name, iter([rows, rows]))
+    return _Counts()
+
+
+def _write_keys(of: int, nodes: Nodes, memory: int, task: _Task) -> _Counts:
+    spill = task.spill
     failures: list[BaseException] = []
 
     def keys() -> Iterator[pa.RecordBatch]:
@@ -149,11 +166,11 @@ def _write_indices(nodes: Nodes, has_graphs: bool, memory: int, task: _Task) -> 
             failures.append(error)
 
     schema = pa.schema({"id": nodes.key_type, "node": pa.int64()})
-    memory += _UNSPILLED_KEYS * nodes.text_bytes * pa.types.is_string(nodes.key_type)
+    memory += _UNSPILLED_KEYS * nodes.text_bytes_a_row * pa.types.is_string(nodes.key_type)
     with connect(task.staging, memory) as database:
         database.register("keys", pa.RecordBatchReader.from_batches(schema, keys()))
         batches = database.sql("FROM keys ORDER BY id").to_arrow_reader(GROUP_ROWS)
-        write_index(task.folder, _regrouped(batches, GROUP_ROWS), nodes.key_type, task.staging)
+        write_index(task.folder, of, _regrouped(batches, GROUP_ROWS), nodes.key_type, task.staging)
     if failures:
         raise failures[0]
     return _Counts()
@@ -170,26 +187,36 @@ def _run(
 def write_files(
     stages: Stages,
     folder: Location,
-    nodes: Nodes,
-    edge_label_type: pa.DataType,
-    edge_width: int,
+    types: Sequence[Nodes],
+    edge_types: Sequence[tuple[pa.DataType, Roles]],
     numbering: Numbering,
     rows: Rows,
     has_graphs: bool,
     dropped: dict[str, int],
 ) -> Version:
+    """`edge_types` has each one's type of label, and its roles."""
     parts = list(enumerate(map(range, numbering.bounds, numbering.bounds[1:])))
-    tasks = [partial(_write_indices, nodes, has_graphs, stages.memory)]
-    tasks += [partial(_write_edges, edge_label_type, edge_width, rows.edges, *part) for part in parts]
-    tasks += [partial(_write_nodes, nodes, rows.nodes, *part) for part in parts]
-    counts, files = zip(*stages.map(_run, tasks, folder), strict=True)
+    of_edges = [
+        partial(_write_edges, of, *edge_type, rows.edges[of], *part)
+        for part in parts
+        for of, edge_type in enumerate(edge_types)
+    ]
+    slow = [partial(_write_keys, of, nodes, stages.memory) for of, nodes in enumerate(types)]
+    others = [
+        partial(_write_nodes, of, nodes, rows.nodes[of], *p) for p in parts for of, nodes in enumerate(types)
+    ]
+    others.append(partial(_write_indices, len(types) > 1, has_graphs))
+    counts, files = zip(*stages.map(_run, [*slow, *of_edges, *others], folder), strict=True)
+    edges = np.reshape([each.edges for each in counts[len(slow) :][: len(of_edges)]], (len(parts), -1))
     return Version(
         folder=folder.name,
         parts=[
-            Part(nodes=len(own), edges=counts[1 + part].edges, training_nodes=numbering.training_nodes[part])
+            Part(nodes=len(own), edges=edges[part].sum(), training_nodes=numbering.training_nodes[part])
             for part, own in parts
         ],
         cut_edges=sum(each.cut for each in counts),
         files=dict(sorted(pair for written in files for pair in written.items())),
         dropped=dropped,
+        nodes_by_type=[len(nodes) for nodes in types],
+        edges_by_type=edges.sum(axis=0).tolist(),
     )

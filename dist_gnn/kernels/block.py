@@ -12,7 +12,8 @@ from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.backend import bipartite, uses_dgl
 from dist_gnn.kernels.records import Tensors
 from dist_gnn.kernels.relabel import relabel
-from dist_gnn.kernels.segments import owners
+from dist_gnn.kernels.segments import offsets, owners
+from dist_gnn.kernels.typed import Spans
 
 
 def zero_to_one(divisor: Tensor) -> Tensor:
@@ -35,6 +36,7 @@ class Block(Tensors):
     weights: Tensor | None = None  # (edges,); None when all are 1
     edge_features: Tensor | None = None  # (edges, width)
     own_rows: Tensor | None = None  # (size,) int32
+    spans: Spans | None = None  # unless the graph is plain
 
     @property
     def size(self) -> int:
@@ -55,18 +57,27 @@ class Block(Tensors):
         """n / k for k of n neighbours drawn, which makes a sampled sum unbiased."""
         return self.totals / zero_to_one(self.counts)
 
+    @cached_property
+    def _fair_weights(self) -> Tensor | None:
+        """Each edge type is drawn apart. With these weights, its edges are scaled by its own n / k."""
+        if (spans := self.spans) is None:
+            return self.weights
+        of_spans = spans.totals / zero_to_one(spans.counts) / zero_to_one(self.scale)[spans.owners]
+        factors = of_spans[owners(offsets(spans.counts), len(self.indices))]
+        return factors if self.weights is None else factors * self.weights
+
     def own(self, x: Tensor) -> Tensor:
         """The destinations' rows of a tensor of sources."""
         return x[: self.size] if self.own_rows is None else x.index_select(0, self.own_rows)
 
     def sum(self, x: Tensor, factors: Tensor | float = 1.0) -> Tensor:
         """The destinations' rows of A x, each times its factor. A sample gives an unbiased estimate."""
-        total = aggregate(self.indptr, self.indices, x, "sum", self.weights)
+        total = aggregate(self.indptr, self.indices, x, "sum", self._fair_weights)
         return total.mul_((self.scale * factors)[:, None].to(x.dtype))
 
     def mean(self, x: Tensor) -> Tensor:
         """Σ w x / Σ w over the drawn neighbours."""
-        total = aggregate(self.indptr, self.indices, x, "sum", self.weights)
+        total = aggregate(self.indptr, self.indices, x, "sum", self._fair_weights)
         return total.div_(self._drawn_weight()[:, None].to(x.dtype))
 
     def max(self, x: Tensor) -> Tensor:
@@ -97,9 +108,9 @@ class Block(Tensors):
         return pairs.view(self.size, 2 * x.shape[1])
 
     def _drawn_weight(self) -> Tensor:
-        if self.weights is None:
+        if (weights := self._fair_weights) is None:
             return zero_to_one(self.counts)
-        return zero_to_one(self.weights.new_zeros(self.size).index_add_(0, self.destinations, self.weights))
+        return zero_to_one(weights.new_zeros(self.size).index_add_(0, self.destinations, weights))
 
     @cached_property
     def _paired(self) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -33,4 +33,14 @@ def layer_type(name: str) -> type[Layer]:
 
 
 def build_model(config: ModelConfig, shape: Shape) -> Model:
-    return Model(layer_type(config.name).stack(shape, config), config)
+    """GraphSAGE tells relations apart. Other models see their union, and each type mapped to one width."""
+    layer = layer_type(config.name)
+    is_relational = config.name == "graphsage" and (shape.metagraph is not None or config.edge_inputs)
+    if is_relational:
+        layer = import_module(f"{__name__}.relational").RelationalSAGE
+    mapped = shape.type_inputs
+    if is_relational and not (config.residual or config.gate):  # these add the input, so it needs one width
+        mapped = ()
+    if mapped:
+        shape = shape._replace(inputs=config.hidden, type_inputs=())
+    return Model(layer.stack(shape, config), config, mapped)

@@ -14,7 +14,8 @@ class AfterLayer(nn.Module):
 
     def __init__(self, layer: Layer, config: ModelConfig) -> None:
         super().__init__()
-        inputs, outputs, _, self.last = layer.shape
+        inputs, outputs = layer.shape[:2]
+        self.last = layer.shape.last
         self.skips = config.residual or config.gate
         self.passes_input = layer.passes_input
         self.needs_input = self.skips or (self.passes_input and not self.last)

@@ -50,18 +50,19 @@ class GraphSAGE(Layer):
             return {"h": self.linear(block.own_and_mean(sent.message))}
         own = sent.kept["h"] if self.aggregator == "pool" else block.own(sent.message)
         if self.aggregator == "lstm":
-            others = self._last_output(block, sent.message)
+            others = last_output(self.lstm, block, sent.message)
         else:
             others = block.max(sent.message)
         return {"h": self.linear(torch.cat([own, others], 1))}
 
-    def _last_output(self, block: Block, h: Tensor) -> Tensor:
-        out = h.new_zeros(block.size, self.widths[1])
-        if len(block.indices) == 0:
-            return out
-        longest_first = block.counts.argsort(descending=True, stable=True)
-        steps = torch.arange(len(block.indices), device=h.device) - block.indptr[block.destinations]
-        by_step = (steps * block.size + longest_first.argsort()[block.destinations]).argsort()
-        packed = PackedSequence(h.index_select(0, block.indices[by_step]), torch.bincount(steps).cpu())
-        last = self.lstm(packed)[1][0][0]
-        return out.index_copy(0, longest_first[: len(last)], last.to(h.dtype))
+
+def last_output(lstm: nn.LSTM, block: Block, h: Tensor) -> Tensor:
+    out = h.new_zeros(block.size, lstm.hidden_size)
+    if len(block.indices) == 0:
+        return out
+    longest_first = block.counts.argsort(descending=True, stable=True)
+    steps = torch.arange(len(block.indices), device=h.device) - block.indptr[block.destinations]
+    by_step = (steps * block.size + longest_first.argsort()[block.destinations]).argsort()
+    packed = PackedSequence(h.index_select(0, block.indices[by_step]), torch.bincount(steps).cpu())
+    last = lstm(packed)[1][0][0]
+    return out.index_copy(0, longest_first[: len(last)], last.to(h.dtype))

@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+from dist_gnn.columns import Metagraph
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
@@ -31,6 +32,9 @@ class Shape(NamedTuple):
     outputs: int
     edges: int = 0  # the width of an edge's features
     last: bool = True
+    metagraph: Metagraph | None = None  # None for a plain graph
+    type_inputs: tuple[int, ...] = ()  # if there are several types, each with a width of its own
+    edge_columns: tuple[range, ...] = ()  # each relation's, among `edges`
 
 
 class Spectrum(Protocol):
@@ -76,11 +80,10 @@ class Layer(nn.Module):
     def stack(cls, shape: Shape, config: ModelConfig) -> list["Layer"]:
         """The layers of a model of this shape."""
         layers = list[Layer]()
-        inputs = shape.inputs
         for _ in range(config.layers - 1):
-            layers.append(cls(Shape(inputs, config.hidden, shape.edges, last=False), config))
-            inputs = config.hidden + inputs * cls.passes_input
-        return [*layers, cls(shape._replace(inputs=inputs), config)]
+            layers.append(cls(shape._replace(outputs=config.hidden, last=False), config))
+            shape = shape._replace(inputs=config.hidden + shape.inputs * cls.passes_input, type_inputs=())
+        return [*layers, cls(shape, config)]
 
     def check(self, graph: Manifest) -> None:
         """Refuse a graph that this layer cannot be trained on."""

@@ -49,6 +49,10 @@ class Spectral(Layer):
         ]
 
     def check(self, graph: Manifest) -> None:
+        if not graph.is_plain:
+            raise UserError(
+                "The spectral model takes one type of node and one undirected relation. Use chebnet."
+            )
         if graph.directed or graph.nodes > MAX_NODES:
             raise UserError(
                 "The spectral model decomposes the whole Laplacian, so it needs an undirected graph of at "

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -10,6 +11,8 @@ from torch.nn import functional
 from dist_gnn.config import ModelConfig
 from dist_gnn.graph.batch import MiniBatch
 from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.linear import Linear
+from dist_gnn.kernels.typed import TypedRows
 from dist_gnn.models.after_layer import AfterLayer
 from dist_gnn.models.layer import Layer, Sent, State
 
@@ -21,6 +24,10 @@ class NodeOutputs(NamedTuple):
     embeddings: Tensor  # the last layer's input
 
 
+def as_tensor(h: Tensor | TypedRows) -> Tensor:
+    return h.padded() if isinstance(h, TypedRows) else h
+
+
 class _Hop(NamedTuple):
     layer: Layer
     after: AfterLayer
@@ -30,8 +37,12 @@ class _Hop(NamedTuple):
 class Model(nn.Module):
     """Training, whole-graph prediction and serving all go through `send`, `receive` and `finish`."""
 
-    def __init__(self, layers: Sequence[Layer], config: ModelConfig) -> None:
+    def __init__(self, layers: Sequence[Layer], config: ModelConfig, mapped: Sequence[int] = ()) -> None:
+        """`mapped` has each node type's width, if they are all to be mapped to the first layer's."""
         super().__init__()
+        self.type_maps = nn.ModuleList(Linear(width, layers[0].shape.inputs) for width in mapped)
+        self.maps_types = bool(mapped)
+        self.input_width = max([layers[0].shape.inputs, *mapped])
         pairs = [(layer, AfterLayer(layer, config)) for layer in layers]
         self.stack = list(layers)
         self.layers = nn.ModuleList(layers)
@@ -41,9 +52,18 @@ class Model(nn.Module):
         self._input_dropout = config.input_dropout
         self.hops = len(self._hops)
         self.embedding_hop = self.hops - layers[-1].hops  # the embeddings are the state before this hop
-        self.reads_table = layers[0].reads_table and self.embedding_hop > 0 and not config.input_dropout
-        self.precomputable_hops = layers[0].hops * (layers[0].aggregates_first and not config.input_dropout)
+        takes_features = not (config.input_dropout or mapped)  # as they are
+        self.reads_table = layers[0].reads_table and self.embedding_hop > 0 and takes_features
+        self.precomputable_hops = layers[0].hops * (layers[0].aggregates_first and takes_features)
         self.tied_to_graph = any(layer.tied_to_graph for layer in layers)
+
+    def enter(self, features: Tensor | TypedRows) -> Any:
+        """The first layer's input. Only a relational layer gets `TypedRows`."""
+        drop = partial(functional.dropout, p=self._input_dropout, training=self.training)
+        if isinstance(features, Tensor):
+            return drop(features)
+        features = replace(features, tables=list(map(drop, features.tables)))
+        return features.mapped(list(self.type_maps)) if self.maps_types else features
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         layer, after, number = self._hops[hop]
@@ -81,16 +101,16 @@ class Model(nn.Module):
 
         A batch may lack the first layer's blocks. Its features are then that layer's precomputed aggregation.
         """
-        state = {"h": functional.dropout(batch.features, self._input_dropout, self.training)}
+        state = {"h": self.enter(batch.features)}
         first_hop = self.hops - len(batch.blocks)
         if first_hop:
-            state = {"h": self._after_aggregation(batch.features)}
+            state = {"h": self._after_aggregation(state["h"])}
         degrees = batch.degrees
         sources = len(batch.features)
         embeddings = None
         for hop, block in enumerate(batch.blocks, first_hop):
             if hop == self.embedding_hop:
-                embeddings = block.own(state["h"])
+                embeddings = as_tensor(block.own(state["h"]))
             sent = self.send(hop, state, degrees, dense=sources < 2 * block.size)
             kept = {name: block.own(values) for name, values in sent.kept.items()}
             state = self.receive(hop, block, replace(sent, kept=kept))

@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import LinearOperator, eigsh
@@ -19,7 +18,7 @@ _LOWEST = 8
 
 
 class GraphSpectrum:
-    """What `dist_gnn.spectrum` returns. Rows follow `ids`."""
+    """What `dist_gnn.spectrum` returns. Rows follow `ids`, which are (type, id) among several types."""
 
     def __init__(self, stored: StoredGraph) -> None:
         manifest = stored.manifest
@@ -29,14 +28,19 @@ class GraphSpectrum:
                 f"Spectra are for undirected graphs of at most {MAX_EDGES:,} nodes and edges. "
                 f"{stored.location} has {manifest.edges:,} edges{', and is directed' * manifest.directed}."
             )
-        self.ids: list[Any] = [key for rows in stored.scan("nodes", ["id"]) for key in rows["id"].to_pylist()]
-        schema = pa.schema(
-            field for field in stored.schema("edges") if field.name in ("dst", "src", "weight")
-        )
-        edges = pa.Table.from_batches(list(stored.scan("edges", schema.names)) or [], schema)
-        weights = edges["weight"].to_numpy() if "weight" in schema.names else np.ones(len(edges))
-        ends = edges["dst"].to_numpy(), edges["src"].to_numpy()
-        self._adjacency = sparse.csr_array((weights.astype(np.float64), ends), (manifest.nodes,) * 2)
+        self.ids: list[Any] = [None] * manifest.nodes
+        for of, name in enumerate(manifest.type_names):
+            for rows in stored.scan("nodes", ["id"], of=of):
+                for node, key in zip(rows["node"].to_pylist(), rows["id"].to_pylist(), strict=True):
+                    self.ids[node] = (name, key) if len(manifest.node_types) > 1 else key
+        pieces = [(np.empty(0), np.empty(0, int), np.empty(0, int))]
+        for of in range(len(manifest.edge_types)):
+            is_weighted = "weight" in stored.schema("edges", of).names
+            for rows in stored.scan("edges", ["src", *["weight"] * is_weighted], of=of):
+                weights = rows["weight"].to_numpy() if is_weighted else np.ones(len(rows))
+                pieces.append((weights, rows["dst"].to_numpy(), rows["src"].to_numpy()))
+        weights, *ends = map(np.concatenate, zip(*pieces, strict=True))
+        self._adjacency = sparse.csr_array((weights, ends), (manifest.nodes,) * 2)
         self._degrees = self._adjacency.sum(axis=1)
 
     def laplacian(self, normalized: bool = True) -> sparse.csr_array:

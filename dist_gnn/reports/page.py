@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from jinja2 import Environment, PackageLoader
 
@@ -17,8 +16,9 @@ from dist_gnn.inference import jobs
 from dist_gnn.reports.charts import COLOURS, Chart, curves, scatter
 from dist_gnn.reports.summary import describe_run
 from dist_gnn.run.model_spec import ModelSpec
+from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.splits import KeyOrder
+from dist_gnn.store.splits import labelled_nodes
 from dist_gnn.workers.worker import Worker, local_device
 
 _POINTS = 1000
@@ -32,13 +32,13 @@ def _legend_name(label: object) -> str:
 
 def _embedding_chart(job: jobs.Job, worker: Worker) -> Chart:
     stored = job.shard_spec.stored
-    nodes = torch.from_numpy(np.sort(KeyOrder.of(stored).spread(_POINTS)))
+    nodes = torch.from_numpy(np.sort(KeyOrder.of(stored, stored.target.node_type).spread(_POINTS)))
     with job.inference(worker, None, embeddings=True) as inference, inference.computed(nodes) as outputs:
         embeddings = outputs.outputs_of(nodes).embeddings.cpu().numpy()
     left, sizes, _ = np.linalg.svd(embeddings - embeddings.mean(0), full_matrices=False)
     points = np.pad(left * sizes, [(0, 0), (0, 1)])[:, :2]
-    batches = (rows.filter(np.isin(rows["node"], nodes)) for rows in stored.scan("nodes", ["label"]))
-    names = [_legend_name(label) for label in pa.Table.from_batches(batches)["label"].to_pylist()]
+    batches = (labels.filter(np.isin(rows["node"], nodes)) for rows, labels, _ in labelled_nodes(stored, []))
+    names = [_legend_name(label) for labels in batches for label in labels.to_pylist()]
     common = sorted(name for name, _ in Counter(names).most_common(len(COLOURS) - 1))
     series = {name: points[np.array(names) == name] for name in common}
     if len(rest := points[~np.isin(names, common)]):
@@ -49,7 +49,7 @@ def _embedding_chart(job: jobs.Job, worker: Worker) -> Chart:
 def _model_figures(run: Location) -> dict[str, Any]:
     """`embeddings`, and `classes` with their `confusion`; or else the `problem` that prevents them."""
     try:
-        job = jobs.Job.open(run.uri).for_scoring()
+        job = jobs.Job.open(run.uri).with_labels().for_scoring()
         stored = job.shard_spec.stored
         if stored.manifest.fingerprint != job.saved.model_spec.fingerprint:
             raise UserError(

@@ -28,6 +28,7 @@ def describe_run(location: Location) -> dict[str, Any]:
         {"status": "finished"} if result else _status(location, config["cluster"]["checkpoint_seconds"])
     )
     about |= {"task": config["task"], "model": config["model"]["name"], "graph": config["graph"]}
+    about |= {key: config[key] for key in ("target", "labels") if config.get(key)}
     if (location / SUCCESSOR / CONFIG).exists():
         about["unfinished_successor"] = str(location / SUCCESSOR)
     if not result:

@@ -7,10 +7,12 @@ import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
-from dist_gnn.columns import SPLITS, TRAIN, VAL
+from dist_gnn.columns import NO_SPLIT, SPLITS, TRAIN, VAL
 from dist_gnn.errors import listed
 from dist_gnn.store.manifest import GRAPH_INDEX
 from dist_gnn.store.reader import StoredGraph, split_codes
+from dist_gnn.store.splits import labelled_nodes
+from dist_gnn.store.target import Target
 from dist_gnn.tables.outliers import Magnitudes
 
 _MAX_CLASSES = 5000
@@ -20,15 +22,26 @@ _WIDEST_LIST = 256
 
 def node_labels(stored: StoredGraph) -> tuple[np.ndarray, list[Any] | None]:
     """Each node's place among the classes and those classes, or its number and None. NaN for no label."""
-    labels = pa.chunked_array(rows["label"] for rows in stored.scan("nodes", ["label"])).combine_chunks()
-    if pa.types.is_list(labels.type):
-        return np.full(len(labels), np.nan), None
+    values = np.full(stored.manifest.nodes, np.nan)
+    found = [(rows["node"].to_numpy(), labels) for rows, labels, _ in labelled_nodes(stored, [])]
+    if not found or pa.types.is_list(found[0][1].type):
+        return values, None
+    nodes = np.concatenate([own for own, _ in found])
+    labels = pa.concat_arrays([own for _, own in found])
     if pa.types.is_floating(labels.type) or (
         pa.types.is_integer(labels.type) and len(labels.unique()) > _MAX_CLASSES
     ):
-        return labels.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), None
+        values[nodes] = labels.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        return values, None
     encoded = labels.dictionary_encode()
-    return encoded.indices.cast(pa.float64()).to_numpy(zero_copy_only=False), encoded.dictionary.to_pylist()
+    values[nodes] = encoded.indices.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return values, encoded.dictionary.to_pylist()
+
+
+def with_labelled_target(stored: StoredGraph) -> StoredGraph:
+    """Of several types that have labels, the first is described."""
+    have_labels = ["label" in each.roles.names for each in stored.manifest.node_types]
+    return stored.targeting(Target(int(np.argmax(have_labels))))
 
 
 def _gives_away(column: pd.Series, labels: pd.Series, are_classes: bool) -> bool:
@@ -54,13 +67,14 @@ def _gives_away(column: pd.Series, labels: pd.Series, are_classes: bool) -> bool
 
 
 def _telling_columns(stored: StoredGraph, labels: np.ndarray, are_classes: bool) -> list[str]:
-    features = [feature for feature in stored.manifest.node_roles.features if feature.width <= _WIDEST_LIST]
+    features = [feature for feature in stored.target_type.roles.features if feature.width <= _WIDEST_LIST]
+    features = [feature for feature in features if feature.kind != "text"]
     labelled = np.flatnonzero(~np.isnan(labels))
     if len(labelled) < 40 or not features:
         return []
     chosen = np.zeros(len(labels), bool)
     chosen[labelled[:: 1 + len(labelled) // _SAMPLE]] = True
-    batches = stored.scan("nodes", [feature.stored_name for feature in features])
+    batches = stored.scan("nodes", [feature.stored_name for feature in features], of=stored.target.node_type)
     rows = pa.Table.from_batches(b.filter(chosen[b["node"].to_numpy()]) for b in batches)
     truth = pd.Series(labels[chosen])
     found = []
@@ -77,9 +91,10 @@ def _telling_columns(stored: StoredGraph, labels: np.ndarray, are_classes: bool)
     return found
 
 
-def _outliers(stored: StoredGraph) -> list[str]:
-    columns = [Magnitudes(f) for f in stored.manifest.node_roles.features if f.kind in ("number", "list")]
-    for rows in stored.scan("nodes", [column.feature.stored_name for column in columns]):
+def _outliers(stored: StoredGraph, node_type: int) -> list[str]:
+    features = stored.manifest.node_types[node_type].roles.features
+    columns = [Magnitudes(each) for each in features if each.kind in ("number", "list")]
+    for rows in stored.scan("nodes", [column.feature.stored_name for column in columns], of=node_type):
         for column in columns:
             column.add(rows[column.feature.stored_name])
     return [warning for column in columns for warning in column.warnings()]
@@ -87,11 +102,14 @@ def _outliers(stored: StoredGraph) -> list[str]:
 
 def survey(stored: StoredGraph) -> dict[str, Any]:
     labels, classes = node_labels(stored)
-    splits = np.concatenate([split_codes(rows["split"]) for rows in stored.scan("nodes", ["split"])])
+    splits = np.full(len(labels), NO_SPLIT, np.int8)
+    for rows, _, own in labelled_nodes(stored, []):
+        splits[rows["node"].to_numpy()] = own
     degrees = np.zeros(len(labels), np.int64)
     touched = np.zeros(len(labels), bool)
     alike = compared = visible = 0
-    for rows in stored.scan("edges", ["src"]):
+    edge_types = range(len(stored.manifest.edge_types))
+    for rows in (rows for of in edge_types for rows in stored.scan("edges", ["src"], of=of)):
         sources = rows["src"].to_numpy()
         destinations = rows["dst"].to_numpy()
         np.add.at(degrees, destinations, 1)
@@ -116,7 +134,9 @@ def survey(stored: StoredGraph) -> dict[str, Any]:
         facts["graphs"] = {"all": len(codes)} | {
             name: int((codes == code).sum()) for code, name in enumerate(SPLITS)
         }
-    warnings = _outliers(stored)
+    warnings = [each for of in range(len(stored.manifest.node_types)) for each in _outliers(stored, of)]
+    if len(stored.manifest.node_types) > 1 and "label" in stored.target_type.roles.names:
+        facts["labelled_type"] = stored.target_type.name
     if classes and len(classes) <= _MAX_CLASSES:
         counts = [
             np.bincount(labels[(splits == code) & ~np.isnan(labels)].astype(int), minlength=len(classes))

@@ -78,7 +78,7 @@ class RunFolder:
 
     def _has_our_model_json(self) -> bool:
         with suppress(UserError, TypeError):
-            return {"format", "config", "fingerprint", "encoder"} <= set(self.read(MODEL_JSON))
+            return {"format", "config", "fingerprint", "labels"} <= set(self.read(MODEL_JSON))
         return False
 
     def check_usable(self) -> None:

@@ -6,20 +6,22 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
-from dist_gnn.columns import Feature
-from dist_gnn.config import Config
+from dist_gnn.columns import Feature, Metagraph, Roles, plain
+from dist_gnn.config import Config, ModelConfig
 from dist_gnn.errors import Damaged, UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.files.successor import finish_promotion
 from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
 from dist_gnn.run.network import Network
+from dist_gnn.store.manifest import RelationShape, metagraph_of
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.shard_spec import ShardSpec
+from dist_gnn.store.shard_spec import ShardSpec, edge_columns
+from dist_gnn.store.target import Target
 from dist_gnn.store.view import View
-from dist_gnn.tables.encoder import Encoder
+from dist_gnn.tables.encoder import ColumnEncoding, Encoder
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.task import Task
@@ -34,7 +36,27 @@ def _content_checksum(content: dict[str, Any]) -> int:
 
 
 def _kinds(features: Iterable[Feature]) -> dict[str, str]:
-    return {each.stored_name.removeprefix("x_"): f"a {each.kind} of width {each.width}" for each in features}
+    def kind(each: Feature) -> str:
+        model = f", from {each.text_model} at {each.revision}" * bool(each.text_model)
+        return f"a {each.kind} of width {each.width}{model}"
+
+    return {plain(each.name): kind(each) for each in features}
+
+
+def _check_columns(stored: StoredGraph, whose: str, encoder: Encoder, roles: Roles) -> None:
+    wanted = _kinds(encoder.features)
+    found = _kinds(roles.features)
+    if differing := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
+        name = differing[0]
+        raise UserError(
+            f"{stored.location} has other feature columns{whose} than the model: {listed(differing)}. "
+            f"{name!r} is {found.get(name, 'missing')} there and {wanted.get(name, 'missing')} "
+            "in the model. Partition it with the same columns."
+        )
+
+
+def messages_read_edges(config: ModelConfig) -> bool:
+    return config.edge_inputs or (config.edge_features and layer_type(config.name).reads_edges)
 
 
 class ModelSpec(BaseModel):
@@ -44,8 +66,26 @@ class ModelSpec(BaseModel):
     config: Config
     fingerprint: str  # of the graph that it was trained on
     labels: Labels
-    encoder: Encoder
-    edge_width: int  # of the edges' features, if the model or the task reads them
+    labels_fingerprint: str | None = None  # of the config's `labels`
+    encoders: dict[str, Encoder]  # by the name of each node type, in the graph's order
+    relations: list[RelationShape]
+    edge_encoders: list[Encoder | None]  # by relation, if the model or the task reads its features
+    target_type: int = 0
+    target_relation: int = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_one_type(cls, content: Any) -> Any:
+        """Format 1 has one encoder, and the width of the edges' `features` list."""
+        if not isinstance(content, dict) or "encoder" not in content:
+            return content
+        width = content["edge_width"]
+        of_edges = Encoder(columns=[ColumnEncoding(feature=Feature("features", "list", width))])
+        return content | {
+            "encoders": {"node": content["encoder"]},
+            "relations": [{"direction": "undirected"}],
+            "edge_encoders": [of_edges if width else None],
+        }
 
     @classmethod
     def read(cls, run: Location) -> "ModelSpec":
@@ -69,35 +109,68 @@ class ModelSpec(BaseModel):
         content = json.loads(self.model_dump_json())
         (run / MODEL_JSON).write(json.dumps(content | {CHECKSUM: _content_checksum(content)}).encode())
 
+    @property
+    def metagraph(self) -> Metagraph:
+        return metagraph_of(list(self.encoders), self.relations)
+
+    @property
+    def message_encoders(self) -> list[Encoder | None]:
+        return [each if messages_read_edges(self.config.model) else None for each in self.edge_encoders]
+
+    @property
+    def pair_encoder(self) -> Encoder | None:
+        """Of the edge that the task's head classifies."""
+        reads = task_type(self.config.task).reads_edges and self.config.model.edge_features
+        return self.edge_encoders[self.target_relation] if reads else None
+
     def task(self) -> Task:
-        return task_type(self.config.task)(self.config, self.labels, self.edge_width)
+        return task_type(self.config.task)(self.config, self.labels, self.pair_encoder)
 
     def build(self) -> Network:
         """Untrained, and the same on every worker."""
+        widths = tuple(encoder.width for encoder in self.encoders.values())
+        columns = tuple(edge_columns(self.message_encoders))
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.config.seed)
             task = self.task()
-            return Network(
-                build_model(self.config.model, Shape(self.encoder.width, task.width, self.edge_width)), task
+            shape = Shape(
+                inputs=max(widths),
+                outputs=task.width,
+                edges=columns[-1].stop,
+                metagraph=None if self.metagraph.is_plain else self.metagraph,
+                type_inputs=widths if len(widths) > 1 else (),
+                edge_columns=columns,
             )
+            return Network(build_model(self.config.model, shape), task)
+
+    def check(self, stored: StoredGraph) -> None:
+        """Refuse a graph whose types, relations or feature columns are not the model's."""
+        manifest = stored.manifest
+        ours = {*self.encoders, *map(str, self.relations)}
+        theirs = {*manifest.type_names, *map(str, manifest.relations)}
+        if ours != theirs and not (manifest.is_plain and self.metagraph.is_plain):
+            raise UserError(
+                f"{stored.location} has other types or relations than the model. Only the model has "
+                f"{listed(sorted(ours - theirs)) or 'none'}, and only the graph "
+                f"{listed(sorted(theirs - ours)) or 'none'}. Partition it with the same schema."
+            )
+        for encoder, own in zip(self.encoders.values(), manifest.node_types, strict=True):
+            _check_columns(stored, f" for {own.name}" * (not manifest.is_plain), encoder, own.roles)
+        for edge_encoder, relation in zip(self.edge_encoders, manifest.relations, strict=True):
+            if edge_encoder:
+                _check_columns(
+                    stored,
+                    " for edges" if manifest.is_plain else f" for {relation.name}",
+                    edge_encoder,
+                    relation.roles,
+                )
 
     def shard_spec(self, stored: StoredGraph, view: View) -> ShardSpec:
-        """How to map a graph for the model, with this view. Its feature columns must be the model's."""
-        wanted = _kinds(self.encoder.features)
-        found = _kinds(stored.manifest.node_roles.features)
-        if differing := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
-            name = differing[0]
-            raise UserError(
-                f"{stored.location} has other feature columns than the model: {listed(differing)}. "
-                f"{name!r} is {found.get(name, 'missing')} there and {wanted.get(name, 'missing')} "
-                "in the model. Partition it with the same columns."
-            )
-        if self.edge_width not in (0, stored.manifest.edge_width):
-            raise UserError(
-                f"The edges of {stored.location} need a `features` list of {self.edge_width} numbers. Add it."
-            )
-        edge_width = self.edge_width * layer_type(self.config.model.name).reads_edges
+        """How to map a graph for the model, with this view."""
+        self.check(stored)
+        stored = stored.targeting(Target(self.target_type, self.target_relation, stored.target.labels))
         task = self.task()
-        if view == task.scoring_view:  # the shard that training left serves this view too
+        knows_splits = self.config.labels is None or stored.target.labels is not None
+        if view == task.scoring_view and knows_splits:  # the shard that training left serves this view too
             view = task.training_view
-        return ShardSpec(stored, self.encoder, view, edge_width)
+        return ShardSpec(stored, list(self.encoders.values()), view, self.message_encoders)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from dist_gnn.graph.batch import MiniBatch
-from dist_gnn.graph.interface import FEATURES, Graph, Neighbours, NodeTable
+from dist_gnn.graph.interface import FEATURES, NodeTable
+from dist_gnn.graph.whole import Graph
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.relabel import distinct, relabel
-from dist_gnn.kernels.sample import COUNT, Draw
+from dist_gnn.kernels.sample import Draw
 
 
 class TooManyEdges(Exception):
@@ -44,7 +45,7 @@ class Sampler:
         for hop, fanout in enumerate(self.fanouts):
             draw = Draw(fanout, derive_seed(seed, hop), self.labor, self.steady)
             if max_edges is not None:
-                edges += int(draw.counts(self.graph.neighbours(nodes, COUNT).totals).sum())
+                edges += self.graph.drawn_edges(nodes, draw)
                 if edges > max_edges:
                     raise TooManyEdges(max_edges)
             found = self.graph.neighbours(nodes, draw)
@@ -54,20 +55,14 @@ class Sampler:
                 blocks.insert(0, found.block(indices))
         sampled = time.perf_counter()
         if self.reads_table:
-            block, features = block_on_table(self.graph, self.table, nodes, found)
+            block, features = self.graph.block_on_table(self.table, nodes, found)
             blocks.insert(0, block)
         else:
-            features = self.graph.read(self.table, nodes).values()
+            features = self.graph.inputs(self.table, nodes)
         degrees = (
             self.graph.degrees(nodes)
             if self.reads_degrees and not self.reads_table
-            else features.new_empty(0)
+            else torch.empty(0, device=self.graph.device)
         )
         fetched = time.perf_counter()
         return MiniBatch(seeds, places, blocks, features, degrees, sampled - started, fetched - sampled)
-
-
-def block_on_table(graph: Graph, table: NodeTable, nodes: Tensor, found: Neighbours) -> tuple[Block, Tensor]:
-    """The block of these nodes' edges, and the tensor in which its sources' rows lie."""
-    rows = graph.read(table, torch.cat([nodes, found.sources])).in_float32()
-    return found.block(rows.index[len(nodes) :], own_rows=rows.index[: len(nodes)]), rows.table

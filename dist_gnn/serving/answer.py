@@ -3,8 +3,8 @@
 import weakref
 from contextlib import ExitStack
 
-from dist_gnn.graph.joined import JoinedGraph
 from dist_gnn.graph.local import LocalEdges, LocalRows
+from dist_gnn.graph.whole import Graph
 from dist_gnn.inference.batched import Batched
 from dist_gnn.inference.jobs import Job
 from dist_gnn.serving.messages import RequestParser
@@ -21,7 +21,7 @@ class Answerer:
         stack = ExitStack()
         weakref.finalize(self, stack.close)
         shard = stack.enter_context(open_shard(job.shard_spec, job.shard_spec.all_nodes, scratch))
-        self._graph = JoinedGraph(LocalEdges(shard, job.view.hides_nodes), LocalRows(shard, scratch))
+        self._graph = Graph(LocalEdges(shard, job.view.hides_nodes), LocalRows(shard, scratch))
         self._fanouts = job.fanouts
         self._device = local_device("auto")
         self._network = job.saved.network(self._device)

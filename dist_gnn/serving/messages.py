@@ -8,15 +8,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
 
 import pyarrow as pa
 from fastapi import HTTPException
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictInt, Tag, ValidationError
 
-from dist_gnn.columns import plain
-from dist_gnn.errors import UserError
+from dist_gnn.columns import Roles, plain
+from dist_gnn.errors import UserError, shown, suggestion
+from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
+from dist_gnn.tasks.named_tables import by_name
 from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.questions import Inputs, Unit
 
@@ -25,22 +27,30 @@ MAX_EDGES = 100_000
 MAX_CONTAINERS = 4 * MAX_EDGES
 _TEXT = re.compile(rb'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', re.DOTALL)
 Rows = list[dict[str, Any]]
+_Named = Annotated[
+    Annotated[Rows, Tag("rows")] | Annotated[dict[str, Rows], Tag("by name")],
+    Discriminator(lambda given: "by name" if isinstance(given, dict) else "rows"),
+]
 
 
 class Asked(BaseModel):
     model_config = ConfigDict(extra="forbid", title="Request")
 
-    nodes: Rows = Field(
+    nodes: _Named = Field(
         default=[],
-        max_length=MAX_NODES,
-        description="New nodes: raw rows of the node table, keyed by column name.",
+        description="New nodes: raw rows, keyed by column name. Or a list of them for each type's name.",
         examples=[[{"id": "new", "features": [0.5, 1.5]}]],
     )
-    edges: Rows = Field(
+    edges: _Named = Field(
         default=[],
-        max_length=MAX_EDGES,
-        description="Their edges, to stored nodes and to each other.",
+        description="Their edges, to stored nodes and to each other. Or a list for each relation's name.",
         examples=[[{"src": "new", "dst": "stored"}]],
+    )
+    ids: list[StrictInt | str] = Field(
+        default=[],
+        max_length=MAX_NODES,
+        description="Stored nodes to predict, after the new ones.",
+        examples=[[]],
     )
     pairs: Rows = Field(
         default=[],
@@ -73,7 +83,9 @@ def _parsed(body: bytes) -> Asked:
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
         status = {"json_invalid": 400, "too_long": 413}.get(problem["type"], 422)
-        place = ".".join(map(str, problem["loc"]))[:100] or "body"
+        place = (
+            ".".join(str(step) for step in problem["loc"] if step not in ("rows", "by name"))[:100] or "body"
+        )
         raise HTTPException(status, f"{place}: {problem['msg']}") from None
 
 
@@ -84,23 +96,34 @@ class _Column:
     default: float | None = None  # if it may be left out
 
 
-def _columns(rows: RowReader, unit: Unit) -> dict[str, list[_Column]]:
-    """The columns that are read from each field of a request. The ids come first."""
-    stored_names = rows.manifest.node_roles.names | rows.manifest.edge_roles.names
+def _role(role: str, roles: Roles) -> tuple[str, ...]:
+    own = roles.names.get(role, role)
+    return (role,) if own in (ROW_NUMBER, SAVED_INDEX) else (own, role)
 
-    def names(role: str) -> tuple[str, ...]:
-        own = stored_names.get(role, role)
-        return (role,) if own in (ROW_NUMBER, SAVED_INDEX) else (own, role)
 
-    nodes = [_Column(names(role)) for role in unit.node_roles]
-    nodes += [_Column((each.name,), each.kind == "number") for each in rows.encoder.features]
-    pairs = [_Column(names("src")), _Column(names("dst"))]
-    edges = [*pairs, _Column(names("weight"), is_number=True, default=1)]
-    if rows.spec.edge_width:
-        edges.append(_Column(("features",)))
-    if rows.pair_width:
-        pairs.append(_Column(("features",)))
-    return {"nodes": nodes, "edges": edges, "pairs": pairs}
+def _features(encoder: Encoder | None) -> list[_Column]:
+    return [_Column((each.name,), each.kind == "number") for each in (encoder.features if encoder else ())]
+
+
+def _node_columns(rows: RowReader, unit: Unit, node_type: int) -> list[_Column]:
+    """Those that are read from a row. The id comes first."""
+    roles = rows.manifest.node_types[node_type].roles
+    columns = [_Column(_role(role, roles)) for role in unit.node_roles]
+    return (
+        columns
+        + [_Column((name,)) for name in rows.links(node_type).values()]
+        + _features(rows.encoders[node_type])
+    )
+
+
+def _pair_columns(roles: Roles, encoder: Encoder | None) -> list[_Column]:
+    return [_Column(_role("src", roles)), _Column(_role("dst", roles)), *_features(encoder)]
+
+
+def _edge_columns(roles: Roles, encoder: Encoder | None) -> list[_Column]:
+    columns = _pair_columns(roles, encoder)
+    weight = _Column(_role("weight", roles), is_number=True, default=1)
+    return columns if weight.names[0] in [each.names[0] for each in columns] else [*columns, weight]
 
 
 def _as_text(value: Any, is_number: bool) -> str | None:
@@ -148,9 +171,29 @@ def _values_of(rows: Rows, field: str, columns: Sequence[_Column]) -> list[list[
     return found
 
 
-def _as_table(values: list[list[Any]], columns: Sequence[_Column]) -> pa.Table | None:
-    if not values[0]:
-        return None
+def _by_name(
+    given: Rows | dict[str, Rows],
+    field: str,
+    limit: int,
+    names: Sequence[str],
+    default: int | None,
+    columns: Sequence[Sequence[_Column]],
+) -> dict[int, list[list[Any]]]:
+    """The values of each type or relation that has rows."""
+    if sum(map(len, given.values() if isinstance(given, dict) else [given])) > limit:
+        raise HTTPException(413, f"{field}: there may be at most {limit} rows. Send fewer at a time.")
+    if isinstance(given, dict) and (unknown := [name for name in given if name not in names]):
+        raise UserError(
+            f"{field} has the unknown name {shown(unknown[0])}. {suggestion(unknown[0][:100], names)}"
+        )
+    return {
+        number: _values_of(rows, field + f".{names[number]}" * isinstance(given, dict), columns[number])
+        for number, rows in by_name(given, field, names, default)
+        if rows
+    }
+
+
+def _as_table(values: list[list[Any]], columns: Sequence[_Column]) -> pa.Table:
     return pa.table({c.names[0]: _as_array(own, c.is_number) for c, own in zip(columns, values, strict=True)})
 
 
@@ -170,20 +213,30 @@ class ParsedRequest:
 
 class RequestParser:
     def __init__(self, rows: RowReader, unit: Unit) -> None:
-        self._columns = _columns(rows, unit)
+        self._stored = stored = rows.spec.stored
+        self._bare_relation = unit.bare_relation(stored)
+        self._nodes = [_node_columns(rows, unit, node_type) for node_type in range(len(rows.encoders))]
+        relations = zip(stored.manifest.relations, rows.edge_encoders, strict=True)
+        self._edges = [_edge_columns(relation.roles, encoder) for relation, encoder in relations]
+        self._pairs = _pair_columns(stored.target_relation.roles, rows.pair_encoder)
 
     def parse(self, body: bytes) -> ParsedRequest:
         asked = _parsed(body)
-        if not asked.nodes and not asked.pairs:
+        manifest = self._stored.manifest
+        target = self._stored.target.node_type
+        nodes = _by_name(asked.nodes, "nodes", MAX_NODES, manifest.type_names, target, self._nodes)
+        edges = _by_name(
+            asked.edges, "edges", MAX_EDGES, manifest.relation_names, self._bare_relation, self._edges
+        )
+        if not (nodes or asked.pairs or asked.ids or (edges and not self._stored.target_type.has_table)):
             raise UserError("nodes is empty. Send at least one row.")
-        values = {
-            field: _values_of(getattr(asked, field), field, own) for field, own in self._columns.items()
-        }
-        tables: dict[str, Any] = {
-            field: _as_table(values[field], own) for field, own in self._columns.items()
-        }
+        pairs = _values_of(asked.pairs, "pairs", self._pairs)
+        inputs = Inputs(
+            [(number, _as_table(values, self._nodes[number])) for number, values in nodes.items()],
+            [(number, _as_table(values, self._edges[number])) for number, values in edges.items()],
+            pa.table({"id": _as_array(asked.ids, is_number=False)}) if asked.ids else None,
+            _as_table(pairs, self._pairs) if asked.pairs else None,
+        )
         if asked.pairs:
-            sources, destinations, *_ = values["pairs"]
-            return ParsedRequest(Inputs(**tables), {"src": sources, "dst": destinations})
-        ids, *_ = values["nodes"]
-        return ParsedRequest(Inputs(**tables), {"id": ids})
+            return ParsedRequest(inputs, {"src": pairs[0], "dst": pairs[1]})
+        return ParsedRequest(inputs, {"id": [*nodes.get(target, [[]])[0], *asked.ids]})

@@ -10,6 +10,8 @@ from numpy.typing import DTypeLike
 
 _LAYOUT = "arrays.json"
 
+Arrays = dict[str, np.ndarray]
+
 
 def mapped(path: Path, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> np.ndarray:
     """A file as a read-only array with as many rows as it holds."""

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dist_gnn.errors import Damaged
-from dist_gnn.store.manifest import KEY_INDEX
+from dist_gnn.store.manifest import key_file
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.writer import DataFolder
@@ -21,10 +21,14 @@ _CACHE_BYTES = 1 << 30
 _TOPS = "last_keys"  # of each row group; Parquet's own statistics leave out long text
 
 
-def write_index(folder: DataFolder, groups: Iterable[pa.Table], key_type: pa.DataType, staging: Path) -> None:
+def write_index(
+    folder: DataFolder, node_type: int, groups: Iterable[pa.Table], key_type: pa.DataType, staging: Path
+) -> None:
     """Store tables of `id` and `node`, sorted by `id`, each as a row group."""
     tops = []
-    with folder.parquet(KEY_INDEX, pa.schema({"id": key_type, "node": pa.int64()}), staging) as file:
+    with folder.parquet(
+        key_file(node_type), pa.schema({"id": key_type, "node": pa.int64()}), staging
+    ) as file:
         for group in groups:
             file.write_table(group)
             tops.append(group["id"][-1].as_py())
@@ -37,16 +41,17 @@ class KeyIndex:
     It reads from its own copy in the scratch folder, so it outlives the graph's replacement, and an outage.
     """
 
-    def __init__(self, stored: StoredGraph, scratch: Scratch) -> None:
+    def __init__(self, stored: StoredGraph, scratch: Scratch, node_type: int = 0) -> None:
         self._lock = threading.Lock()
-        size = stored.manifest.files[KEY_INDEX].size
-        key = f"keys-{stored.manifest.fingerprint}"
-        with scratch.kept(key, lambda folder: stored.copy(KEY_INDEX, folder / "keys"), size) as folder:
+        self._name = name = key_file(node_type)
+        size = stored.manifest.files[name].size
+        key = f"keys-{stored.manifest.fingerprint}-{node_type}"
+        with scratch.kept(key, lambda folder: stored.copy(name, folder / "keys"), size) as folder:
             self._file = pq.ParquetFile(pa.OSFile(str(folder / "keys")), page_checksum_verification=True)
         footer = self._file.metadata
         self.type = self._file.schema_arrow.field("id").type
         key_bytes = 12 if pa.types.is_integer(self.type) else 80  # a text key is a Python object
-        group_bytes = key_bytes * GROUP_ROWS + footer.row_group(0).total_byte_size
+        group_bytes = key_bytes * GROUP_ROWS + (footer.num_rows and footer.row_group(0).total_byte_size)
         self._group = lru_cache(max(1, _CACHE_BYTES // group_bytes))(self._read_group)
         tops = json.loads(footer.metadata[_TOPS.encode()])
         self._tops = pa.array(tops, self.type).to_numpy(zero_copy_only=False)
@@ -56,7 +61,7 @@ class KeyIndex:
             with self._lock:
                 rows = self._file.read_row_group(group, use_threads=False)
         except (OSError, pa.ArrowException) as error:
-            raise Damaged(f"The scratch folder's copy of {KEY_INDEX} is damaged. Start again.") from error
+            raise Damaged(f"The scratch folder's copy of {self._name} is damaged. Start again.") from error
         return rows["id"].to_numpy(), rows["node"].to_numpy().astype(np.int32)
 
     def find(self, keys: pa.Array) -> np.ndarray:

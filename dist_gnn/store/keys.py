@@ -1,4 +1,4 @@
-"""All nodes' keys, for tasks on edges, which meet any node of the graph.
+"""All nodes' types and keys, for those who meet any node of the graph.
 
 They are files in the scratch folder, built once on each machine and then mapped. So they take no private
 memory, and only the pages that are read take any at all.
@@ -6,18 +6,17 @@ memory, and only the pages that are read take any at all.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.store.arrays import open_arrays, write_arrays
-from dist_gnn.store.manifest import KEY_INDEX
+from dist_gnn.store.arrays import Arrays, open_arrays, write_arrays
+from dist_gnn.store.manifest import TYPE_INDEX, key_file, numbered
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 
 _SCANNED = 1 << 20
-
-Arrays = dict[str, np.ndarray]
 
 
 def _mapped(stored: StoredGraph, name: str, pieces: Callable[[StoredGraph], Iterator[Arrays]]) -> Arrays:
@@ -29,42 +28,65 @@ def _mapped(stored: StoredGraph, name: str, pieces: Callable[[StoredGraph], Iter
         return open_arrays(folder)
 
 
+def _type_arrays(stored: StoredGraph) -> Iterator[Arrays]:
+    with stored.parquet(TYPE_INDEX) as file:
+        yield from ({"types": rows["type"].to_numpy()} for rows in file.iter_batches(_SCANNED))
+
+
+def node_types(stored: StoredGraph) -> np.ndarray:
+    """Each node's type, as int8."""
+    if len(stored.manifest.node_types) == 1:
+        return np.broadcast_to(np.int8(0), stored.manifest.nodes)
+    return _mapped(stored, "types", _type_arrays)["types"]
+
+
 def _order_arrays(stored: StoredGraph) -> Iterator[Arrays]:
     from pandas.util import hash_array
 
-    for rows in stored.scan("nodes", ["id"]):
-        yield {"hashes": hash_array(rows["id"].to_numpy(zero_copy_only=False)).view(np.int64)}
-    with stored.parquet(KEY_INDEX) as file:
-        for group in range(file.num_row_groups):
-            yield {"nodes": file.read_row_group(group, ["node"])["node"].to_numpy().astype(np.int32)}
+    types = range(len(stored.manifest.node_types))
+    for part in map(range, stored.manifest.bounds, stored.manifest.bounds[1:]):
+        hashes = np.empty(len(part), np.uint64)
+        for rows in (rows for of in types for rows in stored.scan("nodes", ["id"], part, of)):
+            keys = rows["id"].to_numpy(zero_copy_only=False)
+            hashes[rows["node"].to_numpy() - part.start] = hash_array(keys)
+        yield {"hashes": hashes.view(np.int64)}
+    for of in types:
+        yield {numbered("nodes", of): np.empty(0, np.int32)}
+        with stored.parquet(key_file(of)) as file:
+            for rows in file.iter_batches(_SCANNED, columns=["node"]):
+                yield {numbered("nodes", of): rows["node"].to_numpy().astype(np.int32)}
 
 
 @dataclass(frozen=True)
 class KeyOrder:
     """Random choices that are made through these do not depend on the parts."""
 
-    nodes: np.ndarray  # in the order of their keys
-    hashes: np.ndarray  # by node: int64
+    nodes: np.ndarray  # those of one type, in the order of their keys
+    hashes: np.ndarray  # by node, of all types: int64
 
     @classmethod
-    def of(cls, stored: StoredGraph) -> "KeyOrder":
-        return cls(**_mapped(stored, "key-order", _order_arrays))
+    def of(cls, stored: StoredGraph, node_type: int = 0) -> "KeyOrder":
+        arrays = _mapped(stored, "key-order", _order_arrays)
+        return cls(arrays[numbered("nodes", node_type)], arrays["hashes"])
 
     def spread(self, count: int) -> np.ndarray:
-        """At most so many nodes, from all over the graph: those with the lowest hashes."""
+        """At most so many of the type's nodes, from all over the graph: those with the lowest hashes."""
         lowest = np.empty(0, np.int32)
-        for start in range(0, len(self.hashes), _SCANNED):
-            hashes = self.hashes[start : start + _SCANNED]
-            top = self.hashes[lowest[-1]] if len(lowest) == count else hashes.max()
-            nodes = np.append(lowest, start + np.flatnonzero(hashes <= top)).astype(np.int32)
+        for start in range(0, len(self.nodes), _SCANNED):
+            nodes = self.nodes[start : start + _SCANNED]
+            if len(lowest) == count:
+                nodes = nodes[self.hashes[nodes] <= self.hashes[lowest[-1]]]
+            nodes = np.append(lowest, nodes)
             lowest = nodes[np.argsort(self.hashes[nodes], kind="stable")[:count]]
         return lowest
 
 
-def _key_arrays(stored: StoredGraph) -> Iterator[Arrays]:
+def _key_arrays(node_type: int, stored: StoredGraph) -> Iterator[Arrays]:
     letters = 0
-    yield {"offsets": np.zeros(1, np.int64)}
-    for rows in stored.scan("nodes", ["id"]):
+    yield {"offsets": np.zeros(1, np.int64), "letters": np.empty(0, np.uint8)}
+    yield {"nodes": np.empty(0, np.int32), "numbers": np.empty(0, np.int64)}
+    for rows in stored.scan("nodes", ["id"], of=node_type):
+        yield {"nodes": rows["node"].to_numpy().astype(np.int32)}
         if pa.types.is_integer(rows["id"].type):
             yield {"numbers": rows["id"].to_numpy()}
             continue
@@ -75,11 +97,17 @@ def _key_arrays(stored: StoredGraph) -> Iterator[Arrays]:
         letters += offsets[-1] - offsets[0]
 
 
-def key_reader(stored: StoredGraph) -> Callable[[pa.Array], pa.Array]:
-    """From nodes to their keys."""
-    arrays = _mapped(stored, "keys-by-node", _key_arrays)
-    if "numbers" in arrays:
-        return pa.array(arrays["numbers"]).take
+def key_reader(stored: StoredGraph, node_type: int = 0) -> Callable[[pa.Array], pa.Array]:
+    """From nodes of one type to their keys."""
+    arrays = _mapped(stored, f"keys-of-type-{node_type}", partial(_key_arrays, node_type))
+    known = arrays["nodes"]
+
+    def rows(nodes: pa.Array) -> pa.Array | np.ndarray:
+        is_only_type = len(known) == stored.manifest.nodes
+        return nodes if is_only_type else np.searchsorted(known, np.asarray(nodes, np.int32))
+
+    if stored.manifest.node_types[node_type].key_type == "integer":
+        return lambda nodes: pa.array(arrays["numbers"]).take(rows(nodes))
     buffers = [None, *(pa.py_buffer(arrays[name]) for name in ("offsets", "letters"))]
-    keys = pa.Array.from_buffers(pa.large_string(), stored.manifest.nodes, buffers)
-    return lambda nodes: keys.take(nodes).cast(pa.string())
+    keys = pa.Array.from_buffers(pa.large_string(), len(known), buffers)
+    return lambda nodes: keys.take(rows(nodes)).cast(pa.string())

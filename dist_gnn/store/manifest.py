@@ -6,24 +6,34 @@ docs/formats.md describes the files.
 import hashlib
 import json
 import zlib
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, BinaryIO, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from dist_gnn.columns import Roles
+from dist_gnn.columns import EdgeType, Metagraph, Roles
 
 FORMAT = 2
 MANIFEST = "manifest.json"
-KEY_INDEX = "index/keys.parquet"
+TYPE_INDEX = "index/types.parquet"
 GRAPH_INDEX = "index/graphs.parquet"
 HELD_OUT_INDEX = "index/held_out.parquet"
 DATA_FOLDER = r"data-[0-9a-f]{16}"
 
 
-def part_file(part: int, table: str) -> str:
-    return f"part-{part:05d}/{table}.parquet"
+def numbered(name: str, number: int) -> str:
+    """The name of a node type's or edge type's file. The first type's has no number."""
+    return f"{name}_{number}" if number else name
+
+
+def part_file(part: int, table: str, of: int = 0) -> str:
+    return f"part-{part:05d}/{numbered(table, of)}.parquet"
+
+
+def key_file(node_type: int) -> str:
+    return f"index/{numbered('keys', node_type)}.parquet"
 
 
 class Checksum(BaseModel):
@@ -43,15 +53,37 @@ class NodeType(BaseModel):
     name: str = "node"
     key_type: Literal["integer", "text"]
     roles: Roles
+    has_table: bool = True
+    adds_unknown: bool = False  # an id that only an edge names is a node too
 
 
-class Relation(BaseModel):
+class RelationShape(BaseModel):
+    """All that a model knows of a relation."""
+
     name: str = "edge"
     src: str = "node"  # the types of its ends
     dst: str = "node"
     direction: Literal["undirected", "forward", "both"]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.src} to {self.dst}, {self.direction})"
+
+
+class Relation(RelationShape):
     merge: Literal["max", "sum"]
     roles: Roles
+    is_link: bool = False  # a foreign key in the table of `src`
+
+
+def metagraph_of(type_names: Sequence[str], relations: Sequence[RelationShape]) -> Metagraph:
+    found = []
+    for number, relation in enumerate(relations):
+        src = type_names.index(relation.src)
+        dst = type_names.index(relation.dst)
+        found.append(EdgeType(number, src, dst))
+        if relation.direction == "both":
+            found.append(EdgeType(number, dst, src, is_reversed=True))
+    return Metagraph(len(type_names), tuple(found))
 
 
 class Part(BaseModel):
@@ -70,6 +102,8 @@ class Version(BaseModel):
     cut_edges: int
     files: dict[str, Checksum]  # by their names in the folder
     dropped: dict[str, int]  # input rows that left no edge, by reason
+    nodes_by_type: list[int] = []  # format 1 has only the parts' counts
+    edges_by_type: list[int] = []
 
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}" if self.folder else name
@@ -78,7 +112,7 @@ class Version(BaseModel):
 class Manifest(BaseModel):
     format: int = FORMAT
     node_types: list[NodeType] = Field(min_length=1)
-    relations: list[Relation]
+    relations: list[Relation] = Field(min_length=1)
     time: Literal["date", "number"] | None = None  # what the `time` columns hold
     versions: list[Version] = Field(min_length=1)
 
@@ -98,9 +132,24 @@ class Manifest(BaseModel):
         }
 
     @property
+    def type_names(self) -> list[str]:
+        return [each.name for each in self.node_types]
+
+    @property
+    def relation_names(self) -> list[str]:
+        return [each.name for each in self.relations]
+
+    @cached_property
+    def metagraph(self) -> Metagraph:
+        return metagraph_of(self.type_names, self.relations)
+
+    @property
+    def edge_types(self) -> tuple[EdgeType, ...]:
+        return self.metagraph.edge_types
+
+    @property
     def is_plain(self) -> bool:
-        """One type, one relation and one version, without time."""
-        return len(self.node_types) == len(self.relations) == len(self.versions) == 1 and self.time is None
+        return self.metagraph.is_plain
 
     @property
     def base(self) -> Version:
@@ -108,20 +157,13 @@ class Manifest(BaseModel):
         return self.versions[0]
 
     @property
-    def node_roles(self) -> Roles:
-        return self.node_types[0].roles
-
-    @property
-    def edge_roles(self) -> Roles:
-        return self.relations[0].roles
-
-    @property
     def directed(self) -> bool:
-        return self.relations[0].direction != "undirected"
+        """Whether some messages flow only one way."""
+        return any(relation.direction == "forward" for relation in self.relations)
 
     @property
-    def merge(self) -> str:
-        return self.relations[0].merge
+    def weighted(self) -> bool:
+        return any("weight" in relation.roles.names for relation in self.relations)
 
     @property
     def parts(self) -> list[Part]:
@@ -150,11 +192,18 @@ class Manifest(BaseModel):
         return sum(part.edges for part in self.parts)
 
     @property
-    def edge_width(self) -> int:
-        return sum(feature.width for feature in self.edge_roles.features)
+    def nodes_by_type(self) -> list[int]:
+        return self.base.nodes_by_type or [self.nodes]
+
+    @property
+    def edges_by_type(self) -> list[int]:
+        return self.base.edges_by_type or [self.edges]
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for graphs of equal content. Runs store it, so its formula must stay."""
-        content = {"directed": self.directed, "merge": self.merge} | self.base.model_dump(include={"files"})
+        content: dict[str, Any] = {"directed": self.directed, "merge": self.relations[0].merge}
+        content |= self.base.model_dump(include={"files"})
+        if not self.is_plain:
+            content["relations"] = list(map(str, self.relations))
         return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()[:20]

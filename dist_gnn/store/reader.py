@@ -15,10 +15,21 @@ import pyarrow.parquet as pq
 from dist_gnn.columns import NO_SPLIT, SPLITS
 from dist_gnn.errors import Damaged, UserError
 from dist_gnn.files import Location, reporting
-from dist_gnn.store.manifest import FORMAT, GRAPH_INDEX, MANIFEST, Checksum, Manifest, part_file
+from dist_gnn.store.manifest import (
+    FORMAT,
+    GRAPH_INDEX,
+    MANIFEST,
+    Checksum,
+    Manifest,
+    NodeType,
+    Relation,
+    part_file,
+)
 from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.target import Target
 
 _SORTED_BY = {"nodes": "node", "edges": "dst"}
+_IN_FORMAT_1 = {"x_features": "features"}  # of edges
 
 
 def split_codes(splits: pa.Array) -> np.ndarray:
@@ -46,6 +57,7 @@ class StoredGraph:
     def __init__(self, location: Location, scratch: Scratch | None = None) -> None:
         self.location = location
         self.scratch = scratch  # for files that are made from it; None is the default folder
+        self.target = Target()
         if not location.is_folder() or not (location / MANIFEST).exists():
             raise UserError(
                 f"There is no complete graph at {location}: it has no {MANIFEST}. "
@@ -67,6 +79,24 @@ class StoredGraph:
         stored.scratch = scratch
         return stored
 
+    def targeting(self, target: Target) -> "StoredGraph":
+        stored = copy(self)
+        stored.target = target
+        return stored
+
+    @property
+    def target_type(self) -> NodeType:
+        return self.manifest.node_types[self.target.node_type]
+
+    @property
+    def target_relation(self) -> Relation:
+        return self.manifest.relations[self.target.relation]
+
+    @property
+    def target_edge_type(self) -> int:
+        """The one that has the target relation's edges as they were given."""
+        return self.manifest.metagraph.of_relation(self.target.relation)[0]
+
     def _read_manifest(self) -> Manifest:
         with self._decoding(MANIFEST):
             content = json.loads((self.location / MANIFEST).read())
@@ -75,8 +105,8 @@ class StoredGraph:
                     f"{self.location} has the newer format {content['format']}. Upgrade dist-gnn."
                 )
             manifest = Manifest.model_validate(content)
-        if not manifest.is_plain:
-            raise UserError(f"{self.location} has several tables, times or versions. Upgrade dist-gnn.")
+        if manifest.time or len(manifest.versions) > 1:
+            raise UserError(f"{self.location} has times or versions. Upgrade dist-gnn.")
         return manifest
 
     def _manifest_stamp(self) -> tuple[int, int] | None:
@@ -141,36 +171,43 @@ class StoredGraph:
         bounds = self.manifest.bounds
         return [p for p in range(len(bounds) - 1) if bounds[p] < nodes.stop and nodes.start < bounds[p + 1]]
 
+    def _files(self, table: str, nodes: range) -> list[str]:
+        """Those that hold these nodes' rows, of all types."""
+        types = self.manifest.node_types if table == "nodes" else self.manifest.edge_types
+        return [part_file(part, table, of) for part in self._parts(nodes) for of in range(len(types))]
+
     def edges_at_most(self, nodes: range) -> int:
-        """A bound on these nodes' incoming edges, from the footers: within two row groups of their number."""
+        """A bound on these nodes' incoming edges, from the footers: within two row groups a file."""
         total = 0
-        for part in self._parts(nodes):
-            with self.parquet(part_file(part, "edges")) as file:
+        for name in self._files("edges", nodes):
+            with self.parquet(name) as file:
                 total += sum(file.metadata.row_group(group).num_rows for group in _row_groups(file, nodes))
         return total
 
     def verify(self, table: str, nodes: Iterable[range]) -> None:
         """Check the files that hold these nodes' rows of a table against their checksums."""
-        for name in sorted({part_file(part, table) for run in nodes for part in self._parts(run)}):
+        for name in sorted({name for run in nodes for name in self._files(table, run)}):
             with self._opened(name) as file:
                 self._verify(name, file)
 
-    def schema(self, table: str) -> pa.Schema:
-        with self.parquet(part_file(0, table)) as file:
+    def schema(self, table: str, of: int = 0) -> pa.Schema:
+        with self.parquet(part_file(0, table, of)) as file:
             return file.schema_arrow
 
     def scan(
-        self, table: str, columns: Sequence[str], nodes: range | None = None
+        self, table: str, columns: Sequence[str], nodes: range | None = None, of: int = 0
     ) -> Iterator[pa.RecordBatch]:
-        """The rows of `nodes`, or their incoming `edges`, in order, a row group at a time."""
+        """The rows of `nodes`, or their incoming `edges`, of one type, in order, a row group at a time."""
         nodes = range(self.manifest.nodes) if nodes is None else nodes
         order = _SORTED_BY[table]
+        names = list(dict.fromkeys([order, *columns]))
+        renamed = _IN_FORMAT_1 if table == "edges" and self.manifest.base.format == 1 else {}
         for part in self._parts(nodes):
-            with self.parquet(part_file(part, table)) as file:
+            with self.parquet(part_file(part, table, of)) as file:
                 for group in _row_groups(file, nodes):
-                    rows = file.read_row_group(group, list(dict.fromkeys([order, *columns])))
+                    rows = file.read_row_group(group, [renamed.get(name, name) for name in names])
                     first, last = np.searchsorted(rows[order].to_numpy(), [nodes.start, nodes.stop])
-                    yield from rows.slice(first, last - first).combine_chunks().to_batches()
+                    yield from rows.rename_columns(names)[first:last].combine_chunks().to_batches()
 
     def graphs(self) -> pa.RecordBatch:
         """Each graph's first `node`, number of `nodes`, `id`, `label` and `split`."""

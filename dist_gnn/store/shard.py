@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from dist_gnn.store.arrays import open_arrays, write_arrays
+from dist_gnn.columns import Metagraph
+from dist_gnn.store.arrays import Arrays, open_arrays, write_arrays
 from dist_gnn.store.ranges import Ranges
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.shard_arrays import Arrays, Run, edge_arrays, feature_arrays
+from dist_gnn.store.shard_arrays import Run, edge_arrays, feature_arrays
 from dist_gnn.store.shard_spec import ShardSpec, digest
 
 
@@ -38,6 +39,7 @@ class Shard:
     features: Mapped  # of the nodes that the machine owns
     edges: Mapped  # into those nodes, or into all
     graph_nodes: int
+    metagraph: Metagraph
 
     @property
     def nodes(self) -> Ranges:
@@ -68,7 +70,7 @@ def open_shard(spec: ShardSpec, nodes: Ranges, scratch: Scratch, all_edges: bool
         features.kept(nodes, spec.features_size(nodes)) as of_nodes,
         edges.kept(ends, spec.edges_size(ends)) as of_edges,
     ):
-        yield Shard(of_nodes, of_edges, spec.stored.manifest.nodes)
+        yield Shard(of_nodes, of_edges, spec.stored.manifest.nodes, spec.stored.manifest.metagraph)
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,9 @@ class _Builder:
         with self.scratch.found(self.key) as folders:
             for earlier in map(Mapped, folders):
                 held = (missing & earlier.nodes).runs
-                runs += [Run(run, earlier.arrays, earlier.nodes.row(run.start)) for run in held]
+                runs += [
+                    Run(run, earlier.arrays, earlier.nodes[: earlier.nodes.row(run.start)]) for run in held
+                ]
                 missing -= earlier.nodes
         if not runs:  # a few moved nodes are not worth reading whole files: each page has a checksum too
             self.spec.stored.verify(self.table, nodes)

@@ -2,27 +2,32 @@
 
 | array | shape | holds |
 | --- | --- | --- |
-| features | (n, width) | encoded rows, in float32 or float16 |
-| sources, weights, edge_features | (edges, …) | each node's incoming edges, those that training sees first |
-| halves | (2n + 1,) | offsets: row 2v is what training sees of v, and row 2v + 1 the rest |
-| indptr | (n + 1,) | every second entry of `halves`: the whole graph |
-| training_degrees, degrees | (n,) | weighted in-degrees in the two views |
+| features, features_K | (nodes of the type, width) | encoded rows, in float32 or float16 |
+| sources, weights, edge_features | (edges, …) | each row's incoming edges, those that training sees first |
+| halves | (2 rows + 1,) | offsets: entry 2r starts what training sees of row r, and 2r + 1 the rest |
+| indptr | (rows + 1,) | every second entry of `halves`: the whole graph |
+| training_degrees, degrees | (rows,) | weighted in-degrees in the two views |
+| first_rows | (edge types,) | each edge type has a row for each node of its destination type, from here on |
+| type_rows | (nodes,) | a node's place among the shard's nodes of its type; left out if there is one type |
+| types | (all nodes of the graph,) | left out if there is one type |
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from dist_gnn.store.arrays import Arrays
+from dist_gnn.store.keys import node_types
+from dist_gnn.store.manifest import numbered
 from dist_gnn.store.ranges import Ranges
-from dist_gnn.store.shard_spec import ShardSpec
+from dist_gnn.store.shard_spec import ShardSpec, feature_type
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 
-Arrays = dict[str, np.ndarray]
-
 _COPIED_ROWS = 1 << 20
+_ENCODED_VALUES = 8 << 20  # one-hot columns and text make rows far wider than stored
 
 
 class Run(NamedTuple):
@@ -30,63 +35,93 @@ class Run(NamedTuple):
 
     nodes: range
     earlier: Arrays | None = None  # None for Parquet
-    first_row: int = 0  # in `earlier`
+    before: Ranges = Ranges()  # the nodes that precede them in `earlier`
 
-    @property
-    def rows(self) -> slice:
-        return slice(self.first_row, self.first_row + len(self.nodes))
+    def rows(self, types: np.ndarray, node_type: int, first: int = 0) -> slice:
+        """Those of one type, in an array of `earlier` in which that type starts at `first`."""
+        start = first + _count(types, node_type, self.before.runs)
+        return slice(start, start + _count(types, node_type, [self.nodes]))
+
+
+def _count(types: np.ndarray, node_type: int, runs: Sequence[range]) -> int:
+    return sum(int(np.count_nonzero(types[run.start : run.stop] == node_type)) for run in runs)
+
+
+def _type_rows(spec: ShardSpec, types: np.ndarray, runs: Sequence[Run]) -> Iterator[Arrays]:
+    if len(spec.encoders) > 1:
+        own = np.concatenate([types[:0], *(types[run.nodes.start : run.nodes.stop] for run in runs)])
+        rows = np.empty(len(own), np.int32)
+        for node_type in range(len(spec.encoders)):
+            is_its = own == node_type
+            rows[is_its] = np.arange(np.count_nonzero(is_its), dtype=np.int32)
+        yield {"type_rows": rows}
 
 
 def feature_arrays(spec: ShardSpec, runs: Sequence[Run]) -> Iterator[Arrays]:
-    yield {"features": np.empty((0, spec.encoder.width), spec.feature_type)}
-    step = max(1, (8 << 20) // spec.encoder.width)  # one-hot columns can make rows far wider than stored
-    for run in runs:
-        if run.earlier is not None:
-            yield {"features": run.earlier["features"][run.rows]}
-            continue
-        for batch in spec.stored.scan("nodes", spec.encoder.stored_names, run.nodes):
-            for start in range(0, len(batch), step):
-                yield {
-                    "features": spec.encoder.encode(batch.slice(start, step)).astype(
-                        spec.feature_type, copy=False
-                    )
-                }
+    types = node_types(spec.stored)
+    yield from _type_rows(spec, types, runs)
+    for node_type, encoder in enumerate(spec.encoders):
+        name = numbered("features", node_type)
+        dtype = feature_type(encoder)
+        step = max(1, _ENCODED_VALUES // encoder.width)
+        yield {name: np.empty((0, encoder.width), dtype)}
+        for run in runs:
+            if run.earlier is not None:
+                yield {name: run.earlier[name][run.rows(types, node_type)]}
+                continue
+            for batch in spec.stored.scan("nodes", encoder.stored_names, run.nodes, node_type):
+                for start in range(0, len(batch), step):
+                    yield {name: encoder.encode(batch.slice(start, step)).astype(dtype, copy=False)}
 
 
 def edge_arrays(spec: ShardSpec, runs: Sequence[Run]) -> Iterator[Arrays]:
     index_type = spec.index_type(Ranges.of(run.nodes for run in runs))
-    held_out = cache(partial(hidden_nodes, spec.stored, spec.view))
+    types = node_types(spec.stored)
+    yield from _type_rows(spec, types, runs)
+    if len(spec.encoders) > 1:
+        yield {"types": types}
     yield {"halves": np.zeros(1, index_type), "indptr": np.zeros(1, index_type)}
     yield {"sources": np.empty(0, index_type)}
     yield {"training_degrees": np.empty(0, np.float32), "degrees": np.empty(0, np.float32)}
-    if "weight" in spec.stored.manifest.edge_roles.names:
+    if spec.stored.manifest.weighted:
         yield {"weights": np.empty(0, np.float32)}
     if spec.edge_width:
         yield {"edge_features": np.empty((0, spec.edge_width), np.float32)}
     edges_so_far = 0
-    for run in runs:
-        pieces = _read_edges(spec, run.nodes, held_out()) if run.earlier is None else _copy_edges(run)
-        for piece in pieces:
-            if "sources" in piece:
-                piece["sources"] = piece["sources"].astype(index_type)
-            if "counts" in piece:  # of each half row
-                halves = np.cumsum(piece.pop("counts"), dtype=index_type)
-                halves += edges_so_far
-                edges_so_far = int(halves[-1])
-                piece |= {"halves": halves, "indptr": halves[1::2]}
-            yield piece
+    for piece in _edge_pieces(spec, types, runs):
+        if "sources" in piece:
+            piece["sources"] = piece["sources"].astype(index_type)
+        if "counts" in piece:  # of each half row
+            halves = np.cumsum(piece.pop("counts"), dtype=index_type)
+            halves += edges_so_far
+            edges_so_far = int(halves[-1]) if len(halves) else edges_so_far
+            piece |= {"halves": halves, "indptr": halves[1::2]}
+        yield piece
 
 
-def _copy_edges(run: Run) -> Iterator[Arrays]:
-    earlier = run.earlier
-    assert earlier is not None
-    halves = earlier["halves"][2 * run.rows.start : 2 * run.rows.stop + 1]
+def _edge_pieces(spec: ShardSpec, types: np.ndarray, runs: Sequence[Run]) -> Iterator[Arrays]:
+    held_out = cache(partial(hidden_nodes, spec.stored, spec.view))
+    rows_so_far = 0
+    for of, edge_type in enumerate(spec.stored.manifest.edge_types):
+        yield {"first_rows": np.array([rows_so_far], np.int64)}
+        rows_so_far += _count(types, edge_type.dst, [run.nodes for run in runs])
+        for run in runs:
+            if run.earlier is None:
+                is_end = types[run.nodes.start : run.nodes.stop] == edge_type.dst
+                yield from _read_edges(spec, of, run.nodes, is_end, held_out)
+            else:
+                first = int(run.earlier["first_rows"][of])
+                yield from _copy_edges(run.earlier, run.rows(types, edge_type.dst, first))
+
+
+def _copy_edges(earlier: Arrays, rows: slice) -> Iterator[Arrays]:
+    halves = earlier["halves"][2 * rows.start : 2 * rows.stop + 1]
     for start in range(halves[0], halves[-1], _COPIED_ROWS):
         edges = slice(start, min(start + _COPIED_ROWS, halves[-1]))
         yield {
             name: earlier[name][edges] for name in earlier.keys() & {"sources", "weights", "edge_features"}
         }
-    yield {name: earlier[name][run.rows] for name in ("training_degrees", "degrees")}
+    yield {name: earlier[name][rows] for name in ("training_degrees", "degrees")}
     yield {"counts": np.diff(halves)}
 
 
@@ -111,27 +146,33 @@ def half_rows(edges: pa.RecordBatch, first_node: int, held_out: np.ndarray) -> n
     return 2 * (destinations.astype(np.int64) - first_node) + (held_out[sources] | held_out[destinations])
 
 
-def _read_edges(spec: ShardSpec, nodes: range, held_out: np.ndarray) -> Iterator[Arrays]:
-    weighted = "weight" in spec.stored.manifest.edge_roles.names
-    counts = np.zeros(2 * len(nodes), np.int32)
-    degrees = np.zeros(2 * len(nodes), np.float32)
-    columns = ["src"]
-    if weighted:
-        columns.append("weight")
-    if spec.edge_width:
-        columns.append("features")
-    batches = visible_edges(spec.stored, spec.view, columns, nodes)
+def _read_edges(
+    spec: ShardSpec, of: int, nodes: range, is_end: np.ndarray, held_out: Callable[[], np.ndarray]
+) -> Iterator[Arrays]:
+    """The edges of one type. `is_end` marks the nodes that have a row for it."""
+    manifest = spec.stored.manifest
+    relation = manifest.edge_types[of].relation
+    has_weights = "weight" in manifest.relations[relation].roles.names
+    encoder = spec.edge_encoders[relation]
+    columns = ["src", *["weight"] * has_weights, *(encoder.stored_names if encoder else ())]
+    counts = np.zeros((len(nodes), 2), np.int32)
+    degrees = np.zeros((len(nodes), 2), np.float32)
+    batches = visible_edges(spec.stored, spec.view, columns, nodes, of)
     for batch in _whole_rows(batch for batch in batches if len(batch)):
-        rows = half_rows(batch, nodes.start, held_out)
+        rows = half_rows(batch, nodes.start, held_out())
         order = np.argsort(rows, kind="stable")
-        weights = batch["weight"].to_numpy() if weighted else None
+        weights = batch["weight"].to_numpy() if has_weights else None
         first = rows[order[0]]
         touched = slice(first, rows[order[-1]] + 1)
-        counts[touched] = np.bincount(rows - first)
-        degrees[touched] = np.bincount(rows - first, weights)
+        counts.reshape(-1)[touched] = np.bincount(rows - first)
+        degrees.reshape(-1)[touched] = np.bincount(rows - first, weights)
         yield {"sources": batch["src"].to_numpy()[order]}
-        if weights is not None:
-            yield {"weights": weights[order]}
-        if spec.edge_width:
-            yield {"edge_features": batch["features"].flatten().to_numpy().reshape(len(batch), -1)[order]}
-    yield {"counts": counts, "training_degrees": degrees[::2], "degrees": degrees[::2] + degrees[1::2]}
+        if manifest.weighted:
+            yield {"weights": np.ones(len(batch), np.float32) if weights is None else weights[order]}
+        step = _ENCODED_VALUES // max(1, spec.edge_width) + 1
+        for start in range(0, len(batch), step) if spec.edge_width else ():
+            yield {"edge_features": spec.edge_features(relation, batch.take(order[start : start + step]))}
+    if not is_end.all():
+        counts = counts[is_end]
+        degrees = degrees[is_end]
+    yield {"counts": counts.reshape(-1), "training_degrees": degrees[:, 0], "degrees": np.add(*degrees.T)}

@@ -1,4 +1,4 @@
-"""The splits of nodes and edges."""
+"""The labels and splits of the target's nodes and edges."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,21 +6,35 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.columns import TEST, TRAIN, VAL
-from dist_gnn.store.keys import KeyOrder
+from dist_gnn.columns import EDGE_SPLITS, VAL
+from dist_gnn.store.keys import KeyOrder, node_types
 from dist_gnn.store.manifest import HELD_OUT_INDEX
 from dist_gnn.store.reader import StoredGraph, split_codes
 from dist_gnn.store.view import View
 
-_HASHED_SPLITS = np.array([TRAIN] * 8 + [VAL, TEST], np.int8)
+
+def labelled_nodes(
+    stored: StoredGraph, columns: Sequence[str], nodes: range | None = None
+) -> Iterator[tuple[pa.RecordBatch, pa.Array, np.ndarray]]:
+    """The rows of the target type among these nodes, with their labels and splits."""
+    given = stored.target.labels
+    for rows in stored.scan("nodes", ["label", "split", *columns], nodes, stored.target.node_type):
+        if given:
+            yield rows, *given.of(rows["node"].to_numpy())
+        else:
+            yield rows, rows["label"], split_codes(rows["split"])
 
 
 def hidden_nodes(stored: StoredGraph, view: View) -> np.ndarray:
     """A mask over all nodes."""
     hidden = np.zeros(stored.manifest.nodes, bool)
-    start = 0
-    for held_out in _held_out(stored) if view.hides_held_out_nodes else ():
-        hidden[start : (start := start + len(held_out))] = held_out
+    if view.hides_held_out_nodes and (given := stored.target.labels):
+        hidden[given.nodes] = given.splits >= VAL
+    elif view.hides_held_out_nodes:
+        start = 0
+        for held_out in _held_out(stored):
+            hidden[start : (start := start + len(held_out))] = held_out
+        hidden &= node_types(stored) == stored.target.node_type
     if view.hides_held_out_graphs:
         graphs = stored.graphs()
         hidden |= np.repeat(split_codes(graphs["split"]) >= VAL, graphs["nodes"].to_numpy())
@@ -40,14 +54,16 @@ def _ends(batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
 
 
 def visible_edges(
-    stored: StoredGraph, view: View, columns: Sequence[str], nodes: range
+    stored: StoredGraph, view: View, columns: Sequence[str], nodes: range, of: int
 ) -> Iterator[pa.RecordBatch]:
-    """These nodes' incoming edges, except those that the view hides as edges."""
-    has_false_links = view.hides_false_links and "label" in stored.manifest.edge_roles.names
+    """These nodes' incoming edges of one type, except those that the view hides as edges."""
+    if stored.manifest.edge_types[of].relation != stored.target.relation:
+        return stored.scan("edges", columns, nodes, of)
+    has_false_links = view.hides_false_links and "label" in stored.target_relation.roles.names
     columns = [*columns, "label"] if has_false_links else columns
-    batches = stored.scan("edges", columns, nodes)
+    batches = stored.scan("edges", columns, nodes, of)
     if view.hides_held_out_edges:
-        batches = (batch.filter(splits < VAL) for batch, splits in split_edges(stored, columns, nodes))
+        batches = (batch.filter(splits < VAL) for batch, splits in split_edges(stored, columns, nodes, of))
     return (batch.filter(are_links(batch)) for batch in batches) if has_false_links else batches
 
 
@@ -71,17 +87,19 @@ def _reversed_held_out(stored: StoredGraph, nodes: range) -> pa.Table:
 
 
 def split_edges(
-    stored: StoredGraph, columns: Sequence[str], nodes: range, both_ways: bool = True
+    stored: StoredGraph, columns: Sequence[str], nodes: range, of: int, both_ways: bool = True
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """These nodes' incoming edges and their splits.
+    """These nodes' incoming edges of one type, and their splits.
 
     With `both_ways`, a directed edge is held out if its reverse is.
     """
     if stored.manifest.base.format == 1:
         yield from _split_edges_of_format_1(stored, columns, nodes, both_ways)
         return
-    has_reverse = both_ways and "reverse_split" in stored.schema("edges").names
-    for batch in stored.scan("edges", ["src", "split", *["reverse_split"] * has_reverse, *columns], nodes):
+    has_reverse = both_ways and "reverse_split" in stored.schema("edges", of).names
+    for batch in stored.scan(
+        "edges", ["src", "split", *["reverse_split"] * has_reverse, *columns], nodes, of
+    ):
         splits = split_codes(batch["split"])
         if has_reverse:
             reverse = split_codes(batch["reverse_split"])
@@ -93,10 +111,10 @@ def _split_edges_of_format_1(
     stored: StoredGraph, columns: Sequence[str], nodes: range, both_ways: bool
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
     """It stores only the splits that were given. Others are 80/10/10, by the sum of the ends' hashes."""
-    if "split" not in stored.manifest.edge_roles.names:
+    if "split" not in stored.manifest.relations[0].roles.names:
         hashes = KeyOrder.of(stored).hashes
         for batch in stored.scan("edges", ["src", *columns], nodes):
-            yield batch, _HASHED_SPLITS[np.add(*(hashes[end] for end in _ends(batch))) % len(_HASHED_SPLITS)]
+            yield batch, np.array(EDGE_SPLITS, np.int8)[np.add(*(hashes[end] for end in _ends(batch))) % 10]
         return
     others = _reversed_held_out(stored, nodes) if both_ways and stored.manifest.directed else None
     for batch in stored.scan("edges", ["src", "split", *columns], nodes):

@@ -2,7 +2,31 @@
 
 from typing import Any
 
+from dist_gnn.columns import Roles
+from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
+
+
+def _width(roles: Roles) -> int:
+    return sum(feature.width for feature in roles.features)
+
+
+def _by_type(manifest: Manifest) -> dict[str, list[dict[str, Any]]]:
+    edges = [0] * len(manifest.relations)
+    for edge_type, count in zip(manifest.edge_types, manifest.edges_by_type, strict=True):
+        edges[edge_type.relation] += count
+    return {
+        "types": [
+            {"type": each.name, "nodes": count, "features": _width(each.roles)}
+            | {"label": each.roles.names.get("label")}
+            for each, count in zip(manifest.node_types, manifest.nodes_by_type, strict=True)
+        ],
+        "relations": [
+            {"relation": each.name, "src": each.src, "dst": each.dst, "direction": each.direction}
+            | {"edges": count, "features": _width(each.roles), "label": each.roles.names.get("label")}
+            for each, count in zip(manifest.relations, edges, strict=True)
+        ],
+    }
 
 
 def describe_graph(stored: StoredGraph) -> dict[str, Any]:
@@ -18,8 +42,8 @@ def describe_graph(stored: StoredGraph) -> dict[str, Any]:
         "nodes": manifest.nodes,
         "edges": manifest.edges,
         "directed": manifest.directed,
-        "weighted": "weight" in manifest.edge_roles.names,
-        "features": sum(feature.width for feature in manifest.node_roles.features),
+        "weighted": manifest.weighted,
+        "features": sum(_width(each.roles) for each in manifest.node_types),
         "training_nodes": sum(part.training_nodes for part in manifest.parts),
         "parts": len(manifest.parts),
         "edge_cut": manifest.base.cut_edges / max(manifest.edges, 1),
@@ -29,4 +53,4 @@ def describe_graph(stored: StoredGraph) -> dict[str, Any]:
         "dropped": manifest.base.dropped,
         "bytes": sum(file.size for file in manifest.files.values()),
         "fingerprint": manifest.fingerprint,
-    }
+    } | ({} if manifest.is_plain else _by_type(manifest))

@@ -15,16 +15,17 @@ class View:
     """
 
     hides_held_out_nodes: bool = False
-    """Their edges are hidden too. Nodes without a split stay visible."""
+    """Those of the target type. Their edges are hidden too. Nodes without a split stay visible."""
     hides_held_out_graphs: bool = False
     """All nodes of those graphs are hidden."""
     hides_held_out_edges: bool = False
-    """They are hidden in both directions."""
+    """Those of the target relation. They are hidden in both directions."""
     hides_false_links: bool = False
     """These are edges whose label is 0 or false."""
     muted_edges: Callable[[Any, Any], Any] | None = None
-    """From tensors of sources and destinations to a mask. These edges still add to degrees, but they send no
-    message: they count as not drawn. Link prediction mutes the edges that an epoch predicts."""
+    """From tensors of the target relation's sources and destinations to a mask. These edges still add to
+    degrees, but they send no message: they count as not drawn.
+    Link prediction mutes the edges that an epoch predicts."""
 
     @property
     def hides_nodes(self) -> bool:

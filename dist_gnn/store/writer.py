@@ -26,9 +26,10 @@ _FORMAT_1_COLUMNS = {
 }
 
 
-def _is_as_we_write(folder: Location, name: str) -> bool:
+def _is_as_we_write(folder: Location, name: str, has_manifest: bool) -> bool:
+    """Beside a sound manifest, an unlisted file that only looks like format 1's is someone else's."""
     for pattern, columns in _FORMAT_1_COLUMNS.items():
-        if re.fullmatch(pattern, name):
+        if re.fullmatch(pattern, name) and not has_manifest:
             with suppress(OSError, pa.ArrowException), (folder / name).open() as file:
                 return pq.read_schema(file).names[: len(columns)] == columns
     return bool(_DATA_FILE.fullmatch(name))
@@ -94,7 +95,9 @@ class GraphWriter:
         present = [name for name in found if "/." not in f"/{name}" or _DATA_FILE.fullmatch(name)]
         named = _listed_files(self.location)
         ours = named | {
-            name for name in present if name not in named and _is_as_we_write(self.location, name)
+            name
+            for name in present
+            if name not in named and _is_as_we_write(self.location, name, bool(named))
         }
         ours |= {MANIFEST} if ours else set()  # it may be damaged
         if foreign := [name for name in present if name not in ours]:

@@ -10,11 +10,11 @@ from dist_gnn.errors import UserError
 
 
 @contextmanager
-def connect(folder: Path, memory: int) -> Iterator[duckdb.DuckDBPyConnection]:
+def connect(folder: Path | None = None, memory: int = 2**31) -> Iterator[duckdb.DuckDBPyConnection]:
     """An in-memory database of one thread, which spills to `folder` and never downloads an extension."""
     config = {
         "memory_limit": f"{memory}B",
-        "temp_directory": str(folder),
+        "temp_directory": str(folder or ""),
         "threads": "1",
         "autoinstall_known_extensions": "false",
         "autoload_known_extensions": "false",

@@ -17,7 +17,7 @@ LARGEST_HALF = 65504
 
 def _numbers(column: pa.Array, feature: Feature, dtype: type = np.float64) -> np.ndarray:
     """(rows, width), with NaN for a gap."""
-    if feature.kind == "list":
+    if feature.is_vector:
         column = column.flatten()
     elif feature.kind == "date":
         column = column.cast(pa.int64())
@@ -26,7 +26,9 @@ def _numbers(column: pa.Array, feature: Feature, dtype: type = np.float64) -> np
 
 
 class ColumnEncoding(BaseModel):
-    """A category becomes one-hot. All else is standardised, with the mean for a gap."""
+    """A category becomes one-hot, and a text a vector of unit length.
+
+    All else is standardised, with the mean for a gap."""
 
     feature: Feature
     categories: list[str] = []
@@ -44,7 +46,11 @@ class ColumnEncoding(BaseModel):
         if self.feature.kind == "category":
             places = places_among(column, pa.array(self.categories, pa.string())).fill_null(-1).to_numpy()
             out[places >= 0, places[places >= 0]] = 1
-        elif self.feature.as_is:
+        elif self.feature.kind == "text" and not self.feature.is_vector:
+            from dist_gnn.tables.text import hashed  # numba is slow to import
+
+            out[:] = hashed(column, self.feature.width)
+        elif not self.feature.is_fitted:
             out[:] = _numbers(column, self.feature, np.float32)
         else:
             values = _numbers(column, self.feature)
@@ -76,7 +82,7 @@ class Tally:
         self._moments.absorb(other._moments)
 
     def encoding(self) -> ColumnEncoding:
-        if self.feature.as_is:
+        if not self.feature.is_fitted:
             return ColumnEncoding(feature=self.feature)
         if self.feature.kind == "category":
             commonest = sorted(self._categories, key=lambda value: (-self._categories[value], value))

@@ -1,7 +1,7 @@
 """Feature columns: telling what each holds, and turning it into its stored form."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ from dist_gnn.errors import UserError, shown
 from dist_gnn.tables.evidence import Evidence, split_lists
 from dist_gnn.tables.source import Chunk, Table
 from dist_gnn.tables.spelling import DATE_TYPE, BadValue, parse, refuse
+from dist_gnn.tables.text_model import embedded
 from dist_gnn.tables.types import (
     MAX_WIDTH,
     decoded,
@@ -71,6 +72,12 @@ def as_feature(column: pa.Array, feature: Feature) -> pa.Array:
     column = decoded(column)
     if feature.kind == "list":
         return pa.FixedSizeListArray.from_arrays(_as_matrix(column, feature).reshape(-1), feature.width)
+    if feature.kind == "text":
+        text = as_text(column)
+        text = pc.if_else(pc.equal(text, r"\N"), None, text)
+        if feature.text_model is None:
+            return text
+        return pa.FixedSizeListArray.from_arrays(embedded(text, feature).reshape(-1), feature.width)
     if feature.kind == "category":
         text = as_text(column)  # 3 is one category, whether it came as 3 or as 3.0
         return pc.coalesce(as_integers(text).cast(pa.string()), text)
@@ -81,6 +88,27 @@ def as_feature(column: pa.Array, feature: Feature) -> pa.Array:
     infinite = pc.is_inf(stored.cast(pa.float32(), safe=False))
     refuse(infinite, lambda row: f"holds {values[row]}, which is not finite. Replace it, or leave it empty.")
     return pc.if_else(pc.is_nan(stored), None, stored)
+
+
+def gaps(feature: Feature, rows: int) -> pa.Array:
+    """The stored column of nodes that no table describes."""
+    if feature.as_is:
+        zeros = np.zeros(rows * feature.width, np.float16 if feature.halved else np.float32)
+        return pa.FixedSizeListArray.from_arrays(zeros, feature.width)
+    return as_feature(pa.nulls(rows, pa.string()), feature)
+
+
+def sort_keys(columns: Sequence[pa.Array]) -> np.ndarray:
+    """Rows of numbers that compare as these stored columns do, one after another. A gap is lowest."""
+    keys = [np.empty((len(columns[0]), 0))]
+    for column in columns:
+        if is_list(column):
+            values = column.flatten().to_numpy(zero_copy_only=False).astype(np.float64)
+            keys.append(np.nan_to_num(values, nan=-np.inf).reshape(len(column), -1 if len(column) else 0))
+        else:
+            ranks = pc.rank(column, tiebreaker="dense").to_numpy()
+            keys.append(np.where(column.is_valid(), ranks, 0)[:, None])
+    return np.hstack(keys)
 
 
 def converted(chunk: Chunk, name: str, feature: Feature) -> pa.Array:
@@ -149,7 +177,8 @@ def describe_features(
         kind = "category" if is_declared else _kind_of(table, name, seen, is_named)
         if kind == "category" and seen.is_nearly_unique and not is_named:
             log.warning(
-                "The text column %r has nearly a value per row, so it is left out. --categorical keeps it.",
+                "The text column %r has nearly a value per row, so it is left out. "
+                "--text reads it as language, and --categorical as categories.",
                 name,
             )
             continue

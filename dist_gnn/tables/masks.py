@@ -1,13 +1,26 @@
-"""A table's splits: from a `split` column, or from masks as DGL and PyG save them."""
+"""A table's splits: from a `split` column, from masks as DGL and PyG save them, or from its ids."""
 
 import numpy as np
+import pyarrow as pa
 
-from dist_gnn.columns import NO_SPLIT, plain
+from dist_gnn.columns import NO_SPLIT, TEST, TRAIN, VAL, plain
 from dist_gnn.tables.source import Chunk, Table
 from dist_gnn.tables.spelling import refuse
 from dist_gnn.tables.values import SPLIT_WORDS, as_kind, as_splits
 
 MASKS = {f"{word}_mask": code for word, code in SPLIT_WORDS.items()}
+
+
+_HASHED_SPLITS = np.array([TRAIN, TRAIN, TRAIN, VAL, TEST], np.int8)
+
+
+def hashed_splits(keys: pa.Array, labels: pa.Array) -> np.ndarray:
+    """60/20/20 of those with a label, by their ids as text."""
+    from dist_gnn.tables.database import connect
+
+    with connect() as database:
+        fifths = database.from_arrow(pa.table({"key": keys})).select("(md5_number_lower(key) % 5)::INT fifth")
+        return np.where(labels.is_valid(), _HASHED_SPLITS[fifths.fetchnumpy()["fifth"]], np.int8(NO_SPLIT))
 
 
 def mask_columns(table: Table) -> list[str]:

@@ -225,6 +225,8 @@ def _slice_of(stream: pa.Buffer) -> _Slice:
 
 def memory_piece(source: Any, name: str) -> Piece:
     try:
+        if isinstance(source, list):  # of rows
+            source = pa.Table.from_struct_array(pa.array(source))
         table = pa.Table.from_pandas(source) if hasattr(source, "iloc") else pa.table(source)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise UserError(f"Cannot read {name}: {error}. Give each column values of one type.") from error

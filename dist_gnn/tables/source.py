@@ -1,5 +1,6 @@
 """A user's table, wherever it is: a file, a folder, a glob, a URI or an object in memory."""
 
+import difflib
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -70,6 +71,10 @@ def stamp_of(source: Source) -> str:
     return repr([(name, info.size, info.mtime_ns) for name, info in infos.items()])
 
 
+def _present(piece: Piece) -> set[str]:
+    return set(map(plain, [*piece.columns, *piece.computed, ROW_NUMBER]))
+
+
 class Table:
     """Columns are found whatever their letter case or spacing, and in any order in each file.
 
@@ -134,11 +139,16 @@ class Table:
             )
         if self._pieces[0].types is None and flag:
             remedy += " If the file has no header, give one with --node-header or --edge-header."
+        if nearest := difflib.get_close_matches(name, self.columns, n=1):
+            remedy = f"Did you mean {nearest[0]!r}? {remedy}"
         raise UserError(f"{self.name} has no column {name!r}; it has {listed(self.columns, 12)}. {remedy}")
+
+    def is_in_every_file(self, column: str) -> bool:
+        return all(plain(column) in _present(piece) for piece in self._pieces)
 
     def _require_in_every_file(self, columns: Sequence[str]) -> None:
         for piece in self._pieces:
-            present = set(map(plain, [*piece.columns, *piece.computed, ROW_NUMBER]))
+            present = _present(piece)
             if missing := [name for name in columns if plain(name) not in present]:
                 remedy = "Give all files the same columns."
                 if piece.types is None:

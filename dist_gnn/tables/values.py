@@ -139,3 +139,14 @@ def twin_warnings(words: Iterable[str], what: str) -> list[str]:
         f"{what} has {listed(alike)}, which count as different. If they are one, spell them alike."
         for alike in twins[:1]
     ]
+
+
+def link_keys(column: pa.Array) -> pa.Array:
+    """A foreign key's ids, and null where a row has none. Databases write that as \\N."""
+    keys = as_keys(column, allow_empty=True)
+    return pc.if_else(pc.equal(keys, r"\N"), None, keys) if is_text(keys) else keys
+
+
+def are_gaps(keys: pa.Array) -> np.ndarray:
+    """Which are empty, or a word such as NA. In a link, that is no edge unless a node has that id."""
+    return np.asarray((without_gaps(keys) if is_text(keys) else keys).is_null())

@@ -11,22 +11,26 @@ from torch import Tensor, nn
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError
 from dist_gnn.store.keys import KeyOrder, key_reader
+from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import split_edges
+from dist_gnn.store.target import Target
+from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.questions import Inputs, Question, Unit
+from dist_gnn.tasks.target import relation_target
 from dist_gnn.tasks.task import Task
 
 
 def single_edges(
     stored: StoredGraph, nodes: range, columns: list[str], both_ways: bool
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """`split_edges`, with an undirected edge once, in a direction that does not depend on the parts."""
-    hashes = None if stored.manifest.directed else KeyOrder.of(stored).hashes
-    for batch, splits in split_edges(stored, columns, nodes, both_ways):
+    """The target's `split_edges`, with an undirected edge once, in a direction that no parts change."""
+    hashes = KeyOrder.of(stored).hashes if stored.target_relation.direction == "undirected" else None
+    for batch, splits in split_edges(stored, columns, nodes, stored.target_edge_type, both_ways):
         if hashes is not None:
             rows = np.flatnonzero(hashes[batch["src"].to_numpy()] < hashes[batch["dst"].to_numpy()])
             batch = batch.take(rows)
@@ -34,34 +38,45 @@ def single_edges(
         yield batch, splits
 
 
+def _stored_edges(
+    stored: StoredGraph, nodes: range, keyed: bool, encoder: Encoder | None
+) -> Iterator[KeyedExamples]:
+    has_labels = "label" in stored.target_relation.roles.names
+    columns = [*["label"] * has_labels, *(encoder.stored_names if encoder else ())]
+    edge_type = stored.manifest.edge_types[stored.target_edge_type]
+    readers = {end: key_reader(stored, getattr(edge_type, end)) for end in ("src", "dst") if keyed}
+    for rows, splits in single_edges(stored, nodes, columns, both_ways=False):
+        examples = Examples.of(rows["src"].to_numpy(), rows["dst"].to_numpy())
+        if encoder:
+            examples = replace(examples, features=torch.from_numpy(encoder.encode(rows)))
+        keys = {end: keys_of(rows[end]) for end, keys_of in readers.items()}
+        yield KeyedExamples(examples, keys, rows["label"] if has_labels else pa.nulls(len(rows)), splits)
+
+
 class Edges(Unit):
     name = "edges"
 
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
-        columns = [name for name in ("label", "features") if name in stored.schema("edges").names]
-        keys_of = key_reader(stored) if keyed else None
-        for rows, splits in single_edges(stored, nodes, columns, both_ways=False):
-            examples = Examples.of(rows["src"].to_numpy(), rows["dst"].to_numpy())
-            if "features" in columns:
-                values = torch.tensor(rows["features"].flatten().to_numpy())
-                examples = replace(examples, features=values.view(len(rows), stored.manifest.edge_width))
-            keys = {} if keys_of is None else {end: keys_of(rows[end]) for end in ("src", "dst")}
-            labels = rows["label"] if "label" in columns else pa.nulls(len(rows))
-            yield KeyedExamples(examples, keys, labels, splits)
+        return _stored_edges(stored, nodes, keyed, None)
+
+    def bare_relation(self, stored: StoredGraph) -> int | None:
+        return stored.target.relation
 
     def read(self, inputs: Inputs, rows: RowReader, task: str) -> Question | None:
-        if inputs.nodes is None and inputs.pairs is None:  # --edges alone means the pairs to score
-            inputs = replace(inputs, edges=None, pairs=inputs.edges)
-        inputs.refuse_lone_edges()
+        is_of_target = [relation for relation, _ in inputs.edges] == [rows.spec.stored.target.relation]
+        if (
+            not inputs.nodes and inputs.pairs is None and is_of_target
+        ):  # --edges alone means the pairs to score
+            inputs = replace(inputs, edges=[], pairs=inputs.edges[0][1])
         self.refuse_ids(inputs, task)
         if inputs.pairs is None:
-            if inputs.nodes is not None:
+            if inputs.nodes or inputs.edges:
                 raise UserError(f"{task} predicts edges. Say which with --pairs, a table of src and dst.")
             return None
-        new = None if inputs.nodes is None else rows.new_nodes(inputs.nodes, inputs.edges)
-        pairs = rows.pairs(inputs.pairs, new)
+        new = inputs.new_rows(rows)
+        pairs = new.pairs(inputs.pairs)
         examples = replace(Examples.of(*pairs.ends), features=torch.from_numpy(pairs.features))
-        return Question(KeyedExamples.asked(examples, None, **pairs.keys), new.additions if new else None)
+        return Question(KeyedExamples.asked(examples, None, **pairs.keys), new.additions())
 
 
 class EdgeClassification(Task):
@@ -71,19 +86,28 @@ class EdgeClassification(Task):
     objective_type = Classes
     reads_edges = True
 
-    def __init__(self, config: Config, labels: Labels, edge_width: int) -> None:
-        super().__init__(config, labels, edge_width)
+    def __init__(self, config: Config, labels: Labels, edge_encoder: Encoder | None = None) -> None:
+        super().__init__(config, labels)
         self._directed = labels.directed
-        self._edge_width = edge_width
+        self._encoder = edge_encoder
+        self._edge_width = edge_encoder.width if edge_encoder else 0
         self.head = nn.Sequential(
-            nn.Linear(2 * self.width + edge_width, self.width),
+            nn.Linear(2 * self.width + self._edge_width, self.width),
             nn.ReLU(),
             nn.Linear(self.width, self.objective.width),
         )
 
     @classmethod
     def survey(cls, stored: StoredGraph) -> Labels:
-        return super().survey(stored).model_copy(update={"directed": stored.manifest.directed})
+        directed = stored.target_relation.direction != "undirected"
+        return super().survey(stored).model_copy(update={"directed": directed})
+
+    @classmethod
+    def target(cls, name: str | None, graph: Manifest) -> Target:
+        return relation_target(name, graph, by_labels=True)
+
+    def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+        return _stored_edges(stored, nodes, keyed, self._encoder)
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
         own = examples.features[:, : self._edge_width].reshape(len(examples), self._edge_width)

@@ -12,9 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from dist_gnn.config import Config
+from dist_gnn.errors import UserError, listed
 from dist_gnn.store.keys import KeyOrder
+from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.target import Target
 from dist_gnn.store.view import View
+from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.types import list_array
 from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.nodes import Nodes
@@ -28,18 +32,31 @@ class Embedding(PairTraining):
     unit = Nodes()
     centres: Tensor
 
-    def __init__(self, config: Config, labels: Labels, edge_width: int) -> None:
-        super().__init__(config, labels, edge_width)
+    def __init__(self, config: Config, labels: Labels, edge_encoder: Encoder | None = None) -> None:
+        super().__init__(config, labels)
         self.register_buffer("centres", torch.zeros(config.model.clusters, self.width))
 
     @property
     def prediction_view(self) -> View:
         return View()
 
+    @classmethod
+    def target(cls, name: str | None, graph: Manifest) -> Target:
+        """A relation, whose sources are embedded; or a type that only one relation reaches."""
+        if name not in graph.type_names or name in graph.relation_names:
+            return super().target(name, graph)
+        own = [number for number, each in enumerate(graph.relations) if name in (each.src, each.dst)]
+        if len(own) != 1:
+            raise UserError(
+                f"{len(own)} relations reach {name!r}, and embeddings are trained on one. "
+                f"Name it with target=NAME: {listed(graph.relation_names, 20)}."
+            )
+        return Target(graph.type_names.index(name), own[0])
+
     def conclude(self, stored: StoredGraph, outputs_of: Callable[[Tensor], Tensor]) -> None:
         if not len(self.centres):
             return
-        nodes = torch.from_numpy(KeyOrder.of(stored).spread(_CLUSTERED))
+        nodes = torch.from_numpy(KeyOrder.of(stored, stored.target.node_type).spread(_CLUSTERED))
         points = functional.normalize(outputs_of(nodes)).numpy()
         random = np.random.default_rng(self.config.seed)
         found, _ = kmeans(points, min(len(self.centres), len(points)), iter=5, seed=random)

@@ -12,6 +12,7 @@ from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.segments import spans
 from dist_gnn.store.reader import StoredGraph, split_codes
 from dist_gnn.store.view import View
+from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.values import as_integers
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader
@@ -37,30 +38,28 @@ class Graphs(Unit):
         yield KeyedExamples(examples, {"id": rows["id"]}, rows["label"], split_codes(rows["split"]))
 
     def read(self, inputs: Inputs, rows: RowReader, task: str) -> Question | None:
-        inputs.refuse_lone_edges()
         self.refuse_ids(inputs, task)
         self.refuse_pairs(inputs, task)
-        if inputs.nodes is None:
+        if not inputs.nodes and not inputs.edges:
             return None
-        new = rows.new_nodes(inputs.nodes, inputs.edges, "graph")
-        assert new.column is not None
-        if new.column.null_count:
+        new = inputs.new_rows(rows, "graph")
+        if new.column().null_count:
             raise UserError("Some new nodes have an empty 'graph'. Say which graph each belongs to.")
-        encoded = new.column.dictionary_encode()
+        encoded = new.column().dictionary_encode()
         graphs = torch.tensor(encoded.indices.to_numpy())
         examples = Examples.ragged(
-            torch.from_numpy(new.nodes)[graphs.argsort(stable=True)], graphs.bincount()
+            torch.from_numpy(new.of_target()[1])[graphs.argsort(stable=True)], graphs.bincount()
         )
         numbers = as_integers(encoded.dictionary)
         keys = encoded.dictionary if numbers.null_count else numbers
-        return Question(KeyedExamples.asked(examples, id=keys), new.additions)
+        return Question(KeyedExamples.asked(examples, id=keys), new.additions())
 
 
 class GraphTask(Task):
     unit = Graphs()
 
-    def __init__(self, config: Config, labels: Labels, edge_width: int) -> None:
-        super().__init__(config, labels, edge_width)
+    def __init__(self, config: Config, labels: Labels, edge_encoder: Encoder | None = None) -> None:
+        super().__init__(config, labels)
         self.head = nn.Sequential(
             nn.Linear(self.width, self.width), nn.ReLU(), nn.Linear(self.width, self.objective.width)
         )

@@ -16,7 +16,8 @@ log = logging.getLogger("dist_gnn")
 def _marks_false_links(stored: StoredGraph) -> bool:
     """Whether the edges' labels are 0 and 1, or false and true."""
     labels: set[str] = set()
-    for rows in stored.scan("edges", ["label"]) if "label" in stored.manifest.edge_roles.names else ():
+    has_labels = "label" in stored.target_relation.roles.names
+    for rows in stored.scan("edges", ["label"], of=stored.target_edge_type) if has_labels else ():
         labels |= {str(label).lower() for label in rows["label"].drop_null().unique()[:3].to_pylist()}
     return labels in ({"0", "1"}, {"false", "true"})
 

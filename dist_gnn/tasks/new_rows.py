@@ -1,5 +1,6 @@
 """Users' raw rows and edges, checked and encoded as at training time."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.columns import Feature, Roles
+from dist_gnn.columns import Feature, Roles, plain
 from dist_gnn.errors import UserError, listed
 from dist_gnn.graph.extended import Additions
 from dist_gnn.store.key_index import KeyIndex
@@ -17,186 +18,250 @@ from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.evidence import spelling_of_new_rows
 from dist_gnn.tables.features import converted
 from dist_gnn.tables.labels import LabelReader, label_text, without_nulls
-from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
-from dist_gnn.tables.source import Source, Table
+from dist_gnn.tables.source import Chunk, Source, Table
 from dist_gnn.tables.spelling import refuse
 from dist_gnn.tables.types import decoded
-from dist_gnn.tables.values import as_integers, as_keys, as_text, as_weights, keys_like
-from dist_gnn.tasks.new_edges import merged
+from dist_gnn.tables.values import are_gaps, as_integers, as_keys, as_text, as_weights, keys_like, link_keys
+from dist_gnn.tasks.arrivals import Arrivals
+from dist_gnn.tasks.named_tables import Named, open_table
+from dist_gnn.tasks.new_edges import additions, edge_rows
 
-
-@dataclass(frozen=True)
-class NewNodes:
-    keys: pa.Array  # as the user wrote them
-    nodes: np.ndarray  # their numbers, which follow those of the stored nodes
-    column: pa.Array | None  # the one that `role` asked for, as text
-    additions: Additions
-
-
-@dataclass(frozen=True)
-class Pairs:
-    keys: dict[str, pa.Array]  # `src` and `dst`, as the user wrote them
-    ends: np.ndarray  # (2, pairs) nodes
-    weights: np.ndarray
-    features: np.ndarray
-
-
-def _joined(pieces: Sequence[pa.Array], untyped: bool) -> pa.Array:
-    """The keys of all chunks. Text from an `untyped` file becomes integers if every key is one."""
-    if all(pa.types.is_integer(piece.type) for piece in pieces):
-        return pa.concat_arrays([pa.array([], pa.int64()), *pieces])
-    text = pa.concat_arrays([piece.cast(pa.string()) for piece in pieces])
-    return numbers if untyped and (numbers := as_integers(text)).null_count == 0 else text
-
-
-def _spelling(table: Table, column: str, kind: str, known: str | None, roles: Roles) -> str | None:
-    return known if known and kind in roles.flagged else spelling_of_new_rows(table, column, kind, known)
+_UNKNOWN = "is an unknown id: neither stored nor new. Mend or drop that row."
 
 
 @dataclass(frozen=True)
 class RowReader:
-    """Reads tables with the stored graph's column names, or the standard ones."""
+    """What it takes to read new rows for one model and graph."""
 
     spec: ShardSpec
-    index: KeyIndex
-    encoder: Encoder
-    pair_width: int  # of the features of a pair to score; 0 if the task reads none
+    indices: Sequence[KeyIndex]  # by type
+    encoders: Sequence[Encoder]
+    edge_encoders: Sequence[Encoder | None]  # by relation; None if messages carry none of its features
+    pair_encoder: Encoder | None  # of a pair to score
+    labels_are_text: bool
     takes_new_nodes: bool
 
     @property
     def manifest(self) -> Manifest:
         return self.spec.stored.manifest
 
-    def _open(self, source: Source, what: str, roles: Sequence[str]) -> Table:
-        stored = self.manifest.node_roles if "id" in roles else self.manifest.edge_roles
-        own = [stored.names[role] for role in roles]
-        if ROW_NUMBER in own:
-            names = [list(roles)]
-        elif own[0] == SAVED_INDEX:
-            names = [list(roles), own]
-        else:
-            names = [own, list(roles)]
-        unlabelled = [name for name in stored.header if name not in map(stored.names.get, ("label", "split"))]
-        errors = []
-        for header in [stored.header, unlabelled, None] if stored.header else [None]:
-            for required in names:
-                try:
-                    return Table(source, what, dict.fromkeys(required, ""), header)
-                except UserError as error:
-                    errors.append(error)
-        raise errors[0]
+    def links(self, node_type: int) -> dict[int, str]:
+        """The relations that are foreign keys of this type, and their columns."""
+        name = self.manifest.node_types[node_type].name
+        relations = enumerate(self.manifest.relations)
+        return {
+            number: own.roles.names["dst"] for number, own in relations if own.is_link and own.src == name
+        }
 
-    def _spelled(self, table: Table, feature: Feature) -> Feature:
-        column = table.require(feature.name)
-        roles = self.manifest.node_roles
-        return replace(feature, spelling=_spelling(table, column, feature.kind, feature.spelling, roles))
+    def ends(self, relation: int) -> tuple[int, int]:
+        edge_type = self.manifest.edge_types[self.manifest.metagraph.of_relation(relation)[0]]
+        return edge_type.src, edge_type.dst
 
-    def _label_reader(self, table: Table, column: str) -> Callable[[pa.Array], pa.Array]:
-        if self.spec.stored.schema("nodes").field("label").type == pa.string():
-            return lambda labels: without_nulls(label_text(decoded(labels)))  # 1.10 is not 1.1 there
-        roles = self.manifest.node_roles
-        return LabelReader(table, column, _spelling(table, column, "number", roles.decimal, roles)).read
 
-    def _comparable(self, keys: pa.Array) -> pa.Array:
-        """Text in which 7 and 7.0 are one id, if the graph's ids are numbers."""
-        return pc.coalesce(keys_like(keys, self.index.type).cast(pa.string()), keys.cast(pa.string()))
+@dataclass(frozen=True)
+class Pairs:
+    keys: dict[str, pa.Array]  # `src` and `dst`, as the user wrote them
+    ends: np.ndarray  # (2, pairs) nodes
+    features: np.ndarray
 
-    def _stored(self, keys: pa.Array) -> np.ndarray:
-        return self.index.find(keys_like(keys, self.index.type))
 
-    def stored_nodes(self, source: Source) -> tuple[pa.Array, np.ndarray]:
-        """The keys and the nodes of a list of ids."""
-        table = self._open(source, "id", ["id"])
-        keys = [pa.array([], self.index.type)]
-        nodes = [np.empty(0, int)]
-        for chunk in table.chunks([]):
-            with chunk.column(table.identity[0]) as column:
-                keys.append(keys_like(as_keys(column), self.index.type))
-                nodes.append(self.index.find(keys[-1]))
-                refuse(
-                    nodes[-1] < 0,
-                    lambda _: "is not in the graph. New nodes go in --nodes, with their features.",
-                )
-        return pa.concat_arrays(keys), np.concatenate(nodes)
+def joined_keys(pieces: Sequence[pa.Array], numbered: bool = False) -> pa.Array:
+    """With `numbered`, text becomes integers if every key is one."""
+    if all(pa.types.is_integer(piece.type) for piece in pieces):
+        return pa.concat_arrays([pa.array([], pa.int64()), *pieces])
+    text = pa.concat_arrays([piece.cast(pa.string()) for piece in pieces])
+    return numbers if numbered and (numbers := as_integers(text)).null_count == 0 else text
 
-    def new_nodes(self, nodes: Source, edges: Source | None, role: str | None = None) -> NewNodes:
-        """`role`, "label" or "graph", asks for that column too."""
-        if not self.takes_new_nodes:
+
+def _spelling(table: Table, column: str, kind: str, known: str | None, roles: Roles) -> str | None:
+    return known if known and kind in roles.flagged else spelling_of_new_rows(table, column, kind, known)
+
+
+def _feature_columns(table: Table, encoder: Encoder | None, roles: Roles) -> dict[str, Feature]:
+    """Each column that the encoder reads, with its spelling in this table."""
+    columns = {table.require(each.name): each for each in (encoder.features if encoder else ())}
+    return {
+        name: replace(each, spelling=_spelling(table, name, each.kind, each.spelling, roles))
+        for name, each in columns.items()
+    }
+
+
+def _stored_form(chunk: Chunk, columns: dict[str, Feature]) -> dict[str, pa.Array]:
+    return {feature.stored_name: converted(chunk, name, feature) for name, feature in columns.items()}
+
+
+class NewRows:
+    """The tables of one call. They have the stored graph's column names, or the standard ones."""
+
+    def __init__(self, reader: RowReader, nodes: Named, edges: Named, role: str | None = None) -> None:
+        """`role`, "label" or "graph", asks for that column of the target type too."""
+        if (nodes or edges) and not reader.takes_new_nodes:
             raise UserError(
                 "This model is built from the stored graph's eigenvectors, which new nodes lack. Use chebnet."
             )
-        table = self._open(nodes, "node", ["id"])
-        columns = {self._spelled(table, each): table.require(each.name) for each in self.encoder.features}
-        label = role and (table.find(self.manifest.node_roles.names.get(role, role)) or table.require(role))
+        self._reader = reader
+        self._manifest = reader.manifest
+        self._target = reader.spec.stored.target
+        self._arrivals = Arrivals(reader.manifest.nodes, reader.indices, reader.encoders)
+        self._edges = defaultdict[int, list[pa.RecordBatch]](list)
+        self._links = list[tuple[int, np.ndarray, Chunk]]()  # they may name any later row
+        self._keys = list[pa.Array]()  # of the target type's rows
+        self._nodes = [np.empty(0, np.int64)]
+        self._column = [pa.array([], pa.string())]
+        for node_type, source in nodes:
+            self._read_nodes(node_type, source, role if node_type == self._target.node_type else None)
+        for link in self._links:
+            self._read_link(*link)
+        for relation, source in edges:
+            self._read_edges(relation, source)
+
+    def of_target(self) -> tuple[list[pa.Array], np.ndarray]:
+        """The keys and nodes of the target type's rows. The list is empty if no such table was given."""
+        return self._keys, np.concatenate(self._nodes)
+
+    def named_targets(self) -> tuple[pa.Array, np.ndarray]:
+        """The target type's new nodes, also those that only edges name."""
+        keys, nodes = self._arrivals.of_type(self._target.node_type)
+        return joined_keys([keys], self._has_numbers(self._target.node_type)), nodes
+
+    def column(self) -> pa.Array:
+        """The one that `role` asked for, as text."""
+        return pa.concat_arrays(self._column)
+
+    def additions(self) -> Additions | None:
+        return (
+            additions(self._reader.spec, self._arrivals.rows(), self._edges) if self._arrivals.count else None
+        )
+
+    def _has_numbers(self, node_type: int) -> bool:
+        return pa.types.is_integer(self._reader.indices[node_type].type)
+
+    def _as_written(self, table: Table, column: str, node_type: int, pieces: list[pa.Array]) -> pa.Array:
+        return joined_keys(pieces, table.is_untyped(column) and self._has_numbers(node_type))
+
+    def _label_reader(self, table: Table, column: str, roles: Roles) -> Callable[[pa.Array], pa.Array]:
+        if self._reader.labels_are_text:
+            return lambda labels: without_nulls(label_text(decoded(labels)))  # 1.10 is not 1.1 there
+        return LabelReader(table, column, _spelling(table, column, "number", roles.decimal, roles)).read
+
+    def _read_nodes(self, node_type: int, source: Source, role: str | None) -> None:
+        own = self._manifest.node_types[node_type]
+        links = self._reader.links(node_type)
+        table = open_table(source, own.name, ["id"], own.roles, list(links.values()))
+        columns = _feature_columns(table, self._reader.encoders[node_type], own.roles)
+        label = role and (table.find(own.roles.names.get(role, role)) or table.require(role))
+        read_label = self._label_reader(table, label, own.roles) if label and role == "label" else as_text
         keys = []
-        labels = [pa.array([], pa.string())]
-        read_label = self._label_reader(table, label) if label and role == "label" else as_text
-        features = [np.empty((0, self.encoder.width), np.float32)]
-        for chunk in table.chunks([*columns.values(), *([label] if label else [])]):
+        nodes = []
+        for chunk in table.chunks([*columns, *([label] if label else [])]):
             with chunk.column(table.identity[0]) as column:
                 keys.append(as_keys(column))
                 remedy = "is already stored in the graph. Give it a new id. To predict it, use --ids."
-                refuse(self._stored(keys[-1]) >= 0, lambda _: remedy)  # noqa: B023
-            stored = {
-                feature.stored_name: converted(chunk, name, feature) for feature, name in columns.items()
-            }
-            features.append(self.encoder.encode(pa.record_batch({"id": keys[-1]} | stored)))
+                refuse(self._arrivals.stored(node_type, keys[-1]) >= 0, lambda _: remedy)  # noqa: B023
+            nodes.append(self._arrivals.add(node_type, keys[-1], _stored_form(chunk, columns)))
+            self._links += [(relation, nodes[-1], chunk) for relation in links]
             if label:
                 with chunk.column(label) as column:
-                    labels.append(read_label(column))
-        all_keys = _joined(keys, table.is_untyped(table.identity[0]) and pa.types.is_integer(self.index.type))
-        known = self._comparable(all_keys)
-        values, counts = known.value_counts().flatten()
+                    self._column.append(read_label(column))
+        values, counts = self._arrivals.of_type(node_type)[0].value_counts().flatten()
         if repeats := values.filter(pc.greater(counts, 1))[:6].to_pylist():
             raise UserError(f"{table.name} has duplicate ids: {listed(repeats)}. Keep one row per node.")
-        if edges is None:
-            edges = pa.table({"src": [], "dst": []})
-        found = self._pairs(edges, known, self.spec.edge_width, are_edges=True)
-        additions = merged(np.concatenate(features), found.ends, found.weights, found.features, self.manifest)
-        numbers = self.manifest.nodes + np.arange(len(all_keys))
-        return NewNodes(all_keys, numbers, pa.concat_arrays(labels) if label else None, additions)
+        if node_type == self._target.node_type:
+            self._keys.append(self._as_written(table, table.identity[0], node_type, keys))
+            self._nodes += nodes
 
-    def pairs(self, source: Source, new: NewNodes | None) -> Pairs:
-        """Pairs to score, of stored or new nodes."""
-        new_keys = self._comparable(new.keys) if new else pa.array([], pa.string())
-        return self._pairs(source, new_keys, self.pair_width, are_edges=False)
+    def _nodes_of(
+        self, node_type: int, keys: pa.Array, may_add: bool, is_gap: np.ndarray | None = None
+    ) -> np.ndarray:
+        """-1 for a key that `is_gap`, unless a node has it."""
+        nodes = self._arrivals.find(node_type, keys)
+        is_unknown = (nodes < 0) if is_gap is None else (nodes < 0) & ~is_gap
+        if not (may_add and is_unknown.any()):
+            refuse(is_unknown, lambda _: _UNKNOWN)
+            return nodes
+        self._arrivals.add_bare(node_type, keys.filter(is_unknown))
+        return self._arrivals.find(node_type, keys)
 
-    def _nodes_of(self, keys: pa.Array, new_keys: pa.Array) -> np.ndarray:
-        places = pc.index_in(self._comparable(keys), new_keys).fill_null(-1).to_numpy().astype(np.int64)
-        nodes = np.where(places >= 0, self.manifest.nodes + places, self._stored(keys))
-        refuse(nodes < 0, lambda _: "is an unknown id: neither stored nor new. Mend or drop that row.")
-        return nodes
+    def _read_link(self, relation: int, sources: np.ndarray, chunk: Chunk) -> None:
+        _, node_type = self._reader.ends(relation)
+        own = self._manifest.node_types[node_type]
+        with chunk.column(
+            chunk.table.require(self._manifest.relations[relation].roles.names["dst"])
+        ) as column:
+            keys = link_keys(column)
+            takes_any_word = not own.has_table and own.key_type == "text"  # as in `partition`
+            is_gap = np.asarray(keys.is_null()) if takes_any_word else are_gaps(keys)
+            nodes = self._nodes_of(node_type, keys, own.adds_unknown, is_gap)
+        self._edges[relation].append(edge_rows(sources[nodes >= 0], nodes[nodes >= 0], None, {}))
 
-    def _pairs(self, source: Source, new_keys: pa.Array, width: int, are_edges: bool) -> Pairs:
-        table = self._open(source, "edge" if are_edges else "pair", ["src", "dst"])
-        weight = are_edges and (
-            table.find(self.manifest.edge_roles.names.get("weight", "weight")) or table.find("weight")
-        )
-        roles = self.manifest.edge_roles
-        decimal = _spelling(table, weight, "number", roles.decimal, roles) if weight else None
-        keys: dict[str, list[pa.Array]] = {"src": [], "dst": []}
-        ends = [np.empty((2, 0), np.int64)]
-        weights = [np.empty(0, np.float32)]
-        features = [np.empty((0, width), np.float32)]
-        for chunk in table.chunks([name for name in (weight, width and table.find("features")) if name]):
-            pair = []
-            for end, name in zip(keys.values(), table.identity, strict=True):
-                with chunk.column(name) as column:
-                    end.append(as_keys(column))
-                    pair.append(self._nodes_of(end[-1], new_keys))
-            ends.append(np.stack(pair))
-            if are_edges and len(old := np.flatnonzero(ends[-1].max(axis=0) < self.manifest.nodes)):
+    def _ends(self, relation: int, chunk: Chunk, are_edges: bool) -> tuple[list[pa.Array], list[np.ndarray]]:
+        keys = []
+        nodes = []
+        for name, node_type in zip(chunk.table.identity, self._reader.ends(relation), strict=True):
+            own = self._manifest.node_types[node_type]
+            with chunk.column(name) as column:
+                keys.append(as_keys(column))
+                nodes.append(
+                    self._nodes_of(node_type, keys[-1], own.adds_unknown if are_edges else not own.has_table)
+                )
+        return keys, nodes
+
+    def _read_edges(self, relation: int, source: Source) -> None:
+        own = self._manifest.relations[relation]
+        table = open_table(source, own.name, ["src", "dst"], own.roles)
+        columns = _feature_columns(table, self._reader.edge_encoders[relation], own.roles)
+        weight = table.find(own.roles.names.get("weight", "weight")) or table.find("weight")
+        if own.is_link or plain(weight or "") in [plain(each.name) for each in own.roles.features]:
+            weight = own.roles.names.get("weight") and weight
+        decimal = _spelling(table, weight, "number", own.roles.decimal, own.roles) if weight else None
+        for chunk in table.chunks([*columns, *([weight] if weight else [])]):
+            _, (sources, destinations) = self._ends(relation, chunk, are_edges=True)
+            if len(old := np.flatnonzero(np.maximum(sources, destinations) < self._manifest.nodes)):
                 raise UserError(
                     f"{chunk.describe(old[0])} joins two stored nodes. Give only the new nodes' edges."
                 )
             with chunk.column(weight or table.identity[0]) as column:
-                weights.append(as_weights(column, decimal) if weight else np.ones(len(column), np.float32))
-            values = (
-                converted(chunk, table.require("features"), self.manifest.edge_roles.features[0]).flatten()
-                if width
-                else []
+                weights = as_weights(column, decimal) if weight else None
+            self._edges[relation].append(
+                edge_rows(sources, destinations, weights, _stored_form(chunk, columns))
             )
-            features.append(np.asarray(values, np.float32).reshape(len(chunk), width))
-        numbered = table.is_untyped(table.identity[0]) and pa.types.is_integer(self.index.type)
-        named = {end: _joined(pieces, numbered) for end, pieces in keys.items()}
-        return Pairs(named, np.concatenate(ends, axis=1), np.concatenate(weights), np.concatenate(features))
+
+    def ids(self, source: Source) -> tuple[pa.Array, np.ndarray]:
+        """The keys and the nodes of a list of the target type's ids."""
+        node_type = self._target.node_type
+        table = open_table(source, "id", ["id"], self._manifest.node_types[node_type].roles)
+        keys = [pa.array([], self._reader.indices[node_type].type)]
+        nodes = [np.empty(0, int)]
+        for chunk in table.chunks([]):
+            with chunk.column(table.identity[0]) as column:
+                written = as_keys(column)
+                typed = keys_like(written, keys[0].type)
+                keys.append(written if typed.null_count else typed)
+                nodes.append(self._arrivals.find(node_type, written))
+                remedy = "is not in the graph. New nodes go in --nodes, with their features."
+                refuse(nodes[-1] < 0, lambda _: remedy)  # noqa: B023
+        return joined_keys(keys), np.concatenate(nodes)
+
+    def pairs(self, source: Source) -> Pairs:
+        """Pairs of the target relation to score, of stored or new nodes."""
+        relation = self._target.relation
+        roles = self._manifest.relations[relation].roles
+        table = open_table(source, "pair", ["src", "dst"], roles)
+        encoder = self._reader.pair_encoder
+        columns = _feature_columns(table, encoder, roles)
+        keys = []
+        ends = [np.empty((2, 0), np.int64)]
+        features = [np.empty((0, encoder.width if encoder else 0), np.float32)]
+        for chunk in table.chunks(list(columns)):
+            own_keys, nodes = self._ends(relation, chunk, are_edges=False)
+            keys.append(own_keys)
+            ends.append(np.stack(nodes))
+            rows = pa.record_batch(_stored_form(chunk, columns))
+            features.append(encoder.encode(rows) if encoder else np.empty((len(chunk), 0), np.float32))
+        named = {
+            end: self._as_written(table, table.identity[place], node_type, [own[place] for own in keys])
+            for place, (end, node_type) in enumerate(
+                zip(("src", "dst"), self._reader.ends(relation), strict=True)
+            )
+        }
+        return Pairs(named, np.concatenate(ends, axis=1), np.concatenate(features))

@@ -2,23 +2,20 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
 from dist_gnn.errors import UserError
-from dist_gnn.store.reader import StoredGraph, split_codes
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.splits import labelled_nodes
 from dist_gnn.store.view import View
-from dist_gnn.tables.source import Source
 from dist_gnn.tasks.examples import Examples, KeyedExamples
-from dist_gnn.tasks.new_rows import NewNodes, RowReader
+from dist_gnn.tasks.new_rows import RowReader, joined_keys
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.numbers import Numbers
 from dist_gnn.tasks.questions import Inputs, Question, Unit
 from dist_gnn.tasks.task import Task
-
-
-def _about(new: NewNodes) -> Question:
-    return Question(KeyedExamples.asked(Examples.of(new.nodes), new.column, id=new.keys), new.additions)
 
 
 class Nodes(Unit):
@@ -26,26 +23,32 @@ class Nodes(Unit):
 
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         key_names = ["id"] if keyed else []
-        for rows in stored.scan("nodes", ["label", "split", *key_names], nodes):
-            examples = Examples.of(rows["node"].to_numpy())
+        for rows, labels, splits in labelled_nodes(stored, key_names, nodes):
             keys: dict[str, pa.Array] = {name: rows[name] for name in key_names}
-            yield KeyedExamples(examples, keys, rows["label"], split_codes(rows["split"]))
+            yield KeyedExamples(Examples.of(rows["node"].to_numpy()), keys, labels, splits)
 
     def read(self, inputs: Inputs, rows: RowReader, task: str) -> Question | None:
-        inputs.refuse_lone_edges()
-        if inputs.nodes is not None and inputs.ids is not None:
-            raise UserError("--ids predicts stored nodes and --nodes new ones. Give only one of them.")
+        """The target type's new rows, and then `ids`."""
         self.refuse_pairs(inputs, task)
-        if inputs.nodes is not None:
-            return _about(rows.new_nodes(inputs.nodes, inputs.edges))
-        if inputs.ids is not None:
-            keys, nodes = rows.stored_nodes(inputs.ids)
-            return Question(KeyedExamples.asked(Examples.of(nodes), id=keys))
-        return None
+        if not inputs.nodes and not inputs.edges and inputs.ids is None:
+            return None
+        new = inputs.new_rows(rows)
+        keys, nodes = new.of_target()
+        target = rows.spec.stored.target_type
+        if inputs.ids is not None or not (keys or target.has_table):
+            more_keys, more_nodes = new.named_targets() if inputs.ids is None else new.ids(inputs.ids)
+            keys = [*keys, more_keys]
+            nodes = np.append(nodes, more_nodes)
+        if not keys:
+            raise UserError(
+                f"The model predicts {target.name!r}. Give new rows of it in --nodes, or stored --ids."
+            )
+        return Question(KeyedExamples.asked(Examples.of(nodes), id=joined_keys(keys)), new.additions())
 
 
 class NodeTask(Task):
     unit = Nodes()
+    takes_labels = True
 
     @property
     def width(self) -> int:
@@ -58,9 +61,11 @@ class NodeTask(Task):
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
         return z
 
-    def read_labelled(self, nodes: Source | None, edges: Source | None, rows: RowReader) -> Question | None:
-        Inputs(nodes, edges).refuse_lone_edges()
-        return None if nodes is None else _about(rows.new_nodes(nodes, edges, "label"))
+    def read_labelled(self, inputs: Inputs, rows: RowReader) -> Question | None:
+        if not inputs.nodes and not inputs.edges:
+            return None
+        new = inputs.new_rows(rows, "label")
+        return Question(KeyedExamples.asked(Examples.of(new.of_target()[1]), new.column()), new.additions())
 
 
 class NodeClassification(NodeTask):

@@ -17,18 +17,25 @@ from dist_gnn.errors import UserError
 from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.store.keys import KeyOrder
+from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import are_links, split_edges
+from dist_gnn.store.target import Target
 from dist_gnn.store.view import View
 from dist_gnn.tasks.edges import single_edges
 from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.objectives.ranking import Ranking
+from dist_gnn.tasks.target import relation_target
 from dist_gnn.tasks.task import Task
 
 TARGET_SHARE = 0.3
 SCORED_NEGATIVES = 50  # random destinations that a held-out edge is ranked against
 _NEGATIVE_POOL = 4096  # they come from so many nodes, which bounds the cost of scoring
+
+
+def _destinations(stored: StoredGraph) -> KeyOrder:
+    return KeyOrder.of(stored, stored.manifest.edge_types[stored.target_edge_type].dst)
 
 
 def _with_negatives(edges: Examples, keys: KeyOrder, pool: np.ndarray, count: int, salt: int) -> Examples:
@@ -54,8 +61,12 @@ class PairTraining(Task):
         return (z[:, :1] * z[:, 1:]).sum(2)
 
     @classmethod
+    def target(cls, name: str | None, graph: Manifest) -> Target:
+        return relation_target(name, graph, by_labels=False)
+
+    @classmethod
     def survey(cls, stored: StoredGraph) -> Labels:
-        edges = split_edges(stored, [], range(stored.manifest.nodes))
+        edges = split_edges(stored, [], range(stored.manifest.nodes), stored.target_edge_type)
         if not any((splits == TRAIN).any() for _, splits in edges):
             raise UserError(
                 f"{stored.location} has no training edges. "
@@ -65,7 +76,7 @@ class PairTraining(Task):
 
     def examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
         pieces = [Examples.of(np.empty((0, 2)))]
-        has_labels = self.objective.labels.false_links and "label" in stored.manifest.edge_roles.names
+        has_labels = self.objective.labels.false_links and "label" in stored.target_relation.roles.names
         edges = single_edges(stored, nodes, ["label"] if has_labels else [], both_ways=True)
         for rows, found in edges:
             rows = rows.filter(pa.array(np.isin(found, list(splits)) & are_links(rows)))
@@ -73,7 +84,7 @@ class PairTraining(Task):
         return Examples.join(pieces)
 
     def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
-        keys = KeyOrder.of(stored)
+        keys = _destinations(stored)
         salt = int(scramble(torch.tensor(self.config.seed % 2**31 << 31 | epoch)))
         hashes = shared(keys.hashes)
 
@@ -86,6 +97,6 @@ class PairTraining(Task):
         return targets, replace(self.training_view, muted_edges=is_target)
 
     def scored_examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
-        keys = KeyOrder.of(stored)
+        keys = _destinations(stored)
         edges = self.examples(stored, nodes, splits)
         return _with_negatives(edges, keys, keys.spread(_NEGATIVE_POOL), SCORED_NEGATIVES, 1 << 31)

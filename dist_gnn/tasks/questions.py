@@ -2,30 +2,42 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import pyarrow as pa
 
 from dist_gnn.errors import UserError
-from dist_gnn.graph.extended import Additions, ExtendedGraph
-from dist_gnn.graph.interface import Graph
+from dist_gnn.graph.extended import Additions
+from dist_gnn.graph.whole import Graph
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tables.source import Source
 from dist_gnn.tasks.examples import KeyedExamples
-from dist_gnn.tasks.new_rows import RowReader
+from dist_gnn.tasks.named_tables import Named, by_name
+from dist_gnn.tasks.new_rows import NewRows, RowReader
 
 
 @dataclass(frozen=True)
 class Inputs:
     """The tables and flags that `predict` was given."""
 
-    nodes: Source | None = None
-    edges: Source | None = None
+    nodes: Named
+    edges: Named
     ids: Source | None = None
     pairs: Source | None = None
     embeddings: bool = False
 
-    def refuse_lone_edges(self) -> None:
-        if self.edges is not None and self.nodes is None:
+    @property
+    def tables(self) -> list[Source]:
+        return [*(table for _, table in (*self.nodes, *self.edges)), self.ids, self.pairs]
+
+    def new_rows(self, reader: RowReader, role: str | None = None) -> NewRows:
+        if (
+            self.edges
+            and not self.nodes
+            and not any(each.adds_unknown for each in reader.manifest.node_types)
+        ):
             raise UserError("--edges holds the edges of new nodes, so it needs --nodes too.")
+        return NewRows(reader, self.nodes, self.edges, role)
 
 
 @dataclass(frozen=True)
@@ -34,7 +46,7 @@ class Question:
     additions: Additions | None = None  # new nodes and their edges
 
     def extend(self, graph: Graph) -> Graph:
-        return graph if self.additions is None else ExtendedGraph(graph, self.additions)
+        return graph if self.additions is None else self.additions.on(graph)
 
 
 class Unit:
@@ -46,6 +58,33 @@ class Unit:
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         """All that belong to these nodes, in stored order. Their keys may be left out unless `keyed`."""
         raise NotImplementedError
+
+    def bare_relation(self, stored: StoredGraph) -> int | None:
+        """The one that a table of edges is for, if it does not say."""
+        relations = stored.manifest.relations
+        tables = [number for number, each in enumerate(relations) if not each.is_link or len(relations) == 1]
+        return tables[0] if len(tables) == 1 else None
+
+    def inputs(
+        self,
+        stored: StoredGraph,
+        nodes: Any,
+        edges: Any,
+        ids: Any = None,
+        pairs: Any = None,
+        embeddings: bool = False,
+    ) -> Inputs:
+        """From the arguments of `predict`."""
+        manifest = stored.manifest
+        if isinstance(ids, list | tuple | range) or getattr(ids, "ndim", None) == 1:
+            ids = {"id": pa.array(ids)}
+        return Inputs(
+            by_name(nodes, "--nodes", manifest.type_names, stored.target.node_type),
+            by_name(edges, "--edges", manifest.relation_names, self.bare_relation(stored)),
+            ids,
+            pairs,
+            embeddings,
+        )
 
     def read(self, inputs: Inputs, rows: RowReader, task: str) -> Question | None:
         """None if no table is given, which asks about everything stored. `task` is for messages."""

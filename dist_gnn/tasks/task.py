@@ -13,14 +13,17 @@ from dist_gnn.columns import TRAIN
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError, suggestion
 from dist_gnn.models.stack import NodeOutputs
+from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.target import Target
 from dist_gnn.store.view import View
-from dist_gnn.tables.source import Source
+from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.types import list_array
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.objectives.objective import Labels, Objective
 from dist_gnn.tasks.questions import Inputs, Question, Unit
+from dist_gnn.tasks.target import type_target
 from dist_gnn.workers.group import Group
 
 
@@ -31,10 +34,12 @@ class Task(nn.Module):
     objective_type: ClassVar[type[Objective]]
     reads_edges: ClassVar[bool] = False
     """Whether the head takes an edge's features."""
+    takes_labels: ClassVar[bool] = False
+    """Whether the config may have `labels`."""
     mutes_edges: ClassVar[bool] = False
     """Whether `epoch` gives a view of its own, so that nothing can be precomputed."""
 
-    def __init__(self, config: Config, labels: Labels, edge_width: int) -> None:
+    def __init__(self, config: Config, labels: Labels, edge_encoder: Encoder | None = None) -> None:
         super().__init__()
         self.config = config
         self.objective = self.objective_type.suiting(labels)(config, labels)
@@ -66,6 +71,13 @@ class Task(nn.Module):
         raise NotImplementedError
 
     @classmethod
+    def target(cls, name: str | None, graph: Manifest) -> Target:
+        return type_target(name, graph)
+
+    def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+        return self.unit.stored(stored, nodes, keyed)
+
+    @classmethod
     def survey(cls, stored: StoredGraph) -> Labels:
         """Check that the graph can be trained on, and describe its labels."""
 
@@ -81,6 +93,8 @@ class Task(nn.Module):
                     f"{stored.location} has no training {cls.unit.name}: "
                     "none has both a label and the split 'train'. "
                     "Partition it again with a 'label' column (or --label-column) and some 'train' rows."
+                    + " Or give a table of them as labels=TABLE."
+                    * cls.takes_labels
                 )
 
         return cls.objective_type.survey(labelled())
@@ -93,7 +107,7 @@ class Task(nn.Module):
         )
 
     def examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
-        pieces = [self.labelled(found, splits) for found in self.unit.stored(stored, nodes)]
+        pieces = [self.labelled(found, splits) for found in self.stored(stored, nodes)]
         return Examples.join(pieces or [self.labelled(KeyedExamples.asked(Examples.of(np.empty(0))), splits)])
 
     def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
@@ -106,9 +120,9 @@ class Task(nn.Module):
     def read(self, inputs: Inputs, rows: RowReader) -> Question | None:
         return self.unit.read(inputs, rows, self.config.task)
 
-    def read_labelled(self, nodes: Source | None, edges: Source | None, rows: RowReader) -> Question | None:
+    def read_labelled(self, inputs: Inputs, rows: RowReader) -> Question | None:
         """New rows with labels, for `evaluate`. None if no table is given."""
-        if nodes is None and edges is None:
+        if not inputs.nodes and not inputs.edges:
             return None
         raise UserError(
             f"Only nodes can be back-tested. For {self.config.task}, "

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.interface import Graph, NodeTable
+from dist_gnn.graph.interface import NodeTable
 from dist_gnn.graph.local import nodes_in, rows_in, shared
 from dist_gnn.graph.remote import Cache, are_remote
+from dist_gnn.graph.whole import Graph
 from dist_gnn.kernels.node_set import NodeSet
 from dist_gnn.kernels.relabel import distinct, relabel
 from dist_gnn.kernels.sample import Draw
@@ -87,8 +88,11 @@ def visit_rates(graph: Graph, load: SamplingLoad, budget: int, most: int) -> tup
             chances = chances[kept].clamp(min=floor)
         for chunk, chance in zip(nodes.split(_CHUNK), chances.split(_CHUNK), strict=True):
             found = graph.neighbours(chunk, Draw(max(-1, 64 * fanout)))
-            drawn = Draw(fanout).counts(found.totals)
-            rates.add(found.sources, (chance * drawn / found.counts).repeat_interleave(found.counts))
+            spans = found.spans or found
+            drawn = Draw(fanout).counts(spans.totals) * (
+                chance[found.spans.owners] if found.spans else chance
+            )
+            rates.add(found.sources, (drawn / spans.counts).repeat_interleave(spans.counts))
     return rates.sums()
 
 
@@ -117,21 +121,31 @@ def _hottest_remote(hosted: HostedShard, graph: Graph, load: SamplingLoad, count
 
 
 @contextmanager
-def open_cache(hosted: HostedShard, table: NodeTable, fraction: float, load: SamplingLoad) -> Iterator[Cache]:
+def open_cache(
+    hosted: HostedShard, table: NodeTable, fraction: float, load: SamplingLoad
+) -> Iterator[dict[NodeTable, Cache]]:
     """Built by one of a machine's workers, shared by all, and reused by later runs."""
     graph = hosted.graph(hosted.shard_spec.view)
     own = hosted.shard.nodes
     count = min(int(fraction * len(own)), graph.size - len(own))
 
     def pieces() -> Iterator[dict[str, np.ndarray]]:
-        nodes = _hottest_remote(hosted, graph, load, count)
-        found = NodeSet.of(nodes, graph.size)
-        yield {"nodes": nodes.numpy(), "starts": found.starts.numpy(), "offsets": found.offsets.numpy()}
-        for chunk in nodes.split(_CHUNK):
-            yield {"values": graph.read(table, chunk).as_stored().numpy()}
+        for each, nodes in hosted.local.by_table(table, _hottest_remote(hosted, graph, load, count)).items():
+            found = NodeSet.of(nodes, graph.size)
+            for kind, values in {"nodes": nodes, "starts": found.starts, "offsets": found.offsets}.items():
+                yield {f"{each.name}.{kind}": values.numpy()}
+            for chunk in nodes.split(_CHUNK):
+                yield {each.name: graph.read(each, chunk).as_stored().numpy()}
 
+    tables = hosted.local.tables(table)
     key = digest(hosted.shard.key, table, count, load.key)
-    size = count * (hosted.local.row_bytes(table) + 4) + graph.size
+    size = count * (hosted.local.row_bytes(table) + 4) + graph.size * len(tables)
     with hosted.worker.scratch.kept(key, lambda folder: write_arrays(folder, pieces()), size) as folder:
-        arrays = {name: shared(array) for name, array in open_arrays(folder).items()}
-        yield Cache(folder / "values", arrays["nodes"], NodeSet(arrays["starts"], arrays["offsets"]))
+        arrays = open_arrays(folder)
+        caches = {}
+        for each in tables:
+            nodes, starts, offsets = (
+                shared(arrays[f"{each.name}.{kind}"]) for kind in ("nodes", "starts", "offsets")
+            )
+            caches[each] = Cache(folder / each.name, nodes, NodeSet(starts, offsets))
+        yield caches

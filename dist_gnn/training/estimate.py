@@ -33,7 +33,7 @@ def _try_epoch(parts: Parts, epoch: int, stop: int) -> tuple[int, float]:
 def _disk_bytes(parts: Parts) -> int:
     hosted = parts.hosted
     tables = {FEATURES, parts.feed.training.table, parts.feed.scoring.table}
-    sizes = {table: hosted.local.values(table).nbytes for table in tables}
+    sizes = {table: hosted.local.size(table) for table in tables}
     cached = min(parts.network.task.config.sampling.cache, hosted.worker.machines - 1)
     return hosted.shard.edges.size + sum(sizes.values()) + int(cached * sizes[parts.feed.training.table])
 

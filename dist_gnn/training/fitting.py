@@ -1,42 +1,75 @@
-"""Fitting the feature encoder to the rows that training may see."""
+"""Fitting the feature encoders to the rows that training may see."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 
-import numpy as np
+import pyarrow as pa
 
 from dist_gnn.columns import Feature
 from dist_gnn.pool import Pool, Threads
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.splits import hidden_nodes
+from dist_gnn.store.splits import hidden_nodes, visible_edges
 from dist_gnn.store.view import View
 from dist_gnn.tables.encoder import Encoder, Tally
 
 TASK_VALUES = 1 << 26  # about a second's work
 
 
-def _tally(stored: StoredGraph, features: list[Feature], share: tuple[range, np.ndarray]) -> list[Tally]:
-    nodes, bits = share
-    visible = np.unpackbits(bits) == 0
+def _tallied(features: Sequence[Feature], batches: Iterable[pa.RecordBatch]) -> list[Tally]:
     tallies = [Tally(feature) for feature in features]
-    for rows in stored.scan("nodes", [feature.stored_name for feature in features], nodes):
-        rows = rows.filter(visible[rows["node"].to_numpy() - nodes.start])
+    for rows in batches:
         for tally in tallies:
             tally.add(rows[tally.feature.stored_name])
     return tallies
 
 
-def fit_encoder(stored: StoredGraph, view: View, workers: Callable[[], Pool]) -> Encoder:
-    """`workers` is called only if there is work for several. The result does not depend on them."""
-    tallies = [Tally(feature) for feature in stored.manifest.node_roles.features]
-    if needy := [tally for tally in tallies if not tally.feature.as_is]:
-        features = [tally.feature for tally in needy]
-        hidden = hidden_nodes(stored, view)
-        step = max(1, TASK_VALUES // sum(feature.width for feature in features))
-        runs = [range(len(hidden))[start : start + step] for start in range(0, len(hidden), step)]
-        shares = [(run, np.packbits(hidden[run.start : run.stop])) for run in runs]
-        pool = workers() if len(shares) > 1 else Threads(1)
-        for found in pool.map(partial(_tally, stored, features), shares):
-            for tally, its_share in zip(needy, found, strict=True):
-                tally.absorb(its_share)
-    return Encoder.of(tallies)
+def _of_nodes(stored: StoredGraph, view: View, of: int, features: list[Feature], nodes: range) -> list[Tally]:
+    visible = ~hidden_nodes(stored, view)
+    batches = stored.scan("nodes", [feature.stored_name for feature in features], nodes, of)
+    return _tallied(features, (rows.filter(visible[rows["node"].to_numpy()]) for rows in batches))
+
+
+def _of_edges(stored: StoredGraph, view: View, of: int, features: list[Feature], nodes: range) -> list[Tally]:
+    visible = ~hidden_nodes(stored, view)
+
+    def between_visible(rows: pa.RecordBatch) -> pa.RecordBatch:
+        return rows.filter(visible[rows["src"].to_numpy()] & visible[rows["dst"].to_numpy()])
+
+    columns = ["src", *(feature.stored_name for feature in features)]
+    return _tallied(features, map(between_visible, visible_edges(stored, view, columns, nodes, of)))
+
+
+class Fitter:
+    """`workers` is called only if there is work for several. No result depends on them."""
+
+    def __init__(self, stored: StoredGraph, view: View, workers: Callable[[], Pool]) -> None:
+        self._stored = stored
+        self._view = view
+        self._workers = cache(workers)
+
+    def of_type(self, node_type: int) -> Encoder:
+        manifest = self._stored.manifest
+        features = manifest.node_types[node_type].roles.features
+        return self._fitted(_of_nodes, node_type, features, manifest.nodes_by_type[node_type])
+
+    def of_relation(self, relation: int) -> Encoder:
+        manifest = self._stored.manifest
+        of = manifest.metagraph.of_relation(relation)[0]
+        return self._fitted(
+            _of_edges, of, manifest.relations[relation].roles.features, manifest.edges_by_type[of]
+        )
+
+    def _fitted(
+        self, tally_of: Callable[..., list[Tally]], of: int, features: Sequence[Feature], rows: int
+    ) -> Encoder:
+        tallies = [Tally(feature) for feature in features]
+        if needy := [tally for tally in tallies if tally.feature.is_fitted]:
+            fitted = [tally.feature for tally in needy]
+            nodes = range(self._stored.manifest.nodes)
+            step = max(1, TASK_VALUES * len(nodes) // max(1, rows * sum(each.width for each in fitted)))
+            runs = [nodes[start : start + step] for start in nodes[::step]]
+            pool = self._workers() if len(runs) > 1 else Threads(1)
+            for found in pool.map(partial(tally_of, self._stored, self._view, of, fitted), runs):
+                for tally, its_share in zip(needy, found, strict=True):
+                    tally.absorb(its_share)
+        return Encoder.of(tallies)

@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from dist_gnn.config import fanouts_for
-from dist_gnn.graph.interface import FEATURES, Graph, NodeTable
+from dist_gnn.graph.interface import FEATURES, NodeTable
+from dist_gnn.graph.whole import Graph
 from dist_gnn.inference.layerwise import layerwise
 from dist_gnn.models.aggregation import Aggregation
 from dist_gnn.run.network import Network
@@ -82,11 +83,11 @@ def _precomputed(
     tables = {
         halved: NodeTable(
             "aggregated",
-            digest(spec.features_key, view, aggregation.description, halved),
+            digest(spec.features_key, spec.stored.target.key, view, aggregation.description, halved),
             width,
             is_halved=halved,
         )
-        for halved in (spec.encoder.halved, False)
+        for halved in (spec.encoders[0].halved, False)
     }
     for table in tables.values():
         with group.together():
@@ -108,7 +109,7 @@ def _precomputed(
     work = layerwise(model, hosted.graph(view), hosted, [-1] * model.hops, activity="precomputing")
     with work as done:
         # A plain sum over a hub's neighbours may be too large for float16.
-        table = tables[spec.encoder.halved and not group.any(_overflows_float16(done.outputs_file))]
+        table = tables[spec.encoders[0].halved and not group.any(_overflows_float16(done.outputs_file))]
         with group.together():
             stack.enter_context(
                 scratch.kept(hosted.local.entry(table.key), partial(_keep, done.outputs_file, table), 0)

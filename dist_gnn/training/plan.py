@@ -22,7 +22,7 @@ from dist_gnn.run.saved import WEIGHTS, SavedModel
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard_spec import ShardSpec
-from dist_gnn.training.specs import new_model_spec, resolved, resumed_model_spec
+from dist_gnn.training.specs import new_model_spec, resolved, resumed_model_spec, targeted
 from dist_gnn.training.transfer import inherited_weights
 
 
@@ -46,7 +46,7 @@ class Plan:
 def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lambda: Threads(1)) -> Plan:
     """`workers` gives a pool, if fitting the encoder needs one."""
     config = resolved(given)
-    stored = StoredGraph(Location(given.graph), Scratch(config.cluster.scratch))
+    stored = targeted(StoredGraph(Location(given.graph), Scratch(config.cluster.scratch)), given)
     location = Location(given.output)
 
     def plan(model_spec: ModelSpec, output: Output) -> Plan:

@@ -54,9 +54,9 @@ def _for_sampling(
     worker = hosted.worker
     cached = torch.empty(0, dtype=torch.int32)
     if worker.machines > 1 and config.sampling.cache:
-        cache = stack.enter_context(open_cache(hosted, table, config.sampling.cache, load))
-        hosted = replace(hosted, rows=RemoteRows(hosted.local, hosted.machines, {table: cache}))
-        cached = cache.nodes
+        caches = stack.enter_context(open_cache(hosted, table, config.sampling.cache, load))
+        hosted = replace(hosted, rows=RemoteRows(hosted.local, hosted.machines, caches))
+        cached = torch.cat([cache.nodes for cache in caches.values()])
     share = None if config.cluster.gpu_features == "auto" else config.cluster.gpu_features
     if worker.device.type == "cpu" and share is None:
         return hosted

@@ -1,30 +1,36 @@
 """The `ModelSpec` of a run: fitted to the graph for a new run, and checked against it for a resumed one."""
 
+import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from dist_gnn.config import Config, build_config, fanouts_for, flatten
-from dist_gnn.errors import UserError
+from dist_gnn.errors import UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
 from dist_gnn.pool import Pool
-from dist_gnn.run.model_spec import ModelSpec
+from dist_gnn.run.model_spec import ModelSpec, messages_read_edges
 from dist_gnn.run.saved import SavedModel
+from dist_gnn.store.manifest import RelationShape
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.view import View
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.objectives.objective import Labels
-from dist_gnn.training.fitting import fit_encoder
+from dist_gnn.tasks.target import read_labels
+from dist_gnn.training.fitting import Fitter
 
-# The graph is compared by content, and a copied run has another output.
-_MAY_CHANGE = ("cluster.", "sampling.cache", "train.epochs", "train.patience", "graph", "output")
+log = logging.getLogger("dist_gnn")
+
+# The graph and the labels are compared by content, and a copied run has another output.
+_MAY_CHANGE = ("cluster.", "sampling.cache", "train.epochs", "train.patience", "graph", "labels", "output")
 
 
 def resolved(config: Config) -> Config:
     """The config with its default fanouts filled in, and with absolute paths that hold no secret."""
     hops = build_model(config.model, Shape(1, 1)).hops
     settings = flatten(config.model_dump())
-    for key in ("graph", "output", "train.init_from"):
+    for key in ("graph", "output", "labels", "train.init_from"):
         settings[key] = settings[key] and str(Location(settings[key]))
     if config.cluster.scratch and not config.cluster.scratch.startswith("~"):  # each machine has its own home
         settings["cluster.scratch"] = str(Location(config.cluster.scratch))
@@ -35,8 +41,51 @@ def resolved(config: Config) -> Config:
 
 
 def _with_metric(config: Config, labels: Labels) -> Config:
-    metric = task_type(config.task)(config, labels, 0).metric
+    metric = task_type(config.task)(config, labels).metric
     return build_config(config.model_dump(), {"train.metric": metric})
+
+
+def targeted(stored: StoredGraph, config: Config) -> StoredGraph:
+    task = task_type(config.task)
+    stored = stored.targeting(task.target(config.target, stored.manifest))
+    if config.labels is None:
+        return stored
+    if not task.takes_labels:
+        raise UserError(
+            f"`labels` is for tasks on nodes. For {config.task}, partition the labels with the graph."
+        )
+    return stored.targeting(replace(stored.target, labels=read_labels(config.labels, stored)))
+
+
+def _labels_fingerprint(stored: StoredGraph) -> str | None:
+    return stored.target.labels.fingerprint if stored.target.labels else None
+
+
+def _relations_read(config: Config, stored: StoredGraph) -> list[int]:
+    """Those whose edges' features the model or the task takes. The user hears of any others."""
+    model = config.model
+    relations = stored.manifest.relations
+    featured = [number for number, relation in enumerate(relations) if relation.roles.features]
+    if model.edge_inputs and not (model.name == "graphsage" or layer_type(model.name).reads_edges):
+        raise UserError(f"model.edge_inputs is for graphsage, and {model.name} takes none. Leave it out.")
+    if model.edge_inputs and not featured:
+        raise UserError(
+            f"model.edge_inputs is on, but the edges of {stored.location} have no features. "
+            "Partition it with --edge-features, or `features` in the schema."
+        )
+    if messages_read_edges(model):
+        return featured
+    is_classified = task_type(config.task).reads_edges and model.edge_features
+    read = [number for number in featured if is_classified and number == stored.target.relation]
+    ignored = [
+        each.name for number in featured if number not in read for each in relations[number].roles.features
+    ]
+    if ignored and model.edge_features:
+        log.warning(
+            "This model ignores the edges' columns %s. graphsage reads them with model.edge_inputs=true.",
+            listed(ignored),
+        )
+    return read
 
 
 def new_model_spec(
@@ -45,20 +94,35 @@ def new_model_spec(
     task = task_type(config.task)
     layer = layer_type(config.model.name)
     labels = task.survey(stored)
-    view = task(config, labels, 0).training_view
+    view = task(config, labels).training_view
     if layer.tied_to_graph and (view != View() or source):
         raise UserError(
             f"{config.model.name} is built from the whole graph's eigenvectors, so nothing can be hidden "
             "from it or carried over. Set train.inductive=false and leave train.init_from out, "
             "or use chebnet."
         )
-    reads_edges = config.model.edge_features and (layer.reads_edges or task.reads_edges)
+    manifest = stored.manifest
+    fitter = Fitter(stored, view, workers)
+    read = _relations_read(config, stored)
+    edge_encoders = [None] * len(manifest.relations) if source is None else source.model_spec.edge_encoders
+    if source:
+        source.model_spec.check(stored)
+        encoders = list(source.model_spec.encoders.values())
+    else:
+        encoders = [fitter.of_type(node_type) for node_type in range(len(manifest.node_types))]
     return ModelSpec(
         config=_with_metric(config, labels),
-        fingerprint=stored.manifest.fingerprint,
+        fingerprint=manifest.fingerprint,
         labels=labels,
-        encoder=source.model_spec.encoder if source else fit_encoder(stored, view, workers),
-        edge_width=stored.manifest.edge_width if reads_edges else 0,
+        labels_fingerprint=_labels_fingerprint(stored),
+        encoders=dict(zip(manifest.type_names, encoders, strict=True)),
+        relations=[RelationShape(**dict(relation)) for relation in manifest.relations],
+        edge_encoders=[
+            (inherited or fitter.of_relation(number)) if number in read else None
+            for number, inherited in enumerate(edge_encoders)
+        ],
+        target_type=stored.target.node_type,
+        target_relation=stored.target.relation,
     )
 
 
@@ -73,4 +137,6 @@ def resumed_model_spec(output: Location, config: Config, stored: StoredGraph) ->
         raise UserError(f"{output} holds a run with other settings: {changes}. {remedy}")
     if model_spec.fingerprint != stored.manifest.fingerprint:
         raise UserError(f"The graph {stored.location} has changed since {output} was trained on it. {remedy}")
+    if model_spec.labels_fingerprint != _labels_fingerprint(stored):
+        raise UserError(f"The `labels` have changed since {output} was trained on them. {remedy}")
     return model_spec.model_copy(update={"config": config})

@@ -8,12 +8,12 @@ import torch
 from scipy.linalg import eigh, eigvalsh_tridiagonal
 from torch import Tensor
 
-from dist_gnn.graph.interface import FEATURES, Graph, NodeTable
+from dist_gnn.graph.interface import FEATURES, NodeTable
 from dist_gnn.graph.local import nodes_in
+from dist_gnn.graph.whole import Graph
 from dist_gnn.kernels.block import zero_to_one
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.kernels.sample import ALL
-from dist_gnn.sampling.sampler import block_on_table
 from dist_gnn.workers.hosting import HostedShard
 
 _LANCZOS_STEPS = 300
@@ -40,7 +40,8 @@ class SharedSpectrum:
         sums = []
         with group.together():
             for nodes in self._nodes.split(_CHUNK):
-                block, values = block_on_table(self._graph, table, nodes, self._graph.neighbours(nodes, ALL))
+                block, values = self._graph.block_on_table(table, nodes, self._graph.neighbours(nodes, ALL))
+                assert isinstance(values, Tensor)
                 sums.append(block.sum(values)[:, 0])
         return torch.cat(sums)
 

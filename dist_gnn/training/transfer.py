@@ -16,7 +16,9 @@ def _architecture(model_spec: ModelSpec) -> dict[str, object]:
 
 
 def _head(model_spec: ModelSpec) -> tuple[object, ...]:
-    return model_spec.config.task, model_spec.labels.classes, model_spec.edge_width
+    target = model_spec.target_type, model_spec.target_relation
+    widths = [each and each.width for each in model_spec.edge_encoders]
+    return model_spec.config.task, target, model_spec.labels.classes, widths
 
 
 def inherited_weights(source: SavedModel, model_spec: ModelSpec) -> dict[str, Tensor]:

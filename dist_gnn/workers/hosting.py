@@ -9,12 +9,12 @@ import torch
 
 from dist_gnn.errors import UserError
 from dist_gnn.graph.device import Placement
-from dist_gnn.graph.interface import Graph
-from dist_gnn.graph.joined import EdgeSource, JoinedGraph, RowSource
+from dist_gnn.graph.interface import EdgeSource, RowSource
 from dist_gnn.graph.local import LocalEdges, LocalRows
 from dist_gnn.graph.peer import Peer
 from dist_gnn.graph.remote import Machines, RemoteEdges, RemoteRows
-from dist_gnn.graph.thinned import ThinnedGraph
+from dist_gnn.graph.thinned import ThinnedEdges
+from dist_gnn.graph.whole import Graph
 from dist_gnn.store.ranges import Ranges
 from dist_gnn.store.shard import Shard, held_nodes, open_shard
 from dist_gnn.store.shard_spec import ShardSpec
@@ -50,17 +50,14 @@ class HostedShard:
 
     def graph(self, view: View) -> Graph:
         """All machines' shards together. `ShardSpec.view` says which views they serve."""
-        if view.muted_edges is not None:
-            return ThinnedGraph(self.graph(replace(view, muted_edges=None)), view.muted_edges)
-        assert view in (self.shard_spec.view, self.shard_spec.view.with_all_nodes()), "not this shard's view"
+        served = self.shard_spec.view, self.shard_spec.view.with_all_nodes()
+        assert replace(view, muted_edges=None) in served, "not this shard's view"
         placement = self.placement
         local = LocalEdges(self.shard, view.hides_nodes, placement.edges if placement else None)
         edges: EdgeSource = local if self.shard.has_all_edges else RemoteEdges(local, self.machines)
-        return (
-            JoinedGraph(edges, placement.rows, placement.device)
-            if placement
-            else JoinedGraph(edges, self.rows)
-        )
+        if view.muted_edges is not None:
+            edges = ThinnedEdges(edges, self.shard_spec.stored.target.relation, view.muted_edges)
+        return Graph(edges, placement.rows, placement.device) if placement else Graph(edges, self.rows)
 
 
 def _divide(spec: ShardSpec, worker: Worker, keeps_held: bool) -> tuple[Worker, list[Ranges]]:

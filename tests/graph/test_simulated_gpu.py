@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dist_gnn.config import build_config
-from dist_gnn.graph.joined import JoinedGraph
+from dist_gnn.graph.whole import Graph
 from dist_gnn.kernels.block import Block
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.plan import make_plan
@@ -40,9 +40,9 @@ def test_it_refuses_what_cuda_refuses(mix_up):
     [
         (Block, "destinations", property(lambda block: torch.repeat_interleave(block.counts.cpu()))),
         (
-            JoinedGraph,
+            Graph,
             "neighbours",
-            lambda graph, nodes, draw: graph.edges.neighbours(nodes.cpu(), draw),
+            lambda graph, nodes, draw: graph.edges.neighbours(nodes.cpu(), draw, None),
         ),
     ],
     ids=["in the step", "on the sampling thread"],

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import numpy as np
 import pyarrow as pa
 import torch
 
@@ -13,6 +14,7 @@ from dist_gnn.training.plan import make_plan
 from dist_gnn.training.spectrum import SharedSpectrum
 from dist_gnn.workers.hosting import host_shard
 from dist_gnn.workers.worker import Worker
+from tests.support.shop import TYPES, Shop
 
 
 @contextmanager
@@ -22,8 +24,10 @@ def opened(tables, settings, device="cpu"):
         {"graph": tables.path, "output": tables.path.parent / "unused", "model.hidden": 4}, settings
     )
     plan, worker = make_plan(config, False), Worker(Scratch(), torch.device(device))
-    index = KeyIndex(plan.shard_spec.stored, Scratch())
-    nodes = torch.from_numpy(index.find(pa.array(list(tables.nodes.id), index.type))).int()
+    ids = [tables.ids(name) for name in TYPES] if isinstance(tables, Shop) else [list(tables.nodes.id)]
+    indices = [KeyIndex(plan.shard_spec.stored, Scratch(), of) for of in range(len(ids))]
+    found = [index.find(pa.array(own, index.type)) for index, own in zip(indices, ids, strict=True)]
+    nodes = torch.from_numpy(np.concatenate(found)).int()
     with host_shard(plan.shard_spec, worker) as hosted:
         model = plan.model_spec.build().model
         for layer in model.stack:

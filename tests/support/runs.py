@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 
 import dist_gnn
+from dist_gnn.config import parse_overrides
 from dist_gnn.events import listening
 
 SMALL = {"cluster.workers": 0, "cluster.gpus": 0, "model.hidden": 8, "train.epochs": 4}
@@ -71,6 +72,17 @@ def crashing_after(steps):
 
     with listening(watch), pytest.raises(Crash):
         yield
+
+
+def models(*names):
+    """`gcn,norm=mean` is a model and its settings."""
+
+    def settings(name):
+        first, *rest = name.split(",")
+        given = parse_overrides(f"model.{word}" for word in [f"name={first}", *rest])
+        return given | {"train.inductive": first != "spectral"}
+
+    return pytest.mark.parametrize("model", [settings(name) for name in names], ids=names)
 
 
 @contextmanager

@@ -1,0 +1,78 @@
+"""A block of several edge types, taken apart: a term for each type of edge and each type of node."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dist_gnn.columns import Metagraph
+from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.segments import offsets, spans
+from dist_gnn.kernels.typed import by_type
+
+
+class Term(NamedTuple):
+    src: int
+    dst: int
+    edge_type: int | None  # None: each node's one edge comes from itself
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A term has a row for each destination of its type. Terms follow each other, by their source type."""
+
+    terms: list[Term]  # without those that have no rows
+    sizes: list[int]
+    places: Tensor  # of the destinations, when each type's rows are joined
+    _stacked: Block
+    _edges: Tensor  # the place of each in the first block
+    _bounds: list[int]  # of each term's edges
+
+    @classmethod
+    def of(cls, block: Block, metagraph: Metagraph, index: Tensor | None) -> "Terms":
+        """`index` maps the block's source rows to others."""
+        device = block.indices.device
+        steps = torch.arange(block.size, dtype=torch.int32, device=device)
+        types = block.spans.types if block.spans else torch.zeros_like(steps)
+        firsts = block.spans.firsts if block.spans else steps.long()
+        counts = block.spans.counts if block.spans else block.counts
+        of_type, places = by_type(types, metagraph.node_types)
+        rows = {Term(dst, dst, None): len(counts) + own for dst, own in enumerate(of_type) if len(own)}
+        for dst, incoming in enumerate(metagraph.incoming):
+            for slot, of in enumerate(incoming if len(of_type[dst]) else ()):
+                rows[Term(metagraph.edge_types[of].src, dst, of)] = firsts[of_type[dst]] + slot
+        terms = sorted(rows, key=lambda term: term.src)
+        sizes = [len(rows[term]) for term in terms]
+
+        chosen = torch.cat([rows[term] for term in terms])
+        counts = torch.cat([counts, torch.ones_like(steps)])
+        edges = spans(offsets(counts)[chosen], counts[chosen])
+        indptr = offsets(counts[chosen]).int()
+        indices = torch.cat([block.indices, steps if block.own_rows is None else block.own_rows])[edges]
+        weights = block.weights
+        if weights is not None:
+            weights = torch.cat([weights, weights.new_ones(block.size)])[edges]
+        nothing = block.degrees[:0]
+        stacked = Block(indptr, indices if index is None else index[indices], nothing, nothing, weights)
+        bounds = torch.stack([indptr[row] for row in accumulate(sizes, initial=0)]).tolist()
+        return cls(terms, sizes, places, stacked, edges, bounds)
+
+    def block(self, numbers: Sequence[int]) -> Block:
+        """Of consecutive terms. It serves for means and maxima, and knows no degrees."""
+        first = numbers[0]
+        stop = numbers[-1] + 1
+        edges = slice(self._bounds[first], self._bounds[stop])
+        whole = self._stacked
+        return replace(
+            whole,
+            indptr=whole.indptr[sum(self.sizes[:first]) : sum(self.sizes[:stop]) + 1] - edges.start,
+            indices=whole.indices[edges],
+            weights=None if whole.weights is None else whole.weights[edges],
+        )
+
+    def edges(self, number: int) -> Tensor:
+        """The places of a term's edges in the first block."""
+        return self._edges[self._bounds[number] : self._bounds[number + 1]]

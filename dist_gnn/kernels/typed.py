@@ -1,0 +1,56 @@
+"""Records of nodes of several types."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dist_gnn.kernels.records import Tensors
+
+
+def by_type(types: Tensor, count: int) -> tuple[Sequence[Tensor], Tensor]:
+    """Each type's places, and where each place is when those lists are joined."""
+    order = types.argsort(stable=True)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+    return order.split(torch.bincount(types, minlength=count).tolist()), places
+
+
+@dataclass(frozen=True)
+class TypedRows(Tensors):
+    """Features, whose width depends on the type: node i has the row `tables[types[i]][index[i]]`."""
+
+    tables: list[Tensor]
+    types: Tensor
+    index: Tensor
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, rows: slice) -> "TypedRows":
+        return replace(self, types=self.types[rows], index=self.index[rows])
+
+    def mapped(self, functions: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
+        """A row for each node, from a function of each type's whole table to one width."""
+        starts = torch.tensor([0, *map(len, self.tables)]).cumsum(0).to(self.index.device, non_blocking=True)
+        joined = torch.cat([function(table) for function, table in zip(functions, self.tables, strict=True)])
+        return joined.index_select(0, starts[self.types.long()] + self.index)
+
+    def padded(self) -> Tensor:
+        """With zeros, to the widest type's width."""
+        width = max(table.shape[1] for table in self.tables)
+        return self.mapped(
+            [lambda table: functional.pad(table, (0, width - table.shape[1]))] * len(self.tables)
+        )
+
+
+@dataclass(frozen=True)
+class Spans(Tensors):
+    """How some nodes' edges divide: a node has a span for each edge type that ends at its type."""
+
+    types: Tensor  # (nodes,)
+    firsts: Tensor  # (nodes,) each node's first span
+    owners: Tensor  # (spans,) each span's node, as a place among them
+    counts: Tensor  # (spans,) as in `Neighbours`
+    totals: Tensor

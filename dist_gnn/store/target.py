@@ -1,0 +1,45 @@
+"""What a run predicts in a graph: which type or relation, and with which labels."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from dist_gnn.columns import NO_SPLIT
+
+
+@dataclass(frozen=True)
+class GivenLabels:
+    """They replace the stored labels and splits. A node that is not listed has neither."""
+
+    nodes: np.ndarray  # ascending, and not empty
+    labels: pa.Array
+    splits: np.ndarray
+
+    def of(self, nodes: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+        """These nodes' labels and splits."""
+        rows = np.searchsorted(self.nodes, nodes).clip(max=len(self.nodes) - 1)
+        is_listed = self.nodes[rows] == nodes
+        splits = np.where(is_listed, self.splits[rows], np.int8(NO_SPLIT))
+        return self.labels.take(pa.array(rows, mask=~is_listed)), splits
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self.nodes.tobytes() + self.splits.tobytes())
+        for start in range(0, len(self.labels), 1 << 20):
+            digest.update(repr(self.labels[start : start + (1 << 20)].to_pylist()).encode())
+        return digest.hexdigest()[:20]
+
+
+@dataclass(frozen=True)
+class Target:
+    node_type: int = 0  # for a task on edges, that of the relation's sources
+    relation: int = 0
+    labels: GivenLabels | None = None
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """What a view hides follows from this."""
+        return self.node_type, self.relation, self.labels and self.labels.fingerprint

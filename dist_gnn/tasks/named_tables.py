@@ -1,0 +1,67 @@
+"""The tables that come after `partition`: which type or relation each is for, and opening them."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+from dist_gnn.columns import Roles
+from dist_gnn.errors import UserError, listed, suggestion
+from dist_gnn.files import Location
+from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
+from dist_gnn.tables.source import Source, Table
+
+Named = list[tuple[int, Source]]
+"""Tables, each with the number of its type or relation."""
+
+
+def _is_table(value: Any) -> bool:
+    """As opposed to a column."""
+    has_rows = isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
+    return has_rows or isinstance(value, str | PathLike | Mapping) or hasattr(value, "columns")
+
+
+def _pairs(given: Any, names: Sequence[str]) -> list[tuple[str | None, Source]]:
+    if isinstance(given, Mapping) and (given.keys() <= set(names) or any(map(_is_table, given.values()))):
+        return [(name, table) for name, table in given.items() if table is not None]
+    if isinstance(given, list | tuple) and all(isinstance(each, str | PathLike) for each in given):
+        return [pair for each in given for pair in _pairs(each, names)]
+    if isinstance(given, str):
+        name, is_pair, path = given.partition("=")
+        is_misspelt = is_pair and "/" not in name and not Location(given.partition("/")[0]).exists()
+        if (is_pair and name in names) or (is_misspelt and not set(name) & set("*?[")):
+            return [(name, path)]
+    return [] if given is None else [(None, given)]
+
+
+def by_name(given: Any, flag: str, names: Sequence[str], default: int | None) -> Named:
+    """From a table, `NAME=TABLE`, a list of those paths, or a mapping. A bare table is the `default`."""
+    found = []
+    for name, table in _pairs(given, names):
+        if name is None and default is None:
+            raise UserError(f"Say which relation {flag} holds, by name: one of {listed(names, 20)}.")
+        if name is not None and name not in names:
+            raise UserError(f"{flag} has the unknown name {name!r}. {suggestion(str(name), names)}")
+        found.append((default or 0, table) if name is None else (names.index(name), table))
+    return found
+
+
+def open_table(
+    source: Source, what: str, roles: Sequence[str], stored: Roles, links: Sequence[str] = ()
+) -> Table:
+    """With the `stored` table's names for these roles, or else with the roles' own."""
+    own = [stored.names[role] for role in roles]
+    if ROW_NUMBER in own:
+        names = [list(roles)]
+    elif own[0] == SAVED_INDEX:
+        names = [list(roles), own]
+    else:
+        names = [own, list(roles)]
+    unlabelled = [name for name in stored.header if name not in map(stored.names.get, ("label", "split"))]
+    errors = []
+    for header in [stored.header, unlabelled, None] if stored.header else [None]:
+        for required in names:
+            try:
+                return Table(source, what, dict.fromkeys([*required, *links], ""), header)
+            except UserError as error:
+                errors.append(error)
+    raise errors[0]

@@ -1,0 +1,84 @@
+"""Reading the config's `target` and `labels`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dist_gnn.columns import Roles
+from dist_gnn.errors import UserError, listed, suggestion
+from dist_gnn.store.key_index import KeyIndex
+from dist_gnn.store.manifest import Manifest, NodeType, Relation
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.target import GivenLabels, Target
+from dist_gnn.tables.labels import LabelReader, labels_like
+from dist_gnn.tables.masks import hashed_splits, read_splits
+from dist_gnn.tables.values import as_keys, keys_like
+from dist_gnn.tasks.named_tables import open_table
+
+
+def _chosen(name: str | None, choices: Sequence[NodeType | Relation], what: str, by_labels: bool) -> int:
+    names = [each.name for each in choices]
+    if name in names:
+        return names.index(name)
+    if name is not None:
+        raise UserError(
+            f"target is {name!r}, but this task needs one of the graph's {what}. {suggestion(name, names)}"
+        )
+    labelled = [place for place, each in enumerate(choices) if by_labels and "label" in each.roles.names]
+    if len(choices) > 1 and len(labelled) != 1:
+        raise UserError(
+            f"The graph has several {what}: {listed(names, 20)}. Say which to predict with target=NAME."
+        )
+    return labelled[0] if labelled else 0
+
+
+def type_target(name: str | None, graph: Manifest) -> Target:
+    return Target(node_type=_chosen(name, graph.node_types, "types", by_labels=True))
+
+
+def relation_target(name: str | None, graph: Manifest, by_labels: bool) -> Target:
+    relation = _chosen(name, graph.relations, "relations", by_labels)
+    return Target(graph.type_names.index(graph.relations[relation].src), relation)
+
+
+def read_labels(path: str, stored: StoredGraph) -> GivenLabels:
+    """Without a `split` column, the ids' hashes split them, as they would in `partition`."""
+    of_type = stored.target_type
+    table = open_table(path, "label", ["id"], Roles(of_type.roles.names))
+    label = (
+        table.find("label") or table.find(of_type.roles.names.get("label", "label")) or table.require("label")
+    )
+    split = table.find("split")
+    index = KeyIndex(stored, stored.scratch or Scratch(), stored.target.node_type)
+    reader = LabelReader(table, label, None)
+    pieces = []
+    for chunk in table.chunks([label, *filter(None, [split])]):
+        with chunk.column(table.identity[0]) as column:
+            keys = as_keys(column)
+        typed = keys_like(keys, index.type)
+        columns = {
+            "node": index.find(typed),
+            "id": pc.coalesce(typed.cast(pa.string()), keys.cast(pa.string())),
+        }
+        with chunk.column(label) as column:
+            columns["label"] = reader.read(column)
+        pieces.append(pa.record_batch(columns | ({"split": read_splits(chunk, split)} if split else {})))
+    if not pieces:
+        raise UserError(f"The labels in {table.name} have no rows. Add some.")
+    rows = pa.concat_batches(pieces).sort_by("node")
+    nodes = rows["node"].to_numpy()
+    if len(unknown := rows["id"].filter(nodes < 0)):
+        raise UserError(
+            f"{table.name} labels {len(unknown):,} ids that no {of_type.name} has: "
+            f"{listed(unknown[:6].to_pylist())}. Remove those rows, or check `target`."
+        )
+    if len(repeats := rows["id"][1:].filter(np.diff(nodes) == 0).unique()):
+        raise UserError(
+            f"{table.name} has duplicate ids: {listed(repeats[:6].to_pylist())}. Keep one row per node."
+        )
+    labels = labels_like(rows["label"], reader.finish())
+    splits = rows["split"].to_numpy() if split else hashed_splits(rows["id"], labels)
+    return GivenLabels(nodes.astype(np.int32), labels, splits)
