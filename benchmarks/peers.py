@@ -56,6 +56,49 @@ def neighbor_sampler(path):
     )
 
 
+class Relational(torch.nn.Module):
+    """A `HeteroGraphConv` of `SAGEConv`, with ReLU and dropout between layers."""
+
+    def __init__(self, edge_types, widths, layers):
+        super().__init__()
+        self.layers = torch.nn.ModuleList()
+        for outputs in [256] * (layers - 1) + [47]:
+            convs = {
+                name: dgl.nn.SAGEConv((widths[src], widths[dst]), outputs, "mean")
+                for src, name, dst in edge_types
+            }
+            self.layers.append(dgl.nn.HeteroGraphConv(convs, aggregate="sum"))
+            widths = dict.fromkeys(widths, outputs)
+
+    def forward(self, blocks, h):
+        for layer, block in zip(self.layers, blocks, strict=True):
+            h = layer(block, h)
+            if layer is not self.layers[-1]:
+                h = {name: functional.dropout(rows.relu(), 0.5) for name, rows in h.items()}
+        return h["user"]
+
+
+def hetero(path, *fanouts):
+    data = {name: torch.from_numpy(array) for name, array in np.load(path).items()}
+    features = {name.split()[1]: values for name, values in data.items() if name.startswith("x ")}
+    edges = {tuple(name.split()[1:]): tuple(ends) for name, ends in data.items() if name.startswith("edges ")}
+    graph = dgl.heterograph(edges, {name: len(values) for name, values in features.items()}).formats("csc")
+    model = Relational(edges, {name: values.shape[1] for name, values in features.items()}, len(fanouts))
+    sampler = dgl.dataloading.NeighborSampler([int(fanout) for fanout in reversed(fanouts)])
+    loader = dgl.dataloading.DataLoader(
+        graph, {"user": data["train"]}, sampler, batch_size=1024, shuffle=True, drop_last=True
+    )
+    batches = (
+        (
+            [blocks],
+            {name: features[name][nodes] for name, nodes in inputs.items()},
+            data["labels"][seeds["user"]],
+        )
+        for inputs, seeds, blocks in loader
+    )
+    return mean_step_seconds(torch.nn.ModuleList([model]), batches, warm=2, timed=7)
+
+
 def graphbolt(path):
     from dgl import graphbolt as gb
 
@@ -114,4 +157,4 @@ def metis_cut(folder):
     return float((parts[sources] != parts[destinations]).double().mean())
 
 
-print(json.dumps(globals()[sys.argv[1]](sys.argv[2])))
+print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -20,7 +20,10 @@ from tests.support import graphs
 from tests.support.manual import ROOT, snippets
 from tests.support.service import serving
 
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("data", "clusters", "prediction", "models"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("data", "schemas", "clusters", "prediction", "models")),
+]
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +35,23 @@ def desk(tmp_path_factory, generated):
     )
     users = users.assign(churned=users.age > 50)
     follows = pd.DataFrame({"src": users.user[1:].values, "dst": users.user[np.arange(98) // 2].values})
+    orders = pd.DataFrame(
+        {"id": range(99), "total": 9.5, "buyer": users.user, "item": np.arange(99) % 20, "coupon": "SALE"}
+    )
     files = {
         "users": users[:90],
         "follows": follows[:89],
         "new_users": users[90:],
         "new_follows": follows[89:],
+        "products": pd.DataFrame({"id": range(20), "title": [f"tea pot {i}" for i in range(20)]}),
+        "recalls": pd.DataFrame({"id": range(20), "label": np.arange(20) % 2}),
+        "ratings": pd.DataFrame(
+            {"user": users.user[:90], "product": np.arange(90) % 20, "stars": np.arange(90) % 5}
+        ),
+        "orders": orders[:85],
+        "todays_orders": orders[85:90],
+        "new_orders": orders[90:],
+        "shoppers": users[85:90],
     }
     for name, table in (files | {"pairs": pd.DataFrame({"src": [1], "dst": [2]})}).items():
         table.to_csv(folder / f"{name}.csv", index=False)
@@ -71,6 +86,9 @@ def needs_datasets(block):
 def test_every_command_and_snippet_runs(desk):
     ran = 0
     for name in PAGES:
+        for text in snippets(name, "yaml"):
+            if text.startswith("# ") and (file := text.split()[1]).endswith(".yaml"):
+                (desk / file).write_text(text)
         for code in snippets(name, "python"):
             if code.startswith("# my_layers.py"):
                 (desk / "my_layers.py").write_text(code)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
+import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from dist_gnn.columns import plain
@@ -149,6 +150,18 @@ def _check_names(schema: Schema) -> None:
         raise UserError(f"The name {unfit[0]!r} is empty or has a '='. Rename it.")
 
 
+def _refuse_repeated_keys(node: yaml.Node | None, depth: int = 4) -> None:
+    """YAML would keep the last, and a table or a link would be lost unseen."""
+    if isinstance(node, yaml.MappingNode) and depth:
+        keys = [key.value for key, _ in node.value]
+        for place, (key, value) in enumerate(node.value):
+            if key.value in keys[:place]:
+                raise UserError(
+                    f"The key {key.value!r} comes twice, on line {key.start_mark.line + 1}. Keep one."
+                )
+            _refuse_repeated_keys(value, depth - 1)
+
+
 def _beside(file: Location, table: Any) -> Any:
     """A path in a schema file is relative to that file."""
     if not isinstance(table, str):
@@ -162,8 +175,10 @@ def read_schema(source: Any) -> Schema:
     file = None if isinstance(source, Mapping) else Location(source)
     if file and not file.info().is_file:
         raise UserError(f"The schema {source} is not a file. Check the path.")
-    content = parse_yaml(file.read(), str(file)) if file else source
+    text = file.read() if file else b""
+    content = parse_yaml(text, str(file)) if file else source
     try:
+        _refuse_repeated_keys(yaml.compose(text, yaml.SafeLoader))
         if not isinstance(content, Mapping):
             raise UserError("It holds no schema. It needs a key `nodes`, with a type on each line below it.")
         try:

@@ -1,10 +1,12 @@
-"""Other libraries' graphs as a node table and an edge table."""
+"""Other libraries' graphs as tables."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_gnn.columns import SPLITS
 from dist_gnn.errors import UserError
@@ -73,31 +75,87 @@ def _columns(tensors: Mapping[str, Any], rows: int) -> dict[str, Any]:
     return columns if splits is None else columns | {"split": splits}
 
 
-def _tables(
-    count: int, ends: Any, on_nodes: Mapping[str, Any], on_edges: Mapping[str, Any]
-) -> tuple[Any, Any]:
-    sources, destinations = map(_array, ends)
-    nodes = {"id": np.arange(count)} | _columns(on_nodes, count)
-    return pa.table(nodes), pa.table({"src": sources, "dst": destinations} | _columns(on_edges, len(sources)))
+def _node_table(count: int, tensors: Mapping[str, Any]) -> pa.Table:
+    return pa.table({"id": np.arange(count)} | _columns(tensors, count))
 
 
-def dgl_tables(graph: Any) -> tuple[pa.Table, pa.Table]:
+def _edge_table(ends: Any, tensors: Mapping[str, Any]) -> pa.Table:
+    sources, destinations = (_array(end).astype(np.int64) for end in ends)
+    return pa.table({"src": sources, "dst": destinations} | _columns(tensors, len(sources)))
+
+
+def _mirrors(mirror: pa.Table, edges: pa.Table) -> bool:
+    """Whether it has the same edges the other way round, and says nothing more about them."""
+    if not 0 < len(mirror) == len(edges) or not set(mirror.column_names) <= set(edges.column_names):
+        return False
+    turned = mirror.rename_columns({"src": "dst", "dst": "src"})
+    order = [("src", "ascending"), ("dst", "ascending")]
+    return turned.sort_by(order).equals(edges.select(turned.column_names).sort_by(order))
+
+
+def _sections(nodes: dict[str, pa.Table], edges: dict[tuple[str, str, str], pa.Table]) -> tuple[Any, Any]:
+    """A schema's `nodes` and `edges`.
+
+    These libraries need a second relation for the way back. Here both are one, so that hiding an edge hides
+    its twin.
+    """
+    names = Counter(name for _, name, _ in edges)
+    relations = dict[str, dict[str, Any]]()
+    for src, name, dst in sorted(edges, key=lambda key: key[1].startswith("rev")):
+        table = edges[src, name, dst]
+        opposite = (each for each in relations.values() if (each["src"], each["dst"]) == (dst, src))
+        if twin := next((each for each in opposite if _mirrors(table, each["table"])), None):
+            twin["direction"] = "both"
+        else:
+            relations[name if names[name] == 1 else f"{src}_{name}_{dst}"] = {
+                "table": table,
+                "src": src,
+                "dst": dst,
+            }
+    return {name: {"table": table} for name, table in nodes.items()}, relations
+
+
+def dgl_tables(graph: Any) -> tuple[Any, Any]:
     if not graph.is_homogeneous:
-        raise UserError("This graph has several types of node or edge. Convert it with dgl.to_homogeneous.")
+        return _sections(
+            {name: _node_table(graph.num_nodes(name), graph.nodes[name].data) for name in graph.ntypes},
+            {
+                key: _edge_table(graph.edges(etype=key), graph.edges[key].data)
+                for key in graph.canonical_etypes
+            },
+        )
     on_nodes = dict(graph.ndata)
     if graph.batch_size > 1:
         on_nodes["batch"] = np.repeat(np.arange(graph.batch_size), _array(graph.batch_num_nodes()))
-    return _tables(graph.num_nodes(), graph.edges(), on_nodes, graph.edata)
+    return _node_table(graph.num_nodes(), on_nodes), _edge_table(graph.edges(), graph.edata)
 
 
-def pyg_tables(data: Any) -> tuple[pa.Table, pa.Table]:
-    if hasattr(data, "node_types"):
-        raise UserError("This graph has several types of node or edge. Convert it with to_homogeneous().")
-    if data.edge_index is None:
+def _pyg_edges(data: Any) -> tuple[pa.Table, set[str]]:
+    """And the names of the tensors that describe them."""
+    if data.get("edge_index") is None:
         raise UserError("This graph has no edge_index. If it has adj_t, load it without ToSparseTensor.")
     on_edges = {name: data[name] for name in ("edge_attr", "edge_label", "edge_weight") if name in data}
     if "edge_label_index" in data:  # its labels belong to other pairs
         on_edges.pop("edge_label", None)
     on_edges |= {name: data[name] for name in data.edge_attrs() if name in ("weight", *MASKS)}
-    on_nodes = {name: value for name, value in data if name not in on_edges and not name.startswith("edge_")}
-    return _tables(data.num_nodes, data.edge_index, on_nodes, on_edges)
+    return _edge_table(data.edge_index, on_edges), set(on_edges)
+
+
+def pyg_tables(data: Any) -> tuple[Any, Any]:
+    if hasattr(data, "node_types"):
+        edges = {key: _pyg_edges(data[key])[0] for key in data.edge_types}
+        nodes = {}
+        for name in dict.fromkeys([*data.node_types, *(key[end] for key in edges for end in (0, 2))]):
+            own = data[name] if name in data.node_types else {}
+            ends = [
+                edges[key][end]
+                for key in edges
+                for end, its in (("src", key[0]), ("dst", key[2]))
+                if its == name
+            ]
+            named = 1 + max((pc.max(end).as_py() for end in ends if len(end)), default=-1)
+            nodes[name] = _node_table(getattr(own, "num_nodes", None) or named, own)
+        return _sections(nodes, edges)
+    table, of_edges = _pyg_edges(data)
+    on_nodes = {name: value for name, value in data if name not in of_edges and not name.startswith("edge_")}
+    return _node_table(data.num_nodes, on_nodes), table

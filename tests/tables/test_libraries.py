@@ -73,3 +73,34 @@ def test_the_bins_of_pandas_are_categories(tmp_path):
     nodes = pd.DataFrame({"id": range(4), "age": pd.cut([5, 15, 25, 7], [0, 10, 30])})
     dist_gnn.partition(nodes, pd.DataFrame({"src": [0], "dst": [1]}), tmp_path)
     assert stored.nodes(tmp_path).x_age.nunique() == 2
+
+
+def test_heterogeneous_graphs_convert_and_a_reversed_copy_becomes_the_way_back(tmp_path):
+    from torch_geometric.data import HeteroData
+    from torch_geometric.transforms import ToUndirected
+
+    x, y, stars = torch.rand(4, 2), torch.tensor([5, 6, 5, 6]), torch.rand(3, 1)
+    data = HeteroData()
+    data["user"].update({"x": x, "y": y, "train_mask": y > 0})
+    data["user", "rates", "film"].update({"edge_index": ENDS, "edge_attr": stars})
+    data["user", "follows", "user"].edge_index = ENDS[:, :2]
+    data["film"].num_nodes = 3
+    edges = {
+        ("user", "rates", "film"): tuple(ENDS),
+        ("film", "rev_rates", "user"): tuple(ENDS.flip(0, 1)),
+        ("user", "follows", "user"): tuple(ENDS[:, :2]),
+    }
+    graph = import_dgl().heterograph(edges, {"user": 4, "film": 3})
+    graph.nodes["user"].data.update({"feat": x, "label": y, "train_mask": y > 0})
+    graph.edges["rates"].data["feat"] = stars
+    of_dgl = dist_gnn.partition(*dist_gnn.from_dgl(graph), tmp_path / "dgl")
+    of_pyg = dist_gnn.partition(*dist_gnn.from_pyg(ToUndirected()(data)), tmp_path / "pyg")
+    assert of_dgl["fingerprint"] == of_pyg["fingerprint"]
+    assert [list(each.values()) for each in of_dgl["types"]] == [
+        ["film", 3, 0, None],
+        ["user", 4, 2, "label"],
+    ]
+    assert [list(each.values()) for each in of_dgl["relations"]] == [
+        ["follows", "user", "user", "undirected", 4, 0, None],
+        ["rates", "user", "film", "both", 6, 1, None],
+    ]

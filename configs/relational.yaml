@@ -1,0 +1,22 @@
+# For a graph from `partition --schema`. GraphSAGE then has a weight for each relation (R-GCN).
+# dist-gnn train configs/relational.yaml graph=graphs/shop output=runs/shop
+graph: graphs/shop
+output: runs/relational
+target: null  # the type to predict, if several have labels
+labels: null  # a table of id, label and split, instead of the stored labels
+model:
+  name: graphsage
+  hidden: 128
+  layers: 2
+  dropout: 0.5
+  edge_inputs: false  # true makes the edges' features part of the messages
+sampling:
+  fanouts: [15, 10]  # for each relation
+train:
+  epochs: 50
+  batch_size: 1024
+  lr: 0.01
+  weight_decay: 0.0005
+  patience: 15
+cluster:
+  workers: 2
