@@ -107,23 +107,27 @@ def public_graphs():
     yield "facebook", "MiniLM", pages | {"text": "page_name", "text_model": TEXT_MODEL}, 95.2
 
 
-def accuracy():
-    example = Path(__file__).parents[1] / "configs/relational.yaml"
-    heading("set", "inputs", "as the reference", "reference", "relational.yaml")
+def scores_with(config):
+    heading("set", "inputs", "accuracy", "reference")
     for name, inputs, arguments, reference in public_graphs():
         graph = WORK / f"{name}-{inputs}"
         if not (graph / "manifest.json").exists():
             dist_gnn.partition(out=graph, **arguments)
-        cells = []
-        for config in (REFERENCE_SETTINGS | {"train.epochs": 100, "train.inductive": False}, example):
-            words = [f"graph={graph}", f"output={WORK / 'relational'}", "cluster.workers=0"]
-            scores = [
-                100 * dist_gnn.train(config, *words, f"seed={seed}", overwrite=True)["test"]
-                for seed in range(3)
-            ]
-            cells.append(f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}")
-        row(name, inputs, cells[0], reference, cells[1])
+        words = [f"graph={graph}", f"output={WORK / 'relational'}", "cluster.workers=0"]
+        scores = [
+            100 * dist_gnn.train(config, *words, f"seed={seed}", overwrite=True)["test"] for seed in range(3)
+        ]
+        row(name, inputs, f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}", reference)
+
+
+def accuracy():
+    """In the references' setting."""
+    scores_with(REFERENCE_SETTINGS | {"train.epochs": 100, "train.inductive": False})
+
+
+def example():
+    scores_with(Path(__file__).parents[1] / "configs/relational.yaml")
 
 
 if __name__ == "__main__":
-    run_sections(step, accuracy)
+    run_sections(step, accuracy, example)

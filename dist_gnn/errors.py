@@ -43,5 +43,6 @@ def listed(values: Iterable[object], limit: int = 5) -> str:
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or lists them."""
     options = list(choices)
-    nearest = difflib.get_close_matches(word, options, n=1)
+    swapped = [option for option in options if sorted(option) == sorted(word)]
+    nearest = difflib.get_close_matches(word, swapped or options, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {listed(options, 20)}."

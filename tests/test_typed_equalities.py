@@ -163,7 +163,7 @@ def test_any_layout_trains_as_one_part_in_one_process(
 
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
 def test_a_run_that_crashed_and_resumed_equals_one_that_did_not(shop, tmp_path, settings):
-    settings = NOISILY | settings | {"train.batch_size": 4 if "embedding" in settings.values() else 8}
+    settings = NOISILY | settings | {"train.batch_size": 1 if "embedding" in settings.values() else 8}
     calm = train(shop.path, tmp_path / "calm", settings)
     with crashing_after(3):
         train(shop.path, tmp_path / "rough", settings)

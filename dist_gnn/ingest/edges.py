@@ -223,6 +223,6 @@ def _remedy(source: EdgeSource, seen: _Seen) -> str:
     if len(found) == 1 and len(*found.values()) > _STRAY_IDS:
         return (
             f"Only {listed(found)} is affected, so it may name another kind of thing. "
-            f"Give each kind its own type in a --schema. Otherwise, {flags}"
+            "Give each kind its own type in a --schema."
         )
     return f"Add those nodes, or check --id-column. {flags}"

@@ -122,10 +122,11 @@ def composed(text: pa.Array) -> pa.Array:
 
 
 def places_among(values: pa.Array, known: pa.Array) -> pa.Array:
-    """Null for a value that is not there in any Unicode form."""
+    """Null for a value that is not there in any Unicode form, with or without spaces around it."""
     places = pc.index_in(values, known)
     if is_text(values) and places.null_count > values.null_count:
-        places = pc.coalesce(places, pc.index_in(composed(values), composed(known)))
+        loose = (pc.utf8_trim_whitespace(composed(text)) for text in (values, known))
+        places = pc.coalesce(places, pc.index_in(*loose))
     return places
 
 

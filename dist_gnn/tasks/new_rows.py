@@ -20,7 +20,7 @@ from dist_gnn.tables.features import converted
 from dist_gnn.tables.labels import LabelReader, label_text, without_nulls
 from dist_gnn.tables.source import Chunk, Source, Table
 from dist_gnn.tables.spelling import refuse
-from dist_gnn.tables.types import decoded
+from dist_gnn.tables.types import decoded, is_text
 from dist_gnn.tables.values import are_gaps, as_integers, as_keys, as_text, as_weights, keys_like, link_keys
 from dist_gnn.tasks.arrivals import Arrivals
 from dist_gnn.tasks.named_tables import Named, open_table
@@ -175,12 +175,17 @@ class NewRows:
     ) -> np.ndarray:
         """-1 for a key that `is_gap`, unless a node has it."""
         nodes = self._arrivals.find(node_type, keys)
+        if (
+            is_text(keys) and (nodes < 0).any()
+        ):  # the graph's may have come from a text file, which trims them
+            trimmed = self._arrivals.find(node_type, pc.utf8_trim_whitespace(keys))
+            nodes = np.where(nodes < 0, trimmed, nodes)
         is_unknown = (nodes < 0) if is_gap is None else (nodes < 0) & ~is_gap
         if not (may_add and is_unknown.any()):
             refuse(is_unknown, lambda _: _UNKNOWN)
             return nodes
         self._arrivals.add_bare(node_type, keys.filter(is_unknown))
-        return self._arrivals.find(node_type, keys)
+        return np.where(is_unknown, self._arrivals.find(node_type, keys), nodes)
 
     def _read_link(self, relation: int, sources: np.ndarray, chunk: Chunk) -> None:
         _, node_type = self._reader.ends(relation)

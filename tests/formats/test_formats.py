@@ -58,9 +58,8 @@ def test_edges_get_the_splits_that_format_2_gave_them(tmp_path):
     assert stored.edges(graphs.five().store(tmp_path).path, "split") == stored.edges(sample, "split")
 
 
-def test_a_graph_of_several_types_asks_for_an_upgrade(tmp_path):
+def test_a_graph_of_several_versions_asks_for_an_upgrade(tmp_path):
     content = json.loads((graphs.five().store(tmp_path).path / "manifest.json").read_text())
-    content["node_types"].append(content["node_types"][0] | {"name": "other"})
-    (tmp_path / "manifest.json").write_text(json.dumps(content))
+    (tmp_path / "manifest.json").write_text(json.dumps(content | {"versions": content["versions"] * 2}))
     with mistake("Upgrade"):
         dist_gnn.inspect(tmp_path)

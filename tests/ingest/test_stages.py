@@ -76,7 +76,7 @@ def test_pieces_threads_and_order_change_nothing_and_columns_merge_as_in_pandas(
         found = {pair: value for pair, value in stored.edges(graph, name).items() if pd.notna(value)}
         assert found == groups[name].first().dropna().to_dict()
     greatest = {pair: max(map(tuple, lists)) for pair, lists in groups.features}
-    assert {pair: tuple(row) for pair, row in stored.edges(graph, "features").items()} == greatest
+    assert {pair: tuple(row) for pair, row in stored.edges(graph, "x_features").items()} == greatest
 
 
 def test_rows_keep_their_numbers_in_a_table_that_is_read_in_portions(tmp_path):

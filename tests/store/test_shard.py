@@ -26,7 +26,7 @@ def test_only_a_shard_with_too_many_edges_takes_wide_indices(awkward, tmp_path, 
                 expected
             }
             if expected is np.int64:
-                assert spec.edges_size(nodes) == pytest.approx(found.edges.size, abs=20)
+                assert spec.edges_size(nodes) == pytest.approx(found.edges.size, rel=0.01)
 
 
 @pytest.mark.parametrize("settings", [EXACTLY, NOISILY, NOISILY | {"sampling.method": "labor"}])
@@ -56,4 +56,4 @@ def test_each_field_of_a_view_hides_its_edges_whatever_the_others_say(tmp_path, 
     stored = StoredGraph(Location(graphs.Tables(tables.nodes, edges).store(tmp_path / "graph").path))
     view = View(hides_held_out_edges=held_out, hides_false_links=false_links)
     hidden = (held_out & (edges.split == "val")) | (false_links & (edges.label == 0))
-    assert sum(map(len, visible_edges(stored, view, ["src"], range(5)))) == 2 * (~hidden).sum()
+    assert sum(map(len, visible_edges(stored, view, ["src"], range(5), 0))) == 2 * (~hidden).sum()

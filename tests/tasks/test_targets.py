@@ -205,3 +205,16 @@ def test_movies_left_out_of_the_graph_are_classified_over_http_from_their_raw_ro
     dist_gnn.partition(schema=datasets / "imdb/graph.yaml", out=tmp_path / "whole")
     as_stored = predicted(tmp_path / "run", tmp_path / "all.parquet", graph=tmp_path / "whole")
     assert_allclose([row["scores"] for row in answer], matrix(as_stored, test.id), atol=1e-4)
+
+
+def test_spaces_that_a_text_file_lost_make_no_difference_in_a_request(tmp_path):
+    rows = [f"{n},{[' red', 'blue '][n % 2]}, p{n % 5},{n % 2}" for n in range(40)]
+    (tmp_path / "items.csv").write_text("\n".join(["id,colour,maker,label", *rows]))
+    items = {"table": tmp_path / "items.csv", "links": {"maker": "maker"}}
+    dist_gnn.partition(schema={"nodes": {"item": items, "maker": {}}}, out=tmp_path / "graph")
+    train(tmp_path / "graph", tmp_path / "run")
+    raw, clean = (
+        in_process(tmp_path / "run").post("/predict", json={"nodes": [{"id": 99} | row]}).json()
+        for row in ({"colour": " red", "maker": " p1"}, {"colour": "red", "maker": "p1"})
+    )
+    assert raw["predictions"] == clean["predictions"]

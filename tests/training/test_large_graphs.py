@@ -81,7 +81,7 @@ def test_an_encoder_that_is_fitted_in_many_tasks_has_pandas_figures(tmp_path, mo
     graph = graphs.Tables(nodes, tables.edges).store(tmp_path / "graph", parts=3).path
     monkeypatch.setattr(fitting, "TASK_VALUES", 14)
     train(graph, tmp_path / "run", {"train.epochs": 1})
-    kind, size = json.loads((tmp_path / "run/model.json").read_text())["encoder"]["columns"]
+    kind, size = json.loads((tmp_path / "run/model.json").read_text())["encoders"]["node"]["columns"]
     seen = nodes[~nodes.split.isin(["val", "test"])]
     assert kind["categories"] == sorted(set(seen.kind))
     assert_allclose(size["mean"] + size["spread"], [seen["size"].mean(), seen["size"].std(ddof=0)], rtol=1e-9)

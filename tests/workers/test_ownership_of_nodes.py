@@ -69,15 +69,15 @@ def test_a_replacement_takes_the_lost_machine_s_place_whatever_its_address():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_shard_made_from_earlier_ones_equals_a_fresh_one_and_reads_only_the_rest(
-    awkward, tmp_path, monkeypatch, seed
+    awkward, shop, tmp_path, monkeypatch, seed
 ):
-    with opened(awkward, {"model.name": "mpnn"}) as (_, hosted, _, _):
+    with opened(shop if seed % 2 else awkward, {"model.name": "mpnn"}) as (_, hosted, _, _):
         spec = hosted.shard_spec
     dice, held, read, scan = random.Random(seed), Ranges(), [], StoredGraph.scan
 
-    def noting(stored, table, columns, nodes=None):
+    def noting(stored, table, columns, nodes=None, of=0):
         read.extend([nodes] * (nodes is not None))
-        return scan(stored, table, columns, nodes)
+        return scan(stored, table, columns, nodes, of)
 
     monkeypatch.setattr(StoredGraph, "scan", noting)
     monkeypatch.setattr("dist_gnn.store.scratch.IDLE_SHARE_OF_DISK", 0)  # as if every shard were huge
@@ -95,7 +95,10 @@ def test_a_shard_made_from_earlier_ones_equals_a_fresh_one_and_reads_only_the_re
 def _shards(folder):
     """The runs of nodes of each machine's latest features."""
     latest = (
-        max(machine.glob("*/ready/features"), key=lambda path: path.stat().st_mtime_ns)
+        max(
+            (path for path in machine.glob("*/ready/features") if path.with_name("ranges").exists()),
+            key=lambda path: path.stat().st_mtime_ns,
+        )
         for machine in sorted(folder.glob("machine-[01]"))
     )
     return [np.fromfile(path.with_name("ranges"), np.int64).reshape(-1, 2).tolist() for path in latest]
