@@ -11,10 +11,12 @@ model:
 sampling:
   exact_outer: true  # the first layer sees all neighbours, and is computed once
 train:
-  epochs: 20
   batch_size: 1024
   lr: 0.01
-  weight_decay: 0.0005
-  patience: 5
+  weight_decay: auto
+  epochs: 1000  # at most
+  patience: auto
+  schedule: plateau
+  calibrate: true
 cluster:
   workers: 2

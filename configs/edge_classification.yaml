@@ -10,4 +10,7 @@ model:
   edge_features: true
 train:
   lr: 0.003
-  patience: 5
+  epochs: 1000  # at most
+  patience: auto
+  schedule: plateau
+  calibrate: true

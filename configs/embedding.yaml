@@ -10,4 +10,6 @@ model:
   clusters: 8
 train:
   negatives: 5
-  epochs: 10
+  epochs: 1000  # at most
+  patience: auto
+  schedule: plateau

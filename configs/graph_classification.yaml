@@ -14,4 +14,7 @@ sampling:
 train:
   batch_size: 32  # graphs
   lr: 0.003
-  epochs: 100
+  epochs: 1000  # at most
+  patience: auto
+  schedule: plateau
+  calibrate: true

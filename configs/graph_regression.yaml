@@ -14,5 +14,6 @@ sampling:
 train:
   batch_size: 32  # graphs
   lr: 0.003
-  epochs: 100
-  patience: 30
+  epochs: 1000  # at most
+  patience: auto
+  schedule: plateau

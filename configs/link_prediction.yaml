@@ -10,4 +10,6 @@ model:
 train:
   negatives: 1
   metric: roc_auc  # or mrr, hits@1, hits@3, hits@10
-  patience: 5
+  epochs: 1000  # at most
+  patience: auto
+  schedule: plateau

@@ -10,4 +10,7 @@ sampling:
   exact_outer: true
 train:
   metric: r2  # or rmse, mae
-  patience: 5
+  weight_decay: auto
+  epochs: 1000  # at most
+  patience: auto
+  schedule: plateau

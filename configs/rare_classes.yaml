@@ -12,4 +12,8 @@ sampling:
 train:
   class_weights: balanced
   metric: average_precision  # or roc_auc, macro_f1
-  patience: 5
+  weight_decay: auto
+  epochs: 1000  # at most
+  patience: auto
+  schedule: plateau
+  calibrate: true

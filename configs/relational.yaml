@@ -11,12 +11,14 @@ model:
   dropout: 0.5
   edge_inputs: false  # true makes the edges' features part of the messages
 sampling:
-  fanouts: [15, 10]  # for each relation
+  fanouts: null  # 15, 10, 5, … for each relation
 train:
-  epochs: 50
   batch_size: 1024
   lr: 0.01
-  weight_decay: 0.0005
-  patience: 15
+  weight_decay: auto
+  epochs: 1000  # at most
+  patience: auto
+  schedule: plateau
+  calibrate: true
 cluster:
   workers: 2

@@ -9,4 +9,8 @@ sampling:
   exact_outer: true
 train:
   metric: micro_f1
-  patience: 5
+  weight_decay: auto
+  epochs: 1000  # at most
+  patience: auto
+  schedule: plateau
+  calibrate: true

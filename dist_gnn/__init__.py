@@ -2,7 +2,7 @@
 
 from dist_gnn.api.graphs import from_dgl, from_pyg, generate, partition
 from dist_gnn.api.inspection import inspect, report, spectrum
-from dist_gnn.api.prediction import evaluate, load, predict, serve
+from dist_gnn.api.prediction import evaluate, explain, load, predict, serve
 from dist_gnn.api.readiness import check
 from dist_gnn.api.training import examples, train
 from dist_gnn.errors import UserError
@@ -13,6 +13,7 @@ __all__ = [
     "check",
     "evaluate",
     "examples",
+    "explain",
     "from_dgl",
     "from_pyg",
     "generate",

@@ -60,10 +60,24 @@ class ModelConfig(Section):
     """Give the edges' `features` to `mpnn` and to edge classification."""
     edge_inputs: bool = False
     """`graphsage`: make the edges' features part of the messages."""
+    embeddings: bool | list[str] = False
+    """Learn a vector for each id of these node types, or of all."""
+    embedding_width: int = Field(default=64, ge=1)
+    """The width of those vectors."""
+    max_embeddings: int = Field(default=1_000_000, ge=1, le=10_000_000)
+    """The most ids of a type that get one. The best-connected come first."""
+    label_inputs: bool = False
+    """Tasks on nodes: make the training nodes' labels features."""
+    degree_inputs: bool = False
+    """Make log(1 + degree) a feature, for each relation."""
     readout: Literal["sum", "mean", "max"] = "mean"
     """Graph tasks: how a graph's nodes are combined."""
     clusters: int = Field(default=0, ge=0, le=1000)
     """The `embedding` task: also group the embeddings into this many clusters, by k-means."""
+
+    @property
+    def has_extra_inputs(self) -> bool:
+        return bool(self.embeddings or self.label_inputs or self.degree_inputs)
 
 
 class SamplingConfig(Section):
@@ -89,16 +103,22 @@ class TrainConfig(Section):
     """Examples a step, over all workers together."""
     lr: float = Field(default=0.01, gt=0)
     """Adam's learning rate."""
-    weight_decay: float = Field(default=0.0, ge=0)
-    """Adam's L2 penalty."""
-    patience: int | None = Field(default=None, ge=1)
-    """Epochs without a better validation score before stopping."""
+    schedule: Literal["constant", "plateau"] = "constant"
+    """`plateau` halves the learning rate [whenever validation stalls](clusters.md#when-training-stops)."""
+    weight_decay: Annotated[float, Field(ge=0)] | Literal["auto"] = 0.0
+    """Adam's L2 penalty. `auto` shrinks it as the training examples grow in number."""
+    patience: Annotated[int, Field(ge=1)] | Literal["auto"] | None = None
+    """Epochs without a better validation score before stopping. `auto` waits longer for short epochs."""
     metric: str | None = None
     """The score that picks the best model. Each task has its default."""
     class_weights: Literal["balanced"] | list[Annotated[float, Field(gt=0)]] | None = None
     """Weights of the classes in the loss, in their sorted order. `balanced` offsets their rarity."""
+    calibrate: bool = False
+    """Classification: after training, fit a temperature to the validation set."""
     negatives: int = Field(default=1, ge=1)
     """Link prediction and `embedding`: random pairs for each edge."""
+    link_loss: Literal["binary", "ranking"] = "binary"
+    """The same tasks: judge each pair alone, or an edge against its random pairs by a softmax."""
     inductive: bool = True
     """Hide validation and test nodes or graphs, with their edges, from training."""
     precision: Literal["fp32", "bf16"] = "fp32"

@@ -12,6 +12,7 @@ from dist_gnn.errors import UserError, suggestion
 if TYPE_CHECKING:
     from dist_gnn.config import ClusterConfig
     from dist_gnn.files import Location
+    from dist_gnn.inference.jobs import Job
     from dist_gnn.inference.predictor import Predictor
 
 log = logging.getLogger("dist_gnn")
@@ -30,18 +31,31 @@ def cluster_of(workers: int, wait: float | None, restarts: int = 0) -> "ClusterC
     return ClusterConfig(workers=workers, max_failures=restarts, wait_seconds=wait)
 
 
+def _opened(run: PathLike, graph: PathLike | None, fanouts: Fanouts, workers: int) -> "Job":
+    from dist_gnn.inference.jobs import Job
+
+    job = Job.open(run, graph, fanouts)
+    if workers and job.shard_spec.stored.is_blank:
+        raise UserError("--graph none runs in this process. Leave --workers out.")
+    return job
+
+
 def evaluate(
     run: PathLike,
     *,
     split: Literal["test", "val", "train", "all"] = "test",
     nodes: TableLike | None = None,
     edges: TableLike | None = None,
+    baselines: bool = False,
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
     workers: int = 0,
     wait: float | None = None,
 ) -> dict[str, Any]:
-    """Score a split of what is stored or, with `nodes` and `edges`, labelled new nodes."""
+    """Score a split of what is stored or, with `nodes` and `edges`, labelled new nodes.
+
+    `baselines` adds the scores of two simple models, and whether the run beats them.
+    """
     from dist_gnn.columns import NO_SPLIT, SPLITS
     from dist_gnn.inference import jobs
     from dist_gnn.runtime import runner
@@ -49,12 +63,14 @@ def evaluate(
     splits = {name: [code] for code, name in enumerate(SPLITS)} | {"all": [NO_SPLIT, *range(len(SPLITS))]}
     if split not in splits:
         raise UserError(f"--split cannot be {split!r}. {suggestion(split, splits)}")
-    job = jobs.Job.open(run, graph, fanouts)
+    job = _opened(run, graph, fanouts, workers)
     task = job.saved.model_spec.task()
     question = task.read_labelled(task.unit.inputs(job.shard_spec.stored, nodes, edges), job.row_reader())
-    job = job if question else job.with_labels()
+    job = job if question and not baselines else job.with_labels()
+    if task.config.model.label_inputs and split in ("train", "all") and not question:
+        log.warning("The training labels are this model's inputs, so its score on them means nothing.")
     with runner(cluster_of(workers, wait)) as start:
-        scores = start(partial(jobs.evaluate, job, splits[split], question), print)
+        scores = start(partial(jobs.evaluate, job, splits[split], question, baselines), print)
     if not scores["count"]:
         where = (
             "among the new nodes"
@@ -62,6 +78,8 @@ def evaluate(
             else f"in the split {split!r} of {job.shard_spec.stored.location}"
         )
         raise UserError(f"Nothing {where} has a label to score. Choose another --split, or add labels.")
+    if scores.get("beats_baselines") is False:
+        log.warning("%s", scores["verdict"])
     return scores
 
 
@@ -94,6 +112,7 @@ def predict(
     ids: TableLike | None = None,
     pairs: TableLike | None = None,
     embeddings: bool = False,
+    top: int | None = None,
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
     workers: int = 0,
@@ -101,7 +120,8 @@ def predict(
 ) -> int:
     """Write predictions for new `nodes`, stored `ids`, `pairs`, or else everything. Returns their number.
 
-    `out` is a file, or a folder if it ends in / or is one.
+    `out` is a file, or a folder if it ends in / or is one. `top` asks link prediction for each source's
+    best destinations.
     """
     from dist_gnn.files import Location
     from dist_gnn.inference import jobs
@@ -109,30 +129,33 @@ def predict(
     from dist_gnn.store.scratch import Scratch
     from dist_gnn.tables.output import TableWriter
     from dist_gnn.tables.output_folder import OutputFolder
+    from dist_gnn.tasks.questions import Output
 
     target = Location(out)
-    job = jobs.Job.open(run, graph, fanouts)
+    job = _opened(run, graph, fanouts, workers)
     task = job.saved.model_spec.task()
-    inputs = task.unit.inputs(job.shard_spec.stored, nodes, edges, ids, pairs, embeddings)
+    inputs = task.unit.inputs(job.shard_spec.stored, nodes, edges, ids, pairs, Output(embeddings, top))
     _check_replaceable(target, inputs.tables)
     is_folder = str(out).partition("?")[0].endswith("/") or target.is_folder()
     writer = None if is_folder else TableWriter(target, job.saved.metadata())
     question = task.read(inputs, job.row_reader())
+    if question is None and job.shard_spec.stored.is_blank:
+        raise UserError("With --graph none, nothing is stored. Give the rows in --nodes and --edges.")
 
     def checked(rows: int) -> int:
-        if not rows and question is None:
+        if not rows and question is None and top is None:
             raise UserError(f"{job.shard_spec.stored.location} has no edges to predict. Give --pairs.")
         return rows
 
     if writer:
         with Scratch().temporary() as staging, writer.writing(staging):
             with runner(cluster_of(workers, wait)) as start:
-                start(partial(jobs.predict, job, question, embeddings), writer.write)
+                start(partial(jobs.predict, job, question, inputs.output), writer.write)
             return checked(writer.rows)
     folder = OutputFolder(target, job.saved.metadata())
     folder.earlier_files()
     with runner(cluster_of(workers, wait, _RESTARTS)) as start, folder.claimed():
-        files = start(partial(jobs.predict_into, folder, job, question, embeddings), print)
+        files = start(partial(jobs.predict_into, folder, job, question, inputs.output), print)
         rows = checked(sum(files.values()))
         folder.finish(files)
     return rows
@@ -144,6 +167,20 @@ def load(run: PathLike, *, graph: PathLike | None = None, fanouts: Fanouts = Non
     from dist_gnn.inference.predictor import Predictor
 
     return Predictor(Job.open(run, graph, fanouts))
+
+
+def explain(
+    run: PathLike,
+    id: int | str,
+    *,
+    nodes: TableLike | None = None,
+    edges: TableLike | None = None,
+    top: int = 10,
+    graph: PathLike | None = None,
+    fanouts: Fanouts = None,
+) -> dict[str, Any]:
+    """A node's prediction, and the `neighbours` and `columns` that moved it most. It may be in `nodes`."""
+    return load(run, graph=graph, fanouts=fanouts).explain(id, nodes, edges, top=top)
 
 
 def serve(
@@ -160,12 +197,11 @@ def serve(
     """Answer `POST /predict` until interrupted. `token` defaults to the variable `DIST_GNN_TOKEN`."""
     import uvicorn
 
-    from dist_gnn.inference.jobs import Job
     from dist_gnn.serving.address import TOKEN_VARIABLE, listening
     from dist_gnn.serving.app import build_app
 
     token = token or os.environ.get(TOKEN_VARIABLE)
-    job = Job.open(run, graph, fanouts)
+    job = _opened(run, graph, fanouts, workers)
     with listening(host, port, token) as listener:
         host, port = listener.getsockname()[:2]
         if cluster_of(workers, wait).workers == 0:

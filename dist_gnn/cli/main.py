@@ -18,6 +18,7 @@ for command in (
     runs.train,
     runs.evaluate,
     runs.predict,
+    runs.explain,
     runs.serve,
     runs.report,
 ):

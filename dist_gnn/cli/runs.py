@@ -16,7 +16,7 @@ NewNodes = Annotated[
 NewEdges = Annotated[
     list[str] | None, Option(help="Their edges, to stored nodes and each other; or RELATION=TABLE.")
 ]
-OtherGraph = Annotated[str | None, Option(help="Another stored graph with the same columns.")]
+OtherGraph = Annotated[str | None, Option(help="Another stored graph with the same columns, or `none`.")]
 Fanouts = Annotated[
     str | None, Option(help="Sample this many neighbours a hop, such as 15,10, instead of all.")
 ]
@@ -57,6 +57,9 @@ def evaluate(
     ] = "test",
     nodes: NewNodes = None,
     edges: NewEdges = None,
+    baselines: Annotated[
+        bool, Option("--baselines", help="Also score a linear model and a vote of the neighbours.")
+    ] = False,
     graph: OtherGraph = None,
     fanouts: Fanouts = None,
     workers: Workers = 0,
@@ -82,6 +85,7 @@ def predict(
     ids: Annotated[str | None, Option(help="A table with the ids of the stored nodes to predict.")] = None,
     pairs: Annotated[str | None, Option(help="A table of src and dst to score, for tasks on edges.")] = None,
     embeddings: Annotated[bool, Option("--embeddings", help="Add the last hidden layer.")] = False,
+    top: Annotated[int | None, Option(help="Link prediction: so many destinations for each source.")] = None,
     graph: OtherGraph = None,
     fanouts: Fanouts = None,
     workers: Workers = 0,
@@ -94,6 +98,25 @@ def predict(
     with showing_progress():
         count = dist_gnn.predict(**_parsed(locals()))
     print(without_secrets(f"Wrote {count:,} predictions to {out}"))
+
+
+def explain(
+    run: Run,
+    id: Annotated[str, Option(help="A stored node, or one in --nodes.")],
+    nodes: NewNodes = None,
+    edges: NewEdges = None,
+    top: Annotated[int, Option(help="How many neighbours and columns to list.")] = 10,
+    graph: OtherGraph = None,
+    fanouts: Fanouts = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the neighbours and columns that moved a node's prediction most.
+
+    Example: dist-gnn explain runs/mine --id 42
+    """
+    with showing_progress():
+        found = dist_gnn.explain(**_parsed(locals()))
+    show(found, as_json)
 
 
 def serve(

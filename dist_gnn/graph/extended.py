@@ -1,7 +1,10 @@
 """A graph with new nodes, for one call."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -19,6 +22,7 @@ class Additions:
     """New nodes, numbered on from the stored ones, and distinct directed edges, sorted by span."""
 
     nodes: TypedRows
+    keys: Sequence[tuple[pa.Array, np.ndarray]]  # of each type: its new keys as text, and their nodes
     spans: Tensor  # of each edge: see `span_numbers`
     sources: Tensor
     weights: Tensor | None
@@ -26,7 +30,11 @@ class Additions:
 
     def on(self, graph: Graph) -> Graph:
         """For a graph on the host."""
-        return Graph(_ExtendedEdges(graph.edges, self), _ExtendedRows(graph.rows, graph.size, self.nodes))
+        return Graph(
+            _ExtendedEdges(graph.edges, self),
+            _ExtendedRows(graph.rows, graph.size, self.nodes),
+            extras=graph.extras and graph.extras.with_new_nodes(self.keys),
+        )
 
 
 def span_numbers(nodes: Tensor, edge_types: Tensor | int | None) -> Tensor:

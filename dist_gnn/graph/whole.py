@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from dist_gnn.graph.extras import ExtraInputs
 from dist_gnn.graph.interface import (
     FEATURES,
     EdgeSource,
@@ -30,6 +31,7 @@ class Graph:
     edges: EdgeSource
     rows: RowSource
     device: torch.device = _HOST  # of its arguments and answers; the edges may have stayed on the host
+    extras: ExtraInputs | None = None  # `inputs` appends them to the features
 
     @property
     def size(self) -> int:
@@ -86,24 +88,36 @@ class Graph:
     def _is_typed(self, table: NodeTable) -> bool:
         return table == FEATURES and self.edges.metagraph.node_types > 1
 
+    def _with_extras(self, features: Tensor, node_type: int, nodes: Tensor) -> Tensor:
+        return (
+            features if self.extras is None else self.extras.appended(features, self.edges, node_type, nodes)
+        )
+
     def _typed_rows(self, nodes: Tensor, gathers: bool) -> TypedRows:
         types = self.types(nodes)
         tables = feature_tables(self.edges.metagraph)
         shares, places = by_type(types, len(tables))
-        found = [self.read(table, nodes[share]) for table, share in zip(tables, shares, strict=True)]
-        found = [rows.gathered() if gathers else rows.in_float32() for rows in found]
+        found = []
+        for node_type, (table, share) in enumerate(zip(tables, shares, strict=True)):
+            own = nodes[share]
+            rows = self.read(table, own).gathered() if gathers else self.read(table, own).in_float32()
+            found.append(replace(rows, table=self._with_extras(rows.table, node_type, own)))
         return TypedRows(
             [rows.table for rows in found], types, torch.cat([rows.index for rows in found])[places]
         )
 
     def inputs(self, table: NodeTable, nodes: Tensor) -> Tensor | TypedRows:
         """These nodes' rows, copied out."""
-        return self._typed_rows(nodes, True) if self._is_typed(table) else self.read(table, nodes).values()
+        if self._is_typed(table):
+            return self._typed_rows(nodes, True)
+        values = self.read(table, nodes).values()
+        return self._with_extras(values, 0, nodes) if table == FEATURES else values
 
     def block_on_table(
         self, table: NodeTable, nodes: Tensor, found: Neighbours
     ) -> tuple[Block, Tensor | TypedRows]:
-        """The block of these nodes' edges, and its sources' rows where they lie."""
+        """The block of these nodes' edges, and its sources' rows where they lie, without extra inputs."""
+        assert self.extras is None or table != FEATURES
         both = torch.cat([nodes, found.sources])
         if self._is_typed(table):
             sources = torch.arange(len(nodes), len(both), dtype=torch.int32, device=self.device)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -13,18 +14,19 @@ from dist_gnn.columns import NO_SPLIT
 from dist_gnn.config import fanouts_for
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location, PathLike
+from dist_gnn.inference.baselines import beside_baselines
 from dist_gnn.inference.inference import Inference
 from dist_gnn.models import layer_type
+from dist_gnn.run.extra_inputs import extra_inputs
 from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.key_index import KeyIndex
-from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard_spec import ShardSpec
 from dist_gnn.store.view import View
 from dist_gnn.tables.output_folder import OutputFolder
 from dist_gnn.tasks.examples import KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader
-from dist_gnn.tasks.questions import Question
+from dist_gnn.tasks.questions import Output, Question
 from dist_gnn.tasks.target import read_labels
 from dist_gnn.workers.hosting import host_shard
 from dist_gnn.workers.worker import Worker
@@ -46,7 +48,7 @@ class Job:
         cls, run: PathLike, graph: PathLike | None = None, fanouts: Sequence[int] | int | None = None
     ) -> "Job":
         saved = SavedModel.read(Location(run))
-        stored = saved.own_graph() if graph is None else StoredGraph(Location(graph))
+        stored = saved.graph(graph)
         network = saved.model_spec.build()
         if network.model.tied_to_graph and stored.manifest.fingerprint != saved.model_spec.fingerprint:
             raise UserError(
@@ -56,7 +58,8 @@ class Job:
         view = network.task.prediction_view
         given = -1 if fanouts is None else fanouts if isinstance(fanouts, int) else list(fanouts)
         shard_spec = saved.model_spec.shard_spec(stored, view)
-        return cls(saved, shard_spec, view, fanouts_for(network.model.hops, given, "--fanouts"))
+        job = cls(saved, shard_spec, view, fanouts_for(network.model.hops, given, "--fanouts"))
+        return job.with_labels() if saved.model_spec.config.model.label_inputs else job
 
     def for_scoring(self) -> "Job":
         model_spec = self.saved.model_spec
@@ -66,9 +69,9 @@ class Job:
     def with_labels(self) -> "Job":
         """Ready to score stored nodes against the config's `labels`, if it has them."""
         model_spec = self.saved.model_spec
-        if (path := model_spec.config.labels) is None:
-            return self
         stored = self.shard_spec.stored
+        if (path := model_spec.config.labels) is None or stored.target.labels or stored.is_blank:
+            return self
         labels = read_labels(Location(path).with_keys_of(self.saved.run).uri, stored)
         if (
             stored.manifest.fingerprint == model_spec.fingerprint
@@ -96,6 +99,8 @@ class Job:
         self, worker: Worker, question: Question | None, embeddings: bool = False
     ) -> Iterator[Inference]:
         with host_shard(self.shard_spec, worker) as hosted:
+            with worker.group.together():
+                hosted = replace(hosted, extras=extra_inputs(self.saved.model_spec, hosted.shard_spec.stored))
             graph = hosted.graph(self.view)
             if question is not None:
                 graph = question.extend(graph)
@@ -109,26 +114,31 @@ def _share(question: Question, worker: Worker) -> KeyedExamples:
 
 @contextmanager
 def _predictions(
-    job: Job, question: Question | None, embeddings: bool, worker: Worker
+    job: Job, question: Question | None, output: Output, worker: Worker
 ) -> Iterator[tuple[Worker, Iterator[pa.Table]]]:
     """The worker in its place, and its share of what was asked for, or else of everything stored."""
     stored = job.shard_spec.stored.using(worker.scratch)
-    with job.inference(worker, question, embeddings) as inference:
+    with job.inference(worker, question, output.embeddings) as inference:
         worker = inference.hosted.worker
         if question is None:
             nodes = None
-            batches = inference.network.task.stored(stored, worker.span(stored.manifest.nodes), True)
+            batches = inference.network.task.everything(stored, worker.span(stored.manifest.nodes), output)
         else:
             share = _share(question, worker)
             nodes = share.examples.nodes
             batches = iter([share])
-        with inference.computed(nodes) as outputs:
-            yield worker, (table for asked in batches for table in inference.predictions(outputs, asked))
+        with inference.computed(None if output.top else nodes) as outputs:
+            tables = partial(inference.predictions, outputs)
+            if output.top:
+                additions = question.additions if question else None
+                recommender = inference.recommender(outputs, outputs)
+                tables = partial(recommender.tables, count=output.top, additions=additions)
+            yield worker, chain.from_iterable(map(tables, batches))
 
 
-def predict(job: Job, question: Question | None, embeddings: bool, worker: Worker) -> None:
+def predict(job: Job, question: Question | None, output: Output, worker: Worker) -> None:
     """Sends the predictions. Workers take turns, so that the rows' order does not depend on timing."""
-    with _predictions(job, question, embeddings, worker) as (worker, tables):
+    with _predictions(job, question, output, worker) as (worker, tables):
         for position in range(worker.group.size):
             with worker.group.together():
                 for table in tables if position == worker.position else ():
@@ -136,13 +146,13 @@ def predict(job: Job, question: Question | None, embeddings: bool, worker: Worke
 
 
 def predict_into(
-    folder: OutputFolder, job: Job, question: Question | None, embeddings: bool, worker: Worker
+    folder: OutputFolder, job: Job, question: Question | None, output: Output, worker: Worker
 ) -> dict[str, int]:
     """Returns all workers' files, and their numbers of rows."""
     group = worker.group
     with group.together():
         folder.check_claim()
-    with _predictions(job, question, embeddings, worker) as (worker, tables):
+    with _predictions(job, question, output, worker) as (worker, tables):
         with group.together():
             first = list(islice(tables, 1))  # a mistake shows here, before anything is removed
         if not group.any(bool(first)):
@@ -155,7 +165,9 @@ def predict_into(
     return dict(sorted(pair for files in group.gather(own) for pair in files.items()))
 
 
-def evaluate(job: Job, splits: Collection[int], question: Question | None, worker: Worker) -> dict[str, Any]:
+def evaluate(
+    job: Job, splits: Collection[int], question: Question | None, with_baselines: bool, worker: Worker
+) -> dict[str, Any]:
     """The scores of labelled new nodes, or else of some splits of what is stored."""
     task = job.saved.model_spec.task()
     stored = job.shard_spec.stored.using(worker.scratch)
@@ -167,4 +179,8 @@ def evaluate(job: Job, splits: Collection[int], question: Question | None, worke
     if not worker.group.total(len(examples)):
         return {"count": 0}
     with job.for_scoring().inference(worker, question) as inference:
-        return task.scores(inference.example_outputs(examples), examples, worker.group)
+        with inference.for_scoring(examples) as outputs:
+            scores = inference.scores(outputs, examples, splits)
+        return scores | (
+            beside_baselines(inference, examples, splits, scores["score"]) if with_baselines else {}
+        )

@@ -88,7 +88,7 @@ class LayerwisePass:
             self._results["embeddings"] = self._write("embeddings", nodes, as_tensor(state["h"]))
         if hop < self._model.hops:
             sent = self._model.send(hop, state, degrees, dense=True)
-            is_features = hop == 0 and sent.message is state["h"] and not self._model.maps_types
+            is_features = hop == 0 and sent.message is state["h"] and not self._model.type_maps
             message = FEATURES if is_features else self._write(f"{hop}.message", nodes, sent.message)
             kept = {name: self._write(f"{hop}.kept.{name}", nodes, rows) for name, rows in sent.kept.items()}
             self._sent[hop] = _SentTables(message, kept, sent.projected)
@@ -100,7 +100,8 @@ class LayerwisePass:
     @torch.no_grad()
     def start(self) -> None:
         for nodes in self._chunks():
-            features = self._model.enter(self._graph.inputs(FEATURES, nodes).to(self._worker.device))
+            features = self._graph.inputs(FEATURES, nodes).to(self._worker.device)
+            features = self._model.enter(self._model.embedded(features))
             self._send(0, nodes, {"h": features}, self._graph.degrees(nodes).to(self._worker.device))
             if not self._results and not self._written(0):  # the features are sent as they are
                 return
@@ -116,7 +117,7 @@ class LayerwisePass:
 
         def fetch(nodes: Tensor) -> tuple[Tensor, Block, Any]:
             found = self._graph.neighbours(nodes, draw)
-            if device.type == "cpu":
+            if device.type == "cpu" and not (tables.message == FEATURES and self._graph.extras):
                 return nodes, *self._graph.block_on_table(tables.message, nodes, found)
             sources, indices = relabel(nodes, found.sources)  # only these rows are uploaded
             return nodes, found.block(indices), self._graph.inputs(tables.message, sources)
@@ -127,7 +128,10 @@ class LayerwisePass:
             block = block.to(device)
             rows = self._rows_of(nodes)
             own = {name: values.index_select(0, rows).to(device) for name, values in kept.items()}
-            state = self._model.receive(hop, block, Sent(message.to(device), own, tables.projected))
+            message = message.to(device)
+            if tables.message == FEATURES:
+                message = self._model.embedded(message)
+            state = self._model.receive(hop, block, Sent(message, own, tables.projected))
             self._send(hop + 1, nodes, state, block.degrees)
             return len(nodes)
 

@@ -45,6 +45,15 @@ class TypedRows(Tensors):
         )
 
 
+def each_table(features: Tensor | TypedRows, function: Callable[[Tensor, int], Tensor]) -> Tensor | TypedRows:
+    """After `function(rows, node_type)`. A plain tensor holds the only type."""
+    if isinstance(features, Tensor):
+        return function(features, 0)
+    return replace(
+        features, tables=[function(rows, node_type) for node_type, rows in enumerate(features.tables)]
+    )
+
+
 @dataclass(frozen=True)
 class Spans(Tensors):
     """How some nodes' edges divide: a node has a span for each edge type that ends at its type."""

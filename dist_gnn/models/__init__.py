@@ -4,6 +4,7 @@ from importlib import import_module
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError, suggestion
+from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.models.layer import Layer, Shape
 from dist_gnn.models.stack import Model
 
@@ -43,4 +44,5 @@ def build_model(config: ModelConfig, shape: Shape) -> Model:
         mapped = ()
     if mapped:
         shape = shape._replace(inputs=config.hidden, type_inputs=())
-    return Model(layer.stack(shape, config), config, mapped)
+    embeddings = IdEmbeddings(shape.ids, config.embedding_width) if config.embeddings else None
+    return Model(layer.stack(shape, config), config, mapped, embeddings, shape.has_extras)

@@ -35,6 +35,8 @@ class Shape(NamedTuple):
     metagraph: Metagraph | None = None  # None for a plain graph
     type_inputs: tuple[int, ...] = ()  # if there are several types, each with a width of its own
     edge_columns: tuple[range, ...] = ()  # each relation's, among `edges`
+    ids: tuple[int | None, ...] = ()  # as in `IdEmbeddings`
+    has_extras: bool = False  # whether the inputs are more than the stored features
 
 
 class Spectrum(Protocol):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -12,8 +11,9 @@ from dist_gnn.config import ModelConfig
 from dist_gnn.graph.batch import MiniBatch
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
-from dist_gnn.kernels.typed import TypedRows
+from dist_gnn.kernels.typed import TypedRows, each_table
 from dist_gnn.models.after_layer import AfterLayer
+from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.models.layer import Layer, Sent, State
 
 _INPUT = "layer_input"  # kept through a layer's hops, for its residual connection
@@ -37,11 +37,18 @@ class _Hop(NamedTuple):
 class Model(nn.Module):
     """Training, whole-graph prediction and serving all go through `send`, `receive` and `finish`."""
 
-    def __init__(self, layers: Sequence[Layer], config: ModelConfig, mapped: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        config: ModelConfig,
+        mapped: Sequence[int] = (),
+        id_embeddings: IdEmbeddings | None = None,
+        has_extras: bool = False,
+    ) -> None:
         """`mapped` has each node type's width, if they are all to be mapped to the first layer's."""
         super().__init__()
         self.type_maps = nn.ModuleList(Linear(width, layers[0].shape.inputs) for width in mapped)
-        self.maps_types = bool(mapped)
+        self.id_embeddings = id_embeddings
         self.input_width = max([layers[0].shape.inputs, *mapped])
         pairs = [(layer, AfterLayer(layer, config)) for layer in layers]
         self.stack = list(layers)
@@ -52,18 +59,25 @@ class Model(nn.Module):
         self._input_dropout = config.input_dropout
         self.hops = len(self._hops)
         self.embedding_hop = self.hops - layers[-1].hops  # the embeddings are the state before this hop
-        takes_features = not (config.input_dropout or mapped)  # as they are
+        takes_features = not (config.input_dropout or mapped or has_extras)  # as they are
         self.reads_table = layers[0].reads_table and self.embedding_hop > 0 and takes_features
         self.precomputable_hops = layers[0].hops * (layers[0].aggregates_first and takes_features)
         self.tied_to_graph = any(layer.tied_to_graph for layer in layers)
 
-    def enter(self, features: Tensor | TypedRows) -> Any:
-        """The first layer's input. Only a relational layer gets `TypedRows`."""
-        drop = partial(functional.dropout, p=self._input_dropout, training=self.training)
-        if isinstance(features, Tensor):
-            return drop(features)
-        features = replace(features, tables=list(map(drop, features.tables)))
-        return features.mapped(list(self.type_maps)) if self.maps_types else features
+    def embedded(self, features: Tensor | TypedRows) -> Tensor | TypedRows:
+        """With the ids' vectors in place of their row numbers."""
+        return features if self.id_embeddings is None else each_table(features, self.id_embeddings)
+
+    def enter(self, inputs: Tensor | TypedRows) -> Any:
+        """From `embedded` features to the first layer's input. Only a relational layer gets `TypedRows`."""
+        inputs = each_table(
+            inputs, lambda rows, _: functional.dropout(rows, self._input_dropout, self.training)
+        )
+        return (
+            inputs.mapped(list(self.type_maps))
+            if isinstance(inputs, TypedRows) and self.type_maps
+            else inputs
+        )
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         layer, after, number = self._hops[hop]
@@ -101,7 +115,10 @@ class Model(nn.Module):
 
         A batch may lack the first layer's blocks. Its features are then that layer's precomputed aggregation.
         """
-        state = {"h": self.enter(batch.features)}
+        return self.from_inputs(self.embedded(batch.features), batch)
+
+    def from_inputs(self, inputs: Tensor | TypedRows, batch: MiniBatch) -> NodeOutputs:
+        state = {"h": self.enter(inputs)}
         first_hop = self.hops - len(batch.blocks)
         if first_hop:
             state = {"h": self._after_aggregation(state["h"])}

@@ -49,6 +49,18 @@ def curves(title: str, series: Series) -> Chart:
     return _chart(title, axes, series)
 
 
+def shares(title: str, series: Series, x: str, y: str, has_diagonal: bool = False) -> Chart:
+    """Curves in the unit square."""
+    axes = _axes()
+    for points in series.values():
+        axes.plot(*points.T, marker="o" if has_diagonal else "", clip_on=False)
+    if has_diagonal:
+        axes.plot([0, 1], [0, 1], ":", color="#888888")
+    axes.set(xlim=(0, 1), ylim=(0, 1), xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    return _chart(title, axes, series)
+
+
 def scatter(title: str, series: Series) -> Chart:
     axes = _axes()
     for points in series.values():

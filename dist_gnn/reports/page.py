@@ -1,7 +1,8 @@
 """One self-contained HTML page about some runs. `page.html` lays it out."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,17 @@ from dist_gnn.config import flatten
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
 from dist_gnn.inference import jobs
+from dist_gnn.inference.baselines import beside_baselines
+from dist_gnn.inference.inference import Inference
 from dist_gnn.reports.charts import COLOURS, Chart, curves, scatter
+from dist_gnn.reports.class_curves import calibration, precision_recall
 from dist_gnn.reports.summary import describe_run
 from dist_gnn.run.model_spec import ModelSpec
 from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.splits import labelled_nodes
+from dist_gnn.tasks.objectives.classes import Classes
+from dist_gnn.tasks.objectives.objective import ERRORS
 from dist_gnn.workers.worker import Worker, local_device
 
 _POINTS = 1000
@@ -30,10 +36,10 @@ def _legend_name(label: object) -> str:
     return "unlabelled" if label is None else "nodes" if isinstance(label, float) else str(label)
 
 
-def _embedding_chart(job: jobs.Job, worker: Worker) -> Chart:
-    stored = job.shard_spec.stored
+def _embedding_chart(inference: Inference) -> Chart:
+    stored = inference.hosted.shard_spec.stored
     nodes = torch.from_numpy(np.sort(KeyOrder.of(stored, stored.target.node_type).spread(_POINTS)))
-    with job.inference(worker, None, embeddings=True) as inference, inference.computed(nodes) as outputs:
+    with replace(inference, embeddings=True).computed(nodes) as outputs:
         embeddings = outputs.outputs_of(nodes).embeddings.cpu().numpy()
     left, sizes, _ = np.linalg.svd(embeddings - embeddings.mean(0), full_matrices=False)
     points = np.pad(left * sizes, [(0, 0), (0, 1)])[:, :2]
@@ -46,8 +52,25 @@ def _embedding_chart(job: jobs.Job, worker: Worker) -> Chart:
     return scatter(f"Last hidden layer of {len(nodes):,} nodes: two principal components", series)
 
 
+def _test_figures(inference: Inference) -> dict[str, Any]:
+    task = inference.network.task
+    stored = inference.hosted.shard_spec.stored
+    examples = task.scored_examples(stored, range(stored.manifest.nodes), [TEST])
+    if not len(examples):
+        return {"charts": []}
+    with inference.for_scoring(examples) as vectors:
+        scores = inference.scores(vectors, examples, [TEST])
+        outputs = inference.example_outputs(vectors, examples)
+    if len(scores.get("confusion", ())) > _MAX_CLASSES:
+        del scores["confusion"]
+    charts = []
+    if isinstance(task.objective, Classes):
+        charts = [each(task.objective, outputs, examples.targets) for each in (calibration, precision_recall)]
+    return scores | beside_baselines(inference, examples, [TEST], scores["score"]) | {"charts": charts}
+
+
 def _model_figures(run: Location) -> dict[str, Any]:
-    """`embeddings`, and `classes` with their `confusion`; or else the `problem` that prevents them."""
+    """The test scores with their baselines, and `charts`; or else the `problem` that prevents them."""
     try:
         job = jobs.Job.open(run.uri).with_labels().for_scoring()
         stored = job.shard_spec.stored
@@ -56,12 +79,9 @@ def _model_figures(run: Location) -> dict[str, Any]:
                 f"The graph {stored.location} has changed since this run was trained on it, "
                 "so the figures that need it are left out."
             )
-        worker = Worker(Scratch(), local_device("auto"))
-        scores = jobs.evaluate(job, [TEST], None, worker)
-        figures = {"embeddings": _embedding_chart(job, worker)}
-        if 0 < len(scores.get("confusion", ())) <= _MAX_CLASSES:
-            figures |= {name: scores[name] for name in ("classes", "confusion")}
-        return figures
+        with job.inference(Worker(Scratch(), local_device("auto")), None) as inference:
+            figures = _test_figures(inference)
+            return figures | {"charts": [*figures["charts"], _embedding_chart(inference)]}
     except UserError as error:  # such as no model yet, or no graph here
         return {"problem": str(error)}
 
@@ -70,9 +90,28 @@ def _cell(value: Any) -> str:
     return "–" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _comparison(facts: list[dict[str, Any]], settings: list[dict[str, Any]]) -> dict[str, list[str]]:
+def _best(facts: dict[str, dict[str, Any]], specs: Sequence[ModelSpec]) -> set[str]:
+    """By validation, in each group of runs that answer the same question by the same metric."""
+    groups = defaultdict[object, dict[str, float]](dict)
+    for (name, about), spec in zip(facts.items(), specs, strict=True):
+        target = spec.target_type, spec.target_relation, spec.labels_fingerprint
+        if about["val"] is not None:
+            sign = -1 if about["metric"] in ERRORS else 1
+            groups[spec.fingerprint, target, about["task"], about["metric"]][name] = sign * about["val"]
+    return {max(group, key=group.__getitem__) for group in groups.values() if len(group) > 1}
+
+
+def _comparison(
+    facts: list[dict[str, Any]], settings: list[dict[str, Any]], models: list[dict[str, Any]]
+) -> dict[str, list[str]]:
     """The runs' results, their models, and the settings in which they differ."""
     rows = {key.replace("_", " "): [_cell(about.get(key)) for about in facts] for key in _SHOWN}
+    for name in sorted({name for model in models for name in model.get("baselines", ())}):
+        rows[f"test of the baseline: {name}"] = [
+            _cell(model.get("baselines", {}).get(name)) for model in models
+        ]
+    if any("calibration_error" in model for model in models):
+        rows["calibration error"] = [_cell(model.get("calibration_error")) for model in models]
     differing = [key for key in settings[0] if len({str(each[key]) for each in settings}) > 1]
     for key in ["model.name", *differing]:
         if key not in ("output", "task"):
@@ -87,19 +126,22 @@ def _by_epoch(epochs: list[dict[str, Any]], key: str) -> np.ndarray:
 def render(runs: Sequence[Location]) -> str:
     distinct = len({run.name for run in runs}) == len(runs)
     named = {run.name if distinct else str(run).partition("?")[0]: run for run in runs}
-    settings = [flatten(ModelSpec.read(run).config.model_dump()) for run in named.values()]
+    specs = [ModelSpec.read(run) for run in named.values()]
+    settings = [flatten(spec.config.model_dump()) for spec in specs]
+    models = {name: _model_figures(run) for name, run in named.items()}
     facts = {name: describe_run(run) for name, run in named.items()}
     titles = {"loss": "Training loss by epoch", "val": "Validation score by epoch"}
     seconds = {name: about["seconds"] for name, about in facts.items()}
     environment = Environment(loader=PackageLoader("dist_gnn.reports", ""), autoescape=True, trim_blocks=True)
     return environment.get_template("page.html").render(
         colours=COLOURS,
-        rows=_comparison(list(facts.values()), settings),
+        rows=_comparison(list(facts.values()), settings, list(models.values())),
+        best=_best(facts, specs),
         by_epoch=[
             curves(title, {name: _by_epoch(about["epochs"], key) for name, about in facts.items()})
             for key, title in titles.items()
         ],
         seconds=seconds,
         longest=max(sum(parts.values()) for parts in seconds.values()) or 1,
-        models={name: _model_figures(run) for name, run in named.items()},
+        models=models,
     )

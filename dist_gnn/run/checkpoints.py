@@ -16,13 +16,14 @@ from dist_gnn.run.progress import Progress
 log = logging.getLogger("dist_gnn")
 
 _KEPT = 3
+_GROUPS = ("model", "best", "start", "optimizer", "row_optimizer")
 _NAME = re.compile(r"epoch-\d+-step-\d+-([0-9a-f]{8})\.safetensors")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     progress: Progress
-    tensors: dict[str, dict[str, Tensor]]  # "model", "best" and "optimizer"
+    tensors: dict[str, dict[str, Tensor]]  # by `_GROUPS`
 
 
 def checkpoint_names(folder: Location) -> list[str]:
@@ -53,7 +54,7 @@ def latest_checkpoint(folder: Location) -> Checkpoint | None:
             continue
         flat = safetensors.torch.load(data)
         progress = Progress.model_validate_json(flat.pop("progress").numpy().tobytes())
-        tensors: dict[str, dict[str, Tensor]] = {"model": {}, "best": {}, "optimizer": {}}
+        tensors: dict[str, dict[str, Tensor]] = {group: {} for group in _GROUPS}
         for key, tensor in flat.items():
             group, _, inner = key.partition("/")
             tensors[group][inner] = tensor

@@ -16,7 +16,7 @@ from dist_gnn.files.successor import finish_promotion
 from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
 from dist_gnn.run.network import Network
-from dist_gnn.store.manifest import RelationShape, metagraph_of
+from dist_gnn.store.manifest import RelationShape, TableRoles, metagraph_of
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.shard_spec import ShardSpec, edge_columns
 from dist_gnn.store.target import Target
@@ -72,6 +72,8 @@ class ModelSpec(BaseModel):
     edge_encoders: list[Encoder | None]  # by relation, if the model or the task reads its features
     target_type: int = 0
     target_relation: int = 0
+    embedded_ids: list[list[str] | None] = []  # by node type, as text, in the order of their vectors
+    tables: TableRoles | None = None  # for `--graph none`; format 1 has none
 
     @model_validator(mode="before")
     @classmethod
@@ -126,9 +128,23 @@ class ModelSpec(BaseModel):
     def task(self) -> Task:
         return task_type(self.config.task)(self.config, self.labels, self.pair_encoder)
 
+    def input_columns(self, node_type: int) -> list[tuple[str, int]]:
+        """The name and width of each of a type's inputs, in the order of `ExtraInputs`."""
+        model = self.config.model
+        encoder = list(self.encoders.values())[node_type]
+        columns = [(each.feature.name, each.width) for each in encoder.columns if each.width]
+        columns = columns or [("(constant)", 1)]
+        if model.degree_inputs:
+            columns.append(("(degree)", len(self.metagraph.incoming[node_type])))
+        if model.label_inputs and node_type == self.target_type:
+            columns.append(("(known label)", self.labels.input_width))
+        if model.embeddings and self.embedded_ids[node_type] is not None:
+            columns.append(("(id)", model.embedding_width))
+        return columns
+
     def build(self) -> Network:
         """Untrained, and the same on every worker."""
-        widths = tuple(encoder.width for encoder in self.encoders.values())
+        widths = tuple(sum(width for _, width in self.input_columns(of)) for of in range(len(self.encoders)))
         columns = tuple(edge_columns(self.message_encoders))
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.config.seed)
@@ -140,6 +156,8 @@ class ModelSpec(BaseModel):
                 metagraph=None if self.metagraph.is_plain else self.metagraph,
                 type_inputs=widths if len(widths) > 1 else (),
                 edge_columns=columns,
+                ids=tuple(None if ids is None else len(ids) for ids in self.embedded_ids),
+                has_extras=self.config.model.has_extra_inputs,
             )
             return Network(build_model(self.config.model, shape), task)
 

@@ -7,11 +7,18 @@ from pydantic import BaseModel
 
 from dist_gnn.config import TrainConfig
 from dist_gnn.errors import UserError
+from dist_gnn.run.convergence import Trend, trend_of
+from dist_gnn.tasks.objectives.objective import ERRORS
+
+
+def is_better(val: float, record: float, config: TrainConfig) -> bool:
+    return val < record if config.metric in ERRORS else val > record
 
 
 class Progress(BaseModel):
     epochs: list[dict[str, Any]] = []  # the finished ones
-    best_epoch: int = 0
+    best_epoch: int = 0  # 0 is the model that `train.init_from` gave
+    start_val: float | None = None  # that model's score
     step: int = 0  # steps taken in the next epoch
     sums: dict[str, float] = {}  # over those steps
 
@@ -20,9 +27,22 @@ class Progress(BaseModel):
         """The one under way, counted from 1."""
         return len(self.epochs) + 1
 
-    def is_finished(self, config: TrainConfig) -> bool:
-        stalled = config.patience is not None and len(self.epochs) - self.best_epoch >= config.patience
-        return len(self.epochs) >= config.epochs or stalled
+    def _trend(self, config: TrainConfig) -> Trend:
+        return trend_of(self.epochs, lower_is_better=config.metric in ERRORS)
+
+    def lr(self, config: TrainConfig) -> float:
+        return config.lr * (self._trend(config).lr_factor if config.schedule == "plateau" else 1)
+
+    def reason_to_stop(self, config: TrainConfig) -> str | None:
+        done = len(self.epochs)
+        if config.patience == "auto" and (trend := self._trend(config)).has_converged:
+            return f"converged at epoch {done}: the last {trend.stalled_epochs} brought no real gain"
+        if isinstance(config.patience, int) and done - self.best_epoch >= config.patience:
+            return f"train.patience ran out at epoch {done}: the best was epoch {self.best_epoch}"
+        if done >= config.epochs:
+            advice = "; it was still improving, so raise that to go on" * (self.best_epoch == done)
+            return f"train.epochs ended it at epoch {done}{advice}"
+        return None
 
     def add(self, **amounts: float) -> None:
         for name, amount in amounts.items():
@@ -33,14 +53,26 @@ class Progress(BaseModel):
                 "Lower train.lr or scale the features, and start again with --overwrite."
             )
 
-    def close_epoch(self, examples: int, val: float | None, lower_is_better: bool) -> bool:
-        """Returns whether the epoch is the best so far. Without validation, the latest always is."""
-        record = self.epochs[self.best_epoch - 1]["val"] if self.best_epoch else None
-        is_best = val is None or record is None or (val < record if lower_is_better else val > record)
+    def _is_best(self, val: float | None, val_loss: float | None, config: TrainConfig) -> bool:
+        """Without validation, the latest always is. On a small validation set, scores often tie."""
+        best = self.epochs[self.best_epoch - 1] if self.best_epoch else {"val": self.start_val}
+        if val is None or best["val"] is None:
+            return True
+        if val == best["val"] and config.schedule == "plateau":
+            return val_loss is not None and val_loss < (best.get("val_loss") or 0)
+        return is_better(val, best["val"], config)
+
+    def close_epoch(
+        self, examples: int, val: float | None, val_loss: float | None, config: TrainConfig
+    ) -> bool:
+        """Returns whether the epoch is the best so far."""
+        is_best = self._is_best(val, val_loss, config)
         entry = {
             "epoch": self.epoch,
             "loss": self.sums.pop("loss") / max(1, examples),
             "val": val,
+            "val_loss": val_loss,
+            "lr": self.lr(config),
             "steps": self.step,
         }
         entry["remote_bytes"] = int(self.sums.pop("remote_bytes"))

@@ -10,15 +10,20 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from dist_gnn.columns import Roles
 from dist_gnn.errors import Damaged, UserError
-from dist_gnn.files import Location
+from dist_gnn.files import Location, PathLike
 from dist_gnn.run.model_spec import CHECKSUM, MODEL_JSON, ModelSpec
 from dist_gnn.run.network import Network
+from dist_gnn.store.blank import blank_graph
+from dist_gnn.store.manifest import NodeType, Relation, TableRoles
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.tables.features import gaps
 
 log = logging.getLogger("dist_gnn")
 
 WEIGHTS = "model.safetensors"
+NO_GRAPH = "none"
 
 
 def _weights_checksum(weights: dict[str, Tensor]) -> str:
@@ -75,7 +80,31 @@ class SavedModel:
         """What a file of predictions says about itself."""
         return {"run": str(self.run), "classes": json.dumps(self.model_spec.labels.classes)}
 
-    def own_graph(self) -> StoredGraph:
+    def graph(self, given: PathLike | None) -> StoredGraph:
+        """From --graph."""
+        if given == NO_GRAPH:
+            tables = self.model_spec.tables or self._standard_tables()
+            features = tables.node_types[0].roles.features
+            return blank_graph(tables, {each.stored_name: gaps(each, 1) for each in features})
+        return self._own_graph() if given is None else StoredGraph(Location(given))
+
+    def _standard_tables(self) -> TableRoles:
+        log.warning(
+            "%s is of format 1, which does not say how its tables were read. "
+            "They are taken to have the columns id, src and dst, and undirected edges.",
+            self.run,
+        )
+        of_nodes, of_edges = (
+            tuple(encoder.features if encoder else ())
+            for encoder in (self.model_spec.encoders["node"], self.model_spec.edge_encoders[0])
+        )
+        ends = {"src": "src", "dst": "dst"}
+        return TableRoles(
+            node_types=[NodeType(key_type="integer", roles=Roles({"id": "id"}, of_nodes))],
+            relations=[Relation(direction="undirected", merge="max", roles=Roles(ends, of_edges))],
+        )
+
+    def _own_graph(self) -> StoredGraph:
         """The graph where it was, or else where it would be had it moved along with the run."""
         graph = Location(self.model_spec.config.graph)
         output = Location(self.model_spec.config.output)
@@ -85,7 +114,7 @@ class SavedModel:
         if not graph.exists():
             raise UserError(
                 f"The run's graph is no longer at {self.model_spec.config.graph}. "
-                "Say where it is with --graph."
+                "Say where it is with --graph, or give --graph none and all the rows."
             )
         stored = StoredGraph(graph)
         if stored.manifest.fingerprint != self.model_spec.fingerprint:

@@ -30,7 +30,7 @@ class RunWriter:
         self._checkpoint_seconds = checkpoint_seconds
         self._layout = {"workers": worker.group.size, "machines": worker.machines}
         self._saved_at = time.monotonic()
-        self._saved_best_epoch = 0
+        self._saved_best_epoch: int | None = None
         with worker.group.together():
             output.check_claim()
         self._restarts = self._write(lambda: self._folder.note_start(self._layout))
@@ -97,6 +97,6 @@ class RunWriter:
         self._saved_at = time.monotonic()
 
     def _save_best(self, progress: Progress, learner: Saveable) -> None:
-        if self._saved_best_epoch != progress.best_epoch:
+        if learner.best and self._saved_best_epoch != progress.best_epoch:
             write_weights(self._folder.location, learner.best)
             self._saved_best_epoch = progress.best_epoch

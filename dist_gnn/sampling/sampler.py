@@ -65,4 +65,6 @@ class Sampler:
             else torch.empty(0, device=self.graph.device)
         )
         fetched = time.perf_counter()
-        return MiniBatch(seeds, places, blocks, features, degrees, sampled - started, fetched - sampled)
+        return MiniBatch(
+            seeds, places, blocks, nodes, features, degrees, sampled - started, fetched - sampled
+        )

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import pyarrow as pa
 from fastapi import HTTPException
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictInt, Tag, ValidationError
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictBool, StrictInt, Tag, ValidationError
 
 from dist_gnn.columns import Roles, plain
 from dist_gnn.errors import UserError, shown, suggestion
@@ -20,7 +20,7 @@ from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
 from dist_gnn.tasks.named_tables import by_name
 from dist_gnn.tasks.new_rows import RowReader
-from dist_gnn.tasks.questions import Inputs, Unit
+from dist_gnn.tasks.questions import Inputs, Output, Unit
 
 MAX_NODES = 1000
 MAX_EDGES = 100_000
@@ -58,6 +58,10 @@ class Asked(BaseModel):
         description="For tasks on edges: the src and dst to score.",
         examples=[[]],
     )
+    top: StrictInt | None = Field(
+        default=None, description="For link prediction: so many destinations for each node.", examples=[None]
+    )
+    embeddings: StrictBool = Field(default=False, description="Add each node's `embedding`.")
 
 
 class Answer(BaseModel):
@@ -236,6 +240,7 @@ class RequestParser:
             [(number, _as_table(values, self._edges[number])) for number, values in edges.items()],
             pa.table({"id": _as_array(asked.ids, is_number=False)}) if asked.ids else None,
             _as_table(pairs, self._pairs) if asked.pairs else None,
+            Output(asked.embeddings, asked.top),
         )
         if asked.pairs:
             return ParsedRequest(inputs, {"src": pairs[0], "dst": pairs[1]})

@@ -19,7 +19,9 @@ from dist_gnn.store.scratch import Scratch
 _SCANNED = 1 << 20
 
 
-def _mapped(stored: StoredGraph, name: str, pieces: Callable[[StoredGraph], Iterator[Arrays]]) -> Arrays:
+def mapped_arrays(
+    stored: StoredGraph, name: str, pieces: Callable[[StoredGraph], Iterator[Arrays]]
+) -> Arrays:
     key = f"{name}-{stored.manifest.fingerprint}"
     scratch = stored.scratch or Scratch()
     with scratch.kept(
@@ -37,7 +39,7 @@ def node_types(stored: StoredGraph) -> np.ndarray:
     """Each node's type, as int8."""
     if len(stored.manifest.node_types) == 1:
         return np.broadcast_to(np.int8(0), stored.manifest.nodes)
-    return _mapped(stored, "types", _type_arrays)["types"]
+    return mapped_arrays(stored, "types", _type_arrays)["types"]
 
 
 def _order_arrays(stored: StoredGraph) -> Iterator[Arrays]:
@@ -66,7 +68,7 @@ class KeyOrder:
 
     @classmethod
     def of(cls, stored: StoredGraph, node_type: int = 0) -> "KeyOrder":
-        arrays = _mapped(stored, "key-order", _order_arrays)
+        arrays = mapped_arrays(stored, "key-order", _order_arrays)
         return cls(arrays[numbered("nodes", node_type)], arrays["hashes"])
 
     def spread(self, count: int) -> np.ndarray:
@@ -99,7 +101,7 @@ def _key_arrays(node_type: int, stored: StoredGraph) -> Iterator[Arrays]:
 
 def key_reader(stored: StoredGraph, node_type: int = 0) -> Callable[[pa.Array], pa.Array]:
     """From nodes of one type to their keys."""
-    arrays = _mapped(stored, f"keys-of-type-{node_type}", partial(_key_arrays, node_type))
+    arrays = mapped_arrays(stored, f"keys-of-type-{node_type}", partial(_key_arrays, node_type))
     known = arrays["nodes"]
 
     def rows(nodes: pa.Array) -> pa.Array | np.ndarray:

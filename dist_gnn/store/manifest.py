@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, BinaryIO, Literal
 
+import pyarrow as pa
 from pydantic import BaseModel, Field, model_validator
 
 from dist_gnn.columns import EdgeType, Metagraph, Roles
@@ -55,6 +56,10 @@ class NodeType(BaseModel):
     roles: Roles
     has_table: bool = True
     adds_unknown: bool = False  # an id that only an edge names is a node too
+
+    @property
+    def arrow_key_type(self) -> pa.DataType:
+        return pa.int64() if self.key_type == "integer" else pa.string()
 
 
 class RelationShape(BaseModel):
@@ -109,27 +114,12 @@ class Version(BaseModel):
         return f"{self.folder}/{name}" if self.folder else name
 
 
-class Manifest(BaseModel):
-    format: int = FORMAT
+class TableRoles(BaseModel):
+    """How a graph's tables were read."""
+
     node_types: list[NodeType] = Field(min_length=1)
     relations: list[Relation] = Field(min_length=1)
     time: Literal["date", "number"] | None = None  # what the `time` columns hold
-    versions: list[Version] = Field(min_length=1)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_format_1(cls, content: Any) -> Any:
-        """It is one type, one relation and one version."""
-        if not isinstance(content, dict) or content.get("format") != 1:
-            return content
-        direction = "forward" if content.get("directed") else "undirected"
-        return {
-            "node_types": [{"key_type": content.get("key_type"), "roles": content.get("node_roles")}],
-            "relations": [
-                {"direction": direction, "merge": content.get("merge"), "roles": content.get("edge_roles")}
-            ],
-            "versions": [content | {"folder": ""}],
-        }
 
     @property
     def type_names(self) -> list[str]:
@@ -150,6 +140,26 @@ class Manifest(BaseModel):
     @property
     def is_plain(self) -> bool:
         return self.metagraph.is_plain
+
+
+class Manifest(TableRoles):
+    format: int = FORMAT
+    versions: list[Version] = Field(min_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, content: Any) -> Any:
+        """It is one type, one relation and one version."""
+        if not isinstance(content, dict) or content.get("format") != 1:
+            return content
+        direction = "forward" if content.get("directed") else "undirected"
+        return {
+            "node_types": [{"key_type": content.get("key_type"), "roles": content.get("node_roles")}],
+            "relations": [
+                {"direction": direction, "merge": content.get("merge"), "roles": content.get("edge_roles")}
+            ],
+            "versions": [content | {"folder": ""}],
+        }
 
     @property
     def base(self) -> Version:

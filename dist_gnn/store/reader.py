@@ -54,6 +54,8 @@ def _row_groups(file: pq.ParquetFile, nodes: range) -> Iterator[int]:
 class StoredGraph:
     """One content of a graph. If the graph is replaced, reading raises: it never mixes two."""
 
+    is_blank = False  # whether it stands for --graph none
+
     def __init__(self, location: Location, scratch: Scratch | None = None) -> None:
         self.location = location
         self.scratch = scratch  # for files that are made from it; None is the default folder

@@ -135,7 +135,7 @@ class Scratch:
                     draft.mkdir()
                     try:
                         build(draft)
-                        for path in draft.iterdir():
+                        for path in filter(Path.is_file, draft.iterdir()):
                             with path.open("rb") as file:
                                 os.fsync(file.fileno())
                         draft.rename(ready)

@@ -1,7 +1,7 @@
 """What a step or a prediction may see of a graph."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -26,6 +26,8 @@ class View:
     """From tensors of the target relation's sources and destinations to a mask. These edges still add to
     degrees, but they send no message: they count as not drawn.
     Link prediction mutes the edges that an epoch predicts."""
+    salt: int | None = field(default=None, compare=False, repr=False)
+    """Of one epoch. It picks the nodes whose known labels and id embeddings are withheld."""
 
     @property
     def hides_nodes(self) -> bool:

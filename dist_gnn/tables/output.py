@@ -1,8 +1,9 @@
 """Writing predictions."""
 
+import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,15 @@ def _flat(rows: pa.Table) -> pa.Table:
         elif pa.types.is_list(field.type):
             rows = rows.set_column(place, field.name, label_text(rows[place].combine_chunks()))
     return rows
+
+
+def _with_named_scores(rows: pa.Table, classes: Sequence[object]) -> pa.Table:
+    """Text has no metadata to name the classes in, so each gets a column."""
+    if "scores" not in rows.column_names:
+        return rows
+    scores = pc.list_flatten(rows["scores"]).to_numpy().reshape(len(rows), len(classes)).T
+    names = [*rows.column_names, *(f"score_{name}" for name in classes)]
+    return pa.Table.from_arrays([*rows.columns, *map(pa.array, scores)], names)
 
 
 class TableWriter:
@@ -89,7 +99,10 @@ class TableWriter:
     def write(self, rows: pa.Table) -> None:
         if not self._target.is_local and self._drafts[-1].stat().st_size > LARGEST_OBJECT:
             self._start_file()
-        rows = _flat(rows) if self._separator else rows.replace_schema_metadata(self._metadata)
+        if self._separator:
+            rows = _flat(_with_named_scores(rows, json.loads(self._metadata["classes"])))
+        else:
+            rows = rows.replace_schema_metadata(self._metadata)
         if self._writer is None:
             self._writer = self._open_file.enter_context(closing(self._new_writer(rows.schema)))
         self._writer.write_table(rows)

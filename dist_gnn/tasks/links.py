@@ -3,12 +3,20 @@
 import logging
 from collections.abc import Iterator
 
+import pyarrow as pa
+
 from dist_gnn.errors import UserError
+from dist_gnn.models.stack import NodeOutputs
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.tables.types import list_array
 from dist_gnn.tasks.edges import Edges
 from dist_gnn.tasks.examples import KeyedExamples
+from dist_gnn.tasks.new_rows import RowReader
+from dist_gnn.tasks.nodes import Nodes
 from dist_gnn.tasks.objectives.objective import Labels
+from dist_gnn.tasks.objectives.ranking import MAX_TOP
 from dist_gnn.tasks.pair_training import PairTraining
+from dist_gnn.tasks.questions import Inputs, Output, Question
 
 log = logging.getLogger("dist_gnn")
 
@@ -25,12 +33,35 @@ def _marks_false_links(stored: StoredGraph) -> bool:
 class GivenPairs(Edges):
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         raise UserError(
-            "Link prediction scores the pairs that you give. Add --pairs, a table of src and dst."
+            "Link prediction scores the pairs that you give. Add --pairs, a table of src and dst, "
+            "or --top K for each source's best destinations."
         )
 
 
 class LinkPrediction(PairTraining):
+    """With --top or --embeddings, it is asked about nodes: those at the sources of its relation."""
+
     unit = GivenPairs()
+
+    def read(self, inputs: Inputs, rows: RowReader) -> Question | None:
+        embeddings, top = inputs.output
+        if inputs.output == Output():
+            return super().read(inputs, rows)
+        if inputs.pairs is not None or (top is not None and embeddings):
+            raise UserError("Give one of --pairs, --top and --embeddings at a time.")
+        if top is not None and not 1 <= top <= MAX_TOP:
+            raise UserError(f"--top is {top}. Give a number from 1 to {MAX_TOP}.")
+        return Nodes().read(inputs, rows, self.config.task)
+
+    def prediction_table(self, asked: KeyedExamples, found: NodeOutputs, embeddings: bool) -> pa.Table:
+        if embeddings:  # the vectors whose product is a pair's logit
+            return pa.table(asked.keys | {"embedding": list_array(found.outputs.cpu().numpy())})
+        return super().prediction_table(asked, found, embeddings)
+
+    def everything(self, stored: StoredGraph, nodes: range, output: Output) -> Iterator[KeyedExamples]:
+        if output == Output():
+            return super().everything(stored, nodes, output)
+        return Nodes().stored(stored, nodes, keyed=True)
 
     @classmethod
     def survey(cls, stored: StoredGraph) -> Labels:

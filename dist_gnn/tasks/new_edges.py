@@ -8,9 +8,9 @@ import pyarrow as pa
 import torch
 
 from dist_gnn.graph.extended import Additions, span_numbers
-from dist_gnn.kernels.typed import TypedRows
 from dist_gnn.store.shard_spec import ShardSpec
 from dist_gnn.tables.features import sort_keys
+from dist_gnn.tasks.arrivals import Arrivals
 
 
 def edge_rows(
@@ -54,7 +54,7 @@ def _merged(spec: ShardSpec, relation: int, edges: pa.RecordBatch) -> _Merged:
     return _Merged(spans[kept], sources[kept], weights, spec.edge_features(relation, edges.take(rows[kept])))
 
 
-def additions(spec: ShardSpec, nodes: TypedRows, edges: Mapping[int, Sequence[pa.RecordBatch]]) -> Additions:
+def additions(spec: ShardSpec, nodes: Arrivals, edges: Mapping[int, Sequence[pa.RecordBatch]]) -> Additions:
     """`edges` has each relation's `edge_rows`."""
     none = np.empty(0, np.int64)
     found = [_Merged(none, none, np.empty(0, np.float32), np.empty((0, spec.edge_width), np.float32))]
@@ -65,7 +65,8 @@ def additions(spec: ShardSpec, nodes: TypedRows, edges: Mapping[int, Sequence[pa
         for columns in zip(*(vars(each).values() for each in found), strict=True)
     )
     return Additions(
-        nodes,
+        nodes.rows(),
+        [nodes.of_type(node_type) for node_type in range(len(spec.encoders))],
         spans,
         sources.int(),
         None if (weights == 1).all() else weights,

@@ -129,9 +129,7 @@ class NewRows:
         return pa.concat_arrays(self._column)
 
     def additions(self) -> Additions | None:
-        return (
-            additions(self._reader.spec, self._arrivals.rows(), self._edges) if self._arrivals.count else None
-        )
+        return additions(self._reader.spec, self._arrivals, self._edges) if self._arrivals.count else None
 
     def _has_numbers(self, node_type: int) -> bool:
         return pa.types.is_integer(self._reader.indices[node_type].type)

@@ -7,6 +7,8 @@ import pyarrow as pa
 from torch import Tensor
 
 from dist_gnn.errors import UserError
+from dist_gnn.graph.extras import WITHHELD_TARGETS, chances
+from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import labelled_nodes
 from dist_gnn.store.view import View
@@ -60,6 +62,15 @@ class NodeTask(Task):
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
         return z
+
+    def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
+        """With known labels as inputs, only the nodes whose own label is withheld."""
+        examples, view = super().epoch(stored, examples, epoch)
+        if self.config.model.label_inputs:
+            examples = examples[
+                chances(KeyOrder.of(stored).hashes, examples.nodes, self.salt(epoch)) < WITHHELD_TARGETS
+            ]
+        return examples, view
 
     def read_labelled(self, inputs: Inputs, rows: RowReader) -> Question | None:
         if not inputs.nodes and not inputs.edges:

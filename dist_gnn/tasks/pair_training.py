@@ -4,8 +4,9 @@ Each epoch picks a fresh share of the training edges as its targets, and mutes t
 them, so every worker knows the targets without asking, in both directions.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -46,6 +47,12 @@ def _with_negatives(edges: Examples, keys: KeyOrder, pool: np.ndarray, count: in
     return Examples.of(pairs, pool[(scramble(of_pair + of_draw) % len(pool)).numpy()])
 
 
+def pair_logits(z: Tensor, examples: int) -> Tensor:
+    """The product of each example's first row with each of its others."""
+    z = z.unflatten(0, (examples, len(z) // examples if examples else 2))
+    return (z[:, :1] * z[:, 1:]).sum(2)
+
+
 class PairTraining(Task):
     """What link prediction and the `embedding` task share."""
 
@@ -57,8 +64,7 @@ class PairTraining(Task):
         return View(hides_held_out_edges=True, hides_false_links=self.objective.labels.false_links)
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
-        z = z.unflatten(0, (len(examples), len(z) // len(examples) if len(examples) else 2))
-        return (z[:, :1] * z[:, 1:]).sum(2)
+        return pair_logits(z, len(examples))
 
     @classmethod
     def target(cls, name: str | None, graph: Manifest) -> Target:
@@ -67,12 +73,13 @@ class PairTraining(Task):
     @classmethod
     def survey(cls, stored: StoredGraph) -> Labels:
         edges = split_edges(stored, [], range(stored.manifest.nodes), stored.target_edge_type)
-        if not any((splits == TRAIN).any() for _, splits in edges):
+        count = sum(int((splits == TRAIN).sum()) for _, splits in edges)
+        if not count:
             raise UserError(
                 f"{stored.location} has no training edges. "
                 "Give some the split 'train', or leave that column out."
             )
-        return Labels()
+        return Labels(examples=count)
 
     def examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
         pieces = [Examples.of(np.empty((0, 2)))]
@@ -84,17 +91,20 @@ class PairTraining(Task):
         return Examples.join(pieces)
 
     def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
-        keys = _destinations(stored)
-        salt = int(scramble(torch.tensor(self.config.seed % 2**31 << 31 | epoch)))
-        hashes = shared(keys.hashes)
+        salt = self.salt(epoch)
+        hashes = shared(KeyOrder.of(stored).hashes)
 
         def is_target(sources: Tensor, destinations: Tensor) -> Tensor:
             of_pairs = hashes[sources.cpu()] + hashes[destinations.cpu()]
             return scramble(of_pairs.to(sources.device) - salt) < int(TARGET_SHARE * 2**31)
 
         targets = examples[is_target(*examples.nodes.view(-1, 2).T)]
-        targets = _with_negatives(targets, keys, keys.nodes, self.config.train.negatives, salt)
-        return targets, replace(self.training_view, muted_edges=is_target)
+        return targets, replace(self.training_view, muted_edges=is_target, salt=salt)
+
+    def completer(self, stored: StoredGraph, epoch: int) -> Callable[[Examples], Examples]:
+        keys = _destinations(stored)
+        count = self.config.train.negatives
+        return partial(_with_negatives, keys=keys, pool=keys.nodes, count=count, salt=self.salt(epoch))
 
     def scored_examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
         keys = _destinations(stored)

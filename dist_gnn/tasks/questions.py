@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
@@ -16,6 +16,13 @@ from dist_gnn.tasks.named_tables import Named, by_name
 from dist_gnn.tasks.new_rows import NewRows, RowReader
 
 
+class Output(NamedTuple):
+    """What is wanted beside, or instead of, the task's predictions."""
+
+    embeddings: bool = False
+    top: int | None = None
+
+
 @dataclass(frozen=True)
 class Inputs:
     """The tables and flags that `predict` was given."""
@@ -24,7 +31,7 @@ class Inputs:
     edges: Named
     ids: Source | None = None
     pairs: Source | None = None
-    embeddings: bool = False
+    output: Output = Output()  # noqa: RUF009
 
     @property
     def tables(self) -> list[Source]:
@@ -72,7 +79,7 @@ class Unit:
         edges: Any,
         ids: Any = None,
         pairs: Any = None,
-        embeddings: bool = False,
+        output: Output = Output(),  # noqa: B008
     ) -> Inputs:
         """From the arguments of `predict`."""
         manifest = stored.manifest
@@ -83,7 +90,7 @@ class Unit:
             by_name(edges, "--edges", manifest.relation_names, self.bare_relation(stored)),
             ids,
             pairs,
-            embeddings,
+            output,
         )
 
     def read(self, inputs: Inputs, rows: RowReader, task: str) -> Question | None:
@@ -91,7 +98,7 @@ class Unit:
         raise NotImplementedError
 
     def refuse_ids(self, inputs: Inputs, task: str) -> None:
-        if inputs.ids is not None or inputs.embeddings:
+        if inputs.ids is not None or inputs.output.embeddings:
             raise UserError(
                 f"--ids and --embeddings are for tasks on nodes, but {task} predicts {self.name}."
             )

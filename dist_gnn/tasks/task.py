@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dist_gnn.columns import TRAIN
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError, suggestion
+from dist_gnn.kernels.hashing import scramble
 from dist_gnn.models.stack import NodeOutputs
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
@@ -21,8 +22,9 @@ from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.types import list_array
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader
+from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.objective import Labels, Objective
-from dist_gnn.tasks.questions import Inputs, Question, Unit
+from dist_gnn.tasks.questions import Inputs, Output, Question, Unit
 from dist_gnn.tasks.target import type_target
 from dist_gnn.workers.group import Group
 
@@ -30,6 +32,7 @@ from dist_gnn.workers.group import Group
 class Task(nn.Module):
     """The examples, the head that turns their nodes' outputs into theirs, and the objective."""
 
+    temperature: Tensor
     unit: ClassVar[Unit]
     objective_type: ClassVar[type[Objective]]
     reads_edges: ClassVar[bool] = False
@@ -44,10 +47,12 @@ class Task(nn.Module):
         self.config = config
         self.objective = self.objective_type.suiting(labels)(config, labels)
         self.metric = config.train.metric or self.objective.metrics[0]
-        if self.metric not in self.objective.metrics:
+        if not self.objective.has_metric(self.metric):
             raise UserError(
                 f"Unknown train.metric {self.metric!r}. {suggestion(self.metric, self.objective.metrics)}"
             )
+        is_calibrated = config.train.calibrate and isinstance(self.objective, Classes)
+        self.register_buffer("temperature", torch.ones(()), persistent=is_calibrated)
 
     @property
     def width(self) -> int:
@@ -70,12 +75,24 @@ class Task(nn.Module):
         """From a row for each of `examples.nodes` to a row for each example."""
         raise NotImplementedError
 
+    def calibrated(self, z: Tensor, examples: Examples) -> Tensor:
+        return self(z, examples) / self.temperature
+
+    def calibrate(self, outputs: Tensor, examples: Examples, group: Group) -> None:
+        """After training, on the validation examples."""
+        if isinstance(self.objective, Classes):
+            self.temperature.fill_(self.objective.temperature(outputs, examples.targets, group))
+
     @classmethod
     def target(cls, name: str | None, graph: Manifest) -> Target:
         return type_target(name, graph)
 
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         return self.unit.stored(stored, nodes, keyed)
+
+    def everything(self, stored: StoredGraph, nodes: range, output: Output) -> Iterator[KeyedExamples]:
+        """What `predict` covers if it is given no table."""
+        return self.stored(stored, nodes, keyed=True)
 
     @classmethod
     def survey(cls, stored: StoredGraph) -> Labels:
@@ -112,12 +129,21 @@ class Task(nn.Module):
 
     def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
         """From the training examples, what one epoch trains on, and what its steps may see."""
-        return examples, self.training_view
+        return examples, replace(self.training_view, salt=self.salt(epoch))
+
+    def salt(self, epoch: int) -> int:
+        return int(scramble(torch.tensor(self.config.seed % 2**31 << 31 | epoch)))
+
+    def completer(self, stored: StoredGraph, epoch: int) -> Callable[[Examples], Examples]:
+        """Adds to one step's examples what is too large to make for a whole epoch's."""
+        return lambda examples: examples
 
     def scored_examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
         return self.examples(stored, nodes, splits)
 
     def read(self, inputs: Inputs, rows: RowReader) -> Question | None:
+        if inputs.output.top is not None:
+            raise UserError(f"--top is for link_prediction, and this run's task is {self.config.task}.")
         return self.unit.read(inputs, rows, self.config.task)
 
     def read_labelled(self, inputs: Inputs, rows: RowReader) -> Question | None:
@@ -143,7 +169,7 @@ class Task(nn.Module):
 
     def predictions(self, z: Tensor, examples: Examples) -> dict[str, pa.Array]:
         """The columns that follow the keys."""
-        return self.objective.predictions(self(z, examples).cpu())
+        return self.objective.predictions(self.calibrated(z, examples).cpu())
 
     def prediction_table(self, asked: KeyedExamples, found: NodeOutputs, embeddings: bool) -> pa.Table:
         """The table that users get. `found` has a row for each of the examples' nodes."""

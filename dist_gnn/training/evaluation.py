@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from dist_gnn.columns import TEST, VAL
-from dist_gnn.config import fanouts_for
+from dist_gnn.config import Fanouts, fanouts_for
 from dist_gnn.inference.inference import Inference
 from dist_gnn.run.network import Network
 from dist_gnn.tasks.examples import Examples
+from dist_gnn.tasks.objectives.ranking import cutoff_of
 from dist_gnn.training.feed import Feed
 from dist_gnn.workers.hosting import HostedShard
+
+_RANKED_SOURCES = 5000  # in validation, where each is ranked against all destinations
 
 
 class Evaluator:
@@ -28,22 +31,35 @@ class Evaluator:
             for split in (VAL, TEST)
         )
 
-    def _score(self, outputs: Tensor, examples: Examples) -> float | None:
-        return self._task.scores(outputs, examples, self._hosted.worker.group, brief=True)["score"]
+    def _inference(self, fanouts: Fanouts | None) -> Inference:
+        by_hop = fanouts_for(self._network.model.hops, fanouts or -1, "sampling.eval_fanouts")
+        return Inference(
+            self._network.eval(), self._hosted.graph(self._task.scoring_view), self._hosted, by_hop
+        )
 
     @torch.no_grad()
-    def validate(self) -> float | None:
+    def validate(self) -> tuple[float | None, float | None]:
+        """The score and the mean loss."""
+        group = self._hosted.worker.group
         self._network.eval()
-        outputs = [self._network(batch, examples) for batch, examples in self._feed.validation(self._val)]
-        return self._score(torch.cat(outputs), self._val)
+        if cutoff_of(self._task.metric):
+            inference = self._inference(self._task.config.sampling.eval_fanouts)
+            with inference.computed(None) as vectors:
+                outputs = inference.example_outputs(vectors, self._val)
+                scores = inference.full_ranking(
+                    inference.recommender(vectors, vectors), [VAL], _RANKED_SOURCES
+                )
+        else:
+            outputs = torch.cat([self._network(*step) for step in self._feed.validation(self._val)])
+            scores = self._task.scores(outputs, self._val, group, brief=True)
+        loss = self._task.objective.loss(outputs.cpu(), self._val.targets).double()
+        loss, count = group.sum(torch.tensor([loss, len(self._val)], dtype=torch.float64))
+        return scores["score"], float(loss / count) if count and loss.isfinite() else None
 
     def conclude(self) -> dict[str, Any]:
         """Lets the task fit what it has left to fit, and returns the final scores."""
         worker = self._hosted.worker
-        given = self._task.config.sampling.eval_fanouts or -1
-        fanouts = fanouts_for(self._network.model.hops, given, "sampling.eval_fanouts")
-        graph = self._hosted.graph(self._task.scoring_view)
-        inference = Inference(self._network.eval(), graph, self._hosted, fanouts)
+        inference = self._inference(self._task.config.sampling.eval_fanouts)
 
         def outputs_of(nodes: Tensor) -> Tensor:
             share = worker.span(len(nodes))
@@ -53,9 +69,11 @@ class Evaluator:
             return torch.cat([pieces[position] for position in sorted(pieces)])
 
         self._task.conclude(self._hosted.shard_spec.stored, outputs_of)
-        outputs = inference.example_outputs(Examples.join([self._val, self._test]))
-        return {
-            "metric": self._task.metric,
-            "val": self._score(outputs[: len(self._val)], self._val),
-            "test": self._score(outputs[len(self._val) :], self._test),
-        }
+        with inference.for_scoring(Examples.join([self._val, self._test])) as outputs:
+            if self._task.config.train.calibrate:
+                self._task.calibrate(inference.example_outputs(outputs, self._val), self._val, worker.group)
+            return {
+                "metric": self._task.metric,
+                "val": inference.scores(outputs, self._val, [VAL], brief=True)["score"],
+                "test": inference.scores(outputs, self._test, [TEST], brief=True)["score"],
+            }

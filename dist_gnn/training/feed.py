@@ -56,9 +56,10 @@ class Feed:
             by_run, self._worker, config.train.batch_size, config.seed, self._shuffles_whole
         )
         rows = schedule.epoch(epoch)
+        complete = self._task.completer(self._hosted.shard_spec.stored, epoch)
 
         def prepare(step: int) -> Step:
-            own = examples[rows[step]]
+            own = complete(examples[rows[step]])
             seed = derive_seed(config.seed, epoch, step, self._worker.position)
             batch = sampler.sample(own.nodes, seed)
             return Step(batch, own.to(self._worker.device), schedule.size(step), seed)

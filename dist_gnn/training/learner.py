@@ -4,8 +4,20 @@ import torch
 from torch import Tensor
 
 from dist_gnn.run.network import Network
+from dist_gnn.tasks.task import Task
 from dist_gnn.training.feed import Step
+from dist_gnn.training.row_adam import RowAdam
 from dist_gnn.workers.worker import Worker
+
+_DECAY_TIMES_EXAMPLES = 0.1  # as under a fixed prior on the weights
+_MOST_DECAY = 5e-4
+
+
+def _weight_decay(task: Task) -> float:
+    given = task.config.train.weight_decay
+    if given != "auto":
+        return given
+    return min(_MOST_DECAY, _DECAY_TIMES_EXAMPLES / max(1, task.objective.labels.examples))
 
 
 class _Tally:
@@ -33,6 +45,7 @@ class Learner:
     def __init__(self, network: Network, worker: Worker) -> None:
         settings = network.task.config.train
         self.best: dict[str, Tensor] = {}  # the weights of the best epoch so far
+        self.start: dict[str, Tensor] = {}  # those that fine-tuning began with
         self._network = network
         self._worker = worker
         self._bf16 = settings.precision == "bf16"
@@ -45,12 +58,18 @@ class Learner:
         for parameter, gradient in zip(self._parameters.values(), gradients, strict=True):
             parameter.grad = gradient.view_as(parameter)
         self._loss = torch.zeros(1, dtype=torch.float64, device=worker.device)
+        decay = _weight_decay(network.task)
+        embeddings = network.model.id_embeddings
+        self._row_optimizer = None if embeddings is None else RowAdam(embeddings, decay, worker.group)
         self._optimizer = torch.optim.Adam(
             self._parameters.values(),
             lr=settings.lr,
-            weight_decay=settings.weight_decay,
+            weight_decay=decay,
             fused=worker.device.type == "cuda" or None,
         )
+
+    def set_lr(self, lr: float) -> None:
+        self._optimizer.param_groups[0]["lr"] = lr
 
     def step(self, step: Step, vote: bool = False) -> bool:
         """One step of Adam on the mean loss of all workers' examples. Returns whether any of them voted."""
@@ -69,6 +88,8 @@ class Learner:
         self._votes.fill_(vote)
         self._worker.group.sum(self._buffer)
         self._optimizer.step()
+        if self._row_optimizer:
+            self._row_optimizer.step(self._optimizer.param_groups[0]["lr"])
         self._loss += self._step_loss
         return vote if self._worker.group.size == 1 else self._tally.is_carried()
 
@@ -87,11 +108,21 @@ class Learner:
             for name, parameter in self._parameters.items()
             for kind, tensor in self._optimizer.state[parameter].items()
         }
-        return {"model": self._network.weights(), "best": self.best, "optimizer": moments}
+        of_rows = self._row_optimizer.state if self._row_optimizer else {}
+        return {
+            "model": self._network.weights(),
+            "best": self.best,
+            "start": {name: tensor.clone() for name, tensor in self.start.items()},  # it may be `best` too
+            "optimizer": moments,
+            "row_optimizer": {name: tensor.cpu() for name, tensor in of_rows.items()},
+        }
 
     def restore(self, state: dict[str, dict[str, Tensor]]) -> None:
         self._network.load_state_dict(state["model"])
         self.best = state["best"]
+        self.start = state["start"]
+        for name, tensor in self._row_optimizer.state.items() if self._row_optimizer else ():
+            tensor.copy_(state["row_optimizer"][name])
         moments: dict[int, dict[str, Tensor]] = {}
         for key, tensor in state["optimizer"].items():
             name, _, kind = key.rpartition("/")

@@ -3,11 +3,12 @@
 import logging
 from typing import Any
 
+from torch import Tensor
+
 from dist_gnn.events import Advanced, announce
 from dist_gnn.run.checkpoints import Checkpoint
-from dist_gnn.run.progress import Progress
+from dist_gnn.run.progress import Progress, is_better
 from dist_gnn.run.writer import RunWriter
-from dist_gnn.tasks.objectives.objective import ERRORS
 from dist_gnn.training.plan import Plan
 from dist_gnn.training.setup import Parts, set_up
 from dist_gnn.training.stopwatch import Stopwatch
@@ -21,21 +22,41 @@ def train(plan: Plan, worker: Worker) -> dict[str, Any]:
     writer = RunWriter(plan.output, worker, config.cluster.checkpoint_seconds)
     checkpoint = writer.latest_checkpoint()
     with set_up(plan, worker, checkpoint, writer.is_restart) as parts:
-        metric = parts.network.task.metric
-        progress = _resume(checkpoint, parts, writer)
+        progress = _resume(checkpoint, parts, writer) if checkpoint else _begin(plan, parts, writer)
         log.info("Training with %s.", worker.layout)
-        while not progress.is_finished(config.train):
+        while not (reason := progress.reason_to_stop(config.train)):
+            parts.learner.set_lr(progress.lr(config.train))
             count = _train_epoch(parts, progress, writer)
-            val = parts.evaluator.validate()
-            is_best = progress.close_epoch(count, val, lower_is_better=metric in ERRORS)
-            if is_best:
+            if progress.close_epoch(count, *parts.evaluator.validate(), config.train):
                 parts.learner.keep_as_best()
-            log.info("%s", progress.last_epoch_line(metric))
-            writer.end_epoch(progress, parts.learner, is_last=progress.is_finished(config.train))
-        parts.network.load_state_dict(parts.learner.best)
-        scores = parts.evaluator.conclude()
-        scores |= {"best_epoch": progress.best_epoch, "classes": plan.model_spec.labels.classes}
+            log.info("%s", progress.last_epoch_line(parts.network.task.metric))
+            writer.end_epoch(progress, parts.learner, is_last=bool(progress.reason_to_stop(config.train)))
+        log.info("Stopped: %s.", reason)
+        scores = _final_scores(parts, progress) | {
+            "stopped": reason,
+            "classes": plan.model_spec.labels.classes,
+        }
         return writer.finish(progress, parts.network.weights(), scores)
+
+
+def _final_scores(parts: Parts, progress: Progress) -> dict[str, Any]:
+    """Loads the model to keep. Validation was sampled, so one that was fine-tuned meets its start again."""
+
+    def scored(weights: dict[str, Tensor], epoch: int) -> dict[str, Any]:
+        parts.network.load_state_dict(weights)
+        return parts.evaluator.conclude() | {"best_epoch": epoch}
+
+    learner = parts.learner
+    if progress.start_val is None:
+        return scored(learner.best, progress.best_epoch)
+    start = scored(learner.start, 0)
+    weights = parts.network.weights()
+    best = scored(learner.best, progress.best_epoch) if progress.best_epoch else start
+    if not is_better(best["val"], start["val"], parts.network.task.config.train):
+        log.warning("No epoch beat the starting model on validation, so this run keeps that one.")
+        parts.network.load_state_dict(weights)
+        best = start
+    return best | {"start_val": start["val"]}
 
 
 def _train_epoch(parts: Parts, progress: Progress, writer: RunWriter) -> int:
@@ -60,9 +81,18 @@ def _add_up(parts: Parts, progress: Progress, stopwatch: Stopwatch) -> None:
     progress.add(remote_bytes=parts.hosted.worker.group.total(parts.hosted.machines.traffic.take()))
 
 
-def _resume(checkpoint: Checkpoint | None, parts: Parts, writer: RunWriter) -> Progress:
-    progress = checkpoint.progress if checkpoint else Progress()
-    if checkpoint:
-        log.info("Resuming at epoch %d, step %d.", progress.epoch, progress.step)
+def _begin(plan: Plan, parts: Parts, writer: RunWriter) -> Progress:
+    progress = Progress(start_val=parts.evaluator.validate()[0] if plan.first_weights else None)
+    if progress.start_val is not None:
+        log.info("The starting model has val %s %.4f.", parts.network.task.metric, progress.start_val)
+        parts.learner.keep_as_best()
+        parts.learner.start = parts.learner.best
+    writer.rewind(progress, parts.learner)
+    return progress
+
+
+def _resume(checkpoint: Checkpoint, parts: Parts, writer: RunWriter) -> Progress:
+    progress = checkpoint.progress
+    log.info("Resuming at epoch %d, step %d.", progress.epoch, progress.step)
     writer.rewind(progress, parts.learner)
     return progress

@@ -40,7 +40,7 @@ class Plan:
         if not result or not (folder.location / WEIGHTS).exists():
             return None
         progress = Progress(epochs=result["epochs"], best_epoch=result["best_epoch"])
-        return result if progress.is_finished(self.model_spec.config.train) else None
+        return result if progress.reason_to_stop(self.model_spec.config.train) else None
 
 
 def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lambda: Threads(1)) -> Plan:

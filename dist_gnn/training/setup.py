@@ -15,6 +15,7 @@ from dist_gnn.graph.interface import FEATURES, NodeTable
 from dist_gnn.graph.remote import RemoteRows
 from dist_gnn.kernels.allocator import keep_freed_memory
 from dist_gnn.run.checkpoints import Checkpoint
+from dist_gnn.run.extra_inputs import extra_inputs
 from dist_gnn.run.network import Network
 from dist_gnn.training.cache import SamplingLoad, open_cache, own_visit_rates
 from dist_gnn.training.evaluation import Evaluator
@@ -85,6 +86,8 @@ def _feed(network: Network, hosted: HostedShard, run_format: int, stack: ExitSta
     load = SamplingLoad(seeds, 1 / (schedule.steps * schedule.local_workers), training.fanouts)
     with group.together():
         hosted = _for_sampling(hosted, config, training.table, load, stack)
+    if hosted.extras and hosted.placement:
+        hosted = replace(hosted, extras=hosted.extras.to(hosted.placement.device))
     return Feed(task, hosted, train, training, scoring, shuffles_whole=run_format == 1)
 
 
@@ -100,6 +103,10 @@ def set_up(
     keep_freed_memory()
     hosting = host_shard(plan.shard_spec, worker, plan.model_spec.config.cluster.replicate_edges, is_restart)
     with hosting as hosted, ExitStack() as stack, torch.random.fork_rng([]):
+        with worker.group.together():
+            hosted = replace(
+                hosted, extras=extra_inputs(plan.model_spec, hosted.shard_spec.stored, training=True)
+            )
         network = plan.model_spec.build().to(worker.device)
         learner = Learner(network, worker)
         if checkpoint:

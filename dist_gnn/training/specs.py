@@ -12,12 +12,13 @@ from dist_gnn.models.layer import Shape
 from dist_gnn.pool import Pool
 from dist_gnn.run.model_spec import ModelSpec, messages_read_edges
 from dist_gnn.run.saved import SavedModel
-from dist_gnn.store.manifest import RelationShape
+from dist_gnn.store.manifest import RelationShape, TableRoles
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.view import View
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.target import read_labels
+from dist_gnn.training.embedded_ids import embedded_ids
 from dist_gnn.training.fitting import Fitter
 
 log = logging.getLogger("dist_gnn")
@@ -88,6 +89,19 @@ def _relations_read(config: Config, stored: StoredGraph) -> list[int]:
     return read
 
 
+def _check_inputs(config: Config, stored: StoredGraph) -> None:
+    model = config.model
+    if model.label_inputs and not task_type(config.task).takes_labels:
+        raise UserError(f"model.label_inputs is for tasks on nodes, and {config.task} is none. Leave it out.")
+    if model.has_extra_inputs and layer_type(model.name).tied_to_graph:
+        raise UserError(f"{model.name} takes no ids, labels or degrees as inputs. Use chebnet.")
+    if not (model.has_extra_inputs or any(each.roles.features for each in stored.manifest.node_types)):
+        log.warning(
+            "The nodes have no features, so this model can hardly tell them apart. configs/featureless.yaml "
+            "learns from their ids, degrees and known labels."
+        )
+
+
 def new_model_spec(
     config: Config, stored: StoredGraph, source: SavedModel | None, workers: Callable[[], Pool]
 ) -> ModelSpec:
@@ -101,6 +115,7 @@ def new_model_spec(
             "from it or carried over. Set train.inductive=false and leave train.init_from out, "
             "or use chebnet."
         )
+    _check_inputs(config, stored)
     manifest = stored.manifest
     fitter = Fitter(stored, view, workers)
     read = _relations_read(config, stored)
@@ -123,6 +138,8 @@ def new_model_spec(
         ],
         target_type=stored.target.node_type,
         target_relation=stored.target.relation,
+        embedded_ids=embedded_ids(config.model, stored, view),
+        tables=TableRoles(**dict(manifest)),
     )
 
 

@@ -10,9 +10,11 @@ from dist_gnn.run.saved import SavedModel
 
 log = logging.getLogger("dist_gnn")
 
+_VECTORS = "model.id_embeddings.vectors"
+
 
 def _architecture(model_spec: ModelSpec) -> dict[str, object]:
-    return model_spec.config.model.model_dump(exclude={"dropout", "input_dropout"})
+    return model_spec.config.model.model_dump(exclude={"dropout", "input_dropout", "max_embeddings"})
 
 
 def _head(model_spec: ModelSpec) -> tuple[object, ...]:
@@ -21,13 +23,26 @@ def _head(model_spec: ModelSpec) -> tuple[object, ...]:
     return model_spec.config.task, target, model_spec.labels.classes, widths
 
 
+def _moved_vectors(source: SavedModel, model_spec: ModelSpec) -> Tensor:
+    """Each id keeps its vector. A new one starts from the zeros that the source gave it."""
+
+    def keys(of: ModelSpec) -> list[tuple[int, str]]:
+        return [(node_type, key) for node_type, own in enumerate(of.embedded_ids) for key in own or ()]
+
+    rows = {key: row for row, key in enumerate(keys(source.model_spec), 1)}
+    return source.weights[_VECTORS][[0, *(rows.get(key, 0) for key in keys(model_spec))]]
+
+
 def inherited_weights(source: SavedModel, model_spec: ModelSpec) -> dict[str, Tensor]:
     theirs = _architecture(source.model_spec)
     ours = _architecture(model_spec)
     if differing := [f"model.{key}={theirs[key]}" for key in ours if ours[key] != theirs[key]]:
         raise UserError(f"train.init_from needs the same model as {source.run}. Set {' '.join(differing)}.")
+    weights = {name: tensor for name, tensor in source.weights.items() if name != "task.temperature"}
+    if model_spec.embedded_ids:
+        weights[_VECTORS] = _moved_vectors(source, model_spec)
     if _head(source.model_spec) == _head(model_spec):
-        return source.weights
+        return weights
     log.warning(
         "The task or the classes differ from those of %s, so the last layer starts afresh.", source.run
     )
@@ -36,7 +51,7 @@ def inherited_weights(source: SavedModel, model_spec: ModelSpec) -> dict[str, Te
     fresh = network.state_dict()
     return {
         name: tensor
-        for name, tensor in source.weights.items()
+        for name, tensor in weights.items()
         if not name.startswith(("task.", f"model.layers.{last}.", f"model.joints.{last}."))
         if name in fresh and tensor.shape == fresh[name].shape
     }

@@ -9,6 +9,7 @@ import torch
 
 from dist_gnn.errors import UserError
 from dist_gnn.graph.device import Placement
+from dist_gnn.graph.extras import ExtraInputs
 from dist_gnn.graph.interface import EdgeSource, RowSource
 from dist_gnn.graph.local import LocalEdges, LocalRows
 from dist_gnn.graph.peer import Peer
@@ -35,6 +36,7 @@ class HostedShard:
     local: LocalRows
     rows: RowSource  # all machines', on the host
     placement: Placement | None = None  # if the shard is on a device
+    extras: ExtraInputs | None = None  # on that device
 
     @property
     def shard(self) -> Shard:
@@ -57,7 +59,8 @@ class HostedShard:
         edges: EdgeSource = local if self.shard.has_all_edges else RemoteEdges(local, self.machines)
         if view.muted_edges is not None:
             edges = ThinnedEdges(edges, self.shard_spec.stored.target.relation, view.muted_edges)
-        return Graph(edges, placement.rows, placement.device) if placement else Graph(edges, self.rows)
+        graph = Graph(edges, placement.rows, placement.device) if placement else Graph(edges, self.rows)
+        return replace(graph, extras=self.extras and replace(self.extras, salt=view.salt))
 
 
 def _divide(spec: ShardSpec, worker: Worker, keeps_held: bool) -> tuple[Worker, list[Ranges]]:

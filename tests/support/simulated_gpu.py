@@ -112,6 +112,8 @@ class _Rules(TorchFunctionMode):
     def _attribute(self, getter, tensor):
         answers = {"device": self._gpu.device, "is_cuda": True, "is_cpu": False}
         name = getattr(getter.__self__, "__name__", "")
+        if name == "grad" and _is_marked(tensor) and getter(tensor) is not None:
+            _mark(getter(tensor))  # autograd made it out of our sight
         return answers[name] if name in answers and _is_marked(tensor) else getter(tensor)
 
     def _move(self, name, tensor, *args, device=None, **kwargs):

@@ -1,6 +1,7 @@
 """One class for each example, by cross-entropy; or any number of them, by one binary loss each."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -19,6 +20,7 @@ from dist_gnn.tables.labels import class_warnings, label_text, labels_like
 from dist_gnn.tables.types import is_list, list_array
 from dist_gnn.tables.values import places_among
 from dist_gnn.tasks.objectives.metrics import (
+    calibration_error,
     class_scores,
     confusion_matrix,
     mean_ranking_scores,
@@ -30,6 +32,7 @@ from dist_gnn.workers.group import Group
 log = logging.getLogger("dist_gnn")
 
 MAX_CLASSES = 5000
+_MOST_HEAT = 20  # a temperature lies between this and its inverse
 _RANKING = ("roc_auc", "average_precision")
 
 
@@ -93,6 +96,35 @@ class Classes(Objective):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(outputs, targets, self._weights_for(outputs), reduction="sum")
 
+    def claims(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The chances that the model states, and whether each came true."""
+        chances, guesses = outputs.softmax(1).max(1)
+        return chances, guesses == targets
+
+    def _smoothed_loss(self, outputs: Tensor, targets: Tensor, doubt: float) -> Tensor:
+        return functional.cross_entropy(outputs, targets, reduction="sum", label_smoothing=doubt)
+
+    def temperature(self, outputs: Tensor, targets: Tensor, group: Group) -> float:
+        """The divisor of the logits that fits these examples best. All workers get the same.
+
+        The labels are doubted as in Platt scaling. Otherwise a faultless model would become certain.
+        """
+        from scipy.optimize import minimize_scalar
+
+        if not (count := group.total(len(targets))):
+            log.warning("train.calibrate needs validation examples, and there are none.")
+            return 1.0
+
+        def loss(heat: float) -> float:
+            own = self._smoothed_loss(outputs.double() / math.exp(heat), targets, 1 / (count + 2))
+            return float(group.sum(own))
+
+        bounds = -math.log(_MOST_HEAT), math.log(_MOST_HEAT)
+        return math.exp(minimize_scalar(loss, bounds=bounds, method="bounded").x)
+
+    def from_votes(self, votes: Tensor) -> Tensor:
+        return votes.clamp(min=1e-12).log()
+
     def _per_class(self, figures: list[dict[str, Any]]) -> dict[str, Any]:
         named = [{"class": name} | own for name, own in zip(self.labels.classes, figures, strict=False)]
         return {"classes": self.labels.classes, "per_class": named}
@@ -110,6 +142,7 @@ class Classes(Objective):
                 [ranking_scores(chances[:, c], targets == c, group) for c in columns]
             )
         scores |= {
+            "calibration_error": calibration_error(*self.claims(outputs, targets), group),
             "majority_baseline": int(matrix.sum(1).max()) / total,
             "unknown_labels": int(matrix[known].sum()),
         }
@@ -142,12 +175,23 @@ class SeveralClasses(Classes):
         )
         return total / self.width
 
+    def claims(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return outputs.sigmoid().flatten(), targets.flatten()
+
+    def _smoothed_loss(self, outputs: Tensor, targets: Tensor, doubt: float) -> Tensor:
+        smoothed = targets.double() * (1 - doubt) + doubt / 2
+        return functional.binary_cross_entropy_with_logits(outputs, smoothed, reduction="sum")
+
+    def from_votes(self, votes: Tensor) -> Tensor:
+        return (votes[:, :-1] / votes[:, -1:]).logit(eps=1e-6)
+
     def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
         right, true, guessed = group.sum(torch.stack([(outputs > 0) & targets, targets, outputs > 0]).sum(1))
         macro_f1, figures = class_scores(right, true, guessed)
         scores: dict[str, Any] = {
             "micro_f1": 2 * int(right.sum()) / max(1, int((true + guessed).sum())),
             "macro_f1": macro_f1,
+            "calibration_error": calibration_error(*self.claims(outputs, targets), group),
         }
         if only in (None, *_RANKING):
             scores |= mean_ranking_scores(

@@ -8,6 +8,7 @@ from torch import Tensor
 from dist_gnn.workers.group import Group
 
 GATHERED_SCORES = 1 << 20
+_CALIBRATION_BINS = 15
 
 
 def confusion_matrix(targets: Tensor, guesses: Tensor, size: int, group: Group) -> Tensor:
@@ -22,6 +23,20 @@ def class_scores(right: Tensor, true: Tensor, guessed: Tensor) -> tuple[float, l
         for r, t, g in zip(right.tolist(), true.tolist(), guessed.tolist(), strict=True)
     ]
     return sum(own["f1"] for own in figures) / max(1, int((true + guessed > 0).sum())), figures
+
+
+def calibration_bins(chances: Tensor, came_true: Tensor, group: Group) -> Tensor:
+    """For each band of chances that has any: how many there are, their sum, and how many came true."""
+    bands = (chances * _CALIBRATION_BINS).long().clamp_(0, _CALIBRATION_BINS - 1)
+    terms = torch.stack([torch.ones_like(chances), chances, came_true.to(chances.dtype)], 1).double()
+    sums = group.sum(terms.new_zeros(_CALIBRATION_BINS, 3).index_add_(0, bands, terms))
+    return sums[sums[:, 0] > 0]
+
+
+def calibration_error(chances: Tensor, came_true: Tensor, group: Group) -> float:
+    """The mean gap between a band's chances and its share that came true (Guo et al., 2017)."""
+    counts, expected, observed = calibration_bins(chances, came_true, group).T
+    return float((expected - observed).abs().sum() / counts.sum())
 
 
 def ranking_scores(scores: Tensor, positive: Tensor, group: Group) -> tuple[float, float] | None:

@@ -26,11 +26,17 @@ class Labels(BaseModel):
     directed: bool = False  # whether an edge's label depends on the order of its ends
     false_links: bool = False  # whether edges with the label 0 are no links
 
+    @property
+    def input_width(self) -> int:
+        """As in `label_columns`."""
+        return len(self.classes) + self.several if self.classes else 2
+
 
 class Objective:
     metrics: ClassVar[tuple[str, ...]]  # the first is the default
 
     def __init__(self, config: Config, labels: Labels) -> None:
+        self.config = config
         self.labels = labels
         self.width = max(1, len(labels.classes))
 
@@ -43,6 +49,10 @@ class Objective:
     def suiting(cls, labels: Labels) -> type["Objective"]:
         return cls
 
+    @classmethod
+    def has_metric(cls, name: str) -> bool:
+        return name in cls.metrics
+
     def targets(self, labels: pa.Array) -> Tensor:
         """From stored labels or their text, without nulls."""
         raise NotImplementedError
@@ -54,6 +64,10 @@ class Objective:
     def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
         """Over all workers' examples. With `only`, the other metrics may be left out."""
         raise NotImplementedError
+
+    def from_votes(self, votes: Tensor) -> Tensor:
+        """The outputs that stand for sums of `label_columns`."""
+        return votes[:, :-1] / votes[:, -1:]
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
         raise NotImplementedError

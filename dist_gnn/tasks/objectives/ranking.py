@@ -1,5 +1,6 @@
 """A true pair against random ones. Outputs are their logits, the true pair's first."""
 
+import re
 from typing import Any
 
 import pyarrow as pa
@@ -12,12 +13,26 @@ from dist_gnn.tasks.objectives.objective import Objective
 from dist_gnn.workers.group import Group
 
 _HITS = {f"hits@{k}": k for k in (1, 3, 10)}
+_SAMPLED = ("roc_auc", "mrr", *_HITS)
+MAX_TOP = 1000
+
+
+def cutoff_of(metric: str) -> int | None:
+    """The K of recall@K or ndcg@K. These rank all destinations, so `scores` cannot give them."""
+    match = re.fullmatch(r"(?:recall|ndcg)@([1-9]\d*)", metric)
+    return int(match[1]) if match and int(match[1]) <= MAX_TOP else None
 
 
 class Ranking(Objective):
-    metrics = ("roc_auc", "mrr", *_HITS)
+    metrics = (*_SAMPLED, "recall@20", "ndcg@20")
+
+    @classmethod
+    def has_metric(cls, name: str) -> bool:
+        return name in _SAMPLED or cutoff_of(name) is not None
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if self.config.train.link_loss == "ranking":
+            return -outputs.log_softmax(1)[:, 0].sum()
         return (functional.softplus(-outputs[:, 0]) + functional.softplus(outputs[:, 1:]).mean(1)).sum()
 
     def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
@@ -29,7 +44,7 @@ class Ranking(Objective):
         )
         positive = (torch.arange(outputs.shape[1]) == 0).repeat(len(outputs))
         auc = mean_ranking_scores([ranking_scores(outputs.flatten(), positive, group)])["roc_auc"]
-        return dict(zip(self.metrics, [auc, *(sums[1:] / sums[0]).tolist()], strict=True))
+        return dict(zip(_SAMPLED, [auc, *(sums[1:] / sums[0]).tolist()], strict=True))
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
         return {"score": pa.array(outputs[:, 0].double().sigmoid().numpy())}

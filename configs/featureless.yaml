@@ -1,0 +1,18 @@
+# For nodes with few features or none. The model learns from what the graph itself knows.
+# dist-gnn train configs/featureless.yaml graph=graphs/mine output=runs/mine
+graph: graphs/demo
+output: runs/featureless
+model:
+  name: graphsage
+  hidden: 128
+  layers: 2
+  dropout: 0.5
+  embeddings: true  # a vector for each id; or a list of types
+  label_inputs: true  # the training nodes' labels
+  degree_inputs: true
+train:
+  weight_decay: auto
+  epochs: 1000  # at most
+  patience: auto
+  schedule: plateau
+  calibrate: true

@@ -1,0 +1,22 @@
+# Ranks all destinations for each source. Afterwards: dist-gnn predict runs/mine --top 10 --out top.csv
+# dist-gnn train configs/recommendation.yaml graph=graphs/mine output=runs/mine
+graph: graphs/demo
+output: runs/recommendation
+task: link_prediction
+target: null  # the relation to recommend along, if there are several
+model:
+  name: graphsage
+  hidden: 64
+  layers: 1
+  dropout: 0
+  embeddings: true
+  degree_inputs: true
+sampling:
+  fanouts: 50
+train:
+  link_loss: ranking
+  negatives: 50
+  metric: recall@20  # or ndcg@20, for any number up to 1000
+  epochs: 1000  # at most
+  patience: auto
+  schedule: plateau

@@ -1,0 +1,123 @@
+"""Inputs that the graph itself knows. They follow a node's features, in this order:
+
+    its degree for each edge type that ends at it | its known label | the row of its id's vector, or 0
+
+The model replaces that last column by the vector.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dist_gnn.graph.interface import EdgeSource
+from dist_gnn.graph.local import shared
+from dist_gnn.kernels.hashing import scramble
+from dist_gnn.kernels.records import Tensors
+from dist_gnn.kernels.sample import COUNT
+
+WITHHELD_TARGETS = 0.5  # of the predicted type's labels and ids, in each epoch
+WITHHELD_IDS = 0.1  # of other ids
+
+
+@dataclass(frozen=True)
+class NodeValues(Tensors):
+    """A value for each of some nodes."""
+
+    nodes: Tensor  # ascending; it and `values` end with an entry that stands for all others
+    values: Tensor
+
+    @classmethod
+    def of(cls, nodes: Tensor, values: Tensor) -> Self:
+        nodes, order = nodes.int().sort()
+        last = torch.tensor([2**31 - 1], dtype=torch.int32)
+        return cls(
+            torch.cat([nodes, last]), torch.cat([values[order], values.new_zeros(1, *values.shape[1:])])
+        )
+
+    def find(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """These nodes' values, and which of them are real."""
+        rows = torch.searchsorted(self.nodes, nodes.contiguous())
+        return self.values[rows], self.nodes[rows] == nodes
+
+
+def label_columns(targets: Tensor, width: int) -> Tensor:
+    """A class becomes one-hot. Numbers get a last column that says "known"."""
+    if targets.dtype == torch.int64:  # a class that the model lacks is one more, which is cut off
+        return functional.one_hot(targets, width + 1)[:, :-1].float()
+    return functional.pad(targets.view(len(targets), width - 1).float(), (0, 1), value=1)
+
+
+@dataclass(frozen=True)
+class KnownLabels(Tensors):
+    targets: NodeValues  # of the training nodes
+    width: int
+
+    def columns(self, nodes: Tensor) -> Tensor:
+        targets, is_known = self.targets.find(nodes)
+        return label_columns(targets, self.width) * is_known[:, None]
+
+
+def chances(hashes: np.ndarray, nodes: Tensor, salt: int) -> Tensor:
+    """A number from 0 to 1 for each node, which follows from its key's hash and the salt."""
+    return scramble(shared(hashes)[nodes.cpu()].to(nodes.device) - salt) / 2**31
+
+
+@dataclass(frozen=True)
+class ExtraInputs(Tensors):
+    has_degrees: bool
+    predicted_type: int | None  # in a task on nodes
+    labels: KnownLabels | None
+    ids: Sequence[pa.Array | None]  # of each type that has vectors, as text; their rows count on from 1
+    id_rows: NodeValues
+    hashes: np.ndarray | None = None  # of all nodes' keys; only training needs them
+    salt: int | None = None  # of an epoch, which then withholds some labels and ids
+
+    def with_new_nodes(self, keys: Sequence[tuple[pa.Array, np.ndarray]]) -> "ExtraInputs":
+        """`keys` has each type's new keys and nodes. One that was trained under the same id has its vector."""
+        nodes = [self.id_rows.nodes[:-1]]
+        rows = [self.id_rows.values[:-1]]
+        first = 1
+        for ids, (own, their_nodes) in zip(self.ids, keys, strict=True):
+            if ids is not None and len(own):
+                places = pc.index_in(
+                    ids, own
+                )  # this way round, only the new keys are hashed
+                nodes.append(torch.from_numpy(their_nodes[places.drop_null().to_numpy()]).int())
+                rows.append(torch.from_numpy(first + np.flatnonzero(places.is_valid())).int())
+            first += 0 if ids is None else len(ids)
+        if not any(map(len, nodes[1:])):
+            return self
+        return replace(self, id_rows=NodeValues.of(torch.cat(nodes), torch.cat(rows)))
+
+    def appended(self, features: Tensor, edges: EdgeSource, node_type: int, nodes: Tensor) -> Tensor:
+        """The features of some nodes of one type, with these inputs."""
+        is_predicted = node_type == self.predicted_type
+        withheld = []
+        if self.labels is not None and is_predicted:
+            withheld.append(self.labels.columns(nodes))
+        if self.ids[node_type] is not None:
+            rows, is_known = self.id_rows.find(nodes)
+            withheld.append((rows * is_known).float()[:, None])
+        if withheld and self.salt is not None and self.hashes is not None:
+            is_kept = chances(self.hashes, nodes, self.salt) >= (
+                WITHHELD_TARGETS if is_predicted else WITHHELD_IDS
+            )
+            withheld = [columns * is_kept[:, None] for columns in withheld]
+        degrees = [_degrees(edges, node_type, nodes).log1p()] if self.has_degrees else []
+        return torch.cat([features, *degrees, *withheld], 1)
+
+
+def _degrees(edges: EdgeSource, node_type: int, nodes: Tensor) -> Tensor:
+    own = nodes.to(edges.device)
+    if edges.metagraph.is_plain:
+        return edges.degrees(own).to(nodes.device)[:, None]
+    incoming = torch.tensor(edges.metagraph.incoming[node_type], dtype=torch.int32).to(edges.device)
+    found = edges.neighbours(own.repeat_interleave(len(incoming)), COUNT, incoming.repeat(len(nodes)))
+    return found.degrees.to(nodes.device).view(len(nodes), len(incoming))

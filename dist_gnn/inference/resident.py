@@ -1,0 +1,53 @@
+"""A model and its whole graph, kept open in this process to answer one question after another."""
+
+import threading
+import weakref
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pyarrow as pa
+
+from dist_gnn.inference.choice import Outputs
+from dist_gnn.inference.inference import Inference
+from dist_gnn.inference.jobs import Job
+from dist_gnn.store.scratch import Scratch
+from dist_gnn.tasks.questions import Output, Question
+from dist_gnn.workers.worker import Worker, local_device
+
+
+class Resident:
+    """Questions change nothing, so any number of threads may ask. Its files are let go when it is."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._stack = ExitStack()
+        weakref.finalize(self, self._stack.close)
+        self._inference = self._stack.enter_context(
+            job.inference(Worker(Scratch(), local_device("auto")), None)
+        )
+        self.task = self._inference.network.task
+        self.rows = job.row_reader()
+        self._lock = threading.Lock()
+        self._stored_outputs: Outputs | None = None
+
+    def inference(self, question: Question, embeddings: bool = False) -> Inference:
+        return replace(self._inference, graph=question.extend(self._inference.graph), embeddings=embeddings)
+
+    def _of_all_stored(self) -> Outputs:
+        """One pass, when first needed."""
+        with self._lock:
+            if self._stored_outputs is None:
+                self._stored_outputs = self._stack.enter_context(self._inference.computed(None))
+            return self._stored_outputs
+
+    def predictions(self, question: Question, output: Output, in_one_batch: bool = False) -> pa.Table:
+        """With `in_one_batch`, a large question raises `TooManyEdges` instead of taking a whole pass."""
+        inference = self.inference(question, output.embeddings)
+        with ExitStack() as stack:
+            nodes = question.asked.examples.nodes
+            outputs = inference.batched if in_one_batch else stack.enter_context(inference.computed(nodes))
+            if output.top is None:
+                return pa.concat_tables(inference.predictions(outputs, question.asked))
+            stored = self._of_all_stored()
+            recommender = inference.recommender(outputs if question.additions else stored, stored)
+            return pa.concat_tables(recommender.tables(question.asked, output.top, question.additions))

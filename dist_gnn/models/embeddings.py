@@ -1,0 +1,41 @@
+"""A learned vector for each of some ids. Row 0 stays zero, and stands for every other id."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+_FIRST_SPREAD = 0.1
+
+
+class IdEmbeddings(nn.Module):
+    """The vectors are a buffer, so that no step makes a gradient for all of them."""
+
+    vectors: Tensor
+
+    def __init__(self, counts: Sequence[int | None], width: int) -> None:
+        """`counts` has each node type's number of ids, or None for a type that has no such input."""
+        super().__init__()
+        self._counts = counts
+        self._read: list[tuple[Tensor, Tensor]] = []
+        vectors = _FIRST_SPREAD * torch.randn(sum(filter(None, counts)), width)
+        self.register_buffer("vectors", torch.cat([torch.zeros(1, width), vectors]))
+
+    def forward(self, inputs: Tensor, node_type: int) -> Tensor:
+        """The last column, which names a row, becomes that row."""
+        if self._counts[node_type] is None:
+            return inputs
+        rows = inputs[:, -1].detach().long()
+        vectors = self.vectors.index_select(0, rows)
+        if self.training and torch.is_grad_enabled():
+            self._read.append((rows, vectors.requires_grad_()))
+        return torch.cat([inputs[:, :-1], vectors], 1)
+
+    def take_gradients(self) -> tuple[Tensor, Tensor]:
+        """The rows that were read since the last call, with repeats, and their gradients."""
+        pieces = [(rows, vectors.grad) for rows, vectors in self._read if vectors.grad is not None]
+        self._read = []
+        rows = torch.cat([self.vectors[:0, 0].long(), *(own for own, _ in pieces)])
+        gradients = torch.cat([self.vectors[:0], *(own for _, own in pieces)])
+        is_moved = (rows > 0) & gradients.any(1)
+        return rows[is_moved], gradients[is_moved]

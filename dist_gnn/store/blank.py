@@ -1,0 +1,71 @@
+"""For --graph none: a stored graph with a run's types and columns, to which all rows are new."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from dist_gnn.files import Location
+from dist_gnn.store.key_index import write_index
+from dist_gnn.store.manifest import (
+    HELD_OUT_INDEX,
+    MANIFEST,
+    TYPE_INDEX,
+    Manifest,
+    Part,
+    TableRoles,
+    Version,
+    part_file,
+)
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.shard_spec import digest
+from dist_gnn.store.writer import DataFolder
+
+Columns = dict[str, pa.Array]
+
+
+def _write(tables: TableRoles, features: Columns, path: Path) -> None:
+    """No array may be empty, so there is one node. The index of keys lacks it, and nothing can name it."""
+    folder = DataFolder(Location(path))
+
+    def save(name: str, columns: Columns, rows: int = 1) -> None:
+        with folder.parquet(name, pa.table(columns).schema, path) as file:
+            file.write_table(pa.table(columns)[:rows])
+
+    node = pa.array([0])
+    gap = pa.nulls(1, pa.string())
+    for of, own in enumerate(tables.node_types):
+        key = node.cast(own.arrow_key_type)
+        save(
+            part_file(0, "nodes", of),
+            {"node": node, "id": key, "label": gap, "split": gap} | features,
+            not of,
+        )
+        write_index(folder, of, [], own.arrow_key_type, path)
+    for of in range(len(tables.edge_types)):
+        save(part_file(0, "edges", of), {"dst": node, "src": node, "split": gap}, 0)
+    save(TYPE_INDEX, {"type": pa.array(np.zeros(1, np.int8))})
+    save(HELD_OUT_INDEX, {"held_out": pa.array([False])})
+    version = Version(
+        folder="",
+        parts=[Part(nodes=1, edges=0, training_nodes=0)],
+        cut_edges=0,
+        files=folder.written,
+        dropped={},
+        nodes_by_type=[1] + [0] * (len(tables.node_types) - 1),
+        edges_by_type=[0] * len(tables.edge_types),
+    )
+    (path / MANIFEST).write_text(Manifest(**dict(tables), versions=[version]).model_dump_json())
+
+
+def blank_graph(tables: TableRoles, features: Columns) -> StoredGraph:
+    """`features` has one row of the first type's stored columns."""
+    scratch = Scratch()
+    with scratch.kept(
+        f"blank-{digest(tables.model_dump_json())}", partial(_write, tables, features), 0
+    ) as path:
+        stored = StoredGraph(Location(path), scratch)
+    stored.is_blank = True
+    return stored
