@@ -12,10 +12,12 @@ model:
   embeddings: true
   degree_inputs: true
 sampling:
-  fanouts: 50
+  fanouts: 100
 train:
   link_loss: ranking
-  negatives: 50
+  negatives: 100
+  lr: 0.005
+  weight_decay: 0.0001
   metric: recall@20  # or ndcg@20, for any number up to 1000
   epochs: 1000  # at most
   patience: auto

@@ -32,7 +32,10 @@ def test_predictions_follow_the_dense_formula_on_inputs_made_by_hand(awkward, mo
     learned = dense.within(weights(tmp_path / "run"), "model.")
     nodes = awkward.nodes
     a = dense.adjacency(awkward)
-    known = pd.get_dummies(nodes.label).to_numpy() * (nodes.split == "train").fillna(False).to_numpy(bool)[:, None]
+    known = (
+        pd.get_dummies(nodes.label).to_numpy()
+        * (nodes.split == "train").fillna(False).to_numpy(bool)[:, None]
+    )
     rows = {key: row for row, key in enumerate(spec.embedded_ids[0], 1)}
     assert not rows.keys() & set(map(str, nodes.id[nodes.split.isin(["val", "test"])]))
     vectors = learned["id_embeddings.vectors"][[rows.get(str(key), 0) for key in nodes.id]]
@@ -50,10 +53,14 @@ def test_machines_train_as_one_process(request, graph, on_machines, tmp_path):
     alone = train(path, tmp_path / "alone", settings)
     baselines = dist_gnn.evaluate(tmp_path / "alone", baselines=True)["baselines"]
     with on_machines(2, 1):
-        spread = train(path, tmp_path / "spread", settings, {"cluster.workers": 3, "cluster.replicate_edges": False})
+        spread = train(
+            path, tmp_path / "spread", settings, {"cluster.workers": 3, "cluster.replicate_edges": False}
+        )
         assert dist_gnn.evaluate(tmp_path / "spread", baselines=True, workers=3)["baselines"] == baselines
     np.testing.assert_allclose(losses(spread), losses(alone), atol=1e-4)
-    torch.testing.assert_close(weights(tmp_path / "spread"), weights(tmp_path / "alone"), atol=2e-3, rtol=1e-3)
+    torch.testing.assert_close(
+        weights(tmp_path / "spread"), weights(tmp_path / "alone"), atol=2e-3, rtol=1e-3
+    )
 
 
 @pytest.mark.gpu
@@ -69,7 +76,9 @@ def test_a_resumed_run_equals_an_unbroken_one(shop, tmp_path):
     whole = train(shop.path, tmp_path / "whole", settings)
     with crashing_after(5):
         train(shop.path, tmp_path / "broken", settings)
-    np.testing.assert_allclose(losses(train(shop.path, tmp_path / "broken", settings)), losses(whole), rtol=1e-6)
+    np.testing.assert_allclose(
+        losses(train(shop.path, tmp_path / "broken", settings)), losses(whole), rtol=1e-6
+    )
     torch.testing.assert_close(weights(tmp_path / "broken"), weights(tmp_path / "whole"))
 
 

@@ -80,15 +80,13 @@ class ExtraInputs(Tensors):
     salt: int | None = None  # of an epoch, which then withholds some labels and ids
 
     def with_new_nodes(self, keys: Sequence[tuple[pa.Array, np.ndarray]]) -> "ExtraInputs":
-        """`keys` has each type's new keys and nodes. One that was trained under the same id has its vector."""
+        """`keys` has each type's new keys and nodes. An id that was trained has its vector."""
         nodes = [self.id_rows.nodes[:-1]]
         rows = [self.id_rows.values[:-1]]
         first = 1
         for ids, (own, their_nodes) in zip(self.ids, keys, strict=True):
             if ids is not None and len(own):
-                places = pc.index_in(
-                    ids, own
-                )  # this way round, only the new keys are hashed
+                places = pc.index_in(ids, own)  # this way round, only the new keys are hashed
                 nodes.append(torch.from_numpy(their_nodes[places.drop_null().to_numpy()]).int())
                 rows.append(torch.from_numpy(first + np.flatnonzero(places.is_valid())).int())
             first += 0 if ids is None else len(ids)

@@ -23,6 +23,7 @@ class Batched:
     graph: Graph
     fanouts: Sequence[int]
     device: torch.device
+    embeddings: bool = False
 
     @property
     def max_edges(self) -> int:
@@ -35,4 +36,4 @@ class Batched:
 
     @torch.no_grad()
     def outputs_of(self, nodes: Tensor) -> NodeOutputs:
-        return self.model(self.sample(nodes).to(self.device))
+        return self.model(self.sample(nodes).to(self.device), self.embeddings)

@@ -34,40 +34,40 @@ class _FromBatches:
         return NodeOutputs(*(values[rows].to(self.device) for values in self.found))
 
 
-def _run(batched: Batched, nodes: Tensor, batch_size: int, embeddings: bool) -> _FromBatches:
+def _run(batched: Batched, nodes: Tensor, batch_size: int) -> _FromBatches:
     outputs = []
     last_inputs = []
     for found in map(batched.outputs_of, nodes.split(batch_size)):
         outputs.append(found.outputs.cpu())
-        last_inputs.append(found.embeddings.cpu() if embeddings else torch.empty(len(found.outputs), 0))
+        last_inputs.append(found.embeddings.cpu())
     return _FromBatches(nodes, NodeOutputs(torch.cat(outputs), torch.cat(last_inputs)), batched.device)
 
 
-def _try_batches(batched: Batched, hosted: HostedShard, nodes: Tensor, embeddings: bool) -> Outputs | None:
+def _try_batches(batched: Batched, hosted: HostedShard, nodes: Tensor) -> Outputs | None:
     """None if they would visit more edges than a whole pass, or if one is too large."""
     if len(nodes) <= _ONE_BATCH:
         with suppress(TooManyEdges):
-            return _run(batched, nodes, _ONE_BATCH, embeddings)
+            return _run(batched, nodes, _ONE_BATCH)
     with suppress(TooManyEdges):
         probe = nodes[:: max(1, len(nodes) // _PROBE)]
         edges_per_node = 1 + batched.sample(probe).edges / len(probe)
         whole_pass = batched.model.hops * hosted.shard_spec.stored.manifest.edges / hosted.worker.group.size
         if edges_per_node * len(nodes) <= whole_pass:
-            return _run(batched, nodes, int(batched.max_edges / edges_per_node / 4) + 1, embeddings)
+            return _run(batched, nodes, int(batched.max_edges / edges_per_node / 4) + 1)
     return None
 
 
 @contextmanager
 def cheapest_outputs(
-    batched: Batched, hosted: HostedShard, nodes: Tensor | None, embeddings: bool = False
+    batched: Batched, hosted: HostedShard, nodes: Tensor | None
 ) -> Iterator[Outputs]:
     """Every worker calls this, with the nodes that it will ask for, or None for any.
 
     A whole pass needs all workers. So each runs its batches now, and one that gives up decides for all.
     """
-    outputs = None if nodes is None else _try_batches(batched, hosted, nodes.unique(), embeddings)
+    outputs = None if nodes is None else _try_batches(batched, hosted, nodes.unique())
     if not hosted.worker.group.any(outputs is None) and outputs is not None:
         yield outputs
         return
-    with layerwise(batched.model, batched.graph, hosted, batched.fanouts, embeddings) as outputs:
+    with layerwise(batched.model, batched.graph, hosted, batched.fanouts, batched.embeddings) as outputs:
         yield outputs

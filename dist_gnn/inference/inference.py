@@ -31,11 +31,11 @@ class Inference:
 
     @property
     def batched(self) -> Batched:
-        return Batched(self.network.model, self.graph, self.fanouts, self.hosted.worker.device)
+        return Batched(self.network.model, self.graph, self.fanouts, self.hosted.worker.device, self.embeddings)
 
     def computed(self, nodes: Tensor | None) -> AbstractContextManager[Outputs]:
         """Every worker calls this, with the nodes that it will ask for, or None for any."""
-        return cheapest_outputs(self.batched, self.hosted, nodes, self.embeddings)
+        return cheapest_outputs(self.batched, self.hosted, nodes)
 
     def for_scoring(self, examples: Examples) -> AbstractContextManager[Outputs]:
         return self.computed(None if cutoff_of(self.network.task.metric) else examples.nodes)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -110,23 +111,23 @@ class Model(nn.Module):
         aggregated = rows[:, -layer.get_parameter("linear.weight").shape[1] :]
         return after(layer.get_submodule("linear")(aggregated), rows[:, : layer.shape.inputs])
 
-    def forward(self, batch: MiniBatch) -> NodeOutputs:
-        """A row for each node that the batch was sampled for.
+    def forward(self, batch: MiniBatch, with_embeddings: bool = False) -> NodeOutputs:
+        """A row for each node that the batch was sampled for. Embeddings not asked for have no columns.
 
         A batch may lack the first layer's blocks. Its features are then that layer's precomputed aggregation.
         """
-        return self.from_inputs(self.embedded(batch.features), batch)
+        return self.from_inputs(self.embedded(batch.features), batch, with_embeddings)
 
-    def from_inputs(self, inputs: Tensor | TypedRows, batch: MiniBatch) -> NodeOutputs:
+    def from_inputs(self, inputs: Tensor | TypedRows, batch: MiniBatch, with_embeddings: bool = False) -> NodeOutputs:
         state = {"h": self.enter(inputs)}
         first_hop = self.hops - len(batch.blocks)
         if first_hop:
             state = {"h": self._after_aggregation(state["h"])}
         degrees = batch.degrees
         sources = len(batch.features)
-        embeddings = None
+        embeddings = None if with_embeddings else torch.empty(len(batch.seeds), 0, device=batch.seeds.device)
         for hop, block in enumerate(batch.blocks, first_hop):
-            if hop == self.embedding_hop:
+            if with_embeddings and hop == self.embedding_hop:
                 embeddings = as_tensor(block.own(state["h"]))
             sent = self.send(hop, state, degrees, dense=sources < 2 * block.size)
             kept = {name: block.own(values) for name, values in sent.kept.items()}

@@ -46,7 +46,9 @@ def test_the_top_are_the_best_pairs_without_an_edge(rated, count, tmp_path, monk
     _, run, scored = rated
     monkeypatch.setattr(recommend, "_MOST_DESTINATIONS", 7)
     expected = scored[scored.split.isna()].groupby("src").head(count).reset_index(drop=True)
-    found = predicted(run, tmp_path / "top.parquet", top=count).sort_values(["src", "rank"], ignore_index=True)
+    found = predicted(run, tmp_path / "top.parquet", top=count).sort_values(
+        ["src", "rank"], ignore_index=True
+    )
     pd.testing.assert_frame_equal(found.drop(columns="rank"), expected.drop(columns="split"), atol=1e-5)
     assert list(found["rank"]) == list(found.groupby("src").cumcount() + 1)
 
@@ -69,7 +71,9 @@ def test_machines_recommend_and_score_as_one_process(rated, on_machines, tmp_pat
     alone = predicted(run, tmp_path / "alone.parquet", top=4)
     score = dist_gnn.evaluate(run)["score"]
     with on_machines(2, 1):
-        pd.testing.assert_frame_equal(predicted(run, tmp_path / "spread.parquet", top=4, workers=3), alone, atol=1e-5)
+        pd.testing.assert_frame_equal(
+            predicted(run, tmp_path / "spread.parquet", top=4, workers=3), alone, atol=1e-5
+        )
         assert dist_gnn.evaluate(run, workers=3)["score"] == pytest.approx(score)
 
 

@@ -32,16 +32,26 @@ def test_explain_ranks_the_planted_neighbour_and_its_column_first(planted):
     model = dist_gnn.load(planted[1])
     found = [model.explain(f"case {n}") for n in range(30)]
     assert sum(each["neighbours"][0]["id"] == f"witness {n}" for n, each in enumerate(found)) >= 27
-    assert sum((each["columns"][0]["column"], each["columns"][0]["of"]) == ("signal", "neighbours") for each in found) >= 27
+    assert (
+        sum(
+            (each["columns"][0]["column"], each["columns"][0]["of"]) == ("signal", "neighbours")
+            for each in found
+        )
+        >= 27
+    )
     assert {row["hops"] for row in found[0]["neighbours"]} == {1}
 
 
 def test_a_new_node_is_explained_as_a_stored_one(planted, tmp_path):
     tables, run = planted
     rest, new = tables.without(["case 7", "witness 7"])
-    found = dist_gnn.explain(run, "case 7", nodes=new.nodes, edges=new.edges, graph=rest.store(tmp_path / "g").path)
+    found = dist_gnn.explain(
+        run, "case 7", nodes=new.nodes, edges=new.edges, graph=rest.store(tmp_path / "g").path
+    )
     expected = dist_gnn.explain(run, "case 7")
-    pd.testing.assert_frame_equal(*(pd.DataFrame(each["neighbours"]) for each in (found, expected)), atol=1e-4)
+    pd.testing.assert_frame_equal(
+        *(pd.DataFrame(each["neighbours"]) for each in (found, expected)), atol=1e-4
+    )
     with mistake("nobody", "not in the graph"):
         dist_gnn.explain(run, "nobody")
 
@@ -63,7 +73,9 @@ def test_the_vote_is_that_of_pandas_and_a_loser_is_named(generated, tmp_path, ca
     edges = pd.concat([edges, edges.rename(columns={"src": "dst", "dst": "src"})]).drop_duplicates()
     known = nodes.label[nodes.split == "train"]
     test = nodes[nodes.split == "test"]
-    votes = pd.crosstab(edges.dst.to_numpy(), edges.src.map(known).to_numpy()).reindex(test.index, fill_value=0)
+    votes = pd.crosstab(edges.dst.to_numpy(), edges.src.map(known).to_numpy()).reindex(
+        test.index, fill_value=0
+    )
     votes += 1e-3 * known.value_counts(normalize=True)
     assert scores["baselines"]["neighbours"] == pytest.approx((votes.idxmax(axis=1) == test.label).mean())
     x = np.c_[np.stack(nodes.features[known.index]), np.ones(len(known))]
@@ -81,10 +93,15 @@ def test_the_report_marks_the_best_run_and_shows_baselines_and_curves(generated,
     page = (tmp_path / "page.html").read_text()
     assert (page.count("<mark>"), page.count("<th>run <mark>")) == (1, 1)
     assert page.count("does not beat a linear model") == 2
-    assert [page.count(f"<figcaption>{title}<") for title in ("Calibration", "Precision and recall")] == [3, 3]
+    assert [page.count(f"<figcaption>{title}<") for title in ("Calibration", "Precision and recall")] == [
+        3,
+        3,
+    ]
 
 
-@pytest.mark.parametrize("task", ["edge_classification", "link_prediction", "graph_regression", "node_regression"])
+@pytest.mark.parametrize(
+    "task", ["edge_classification", "link_prediction", "graph_regression", "node_regression"]
+)
 def test_other_tasks_have_baselines(task, shop, tmp_path):
     graph = shop.path
     if task.endswith("regression"):
@@ -108,6 +125,8 @@ def test_a_run_alone_predicts_self_contained_tables(kind, awkward, shop, tmp_pat
     nodes, edges = (awkward.nodes, awkward.edges) if kind == "plain" else shop.apart(**everything)[1:]
     dist_gnn.predict(tmp_path / "run", tmp_path / "out.csv", nodes=nodes, edges=edges, graph="none")
     found = pd.read_csv(tmp_path / "out.csv")
-    np.testing.assert_allclose(found[["score_ant", "score_bee", "score_cat"]], matrix(expected, found.id), atol=1e-5)
+    np.testing.assert_allclose(
+        found[["score_ant", "score_bee", "score_cat"]], matrix(expected, found.id), atol=1e-5
+    )
     with mistake("--graph none", "--nodes"):
         dist_gnn.predict(tmp_path / "run", tmp_path / "out.csv", graph="none")

@@ -27,7 +27,7 @@ def test_a_run_says_why_it_stopped(awkward, tmp_path):
 
 
 def test_the_schedule_ignores_epochs_and_patience(awkward, tmp_path):
-    settings = NOISILY | AUTO | {"train.batch_size": 2, "train.epochs": 14, "train.patience": None}
+    settings = NOISILY | AUTO | {"train.batch_size": 1, "train.epochs": 14, "train.patience": None}
     settings |= {"cluster.checkpoint_seconds": 30}
     whole = train(awkward.path, tmp_path / "whole", settings)
     train(awkward.path, tmp_path / "parts", settings, {"train.epochs": 6, "train.patience": 50})
@@ -59,5 +59,7 @@ def test_a_temperature_mends_an_overconfident_model_and_keeps_its_labels(generat
         stated = matrix(rows, nodes.id).max(1)
         gaps = stated - (rows.label[nodes.id].to_numpy() == nodes.label.to_numpy())
         errors[name] = np.abs(np.bincount(np.minimum(14, (15 * stated).astype(int)), gaps)).sum() / len(nodes)
-        assert dist_gnn.evaluate(tmp_path / name)["calibration_error"] == pytest.approx(errors[name], abs=1e-4)
+        assert dist_gnn.evaluate(tmp_path / name)["calibration_error"] == pytest.approx(
+            errors[name], abs=1e-4
+        )
     assert errors["fitted"] < errors["raw"]
