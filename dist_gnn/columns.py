@@ -6,6 +6,9 @@ from typing import Literal, NamedTuple
 
 Kind = Literal["number", "boolean", "date", "category", "list", "text"]
 
+TimeKind = Literal["date", "number"]
+NO_TIME = float("-inf")  # times are float64: microseconds since 1970 in UTC, or the user's numbers
+
 SPLITS = ("train", "val", "test")
 TRAIN = 0
 VAL = 1
@@ -58,6 +61,8 @@ class Roles:
     header: tuple[str, ...] = ()  # of files without one
     flagged: tuple[str, ...] = ()  # the kinds whose spelling the user gave
     decimal: str | None = None  # of labels and weights
+    time_kind: TimeKind | None = None  # None if the times come from a link, or all are gaps
+    time_spelling: str | None = None
 
 
 class EdgeType(NamedTuple):

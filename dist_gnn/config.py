@@ -4,7 +4,15 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+)
 
 from dist_gnn.errors import UserError, suggestion
 
@@ -17,6 +25,7 @@ def _fanout(value: int) -> int:
 
 Fanout = Annotated[int, Field(lt=2**31), AfterValidator(_fanout)]
 Fanouts = list[Fanout] | Fanout
+Time = Annotated[str, BeforeValidator(str)]  # YAML makes dates and numbers of them
 
 
 class Section(BaseModel):
@@ -89,9 +98,10 @@ class SamplingConfig(Section):
     [precomputed](clusters.md#an-exact-outermost-hop). Otherwise they are sampled as usual."""
     eval_fanouts: Fanouts | None = None
     """Fanouts for validation and the final scores. Unset, validation uses `fanouts` and the final
-    scores are exact."""
-    method: Literal["neighbour", "labor"] = "neighbour"
-    """`labor` makes the nodes of a hop prefer the same neighbours, so fewer are read."""
+    scores are exact, unless the graph has time."""
+    method: Literal["neighbour", "labor", "latest"] = "neighbour"
+    """`labor` makes the nodes of a hop prefer the same neighbours, so fewer are read. With [time](time.md),
+    `latest` draws the most recent ones."""
     cache: float = Field(default=0.2, ge=0)
     """Other machines' nodes kept locally, as a fraction of a machine's own."""
 
@@ -121,6 +131,8 @@ class TrainConfig(Section):
     """The same tasks: judge each pair alone, or an edge against its random pairs by a softmax."""
     inductive: bool = True
     """Hide validation and test nodes or graphs, with their edges, from training."""
+    split_times: tuple[Time, Time] | None = None
+    """With time: the first time of the validation examples, and that of the test examples."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Precision of the training steps. Weights and scoring stay in fp32."""
     init_from: str | None = None
@@ -169,7 +181,7 @@ class Config(Section):
     target: str | None = None
     """The type or relation to predict. Unset, it is the only one, or else the only one with labels."""
     labels: str | None = None
-    """A table of `id`, `label` and optionally `split`, which replaces the target type's stored labels."""
+    """A table of `id`, `label` and optionally `split` and `time`. It replaces the target's stored labels."""
     model: ModelConfig = ModelConfig()
     sampling: SamplingConfig = SamplingConfig()
     train: TrainConfig = TrainConfig()

@@ -88,6 +88,8 @@ def partition(
     src_column: str = "src",
     dst_column: str = "dst",
     weight_column: str | None = None,
+    time_column: str | None = None,
+    edge_time_column: str | None = None,
     features: Sequence[str] | str | None = None,
     exclude: Sequence[str] | str = (),
     categorical: Sequence[str] | str = (),

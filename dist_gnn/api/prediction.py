@@ -113,6 +113,7 @@ def predict(
     pairs: TableLike | None = None,
     embeddings: bool = False,
     top: int | None = None,
+    at: Any = None,
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
     workers: int = 0,
@@ -121,7 +122,7 @@ def predict(
     """Write predictions for new `nodes`, stored `ids`, `pairs`, or else everything. Returns their number.
 
     `out` is a file, or a folder if it ends in / or is one. `top` asks link prediction for each source's
-    best destinations.
+    best destinations. In a graph with time, `at` is the time to predict at.
     """
     from dist_gnn.files import Location
     from dist_gnn.inference import jobs
@@ -134,7 +135,8 @@ def predict(
     target = Location(out)
     job = _opened(run, graph, fanouts, workers)
     task = job.saved.model_spec.task()
-    inputs = task.unit.inputs(job.shard_spec.stored, nodes, edges, ids, pairs, Output(embeddings, top))
+    stored = job.shard_spec.stored
+    inputs = task.unit.inputs(stored, nodes, edges, ids, pairs, Output.of(stored, embeddings, top, at))
     _check_replaceable(target, inputs.tables)
     is_folder = str(out).partition("?")[0].endswith("/") or target.is_folder()
     writer = None if is_folder else TableWriter(target, job.saved.metadata())
@@ -143,7 +145,7 @@ def predict(
         raise UserError("With --graph none, nothing is stored. Give the rows in --nodes and --edges.")
 
     def checked(rows: int) -> int:
-        if not rows and question is None and top is None:
+        if not rows and question is None and top is None and at is None:
             raise UserError(f"{job.shard_spec.stored.location} has no edges to predict. Give --pairs.")
         return rows
 
@@ -176,11 +178,12 @@ def explain(
     nodes: TableLike | None = None,
     edges: TableLike | None = None,
     top: int = 10,
+    at: Any = None,
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
 ) -> dict[str, Any]:
     """A node's prediction, and the `neighbours` and `columns` that moved it most. It may be in `nodes`."""
-    return load(run, graph=graph, fanouts=fanouts).explain(id, nodes, edges, top=top)
+    return load(run, graph=graph, fanouts=fanouts).explain(id, nodes, edges, top=top, at=at)
 
 
 def serve(

@@ -93,7 +93,10 @@ def show(facts: dict[str, Any], as_json: bool = False) -> None:
         facts["epochs"] = len(facts["epochs"])
     if "classes" in facts:
         facts["classes"] = list(map(str, facts["classes"]))
-    tables = [facts.pop(name, None) for name in ("types", "relations", "per_class", "neighbours", "columns")]
+    tables = [
+        facts.pop(name, None)
+        for name in ("types", "relations", "times", "per_class", "neighbours", "columns")
+    ]
     confusion = facts.pop("confusion", None)
     for warning in facts.pop("warnings", ()):
         print(f"warning: {warning}", file=sys.stderr)

@@ -72,6 +72,8 @@ def partition(
     src_column: Annotated[str, Option(help="Where edges start.")] = "src",
     dst_column: Annotated[str, Option(help="Where edges end.")] = "dst",
     weight_column: Annotated[str | None, Option(help="The edges' weights; 'weight' by default.")] = None,
+    time_column: Annotated[str | None, Option(help="When each node came: dates or numbers.")] = None,
+    edge_time_column: Annotated[str | None, Option(help="When each edge came.")] = None,
     features: Annotated[str | None, Option(help="Use only these feature columns: a,b,c.")] = None,
     exclude: Annotated[str, Option(help="Leave out these columns: a,b,c.")] = "",
     categorical: Annotated[str, Option(help="Treat these columns as categories: a,b,c.")] = "",

@@ -16,6 +16,7 @@ NewNodes = Annotated[
 NewEdges = Annotated[
     list[str] | None, Option(help="Their edges, to stored nodes and each other; or RELATION=TABLE.")
 ]
+At = Annotated[str | None, Option(help="In a graph with time: predict as of this date or number.")]
 OtherGraph = Annotated[str | None, Option(help="Another stored graph with the same columns, or `none`.")]
 Fanouts = Annotated[
     str | None, Option(help="Sample this many neighbours a hop, such as 15,10, instead of all.")
@@ -86,6 +87,7 @@ def predict(
     pairs: Annotated[str | None, Option(help="A table of src and dst to score, for tasks on edges.")] = None,
     embeddings: Annotated[bool, Option("--embeddings", help="Add the last hidden layer.")] = False,
     top: Annotated[int | None, Option(help="Link prediction: so many destinations for each source.")] = None,
+    at: At = None,
     graph: OtherGraph = None,
     fanouts: Fanouts = None,
     workers: Workers = 0,
@@ -106,6 +108,7 @@ def explain(
     nodes: NewNodes = None,
     edges: NewEdges = None,
     top: Annotated[int, Option(help="How many neighbours and columns to list.")] = 10,
+    at: At = None,
     graph: OtherGraph = None,
     fanouts: Fanouts = None,
     as_json: AsJson = False,

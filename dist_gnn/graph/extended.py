@@ -8,13 +8,21 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from dist_gnn.graph.clock import ByNode
 from dist_gnn.graph.interface import EdgeSource, Neighbours, NodeTable, Rows, RowSource
 from dist_gnn.graph.whole import Graph
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import Draw, spread_over
-from dist_gnn.kernels.segments import offsets
+from dist_gnn.kernels.segments import offsets, owners, spans
 from dist_gnn.kernels.typed import TypedRows
+
+
+@dataclass(frozen=True)
+class NewTimes:
+    nodes: ByNode
+    edges: Tensor  # since when each exists; a span's edges are sorted by this, and then by `hashes`
+    hashes: ByNode  # of the keys
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Additions:
     sources: Tensor
     weights: Tensor | None
     edge_features: Tensor | None
+    times: NewTimes | None = None
 
     def on(self, graph: Graph) -> Graph:
         """For a graph on the host."""
@@ -34,6 +43,7 @@ class Additions:
             _ExtendedEdges(graph.edges, self),
             _ExtendedRows(graph.rows, graph.size, self.nodes),
             extras=graph.extras and graph.extras.with_new_nodes(self.keys),
+            clock=replace(graph.clock, node_times=self.times.nodes) if graph.clock and self.times else None,
         )
 
 
@@ -41,8 +51,18 @@ def span_numbers(nodes: Tensor, edge_types: Tensor | int | None) -> Tensor:
     return nodes.long() << 16 | (0 if edge_types is None else edge_types)
 
 
-def _some(edge_types: Tensor | None, chosen: Tensor) -> Tensor | None:
-    return None if edge_types is None else edge_types[chosen]
+def _some(chosen: Tensor, *columns: Tensor | None) -> list[Tensor | None]:
+    return [None if values is None else values[chosen] for values in columns]
+
+
+def _until(found: Neighbours, until: Tensor) -> Neighbours:
+    """From all edges of some spans."""
+    assert found.times is not None
+    rows = owners(offsets(found.counts), len(found.sources))
+    kept = (found.times <= until[rows]).nonzero()[:, 0]
+    past = found.keeping(kept, torch.bincount(rows[kept], minlength=len(until)).int())
+    degrees = torch.bincount(rows[kept], past.weights, len(until)).float()
+    return replace(past, totals=past.counts, degrees=degrees)
 
 
 class _ExtendedEdges:
@@ -58,8 +78,15 @@ class _ExtendedEdges:
         counts = torch.cat([counts, counts.new_zeros(1)]).int()
         degrees = torch.bincount(rows, additions.weights, len(counts)).float()
         self._gained = Neighbours(
-            counts, counts, degrees, additions.sources, additions.weights, additions.edge_features
+            counts,
+            counts,
+            degrees,
+            additions.sources,
+            additions.weights,
+            additions.edge_features,
+            times=additions.times.edges if additions.times else None,
         )
+        self._hashes = additions.times.hashes if additions.times else None
 
     def types(self, nodes: Tensor) -> Tensor:
         is_new = nodes >= self._base.size
@@ -68,41 +95,58 @@ class _ExtendedEdges:
         return types
 
     def _gained_rows(self, nodes: Tensor, edge_types: Tensor | None) -> Tensor:
-        spans = span_numbers(nodes, edge_types)
-        rows = torch.searchsorted(self._touched, spans)
-        return torch.where(self._touched[rows] == spans, rows, len(self._touched) - 1)
+        numbers = span_numbers(nodes, edge_types)
+        rows = torch.searchsorted(self._touched, numbers)
+        return torch.where(self._touched[rows] == numbers, rows, len(self._touched) - 1)
 
-    def neighbours(self, nodes: Tensor, draw: Draw, edge_types: Tensor | None) -> Neighbours:
+    def neighbours(
+        self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
+    ) -> Neighbours:
         changed = (nodes >= self._base.size) | (self._gained_rows(nodes, edge_types) < len(self._touched) - 1)
         pieces = [
-            self._base.neighbours(nodes[~changed], draw, _some(edge_types, ~changed)),
-            self._with_gains(nodes[changed], draw, _some(edge_types, changed)),
+            self._base.neighbours(nodes[~changed], draw, *_some(~changed, edge_types, until)),
+            self._with_gains(nodes[changed], draw, *_some(changed, edge_types, until)),
         ]
         return Neighbours.join(pieces).take(changed.byte().argsort(stable=True).argsort())
 
-    def _with_gains(self, nodes: Tensor, draw: Draw, edge_types: Tensor | None) -> Neighbours:
+    def _with_gains(
+        self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None
+    ) -> Neighbours:
         """Each span's stored edges and then its new ones. Each kind gets its share of the fanout."""
         is_stored = nodes < self._base.size
-        stored = self._base.neighbours(nodes[is_stored], draw, _some(edge_types, is_stored))
-        both = Neighbours.join([stored, self._gained])
-        first_gained = int(is_stored.sum())
+        stored = self._base.neighbours(nodes[is_stored], draw, *_some(is_stored, edge_types, until))
+        new = self._gained.take(torch.cat([self._gained_rows(nodes, edge_types), torch.tensor([-1])]))
+        both = Neighbours.join(
+            [stored, new if until is None else _until(new, torch.cat([until, until.new_zeros(1)]))]
+        )
         empty_row = len(both.counts) - 1
         old_rows = torch.where(is_stored, is_stored.cumsum(0) - 1, empty_row)
-        rows = torch.stack([old_rows, first_gained + self._gained_rows(nodes, edge_types)], 1)
+        rows = torch.stack([old_rows, len(stored.counts) + torch.arange(len(nodes))], 1)
         totals = both.totals[rows].sum(1)
         counts = draw.counts(totals)
-        # A new node's number depends on the rows before it, so it stays out of the draw.
-        random = scramble(torch.where(is_stored, nodes, -1).long() - (draw.seed << 31) - 1)
-        whole = totals.clamp(min=1)
-        gained = (counts * both.totals[rows[:, 1]] + random % whole) // whole
-        edges = spread_over(
-            offsets(both.counts)[rows.view(-1)],
-            both.counts[rows.view(-1)],
-            torch.stack([counts - gained, gained], 1).view(-1),
-            scramble(random).repeat_interleave(2),
-        )
+        starts = offsets(both.counts)[rows.view(-1)]
+        if draw.latest:
+            edges = self._latest(
+                both, spans(starts, both.counts[rows.view(-1)]), both.counts[rows].sum(1), counts
+            )
+        else:
+            # A new node's number depends on the rows before it, so it stays out of the draw.
+            random = scramble(torch.where(is_stored, nodes, -1).long() - (draw.seed << 31) - 1)
+            whole = totals.clamp(min=1)
+            gained = (counts * both.totals[rows[:, 1]] + random % whole) // whole
+            shares = torch.stack([counts - gained, gained], 1).view(-1)
+            edges = spread_over(
+                starts, both.counts[rows.view(-1)], shares, scramble(random).repeat_interleave(2)
+            )
         drawn = both.keeping(edges, counts.int())
         return replace(drawn, totals=totals.int(), degrees=both.degrees[rows].sum(1))
+
+    def _latest(self, found: Neighbours, edges: Tensor, sizes: Tensor, counts: Tensor) -> Tensor:
+        """The last `counts` of each run of `sizes` edges, in the order that a shard would give them."""
+        assert self._hashes is not None and found.times is not None
+        indptr = offsets(sizes)
+        keys = self._hashes[found.sources[edges].numpy()], found.times[edges], owners(indptr, len(edges))
+        return edges[np.lexsort(keys)][spans(indptr[1:] - counts, counts)]
 
     def degrees(self, nodes: Tensor) -> Tensor:
         is_new = nodes >= self._base.size

@@ -1,6 +1,6 @@
 """Inputs that the graph itself knows. They follow a node's features, in this order:
 
-    its degree for each edge type that ends at it | its known label | the row of its id's vector, or 0
+    its age | its degree for each incoming edge type | its known label | the row of its id's vector, or 0
 
 The model replaces that last column by the vector.
 """
@@ -16,11 +16,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dist_gnn.graph.interface import EdgeSource
 from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.kernels.records import Tensors
-from dist_gnn.kernels.sample import COUNT
 
 WITHHELD_TARGETS = 0.5  # of the predicted type's labels and ids, in each epoch
 WITHHELD_IDS = 0.1  # of other ids
@@ -94,8 +92,8 @@ class ExtraInputs(Tensors):
             return self
         return replace(self, id_rows=NodeValues.of(torch.cat(nodes), torch.cat(rows)))
 
-    def appended(self, features: Tensor, edges: EdgeSource, node_type: int, nodes: Tensor) -> Tensor:
-        """The features of some nodes of one type, with these inputs."""
+    def learned(self, node_type: int, nodes: Tensor) -> list[Tensor]:
+        """The columns for the labels and ids of some nodes of one type. `Graph` gives the others."""
         is_predicted = node_type == self.predicted_type
         withheld = []
         if self.labels is not None and is_predicted:
@@ -108,14 +106,4 @@ class ExtraInputs(Tensors):
                 WITHHELD_TARGETS if is_predicted else WITHHELD_IDS
             )
             withheld = [columns * is_kept[:, None] for columns in withheld]
-        degrees = [_degrees(edges, node_type, nodes).log1p()] if self.has_degrees else []
-        return torch.cat([features, *degrees, *withheld], 1)
-
-
-def _degrees(edges: EdgeSource, node_type: int, nodes: Tensor) -> Tensor:
-    own = nodes.to(edges.device)
-    if edges.metagraph.is_plain:
-        return edges.degrees(own).to(nodes.device)[:, None]
-    incoming = torch.tensor(edges.metagraph.incoming[node_type], dtype=torch.int32).to(edges.device)
-    found = edges.neighbours(own.repeat_interleave(len(incoming)), COUNT, incoming.repeat(len(nodes)))
-    return found.degrees.to(nodes.device).view(len(nodes), len(incoming))
+        return withheld

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -28,15 +28,19 @@ class Neighbours(Tensors):
     weights: Tensor | None = None  # (edges,); None when all are 1
     features: Tensor | None = None  # (edges, width); None unless the model reads them
     spans: Spans | None = None  # from a `Graph` that is not plain
+    times: Tensor | None = None  # (edges,) float64: from an `EdgeSource` that was given `until`
+    ages: Tensor | None = None  # (edges,): what a `Graph` makes of those
 
     def keeping(self, edges: Tensor, counts: Tensor, rows: Tensor | slice = slice(None)) -> "Neighbours":
         """Only these edges, of which each of the nodes at `rows` has `counts`."""
-        sources, weights, features = (
+        sources, weights, features, times = (
             None if values is None else values.index_select(0, edges)
-            for values in (self.sources, self.weights, self.features)
+            for values in (self.sources, self.weights, self.features, self.times)
         )
         assert sources is not None
-        return Neighbours(counts, self.totals[rows], self.degrees[rows], sources, weights, features)
+        return Neighbours(
+            counts, self.totals[rows], self.degrees[rows], sources, weights, features, times=times
+        )
 
     def take(self, rows: Tensor) -> "Neighbours":
         counts = self.counts[rows]
@@ -50,20 +54,26 @@ class Neighbours(Tensors):
             weights = torch.cat(
                 [one if p.weights is None else p.weights for p, one in zip(pieces, ones, strict=True)]
             )
-        features = [piece.features for piece in pieces if piece.features is not None]
-        counts, totals, degrees, sources = (
-            torch.cat([getattr(piece, name) for piece in pieces])
-            for name in ("counts", "totals", "degrees", "sources")
-        )
-        return Neighbours(
-            counts, totals, degrees, sources, weights, torch.cat(features) if features else None
-        )
+        fields: dict[str, Any] = {
+            name: torch.cat([getattr(piece, name) for piece in pieces])
+            for name in ("counts", "totals", "degrees", "sources", "features", "times")
+            if getattr(pieces[0], name) is not None
+        }
+        return Neighbours(**fields, weights=weights)
 
     def block(self, indices: Tensor, own_rows: Tensor | None = None) -> Block:
         """These edges as a block, with the sources found at `indices`."""
         indptr = offsets(self.counts).int()
         return Block(
-            indptr, indices, self.totals, self.degrees, self.weights, self.features, own_rows, self.spans
+            indptr,
+            indices,
+            self.totals,
+            self.degrees,
+            self.weights,
+            self.features,
+            own_rows,
+            self.spans,
+            self.ages,
         )
 
 
@@ -124,8 +134,13 @@ class EdgeSource(Protocol):
     def types(self, nodes: Tensor) -> Tensor:
         """As int8."""
 
-    def neighbours(self, nodes: Tensor, draw: Draw, edge_types: Tensor | None) -> Neighbours:
-        """Some or all edges of each span. A plain graph needs no `edge_types`."""
+    def neighbours(
+        self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
+    ) -> Neighbours:
+        """Some or all edges of each span. A plain graph needs no `edge_types`.
+
+        `until` has a time for each span. Later edges are then left out, of its totals and degrees too.
+        """
 
     def degrees(self, nodes: Tensor) -> Tensor:
         """Weighted in-degrees, in a plain graph."""

@@ -11,8 +11,10 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dist_gnn.graph.interface import FEATURES, Neighbours, NodeTable, Rows, feature_tables
+from dist_gnn.kernels.past import ends_until
 from dist_gnn.kernels.sample import Draw, draw_edges
 from dist_gnn.store.arrays import mapped
 from dist_gnn.store.ranges import Ranges
@@ -63,7 +65,9 @@ class LocalEdges:
             return torch.zeros_like(nodes, dtype=torch.int8)
         return self._arrays["types"].index_select(0, nodes)
 
-    def neighbours(self, nodes: Tensor, draw: Draw, edge_types: Tensor | None) -> Neighbours:
+    def neighbours(
+        self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
+    ) -> Neighbours:
         rows = rows_in(self._nodes, nodes)
         if "type_rows" in self._arrays:
             rows = self._arrays["type_rows"].index_select(0, rows)
@@ -72,7 +76,9 @@ class LocalEdges:
         sources = self._arrays["sources"]
         spans = rows.long() * 2 if self.hides_nodes else rows
         edges: Tensor | slice
-        if draw.fanout < 0 and _is_one_run(spans):  # as in a pass over the whole graph: nothing is gathered
+        if until is not None:
+            edges, totals, degrees = self._past(spans, draw, nodes, until)
+        elif draw.fanout < 0 and _is_one_run(spans):  # as in a pass over the whole graph: nothing is gathered
             indptr = self._indptr[int(spans[0]) : int(spans[-1]) + 2]
             edges = slice(int(indptr[0]), int(indptr[-1]))
             totals = indptr.diff()
@@ -88,11 +94,24 @@ class LocalEdges:
         return Neighbours(
             counts=draw.counts(totals.int()),
             totals=totals.int(),
-            degrees=self._degrees.index_select(0, rows),
+            degrees=self._degrees.index_select(0, rows) if until is None else degrees,
             sources=pick(sources).int(),
             weights=of_edges("weights"),
             features=of_edges("edge_features"),
+            times=None if until is None else of_edges("times"),
         )
+
+    def _past(self, spans: Tensor, draw: Draw, nodes: Tensor, until: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The edges drawn, and each span's totals and degrees."""
+        starts = self._indptr.index_select(0, spans)
+        ends = ends_until(self._arrays["times"], starts, self._indptr.index_select(0, spans + 1), until)
+        indptr = functional.pad(torch.stack([starts, ends], 1).view(-1), (0, 1))  # only even rows are read
+        rows = torch.arange(0, 2 * len(spans), 2, device=self.device)
+        edges, totals = draw_edges(indptr, self._arrays["sources"], self.size, rows, draw, nodes)
+        sums = self._arrays.get("weight_sums")
+        if sums is None or not len(sums):
+            return edges, totals, totals.float()
+        return edges, totals, torch.where(totals > 0, sums.index_select(0, (ends - 1).clamp_(min=0)), 0)
 
     def degrees(self, nodes: Tensor) -> Tensor:
         return self._degrees.index_select(0, rows_in(self._nodes, nodes))

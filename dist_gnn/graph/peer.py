@@ -29,7 +29,7 @@ class Peer:
         self._idle = deque[socket.socket]()
 
     def neighbours(self, spans: wire.Arrays, draw: Draw, hides_nodes: bool) -> Callable[[], wire.Arrays]:
-        """`spans` has `nodes`, and may have `edge_types`. The answer has the fields of `Neighbours`."""
+        """`spans` has `nodes`, and may have `edge_types` and `until`. The answer is a `Neighbours`."""
         return self._ask({"draw": draw, "hides_nodes": hides_nodes}, spans, {})
 
     def rows(self, table: NodeTable, nodes: np.ndarray, into: np.ndarray) -> Callable[[], wire.Arrays]:

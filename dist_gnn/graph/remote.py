@@ -86,14 +86,17 @@ class RemoteEdges:
     def types(self, nodes: Tensor) -> Tensor:
         return self._local.types(nodes)
 
-    def neighbours(self, nodes: Tensor, draw: Draw, edge_types: Tensor | None) -> Neighbours:
+    def neighbours(
+        self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
+    ) -> Neighbours:
         own = self._machines.own
         shares, places = self._machines.shares(nodes)
         spans = [{"nodes": share} for share in shares]
-        if edge_types is not None:
-            in_order = torch.empty_like(edge_types).index_copy_(0, places.long(), edge_types)
-            for asked, share in zip(spans, in_order.split([len(share) for share in shares]), strict=True):
-                asked["edge_types"] = share
+        for name, values in {"edge_types": edge_types, "until": until}.items():
+            if values is not None:
+                in_order = values.new_empty(len(values)).index_copy_(0, places.long(), values)
+                for asked, share in zip(spans, in_order.split([len(share) for share in shares]), strict=True):
+                    asked[name] = share
         waits = {
             machine: peer.neighbours(
                 {name: values.cpu().numpy() for name, values in spans[machine].items()},
@@ -103,7 +106,8 @@ class RemoteEdges:
             for machine, peer in self._machines.peers.items()
             if len(shares[machine])
         }
-        pieces = {own: self._local.neighbours(shares[own], draw.reseeded(own), spans[own].get("edge_types"))}
+        details = spans[own].get("edge_types"), spans[own].get("until")
+        pieces = {own: self._local.neighbours(shares[own], draw.reseeded(own), *details)}
         if not waits:
             return pieces[own]
         for machine, wait in waits.items():

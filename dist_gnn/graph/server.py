@@ -67,6 +67,6 @@ class ShardServer:
         if "table" in question:
             return {"rows": self._rows.read(NodeTable(*question["table"]), nodes).as_stored().numpy()}
         found = self._edges[question["hides_nodes"]].neighbours(
-            nodes, Draw(*question["draw"]), asked.get("edge_types")
+            nodes, Draw(*question["draw"]), asked.get("edge_types"), asked.get("until")
         )
         return {name: tensor.numpy() for name, tensor in vars(found).items() if tensor is not None}

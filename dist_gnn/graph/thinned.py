@@ -24,8 +24,10 @@ class ThinnedEdges:
     def types(self, nodes: Tensor) -> Tensor:
         return self._base.types(nodes)
 
-    def neighbours(self, nodes: Tensor, draw: Draw, edge_types: Tensor | None) -> Neighbours:
-        found = self._base.neighbours(nodes, draw, edge_types)
+    def neighbours(
+        self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
+    ) -> Neighbours:
+        found = self._base.neighbours(nodes, draw, edge_types, until)
         rows = owners(offsets(found.counts), len(found.sources))
         is_muted = self._is_muted(found.sources, nodes[rows])
         if edge_types is not None:

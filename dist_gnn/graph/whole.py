@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from dist_gnn.graph.clock import Clock
 from dist_gnn.graph.extras import ExtraInputs
 from dist_gnn.graph.interface import (
     FEATURES,
@@ -32,6 +33,30 @@ class Graph:
     rows: RowSource
     device: torch.device = _HOST  # of its arguments and answers; the edges may have stayed on the host
     extras: ExtraInputs | None = None  # `inputs` appends them to the features
+    clock: Clock | None = None  # if it has times
+    at: Tensor | None = None  # one time for all nodes, or one for each that a call names
+
+    def as_of(self, at: Tensor | None) -> "Graph":
+        """Later edges are gone, and ages count up to then."""
+        return self if at is None or self.clock is None else replace(self, at=at)
+
+    def _at(self, nodes: Tensor) -> Tensor | None:
+        return None if self.at is None else self.at.to(nodes.device).expand(len(nodes))
+
+    def _for_some(self, places: Tensor) -> "Graph":
+        """For a call on these places among the nodes of this one."""
+        if self.at is None or not self.at.dim():
+            return self
+        return self.as_of(self.at[places.to(self.at.device)])
+
+    def _of_spans(self, nodes: Tensor, draw: Draw, edge_types: Tensor | None) -> Neighbours:
+        if self.clock is None or (at := self._at(nodes)) is None:
+            return self.edges.neighbours(nodes, draw, edge_types)
+        draw = draw._replace(latest=self.clock.draws_latest)
+        found = self.edges.neighbours(nodes, draw, edge_types, self.clock.horizon(at))
+        assert found.times is not None
+        of_edges = at.repeat_interleave(found.counts, output_size=len(found.times))
+        return replace(found, times=None, ages=self.clock.ages(of_edges, found.times))
 
     @property
     def size(self) -> int:
@@ -45,7 +70,7 @@ class Graph:
         """Some or all incoming edges of each node. The fanout holds for each edge type."""
         nodes = nodes.to(self.edges.device)
         if self.edges.metagraph.is_plain:
-            return self.edges.neighbours(nodes, draw, None).to(self.device)
+            return self._of_spans(nodes, draw, None).to(self.device)
         return self._of_all_spans(nodes, draw).to(self.device)
 
     @cached_property
@@ -63,12 +88,12 @@ class Graph:
         places = owners(firsts, int(firsts[-1]))
         shifts = starts[types.long()] - firsts[:-1]
         edge_types = incoming[shifts[places] + torch.arange(len(places), device=nodes.device)]
-        found = self.edges.neighbours(nodes[places], draw, edge_types)
+        found = self._for_some(places)._of_spans(nodes[places], draw, edge_types)
         counts, totals, degrees = (
             values.new_zeros(len(nodes)).index_add_(0, places, values)
             for values in (found.counts, found.totals, found.degrees)
         )
-        spans = Spans(types, firsts[:-1], places, found.counts, found.totals)
+        spans = Spans(types, firsts[:-1], places, found.counts, found.totals, edge_types)
         return replace(found, counts=counts, totals=totals, degrees=degrees, spans=spans)
 
     def drawn_edges(self, nodes: Tensor, draw: Draw) -> int:
@@ -78,7 +103,7 @@ class Graph:
 
     def degrees(self, nodes: Tensor) -> Tensor:
         """Weighted in-degrees, over all edge types."""
-        if not self.edges.metagraph.is_plain:
+        if self.clock or not self.edges.metagraph.is_plain:
             return self.neighbours(nodes, COUNT).degrees
         return self.edges.degrees(nodes.to(self.edges.device)).to(self.device)
 
@@ -89,9 +114,27 @@ class Graph:
         return table == FEATURES and self.edges.metagraph.node_types > 1
 
     def _with_extras(self, features: Tensor, node_type: int, nodes: Tensor) -> Tensor:
-        return (
-            features if self.extras is None else self.extras.appended(features, self.edges, node_type, nodes)
-        )
+        if self.extras is None:
+            return features
+        columns = [features]
+        if self.clock and self.clock.timed_types[node_type]:
+            at = self._at(nodes)
+            assert at is not None
+            columns.append(self.clock.node_ages(at, nodes)[:, None])
+        if self.extras.has_degrees:
+            columns.append(self._span_degrees(node_type, nodes).log1p())
+        columns += self.extras.learned(node_type, nodes)
+        return torch.cat(columns, 1) if len(columns) > 1 else features
+
+    def _span_degrees(self, node_type: int, nodes: Tensor) -> Tensor:
+        """A column for each edge type that ends at their type."""
+        if self.edges.metagraph.is_plain:
+            return self.degrees(nodes)[:, None]
+        incoming = torch.tensor(self.edges.metagraph.incoming[node_type], dtype=torch.int32)
+        places = torch.arange(len(nodes), device=self.device).repeat_interleave(len(incoming))
+        edge_types = incoming.to(self.edges.device).repeat(len(nodes))
+        found = self._for_some(places)._of_spans(nodes[places].to(self.edges.device), COUNT, edge_types)
+        return found.degrees.to(self.device).view(len(nodes), len(incoming))
 
     def _typed_rows(self, nodes: Tensor, gathers: bool) -> TypedRows:
         types = self.types(nodes)
@@ -101,7 +144,8 @@ class Graph:
         for node_type, (table, share) in enumerate(zip(tables, shares, strict=True)):
             own = nodes[share]
             rows = self.read(table, own).gathered() if gathers else self.read(table, own).in_float32()
-            found.append(replace(rows, table=self._with_extras(rows.table, node_type, own)))
+            table_rows = self._for_some(share)._with_extras(rows.table, node_type, own)
+            found.append(replace(rows, table=table_rows))
         return TypedRows(
             [rows.table for rows in found], types, torch.cat([rows.index for rows in found])[places]
         )

@@ -69,7 +69,8 @@ def _voters(inference: Inference, examples: Examples) -> tuple[Tensor, Tensor]:
     own = stored.target.node_type
     is_direct = any(each.src == each.dst == own for each in stored.manifest.edge_types)
     for fanout in [1000] if is_direct else [32, 32]:
-        found = inference.graph.neighbours(nodes, Draw(fanout, steady=True))
+        graph = inference.graph.as_of(None if examples.times is None else examples.times[rows])
+        found = graph.neighbours(nodes, Draw(fanout, steady=True))
         rows = rows[owners(offsets(found.counts), len(found.sources))]
         nodes = found.sources
     return nodes[nodes != examples.nodes[rows]], rows[nodes != examples.nodes[rows]]
@@ -121,10 +122,11 @@ def _scores(inference: Inference, examples: Examples, splits: Collection[int]) -
         width = int(examples.sizes[0]) if len(examples) else 2
         popularity = score(lambda some: counts[some.nodes.view(-1, width)[:, 1:]])
         return {"linear": score(linear.outputs), "popularity": popularity}
+    at = inference.ranking_time(examples)
     recommenders = {
-        "linear": Recommender(stored, linear.vectors, linear.vectors),
+        "linear": Recommender(stored, linear.vectors, linear.vectors, at),
         "popularity": Recommender(
-            stored, lambda nodes: torch.ones(len(nodes), 1), lambda nodes: counts[nodes, None]
+            stored, lambda nodes: torch.ones(len(nodes), 1), lambda nodes: counts[nodes, None], at
         ),
     }
     return {name: inference.full_ranking(each, splits)["score"] for name, each in recommenders.items()}

@@ -30,10 +30,13 @@ class Batched:
         rows = _MAX_FEATURE_VALUES // self.model.input_width
         return MAX_EDGES if self.graph.size <= rows else min(MAX_EDGES, rows)
 
-    def sample(self, nodes: Tensor) -> MiniBatch:
+    def sample(self, nodes: Tensor, times: Tensor | None = None, is_bounded: bool = True) -> MiniBatch:
         reads_table = self.model.reads_table and self.device.type == "cpu"  # no table is uploaded whole
-        return Sampler(self.graph, self.fanouts, reads_table, steady=True).sample(nodes, 0, self.max_edges)
+        sampler = Sampler(
+            self.graph, self.fanouts, reads_table, steady=True, reads_degrees=self.model.reads_degrees
+        )
+        return sampler.sample(nodes, 0, self.max_edges if is_bounded else None, times)
 
     @torch.no_grad()
-    def outputs_of(self, nodes: Tensor) -> NodeOutputs:
-        return self.model(self.sample(nodes).to(self.device), self.embeddings)
+    def outputs_of(self, nodes: Tensor, times: Tensor | None = None, is_bounded: bool = True) -> NodeOutputs:
+        return self.model(self.sample(nodes, times, is_bounded).to(self.device), self.embeddings)

@@ -19,7 +19,7 @@ _PROBE = 16  # nodes whose neighbourhoods stand for the others'
 
 
 class Outputs(Protocol):
-    def outputs_of(self, nodes: Tensor) -> NodeOutputs:
+    def outputs_of(self, nodes: Tensor, times: Tensor | None = None) -> NodeOutputs:
         """On the worker's device. Embeddings that were not asked for may have no columns."""
 
 
@@ -29,9 +29,33 @@ class _FromBatches:
     found: NodeOutputs  # on the host
     device: torch.device
 
-    def outputs_of(self, nodes: Tensor) -> NodeOutputs:
+    def outputs_of(self, nodes: Tensor, times: Tensor | None = None) -> NodeOutputs:
         rows = torch.searchsorted(self.nodes, nodes)
         return NodeOutputs(*(values[rows].to(self.device) for values in self.found))
+
+
+class EachAtItsTime:
+    """A pass over the graph serves one time. For many, batches are made as they are asked for."""
+
+    def __init__(self, batched: Batched) -> None:
+        self._batched = batched
+        self._size = _ONE_BATCH
+
+    def outputs_of(self, nodes: Tensor, times: Tensor | None = None) -> NodeOutputs:
+        times = torch.empty(0).double() if times is None else times
+        order = times.argsort(stable=True)  # nodes of one time share their work
+        pieces = list[NodeOutputs]()
+        done = 0
+        while done < len(nodes) or not pieces:
+            rows = order[done : done + self._size]
+            try:
+                pieces.append(self._batched.outputs_of(nodes[rows], times[rows], is_bounded=len(rows) > 1))
+                done += len(rows)
+                self._size = min(_ONE_BATCH, self._size + 1 + self._size // 16)
+            except TooManyEdges:
+                self._size = len(rows) // 2
+        places = order.argsort().to(self._batched.device)
+        return NodeOutputs(*(torch.cat(values)[places] for values in zip(*pieces, strict=True)))
 
 
 def _run(batched: Batched, nodes: Tensor, batch_size: int) -> _FromBatches:
@@ -58,9 +82,7 @@ def _try_batches(batched: Batched, hosted: HostedShard, nodes: Tensor) -> Output
 
 
 @contextmanager
-def cheapest_outputs(
-    batched: Batched, hosted: HostedShard, nodes: Tensor | None
-) -> Iterator[Outputs]:
+def cheapest_outputs(batched: Batched, hosted: HostedShard, nodes: Tensor | None) -> Iterator[Outputs]:
     """Every worker calls this, with the nodes that it will ask for, or None for any.
 
     A whole pass needs all workers. So each runs its batches now, and one that gives up decides for all.

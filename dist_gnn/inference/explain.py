@@ -89,7 +89,7 @@ def explain(inference: Inference, model_spec: ModelSpec, question: Question, cou
     asked = question.asked[-1:]
     sampler = Sampler(inference.graph, inference.fanouts, reads_table=False, steady=True)
     try:
-        batch = sampler.sample(asked.examples.nodes, 0, inference.batched.max_edges)
+        batch = sampler.sample(asked.examples.nodes, 0, inference.batched.max_edges, asked.examples.times)
     except TooManyEdges as limit:
         raise UserError(f"This node's neighbourhood has over {limit} edges. Give --fanouts.") from None
     on_device = batch.to(inference.hosted.worker.device)

@@ -1,24 +1,30 @@
 """A network on a hosted graph: from examples to their outputs and scores, or to the rows that users get."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 import torch
 from torch import Tensor
 
+from dist_gnn.graph.clock import moment
 from dist_gnn.graph.whole import Graph
 from dist_gnn.inference.batched import Batched
-from dist_gnn.inference.choice import Outputs, cheapest_outputs
+from dist_gnn.inference.choice import EachAtItsTime, Outputs, cheapest_outputs
 from dist_gnn.inference.recommend import Recommender, scored_sources
 from dist_gnn.run.network import Network
+from dist_gnn.store.times import latest_time
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.objectives.ranking import cutoff_of
 from dist_gnn.workers.hosting import HostedShard
 
 _PIECE_NODES = 16_384
+
+
+def one_time_of(times: Tensor | None) -> float | None:
+    return None if times is None or not len(times) else float(times[0])
 
 
 @dataclass(frozen=True)
@@ -31,29 +37,49 @@ class Inference:
 
     @property
     def batched(self) -> Batched:
-        return Batched(self.network.model, self.graph, self.fanouts, self.hosted.worker.device, self.embeddings)
+        return Batched(
+            self.network.model, self.graph, self.fanouts, self.hosted.worker.device, self.embeddings
+        )
 
-    def computed(self, nodes: Tensor | None) -> AbstractContextManager[Outputs]:
-        """Every worker calls this, with the nodes that it will ask for, or None for any."""
-        return cheapest_outputs(self.batched, self.hosted, nodes)
+    def _over_all_workers(self, times: Tensor | None) -> list[float]:
+        """The first and the last of their times."""
+        own = [] if times is None or not len(times) else [float(times.min()), float(times.max())]
+        found = sorted(time for each in self.hosted.worker.group.gather(own) for time in each)
+        return [found[0], found[-1]] if found else [latest_time(self.hosted.shard_spec.stored)] * 2
+
+    def computed(self, nodes: Tensor | None, times: Tensor | None = None) -> AbstractContextManager[Outputs]:
+        """Every worker calls this, with the nodes that it will ask for, or None for any; and their times."""
+        if not self.graph.clock:
+            return cheapest_outputs(self.batched, self.hosted, nodes)
+        first, last = self._over_all_workers(times)
+        if first < last:
+            return nullcontext(EachAtItsTime(self.batched))
+        return cheapest_outputs(
+            replace(self.batched, graph=self.graph.as_of(moment(last))), self.hosted, nodes
+        )
 
     def for_scoring(self, examples: Examples) -> AbstractContextManager[Outputs]:
-        return self.computed(None if cutoff_of(self.network.task.metric) else examples.nodes)
+        task = self.network.task
+        ranks_all = cutoff_of(task.metric) and not task.objective.labels.has_times
+        return self.computed(None if ranks_all else examples.nodes, examples.times)
 
     @torch.no_grad()
     def example_outputs(self, outputs: Outputs, examples: Examples) -> Tensor:
         """What the task's head gives."""
         results = []
         for piece in (examples[rows] for rows in examples.slices(_PIECE_NODES)):
-            z = outputs.outputs_of(piece.nodes).outputs
+            z = outputs.outputs_of(piece.nodes, piece.node_times).outputs
             results.append(self.network.task.calibrated(z, piece.to(z.device)).cpu())
         return torch.cat(results)
 
-    def recommender(self, of_sources: Outputs, of_destinations: Outputs) -> Recommender:
+    def recommender(self, of_sources: Outputs, of_destinations: Outputs, at: float | None) -> Recommender:
         return Recommender(
             self.hosted.shard_spec.stored,
-            lambda nodes: of_sources.outputs_of(nodes).outputs,
+            lambda nodes: (
+                of_sources.outputs_of(nodes, None if at is None else moment(at).expand(len(nodes))).outputs
+            ),
             lambda nodes: of_destinations.outputs_of(nodes).outputs,
+            at,
         )
 
     def full_ranking(
@@ -66,6 +92,22 @@ class Inference:
         found = recommender.scores(sources, splits, cutoff_of(metric) or 1, worker)
         return found | {"score": found[metric]}
 
+    def ranking_time(self, examples: Examples) -> float | None:
+        """Timed links are ranked at the start of their split, so that none of them is seen."""
+        return (
+            self._over_all_workers(examples.times)[0]
+            if self.network.task.objective.labels.has_times
+            else None
+        )
+
+    def ranking(
+        self, outputs: Outputs, examples: Examples, splits: Collection[int], limit: int | None = None
+    ) -> dict[str, Any]:
+        """The model's `full_ranking`, inside `for_scoring`."""
+        at = self.ranking_time(examples)
+        with nullcontext(outputs) if at is None else self.computed(None, moment(at)[None]) as vectors:
+            return self.full_ranking(self.recommender(vectors, vectors, at), splits, limit)
+
     def scores(
         self, outputs: Outputs, examples: Examples, splits: Collection[int], brief: bool = False
     ) -> dict[str, Any]:
@@ -75,11 +117,11 @@ class Inference:
             self.example_outputs(outputs, examples), examples, self.hosted.worker.group, brief
         )
         if cutoff_of(task.metric):
-            scores |= self.full_ranking(self.recommender(outputs, outputs), splits)
+            scores |= self.ranking(outputs, examples, splits)
         return scores
 
     def predictions(self, outputs: Outputs, asked: KeyedExamples) -> Iterator[pa.Table]:
         """At least one table."""
         for piece in (asked[rows] for rows in asked.examples.slices(_PIECE_NODES)):
-            found = outputs.outputs_of(piece.examples.nodes)
+            found = outputs.outputs_of(piece.examples.nodes, piece.examples.node_times)
             yield self.network.task.prediction_table(piece, found, self.embeddings)

@@ -9,25 +9,31 @@ from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
+import torch
+from torch import Tensor
 
-from dist_gnn.columns import NO_SPLIT
+from dist_gnn.columns import NO_SPLIT, NO_TIME
 from dist_gnn.config import fanouts_for
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location, PathLike
 from dist_gnn.inference.baselines import beside_baselines
-from dist_gnn.inference.inference import Inference
+from dist_gnn.inference.inference import Inference, one_time_of
 from dist_gnn.models import layer_type
-from dist_gnn.run.extra_inputs import extra_inputs
+from dist_gnn.run.extra_inputs import with_inputs
 from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.key_index import KeyIndex
+from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard_spec import ShardSpec
+from dist_gnn.store.times import latest_time
 from dist_gnn.store.view import View
 from dist_gnn.tables.output_folder import OutputFolder
 from dist_gnn.tasks.examples import KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader
+from dist_gnn.tasks.new_times import StoredTimes
 from dist_gnn.tasks.questions import Output, Question
 from dist_gnn.tasks.target import read_labels
+from dist_gnn.tasks.task import Task
 from dist_gnn.workers.hosting import host_shard
 from dist_gnn.workers.worker import Worker
 
@@ -56,6 +62,9 @@ class Job:
                 f"Train it again for {stored.location}."
             )
         view = network.task.prediction_view
+        sampling = saved.model_spec.config.sampling
+        if fanouts is None and sampling.method == "latest":  # they are part of the model
+            fanouts = sampling.fanouts
         given = -1 if fanouts is None else fanouts if isinstance(fanouts, int) else list(fanouts)
         shard_spec = saved.model_spec.shard_spec(stored, view)
         job = cls(saved, shard_spec, view, fanouts_for(network.model.hops, given, "--fanouts"))
@@ -92,6 +101,7 @@ class Job:
             model_spec.pair_encoder,
             labels_are_text=not labels.several and any(isinstance(each, str) for each in labels.classes),
             takes_new_nodes=not layer_type(model_spec.config.model.name).tied_to_graph,
+            times=StoredTimes.of(self.shard_spec.stored),
         )
 
     @contextmanager
@@ -99,8 +109,7 @@ class Job:
         self, worker: Worker, question: Question | None, embeddings: bool = False
     ) -> Iterator[Inference]:
         with host_shard(self.shard_spec, worker) as hosted:
-            with worker.group.together():
-                hosted = replace(hosted, extras=extra_inputs(self.saved.model_spec, hosted.shard_spec.stored))
+            hosted = with_inputs(hosted, self.saved.model_spec)
             graph = hosted.graph(self.view)
             if question is not None:
                 graph = question.extend(graph)
@@ -110,6 +119,19 @@ class Job:
 def _share(question: Question, worker: Worker) -> KeyedExamples:
     rows = worker.span(len(question.asked.examples))
     return question.asked[rows.start : rows.stop]
+
+
+def _everything(
+    task: Task, stored: StoredGraph, nodes: range, output: Output
+) -> tuple[Iterator[KeyedExamples], Tensor | None]:
+    """What is stored among these nodes, and the range of its times."""
+    batches = task.everything(stored, nodes, output)
+    if not stored.manifest.time:
+        return batches, None
+    latest = latest_time(stored)
+    at = latest if output.at is None and not task.has_own_times(stored) else output.at
+    times = torch.tensor([NO_TIME, latest] if at is None else [at], dtype=torch.float64)
+    return (batch.predicted_at(at, latest) for batch in batches), times
 
 
 @contextmanager
@@ -122,16 +144,19 @@ def _predictions(
         worker = inference.hosted.worker
         if question is None:
             nodes = None
-            batches = inference.network.task.everything(stored, worker.span(stored.manifest.nodes), output)
+            batches, times = _everything(
+                inference.network.task, stored, worker.span(stored.manifest.nodes), output
+            )
         else:
             share = _share(question, worker)
             nodes = share.examples.nodes
+            times = question.asked.examples.times
             batches = iter([share])
-        with inference.computed(None if output.top else nodes) as outputs:
+        with inference.computed(None if output.top else nodes, times) as outputs:
             tables = partial(inference.predictions, outputs)
             if output.top:
                 additions = question.additions if question else None
-                recommender = inference.recommender(outputs, outputs)
+                recommender = inference.recommender(outputs, outputs, one_time_of(times))
                 tables = partial(recommender.tables, count=output.top, additions=additions)
             yield worker, chain.from_iterable(map(tables, batches))
 

@@ -151,7 +151,7 @@ class LayerwisePass:
         """This machine's."""
         return self._local.path_of(self._results["outputs"])
 
-    def outputs_of(self, nodes: Tensor) -> NodeOutputs:
+    def outputs_of(self, nodes: Tensor, times: Tensor | None = None) -> NodeOutputs:
         found = {name: self._graph.read(table, nodes).values() for name, table in self._results.items()}
         embeddings = found.get("embeddings", torch.empty(len(nodes), 0))
         return NodeOutputs(found["outputs"].to(self._worker.device), embeddings.to(self._worker.device))

@@ -33,6 +33,7 @@ class Predictor:
         pairs: Source | None = None,
         embeddings: bool = False,
         top: int | None = None,
+        at: Any = None,
     ) -> Any:
         """Predictions for new `nodes`, stored `ids` or `pairs`, in their order.
 
@@ -40,9 +41,8 @@ class Predictor:
         `nodes` and `edges` may be mappings from the names of types and relations to tables.
         """
         task = self._resident.task
-        inputs = task.unit.inputs(
-            self._job.shard_spec.stored, nodes, edges, ids, pairs, Output(embeddings, top)
-        )
+        stored = self._job.shard_spec.stored
+        inputs = task.unit.inputs(stored, nodes, edges, ids, pairs, Output.of(stored, embeddings, top, at))
         as_arrow = any(isinstance(table, pa.Table) for table in (*dict(inputs.nodes).values(), ids, pairs))
         question = task.read(inputs, self._resident.rows)
         if question is None:
@@ -51,7 +51,13 @@ class Predictor:
         return table.replace_schema_metadata(self._job.saved.metadata()) if as_arrow else table.to_pandas()
 
     def explain(
-        self, id: int | str, nodes: Source | None = None, edges: Source | None = None, *, top: int = 10
+        self,
+        id: int | str,
+        nodes: Source | None = None,
+        edges: Source | None = None,
+        *,
+        top: int = 10,
+        at: Any = None,
     ) -> dict[str, Any]:
         """The `top` neighbours and columns that moved a node's prediction. It is stored, or in `nodes`."""
         task = self._resident.task
@@ -62,8 +68,8 @@ class Predictor:
             )
         if top < 1:
             raise UserError(f"--top is {top}. Give 1 or more.")
-        question = task.read(
-            task.unit.inputs(self._job.shard_spec.stored, nodes, edges, [id]), self._resident.rows
-        )
+        stored = self._job.shard_spec.stored
+        inputs = task.unit.inputs(stored, nodes, edges, [id], output=Output.of(stored, False, None, at))
+        question = task.read(inputs, self._resident.rows)
         assert question is not None
         return explain(self._resident.inference(question), self._job.saved.model_spec, question, top)

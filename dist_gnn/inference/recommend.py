@@ -15,6 +15,7 @@ from dist_gnn.kernels.segments import spans
 from dist_gnn.store.keys import KeyOrder, key_reader
 from dist_gnn.store.outgoing import Outgoing
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.times import node_times
 from dist_gnn.tasks.examples import KeyedExamples
 from dist_gnn.workers.worker import Worker
 
@@ -36,14 +37,20 @@ class _Edges:
     pairs: Tensor
     splits: Tensor
     are_links: Tensor
+    exist: Tensor
 
 
 class Recommender:
-    def __init__(self, stored: StoredGraph, of_sources: Vectors, of_destinations: Vectors) -> None:
+    def __init__(
+        self, stored: StoredGraph, of_sources: Vectors, of_destinations: Vectors, at: float | None = None
+    ) -> None:
+        """Later destinations and edges than `at` do not exist."""
+        self._at = at
         self._stored = stored
         self._of_sources = of_sources
         self._of_destinations = of_destinations
         self._outgoing = Outgoing.of(stored)
+        self._node_times = node_times(stored)
         self._destination_type = stored.manifest.edge_types[stored.target_edge_type].dst
         self._destinations = shared(KeyOrder.of(stored, self._destination_type).nodes)
 
@@ -54,7 +61,12 @@ class Recommender:
         starts, stops = (indptr[(sources + end).clamp(max=len(indptr) - 1)] for end in (0, 1))
         edges = spans(starts, stops - starts)
         pairs = _pairs(torch.repeat_interleave(stops - starts), shared(outgoing.destinations)[edges])
-        return _Edges(pairs, shared(outgoing.splits)[edges], shared(outgoing.are_links)[edges])
+        exist = (
+            torch.ones(len(edges), dtype=torch.bool)
+            if self._at is None
+            else shared(outgoing.times)[edges] <= self._at
+        )
+        return _Edges(pairs, shared(outgoing.splits)[edges], shared(outgoing.are_links)[edges], exist)
 
     def _with_nodes(self, rows: Tensor, nodes: Tensor) -> Tensor:
         """`_pairs` of those nodes that are stored destinations."""
@@ -64,6 +76,8 @@ class Recommender:
 
     def _new_pairs(self, sources: Tensor, additions: Additions) -> Tensor:
         is_target = additions.spans & 0xFFFF == self._stored.target_edge_type
+        if additions.times and self._at is not None:
+            is_target &= additions.times.edges <= self._at
         rows, edges = (sources[:, None] == additions.sources[is_target]).nonzero().T
         return self._with_nodes(rows, additions.spans[is_target][edges] >> 16)
 
@@ -76,7 +90,11 @@ class Recommender:
         places = best.long()
         step = min(_MOST_DESTINATIONS, _SCORES // max(1, len(sources)))
         for start in range(0, len(self._destinations), step):
-            logits = z @ self._of_destinations(self._destinations[start : start + step]).T
+            destinations = self._destinations[start : start + step]
+            logits = z @ self._of_destinations(destinations).T
+            if self._at is not None:
+                is_later = torch.from_numpy(self._node_times[destinations.numpy()] > self._at)
+                logits.masked_fill_(is_later.to(z.device), -torch.inf)
             first, stop = torch.searchsorted(barred, torch.tensor([start, start + step]) << 32).tolist()
             pairs = barred[first:stop].to(z.device)
             logits[pairs & 0xFFFFFFFF, (pairs >> 32) - start] = -torch.inf
@@ -91,8 +109,9 @@ class Recommender:
         keys_of = key_reader(self._stored, self._destination_type)
         for piece in (asked[rows] for rows in asked.examples.slices(_SOURCES)):
             sources = piece.examples.nodes
+            edges = self._edges(sources)
             barred = [
-                self._edges(sources).pairs,
+                edges.pairs[edges.exist],
                 *([self._new_pairs(sources, additions)] if additions else []),
             ]
             logits, places = self._best(sources, count, torch.cat(barred))

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from dist_gnn.graph.clock import moment
 from dist_gnn.inference.choice import Outputs
-from dist_gnn.inference.inference import Inference
+from dist_gnn.inference.inference import Inference, one_time_of
 from dist_gnn.inference.jobs import Job
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.tasks.questions import Output, Question
@@ -44,10 +45,16 @@ class Resident:
         """With `in_one_batch`, a large question raises `TooManyEdges` instead of taking a whole pass."""
         inference = self.inference(question, output.embeddings)
         with ExitStack() as stack:
-            nodes = question.asked.examples.nodes
-            outputs = inference.batched if in_one_batch else stack.enter_context(inference.computed(nodes))
+            examples = question.asked.examples
+            outputs: Outputs = inference.batched
+            if not in_one_batch:
+                outputs = stack.enter_context(inference.computed(examples.nodes, examples.times))
             if output.top is None:
                 return pa.concat_tables(inference.predictions(outputs, question.asked))
-            stored = self._of_all_stored()
-            recommender = inference.recommender(outputs if question.additions else stored, stored)
+            if output.at is None:
+                stored = self._of_all_stored()
+            else:
+                stored = stack.enter_context(self._inference.computed(None, moment(output.at)[None]))
+            sources = outputs if question.additions else stored
+            recommender = inference.recommender(sources, stored, one_time_of(examples.times))
             return pa.concat_tables(recommender.tables(question.asked, output.top, question.additions))

@@ -25,6 +25,7 @@ from dist_gnn.tables.features import converted, gaps
 from dist_gnn.tables.labels import LabelReader
 from dist_gnn.tables.masks import read_splits
 from dist_gnn.tables.source import Chunk, Table
+from dist_gnn.tables.times import read_times
 from dist_gnn.tables.values import are_gaps, as_keys, as_weights, keys_like, link_keys
 
 log = logging.getLogger("dist_gnn")
@@ -44,7 +45,7 @@ class Joined:
 
 
 def entry_schema(roles: Roles) -> pa.Schema:
-    types = {"weight": pa.float32(), "label": pa.string(), "split": pa.int8()}
+    types = {"weight": pa.float32(), "label": pa.string(), "split": pa.int8(), "time": pa.float64()}
     columns = {"ends": pa.int64()} | {name: kind for name, kind in types.items() if name in roles.names}
     return pa.schema(columns | {each.stored_name: gaps(each, 0).type for each in roles.features})
 
@@ -63,6 +64,8 @@ def _attributes(chunk: Chunk, roles: Roles, labels: LabelReader | None) -> dict[
                 columns[role] = as_weights(column, roles.decimal)
             elif role == "split":
                 columns[role] = read_splits(chunk, name)
+            elif role == "time":
+                columns[role] = read_times(chunk, name, roles.time_kind, roles.time_spelling)
             elif role == "label" and labels:
                 columns[role] = labels.read(column)
     return columns

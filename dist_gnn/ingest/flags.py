@@ -12,6 +12,7 @@ TABLE_FLAGS = {  # with their defaults
         ["nodes", "edges", "features", "edge_features", "node_header", "edge_header", "direction"]
     ),
     **dict.fromkeys(["label_column", "split_column", "graph_column", "weight_column"]),
+    **dict.fromkeys(["time_column", "edge_time_column"]),
     **dict.fromkeys(["exclude", "categorical", "text"], ()),
     **{"id_column": "id", "src_column": "src", "dst_column": "dst", "directed": False},
 }
@@ -25,6 +26,7 @@ _NODE_FLAGS = (
     "label_column",
     "split_column",
     "graph_column",
+    "time_column",
 )
 
 
@@ -77,7 +79,7 @@ def schema_of_flags(flags: Mapping[str, Any]) -> Schema:
         table=flags["nodes"],
         header=flags["node_header"],
         id=flags["id_column"] or "@index",
-        **{role: flags[f"{role}_column"] for role in ("label", "split", "graph")},
+        **{role: flags[f"{role}_column"] for role in ("label", "split", "graph", "time")},
         **{key: of_nodes[key] for key in ("features", "exclude", "categorical", "text")},
     )
     edges = EdgeSchema(
@@ -86,6 +88,7 @@ def schema_of_flags(flags: Mapping[str, Any]) -> Schema:
         src={flags["src_column"]: "node"},
         dst={flags["dst_column"]: "node"},
         weight=flags["weight_column"],
+        time=flags["edge_time_column"],
         features=lists.features,
         categorical=share(lists.categorical, True),
         text=share(lists.text, True),

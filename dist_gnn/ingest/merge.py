@@ -1,4 +1,7 @@
-"""Merging repeated edges, a bucket at a time. No result depends on the order of the repeats."""
+"""Merging repeated edges, a bucket at a time. No result depends on the order of the repeats.
+
+Rows of different times are not repeats.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -82,7 +85,9 @@ def _attributes(
             combine = np.add if merge == "sum" else np.maximum
             columns[name][repeats.merged] = combine.reduceat(values, repeats.starts)
             continue
-        if name in features:
+        if name == "time":
+            best = repeats.rows[repeats.starts]
+        elif name in features:
             best = greatest
         else:
             codes = column if name == "split" else column.dictionary_encode().indices.fill_null(-1)
@@ -111,13 +116,20 @@ def _merge_relation(
     ends = entries["ends"].to_numpy()
     is_first = np.ones(len(ends), bool)
     np.not_equal(ends[1:], ends[:-1], out=is_first[1:])
+    if "time" in roles.names:
+        repeats = _Repeats.of(is_first)
+        order = np.arange(len(ends))
+        order[repeats.rows] = repeats.descending(-entries["time"].to_numpy()[repeats.rows, None])
+        entries = entries.take(order)
+        times = entries["time"].to_numpy()
+        is_first[1:] |= times[1:] != times[:-1]
     ends = ends[is_first]
     columns, torn = (
         _attributes(entries, is_first, merge) if entries.num_columns > 1 or merge == "sum" else ({}, {})
     )
     if directed:
         columns["is_mirror"] = (halves(ends)[1] & 1) == 1
-        if "split" in columns:
+        if "split" in columns and "time" not in columns:
             columns["reverse_split"] = _reverse_splits(ends, columns["split"].to_numpy())
     return ends, columns, {name: _some_edges(found, directed) for name, found in torn.items()}
 

@@ -21,8 +21,9 @@ from dist_gnn.tables.labels import LabelReader
 from dist_gnn.tables.masks import read_splits
 from dist_gnn.tables.outliers import Magnitudes
 from dist_gnn.tables.source import Table
+from dist_gnn.tables.times import as_times
 from dist_gnn.tables.types import is_text
-from dist_gnn.tables.values import as_integers, as_keys, as_text
+from dist_gnn.tables.values import as_integers, as_keys, as_text, link_keys
 
 log = logging.getLogger("dist_gnn")
 
@@ -37,7 +38,7 @@ class NodePiece:
     rows: int
 
     def keys(self, spill: Spill) -> pa.RecordBatch:
-        """`id`, `label` and any `graph` as text, and `split`."""
+        """`id`, `label` and any `graph` as text, `split`, and any `time` or the link that gives it."""
         return spill.load_rows(f"keys-{self.name}")
 
     def features(self, spill: Spill) -> dict[str, pa.Array]:
@@ -83,6 +84,8 @@ def bare_rows(roles: Roles, keys: pa.Array) -> pa.RecordBatch:
     columns = {"label": pa.nulls(count, pa.string()), "split": np.full(count, NO_SPLIT, np.int8), "id": keys}
     if "graph" in roles.names:
         columns["graph"] = pa.nulls(count, pa.string())
+    if "time" in roles.names:
+        columns["time"] = pa.nulls(count, pa.float64() if roles.time_kind else pa.string())
     return pa.record_batch(columns | {each.stored_name: gaps(each, count) for each in roles.features})
 
 
@@ -98,6 +101,11 @@ def _row_bytes(roles: Roles) -> int:
 def _checked_rows(table: Table, roles: Roles, labels: LabelReader | None) -> Iterator[pa.RecordBatch]:
     readers = {"id": lambda column: as_keys(column).cast(pa.string()), "graph": as_text}
     readers |= {"label": labels.read} if labels else {}
+    readers["time"] = lambda column: (
+        pa.array(as_times(column, roles.time_kind, roles.time_spelling))
+        if roles.time_kind
+        else link_keys(column).cast(pa.string())
+    )
     rows = max(16, _CHUNK_VALUES // (1 + sum(feature.width for feature in roles.features)))
     for read in table.chunks(used_columns(table, roles)):
         for chunk in read.slices(rows):  # sparse vectors grow

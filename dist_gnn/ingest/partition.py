@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import Roles
+from dist_gnn.columns import Roles, TimeKind
 from dist_gnn.errors import UserError
 from dist_gnn.ingest.adjacency import Adjacency
 from dist_gnn.ingest.assignment import read_assignment
@@ -26,6 +26,7 @@ from dist_gnn.ingest.renumber import Numbering, number_nodes, sort_rows
 from dist_gnn.ingest.roles import edge_roles, node_roles
 from dist_gnn.ingest.sources import EdgeSource, NodeSource, Sources, in_terms_of
 from dist_gnn.ingest.stages import Stages
+from dist_gnn.ingest.times import common_kind, save_times
 from dist_gnn.ingest.write import write_files
 from dist_gnn.store.manifest import Manifest, NodeType, Relation, metagraph_of
 from dist_gnn.store.writer import GraphWriter
@@ -40,6 +41,7 @@ class _Read:
     edge_roles: list[Roles]  # by relation
     has_graphs: bool
     parts: int
+    time: TimeKind | None
 
 
 def _read_type(stages: Stages, node_type: int, sources: Sources, options: Options) -> Nodes:
@@ -68,6 +70,10 @@ def _read(stages: Stages, sources: Sources, options: Options) -> _Read:
     if count > MAX_NODES:
         raise UserError(f"There are {count:,} nodes; a graph holds at most {MAX_NODES:,}.")
     rank_nodes(stages, types, names)
+    tables = [source.table for source in sources.nodes] + [source.table for source in sources.edges]
+    time = common_kind(list(zip(tables, [*(nodes.roles for nodes in types), *of_edges], strict=True)))
+    if any("time" in nodes.roles.names for nodes in types):
+        save_times(stages, sources.nodes, types)
     has_graphs = len(types) == 1 and read_graphs(sources.graphs, stages.spill, types[0], options.decimal)
     if sources.assignment:
         given = read_assignment(sources.assignment, stages.spill, types[0])
@@ -79,7 +85,7 @@ def _read(stages: Stages, sources: Sources, options: Options) -> _Read:
     parts = options.parts or min(_DEFAULT_PARTS, 1 + count // 1000)
     if parts > count:
         raise UserError(f"--parts is {parts}, but there are only {count} nodes. Ask for fewer.")
-    return _Read(types, of_edges, has_graphs, parts)
+    return _Read(types, of_edges, has_graphs, parts, time)
 
 
 def _find_communities(stages: Stages, read: _Read, adjacency: Adjacency) -> None:
@@ -157,5 +163,7 @@ def partition_tables(stages: Stages, sources: Sources, options: Options, writer:
     columns = [(joined[each.relation].label_type, roles[each.relation]) for each in edge_types]
     with stages.timed("writing files"), writer.writing(stages.spill.launch) as folder:
         version = write_files(stages, folder, read.types, columns, numbering, rows, read.has_graphs, dropped)
-        writer.finish(Manifest(node_types=node_types, relations=relations, versions=[version]))
+        writer.finish(
+            Manifest(node_types=node_types, relations=relations, time=read.time, versions=[version])
+        )
     stages.remove([file for each in (*rows.nodes, *rows.edges) for file in each.shuffle.files])

@@ -66,7 +66,8 @@ def _deal_nodes(spill: Spill, nodes: Nodes, cuts: list[int], piece: NodePiece) -
         "label": labels_like(keys["label"], nodes.label_type),
         "split": spill.mapped("splits", np.int8).take(ranks),
     }
-    columns |= {name: keys[name] for name in keys.schema.names if name not in columns}
+    columns |= {"graph": keys["graph"]} if "graph" in nodes.roles.names else {}
+    columns |= {"time": spill.mapped("times", np.float64).take(ranks)} if "time" in nodes.roles.names else {}
     rows = pa.record_batch(columns | piece.features(spill))
     return deal(spill, f"sorted-nodes-{piece.name}", rows, cuts), rows.schema
 

@@ -20,6 +20,7 @@ from dist_gnn.tables.labels import LabelReader
 from dist_gnn.tables.masks import MASKS, mask_columns, split_columns
 from dist_gnn.tables.source import Table
 from dist_gnn.tables.text_model import pinned
+from dist_gnn.tables.times import first_values, kind_of
 from dist_gnn.tables.types import decoded, is_text
 from dist_gnn.tables.values import as_integers, as_text
 
@@ -28,6 +29,7 @@ log = logging.getLogger("dist_gnn")
 RESERVED = ("time", "type")
 HASHED_WIDTH = 1024
 _ID_LIKE_NAME = re.compile(r"(^|[\W_])(?i:id|key)$|[a-z](Id|ID|Key)$")
+_TIME_LIKE_NAME = re.compile(r"(?i)(^|[\W_])(time|timestamp|date|datetime|day|ts|created|at)$")
 _GLANCED_ROWS = 1000
 
 
@@ -36,11 +38,31 @@ def used_columns(table: Table, roles: Roles) -> list[str]:
     return [*roles.names.values(), *splits, *(feature.name for feature in roles.features)]
 
 
+def _flag(role: str, is_edges: bool) -> str:
+    return "--edge-time-column" if is_edges and role == "time" else f"--{role}-column"
+
+
+def _with_times(table: Table, roles: Roles, options: Options) -> Roles:
+    if (name := roles.names.get("time")) is None:
+        return roles
+    values = first_values(table, name)
+    if not len(values):
+        log.warning("The column %r of %s is empty, so its rows have always existed.", name, table.name)
+        return roles
+    if (kind := kind_of(values)) is None:
+        raise UserError(
+            f"{table.name}: column {name!r} holds {listed(values[:3].to_pylist())}, but times are dates or "
+            "numbers. Mend it, or name another."
+        )
+    spelling = options.spellings.get(kind) or written_spelling(table, name, kind)
+    return replace(roles, time_kind=kind, time_spelling=spelling)
+
+
 def _assigned(table: Table, names: dict[str, str | None], spoken_for: Sequence[str]) -> dict[str, str]:
     """The table's column for each role that it has."""
-    chosen = {role: table.require(name, f"--{role}-column") for role, name in names.items() if name}
+    chosen = {role: table.require(name, _flag(role, "src" in names)) for role, name in names.items() if name}
     taken = {*chosen.values(), *(table.find(name) for name in spoken_for)}
-    found = {role: chosen.get(role) or table.find(role) for role in names}
+    found = {role: chosen.get(role) or table.find(role) for role in names if role != "time" or role in chosen}
     if not found["split"]:
         found["split"] = next((name for name in mask_columns(table) if name not in taken), None)
     return {role: name for role, name in found.items() if name and (role in chosen or name not in taken)}
@@ -100,6 +122,7 @@ def node_roles(table: Table, given: NodeSchema, options: Options) -> tuple[Roles
     schema = _required(table, given)
     links = [table.require(name, "--link-column") for name in given.links]
     asked = {"id": given.id, "label": given.label, "split": given.split, "graph": given.graph}
+    asked["time"] = given.time
     names = _assigned(table, asked, [*(schema.features or ()), *schema.exclude, *schema.text, *links])
     picked = schema.features
     if picked is None:
@@ -115,6 +138,7 @@ def node_roles(table: Table, given: NodeSchema, options: Options) -> tuple[Roles
         log.warning("%s has no feature columns, so every node gets a constant feature.", table.name)
     decimal = _spelling(label, "number", features, evidence, options)
     roles = Roles(names, features, table.given_header, tuple(options.spellings), decimal)
+    roles = roles if given.time_from else _with_times(table, roles, options)
     _describe(table, schema, roles, links, [*picked, *schema.exclude])
     return roles, LabelReader(table, label, decimal, evidence.get(label)) if label else None
 
@@ -126,6 +150,7 @@ def edge_roles(source: EdgeSource, options: Options) -> Roles:
         return Roles(ends)
     schema = _required(table, source.schema)
     asked = ends | {"weight": source.schema.weight, "label": schema.label, "split": schema.split}
+    asked["time"] = schema.time
     picked = [*filter(None, [table.find("features")])] if schema.features is None else schema.features
     picked = [*picked, *schema.categorical]
     names = _assigned(table, asked, [*picked, *schema.exclude, *schema.text])
@@ -134,6 +159,7 @@ def edge_roles(source: EdgeSource, options: Options) -> Roles:
         raise UserError(f"{table.name}: column 'features' must hold lists of numbers. Mend or rename it.")
     decimal = options.decimal or ("weight" in names and written_spelling(table, names["weight"], "number"))
     roles = Roles(names, features, table.given_header, tuple(options.spellings), decimal or None)
+    roles = _with_times(table, roles, options)
     _describe(table, schema, roles, [], [*picked, *schema.exclude])
     return roles
 
@@ -143,7 +169,7 @@ def _is_language(column: pa.Array) -> bool:
     column = decoded(column).drop_null()
     if not is_text(column) or 2 * len(column.unique()) <= len(column):
         return False
-    return 2 * pc.match_substring_regex(column, r"\pL\pL\W+\pL\pL").true_count > len(column)
+    return 2 * pc.match_substring_regex(column, r"\pL\pL\W*\s\W*\pL\pL").true_count > len(column)
 
 
 def _is_like_an_id(name: str, column: pa.Array) -> bool:
@@ -153,6 +179,24 @@ def _is_like_an_id(name: str, column: pa.Array) -> bool:
     if 2 * len(numbers) <= len(text):
         return False
     return bool(_ID_LIKE_NAME.search(name)) or (len(numbers) >= 50 and set(np.diff(numbers)) == {1})
+
+
+def _point_out_times(table: Table, roles: Roles, unread: Mapping[str, pa.Array]) -> None:
+    kinds = {name: kind_of(decoded(column[:_GLANCED_ROWS]).drop_null()) for name, column in unread.items()}
+    found = [
+        name for name, kind in kinds.items() if kind == "date" or (kind and _TIME_LIKE_NAME.search(name))
+    ]
+    found += [
+        each.name for each in roles.features if each.kind == "date" and _TIME_LIKE_NAME.search(each.name)
+    ]
+    if found:
+        log.warning(
+            "%s: %s looks like a time, but is not used as one, so a model may see the future. "
+            "Name it with %s, or `time` in a schema.",
+            table.name,
+            listed(found),
+            _flag("time", "src" in roles.names),
+        )
 
 
 def _describe(table: Table, schema: TableSchema, roles: Roles, links: list[str], judged: list[str]) -> None:
@@ -170,6 +214,8 @@ def _describe(table: Table, schema: TableSchema, roles: Roles, links: list[str],
     numbers = [] if schema.features else [each.name for each in roles.features if each.kind == "number"]
     unread = [name for name in groups["unused"] if name not in judged and table.is_in_every_file(name)]
     first = next(table.chunks([*numbers, *unread]), None) if numbers or unread else None
+    if "time" not in roles.names:
+        _point_out_times(table, roles, {name: first.columns[name] for name in unread} if first else {})
     if first is None:
         return
     if ids := [name for name in numbers if _is_like_an_id(name, first.columns[name][:_GLANCED_ROWS])]:

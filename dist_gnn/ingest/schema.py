@@ -21,6 +21,7 @@ _OTHER_NAMES = {  # spelling alone would not find these
     **dict.fromkeys(["source", "from"], "src"),
     **dict.fromkeys(["destination", "target", "to"], "dst"),
     **dict.fromkeys(["tables", "types"], "nodes"),
+    **dict.fromkeys(["timestamp", "date", "time_column"], "time"),
     "relations": "edges",
 }
 
@@ -43,6 +44,7 @@ class TableSchema(_Section):
     header: Names | None = None
     label: str | None = None  # a role that is not named takes the column of its own name, if there is one
     split: str | None = None
+    time: str | None = None  # only if it is named. In a type, it may be a link.
     features: Names | None = None
     exclude: Names = []
     categorical: Names = []
@@ -53,6 +55,13 @@ class NodeSchema(TableSchema):
     id: str = "id"
     graph: str | None = None
     links: dict[str, str] = {}  # column: type
+
+    @property
+    def time_from(self) -> str | None:
+        """The type whose time its rows take."""
+        return {plain(column): its_type for column, its_type in self.links.items()}.get(
+            plain(self.time or "")
+        )
 
 
 class EdgeSchema(TableSchema):
@@ -150,6 +159,16 @@ def _check_names(schema: Schema) -> None:
         raise UserError(f"The name {unfit[0]!r} is empty or has a '='. Rename it.")
 
 
+def _check_inherited_times(schema: Schema) -> None:
+    for name in schema.nodes:
+        chain = [name]
+        while source := schema.nodes[chain[-1]].time_from:
+            if source in chain or not schema.nodes[source].time:
+                fault = "leads in a circle" if source in chain else f"links to {source}, which has no `time`"
+                raise UserError(f"nodes.{chain[-1]}.time {fault}. Name a column of times there.")
+            chain.append(source)
+
+
 def _refuse_repeated_keys(node: yaml.Node | None, depth: int = 4) -> None:
     """YAML would keep the last, and a table or a link would be lost unseen."""
     if isinstance(node, yaml.MappingNode) and depth:
@@ -187,6 +206,7 @@ def read_schema(source: Any) -> Schema:
             problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
             raise UserError(_explain(problems[0])) from None
         _check_names(schema)
+        _check_inherited_times(schema)
         for section in (schema.nodes, schema.edges) if file else ():
             for name, own in section.items():
                 if file and own.table is not None:

@@ -10,7 +10,7 @@ from dist_gnn.ingest.schema import Direction, EdgeSchema, NodeSchema, Schema
 from dist_gnn.tables.source import Source, Table, stamp_of
 
 _FLAG = re.compile(
-    r"(?<![\w/-])--(?:(\w+)-column|(?:node|edge)-(header)|(features|exclude|categorical|text))\b"
+    r"(?<![\w/-])--(?:(?:edge-)?(\w+)-column|(?:node|edge)-(header)|(features|exclude|categorical|text))\b"
 )
 
 

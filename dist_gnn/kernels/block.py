@@ -37,6 +37,7 @@ class Block(Tensors):
     edge_features: Tensor | None = None  # (edges, width)
     own_rows: Tensor | None = None  # (size,) int32
     spans: Spans | None = None  # unless the graph is plain
+    ages: Tensor | None = None  # (edges,), in a graph with time
 
     @property
     def size(self) -> int:
@@ -82,6 +83,19 @@ class Block(Tensors):
 
     def max(self, x: Tensor) -> Tensor:
         return aggregate(self.indptr, self.indices, x, "max")
+
+    def mean_ages(self, edge_types: int) -> Tensor:
+        """(size, edge_types): of each destination's drawn edges."""
+        assert self.ages is not None
+        counts = (self.spans or self).counts
+        sums = self.ages.new_zeros(len(counts)).index_add_(
+            0, owners(offsets(counts), len(self.ages)), self.ages
+        )
+        means = sums / zero_to_one(counts)
+        if self.spans is None:
+            return means[:, None]
+        places = self.spans.owners * edge_types + self.spans.edge_types
+        return means.new_zeros(self.size * edge_types).index_copy_(0, places, means).view(-1, edge_types)
 
     def ends(self, x: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
         """For each edge, its source's row of `x` and its destination's row of `own`."""

@@ -6,21 +6,24 @@ from numba import njit
 from dist_gnn.kernels.hashing import FIRST, SECOND
 
 
-@njit("UniTuple(int32[::1], 2)(int32[::1], int32[::1])", cache=True, nogil=True)
+@njit(
+    [f"Tuple(({t}[::1], int32[::1]))({t}[::1], {t}[::1])" for t in ("int32", "int64")], cache=True, nogil=True
+)
 def relabel(first: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # A hash table sized by the hop, so that the cost does not grow with the graph.
     total = len(first) + len(rest)
     bits = 4
     while (1 << bits) < 1.3 * total:
         bits += 1
-    table = np.full((1 << bits, 2), -1, np.int32)
-    nodes = np.empty(total, np.int32)
+    table = np.full((1 << bits, 2), -1, rest.dtype)
+    nodes = np.empty(total, rest.dtype)
     places = np.empty(total, np.int32)
     count = 0
     for i in range(total):
         node = first[i] if i < len(first) else rest[i - len(first)]
         # Runs of eight nodes share a cache line: a community's nodes are numbered together.
-        slot = ((((node >> 3) * 2654435761) & 0xFFFFFFFF) >> (35 - bits) << 3) | (node & 7)
+        run = (node >> 3) + (np.int64(node) >> 32) * 1000003
+        slot = (((run * 2654435761) & 0xFFFFFFFF) >> (35 - bits) << 3) | (node & 7)
         while table[slot, 0] != node and table[slot, 0] != -1:
             slot = (slot + 9) & ((1 << bits) - 1)
         if table[slot, 0] == -1:
@@ -83,3 +86,19 @@ def draw_lowest(
             drawn[count] = starts[row] + (lowest[slot] & 0xFFFFFFFF)
             count += 1
     return drawn
+
+
+@njit(cache=True, nogil=True)
+def ends_until(times: np.ndarray, starts: np.ndarray, stops: np.ndarray, until: np.ndarray) -> np.ndarray:
+    ends = starts.copy()
+    sizes = stops - starts
+    for first in range(0, len(ends), 64):  # searches take each step together, so their cache misses overlap
+        last = min(first + 64, len(ends))
+        while sizes[first:last].max():
+            for row in range(first, last):
+                if sizes[row]:
+                    half = sizes[row] >> 1
+                    is_past = times[ends[row] + half] <= until[row]
+                    ends[row] += is_past * (sizes[row] - half)
+                    sizes[row] = half
+    return ends

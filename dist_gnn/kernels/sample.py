@@ -18,6 +18,7 @@ class Draw(NamedTuple):
     seed: int = 0
     labor: bool = False
     steady: bool = False  # a node's draw follows from the node and the seed, whatever else is asked for
+    latest: bool = False  # takes the end of each row
 
     def counts(self, totals: Tensor) -> Tensor:
         return totals if self.fanout < 0 else totals.clamp(max=self.fanout)
@@ -96,7 +97,7 @@ def draw_edges(
 
     A steady draw needs the rows' `nodes`.
     """
-    fanout, seed, labor, steady = draw
+    fanout, seed, labor, steady, latest = draw
     starts = indptr.index_select(0, rows)
     totals = indptr.index_select(0, rows + 1) - starts
     if fanout == 0 or len(rows) == 0:
@@ -104,6 +105,8 @@ def draw_edges(
     may_ask = not rows.is_cuda or fanout > _SMALL_FANOUT  # asking stalls a GPU
     if fanout < 0 or (may_ask and fanout >= int(totals.max())):
         return spans(starts, totals), totals
+    if latest:
+        return spans(starts + totals - draw.counts(totals), draw.counts(totals)), totals
     if steady:
         assert nodes is not None
         return spread_over(starts, totals, draw.counts(totals), scramble(nodes.long() + (seed << 31))), totals

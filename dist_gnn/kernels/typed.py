@@ -63,3 +63,4 @@ class Spans(Tensors):
     owners: Tensor  # (spans,) each span's node, as a place among them
     counts: Tensor  # (spans,) as in `Neighbours`
     totals: Tensor
+    edge_types: Tensor

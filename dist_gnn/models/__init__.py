@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+from dist_gnn.columns import Metagraph
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError, suggestion
 from dist_gnn.models.embeddings import IdEmbeddings
@@ -45,4 +46,11 @@ def build_model(config: ModelConfig, shape: Shape) -> Model:
     if mapped:
         shape = shape._replace(inputs=config.hidden, type_inputs=())
     embeddings = IdEmbeddings(shape.ids, config.embedding_width) if config.embeddings else None
-    return Model(layer.stack(shape, config), config, mapped, embeddings, shape.has_extras)
+    return Model(
+        layer.stack(shape, config),
+        config,
+        mapped,
+        embeddings,
+        shape.has_extras,
+        shape.is_timed * len((shape.metagraph or Metagraph()).edge_types),
+    )

@@ -37,6 +37,7 @@ class Shape(NamedTuple):
     edge_columns: tuple[range, ...] = ()  # each relation's, among `edges`
     ids: tuple[int | None, ...] = ()  # as in `IdEmbeddings`
     has_extras: bool = False  # whether the inputs are more than the stored features
+    is_timed: bool = False  # whether blocks have their edges' ages
 
 
 class Spectrum(Protocol):

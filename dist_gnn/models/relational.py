@@ -7,6 +7,7 @@ With `model.edge_inputs`, an edge type whose edges have features x also adds
 
     V_r mean(ReLU(P_r h_u + Q_r x_uv + c_r) for u in N_r(v))
 
+With time, x ends with the edge's age.
 Each node type has one `linears` entry, on [h_v ‖ each r's aggregate ‖ each r's mean], in the order of r.
 In the first layer, each type's h has a width of its own. h′ is (nodes, outputs).
 """
@@ -36,10 +37,10 @@ def _compact(block: Block, table: Tensor) -> tuple[Block, Tensor]:
 
 
 class _EdgeMessages(nn.Module):
-    def __init__(self, inputs: int, columns: range, width: int) -> None:
+    def __init__(self, inputs: int, columns: range, is_timed: bool, width: int) -> None:
         super().__init__()
         self.source = Linear(inputs, width, bias=False)
-        self.edge = Linear(len(columns), width)
+        self.edge = Linear(len(columns) + is_timed, width)
         self.columns = slice(columns.start, columns.stop)
 
     def forward(self, block: Block, table: Tensor, features: Tensor) -> Tensor:
@@ -68,7 +69,9 @@ class RelationalSAGE(Layer):
                     (Linear if self.aggregator == "pool" else nn.LSTM)(inputs[edge_type.src], width)
                 )
             if config.edge_inputs and shape.edges and (columns := shape.edge_columns[edge_type.relation]):
-                self.edge_messages[str(of)] = _EdgeMessages(inputs[edge_type.src], columns, config.hidden)
+                self.edge_messages[str(of)] = _EdgeMessages(
+                    inputs[edge_type.src], columns, shape.is_timed, config.hidden
+                )
                 width += config.hidden
             widths[edge_type.dst] += width
         self.linears = nn.ModuleList(Linear(width, shape.outputs) for width in widths)
@@ -109,6 +112,8 @@ class RelationalSAGE(Layer):
             if of is not None and str(of) in self.edge_messages and block.edge_features is not None:
                 messages = self.edge_messages[str(of)]
                 features = block.edge_features[terms.edges(number), messages.columns]  # type: ignore[index]
+                if block.ages is not None:
+                    features = torch.cat([features, block.ages[terms.edges(number), None]], 1)
                 columns[dst, 1, of] = messages(terms.block([number]), tables[src], features)
         outputs = [
             self.linears[dst](torch.cat([columns[key] for key in keys], 1))

@@ -49,6 +49,11 @@ class Spectral(Layer):
         ]
 
     def check(self, graph: Manifest) -> None:
+        if graph.time:
+            raise UserError(
+                "spectral would leak in a graph with time: its eigenvectors come from later edges too. "
+                "Use chebnet."
+            )
         if not graph.is_plain:
             raise UserError(
                 "The spectral model takes one type of node and one undirected relation. Use chebnet."

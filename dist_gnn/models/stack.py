@@ -45,8 +45,12 @@ class Model(nn.Module):
         mapped: Sequence[int] = (),
         id_embeddings: IdEmbeddings | None = None,
         has_extras: bool = False,
+        aged_edge_types: int = 0,
     ) -> None:
-        """`mapped` has each node type's width, if they are all to be mapped to the first layer's."""
+        """`mapped` has each node type's width, if they are all to be mapped to the first layer's.
+
+        With time, each layer adds a linear map of the mean age of a node's edges of each type.
+        """
         super().__init__()
         self.type_maps = nn.ModuleList(Linear(width, layers[0].shape.inputs) for width in mapped)
         self.id_embeddings = id_embeddings
@@ -57,12 +61,21 @@ class Model(nn.Module):
         self.joints = nn.ModuleList(after for _, after in pairs)  # stored weights have this name
         self._hops = [_Hop(layer, after, number) for layer, after in pairs for number in range(layer.hops)]
         self._hopless = [(layer, after) for layer, after in pairs if not layer.hops]
+        self.age_maps = nn.ModuleList(
+            Linear(aged_edge_types, layer.shape.outputs, bias=False)
+            for layer in layers
+            if aged_edge_types and layer.hops
+        )
+        self._aged_edge_types = aged_edge_types
         self._input_dropout = config.input_dropout
         self.hops = len(self._hops)
+        self.reads_degrees = not layers[0].reads_table  # of a batch's outermost nodes
         self.embedding_hop = self.hops - layers[-1].hops  # the embeddings are the state before this hop
         takes_features = not (config.input_dropout or mapped or has_extras)  # as they are
         self.reads_table = layers[0].reads_table and self.embedding_hop > 0 and takes_features
-        self.precomputable_hops = layers[0].hops * (layers[0].aggregates_first and takes_features)
+        self.precomputable_hops = layers[0].hops * (
+            layers[0].aggregates_first and takes_features and not aged_edge_types
+        )
         self.tied_to_graph = any(layer.tied_to_graph for layer in layers)
 
     def embedded(self, features: Tensor | TypedRows) -> Tensor | TypedRows:
@@ -95,7 +108,10 @@ class Model(nn.Module):
         state = layer.receive(number, block, replace(sent, kept=own))
         if number + 1 < layer.hops:
             return state | carried
-        return {"h": after(state["h"], carried.get(_INPUT))}
+        h = state["h"]
+        if self.age_maps:
+            h = h + self.age_maps[self.stack.index(layer)](block.mean_ages(self._aged_edge_types))
+        return {"h": after(h, carried.get(_INPUT))}
 
     def finish(self, h: Tensor, nodes: Tensor) -> NodeOutputs:
         """The layers that take no hop. The embeddings are right only if the last layer is one of them."""
@@ -118,7 +134,9 @@ class Model(nn.Module):
         """
         return self.from_inputs(self.embedded(batch.features), batch, with_embeddings)
 
-    def from_inputs(self, inputs: Tensor | TypedRows, batch: MiniBatch, with_embeddings: bool = False) -> NodeOutputs:
+    def from_inputs(
+        self, inputs: Tensor | TypedRows, batch: MiniBatch, with_embeddings: bool = False
+    ) -> NodeOutputs:
         state = {"h": self.enter(inputs)}
         first_hop = self.hops - len(batch.blocks)
         if first_hop:

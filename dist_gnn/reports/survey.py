@@ -9,11 +9,13 @@ from scipy import sparse
 
 from dist_gnn.columns import NO_SPLIT, SPLITS, TRAIN, VAL
 from dist_gnn.errors import listed
+from dist_gnn.reports.times import describe_times
 from dist_gnn.store.manifest import GRAPH_INDEX
 from dist_gnn.store.reader import StoredGraph, split_codes
-from dist_gnn.store.splits import labelled_nodes
+from dist_gnn.store.splits import labelled_nodes, node_examples
 from dist_gnn.store.target import Target
 from dist_gnn.tables.outliers import Magnitudes
+from dist_gnn.tasks.time_splits import with_time_splits
 
 _MAX_CLASSES = 5000
 _SAMPLE = 20_000
@@ -41,7 +43,7 @@ def node_labels(stored: StoredGraph) -> tuple[np.ndarray, list[Any] | None]:
 def with_labelled_target(stored: StoredGraph) -> StoredGraph:
     """Of several types that have labels, the first is described."""
     have_labels = ["label" in each.roles.names for each in stored.manifest.node_types]
-    return stored.targeting(Target(int(np.argmax(have_labels))))
+    return with_time_splits(stored.targeting(Target(int(np.argmax(have_labels)))), "nodes")
 
 
 def _gives_away(column: pd.Series, labels: pd.Series, are_classes: bool) -> bool:
@@ -103,7 +105,7 @@ def _outliers(stored: StoredGraph, node_type: int) -> list[str]:
 def survey(stored: StoredGraph) -> dict[str, Any]:
     labels, classes = node_labels(stored)
     splits = np.full(len(labels), NO_SPLIT, np.int8)
-    for rows, _, own in labelled_nodes(stored, []):
+    for rows, _, own, _ in node_examples(stored, []):
         splits[rows["node"].to_numpy()] = own
     degrees = np.zeros(len(labels), np.int64)
     touched = np.zeros(len(labels), bool)
@@ -153,7 +155,11 @@ def survey(stored: StoredGraph) -> dict[str, Any]:
             f"The column {listed(telling)} gives the label away. "
             "Unless new nodes will have it too, --exclude it."
         )
-    if visible < 0.1 * stored.manifest.edges:
+    if stored.manifest.time:
+        del facts["inductive_edges"]
+        facts["times"], leaks = describe_times(stored)
+        warnings += leaks
+    elif visible < 0.1 * stored.manifest.edges:
         warnings.append(
             f"Inductive training sees only {visible:,} of {stored.manifest.edges:,} edges. "
             "Hold out fewer nodes, or set train.inductive=false."

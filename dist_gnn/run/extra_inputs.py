@@ -1,18 +1,23 @@
-"""A model's `ExtraInputs` on one stored graph."""
+"""What a model needs of a stored graph besides its shard: `ExtraInputs`, and a `Clock`."""
+
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import torch
 
 from dist_gnn.columns import TRAIN
+from dist_gnn.graph.clock import ByNode, Clock
 from dist_gnn.graph.extras import ExtraInputs, KnownLabels, NodeValues
 from dist_gnn.run.model_spec import ModelSpec
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.times import node_times
 from dist_gnn.tables.values import keys_like
 from dist_gnn.tasks.task import Task
+from dist_gnn.workers.hosting import HostedShard
 
 
 def known_labels(task: Task, stored: StoredGraph) -> KnownLabels:
@@ -30,9 +35,9 @@ def _id_rows(ids: list[pa.Array | None], stored: StoredGraph) -> NodeValues:
     return NodeValues.of(nodes[nodes >= 0], (nodes >= 0).nonzero()[:, 0].int())
 
 
-def extra_inputs(model_spec: ModelSpec, stored: StoredGraph, training: bool = False) -> ExtraInputs | None:
+def _extra_inputs(model_spec: ModelSpec, stored: StoredGraph, training: bool) -> ExtraInputs | None:
     config = model_spec.config.model
-    if not config.has_extra_inputs:
+    if not model_spec.has_extra_inputs:
         return None
     task = model_spec.task()
     by_type = model_spec.embedded_ids or [None] * len(model_spec.encoders)
@@ -45,3 +50,13 @@ def extra_inputs(model_spec: ModelSpec, stored: StoredGraph, training: bool = Fa
         id_rows=_id_rows(ids, stored),
         hashes=KeyOrder.of(stored).hashes if training else None,
     )
+
+
+def with_inputs(hosted: HostedShard, model_spec: ModelSpec, training: bool = False) -> HostedShard:
+    """Every worker calls this."""
+    stored = hosted.shard_spec.stored
+    draws_latest = model_spec.config.sampling.method == "latest"
+    with hosted.worker.group.together():
+        kind = model_spec.time
+        clock = kind and Clock(kind, ByNode(node_times(stored)), model_spec.timed_types, draws_latest)
+        return replace(hosted, extras=_extra_inputs(model_spec, stored, training), clock=clock)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel, model_validator
 
-from dist_gnn.columns import Feature, Metagraph, Roles, plain
+from dist_gnn.columns import Feature, Metagraph, Roles, TimeKind, plain
 from dist_gnn.config import Config, ModelConfig
 from dist_gnn.errors import Damaged, UserError, listed
 from dist_gnn.files import Location
@@ -55,6 +55,13 @@ def _check_columns(stored: StoredGraph, whose: str, encoder: Encoder, roles: Rol
         )
 
 
+def _timing(tables: TableRoles | None) -> str:
+    if not tables or not tables.time:
+        return "no times"
+    names = [each.name for each in tables.tables if "time" in each.roles.names]
+    return f"{tables.time}s as the times of {', '.join(names)}"
+
+
 def messages_read_edges(config: ModelConfig) -> bool:
     return config.edge_inputs or (config.edge_features and layer_type(config.name).reads_edges)
 
@@ -74,6 +81,8 @@ class ModelSpec(BaseModel):
     target_relation: int = 0
     embedded_ids: list[list[str] | None] = []  # by node type, as text, in the order of their vectors
     tables: TableRoles | None = None  # for `--graph none`; format 1 has none
+    split_times: tuple[float, float] | None = None  # as in `Target`
+    fitted_until: float | None = None  # the last training example's time
 
     @model_validator(mode="before")
     @classmethod
@@ -116,6 +125,18 @@ class ModelSpec(BaseModel):
         return metagraph_of(list(self.encoders), self.relations)
 
     @property
+    def timed_types(self) -> list[bool]:
+        return self.tables.timed_types if self.tables else [False]
+
+    @property
+    def time(self) -> TimeKind | None:
+        return self.tables.time if self.tables else None
+
+    @property
+    def has_extra_inputs(self) -> bool:
+        return self.config.model.has_extra_inputs or any(self.timed_types)
+
+    @property
     def message_encoders(self) -> list[Encoder | None]:
         return [each if messages_read_edges(self.config.model) else None for each in self.edge_encoders]
 
@@ -134,6 +155,8 @@ class ModelSpec(BaseModel):
         encoder = list(self.encoders.values())[node_type]
         columns = [(each.feature.name, each.width) for each in encoder.columns if each.width]
         columns = columns or [("(constant)", 1)]
+        if self.time and self.timed_types[node_type]:
+            columns.append(("(age)", 1))
         if model.degree_inputs:
             columns.append(("(degree)", len(self.metagraph.incoming[node_type])))
         if model.label_inputs and node_type == self.target_type:
@@ -157,7 +180,8 @@ class ModelSpec(BaseModel):
                 type_inputs=widths if len(widths) > 1 else (),
                 edge_columns=columns,
                 ids=tuple(None if ids is None else len(ids) for ids in self.embedded_ids),
-                has_extras=self.config.model.has_extra_inputs,
+                has_extras=self.has_extra_inputs,
+                is_timed=bool(self.time),
             )
             return Network(build_model(self.config.model, shape), task)
 
@@ -171,6 +195,11 @@ class ModelSpec(BaseModel):
                 f"{stored.location} has other types or relations than the model. Only the model has "
                 f"{listed(sorted(ours - theirs)) or 'none'}, and only the graph "
                 f"{listed(sorted(theirs - ours)) or 'none'}. Partition it with the same schema."
+            )
+        if _timing(self.tables) != _timing(manifest):
+            raise UserError(
+                f"{stored.location} has {_timing(manifest)}, but the model's graph had "
+                f"{_timing(self.tables)}. Partition it with the same columns of times."
             )
         for encoder, own in zip(self.encoders.values(), manifest.node_types, strict=True):
             _check_columns(stored, f" for {own.name}" * (not manifest.is_plain), encoder, own.roles)
@@ -186,7 +215,8 @@ class ModelSpec(BaseModel):
     def shard_spec(self, stored: StoredGraph, view: View) -> ShardSpec:
         """How to map a graph for the model, with this view."""
         self.check(stored)
-        stored = stored.targeting(Target(self.target_type, self.target_relation, stored.target.labels))
+        target = Target(self.target_type, self.target_relation, stored.target.labels, self.split_times)
+        stored = stored.targeting(target)
         task = self.task()
         knows_splits = self.config.labels is None or stored.target.labels is not None
         if view == task.scoring_view and knows_splits:  # the shard that training left serves this view too

@@ -34,36 +34,53 @@ class Sampler:
     table: NodeTable = FEATURES
     reads_degrees: bool = True  # of the outermost nodes, which may take a round trip
 
-    def sample(self, wanted: Tensor, seed: int, max_edges: int | None = None) -> MiniBatch:
-        """The batch that computes these nodes, on the graph's device."""
+    def sample(
+        self, wanted: Tensor, seed: int, max_edges: int | None = None, times: Tensor | None = None
+    ) -> MiniBatch:
+        """The batch that computes these nodes, each as of its time, on the graph's device."""
         started = time.perf_counter()
+        device = self.graph.device
+        moments = None
+        if self.graph.clock and self.graph.at is None:
+            # One node at two times is two nodes of the batch. The upper half of its key names the time.
+            moments, slots = (torch.empty(0).double() if times is None else times).unique(return_inverse=True)
+            moments = moments.to(device, non_blocking=True)
+            wanted = slots << 32 | wanted
+
+        def as_of(keys: Tensor) -> tuple[Graph, Tensor]:
+            return self.graph.as_of(None if moments is None else moments[keys >> 32]), keys.int()
+
         # Repeats are removed on the host: on a GPU, that would wait for their count.
-        seeds, places = (found.to(self.graph.device, non_blocking=True) for found in distinct(wanted))
+        keys, places = (found.to(device, non_blocking=True) for found in distinct(wanted))
+        graph, seeds = as_of(keys)
         nodes = seeds
         blocks = list[Block]()
         edges = 0
         for hop, fanout in enumerate(self.fanouts):
             draw = Draw(fanout, derive_seed(seed, hop), self.labor, self.steady)
             if max_edges is not None:
-                edges += self.graph.drawn_edges(nodes, draw)
+                edges += graph.drawn_edges(nodes, draw)
                 if edges > max_edges:
                     raise TooManyEdges(max_edges)
-            found = self.graph.neighbours(nodes, draw)
+            found = graph.neighbours(nodes, draw)
             # The outermost hop is by far the largest, so it is not renumbered unless the model needs that.
             if hop < len(self.fanouts) - 1 or not self.reads_table:
-                nodes, indices = relabel(nodes, found.sources)
+                sources = found.sources
+                if moments is not None:
+                    sources = sources | (keys - nodes).repeat_interleave(
+                        found.counts, output_size=len(sources)
+                    )
+                keys, indices = relabel(keys, sources)
+                graph, nodes = as_of(keys)
                 blocks.insert(0, found.block(indices))
         sampled = time.perf_counter()
         if self.reads_table:
             block, features = self.graph.block_on_table(self.table, nodes, found)
             blocks.insert(0, block)
         else:
-            features = self.graph.inputs(self.table, nodes)
-        degrees = (
-            self.graph.degrees(nodes)
-            if self.reads_degrees and not self.reads_table
-            else torch.empty(0, device=self.graph.device)
-        )
+            features = graph.inputs(self.table, nodes)
+        reads_degrees = self.reads_degrees and not self.reads_table
+        degrees = graph.degrees(nodes) if reads_degrees else torch.empty(0, device=device)
         fetched = time.perf_counter()
         return MiniBatch(
             seeds, places, blocks, nodes, features, degrees, sampled - started, fetched - sampled

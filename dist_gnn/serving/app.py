@@ -50,7 +50,7 @@ async def _body(request: Request) -> bytes:
 
 def _in_request_terms(message: str) -> str:
     """The readers also serve the command line. A request has fields, and no flags."""
-    message = re.sub(r"(?<!\S)--(nodes|edges|pairs|top|embeddings)\b", r'"\1"', message[:_LONGEST_MESSAGE])
+    message = re.sub(r"(?<!\S)--(nodes|edges|pairs|top|embeddings|at)\b", r'"\1"', message[:_LONGEST_MESSAGE])
     message = re.sub(r"^the (node|edge|pair) table", r"\1s", message)
     return re.sub(r"(?<=\. )[^.']*(?<!\S)--[a-z][^.]*\.? ?", "", message).strip()
 

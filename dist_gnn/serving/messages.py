@@ -12,7 +12,17 @@ from typing import Annotated, Any
 
 import pyarrow as pa
 from fastapi import HTTPException
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictBool, StrictInt, Tag, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    Tag,
+    ValidationError,
+)
 
 from dist_gnn.columns import Roles, plain
 from dist_gnn.errors import UserError, shown, suggestion
@@ -46,10 +56,10 @@ class Asked(BaseModel):
         description="Their edges, to stored nodes and to each other. Or a list for each relation's name.",
         examples=[[{"src": "new", "dst": "stored"}]],
     )
-    ids: list[StrictInt | str] = Field(
+    ids: list[StrictInt | str | dict[str, Any]] = Field(
         default=[],
         max_length=MAX_NODES,
-        description="Stored nodes to predict, after the new ones.",
+        description="Stored nodes to predict, after the new ones. With time, also rows of `id` and `time`.",
         examples=[[]],
     )
     pairs: Rows = Field(
@@ -60,6 +70,9 @@ class Asked(BaseModel):
     )
     top: StrictInt | None = Field(
         default=None, description="For link prediction: so many destinations for each node.", examples=[None]
+    )
+    at: StrictInt | StrictFloat | str | None = Field(
+        default=None, description="In a graph with time: predict as of then.", examples=[None]
     )
     embeddings: StrictBool = Field(default=False, description="Add each node's `embedding`.")
 
@@ -97,7 +110,8 @@ def _parsed(body: bytes) -> Asked:
 class _Column:
     names: tuple[str, ...]  # a row may use any of them
     is_number: bool = False
-    default: float | None = None  # if it may be left out
+    is_optional: bool = False
+    default: float | None = None
 
 
 def _role(role: str, roles: Roles) -> tuple[str, ...]:
@@ -109,15 +123,19 @@ def _features(encoder: Encoder | None) -> list[_Column]:
     return [_Column((each.name,), each.kind == "number") for each in (encoder.features if encoder else ())]
 
 
+def _time(roles: Roles, kind: str | None, others: Sequence[_Column]) -> list[_Column]:
+    column = _Column(_role("time", roles), kind == "number", is_optional=True)
+    return (
+        [*others, column] if kind and column.names[0] not in [each.names[0] for each in others] else [*others]
+    )
+
+
 def _node_columns(rows: RowReader, unit: Unit, node_type: int) -> list[_Column]:
     """Those that are read from a row. The id comes first."""
     roles = rows.manifest.node_types[node_type].roles
     columns = [_Column(_role(role, roles)) for role in unit.node_roles]
-    return (
-        columns
-        + [_Column((name,)) for name in rows.links(node_type).values()]
-        + _features(rows.encoders[node_type])
-    )
+    columns += [_Column((name,)) for name in rows.links(node_type).values()]
+    return _time(roles, roles.time_kind, columns + _features(rows.encoders[node_type]))
 
 
 def _pair_columns(roles: Roles, encoder: Encoder | None) -> list[_Column]:
@@ -125,8 +143,8 @@ def _pair_columns(roles: Roles, encoder: Encoder | None) -> list[_Column]:
 
 
 def _edge_columns(roles: Roles, encoder: Encoder | None) -> list[_Column]:
-    columns = _pair_columns(roles, encoder)
-    weight = _Column(_role("weight", roles), is_number=True, default=1)
+    columns = _time(roles, roles.time_kind, _pair_columns(roles, encoder))
+    weight = _Column(_role("weight", roles), is_number=True, is_optional=True, default=1)
     return columns if weight.names[0] in [each.names[0] for each in columns] else [*columns, weight]
 
 
@@ -167,7 +185,7 @@ def _values_of(rows: Rows, field: str, columns: Sequence[_Column]) -> list[list[
             raise UserError(f"{field}[{place}] has a field twice, in different letter case. Keep one.")
         for column, values in zip(columns, found, strict=True):
             sent = next((each for each in map(name_of, column.names) if each in given), None)
-            if sent is None and column.default is None:
+            if sent is None and not column.is_optional:
                 raise UserError(f"{field}[{place}] has no {column.names[0]!r}. Add it; null is a gap.")
             values.append(column.default if sent is None else given[sent])
             if _is_nested(values[-1]):
@@ -198,7 +216,14 @@ def _by_name(
 
 
 def _as_table(values: list[list[Any]], columns: Sequence[_Column]) -> pa.Table:
-    return pa.table({c.names[0]: _as_array(own, c.is_number) for c, own in zip(columns, values, strict=True)})
+    """An optional column that no row has is left out."""
+    return pa.table(
+        {
+            column.names[0]: _as_array(own, column.is_number)
+            for column, own in zip(columns, values, strict=True)
+            if not column.is_optional or column.default or any(value is not None for value in own)
+        }
+    )
 
 
 @dataclass(frozen=True)
@@ -222,7 +247,11 @@ class RequestParser:
         self._nodes = [_node_columns(rows, unit, node_type) for node_type in range(len(rows.encoders))]
         relations = zip(stored.manifest.relations, rows.edge_encoders, strict=True)
         self._edges = [_edge_columns(relation.roles, encoder) for relation, encoder in relations]
-        self._pairs = _pair_columns(stored.target_relation.roles, rows.pair_encoder)
+        roles = stored.target_relation.roles
+        self._pairs = _time(roles, stored.manifest.time, _pair_columns(roles, rows.pair_encoder))
+        self._ids = _time(
+            Roles(), stored.manifest.time, [_Column(_role("id", stored.target_type.roles)[::-1])]
+        )
 
     def parse(self, body: bytes) -> ParsedRequest:
         asked = _parsed(body)
@@ -235,13 +264,16 @@ class RequestParser:
         if not (nodes or asked.pairs or asked.ids or (edges and not self._stored.target_type.has_table)):
             raise UserError("nodes is empty. Send at least one row.")
         pairs = _values_of(asked.pairs, "pairs", self._pairs)
+        ids = _values_of(
+            [each if isinstance(each, dict) else {"id": each} for each in asked.ids], "ids", self._ids
+        )
         inputs = Inputs(
             [(number, _as_table(values, self._nodes[number])) for number, values in nodes.items()],
             [(number, _as_table(values, self._edges[number])) for number, values in edges.items()],
-            pa.table({"id": _as_array(asked.ids, is_number=False)}) if asked.ids else None,
+            _as_table(ids, self._ids) if asked.ids else None,
             _as_table(pairs, self._pairs) if asked.pairs else None,
-            Output(asked.embeddings, asked.top),
+            Output.of(self._stored, asked.embeddings, asked.top, asked.at),
         )
         if asked.pairs:
             return ParsedRequest(inputs, {"src": pairs[0], "dst": pairs[1]})
-        return ParsedRequest(inputs, {"id": [*nodes.get(target, [[]])[0], *asked.ids]})
+        return ParsedRequest(inputs, {"id": [*nodes.get(target, [[]])[0], *ids[0]]})

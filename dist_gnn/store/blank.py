@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from dist_gnn.columns import NO_TIME
 from dist_gnn.files import Location
 from dist_gnn.store.key_index import write_index
 from dist_gnn.store.manifest import (
@@ -35,17 +36,18 @@ def _write(tables: TableRoles, features: Columns, path: Path) -> None:
             file.write_table(pa.table(columns)[:rows])
 
     node = pa.array([0])
+    never = pa.array([NO_TIME])
     gap = pa.nulls(1, pa.string())
     for of, own in enumerate(tables.node_types):
         key = node.cast(own.arrow_key_type)
         save(
             part_file(0, "nodes", of),
-            {"node": node, "id": key, "label": gap, "split": gap} | features,
+            {"node": node, "id": key, "label": gap, "split": gap, "time": never} | features,
             not of,
         )
         write_index(folder, of, [], own.arrow_key_type, path)
     for of in range(len(tables.edge_types)):
-        save(part_file(0, "edges", of), {"dst": node, "src": node, "split": gap}, 0)
+        save(part_file(0, "edges", of), {"dst": node, "src": node, "split": gap, "time": never}, 0)
     save(TYPE_INDEX, {"type": pa.array(np.zeros(1, np.int8))})
     save(HELD_OUT_INDEX, {"held_out": pa.array([False])})
     version = Version(

@@ -42,16 +42,19 @@ def node_types(stored: StoredGraph) -> np.ndarray:
     return mapped_arrays(stored, "types", _type_arrays)["types"]
 
 
-def _order_arrays(stored: StoredGraph) -> Iterator[Arrays]:
+def key_hashes(keys: pa.Array) -> np.ndarray:
     from pandas.util import hash_array
 
+    return hash_array(keys.to_numpy(zero_copy_only=False)).view(np.int64)
+
+
+def _order_arrays(stored: StoredGraph) -> Iterator[Arrays]:
     types = range(len(stored.manifest.node_types))
     for part in map(range, stored.manifest.bounds, stored.manifest.bounds[1:]):
-        hashes = np.empty(len(part), np.uint64)
+        hashes = np.zeros(len(part), np.int64)
         for rows in (rows for of in types for rows in stored.scan("nodes", ["id"], part, of)):
-            keys = rows["id"].to_numpy(zero_copy_only=False)
-            hashes[rows["node"].to_numpy() - part.start] = hash_array(keys)
-        yield {"hashes": hashes.view(np.int64)}
+            hashes[rows["node"].to_numpy() - part.start] = key_hashes(rows["id"])
+        yield {"hashes": hashes}
     for of in types:
         yield {numbered("nodes", of): np.empty(0, np.int32)}
         with stored.parquet(key_file(of)) as file:

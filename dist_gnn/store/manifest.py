@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, Literal
 import pyarrow as pa
 from pydantic import BaseModel, Field, model_validator
 
-from dist_gnn.columns import EdgeType, Metagraph, Roles
+from dist_gnn.columns import EdgeType, Metagraph, Roles, TimeKind
 
 FORMAT = 2
 MANIFEST = "manifest.json"
@@ -119,7 +119,7 @@ class TableRoles(BaseModel):
 
     node_types: list[NodeType] = Field(min_length=1)
     relations: list[Relation] = Field(min_length=1)
-    time: Literal["date", "number"] | None = None  # what the `time` columns hold
+    time: TimeKind | None = None  # what the `time` columns hold
 
     @property
     def type_names(self) -> list[str]:
@@ -140,6 +140,26 @@ class TableRoles(BaseModel):
     @property
     def is_plain(self) -> bool:
         return self.metagraph.is_plain
+
+    @property
+    def tables(self) -> list[NodeType | Relation]:
+        return [*self.node_types, *self.relations]
+
+    @property
+    def timed_types(self) -> list[bool]:
+        return ["time" in each.roles.names for each in self.node_types]
+
+    def is_timed(self, relation: int) -> bool:
+        """Whether its edges have times: their own, or their ends'."""
+        edge_type = self.edge_types[self.metagraph.of_relation(relation)[0]]
+        has_own = "time" in self.relations[relation].roles.names
+        return has_own or self.timed_types[edge_type.src] or self.timed_types[edge_type.dst]
+
+    def gives_time(self, relation: int) -> bool:
+        """Whether it is the link from which its rows take their time."""
+        own = self.relations[relation]
+        roles = self.node_types[self.type_names.index(own.src)].roles
+        return own.is_link and roles.names.get("time") == own.roles.names["dst"]
 
 
 class Manifest(TableRoles):
@@ -216,4 +236,6 @@ class Manifest(TableRoles):
         content |= self.base.model_dump(include={"files"})
         if not self.is_plain:
             content["relations"] = list(map(str, self.relations))
+        if self.time:
+            content["time"] = self.time
         return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()[:20]

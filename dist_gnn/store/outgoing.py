@@ -9,6 +9,7 @@ import numpy as np
 from dist_gnn.store.arrays import Arrays
 from dist_gnn.store.keys import KeyOrder, mapped_arrays
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.shard_spec import digest
 from dist_gnn.store.splits import are_links, split_edges
 
 _SORTED_EDGES = 1 << 24  # in memory at once; each such share takes a pass over the edges
@@ -26,17 +27,21 @@ def _pieces(stored: StoredGraph) -> Iterator[Arrays]:
     np.cumsum(indptr, out=indptr)
     yield {"places": places, "indptr": indptr}
     yield {"destinations": places[:0], "splits": np.empty(0, np.int8), "are_links": np.empty(0, bool)}
+    yield {"times": np.empty(0)}
     starts = np.searchsorted(indptr, np.arange(0, indptr[-1], _SORTED_EDGES))
     labels = ["label"] * ("label" in stored.target_relation.roles.names)
     for start, stop in pairwise([*starts, len(everything)]):
         found = []
         for rows, splits in split_edges(stored, labels, everything, of):
             columns = rows["src"].to_numpy(), places[rows["dst"].to_numpy()], splits, are_links(rows)
-            found.append([values[(columns[0] >= start) & (columns[0] < stop)] for values in columns])
+            times = [rows["since"].to_numpy()] if stored.manifest.time else []
+            found.append(
+                [values[(columns[0] >= start) & (columns[0] < stop)] for values in (*columns, *times)]
+            )
         sources, *others = map(np.concatenate, zip(*found, strict=True))
         order = sources.argsort(kind="stable")
-        names = "destinations", "splits", "are_links"
-        yield {name: values[order] for name, values in zip(names, others, strict=True)}
+        names = "destinations", "splits", "are_links", "times"
+        yield {name: values[order] for name, values in zip(names, others, strict=False)}
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,9 @@ class Outgoing:
     destinations: np.ndarray
     splits: np.ndarray
     are_links: np.ndarray
+    times: np.ndarray  # empty in a graph without them
 
     @classmethod
     def of(cls, stored: StoredGraph) -> "Outgoing":
-        return cls(**mapped_arrays(stored, f"outgoing-{stored.target.relation}", _pieces))
+        target = digest(stored.target.relation, stored.target.split_times)
+        return cls(**mapped_arrays(stored, f"outgoing-{target}", _pieces))

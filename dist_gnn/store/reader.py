@@ -107,7 +107,7 @@ class StoredGraph:
                     f"{self.location} has the newer format {content['format']}. Upgrade dist-gnn."
                 )
             manifest = Manifest.model_validate(content)
-        if manifest.time or len(manifest.versions) > 1:
+        if len(manifest.versions) > 1:
             raise UserError(f"{self.location} has times or versions. Upgrade dist-gnn.")
         return manifest
 

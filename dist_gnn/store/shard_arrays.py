@@ -4,6 +4,7 @@
 | --- | --- | --- |
 | features, features_K | (nodes of the type, width) | encoded rows, in float32 or float16 |
 | sources, weights, edge_features | (edges, …) | each row's incoming edges, those that training sees first |
+| times, weight_sums | (edges,) | with time, which sorts each row: when an edge came, and the weight so far |
 | halves | (2 rows + 1,) | offsets: entry 2r starts what training sees of row r, and 2r + 1 the rest |
 | indptr | (rows + 1,) | every second entry of `halves`: the whole graph |
 | training_degrees, degrees | (rows,) | weighted in-degrees in the two views |
@@ -18,14 +19,16 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_gnn.store.arrays import Arrays
-from dist_gnn.store.keys import node_types
+from dist_gnn.store.keys import KeyOrder, node_types
 from dist_gnn.store.manifest import numbered
 from dist_gnn.store.ranges import Ranges
 from dist_gnn.store.shard_spec import ShardSpec, feature_type
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 
+_OF_EDGES = {"sources", "weights", "edge_features", "times", "weight_sums"}
 _COPIED_ROWS = 1 << 20
 _ENCODED_VALUES = 8 << 20  # one-hot columns and text make rows far wider than stored
 
@@ -85,6 +88,9 @@ def edge_arrays(spec: ShardSpec, runs: Sequence[Run]) -> Iterator[Arrays]:
     yield {"training_degrees": np.empty(0, np.float32), "degrees": np.empty(0, np.float32)}
     if spec.stored.manifest.weighted:
         yield {"weights": np.empty(0, np.float32)}
+    if spec.stored.manifest.time:
+        yield {"times": np.empty(0)}
+        yield {"weight_sums": np.empty(0, np.float32)} if spec.stored.manifest.weighted else {}
     if spec.edge_width:
         yield {"edge_features": np.empty((0, spec.edge_width), np.float32)}
     edges_so_far = 0
@@ -118,9 +124,7 @@ def _copy_edges(earlier: Arrays, rows: slice) -> Iterator[Arrays]:
     halves = earlier["halves"][2 * rows.start : 2 * rows.stop + 1]
     for start in range(halves[0], halves[-1], _COPIED_ROWS):
         edges = slice(start, min(start + _COPIED_ROWS, halves[-1]))
-        yield {
-            name: earlier[name][edges] for name in earlier.keys() & {"sources", "weights", "edge_features"}
-        }
+        yield {name: earlier[name][edges] for name in earlier.keys() & _OF_EDGES}
     yield {name: earlier[name][rows] for name in ("training_degrees", "degrees")}
     yield {"counts": np.diff(halves)}
 
@@ -146,6 +150,19 @@ def half_rows(edges: pa.RecordBatch, first_node: int, held_out: np.ndarray) -> n
     return 2 * (destinations.astype(np.int64) - first_node) + (held_out[sources] | held_out[destinations])
 
 
+def _time_order(spec: ShardSpec, edges: pa.RecordBatch, rows: np.ndarray) -> np.ndarray:
+    """Ties follow the sources' keys, so the latest neighbours do not depend on the parts."""
+    hashes = KeyOrder.of(spec.stored).hashes[edges["src"].to_numpy()]
+    keys = pa.record_batch({"row": rows, "time": edges["since"], "hash": hashes})
+    return pc.sort_indices(keys, [(name, "ascending") for name in keys.schema.names]).to_numpy()
+
+
+def _running_sums(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    import pandas as pd
+
+    return pd.Series(weights, dtype=np.float64).groupby(rows).cumsum().to_numpy(np.float32)
+
+
 def _read_edges(
     spec: ShardSpec, of: int, nodes: range, is_end: np.ndarray, held_out: Callable[[], np.ndarray]
 ) -> Iterator[Arrays]:
@@ -160,7 +177,7 @@ def _read_edges(
     batches = visible_edges(spec.stored, spec.view, columns, nodes, of)
     for batch in _whole_rows(batch for batch in batches if len(batch)):
         rows = half_rows(batch, nodes.start, held_out())
-        order = np.argsort(rows, kind="stable")
+        order = _time_order(spec, batch, rows) if manifest.time else np.argsort(rows, kind="stable")
         weights = batch["weight"].to_numpy() if has_weights else None
         first = rows[order[0]]
         touched = slice(first, rows[order[-1]] + 1)
@@ -168,7 +185,11 @@ def _read_edges(
         degrees.reshape(-1)[touched] = np.bincount(rows - first, weights)
         yield {"sources": batch["src"].to_numpy()[order]}
         if manifest.weighted:
-            yield {"weights": np.ones(len(batch), np.float32) if weights is None else weights[order]}
+            weights = np.ones(len(batch), np.float32) if weights is None else weights[order]
+            yield {"weights": weights}
+            yield {"weight_sums": _running_sums(weights, rows[order])} if manifest.time else {}
+        if manifest.time:
+            yield {"times": batch["since"].to_numpy()[order]}
         step = _ENCODED_VALUES // max(1, spec.edge_width) + 1
         for start in range(0, len(batch), step) if spec.edge_width else ():
             yield {"edge_features": spec.edge_features(relation, batch.take(order[start : start + step]))}

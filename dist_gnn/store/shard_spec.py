@@ -95,4 +95,5 @@ class ShardSpec:
         index = np.dtype(self.index_type(nodes)).itemsize
         rows = sum(manifest.nodes_by_type[each.dst] for each in manifest.edge_types)
         per_edge = index + 4 * (manifest.weighted + self.edge_width)
+        per_edge += 8 + 4 * manifest.weighted if manifest.time else 0
         return (rows * (3 * index + 8) + per_edge * manifest.edges) * len(nodes) // manifest.nodes

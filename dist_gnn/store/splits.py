@@ -1,15 +1,17 @@
 """The labels and splits of the target's nodes and edges."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.columns import EDGE_SPLITS, VAL
+from dist_gnn.columns import EDGE_SPLITS, NO_SPLIT, VAL
 from dist_gnn.store.keys import KeyOrder, node_types
 from dist_gnn.store.manifest import HELD_OUT_INDEX
 from dist_gnn.store.reader import StoredGraph, split_codes
+from dist_gnn.store.times import node_times, scan_edges
 from dist_gnn.store.view import View
 
 
@@ -25,9 +27,39 @@ def labelled_nodes(
             yield rows, rows["label"], split_codes(rows["split"])
 
 
+def _in_time_order(stored: StoredGraph, splits: np.ndarray, times: np.ndarray) -> np.ndarray:
+    if stored.target.split_times is None:
+        return splits
+    return np.searchsorted(stored.target.split_times, times, side="right").astype(np.int8)
+
+
+def node_examples(
+    stored: StoredGraph, columns: Sequence[str], nodes: range | None = None
+) -> Iterator[tuple[pa.RecordBatch, pa.Array, np.ndarray, np.ndarray | None]]:
+    """`labelled_nodes`, and their times. If `labels` has times, a node comes once for each of its rows."""
+    given = stored.target.labels
+    for rows, labels, splits in labelled_nodes(stored, columns, nodes):
+        if not stored.manifest.time:
+            yield rows, labels, splits, None
+            continue
+        own = rows["node"].to_numpy()
+        times = node_times(stored)[own]
+        if given and given.times is not None and len(own):
+            listed = slice(*np.searchsorted(given.nodes, [own[0], own[-1] + 1]))
+            rows = rows.take(np.searchsorted(own, given.nodes[listed]))
+            labels = given.labels[listed]
+            splits = given.splits[listed]
+            times = given.times[listed]
+        if stored.target.split_times:
+            splits = np.where(labels.is_valid(), _in_time_order(stored, splits, times), np.int8(NO_SPLIT))
+        yield rows, labels, splits, times
+
+
 def hidden_nodes(stored: StoredGraph, view: View) -> np.ndarray:
     """A mask over all nodes."""
     hidden = np.zeros(stored.manifest.nodes, bool)
+    if stored.manifest.time:
+        return hidden if view.until is None else node_times(stored) > view.until
     if view.hides_held_out_nodes and (given := stored.target.labels):
         hidden[given.nodes] = given.splits >= VAL
     elif view.hides_held_out_nodes:
@@ -57,11 +89,14 @@ def visible_edges(
     stored: StoredGraph, view: View, columns: Sequence[str], nodes: range, of: int
 ) -> Iterator[pa.RecordBatch]:
     """These nodes' incoming edges of one type, except those that the view hides as edges."""
+    if view.until is not None:
+        batches = visible_edges(stored, replace(view, until=None), columns, nodes, of)
+        return (batch.filter(batch["since"].to_numpy() <= view.until) for batch in batches)
     if stored.manifest.edge_types[of].relation != stored.target.relation:
-        return stored.scan("edges", columns, nodes, of)
+        return scan_edges(stored, columns, nodes, of)
     has_false_links = view.hides_false_links and "label" in stored.target_relation.roles.names
     columns = [*columns, "label"] if has_false_links else columns
-    batches = stored.scan("edges", columns, nodes, of)
+    batches = scan_edges(stored, columns, nodes, of)
     if view.hides_held_out_edges:
         batches = (batch.filter(splits < VAL) for batch, splits in split_edges(stored, columns, nodes, of))
     return (batch.filter(are_links(batch)) for batch in batches) if has_false_links else batches
@@ -91,20 +126,19 @@ def split_edges(
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
     """These nodes' incoming edges of one type, and their splits.
 
-    With `both_ways`, a directed edge is held out if its reverse is.
+    With `both_ways`, a directed edge without a time is held out if its reverse is.
     """
     if stored.manifest.base.format == 1:
         yield from _split_edges_of_format_1(stored, columns, nodes, both_ways)
         return
-    has_reverse = both_ways and "reverse_split" in stored.schema("edges", of).names
-    for batch in stored.scan(
-        "edges", ["src", "split", *["reverse_split"] * has_reverse, *columns], nodes, of
-    ):
+    is_timed = stored.manifest.is_timed(stored.manifest.edge_types[of].relation)
+    has_reverse = both_ways and not is_timed and "reverse_split" in stored.schema("edges", of).names
+    for batch in scan_edges(stored, ["src", "split", *["reverse_split"] * has_reverse, *columns], nodes, of):
         splits = split_codes(batch["split"])
         if has_reverse:
             reverse = split_codes(batch["reverse_split"])
             splits = np.where(reverse >= VAL, np.maximum(splits, reverse), splits)
-        yield batch, splits
+        yield batch, _in_time_order(stored, splits, batch["since"].to_numpy()) if is_timed else splits
 
 
 def _split_edges_of_format_1(

@@ -14,12 +14,14 @@ from dist_gnn.columns import NO_SPLIT
 class GivenLabels:
     """They replace the stored labels and splits. A node that is not listed has neither."""
 
-    nodes: np.ndarray  # ascending, and not empty
+    nodes: np.ndarray  # ascending, and not empty; with times, they may repeat
     labels: pa.Array
     splits: np.ndarray
+    has_splits: bool  # whether the user gave them
+    times: np.ndarray | None = None
 
     def of(self, nodes: np.ndarray) -> tuple[pa.Array, np.ndarray]:
-        """These nodes' labels and splits."""
+        """These nodes' first labels and splits."""
         rows = np.searchsorted(self.nodes, nodes).clip(max=len(self.nodes) - 1)
         is_listed = self.nodes[rows] == nodes
         splits = np.where(is_listed, self.splits[rows], np.int8(NO_SPLIT))
@@ -28,6 +30,7 @@ class GivenLabels:
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.nodes.tobytes() + self.splits.tobytes())
+        digest.update(b"" if self.times is None else self.times.tobytes())
         for start in range(0, len(self.labels), 1 << 20):
             digest.update(repr(self.labels[start : start + (1 << 20)].to_pylist()).encode())
         return digest.hexdigest()[:20]
@@ -38,8 +41,9 @@ class Target:
     node_type: int = 0  # for a task on edges, that of the relation's sources
     relation: int = 0
     labels: GivenLabels | None = None
+    split_times: tuple[float, float] | None = None  # where `val` and `test` begin; they replace other splits
 
     @property
     def key(self) -> tuple[object, ...]:
         """What a view hides follows from this."""
-        return self.node_type, self.relation, self.labels and self.labels.fingerprint
+        return self.node_type, self.relation, self.labels and self.labels.fingerprint, self.split_times

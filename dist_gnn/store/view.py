@@ -11,7 +11,7 @@ class View:
 
     "Held out" means in the validation or test split, be that a column or a hash of the ids. Whatever is
     hidden sends no message, adds to no degree and enters no feature statistic. A hidden node keeps its
-    number, but no edge leads to it.
+    number, but no edge leads to it. In a graph with time, no node is hidden for being held out.
     """
 
     hides_held_out_nodes: bool = False
@@ -22,6 +22,12 @@ class View:
     """Those of the target relation. They are hidden in both directions."""
     hides_false_links: bool = False
     """These are edges whose label is 0 or false."""
+    until: float | None = None
+    """Nodes and edges that came later are hidden. It is for fitting: an example brings its own time."""
+
+    hides_simultaneous_edges: bool = False
+    """An example sees only the edges that came strictly before its time."""
+
     muted_edges: Callable[[Any, Any], Any] | None = None
     """From tensors of the target relation's sources and destinations to a mask. These edges still add to
     degrees, but they send no message: they count as not drawn.

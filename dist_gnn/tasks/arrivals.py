@@ -7,8 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from dist_gnn.columns import NO_TIME
 from dist_gnn.kernels.typed import TypedRows
 from dist_gnn.store.key_index import KeyIndex
+from dist_gnn.store.keys import key_hashes
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.features import gaps
 from dist_gnn.tables.values import keys_like
@@ -18,6 +20,7 @@ class Arrivals:
     def __init__(self, stored_nodes: int, indices: Sequence[KeyIndex], encoders: Sequence[Encoder]) -> None:
         self.first = stored_nodes
         self.count = 0
+        self.times = np.empty(0)
         self._indices = indices
         self._encoders = encoders
         self._keys = [[pa.array([], pa.string())] for _ in indices]  # by type, in pieces
@@ -45,10 +48,17 @@ class Arrivals:
         places = pc.index_in(self._comparable(node_type, keys), known).fill_null(-1).to_numpy()
         return np.where(places >= 0, nodes[places], self.stored(node_type, keys))
 
-    def add(self, node_type: int, keys: pa.Array, columns: dict[str, pa.Array]) -> np.ndarray:
+    def add(
+        self,
+        node_type: int,
+        keys: pa.Array,
+        columns: dict[str, pa.Array],
+        times: np.ndarray | float = NO_TIME,
+    ) -> np.ndarray:
         """`columns` are the features in stored form. Returns the nodes."""
         nodes = self.first + self.count + np.arange(len(keys))
         self.count += len(keys)
+        self.times = np.append(self.times, np.broadcast_to(times, len(keys)))
         self._keys[node_type].append(self._comparable(node_type, keys))
         self._nodes[node_type].append(nodes)
         self._features[node_type].append(
@@ -61,6 +71,15 @@ class Arrivals:
         keys = self._comparable(node_type, keys).unique()
         features = self._encoders[node_type].features
         self.add(node_type, keys, {each.stored_name: gaps(each, len(keys)) for each in features})
+
+    def hashes(self) -> np.ndarray:
+        """Those that their keys would have if they were stored."""
+        hashes = np.empty(self.count, np.int64)
+        for node_type, index in enumerate(self._indices):
+            keys, nodes = self.of_type(node_type)
+            typed = keys_like(keys, index.type)
+            hashes[nodes - self.first] = key_hashes(keys if typed.null_count else typed)
+        return hashes
 
     def rows(self) -> TypedRows:
         types = np.empty(self.count, np.int8)

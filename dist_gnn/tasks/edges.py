@@ -16,6 +16,7 @@ from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import split_edges
 from dist_gnn.store.target import Target
 from dist_gnn.tables.encoder import Encoder
+from dist_gnn.tables.times import time_column
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.objectives.classes import Classes
@@ -50,6 +51,9 @@ def _stored_edges(
         if encoder:
             examples = replace(examples, features=torch.from_numpy(encoder.encode(rows)))
         keys = {end: keys_of(rows[end]) for end, keys_of in readers.items()}
+        if stored.manifest.is_timed(stored.target.relation):
+            examples = examples.at(rows["since"].to_numpy())
+            keys["time"] = time_column(rows["since"].to_numpy(), stored.manifest.time)
         yield KeyedExamples(examples, keys, rows["label"] if has_labels else pa.nulls(len(rows)), splits)
 
 
@@ -76,7 +80,10 @@ class Edges(Unit):
         new = inputs.new_rows(rows)
         pairs = new.pairs(inputs.pairs)
         examples = replace(Examples.of(*pairs.ends), features=torch.from_numpy(pairs.features))
-        return Question(KeyedExamples.asked(examples, None, **pairs.keys), new.additions())
+        columns = pairs.keys | ({"time": pairs.times.written} if pairs.times else {})
+        return Question(
+            KeyedExamples.asked(new.timed(examples, pairs.times), None, **columns), new.additions()
+        )
 
 
 class EdgeClassification(Task):
@@ -84,6 +91,7 @@ class EdgeClassification(Task):
 
     unit = Edges()
     objective_type = Classes
+    trains_on = "edges"
     reads_edges = True
 
     def __init__(self, config: Config, labels: Labels, edge_encoder: Encoder | None = None) -> None:

@@ -1,7 +1,7 @@
 """The things that a task predicts, each made of some nodes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_gnn.columns import NO_SPLIT
+from dist_gnn.columns import NO_SPLIT, NO_TIME
 from dist_gnn.kernels.records import Tensors
 from dist_gnn.kernels.segments import offsets, spans
 
@@ -20,6 +20,7 @@ class Examples(Tensors):
     sizes: Tensor  # (examples,) how many nodes each has
     targets: Tensor  # (examples, …); of no width where there are none
     features: Tensor  # (examples, width): an edge's own
+    times: Tensor | None = None  # (examples,) float64, in a graph with time; may be None if there are none
 
     @classmethod
     def ragged(cls, nodes: Tensor, sizes: Tensor) -> "Examples":
@@ -33,8 +34,23 @@ class Examples(Tensors):
 
     @staticmethod
     def join(pieces: Sequence["Examples"]) -> "Examples":
-        return Examples(
-            *(torch.cat([getattr(piece, field.name) for piece in pieces]) for field in fields(Examples))
+        columns = ([getattr(piece, field.name) for piece in pieces] for field in fields(Examples))
+        given = ([values for values in column if values is not None] for column in columns)
+        return Examples(*(torch.cat(column) for column in given if column))
+
+    def at(self, times: np.ndarray | float | None) -> "Examples":
+        """With a time each, or one for all."""
+        if times is None:
+            return self
+        return replace(self, times=torch.tensor(np.broadcast_to(times, len(self)), dtype=torch.float64))
+
+    @property
+    def node_times(self) -> Tensor | None:
+        """For each of `nodes`."""
+        return (
+            None
+            if self.times is None
+            else self.times.repeat_interleave(self.sizes, output_size=len(self.nodes))
         )
 
     @cached_property
@@ -46,7 +62,8 @@ class Examples(Tensors):
 
     def __getitem__(self, rows: Tensor | slice) -> "Examples":
         nodes = self.nodes[spans(self.indptr[:-1][rows], self.sizes[rows])]
-        return Examples(nodes, self.sizes[rows], self.targets[rows], self.features[rows])
+        times = None if self.times is None else self.times[rows]
+        return Examples(nodes, self.sizes[rows], self.targets[rows], self.features[rows], times)
 
     def slices(self, nodes: int) -> Iterator[slice]:
         """Runs of examples with about so many nodes; at least one, even if empty."""
@@ -72,3 +89,14 @@ class KeyedExamples:
     def __getitem__(self, rows: slice) -> "KeyedExamples":
         keys = {name: column[rows] for name, column in self.keys.items()}
         return KeyedExamples(self.examples[rows], keys, self.labels[rows], self.splits[rows])
+
+    def predicted_at(self, at: float | None, latest: float) -> "KeyedExamples":
+        """Stored ones: those that exist `at` that time; or else each at its own, or at the latest."""
+        own = (
+            np.full(len(self.splits), NO_TIME) if self.examples.times is None else self.examples.times.numpy()
+        )
+        if at is None:
+            return replace(self, examples=self.examples.at(np.where(own > NO_TIME, own, latest)))
+        rows = np.flatnonzero(own <= at)
+        keys = {name: column.take(rows) for name, column in self.keys.items()}
+        return KeyedExamples.asked(self.examples[torch.from_numpy(rows)].at(at), None, **keys)

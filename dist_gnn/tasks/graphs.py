@@ -52,11 +52,12 @@ class Graphs(Unit):
         )
         numbers = as_integers(encoded.dictionary)
         keys = encoded.dictionary if numbers.null_count else numbers
-        return Question(KeyedExamples.asked(examples, id=keys), new.additions())
+        return Question(KeyedExamples.asked(new.timed(examples), id=keys), new.additions())
 
 
 class GraphTask(Task):
     unit = Graphs()
+    trains_on = "graphs"
 
     def __init__(self, config: Config, labels: Labels, edge_encoder: Encoder | None = None) -> None:
         super().__init__(config, labels)

@@ -44,14 +44,20 @@ class LinkPrediction(PairTraining):
     unit = GivenPairs()
 
     def read(self, inputs: Inputs, rows: RowReader) -> Question | None:
-        embeddings, top = inputs.output
-        if inputs.output == Output():
+        embeddings, top, _ = inputs.output
+        if not inputs.output.is_of_nodes:
             return super().read(inputs, rows)
         if inputs.pairs is not None or (top is not None and embeddings):
             raise UserError("Give one of --pairs, --top and --embeddings at a time.")
         if top is not None and not 1 <= top <= MAX_TOP:
             raise UserError(f"--top is {top}. Give a number from 1 to {MAX_TOP}.")
-        return Nodes().read(inputs, rows, self.config.task)
+        question = Nodes().read(inputs, rows, self.config.task, has_own_times=False)
+        if top is not None and question and "time" in question.asked.keys:
+            raise UserError("--top ranks at one time for all. Give it with --at, and drop the ids' times.")
+        return question
+
+    def has_own_times(self, stored: StoredGraph) -> bool:
+        return False
 
     def prediction_table(self, asked: KeyedExamples, found: NodeOutputs, embeddings: bool) -> pa.Table:
         if embeddings:  # the vectors whose product is a pair's logit
@@ -59,7 +65,7 @@ class LinkPrediction(PairTraining):
         return super().prediction_table(asked, found, embeddings)
 
     def everything(self, stored: StoredGraph, nodes: range, output: Output) -> Iterator[KeyedExamples]:
-        if output == Output():
+        if not output.is_of_nodes:
             return super().everything(stored, nodes, output)
         return Nodes().stored(stored, nodes, keyed=True)
 

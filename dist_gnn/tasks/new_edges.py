@@ -7,10 +7,13 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dist_gnn.graph.extended import Additions, span_numbers
+from dist_gnn.columns import NO_TIME
+from dist_gnn.graph.clock import ByNode
+from dist_gnn.graph.extended import Additions, NewTimes, span_numbers
 from dist_gnn.store.shard_spec import ShardSpec
 from dist_gnn.tables.features import sort_keys
 from dist_gnn.tasks.arrivals import Arrivals
+from dist_gnn.tasks.new_times import StoredTimes
 
 
 def edge_rows(
@@ -18,10 +21,14 @@ def edge_rows(
     destinations: np.ndarray,
     weights: np.ndarray | None,
     features: Mapping[str, pa.Array],
+    times: np.ndarray | None = None,
 ) -> pa.RecordBatch:
     """Edges between nodes, with their features in stored form."""
     weights = np.ones(len(sources), np.float32) if weights is None else weights
-    return pa.record_batch({"src": sources, "dst": destinations, "weight": weights, **features})
+    times = np.full(len(sources), NO_TIME) if times is None else times
+    return pa.record_batch(
+        {"src": sources, "dst": destinations, "weight": weights, "time": times, **features}
+    )
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class _Merged:
     spans: np.ndarray
     sources: np.ndarray
     weights: np.ndarray
+    times: np.ndarray
     features: np.ndarray
 
 
@@ -45,30 +53,48 @@ def _merged(spec: ShardSpec, relation: int, edges: pa.RecordBatch) -> _Merged:
     ).numpy()
     sources = np.concatenate([src for src, _ in ways])
     rows = np.tile(rows, len(ways))
-    greatest_first = list(-sort_keys(edges.columns[3:])[rows].T[::-1]) if edges.num_columns > 3 else []
-    order = np.lexsort([*greatest_first, sources, spans])
-    starts = np.flatnonzero(np.diff(spans[order], prepend=-1) | np.diff(sources[order], prepend=-1))
+    greatest_first = list(-sort_keys(edges.columns[4:])[rows].T[::-1]) if edges.num_columns > 4 else []
+    times = edges["time"].to_numpy()[rows]
+    order = np.lexsort([*greatest_first, times, sources, spans])
+    is_first = np.ones(len(order), bool)
+    is_first[1:] = np.any([each[order][1:] != each[order][:-1] for each in (spans, sources, times)], axis=0)
+    starts = np.flatnonzero(is_first)
     combine = np.add if manifest.relations[relation].merge == "sum" else np.maximum
     weights = combine.reduceat(edges["weight"].to_numpy()[rows[order]], starts)
     kept = order[starts]
-    return _Merged(spans[kept], sources[kept], weights, spec.edge_features(relation, edges.take(rows[kept])))
+    return _Merged(
+        spans[kept], sources[kept], weights, times[kept], spec.edge_features(relation, edges.take(rows[kept]))
+    )
 
 
-def additions(spec: ShardSpec, nodes: Arrivals, edges: Mapping[int, Sequence[pa.RecordBatch]]) -> Additions:
+def additions(
+    spec: ShardSpec,
+    nodes: Arrivals,
+    edges: Mapping[int, Sequence[pa.RecordBatch]],
+    stored: StoredTimes | None,
+) -> Additions:
     """`edges` has each relation's `edge_rows`."""
     none = np.empty(0, np.int64)
-    found = [_Merged(none, none, np.empty(0, np.float32), np.empty((0, spec.edge_width), np.float32))]
+    found = [
+        _Merged(none, none, np.empty(0, np.float32), np.empty(0), np.empty((0, spec.edge_width), np.float32))
+    ]
     found += [_merged(spec, relation, pa.concat_batches(batches)) for relation, batches in edges.items()]
-    order = np.concatenate([each.spans for each in found]).argsort(kind="stable")
-    spans, sources, weights, features = (
-        torch.from_numpy(np.concatenate(columns)[order])
-        for columns in zip(*(vars(each).values() for each in found), strict=True)
-    )
+    columns = zip(*(vars(each).values() for each in found), strict=True)
+    spans, sources, weights, times, features = map(np.concatenate, columns)
+    order = spans.argsort(kind="stable")
+    new_times = None
+    if stored:
+        of_nodes = ByNode(stored.nodes, nodes.times)
+        hashes = ByNode(stored.hashes, nodes.hashes())
+        since = np.maximum.reduce([times, of_nodes[sources], of_nodes[spans >> 16]])
+        order = np.lexsort([hashes[sources], since, spans])
+        new_times = NewTimes(of_nodes, torch.from_numpy(since[order]), hashes)
     return Additions(
         nodes.rows(),
         [nodes.of_type(node_type) for node_type in range(len(spec.encoders))],
-        spans,
-        sources.int(),
-        None if (weights == 1).all() else weights,
-        features if spec.edge_width else None,
+        torch.from_numpy(spans[order]),
+        torch.from_numpy(sources[order].astype(np.int32)),
+        None if (weights == 1).all() else torch.from_numpy(weights[order]),
+        torch.from_numpy(features[order]) if spec.edge_width else None,
+        new_times,
     )

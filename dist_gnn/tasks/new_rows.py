@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from dist_gnn.columns import Feature, Roles, plain
 from dist_gnn.errors import UserError, listed
+from dist_gnn.graph.clock import ByNode
 from dist_gnn.graph.extended import Additions
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.manifest import Manifest
@@ -23,8 +24,10 @@ from dist_gnn.tables.spelling import refuse
 from dist_gnn.tables.types import decoded, is_text
 from dist_gnn.tables.values import are_gaps, as_integers, as_keys, as_text, as_weights, keys_like, link_keys
 from dist_gnn.tasks.arrivals import Arrivals
+from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.named_tables import Named, open_table
 from dist_gnn.tasks.new_edges import additions, edge_rows
+from dist_gnn.tasks.new_times import GivenTimes, StoredTimes, asked_times, time_reader
 
 _UNKNOWN = "is an unknown id: neither stored nor new. Mend or drop that row."
 
@@ -40,6 +43,7 @@ class RowReader:
     pair_encoder: Encoder | None  # of a pair to score
     labels_are_text: bool
     takes_new_nodes: bool
+    times: StoredTimes | None
 
     @property
     def manifest(self) -> Manifest:
@@ -63,6 +67,14 @@ class Pairs:
     keys: dict[str, pa.Array]  # `src` and `dst`, as the user wrote them
     ends: np.ndarray  # (2, pairs) nodes
     features: np.ndarray
+    times: GivenTimes | None
+
+
+@dataclass(frozen=True)
+class Listed:
+    keys: pa.Array
+    nodes: np.ndarray
+    times: GivenTimes | None = None
 
 
 def joined_keys(pieces: Sequence[pa.Array], numbered: bool = False) -> pa.Array:
@@ -93,13 +105,16 @@ def _stored_form(chunk: Chunk, columns: dict[str, Feature]) -> dict[str, pa.Arra
 class NewRows:
     """The tables of one call. They have the stored graph's column names, or the standard ones."""
 
-    def __init__(self, reader: RowReader, nodes: Named, edges: Named, role: str | None = None) -> None:
+    def __init__(
+        self, reader: RowReader, nodes: Named, edges: Named, role: str | None = None, at: float | None = None
+    ) -> None:
         """`role`, "label" or "graph", asks for that column of the target type too."""
         if (nodes or edges) and not reader.takes_new_nodes:
             raise UserError(
                 "This model is built from the stored graph's eigenvectors, which new nodes lack. Use chebnet."
             )
         self._reader = reader
+        self._at = at
         self._manifest = reader.manifest
         self._target = reader.spec.stored.target
         self._arrivals = Arrivals(reader.manifest.nodes, reader.indices, reader.encoders)
@@ -114,6 +129,36 @@ class NewRows:
             self._read_link(*link)
         for relation, source in edges:
             self._read_edges(relation, source)
+        if reader.times:
+            self._inherit_times(reader.times)
+
+    def _inherit_times(self, stored: StoredTimes) -> None:
+        """Each round passes them along one more link."""
+        times = self._arrivals.times
+        links = [
+            rows for number, own in self._edges.items() if self._manifest.gives_time(number) for rows in own
+        ]
+        for rows in links * len({*self._edges}):
+            linked = ByNode(stored.nodes, times)[rows["dst"].to_numpy()]
+            times[rows["src"].to_numpy() - self._arrivals.first] = linked
+
+    def timed(self, examples: Examples, given: GivenTimes | None = None, has_own: bool = False) -> Examples:
+        """As of --at, or else the `given` times, or else their nodes' own, or else the latest."""
+        if not (stored := self._reader.times):
+            return examples
+        of_nodes = ByNode(stored.nodes, self._arrivals.times)
+        of_edges = [rows["time"].to_numpy() for own in self._edges.values() for rows in own]
+        latest = np.concatenate([[stored.latest], self._arrivals.times, *of_edges]).max()
+        wishes = [
+            self._at,
+            given.times if given else None,
+            of_nodes[examples.nodes.numpy()] if has_own else None,
+            latest,
+        ]
+        return examples.at(asked_times(examples, of_nodes, wishes, self._manifest.time))
+
+    def _given_times(self, table: Table, roles: Roles) -> GivenTimes | None:
+        return None if self._at is not None else GivenTimes.of(table, roles, self._manifest.time)
 
     def of_target(self) -> tuple[list[pa.Array], np.ndarray]:
         """The keys and nodes of the target type's rows. The list is empty if no such table was given."""
@@ -129,7 +174,9 @@ class NewRows:
         return pa.concat_arrays(self._column)
 
     def additions(self) -> Additions | None:
-        return additions(self._reader.spec, self._arrivals, self._edges) if self._arrivals.count else None
+        if not self._arrivals.count:
+            return None
+        return additions(self._reader.spec, self._arrivals, self._edges, self._reader.times)
 
     def _has_numbers(self, node_type: int) -> bool:
         return pa.types.is_integer(self._reader.indices[node_type].type)
@@ -151,12 +198,15 @@ class NewRows:
         read_label = self._label_reader(table, label, own.roles) if label and role == "label" else as_text
         keys = []
         nodes = []
-        for chunk in table.chunks([*columns, *([label] if label else [])]):
+        time, times_of = time_reader(table, own.roles, own.roles.time_kind)
+        for chunk in table.chunks([*columns, *time, *([label] if label else [])]):
             with chunk.column(table.identity[0]) as column:
                 keys.append(as_keys(column))
                 remedy = "is already stored in the graph. Give it a new id. To predict it, use --ids."
                 refuse(self._arrivals.stored(node_type, keys[-1]) >= 0, lambda _: remedy)  # noqa: B023
-            nodes.append(self._arrivals.add(node_type, keys[-1], _stored_form(chunk, columns)))
+            nodes.append(
+                self._arrivals.add(node_type, keys[-1], _stored_form(chunk, columns), times_of(chunk))
+            )
             self._links += [(relation, nodes[-1], chunk) for relation in links]
             if label:
                 with chunk.column(label) as column:
@@ -217,7 +267,8 @@ class NewRows:
         if own.is_link or plain(weight or "") in [plain(each.name) for each in own.roles.features]:
             weight = own.roles.names.get("weight") and weight
         decimal = _spelling(table, weight, "number", own.roles.decimal, own.roles) if weight else None
-        for chunk in table.chunks([*columns, *([weight] if weight else [])]):
+        time, times_of = time_reader(table, own.roles, own.roles.time_kind)
+        for chunk in table.chunks([*columns, *time, *([weight] if weight else [])]):
             _, (sources, destinations) = self._ends(relation, chunk, are_edges=True)
             if len(old := np.flatnonzero(np.maximum(sources, destinations) < self._manifest.nodes)):
                 raise UserError(
@@ -226,11 +277,11 @@ class NewRows:
             with chunk.column(weight or table.identity[0]) as column:
                 weights = as_weights(column, decimal) if weight else None
             self._edges[relation].append(
-                edge_rows(sources, destinations, weights, _stored_form(chunk, columns))
+                edge_rows(sources, destinations, weights, _stored_form(chunk, columns), times_of(chunk))
             )
 
-    def ids(self, source: Source) -> tuple[pa.Array, np.ndarray]:
-        """The keys and the nodes of a list of the target type's ids."""
+    def ids(self, source: Source) -> Listed:
+        """A list of the target type's ids."""
         node_type = self._target.node_type
         table = open_table(source, "id", ["id"], self._manifest.node_types[node_type].roles)
         keys = [pa.array([], self._reader.indices[node_type].type)]
@@ -243,7 +294,8 @@ class NewRows:
                 nodes.append(self._arrivals.find(node_type, written))
                 remedy = "is not in the graph. New nodes go in --nodes, with their features."
                 refuse(nodes[-1] < 0, lambda _: remedy)  # noqa: B023
-        return joined_keys(keys), np.concatenate(nodes)
+        times = self._given_times(table, replace(self._manifest.node_types[node_type].roles, names={}))
+        return Listed(joined_keys(keys), np.concatenate(nodes), times)
 
     def pairs(self, source: Source) -> Pairs:
         """Pairs of the target relation to score, of stored or new nodes."""
@@ -267,4 +319,6 @@ class NewRows:
                 zip(("src", "dst"), self._reader.ends(relation), strict=True)
             )
         }
-        return Pairs(named, np.concatenate(ends, axis=1), np.concatenate(features))
+        return Pairs(
+            named, np.concatenate(ends, axis=1), np.concatenate(features), self._given_times(table, roles)
+        )

@@ -10,10 +10,10 @@ from dist_gnn.errors import UserError
 from dist_gnn.graph.extras import WITHHELD_TARGETS, chances
 from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.splits import labelled_nodes
+from dist_gnn.store.splits import node_examples
 from dist_gnn.store.view import View
 from dist_gnn.tasks.examples import Examples, KeyedExamples
-from dist_gnn.tasks.new_rows import RowReader, joined_keys
+from dist_gnn.tasks.new_rows import Listed, RowReader, joined_keys
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.numbers import Numbers
 from dist_gnn.tasks.questions import Inputs, Question, Unit
@@ -25,11 +25,11 @@ class Nodes(Unit):
 
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         key_names = ["id"] if keyed else []
-        for rows, labels, splits in labelled_nodes(stored, key_names, nodes):
+        for rows, labels, splits, times in node_examples(stored, key_names, nodes):
             keys: dict[str, pa.Array] = {name: rows[name] for name in key_names}
-            yield KeyedExamples(Examples.of(rows["node"].to_numpy()), keys, labels, splits)
+            yield KeyedExamples(Examples.of(rows["node"].to_numpy()).at(times), keys, labels, splits)
 
-    def read(self, inputs: Inputs, rows: RowReader, task: str) -> Question | None:
+    def read(self, inputs: Inputs, rows: RowReader, task: str, has_own_times: bool = True) -> Question | None:
         """The target type's new rows, and then `ids`."""
         self.refuse_pairs(inputs, task)
         if not inputs.nodes and not inputs.edges and inputs.ids is None:
@@ -37,19 +37,24 @@ class Nodes(Unit):
         new = inputs.new_rows(rows)
         keys, nodes = new.of_target()
         target = rows.spec.stored.target_type
+        listed = None
         if inputs.ids is not None or not (keys or target.has_table):
-            more_keys, more_nodes = new.named_targets() if inputs.ids is None else new.ids(inputs.ids)
-            keys = [*keys, more_keys]
-            nodes = np.append(nodes, more_nodes)
+            listed = Listed(*new.named_targets()) if inputs.ids is None else new.ids(inputs.ids)
+            keys = [*keys, listed.keys]
+            nodes = np.append(nodes, listed.nodes)
         if not keys:
             raise UserError(
                 f"The model predicts {target.name!r}. Give new rows of it in --nodes, or stored --ids."
             )
-        return Question(KeyedExamples.asked(Examples.of(nodes), id=joined_keys(keys)), new.additions())
+        given = listed.times.after(len(nodes) - len(listed.nodes)) if listed and listed.times else None
+        examples = new.timed(Examples.of(nodes), given, has_own_times)
+        columns = {"id": joined_keys(keys)} | ({"time": given.written} if given else {})
+        return Question(KeyedExamples.asked(examples, None, **columns), new.additions())
 
 
 class NodeTask(Task):
     unit = Nodes()
+    trains_on = "nodes"
     takes_labels = True
 
     @property
@@ -76,7 +81,8 @@ class NodeTask(Task):
         if not inputs.nodes and not inputs.edges:
             return None
         new = inputs.new_rows(rows, "label")
-        return Question(KeyedExamples.asked(Examples.of(new.of_target()[1]), new.column()), new.additions())
+        examples = new.timed(Examples.of(new.of_target()[1]), has_own=True)
+        return Question(KeyedExamples.asked(examples, new.column()), new.additions())
 
 
 class NodeClassification(NodeTask):

@@ -2,10 +2,12 @@
 
 Each epoch picks a fresh share of the training edges as its targets, and mutes them. A hash of the pair picks
 them, so every worker knows the targets without asking, in both directions.
+
+Edges with times need none of that: each is a target in every epoch, and sees only earlier ones.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -13,7 +15,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_gnn.columns import TRAIN
+from dist_gnn.columns import NO_TIME, TRAIN
 from dist_gnn.errors import UserError
 from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
@@ -22,6 +24,7 @@ from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import are_links, split_edges
 from dist_gnn.store.target import Target
+from dist_gnn.store.times import in_time_order
 from dist_gnn.store.view import View
 from dist_gnn.tasks.edges import single_edges
 from dist_gnn.tasks.examples import Examples
@@ -35,16 +38,29 @@ SCORED_NEGATIVES = 50  # random destinations that a held-out edge is ranked agai
 _NEGATIVE_POOL = 4096  # they come from so many nodes, which bounds the cost of scoring
 
 
-def _destinations(stored: StoredGraph) -> KeyOrder:
-    return KeyOrder.of(stored, stored.manifest.edge_types[stored.target_edge_type].dst)
+@dataclass(frozen=True)
+class _Negatives:
+    hashes: np.ndarray
+    pool: np.ndarray
+    times: np.ndarray | None = None  # of the pool, ascending: only nodes that exist already are drawn
 
+    @classmethod
+    def of(cls, stored: StoredGraph, most: int | None = None) -> "_Negatives":
+        node_type = stored.manifest.edge_types[stored.target_edge_type].dst
+        keys = KeyOrder.of(stored, node_type)
+        if stored.manifest.timed_types[node_type]:
+            return cls(keys.hashes, *in_time_order(stored, node_type))
+        return cls(keys.hashes, keys.nodes if most is None else keys.spread(most))
 
-def _with_negatives(edges: Examples, keys: KeyOrder, pool: np.ndarray, count: int, salt: int) -> Examples:
-    """Each example becomes its source, its destination and `count` random destinations from `pool`."""
-    pairs = edges.nodes.view(-1, 2)
-    of_pair = shared(keys.hashes)[pairs].sum(1, keepdim=True)
-    of_draw = scramble(torch.arange(count) + (salt << 20))
-    return Examples.of(pairs, pool[(scramble(of_pair + of_draw) % len(pool)).numpy()])
+    def added(self, edges: Examples, count: int, salt: int) -> Examples:
+        """Each example becomes its source, its destination and `count` random destinations."""
+        pairs = edges.nodes.view(-1, 2)
+        of_pair = shared(self.hashes)[pairs].sum(1, keepdim=True)
+        random = scramble(of_pair + scramble(torch.arange(count) + (salt << 20))).numpy()
+        sizes = np.array([len(self.pool)])
+        if self.times is not None and edges.times is not None:
+            sizes = np.searchsorted(self.times, edges.times.numpy(), side="right")
+        return replace(Examples.of(pairs, self.pool[random % sizes[:, None]]), times=edges.times)
 
 
 def pair_logits(z: Tensor, examples: int) -> Tensor:
@@ -57,11 +73,17 @@ class PairTraining(Task):
     """What link prediction and the `embedding` task share."""
 
     objective_type = Ranking
+    trains_on = "links"
     mutes_edges = True
 
     @property
     def training_view(self) -> View:
-        return View(hides_held_out_edges=True, hides_false_links=self.objective.labels.false_links)
+        labels = self.objective.labels
+        return View(
+            hides_held_out_edges=not labels.has_times,
+            hides_simultaneous_edges=labels.has_times,
+            hides_false_links=labels.false_links,
+        )
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
         return pair_logits(z, len(examples))
@@ -88,9 +110,14 @@ class PairTraining(Task):
         for rows, found in edges:
             rows = rows.filter(pa.array(np.isin(found, list(splits)) & are_links(rows)))
             pieces.append(Examples.of(rows["src"].to_numpy(), rows["dst"].to_numpy()))
-        return Examples.join(pieces)
+            if self.objective.labels.has_times:  # an edge that has always existed cannot be foretold
+                since = rows["since"].to_numpy()
+                pieces[-1] = pieces[-1].at(since)[torch.from_numpy(since > NO_TIME)]
+        return self.in_time(stored, Examples.join(pieces))
 
     def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
+        if self.objective.labels.has_times:
+            return super().epoch(stored, examples, epoch)
         salt = self.salt(epoch)
         hashes = shared(KeyOrder.of(stored).hashes)
 
@@ -102,11 +129,8 @@ class PairTraining(Task):
         return targets, replace(self.training_view, muted_edges=is_target, salt=salt)
 
     def completer(self, stored: StoredGraph, epoch: int) -> Callable[[Examples], Examples]:
-        keys = _destinations(stored)
-        count = self.config.train.negatives
-        return partial(_with_negatives, keys=keys, pool=keys.nodes, count=count, salt=self.salt(epoch))
+        return partial(_Negatives.of(stored).added, count=self.config.train.negatives, salt=self.salt(epoch))
 
     def scored_examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
-        keys = _destinations(stored)
-        edges = self.examples(stored, nodes, splits)
-        return _with_negatives(edges, keys, keys.spread(_NEGATIVE_POOL), SCORED_NEGATIVES, 1 << 31)
+        negatives = _Negatives.of(stored, _NEGATIVE_POOL)
+        return negatives.added(self.examples(stored, nodes, splits), SCORED_NEGATIVES, 1 << 31)

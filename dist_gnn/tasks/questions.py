@@ -11,6 +11,7 @@ from dist_gnn.graph.extended import Additions
 from dist_gnn.graph.whole import Graph
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tables.source import Source
+from dist_gnn.tables.times import one_time
 from dist_gnn.tasks.examples import KeyedExamples
 from dist_gnn.tasks.named_tables import Named, by_name
 from dist_gnn.tasks.new_rows import NewRows, RowReader
@@ -21,6 +22,15 @@ class Output(NamedTuple):
 
     embeddings: bool = False
     top: int | None = None
+    at: float | None = None
+
+    @property
+    def is_of_nodes(self) -> bool:
+        return self.embeddings or self.top is not None
+
+    @classmethod
+    def of(cls, stored: StoredGraph, embeddings: bool, top: int | None, at: Any) -> "Output":
+        return cls(embeddings, top, None if at is None else one_time(at, stored.manifest.time, "--at"))
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,7 @@ class Inputs:
             and not any(each.adds_unknown for each in reader.manifest.node_types)
         ):
             raise UserError("--edges holds the edges of new nodes, so it needs --nodes too.")
-        return NewRows(reader, self.nodes, self.edges, role)
+        return NewRows(reader, self.nodes, self.edges, role, self.output.at)
 
 
 @dataclass(frozen=True)

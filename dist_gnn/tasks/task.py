@@ -17,6 +17,7 @@ from dist_gnn.models.stack import NodeOutputs
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.target import Target
+from dist_gnn.store.times import latest_time
 from dist_gnn.store.view import View
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.types import list_array
@@ -26,6 +27,7 @@ from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.objective import Labels, Objective
 from dist_gnn.tasks.questions import Inputs, Output, Question, Unit
 from dist_gnn.tasks.target import type_target
+from dist_gnn.tasks.time_splits import examples_have_times
 from dist_gnn.workers.group import Group
 
 
@@ -35,6 +37,8 @@ class Task(nn.Module):
     temperature: Tensor
     unit: ClassVar[Unit]
     objective_type: ClassVar[type[Objective]]
+    trains_on: ClassVar[str]
+    """`nodes`, `edges`, `links` or `graphs`."""
     reads_edges: ClassVar[bool] = False
     """Whether the head takes an edge's features."""
     takes_labels: ClassVar[bool] = False
@@ -87,6 +91,10 @@ class Task(nn.Module):
     def target(cls, name: str | None, graph: Manifest) -> Target:
         return type_target(name, graph)
 
+    def has_own_times(self, stored: StoredGraph) -> bool:
+        """Whether what `everything` gives may differ in time."""
+        return examples_have_times(stored, self.unit.name)
+
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         return self.unit.stored(stored, nodes, keyed)
 
@@ -125,7 +133,13 @@ class Task(nn.Module):
 
     def examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
         pieces = [self.labelled(found, splits) for found in self.stored(stored, nodes)]
-        return Examples.join(pieces or [self.labelled(KeyedExamples.asked(Examples.of(np.empty(0))), splits)])
+        nothing = self.labelled(KeyedExamples.asked(Examples.of(np.empty(0))), splits)
+        return self.in_time(stored, Examples.join(pieces or [nothing]))
+
+    def in_time(self, stored: StoredGraph, examples: Examples) -> Examples:
+        """In a graph with time, examples that have none see all of it."""
+        is_untimed = stored.manifest.time and not self.objective.labels.has_times
+        return examples.at(latest_time(stored)) if is_untimed else examples
 
     def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
         """From the training examples, what one epoch trains on, and what its steps may see."""

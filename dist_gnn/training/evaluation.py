@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.columns import TEST, VAL
-from dist_gnn.config import Fanouts, fanouts_for
+from dist_gnn.config import fanouts_for
 from dist_gnn.inference.inference import Inference
 from dist_gnn.run.network import Network
 from dist_gnn.tasks.examples import Examples
@@ -31,8 +31,10 @@ class Evaluator:
             for split in (VAL, TEST)
         )
 
-    def _inference(self, fanouts: Fanouts | None) -> Inference:
-        by_hop = fanouts_for(self._network.model.hops, fanouts or -1, "sampling.eval_fanouts")
+    def _inference(self) -> Inference:
+        sampling = self._task.config.sampling
+        fanouts = sampling.eval_fanouts or (sampling.fanouts if self._hosted.clock else -1)
+        by_hop = fanouts_for(self._network.model.hops, fanouts, "sampling.eval_fanouts")
         return Inference(
             self._network.eval(), self._hosted.graph(self._task.scoring_view), self._hosted, by_hop
         )
@@ -43,12 +45,10 @@ class Evaluator:
         group = self._hosted.worker.group
         self._network.eval()
         if cutoff_of(self._task.metric):
-            inference = self._inference(self._task.config.sampling.eval_fanouts)
-            with inference.computed(None) as vectors:
+            inference = self._inference()
+            with inference.for_scoring(self._val) as vectors:
                 outputs = inference.example_outputs(vectors, self._val)
-                scores = inference.full_ranking(
-                    inference.recommender(vectors, vectors), [VAL], _RANKED_SOURCES
-                )
+                scores = inference.ranking(vectors, self._val, [VAL], _RANKED_SOURCES)
         else:
             outputs = torch.cat([self._network(*step) for step in self._feed.validation(self._val)])
             scores = self._task.scores(outputs, self._val, group, brief=True)
@@ -59,7 +59,7 @@ class Evaluator:
     def conclude(self) -> dict[str, Any]:
         """Lets the task fit what it has left to fit, and returns the final scores."""
         worker = self._hosted.worker
-        inference = self._inference(self._task.config.sampling.eval_fanouts)
+        inference = self._inference()
 
         def outputs_of(nodes: Tensor) -> Tensor:
             share = worker.span(len(nodes))

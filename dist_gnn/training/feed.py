@@ -61,7 +61,7 @@ class Feed:
         def prepare(step: int) -> Step:
             own = complete(examples[rows[step]])
             seed = derive_seed(config.seed, epoch, step, self._worker.position)
-            batch = sampler.sample(own.nodes, seed)
+            batch = sampler.sample(own.nodes, seed, times=own.node_times)
             return Step(batch, own.to(self._worker.device), schedule.size(step), seed)
 
         steps = range(schedule.steps)[first_step:stop]
@@ -75,7 +75,7 @@ class Feed:
         def prepare(start: int) -> tuple[MiniBatch, Examples]:
             own = examples[start : start + size]
             seed = derive_seed(self._config.seed, start, self._worker.position)
-            return sampler.sample(own.nodes, seed), own.to(self._worker.device)
+            return sampler.sample(own.nodes, seed, times=own.node_times), own.to(self._worker.device)
 
         starts = range(0, max(1, len(examples)), size)
         return prefetched(prepare, starts, self._worker.device, self._worker.machines > 1)

@@ -69,7 +69,7 @@ def reach(
             return Reach(
                 inner, table, reads_table=False, reads_degrees=bool(inner) and not model.stack[1].reads_table
             )
-    return Reach(fanouts, FEATURES, model.reads_table)
+    return Reach(fanouts, FEATURES, model.reads_table, model.reads_degrees)
 
 
 def _precomputed(

@@ -10,12 +10,13 @@ import torch
 
 from dist_gnn.columns import TRAIN
 from dist_gnn.config import Config, fanouts_for
+from dist_gnn.graph.clock import moment
 from dist_gnn.graph.device import Placement
 from dist_gnn.graph.interface import FEATURES, NodeTable
 from dist_gnn.graph.remote import RemoteRows
 from dist_gnn.kernels.allocator import keep_freed_memory
 from dist_gnn.run.checkpoints import Checkpoint
-from dist_gnn.run.extra_inputs import extra_inputs
+from dist_gnn.run.extra_inputs import with_inputs
 from dist_gnn.run.network import Network
 from dist_gnn.training.cache import SamplingLoad, open_cache, own_visit_rates
 from dist_gnn.training.evaluation import Evaluator
@@ -43,7 +44,9 @@ class Parts:
 def _initialise(network: Network, hosted: HostedShard, plan: Plan) -> None:
     """For a run without a checkpoint: inherited weights, and what layers take from the spectrum."""
     network.load_state_dict(plan.first_weights, strict=False)
-    spectrum = SharedSpectrum(hosted.graph(network.task.training_view), hosted)
+    until = plan.model_spec.fitted_until
+    graph = replace(hosted.graph(network.task.training_view), at=None if until is None else moment(until))
+    spectrum = SharedSpectrum(graph, hosted)
     for layer in network.model.stack:
         layer.calibrate(spectrum)
 
@@ -103,10 +106,7 @@ def set_up(
     keep_freed_memory()
     hosting = host_shard(plan.shard_spec, worker, plan.model_spec.config.cluster.replicate_edges, is_restart)
     with hosting as hosted, ExitStack() as stack, torch.random.fork_rng([]):
-        with worker.group.together():
-            hosted = replace(
-                hosted, extras=extra_inputs(plan.model_spec, hosted.shard_spec.stored, training=True)
-            )
+        hosted = with_inputs(hosted, plan.model_spec, training=True)
         network = plan.model_spec.build().to(worker.device)
         learner = Learner(network, worker)
         if checkpoint:

@@ -1,9 +1,11 @@
 """The `ModelSpec` of a run: fitted to the graph for a new run, and checked against it for a resumed one."""
 
 import logging
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 
+from dist_gnn.columns import TRAIN
 from dist_gnn.config import Config, build_config, fanouts_for, flatten
 from dist_gnn.errors import UserError, listed
 from dist_gnn.files import Location
@@ -15,9 +17,12 @@ from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.manifest import RelationShape, TableRoles
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.view import View
+from dist_gnn.tables.times import time_text
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.target import read_labels
+from dist_gnn.tasks.task import Task
+from dist_gnn.tasks.time_splits import examples_have_times, overlap_warnings, with_time_splits
 from dist_gnn.training.embedded_ids import embedded_ids
 from dist_gnn.training.fitting import Fitter
 
@@ -49,13 +54,13 @@ def _with_metric(config: Config, labels: Labels) -> Config:
 def targeted(stored: StoredGraph, config: Config) -> StoredGraph:
     task = task_type(config.task)
     stored = stored.targeting(task.target(config.target, stored.manifest))
-    if config.labels is None:
-        return stored
-    if not task.takes_labels:
+    if config.labels is not None and not task.takes_labels:
         raise UserError(
             f"`labels` is for tasks on nodes. For {config.task}, partition the labels with the graph."
         )
-    return stored.targeting(replace(stored.target, labels=read_labels(config.labels, stored)))
+    if config.labels is not None:
+        stored = stored.targeting(replace(stored.target, labels=read_labels(config.labels, stored)))
+    return with_time_splits(stored, task.trains_on, config.train.split_times)
 
 
 def _labels_fingerprint(stored: StoredGraph) -> str | None:
@@ -102,12 +107,47 @@ def _check_inputs(config: Config, stored: StoredGraph) -> None:
         )
 
 
+def _check_time(config: Config, stored: StoredGraph, has_times: bool) -> None:
+    if not stored.manifest.time:
+        if config.sampling.method == "latest":
+            raise UserError(
+                f"sampling.method=latest needs times, and {stored.location} has none. "
+                "Partition it with --time-column or --edge-time-column, or `time` in the schema."
+            )
+        return
+    if config.model.label_inputs:
+        raise UserError(
+            "model.label_inputs would leak in a graph with time: a label may describe the days after its "
+            "own time. Set it to false."
+        )
+    if not has_times:
+        log.warning("The examples have no times, so each sees the whole graph, up to its latest row.")
+    elif bounds := stored.target.split_times:
+        texts = (time_text(each, stored.manifest.time) for each in bounds)
+        log.info("Validation begins at %s, and the test at %s.", *texts)
+    else:
+        for warning in overlap_warnings(stored, task_type(config.task).takes_labels, "the examples")[1]:
+            log.warning("%s", warning)
+
+
+def _last_training_time(task: Task, stored: StoredGraph) -> float | None:
+    if not task.objective.labels.has_times:
+        return None
+    parts = map(range, stored.manifest.bounds, stored.manifest.bounds[1:])
+    found = (task.examples(stored, part, [TRAIN]).times for part in parts)
+    return max(
+        [-sys.float_info.max, *(float(times.max()) for times in found if times is not None and len(times))]
+    )
+
+
 def new_model_spec(
     config: Config, stored: StoredGraph, source: SavedModel | None, workers: Callable[[], Pool]
 ) -> ModelSpec:
     task = task_type(config.task)
     layer = layer_type(config.model.name)
-    labels = task.survey(stored)
+    has_times = examples_have_times(stored, task.trains_on)
+    _check_time(config, stored, has_times)
+    labels = task.survey(stored).model_copy(update={"has_times": has_times})
     view = task(config, labels).training_view
     if layer.tied_to_graph and (view != View() or source):
         raise UserError(
@@ -117,6 +157,7 @@ def new_model_spec(
         )
     _check_inputs(config, stored)
     manifest = stored.manifest
+    view = replace(view, until=_last_training_time(task(config, labels), stored))
     fitter = Fitter(stored, view, workers)
     read = _relations_read(config, stored)
     edge_encoders = [None] * len(manifest.relations) if source is None else source.model_spec.edge_encoders
@@ -140,6 +181,8 @@ def new_model_spec(
         target_relation=stored.target.relation,
         embedded_ids=embedded_ids(config.model, stored, view),
         tables=TableRoles(**dict(manifest)),
+        split_times=stored.target.split_times,
+        fitted_until=view.until,
     )
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from dist_gnn.errors import UserError
+from dist_gnn.graph.clock import Clock
 from dist_gnn.graph.device import Placement
 from dist_gnn.graph.extras import ExtraInputs
 from dist_gnn.graph.interface import EdgeSource, RowSource
@@ -37,6 +38,7 @@ class HostedShard:
     rows: RowSource  # all machines', on the host
     placement: Placement | None = None  # if the shard is on a device
     extras: ExtraInputs | None = None  # on that device
+    clock: Clock | None = None
 
     @property
     def shard(self) -> Shard:
@@ -60,7 +62,11 @@ class HostedShard:
         if view.muted_edges is not None:
             edges = ThinnedEdges(edges, self.shard_spec.stored.target.relation, view.muted_edges)
         graph = Graph(edges, placement.rows, placement.device) if placement else Graph(edges, self.rows)
-        return replace(graph, extras=self.extras and replace(self.extras, salt=view.salt))
+        return replace(
+            graph,
+            extras=self.extras and replace(self.extras, salt=view.salt),
+            clock=self.clock and replace(self.clock, is_strict=view.hides_simultaneous_edges),
+        )
 
 
 def _divide(spec: ShardSpec, worker: Worker, keeps_held: bool) -> tuple[Worker, list[Ranges]]:

@@ -116,7 +116,7 @@ def test_held_out_and_target_edges_carry_no_messages_in_either_direction(tmp_pat
         found = hosted.graph(view).neighbours(nodes, ALL)
     messages, aimed = (
         named(found.sources, nodes.repeat_interleave(found.counts)),
-        named(*targets.nodes.view(-1, 3).T[:2]),
+        named(*targets.nodes.view(-1, 2).T),
     )
     assert aimed
     assert not messages & aimed

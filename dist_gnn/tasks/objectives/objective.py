@@ -25,6 +25,7 @@ class Labels(BaseModel):
     spread: float = 1.0
     directed: bool = False  # whether an edge's label depends on the order of its ends
     false_links: bool = False  # whether edges with the label 0 are no links
+    has_times: bool = False  # whether each example has a time of its own
 
     @property
     def input_width(self) -> int:

@@ -1,0 +1,24 @@
+# For a graph with times. Each example sees only its own past. Afterwards: dist-gnn predict … --at TIME
+# dist-gnn train configs/temporal.yaml graph=graphs/mine output=runs/mine target=user labels=churn.csv
+graph: graphs/mine
+output: runs/temporal
+target: null  # the type to predict, if several have labels
+labels: null  # a table of id, time and label; an id may come at many times
+model:
+  name: graphsage
+  hidden: 64
+  layers: 2
+  dropout: 0.3
+  degree_inputs: false
+sampling:
+  method: latest
+  fanouts: [10, 3]  # the most recent neighbours, for each relation
+train:
+  split_times: null  # [first val, first test]; without them and a `split`, 60/20/20 in time order
+  batch_size: 512
+  lr: 0.005
+  weight_decay: auto
+  epochs: 1000  # at most
+  patience: auto
+  schedule: plateau
+  calibrate: true

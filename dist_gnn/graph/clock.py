@@ -1,0 +1,52 @@
+"""How a model sees time."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_gnn.columns import NO_TIME, TimeKind
+
+_DAY = 86_400e6
+_AGE_SCALE = 0.25  # brings an age of years near the size of a standardised feature
+
+
+def moment(time: float) -> Tensor:
+    """One time for all nodes."""
+    return torch.tensor(time, dtype=torch.float64)
+
+
+@dataclass(frozen=True)
+class ByNode:
+    """A value for each node. The stored nodes' are a mapped array on the host."""
+
+    stored: np.ndarray
+    new: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+    def __getitem__(self, nodes: np.ndarray) -> np.ndarray:
+        values = self.stored[nodes.clip(max=len(self.stored) - 1)]
+        is_new = nodes >= len(self.stored)
+        values[is_new] = self.new[nodes[is_new] - len(self.stored)]
+        return values
+
+
+@dataclass(frozen=True)
+class Clock:
+    kind: TimeKind
+    node_times: ByNode
+    timed_types: list[bool]
+    draws_latest: bool = False
+    is_strict: bool = False  # as `View.hides_simultaneous_edges`
+
+    def horizon(self, at: Tensor) -> Tensor:
+        """The latest time of an edge that is seen."""
+        return at.nextafter(torch.full_like(at, NO_TIME)) if self.is_strict else at
+
+    def ages(self, at: Tensor, times: Tensor) -> Tensor:
+        """As inputs: 1 + log(1 + age), in days or the user's unit, scaled. A row without a time gets 0."""
+        ages = (at - times).float().div_(_DAY if self.kind == "date" else 1).clamp_(min=0)
+        return ages.log1p_().add_(1).mul_(_AGE_SCALE).nan_to_num_(0, 0)
+
+    def node_ages(self, at: Tensor, nodes: Tensor) -> Tensor:
+        return self.ages(at, torch.from_numpy(self.node_times[nodes.cpu().numpy()]).to(at.device))
