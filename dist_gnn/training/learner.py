@@ -11,6 +11,7 @@ from dist_gnn.workers.worker import Worker
 
 _DECAY_TIMES_EXAMPLES = 0.1  # as under a fixed prior on the weights
 _MOST_DECAY = 5e-4
+_NEGLIGIBLE = 1e-25
 
 
 def _weight_decay(task: Task) -> float:
@@ -59,6 +60,7 @@ class Learner:
             parameter.grad = gradient.view_as(parameter)
         self._loss = torch.zeros(1, dtype=torch.float64, device=worker.device)
         decay = _weight_decay(network.task)
+        self._underflows = decay > 0 and worker.device.type == "cpu"
         embeddings = network.model.id_embeddings
         self._row_optimizer = None if embeddings is None else RowAdam(embeddings, decay, worker.group)
         self._optimizer = torch.optim.Adam(
@@ -88,10 +90,20 @@ class Learner:
         self._votes.fill_(vote)
         self._worker.group.sum(self._buffer)
         self._optimizer.step()
+        if self._underflows:
+            self._round_to_zero()
         if self._row_optimizer:
             self._row_optimizer.step(self._optimizer.param_groups[0]["lr"])
         self._loss += self._step_loss
         return vote if self._worker.group.size == 1 else self._tally.is_carried()
+
+    @torch.no_grad()
+    def _round_to_zero(self) -> None:
+        """Weights that only decay become subnormal numbers, on which a CPU is many times slower."""
+        for parameter in self._parameters.values():
+            state = self._optimizer.state[parameter]
+            for values in (parameter, state["exp_avg"], state["exp_avg_sq"]):
+                values.copy_(values.hardshrink(_NEGLIGIBLE))
 
     def take_loss(self) -> float:
         """The sum of all workers' losses since the last call. It waits for a GPU, so call it rarely."""

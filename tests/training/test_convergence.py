@@ -63,3 +63,13 @@ def test_a_temperature_mends_an_overconfident_model_and_keeps_its_labels(generat
             errors[name], abs=1e-4
         )
     assert errors["fitted"] < errors["raw"]
+
+
+def test_weights_that_only_decay_never_become_subnormal(awkward, tmp_path):
+    nodes = awkward.nodes.assign(
+        features=[row * np.float32([0, 1, 1, 1, 1, 1]) for row in awkward.nodes.features]
+    )
+    dist_gnn.partition(nodes.assign(split="train"), awkward.edges, tmp_path / "graph")
+    settings = {"model.layers": 1, "train.weight_decay": 0.01, "train.batch_size": 1, "train.epochs": 25}
+    train(tmp_path / "graph", tmp_path / "run", settings)
+    assert weights(tmp_path / "run")["model.layers.0.linear.weight"][:, 0].abs().min() == 0

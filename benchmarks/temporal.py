@@ -1,0 +1,78 @@
+"""What time costs a sampler."""
+
+import statistics
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from workload import SETTINGS, WORK, heading, row, run_sections, stored, tables
+
+import dist_gnn
+from dist_gnn.config import build_config
+from dist_gnn.store.scratch import Scratch
+from dist_gnn.training.plan import make_plan
+from dist_gnn.training.setup import set_up
+from dist_gnn.workers.worker import Worker
+
+ROUNDS = 3
+
+
+def with_times(source, name):
+    """Random times on the edges, and a table of labels with random times."""
+    graph = WORK / name
+    random = np.random.default_rng(0)
+    if not (graph / "manifest.json").exists():
+        edges = pq.read_table(source / "edges.parquet")
+        edges = edges.append_column("time", pa.array(random.uniform(0, 1000, len(edges))))
+        dist_gnn.partition(source / "nodes.parquet", edges, graph, edge_time_column="time")
+        labels = pq.read_table(source / "nodes.parquet", columns=["id", "label", "split"]).drop_null()
+        times = pa.array(random.uniform(0, 1000, len(labels)))
+        pq.write_table(labels.append_column("time", times), graph.with_suffix(".parquet"))
+    return {"graph": graph, "labels": graph.with_suffix(".parquet")}
+
+
+def batches(settings):
+    """Of the first epoch: each one's seconds of sampling and fetching, and its edges."""
+    plan = make_plan(build_config(SETTINGS, settings, {"output": WORK / "unused"}), overwrite=False)
+    with set_up(plan, Worker(Scratch(), torch.device("cpu"))) as parts:
+        found = [step.batch for step in parts.feed.epoch(1, stop=12)[1]]
+    return [(batch.sampling_seconds + batch.fetching_seconds, batch.edges) for batch in found[2:]]
+
+
+def sampling():
+    timed = with_times(tables(), "timed")
+    contenders = {
+        "without time": {"graph": stored(tables())},
+        "with time": timed,
+        "with time, `latest`": timed | {"sampling.method": "latest"},
+    }
+    found = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, settings in contenders.items():
+            found[name] += batches(settings)
+    costs = {
+        name: statistics.median(1e9 * taken / edges for taken, edges in own) for name, own in found.items()
+    }
+    heading("the benchmark graph", "edges a batch", "ns an edge", "ratio")
+    for name, cost in costs.items():
+        edges = statistics.median(edges for _, edges in found[name])
+        row(name, f"{edges:,.0f}", f"{cost:.0f}", f"{cost / costs['without time']:.2f}")
+
+
+def hub():
+    """All examples are leaves of a star. Each reaches the hub at its own time, and draws ten of its edges."""
+    heading("a hub's edges", "ms a batch of 1,024")
+    for size in (20_000, 1_000_000):
+        graph = WORK / f"star-{size}"
+        leaves = np.arange(1, size + 1)
+        nodes = {"id": np.arange(size + 1), "x": np.ones(size + 1), "time": np.arange(size + 1)}
+        nodes["label"] = pa.array(nodes["id"] % 2, mask=nodes["id"] % (size // 20_000) != 0)
+        edges = pa.table({"src": leaves, "dst": 0 * leaves})
+        dist_gnn.partition(pa.table(nodes), edges, graph, time_column="time", parts=1, overwrite=True)
+        found = batches({"graph": graph, "model.layers": 2, "sampling.fanouts": 10})
+        row(f"{size:,}", f"{1000 * statistics.median(taken for taken, _ in found):.1f}")
+
+
+if __name__ == "__main__":
+    run_sections(sampling, hub)
