@@ -5,6 +5,7 @@ from dist_gnn.api.inspection import inspect, report, spectrum
 from dist_gnn.api.prediction import evaluate, explain, load, predict, serve
 from dist_gnn.api.readiness import check
 from dist_gnn.api.training import examples, train
+from dist_gnn.api.updates import update
 from dist_gnn.errors import UserError
 
 __version__ = "0.1.0"
@@ -25,4 +26,5 @@ __all__ = [
     "serve",
     "spectrum",
     "train",
+    "update",
 ]

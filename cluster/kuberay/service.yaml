@@ -10,7 +10,7 @@ spec:
     applications:
       - name: dist-gnn
         import_path: dist_gnn.runtime.serve:application
-        args: {run: "s3://BUCKET/runs/mine", fanouts: [25, 25]}
+        args: {run: "s3://BUCKET/runs/mine", fanouts: [25, 25], follow: true}
         deployments: [{name: Replica, num_replicas: 4}]
   rayClusterConfig:
     rayVersion: 2.61.0

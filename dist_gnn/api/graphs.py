@@ -1,14 +1,19 @@
 """Making graphs."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal
 
 from dist_gnn.api import PathLike, TableLike
 from dist_gnn.api.prediction import cluster_of
 from dist_gnn.errors import UserError, suggestion
 
+if TYPE_CHECKING:
+    from dist_gnn.files import Location
+    from dist_gnn.ingest.stages import Stages
 
-def _within(flag: str, value: float | None, least: float, most: float = float("inf")) -> None:
+
+def within(flag: str, value: float | None, least: float, most: float = float("inf")) -> None:
     if value is not None and not least <= value <= most:
         bounds = f"at least {least:,}" if most == float("inf") else f"from {least:,} to {most:,}"
         raise UserError(f"{flag} is {value}, but must be {bounds}.")
@@ -17,6 +22,28 @@ def _within(flag: str, value: float | None, least: float, most: float = float("i
 def _one_of(flag: str, value: str | None, *choices: str) -> None:
     if value is not None and value not in choices:
         raise UserError(f"{flag} cannot be {value!r}. {suggestion(value, choices)}")
+
+
+@contextmanager
+def open_stages(
+    out: "Location", question: object, memory: str, scratch: PathLike | None, workers: int, wait: float | None
+) -> Iterator["Stages"]:
+    """For partitioning into `out`. An interrupted command's stages are kept if it had the same `question`."""
+    import pyarrow as pa
+
+    from dist_gnn import __version__
+    from dist_gnn.ingest.options import LEAST_TASK_MEMORY, parse_memory
+    from dist_gnn.ingest.stages import Stages, open_spill
+    from dist_gnn.runtime import task_pool
+    from dist_gnn.store.shard_spec import digest
+
+    budget = parse_memory(memory)
+    threads = min(pa.cpu_count(), budget // LEAST_TASK_MEMORY)
+    with (
+        task_pool(cluster_of(workers, wait), threads, "dist_gnn.ingest.partition") as pool,
+        open_spill(out, None if scratch is None else str(scratch), is_shared=workers > 0) as spill,
+    ):
+        yield Stages(pool, spill, budget if workers else budget // threads, digest(__version__, question))
 
 
 def generate(
@@ -40,16 +67,16 @@ def generate(
     from dist_gnn.files import Location
     from dist_gnn.ingest.generate import Recipe, generate_tables
 
-    _within("--nodes", nodes, 1, 2**31 - 2)
-    _within("--train-fraction", train_fraction, 0, 1)
+    within("--nodes", nodes, 1, 2**31 - 2)
+    within("--train-fraction", train_fraction, 0, 1)
     for flag, value in {
         "--features": features,
         "--classes": classes,
         "--community-size": community_size,
     }.items():
-        _within(flag, value, 1)
+        within(flag, value, 1)
     for flag, amount in {"--edges": edges, "--new-nodes": new_nodes, "--seed": seed}.items():
-        _within(flag, amount, 0)
+        within(flag, amount, 0)
     folder = Location(out)
     for name in [
         "nodes.parquet",
@@ -111,22 +138,17 @@ def partition(
     """
     arguments = dict(locals())
 
-    import pyarrow as pa
-
-    from dist_gnn import __version__
     from dist_gnn.files import Location
     from dist_gnn.ingest.flags import TABLE_FLAGS, refuse_table_flags, schema_of_flags
-    from dist_gnn.ingest.options import LEAST_TASK_MEMORY, MAX_PARTS, Options, parse_memory
+    from dist_gnn.ingest.options import MAX_PARTS, Options
     from dist_gnn.ingest.schema import is_schema_section, read_schema
     from dist_gnn.ingest.sources import open_sources
-    from dist_gnn.ingest.stages import Stages, open_spill
-    from dist_gnn.runtime import refuse_uploaded_folder, task_pool
+    from dist_gnn.runtime import refuse_uploaded_folder
     from dist_gnn.store.reader import StoredGraph
-    from dist_gnn.store.shard_spec import digest
     from dist_gnn.store.summary import describe_graph
     from dist_gnn.store.writer import GraphWriter
 
-    _within("--parts", parts, 1, MAX_PARTS)
+    within("--parts", parts, 1, MAX_PARTS)
     _one_of("--merge", merge, "max", "sum")
     _one_of("--direction", direction, "undirected", "forward", "both")
     _one_of("--dtype", dtype, "float32", "float16")
@@ -145,21 +167,13 @@ def partition(
     if text_model and not any(own.text for own in (*described.nodes.values(), *described.edges.values())):
         raise UserError("--text-model has no column to read. Name some with --text, or `text` in the schema.")
     options = Options(parts, merge, drop_unknown, add_unknown, decimal, dates, dtype == "float16", text_model)
-    budget = parse_memory(memory)
-    cluster = cluster_of(workers, wait)
     location = Location(out)
     refuse_uploaded_folder(location)
     writer = GraphWriter(location, overwrite)
     sources = open_sources(described, schema is None, graphs, assignment)
-    threads = min(pa.cpu_count(), budget // LEAST_TASK_MEMORY)
-    with (
-        task_pool(cluster, threads, "dist_gnn.ingest.partition") as pool,
-        open_spill(location, None if scratch is None else str(scratch), is_shared=workers > 0) as spill,
-    ):
+    with open_stages(location, (options, sources.stamp), memory, scratch, workers, wait) as stages:
         from dist_gnn.ingest.partition import partition_tables
 
-        question = digest(__version__, options, sources.stamp)
-        stages = Stages(pool, spill, budget if workers else budget // threads, question)
         partition_tables(stages, sources, options, writer)
     return describe_graph(StoredGraph(writer.location))
 

@@ -16,6 +16,7 @@ def inspect(path: PathLike, *, spectrum: bool = False) -> dict[str, Any]:
     from dist_gnn.reports.summary import describe_run
     from dist_gnn.reports.survey import survey, with_labelled_target
     from dist_gnn.run.folder import CONFIG
+    from dist_gnn.store.graph_files import split_version
     from dist_gnn.store.manifest import MANIFEST
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.store.summary import describe_graph
@@ -23,7 +24,8 @@ def inspect(path: PathLike, *, spectrum: bool = False) -> dict[str, Any]:
     location = Location(path)
     if location.is_folder():
         finish_promotion(location)
-    if spectrum or (location.is_folder() and (location / MANIFEST).exists()):
+    graph, _ = split_version(location)
+    if spectrum or (graph.is_folder() and (graph / MANIFEST).exists()):
         from dist_gnn.reports.fourier import describe_spectrum
 
         stored = with_labelled_target(StoredGraph(location))

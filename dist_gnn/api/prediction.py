@@ -114,6 +114,7 @@ def predict(
     embeddings: bool = False,
     top: int | None = None,
     at: Any = None,
+    since: int | None = None,
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
     workers: int = 0,
@@ -122,7 +123,8 @@ def predict(
     """Write predictions for new `nodes`, stored `ids`, `pairs`, or else everything. Returns their number.
 
     `out` is a file, or a folder if it ends in / or is one. `top` asks link prediction for each source's
-    best destinations. In a graph with time, `at` is the time to predict at.
+    best destinations. In a graph with time, `at` is the time to predict at. `since` keeps only what
+    has changed after that version of the graph.
     """
     from dist_gnn.files import Location
     from dist_gnn.inference import jobs
@@ -136,7 +138,14 @@ def predict(
     job = _opened(run, graph, fanouts, workers)
     task = job.saved.model_spec.task()
     stored = job.shard_spec.stored
-    inputs = task.unit.inputs(stored, nodes, edges, ids, pairs, Output.of(stored, embeddings, top, at))
+    output = Output.of(stored, embeddings, top, at)._replace(since=since)
+    inputs = task.unit.inputs(stored, nodes, edges, ids, pairs, output)
+    if since is not None:
+        stored.manifest_at(since)
+        if any(table is not None for table in inputs.tables):
+            raise UserError(
+                "--since chooses among what is stored. Leave out --nodes, --edges, --ids and --pairs."
+            )
     _check_replaceable(target, inputs.tables)
     is_folder = str(out).partition("?")[0].endswith("/") or target.is_folder()
     writer = None if is_folder else TableWriter(target, job.saved.metadata())
@@ -145,7 +154,7 @@ def predict(
         raise UserError("With --graph none, nothing is stored. Give the rows in --nodes and --edges.")
 
     def checked(rows: int) -> int:
-        if not rows and question is None and top is None and at is None:
+        if not rows and question is None and (top, at, since) == (None, None, None):
             raise UserError(f"{job.shard_spec.stored.location} has no edges to predict. Give --pairs.")
         return rows
 
@@ -195,24 +204,30 @@ def serve(
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
     workers: int = 0,
+    follow: bool = False,
     wait: float | None = None,
 ) -> None:
-    """Answer `POST /predict` until interrupted. `token` defaults to the variable `DIST_GNN_TOKEN`."""
+    """Answer `POST /predict` until interrupted. `token` defaults to the variable `DIST_GNN_TOKEN`.
+
+    With `follow`, new versions of the graph and new models at `run` are taken up as they come.
+    """
     import uvicorn
 
+    from dist_gnn.files import Location
     from dist_gnn.serving.address import TOKEN_VARIABLE, listening
     from dist_gnn.serving.app import build_app
+    from dist_gnn.serving.live import Live
 
     token = token or os.environ.get(TOKEN_VARIABLE)
-    job = _opened(run, graph, fanouts, workers)
+    if workers:  # a mistake shows before Ray starts
+        _opened(run, graph, fanouts, workers)
     with listening(host, port, token) as listener:
         host, port = listener.getsockname()[:2]
         if cluster_of(workers, wait).workers == 0:
-            app = build_app(job, token)
+            app = build_app(Live(run, graph, fanouts), token, follow)
             log.info("Serving on http://%s:%d; /docs describes it.", host, port)
             return uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
     from dist_gnn.runtime.serve import serve_replicas
 
-    serve_replicas(
-        workers, wait, host, port, job.saved.run.uri, job.shard_spec.stored.location.uri, fanouts, token
-    )
+    graph = None if graph is None else Location(graph).uri
+    serve_replicas(workers, wait, host, port, Location(run).uri, graph, fanouts, token, follow)

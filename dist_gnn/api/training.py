@@ -42,6 +42,7 @@ def train(
     import pyarrow as pa
 
     from dist_gnn.runtime import refuse_uploaded_folder, runner, task_pool
+    from dist_gnn.store.in_use import in_training
     from dist_gnn.training import loop
     from dist_gnn.training.estimate import estimate
     from dist_gnn.training.plan import make_plan
@@ -56,7 +57,11 @@ def train(
         )
         plan.output.close()
         return result
-    with runner(plan.model_spec.config.cluster) as run, plan.output.claimed():
+    with (
+        in_training(plan.shard_spec.stored),
+        runner(plan.model_spec.config.cluster) as run,
+        plan.output.claimed(),
+    ):
         if dry_run:
             return run(partial(estimate, plan), print)
         plan.output.open(plan.model_spec)

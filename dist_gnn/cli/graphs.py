@@ -107,6 +107,33 @@ def partition(
     show(facts)
 
 
+def update(
+    graph: Annotated[str, Argument(help="A stored graph.")],
+    nodes: Annotated[list[str] | None, Option(help="New or changed rows; TYPE=TABLE for each type.")] = None,
+    edges: Annotated[list[str] | None, Option(help="New edges; or RELATION=TABLE.")] = None,
+    remove_nodes: Annotated[list[str] | None, Option(help="A table of ids; or TYPE=TABLE.")] = None,
+    remove_edges: Annotated[list[str] | None, Option(help="A table of pairs; or RELATION=TABLE.")] = None,
+    drop_unknown: Annotated[bool, Option("--drop-unknown", help="Skip rows that name unknown ids.")] = False,
+    compact: Annotated[
+        bool, Option("--compact", help="Balance the parts again, and erase earlier versions.")
+    ] = False,
+    parts: Annotated[int | None, Option(help="With --compact: another number of parts.")] = None,
+    memory: Annotated[str, Option(help="With --compact: as in `partition`.")] = "2GB",
+    scratch: Annotated[str | None, Option(help="Local folder for what does not fit in memory.")] = None,
+    workers: Workers = 0,
+    wait: Wait = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a stored graph's next version.
+
+    Example: dist-gnn update graphs/mine --nodes today.csv --edges todays_edges.csv --remove-nodes left.csv
+    """
+    arguments = {name: value for name, value in locals().items() if name != "as_json"}
+    with showing_progress():
+        facts = dist_gnn.update(**arguments)
+    show(facts, as_json)
+
+
 def inspect(
     path: Annotated[str, Argument(help="A stored graph or a run.")],
     spectrum: Annotated[

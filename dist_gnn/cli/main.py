@@ -14,6 +14,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 for command in (
     graphs.generate,
     graphs.partition,
+    graphs.update,
     graphs.inspect,
     runs.train,
     runs.evaluate,

@@ -88,6 +88,9 @@ def predict(
     embeddings: Annotated[bool, Option("--embeddings", help="Add the last hidden layer.")] = False,
     top: Annotated[int | None, Option(help="Link prediction: so many destinations for each source.")] = None,
     at: At = None,
+    since: Annotated[
+        int | None, Option(help="Only nodes whose rows or edges changed after this version.")
+    ] = None,
     graph: OtherGraph = None,
     fanouts: Fanouts = None,
     workers: Workers = 0,
@@ -134,6 +137,9 @@ def serve(
     graph: OtherGraph = None,
     fanouts: Fanouts = None,
     workers: Annotated[int, Option(help="Ray Serve replicas; 0 runs in this process.")] = 0,
+    follow: Annotated[
+        bool, Option("--follow", help="Take up new versions of the graph, and new models.")
+    ] = False,
     wait: Wait = None,
 ) -> None:
     """Predict new nodes over HTTP.

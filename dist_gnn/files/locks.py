@@ -11,13 +11,13 @@ from dist_gnn.files.location import Location
 
 
 @contextmanager
-def locked(folder: Location, mode: int = 0) -> Iterator[None]:
+def locked(folder: Location, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
     handle = os.open(folder.uri, os.O_RDONLY) if folder.is_local else None
     try:
         if handle is not None:
             with suppress(OSError):  # some network file systems cannot lock a folder
                 try:
-                    fcntl.flock(handle, fcntl.LOCK_EX | mode)
+                    fcntl.flock(handle, mode)
                 except BlockingIOError:
                     raise UserError(f"Another command is writing to {folder}. Wait for it.") from None
         yield
@@ -32,5 +32,5 @@ def sole_writer(folder: Location) -> Iterator[None]:
     if folder.is_local:
         with reporting("write", folder):
             os.makedirs(folder.uri, exist_ok=True)
-    with locked(folder, fcntl.LOCK_NB):
+    with locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
         yield

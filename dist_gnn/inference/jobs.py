@@ -21,6 +21,7 @@ from dist_gnn.inference.inference import Inference, one_time_of
 from dist_gnn.models import layer_type
 from dist_gnn.run.extra_inputs import with_inputs
 from dist_gnn.run.saved import SavedModel
+from dist_gnn.store.changes import changed_since
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
@@ -54,7 +55,10 @@ class Job:
         cls, run: PathLike, graph: PathLike | None = None, fanouts: Sequence[int] | int | None = None
     ) -> "Job":
         saved = SavedModel.read(Location(run))
-        stored = saved.graph(graph)
+        return cls.of(saved, saved.graph(graph), fanouts)
+
+    @classmethod
+    def of(cls, saved: SavedModel, stored: StoredGraph, fanouts: Sequence[int] | int | None = None) -> "Job":
         network = saved.model_spec.build()
         if network.model.tied_to_graph and stored.manifest.fingerprint != saved.model_spec.fingerprint:
             raise UserError(
@@ -93,15 +97,16 @@ class Job:
     def row_reader(self) -> RowReader:
         model_spec = self.saved.model_spec
         labels = model_spec.labels
+        stored = self.shard_spec.stored
         return RowReader(
             self.shard_spec,
-            [KeyIndex(self.shard_spec.stored, Scratch(), of) for of in range(len(model_spec.encoders))],
+            [KeyIndex(stored, stored.scratch or Scratch(), of) for of in range(len(model_spec.encoders))],
             list(model_spec.encoders.values()),
             model_spec.message_encoders,
             model_spec.pair_encoder,
             labels_are_text=not labels.several and any(isinstance(each, str) for each in labels.classes),
             takes_new_nodes=not layer_type(model_spec.config.model.name).tied_to_graph,
-            times=StoredTimes.of(self.shard_spec.stored),
+            times=StoredTimes.of(stored),
         )
 
     @contextmanager
@@ -126,6 +131,9 @@ def _everything(
 ) -> tuple[Iterator[KeyedExamples], Tensor | None]:
     """What is stored among these nodes, and the range of its times."""
     batches = task.everything(stored, nodes, output)
+    if output.since is not None:
+        changed = changed_since(stored, output.since)
+        batches = (batch.touching(changed) for batch in batches)
     if not stored.manifest.time:
         return batches, None
     latest = latest_time(stored)
@@ -143,10 +151,13 @@ def _predictions(
     with job.inference(worker, question, output.embeddings) as inference:
         worker = inference.hosted.worker
         if question is None:
-            nodes = None
             batches, times = _everything(
                 inference.network.task, stored, worker.span(stored.manifest.nodes), output
             )
+            nodes = None
+            if output.since is not None:  # they may be few enough for mini-batches
+                batches = iter(few := list(batches))
+                nodes = torch.cat([torch.empty(0).int(), *(batch.examples.nodes for batch in few)])
         else:
             share = _share(question, worker)
             nodes = share.examples.nodes

@@ -52,6 +52,7 @@ class Recommender:
         self._outgoing = Outgoing.of(stored)
         self._node_times = node_times(stored)
         self._destination_type = stored.manifest.edge_types[stored.target_edge_type].dst
+        self._keys_of = key_reader(stored, self._destination_type)
         self._destinations = shared(KeyOrder.of(stored, self._destination_type).nodes)
 
     def _edges(self, sources: Tensor) -> _Edges:
@@ -106,7 +107,6 @@ class Recommender:
 
     def tables(self, asked: KeyedExamples, count: int, additions: Additions | None) -> Iterator[pa.Table]:
         """At least one."""
-        keys_of = key_reader(self._stored, self._destination_type)
         for piece in (asked[rows] for rows in asked.examples.slices(_SOURCES)):
             sources = piece.examples.nodes
             edges = self._edges(sources)
@@ -119,7 +119,7 @@ class Recommender:
             yield pa.table(
                 {
                     "src": piece.keys["id"].take(rows.numpy()),
-                    "dst": keys_of(pa.array(self._destinations[places[rows, ranks]].numpy())),
+                    "dst": self._keys_of(pa.array(self._destinations[places[rows, ranks]].numpy())),
                     "score": logits[rows, ranks].double().sigmoid().numpy(),
                     "rank": ranks.numpy() + 1,
                 }

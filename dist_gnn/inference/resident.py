@@ -2,16 +2,19 @@
 
 import threading
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import pyarrow as pa
+import torch
 
 from dist_gnn.graph.clock import moment
 from dist_gnn.inference.choice import Outputs
 from dist_gnn.inference.inference import Inference, one_time_of
 from dist_gnn.inference.jobs import Job
+from dist_gnn.sampling.sampler import TooManyEdges
 from dist_gnn.store.scratch import Scratch
+from dist_gnn.tasks.links import LinkPrediction
 from dist_gnn.tasks.questions import Output, Question
 from dist_gnn.workers.worker import Worker, local_device
 
@@ -24,12 +27,20 @@ class Resident:
         self._stack = ExitStack()
         weakref.finalize(self, self._stack.close)
         self._inference = self._stack.enter_context(
-            job.inference(Worker(Scratch(), local_device("auto")), None)
+            job.inference(Worker(job.shard_spec.stored.scratch or Scratch(), local_device("auto")), None)
         )
         self.task = self._inference.network.task
         self.rows = job.row_reader()
         self._lock = threading.Lock()
         self._stored_outputs: Outputs | None = None
+
+    def warm_up(self) -> None:
+        """Runs the model once, and makes all that later questions would need the stored files for."""
+        times = moment(self.rows.times.latest)[None] if self.rows.times else None
+        with suppress(TooManyEdges):
+            self._inference.batched.outputs_of(torch.zeros(1, dtype=torch.int32), times)
+        if isinstance(self.task, LinkPrediction):
+            self._inference.recommender(self._inference.batched, self._inference.batched, None)
 
     def inference(self, question: Question, embeddings: bool = False) -> Inference:
         return replace(self._inference, graph=question.extend(self._inference.graph), embeddings=embeddings)

@@ -37,6 +37,7 @@ _TEXT_BYTES = 200
 
 @dataclass(frozen=True)
 class Joined:
+    table_name: str
     entries: Shuffle
     label_type: ArrowType
     rows: int
@@ -152,6 +153,11 @@ def _join_portion(spill: Spill, join: _Join, portion: tuple[int, Table]) -> _See
     return seen
 
 
+def bucket_cuts(types: Sequence[Nodes], count: int) -> list[int]:
+    """Ranks are in a random order, so equal ranges of them have about equal numbers of edges."""
+    return np.unique(np.linspace(0, sum(map(len, types)), 2 + count).astype(int)).tolist()
+
+
 def join_edges(
     stages: Stages,
     sources: Sequence[EdgeSource],
@@ -163,8 +169,7 @@ def join_edges(
     relations = list(zip(sources, all_roles, strict=True))
     total = sum(2 * source.table.rows * entry_bytes(roles) for source, roles in relations)
     size = stages.piece_bytes(total)
-    # Ranks are in a random order, so equal ranges of them have about equal numbers of edges.
-    cuts = np.unique(np.linspace(0, sum(map(len, types)), 2 + total // size).astype(int)).tolist()
+    cuts = bucket_cuts(types, total // size)
     joined = []
     problems = []
     for number, (source, roles) in enumerate(relations):
@@ -199,7 +204,7 @@ def join_edges(
         elif seen.unknown:
             problems.append((source, seen))
         entries = Shuffle.of(stages.spill, join.name, cuts, seen.dealt)
-        joined.append(Joined(entries, label_type, seen.rows, seen.self_loops, seen.unknown))
+        joined.append(Joined(table.name, entries, label_type, seen.rows, seen.self_loops, seen.unknown))
     if problems:
         raise UserError(
             "\n".join([*(_unknown_ends(*problem) for problem in problems), _remedy(*problems[0])])

@@ -16,9 +16,9 @@ from dist_gnn.ingest.edges import Joined, entry_schema
 from dist_gnn.ingest.nodes import Nodes
 from dist_gnn.ingest.ranking import keys_of
 from dist_gnn.ingest.shuffle import Shuffle, halves
-from dist_gnn.ingest.sources import EdgeSource
 from dist_gnn.ingest.spill import Spill
 from dist_gnn.ingest.stages import Stages
+from dist_gnn.store.manifest import Relation
 from dist_gnn.tables.features import sort_keys
 
 
@@ -64,9 +64,10 @@ class Merged:
     edges: list[int]  # of each
 
 
-def _attributes(
+def merged_columns(
     entries: pa.RecordBatch, is_first: np.ndarray, merge: str
 ) -> tuple[dict[str, pa.Array], dict[str, np.ndarray]]:
+    """A row for each run of repeats; and by column, the ends of those that disagree."""
     firsts = np.flatnonzero(is_first)
     repeats = _Repeats.of(is_first)
     columns = {}
@@ -125,7 +126,7 @@ def _merge_relation(
         is_first[1:] |= times[1:] != times[:-1]
     ends = ends[is_first]
     columns, torn = (
-        _attributes(entries, is_first, merge) if entries.num_columns > 1 or merge == "sum" else ({}, {})
+        merged_columns(entries, is_first, merge) if entries.num_columns > 1 or merge == "sum" else ({}, {})
     )
     if directed:
         columns["is_mirror"] = (halves(ends)[1] & 1) == 1
@@ -164,15 +165,15 @@ def _some_edges(ends: np.ndarray, directed: bool) -> np.ndarray:
 
 def merge_edges(
     stages: Stages,
-    sources: Sequence[EdgeSource],
+    shapes: Sequence[Relation],
     all_roles: Sequence[Roles],
     types: Sequence[Nodes],
     joined: Sequence[Joined],
-    merge: str,
 ) -> Merged:
+    """`all_roles` are those of the columns that the entries have."""
     relations = [
-        (own.entries, roles, source.direction != "undirected", "max" if source.is_link else merge)
-        for source, roles, own in zip(sources, all_roles, joined, strict=True)
+        (own.entries, roles, shape.direction != "undirected", shape.merge)
+        for shape, roles, own in zip(shapes, all_roles, joined, strict=True)
     ]
     cuts = joined[0].entries.cuts
     indptr = np.zeros(cuts[-1] + 1, np.int64)
@@ -185,7 +186,7 @@ def merge_edges(
         for (number, name), ranks in bucket.torn.items():
             keys = keys_of(stages.spill, types, ranks.reshape(-1))
             raise UserError(
-                f"{sources[number].table.name} repeats edges with another {name}: "
+                f"{joined[number].table_name} repeats edges with another {name}: "
                 f"{listed(zip(keys[::2], keys[1::2], strict=True))}. Give each edge one {name}."
             )
     stages.spill.save("indptr", np.cumsum(indptr, out=indptr))

@@ -4,6 +4,7 @@ A stage is some tasks that map files in the spill to other files. Tasks do all t
 The driver holds only some numbers for each node.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from dist_gnn.errors import UserError
 from dist_gnn.ingest.adjacency import Adjacency
 from dist_gnn.ingest.assignment import read_assignment
 from dist_gnn.ingest.communities import find_communities
-from dist_gnn.ingest.edges import join_edges
+from dist_gnn.ingest.edges import Joined, join_edges
 from dist_gnn.ingest.graphs import read_graphs
 from dist_gnn.ingest.merge import merge_edges
 from dist_gnn.ingest.named_nodes import add_named_nodes
@@ -28,7 +29,7 @@ from dist_gnn.ingest.sources import EdgeSource, NodeSource, Sources, in_terms_of
 from dist_gnn.ingest.stages import Stages
 from dist_gnn.ingest.times import common_kind, save_times
 from dist_gnn.ingest.write import write_files
-from dist_gnn.store.manifest import Manifest, NodeType, Relation, metagraph_of
+from dist_gnn.store.manifest import Manifest, NodeType, Relation, TableRoles, Version
 from dist_gnn.store.writer import GraphWriter
 
 MAX_NODES = 2**31 - 2
@@ -36,12 +37,13 @@ _DEFAULT_PARTS = 8
 
 
 @dataclass(frozen=True)
-class _Read:
+class Read:
     types: list[Nodes]
     edge_roles: list[Roles]  # by relation
     has_graphs: bool
     parts: int
     time: TimeKind | None
+    has_assignment: bool = False
 
 
 def _read_type(stages: Stages, node_type: int, sources: Sources, options: Options) -> Nodes:
@@ -57,7 +59,7 @@ def _read_type(stages: Stages, node_type: int, sources: Sources, options: Option
     return nodes
 
 
-def _read(stages: Stages, sources: Sources, options: Options) -> _Read:
+def _read(stages: Stages, sources: Sources, options: Options) -> Read:
     types = [_read_type(stages, node_type, sources, options) for node_type in range(len(sources.nodes))]
     of_edges = []
     for source in sources.edges:
@@ -85,16 +87,16 @@ def _read(stages: Stages, sources: Sources, options: Options) -> _Read:
     parts = options.parts or min(_DEFAULT_PARTS, 1 + count // 1000)
     if parts > count:
         raise UserError(f"--parts is {parts}, but there are only {count} nodes. Ask for fewer.")
-    return _Read(types, of_edges, has_graphs, parts, time)
+    return Read(types, of_edges, has_graphs, parts, time, sources.assignment is not None)
 
 
-def _find_communities(stages: Stages, read: _Read, adjacency: Adjacency) -> None:
+def _find_communities(stages: Stages, read: Read, adjacency: Adjacency) -> None:
     if not read.has_graphs:  # or each graph is one
         find_communities(stages, adjacency, community_limit(adjacency.nodes, read.parts))
 
 
-def _choose_parts(stages: Stages, read: _Read, adjacency: Adjacency, are_given: bool) -> Numbering:
-    if are_given:
+def _choose_parts(stages: Stages, read: Read, adjacency: Adjacency) -> Numbering:
+    if read.has_assignment:
         parts = stages.spill.load("assignment", np.int32)
     else:
         parts = choose_parts(stages, adjacency, read.parts, keep_whole=read.has_graphs)
@@ -132,38 +134,47 @@ def partition_tables(stages: Stages, sources: Sources, options: Options, writer:
     read = stages.run("reading nodes", _read, sources, options, uses_up=("named-",))
     tables = sources.edges, read.edge_roles, read.types
     joined = stages.run("joining edges", join_edges, *tables, options.drop_unknown, uses_up=("join-",))
-    merged = stages.run("merging edges", merge_edges, *tables, joined, options.merge, uses_up=("entries-",))
-    adjacency = merged.adjacency
-    stages.run("finding communities", _find_communities, read, adjacency)
-    numbering = stages.run("choosing parts", _choose_parts, read, adjacency, sources.assignment is not None)
-
     names = [source.name for source in sources.nodes]
-    node_types = [_node_type(*pair, options) for pair in zip(sources.nodes, read.types, strict=True)]
-    relations = [
-        _relation(*pair, names, options) for pair in zip(sources.edges, read.edge_roles, strict=True)
-    ]
-    roles = [relation.roles for relation in relations]
-    edge_types = metagraph_of(names, relations).edge_types
-    rows = stages.run(
-        "sorting rows",
-        sort_rows,
-        read.types,
-        roles,
-        edge_types,
-        adjacency,
-        numbering,
-        uses_up=("features-", "neighbours-", "columns-"),
+    described = TableRoles(
+        node_types=[_node_type(*pair, options) for pair in zip(sources.nodes, read.types, strict=True)],
+        relations=[
+            _relation(*pair, names, options) for pair in zip(sources.edges, read.edge_roles, strict=True)
+        ],
+        time=read.time,
     )
 
+    def manifest_of(version: Version) -> Manifest:
+        return Manifest(**dict(described), drops_unknown=options.drop_unknown, versions=[version])
+
+    store_joined(stages, read, joined, described, writer, manifest_of)
+
+
+def store_joined(
+    stages: Stages,
+    read: Read,
+    joined: list[Joined],
+    described: TableRoles,
+    writer: GraphWriter,
+    manifest_of: Callable[[Version], Manifest],
+) -> None:
+    """The stages after the first two."""
+    relations = described.relations
+    merged = stages.run(
+        "merging edges", merge_edges, relations, read.edge_roles, read.types, joined, uses_up=("entries-",)
+    )
+    adjacency = merged.adjacency
+    stages.run("finding communities", _find_communities, read, adjacency)
+    numbering = stages.run("choosing parts", _choose_parts, read, adjacency)
+    roles = [relation.roles for relation in relations]
+    tables = read.types, roles, described.edge_types, adjacency, numbering
+    rows = stages.run("sorting rows", sort_rows, *tables, uses_up=("features-", "neighbours-", "columns-"))
     dropped = {
         "self_loops": sum(each.self_loops for each in joined),
         "unknown_ids": sum(each.unknown for each in joined),
     }
     dropped["repeats"] = sum(each.rows for each in joined) - sum(dropped.values()) - sum(merged.edges)
-    columns = [(joined[each.relation].label_type, roles[each.relation]) for each in edge_types]
+    columns = [(joined[each.relation].label_type, roles[each.relation]) for each in described.edge_types]
     with stages.timed("writing files"), writer.writing(stages.spill.launch) as folder:
         version = write_files(stages, folder, read.types, columns, numbering, rows, read.has_graphs, dropped)
-        writer.finish(
-            Manifest(node_types=node_types, relations=relations, time=read.time, versions=[version])
-        )
+        writer.finish(manifest_of(version))
     stages.remove([file for each in (*rows.nodes, *rows.edges) for file in each.shuffle.files])

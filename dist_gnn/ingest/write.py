@@ -99,7 +99,7 @@ def _write_nodes(of: int, nodes: Nodes, rows: Sorted, part: int, own: range, tas
 
 
 @njit(cache=True, nogil=True)
-def _hashed_splits(sources: np.ndarray, destinations: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+def hashed_edge_splits(sources: np.ndarray, destinations: np.ndarray, hashes: np.ndarray) -> np.ndarray:
     """80/10/10, and the same in both directions."""
     splits = np.empty(len(sources), np.int8)
     for edge in range(len(splits)):
@@ -129,7 +129,7 @@ def _write_edges(
         edges += len(ends)
         cut += int(np.count_nonzero(src < own.start) + np.count_nonzero(src >= own.stop))
         if "split" not in columns:
-            columns["split"] = _hashed_splits(src, dst, task.spill.mapped("node-hashes", np.uint32))
+            columns["split"] = hashed_edge_splits(src, dst, task.spill.mapped("node-hashes", np.uint32))
         for name in columns.keys() & {"split", "reverse_split"}:
             columns[name] = _split_column(np.asarray(columns[name]))
         if "label" in columns:

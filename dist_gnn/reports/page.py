@@ -20,7 +20,9 @@ from dist_gnn.reports.charts import COLOURS, Chart, curves, scatter
 from dist_gnn.reports.class_curves import calibration, precision_recall
 from dist_gnn.reports.summary import describe_run
 from dist_gnn.run.model_spec import ModelSpec
+from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.keys import KeyOrder
+from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.splits import labelled_nodes
 from dist_gnn.tasks.objectives.classes import Classes
@@ -72,8 +74,9 @@ def _test_figures(inference: Inference) -> dict[str, Any]:
 def _model_figures(run: Location) -> dict[str, Any]:
     """The test scores with their baselines, and `charts`; or else the `problem` that prevents them."""
     try:
-        job = jobs.Job.open(run.uri).with_labels().for_scoring()
-        stored = job.shard_spec.stored
+        saved = SavedModel.read(run)
+        stored = StoredGraph(saved.graph_location(), version=saved.model_spec.graph_version)
+        job = jobs.Job.of(saved, stored).with_labels().for_scoring()
         if stored.manifest.fingerprint != job.saved.model_spec.fingerprint:
             raise UserError(
                 f"The graph {stored.location} has changed since this run was trained on it, "

@@ -131,7 +131,7 @@ def survey(stored: StoredGraph) -> dict[str, Any]:
         "inductive_edges": visible,
         "splits": {name: int((splits == code).sum()) for code, name in enumerate(SPLITS)},
     }
-    if GRAPH_INDEX in stored.manifest.files:
+    if GRAPH_INDEX in stored.manifest.base.files:
         codes = split_codes(stored.graphs()["split"])
         facts["graphs"] = {"all": len(codes)} | {
             name: int((codes == code).sum()) for code, name in enumerate(SPLITS)

@@ -72,6 +72,7 @@ class ModelSpec(BaseModel):
     format: int = FORMAT
     config: Config
     fingerprint: str  # of the graph that it was trained on
+    graph_version: int = 1
     labels: Labels
     labels_fingerprint: str | None = None  # of the config's `labels`
     encoders: dict[str, Encoder]  # by the name of each node type, in the graph's order

@@ -1,10 +1,12 @@
 """A run's best model: `model.safetensors`, read together with its `model.json`."""
 
+import hashlib
 import json
 import logging
 import os
 import zlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import safetensors.torch
 import torch
@@ -16,6 +18,7 @@ from dist_gnn.files import Location, PathLike
 from dist_gnn.run.model_spec import CHECKSUM, MODEL_JSON, ModelSpec
 from dist_gnn.run.network import Network
 from dist_gnn.store.blank import blank_graph
+from dist_gnn.store.graph_files import split_version
 from dist_gnn.store.manifest import NodeType, Relation, TableRoles
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tables.features import gaps
@@ -76,17 +79,30 @@ class SavedModel:
             ) from error
         return network.to(device).eval().requires_grad_(False)
 
+    @cached_property
+    def name(self) -> str:
+        """Tells this model from any other."""
+        content = self.model_spec.model_dump_json(exclude={"config"}) + _weights_checksum(self.weights)
+        return hashlib.sha256(content.encode()).hexdigest()[:12]
+
     def metadata(self) -> dict[str, str]:
         """What a file of predictions says about itself."""
         return {"run": str(self.run), "classes": json.dumps(self.model_spec.labels.classes)}
 
     def graph(self, given: PathLike | None) -> StoredGraph:
-        """From --graph."""
+        """From --graph. By default, the latest version of the run's own."""
         if given == NO_GRAPH:
             tables = self.model_spec.tables or self._standard_tables()
             features = tables.node_types[0].roles.features
             return blank_graph(tables, {each.stored_name: gaps(each, 1) for each in features})
-        return self._own_graph() if given is None else StoredGraph(Location(given))
+        if given is not None:
+            return StoredGraph(Location(given))
+        stored = StoredGraph(self.graph_location())
+        manifest = stored.manifest
+        then = manifest.at(self.model_spec.graph_version)
+        if then.fingerprint != self.model_spec.fingerprint if then else manifest.base.number == 1:
+            log.warning("%s has changed since this run was trained on it.", stored.location)
+        return stored
 
     def _standard_tables(self) -> TableRoles:
         log.warning(
@@ -104,11 +120,11 @@ class SavedModel:
             relations=[Relation(direction="undirected", merge="max", roles=Roles(ends, of_edges))],
         )
 
-    def _own_graph(self) -> StoredGraph:
+    def graph_location(self) -> Location:
         """The graph where it was, or else where it would be had it moved along with the run."""
         graph = Location(self.model_spec.config.graph)
         output = Location(self.model_spec.config.output)
-        graph = graph.with_keys_of(self.run)
+        graph, _ = split_version(graph.with_keys_of(self.run))
         if graph.is_local and output.is_local and self.run.is_local and not graph.exists():
             graph = self.run / os.path.relpath(graph.uri, output.uri)
         if not graph.exists():
@@ -116,7 +132,4 @@ class SavedModel:
                 f"The run's graph is no longer at {self.model_spec.config.graph}. "
                 "Say where it is with --graph, or give --graph none and all the rows."
             )
-        stored = StoredGraph(graph)
-        if stored.manifest.fingerprint != self.model_spec.fingerprint:
-            log.warning("%s has changed since this run was trained on it.", graph)
-        return stored
+        return graph

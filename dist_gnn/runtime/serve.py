@@ -27,24 +27,27 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 )
 @serve.ingress()
 class Replica:
-    def __init__(self, run: str, graph: str | None, fanouts: list[int] | None, token: str | None) -> None:
-        from dist_gnn.inference.jobs import Job
+    def __init__(
+        self, run: str, graph: str | None, fanouts: list[int] | None, token: str | None, follow: bool
+    ) -> None:
         from dist_gnn.serving.app import build_app
+        from dist_gnn.serving.live import Live
 
         has_gpu()
-        self._app = build_app(Job.open(run, graph, fanouts), token)
+        self._app = build_app(Live(run, graph, fanouts), token, follow)
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app
 
 
 def application(arguments: dict[str, Any]) -> Any:
-    """For a Serve config, whose proxy listens on every address. Takes `run`, `graph` and `fanouts`."""
+    """For a Serve config, whose proxy listens everywhere. Takes `run`, `graph`, `fanouts` and `follow`."""
     if not (token := os.environ.get(TOKEN_VARIABLE)):
         raise UserError(
             f"Others can reach this service, so it needs a token. Set {TOKEN_VARIABLE} on the cluster."
         )
-    return Replica.bind(arguments["run"], arguments.get("graph"), arguments.get("fanouts"), token)  # type: ignore[attr-defined]
+    served = arguments["run"], arguments.get("graph"), arguments.get("fanouts")
+    return Replica.bind(*served, token, arguments.get("follow", False))  # type: ignore[attr-defined]
 
 
 def _deploy(watch: PlacementWatch, arguments: tuple[Any, ...]) -> None:

@@ -1,5 +1,7 @@
 """From a request's body to its answer."""
 
+from typing import Any
+
 from dist_gnn.inference.jobs import Job
 from dist_gnn.inference.resident import Resident
 from dist_gnn.serving.messages import RequestParser
@@ -9,8 +11,17 @@ class Answerer:
     """A request changes nothing here, so any number of threads may call `answer`."""
 
     def __init__(self, job: Job) -> None:
+        self.job = job
+        self.versions: dict[str, Any] = {
+            "graph_version": job.shard_spec.stored.manifest.latest.number,
+            "model": job.saved.name,
+        }
         self._resident = Resident(job)
         self._parser = RequestParser(self._resident.rows, self._resident.task.unit)
+
+    def warm_up(self) -> None:
+        """So that the first request neither waits, nor finds a fault."""
+        self._resident.warm_up()
 
     def answer(self, body: bytes) -> str:
         task = self._resident.task

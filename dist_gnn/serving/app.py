@@ -5,22 +5,28 @@ import hmac
 import logging
 import os
 import re
+import threading
+import time
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi.responses import PlainTextResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect
 
 from dist_gnn.errors import Damaged, Outage, UserError
-from dist_gnn.inference.jobs import Job
 from dist_gnn.kernels.threads import limit_threads
 from dist_gnn.sampling.sampler import TooManyEdges
-from dist_gnn.serving.answer import Answerer
+from dist_gnn.serving.live import Live
 from dist_gnn.serving.messages import (
     Answer,
     Asked,
 )
+from dist_gnn.serving.metrics import Metrics
 
 log = logging.getLogger("dist_gnn")
 
@@ -58,13 +64,15 @@ def _in_request_terms(message: str) -> str:
 class _Service:
     """Answers requests, and remembers whether the stored data failed one."""
 
-    def __init__(self, job: Job) -> None:
-        self._answerer = Answerer(job)
+    def __init__(self, live: Live) -> None:
+        self._live = live
         self._failed_body: bytes | None = None
 
-    def answer(self, body: bytes) -> str:
+    def answer(self, body: bytes) -> Response:
+        answerer = self._live.answerer
+        headers = {f"X-{name.replace('_', '-')}": str(value) for name, value in answerer.versions.items()}
         try:
-            return self._answerer.answer(body)
+            return Response(answerer.answer(body), headers=headers, media_type="application/json")
         except (Damaged, Outage) as error:
             log.error("%s", error)
             self._failed_body = body
@@ -89,24 +97,52 @@ class _Service:
             self.answer(body or b"")
 
 
-def build_app(job: Job, token: str | None) -> FastAPI:
-    app = FastAPI(title="dist-gnn", redoc_url=None)
-    service = _Service(job)
+def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        has_ended = threading.Event()
+        if follow:
+            threading.Thread(target=live.follow, args=(has_ended,), name="follow", daemon=True).start()
+        yield
+        has_ended.set()
+
+    app = FastAPI(title="dist-gnn", redoc_url=None, lifespan=lifespan)
+    service = _Service(live)
+    metrics = Metrics(live)
     pool = ThreadPoolExecutor(_THREADS, "predict", limit_threads)
     waiting = 0
     body = {"required": True, "content": {"application/json": {"schema": Asked.model_json_schema()}}}
 
     @app.get("/health")
-    async def health() -> dict[str, str]:
+    async def health() -> dict[str, Any]:
         if service.has_failed:
             await asyncio.wrap_future(pool.submit(service.try_again))
         if service.has_failed:
             raise HTTPException(503, "The stored graph cannot be read.")
-        return {"status": "ok"}
+        # Anyone may ask this, so only the log names the files.
+        refusal = {"problem": "A new graph or model was refused. The log says why."} if live.problem else {}
+        return {"status": "ok"} | live.answerer.versions | refusal
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def counts() -> Response:
+        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     @app.post("/predict", response_model=Answer, openapi_extra={"requestBody": body})
     async def predict(request: Request, given: HTTPAuthorizationCredentials | None = _BEARER) -> Response:
-        """Predict new nodes. Nothing is stored, and no request affects another."""
+        """Predict new or stored nodes. Nothing is stored, and no request affects another."""
+        started = time.perf_counter()
+        status = 500
+        try:
+            response = await admitted(request, given)
+            status = response.status_code
+            return response
+        except HTTPException as error:
+            status = error.status_code
+            raise
+        finally:
+            metrics.count(status, time.perf_counter() - started)
+
+    async def admitted(request: Request, given: HTTPAuthorizationCredentials | None) -> Response:
         nonlocal waiting
         if token and not (given and hmac.compare_digest(given.credentials.encode(), token.encode())):
             raise HTTPException(
@@ -118,9 +154,8 @@ def build_app(job: Job, token: str | None) -> FastAPI:
             )
         waiting += 1
         try:
-            answer = await asyncio.wrap_future(pool.submit(service.answer, await _body(request)))
+            return await asyncio.wrap_future(pool.submit(service.answer, await _body(request)))
         finally:
             waiting -= 1
-        return Response(answer, media_type="application/json")
 
     return app

@@ -134,7 +134,7 @@ def _node_columns(rows: RowReader, unit: Unit, node_type: int) -> list[_Column]:
     """Those that are read from a row. The id comes first."""
     roles = rows.manifest.node_types[node_type].roles
     columns = [_Column(_role(role, roles)) for role in unit.node_roles]
-    columns += [_Column((name,)) for name in rows.links(node_type).values()]
+    columns += [_Column((name,)) for name in rows.manifest.links(node_type).values()]
     return _time(roles, roles.time_kind, columns + _features(rows.encoders[node_type]))
 
 

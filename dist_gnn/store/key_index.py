@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dist_gnn.errors import Damaged
+from dist_gnn.store.changes import Numbering, among, changed_values
 from dist_gnn.store.manifest import key_file
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
@@ -35,6 +36,32 @@ def write_index(
         file.add_key_value_metadata({_TOPS: json.dumps(tops)})
 
 
+def _new_keys(stored: StoredGraph, node_type: int) -> tuple[np.ndarray, np.ndarray]:
+    """Those that updates added and did not remove, sorted; and their nodes."""
+    serials, keys = changed_values(stored, node_type, "id")
+    rows = pa.record_batch({"id": keys, "node": Numbering.of(stored).nodes[serials]})
+    rows = rows.filter(rows["node"].to_numpy() >= 0).sort_by("id")
+    return rows["id"].to_numpy(zero_copy_only=False), rows["node"].to_numpy()
+
+
+def in_key_order(stored: StoredGraph, node_type: int) -> Iterator[np.ndarray]:
+    """One type's nodes, in at least one piece."""
+    is_updated = stored.manifest.is_updated
+    keys, new = _new_keys(stored, node_type) if is_updated else (np.empty(0), np.empty(0, np.int32))
+    done = 0
+    with stored.parquet(key_file(node_type)) as file:
+        for rows in file.iter_batches(1 << 20, columns=["node", *["id"] * is_updated]):
+            nodes = rows["node"].to_numpy()
+            if is_updated:
+                old = rows["id"].to_numpy(zero_copy_only=False)
+                own = slice(done, done := int(np.searchsorted(keys, old[-1])))
+                nodes = np.insert(
+                    Numbering.of(stored).nodes[nodes], np.searchsorted(old, keys[own]), new[own]
+                )
+            yield nodes[nodes >= 0]
+    yield new[done:]
+
+
 class KeyIndex:
     """Reads only the row groups of the sorted index that can hold the keys asked for.
 
@@ -44,8 +71,8 @@ class KeyIndex:
     def __init__(self, stored: StoredGraph, scratch: Scratch, node_type: int = 0) -> None:
         self._lock = threading.Lock()
         self._name = name = key_file(node_type)
-        size = stored.manifest.files[name].size
-        key = f"keys-{stored.manifest.fingerprint}-{node_type}"
+        size = stored.manifest.base.files[name].size
+        key = f"keys-{stored.manifest_at(stored.manifest.base.number).fingerprint}-{node_type}"
         with scratch.kept(key, lambda folder: stored.copy(name, folder / "keys"), size) as folder:
             self._file = pq.ParquetFile(pa.OSFile(str(folder / "keys")), page_checksum_verification=True)
         footer = self._file.metadata
@@ -55,6 +82,8 @@ class KeyIndex:
         self._group = lru_cache(max(1, _CACHE_BYTES // group_bytes))(self._read_group)
         tops = json.loads(footer.metadata[_TOPS.encode()])
         self._tops = pa.array(tops, self.type).to_numpy(zero_copy_only=False)
+        self._numbers = Numbering.of(stored).nodes if stored.manifest.is_updated else None
+        self._new = None if self._numbers is None else _new_keys(stored, node_type)
 
     def _read_group(self, group: int) -> tuple[np.ndarray, np.ndarray]:
         try:
@@ -76,4 +105,8 @@ class KeyIndex:
                 held, their_nodes = self._group(int(groups[chosen[0]]))
                 rows = np.searchsorted(held, wanted[chosen])
                 nodes[places[chosen]] = np.where(held[rows] == wanted[chosen], their_nodes[rows], -1)
+        if self._numbers is not None and self._new is not None:
+            nodes = np.where(nodes < 0, -1, self._numbers[nodes])
+            is_new, rows = among(wanted, self._new[0])
+            nodes[places[is_new]] = self._new[1][rows[is_new]]
         return nodes

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from dist_gnn.store.arrays import Arrays, open_arrays, write_arrays
-from dist_gnn.store.manifest import TYPE_INDEX, key_file, numbered
+from dist_gnn.store.key_index import in_key_order
+from dist_gnn.store.manifest import TYPE_INDEX, numbered
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 
@@ -22,15 +23,25 @@ _SCANNED = 1 << 20
 def mapped_arrays(
     stored: StoredGraph, name: str, pieces: Callable[[StoredGraph], Iterator[Arrays]]
 ) -> Arrays:
-    key = f"{name}-{stored.manifest.fingerprint}"
-    scratch = stored.scratch or Scratch()
-    with scratch.kept(
-        key, lambda folder: write_arrays(folder, pieces(stored)), 12 * stored.manifest.nodes
-    ) as folder:
-        return open_arrays(folder)
+    def opened() -> Arrays:
+        key = f"{stored.manifest.fingerprint}-{name}"
+        scratch = stored.scratch or Scratch()
+        with scratch.kept(
+            key, lambda folder: write_arrays(folder, pieces(stored)), 12 * stored.manifest.nodes
+        ) as folder:
+            return open_arrays(folder)
+
+    return stored.remembered(name, opened)
 
 
 def _type_arrays(stored: StoredGraph) -> Iterator[Arrays]:
+    if stored.manifest.is_updated:
+        types = np.empty(stored.manifest.nodes, np.int8)
+        for of in range(len(stored.manifest.node_types)):
+            for rows in stored.scan("nodes", [], of=of):
+                types[rows["node"].to_numpy()] = of
+        yield {"types": types}
+        return
     with stored.parquet(TYPE_INDEX) as file:
         yield from ({"types": rows["type"].to_numpy()} for rows in file.iter_batches(_SCANNED))
 
@@ -56,10 +67,7 @@ def _order_arrays(stored: StoredGraph) -> Iterator[Arrays]:
             hashes[rows["node"].to_numpy() - part.start] = key_hashes(rows["id"])
         yield {"hashes": hashes}
     for of in types:
-        yield {numbered("nodes", of): np.empty(0, np.int32)}
-        with stored.parquet(key_file(of)) as file:
-            for rows in file.iter_batches(_SCANNED, columns=["node"]):
-                yield {numbered("nodes", of): rows["node"].to_numpy().astype(np.int32)}
+        yield from ({numbered("nodes", of): nodes.astype(np.int32)} for nodes in in_key_order(stored, of))
 
 
 @dataclass(frozen=True)

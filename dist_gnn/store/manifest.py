@@ -33,6 +33,10 @@ def part_file(part: int, table: str, of: int = 0) -> str:
     return f"part-{part:05d}/{numbered(table, of)}.parquet"
 
 
+def change_file(table: str, of: int) -> str:
+    return f"changes/{numbered(table, of)}.parquet"
+
+
 def key_file(node_type: int) -> str:
     return f"index/{numbered('keys', node_type)}.parquet"
 
@@ -98,7 +102,10 @@ class Part(BaseModel):
 
 
 class Version(BaseModel):
-    """The files that one command wrote. They never change, and a later version's lie in another folder."""
+    """The files that one command wrote. They never change, and a later version's lie in another folder.
+
+    The counts are those of the whole graph at this version.
+    """
 
     number: int = 1
     format: int = FORMAT  # of its files
@@ -109,6 +116,13 @@ class Version(BaseModel):
     dropped: dict[str, int]  # input rows that left no edge, by reason
     nodes_by_type: list[int] = []  # format 1 has only the parts' counts
     edges_by_type: list[int] = []
+    changed_rows: int = 0  # in an update's files
+    request: str | None = None  # a hash of what the update was given
+
+    @property
+    def bounds(self) -> list[int]:
+        """Part p holds the nodes from bounds[p] up to bounds[p + 1]."""
+        return [0, *accumulate(part.nodes for part in self.parts)]
 
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}" if self.folder else name
@@ -146,14 +160,36 @@ class TableRoles(BaseModel):
         return [*self.node_types, *self.relations]
 
     @property
+    def only_relation(self) -> int | None:
+        """Links count only if there is nothing else."""
+        found = [
+            number
+            for number, each in enumerate(self.relations)
+            if not each.is_link or len(self.relations) == 1
+        ]
+        return found[0] if len(found) == 1 else None
+
+    def ends(self, relation: int) -> tuple[int, int]:
+        """The types of its sources and destinations."""
+        own = self.relations[relation]
+        return self.type_names.index(own.src), self.type_names.index(own.dst)
+
+    def links(self, node_type: int) -> dict[int, str]:
+        """The relations that are foreign keys of this type, and their columns."""
+        name = self.node_types[node_type].name
+        relations = enumerate(self.relations)
+        return {
+            number: own.roles.names["dst"] for number, own in relations if own.is_link and own.src == name
+        }
+
+    @property
     def timed_types(self) -> list[bool]:
         return ["time" in each.roles.names for each in self.node_types]
 
     def is_timed(self, relation: int) -> bool:
         """Whether its edges have times: their own, or their ends'."""
-        edge_type = self.edge_types[self.metagraph.of_relation(relation)[0]]
         has_own = "time" in self.relations[relation].roles.names
-        return has_own or self.timed_types[edge_type.src] or self.timed_types[edge_type.dst]
+        return has_own or any(self.timed_types[end] for end in self.ends(relation))
 
     def gives_time(self, relation: int) -> bool:
         """Whether it is the link from which its rows take their time."""
@@ -164,7 +200,8 @@ class TableRoles(BaseModel):
 
 class Manifest(TableRoles):
     format: int = FORMAT
-    versions: list[Version] = Field(min_length=1)
+    drops_unknown: bool = False  # as --drop-unknown
+    versions: list[Version] = Field(min_length=1)  # the base, and then each update
 
     @model_validator(mode="before")
     @classmethod
@@ -187,6 +224,24 @@ class Manifest(TableRoles):
         return self.versions[0]
 
     @property
+    def latest(self) -> Version:
+        return self.versions[-1]
+
+    @property
+    def is_updated(self) -> bool:
+        return len(self.versions) > 1
+
+    def with_versions(self, versions: list[Version]) -> "Manifest":
+        fields = {name: getattr(self, name) for name in Manifest.model_fields}
+        return Manifest.model_validate(fields | {"versions": versions})
+
+    def at(self, number: int) -> "Manifest | None":
+        """As it was at that version, unless that is gone or has not come."""
+        if not self.base.number <= number <= self.latest.number:
+            return None
+        return self.with_versions(self.versions[: number - self.base.number + 1])
+
+    @property
     def directed(self) -> bool:
         """Whether some messages flow only one way."""
         return any(relation.direction == "forward" for relation in self.relations)
@@ -197,11 +252,7 @@ class Manifest(TableRoles):
 
     @property
     def parts(self) -> list[Part]:
-        return self.base.parts
-
-    @property
-    def files(self) -> dict[str, Checksum]:
-        return self.base.files
+        return self.latest.parts
 
     @property
     def paths(self) -> dict[str, Checksum]:
@@ -210,8 +261,7 @@ class Manifest(TableRoles):
 
     @cached_property
     def bounds(self) -> list[int]:
-        """Part p holds the nodes from bounds[p] up to bounds[p + 1]."""
-        return [0, *accumulate(part.nodes for part in self.parts)]
+        return self.latest.bounds
 
     @property
     def nodes(self) -> int:
@@ -223,11 +273,11 @@ class Manifest(TableRoles):
 
     @property
     def nodes_by_type(self) -> list[int]:
-        return self.base.nodes_by_type or [self.nodes]
+        return self.latest.nodes_by_type or [self.nodes]
 
     @property
     def edges_by_type(self) -> list[int]:
-        return self.base.edges_by_type or [self.edges]
+        return self.latest.edges_by_type or [self.edges]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -236,6 +286,8 @@ class Manifest(TableRoles):
         content |= self.base.model_dump(include={"files"})
         if not self.is_plain:
             content["relations"] = list(map(str, self.relations))
+        if self.is_updated:
+            content["updates"] = [each.model_dump(include={"files"}) for each in self.versions[1:]]
         if self.time:
             content["time"] = self.time
         return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()[:20]

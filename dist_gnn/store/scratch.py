@@ -8,7 +8,7 @@ import fcntl
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -52,6 +52,7 @@ class Scratch:
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         base = Path(folder or os.environ.get("DIST_GNN_SCRATCH") or "~/.cache/dist-gnn")
         self.root = base.expanduser().absolute()
+        self.used = set[str]()  # the keys that were asked of this object
         with self.reporting():
             self.root.mkdir(parents=True, exist_ok=True)
 
@@ -118,6 +119,7 @@ class Scratch:
         It is built again if any of its files has been touched since. Entries whose keys begin with one of
         `spares` make way for it only if the disk is full.
         """
+        self.used.add(key)
         ready = self.path_of_kept(key)
         entry = ready.parent
         draft = entry / "draft"
@@ -153,6 +155,16 @@ class Scratch:
                 yield folder
         finally:
             self.sweep()
+
+    def discard(self, keys: Iterable[str]) -> None:
+        """Remove these entries, unless someone is using them."""
+        with self.reporting(), _locked(self.root, fcntl.LOCK_EX):
+            for entry in (self.path_of_kept(key).parent for key in keys):
+                with (
+                    suppress(BlockingIOError, FileNotFoundError),
+                    _locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB),
+                ):
+                    shutil.rmtree(entry)
 
     def sweep(self, room: int = 0) -> None:
         """Remove unused temporaries, and the oldest idle entries past the limits or in `room`'s way."""

@@ -74,8 +74,11 @@ def hidden_nodes(stored: StoredGraph, view: View) -> np.ndarray:
 
 
 def _held_out(stored: StoredGraph) -> Iterator[np.ndarray]:
-    if stored.manifest.base.format == 1:
-        yield from (split_codes(rows["split"]) >= VAL for rows in stored.scan("nodes", ["split"]))
+    if stored.manifest.base.format == 1 or stored.manifest.is_updated:
+        held_out = np.zeros(stored.manifest.nodes, bool)
+        for rows in stored.scan("nodes", ["split"], of=stored.target.node_type):
+            held_out[rows["node"].to_numpy()] = split_codes(rows["split"]) >= VAL
+        yield held_out
         return
     with stored.parquet(HELD_OUT_INDEX) as file:
         yield from (np.asarray(rows["held_out"]) for rows in file.iter_batches(1 << 20))

@@ -29,28 +29,56 @@ def _by_type(manifest: Manifest) -> dict[str, list[dict[str, Any]]]:
     }
 
 
+def _balance(sizes: list[int]) -> float:
+    return max(sizes) * len(sizes) / sum(sizes) if sum(sizes) else 1.0
+
+
+def _reason_to_compact(manifest: Manifest) -> str | None:
+    base = manifest.base
+    edges = sum(part.edges for part in base.parts)
+    changed = sum(each.changed_rows for each in manifest.versions) / (base.bounds[-1] + edges)
+    cuts = base.cut_edges / max(edges, 1), manifest.latest.cut_edges / max(manifest.edges, 1)
+    balances = [_balance([part.nodes for part in each.parts]) for each in (base, manifest.latest)]
+    if changed > 0.1:
+        return f"updates hold {changed:.0%} as many rows as the base, and every reader keeps them in memory"
+    if cuts[1] > 1.2 * cuts[0] + 0.01:
+        return f"the cut has grown from {cuts[0]:.2f} to {cuts[1]:.2f}"
+    if balances[1] > 1.15 * balances[0]:
+        return f"the largest part has grown to {balances[1]:.2f} times the mean"
+    return f"there are {len(manifest.versions)} versions to read" if len(manifest.versions) > 100 else None
+
+
+def _versions(manifest: Manifest) -> dict[str, Any]:
+    reason = _reason_to_compact(manifest)
+    return {
+        "oldest_version": manifest.base.number,
+        "compacting": f"`dist-gnn update --compact` would pay: {reason}" if reason else "not needed yet",
+    }
+
+
 def describe_graph(stored: StoredGraph) -> dict[str, Any]:
     """What the manifest alone tells."""
     manifest = stored.manifest
 
-    def balance(sizes: list[int]) -> float:
-        return max(sizes) * len(sizes) / sum(sizes) if sum(sizes) else 1.0
-
-    return {
-        "kind": "graph",
-        "version": manifest.versions[-1].number,
-        "nodes": manifest.nodes,
-        "edges": manifest.edges,
-        "directed": manifest.directed,
-        "weighted": manifest.weighted,
-        "features": sum(_width(each.roles) for each in manifest.node_types),
-        "training_nodes": sum(part.training_nodes for part in manifest.parts),
-        "parts": len(manifest.parts),
-        "edge_cut": manifest.base.cut_edges / max(manifest.edges, 1),
-        "balance": balance([part.nodes for part in manifest.parts]),
-        "edge_balance": balance([part.edges for part in manifest.parts]),
-        "training_balance": balance([part.training_nodes for part in manifest.parts]),
-        "dropped": manifest.base.dropped,
-        "bytes": sum(file.size for file in manifest.files.values()),
-        "fingerprint": manifest.fingerprint,
-    } | ({} if manifest.is_plain else _by_type(manifest))
+    return (
+        {
+            "kind": "graph",
+            "version": manifest.latest.number,
+            "nodes": manifest.nodes,
+            "edges": manifest.edges,
+            "directed": manifest.directed,
+            "weighted": manifest.weighted,
+            "features": sum(_width(each.roles) for each in manifest.node_types),
+            "training_nodes": sum(part.training_nodes for part in manifest.parts),
+            "parts": len(manifest.parts),
+            "edge_cut": manifest.latest.cut_edges / max(manifest.edges, 1),
+            "balance": _balance([part.nodes for part in manifest.parts]),
+            "edge_balance": _balance([part.edges for part in manifest.parts]),
+            "training_balance": _balance([part.training_nodes for part in manifest.parts]),
+            "dropped": manifest.latest.dropped,
+            "bytes": sum(file.size for file in manifest.paths.values()),
+            "fingerprint": manifest.fingerprint,
+        }
+        | (_versions(manifest) if manifest.is_updated else {})
+        | ({} if manifest.is_plain else _by_type(manifest))
+    )

@@ -2,8 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,10 +14,11 @@ from dist_gnn.errors import UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.files.drafts import DRAFT
 from dist_gnn.files.locks import sole_writer
+from dist_gnn.files.turns import taking_turns
 from dist_gnn.store.manifest import DATA_FOLDER, MANIFEST, Checksum, Manifest
 
 _NUMBERS = ("node", "dst", "src")
-_DATA_FILE = re.compile(rf"{DATA_FOLDER}/(part-\d+|index)/(\w+\.parquet|{DRAFT.pattern})")
+_DATA_FILE = re.compile(rf"{DATA_FOLDER}/(part-\d+|index|changes)/(\w+\.parquet|{DRAFT.pattern})")
 _FORMAT_1_COLUMNS = {
     r"part-\d{5,}/nodes\.parquet": ["node", "id", "label", "split"],
     r"part-\d{5,}/edges\.parquet": ["dst", "src"],
@@ -89,6 +90,9 @@ class GraphWriter:
             raise UserError(f"{location} is a file. Give --out a new or empty folder.")
         self._old_files()
 
+    def _locked(self) -> AbstractContextManager[None]:
+        return sole_writer(self.location)
+
     def _old_files(self) -> list[str]:
         """What an earlier `partition` wrote here, finished or not. Any other file is refused."""
         found = self.location.files()
@@ -112,10 +116,10 @@ class GraphWriter:
     def writing(self, launch: str) -> Iterator[Location]:
         """A new folder for the files. Call `finish` inside this, or they are removed again."""
         folder = self.location / f"data-{hashlib.sha256(launch.encode()).hexdigest()[:16]}"
-        with sole_writer(self.location):
+        with self._locked():
             live = _listed_files(self.location)
             old = self._old_files()
-            self._replaced = [name for name in old if name in live]
+            self._earlier = [name for name in old if name in live]
             self.location.remove_files(name for name in old if name not in live)
             try:
                 yield folder
@@ -131,5 +135,37 @@ class GraphWriter:
             raise UserError(
                 f"Another command has removed the new files in {self.location}. Run one at a time."
             )
+        kept = manifest.paths
         (self.location / MANIFEST).write(manifest.model_dump_json(indent=1).encode())
-        self.location.remove_files(self._replaced)
+        self.location.remove_files(name for name in self._earlier if name not in kept)
+
+
+class VersionWriter(GraphWriter):
+    """Writes the next version of a graph. It comes from `sole_updater`."""
+
+    def __init__(self, location: Location, check_turn: Callable[[], None]) -> None:
+        self.location = location
+        self._check_turn = check_turn
+        self._manifest = (location / MANIFEST).read()
+
+    def _locked(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _old_files(self) -> list[str]:
+        """Other people's files are left alone."""
+        named = _listed_files(self.location) - {MANIFEST}
+        return [name for name in self.location.files() if name in named or _DATA_FILE.fullmatch(name)]
+
+    def finish(self, manifest: Manifest) -> None:
+        self._check_turn()
+        if (self.location / MANIFEST).read() != self._manifest:
+            raise UserError(f"Another command has changed {self.location} meanwhile. Run this one again.")
+        super().finish(manifest)
+        self._manifest = (self.location / MANIFEST).read()
+
+
+@contextmanager
+def sole_updater(location: Location) -> Iterator[VersionWriter]:
+    """Open the graph inside this, and it stays the latest."""
+    with sole_writer(location), taking_turns(location) as check_turn:
+        yield VersionWriter(location, check_turn)

@@ -12,6 +12,7 @@ from torch import Tensor
 from dist_gnn.columns import NO_SPLIT, NO_TIME
 from dist_gnn.kernels.records import Tensors
 from dist_gnn.kernels.segments import offsets, spans
+from dist_gnn.store.changes import among
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,16 @@ class KeyedExamples:
         )
         if at is None:
             return replace(self, examples=self.examples.at(np.where(own > NO_TIME, own, latest)))
-        rows = np.flatnonzero(own <= at)
+        existing = self._taken(np.flatnonzero(own <= at))
+        return replace(existing, examples=existing.examples.at(at))
+
+    def touching(self, nodes: np.ndarray) -> "KeyedExamples":
+        """Those that have one of these nodes, which are sorted."""
+        rows = np.repeat(np.arange(len(self.splits)), self.examples.sizes.numpy())
+        return self._taken(np.unique(rows[among(self.examples.nodes.numpy(), nodes)[0]]))
+
+    def _taken(self, rows: np.ndarray) -> "KeyedExamples":
         keys = {name: column.take(rows) for name, column in self.keys.items()}
-        return KeyedExamples.asked(self.examples[torch.from_numpy(rows)].at(at), None, **keys)
+        return KeyedExamples(
+            self.examples[torch.from_numpy(rows)], keys, self.labels.take(rows), self.splits[rows]
+        )

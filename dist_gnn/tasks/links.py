@@ -44,7 +44,7 @@ class LinkPrediction(PairTraining):
     unit = GivenPairs()
 
     def read(self, inputs: Inputs, rows: RowReader) -> Question | None:
-        embeddings, top, _ = inputs.output
+        embeddings, top, *_ = inputs.output
         if not inputs.output.is_of_nodes:
             return super().read(inputs, rows)
         if inputs.pairs is not None or (top is not None and embeddings):

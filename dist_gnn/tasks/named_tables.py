@@ -1,14 +1,20 @@
 """The tables that come after `partition`: which type or relation each is for, and opening them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
-from dist_gnn.columns import Roles
+import pyarrow as pa
+
+from dist_gnn.columns import Feature, Roles, plain
 from dist_gnn.errors import UserError, listed, suggestion
 from dist_gnn.files import Location
+from dist_gnn.store.manifest import Relation
+from dist_gnn.tables.evidence import spelling_of_new_rows
+from dist_gnn.tables.features import converted
 from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
-from dist_gnn.tables.source import Source, Table
+from dist_gnn.tables.source import Chunk, Source, Table
 
 Named = list[tuple[int, Source]]
 """Tables, each with the number of its type or relation."""
@@ -35,10 +41,11 @@ def _pairs(given: Any, names: Sequence[str]) -> list[tuple[str | None, Source]]:
 
 def by_name(given: Any, flag: str, names: Sequence[str], default: int | None) -> Named:
     """From a table, `NAME=TABLE`, a list of those paths, or a mapping. A bare table is the `default`."""
+    kind = "type" if "nodes" in flag else "relation"
     found = []
     for name, table in _pairs(given, names):
         if name is None and default is None:
-            raise UserError(f"Say which relation {flag} holds, by name: one of {listed(names, 20)}.")
+            raise UserError(f"Say which {kind} {flag} holds, by name: one of {listed(names, 20)}.")
         if name is not None and name not in names:
             raise UserError(f"{flag} has the unknown name {name!r}. {suggestion(str(name), names)}")
         found.append((default or 0, table) if name is None else (names.index(name), table))
@@ -65,3 +72,27 @@ def open_table(
             except UserError as error:
                 errors.append(error)
     raise errors[0]
+
+
+def spelling_in(table: Table, column: str, kind: str, known: str | None, roles: Roles) -> str | None:
+    return known if known and kind in roles.flagged else spelling_of_new_rows(table, column, kind, known)
+
+
+def feature_columns(table: Table, features: Sequence[Feature], roles: Roles) -> dict[str, Feature]:
+    """The column of each feature, with its spelling in this table."""
+    columns = {table.require(each.name): each for each in features}
+    return {
+        name: replace(each, spelling=spelling_in(table, name, each.kind, each.spelling, roles))
+        for name, each in columns.items()
+    }
+
+
+def stored_form(chunk: Chunk, columns: dict[str, Feature]) -> dict[str, pa.Array]:
+    return {feature.stored_name: converted(chunk, name, feature) for name, feature in columns.items()}
+
+
+def weight_column(table: Table, relation: Relation) -> str | None:
+    roles = relation.roles
+    weight = table.find(roles.names.get("weight", "weight")) or table.find("weight")
+    is_spoken_for = relation.is_link or plain(weight or "") in [plain(each.name) for each in roles.features]
+    return None if is_spoken_for and "weight" not in roles.names else weight

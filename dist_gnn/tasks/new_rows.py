@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.columns import Feature, Roles, plain
+from dist_gnn.columns import Feature, Roles
 from dist_gnn.errors import UserError, listed
 from dist_gnn.graph.clock import ByNode
 from dist_gnn.graph.extended import Additions
@@ -16,8 +16,6 @@ from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.shard_spec import ShardSpec
 from dist_gnn.tables.encoder import Encoder
-from dist_gnn.tables.evidence import spelling_of_new_rows
-from dist_gnn.tables.features import converted
 from dist_gnn.tables.labels import LabelReader, label_text, without_nulls
 from dist_gnn.tables.source import Chunk, Source, Table
 from dist_gnn.tables.spelling import refuse
@@ -25,7 +23,14 @@ from dist_gnn.tables.types import decoded, is_text
 from dist_gnn.tables.values import are_gaps, as_integers, as_keys, as_text, as_weights, keys_like, link_keys
 from dist_gnn.tasks.arrivals import Arrivals
 from dist_gnn.tasks.examples import Examples
-from dist_gnn.tasks.named_tables import Named, open_table
+from dist_gnn.tasks.named_tables import (
+    Named,
+    feature_columns,
+    open_table,
+    spelling_in,
+    stored_form,
+    weight_column,
+)
 from dist_gnn.tasks.new_edges import additions, edge_rows
 from dist_gnn.tasks.new_times import GivenTimes, StoredTimes, asked_times, time_reader
 
@@ -48,18 +53,6 @@ class RowReader:
     @property
     def manifest(self) -> Manifest:
         return self.spec.stored.manifest
-
-    def links(self, node_type: int) -> dict[int, str]:
-        """The relations that are foreign keys of this type, and their columns."""
-        name = self.manifest.node_types[node_type].name
-        relations = enumerate(self.manifest.relations)
-        return {
-            number: own.roles.names["dst"] for number, own in relations if own.is_link and own.src == name
-        }
-
-    def ends(self, relation: int) -> tuple[int, int]:
-        edge_type = self.manifest.edge_types[self.manifest.metagraph.of_relation(relation)[0]]
-        return edge_type.src, edge_type.dst
 
 
 @dataclass(frozen=True)
@@ -85,21 +78,8 @@ def joined_keys(pieces: Sequence[pa.Array], numbered: bool = False) -> pa.Array:
     return numbers if numbered and (numbers := as_integers(text)).null_count == 0 else text
 
 
-def _spelling(table: Table, column: str, kind: str, known: str | None, roles: Roles) -> str | None:
-    return known if known and kind in roles.flagged else spelling_of_new_rows(table, column, kind, known)
-
-
 def _feature_columns(table: Table, encoder: Encoder | None, roles: Roles) -> dict[str, Feature]:
-    """Each column that the encoder reads, with its spelling in this table."""
-    columns = {table.require(each.name): each for each in (encoder.features if encoder else ())}
-    return {
-        name: replace(each, spelling=_spelling(table, name, each.kind, each.spelling, roles))
-        for name, each in columns.items()
-    }
-
-
-def _stored_form(chunk: Chunk, columns: dict[str, Feature]) -> dict[str, pa.Array]:
-    return {feature.stored_name: converted(chunk, name, feature) for name, feature in columns.items()}
+    return feature_columns(table, encoder.features if encoder else (), roles)
 
 
 class NewRows:
@@ -187,11 +167,11 @@ class NewRows:
     def _label_reader(self, table: Table, column: str, roles: Roles) -> Callable[[pa.Array], pa.Array]:
         if self._reader.labels_are_text:
             return lambda labels: without_nulls(label_text(decoded(labels)))  # 1.10 is not 1.1 there
-        return LabelReader(table, column, _spelling(table, column, "number", roles.decimal, roles)).read
+        return LabelReader(table, column, spelling_in(table, column, "number", roles.decimal, roles)).read
 
     def _read_nodes(self, node_type: int, source: Source, role: str | None) -> None:
         own = self._manifest.node_types[node_type]
-        links = self._reader.links(node_type)
+        links = self._manifest.links(node_type)
         table = open_table(source, own.name, ["id"], own.roles, list(links.values()))
         columns = _feature_columns(table, self._reader.encoders[node_type], own.roles)
         label = role and (table.find(own.roles.names.get(role, role)) or table.require(role))
@@ -205,7 +185,7 @@ class NewRows:
                 remedy = "is already stored in the graph. Give it a new id. To predict it, use --ids."
                 refuse(self._arrivals.stored(node_type, keys[-1]) >= 0, lambda _: remedy)  # noqa: B023
             nodes.append(
-                self._arrivals.add(node_type, keys[-1], _stored_form(chunk, columns), times_of(chunk))
+                self._arrivals.add(node_type, keys[-1], stored_form(chunk, columns), times_of(chunk))
             )
             self._links += [(relation, nodes[-1], chunk) for relation in links]
             if label:
@@ -236,7 +216,7 @@ class NewRows:
         return np.where(is_unknown, self._arrivals.find(node_type, keys), nodes)
 
     def _read_link(self, relation: int, sources: np.ndarray, chunk: Chunk) -> None:
-        _, node_type = self._reader.ends(relation)
+        _, node_type = self._manifest.ends(relation)
         own = self._manifest.node_types[node_type]
         with chunk.column(
             chunk.table.require(self._manifest.relations[relation].roles.names["dst"])
@@ -250,7 +230,7 @@ class NewRows:
     def _ends(self, relation: int, chunk: Chunk, are_edges: bool) -> tuple[list[pa.Array], list[np.ndarray]]:
         keys = []
         nodes = []
-        for name, node_type in zip(chunk.table.identity, self._reader.ends(relation), strict=True):
+        for name, node_type in zip(chunk.table.identity, self._manifest.ends(relation), strict=True):
             own = self._manifest.node_types[node_type]
             with chunk.column(name) as column:
                 keys.append(as_keys(column))
@@ -263,10 +243,8 @@ class NewRows:
         own = self._manifest.relations[relation]
         table = open_table(source, own.name, ["src", "dst"], own.roles)
         columns = _feature_columns(table, self._reader.edge_encoders[relation], own.roles)
-        weight = table.find(own.roles.names.get("weight", "weight")) or table.find("weight")
-        if own.is_link or plain(weight or "") in [plain(each.name) for each in own.roles.features]:
-            weight = own.roles.names.get("weight") and weight
-        decimal = _spelling(table, weight, "number", own.roles.decimal, own.roles) if weight else None
+        weight = weight_column(table, own)
+        decimal = spelling_in(table, weight, "number", own.roles.decimal, own.roles) if weight else None
         time, times_of = time_reader(table, own.roles, own.roles.time_kind)
         for chunk in table.chunks([*columns, *time, *([weight] if weight else [])]):
             _, (sources, destinations) = self._ends(relation, chunk, are_edges=True)
@@ -277,7 +255,7 @@ class NewRows:
             with chunk.column(weight or table.identity[0]) as column:
                 weights = as_weights(column, decimal) if weight else None
             self._edges[relation].append(
-                edge_rows(sources, destinations, weights, _stored_form(chunk, columns), times_of(chunk))
+                edge_rows(sources, destinations, weights, stored_form(chunk, columns), times_of(chunk))
             )
 
     def ids(self, source: Source) -> Listed:
@@ -311,12 +289,12 @@ class NewRows:
             own_keys, nodes = self._ends(relation, chunk, are_edges=False)
             keys.append(own_keys)
             ends.append(np.stack(nodes))
-            rows = pa.record_batch(_stored_form(chunk, columns))
+            rows = pa.record_batch(stored_form(chunk, columns))
             features.append(encoder.encode(rows) if encoder else np.empty((len(chunk), 0), np.float32))
         named = {
             end: self._as_written(table, table.identity[place], node_type, [own[place] for own in keys])
             for place, (end, node_type) in enumerate(
-                zip(("src", "dst"), self._reader.ends(relation), strict=True)
+                zip(("src", "dst"), self._manifest.ends(relation), strict=True)
             )
         }
         return Pairs(

@@ -23,6 +23,7 @@ class Output(NamedTuple):
     embeddings: bool = False
     top: int | None = None
     at: float | None = None
+    since: int | None = None  # a version of the graph
 
     @property
     def is_of_nodes(self) -> bool:
@@ -78,9 +79,7 @@ class Unit:
 
     def bare_relation(self, stored: StoredGraph) -> int | None:
         """The one that a table of edges is for, if it does not say."""
-        relations = stored.manifest.relations
-        tables = [number for number, each in enumerate(relations) if not each.is_link or len(relations) == 1]
-        return tables[0] if len(tables) == 1 else None
+        return stored.manifest.only_relation
 
     def inputs(
         self,

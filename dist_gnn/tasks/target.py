@@ -102,12 +102,14 @@ def read_labels(path: str, stored: StoredGraph) -> GivenLabels:
     rows = pa.concat_batches(pieces).sort_by(
         [(name, "ascending") for name in ["node", *["time"] * len(time)]]
     )
+    if len(unknown := rows["id"].filter(rows["node"].to_numpy() < 0)):
+        examples = listed(unknown[:6].to_pylist())
+        found = f"{table.name} labels {len(unknown):,} ids that no {of_type.name} has: {examples}."
+        if stored.manifest.latest.number == 1 or len(unknown) == len(rows):
+            raise UserError(f"{found} Remove those rows, or check `target`.")
+        log.warning("%s An update may have removed them, so they are skipped.", found)
+        rows = rows[len(unknown) :]
     nodes = rows["node"].to_numpy()
-    if len(unknown := rows["id"].filter(nodes < 0)):
-        raise UserError(
-            f"{table.name} labels {len(unknown):,} ids that no {of_type.name} has: "
-            f"{listed(unknown[:6].to_pylist())}. Remove those rows, or check `target`."
-        )
     times = rows["time"].to_numpy() if time else None
     is_repeat = (np.diff(nodes) == 0) & (times is None or times[1:] == times[:-1])
     if len(repeats := rows["id"][1:].filter(is_repeat).unique()):

@@ -1,8 +1,10 @@
 """Deciding, before any worker starts, whether `train` begins, resumes or replaces a run."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -25,6 +27,8 @@ from dist_gnn.store.shard_spec import ShardSpec
 from dist_gnn.training.specs import new_model_spec, resolved, resumed_model_spec, targeted
 from dist_gnn.training.transfer import inherited_weights
 
+log = logging.getLogger("dist_gnn")
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -46,26 +50,41 @@ class Plan:
 def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lambda: Threads(1)) -> Plan:
     """`workers` gives a pool, if fitting the encoder needs one."""
     config = resolved(given)
-    stored = targeted(StoredGraph(Location(given.graph), Scratch(config.cluster.scratch)), given)
     location = Location(given.output)
+    graph = partial(StoredGraph, Location(given.graph), Scratch(config.cluster.scratch))
+    latest = graph()
 
-    def plan(model_spec: ModelSpec, output: Output) -> Plan:
+    def plan(model_spec: ModelSpec, stored: StoredGraph, output: Output) -> Plan:
         return Plan(model_spec, model_spec.shard_spec(stored, model_spec.task().training_view), output)
 
+    def resumed(run: Location, replaces: bool) -> Plan:
+        """On the version that it began on."""
+        began_on = min(ModelSpec.read(run).graph_version, latest.manifest.latest.number)
+        try:
+            stored = graph(began_on)
+        except UserError as error:
+            raise UserError(
+                f"{run} cannot go on: {error} Give it as train.init_from, with another output."
+            ) from None
+        if began_on < latest.manifest.latest.number:
+            log.info(
+                "%s stays on version %d of its graph. train.init_from starts on the latest.", run, began_on
+            )
+        stored = targeted(stored, given)
+        return plan(resumed_model_spec(run, config, stored), stored, Output(location, replaces, resumes=True))
+
     for layer in build_model(config.model, Shape(1, 1)).stack:
-        layer.check(stored.manifest)
+        layer.check(latest.manifest)
     RunFolder(location).check_usable()
     has_work = RunFolder(location).has_work()
     if not overwrite and RunFolder(location / SUCCESSOR).has_work():  # an --overwrite was interrupted
         with suppress(UserError):  # other settings mean the run that it was to replace
-            model_spec = resumed_model_spec(location / SUCCESSOR, config, stored)
-            return plan(model_spec, Output(location, replaces=True, resumes=True))
+            return resumed(location / SUCCESSOR, replaces=True)
     if has_work and not overwrite:
-        model_spec = resumed_model_spec(location, config, stored)
-        return plan(model_spec, Output(location, replaces=False, resumes=True))
+        return resumed(location, replaces=False)
+    stored = targeted(latest, given)
     source = SavedModel.read(Location(given.train.init_from)) if given.train.init_from else None
     model_spec = new_model_spec(config, stored, source, workers)
     weights = inherited_weights(source, model_spec) if source else {}
-    return replace(
-        plan(model_spec, Output(location, replaces=has_work, resumes=False)), first_weights=weights
-    )
+    output = Output(location, replaces=has_work, resumes=False)
+    return replace(plan(model_spec, stored, output), first_weights=weights)

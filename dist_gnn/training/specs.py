@@ -169,6 +169,7 @@ def new_model_spec(
     return ModelSpec(
         config=_with_metric(config, labels),
         fingerprint=manifest.fingerprint,
+        graph_version=manifest.latest.number,
         labels=labels,
         labels_fingerprint=_labels_fingerprint(stored),
         encoders=dict(zip(manifest.type_names, encoders, strict=True)),

@@ -56,10 +56,3 @@ def test_links_of_format_1_keep_their_splits_scores_and_epochs(tmp_path):
 def test_edges_get_the_splits_that_format_2_gave_them(tmp_path):
     sample = Path(__file__).with_name("format-2") / "graph"
     assert stored.edges(graphs.five().store(tmp_path).path, "split") == stored.edges(sample, "split")
-
-
-def test_a_graph_of_several_versions_asks_for_an_upgrade(tmp_path):
-    content = json.loads((graphs.five().store(tmp_path).path / "manifest.json").read_text())
-    (tmp_path / "manifest.json").write_text(json.dumps(content | {"versions": content["versions"] * 2}))
-    with mistake("Upgrade"):
-        dist_gnn.inspect(tmp_path)

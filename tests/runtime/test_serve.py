@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import yaml
 from numpy.testing import assert_allclose
@@ -25,17 +27,27 @@ def test_the_rayservices_application_builds_only_with_a_token(monkeypatch):
 
 
 @pytest.mark.ray
-def test_ray_serve_answers_and_replaces_a_killed_replica(cluster, on_cluster, trained, generated):
+def test_ray_serve_replaces_a_killed_replica_and_follows_its_graph(
+    cluster, on_cluster, trained, generated, tmp_path
+):
+    graph = shutil.copytree(generated / "graph", tmp_path / "graph")
     body = request(generated)
     expected = dist_gnn.load(trained).predict(
         generated / "new_nodes.parquet", generated / "new_edges.parquet"
     )
-    with serving(trained, "--workers=1", env=on_cluster) as client:
+    with serving(trained, "--workers=1", "--follow", f"--graph={graph}", env=on_cluster) as client:
         assert client.post("/predict", json={}).status_code == 422
         (replica,) = actors(cluster, "ServeReplica")
         replica.kill()
         until(lambda: client.post("/predict", json=body).status_code == 200)
         answer = client.post("/predict", json=body).json()
+        dist_gnn.update(graph, nodes=generated / "new_nodes.parquet", edges=generated / "new_edges.parquet")
+        until(lambda: client.get("/health").json()["graph_version"] == 2)
+        stored = client.post("/predict", json={"ids": expected.id.tolist()}).json()
+        assert "dist_gnn_requests_total" in client.get("/metrics").text
+    assert_allclose(
+        [row["scores"] for row in stored["predictions"]], matrix(expected, expected.id), atol=1e-5
+    )
     assert_allclose(
         [row["scores"] for row in answer["predictions"]], matrix(expected, expected.id), atol=1e-6
     )

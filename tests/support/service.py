@@ -7,8 +7,8 @@ import httpx
 import pandas as pd
 from starlette.testclient import TestClient
 
-from dist_gnn.inference.jobs import Job
 from dist_gnn.serving.app import build_app
+from dist_gnn.serving.live import Live
 from tests.support.processes import until
 from tests.support.servers import free_ports
 
@@ -38,8 +38,8 @@ def serving(run, *words, env=None):
         process.wait(60)
 
 
-def in_process(run, token=None):
-    return TestClient(build_app(Job.open(run), token))
+def in_process(run, token=None, follow=False):
+    return TestClient(build_app(Live(run), token, follow))
 
 
 def request(generated):

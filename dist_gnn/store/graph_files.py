@@ -1,0 +1,201 @@
+"""The files of one version of a stored graph, checked as they are read."""
+
+import json
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dist_gnn.errors import Damaged, UserError
+from dist_gnn.files import Location, reporting
+from dist_gnn.store.manifest import FORMAT, MANIFEST, Checksum, Manifest, Version, change_file, part_file
+
+T = TypeVar("T")
+
+SORTED_BY = {"nodes": "node", "edges": "dst"}
+_VERSION = re.compile(r"/?@(\d+)/?(?=\?|$)")
+
+
+def split_version(location: Location) -> tuple[Location, int | None]:
+    """GRAPH@N is version N of GRAPH, unless a path of that name exists."""
+    match = _VERSION.search(location.uri)
+    if match is None or location.exists():
+        return location, None
+    return Location(location.uri[: match.start()] + location.uri[match.end() :]), int(match[1])
+
+
+def row_groups(file: pq.ParquetFile, nodes: range) -> Iterator[int]:
+    """The row groups that hold rows of these nodes."""
+    for group in range(file.num_row_groups):
+        span = file.metadata.row_group(group).column(0).statistics
+        if span is not None and span.max >= nodes.start and span.min < nodes.stop:
+            yield group
+
+
+class _Memo:
+    """What was derived from the files. It is not sent to other processes."""
+
+    def __init__(self) -> None:
+        self.values = dict[object, Any]()
+        self.lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Memo, ()
+
+
+class GraphFiles:
+    """One content of a graph. If the graph is replaced or compacted, reading raises: it never mixes two."""
+
+    def __init__(self, location: Location, version: int | None = None) -> None:
+        """A version in the location's name comes before `version`. Without either, it is the latest."""
+        self.location, named = split_version(location)
+        if not self.location.is_folder() or not (self.location / MANIFEST).exists():
+            raise UserError(
+                f"There is no complete graph at {location}: it has no {MANIFEST}. "
+                "Check the path, or build the graph with `dist-gnn partition`."
+            )
+        self._memo = _Memo()
+        self._stamp = self._manifest_stamp()
+        self.manifest = self._read_manifest()
+        if (version := version if named is None else named) is not None:
+            self.manifest = self.manifest_at(version)
+        found = self.location.files()
+        self._check_unreplaced()
+        for name, checksum in self.manifest.paths.items():
+            if name not in found:
+                raise self._damaged(name, "it is missing")
+            if found[name].size != checksum.size:
+                raise self._damaged(name, f"it has {found[name].size} bytes instead of {checksum.size}")
+
+    def manifest_at(self, version: int) -> Manifest:
+        if manifest := self.manifest.at(version):
+            return manifest
+        first = self.manifest.base.number
+        fate = "was erased by --compact" if 1 <= version < first else "does not exist"
+        raise UserError(
+            f"{self.location}@{version} {fate}. "
+            f"The graph has versions {first} to {self.manifest.latest.number}."
+        )
+
+    def remembered(self, key: object, make: Callable[[], T]) -> T:
+        """Made once, for this object and its copies."""
+        with self._memo.lock:
+            if key not in self._memo.values:
+                self._memo.values[key] = make()
+            return self._memo.values[key]
+
+    def _read_manifest(self) -> Manifest:
+        with self._decoding(MANIFEST):
+            content = json.loads((self.location / MANIFEST).read())
+            if content["format"] > FORMAT:
+                raise UserError(
+                    f"{self.location} has the newer format {content['format']}. Upgrade dist-gnn."
+                )
+            return Manifest.model_validate(content)
+
+    def _manifest_stamp(self) -> tuple[int, int] | None:
+        info = (self.location / MANIFEST).info()
+        return (info.size, info.mtime_ns) if info.is_file else None
+
+    def _check_unreplaced(self) -> None:
+        """A writer changes the manifest before any old file, so what was read before this check is ours."""
+        stamp = self._manifest_stamp()
+        if stamp == self._stamp:
+            return
+        number = self.manifest.latest.number
+        now = stamp and self._read_manifest()
+        if now and now.base.number > number:
+            raise Damaged(f"{self.location}@{number} was erased by --compact while in use. Start again.")
+        if not now or not (manifest := now.at(number)) or manifest.fingerprint != self.manifest.fingerprint:
+            raise Damaged(f"The graph {self.location} was replaced or removed while in use. Start again.")
+        self.manifest = manifest  # the same content, maybe in another folder
+        self._stamp = stamp
+
+    def _damaged(self, name: str, why: object) -> Damaged:
+        return Damaged(
+            f"{self.location / name} is damaged: {why}. Restore it, or run `dist-gnn partition --overwrite`."
+        )
+
+    @contextmanager
+    def _decoding(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
+            raise self._damaged(name, str(error).strip().splitlines()[0]) from error
+
+    @contextmanager
+    def _opened(self, name: str, version: Version | None = None) -> Iterator[pa.NativeFile]:
+        self._check_unreplaced()
+        path = (version or self.manifest.base).path(name)
+        try:
+            with (self.location / path).open() as file, self._decoding(path):
+                self._check_unreplaced()
+                yield file
+        except UserError:
+            self._check_unreplaced()  # which would be the better explanation
+            raise
+        if not self.location.is_local:  # only a local file keeps its content once it is open
+            self._check_unreplaced()
+
+    @contextmanager
+    def parquet(self, name: str) -> Iterator[pq.ParquetFile]:
+        """A file of the base."""
+        with self._opened(name) as file:
+            yield pq.ParquetFile(file, page_checksum_verification=True)
+
+    def _verify(self, name: str, file: BinaryIO, version: Version) -> None:
+        if Checksum.of(file) != version.files[name]:
+            raise self._damaged(version.path(name), "its checksum is wrong")
+
+    def verify_file(self, name: str) -> None:
+        with self._opened(name) as file:
+            self._verify(name, file, self.manifest.base)
+
+    def copy(self, name: str, target: Path) -> None:
+        with target.open("w+b") as written:
+            with self._opened(name) as file:
+                while piece := file.read(8 << 20):
+                    with reporting("write", target):
+                        written.write(piece)
+            written.seek(0)
+            self._verify(name, written, self.manifest.base)
+
+    def _old_names(self, table: str) -> dict[str, str]:
+        return {"x_features": "features"} if table == "edges" and self.manifest.base.format == 1 else {}
+
+    def schema(self, table: str, of: int = 0) -> pa.Schema:
+        names = {old: new for new, old in self._old_names(table).items()}
+        with self.parquet(part_file(0, table, of)) as file:
+            return pa.schema(
+                field.with_name(names.get(field.name, field.name)) for field in file.schema_arrow
+            )
+
+    def base_rows(
+        self, table: str, columns: Sequence[str], of: int, part: int, nodes: range
+    ) -> Iterator[pa.RecordBatch]:
+        """Some of a part's rows as `partition` wrote them, in order, a row group at a time."""
+        order = SORTED_BY[table]
+        renamed = self._old_names(table)
+        with self.parquet(part_file(part, table, of)) as file:
+            for group in row_groups(file, nodes):
+                rows = file.read_row_group(group, [renamed.get(name, name) for name in columns])
+                first, last = np.searchsorted(rows[order].to_numpy(), [nodes.start, nodes.stop])
+                yield from rows.rename_columns(list(columns))[first:last].combine_chunks().to_batches()
+
+    def changed_rows(self, table: str, columns: Sequence[str], of: int, after: int = 0) -> list[pa.Table]:
+        """Those of each update after that version, if it has any."""
+        name = change_file(table, of)
+        found = []
+        for version in self.manifest.versions[1:]:
+            if version.number > after and name in version.files:
+                with self._opened(name, version) as file:
+                    content = pa.py_buffer(file.read())
+                    self._verify(name, pa.BufferReader(content), version)
+                    found.append(pq.ParquetFile(content).read(list(columns)))
+        return found

@@ -1,0 +1,1 @@
+"""A stored graph's next version."""

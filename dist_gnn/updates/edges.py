@@ -1,0 +1,242 @@
+"""What an update does to one relation. It finds the stored edges that it touches, and their next rows."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dist_gnn.columns import NO_SPLIT, NO_TIME
+from dist_gnn.errors import UserError, listed
+from dist_gnn.ingest.codes import codes_of
+from dist_gnn.ingest.merge import merged_columns
+from dist_gnn.ingest.write import hashed_edge_splits
+from dist_gnn.pool import Threads
+from dist_gnn.store.changes import among, changed_edges, pairs_of, sorted_among
+from dist_gnn.store.reader import StoredGraph, split_codes
+from dist_gnn.tables.labels import label_text
+from dist_gnn.updates.request import Given
+from dist_gnn.updates.roster import Roster
+
+log = logging.getLogger("dist_gnn")
+
+_NONE = np.empty(0, np.int64)
+
+
+def reversed_pairs(pairs: np.ndarray) -> np.ndarray:
+    return (pairs & 0xFFFFFFFF) << 32 | pairs >> 32
+
+
+def _mask(serials: np.ndarray, size: int) -> np.ndarray | None:
+    return np.bincount(serials, minlength=size).astype(bool) if len(serials) else None
+
+
+def stored_edges(
+    stored: StoredGraph,
+    relation: int,
+    columns: Sequence[str],
+    size: int,
+    pairs: np.ndarray = _NONE,
+    into: np.ndarray = _NONE,
+    out_of: np.ndarray = _NONE,
+) -> pa.RecordBatch:
+    """Those of these sorted `pairs`, and those that end or start at these nodes: serials below `size`."""
+    of = stored.manifest.metagraph.of_relation(relation)[0]
+    masks = {"dst": _mask(into, size), "src": _mask(out_of, size)}
+    touched, changed = changed_edges(stored, of, columns)
+
+    def chosen(
+        rows: pa.RecordBatch, is_among: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    ) -> pa.RecordBatch:
+        is_chosen = is_among(pairs_of(rows), pairs)
+        for end, mask in masks.items():
+            if mask is not None:
+                is_chosen |= mask.take(rows[end].to_numpy())
+        return rows.filter(is_chosen)
+
+    def of_part(part: int) -> list[pa.RecordBatch]:
+        nodes = range(*stored.manifest.base.bounds[part : part + 2])
+        found = (chosen(rows, sorted_among) for rows in stored.base_rows("edges", columns, of, part, nodes))
+        return [rows.filter(~sorted_among(pairs_of(rows), touched)).cast(changed.schema) for rows in found]
+
+    parts = range(len(stored.manifest.parts) if len(pairs) + len(into) + len(out_of) else 0)
+    found = [rows for batches in Threads(pa.cpu_count()).map(of_part, parts) for rows in batches]
+    return pa.concat_batches([*found, chosen(changed, np.isin)])
+
+
+def _working_form(rows: pa.RecordBatch) -> pa.RecordBatch:
+    """As `partition` merges them: `ends` first, labels as text and splits as codes."""
+    columns = {name: rows[name] for name in rows.schema.names if name not in ("dst", "src", "reverse_split")}
+    columns |= {"label": label_text(rows["label"])} if "label" in columns else {}
+    columns |= {"split": split_codes(rows["split"])} if "split" in columns else {}
+    return pa.record_batch({"ends": pairs_of(rows)} | columns)
+
+
+@dataclass(frozen=True)
+class EdgeChange:
+    """In the relation's own direction. An undirected edge is there both ways."""
+
+    before: np.ndarray  # the ends of each stored row that it replaces
+    after: pa.RecordBatch  # in working form, sorted
+
+    @property
+    def ends(self) -> np.ndarray:
+        return self.after["ends"].to_numpy()
+
+    @property
+    def emptied(self) -> np.ndarray:
+        return np.setdiff1d(self.before, self.ends)
+
+
+class RelationUpdate:
+    def __init__(self, stored: StoredGraph, relation: int, roster: Roster) -> None:
+        self._stored = stored
+        self._relation = relation
+        self._own = stored.manifest.relations[relation]
+        self._types = stored.manifest.ends(relation)
+        self._roster = roster
+        self._schema = stored.schema("edges", stored.manifest.metagraph.of_relation(relation)[0])
+        self._empty = _working_form(pa.RecordBatch.from_pylist([], self._schema))
+        self._added = [self._empty]
+        self._removed = [pa.record_batch({"ends": _NONE, "time": np.empty(0)})]
+        self._sources: list[tuple[Given, np.ndarray]] = []
+        self.relinked = _NONE
+        self.dropped = {"self_loops": 0, "unknown_ids": 0, "repeats": 0}
+
+    def _pairs(self, given: Given, may_add: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's ends, and whether both are known."""
+        src, dst = (
+            self._roster.named(of, given.rows[end], given.name, may_add)
+            for of, end in zip(self._types, ("src", "dst"), strict=True)
+        )
+        return dst << 32 | src, np.minimum(src, dst) >= 0
+
+    def _both_ways(self, rows: pa.RecordBatch) -> list[pa.RecordBatch]:
+        back = rows.set_column(0, "ends", pa.array(reversed_pairs(rows["ends"].to_numpy())))
+        return [rows, back] if self._own.direction == "undirected" else [rows]
+
+    def remove(self, given: Given) -> None:
+        pairs, are_known = self._pairs(given, may_add=False)
+        times = given.rows["time"] if "time" in given.rows.schema.names else np.full(len(pairs), NO_TIME)
+        self._removed += self._both_ways(pa.record_batch({"ends": pairs, "time": times}).filter(are_known))
+
+    def _hashed_splits(self, keys: Sequence[pa.Array]) -> np.ndarray:
+        texts = (
+            self._roster.typed(of, own).cast(pa.string()) for of, own in zip(self._types, keys, strict=True)
+        )
+        hashes = np.concatenate([codes_of(text)[:, 0].astype(np.uint32) for text in texts])
+        rows = np.arange(len(keys[0]))
+        return hashed_edge_splits(rows, rows + len(rows), hashes)
+
+    def _add(self, pairs: np.ndarray, rows: pa.RecordBatch) -> None:
+        """`rows` have the ids `src` and `dst`, and any of the other columns."""
+        is_loop = pairs == reversed_pairs(pairs)
+        self.dropped["self_loops"] += int(is_loop.sum())
+        rows = rows.filter(~is_loop)
+        columns = {"ends": pa.array(pairs[~is_loop])}
+        for field in list(self._empty.schema)[1:]:
+            if field.name in rows.schema.names:
+                columns[field.name] = rows[field.name].cast(field.type)
+            elif field.name == "split" and "split" not in self._own.roles.names:
+                columns["split"] = pa.array(self._hashed_splits([rows["src"], rows["dst"]]))
+            else:
+                default = {"weight": 1, "split": NO_SPLIT, "time": NO_TIME}.get(field.name)
+                columns[field.name] = pa.repeat(pa.scalar(default, field.type), len(rows))
+        self._added += self._both_ways(pa.record_batch(columns))
+
+    def add(self, given: Given) -> None:
+        pairs, are_known = self._pairs(given, may_add=True)
+        self.dropped["unknown_ids"] += int((~are_known).sum())
+        self._sources.append((given, pairs))
+        self._add(pairs[are_known], given.rows.filter(are_known))
+
+    def relink(self, sources: np.ndarray, ids: pa.Array, keys: pa.Array, table_name: str) -> None:
+        """These rows now refer to these `keys`."""
+        targets = self._roster.named(self._types[1], keys, table_name, may_add=True, is_link=True)
+        self._added = [
+            rows.filter(~np.isin(rows["ends"].to_numpy() & 0xFFFFFFFF, sources)) for rows in self._added
+        ]
+        self.relinked = np.union1d(self.relinked, sources)
+        rows = pa.record_batch({"src": ids, "dst": keys})
+        self._add((targets << 32 | sources)[targets >= 0], rows.filter(targets >= 0))
+
+    def _is_removed(self, old: pa.RecordBatch) -> np.ndarray:
+        removed = pa.concat_batches(self._removed)
+        ends = old["ends"].to_numpy()
+        pairs = removed["ends"].to_numpy()
+        times = removed["time"].to_numpy()
+        is_removed = np.isin(ends, pairs[times == NO_TIME])
+        is_found = np.isin(pairs, ends)
+        if "time" in old.schema.names:
+            stored, wanted = (
+                pd.MultiIndex.from_arrays(each) for each in ([ends, old["time"].to_numpy()], [pairs, times])
+            )
+            is_removed |= stored.isin(wanted)
+            is_found &= (times == NO_TIME) | wanted.isin(stored)
+        if missed := int((~is_found).sum()) // (1 + (self._own.direction == "undirected")):
+            log.warning("%s of the edges to remove from %s do not exist.", f"{missed:,}", self._own.name)
+        return is_removed
+
+    def _merged(self, old: pa.RecordBatch, new: pa.RecordBatch) -> pa.RecordBatch:
+        if (
+            "split" in old.schema.names and "split" not in self._own.roles.names
+        ):  # it may have an older hash's
+            old = old.sort_by("ends")
+            is_stored, places = among(new["ends"].to_numpy(), old["ends"].to_numpy())
+            splits = new["split"].to_numpy().copy()
+            splits[is_stored] = old["split"].to_numpy()[places[is_stored]]
+            new = new.set_column(new.schema.get_field_index("split"), "split", pa.array(splits))
+        keys = [name for name in ("ends", "time") if name in old.schema.names]
+        rows = pa.concat_batches([old, new]).sort_by([(name, "ascending") for name in keys])
+        is_first = np.ones(len(rows), bool)
+        is_first[1:] = np.any(
+            [rows[name].to_numpy()[1:] != rows[name].to_numpy()[:-1] for name in keys], axis=0
+        )
+        self.dropped["repeats"] += int((~is_first).sum()) // (1 + (self._own.direction == "undirected"))
+        columns, torn = merged_columns(rows, is_first, self._own.merge)
+        for name, ends in torn.items():
+            for given, pairs in self._sources:
+                if len(own := given.rows.filter(np.isin(pairs, ends))[:6]):
+                    raise UserError(
+                        f"{given.name} repeats edges with another {name}: "
+                        f"{listed(zip(own['src'].to_pylist(), own['dst'].to_pylist(), strict=True))}. "
+                        "To change one, give it in --remove-edges too."
+                    )
+        return pa.record_batch({"ends": rows["ends"].filter(is_first)} | columns, schema=rows.schema)
+
+    def resolve(self) -> EdgeChange:
+        roster = self._roster
+        new = pa.concat_batches(self._added)
+        pairs = np.union1d(new["ends"].to_numpy(), pa.concat_batches(self._removed)["ends"].to_numpy())
+        has_reverse = "reverse_split" in self._schema.names
+        pairs = np.union1d(pairs, reversed_pairs(pairs)) if has_reverse else pairs
+        out_of = np.union1d(roster.removed[self._types[0]], self.relinked[self.relinked < roster.first_new])
+        into = roster.removed[self._types[1]]
+        is_stored = np.maximum(pairs >> 32, pairs & 0xFFFFFFFF) < roster.first_new
+        old = _working_form(
+            stored_edges(
+                self._stored, self._relation, self._schema.names, roster.size, pairs[is_stored], into, out_of
+            )
+        )
+        if self._own.is_link:  # one that stays as it is changes nothing
+            same = np.intersect1d(old["ends"].to_numpy(), new["ends"].to_numpy())
+            old, new = (rows.filter(~np.isin(rows["ends"].to_numpy(), same)) for rows in (old, new))
+        ends = old["ends"].to_numpy()
+        is_gone = self._is_removed(old) | np.isin(ends >> 32, into) | np.isin(ends & 0xFFFFFFFF, out_of)
+        return EdgeChange(ends, self._merged(old.filter(~is_gone), new))
+
+
+def edges_after(
+    stored: StoredGraph,
+    relation: int,
+    change: EdgeChange,
+    size: int,
+    into: np.ndarray,
+    out_of: np.ndarray = _NONE,
+) -> np.ndarray:
+    """The ends of the next version's edges that end or start at these nodes."""
+    old = pairs_of(stored_edges(stored, relation, ["dst", "src"], size, into=into, out_of=out_of))
+    is_near = np.isin(change.ends >> 32, into) | np.isin(change.ends & 0xFFFFFFFF, out_of)
+    return np.append(old[~np.isin(old, change.before)], change.ends[is_near])
