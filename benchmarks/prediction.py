@@ -22,7 +22,7 @@ from workload import (
     WORK,
     arrays,
     heading,
-    large_tables,
+    large_graph,
     measured,
     private_bytes,
     row,
@@ -110,9 +110,10 @@ def post(connection, body):
 
 def nodes_touched(run, fanouts, asked):
     job, counts = Job.open(run, None, fanouts), []
+    reader = job.row_reader()
     with host_shard(job.shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted:
         for question in (
-            job.saved.model_spec.task().read(Inputs(*as_tables(request)), job.row_reader())
+            job.saved.model_spec.task().read(Inputs(*([(0, rows)] for rows in as_tables(request))), reader)
             for request in asked[:50]
         ):
             sampler = Sampler(question.extend(hosted.graph(View())), job.fanouts, False)
@@ -128,21 +129,18 @@ def fill_page_cache(run):
 
 def latency():
     """Over HTTP, with a two-layer GraphSAGE, for 900 different nodes after 100 others."""
-    heading("graph", "fanouts", "p50 ms", "p99 ms", "distinct nodes", "µs a node")
-    for source in large_tables():
-        run, asked = trained(source, 2), requests(source, 1000)
-        for fanouts in (-1, 10):
-            with serving(run, f"--fanouts={fanouts}") as (_, connect), connect() as connection:
-                fill_page_cache(run)
-                moments = [time.perf_counter()]
-                for body in list(map(json.dumps, asked)):
-                    assert post(connection, body)[0] == 200
-                    moments.append(time.perf_counter())
-            (p50, p99), nodes = (
-                1000 * np.percentile(np.diff(moments)[100:], [50, 99]),
-                nodes_touched(run, fanouts, asked),
-            )
-            row(source.name, fanouts, f"{p50:.1f}", f"{p99:.1f}", f"{nodes:.0f}", f"{1000 * p50 / nodes:.1f}")
+    heading("fanouts", "p50 ms", "p99 ms", "distinct nodes")
+    run = trained(large_graph(), 2)
+    asked = requests(large_graph(), 1000)
+    for fanouts in (-1, 10):
+        with serving(run, f"--fanouts={fanouts}") as (_, connect), connect() as connection:
+            fill_page_cache(run)
+            moments = [time.perf_counter()]
+            for body in list(map(json.dumps, asked)):
+                assert post(connection, body)[0] == 200
+                moments.append(time.perf_counter())
+        p50, p99 = 1000 * np.percentile(np.diff(moments)[100:], [50, 99])
+        row(fanouts, f"{p50:.1f}", f"{p99:.1f}", f"{nodes_touched(run, fanouts, asked):.0f}")
 
 
 def soak():

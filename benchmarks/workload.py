@@ -47,9 +47,14 @@ def tables(nodes=1_000_000, degree=19, features=100, train_fraction=0.02):
     return folder
 
 
+def large_graph(nodes=10_000_000):
+    """The tables of 10M nodes, 200M edge rows and over 8 GB."""
+    return tables(nodes, 20, 185, 20_000 / nodes)
+
+
 def large_tables():
-    """A graph of 10M nodes, 200M edge rows and over 8 GB, after one that is a tenth of it."""
-    return [tables(nodes, 20, 185, 20_000 / nodes) for nodes in (1_000_000, 10_000_000)]
+    """Its tenth, and then the large graph."""
+    return [large_graph(1_000_000), large_graph()]
 
 
 def stored(source, name="graph", **options):

@@ -10,18 +10,18 @@ from torch import Tensor
 
 from dist_gnn.graph.clock import ByNode
 from dist_gnn.graph.interface import EdgeSource, Neighbours, NodeTable, Rows, RowSource
+from dist_gnn.graph.local import shared
 from dist_gnn.graph.whole import Graph
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.kernels.relabel import distinct
-from dist_gnn.kernels.sample import Draw, spread_over
-from dist_gnn.kernels.segments import offsets, owners, spans
+from dist_gnn.kernels.sample import COUNT, Draw, spread_over
 from dist_gnn.kernels.typed import TypedRows
 
 
 @dataclass(frozen=True)
 class NewTimes:
     nodes: ByNode
-    edges: Tensor  # since when each exists; a span's edges are sorted by this, and then by `hashes`
+    edges: np.ndarray  # since when each exists
     hashes: ByNode  # of the keys
 
 
@@ -31,10 +31,10 @@ class Additions:
 
     nodes: TypedRows
     keys: Sequence[tuple[pa.Array, np.ndarray]]  # of each type: its new keys as text, and their nodes
-    spans: Tensor  # of each edge: see `span_numbers`
-    sources: Tensor
-    weights: Tensor | None
-    edge_features: Tensor | None
+    spans: np.ndarray  # of each edge: see `span_numbers`
+    sources: np.ndarray
+    weights: np.ndarray | None
+    edge_features: np.ndarray | None
     times: NewTimes | None = None
 
     def on(self, graph: Graph) -> Graph:
@@ -47,111 +47,105 @@ class Additions:
         )
 
 
-def span_numbers(nodes: Tensor, edge_types: Tensor | int | None) -> Tensor:
-    return nodes.long() << 16 | (0 if edge_types is None else edge_types)
+def span_numbers(nodes: np.ndarray, edge_types: np.ndarray | int | None) -> np.ndarray:
+    return nodes.astype(np.int64) << 16 | (0 if edge_types is None else edge_types)
 
 
-def _some(chosen: Tensor, *columns: Tensor | None) -> list[Tensor | None]:
-    return [None if values is None else values[chosen] for values in columns]
-
-
-def _until(found: Neighbours, until: Tensor) -> Neighbours:
-    """From all edges of some spans."""
-    assert found.times is not None
-    rows = owners(offsets(found.counts), len(found.sources))
-    kept = (found.times <= until[rows]).nonzero()[:, 0]
-    past = found.keeping(kept, torch.bincount(rows[kept], minlength=len(until)).int())
-    degrees = torch.bincount(rows[kept], past.weights, len(until)).float()
-    return replace(past, totals=past.counts, degrees=degrees)
+def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """As `segments.spans`."""
+    stops = counts.cumsum()
+    return np.arange(stops[-1] if len(stops) else 0) + (starts - stops + counts).repeat(counts)
 
 
 class _ExtendedEdges:
+    """It works in NumPy, which is several times quicker than torch on a request's few nodes."""
+
     def __init__(self, base: EdgeSource, additions: Additions) -> None:
         self.size = base.size + len(additions.nodes)
         self.device = base.device
         self.metagraph = base.metagraph
         self._base = base
-        self._types = additions.nodes.types
-        touched, rows, counts = additions.spans.unique_consecutive(return_inverse=True, return_counts=True)
-        # A last row without edges stands for every span that gained none.
-        self._touched = torch.cat([touched, span_numbers(torch.tensor([self.size]), None)])
-        counts = torch.cat([counts, counts.new_zeros(1)]).int()
-        degrees = torch.bincount(rows, additions.weights, len(counts)).float()
-        self._gained = Neighbours(
-            counts,
-            counts,
-            degrees,
-            additions.sources,
-            additions.weights,
-            additions.edge_features,
-            times=additions.times.edges if additions.times else None,
-        )
-        self._hashes = additions.times.hashes if additions.times else None
+        self._new = additions
 
     def types(self, nodes: Tensor) -> Tensor:
         is_new = nodes >= self._base.size
         types = self._base.types(torch.where(is_new, 0, nodes))
-        types[is_new] = self._types[nodes[is_new] - self._base.size]
+        types[is_new] = self._new.nodes.types[nodes[is_new] - self._base.size]
         return types
 
-    def _gained_rows(self, nodes: Tensor, edge_types: Tensor | None) -> Tensor:
-        numbers = span_numbers(nodes, edge_types)
-        rows = torch.searchsorted(self._touched, numbers)
-        return torch.where(self._touched[rows] == numbers, rows, len(self._touched) - 1)
+    def _gained(
+        self, nodes: np.ndarray, edge_types: Tensor | None, until: Tensor | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The new edges of these spans, and the place of each one's span among them."""
+        numbers = span_numbers(nodes, None if edge_types is None else edge_types.numpy())
+        starts = self._new.spans.searchsorted(numbers)
+        counts = self._new.spans.searchsorted(numbers, "right") - starts
+        edges = _ranges(starts, counts)
+        rows = np.arange(len(nodes)).repeat(counts)
+        if until is None or self._new.times is None:
+            return edges, rows
+        is_past = self._new.times.edges[edges] <= until.numpy()[rows]
+        return edges[is_past], rows[is_past]
 
     def neighbours(
         self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
     ) -> Neighbours:
-        changed = (nodes >= self._base.size) | (self._gained_rows(nodes, edge_types) < len(self._touched) - 1)
-        pieces = [
-            self._base.neighbours(nodes[~changed], draw, *_some(~changed, edge_types, until)),
-            self._with_gains(nodes[changed], draw, *_some(changed, edge_types, until)),
-        ]
-        return Neighbours.join(pieces).take(changed.byte().argsort(stable=True).argsort())
+        """Each span's stored edges, and then its new ones."""
+        new = self._new
+        own = nodes.numpy()
+        is_stored = own < self._base.size
+        asked = (None if each is None else shared(each.numpy()[is_stored]) for each in (edge_types, until))
+        stored = self._base.neighbours(shared(own[is_stored]), draw, *asked)
+        gained, gained_rows = self._gained(own, edge_types, until)
+        sizes = np.zeros((len(own), 2), np.int64)  # of the two kinds of edge at hand
+        sizes[is_stored, 0] = stored.counts.numpy()
+        sizes[:, 1] = np.bincount(gained_rows, minlength=len(own))
+        totals = sizes[:, 1].astype(np.int32)
+        totals[is_stored] += stored.totals.numpy()
+        weights = None if new.weights is None else new.weights[gained]
+        degrees = np.bincount(gained_rows, weights, len(own)).astype(np.float32)
+        degrees[is_stored] += stored.degrees.numpy()
+        counts = totals if draw.fanout < 0 else np.minimum(totals, draw.fanout)
+        if draw.fanout == 0:
+            return replace(stored, counts=shared(counts), totals=shared(totals), degrees=shared(degrees))
 
-    def _with_gains(
-        self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None
-    ) -> Neighbours:
-        """Each span's stored edges and then its new ones. Each kind gets its share of the fanout."""
-        is_stored = nodes < self._base.size
-        stored = self._base.neighbours(nodes[is_stored], draw, *_some(is_stored, edge_types, until))
-        new = self._gained.take(torch.cat([self._gained_rows(nodes, edge_types), torch.tensor([-1])]))
-        both = Neighbours.join(
-            [stored, new if until is None else _until(new, torch.cat([until, until.new_zeros(1)]))]
-        )
-        empty_row = len(both.counts) - 1
-        old_rows = torch.where(is_stored, is_stored.cumsum(0) - 1, empty_row)
-        rows = torch.stack([old_rows, len(stored.counts) + torch.arange(len(nodes))], 1)
-        totals = both.totals[rows].sum(1)
-        counts = draw.counts(totals)
-        starts = offsets(both.counts)[rows.view(-1)]
-        if draw.latest:
-            edges = self._latest(
-                both, spans(starts, both.counts[rows.view(-1)]), both.counts[rows].sum(1), counts
+        def both(old: Tensor | None, values: np.ndarray | None) -> np.ndarray | None:
+            if old is None and values is None:
+                return None
+            first = np.ones(len(stored.sources), np.float32) if old is None else old.numpy()
+            return np.concatenate(
+                [first, np.ones(len(gained), np.float32) if values is None else values[gained]]
             )
+
+        sources = np.concatenate([stored.sources.numpy(), new.sources[gained]])
+        times = None if until is None or new.times is None else both(stored.times, new.times.edges)
+        starts = sizes.cumsum(0) - sizes + [0, len(stored.sources)]
+        if (
+            draw.latest and new.times is not None and times is not None
+        ):  # in the order that a shard would give them
+            rows = np.concatenate([np.arange(len(own)).repeat(sizes[:, 0]), gained_rows])
+            edges = np.lexsort([new.times.hashes[sources], times, rows])[
+                _ranges(sizes.sum(1).cumsum() - counts, counts)
+            ]
+        elif counts.sum() < len(sources):
+            # Each kind gets its share. A new node's number depends on the rows before it, so it stays out.
+            random = scramble(np.where(is_stored, own, -1).astype(np.int64) - (draw.seed << 31) - 1)
+            whole = np.maximum(totals, 1)
+            share = (counts * sizes[:, 1] + random % whole) // whole
+            shares = np.stack([counts - share, share], 1)
+            columns = starts, sizes, shares, scramble(random).repeat(2)
+            edges = spread_over(*(shared(each.reshape(-1)) for each in columns)).numpy()
         else:
-            # A new node's number depends on the rows before it, so it stays out of the draw.
-            random = scramble(torch.where(is_stored, nodes, -1).long() - (draw.seed << 31) - 1)
-            whole = totals.clamp(min=1)
-            gained = (counts * both.totals[rows[:, 1]] + random % whole) // whole
-            shares = torch.stack([counts - gained, gained], 1).view(-1)
-            edges = spread_over(
-                starts, both.counts[rows.view(-1)], shares, scramble(random).repeat_interleave(2)
-            )
-        drawn = both.keeping(edges, counts.int())
-        return replace(drawn, totals=totals.int(), degrees=both.degrees[rows].sum(1))
-
-    def _latest(self, found: Neighbours, edges: Tensor, sizes: Tensor, counts: Tensor) -> Tensor:
-        """The last `counts` of each run of `sizes` edges, in the order that a shard would give them."""
-        assert self._hashes is not None and found.times is not None
-        indptr = offsets(sizes)
-        keys = self._hashes[found.sources[edges].numpy()], found.times[edges], owners(indptr, len(edges))
-        return edges[np.lexsort(keys)][spans(indptr[1:] - counts, counts)]
+            edges = _ranges(starts.reshape(-1), sizes.reshape(-1))
+        drawn = [
+            None if values is None else shared(values[edges])
+            for values in (both(stored.weights, new.weights), both(stored.features, new.edge_features), times)
+        ]
+        of_spans = shared(counts), shared(totals), shared(degrees)
+        return Neighbours(*of_spans, shared(sources[edges]), drawn[0], drawn[1], times=drawn[2])
 
     def degrees(self, nodes: Tensor) -> Tensor:
-        is_new = nodes >= self._base.size
-        stored = self._base.degrees(torch.where(is_new, 0, nodes)).masked_fill_(is_new, 0)
-        return stored + self._gained.degrees[self._gained_rows(nodes, None)]
+        return self.neighbours(nodes, COUNT, None).degrees
 
 
 @dataclass(frozen=True)
@@ -164,8 +158,11 @@ class _ExtendedRows:
         if table.is_temporary:  # a machine has written the new nodes' rows too
             return self.base.read(table, nodes)
         nodes, index = distinct(nodes)
-        is_new = nodes >= self.stored_nodes
-        stored = self.base.read(table, nodes[~is_new]).values()
-        new = self.new.tables[table.node_type or 0][self.new.index[nodes[is_new] - self.stored_nodes]]
-        places = is_new.byte().argsort(stable=True).argsort().int()
-        return Rows(torch.cat([stored, new]), places[index])
+        own = nodes.numpy()
+        is_new = own >= self.stored_nodes
+        stored = self.base.read(table, shared(own[~is_new])).values()
+        new = self.new.tables[table.node_type or 0].numpy()[
+            self.new.index.numpy()[own[is_new] - self.stored_nodes]
+        ]
+        places = np.where(is_new, len(stored) + is_new.cumsum(), (~is_new).cumsum()).astype(np.int32) - 1
+        return Rows(torch.cat([stored, shared(new)]), shared(places[index.numpy()]))

@@ -70,8 +70,10 @@ class Graph:
         """Some or all incoming edges of each node. The fanout holds for each edge type."""
         nodes = nodes.to(self.edges.device)
         if self.edges.metagraph.is_plain:
-            return self._of_spans(nodes, draw, None).to(self.device)
-        return self._of_all_spans(nodes, draw).to(self.device)
+            found = self._of_spans(nodes, draw, None)
+        else:
+            found = self._of_all_spans(nodes, draw)
+        return found if self.edges.device == self.device else found.to(self.device)
 
     @cached_property
     def _incoming(self) -> tuple[Tensor, Tensor]:

@@ -39,4 +39,7 @@ class Batched:
 
     @torch.no_grad()
     def outputs_of(self, nodes: Tensor, times: Tensor | None = None, is_bounded: bool = True) -> NodeOutputs:
-        return self.model(self.sample(nodes, times, is_bounded).to(self.device), self.embeddings)
+        batch = self.sample(nodes, times, is_bounded)
+        return self.model(
+            batch if self.graph.device == self.device else batch.to(self.device), self.embeddings
+        )

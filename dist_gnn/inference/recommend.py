@@ -79,8 +79,8 @@ class Recommender:
         is_target = additions.spans & 0xFFFF == self._stored.target_edge_type
         if additions.times and self._at is not None:
             is_target &= additions.times.edges <= self._at
-        rows, edges = (sources[:, None] == additions.sources[is_target]).nonzero().T
-        return self._with_nodes(rows, additions.spans[is_target][edges] >> 16)
+        rows, edges = (sources[:, None] == shared(additions.sources[is_target])).nonzero().T
+        return self._with_nodes(rows, shared(additions.spans[is_target])[edges] >> 16)
 
     @torch.no_grad()
     def _best(self, sources: Tensor, count: int, barred: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,13 @@
 """Sums and maxima over the rows of a CSC matrix: DGL's SpMM, and the same in torch."""
 
+from types import SimpleNamespace
 from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dist_gnn.kernels.backend import bipartite, import_dgl, uses_dgl
+from dist_gnn.kernels.backend import graph_index, import_dgl, uses_dgl
 from dist_gnn.kernels.segments import owners
 
 
@@ -20,7 +21,8 @@ def aggregate(
     with torch.autocast(x.device.type, enabled=False):  # DGL would cast a whole feature table
         if uses_dgl(x.device):
             operation = "copy_lhs" if weights is None else "mul"
-            graph = bipartite(indptr, indices, len(x))
+            # `gspmm` reads only this field, and a whole DGLGraph takes longer to make than a small sum.
+            graph = SimpleNamespace(_graph=graph_index(indptr, indices, len(x)))
             out = import_dgl().ops.gspmm(graph, operation, how, x.contiguous(), weights)
             return out if how == "sum" else torch.where(indptr.diff()[:, None] > 0, out, 0)
         if how == "sum" and not (x.requires_grad or (weights is not None and weights.requires_grad)):

@@ -47,19 +47,22 @@ def uses_dgl(device: torch.device) -> bool:
     return os.environ.get("DIST_GNN_KERNELS") != "torch" and _dgl_runs_on(device.type)
 
 
-def bipartite(
-    indptr: Tensor, indices: Tensor, sources: int, numbered: bool = True, block: bool = False
-) -> Any:
-    """A DGL graph on CSC arrays, without a copy.
+def graph_index(indptr: Tensor, indices: Tensor, sources: int, numbered: bool = True) -> Any:
+    """DGL's own form of CSC arrays, without a copy.
 
     DGL's public constructors scan `indices`, which would read a whole shard from disk. Only its
     sampler does without `numbered` edges: SpMM crashes on weights, and on rows that outgrow the CPU's cache.
     """
-    dgl = import_dgl()
     edges = torch.arange(len(indices) * numbered, dtype=indices.dtype, device=indices.device)
-    index = dgl.heterograph_index.create_unitgraph_from_csr(
+    return import_dgl().heterograph_index.create_unitgraph_from_csr(
         2, sources, len(indptr) - 1, indptr, indices, edges, ["coo", "csr", "csc"], True
     )
+
+
+def bipartite(
+    indptr: Tensor, indices: Tensor, sources: int, numbered: bool = True, block: bool = False
+) -> Any:
+    index = graph_index(indptr, indices, sources, numbered)
     if block:
         return sys.modules["dgl.heterograph"].DGLBlock(index, (["_N"], ["_N"]), ["_E"])
-    return dgl.DGLGraph(index, ["source", "destination"], ["edge"])
+    return import_dgl().DGLGraph(index, ["source", "destination"], ["edge"])

@@ -1,13 +1,18 @@
 """Random numbers that follow from their input, so that any worker or device draws the same."""
 
+from typing import TypeVar
+
+import numpy as np
 from torch import Tensor
+
+Values = TypeVar("Values", Tensor, np.ndarray)
 
 # SplitMix64's odd multipliers.
 FIRST = -0x61C8864680B583EB
 SECOND = -0x40A7B892E31B1A47
 
 
-def scramble(values: Tensor) -> Tensor:
+def scramble(values: Values) -> Values:
     """31 well-mixed bits of each int64."""
     values = values * FIRST
     values = (values ^ ((values >> 32) & 0xFFFFFFFF)) * SECOND

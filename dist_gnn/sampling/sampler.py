@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ class TooManyEdges(Exception):
     """A neighbourhood is larger than the caller allows."""
 
 
+@lru_cache(64)  # prediction always asks for the same
 def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from dist_gnn.inference.jobs import Job
 from dist_gnn.inference.resident import Resident
 from dist_gnn.serving.messages import RequestParser
@@ -23,6 +25,7 @@ class Answerer:
         """So that the first request neither waits, nor finds a fault."""
         self._resident.warm_up()
 
+    @torch.inference_mode()
     def answer(self, body: bytes) -> str:
         task = self._resident.task
         request = self._parser.parse(body)

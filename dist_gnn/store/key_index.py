@@ -96,15 +96,16 @@ class KeyIndex:
     def find(self, keys: pa.Array) -> np.ndarray:
         """The node of each key, or -1. The keys have the index's type, and may be null."""
         nodes = np.full(len(keys), -1, np.int64)
-        places = np.flatnonzero(keys.is_valid().to_numpy(zero_copy_only=False))
-        wanted = keys.drop_null().to_numpy(zero_copy_only=False)
-        groups = np.searchsorted(self._tops, wanted)
-        order = np.argsort(groups, kind="stable")
-        for chosen in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
-            if len(chosen) and groups[chosen[0]] < len(self._tops):
-                held, their_nodes = self._group(int(groups[chosen[0]]))
-                rows = np.searchsorted(held, wanted[chosen])
-                nodes[places[chosen]] = np.where(held[rows] == wanted[chosen], their_nodes[rows], -1)
+        places = np.flatnonzero(keys.is_valid()) if keys.null_count else np.arange(len(keys))
+        wanted = (keys.drop_null() if keys.null_count else keys).to_numpy(zero_copy_only=False)
+        groups = self._tops.searchsorted(wanted)
+        order = groups.argsort(kind="stable")
+        starts = groups[order].searchsorted(np.arange(len(self._tops) + 1))
+        for group in (starts[1:] > starts[:-1]).nonzero()[0].tolist():
+            chosen = order[starts[group] : starts[group + 1]]
+            held, their_nodes = self._group(group)
+            rows = held.searchsorted(wanted[chosen])
+            nodes[places[chosen]] = np.where(held[rows] == wanted[chosen], their_nodes[rows], -1)
         if self._numbers is not None and self._new is not None:
             nodes = np.where(nodes < 0, -1, self._numbers[nodes])
             is_new, rows = among(wanted, self._new[0])

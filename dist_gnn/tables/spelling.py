@@ -32,9 +32,9 @@ class BadValue(Exception):
 
 def refuse(wrong: pa.Array | np.ndarray, problem: Callable[[int], str], flags: str = "") -> None:
     """Raise for the first row that is wrong."""
-    rows = np.flatnonzero(wrong if isinstance(wrong, np.ndarray) else wrong.fill_null(False))
-    if len(rows):
-        raise BadValue(int(rows[0]), problem(int(rows[0])), flags)
+    if wrong.any() if isinstance(wrong, np.ndarray) else wrong.true_count:
+        row = int(np.argmax(wrong if isinstance(wrong, np.ndarray) else wrong.fill_null(False)))
+        raise BadValue(row, problem(row), flags)
 
 
 def without_gaps(text: pa.Array) -> pa.Array:

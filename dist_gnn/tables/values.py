@@ -54,6 +54,8 @@ def as_integers(column: pa.Array) -> pa.Array:
 
 def as_keys(column: pa.Array, allow_empty: bool = False) -> pa.Array:
     """Ids as int64 or text."""
+    if column.type == pa.int64() and not column.null_count:
+        return column
     column = decoded(column)
     if pa.types.is_floating(column.type):
         values = column.to_numpy(zero_copy_only=False)

@@ -30,7 +30,8 @@ class Arrivals:
     def _comparable(self, node_type: int, keys: pa.Array) -> pa.Array:
         """Text in which 7 and 7.0 are one id, if the type's ids are numbers."""
         typed = keys_like(keys, self._indices[node_type].type)
-        return pc.coalesce(typed.cast(pa.string()), keys.cast(pa.string()))
+        text = typed.cast(pa.string())
+        return pc.coalesce(text, keys.cast(pa.string())) if typed.null_count else text
 
     def of_type(self, node_type: int) -> tuple[pa.Array, np.ndarray]:
         """The new keys, as text, and their nodes."""
@@ -42,11 +43,12 @@ class Arrivals:
 
     def find(self, node_type: int, keys: pa.Array) -> np.ndarray:
         """The stored or new node of each key, or -1."""
-        known, nodes = self.of_type(node_type)
-        if not len(known):
-            return self.stored(node_type, keys)
-        places = pc.index_in(self._comparable(node_type, keys), known).fill_null(-1).to_numpy()
-        return np.where(places >= 0, nodes[places], self.stored(node_type, keys))
+        found = self.stored(node_type, keys)
+        if self.count and (found < 0).any():
+            known, nodes = self.of_type(node_type)
+            places = pc.index_in(self._comparable(node_type, keys), known).fill_null(-1).to_numpy()
+            found[places >= 0] = nodes[places[places >= 0]]
+        return found
 
     def add(
         self,

@@ -68,8 +68,11 @@ class Examples(Tensors):
 
     def slices(self, nodes: int) -> Iterator[slice]:
         """Runs of examples with about so many nodes; at least one, even if empty."""
+        if len(self.nodes) <= nodes:
+            yield slice(0, len(self))
+            return
         start = 0
-        for count in (self.indptr[:-1] // nodes).unique_consecutive(return_counts=True)[1].tolist() or [0]:
+        for count in (self.indptr[:-1] // nodes).unique_consecutive(return_counts=True)[1].tolist():
             yield slice(start, start := start + count)
 
 
@@ -88,6 +91,8 @@ class KeyedExamples:
         return cls(examples, keys, pa.nulls(count) if labels is None else labels, np.full(count, NO_SPLIT))
 
     def __getitem__(self, rows: slice) -> "KeyedExamples":
+        if rows == slice(0, len(self.splits)):
+            return self
         keys = {name: column[rows] for name, column in self.keys.items()}
         return KeyedExamples(self.examples[rows], keys, self.labels[rows], self.splits[rows])
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from dist_gnn.columns import NO_TIME
 from dist_gnn.graph.clock import ByNode
@@ -48,9 +47,7 @@ def _merged(spec: ShardSpec, relation: int, edges: pa.RecordBatch) -> _Merged:
     ways = [(sources[rows], destinations[rows]), (destinations[rows], sources[rows])]
     ways = ways[: 1 if manifest.relations[relation].direction == "forward" else 2]
     edge_types = manifest.metagraph.of_relation(relation) * 2  # an undirected relation has one for both ways
-    spans = torch.cat(
-        [span_numbers(torch.from_numpy(dst), of) for (_, dst), of in zip(ways, edge_types, strict=False)]
-    ).numpy()
+    spans = np.concatenate([span_numbers(dst, of) for (_, dst), of in zip(ways, edge_types, strict=False)])
     sources = np.concatenate([src for src, _ in ways])
     rows = np.tile(rows, len(ways))
     greatest_first = list(-sort_keys(edges.columns[4:])[rows].T[::-1]) if edges.num_columns > 4 else []
@@ -85,16 +82,14 @@ def additions(
     new_times = None
     if stored:
         of_nodes = ByNode(stored.nodes, nodes.times)
-        hashes = ByNode(stored.hashes, nodes.hashes())
         since = np.maximum.reduce([times, of_nodes[sources], of_nodes[spans >> 16]])
-        order = np.lexsort([hashes[sources], since, spans])
-        new_times = NewTimes(of_nodes, torch.from_numpy(since[order]), hashes)
+        new_times = NewTimes(of_nodes, since[order], ByNode(stored.hashes, nodes.hashes()))
     return Additions(
         nodes.rows(),
         [nodes.of_type(node_type) for node_type in range(len(spec.encoders))],
-        torch.from_numpy(spans[order]),
-        torch.from_numpy(sources[order].astype(np.int32)),
-        None if (weights == 1).all() else torch.from_numpy(weights[order]),
-        torch.from_numpy(features[order]) if spec.edge_width else None,
+        spans[order],
+        sources[order].astype(np.int32),
+        None if (weights == 1).all() else weights[order],
+        features[order] if spec.edge_width else None,
         new_times,
     )
