@@ -39,7 +39,6 @@ def update(
     from dist_gnn.store.scratch import Scratch
     from dist_gnn.store.summary import describe_graph
     from dist_gnn.store.writer import sole_updater
-    from dist_gnn.updates import compaction
     from dist_gnn.updates.request import Request
     from dist_gnn.updates.update import apply_update
 
@@ -72,6 +71,8 @@ def update(
         if compact and manifest.base.number == manifest.latest.number > 1 and parts == len(manifest.parts):
             log.warning("Version %d is compact already, so compacting is skipped.", manifest.latest.number)
         elif compact:
+            from dist_gnn.updates import compaction
+
             question = manifest.fingerprint, parts
             with (
                 without_training(stored),

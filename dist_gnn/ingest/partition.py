@@ -29,10 +29,9 @@ from dist_gnn.ingest.sources import EdgeSource, NodeSource, Sources, in_terms_of
 from dist_gnn.ingest.stages import Stages
 from dist_gnn.ingest.times import common_kind, save_times
 from dist_gnn.ingest.write import write_files
-from dist_gnn.store.manifest import Manifest, NodeType, Relation, TableRoles, Version
+from dist_gnn.store.manifest import MAX_NODES, Manifest, NodeType, Relation, TableRoles, Version
 from dist_gnn.store.writer import GraphWriter
 
-MAX_NODES = 2**31 - 2
 _DEFAULT_PARTS = 8
 
 

@@ -27,8 +27,8 @@ from pydantic import (
 from dist_gnn.columns import Roles, plain
 from dist_gnn.errors import UserError, shown, suggestion
 from dist_gnn.tables.encoder import Encoder
+from dist_gnn.tables.named import by_name
 from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
-from dist_gnn.tasks.named_tables import by_name
 from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.questions import Inputs, Output, Unit
 

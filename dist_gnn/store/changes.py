@@ -101,11 +101,11 @@ class Numbering:
         serials[self.nodes[alive]] = alive
         return serials
 
-    def parts(self, serials: np.ndarray) -> np.ndarray:
-        parts = np.searchsorted(self.base_bounds, serials, side="right") - 1
-        is_new = serials >= self.base_bounds[-1]
-        parts[is_new] = self.new_parts[serials[is_new] - self.base_bounds[-1]]
-        return parts
+    @cached_property
+    def parts(self) -> np.ndarray:
+        """By serial."""
+        sizes = np.diff(self.base_bounds)
+        return np.append(np.arange(len(sizes), dtype=np.int16).repeat(sizes), self.new_parts.astype(np.int16))
 
     def divided(self, nodes: range) -> tuple[range, np.ndarray]:
         """The serials of some nodes of one part: a range of the base that holds them, and the new ones."""

@@ -30,11 +30,12 @@ def split_version(location: Location) -> tuple[Location, int | None]:
     return Location(location.uri[: match.start()] + location.uri[match.end() :]), int(match[1])
 
 
-def row_groups(file: pq.ParquetFile, nodes: range) -> Iterator[int]:
-    """The row groups that hold rows of these nodes."""
+def row_groups(file: pq.ParquetFile, nodes: range, near: np.ndarray | None = None) -> Iterator[int]:
+    """The row groups that hold rows of these nodes; and that may hold one of the sorted `near` ones."""
     for group in range(file.num_row_groups):
         span = file.metadata.row_group(group).column(0).statistics
-        if span is not None and span.max >= nodes.start and span.min < nodes.stop:
+        is_wanted = span is not None and span.max >= nodes.start and span.min < nodes.stop
+        if is_wanted and (near is None or np.ptp(near.searchsorted([span.min, span.max + 1]))):
             yield group
 
 
@@ -177,13 +178,19 @@ class GraphFiles:
             )
 
     def base_rows(
-        self, table: str, columns: Sequence[str], of: int, part: int, nodes: range
+        self,
+        table: str,
+        columns: Sequence[str],
+        of: int,
+        part: int,
+        nodes: range,
+        near: np.ndarray | None = None,
     ) -> Iterator[pa.RecordBatch]:
         """Some of a part's rows as `partition` wrote them, in order, a row group at a time."""
         order = SORTED_BY[table]
         renamed = self._old_names(table)
         with self.parquet(part_file(part, table, of)) as file:
-            for group in row_groups(file, nodes):
+            for group in row_groups(file, nodes, near):
                 rows = file.read_row_group(group, [renamed.get(name, name) for name in columns])
                 first, last = np.searchsorted(rows[order].to_numpy(), [nodes.start, nodes.stop])
                 yield from rows.rename_columns(list(columns))[first:last].combine_chunks().to_batches()

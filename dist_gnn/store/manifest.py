@@ -17,6 +17,7 @@ from pydantic import BaseModel, Field, model_validator
 from dist_gnn.columns import EdgeType, Metagraph, Roles, TimeKind
 
 FORMAT = 2
+MAX_NODES = 2**31 - 2
 MANIFEST = "manifest.json"
 TYPE_INDEX = "index/types.parquet"
 GRAPH_INDEX = "index/graphs.parquet"

@@ -17,22 +17,23 @@ from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.shard_spec import ShardSpec
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.labels import LabelReader, label_text, without_nulls
+from dist_gnn.tables.named import (
+    Named,
+    feature_columns,
+    open_table,
+    spelling_in,
+    stored_form,
+    time_reader,
+    weight_column,
+)
 from dist_gnn.tables.source import Chunk, Source, Table
 from dist_gnn.tables.spelling import refuse
 from dist_gnn.tables.types import decoded, is_text
 from dist_gnn.tables.values import are_gaps, as_integers, as_keys, as_text, as_weights, keys_like, link_keys
 from dist_gnn.tasks.arrivals import Arrivals
 from dist_gnn.tasks.examples import Examples
-from dist_gnn.tasks.named_tables import (
-    Named,
-    feature_columns,
-    open_table,
-    spelling_in,
-    stored_form,
-    weight_column,
-)
 from dist_gnn.tasks.new_edges import additions, edge_rows
-from dist_gnn.tasks.new_times import GivenTimes, StoredTimes, asked_times, time_reader
+from dist_gnn.tasks.new_times import GivenTimes, StoredTimes, asked_times
 
 _UNKNOWN = "is an unknown id: neither stored nor new. Mend or drop that row."
 
@@ -243,7 +244,7 @@ class NewRows:
         own = self._manifest.relations[relation]
         table = open_table(source, own.name, ["src", "dst"], own.roles)
         columns = _feature_columns(table, self._reader.edge_encoders[relation], own.roles)
-        weight = weight_column(table, own)
+        weight = weight_column(table, own.roles, own.is_link)
         decimal = spelling_in(table, weight, "number", own.roles.decimal, own.roles) if weight else None
         time, times_of = time_reader(table, own.roles, own.roles.time_kind)
         for chunk in table.chunks([*columns, *time, *([weight] if weight else [])]):

@@ -1,6 +1,5 @@
 """The times of one call: those of its new rows, and those at which it asks."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +11,9 @@ from dist_gnn.graph.clock import ByNode
 from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.times import latest_time, node_times
-from dist_gnn.tables.evidence import spelling_of_new_rows
-from dist_gnn.tables.source import Chunk, Table
-from dist_gnn.tables.times import as_written, read_times, time_text
+from dist_gnn.tables.named import time_reader
+from dist_gnn.tables.source import Table
+from dist_gnn.tables.times import as_written, time_text
 from dist_gnn.tasks.examples import Examples
 
 
@@ -29,17 +28,6 @@ class StoredTimes:
         if not stored.manifest.time:
             return None
         return cls(node_times(stored), KeyOrder.of(stored).hashes, latest_time(stored))
-
-
-def time_reader(
-    table: Table, roles: Roles, kind: TimeKind | None
-) -> tuple[list[str], Callable[[Chunk], np.ndarray]]:
-    """The table's column of times, if it has one and there is a `kind`; and a function that reads it."""
-    name = (table.find(roles.names.get("time", "time")) or table.find("time")) if kind else None
-    spelling = roles.time_spelling
-    if name and kind and not (spelling and kind in roles.flagged):
-        spelling = spelling_of_new_rows(table, name, kind, spelling)
-    return [name] if name else [], lambda chunk: read_times(chunk, name, kind, spelling)
 
 
 @dataclass(frozen=True)

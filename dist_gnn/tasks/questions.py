@@ -10,10 +10,10 @@ from dist_gnn.errors import UserError
 from dist_gnn.graph.extended import Additions
 from dist_gnn.graph.whole import Graph
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.tables.named import Named, by_name
 from dist_gnn.tables.source import Source
 from dist_gnn.tables.times import one_time
 from dist_gnn.tasks.examples import KeyedExamples
-from dist_gnn.tasks.named_tables import Named, by_name
 from dist_gnn.tasks.new_rows import NewRows, RowReader
 
 

@@ -18,12 +18,11 @@ from dist_gnn.store.target import GivenLabels, Target
 from dist_gnn.store.times import node_times
 from dist_gnn.tables.labels import LabelReader, labels_like
 from dist_gnn.tables.masks import hashed_splits, read_splits
+from dist_gnn.tables.named import open_table, time_reader
 from dist_gnn.tables.source import Chunk
 from dist_gnn.tables.spelling import refuse
 from dist_gnn.tables.times import time_text
 from dist_gnn.tables.values import as_keys, keys_like
-from dist_gnn.tasks.named_tables import open_table
-from dist_gnn.tasks.new_times import time_reader
 
 log = logging.getLogger("dist_gnn")
 

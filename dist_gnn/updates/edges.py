@@ -1,7 +1,7 @@
 """What an update does to one relation. It finds the stored edges that it touches, and their next rows."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from dist_gnn.ingest.codes import codes_of
 from dist_gnn.ingest.merge import merged_columns
 from dist_gnn.ingest.write import hashed_edge_splits
 from dist_gnn.pool import Threads
-from dist_gnn.store.changes import among, changed_edges, pairs_of, sorted_among
+from dist_gnn.store.changes import Numbering, among, changed_edges, last_of_each, pairs_of, sorted_among
 from dist_gnn.store.reader import StoredGraph, split_codes
 from dist_gnn.tables.labels import label_text
 from dist_gnn.updates.request import Given
@@ -29,41 +29,45 @@ def reversed_pairs(pairs: np.ndarray) -> np.ndarray:
     return (pairs & 0xFFFFFFFF) << 32 | pairs >> 32
 
 
-def _mask(serials: np.ndarray, size: int) -> np.ndarray | None:
-    return np.bincount(serials, minlength=size).astype(bool) if len(serials) else None
+def union(*values: np.ndarray) -> np.ndarray:
+    """Sorted. `np.union1d` hashes, which is slower on this many."""
+    joined = np.concatenate(values)
+    return joined[last_of_each(joined)]
 
 
 def stored_edges(
     stored: StoredGraph,
     relation: int,
     columns: Sequence[str],
-    size: int,
     pairs: np.ndarray = _NONE,
     into: np.ndarray = _NONE,
     out_of: np.ndarray = _NONE,
 ) -> pa.RecordBatch:
-    """Those of these sorted `pairs`, and those that end or start at these nodes: serials below `size`."""
+    """Those of these `pairs`, and those that end or start at these nodes. All are sorted serials."""
     of = stored.manifest.metagraph.of_relation(relation)[0]
-    masks = {"dst": _mask(into, size), "src": _mask(out_of, size)}
+    is_source = np.bincount(out_of, minlength=len(Numbering.of(stored).nodes)) > 0 if len(out_of) else None
     touched, changed = changed_edges(stored, of, columns)
 
-    def chosen(
-        rows: pa.RecordBatch, is_among: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    ) -> pa.RecordBatch:
-        is_chosen = is_among(pairs_of(rows), pairs)
-        for end, mask in masks.items():
-            if mask is not None:
-                is_chosen |= mask.take(rows[end].to_numpy())
-        return rows.filter(is_chosen)
+    near = union(pairs >> 32, into)
+
+    def chosen(rows: pa.RecordBatch) -> pa.RecordBatch:
+        if is_source is None:
+            rows = rows.take(np.flatnonzero(sorted_among(rows["dst"].to_numpy(), near)))
+        is_chosen = sorted_among(pairs_of(rows), pairs) | sorted_among(rows["dst"].to_numpy(), into)
+        if is_source is not None:
+            is_chosen |= is_source.take(rows["src"].to_numpy())
+        return rows.take(np.flatnonzero(is_chosen))
 
     def of_part(part: int) -> list[pa.RecordBatch]:
         nodes = range(*stored.manifest.base.bounds[part : part + 2])
-        found = (chosen(rows, sorted_among) for rows in stored.base_rows("edges", columns, of, part, nodes))
+        found = map(
+            chosen, stored.base_rows("edges", columns, of, part, nodes, None if len(out_of) else near)
+        )
         return [rows.filter(~sorted_among(pairs_of(rows), touched)).cast(changed.schema) for rows in found]
 
-    parts = range(len(stored.manifest.parts) if len(pairs) + len(into) + len(out_of) else 0)
+    parts = range(len(stored.manifest.parts) if len(near) + len(out_of) else 0)
     found = [rows for batches in Threads(pa.cpu_count()).map(of_part, parts) for rows in batches]
-    return pa.concat_batches([*found, chosen(changed, np.isin)])
+    return pa.concat_batches([*found, chosen(changed.take(pairs_of(changed).argsort(kind="stable")))])
 
 
 def _working_form(rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -72,6 +76,16 @@ def _working_form(rows: pa.RecordBatch) -> pa.RecordBatch:
     columns |= {"label": label_text(rows["label"])} if "label" in columns else {}
     columns |= {"split": split_codes(rows["split"])} if "split" in columns else {}
     return pa.record_batch({"ends": pairs_of(rows)} | columns)
+
+
+def _are_in(rows: pa.RecordBatch, others: pa.RecordBatch) -> np.ndarray:
+    """By their ends and their times, if both have those."""
+    if "time" not in rows.schema.names or "time" not in others.schema.names:
+        return np.zeros(len(rows), bool)
+    ours, theirs = (
+        pd.MultiIndex.from_frame(each.select(["ends", "time"]).to_pandas()) for each in (rows, others)
+    )
+    return ours.isin(theirs)
 
 
 @dataclass(frozen=True)
@@ -87,7 +101,7 @@ class EdgeChange:
 
     @property
     def emptied(self) -> np.ndarray:
-        return np.setdiff1d(self.before, self.ends)
+        return union(self.before[~among(self.before, self.ends)[0]])
 
 
 class RelationUpdate:
@@ -98,6 +112,7 @@ class RelationUpdate:
         self._types = stored.manifest.ends(relation)
         self._roster = roster
         self._schema = stored.schema("edges", stored.manifest.metagraph.of_relation(relation)[0])
+        self._keys = [name for name in self._schema.names if name in ("dst", "src", "time")]
         self._empty = _working_form(pa.RecordBatch.from_pylist([], self._schema))
         self._added = [self._empty]
         self._removed = [pa.record_batch({"ends": _NONE, "time": np.empty(0)})]
@@ -158,26 +173,25 @@ class RelationUpdate:
         self._added = [
             rows.filter(~np.isin(rows["ends"].to_numpy() & 0xFFFFFFFF, sources)) for rows in self._added
         ]
-        self.relinked = np.union1d(self.relinked, sources)
+        self.relinked = union(self.relinked, sources)
         rows = pa.record_batch({"src": ids, "dst": keys})
         self._add((targets << 32 | sources)[targets >= 0], rows.filter(targets >= 0))
 
     def _is_removed(self, old: pa.RecordBatch) -> np.ndarray:
+        """A removal without a time covers all of a pair's."""
         removed = pa.concat_batches(self._removed)
-        ends = old["ends"].to_numpy()
-        pairs = removed["ends"].to_numpy()
-        times = removed["time"].to_numpy()
-        is_removed = np.isin(ends, pairs[times == NO_TIME])
-        is_found = np.isin(pairs, ends)
-        if "time" in old.schema.names:
-            stored, wanted = (
-                pd.MultiIndex.from_arrays(each) for each in ([ends, old["time"].to_numpy()], [pairs, times])
-            )
-            is_removed |= stored.isin(wanted)
-            is_found &= (times == NO_TIME) | wanted.isin(stored)
-        if missed := int((~is_found).sum()) // (1 + (self._own.direction == "undirected")):
+        whole = removed["ends"].to_numpy()[removed["time"].to_numpy() == NO_TIME]
+        return np.isin(old["ends"].to_numpy(), whole) | _are_in(old, removed)
+
+    def _warn_of_missing(self, old: pa.RecordBatch) -> None:
+        removed = pa.concat_batches(self._removed)
+        is_found = np.isin(removed["ends"].to_numpy(), old["ends"].to_numpy()) & (
+            removed["time"].to_numpy() == NO_TIME
+        )
+        if missed := int((~is_found & ~_are_in(removed, old)).sum()) // (
+            1 + (self._own.direction == "undirected")
+        ):
             log.warning("%s of the edges to remove from %s do not exist.", f"{missed:,}", self._own.name)
-        return is_removed
 
     def _merged(self, old: pa.RecordBatch, new: pa.RecordBatch) -> pa.RecordBatch:
         if (
@@ -209,34 +223,41 @@ class RelationUpdate:
     def resolve(self) -> EdgeChange:
         roster = self._roster
         new = pa.concat_batches(self._added)
-        pairs = np.union1d(new["ends"].to_numpy(), pa.concat_batches(self._removed)["ends"].to_numpy())
+        pairs = union(new["ends"].to_numpy(), pa.concat_batches(self._removed)["ends"].to_numpy())
         has_reverse = "reverse_split" in self._schema.names
-        pairs = np.union1d(pairs, reversed_pairs(pairs)) if has_reverse else pairs
-        out_of = np.union1d(roster.removed[self._types[0]], self.relinked[self.relinked < roster.first_new])
+        pairs = union(pairs, reversed_pairs(pairs)) if has_reverse else pairs
+        out_of = union(roster.removed[self._types[0]], self.relinked[self.relinked < roster.first_new])
         into = roster.removed[self._types[1]]
         is_stored = np.maximum(pairs >> 32, pairs & 0xFFFFFFFF) < roster.first_new
-        old = _working_form(
-            stored_edges(
-                self._stored, self._relation, self._schema.names, roster.size, pairs[is_stored], into, out_of
-            )
-        )
+        wanted = self._stored, self._relation, self._keys, pairs[is_stored], into
+        if self._own.direction == "undirected":  # what leaves a node mirrors what reaches it
+            old = _working_form(stored_edges(*wanted))
+            ends = old["ends"].to_numpy()
+            mirrored = old.filter(~among(reversed_pairs(ends), union(ends))[0])
+            old = pa.concat_batches([old, self._both_ways(mirrored)[1]])
+        else:
+            old = _working_form(stored_edges(*wanted, out_of))
         if self._own.is_link:  # one that stays as it is changes nothing
             same = np.intersect1d(old["ends"].to_numpy(), new["ends"].to_numpy())
             old, new = (rows.filter(~np.isin(rows["ends"].to_numpy(), same)) for rows in (old, new))
+        self._warn_of_missing(old)
         ends = old["ends"].to_numpy()
         is_gone = self._is_removed(old) | np.isin(ends >> 32, into) | np.isin(ends & 0xFFFFFFFF, out_of)
-        return EdgeChange(ends, self._merged(old.filter(~is_gone), new))
+        # Few stay, so only now are the other columns read.
+        kept = _working_form(
+            stored_edges(self._stored, self._relation, self._schema.names, union(ends[~is_gone]))
+        )
+        return EdgeChange(ends, self._merged(kept.filter(~self._is_removed(kept)), new))
 
 
 def edges_after(
     stored: StoredGraph,
     relation: int,
     change: EdgeChange,
-    size: int,
     into: np.ndarray,
     out_of: np.ndarray = _NONE,
 ) -> np.ndarray:
     """The ends of the next version's edges that end or start at these nodes."""
-    old = pairs_of(stored_edges(stored, relation, ["dst", "src"], size, into=into, out_of=out_of))
+    old = pairs_of(stored_edges(stored, relation, ["dst", "src"], into=into, out_of=out_of))
     is_near = np.isin(change.ends >> 32, into) | np.isin(change.ends & 0xFFFFFFFF, out_of)
     return np.append(old[~np.isin(old, change.before)], change.ends[is_near])

@@ -101,9 +101,7 @@ def inherit_times(
         relation = givers[of]
         change = changes[relation]
         timed, times = types[manifest.ends(relation)[1]].values("time")
-        links = np.append(
-            edges_after(stored, relation, change, roster.size, timed[timed < roster.first_new]), change.ends
-        )
+        links = np.append(edges_after(stored, relation, change, timed[timed < roster.first_new]), change.ends)
         is_given, places = among(links >> 32, timed)
         inherited = np.empty(len(links))
         inherited[is_given] = times.cast(pa.float64()).to_numpy()[places[is_given]]
@@ -126,6 +124,6 @@ def remove_orphans(stored: StoredGraph, roster: Roster, changes: Sequence[EdgeCh
         orphans = np.setdiff1d(np.concatenate(lost), roster.removed[of])
         for number, (is_src, is_dst) in enumerate(roles):
             into, out_of = (orphans if is_end else orphans[:0] for is_end in (is_dst, is_src))
-            ends = edges_after(stored, number, changes[number], roster.size, into, out_of)
+            ends = edges_after(stored, number, changes[number], into, out_of)
             orphans = np.setdiff1d(orphans, np.append(ends >> 32, ends & 0xFFFFFFFF))
         roster.remove(of, orphans)

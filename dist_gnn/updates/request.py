@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pandas.util import hash_array
 
 from dist_gnn.columns import Roles
 from dist_gnn.errors import UserError, listed, shown
@@ -17,12 +16,18 @@ from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tables.features import converted
 from dist_gnn.tables.labels import LabelReader, label_text, labels_like, without_nulls
 from dist_gnn.tables.masks import mask_columns, read_splits, split_columns
+from dist_gnn.tables.named import (
+    by_name,
+    feature_columns,
+    open_table,
+    spelling_in,
+    time_reader,
+    weight_column,
+)
 from dist_gnn.tables.source import Chunk, Source, Table
 from dist_gnn.tables.spelling import refuse
 from dist_gnn.tables.types import decoded, is_list
 from dist_gnn.tables.values import are_gaps, as_keys, as_weights, composed, link_keys
-from dist_gnn.tasks.named_tables import by_name, feature_columns, open_table, spelling_in, weight_column
-from dist_gnn.tasks.new_times import time_reader
 
 log = logging.getLogger("dist_gnn")
 
@@ -154,7 +159,7 @@ def _edges(stored: StoredGraph, relation: int, source: Source) -> list[Given]:
         readers.pop("split", None)
     if own.roles.time_kind and "time" not in readers:  # the edges would be seen by all earlier examples
         table.require(own.roles.names["time"])
-    if weight := weight_column(table, own):
+    if weight := weight_column(table, own.roles, own.is_link):
         decimal = spelling_in(table, weight, "number", own.roles.decimal, own.roles)
         readers["weight"] = _converted(weight, partial(_weights, "weight" in own.roles.names, decimal))
     return _read(relation, table, readers)
@@ -172,11 +177,8 @@ def _removed_edges(stored: StoredGraph, relation: int, source: Source) -> list[G
     return _read(relation, table, _keys(table, ["src", "dst"]) | _time(table, own.roles))
 
 
-def _hashes(column: pa.Array) -> bytes:
-    values = column.flatten() if is_list(column) else column
-    if pa.types.is_boolean(values.type):
-        values = values.cast(pa.float32())
-    return hash_array(values.to_numpy(zero_copy_only=False)).tobytes()
+def _content(column: pa.Array) -> bytes:
+    return column.flatten().to_numpy().tobytes() if is_list(column) else repr(column.to_pylist()).encode()
 
 
 @dataclass(frozen=True)
@@ -216,5 +218,5 @@ class Request:
         for kind, tables in vars(self).items():
             for given in tables:
                 digest.update(repr((kind, given.of, given.rows.schema.names, len(given.rows))).encode())
-                digest.update(b"".join(map(_hashes, given.rows.columns)))
+                digest.update(b"".join(map(_content, given.rows.columns)))
         return digest.hexdigest()[:20]

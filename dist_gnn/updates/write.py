@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,8 @@ import pyarrow as pa
 
 from dist_gnn.columns import NO_SPLIT, TRAIN
 from dist_gnn.errors import UserError
-from dist_gnn.ingest.partition import MAX_NODES
 from dist_gnn.store.changes import among, flag_of
-from dist_gnn.store.manifest import Part, Version, change_file
+from dist_gnn.store.manifest import MAX_NODES, Part, Version, change_file
 from dist_gnn.store.reader import StoredGraph, split_codes, split_names
 from dist_gnn.store.writer import DataFolder
 from dist_gnn.tables.labels import labels_like
@@ -44,11 +44,13 @@ class Outcome:
     changes: Sequence[EdgeChange]  # by relation
     new_parts: np.ndarray
 
+    @cached_property
+    def _part_of(self) -> np.ndarray:
+        """By serial."""
+        return np.append(self.roster.numbering.parts, self.new_parts.astype(np.int16))
+
     def _parts(self, serials: np.ndarray) -> np.ndarray:
-        is_new = serials >= self.roster.first_new
-        parts = self.roster.numbering.parts(np.where(is_new, 0, serials))
-        parts[is_new] = self.new_parts[serials[is_new] - self.roster.first_new]
-        return parts
+        return self._part_of.take(serials)
 
     def _by_part(self, serials: np.ndarray) -> np.ndarray:
         return np.bincount(self._parts(serials), minlength=len(self.stored.manifest.parts))
@@ -115,13 +117,14 @@ class Outcome:
             change = self.changes[edge_type.relation]
             for sign, ends in ((1, change.ends), (-1, change.before)):
                 ends = reversed_pairs(ends) if edge_type.is_reversed else ends
-                edges += sign * self._by_part(ends >> 32)
-                cut += sign * int((self._parts(ends >> 32) != self._parts(ends & 0xFFFFFFFF)).sum())
+                parts = self._parts(ends >> 32)
+                edges += sign * np.bincount(parts, minlength=len(edges))
+                cut += sign * int((parts != self._parts(ends & 0xFFFFFFFF)).sum())
                 by_edge_type[of] += sign * len(ends)
-        parts = [
+        counted = [
             Part(nodes=a, edges=b, training_nodes=c) for a, b, c in zip(nodes, edges, training, strict=True)
         ]
-        return {"parts": parts, "cut_edges": cut, "nodes_by_type": by_type, "edges_by_type": by_edge_type}
+        return {"parts": counted, "cut_edges": cut, "nodes_by_type": by_type, "edges_by_type": by_edge_type}
 
     def write(self, folder: DataFolder, staging: Path, request: str, dropped: dict[str, int]) -> Version:
         manifest = self.stored.manifest

@@ -1,20 +1,21 @@
 """The tables that come after `partition`: which type or relation each is for, and opening them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import Feature, Roles, plain
+from dist_gnn.columns import Feature, Roles, TimeKind, plain
 from dist_gnn.errors import UserError, listed, suggestion
 from dist_gnn.files import Location
-from dist_gnn.store.manifest import Relation
 from dist_gnn.tables.evidence import spelling_of_new_rows
 from dist_gnn.tables.features import converted
 from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
 from dist_gnn.tables.source import Chunk, Source, Table
+from dist_gnn.tables.times import read_times
 
 Named = list[tuple[int, Source]]
 """Tables, each with the number of its type or relation."""
@@ -91,8 +92,18 @@ def stored_form(chunk: Chunk, columns: dict[str, Feature]) -> dict[str, pa.Array
     return {feature.stored_name: converted(chunk, name, feature) for name, feature in columns.items()}
 
 
-def weight_column(table: Table, relation: Relation) -> str | None:
-    roles = relation.roles
+def weight_column(table: Table, roles: Roles, is_link: bool) -> str | None:
     weight = table.find(roles.names.get("weight", "weight")) or table.find("weight")
-    is_spoken_for = relation.is_link or plain(weight or "") in [plain(each.name) for each in roles.features]
+    is_spoken_for = is_link or plain(weight or "") in [plain(each.name) for each in roles.features]
     return None if is_spoken_for and "weight" not in roles.names else weight
+
+
+def time_reader(
+    table: Table, roles: Roles, kind: TimeKind | None
+) -> tuple[list[str], Callable[[Chunk], np.ndarray]]:
+    """The table's column of times, if it has one and there is a `kind`; and a function that reads it."""
+    name = (table.find(roles.names.get("time", "time")) or table.find("time")) if kind else None
+    spelling = roles.time_spelling
+    if name and kind:
+        spelling = spelling_in(table, name, kind, spelling, roles)
+    return [name] if name else [], lambda chunk: read_times(chunk, name, kind, spelling)
