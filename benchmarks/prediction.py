@@ -21,6 +21,7 @@ from workload import (
     SETTINGS,
     WORK,
     arrays,
+    calling,
     heading,
     large_graph,
     measured,
@@ -143,6 +144,23 @@ def latency():
         row(fanouts, f"{p50:.1f}", f"{p99:.1f}", f"{nodes_touched(run, fanouts, asked):.0f}")
 
 
+def top():
+    """The 20 best destinations of 1,000 sources."""
+    heading("destinations", "seconds", "peak private GB")
+    for count in (1_000_000, 10_000_000):
+        random = np.random.default_rng(0)
+        items = pa.table({"id": np.arange(count), "size": random.standard_normal(count)})
+        bought = pa.table({"src": np.arange(20_000) % 1000, "dst": random.integers(count, size=20_000)})
+        schema = {"nodes": {"item": {"table": items}, "user": {}}}
+        schema["edges"] = {"bought": {"table": bought, "src": "user", "dst": "item"}}
+        dist_gnn.partition(schema=schema, out=WORK / "catalogue", overwrite=True)
+        settings = {"task": "link_prediction", "model.layers": 1, "model.hidden": 16, "train.epochs": 1}
+        settings |= {"graph": WORK / "catalogue", "output": WORK / "top", "cluster.workers": 0}
+        dist_gnn.train(settings, overwrite=True)
+        seconds, peak, _ = measured(*calling("predict", WORK / "top", WORK / "top.parquet", top=20))
+        row(f"{count:,}", f"{seconds:.0f}", f"{peak / 1e9:.2f}")
+
+
 def soak():
     source, seconds = tables(100_000, train_fraction=0.2), 300
     run, asked = trained(source, 2), requests(source, 200)
@@ -189,4 +207,4 @@ def soak():
 
 
 if __name__ == "__main__":
-    run_sections(whole, latency, soak)
+    run_sections(whole, latency, top, soak)

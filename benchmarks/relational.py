@@ -1,5 +1,6 @@
 """Graphs of several types: a step beside DGL's, and test scores on public tables."""
 
+import json
 import os
 import statistics
 import sys
@@ -7,9 +8,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import yaml
 from accuracy import REFERENCE_SETTINGS
+from prediction import post, serving
 from step import medians, ours
 from workload import PEERS, WORK, column, datasets, heading, measured, row, run_sections, tables
 
@@ -129,5 +133,24 @@ def example():
     scores_with(Path(__file__).parents[1] / "configs/relational.yaml")
 
 
+def new_movies():
+    """imdb's test movies are left out of the graph, and then sent to a server one by one, as raw rows."""
+    schema = yaml.safe_load((datasets() / "imdb/graph.yaml").read_text())
+    own = schema["nodes"]["movie"]
+    movies = pd.read_csv(datasets() / "imdb/movies.csv")
+    known, new = movies[movies.split != "test"], movies[movies.split == "test"]
+    own["table"] = known
+    dist_gnn.partition(schema=schema, out=WORK / "imdb-known", overwrite=True)
+    words = [f"graph={WORK / 'imdb-known'}", f"output={WORK / 'relational'}", "cluster.workers=0"]
+    dist_gnn.train(Path(__file__).parents[1] / "configs/relational.yaml", *words, overwrite=True)
+    with serving(WORK / "relational") as (_, connect), connect() as connection:
+        bodies = (json.dumps({"nodes": [movie]}) for movie in json.loads(new.to_json(orient="records")))
+        labels = [json.loads(post(connection, body)[1])["predictions"][0]["label"] for body in bodies]
+    links = list(own["links"])
+    has_unseen = (new[links].notna() & ~new[links].isin(set(known[links].stack()))).any(axis=1)
+    heading("movies", "with an unseen person", "accuracy")
+    row(len(new), has_unseen.sum(), f"{100 * (new[own.get('label', 'label')] == labels).mean():.1f}")
+
+
 if __name__ == "__main__":
-    run_sections(step, accuracy, example)
+    run_sections(step, accuracy, example, new_movies)

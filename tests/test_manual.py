@@ -17,12 +17,15 @@ from dist_gnn.cli.main import app
 from dist_gnn.tasks import TASKS
 from docs.write_configuration import page
 from tests.support import graphs
-from tests.support.manual import ROOT, snippets
+from tests.support.manual import ROOT, blocks, snippets
 from tests.support.service import serving
 
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("data", "schemas", "clusters", "prediction", "models")),
+    *(
+        f"docs/{name}.md"
+        for name in ("data", "schemas", "clusters", "prediction", "models", "time", "updates")
+    ),
 ]
 
 
@@ -52,6 +55,16 @@ def desk(tmp_path_factory, generated):
         "todays_orders": orders[85:90],
         "new_orders": orders[90:],
         "shoppers": users[85:90],
+        "purchases": orders[:90].drop(columns="coupon").assign(day=pd.date_range("2024-01-01", periods=90)),
+        "lapsed": pd.DataFrame(
+            {
+                "id": np.resize(users.user[:30], 90),
+                "time": pd.date_range("2024-02-01", periods=90),
+                "label": np.arange(90) % 2,
+            }
+        ),
+        "changed_users": users[5:9][["user"]].assign(age=20),
+        "left": users[88:90][["user"]],
     }
     for name, table in (files | {"pairs": pd.DataFrame({"src": [1], "dst": [2]})}).items():
         table.to_csv(folder / f"{name}.csv", index=False)
@@ -78,6 +91,22 @@ def run(words):
     get_command(app).main(words[1:], standalone_mode=False)
 
 
+def run_block(block):
+    """Returns the number of its commands."""
+    chosen = [words for words in commands(block) if words[0] not in ("make", "ray")]
+    with ExitStack() as stack:
+        for words in chosen:
+            if words[1] == "serve":
+                port = stack.enter_context(serving(words[2])).base_url.port
+            elif words[0] == "curl":
+                assert b'"id":"zoe"' in subprocess.check_output(
+                    [word.replace("8000", str(port)) for word in words]
+                )
+            else:
+                (run if words[0] == "dist-gnn" else subprocess.check_call)(words)
+    return len(chosen)
+
+
 def needs_datasets(block):
     return "cora/" in block or "twitch-engb/" in block
 
@@ -85,28 +114,16 @@ def needs_datasets(block):
 @pytest.mark.slow
 def test_every_command_and_snippet_runs(desk):
     ran = 0
-    for name in PAGES:
-        for text in snippets(name, "yaml"):
-            if text.startswith("# ") and (file := text.split()[1]).endswith(".yaml"):
-                (desk / file).write_text(text)
-        for code in snippets(name, "python"):
-            if code.startswith("# my_layers.py"):
-                (desk / "my_layers.py").write_text(code)
-            elif "tune" not in code:
-                exec(code, {})
-        for block in (block for block in snippets(name, "sh") if not needs_datasets(block)):
-            with ExitStack() as stack:
-                for words in (words for words in commands(block) if words[0] not in ("make", "ray")):
-                    ran += 1
-                    if words[1] == "serve":
-                        port = stack.enter_context(serving(words[2])).base_url.port
-                    elif words[0] == "curl":
-                        answer = subprocess.check_output([word.replace("8000", str(port)) for word in words])
-                        assert b'"id":"zoe"' in answer
-                    else:
-                        run(words)
-    assert ran >= 18
-    assert len(pd.read_csv(desk / "labels.csv")) == 9
+    for language, block in (pair for name in PAGES for pair in blocks(name)):
+        if block.startswith("# ") and block.split()[1].endswith((".yaml", ".py")):
+            (desk / block.split()[1]).write_text(block)
+        elif language == "python" and "ray import tune" not in block:
+            exec(block, {})
+        elif language == "sh" and not needs_datasets(block):
+            ran += run_block(block)
+    assert ran >= 30
+    assert [len(pd.read_csv(desk / f"{name}.csv")) for name in ("labels", "tomorrow")] == [9, 90]
+    assert {"user-5", "user-8", "user-43"} < set(pd.read_csv(desk / "changed.csv").id)
 
 
 @pytest.mark.slow
@@ -129,7 +146,8 @@ def test_every_example_config_trains_and_every_task_has_one(desk):
         nodes = tables.nodes.assign(
             label=[[i % 3] if "several" in name else i % 3 for i in range(len(tables.nodes))]
         )
-        dist_gnn.partition(nodes, edges, "graphs/any", graphs=labels, overwrite=True)
+        times = {"time_column": "mass"} if name == "temporal.yaml" else {}
+        dist_gnn.partition(nodes, edges, "graphs/any", graphs=labels, overwrite=True, **times)
         assert (
             dist_gnn.train(
                 f"configs/{name}", "graph=graphs/any", "output=runs/any", "train.epochs=1", overwrite=True

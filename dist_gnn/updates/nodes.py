@@ -15,7 +15,7 @@ from dist_gnn.store.times import node_times
 from dist_gnn.tables.features import gaps
 from dist_gnn.tables.masks import hashed_splits
 from dist_gnn.updates.edges import EdgeChange, RelationUpdate, edges_after
-from dist_gnn.updates.request import Given
+from dist_gnn.updates.request import Given, link_column
 from dist_gnn.updates.roster import Roster
 
 
@@ -25,6 +25,7 @@ class TypeUpdate:
     def __init__(self, stored: StoredGraph, of: int, roster: Roster) -> None:
         self._of = of
         self._own = stored.manifest.node_types[of]
+        self._links = stored.manifest.links(of)
         self._roster = roster
         self._given = dict[str, list[tuple[np.ndarray, pa.Array]]]()
 
@@ -49,12 +50,14 @@ class TypeUpdate:
         if repeats := values.filter(pc.greater(counts, 1))[:6].to_pylist():
             raise UserError(f"{given.name} has duplicate ids: {listed(repeats)}. Keep one row per node.")
         new = ids.filter(self._roster.find(self._of, ids) < 0)
-        if len(new) and (
-            missing := [each.name for each in roles.features if each.stored_name not in rows.schema.names]
-        ):
+        needed = {each.stored_name: each.name for each in roles.features}
+        needed |= {link_column(relation): name for relation, name in self._links.items()}
+        needed |= {"time": roles.names["time"]} if roles.time_kind else {}
+        missing = [name for column, name in needed.items() if column not in rows.schema.names]
+        if len(new) and missing:
             raise UserError(
                 f"{given.name} has new ids, {listed(new[:6].to_pylist())}, but lacks {listed(missing)}. "
-                "A new node needs every feature's column."
+                "A new node needs those columns, even if they are empty."
             )
         self._roster.add(self._of, new, given.name)
         serials = self._roster.find(self._of, ids)

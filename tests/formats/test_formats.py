@@ -56,3 +56,12 @@ def test_links_of_format_1_keep_their_splits_scores_and_epochs(tmp_path):
 def test_edges_get_the_splits_that_format_2_gave_them(tmp_path):
     sample = Path(__file__).with_name("format-2") / "graph"
     assert stored.edges(graphs.five().store(tmp_path).path, "split") == stored.edges(sample, "split")
+
+
+def test_a_typed_and_timed_graph_of_three_versions_predicts_what_it_did(tmp_path):
+    sample = shutil.copytree(Path(__file__).with_name("versions-in-format-2"), tmp_path / "sample")
+    expected = pd.read_csv(sample / "predictions.csv", converters={"scores": json.loads})
+    found = predicted(sample / "run", tmp_path / "now.parquet", graph=sample / "graph")
+    assert sorted(found.id) == sorted(expected.id)
+    assert_allclose(matrix(found, expected.id), matrix(expected, expected.id), atol=1e-5)
+    assert dist_gnn.update(sample / "graph", compact=True)["version"] == 4

@@ -4,6 +4,10 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
+def blocks(page):
+    """The language and the text of each code block of a page."""
+    return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
 def snippets(page, language):
-    """The code blocks of a page."""
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+    return [text for its_language, text in blocks(page) if its_language == language]

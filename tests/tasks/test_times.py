@@ -6,6 +6,7 @@ import pytest
 
 import dist_gnn
 from tests.support import stored
+from tests.support.graphs import molecules
 from tests.support.runs import mistake, predicted, train
 from tests.support.service import in_process
 from tests.support.timed import timed
@@ -127,3 +128,24 @@ def test_a_timed_run_explains_reports_and_needs_no_graph(run, tmp_path):
     np.testing.assert_allclose(
         np.stack(alone.scores), np.stack(dist_gnn.load(run).predict(ids=range(20)).scores), atol=1e-5
     )
+
+
+def test_embeddings_graphs_and_untimed_links_work_with_time(tmp_path, caplog):
+    graph = timed().store(tmp_path / "shop").path
+    train(
+        graph,
+        tmp_path / "embedding",
+        {"task": "embedding", "target": "follows", "model.clusters": 2, "train.epochs": 1},
+    )
+    assert len(predicted(tmp_path / "embedding", tmp_path / "out.parquet")) == 36
+    tables, labels = molecules()
+    tables.store(tmp_path / "molecules", graphs=labels, time_column="mass")
+    train(tmp_path / "molecules", tmp_path / "graphs", {"task": "graph_classification", "train.epochs": 1})
+    assert len(predicted(tmp_path / "graphs", tmp_path / "out.parquet")) == len(labels)
+    assert "have no times" in caplog.text
+    schema = timed().schema
+    del schema["nodes"]["user"]["time"], schema["edges"]["follows"]["time"], schema["edges"]["rated"]["time"]
+    dist_gnn.partition(schema=schema, out=tmp_path / "mixed")
+    links = {"task": "link_prediction", "target": "rated", "train.metric": "recall@5", "train.epochs": 1}
+    train(tmp_path / "mixed", tmp_path / "links", links)
+    assert len(dist_gnn.load(tmp_path / "links").predict(ids=[30], top=2)) == 2

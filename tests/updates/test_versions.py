@@ -219,3 +219,25 @@ def test_rival_updates_on_s3_take_turns_and_a_stale_ticket_holds_nobody_up(s3, m
     after = dist_gnn.update(graph.uri, compact=True)
     assert (after["version"], after["nodes"], after["edges"]) == (5, 8, 22)
     assert len({name.split("/")[0] for name in graph.files()}) == 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_every_kind_of_column_is_read_from_text_as_at_first(dtype, tmp_path):
+    rows = pd.DataFrame({"Key": range(30), "size": np.arange(30) / 4, "kind": "u", "member": True})
+    rows = rows.assign(
+        day=pd.date_range("2024-01-20", periods=30), vector="[1, 2]", title="red tea", label="[a, b]"
+    )
+    rows.loc[25, ["size", "kind", "day", "vector", "title", "label"]] = None
+    for name, table in {"all": rows, "first": rows[:20], "later": rows[15:].iloc[:, ::-1]}.items():
+        table.to_csv(tmp_path / f"{name}.csv", sep=";", decimal=",", date_format="%d/%m/%Y", index=False)
+    edges = pd.DataFrame({"src": [1], "dst": [2]})
+    for name in ("all", "first"):
+        dist_gnn.partition(
+            tmp_path / f"{name}.csv", edges, tmp_path / name, id_column="key", text="title", dtype=dtype
+        )
+    dist_gnn.update(tmp_path / "first", remove_nodes=ids(17))
+    dist_gnn.update(tmp_path / "first", nodes=tmp_path / "later.csv")
+    assert content(tmp_path / "first") == content(tmp_path / "all")
+    assert dist_gnn.inspect(tmp_path / "first", spectrum=True)["isolated_nodes"] == 28
+    dist_gnn.update(tmp_path / "first", compact=True, parts=2)
+    assert content(tmp_path / "first") == content(tmp_path / "all")
