@@ -90,7 +90,7 @@ class Graph:
         places = owners(firsts, int(firsts[-1]))
         shifts = starts[types.long()] - firsts[:-1]
         edge_types = incoming[shifts[places] + torch.arange(len(places), device=nodes.device)]
-        found = self._for_some(places)._of_spans(nodes[places], draw, edge_types)
+        found = self._for_some(places)._of_spans(nodes.index_select(0, places), draw, edge_types)
         counts, totals, degrees = (
             values.new_zeros(len(nodes)).index_add_(0, places, values)
             for values in (found.counts, found.totals, found.degrees)
@@ -144,12 +144,14 @@ class Graph:
         shares, places = by_type(types, len(tables))
         found = []
         for node_type, (table, share) in enumerate(zip(tables, shares, strict=True)):
-            own = nodes[share]
+            own = nodes.index_select(0, share)
             rows = self.read(table, own).gathered() if gathers else self.read(table, own).in_float32()
             table_rows = self._for_some(share)._with_extras(rows.table, node_type, own)
             found.append(replace(rows, table=table_rows))
         return TypedRows(
-            [rows.table for rows in found], types, torch.cat([rows.index for rows in found])[places]
+            [rows.table for rows in found],
+            types,
+            torch.cat([rows.index for rows in found]).index_select(0, places),
         )
 
     def inputs(self, table: NodeTable, nodes: Tensor) -> Tensor | TypedRows:

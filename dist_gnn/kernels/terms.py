@@ -49,14 +49,16 @@ class Terms:
 
         chosen = torch.cat([rows[term] for term in terms])
         counts = torch.cat([counts, torch.ones_like(steps)])
-        edges = spans(offsets(counts)[chosen], counts[chosen])
-        indptr = offsets(counts[chosen]).int()
-        indices = torch.cat([block.indices, steps if block.own_rows is None else block.own_rows])[edges]
+        edges = spans(offsets(counts).index_select(0, chosen), counts.index_select(0, chosen))
+        indptr = offsets(counts.index_select(0, chosen)).int()
+        indices = torch.cat([block.indices, steps if block.own_rows is None else block.own_rows])
+        indices = indices.index_select(0, edges)
+        indices = indices if index is None else index.index_select(0, indices)
         weights = block.weights
         if weights is not None:
-            weights = torch.cat([weights, weights.new_ones(block.size)])[edges]
+            weights = torch.cat([weights, weights.new_ones(block.size)]).index_select(0, edges)
         nothing = block.degrees[:0]
-        stacked = Block(indptr, indices if index is None else index[indices], nothing, nothing, weights)
+        stacked = Block(indptr, indices, nothing, nothing, weights)
         bounds = torch.stack([indptr[row] for row in accumulate(sizes, initial=0)]).tolist()
         return cls(terms, sizes, places, stacked, edges, bounds)
 

@@ -12,7 +12,10 @@ from dist_gnn.kernels.records import Tensors
 
 def by_type(types: Tensor, count: int) -> tuple[Sequence[Tensor], Tensor]:
     """Each type's places, and where each place is when those lists are joined."""
-    order = types.argsort(stable=True)
+    if types.is_cpu:  # NumPy sorts bytes by counting them
+        order = torch.from_numpy(types.char().numpy().argsort(kind="stable"))
+    else:
+        order = types.argsort(stable=True)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
     return order.split(torch.bincount(types, minlength=count).tolist()), places
 
