@@ -16,6 +16,7 @@ from dist_gnn.kernels.hashing import scramble
 from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import COUNT, Draw, spread_over
 from dist_gnn.kernels.typed import TypedRows
+from dist_gnn.store.sorted_arrays import ranges
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,6 @@ def span_numbers(nodes: np.ndarray, edge_types: np.ndarray | int | None) -> np.n
     return nodes.astype(np.int64) << 16 | (0 if edge_types is None else edge_types)
 
 
-def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """As `segments.spans`."""
-    stops = counts.cumsum()
-    return np.arange(stops[-1] if len(stops) else 0) + (starts - stops + counts).repeat(counts)
-
-
 class _ExtendedEdges:
     """It works in NumPy, which is several times quicker than torch on a request's few nodes."""
 
@@ -80,7 +75,7 @@ class _ExtendedEdges:
         numbers = span_numbers(nodes, None if edge_types is None else edge_types.numpy())
         starts = self._new.spans.searchsorted(numbers)
         counts = self._new.spans.searchsorted(numbers, "right") - starts
-        edges = _ranges(starts, counts)
+        edges = ranges(starts, counts)
         rows = np.arange(len(nodes)).repeat(counts)
         if until is None or self._new.times is None:
             return edges, rows
@@ -125,7 +120,7 @@ class _ExtendedEdges:
         ):  # in the order that a shard would give them
             rows = np.concatenate([np.arange(len(own)).repeat(sizes[:, 0]), gained_rows])
             edges = np.lexsort([new.times.hashes[sources], times, rows])[
-                _ranges(sizes.sum(1).cumsum() - counts, counts)
+                ranges(sizes.sum(1).cumsum() - counts, counts)
             ]
         elif counts.sum() < len(sources):
             # Each kind gets its share. A new node's number depends on the rows before it, so it stays out.
@@ -136,7 +131,7 @@ class _ExtendedEdges:
             columns = starts, sizes, shares, scramble(random).repeat(2)
             edges = spread_over(*(shared(each.reshape(-1)) for each in columns)).numpy()
         else:
-            edges = _ranges(starts.reshape(-1), sizes.reshape(-1))
+            edges = ranges(starts.reshape(-1), sizes.reshape(-1))
         drawn = [
             None if values is None else shared(values[edges])
             for values in (both(stored.weights, new.weights), both(stored.features, new.edge_features), times)

@@ -89,6 +89,10 @@ def bare_rows(roles: Roles, keys: pa.Array) -> pa.RecordBatch:
     return pa.record_batch(columns | {each.stored_name: gaps(each, count) for each in roles.features})
 
 
+def text_bytes(rows: pa.RecordBatch) -> int:
+    return sum(pc.sum(pc.binary_length(column)).as_py() or 0 for column in rows.columns if is_text(column))
+
+
 def feature_bytes(roles: Roles) -> int:
     return sum(f.width * (8 if f.doubled else 4) if f.is_vector else 8 for f in roles.features)
 
@@ -164,7 +168,7 @@ def _read_portion(
     for rows in in_pieces(_checked_rows(table, roles, seen.labels), size):
         seen.pieces.append(NodePiece.saved(spill, f"{node_type}-{number}-{len(seen.pieces)}", roles, rows))
         seen.text_ids += as_integers(rows["id"]).null_count if seen.text_ids < 2 else 0
-        seen.text_bytes += sum(pc.sum(pc.binary_length(c)).as_py() or 0 for c in rows.columns if is_text(c))
+        seen.text_bytes += text_bytes(rows)
         seen.last_id = rows["id"][-1].as_py()
         for each in seen.magnitudes:
             each.add(rows[each.feature.stored_name])

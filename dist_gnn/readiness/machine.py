@@ -13,6 +13,7 @@ import torch
 
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
+from dist_gnn.files.claims import claiming
 from dist_gnn.kernels.backend import dgl_is_cuda_build
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
@@ -37,16 +38,9 @@ def marked_places(graph: Location | None, output: Location | None) -> Iterator[P
     if output is None:
         yield Places(graph, fingerprint, None)
         return
-    is_new = not output.exists()
-    marker = output / f".check-{uuid.uuid4().hex}"
-    marker.write(b"")
-    try:
-        yield Places(graph, fingerprint, marker)
-    finally:
-        with suppress(UserError):
-            marker.remove()
-            if is_new:
-                output.remove_if_empty()
+    marker = f".check-{uuid.uuid4().hex}"
+    with claiming(output, marker):
+        yield Places(graph, fingerprint, output / marker)
 
 
 def _version(package: str) -> str | None:

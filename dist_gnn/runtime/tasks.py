@@ -86,8 +86,12 @@ class _RayPool:
         lost = []
         for call in ray.wait([*self._running, *self._preparing], timeout=1)[0]:
             if call in self._preparing:
-                ray.get(call)
-                self._idle.append(self._preparing.pop(call))
+                worker = self._preparing.pop(call)
+                try:
+                    ray.get(call)
+                    self._idle.append(worker)
+                except _LOST:
+                    self._preparing[worker.prepare.remote(self._module)] = worker
                 continue
             worker, place = self._running.pop(call)
             try:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_gnn.store.graph_files import GraphFiles
+from dist_gnn.store.sorted_arrays import among, last_of_each, sorted_among
 
 
 def flag_of(column: str) -> str:
@@ -22,30 +23,6 @@ def flag_of(column: str) -> str:
 def pairs_of(edges: pa.RecordBatch) -> np.ndarray:
     """Each edge's ends as one number, which sorts as the files do."""
     return edges["dst"].to_numpy() << 32 | edges["src"].to_numpy()
-
-
-def among(values: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Whether each value is among the sorted `known` ones, and where."""
-    if not len(known):
-        return np.zeros(len(values), bool), np.zeros(len(values), int)
-    places = np.searchsorted(known, values).clip(max=len(known) - 1)
-    return known[places] == values, places
-
-
-def sorted_among(values: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """`among`, for many sorted values of which few are known."""
-    found = np.zeros(len(values), bool)
-    if len(values):
-        near = known[np.searchsorted(known, values[0]) : np.searchsorted(known, values[-1], side="right")]
-        starts = np.searchsorted(values, near)
-        counts = np.searchsorted(values, near, side="right") - starts
-        found[np.arange(counts.sum()) + np.repeat(starts - counts.cumsum() + counts, counts)] = True
-    return found
-
-
-def last_of_each(values: np.ndarray) -> np.ndarray:
-    """The last place of each distinct value, in the order of the values."""
-    return len(values) - 1 - np.unique(values[::-1], return_index=True)[1]
 
 
 def one_batch(tables: Sequence[pa.Table], schema: pa.Schema) -> pa.RecordBatch:

@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dist_gnn.errors import Damaged
-from dist_gnn.store.changes import Numbering, among, changed_values
+from dist_gnn.store.changes import Numbering, changed_values
 from dist_gnn.store.manifest import key_file
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.sorted_arrays import among
 from dist_gnn.store.writer import DataFolder
 
 GROUP_ROWS = 16_384

@@ -12,7 +12,7 @@ from torch import Tensor
 from dist_gnn.columns import NO_SPLIT, NO_TIME
 from dist_gnn.kernels.records import Tensors
 from dist_gnn.kernels.segments import offsets, spans
-from dist_gnn.store.changes import among
+from dist_gnn.store.sorted_arrays import among
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dist_gnn.columns import Roles
 from dist_gnn.ingest.edges import Joined, bucket_cuts, entry_bytes, entry_schema
-from dist_gnn.ingest.nodes import NodePiece, Nodes
+from dist_gnn.ingest.nodes import NodePiece, Nodes, text_bytes
 from dist_gnn.ingest.partition import Read, store_joined
 from dist_gnn.ingest.ranking import rank_nodes
 from dist_gnn.ingest.shuffle import Dealt, Shuffle, deal, in_pieces, packed
@@ -22,7 +21,6 @@ from dist_gnn.store.splits import split_edges
 from dist_gnn.store.times import node_times
 from dist_gnn.store.writer import GraphWriter
 from dist_gnn.tables.labels import label_text
-from dist_gnn.tables.types import is_text
 
 
 def _runs(stored: StoredGraph) -> list[range]:
@@ -48,13 +46,11 @@ def _node_pieces(
             yield pa.record_batch(columns | {"split": split_codes(rows["split"])})
 
     pieces = list[NodePiece]()
-    text_bytes = 0
+    text = 0
     for rows in in_pieces(batches(), size):
         pieces.append(NodePiece.saved(spill, f"{of}-{nodes.start}-{len(pieces)}", roles, rows))
-        text_bytes += sum(
-            pc.sum(pc.binary_length(each)).as_py() or 0 for each in rows.columns if is_text(each)
-        )
-    return pieces, text_bytes
+        text += text_bytes(rows)
+    return pieces, text
 
 
 def _read(stages: Stages, stored: StoredGraph, parts: int) -> Read:

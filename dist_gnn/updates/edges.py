@@ -13,61 +13,19 @@ from dist_gnn.errors import UserError, listed
 from dist_gnn.ingest.codes import codes_of
 from dist_gnn.ingest.merge import merged_columns
 from dist_gnn.ingest.write import hashed_edge_splits
-from dist_gnn.pool import Threads
-from dist_gnn.store.changes import Numbering, among, changed_edges, last_of_each, pairs_of, sorted_among
+from dist_gnn.store.changes import pairs_of
 from dist_gnn.store.reader import StoredGraph, split_codes
+from dist_gnn.store.sorted_arrays import among, union
 from dist_gnn.tables.labels import label_text
+from dist_gnn.updates.lookup import NONE, stored_edges
 from dist_gnn.updates.request import Given
 from dist_gnn.updates.roster import Roster
 
 log = logging.getLogger("dist_gnn")
 
-_NONE = np.empty(0, np.int64)
-
 
 def reversed_pairs(pairs: np.ndarray) -> np.ndarray:
     return (pairs & 0xFFFFFFFF) << 32 | pairs >> 32
-
-
-def union(*values: np.ndarray) -> np.ndarray:
-    """Sorted. `np.union1d` hashes, which is slower on this many."""
-    joined = np.concatenate(values)
-    return joined[last_of_each(joined)]
-
-
-def stored_edges(
-    stored: StoredGraph,
-    relation: int,
-    columns: Sequence[str],
-    pairs: np.ndarray = _NONE,
-    into: np.ndarray = _NONE,
-    out_of: np.ndarray = _NONE,
-) -> pa.RecordBatch:
-    """Those of these `pairs`, and those that end or start at these nodes. All are sorted serials."""
-    of = stored.manifest.metagraph.of_relation(relation)[0]
-    is_source = np.bincount(out_of, minlength=len(Numbering.of(stored).nodes)) > 0 if len(out_of) else None
-    touched, changed = changed_edges(stored, of, columns)
-
-    near = union(pairs >> 32, into)
-
-    def chosen(rows: pa.RecordBatch) -> pa.RecordBatch:
-        if is_source is None:
-            rows = rows.take(np.flatnonzero(sorted_among(rows["dst"].to_numpy(), near)))
-        is_chosen = sorted_among(pairs_of(rows), pairs) | sorted_among(rows["dst"].to_numpy(), into)
-        if is_source is not None:
-            is_chosen |= is_source.take(rows["src"].to_numpy())
-        return rows.take(np.flatnonzero(is_chosen))
-
-    def of_part(part: int) -> list[pa.RecordBatch]:
-        nodes = range(*stored.manifest.base.bounds[part : part + 2])
-        found = map(
-            chosen, stored.base_rows("edges", columns, of, part, nodes, None if len(out_of) else near)
-        )
-        return [rows.filter(~sorted_among(pairs_of(rows), touched)).cast(changed.schema) for rows in found]
-
-    parts = range(len(stored.manifest.parts) if len(near) + len(out_of) else 0)
-    found = [rows for batches in Threads(pa.cpu_count()).map(of_part, parts) for rows in batches]
-    return pa.concat_batches([*found, chosen(changed.take(pairs_of(changed).argsort(kind="stable")))])
 
 
 def _working_form(rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -115,9 +73,9 @@ class RelationUpdate:
         self._keys = [name for name in self._schema.names if name in ("dst", "src", "time")]
         self._empty = _working_form(pa.RecordBatch.from_pylist([], self._schema))
         self._added = [self._empty]
-        self._removed = [pa.record_batch({"ends": _NONE, "time": np.empty(0)})]
+        self._removed = [pa.record_batch({"ends": NONE, "time": np.empty(0)})]
         self._sources: list[tuple[Given, np.ndarray]] = []
-        self.relinked = _NONE
+        self.relinked = NONE
         self.dropped = {"self_loops": 0, "unknown_ids": 0, "repeats": 0}
 
     def _pairs(self, given: Given, may_add: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -255,7 +213,7 @@ def edges_after(
     relation: int,
     change: EdgeChange,
     into: np.ndarray,
-    out_of: np.ndarray = _NONE,
+    out_of: np.ndarray = NONE,
 ) -> np.ndarray:
     """The ends of the next version's edges that end or start at these nodes."""
     old = pairs_of(stored_edges(stored, relation, ["dst", "src"], into=into, out_of=out_of))

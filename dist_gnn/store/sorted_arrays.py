@@ -1,0 +1,39 @@
+"""Searching sorted NumPy arrays."""
+
+import numpy as np
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """start, …, start + count - 1 of each, one after another."""
+    stops = counts.cumsum()
+    return np.arange(stops[-1] if len(stops) else 0) + (starts - stops + counts).repeat(counts)
+
+
+def among(values: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each value is among the sorted `known` ones, and where."""
+    if not len(known):
+        return np.zeros(len(values), bool), np.zeros(len(values), int)
+    places = np.searchsorted(known, values).clip(max=len(known) - 1)
+    return known[places] == values, places
+
+
+def sorted_among(values: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """`among`, for many sorted values of which few are known."""
+    found = np.zeros(len(values), bool)
+    if len(values):
+        near = known[np.searchsorted(known, values[0]) : np.searchsorted(known, values[-1], side="right")]
+        starts = np.searchsorted(values, near)
+        counts = np.searchsorted(values, near, side="right") - starts
+        found[ranges(starts, counts)] = True
+    return found
+
+
+def last_of_each(values: np.ndarray) -> np.ndarray:
+    """The last place of each distinct value, in the order of the values."""
+    return len(values) - 1 - np.unique(values[::-1], return_index=True)[1]
+
+
+def union(*values: np.ndarray) -> np.ndarray:
+    """Sorted. `np.union1d` hashes, which is slower on many values."""
+    joined = np.concatenate(values)
+    return joined[last_of_each(joined)]
