@@ -23,8 +23,9 @@ demo: install
 	@echo "  dist-gnn train configs/gcn.yaml && dist-gnn report runs/demo runs/gcn"
 	@echo "  dist-gnn partition --help    # for tables of your own"
 
+# Idle OpenMP threads would spin on the core that the other test process needs.
 test: install
-	$(BIN)/pytest -n 2 --dist loadgroup
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadgroup
 
 test-fast: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m 'not (ray or server or slow)'

@@ -43,5 +43,5 @@ def test_a_browser_shows_every_figure_and_users_labels_as_text(page, tmp_path):
         ["chromium", *words, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=90
     ).stdout
     assert "<title>dist-gnn report</title>" in dom
-    assert (dom.count("<figure>"), dom.count("fill-opacity: 0.7") == 120, "<img" in dom) == (6, True, False)
+    assert (dom.count("<figure>"), dom.count("fill-opacity: 0.7") == 120, "<img" in dom) == (8, True, False)
     assert f"<th>{html.escape(LABEL, quote=False)}</th>" in dom

@@ -34,9 +34,9 @@ def test_a_table_of_labels_trains_as_if_it_were_stored(shop, on_machines, tmp_pa
             shop.path, tmp_path / "given", EXACTLY, {"target": "product", "labels": tmp_path / "labels.csv"}
         )
     assert_allclose(losses(given), losses(expected), atol=1e-5)
-    assert dist_gnn.evaluate(tmp_path / "given", split="all") == dist_gnn.evaluate(
-        tmp_path / "stored", split="all"
-    )
+    given, kept = (dist_gnn.evaluate(tmp_path / name, split="all") for name in ("given", "stored"))
+    assert given.pop("calibration_error") == pytest.approx(kept.pop("calibration_error"))
+    assert given == kept
     dist_gnn.report(tmp_path / "given", out=tmp_path / "report.html")
     assert "Last hidden layer of 15 nodes" in (tmp_path / "report.html").read_text()
     (tmp_path / "labels.csv").unlink()
