@@ -108,20 +108,17 @@ class _ExtendedEdges:
             if old is None and values is None:
                 return None
             first = np.ones(len(stored.sources), np.float32) if old is None else old.numpy()
-            return np.concatenate(
-                [first, np.ones(len(gained), np.float32) if values is None else values[gained]]
-            )
+            second = np.ones(len(gained), np.float32) if values is None else values[gained]
+            return np.concatenate([first, second])
 
         sources = np.concatenate([stored.sources.numpy(), new.sources[gained]])
         times = None if until is None or new.times is None else both(stored.times, new.times.edges)
         starts = sizes.cumsum(0) - sizes + [0, len(stored.sources)]
-        if (
-            draw.latest and new.times is not None and times is not None
-        ):  # in the order that a shard would give them
+        if draw.latest:  # in the order that a shard would give them
+            assert new.times is not None and times is not None
             rows = np.concatenate([np.arange(len(own)).repeat(sizes[:, 0]), gained_rows])
-            edges = np.lexsort([new.times.hashes[sources], times, rows])[
-                ranges(sizes.sum(1).cumsum() - counts, counts)
-            ]
+            order = np.lexsort([new.times.hashes[sources], times, rows])
+            edges = order[ranges(sizes.sum(1).cumsum() - counts, counts)]
         elif counts.sum() < len(sources):
             # Each kind gets its share. A new node's number depends on the rows before it, so it stays out.
             random = scramble(np.where(is_stored, own, -1).astype(np.int64) - (draw.seed << 31) - 1)
@@ -156,8 +153,7 @@ class _ExtendedRows:
         own = nodes.numpy()
         is_new = own >= self.stored_nodes
         stored = self.base.read(table, shared(own[~is_new])).values()
-        new = self.new.tables[table.node_type or 0].numpy()[
-            self.new.index.numpy()[own[is_new] - self.stored_nodes]
-        ]
+        rows = self.new.index.numpy()[own[is_new] - self.stored_nodes]
+        new = self.new.tables[table.node_type or 0].numpy()[rows]
         places = np.where(is_new, len(stored) + is_new.cumsum(), (~is_new).cumsum()).astype(np.int32) - 1
         return Rows(torch.cat([stored, shared(new)]), shared(places[index.numpy()]))

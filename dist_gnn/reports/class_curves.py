@@ -20,9 +20,8 @@ def calibration(objective: Classes, outputs: Tensor, targets: Tensor) -> Chart:
 
 def _curve(chances: Tensor, is_true: Tensor) -> np.ndarray:
     chances, order = chances.sort(descending=True)
-    ends = chances.unique_consecutive(return_counts=True)[1].cumsum(
-        0
-    )  # equal chances pass a threshold together
+    # Equal chances pass a threshold together.
+    ends = chances.unique_consecutive(return_counts=True)[1].cumsum(0)
     hits = is_true[order].cumsum(0)[ends - 1]
     recall = hits / hits[-1]
     shown = torch.searchsorted(recall, torch.linspace(1e-9, 1, _POINTS)).clamp(max=len(ends) - 1).unique()

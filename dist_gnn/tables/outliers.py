@@ -28,9 +28,8 @@ class Magnitudes:
         counts = self._counts[1:-1]  # without zeros and gaps
         usual = np.searchsorted(counts.cumsum(), 0.75 * counts.sum())
         huge = counts[usual + _BITS_ABOVE :].sum()
-        if (
-            not 0 < 4 * huge * self.feature.width <= counts.sum()
-        ):  # one place of a list may be large throughout
+        # One place of a list may be large throughout.
+        if not 0 < 4 * huge * self.feature.width <= counts.sum():
             return []
         return [
             f"The column {self.feature.name!r} has {huge:,} extreme value(s), a million times the usual. "

@@ -68,9 +68,8 @@ class Edges(Unit):
 
     def read(self, inputs: Inputs, rows: RowReader, task: str) -> Question | None:
         is_of_target = [relation for relation, _ in inputs.edges] == [rows.spec.stored.target.relation]
-        if (
-            not inputs.nodes and inputs.pairs is None and is_of_target
-        ):  # --edges alone means the pairs to score
+        # --edges alone means the pairs to score.
+        if not inputs.nodes and inputs.pairs is None and is_of_target:
             inputs = replace(inputs, edges=[], pairs=inputs.edges[0][1])
         self.refuse_ids(inputs, task)
         if inputs.pairs is None:

@@ -204,9 +204,8 @@ class NewRows:
     ) -> np.ndarray:
         """-1 for a key that `is_gap`, unless a node has it."""
         nodes = self._arrivals.find(node_type, keys)
-        if (
-            is_text(keys) and (nodes < 0).any()
-        ):  # the graph's may have come from a text file, which trims them
+        # The graph's may have come from a text file, which trims them.
+        if is_text(keys) and (nodes < 0).any():
             trimmed = self._arrivals.find(node_type, pc.utf8_trim_whitespace(keys))
             nodes = np.where(nodes < 0, trimmed, nodes)
         is_unknown = (nodes < 0) if is_gap is None else (nodes < 0) & ~is_gap

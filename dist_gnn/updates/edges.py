@@ -143,18 +143,18 @@ class RelationUpdate:
 
     def _warn_of_missing(self, old: pa.RecordBatch) -> None:
         removed = pa.concat_batches(self._removed)
-        is_found = np.isin(removed["ends"].to_numpy(), old["ends"].to_numpy()) & (
-            removed["time"].to_numpy() == NO_TIME
-        )
-        if missed := int((~is_found & ~_are_in(removed, old)).sum()) // (
-            1 + (self._own.direction == "undirected")
-        ):
+        is_whole = removed["time"].to_numpy() == NO_TIME
+        has_pair = np.isin(removed["ends"].to_numpy(), old["ends"].to_numpy())
+        if missed := self._as_given(~(is_whole & has_pair) & ~_are_in(removed, old)):
             log.warning("%s of the edges to remove from %s do not exist.", f"{missed:,}", self._own.name)
 
+    def _as_given(self, rows: np.ndarray) -> int:
+        """How many of these rows are set, with an undirected edge once."""
+        return int(rows.sum()) // (2 if self._own.direction == "undirected" else 1)
+
     def _merged(self, old: pa.RecordBatch, new: pa.RecordBatch) -> pa.RecordBatch:
-        if (
-            "split" in old.schema.names and "split" not in self._own.roles.names
-        ):  # it may have an older hash's
+        # A stored edge keeps its split, which may have come from format 1's hash.
+        if "split" in old.schema.names and "split" not in self._own.roles.names:
             old = old.sort_by("ends")
             is_stored, places = among(new["ends"].to_numpy(), old["ends"].to_numpy())
             splits = new["split"].to_numpy().copy()
@@ -163,11 +163,10 @@ class RelationUpdate:
         keys = [name for name in ("ends", "time") if name in old.schema.names]
         rows = pa.concat_batches([old, new]).sort_by([(name, "ascending") for name in keys])
         is_first = np.ones(len(rows), bool)
-        is_first[1:] = np.any(
-            [rows[name].to_numpy()[1:] != rows[name].to_numpy()[:-1] for name in keys], axis=0
-        )
-        self.dropped["repeats"] += int((~is_first).sum()) // (1 + (self._own.direction == "undirected"))
-        columns, torn = merged_columns(rows, is_first, self._own.merge)
+        columns = [rows[name].to_numpy() for name in keys]
+        is_first[1:] = np.any([values[1:] != values[:-1] for values in columns], axis=0)
+        self.dropped["repeats"] += self._as_given(~is_first)
+        merged, torn = merged_columns(rows, is_first, self._own.merge)
         for name, ends in torn.items():
             for given, pairs in self._sources:
                 if len(own := given.rows.filter(np.isin(pairs, ends))[:6]):
@@ -176,7 +175,7 @@ class RelationUpdate:
                         f"{listed(zip(own['src'].to_pylist(), own['dst'].to_pylist(), strict=True))}. "
                         "To change one, give it in --remove-edges too."
                     )
-        return pa.record_batch({"ends": rows["ends"].filter(is_first)} | columns, schema=rows.schema)
+        return pa.record_batch({"ends": rows["ends"].filter(is_first)} | merged, schema=rows.schema)
 
     def resolve(self) -> EdgeChange:
         roster = self._roster
