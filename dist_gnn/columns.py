@@ -8,6 +8,7 @@ Kind = Literal["number", "boolean", "date", "category", "list", "text"]
 
 TimeKind = Literal["date", "number"]
 NO_TIME = float("-inf")  # times are float64: microseconds since 1970 in UTC, or the user's numbers
+DAY = 86_400e6
 
 SPLITS = ("train", "val", "test")
 TRAIN = 0

@@ -129,12 +129,14 @@ class TrainConfig(Section):
     """Link prediction and `embedding`: random pairs for each edge."""
     link_loss: Literal["binary", "ranking"] = "binary"
     """The same tasks: judge each pair alone, or an edge against its random pairs by a softmax."""
-    inductive: bool = True
-    """Hide validation and test nodes or graphs, with their edges, from training."""
+    inductive: bool | Literal["auto"] = "auto"
+    """Hide validation and test nodes or graphs, with their edges, from training. `auto` hides and scores
+    [only some of them](models.md#what-training-sees) if too few edges would be left."""
     split_times: tuple[Time, Time] | None = None
     """With time: the first time of the validation examples, and that of the test examples."""
     precision: Literal["fp32", "bf16"] = "fp32"
-    """Precision of the training steps. Weights and scoring stay in fp32."""
+    """Precision of the training steps. Weights and scoring stay in fp32. So do the steps, with a notice, on
+    hardware without bf16."""
     init_from: str | None = None
     """Another run, whose best model and feature encoder this one starts from."""
 
@@ -188,6 +190,19 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
 
 
+# Not in the fields above, since a stored run must open with whatever settings it was allowed.
+LIMITS = {
+    "seed": 2**63 - 1,
+    "model.hidden": 16_384,
+    "model.layers": 256,
+    "model.order": 64,
+    "model.heads": 256,
+    "model.max_hops": 256,
+    "model.eigenvectors": 10_000,
+    "model.embedding_width": 4096,
+    "train.batch_size": 2**31,
+    "train.negatives": 10_000,
+}
 PATH_KEYS = ("graph", "output", "labels", "train.init_from", "cluster.scratch")
 
 

@@ -24,6 +24,10 @@ class Damaged(UserError):
     """Something that we stored is no longer what we wrote. No request is to blame."""
 
 
+class Conflict(UserError):
+    """Another command wrote to the same place first."""
+
+
 class Outage(Exception):
     """A store keeps failing. Nobody made a mistake, so starting again may help."""
 

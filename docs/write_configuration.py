@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Literal, get_args, get_origin
 
-from dist_gnn.config import Config, Section
+from dist_gnn.config import LIMITS, Config, Section
 
 OPENING = """# Configuration
 
@@ -15,6 +15,8 @@ a config for each core model and each task.
 
 Resuming a run may change `cluster.*`, `sampling.cache`, `train.epochs` and `train.patience`. Any other
 change, or a graph whose content has changed, is an error. `--overwrite` starts again.
+
+A model has at most 200M parameters.
 
 | key | default | meaning |
 | --- | --- | --- |"""
@@ -29,6 +31,8 @@ def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
         meaning = " ".join((field.description or "").split())
         if get_origin(field.annotation) is Literal:
             meaning += f" One of {', '.join(f'`{choice}`' for choice in get_args(field.annotation))}."
+        if limit := LIMITS.get(prefix + name):
+            meaning += f" At most {limit:,}."
         yield f"| `{prefix}{name}` | {default} | {meaning} |"
 
 

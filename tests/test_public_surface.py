@@ -1,26 +1,30 @@
-"""What users rely on keeps working, with its defaults. Never remove a line of `public_surface.txt`."""
+"""The names that the manual shows keep working. Dropping one takes an upgrade step in CHANGELOG.md."""
 
 import inspect
+import re
 from pathlib import Path
 
 import typer
 
 import dist_gnn
 from dist_gnn.cli.main import app
-from dist_gnn.config import Config, flatten
+from dist_gnn.config import KEYS
 from dist_gnn.models import LAYERS
 from dist_gnn.tasks import TASKS
+from tests.support.manual import ROOT
 from tests.support.service import in_process
 
 LISTED = Path(__file__).with_name("public_surface.txt")
+MANUAL = "\n".join(
+    path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "cluster/README.md"]
+)
 
 
 def arguments(name, function):
     yield f"python {name}"
     for place, each in enumerate(inspect.signature(function).parameters.values()):
         position = "by name" if each.kind is each.KEYWORD_ONLY else f"at {place}"
-        default = "" if each.default is each.empty else f" = {each.default!r}"
-        yield f"python {name}: {each.name} {position}{default}"
+        yield f"python {name}: {each.name} {position}"
 
 
 def members(name, instance):
@@ -39,17 +43,23 @@ def surface(run, graph):
     yield from members("spectrum()", dist_gnn.spectrum(graph))
     for name, command in typer.main.get_command(app).commands.items():
         for each in command.params:
-            yield f"command {name} {each.opts[0]}" + ("" if each.required else f" = {each.default!r}")
-    for key, default in flatten(Config(graph="-", output="-").model_dump()).items():
-        yield f"setting {key} = {default!r}"
+            yield f"command {name} {each.opts[0]}"
+    yield from (f"setting {key}" for key in KEYS)
     yield from (f"model {name}" for name in LAYERS)
     yield from (f"task {name}" for name in TASKS)
     for route in in_process(run).app.routes:
         yield from (f"route {method} {route.path}" for method in sorted(route.methods))
 
 
-def test_nothing_public_is_dropped_and_everything_public_is_listed(trained, five):
-    offered, listed = set(surface(trained, five.path)), set(LISTED.read_text().splitlines())
-    optional = {line.partition(" = ")[0] for line in offered}  # what was required may have gained a default
-    assert listed - offered - optional == set(), "These were promised."
-    assert offered - listed == set(), f"If these are meant to be public, add them to {LISTED.name}."
+def is_in_the_manual(line):
+    """Its last name is. A flag also stands for the function's argument."""
+    name = re.sub(r" (by name|at \d+)$", "", line).split()[-1].rpartition("().")[2]
+    spellings = re.escape(name).replace("_", "[-_]")
+    return re.search(rf"(?<!\w){spellings}(?![\w-])", MANUAL) is not None
+
+
+def test_the_list_holds_the_names_that_the_manual_shows(trained, five):
+    shown = set(filter(is_in_the_manual, surface(trained, five.path)))
+    listed = set(LISTED.read_text().splitlines())
+    assert listed - shown == set(), "These were promised."
+    assert shown - listed == set(), f"The manual shows these, so add them to {LISTED.name}."

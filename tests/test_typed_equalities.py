@@ -27,6 +27,7 @@ from tests.support.runs import (
     train,
     weights,
 )
+from tests.support.ties import assert_same_ranking
 
 CORE = ["graphsage", "gcn", "chebnet", "graphsage,edge_inputs=true"]
 VARIANTS = [
@@ -152,9 +153,14 @@ def test_any_layout_trains_as_one_part_in_one_process(
         shared = predicted(tmp_path / "together", tmp_path / "shared.parquet", **pairs)
     assert together["epochs"][0]["remote_bytes"] > 0
     assert_allclose(losses(together), losses(alone), atol=1e-4)
-    assert_allclose(
-        [together["val"] or 0, together["test"] or 0], [alone["val"] or 0, alone["test"] or 0], atol=1e-4
-    )
+    assert together["scored"] == alone["scored"]
+    for split in ("val", "test"):
+        if together["metric"] == "roc_auc" and together[split] is not None:
+            assert_same_ranking(
+                tmp_path / "together", tmp_path / "alone", [together[split], alone[split]], split
+            )
+        else:
+            assert_allclose(together[split] or 0, alone[split] or 0, atol=1e-4)
     lone = predicted(tmp_path / "alone", tmp_path / "lone.parquet", **pairs)
     keys = [name for name in lone if name in ("id", "src", "dst")]
     ours, theirs = (np.stack(rows.sort_values(keys).iloc[:, -1]) for rows in (shared, lone))

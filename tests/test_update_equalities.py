@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 import dist_gnn
 from tests.support.history import KINDS, History, content
 from tests.support.runs import EXACTLY, losses, matrix, predicted, train
+from tests.support.ties import assert_same_ranking
 
 
 def lived(kind, seed, folder, steps=6):
@@ -31,7 +32,12 @@ def test_any_series_of_updates_equals_partitioning_afresh(kind, seed, tmp_path):
         ours, theirs = (
             train(each, tmp_path / f"{name}-{each.name}", EXACTLY, settings) for each in (graph, fresh)
         )
-        assert_allclose([*losses(ours), ours["test"]], [*losses(theirs), theirs["test"]], atol=1e-4)
+        assert_allclose(losses(ours), losses(theirs), atol=1e-4)
+        if name == "links":
+            runs = [tmp_path / f"links-{each.name}" for each in (graph, fresh)]
+            assert_same_ranking(*runs, [ours["test"], theirs["test"]], "test")
+        else:
+            assert_allclose(ours["test"], theirs["test"], atol=1e-4)
     ours, theirs = (
         predicted(tmp_path / "nodes-graph", tmp_path / "out.parquet", graph=each) for each in (graph, fresh)
     )

@@ -169,7 +169,7 @@ def partition(
     options = Options(parts, merge, drop_unknown, add_unknown, decimal, dates, dtype == "float16", text_model)
     location = Location(out)
     refuse_uploaded_folder(location)
-    writer = GraphWriter(location, overwrite)
+    writer = GraphWriter.for_partition(location, overwrite)
     sources = open_sources(described, schema is None, graphs, assignment)
     with open_stages(location, (options, sources.stamp), memory, scratch, workers, wait) as stages:
         from dist_gnn.ingest.partition import partition_tables

@@ -12,29 +12,26 @@ if TYPE_CHECKING:
 def inspect(path: PathLike, *, spectrum: bool = False) -> dict[str, Any]:
     """Describe a stored graph or a run. `spectrum` adds a graph's eigenvalues and components."""
     from dist_gnn.files import Location
-    from dist_gnn.files.successor import finish_promotion
+    from dist_gnn.files.snapshot import read_whole
     from dist_gnn.reports.summary import describe_run
     from dist_gnn.reports.survey import survey, with_labelled_target
-    from dist_gnn.run.folder import CONFIG
     from dist_gnn.store.graph_files import split_version
     from dist_gnn.store.manifest import MANIFEST
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.store.summary import describe_graph
 
     location = Location(path)
-    if location.is_folder():
-        finish_promotion(location)
     graph, _ = split_version(location)
-    if spectrum or (graph.is_folder() and (graph / MANIFEST).exists()):
+    if not spectrum and not (graph.is_folder() and (graph / MANIFEST).exists()):
+        return describe_run(location)
+
+    def described(_: object) -> dict[str, Any]:
         from dist_gnn.reports.fourier import describe_spectrum
 
         stored = with_labelled_target(StoredGraph(location))
         return describe_graph(stored) | (describe_spectrum(stored) if spectrum else {}) | survey(stored)
-    if location.is_folder() and (location / CONFIG).exists() and (location / "model.json").exists():
-        return describe_run(location)
-    raise UserError(
-        f"{location} is neither a complete graph nor a run. Give partition's --out, or train's output."
-    )
+
+    return read_whole(graph / MANIFEST, described)
 
 
 def spectrum(graph: PathLike) -> "GraphSpectrum":

@@ -66,6 +66,8 @@ def evaluate(
     job = _opened(run, graph, fanouts, workers)
     task = job.saved.model_spec.task()
     question = task.read_labelled(task.unit.inputs(job.shard_spec.stored, nodes, edges), job.row_reader())
+    for warning in question.warnings if question else ():
+        log.warning("%s", warning)
     job = job if question and not baselines else job.with_labels()
     if task.config.model.label_inputs and split in ("train", "all") and not question:
         log.warning("The training labels are this model's inputs, so its score on them means nothing.")
@@ -123,15 +125,17 @@ def predict(
     """Write predictions for new `nodes`, stored `ids`, `pairs`, or else everything. Returns their number.
 
     `out` is a file, or a folder if it ends in / or is one. `top` asks link prediction for each source's
-    best destinations. In a graph with time, `at` is the time to predict at. `since` keeps only what
-    has changed after that version of the graph.
+    best destinations. In a graph with time, `at` is the time to predict at. `since` keeps only the
+    predictions that can have changed since that version of the graph.
     """
+    import numpy as np
+
     from dist_gnn.files import Location
     from dist_gnn.inference import jobs
     from dist_gnn.runtime import runner
     from dist_gnn.store.scratch import Scratch
     from dist_gnn.tables.output import TableWriter
-    from dist_gnn.tables.output_folder import OutputFolder
+    from dist_gnn.tables.output_folder import PredictionFolder, finish, keep_if_whole
     from dist_gnn.tasks.questions import Output
 
     target = Location(out)
@@ -149,7 +153,13 @@ def predict(
     _check_replaceable(target, inputs.tables)
     is_folder = str(out).partition("?")[0].endswith("/") or target.is_folder()
     writer = None if is_folder else TableWriter(target, job.saved.metadata())
-    question = task.read(inputs, job.row_reader())
+    reader = job.row_reader()
+    question = task.read(inputs, reader)
+    warnings = question.warnings if question else ()
+    if question is None and reader.times and output.at is not None:
+        warnings = reader.times.outside_warnings(np.array([output.at]))
+    for warning in warnings:
+        log.warning("%s", warning)
     if question is None and job.shard_spec.stored.is_blank:
         raise UserError("With --graph none, nothing is stored. Give the rows in --nodes and --edges.")
 
@@ -163,12 +173,13 @@ def predict(
             with runner(cluster_of(workers, wait)) as start:
                 start(partial(jobs.predict, job, question, inputs.output), writer.write)
             return checked(writer.rows)
-    folder = OutputFolder(target, job.saved.metadata())
-    folder.earlier_files()
-    with runner(cluster_of(workers, wait, _RESTARTS)) as start, folder.claimed():
-        files = start(partial(jobs.predict_into, folder, job, question, inputs.output), print)
+    folder = PredictionFolder(target)
+    folder.check_usable()
+    folder.check_store()
+    with runner(cluster_of(workers, wait, _RESTARTS)) as start, folder.claimed(keep_if_whole) as claim:
+        files = start(partial(jobs.predict_into, claim, job, question, inputs.output), print)
         rows = checked(sum(files.values()))
-        folder.finish(files)
+        finish(claim, files)
     return rows
 
 

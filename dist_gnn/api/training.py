@@ -41,8 +41,9 @@ def train(
 
     import pyarrow as pa
 
+    from dist_gnn.files.probe import probing
+    from dist_gnn.run.folder import RunFolder
     from dist_gnn.runtime import refuse_uploaded_folder, runner, task_pool
-    from dist_gnn.store.in_use import in_training
     from dist_gnn.training import loop
     from dist_gnn.training.estimate import estimate
     from dist_gnn.training.plan import make_plan
@@ -51,23 +52,19 @@ def train(
     with ExitStack() as stack:
         pool = task_pool(checked.cluster, pa.cpu_count(), "dist_gnn.training.fitting")
         plan = make_plan(checked, overwrite, partial(stack.enter_context, pool))
-    if not dry_run and (result := plan.finished_result()):
+    if not dry_run and (result := plan.finished_result):
         log.info(
             "%s is already finished. Raise train.epochs to go on, or add --overwrite.", plan.output.location
         )
-        plan.output.close()
+        RunFolder(plan.output.location).tidy()
         return result
-    with (
-        in_training(plan.shard_spec.stored),
-        runner(plan.model_spec.config.cluster) as run,
-        plan.output.claimed(),
-    ):
+    RunFolder(plan.output.location).check_store()
+    with runner(plan.model_spec.config.cluster) as start:
         if dry_run:
-            return run(partial(estimate, plan), print)
-        plan.output.open(plan.model_spec)
-        result = run(partial(loop.train, plan), on_epoch or (lambda _: None))
-        plan.output.close()
-    return result
+            with probing(plan.output.location) as probe:
+                return start(partial(estimate, plan, probe), print)
+        with plan.output.claimed(plan.model_spec) as run:
+            return start(partial(loop.train, plan, run), on_epoch or (lambda _: None))
 
 
 def examples(out: PathLike = "configs") -> list[str]:

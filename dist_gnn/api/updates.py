@@ -1,6 +1,7 @@
 """Changing graphs."""
 
 import logging
+from contextlib import suppress
 from typing import Any
 
 from dist_gnn.api import PathLike, TableLike
@@ -17,6 +18,7 @@ def update(
     edges: TableLike | None = None,
     remove_nodes: TableLike | None = None,
     remove_edges: TableLike | None = None,
+    key: str | None = None,
     drop_unknown: bool = False,
     compact: bool = False,
     parts: int | None = None,
@@ -27,18 +29,20 @@ def update(
 ) -> dict[str, Any]:
     """Make a stored graph's next version, and return its sizes, cut and balance.
 
-    Each table may be a mapping from the names of types or relations to tables. `compact` then makes a
-    version that stands alone; `parts`, `memory` and `workers` are for that, as in `partition`.
+    `made_version` is the version that these tables made, even if they are skipped as a retry.
+    Each table may be a mapping from the names of types or relations to tables. `key` names the update,
+    so that a retry is skipped. `compact` then makes a version that stands alone; `parts`, `memory` and
+    `workers` are for that, as in `partition`.
     """
     from dist_gnn.files import Location
     from dist_gnn.ingest.options import MAX_PARTS
     from dist_gnn.store.graph_files import split_version
-    from dist_gnn.store.in_use import without_training
     from dist_gnn.store.manifest import GRAPH_INDEX
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.store.scratch import Scratch
     from dist_gnn.store.summary import describe_graph
-    from dist_gnn.store.writer import sole_updater
+    from dist_gnn.store.writer import GraphWriter
+    from dist_gnn.updates import retries
     from dist_gnn.updates.request import Request
     from dist_gnn.updates.update import apply_update
 
@@ -51,34 +55,40 @@ def update(
     location, version = split_version(Location(graph))
     if version is not None:
         raise UserError(f"Only the latest version can be updated. Leave @{version} out.")
-    if GRAPH_INDEX in StoredGraph(location).manifest.base.files:
+    if key is not None and not str(key).strip():
+        raise UserError("--key is empty. Give the update a name, such as its date.")
+    key = None if key is None else str(key)
+    stored = StoredGraph(location, Scratch(scratch))
+    if GRAPH_INDEX in stored.manifest.base.files:
         raise UserError(f"{location} holds many graphs, which updates do not cover. Partition it again.")
-
-    with sole_updater(location) as writer:
-        stored = StoredGraph(location, Scratch(scratch))
-        within("--parts", parts, 1, min(MAX_PARTS, stored.manifest.nodes))
-        request = Request.read(stored, *tables) if has_tables else None
-        if request and request.fingerprint == stored.manifest.latest.request:
-            log.warning(
-                "This update is identical to the one that made version %d, so it is skipped.",
-                stored.manifest.latest.number,
-            )
-        elif request:
-            apply_update(stored, request, drop_unknown, writer)
+    within("--parts", parts, 1, min(MAX_PARTS, stored.manifest.nodes))
+    GraphWriter(stored.snapshot).sweep()  # a killed command may have committed, but not yet erased
+    applied = retries.with_key(stored.manifest, key)
+    if applied:
+        request = None
+        with suppress(UserError):  # a retry's tables may be gone
+            request = Request.read(stored, *tables) if has_tables else None
+        retries.report_skipped_key(applied, request)
+    elif has_tables:
+        request = Request.read(stored, *tables)
+        record = retries.record_of(stored.manifest, request, key)
+        applied = None if key else retries.copied_update(stored.manifest, record)
+        if not applied:
+            apply_update(stored, request, applied := record, drop_unknown)
             stored = StoredGraph(location, stored.scratch)
-        manifest = stored.manifest
-        parts = parts or min(len(manifest.parts), manifest.nodes)
-        if compact and manifest.base.number == manifest.latest.number > 1 and parts == len(manifest.parts):
-            log.warning("Version %d is compact already, so compacting is skipped.", manifest.latest.number)
-        elif compact:
-            from dist_gnn.updates import compaction
+    manifest = stored.manifest
+    if compact and (has_tables or not applied):
+        from dist_gnn.ingest.stages import SHARED_SPILL
+        from dist_gnn.updates import compaction
 
-            question = manifest.fingerprint, parts
-            with (
-                without_training(stored),
-                open_stages(location, question, memory, scratch, workers, wait) as stages,
-            ):
-                compaction.compact(
-                    stages, stored.using(None), parts, request.fingerprint if request else None, writer
-                )
-        return describe_graph(StoredGraph(location))
+        parts = parts or min(len(manifest.parts), manifest.nodes)
+        if manifest.base.number == manifest.latest.number > 1 and parts == len(manifest.parts):
+            log.warning("Version %d is compact already, so compacting is skipped.", manifest.latest.number)
+            (location / SHARED_SPILL).remove()  # the command that compacted it may have been killed
+        else:
+            with open_stages(
+                location, (manifest.fingerprint, parts), memory, scratch, workers, wait
+            ) as stages:
+                compaction.compact(stages, stored.using(None), parts, None if has_tables else key)
+        compaction.forget_erased_ids(StoredGraph(location), Scratch(scratch))
+    return describe_graph(StoredGraph(location)) | ({"made_version": applied.version} if applied else {})

@@ -91,6 +91,7 @@ def show(facts: dict[str, Any], as_json: bool = False) -> None:
     facts = dict(facts)
     if "epochs" in facts:
         facts["epochs"] = len(facts["epochs"])
+    facts |= {name: str(facts[name]) for name in ("id", "label") if name in facts}  # as the user wrote them
     if "classes" in facts:
         facts["classes"] = list(map(str, facts["classes"]))
     tables = [

@@ -113,6 +113,7 @@ def update(
     edges: Annotated[list[str] | None, Option(help="New edges; or RELATION=TABLE.")] = None,
     remove_nodes: Annotated[list[str] | None, Option(help="A table of ids; or TYPE=TABLE.")] = None,
     remove_edges: Annotated[list[str] | None, Option(help="A table of pairs; or RELATION=TABLE.")] = None,
+    key: Annotated[str | None, Option(help="A name for this update. A name seen before is skipped.")] = None,
     drop_unknown: Annotated[bool, Option("--drop-unknown", help="Skip rows that name unknown ids.")] = False,
     compact: Annotated[
         bool, Option("--compact", help="Balance the parts again, and erase earlier versions.")

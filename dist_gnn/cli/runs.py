@@ -89,7 +89,7 @@ def predict(
     top: Annotated[int | None, Option(help="Link prediction: so many destinations for each source.")] = None,
     at: At = None,
     since: Annotated[
-        int | None, Option(help="Only nodes whose rows or edges changed after this version.")
+        int | None, Option(help="Only what can have changed since this version of the graph.")
     ] = None,
     graph: OtherGraph = None,
     fanouts: Fanouts = None,

@@ -32,6 +32,10 @@ def reporting(action: str, where: object) -> Iterator[None]:
         raise UserError(f"Cannot {action} {where}: {error.strerror or error}. {advice}") from error
 
 
+def retry_seconds() -> float:
+    return float(os.environ.get(RETRY_VARIABLE) or 60)
+
+
 def retried(action: str, where: object, call: Callable[[], T]) -> T:
     """`call()`, tried again for a minute while a store is failing."""
     started = time.monotonic()
@@ -44,7 +48,7 @@ def retried(action: str, where: object, call: Callable[[], T]) -> T:
                 if not _PASSING.search(str(error)):
                     raise
                 waited = time.monotonic() - started
-                if waited >= float(os.environ.get(RETRY_VARIABLE) or 60):
+                if waited >= retry_seconds():
                     message = f"Could not {action} {where} for {waited:.0f} s: {error}"
                     raise Outage(without_secrets(f"{message}. Is the store up at that address?")) from error
             time.sleep(pause)

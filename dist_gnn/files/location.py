@@ -2,24 +2,33 @@
 
 import io
 import os
+import random
+import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote, urlsplit
 
 import pyarrow as pa
 from pyarrow import fs
 
-from dist_gnn.errors import UserError, without_secrets
-from dist_gnn.files.drafts import draft_in
+from dist_gnn.errors import Conflict, UserError, without_secrets
 from dist_gnn.files.failures import reporting, retried
+
+if TYPE_CHECKING:
+    from dist_gnn.files.object_store import ObjectStore
 
 PathLike = str | os.PathLike[str]
 
 _UPLOAD_BYTES = 80 << 20  # in memory at a time
+_ATTEMPTS = 20
 
 
 @lru_cache
@@ -31,6 +40,27 @@ def _remote(root: str) -> tuple[fs.FileSystem, str]:
         return retried("open", root, lambda: fs.FileSystem.from_uri(root))
     except pa.ArrowException as error:
         raise UserError(f"Cannot open {root}: {error}") from None
+
+
+def _fill(data: bytes, draft: Path) -> None:
+    with draft.open("r+b") as file:  # a draft that a rival removed must not be made again
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync_folder(path: str) -> None:
+    """So that a rename in it outlives a power cut."""
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # network file systems do so themselves, and some refuse the call
+            os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+class _Changed(Exception):
+    """The file no longer holds what its writer read."""
 
 
 class _RemoteFile(io.RawIOBase):
@@ -51,12 +81,22 @@ class _RemoteFile(io.RawIOBase):
         self._position = offset + (0, self._position, self._file.size())[whence]
         return self._position
 
+    def _read(self, size: int) -> bytes:
+        try:
+            return self._file.read_at(size, self._position)
+        except OSError:
+            # If S3's "not found" is longer than the bytes asked for, Arrow reports an outage instead.
+            system, path = self._location.opened
+            if system.get_file_info(path).size != self._file.size():
+                raise FileNotFoundError("it was removed or replaced meanwhile") from None
+            raise
+
     def read(self, size: int = -1) -> bytes:
         left = self._file.size() - self._position
         size = left if size < 0 else min(size, left)
         if size <= 0:
             return b""
-        data = retried("read", self._location, lambda: self._file.read_at(size, self._position))
+        data = retried("read", self._location, lambda: self._read(size))
         self._position += len(data)
         return data
 
@@ -148,35 +188,96 @@ class Location:
         with self.open() as file, reporting("read", self):
             return file.read()
 
+    def read_if_there(self) -> bytes | None:
+        """For a small file that others may replace meanwhile."""
+        system, path = self.opened
+
+        def attempt() -> bytes | None:
+            if self.is_local:
+                with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                    return Path(path).read_bytes()
+                return None
+            # Arrow asks for the size first, and then for so many bytes. Both must be of one content.
+            while (info := system.get_file_info(path)).is_file:
+                with suppress(_Changed):
+                    return self._read_sized(info.size)
+            return None
+
+        return retried("read", self, attempt)
+
+    def _read_sized(self, size: int) -> bytes:
+        try:
+            content = self.read()
+        except UserError:
+            if self.info().size == size:
+                raise
+            raise _Changed from None
+        if not len(content) == size == self.info().size:
+            raise _Changed
+        return content
+
+    @property
+    def store(self) -> "ObjectStore":
+        """Of a folder that is not local."""
+        from dist_gnn.files.object_store import ObjectStore
+
+        return ObjectStore(self.uri, getattr(self.opened[0], "region", None))
+
+    @contextmanager
+    def _draft(self) -> Iterator[Path]:
+        """An empty file beside this local one, which takes its place if the block ends well.
+
+        Other drafts of this file are removed. That tidies up after a killed writer, and stops a live one.
+        """
+        folder = Path(self.uri).parent
+        prefix = f".{self.name[-40:]}.{zlib.crc32(os.fsencode(self.name)):08x}."
+        draft = folder / f"{prefix}{uuid.uuid4().hex[:16]}.draft"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            draft.touch()
+            for name in os.listdir(folder):
+                if name.startswith(prefix) and name != draft.name:
+                    (folder / name).unlink(missing_ok=True)
+            yield draft
+            draft.replace(self.uri)
+        except FileNotFoundError as error:
+            if draft.exists() or error.filename is None or not str(draft).startswith(str(error.filename)):
+                raise
+            raise Conflict(f"Another command is writing {self}. Run one at a time.") from None
+        finally:
+            draft.unlink(missing_ok=True)
+
     @contextmanager
     def writing(self, staging: Path | None = None, durable: bool = True) -> Iterator[Path]:
         """A local file to fill, which takes this place only if the block ends well. A link is followed.
 
         Unless it is `durable`, a power cut may still leave it short.
         """
-        target = self.resolved()
-        folder = Path(target.uri).parent if self.is_local else staging or Path(tempfile.gettempdir())
-        with reporting("write", self), draft_in(folder) as draft:
-            yield draft
-            target.publish(draft, durable)
-
-    def publish(self, file: Path, durable: bool = True) -> None:
-        """Put a local file in this place, whole or not at all."""
-        if self.is_local:
-            if durable:
-                with file.open("rb") as written:
+        with reporting("write", self):
+            if not self.is_local:
+                with tempfile.NamedTemporaryFile(dir=staging) as file:
+                    yield Path(file.name)
+                    self.upload(Path(file.name))
+                return
+            with self.resolved()._draft() as draft, draft.open("rb") as written:
+                yield draft
+                if not draft.exists() or not os.path.samestat(draft.stat(), os.fstat(written.fileno())):
+                    raise Conflict(f"Another command is writing {self}. Run one at a time.")
+                if durable:
                     os.fsync(written.fileno())
-            file.replace(self.uri)
-            return
+
+    def upload(self, source: Path | bytes) -> None:
+        """To a store, whole or not at all."""
         # Arrow commits a stream however it is left. Ctrl-C reaches only the main thread, not this one.
         with ThreadPoolExecutor(1) as uploader:
-            uploader.submit(retried, "write", self, lambda: self._upload(file)).result()
+            uploader.submit(retried, "write", self, lambda: self._upload(source)).result()
 
-    def _upload(self, file: Path) -> None:
+    def _upload(self, source: Path | bytes) -> None:
         system, path = self.opened
         self._make_parent()
-        with pa.memory_map(str(file)) as source, system.open_output_stream(path, compression=None) as target:
-            while piece := source.read_buffer(_UPLOAD_BYTES):
+        file = pa.BufferReader(source) if isinstance(source, bytes) else pa.memory_map(str(source))
+        with file, system.open_output_stream(path, compression=None) as target:
+            while piece := file.read_buffer(_UPLOAD_BYTES):
                 target.write(piece)
                 target.flush()
 
@@ -186,48 +287,84 @@ class Location:
             system.create_dir(path.rpartition("/")[0])
 
     def write(self, data: bytes) -> None:
-        with self.writing() as draft:
-            draft.write_bytes(data)
-
-    def append(self, data: bytes) -> None:
+        """Whole or not at all. Of two writers, the later one wins."""
         if self.is_local:
-            with reporting("write", self), open(self.uri, "ab") as file:
-                file.write(data)
+            self.resolved()._replace(partial(_fill, data))
         else:
-            self.write(self.read() + data)  # object stores cannot append
+            self.upload(data)
 
-    def move_to(self, target: "Location") -> None:
-        """Moves a file. One that is not local passes through memory."""
+    def _replace(self, fill: Callable[[Path], None]) -> None:
+        """`fill` gets the draft. Two writers may remove each other's drafts, so they try again."""
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                with reporting("write", self), self._draft() as draft:
+                    fill(draft)
+                return
+            except Conflict:
+                if attempt == _ATTEMPTS:
+                    raise
+                time.sleep(random.uniform(0, 0.01 * attempt))
+
+    def swap(self, old: bytes | None, new: bytes) -> bool:
+        """Write `new`, if the file still holds `old`. None stands for no file.
+
+        On a disk, a writer makes its draft, removes the others' drafts, compares, and renames. Of two
+        writers, at least one sees the other's draft. Either it removes that draft in time, or it sees the new
+        content. This needs only an atomic rename, which NFS has too.
+        """
+        if not self.is_local:
+            return self.parent.store.swap(self.name, old, new)
+
+        def fill(draft: Path) -> None:
+            _fill(new, draft)
+            if self.read_if_there() != old:
+                raise _Changed
+
+        try:
+            self._replace(fill)
+        except _Changed:
+            return False
+        with reporting("write", self):
+            _sync_folder(self.parent.uri)
+        return True
+
+    def copy_to(self, target: "Location") -> None:
+        """Whole or not at all. On a disk that has hard links, it takes no space."""
+
+        def link(draft: Path) -> None:
+            draft.unlink()
+            try:
+                os.link(self.uri, draft)
+            except OSError:
+                shutil.copyfile(self.uri, draft)
+
         if self.is_local:
-            with reporting("write", target):
-                target._make_parent()
-                os.replace(self.uri, target.uri)
+            target._replace(link)
         else:
             target.write(self.read())
-            self.remove()
 
     def remove(self) -> None:
         """A file, or a folder with all that it holds."""
-        system, path = self.opened
-
-        def attempt() -> None:
-            kind = system.get_file_info(path).type
-            with suppress(FileNotFoundError):
-                if kind != fs.FileType.NotFound:
-                    (system.delete_dir if kind == fs.FileType.Directory else system.delete_file)(path)
-
-        retried("remove", self, attempt)
+        if self.is_folder():
+            self.remove_files(self.files())
+            self.remove_if_empty()
+        else:
+            self.parent.remove_files([self.name])
 
     def remove_files(self, names: Iterable[str]) -> None:
         """These files of this folder, and the folders in it that they leave empty."""
+        if not self.is_local:
+            if names := list(names):
+                self.store.remove(names)
+            return
         for name in names:
-            (self / name).remove()
+            with reporting("remove", self / name):
+                Path(self.uri, name).unlink(missing_ok=True)
             while name := name.rpartition("/")[0]:
                 (self / name).remove_if_empty()
 
     def remove_if_empty(self) -> None:
+        """An object store has no folders to remove."""
         if self.is_local:
             with suppress(OSError):
                 os.rmdir(self.uri)
-        elif not self.files():
-            self.remove()

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_gnn.columns import NO_TIME, TimeKind
+from dist_gnn.columns import DAY, NO_TIME, TimeKind
 
-_DAY = 86_400e6
 _AGE_SCALE = 0.25  # brings an age of years near the size of a standardised feature
 
 
@@ -45,7 +44,7 @@ class Clock:
 
     def ages(self, at: Tensor, times: Tensor) -> Tensor:
         """As inputs: 1 + log(1 + age), in days or the user's unit, scaled. A row without a time gets 0."""
-        ages = (at - times).float().div_(_DAY if self.kind == "date" else 1).clamp_(min=0)
+        ages = (at - times).float().div_(DAY if self.kind == "date" else 1).clamp_(min=0)
         return ages.log1p_().add_(1).mul_(_AGE_SCALE).nan_to_num_(0, 0)
 
     def node_ages(self, at: Tensor, nodes: Tensor) -> Tensor:

@@ -93,9 +93,9 @@ class Placement:
         shard = local.shard
         room = room_on(device)
         edges = {}
-        if shard.edges.size <= room:
-            edges = {name: shared(array).to(device) for name, array in shard.edges.arrays.items()}
-            room -= shard.edges.size
+        if shard.training_edges.size <= room:
+            edges = {name: shared(array).to(device) for name, array in shard.training_edges.arrays.items()}
+            room -= shard.training_edges.size
         hot = nodes_in(shard.nodes)
         rows_that_fit = room / local.row_bytes(table)
         if share is None:

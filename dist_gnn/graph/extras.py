@@ -2,7 +2,7 @@
 
     its age | its degree for each incoming edge type | its known label | the row of its id's vector, or 0
 
-The model replaces that last column by the vector.
+That row takes two columns, which the model replaces by the vector.
 """
 
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ from dist_gnn.kernels.records import Tensors
 
 WITHHELD_TARGETS = 0.5  # of the predicted type's labels and ids, in each epoch
 WITHHELD_IDS = 0.1  # of other ids
+_ROW_BASE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,15 @@ class KnownLabels(Tensors):
         return label_columns(targets, self.width) * is_known[:, None]
 
 
+def row_columns(rows: Tensor) -> Tensor:
+    """Row numbers as two digits. One float32 would round those past 2²⁴ together."""
+    return torch.stack([rows // _ROW_BASE, rows % _ROW_BASE], 1).float()
+
+
+def rows_in_columns(columns: Tensor) -> Tensor:
+    return columns[:, 0].long() * _ROW_BASE + columns[:, 1].long()
+
+
 def chances(hashes: np.ndarray, nodes: Tensor, salt: int) -> Tensor:
     """A number from 0 to 1 for each node, which follows from its key's hash and the salt."""
     return scramble(shared(hashes)[nodes.cpu()].to(nodes.device) - salt) / 2**31
@@ -100,7 +110,7 @@ class ExtraInputs(Tensors):
             withheld.append(self.labels.columns(nodes))
         if self.ids[node_type] is not None:
             rows, is_known = self.id_rows.find(nodes)
-            withheld.append((rows * is_known).float()[:, None])
+            withheld.append(row_columns(rows * is_known))
         if withheld and self.salt is not None and self.hashes is not None:
             is_kept = chances(self.hashes, nodes, self.salt) >= (
                 WITHHELD_TARGETS if is_predicted else WITHHELD_IDS

@@ -55,7 +55,9 @@ class LocalEdges:
         self.hides_nodes = hides_nodes
         self.metagraph = shard.metagraph
         self._nodes = shard.edges.nodes
-        self._arrays = copies or {name: shared(array) for name, array in shard.edges.arrays.items()}
+        self._arrays = copies or {
+            name: shared(array) for name, array in shard.edges_for(hides_nodes).arrays.items()
+        }
         self._indptr = self._arrays["halves" if hides_nodes else "indptr"]
         self._degrees = self._arrays["training_degrees" if hides_nodes else "degrees"]
         self.device = self._indptr.device

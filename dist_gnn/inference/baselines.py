@@ -12,7 +12,6 @@ from dist_gnn.graph.extras import label_columns
 from dist_gnn.graph.local import shared
 from dist_gnn.inference.inference import Inference
 from dist_gnn.inference.linear_baseline import LinearModel
-from dist_gnn.inference.recommend import Recommender
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.kernels.segments import offsets, owners
@@ -105,7 +104,6 @@ def _popularity(inference: Inference, train: Examples) -> Tensor:
 
 def _scores(inference: Inference, examples: Examples, splits: Collection[int]) -> dict[str, float | None]:
     task = inference.network.task
-    stored = inference.hosted.shard_spec.stored
     train = _own(inference, TRAIN)
     if not inference.hosted.worker.group.total(len(train)):
         return {}
@@ -124,9 +122,9 @@ def _scores(inference: Inference, examples: Examples, splits: Collection[int]) -
         return {"linear": score(linear.outputs), "popularity": popularity}
     at = inference.ranking_time(examples)
     recommenders = {
-        "linear": Recommender(stored, linear.vectors, linear.vectors, at),
-        "popularity": Recommender(
-            stored, lambda nodes: torch.ones(len(nodes), 1), lambda nodes: counts[nodes, None], at
+        "linear": inference.recommender_of(linear.vectors, linear.vectors, at),
+        "popularity": inference.recommender_of(
+            lambda nodes: torch.ones(len(nodes), 1), lambda nodes: counts[nodes, None], at
         ),
     }
     return {name: inference.full_ranking(each, splits)["score"] for name, each in recommenders.items()}

@@ -13,11 +13,11 @@ from dist_gnn.graph.clock import moment
 from dist_gnn.graph.whole import Graph
 from dist_gnn.inference.batched import Batched
 from dist_gnn.inference.choice import EachAtItsTime, Outputs, cheapest_outputs
-from dist_gnn.inference.recommend import Recommender, scored_sources
+from dist_gnn.inference.recommend import Recommender, Vectors, scored_sources
 from dist_gnn.run.network import Network
-from dist_gnn.store.times import latest_time
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.objectives.ranking import cutoff_of
+from dist_gnn.tasks.pair_training import PairTraining
 from dist_gnn.workers.hosting import HostedShard
 
 _PIECE_NODES = 16_384
@@ -45,7 +45,11 @@ class Inference:
         """The first and the last of their times."""
         own = [] if times is None or not len(times) else [float(times.min()), float(times.max())]
         found = sorted(time for each in self.hosted.worker.group.gather(own) for time in each)
-        return [found[0], found[-1]] if found else [latest_time(self.hosted.shard_spec.stored)] * 2
+        return (
+            [found[0], found[-1]]
+            if found
+            else [self.network.task.default_time(self.hosted.shard_spec.stored)] * 2
+        )
 
     def computed(self, nodes: Tensor | None, times: Tensor | None = None) -> AbstractContextManager[Outputs]:
         """Every worker calls this, with the nodes that it will ask for, or None for any; and their times."""
@@ -73,14 +77,18 @@ class Inference:
         return torch.cat(results)
 
     def recommender(self, of_sources: Outputs, of_destinations: Outputs, at: float | None) -> Recommender:
-        return Recommender(
-            self.hosted.shard_spec.stored,
-            lambda nodes: (
-                of_sources.outputs_of(nodes, None if at is None else moment(at).expand(len(nodes))).outputs
-            ),
-            lambda nodes: of_destinations.outputs_of(nodes).outputs,
-            at,
-        )
+        task = self.network.task
+        assert isinstance(task, PairTraining)
+
+        def sources(nodes: Tensor) -> Tensor:
+            times = None if at is None else moment(at).expand(len(nodes))
+            return task.as_source(of_sources.outputs_of(nodes, times).outputs)
+
+        return self.recommender_of(sources, lambda nodes: of_destinations.outputs_of(nodes).outputs, at)
+
+    def recommender_of(self, of_sources: Vectors, of_destinations: Vectors, at: float | None) -> Recommender:
+        false_links = self.network.task.objective.labels.false_links
+        return Recommender(self.hosted.shard_spec.stored, of_sources, of_destinations, at, false_links)
 
     def full_ranking(
         self, recommender: Recommender, splits: Collection[int], limit: int | None = None

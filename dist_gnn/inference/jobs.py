@@ -16,19 +16,19 @@ from dist_gnn.columns import NO_SPLIT, NO_TIME
 from dist_gnn.config import fanouts_for
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location, PathLike
+from dist_gnn.files.output_folder import Claim
 from dist_gnn.inference.baselines import beside_baselines
 from dist_gnn.inference.inference import Inference, one_time_of
+from dist_gnn.inference.since import Moved, moved_since
 from dist_gnn.models import layer_type
 from dist_gnn.run.extra_inputs import with_inputs
 from dist_gnn.run.saved import SavedModel
-from dist_gnn.store.changes import changed_since
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard_spec import ShardSpec
-from dist_gnn.store.times import latest_time
 from dist_gnn.store.view import View
-from dist_gnn.tables.output_folder import OutputFolder
+from dist_gnn.tables import output_folder
 from dist_gnn.tasks.examples import KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.new_times import StoredTimes
@@ -65,6 +65,7 @@ class Job:
                 "This model is built from its own graph's eigenvectors. "
                 f"Train it again for {stored.location}."
             )
+        saved.check(stored)
         view = network.task.prediction_view
         sampling = saved.model_spec.config.sampling
         if fanouts is None and sampling.method == "latest":  # they are part of the model
@@ -85,12 +86,16 @@ class Job:
         stored = self.shard_spec.stored
         if (path := model_spec.config.labels) is None or stored.target.labels or stored.is_blank:
             return self
-        labels = read_labels(Location(path).with_keys_of(self.saved.run).uri, stored)
+        labels = read_labels(self.saved.located(path).uri, stored)
         if (
             stored.manifest.fingerprint == model_spec.fingerprint
             and labels.fingerprint != model_spec.labels_fingerprint
         ):
             log.warning("%s has changed since this run was trained on it.", path)
+        if labels.has_unread_times:
+            log.warning(
+                "The times in %s are ignored, as the graph has none. So examples see the future.", path
+            )
         stored = stored.targeting(replace(stored.target, labels=labels))
         return replace(self, shard_spec=model_spec.shard_spec(stored, self.view))
 
@@ -106,7 +111,7 @@ class Job:
             model_spec.pair_encoder,
             labels_are_text=not labels.several and any(isinstance(each, str) for each in labels.classes),
             takes_new_nodes=not layer_type(model_spec.config.model.name).tied_to_graph,
-            times=StoredTimes.of(stored),
+            times=StoredTimes.of(stored, self.view),
         )
 
     @contextmanager
@@ -127,17 +132,17 @@ def _share(question: Question, worker: Worker) -> KeyedExamples:
 
 
 def _everything(
-    task: Task, stored: StoredGraph, nodes: range, output: Output
+    task: Task, stored: StoredGraph, nodes: range, output: Output, moved: Moved | None
 ) -> tuple[Iterator[KeyedExamples], Tensor | None]:
     """What is stored among these nodes, and the range of its times."""
     batches = task.everything(stored, nodes, output)
-    if output.since is not None:
-        changed = changed_since(stored, output.since)
-        batches = (batch.touching(changed) for batch in batches)
+    has_own_times = bool(stored.manifest.time) and task.has_own_times(stored)
+    if moved is not None:
+        batches = (moved.among(batch, has_own_times) for batch in batches)
     if not stored.manifest.time:
         return batches, None
-    latest = latest_time(stored)
-    at = latest if output.at is None and not task.has_own_times(stored) else output.at
+    latest = task.default_time(stored)
+    at = latest if output.at is None and not has_own_times else output.at
     times = torch.tensor([NO_TIME, latest] if at is None else [at], dtype=torch.float64)
     return (batch.predicted_at(at, latest) for batch in batches), times
 
@@ -151,11 +156,12 @@ def _predictions(
     with job.inference(worker, question, output.embeddings) as inference:
         worker = inference.hosted.worker
         if question is None:
+            moved = moved_since(stored, output, inference.fanouts, job.saved.model_spec.config, worker)
             batches, times = _everything(
-                inference.network.task, stored, worker.span(stored.manifest.nodes), output
+                inference.network.task, stored, worker.span(stored.manifest.nodes), output, moved
             )
             nodes = None
-            if output.since is not None:  # they may be few enough for mini-batches
+            if moved is not None:  # they may be few enough for mini-batches
                 batches = iter(few := list(batches))
                 nodes = torch.cat([torch.empty(0).int(), *(batch.examples.nodes for batch in few)])
         else:
@@ -182,12 +188,12 @@ def predict(job: Job, question: Question | None, output: Output, worker: Worker)
 
 
 def predict_into(
-    folder: OutputFolder, job: Job, question: Question | None, output: Output, worker: Worker
+    claim: Claim, job: Job, question: Question | None, output: Output, worker: Worker
 ) -> dict[str, int]:
     """Returns all workers' files, and their numbers of rows."""
     group = worker.group
     with group.together():
-        folder.check_claim()
+        claim.rejoin()
     with _predictions(job, question, output, worker) as (worker, tables):
         with group.together():
             first = list(islice(tables, 1))  # a mistake shows here, before anything is removed
@@ -195,9 +201,11 @@ def predict_into(
             return {}
         with group.together():
             if group.rank == 0:
-                folder.clear()
+                output_folder.clear(claim)
         with group.together(), worker.scratch.temporary() as staging:
-            own = folder.write(worker.position, chain(first, tables), staging)
+            own = output_folder.write_share(
+                claim, worker.position, chain(first, tables), job.saved.metadata(), staging
+            )
     return dict(sorted(pair for files in group.gather(own) for pair in files.items()))
 
 

@@ -1,5 +1,6 @@
 """What `dist_gnn.load` returns."""
 
+import logging
 from typing import Any
 
 import pyarrow as pa
@@ -9,7 +10,9 @@ from dist_gnn.inference.explain import explain
 from dist_gnn.inference.jobs import Job
 from dist_gnn.inference.resident import Resident
 from dist_gnn.tables.source import Source
-from dist_gnn.tasks.questions import Output
+from dist_gnn.tasks.questions import Inputs, Output, Question
+
+log = logging.getLogger("dist_gnn")
 
 
 class Predictor:
@@ -23,6 +26,12 @@ class Predictor:
     def classes(self) -> list[Any]:
         """In the order of `scores`."""
         return list(self._job.saved.model_spec.labels.classes)
+
+    def _question(self, inputs: Inputs) -> Question | None:
+        question = self._resident.task.read(inputs, self._resident.rows)
+        for warning in question.warnings if question else ():
+            log.warning("%s", warning)
+        return question
 
     def predict(
         self,
@@ -44,7 +53,7 @@ class Predictor:
         stored = self._job.shard_spec.stored
         inputs = task.unit.inputs(stored, nodes, edges, ids, pairs, Output.of(stored, embeddings, top, at))
         as_arrow = any(isinstance(table, pa.Table) for table in (*dict(inputs.nodes).values(), ids, pairs))
-        question = task.read(inputs, self._resident.rows)
+        question = self._question(inputs)
         if question is None:
             raise UserError("Give nodes, ids or pairs. For the whole graph, use dist_gnn.predict.")
         table = self._resident.predictions(question, inputs.output)
@@ -70,6 +79,6 @@ class Predictor:
             raise UserError(f"--top is {top}. Give 1 or more.")
         stored = self._job.shard_spec.stored
         inputs = task.unit.inputs(stored, nodes, edges, [id], output=Output.of(stored, False, None, at))
-        question = task.read(inputs, self._resident.rows)
+        question = self._question(inputs)
         assert question is not None
         return explain(self._resident.inference(question), self._job.saved.model_spec, question, top)

@@ -42,10 +42,16 @@ class _Edges:
 
 class Recommender:
     def __init__(
-        self, stored: StoredGraph, of_sources: Vectors, of_destinations: Vectors, at: float | None = None
+        self,
+        stored: StoredGraph,
+        of_sources: Vectors,
+        of_destinations: Vectors,
+        at: float | None,
+        false_links: bool,
     ) -> None:
-        """Later destinations and edges than `at` do not exist."""
+        """Later destinations and edges than `at` do not exist. `false_links` is as in `Labels`."""
         self._at = at
+        self._false_links = false_links
         self._stored = stored
         self._of_sources = of_sources
         self._of_destinations = of_destinations
@@ -67,7 +73,8 @@ class Recommender:
             if self._at is None
             else shared(outgoing.times)[edges] <= self._at
         )
-        return _Edges(pairs, shared(outgoing.splits)[edges], shared(outgoing.are_links)[edges], exist)
+        are_links = shared(outgoing.are_links)[edges] | (not self._false_links)
+        return _Edges(pairs, shared(outgoing.splits)[edges], are_links, exist)
 
     def _with_nodes(self, rows: Tensor, nodes: Tensor) -> Tensor:
         """`_pairs` of those nodes that are stored destinations."""

@@ -32,11 +32,11 @@ class Resident:
         self.task = self._inference.network.task
         self.rows = job.row_reader()
         self._lock = threading.Lock()
-        self._stored_outputs: Outputs | None = None
+        self._passes = list[tuple[float | None, Outputs, ExitStack]]()  # over all stored nodes, by time
 
     def warm_up(self) -> None:
         """Runs the model once, and makes all that later questions would need the stored files for."""
-        times = moment(self.rows.times.latest)[None] if self.rows.times else None
+        times = moment(self.rows.times.default())[None] if self.rows.times else None
         with suppress(TooManyEdges):
             self._inference.batched.outputs_of(torch.zeros(1, dtype=torch.int32), times)
         if isinstance(self.task, LinkPrediction):
@@ -47,10 +47,15 @@ class Resident:
 
     def _of_all_stored(self) -> Outputs:
         """One pass, when first needed."""
+        # A new day may bring rows that were dated ahead into the past.
+        time = self.rows.times.default() if self.rows.times else None
         with self._lock:
-            if self._stored_outputs is None:
-                self._stored_outputs = self._stack.enter_context(self._inference.computed(None))
-            return self._stored_outputs
+            if not self._passes or self._passes[-1][0] != time:
+                stack = self._stack.enter_context(ExitStack())
+                self._passes.append((time, stack.enter_context(self._inference.computed(None)), stack))
+                if len(self._passes) > 2:  # requests may still be reading yesterday's
+                    self._passes.pop(0)[2].close()
+            return self._passes[-1][1]
 
     def predictions(self, question: Question, output: Output, in_one_batch: bool = False) -> pa.Table:
         """With `in_one_batch`, a large question raises `TooManyEdges` instead of taking a whole pass."""

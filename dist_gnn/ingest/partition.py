@@ -173,7 +173,8 @@ def store_joined(
     }
     dropped["repeats"] = sum(each.rows for each in joined) - sum(dropped.values()) - sum(merged.edges)
     columns = [(joined[each.relation].label_type, roles[each.relation]) for each in described.edge_types]
-    with stages.timed("writing files"), writer.writing(stages.spill.launch) as folder:
+    writer.make_room()
+    with stages.timed("writing files"), writer.writing() as folder:
         version = write_files(stages, folder, read.types, columns, numbering, rows, read.has_graphs, dropped)
-        writer.finish(manifest_of(version))
+        writer.commit(manifest_of(version))
     stages.remove([file for each in (*rows.nodes, *rows.edges) for file in each.shuffle.files])

@@ -5,7 +5,7 @@ import shutil
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
@@ -27,7 +27,16 @@ _REQUESTS = 8
 class Spill:
     location: Location
     scratch: str | None  # each machine's own folder
-    launch: str  # tells this command from any other
+    launch: str  # the folder of this command's files, so that a command it took over from cannot touch them
+    inherited: dict[str, str] = field(default_factory=dict)  # the folders of files that earlier commands made
+
+    def path(self, name: str) -> str:
+        return f"{self.inherited.get(name, self.launch)}/{name}"
+
+    @property
+    def claim(self) -> Location:
+        """It is there until another command takes the spill over."""
+        return self.location / self.path(".claim")
 
     @contextmanager
     def writing(self, name: str) -> Iterator[BinaryIO]:
@@ -36,13 +45,14 @@ class Spill:
             staging = (
                 None if self.location.is_local else stack.enter_context(Scratch(self.scratch).temporary())
             )
-            draft = stack.enter_context((self.location / name).writing(staging, durable=False))
+            draft = stack.enter_context((self.location / self.path(name)).writing(staging, durable=False))
             yield stack.enter_context(draft.open("r+b"))  # ext4 would flush a truncated file on closing
 
     @contextmanager
     def _opened(self, name: str) -> Iterator[pa.NativeFile]:
         stop_if_abandoned()
-        with (self.location / name).open() as file, reporting("read", self.location / name):
+        source = self.location / self.path(name)
+        with source.open() as file, reporting("read", source):
             yield file
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> pa.Buffer:
@@ -68,7 +78,7 @@ class Spill:
 
     def mapped(self, name: str, dtype: DTypeLike) -> np.ndarray:
         """A whole array, for look-ups. A machine's tasks share one copy, outside their private memory."""
-        return _mapped(self.location.uri, self.scratch, self.launch, name, np.dtype(dtype))
+        return _mapped(self.location.uri, self.scratch, self.launch, self.path(name), np.dtype(dtype))
 
     def save_rows(self, name: str, rows: pa.RecordBatch | pa.Table) -> None:
         with self.writing(name) as file, pa.ipc.new_stream(file, rows.schema) as stream:
@@ -78,10 +88,11 @@ class Spill:
         return joined(pa.ipc.open_stream(self.read(name)))
 
     def sizes(self) -> dict[str, int]:
+        """By path."""
         return {name: info.size for name, info in self.location.files().items()}
 
     def remove(self, names: Iterable[str]) -> None:
-        self.location.remove_files(names)
+        self.location.remove_files(map(self.path, names))
         _mapped.cache_clear()  # a map keeps a removed file's space
 
 

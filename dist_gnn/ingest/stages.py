@@ -15,7 +15,6 @@ from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 from dist_gnn.errors import UserError
 from dist_gnn.events import Advanced, announce
 from dist_gnn.files import Location
-from dist_gnn.files.locks import sole_writer
 from dist_gnn.ingest.spill import Spill
 from dist_gnn.pool import Pool
 from dist_gnn.store.scratch import Scratch
@@ -65,12 +64,13 @@ class Stages:
         sizes = spill.sizes()
         kept: dict[str, int] = {}
         with suppress(ValueError, KeyError):
-            record = json.loads(spill.read(_RECORD).to_pybytes()) if _RECORD in sizes else {}
-            if record["question"] == question and record["files"].items() <= sizes.items():
+            record = json.loads((spill.location / _RECORD).read_if_there() or b"{}")
+            if record["question"] == question and record["paths"].items() <= sizes.items():
                 self._results = record["results"]
-                kept = record["files"] | {_RECORD: 0}
-        spill.remove(sizes.keys() - kept.keys())  # with an earlier command's claim
-        (spill.location / spill.launch).write(b"")
+                kept = record["paths"]
+        spill.inherited.update({name: folder for folder, name in (path.split("/") for path in kept)})
+        spill.location.remove_files(sizes.keys() - {*kept, _RECORD})  # with an earlier command's claim
+        spill.claim.write(b"")
 
     def piece_bytes(self, total: int) -> int:
         """How much of so many bytes one task should take. No result may depend on it."""
@@ -102,12 +102,15 @@ class Stages:
         with self.timed(name):
             result = stage(self, *arguments)
             self._results[name] = form.dump_python(result, mode="json")
-            sizes = self.spill.sizes()
-            used = [file for file in sizes if file.startswith((*uses_up, "."))]
-            files = {file: sizes[file] for file in sizes.keys() - {*used, _RECORD, self.spill.launch}}
-            with self.spill.writing(_RECORD) as record:
-                content = {"question": self._question, "files": files, "results": self._results}
-                record.write(json.dumps(content).encode())
+            spill = self.spill
+            _check_claim(spill)
+            sizes = spill.sizes()
+            names = {path.rpartition("/")[2] for path in sizes}
+            own = [name for name in names if spill.path(name) in sizes and not name.startswith(".")]
+            used = [name for name in own if name.startswith(uses_up)]
+            paths = {spill.path(name): sizes[spill.path(name)] for name in {*own} - {*used}}
+            record = {"question": self._question, "paths": paths, "results": self._results}
+            (spill.location / _RECORD).write(json.dumps(record).encode())
             self.remove(used)
         return result
 
@@ -121,12 +124,16 @@ def _title(name: str) -> str:
     return f"[{STAGES.index(name) + 1}/{len(STAGES)}] {name}"
 
 
-def _claimed(function: Callable[..., T], spill: Spill, *arguments: Any) -> T:
-    if not (spill.location / spill.launch).exists():
+def _check_claim(spill: Spill) -> None:
+    if not spill.claim.exists():
         raise UserError(
             f"Not every machine can reach {spill.location}, or another `partition` has taken it over. "
             "Give each graph its own --out on a shared file system, or a URI such as s3://bucket/graph."
         )
+
+
+def _claimed(function: Callable[..., T], spill: Spill, *arguments: Any) -> T:
+    _check_claim(spill)
     return function(spill, *arguments)
 
 
@@ -143,13 +150,14 @@ def open_spill(out: Location, scratch: str | None, is_shared: bool) -> Iterator[
                 stack.callback(out.remove_if_empty)
         else:
             location = Location(stack.enter_context(Scratch(scratch).lasting(f"spill-{digest(str(out))}")))
-        stack.enter_context(sole_writer(location))
         spill = Spill(location, scratch, f"launch-{uuid.uuid4().hex}")
 
         def remove() -> None:
             spill.remove([])
-            if (location / spill.launch).exists():  # or it is another command's by now
+            if spill.claim.exists():
                 location.remove()
+            elif not (location / _RECORD).exists():  # or the command that took over may have kept our stages
+                (location / spill.launch).remove()
             location.remove_if_empty()
 
         try:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from dist_gnn.graph.extras import rows_in_columns
+
 _FIRST_SPREAD = 0.1
 
 
@@ -22,14 +24,14 @@ class IdEmbeddings(nn.Module):
         self.register_buffer("vectors", torch.cat([torch.zeros(1, width), vectors]))
 
     def forward(self, inputs: Tensor, node_type: int) -> Tensor:
-        """The last column, which names a row, becomes that row."""
+        """The last two columns, which name a row, become that row."""
         if self._counts[node_type] is None:
             return inputs
-        rows = inputs[:, -1].detach().long()
+        rows = rows_in_columns(inputs[:, -2:].detach())
         vectors = self.vectors.index_select(0, rows)
         if self.training and torch.is_grad_enabled():
             self._read.append((rows, vectors.requires_grad_()))
-        return torch.cat([inputs[:, :-1], vectors], 1)
+        return torch.cat([inputs[:, :-2], vectors], 1)
 
     def take_gradients(self) -> tuple[Tensor, Tensor]:
         """The rows that were read since the last call, with repeats, and their gradients."""

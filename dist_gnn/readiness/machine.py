@@ -2,7 +2,6 @@
 
 import platform
 import shutil
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import torch
 
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
-from dist_gnn.files.claims import claiming
+from dist_gnn.files.probe import check_probe, probing
 from dist_gnn.kernels.backend import dgl_is_cuda_build
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
@@ -38,9 +37,8 @@ def marked_places(graph: Location | None, output: Location | None) -> Iterator[P
     if output is None:
         yield Places(graph, fingerprint, None)
         return
-    marker = f".check-{uuid.uuid4().hex}"
-    with claiming(output, marker):
-        yield Places(graph, fingerprint, output / marker)
+    with probing(output) as marker:
+        yield Places(graph, fingerprint, marker)
 
 
 def _version(package: str) -> str | None:
@@ -65,9 +63,7 @@ def _graph(location: Location, fingerprint: str | None) -> str:
 
 
 def _output(marker: Location) -> str:
-    if not marker.exists():
-        raise UserError(f"The output is not the folder that the driver sees. {_SHARED}")
-    marker.write(b"")
+    check_probe(marker)
     return "writable"
 
 

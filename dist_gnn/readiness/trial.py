@@ -55,9 +55,8 @@ def train_packed(files: dict[str, bytes], worker: Worker) -> dict[str, Any]:
         plan = make_plan(
             build_config(_SETTINGS, {"graph": folder / "graph", "output": folder / "run"}), False
         )
-        with plan.output.claimed():
-            plan.output.open(plan.model_spec)
-            result = loop.train(plan, replace(worker, scratch=Scratch(first / "scratch")))
+        with plan.output.claimed(plan.model_spec) as run:
+            result = loop.train(plan, run, replace(worker, scratch=Scratch(first / "scratch")))
     return {
         "workers": result["workers"],
         "machines": result["machines"],

@@ -19,6 +19,7 @@ from dist_gnn.inference.inference import Inference
 from dist_gnn.reports.charts import COLOURS, Chart, curves, scatter
 from dist_gnn.reports.class_curves import calibration, precision_recall
 from dist_gnn.reports.summary import describe_run
+from dist_gnn.run.folder import read_run
 from dist_gnn.run.model_spec import ModelSpec
 from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.keys import KeyOrder
@@ -129,7 +130,7 @@ def _by_epoch(epochs: list[dict[str, Any]], key: str) -> np.ndarray:
 def render(runs: Sequence[Location]) -> str:
     distinct = len({run.name for run in runs}) == len(runs)
     named = {run.name if distinct else str(run).partition("?")[0]: run for run in runs}
-    specs = [ModelSpec.read(run) for run in named.values()]
+    specs = [read_run(run, ModelSpec.read) for run in named.values()]
     settings = [flatten(spec.config.model_dump()) for spec in specs]
     models = {name: _model_figures(run) for name, run in named.items()}
     facts = {name: describe_run(run) for name, run in named.items()}
@@ -147,4 +148,5 @@ def render(runs: Sequence[Location]) -> str:
         seconds=seconds,
         longest=max(sum(parts.values()) for parts in seconds.values()) or 1,
         models=models,
+        warnings={name: spec.warnings for name, spec in zip(named, specs, strict=True)},
     )

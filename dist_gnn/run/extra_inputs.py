@@ -43,7 +43,7 @@ def _extra_inputs(model_spec: ModelSpec, stored: StoredGraph, training: bool) ->
     by_type = model_spec.embedded_ids or [None] * len(model_spec.encoders)
     ids = [None if own is None else pa.array(own, pa.string()) for own in by_type]
     return ExtraInputs(
-        has_degrees=config.degree_inputs,
+        has_degrees=model_spec.has_degree_inputs,
         predicted_type=model_spec.target_type if task.takes_labels else None,
         labels=known_labels(task, stored) if config.label_inputs else None,
         ids=ids,

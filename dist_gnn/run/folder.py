@@ -1,138 +1,144 @@
-"""The files of a run, apart from its model and checkpoints."""
+"""The files of a run. docs/formats.md lists them."""
 
 import json
-import struct
-import time
-from collections.abc import Sequence
+import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-import yaml
-
-from dist_gnn.config import Config
-from dist_gnn.errors import UserError, listed
+from dist_gnn.errors import Damaged, UserError, listed
 from dist_gnn.files import Location
-from dist_gnn.files.successor import finish_promotion
-from dist_gnn.run.checkpoints import checkpoint_names
-from dist_gnn.run.model_spec import MODEL_JSON
-from dist_gnn.run.saved import WEIGHTS
+from dist_gnn.files.output_folder import Files, Listing, OutputFolder
+from dist_gnn.files.snapshot import TAG
 
+T = TypeVar("T")
+
+MODEL_JSON = "model.json"
+WEIGHTS = "model.safetensors"
 CONFIG = "config.yaml"
 STATUS = "status.json"
-METRICS = "metrics.jsonl"
 RESULT = "result.json"
+METRICS = "metrics.jsonl"
+EVENTS = "tensorboard/events.out.tfevents.0.dist-gnn"
+LOGS = (METRICS, EVENTS)  # they grow in place while the run goes on, and are committed at its end
 CHECKPOINTS = "checkpoints"
-TENSORBOARD = "tensorboard"
-LAUNCH = ".launch-"  # begins the name of a file that is there while a driver is
-_EVENTS = f"{TENSORBOARD}/events.out.tfevents.0.dist-gnn"
-_NAMES = (RESULT, WEIGHTS, METRICS, _EVENTS, STATUS, CONFIG, MODEL_JSON)
-
-
-def is_run_file(file: Location) -> bool:
-    inner = f"{file.parent.name}/{file.name}"
-    return (
-        file.name in RunFolder(file.parent).own_files() or inner in RunFolder(file.parent.parent).own_files()
-    )
-
-
-def _events(entries: Sequence[dict[str, Any]]) -> bytes:
-    """TensorBoard records. Its own writers cannot reach every `pyarrow.fs` store."""
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.record_writer import masked_crc32c
-
-    records = b""
-    for entry in entries:
-        event = Event(wall_time=time.time(), step=entry["epoch"])
-        for name, value in entry.items():
-            if name != "epoch" and value is not None:
-                event.summary.value.add(tag=name, simple_value=value)
-        data = event.SerializeToString()
-        for piece in (struct.pack("<Q", len(data)), data):
-            records += piece + struct.pack("<I", masked_crc32c(piece))
-    return records
-
-
-def _lines(entries: Sequence[dict[str, Any]]) -> bytes:
-    return "".join(json.dumps(entry) + "\n" for entry in entries).encode()
+SUCCESSOR = ".dist-gnn-next"  # has the logs of a run that is to replace another
+CHECKPOINT = re.compile(rf"{CHECKPOINTS}/epoch-\d+-step-\d+-([0-9a-f]{{8}})(-{TAG})?\.safetensors")
 
 
 @dataclass(frozen=True)
-class RunFolder:
-    location: Location
+class RunFiles:
+    """One run's files, as one commit names them."""
+
+    run: Location
+    paths: Files
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.paths
+
+    def file(self, name: str) -> Location:
+        return self.run / self.paths[name]
+
+    def read(self, name: str) -> bytes:
+        if not self.file(name).exists():
+            raise Damaged(
+                f"{self.file(name)} is missing. Restore it. Or remove {self.run / RunFolder.POINTER}, "
+                f"and the copy {self.run / name} is read instead."
+            )
+        return self.file(name).read()
+
+    def parsed(self, name: str) -> dict[str, Any]:
+        """Empty if the run has no such file."""
+        try:
+            return json.loads(self.read(name)) if name in self else {}
+        except ValueError as error:
+            raise Damaged(f"{self.file(name)} is damaged. Restore it, or train with --overwrite.") from error
 
     @property
-    def checkpoints(self) -> Location:
-        return self.location / CHECKPOINTS
+    def checkpoints(self) -> list[str]:
+        """Their names, newest first."""
+        return sorted(filter(CHECKPOINT.fullmatch, self.paths), reverse=True)
 
     @property
-    def _event_file(self) -> Location:
-        return self.location / _EVENTS
+    def has_work(self) -> bool:
+        """A run that never got as far as a checkpoint has nothing to lose."""
+        return bool(RESULT in self or WEIGHTS in self or self.checkpoints)
 
-    def own_files(self) -> list[str]:
-        """The files here that training wrote, with `model.json` last."""
-        checkpoints = [f"{CHECKPOINTS}/{name}" for name in checkpoint_names(self.checkpoints)]
-        if not checkpoints and not self._has_our_model_json():
-            return []
-        return checkpoints + [name for name in _NAMES if (self.location / name).exists()]
 
-    def _has_our_model_json(self) -> bool:
+class RunFolder(OutputFolder):
+    COMMAND = "train"
+    POINTER = "snapshot.json"
+    COPIED = (MODEL_JSON, CONFIG, WEIGHTS, STATUS, *LOGS, RESULT)
+    OWN = re.compile(
+        rf"(files-{TAG}|{re.escape(SUCCESSOR)})/.+|{CHECKPOINT.pattern}|{CHECKPOINTS}/\..+\.draft|\.launch-\w{{32}}"
+    )
+
+    def copies_to_make(self, listing: Listing) -> list[str]:
+        return [name for name in self.COPIED if name in listing.files or name not in LOGS]
+
+    def in_use(self, listing: Listing) -> set[str]:
+        return listing.paths | {f"{SUCCESSOR}/{name}" for name in LOGS if listing.successor}
+
+    def listing_without_pointer(self) -> Listing:
+        """Of formats 1 and 2, or of files that were copied out of a run. Each lies under its own name."""
+        if not self.location.is_folder():
+            return Listing()
+        present = self.location.files()
+        files, successor = (
+            {
+                name: folder + name
+                for name in (path.removeprefix(folder) for path in present if path.startswith(folder))
+                if name in self.COPIED or CHECKPOINT.fullmatch(name)
+            }
+            for folder in ("", f"{SUCCESSOR}/")
+        )
+        if moves := (self.location / SUCCESSOR / ".moves.json").read_if_there():
+            # Format 2 moved a finished successor's files into place one by one, and may have been killed.
+            moved = json.loads(moves)["new"]
+            return Listing(files={name: path for name, path in (files | successor).items() if name in moved})
+        return Listing(files=files, successor=successor)
+
+    def _is_a_run(self, files: RunFiles) -> bool:
+        """Another tool may use the same names."""
         with suppress(UserError, TypeError):
-            return {"format", "config", "fingerprint", "labels"} <= set(self.read(MODEL_JSON))
+            return bool(files.checkpoints) or {"format", "config", "fingerprint", "labels"} <= set(
+                files.parsed(MODEL_JSON)
+            )
         return False
 
     def check_usable(self) -> None:
         """Refuse a folder in which training would replace someone else's file."""
         if self.location.exists() and not self.location.is_folder():
             raise UserError(f"The output {self.location} is a file. Choose a folder.")
-        finish_promotion(self.location)
-        clashes = [name for name in (*_NAMES, CHECKPOINTS) if (self.location / name).exists()]
-        if clashes and not self.own_files():
-            raise UserError(
-                f"{self.location} is no run, and training would replace its {listed(clashes)}. "
-                "Choose another output."
-            )
 
-    def has_work(self) -> bool:
-        """A run that never got as far as a checkpoint has nothing to lose."""
-        return any(name in (RESULT, WEIGHTS) or name.startswith(CHECKPOINTS) for name in self.own_files())
+        def check(listing: Listing) -> None:
+            if listing.commit or self._is_a_run(RunFiles(self.location, listing.files)):
+                return
+            names = (*self.COPIED, CHECKPOINTS, self.POINTER)
+            if clashes := [name for name in names if (self.location / name).exists()]:
+                raise UserError(
+                    f"{self.location} is no run, and training would replace its {listed(clashes)}. "
+                    "Choose another output."
+                )
 
-    def read(self, name: str) -> dict[str, Any]:
-        """A JSON file; empty if it is missing."""
-        try:
-            return json.loads((self.location / name).read()) if (self.location / name).exists() else {}
-        except ValueError as error:
-            raise UserError(f"{self.location / name} is damaged. Delete it and run `train` again.") from error
+        self.read(check)
 
-    def write(self, name: str, content: dict[str, Any]) -> None:
-        (self.location / name).write(json.dumps(content, indent=1).encode())
 
-    def write_config(self, config: Config) -> None:
-        (self.location / CONFIG).write(
-            yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False).encode()
-        )
+def read_run(run: Location, read: Callable[[RunFiles], T]) -> T:
+    """`read(files)`, which sees one commit's files even while the run is trained or replaced."""
+    return RunFolder(run).read(lambda listing: read(RunFiles(run, listing.files)))
 
-    def note_start(self, layout: dict[str, int]) -> int:
-        """Returns the number of restarts: starts that followed one that never finished."""
-        status = self.read(STATUS)
-        restarts = status.get("restarts", 0) + status.get("running", False)
-        self.write(STATUS, status | {"running": True, "restarts": restarts} | layout)
-        return restarts
 
-    def note_result(self, result: dict[str, Any]) -> None:
-        self.write(RESULT, result)
-        self.write(STATUS, self.read(STATUS) | {"running": False})
-
-    def epochs(self) -> list[dict[str, Any]]:
-        """The epochs logged so far. A line still being written is left out."""
-        file = self.location / METRICS
-        return [json.loads(line) for line in file.read().split(b"\n")[:-1]] if file.exists() else []
-
-    def reset_epochs(self, entries: Sequence[dict[str, Any]]) -> None:
-        """Forget what was logged after the checkpoint that a run resumes from."""
-        (self.location / METRICS).write(_lines(entries))
-        self._event_file.write(_events(entries))
-
-    def add_epoch(self, entry: dict[str, Any]) -> None:
-        (self.location / METRICS).append(_lines([entry]))
-        self._event_file.append(_events([entry]))
+def is_run_file(file: Location) -> bool:
+    """Whether it is a run's pointer, one of the files that it names, or a copy of one."""
+    name = file.name
+    for _ in range(3):
+        file = file.parent
+        if (file / MODEL_JSON).exists():
+            with suppress(UserError):
+                listing = RunFolder(file).listing()
+                if name in (RunFolder.POINTER, *RunFolder.COPIED, *listing.paths):
+                    return True
+        name = f"{file.name}/{name}"
+    return False

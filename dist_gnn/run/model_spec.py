@@ -9,14 +9,14 @@ import torch
 from pydantic import BaseModel, model_validator
 
 from dist_gnn.columns import Feature, Metagraph, Roles, TimeKind, plain
-from dist_gnn.config import Config, ModelConfig
+from dist_gnn.config import Config, ModelConfig, build_config
 from dist_gnn.errors import Damaged, UserError, listed
-from dist_gnn.files import Location
-from dist_gnn.files.successor import finish_promotion
+from dist_gnn.files.output_folder import FORMAT
 from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
+from dist_gnn.run.folder import MODEL_JSON, RunFiles
 from dist_gnn.run.network import Network
-from dist_gnn.store.manifest import RelationShape, TableRoles, metagraph_of
+from dist_gnn.store.manifest import Relation, RelationShape, TableRoles, metagraph_of
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.shard_spec import ShardSpec, edge_columns
 from dist_gnn.store.target import Target
@@ -26,8 +26,6 @@ from dist_gnn.tasks import task_type
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.task import Task
 
-FORMAT = 2
-MODEL_JSON = "model.json"
 CHECKSUM = "crc32"  # the key, here and in the weights' metadata; the first release wrote none
 
 
@@ -62,6 +60,31 @@ def _timing(tables: TableRoles | None) -> str:
     return f"{tables.time}s as the times of {', '.join(names)}"
 
 
+def _edge_rules(relation: Relation) -> dict[str, str]:
+    return {
+        "direction": relation.direction,
+        "edge weights": "given" if "weight" in relation.roles.names else "none",
+        "--merge": relation.merge,
+    }
+
+
+def check_edge_rules(trained_on: TableRoles, stored: StoredGraph) -> None:
+    """Refuse a graph whose edges mean something else than those that the model learned from."""
+    for ours, theirs in zip(trained_on.relations, stored.manifest.relations, strict=True):
+        wanted, found = _edge_rules(ours), _edge_rules(theirs)
+        differences = [
+            f"{rule} is {found[rule]!r} there, and was {wanted[rule]!r} in training"
+            for rule in wanted
+            if wanted[rule] != found[rule]
+        ]
+        if differences:
+            whose = "edges" if stored.manifest.is_plain else f"edges of {theirs.name}"
+            raise UserError(
+                f"The {whose} in {stored.location} were partitioned otherwise than the run's: "
+                f"{'; '.join(differences)}. Partition it with the same flags, or train on it."
+            )
+
+
 def messages_read_edges(config: ModelConfig) -> bool:
     return config.edge_inputs or (config.edge_features and layer_type(config.name).reads_edges)
 
@@ -80,10 +103,13 @@ class ModelSpec(BaseModel):
     edge_encoders: list[Encoder | None]  # by relation, if the model or the task reads its features
     target_type: int = 0
     target_relation: int = 0
+    has_direction_inputs: bool = False  # degrees, which tell a directed link's ends apart in any model
     embedded_ids: list[list[str] | None] = []  # by node type, as text, in the order of their vectors
     tables: TableRoles | None = None  # for `--graph none`; format 1 has none
     split_times: tuple[float, float] | None = None  # as in `Target`
-    fitted_until: float | None = None  # the last training example's time
+    held_out_up_to: int | None = None  # as in `Target`
+    fitted_until: float | None = None  # the last training example's time; if they have none, that of all
+    warnings: list[str] = []  # what was found in the graph that spoils the scores
 
     @model_validator(mode="before")
     @classmethod
@@ -99,27 +125,36 @@ class ModelSpec(BaseModel):
             "edge_encoders": [of_edges if width else None],
         }
 
+    @model_validator(mode="after")
+    def _from_format_2(self) -> "ModelSpec":
+        """In a graph with time it hid no held-out node, whatever `train.inductive` said."""
+        is_affected = self.format < 3 and self.time and not self.labels.has_times
+        if is_affected and task_type(self.config.task).trains_on in ("nodes", "graphs"):
+            self.config = build_config(self.config.model_dump(), {"train.inductive": False})
+        return self
+
     @classmethod
-    def read(cls, run: Location) -> "ModelSpec":
-        if run.is_folder() and not (run / MODEL_JSON).exists():
-            finish_promotion(run)
-        if not run.is_folder() or not (run / MODEL_JSON).exists():
+    def read(cls, files: RunFiles) -> "ModelSpec":
+        run = files.run
+        if MODEL_JSON not in files:
             raise UserError(
                 f"There is no run at {run}: it has no {MODEL_JSON}. Give the `output` of `dist-gnn train`."
             )
         try:
-            content = json.loads((run / MODEL_JSON).read())
+            content = json.loads(files.read(MODEL_JSON))
             if content["format"] > FORMAT:
                 raise UserError(f"{run} has the newer format {content['format']}. Upgrade dist-gnn.")
             if content.pop(CHECKSUM, None) not in (None, _content_checksum(content)):
                 raise ValueError("its checksum is wrong")
             return cls.model_validate(content)
         except (ValueError, KeyError, TypeError) as error:
-            raise Damaged(f"{run / MODEL_JSON} is damaged: {error}. Restore it, or train again.") from error
+            raise Damaged(
+                f"{files.file(MODEL_JSON)} is damaged: {error}. Restore it, or train again."
+            ) from error
 
-    def write(self, run: Location) -> None:
+    def encoded(self) -> bytes:
         content = json.loads(self.model_dump_json())
-        (run / MODEL_JSON).write(json.dumps(content | {CHECKSUM: _content_checksum(content)}).encode())
+        return json.dumps(content | {CHECKSUM: _content_checksum(content)}).encode()
 
     @property
     def metagraph(self) -> Metagraph:
@@ -135,7 +170,11 @@ class ModelSpec(BaseModel):
 
     @property
     def has_extra_inputs(self) -> bool:
-        return self.config.model.has_extra_inputs or any(self.timed_types)
+        return self.config.model.has_extra_inputs or self.has_degree_inputs or any(self.timed_types)
+
+    @property
+    def has_degree_inputs(self) -> bool:
+        return self.config.model.degree_inputs or self.has_direction_inputs
 
     @property
     def message_encoders(self) -> list[Encoder | None]:
@@ -158,7 +197,7 @@ class ModelSpec(BaseModel):
         columns = columns or [("(constant)", 1)]
         if self.time and self.timed_types[node_type]:
             columns.append(("(age)", 1))
-        if model.degree_inputs:
+        if self.has_degree_inputs:
             columns.append(("(degree)", len(self.metagraph.incoming[node_type])))
         if model.label_inputs and node_type == self.target_type:
             columns.append(("(known label)", self.labels.input_width))
@@ -216,7 +255,13 @@ class ModelSpec(BaseModel):
     def shard_spec(self, stored: StoredGraph, view: View) -> ShardSpec:
         """How to map a graph for the model, with this view."""
         self.check(stored)
-        target = Target(self.target_type, self.target_relation, stored.target.labels, self.split_times)
+        target = Target(
+            self.target_type,
+            self.target_relation,
+            stored.target.labels,
+            self.split_times,
+            self.held_out_up_to,
+        )
         stored = stored.targeting(target)
         task = self.task()
         knows_splits = self.config.labels is None or stored.target.labels is not None

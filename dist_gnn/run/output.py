@@ -1,61 +1,116 @@
-"""The `output` of one call of `train`: claiming it, opening the run in it, and replacing an earlier run."""
+"""The `output` of one call of `train`: claiming it, and committing the run's files to it."""
 
 import logging
-import uuid
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
-from dist_gnn.errors import UserError
+import yaml
+
 from dist_gnn.files import Location
-from dist_gnn.files.claims import claiming
-from dist_gnn.files.successor import SUCCESSOR, promote
-from dist_gnn.run.checkpoints import latest_checkpoint
-from dist_gnn.run.folder import LAUNCH, RESULT, RunFolder
-from dist_gnn.run.model_spec import MODEL_JSON, ModelSpec
+from dist_gnn.files.output_folder import Claim, Files, Listing
+from dist_gnn.run.folder import (
+    CHECKPOINT,
+    CONFIG,
+    EVENTS,
+    LOGS,
+    MODEL_JSON,
+    RESULT,
+    SUCCESSOR,
+    RunFiles,
+    RunFolder,
+)
+from dist_gnn.run.model_spec import ModelSpec
 
 log = logging.getLogger("dist_gnn")
 
 
+def _written(claim: Claim, contents: Mapping[str, bytes]) -> Files:
+    """Writes files for the claim's next commit."""
+    tag = claim.snapshot.tag()
+    paths = {}
+    for name, content in contents.items():
+        if CHECKPOINT.fullmatch(name):
+            paths[name] = name.replace(".", f"-{tag}.")
+        else:  # under its own name, TensorBoard would show the events as a second run
+            paths[name] = f"files-{tag}/{'events' if name == EVENTS else name}"
+        (claim.folder.location / paths[name]).write(content)
+    return paths
+
+
+def _runs_in(location: Location, listing: Listing) -> list[tuple[str | None, bool]]:
+    """What a plan rests on. It stays the same while a run only advances."""
+    return [
+        (each.get(MODEL_JSON), RunFiles(location, each).has_work)
+        for each in (listing.files, listing.successor)
+    ]
+
+
 @dataclass(frozen=True)
 class Output:
+    """What `train` means to do with its output, having seen `listing` there."""
+
     location: Location
+    listing: Listing
     replaces: bool  # an earlier run, which stays whole until this one has finished
     resumes: bool
-    claim: str = field(default_factory=lambda: LAUNCH + uuid.uuid4().hex)  # a file that workers look for
+
+    def _begin(self, model_spec: ModelSpec, claim: Claim) -> Listing:
+        if _runs_in(self.location, claim.listing) != _runs_in(self.location, self.listing):
+            raise claim.snapshot.conflict()
+        runs = {"files": claim.listing.files, "successor": claim.listing.successor}
+        own = "successor" if self.replaces else "files"
+        dropped = (MODEL_JSON, CONFIG, RESULT, *LOGS)
+        runs[own] = {name: path for name, path in runs[own].items() if self.resumes and name not in dropped}
+        if claim.snapshot.content is None:  # its files lie under names that later commits will reuse
+            for which, files in runs.items():
+                loose = [name for name in files if name in RunFolder.COPIED]
+                runs[which] = files | _written(
+                    claim, {name: (self.location / files[name]).read() for name in loose}
+                )
+        config = yaml.safe_dump(model_spec.config.model_dump(mode="json"), sort_keys=False)
+        runs[own] = runs[own] | _written(claim, {MODEL_JSON: model_spec.encoded(), CONFIG: config.encode()})
+        return claim.listing.model_copy(update=runs)
+
+    @contextmanager
+    def claimed(self, model_spec: ModelSpec) -> Iterator["OpenRun"]:
+        """The first change to the folder. Any other `train` that writes to it then stops."""
+        with RunFolder(self.location).claimed(partial(self._begin, model_spec)) as claim:
+            if self.replaces:
+                log.info("The run in %s stays as it is until this one has finished.", self.location)
+            yield OpenRun(claim, self.replaces)
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    """The run that is being trained. The driver sends this to the workers."""
+
+    claim: Claim
+    replaces: bool
 
     @property
-    def folder(self) -> RunFolder:
-        """Where the run is written."""
-        return RunFolder(self.location / SUCCESSOR if self.replaces else self.location)
+    def _is_successor(self) -> bool:
+        """Until its last commit. The workers may start again even after that."""
+        return self.replaces and bool(self.claim.listing.successor)
 
-    def claimed(self) -> AbstractContextManager[None]:
-        return claiming(self.location, self.claim)
+    @property
+    def files(self) -> RunFiles:
+        listing = self.claim.listing
+        return RunFiles(
+            self.claim.folder.location, listing.successor if self._is_successor else listing.files
+        )
 
-    def check_claim(self) -> None:
-        """On a worker: is this the folder that the driver claimed, and is it still ours?"""
-        if not (self.location / self.claim).exists():
-            raise UserError(
-                f"Not every machine can reach the output {self.location}, or another `train` has taken it "
-                "over. Give each run its own folder on a shared file system, or a URI such as s3://bucket/run."
-            )
+    @property
+    def logs_folder(self) -> Location:
+        return self.files.run / SUCCESSOR if self._is_successor else self.files.run
 
-    def open(self, model_spec: ModelSpec) -> None:
-        """The first change to the run's files. It ends any other call's claim."""
-        folder = self.folder
-        if self.resumes and not latest_checkpoint(folder.checkpoints):
-            raise UserError(
-                f"{folder.checkpoints} is gone, so the run cannot go on. "
-                "Give it as train.init_from, with another output."
-            )
-        claims = {name for name in self.location.files(recursive=False) if name.startswith(LAUNCH)}
-        self.location.remove_files(claims - {self.claim})
-        folder.location.remove_files([RESULT] if self.resumes else folder.own_files())
-        if self.replaces:
-            log.info("The run in %s stays as it is until this one has finished.", self.location)
-        model_spec.write(folder.location)
-        folder.write_config(model_spec.config)
-
-    def close(self) -> None:
-        """Once the run has finished."""
-        if self.replaces:
-            promote(self.location, MODEL_JSON, RunFolder(self.location).own_files())
+    def commit(self, contents: Mapping[str, bytes], dropped: Collection[str] = ()) -> None:
+        """A successor takes the earlier run's place in the commit that adds its result."""
+        files = {name: path for name, path in self.files.paths.items() if name not in dropped}
+        files |= _written(self.claim, contents)
+        if not self._is_successor:
+            change = {"files": files}
+        else:
+            change = {"files": files, "successor": {}} if RESULT in files else {"successor": files}
+        self.claim.commit(self.claim.listing.model_copy(update=change))

@@ -5,8 +5,10 @@ import json
 import logging
 import os
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from glob import glob
 
 import safetensors.torch
 import torch
@@ -15,7 +17,8 @@ from torch import Tensor
 from dist_gnn.columns import Roles
 from dist_gnn.errors import Damaged, UserError
 from dist_gnn.files import Location, PathLike
-from dist_gnn.run.model_spec import CHECKSUM, MODEL_JSON, ModelSpec
+from dist_gnn.run.folder import MODEL_JSON, WEIGHTS, RunFiles, read_run
+from dist_gnn.run.model_spec import CHECKSUM, ModelSpec, check_edge_rules
 from dist_gnn.run.network import Network
 from dist_gnn.store.blank import blank_graph
 from dist_gnn.store.graph_files import split_version
@@ -25,7 +28,6 @@ from dist_gnn.tables.features import gaps
 
 log = logging.getLogger("dist_gnn")
 
-WEIGHTS = "model.safetensors"
 NO_GRAPH = "none"
 
 
@@ -37,22 +39,22 @@ def _weights_checksum(weights: dict[str, Tensor]) -> str:
     return str(crc)
 
 
-def read_weights(run: Location) -> dict[str, Tensor]:
-    if not (run / WEIGHTS).exists():
-        raise UserError(f"{run} has no model yet. Let `dist-gnn train` finish an epoch first.")
-    data = (run / WEIGHTS).read()
+def _read_weights(files: RunFiles) -> dict[str, Tensor]:
+    if WEIGHTS not in files:
+        raise UserError(f"{files.run} has no model yet. Let `dist-gnn train` finish an epoch first.")
+    data = files.read(WEIGHTS)
     try:
         weights = safetensors.torch.load(data)
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         if header.get("__metadata__", {}).get(CHECKSUM) not in (None, _weights_checksum(weights)):
             raise ValueError("its checksum is wrong")
     except (safetensors.SafetensorError, ValueError, KeyError) as error:
-        raise Damaged(f"{run / WEIGHTS} is damaged: {error}. Restore it, or train again.") from error
+        raise Damaged(f"{files.file(WEIGHTS)} is damaged: {error}. Restore it, or train again.") from error
     return weights
 
 
-def write_weights(run: Location, weights: dict[str, Tensor]) -> None:
-    (run / WEIGHTS).write(safetensors.torch.save(weights, {CHECKSUM: _weights_checksum(weights)}))
+def encoded_weights(weights: dict[str, Tensor]) -> bytes:
+    return safetensors.torch.save(weights, {CHECKSUM: _weights_checksum(weights)})
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,11 @@ class SavedModel:
 
     @classmethod
     def read(cls, run: Location) -> "SavedModel":
-        model_spec = ModelSpec.read(run)
-        weights = read_weights(run)
-        if ModelSpec.read(run) != model_spec:
-            raise UserError(f"{run} was replaced while it was being read. Try again.")
-        return cls(run, model_spec, weights)
+        return read_run(run, cls.from_files)
+
+    @classmethod
+    def from_files(cls, files: RunFiles) -> "SavedModel":
+        return cls(files.run, ModelSpec.read(files), _read_weights(files))
 
     def network(self, device: torch.device) -> Network:
         network = self.model_spec.build()
@@ -104,6 +106,17 @@ class SavedModel:
             log.warning("%s has changed since this run was trained on it.", stored.location)
         return stored
 
+    def check(self, stored: StoredGraph) -> None:
+        """Refuse a graph on which the model's answers would be wrong."""
+        tables = self.model_spec.tables
+        if tables is None and not stored.is_blank:  # format 1 does not say, but its graph may still be there
+            with suppress(UserError):
+                own = StoredGraph(self.graph_location(), version=self.model_spec.graph_version).manifest
+                tables = own if own.fingerprint == self.model_spec.fingerprint else None
+        if tables and len(tables.relations) == len(stored.manifest.relations):
+            check_edge_rules(tables, stored)
+        self.model_spec.check(stored)
+
     def _standard_tables(self) -> TableRoles:
         log.warning(
             "%s is of format 1, which does not say how its tables were read. "
@@ -120,13 +133,21 @@ class SavedModel:
             relations=[Relation(direction="undirected", merge="max", roles=Roles(ends, of_edges))],
         )
 
-    def graph_location(self) -> Location:
-        """The graph where it was, or else where it would be had it moved along with the run."""
-        graph = Location(self.model_spec.config.graph)
+    def located(self, path: str) -> Location:
+        """An input of the run where it was, or else where it would be had it moved along with the run."""
+        found, _ = split_version(Location(path).with_keys_of(self.run))
         output = Location(self.model_spec.config.output)
-        graph, _ = split_version(graph.with_keys_of(self.run))
-        if graph.is_local and output.is_local and self.run.is_local and not graph.exists():
-            graph = self.run / os.path.relpath(graph.uri, output.uri)
+        if (
+            found.is_local
+            and output.is_local
+            and self.run.is_local
+            and not (found.exists() or glob(found.uri))
+        ):
+            return self.run.resolved() / os.path.relpath(found.uri, output.uri)
+        return found
+
+    def graph_location(self) -> Location:
+        graph = self.located(self.model_spec.config.graph)
         if not graph.exists():
             raise UserError(
                 f"The run's graph is no longer at {self.model_spec.config.graph}. "

@@ -1,15 +1,19 @@
 """Writing a run from its workers. All of them call each method, and only rank 0 writes."""
 
+import json
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from dist_gnn.run.checkpoints import Checkpoint, latest_checkpoint, save_checkpoint
-from dist_gnn.run.output import Output
+from dist_gnn.run.checkpoints import Checkpoint, encoded, latest_checkpoint, superseded
+from dist_gnn.run.folder import LOGS, RESULT, STATUS, WEIGHTS
+from dist_gnn.run.logs import Logs
+from dist_gnn.run.output import OpenRun
 from dist_gnn.run.progress import Progress
-from dist_gnn.run.saved import write_weights
+from dist_gnn.run.saved import encoded_weights
 from dist_gnn.workers.worker import Worker
 
 _SHORTEST_SAVED_EPOCH = 0.25  # seconds
@@ -21,39 +25,44 @@ class Saveable(Protocol):
     def state(self) -> dict[str, dict[str, Tensor]]: ...
 
 
-class RunWriter:
-    def __init__(self, output: Output, worker: Worker, checkpoint_seconds: float) -> None:
+def _json(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=1).encode()
+
+
+class RunWriter(ExitStack):
+    def __init__(self, run: OpenRun, worker: Worker, checkpoint_seconds: float) -> None:
         """Checks that every worker reaches the output, and counts this start."""
-        self._output = output
-        self._folder = output.folder
+        super().__init__()
+        self._run = run
         self._worker = worker
         self._checkpoint_seconds = checkpoint_seconds
-        self._layout = {"workers": worker.group.size, "machines": worker.machines}
         self._saved_at = time.monotonic()
         self._saved_best_epoch: int | None = None
         with worker.group.together():
-            output.check_claim()
-        self._restarts = self._write(lambda: self._folder.note_start(self._layout))
-        self.is_restart = worker.group.any(bool(self._restarts))
+            run.claim.rejoin()
+            with run.claim.writing():
+                before = run.files.parsed(STATUS)
+                self.checkpoint_found = latest_checkpoint(run.files)
+        restarts = before.get("restarts", 0) + before.get("running", False)  # the last start never finished
+        self.is_restart = bool(restarts)
+        self._status = {"workers": worker.group.size, "machines": worker.machines, "restarts": restarts}
+        self._write(lambda: run.commit({STATUS: _json({"running": True} | self._status)}, (RESULT, *LOGS)))
 
-    def _write(self, write: Callable[[], Any]) -> Any:
+    def _write(self, write: Callable[[], None]) -> None:
         """On rank 0, if the output is still ours. The others wait, and share its `UserError`."""
         with self._worker.group.together():
             if self._worker.group.rank == 0:
-                self._output.check_claim()
-                return write()
-        return None
-
-    def latest_checkpoint(self) -> Checkpoint | None:
-        with self._worker.group.together():
-            return latest_checkpoint(self._folder.checkpoints)
+                self._run.claim.check()
+                with self._run.claim.writing():
+                    write()
 
     def rewind(self, progress: Progress, learner: Saveable) -> None:
         """Undo what was written after the checkpoint that training starts from."""
 
         def write() -> None:
-            self._folder.reset_epochs(progress.epochs)
-            self._save_best(progress, learner)
+            self._logs = Logs(self._run.logs_folder, progress.epochs, self)
+            if best := self._new_best(progress, learner):
+                self._run.commit(best)
 
         self._write(write)
         self._saved_at = time.monotonic()
@@ -73,30 +82,35 @@ class RunWriter:
         def write() -> None:
             if is_last or time.monotonic() - self._saved_at >= _SHORTEST_SAVED_EPOCH:
                 self._save(progress, learner)
-            self._folder.add_epoch(progress.epochs[-1])
-            self._worker.send(progress.epochs[-1])
+            self._logs.add(progress.epochs[-1])
 
         self._write(write)
+        with self._worker.group.together():
+            if self._worker.group.rank == 0:
+                self._worker.send(progress.epochs[-1])
 
     def finish(
         self, progress: Progress, weights: dict[str, Tensor], scores: dict[str, Any]
     ) -> dict[str, Any]:
         """Returns the run's result."""
-        result = scores | self._layout | {"restarts": self._restarts, "epochs": progress.epochs}
+        result = scores | self._status | {"epochs": progress.epochs}
 
         def write() -> None:
-            write_weights(self._folder.location, weights)
-            self._folder.note_result(result)
+            status = {"running": False} | self._status
+            ending = {WEIGHTS: encoded_weights(weights), STATUS: _json(status), RESULT: _json(result)}
+            self._run.commit(self._logs.contents | ending)
 
         self._write(write)
         return result
 
     def _save(self, progress: Progress, learner: Saveable) -> None:
-        save_checkpoint(self._folder.checkpoints, Checkpoint(progress, learner.state()))
-        self._save_best(progress, learner)
+        name, data = encoded(Checkpoint(progress, learner.state()))
+        self._run.commit({name: data} | self._new_best(progress, learner), superseded(self._run.files, name))
         self._saved_at = time.monotonic()
 
-    def _save_best(self, progress: Progress, learner: Saveable) -> None:
-        if learner.best and self._saved_best_epoch != progress.best_epoch:
-            write_weights(self._folder.location, learner.best)
-            self._saved_best_epoch = progress.best_epoch
+    def _new_best(self, progress: Progress, learner: Saveable) -> dict[str, bytes]:
+        """The file of the best weights, unless it is saved already."""
+        if not learner.best or self._saved_best_epoch == progress.best_epoch:
+            return {}
+        self._saved_best_epoch = progress.best_epoch
+        return {WEIGHTS: encoded_weights(learner.best)}

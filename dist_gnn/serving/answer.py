@@ -32,4 +32,4 @@ class Answerer:
         question = task.read(request.inputs, self._resident.rows)
         assert question is not None
         predictions = self._resident.predictions(question, request.inputs.output, in_one_batch=True)
-        return request.reply(predictions, task.objective.labels.classes)
+        return request.reply(predictions, task.objective.labels.classes, question.warnings)

@@ -22,10 +22,7 @@ from dist_gnn.errors import Damaged, Outage, UserError
 from dist_gnn.kernels.threads import limit_threads
 from dist_gnn.sampling.sampler import TooManyEdges
 from dist_gnn.serving.live import Live
-from dist_gnn.serving.messages import (
-    Answer,
-    Asked,
-)
+from dist_gnn.serving.messages import REQUEST_SCHEMA, Answer
 from dist_gnn.serving.metrics import Metrics
 
 log = logging.getLogger("dist_gnn")
@@ -111,7 +108,7 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
     metrics = Metrics(live)
     pool = ThreadPoolExecutor(_THREADS, "predict", limit_threads)
     waiting = 0
-    body = {"required": True, "content": {"application/json": {"schema": Asked.model_json_schema()}}}
+    body = {"required": True, "content": {"application/json": {"schema": REQUEST_SCHEMA}}}
 
     @app.get("/health")
     async def health() -> dict[str, Any]:

@@ -16,9 +16,8 @@ from dist_gnn.files import Location, PathLike
 from dist_gnn.inference.jobs import Job
 from dist_gnn.kernels.allocator import return_freed_memory
 from dist_gnn.kernels.threads import limit_threads
-from dist_gnn.run.folder import RESULT, STATUS, RunFolder
-from dist_gnn.run.model_spec import MODEL_JSON
-from dist_gnn.run.saved import WEIGHTS, SavedModel
+from dist_gnn.run.folder import MODEL_JSON, RESULT, STATUS, WEIGHTS, RunFiles, RunFolder, read_run
+from dist_gnn.run.saved import SavedModel
 from dist_gnn.serving.answer import Answerer
 from dist_gnn.store.graph_files import split_version
 from dist_gnn.store.manifest import MANIFEST
@@ -59,15 +58,19 @@ class Live:
         graph = (
             job.shard_spec.stored.location if self._graph is None else split_version(Location(self._graph))[0]
         )
-        files = [graph / MANIFEST, *(self._run / name for name in (MODEL_JSON, WEIGHTS, RESULT))]
-        return [(file.resolved().uri, (info := file.info()).size, info.mtime_ns) for file in files]
+        pointers = [graph / MANIFEST, RunFolder(self._run).pointer]
+        copies = [self._run / name for name in (MODEL_JSON, WEIGHTS, RESULT)]  # a run may have no pointer
+        stamps = [(file.resolved().uri, (info := file.info()).size, info.mtime_ns) for file in copies]
+        return [*stamps, *(pointer.read_if_there() for pointer in pointers)]
 
     def _latest_model(self) -> SavedModel:
         """A run that is being trained writes each better epoch's. Only its last counts."""
-        folder = RunFolder(self._run)
-        if folder.read(STATUS).get("running") and not (self._run / RESULT).exists():
-            return self.answerer.job.saved
-        return SavedModel.read(self._run)
+
+        def finished(files: RunFiles) -> SavedModel:
+            is_going = files.parsed(STATUS).get("running") and RESULT not in files
+            return self.answerer.job.saved if is_going else SavedModel.from_files(files)
+
+        return read_run(self._run, finished)
 
     def _take_up(self) -> None:
         """Both successors, or else the one that is sound."""

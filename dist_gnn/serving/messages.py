@@ -10,19 +10,11 @@ from decimal import Decimal
 from functools import cache
 from typing import Annotated, Any
 
+import msgspec
 import pyarrow as pa
 from fastapi import HTTPException
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Discriminator,
-    Field,
-    StrictBool,
-    StrictFloat,
-    StrictInt,
-    Tag,
-    ValidationError,
-)
+from msgspec import Meta
+from pydantic import BaseModel, Field
 
 from dist_gnn.columns import Roles, plain
 from dist_gnn.errors import UserError, shown, suggestion
@@ -35,51 +27,51 @@ from dist_gnn.tasks.questions import Inputs, Output, Unit
 MAX_NODES = 1000
 MAX_EDGES = 100_000
 MAX_CONTAINERS = 4 * MAX_EDGES
+_MOST_NANS = 200_000
 _TEXT = re.compile(rb'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', re.DOTALL)
+_TEXT_OR_NAN = re.compile(_TEXT.pattern + b"|NaN", re.DOTALL)
 Rows = list[dict[str, Any]]
-_Named = Annotated[
-    Annotated[Rows, Tag("rows")] | Annotated[dict[str, Rows], Tag("by name")],
-    Discriminator(lambda given: "by name" if isinstance(given, dict) else "rows"),
-]
 
 
-class Asked(BaseModel):
-    model_config = ConfigDict(extra="forbid", title="Request")
+class Asked(msgspec.Struct, forbid_unknown_fields=True):
+    """A request. It is checked as it is decoded, so a bad one is refused at its first bad value."""
 
-    nodes: _Named = Field(
-        default=[],
-        description="New nodes: raw rows, keyed by column name. Or a list of them for each type's name.",
-        examples=[[{"id": "new", "features": [0.5, 1.5]}]],
+    nodes: Annotated[
+        Rows | dict[str, Rows],
+        Meta(
+            description="New nodes: raw rows, keyed by column name. Or a list of them for each type's name.",
+            examples=[[{"id": "new", "features": [0.5, 1.5]}]],
+        ),
+    ] = []
+    edges: Annotated[
+        Rows | dict[str, Rows],
+        Meta(
+            description="Their edges, to stored nodes and to each other. Or a list for each relation's name.",
+            examples=[[{"src": "new", "dst": "stored"}]],
+        ),
+    ] = []
+    ids: Annotated[
+        list[int | str | dict[str, Any]],
+        Meta(description="Stored nodes to predict, after the new ones. With time, also rows of id and time."),
+    ] = []
+    pairs: Annotated[Rows, Meta(description="For tasks on edges: the src and dst to score.")] = []
+    top: Annotated[
+        int | None, Meta(description="For link prediction: so many destinations for each node.")
+    ] = None
+    at: Annotated[int | float | str | None, Meta(description="In a graph with time: predict as of then.")] = (
+        None
     )
-    edges: _Named = Field(
-        default=[],
-        description="Their edges, to stored nodes and to each other. Or a list for each relation's name.",
-        examples=[[{"src": "new", "dst": "stored"}]],
-    )
-    ids: list[StrictInt | str | dict[str, Any]] = Field(
-        default=[],
-        max_length=MAX_NODES,
-        description="Stored nodes to predict, after the new ones. With time, also rows of `id` and `time`.",
-        examples=[[]],
-    )
-    pairs: Rows = Field(
-        default=[],
-        max_length=MAX_NODES,
-        description="For tasks on edges: the src and dst to score.",
-        examples=[[]],
-    )
-    top: StrictInt | None = Field(
-        default=None, description="For link prediction: so many destinations for each node.", examples=[None]
-    )
-    at: StrictInt | StrictFloat | str | None = Field(
-        default=None, description="In a graph with time: predict as of then.", examples=[None]
-    )
-    embeddings: StrictBool = Field(default=False, description="Add each node's `embedding`.")
+    embeddings: Annotated[bool, Meta(description="Add each node's `embedding`.")] = False
+
+
+REQUEST_SCHEMA = msgspec.json.schema(Asked)["$defs"]["Asked"]
+_DECODER = msgspec.json.Decoder(Asked)
 
 
 class Answer(BaseModel):
     classes: list[Any] = Field(description="In the order of `scores`.")
     predictions: Rows = Field(description="In the order of the request: `id`, `label` and `scores`.")
+    warnings: list[str] = Field(default=[], description="Only if there are any.")
 
 
 def _has_too_many_containers(body: bytes) -> bool:
@@ -92,18 +84,41 @@ def _has_too_many_containers(body: bytes) -> bool:
     return count > MAX_CONTAINERS
 
 
+def _decoded(body: bytes) -> Asked:
+    """NaN is not JSON, but Python's json writes a gap so."""
+    try:
+        return _DECODER.decode(body)
+    except msgspec.DecodeError as error:
+        if isinstance(error, msgspec.ValidationError) or not 0 < body.count(b"NaN") <= _MOST_NANS:
+            raise
+    mended = bytearray()
+    done = 0
+    for found in _TEXT_OR_NAN.finditer(body):
+        if found[0] == b"NaN":
+            mended += body[done : found.start()] + b"null"
+            done = found.end()
+    return _DECODER.decode(mended + body[done:])
+
+
+def _with_place_first(message: str) -> str:
+    """From msgspec's "Expected `object`, got `int` - at `$.nodes[0]`"."""
+    problem, _, place = message.partition(" - at `$.")
+    return f"{place.strip('`')[:100] or 'body'}: {problem[:200]}"
+
+
 def _parsed(body: bytes) -> Asked:
     if _has_too_many_containers(body):
         raise HTTPException(413, f"The body has over {MAX_CONTAINERS:,} objects and lists. Send fewer rows.")
     try:
-        return Asked.model_validate_json(body)
-    except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-        status = {"json_invalid": 400, "too_long": 413}.get(problem["type"], 422)
-        place = (
-            ".".join(str(step) for step in problem["loc"] if step not in ("rows", "by name"))[:100] or "body"
-        )
-        raise HTTPException(status, f"{place}: {problem['msg']}") from None
+        asked = _decoded(body)
+    except msgspec.ValidationError as error:
+        raise HTTPException(422, _with_place_first(str(error))) from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise HTTPException(400, f"body: Invalid JSON: {str(error)[:200]}") from None
+    for field in ("ids", "pairs"):
+        if len(getattr(asked, field)) > MAX_NODES:
+            raise HTTPException(413, f"{field}: there may be at most {MAX_NODES}. Send fewer at a time.")
+    return asked
 
 
 @dataclass(frozen=True)
@@ -231,13 +246,15 @@ class ParsedRequest:
     inputs: Inputs
     keys: dict[str, list[Any]]  # the ids that the answer repeats, as they were sent
 
-    def reply(self, predictions: pa.Table, classes: list[Any]) -> str:
+    def reply(self, predictions: pa.Table, classes: list[Any], warnings: Sequence[str]) -> str:
         rows = predictions.to_pylist()
         for name, sent in self.keys.items():
             for row, value in zip(rows, sent, strict=False):
                 if row.get(name) == str(value):  # 7 stays a number beside "a"
                     row[name] = value
-        return Answer(classes=classes, predictions=rows).model_dump_json()
+        return Answer(classes=classes, predictions=rows, warnings=list(warnings)).model_dump_json(
+            exclude_defaults=True
+        )
 
 
 class RequestParser:

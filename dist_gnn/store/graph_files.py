@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -14,7 +15,17 @@ import pyarrow.parquet as pq
 
 from dist_gnn.errors import Damaged, UserError
 from dist_gnn.files import Location, reporting
-from dist_gnn.store.manifest import FORMAT, MANIFEST, Checksum, Manifest, Version, change_file, part_file
+from dist_gnn.files.snapshot import Snapshot, read_whole
+from dist_gnn.store.manifest import (
+    FORMAT,
+    MANIFEST,
+    UNFINISHED,
+    Checksum,
+    Manifest,
+    Version,
+    change_file,
+    part_file,
+)
 
 T = TypeVar("T")
 
@@ -56,18 +67,20 @@ class GraphFiles:
     def __init__(self, location: Location, version: int | None = None) -> None:
         """A version in the location's name comes before `version`. Without either, it is the latest."""
         self.location, named = split_version(location)
-        if not self.location.is_folder() or not (self.location / MANIFEST).exists():
+        self._memo = _Memo()
+        read_whole(self.location / MANIFEST, partial(self._open, version if named is None else named))
+
+    def _open(self, version: int | None, snapshot: Snapshot) -> None:
+        if snapshot.content is None or snapshot.content.startswith(UNFINISHED):
             raise UserError(
-                f"There is no complete graph at {location}: it has no {MANIFEST}. "
+                f"There is no complete graph at {self.location}: it has no finished {MANIFEST}. "
                 "Check the path, or build the graph with `dist-gnn partition`."
             )
-        self._memo = _Memo()
-        self._stamp = self._manifest_stamp()
-        self.manifest = self._read_manifest()
-        if (version := version if named is None else named) is not None:
+        self.snapshot = snapshot
+        self.manifest = self._parsed(snapshot.content)
+        if version is not None:
             self.manifest = self.manifest_at(version)
         found = self.location.files()
-        self._check_unreplaced()
         for name, checksum in self.manifest.paths.items():
             if name not in found:
                 raise self._damaged(name, "it is missing")
@@ -91,32 +104,25 @@ class GraphFiles:
                 self._memo.values[key] = make()
             return self._memo.values[key]
 
-    def _read_manifest(self) -> Manifest:
+    def _parsed(self, manifest: bytes) -> Manifest:
         with self._decoding(MANIFEST):
-            content = json.loads((self.location / MANIFEST).read())
+            content = json.loads(manifest)
             if content["format"] > FORMAT:
                 raise UserError(
                     f"{self.location} has the newer format {content['format']}. Upgrade dist-gnn."
                 )
             return Manifest.model_validate(content)
 
-    def _manifest_stamp(self) -> tuple[int, int] | None:
-        info = (self.location / MANIFEST).info()
-        return (info.size, info.mtime_ns) if info.is_file else None
-
-    def _check_unreplaced(self) -> None:
-        """A writer changes the manifest before any old file, so what was read before this check is ours."""
-        stamp = self._manifest_stamp()
-        if stamp == self._stamp:
-            return
+    def _follow_manifest(self) -> None:
+        """After a failed read: raise if a commit took the files away. Equal ones may have replaced them."""
+        content = self.snapshot.pointer.read_if_there()
         number = self.manifest.latest.number
-        now = stamp and self._read_manifest()
+        now = self._parsed(content) if content else None
         if now and now.base.number > number:
             raise Damaged(f"{self.location}@{number} was erased by --compact while in use. Start again.")
         if not now or not (manifest := now.at(number)) or manifest.fingerprint != self.manifest.fingerprint:
             raise Damaged(f"The graph {self.location} was replaced or removed while in use. Start again.")
-        self.manifest = manifest  # the same content, maybe in another folder
-        self._stamp = stamp
+        self.manifest = manifest
 
     def _damaged(self, name: str, why: object) -> Damaged:
         return Damaged(
@@ -132,17 +138,22 @@ class GraphFiles:
 
     @contextmanager
     def _opened(self, name: str, version: Version | None = None) -> Iterator[pa.NativeFile]:
-        self._check_unreplaced()
-        path = (version or self.manifest.base).path(name)
+        number = (version or self.manifest.base).number
+
+        def path() -> str:
+            return self.manifest.versions[number - self.manifest.base.number].path(name)
+
         try:
-            with (self.location / path).open() as file, self._decoding(path):
-                self._check_unreplaced()
+            file = (self.location / path()).open()
+        except UserError:
+            self._follow_manifest()
+            file = (self.location / path()).open()
+        try:
+            with file, self._decoding(path()):
                 yield file
         except UserError:
-            self._check_unreplaced()  # which would be the better explanation
+            self._follow_manifest()  # which would be the better explanation
             raise
-        if not self.location.is_local:  # only a local file keeps its content once it is open
-            self._check_unreplaced()
 
     @contextmanager
     def parquet(self, name: str) -> Iterator[pq.ParquetFile]:

@@ -1,4 +1,4 @@
-"""`manifest.json`: what a stored graph holds. It is written last, so it marks a graph as complete.
+"""`manifest.json`: what a stored graph holds. It is the pointer that commits the graph's files.
 
 docs/formats.md describes the files.
 """
@@ -19,6 +19,7 @@ from dist_gnn.columns import EdgeType, Metagraph, Roles, TimeKind
 FORMAT = 2
 MAX_NODES = 2**31 - 2
 MANIFEST = "manifest.json"
+UNFINISHED = b'{"unfinished":'  # begins a manifest that stands in until the first graph is written
 TYPE_INDEX = "index/types.parquet"
 GRAPH_INDEX = "index/graphs.parquet"
 HELD_OUT_INDEX = "index/held_out.parquet"
@@ -118,7 +119,7 @@ class Version(BaseModel):
     nodes_by_type: list[int] = []  # format 1 has only the parts' counts
     edges_by_type: list[int] = []
     changed_rows: int = 0  # in an update's files
-    request: str | None = None  # a hash of what the update was given
+    made_at: float | None = None  # in microseconds since 1970, if the graph's times are dates
 
     @property
     def bounds(self) -> list[int]:
@@ -127,6 +128,15 @@ class Version(BaseModel):
 
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}" if self.folder else name
+
+
+class AppliedUpdate(BaseModel):
+    """What tells a retry from a new update. It outlives compaction."""
+
+    version: int
+    key: str | None = None  # from --key
+    request: str | None = None  # a hash of its tables
+    added: str | None = None  # a hash of the weights that it added up, in any order of rows
 
 
 class TableRoles(BaseModel):
@@ -203,6 +213,21 @@ class Manifest(TableRoles):
     format: int = FORMAT
     drops_unknown: bool = False  # as --drop-unknown
     versions: list[Version] = Field(min_length=1)  # the base, and then each update
+    applied: list[AppliedUpdate] = []
+    erased: list[str] = []  # fingerprints of the versions that the last compaction erased
+    replaced_format_1: bool = False  # so files with that format's names may be left over
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_2(cls, content: Any) -> Any:
+        """Its release kept a hash of an update's tables in the version that the update made."""
+        if not isinstance(content, dict) or "applied" in content:
+            return content
+        versions = [each for each in content.get("versions", ()) if isinstance(each, dict)]
+        applied = [
+            {"version": v.get("number"), "request": v["request"]} for v in versions if v.get("request")
+        ]
+        return content | {"applied": applied}
 
     @model_validator(mode="before")
     @classmethod
@@ -232,9 +257,9 @@ class Manifest(TableRoles):
     def is_updated(self) -> bool:
         return len(self.versions) > 1
 
-    def with_versions(self, versions: list[Version]) -> "Manifest":
+    def with_versions(self, versions: list[Version], *applied: AppliedUpdate) -> "Manifest":
         fields = {name: getattr(self, name) for name in Manifest.model_fields}
-        return Manifest.model_validate(fields | {"versions": versions})
+        return Manifest.model_validate(fields | {"versions": versions, "applied": [*self.applied, *applied]})
 
     def at(self, number: int) -> "Manifest | None":
         """As it was at that version, unless that is gone or has not come."""

@@ -22,8 +22,7 @@ _MARK = ".dist-gnn"  # in each entry; the folder may hold other people's files t
 
 
 def _is_ours(entry: Path) -> bool:
-    from_first_release = (entry / "builder").exists() and (entry / "ready/arrays.json").exists()
-    return (entry / _MARK).exists() or from_first_release
+    return (entry / _MARK).exists()
 
 
 def _seal(folder: Path) -> str:
@@ -156,6 +155,9 @@ class Scratch:
         finally:
             self.sweep()
 
+    def kept_keys(self) -> list[str]:
+        return [entry.name.removeprefix(_KEPT) for entry in self.root.glob(f"{_KEPT}*") if _is_ours(entry)]
+
     def discard(self, keys: Iterable[str]) -> None:
         """Remove these entries, unless someone is using them."""
         with self.reporting(), _locked(self.root, fcntl.LOCK_EX):
@@ -174,7 +176,7 @@ class Scratch:
             for entry in sorted(filter(_is_ours, entries), key=lambda path: path.stat().st_mtime):
                 with suppress(BlockingIOError), _locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
                     if (entry / "ready").exists():
-                        idle.append((entry, sum(f.stat().st_size for f in (entry / "ready").iterdir())))
+                        idle.append((entry, sum(f.stat().st_size for f in (entry / "ready").rglob("*"))))
                     else:
                         shutil.rmtree(entry)
             while idle:

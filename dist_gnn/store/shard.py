@@ -1,8 +1,8 @@
 """A machine's nodes as memory-mapped arrays. Their features and their edges are kept apart."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -38,6 +38,7 @@ class Mapped:
 class Shard:
     features: Mapped  # of the nodes that the machine owns
     edges: Mapped  # into those nodes, or into all
+    training_edges: Mapped  # the same, unless the graph has time and training hides nodes
     graph_nodes: int
     metagraph: Metagraph
 
@@ -45,13 +46,16 @@ class Shard:
     def nodes(self) -> Ranges:
         return self.features.nodes
 
+    def edges_for(self, hides_nodes: bool) -> Mapped:
+        return self.training_edges if hides_nodes else self.edges
+
     @property
     def has_all_edges(self) -> bool:
         return len(self.edges.nodes) == self.graph_nodes
 
     @property
     def key(self) -> str:
-        return digest(self.features.folder.parent.name, self.edges.folder.parent.name)
+        return digest(self.features.folder.parent.name, self.training_edges.folder.parent.name)
 
 
 def held_nodes(spec: ShardSpec, scratch: Scratch) -> Ranges:
@@ -65,12 +69,16 @@ def open_shard(spec: ShardSpec, nodes: Ranges, scratch: Scratch, all_edges: bool
     """The shard of these nodes, built unless an earlier run left it."""
     ends = spec.all_nodes if all_edges else nodes
     features = _Builder(spec, scratch, "nodes", spec.features_key, feature_arrays)
-    edges = _Builder(spec, scratch, "edges", spec.edges_key, edge_arrays)
-    with (
-        features.kept(nodes, spec.features_size(nodes)) as of_nodes,
-        edges.kept(ends, spec.edges_size(ends)) as of_edges,
-    ):
-        yield Shard(of_nodes, of_edges, spec.stored.manifest.nodes, spec.stored.manifest.metagraph)
+    # A span that is sorted by time cannot also begin with what training sees. So each view gets its edges.
+    has_two = spec.stored.manifest.time and spec.view.hides_nodes
+    specs = [replace(spec, view=spec.view.with_all_nodes()), spec] if has_two else [spec]
+    with ExitStack() as stack:
+        of_nodes = stack.enter_context(features.kept(nodes, spec.features_size(nodes)))
+        builders = [_Builder(each, scratch, "edges", each.edges_key, edge_arrays) for each in specs]
+        of_edges = [stack.enter_context(each.kept(ends, spec.edges_size(ends))) for each in builders]
+        yield Shard(
+            of_nodes, of_edges[0], of_edges[-1], spec.stored.manifest.nodes, spec.stored.manifest.metagraph
+        )
 
 
 @dataclass(frozen=True)

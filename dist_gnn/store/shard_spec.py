@@ -13,7 +13,7 @@ from dist_gnn.store.ranges import Ranges
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.view import View
 
-_LAYOUT_VERSION = 4
+_LAYOUT_VERSION = 5
 INT32_LIMIT = 2**31
 
 

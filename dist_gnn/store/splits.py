@@ -21,10 +21,13 @@ def labelled_nodes(
     """The rows of the target type among these nodes, with their labels and splits."""
     given = stored.target.labels
     for rows in stored.scan("nodes", ["label", "split", *columns], nodes, stored.target.node_type):
-        if given:
-            yield rows, *given.of(rows["node"].to_numpy())
-        else:
-            yield rows, rows["label"], split_codes(rows["split"])
+        own = rows["node"].to_numpy()
+        labels, splits = given.of(own) if given else (rows["label"], split_codes(rows["split"]))
+        if (bound := stored.target.held_out_up_to) is not None:
+            is_left_out = (splits >= VAL) & (KeyOrder.of(stored).hashes[own] > bound)
+            labels = labels.take(pa.array(np.arange(len(own)), mask=is_left_out))
+            splits = np.where(is_left_out, np.int8(NO_SPLIT), splits)
+        yield rows, labels, splits
 
 
 def _in_time_order(stored: StoredGraph, splits: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -58,8 +61,6 @@ def node_examples(
 def hidden_nodes(stored: StoredGraph, view: View) -> np.ndarray:
     """A mask over all nodes."""
     hidden = np.zeros(stored.manifest.nodes, bool)
-    if stored.manifest.time:
-        return hidden if view.until is None else node_times(stored) > view.until
     if view.hides_held_out_nodes and (given := stored.target.labels):
         hidden[given.nodes] = given.splits >= VAL
     elif view.hides_held_out_nodes:
@@ -67,6 +68,10 @@ def hidden_nodes(stored: StoredGraph, view: View) -> np.ndarray:
         for held_out in _held_out(stored):
             hidden[start : (start := start + len(held_out))] = held_out
         hidden &= node_types(stored) == stored.target.node_type
+    if view.hides_held_out_nodes and (bound := stored.target.held_out_up_to) is not None:
+        hidden &= KeyOrder.of(stored).hashes <= bound
+    if view.until is not None:
+        hidden |= node_times(stored) > view.until
     if view.hides_held_out_graphs:
         graphs = stored.graphs()
         hidden |= np.repeat(split_codes(graphs["split"]) >= VAL, graphs["nodes"].to_numpy())

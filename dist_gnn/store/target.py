@@ -19,6 +19,7 @@ class GivenLabels:
     splits: np.ndarray
     has_splits: bool  # whether the user gave them
     times: np.ndarray | None = None
+    has_unread_times: bool = False  # the table has them, but the graph has none
 
     def of(self, nodes: np.ndarray) -> tuple[pa.Array, np.ndarray]:
         """These nodes' first labels and splits."""
@@ -42,8 +43,10 @@ class Target:
     relation: int = 0
     labels: GivenLabels | None = None
     split_times: tuple[float, float] | None = None  # where `val` and `test` begin; they replace other splits
+    held_out_up_to: int | None = None  # a held-out node whose id has a larger hash counts as unlabelled
 
     @property
     def key(self) -> tuple[object, ...]:
         """What a view hides follows from this."""
-        return self.node_type, self.relation, self.labels and self.labels.fingerprint, self.split_times
+        labels = self.labels and self.labels.fingerprint
+        return self.node_type, self.relation, labels, self.split_times, self.held_out_up_to

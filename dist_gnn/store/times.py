@@ -1,11 +1,12 @@
 """When nodes and edges came. An edge exists from the latest of its own time and its ends'."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import NO_TIME
+from dist_gnn.columns import DAY, NO_TIME, TimeKind
 from dist_gnn.store.arrays import Arrays
 from dist_gnn.store.keys import KeyOrder, mapped_arrays
 from dist_gnn.store.reader import StoredGraph
@@ -75,5 +76,50 @@ def time_spans(stored: StoredGraph) -> Arrays:
     return mapped_arrays(stored, "time-spans", _span_arrays)
 
 
-def latest_time(stored: StoredGraph) -> float:
-    return max(float(spans[:, 1].max()) for spans in time_spans(stored).values())
+def _own_times(stored: StoredGraph) -> Iterator[np.ndarray]:
+    """Of all rows that have a column for them."""
+    manifest = stored.manifest
+    tables = [("nodes", of) for of, is_timed in enumerate(manifest.timed_types) if is_timed]
+    for number, relation in enumerate(manifest.relations):
+        tables += [("edges", manifest.metagraph.of_relation(number)[0])] * ("time" in relation.roles.names)
+    return (rows["time"].to_numpy() for table, of in tables for rows in stored.scan(table, ["time"], of=of))
+
+
+def _distinct_times(stored: StoredGraph) -> np.ndarray:
+    """Mapped, so that a server still has them tomorrow, when the graph's files may be gone."""
+
+    def pieces(stored: StoredGraph) -> Iterator[Arrays]:
+        return ({"times": np.unique(times)} for times in _own_times(stored))
+
+    return mapped_arrays(stored, "own-times", pieces)["times"]
+
+
+def end_of_today(kind: TimeKind | None, now: float | None = None) -> float:
+    """In UTC. `now` is in microseconds since 1970. Times that are numbers have no today."""
+    now = time.time() * 1e6 if now is None else now
+    return (now // DAY + 1) * DAY - 1 if kind == "date" else np.inf
+
+
+def latest_among(pieces: Iterable[np.ndarray], limit: float) -> float:
+    """The latest time that is not after `limit`, so that a date such as 9999-12-31 moves nobody's prediction.
+
+    If all are after it, as in made-up data, the latest of all.
+    """
+    past = overall = NO_TIME
+    for times in pieces:
+        past = times.max(initial=past, where=times <= limit)
+        overall = times.max(initial=overall)
+    return float(past if past > NO_TIME else overall)
+
+
+def latest_time(stored: StoredGraph, now: float | None = None) -> float:
+    """The graph's latest time that is not after today."""
+    limit = end_of_today(stored.manifest.time, now)
+    last = max(float(spans[:, 1].max()) for spans in time_spans(stored).values())
+    if last <= limit:
+        return last
+    return stored.remembered(("latest", limit), lambda: latest_among([_distinct_times(stored)], limit))
+
+
+def earliest_time(stored: StoredGraph) -> float:
+    return min(float(spans[:, 0].min()) for spans in time_spans(stored).values())

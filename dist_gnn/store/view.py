@@ -1,5 +1,6 @@
 """What a step or a prediction may see of a graph."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +12,7 @@ class View:
 
     "Held out" means in the validation or test split, be that a column or a hash of the ids. Whatever is
     hidden sends no message, adds to no degree and enters no feature statistic. A hidden node keeps its
-    number, but no edge leads to it. In a graph with time, no node is hidden for being held out.
+    number, but no edge leads to it.
     """
 
     hides_held_out_nodes: bool = False
@@ -38,6 +39,10 @@ class View:
     @property
     def hides_nodes(self) -> bool:
         return self.hides_held_out_nodes or self.hides_held_out_graphs
+
+    def default_time(self, latest: float) -> float:
+        """The time of a prediction that names none. It sees the rows of the `latest` time too."""
+        return math.nextafter(latest, math.inf) if self.hides_simultaneous_edges else latest
 
     def with_all_nodes(self) -> "View":
         return replace(self, hides_held_out_nodes=False, hides_held_out_graphs=False)

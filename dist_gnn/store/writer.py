@@ -1,24 +1,27 @@
-"""Writing a stored graph: its files go to a new folder, and one write of the manifest then switches to it."""
+"""Writing a stored graph. Its files go to a new folder, and the manifest is the pointer that commits them."""
 
-import hashlib
+import json
+import logging
 import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+import time
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dist_gnn.errors import UserError, listed
+from dist_gnn.errors import Outage, UserError, listed
 from dist_gnn.files import Location
-from dist_gnn.files.drafts import DRAFT
-from dist_gnn.files.locks import sole_writer
-from dist_gnn.files.turns import taking_turns
-from dist_gnn.store.manifest import DATA_FOLDER, MANIFEST, Checksum, Manifest
+from dist_gnn.files.snapshot import Snapshot, sweep
+from dist_gnn.store.manifest import DATA_FOLDER, MANIFEST, UNFINISHED, Checksum, Manifest
+
+log = logging.getLogger("dist_gnn")
 
 _NUMBERS = ("node", "dst", "src")
-_DATA_FILE = re.compile(rf"{DATA_FOLDER}/(part-\d+|index|changes)/(\w+\.parquet|{DRAFT.pattern})")
+_DATA_FILE = re.compile(rf"{DATA_FOLDER}/(part-\d+|index|changes)/(\w+\.parquet|\..+\.draft)")
 _FORMAT_1_COLUMNS = {
     r"part-\d{5,}/nodes\.parquet": ["node", "id", "label", "split"],
     r"part-\d{5,}/edges\.parquet": ["dst", "src"],
@@ -27,28 +30,45 @@ _FORMAT_1_COLUMNS = {
 }
 
 
-def _is_as_we_write(folder: Location, name: str, has_manifest: bool) -> bool:
-    """Beside a sound manifest, an unlisted file that only looks like format 1's is someone else's."""
-    for pattern, columns in _FORMAT_1_COLUMNS.items():
-        if re.fullmatch(pattern, name) and not has_manifest:
-            with suppress(OSError, pa.ArrowException), (folder / name).open() as file:
-                return pq.read_schema(file).names[: len(columns)] == columns
-    return bool(_DATA_FILE.fullmatch(name))
-
-
-def _listed_files(folder: Location) -> set[str]:
-    """A manifest of ours, and the files that it names."""
+def _manifest_in(content: bytes | None) -> Manifest | None:
+    """None unless it is a sound manifest of ours."""
     with suppress(ValueError):
-        if (folder / MANIFEST).info().is_file:
-            return {MANIFEST, *Manifest.model_validate_json((folder / MANIFEST).read()).paths}
-    return set()
+        return Manifest.model_validate_json(content or b"")
+    return None
+
+
+def _is_before_first_graph(snapshot: Snapshot) -> bool:
+    return snapshot.content is None or snapshot.content.startswith(UNFINISHED)
+
+
+def _has_columns_of_format_1(folder: Location, name: str) -> bool:
+    for pattern, columns in _FORMAT_1_COLUMNS.items():
+        if re.fullmatch(pattern, name):
+            with suppress(OSError, pa.ArrowException, UserError), (folder / name).open() as file:
+                return pq.read_schema(file).names[: len(columns)] == columns
+    return False
+
+
+def _unused(snapshot: Snapshot, names: Collection[str]) -> list[str]:
+    """The files that we wrote, and that the manifest does not name."""
+    manifest = _manifest_in(snapshot.content)
+    in_use = manifest.paths if manifest else {}
+    # Format 1 gave its files ordinary names. Beside a graph that was never in it, they are someone else's.
+    had_format_1 = manifest is None or manifest.replaced_format_1
+    return [
+        name
+        for name in names
+        if name not in in_use
+        if _DATA_FILE.fullmatch(name) or (had_format_1 and _has_columns_of_format_1(snapshot.folder, name))
+    ]
 
 
 def is_graph_file(file: Location) -> bool:
     name = file.name
     for _ in range(3):
         file = file.parent
-        if name in _listed_files(file):
+        manifest = _manifest_in((file / MANIFEST).read_if_there())
+        if manifest and name in (MANIFEST, *manifest.paths):
             return True
         name = f"{file.name}/{name}"
     return False
@@ -81,91 +101,86 @@ class DataFolder:
 
 
 class GraphWriter:
-    """Checks the destination at once, and touches it only in `writing`."""
+    """Makes one commit. Of several writers that read the same manifest, the first to finish wins."""
 
-    def __init__(self, location: Location, overwrite: bool) -> None:
-        self.location = location
-        self._overwrite = overwrite
+    def __init__(self, snapshot: Snapshot) -> None:
+        snapshot.check_store()
+        self.location = snapshot.folder
+        self._snapshot = snapshot
+        self._may_have_landed = False
+
+    @classmethod
+    def for_partition(cls, location: Location, overwrite: bool) -> "GraphWriter":
+        """Refuses a folder that holds anything but an earlier `partition`'s files, finished or not."""
         if location.exists() and not location.is_folder():
             raise UserError(f"{location} is a file. Give --out a new or empty folder.")
-        self._old_files()
-
-    def _locked(self) -> AbstractContextManager[None]:
-        return sole_writer(self.location)
-
-    def _old_files(self) -> list[str]:
-        """What an earlier `partition` wrote here, finished or not. Any other file is refused."""
-        found = self.location.files()
-        present = [name for name in found if "/." not in f"/{name}" or _DATA_FILE.fullmatch(name)]
-        named = _listed_files(self.location)
-        ours = named | {
-            name
-            for name in present
-            if name not in named and _is_as_we_write(self.location, name, bool(named))
-        }
-        ours |= {MANIFEST} if ours else set()  # it may be damaged
+        snapshot = Snapshot.read(location / MANIFEST)
+        present = [name for name in location.files() if "/." not in f"/{name}"]
+        manifest = _manifest_in(snapshot.content)
+        ours = {*(manifest.paths if manifest else ()), *_unused(snapshot, present)}
+        ours |= {MANIFEST} if ours or _is_before_first_graph(snapshot) else set()  # it may be damaged
         if foreign := [name for name in present if name not in ours]:
-            raise UserError(
-                f"{self.location} holds other files ({listed(foreign)}). Give --out a new folder."
-            )
-        if MANIFEST in present and not self._overwrite:
-            raise UserError(f"{self.location} already holds a graph. Add --overwrite to replace it.")
-        return [name for name in present if name != MANIFEST]
+            raise UserError(f"{location} holds other files ({listed(foreign)}). Give --out a new folder.")
+        if not (overwrite or _is_before_first_graph(snapshot)):
+            raise UserError(f"{location} already holds a graph. Add --overwrite to replace it.")
+        return cls(snapshot)
+
+    def make_room(self) -> None:
+        """Before writing a whole graph: remove what an earlier try wrote, or the disk may have no room.
+
+        That writer may be alive. A commit that changes nothing makes sure that it can no longer commit.
+        """
+        snapshot = self._snapshot
+        if not any(map(snapshot.has_tagged, self.location.files())):
+            return
+        nonce = uuid.uuid4().hex
+        if _is_before_first_graph(snapshot):
+            self._snapshot = snapshot.commit(UNFINISHED + f'"{nonce}"}}'.encode())
+        elif _manifest_in(snapshot.content):
+            content = json.loads(snapshot.content or b"") | {"commit": nonce}
+            self._snapshot = snapshot.commit(json.dumps(content, indent=1).encode())
+        self.sweep()
 
     @contextmanager
-    def writing(self, launch: str) -> Iterator[Location]:
-        """A new folder for the files. Call `finish` inside this, or they are removed again."""
-        folder = self.location / f"data-{hashlib.sha256(launch.encode()).hexdigest()[:16]}"
-        with self._locked():
-            live = _listed_files(self.location)
-            old = self._old_files()
-            self._earlier = [name for name in old if name in live]
-            self.location.remove_files(name for name in old if name not in live)
-            try:
-                yield folder
-            except BaseException:
-                with suppress(Exception):
-                    if not any(name.startswith(folder.name) for name in _listed_files(self.location)):
-                        folder.remove()
-                raise
+    def writing(self) -> Iterator[Location]:
+        """A new folder for the files. Call `commit` inside this, or they are removed again."""
+        if not self._snapshot.is_current():
+            raise self._snapshot.conflict()
+        folder = self.location / f"data-{self._snapshot.tag()}"
+        try:
+            yield folder
+        except BaseException as error:
+            with suppress(UserError, Outage):
+                if not self._may_have_landed:
+                    folder.remove()
+                self.sweep()
+            # The winner's sweep removes a loser's files, which can fail the loser in many ways.
+            if isinstance(error, UserError) and not self._snapshot.is_current():
+                raise self._snapshot.conflict() from None
+            raise
 
-    def finish(self, manifest: Manifest) -> None:
-        found = self.location.files()
-        if any(name not in found or found[name].size != file.size for name, file in manifest.paths.items()):
-            raise UserError(
-                f"Another command has removed the new files in {self.location}. Run one at a time."
+    def commit(self, manifest: Manifest) -> None:
+        old = _manifest_in(self._snapshot.content)
+        if old is None:
+            had_format_1 = any(
+                _has_columns_of_format_1(self.location, name) for name in self.location.files()
             )
-        kept = manifest.paths
-        (self.location / MANIFEST).write(manifest.model_dump_json(indent=1).encode())
-        self.location.remove_files(name for name in self._earlier if name not in kept)
+        else:
+            had_format_1 = old.replaced_format_1 or old.base.format == 1
+        made_at = time.time() * 1e6 if manifest.time == "date" else None
+        versions = [*manifest.versions[:-1], manifest.latest.model_copy(update={"made_at": made_at})]
+        manifest = manifest.model_copy(update={"replaced_format_1": had_format_1, "versions": versions})
+        self._may_have_landed = True
+        self._snapshot = self._snapshot.commit(manifest.model_dump_json(indent=1).encode())
+        try:
+            self.sweep()
+        except (UserError, Outage) as error:
+            log.warning("The graph is written. Old files are left for the next update to remove. %s", error)
 
+    def sweep(self) -> None:
+        def unused(snapshot: Snapshot, names: Collection[str]) -> Collection[str]:
+            """Beside a damaged manifest, nothing is known to be unused."""
+            is_known = _manifest_in(snapshot.content) or (snapshot.content or b"").startswith(UNFINISHED)
+            return _unused(snapshot, names) if is_known else ()
 
-class VersionWriter(GraphWriter):
-    """Writes the next version of a graph. It comes from `sole_updater`."""
-
-    def __init__(self, location: Location, check_turn: Callable[[], None]) -> None:
-        self.location = location
-        self._check_turn = check_turn
-        self._manifest = (location / MANIFEST).read()
-
-    def _locked(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def _old_files(self) -> list[str]:
-        """Other people's files are left alone."""
-        named = _listed_files(self.location) - {MANIFEST}
-        return [name for name in self.location.files() if name in named or _DATA_FILE.fullmatch(name)]
-
-    def finish(self, manifest: Manifest) -> None:
-        self._check_turn()
-        if (self.location / MANIFEST).read() != self._manifest:
-            raise UserError(f"Another command has changed {self.location} meanwhile. Run this one again.")
-        super().finish(manifest)
-        self._manifest = (self.location / MANIFEST).read()
-
-
-@contextmanager
-def sole_updater(location: Location) -> Iterator[VersionWriter]:
-    """Open the graph inside this, and it stays the latest."""
-    with sole_writer(location), taking_turns(location) as check_turn:
-        yield VersionWriter(location, check_turn)
+        sweep(self._snapshot.pointer, unused)

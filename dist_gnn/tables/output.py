@@ -15,7 +15,6 @@ import pyarrow.parquet as pq
 
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location, reporting
-from dist_gnn.files.drafts import draft_in
 from dist_gnn.tables.labels import label_text
 
 log = logging.getLogger("dist_gnn")
@@ -23,6 +22,7 @@ log = logging.getLogger("dist_gnn")
 LARGEST_OBJECT = 64 * 10**9  # Arrow uploads at most 10,000 parts of 10 MiB
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_FORMULA = r"^(?:[\t\r]|\s*[-=+@＝＋－＠])"
 _OTHER_FORMATS = re.compile(r"\.(jsonl?|ndjson|xlsx?|feather|arrow|orc|avro|np[yz]|pkl|pt|zip|xz|html?)$")
 
 
@@ -35,6 +35,20 @@ def _flat(rows: pa.Table) -> pa.Table:
         elif pa.types.is_list(field.type):
             rows = rows.set_column(place, field.name, label_text(rows[place].combine_chunks()))
     return rows
+
+
+def _without_formulas(rows: pa.Table) -> tuple[pa.Table, int]:
+    """Text that a spreadsheet would run gets a leading '. Also returns the number of such cells."""
+    count = 0
+    for place, field in enumerate(rows.schema):
+        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        if kind in (pa.string(), pa.large_string(), pa.string_view()):
+            text = rows[place].cast(pa.string())
+            count += pc.sum(pc.match_substring_regex(text, _FORMULA), min_count=0).as_py()
+            rows = rows.set_column(
+                place, field.name, pc.replace_substring_regex(text, _FORMULA, r"'\0", max_replacements=1)
+            )
+    return rows, count
 
 
 def _with_named_scores(rows: pa.Table, classes: Sequence[object]) -> pa.Table:
@@ -57,6 +71,7 @@ class TableWriter:
         if _OTHER_FORMATS.search(name.name):
             raise UserError(f"Cannot write {target}. End its name in .parquet, .csv or .tsv.")
         self._target = target.resolved()
+        self._escaped_cells = 0
         self._metadata = metadata
         self._drafts: list[Path] = []
         self._all_drafts = ExitStack()
@@ -67,25 +82,33 @@ class TableWriter:
     @contextmanager
     def writing(self, scratch: Path) -> Iterator[None]:
         """The rows written inside this appear at its end, or not at all."""
-        self._staging = Path(self._target.parent.uri) if self._target.is_local else scratch
+        self._staging = scratch
         with reporting("write", self._target), self._all_drafts:
             with self._open_file:
                 self._start_file()  # fails before the work, if it is to fail
                 yield
-            for number, draft in reversed(list(enumerate(self._drafts, 1))):
-                self._file(number).publish(draft)
+            for number, draft in reversed(list(enumerate(self._drafts[1:], 2))):
+                self._file(number).upload(draft)
         if len(self._drafts) > 1:
             log.warning("The rows are too many for one object. They go on in %s, and so on.", self._file(2))
+        if self._escaped_cells:
+            log.warning(
+                "%s cell(s) of %s begin like a formula, so they got a leading ' that keeps them text in a "
+                "spreadsheet. A .parquet file has them exactly as given.",
+                f"{self._escaped_cells:,}",
+                self._target,
+            )
 
     def _file(self, number: int) -> Location:
-        if number == 1:
-            return self._target
         stem, dot, suffixes = self._target.name.partition(".")
         return self._target.parent / f"{stem}-{number}-of-{len(self._drafts)}{dot}{suffixes}"
 
     def _start_file(self) -> None:
         self._open_file.close()
-        self._drafts.append(self._all_drafts.enter_context(draft_in(self._staging)))
+        if self._drafts:
+            self._drafts.append(self._staging / f"rows-{len(self._drafts)}")
+        else:
+            self._drafts.append(self._all_drafts.enter_context(self._target.writing(self._staging)))
         self._writer = None
 
     def _new_writer(self, schema: pa.Schema) -> Any:
@@ -101,6 +124,8 @@ class TableWriter:
             self._start_file()
         if self._separator:
             rows = _flat(_with_named_scores(rows, json.loads(self._metadata["classes"])))
+            rows, escaped = _without_formulas(rows)
+            self._escaped_cells += escaped
         else:
             rows = rows.replace_schema_metadata(self._metadata)
         if self._writer is None:

@@ -81,7 +81,9 @@ class Edges(Unit):
         examples = replace(Examples.of(*pairs.ends), features=torch.from_numpy(pairs.features))
         columns = pairs.keys | ({"time": pairs.times.written} if pairs.times else {})
         return Question(
-            KeyedExamples.asked(new.timed(examples, pairs.times), None, **columns), new.additions()
+            KeyedExamples.asked(new.timed(examples, pairs.times), None, **columns),
+            new.additions(),
+            new.warnings,
         )
 
 

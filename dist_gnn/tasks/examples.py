@@ -12,7 +12,6 @@ from torch import Tensor
 from dist_gnn.columns import NO_SPLIT, NO_TIME
 from dist_gnn.kernels.records import Tensors
 from dist_gnn.kernels.segments import offsets, spans
-from dist_gnn.store.sorted_arrays import among
 
 
 @dataclass(frozen=True)
@@ -106,10 +105,10 @@ class KeyedExamples:
         existing = self._taken(np.flatnonzero(own <= at))
         return replace(existing, examples=existing.examples.at(at))
 
-    def touching(self, nodes: np.ndarray) -> "KeyedExamples":
-        """Those that have one of these nodes, which are sorted."""
+    def touching(self, are_wanted: np.ndarray) -> "KeyedExamples":
+        """Those that have a wanted node. `are_wanted` has an entry for each of `examples.nodes`."""
         rows = np.repeat(np.arange(len(self.splits)), self.examples.sizes.numpy())
-        return self._taken(np.unique(rows[among(self.examples.nodes.numpy(), nodes)[0]]))
+        return self._taken(np.unique(rows[are_wanted]))
 
     def _taken(self, rows: np.ndarray) -> "KeyedExamples":
         keys = {name: column.take(rows) for name, column in self.keys.items()}

@@ -52,7 +52,7 @@ class Graphs(Unit):
         )
         numbers = as_integers(encoded.dictionary)
         keys = encoded.dictionary if numbers.null_count else numbers
-        return Question(KeyedExamples.asked(new.timed(examples), id=keys), new.additions())
+        return Question(KeyedExamples.asked(new.timed(examples), id=keys), new.additions(), new.warnings)
 
 
 class GraphTask(Task):
@@ -73,7 +73,7 @@ class GraphTask(Task):
 
     @property
     def training_view(self) -> View:
-        return View(hides_held_out_graphs=self.config.train.inductive)
+        return View(hides_held_out_graphs=bool(self.config.train.inductive))
 
 
 class GraphClassification(GraphTask):

@@ -2,15 +2,25 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pyarrow as pa
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
+from dist_gnn.config import Config
 from dist_gnn.errors import UserError
+from dist_gnn.graph.local import shared
+from dist_gnn.kernels.hashing import scramble
 from dist_gnn.models.stack import NodeOutputs
+from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.view import View
+from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.types import list_array
 from dist_gnn.tasks.edges import Edges
-from dist_gnn.tasks.examples import KeyedExamples
+from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.nodes import Nodes
 from dist_gnn.tasks.objectives.objective import Labels
@@ -19,6 +29,8 @@ from dist_gnn.tasks.pair_training import PairTraining
 from dist_gnn.tasks.questions import Inputs, Output, Question
 
 log = logging.getLogger("dist_gnn")
+
+_SEEN_SHARE = 0.15  # of the edges that an epoch does not mute
 
 
 def _marks_false_links(stored: StoredGraph) -> bool:
@@ -43,6 +55,53 @@ class LinkPrediction(PairTraining):
 
     unit = GivenPairs()
 
+    def __init__(self, config: Config, labels: Labels, edge_encoder: Encoder | None = None) -> None:
+        """A product is symmetric. So where a pair's order matters, its source first passes a linear map."""
+        super().__init__(config, labels)
+        self.source_map: nn.Module = nn.Identity()
+        if labels.directed:
+            self.source_map = nn.Linear(self.width, self.width)
+            nn.init.eye_(self.source_map.weight)
+            nn.init.zeros_(self.source_map.bias)
+
+    def as_source(self, z: Tensor) -> Tensor:
+        return self.source_map(z)
+
+    def forward(self, z: Tensor, examples: Examples) -> Tensor:
+        """In training on directed pairs, a last column has the logit of each edge's reverse."""
+        logits = super().forward(z, examples)
+        if not (self.training and self.objective.labels.directed):
+            return logits
+        source, destination = z.unflatten(0, (len(examples), -1))[:, :2].unbind(1)
+        return torch.cat([logits, (self.as_source(destination) * source).sum(1, keepdim=True)], 1)
+
+    def training_loss(self, outputs: Tensor, examples: Examples) -> Tensor:
+        """An edge should outscore its reverse, which random pairs hardly teach.
+
+        Only their difference counts. Where edges run both ways, the two terms cancel, and both stay likely.
+        """
+        if not self.objective.labels.directed:
+            return super().training_loss(outputs, examples)
+        is_foretold = examples.targets.sum(1) == 0
+        reversal = functional.softplus(outputs[:, -1] - outputs[:, 0]).sum()
+        return super().training_loss(outputs[is_foretold, :-1], examples) + reversal
+
+    def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
+        """Some edges that still carry messages join in, and only meet their reverses. Their target is 1.
+
+        Predictions see every stored edge, so the model must also know the way of an edge that it sees.
+        """
+        muted, view = super().epoch(stored, examples, epoch)
+        if not self.objective.labels.directed or view.muted_edges is None:
+            return muted, view
+        sources, destinations = examples.nodes.view(-1, 2).T
+        is_muted = view.muted_edges(sources, destinations)
+        hashes = shared(KeyOrder.of(stored).hashes)
+        is_seen = ~is_muted & (
+            scramble(hashes[sources] - hashes[destinations] + self.salt(epoch)) < _SEEN_SHARE * 2**31
+        )
+        return replace(examples, targets=is_seen[:, None].float())[is_muted | is_seen], view
+
     def read(self, inputs: Inputs, rows: RowReader) -> Question | None:
         embeddings, top, *_ = inputs.output
         if not inputs.output.is_of_nodes:
@@ -61,7 +120,9 @@ class LinkPrediction(PairTraining):
 
     def prediction_table(self, asked: KeyedExamples, found: NodeOutputs, embeddings: bool) -> pa.Table:
         if embeddings:  # the vectors whose product is a pair's logit
-            return pa.table(asked.keys | {"embedding": list_array(found.outputs.cpu().numpy())})
+            vectors = {"embedding": self.as_source(found.outputs)}
+            vectors |= {"dst_embedding": found.outputs} if self.objective.labels.directed else {}
+            return pa.table(asked.keys | {name: list_array(z.cpu().numpy()) for name, z in vectors.items()})
         return super().prediction_table(asked, found, embeddings)
 
     def everything(self, stored: StoredGraph, nodes: range, output: Output) -> Iterator[KeyedExamples]:
@@ -77,4 +138,6 @@ class LinkPrediction(PairTraining):
                 "Edges with the label 0 are left out: they are no links. If the label means something else, "
                 "rename that column."
             )
-        return super().survey(stored).model_copy(update={"false_links": false_links})
+        relation = stored.target_relation
+        directed = relation.direction != "undirected" and relation.src == relation.dst
+        return super().survey(stored).model_copy(update={"false_links": false_links, "directed": directed})

@@ -94,6 +94,7 @@ class NewRows:
             raise UserError(
                 "This model is built from the stored graph's eigenvectors, which new nodes lack. Use chebnet."
             )
+        self.warnings = list[str]()  # about the times asked for
         self._reader = reader
         self._at = at
         self._manifest = reader.manifest
@@ -129,14 +130,16 @@ class NewRows:
             return examples
         of_nodes = ByNode(stored.nodes, self._arrivals.times)
         of_edges = [rows["time"].to_numpy() for own in self._edges.values() for rows in own]
-        latest = np.concatenate([[stored.latest], self._arrivals.times, *of_edges]).max()
+        new = [self._arrivals.times, *of_edges]
         wishes = [
             self._at,
             given.times if given else None,
             of_nodes[examples.nodes.numpy()] if has_own else None,
-            latest,
+            stored.default(new),
         ]
-        return examples.at(asked_times(examples, of_nodes, wishes, self._manifest.time))
+        times = asked_times(examples, of_nodes, wishes, self._manifest.time)
+        self.warnings = stored.outside_warnings(times, new)
+        return examples.at(times)
 
     def _given_times(self, table: Table, roles: Roles) -> GivenTimes | None:
         return None if self._at is not None else GivenTimes.of(table, roles, self._manifest.time)

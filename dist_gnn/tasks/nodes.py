@@ -49,7 +49,7 @@ class Nodes(Unit):
         given = listed.times.after(len(nodes) - len(listed.nodes)) if listed and listed.times else None
         examples = new.timed(Examples.of(nodes), given, has_own_times)
         columns = {"id": joined_keys(keys)} | ({"time": given.written} if given else {})
-        return Question(KeyedExamples.asked(examples, None, **columns), new.additions())
+        return Question(KeyedExamples.asked(examples, None, **columns), new.additions(), new.warnings)
 
 
 class NodeTask(Task):
@@ -63,7 +63,10 @@ class NodeTask(Task):
 
     @property
     def training_view(self) -> View:
-        return View(hides_held_out_nodes=self.config.train.inductive)
+        """From an example with a time, the future is hidden instead."""
+        return View(
+            hides_held_out_nodes=bool(self.config.train.inductive) and not self.objective.labels.has_times
+        )
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
         return z
@@ -82,7 +85,7 @@ class NodeTask(Task):
             return None
         new = inputs.new_rows(rows, "label")
         examples = new.timed(Examples.of(new.of_target()[1]), has_own=True)
-        return Question(KeyedExamples.asked(examples, new.column()), new.additions())
+        return Question(KeyedExamples.asked(examples, new.column()), new.additions(), new.warnings)
 
 
 class NodeClassification(NodeTask):

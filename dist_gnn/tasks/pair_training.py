@@ -60,13 +60,14 @@ class _Negatives:
         sizes = np.array([len(self.pool)])
         if self.times is not None and edges.times is not None:
             sizes = np.searchsorted(self.times, edges.times.numpy(), side="right")
-        return replace(Examples.of(pairs, self.pool[random % sizes[:, None]]), times=edges.times)
+        completed = Examples.of(pairs, self.pool[random % sizes[:, None]])
+        return replace(completed, targets=edges.targets, times=edges.times)
 
 
-def pair_logits(z: Tensor, examples: int) -> Tensor:
+def pair_logits(z: Tensor, examples: int, as_source: Callable[[Tensor], Tensor] = lambda z: z) -> Tensor:
     """The product of each example's first row with each of its others."""
     z = z.unflatten(0, (examples, len(z) // examples if examples else 2))
-    return (z[:, :1] * z[:, 1:]).sum(2)
+    return (as_source(z[:, :1]) * z[:, 1:]).sum(2)
 
 
 class PairTraining(Task):
@@ -85,8 +86,17 @@ class PairTraining(Task):
             hides_false_links=labels.false_links,
         )
 
+    @property
+    def prediction_view(self) -> View:
+        """Held-out edges are links like any other, once nothing is scored against them."""
+        return replace(self.training_view, hides_held_out_edges=False)
+
+    def as_source(self, z: Tensor) -> Tensor:
+        """A pair's logit is the product of this and its destination's outputs."""
+        return z
+
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
-        return pair_logits(z, len(examples))
+        return pair_logits(z, len(examples), self.as_source)
 
     @classmethod
     def target(cls, name: str | None, graph: Manifest) -> Target:

@@ -1,6 +1,6 @@
 """What a user asks a model about: new nodes or graphs, stored nodes, or pairs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -62,6 +62,7 @@ class Inputs:
 class Question:
     asked: KeyedExamples
     additions: Additions | None = None  # new nodes and their edges
+    warnings: Sequence[str] = ()
 
     def extend(self, graph: Graph) -> Graph:
         return graph if self.additions is None else self.additions.on(graph)

@@ -78,10 +78,6 @@ def read_labels(path: str, stored: StoredGraph) -> GivenLabels:
     index = KeyIndex(stored, stored.scratch or Scratch(), stored.target.node_type)
     reader = LabelReader(table, label, None)
     time, times_of = time_reader(table, replace(of_type.roles, names={}), stored.manifest.time)
-    if table.find("time") and not time:
-        log.warning(
-            "The times in %s are ignored, as the graph has none. So examples see the future.", table.name
-        )
     pieces = []
     for chunk in table.chunks([label, *time, *filter(None, [split])]):
         with chunk.column(table.identity[0]) as column:
@@ -118,4 +114,6 @@ def read_labels(path: str, stored: StoredGraph) -> GivenLabels:
         )
     labels = labels_like(rows["label"], reader.finish())
     splits = rows["split"].to_numpy() if split else hashed_splits(rows["id"], labels)
-    return GivenLabels(nodes.astype(np.int32), labels, splits, bool(split), times)
+    return GivenLabels(
+        nodes.astype(np.int32), labels, splits, bool(split), times, bool(table.find("time")) and not time
+    )

@@ -79,6 +79,10 @@ class Task(nn.Module):
         """From a row for each of `examples.nodes` to a row for each example."""
         raise NotImplementedError
 
+    def training_loss(self, outputs: Tensor, examples: Examples) -> Tensor:
+        """The sum over one step's examples."""
+        return self.objective.loss(outputs, examples.targets)
+
     def calibrated(self, z: Tensor, examples: Examples) -> Tensor:
         return self(z, examples) / self.temperature
 
@@ -140,6 +144,9 @@ class Task(nn.Module):
         """In a graph with time, examples that have none see all of it."""
         is_untimed = stored.manifest.time and not self.objective.labels.has_times
         return examples.at(latest_time(stored)) if is_untimed else examples
+
+    def default_time(self, stored: StoredGraph) -> float:
+        return self.prediction_view.default_time(latest_time(stored))
 
     def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
         """From the training examples, what one epoch trains on, and what its steps may see."""

@@ -8,6 +8,8 @@ from typing import Any
 import psutil
 import torch
 
+from dist_gnn.files import Location
+from dist_gnn.files.probe import check_probe
 from dist_gnn.graph.interface import FEATURES
 from dist_gnn.training.plan import Plan
 from dist_gnn.training.setup import Parts, set_up
@@ -38,10 +40,10 @@ def _disk_bytes(parts: Parts) -> int:
     return hosted.shard.edges.size + sum(sizes.values()) + int(cached * sizes[parts.feed.training.table])
 
 
-def estimate(plan: Plan, worker: Worker) -> dict[str, Any]:
+def estimate(plan: Plan, probe: Location, worker: Worker) -> dict[str, Any]:
     group = worker.group
     with group.together():
-        plan.output.check_claim()
+        check_probe(probe)
     with set_up(plan, worker) as parts:
         _try_epoch(parts, 0, _WARMING_STEPS)
         started = time.perf_counter()

@@ -76,4 +76,8 @@ class Evaluator:
                 "metric": self._task.metric,
                 "val": inference.scores(outputs, self._val, [VAL], brief=True)["score"],
                 "test": inference.scores(outputs, self._test, [TEST], brief=True)["score"],
+                "scored": {
+                    "val": worker.group.total(len(self._val)),
+                    "test": worker.group.total(len(self._test)),
+                },
             }

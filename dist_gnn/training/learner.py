@@ -1,13 +1,18 @@
 """The model and its optimiser, kept equal on all workers."""
 
+import logging
+
 import torch
 from torch import Tensor
 
+from dist_gnn.kernels.precision import has_bf16
 from dist_gnn.run.network import Network
 from dist_gnn.tasks.task import Task
 from dist_gnn.training.feed import Step
 from dist_gnn.training.row_adam import RowAdam
 from dist_gnn.workers.worker import Worker
+
+log = logging.getLogger("dist_gnn")
 
 _DECAY_TIMES_EXAMPLES = 0.1  # as under a fixed prior on the weights
 _MOST_DECAY = 5e-4
@@ -50,6 +55,11 @@ class Learner:
         self._network = network
         self._worker = worker
         self._bf16 = settings.precision == "bf16"
+        if self._bf16 and worker.group.any(not has_bf16(worker.device)):
+            log.warning(
+                "train.precision is bf16, which this hardware could only imitate, slowly. Steps use fp32."
+            )
+            self._bf16 = False
         self._parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
         # All gradients, the loss and a vote share one buffer, so a step takes one all-reduce.
         sizes = [parameter.numel() for parameter in self._parameters.values()]
@@ -84,7 +94,7 @@ class Learner:
         if len(step.examples):
             with torch.autocast(device.type, torch.bfloat16, enabled=self._bf16):
                 outputs = self._network(step.batch, step.examples)
-            loss = self._network.task.objective.loss(outputs, step.examples.targets)
+            loss = self._network.task.training_loss(outputs, step.examples)
             (loss / step.total).backward()
             self._step_loss.copy_(loss.detach())
         self._votes.fill_(vote)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dist_gnn.events import Advanced, announce
 from dist_gnn.run.checkpoints import Checkpoint
+from dist_gnn.run.output import OpenRun
 from dist_gnn.run.progress import Progress, is_better
 from dist_gnn.run.writer import RunWriter
 from dist_gnn.training.plan import Plan
@@ -17,11 +18,11 @@ from dist_gnn.workers.worker import Worker
 log = logging.getLogger("dist_gnn")
 
 
-def train(plan: Plan, worker: Worker) -> dict[str, Any]:
+def train(plan: Plan, run: OpenRun, worker: Worker) -> dict[str, Any]:
     config = plan.model_spec.config
-    writer = RunWriter(plan.output, worker, config.cluster.checkpoint_seconds)
-    checkpoint = writer.latest_checkpoint()
-    with set_up(plan, worker, checkpoint, writer.is_restart) as parts:
+    writer = RunWriter(run, worker, config.cluster.checkpoint_seconds)
+    checkpoint = writer.checkpoint_found
+    with writer, set_up(plan, worker, checkpoint, writer.is_restart) as parts:
         progress = _resume(checkpoint, parts, writer) if checkpoint else _begin(plan, parts, writer)
         log.info("Training with %s.", worker.layout)
         while not (reason := progress.reason_to_stop(config.train)):
@@ -34,9 +35,23 @@ def train(plan: Plan, worker: Worker) -> dict[str, Any]:
         log.info("Stopped: %s.", reason)
         scores = _final_scores(parts, progress) | {
             "stopped": reason,
+            "hidden": _hidden(plan, parts),
             "classes": plan.model_spec.labels.classes,
+            "warnings": plan.model_spec.warnings,
         }
         return writer.finish(progress, parts.network.weights(), scores)
+
+
+def _hidden(plan: Plan, parts: Parts) -> str:
+    """What training did not see, in words."""
+    task = parts.network.task
+    if task.objective.labels.has_times:
+        return "each example's future"
+    if plan.model_spec.held_out_up_to is not None:
+        return "some held-out nodes, and only those are scored"
+    if task.training_view.hides_nodes or task.training_view.hides_held_out_edges:
+        return f"all held-out {task.trains_on}"
+    return "only the held-out labels"
 
 
 def _final_scores(parts: Parts, progress: Progress) -> dict[str, Any]:

@@ -46,14 +46,14 @@ class Reach:
         )
 
 
-def _precomputable_hops(network: Network) -> int:
+def precomputable_hops(network: Network) -> int:
     return 0 if network.task.mutes_edges else network.model.precomputable_hops
 
 
 def training_fanouts(network: Network) -> list[int]:
     sampling = network.task.config.sampling
     fanouts = fanouts_for(network.model.hops, sampling.fanouts, "sampling.fanouts")
-    exact = _precomputable_hops(network) if sampling.exact_outer else 0
+    exact = precomputable_hops(network) if sampling.exact_outer else 0
     return fanouts[: len(fanouts) - exact] + [-1] * exact
 
 
@@ -62,7 +62,7 @@ def reach(
 ) -> Reach:
     """Every worker calls this. A precomputed table stays for as long as `stack`."""
     model = network.model
-    inner = fanouts[: len(fanouts) - _precomputable_hops(network)]
+    inner = fanouts[: len(fanouts) - precomputable_hops(network)]
     if set(fanouts[len(inner) :]) == {-1}:
         aggregation = Aggregation(model, network.task.config.model)
         if table := _precomputed(aggregation, hosted, view, stack):

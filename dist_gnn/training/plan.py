@@ -12,18 +12,20 @@ from torch import Tensor
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
-from dist_gnn.files.successor import SUCCESSOR
+from dist_gnn.files.output_folder import Listing
 from dist_gnn.models import build_model
 from dist_gnn.models.layer import Shape
 from dist_gnn.pool import Pool, Threads
-from dist_gnn.run.folder import RESULT, RunFolder
+from dist_gnn.run.checkpoints import latest_checkpoint
+from dist_gnn.run.folder import RESULT, WEIGHTS, RunFiles, RunFolder
 from dist_gnn.run.model_spec import ModelSpec
 from dist_gnn.run.output import Output
 from dist_gnn.run.progress import Progress
-from dist_gnn.run.saved import WEIGHTS, SavedModel
+from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.shard_spec import ShardSpec
+from dist_gnn.training.limits import check_limits, check_size
 from dist_gnn.training.specs import new_model_spec, resolved, resumed_model_spec, targeted
 from dist_gnn.training.transfer import inherited_weights
 
@@ -37,18 +39,20 @@ class Plan:
     output: Output
     first_weights: dict[str, Tensor] = field(default_factory=dict)  # from `train.init_from`
 
-    def finished_result(self) -> dict[str, Any] | None:
-        """The run's result, if this config leaves nothing more to do."""
-        folder = self.output.folder
-        result = folder.read(RESULT) if self.output.resumes else {}
-        if not result or not (folder.location / WEIGHTS).exists():
-            return None
-        progress = Progress(epochs=result["epochs"], best_epoch=result["best_epoch"])
-        return result if progress.reason_to_stop(self.model_spec.config.train) else None
+    finished_result: dict[str, Any] | None = None  # if this config leaves nothing more to do
+
+
+def _finished_result(files: RunFiles, config: Config) -> dict[str, Any] | None:
+    result = files.parsed(RESULT)
+    if not result or WEIGHTS not in files:
+        return None
+    progress = Progress(epochs=result["epochs"], best_epoch=result["best_epoch"])
+    return result if progress.reason_to_stop(config.train) else None
 
 
 def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lambda: Threads(1)) -> Plan:
     """`workers` gives a pool, if fitting the encoder needs one."""
+    check_limits(given)
     config = resolved(given)
     location = Location(given.output)
     graph = partial(StoredGraph, Location(given.graph), Scratch(config.cluster.scratch))
@@ -57,9 +61,12 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
     def plan(model_spec: ModelSpec, stored: StoredGraph, output: Output) -> Plan:
         return Plan(model_spec, model_spec.shard_spec(stored, model_spec.task().training_view), output)
 
-    def resumed(run: Location, replaces: bool) -> Plan:
+    def resumed(listing: Listing, replaces: bool) -> Plan:
         """On the version that it began on."""
-        began_on = min(ModelSpec.read(run).graph_version, latest.manifest.latest.number)
+        run = location
+        files = RunFiles(run, listing.successor if replaces else listing.files)
+        before = ModelSpec.read(files)
+        began_on = min(before.graph_version, latest.manifest.latest.number)
         try:
             stored = graph(began_on)
         except UserError as error:
@@ -71,20 +78,34 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
                 "%s stays on version %d of its graph. train.init_from starts on the latest.", run, began_on
             )
         stored = targeted(stored, given)
-        return plan(resumed_model_spec(run, config, stored), stored, Output(location, replaces, resumes=True))
+        model_spec = resumed_model_spec(run, before, config, stored)
+        result = None if replaces else _finished_result(files, model_spec.config)
+        if not result and not latest_checkpoint(files):
+            raise UserError(
+                f"The checkpoints of {run} are gone, so the run cannot go on. "
+                "Give it as train.init_from, with another output."
+            )
+        return replace(
+            plan(model_spec, stored, Output(run, listing, replaces, resumes=True)), finished_result=result
+        )
+
+    def resumed_or_fresh(listing: Listing) -> Plan | Output:
+        has_work = RunFiles(location, listing.files).has_work
+        if not overwrite and RunFiles(location, listing.successor).has_work:  # an --overwrite was interrupted
+            with suppress(UserError):  # other settings mean the run that it was to replace
+                return resumed(listing, replaces=True)
+        if has_work and not overwrite:
+            return resumed(listing, replaces=False)
+        return Output(location, listing, replaces=has_work, resumes=False)
 
     for layer in build_model(config.model, Shape(1, 1)).stack:
         layer.check(latest.manifest)
     RunFolder(location).check_usable()
-    has_work = RunFolder(location).has_work()
-    if not overwrite and RunFolder(location / SUCCESSOR).has_work():  # an --overwrite was interrupted
-        with suppress(UserError):  # other settings mean the run that it was to replace
-            return resumed(location / SUCCESSOR, replaces=True)
-    if has_work and not overwrite:
-        return resumed(location, replaces=False)
+    if isinstance(output := RunFolder(location).read(resumed_or_fresh), Plan):
+        return output
     stored = targeted(latest, given)
     source = SavedModel.read(Location(given.train.init_from)) if given.train.init_from else None
     model_spec = new_model_spec(config, stored, source, workers)
+    check_size(model_spec)
     weights = inherited_weights(source, model_spec) if source else {}
-    output = Output(location, replaces=has_work, resumes=False)
     return replace(plan(model_spec, stored, output), first_weights=weights)

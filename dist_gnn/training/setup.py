@@ -17,12 +17,13 @@ from dist_gnn.graph.remote import RemoteRows
 from dist_gnn.kernels.allocator import keep_freed_memory
 from dist_gnn.run.checkpoints import Checkpoint
 from dist_gnn.run.extra_inputs import with_inputs
+from dist_gnn.run.model_spec import ModelSpec
 from dist_gnn.run.network import Network
 from dist_gnn.training.cache import SamplingLoad, open_cache, own_visit_rates
 from dist_gnn.training.evaluation import Evaluator
 from dist_gnn.training.feed import Feed
 from dist_gnn.training.learner import Learner
-from dist_gnn.training.outer import reach, training_fanouts
+from dist_gnn.training.outer import precomputable_hops, reach, training_fanouts
 from dist_gnn.training.plan import Plan
 from dist_gnn.training.schedule import Schedule
 from dist_gnn.training.spectrum import SharedSpectrum
@@ -71,17 +72,25 @@ def _for_sampling(
     return replace(hosted, placement=placement)
 
 
-def _feed(network: Network, hosted: HostedShard, run_format: int, stack: ExitStack) -> Feed:
+def _feed(network: Network, hosted: HostedShard, model_spec: ModelSpec, stack: ExitStack) -> Feed:
     task = network.task
     config = task.config
     group = hosted.worker.group
     with group.together():
         train = {run: task.examples(hosted.shard_spec.stored, run, [TRAIN]) for run in hosted.shard.nodes}
+    if not task.objective.labels.has_times:  # not as of today, or a resumed run would differ
+        train = {run: examples.at(model_spec.fitted_until) for run, examples in train.items()}
     fanouts = training_fanouts(network)
     training = reach(network, hosted, task.training_view, fanouts, stack)
     if (given := config.sampling.eval_fanouts) is not None:
         fanouts = fanouts_for(network.model.hops, given, "sampling.eval_fanouts")
     scoring = reach(network, hosted, task.scoring_view, fanouts, stack)
+    if config.sampling.exact_outer and not precomputable_hops(network):
+        log.warning(
+            "sampling.exact_outer does not apply, as this run's first layer cannot be precomputed. "
+            "All hops are sampled, with the fanouts %s.",
+            fanouts_for(network.model.hops, config.sampling.fanouts, "sampling.fanouts"),
+        )
     if training.table != FEATURES:
         log.info("The first layer is exact and precomputed. Steps sample fanouts %s.", training.fanouts)
     schedule = Schedule.agree(train, hosted.worker, config.train.batch_size, config.seed)
@@ -91,7 +100,7 @@ def _feed(network: Network, hosted: HostedShard, run_format: int, stack: ExitSta
         hosted = _for_sampling(hosted, config, training.table, load, stack)
     if hosted.extras and hosted.placement:
         hosted = replace(hosted, extras=hosted.extras.to(hosted.placement.device))
-    return Feed(task, hosted, train, training, scoring, shuffles_whole=run_format == 1)
+    return Feed(task, hosted, train, training, scoring, shuffles_whole=model_spec.format == 1)
 
 
 @contextmanager
@@ -113,7 +122,7 @@ def set_up(
             learner.restore(checkpoint.tensors)
         else:
             _initialise(network, hosted, plan)
-        feed = _feed(network, hosted, plan.model_spec.format, stack)
+        feed = _feed(network, hosted, plan.model_spec, stack)
         with worker.group.together():
             evaluator = Evaluator(network, hosted, feed)
         yield Parts(hosted, network, learner, feed, evaluator)

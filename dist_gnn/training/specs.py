@@ -2,8 +2,10 @@
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+
+import numpy as np
 
 from dist_gnn.columns import TRAIN
 from dist_gnn.config import Config, build_config, fanouts_for, flatten
@@ -16,9 +18,13 @@ from dist_gnn.run.model_spec import ModelSpec, messages_read_edges
 from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.manifest import RelationShape, TableRoles
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.splits import hidden_nodes, visible_edges
+from dist_gnn.store.times import end_of_today, latest_among, node_times
 from dist_gnn.store.view import View
 from dist_gnn.tables.times import time_text
 from dist_gnn.tasks import task_type
+from dist_gnn.tasks.data_checks import data_warnings, sampled_runs, unlearnable_warnings
+from dist_gnn.tasks.inductive import kept_edges, thin_graph_warnings, with_enough_edges
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.target import read_labels
 from dist_gnn.tasks.task import Task
@@ -107,32 +113,51 @@ def _check_inputs(config: Config, stored: StoredGraph) -> None:
         )
 
 
-def _check_time(config: Config, stored: StoredGraph, has_times: bool) -> None:
+def _check_time(config: Config, stored: StoredGraph, has_times: bool) -> list[str]:
+    """Returns warnings of leaks."""
     if not stored.manifest.time:
+        if stored.target.labels and stored.target.labels.has_unread_times:
+            raise UserError(
+                f"{config.labels} has times, but {stored.location} has none, "
+                "so each example would see its future. Partition it with --time-column, --edge-time-column "
+                "or `time`. Or drop the labels' column 'time'."
+            )
         if config.sampling.method == "latest":
             raise UserError(
                 f"sampling.method=latest needs times, and {stored.location} has none. "
                 "Partition it with --time-column or --edge-time-column, or `time` in the schema."
             )
-        return
+        return []
     if config.model.label_inputs:
         raise UserError(
             "model.label_inputs would leak in a graph with time: a label may describe the days after its "
             "own time. Set it to false."
         )
     if not has_times:
-        log.warning("The examples have no times, so each sees the whole graph, up to its latest row.")
+        log.warning("The examples have no times, so each sees the graph up to its latest row.")
     elif bounds := stored.target.split_times:
         texts = (time_text(each, stored.manifest.time) for each in bounds)
         log.info("Validation begins at %s, and the test at %s.", *texts)
     else:
-        for warning in overlap_warnings(stored, task_type(config.task).takes_labels, "the examples")[1]:
-            log.warning("%s", warning)
+        return overlap_warnings(stored, task_type(config.task).takes_labels, "the examples")[1]
+    return []
+
+
+def _visible_times(stored: StoredGraph, view: View) -> Iterator[np.ndarray]:
+    visible = ~hidden_nodes(stored, view)
+    yield node_times(stored)[visible]
+    for of in range(len(stored.manifest.edge_types)):
+        for rows in visible_edges(stored, view, [], range(len(visible)), of):
+            yield rows["since"].to_numpy()[visible[rows["src"].to_numpy()] & visible[rows["dst"].to_numpy()]]
 
 
 def _last_training_time(task: Task, stored: StoredGraph) -> float | None:
-    if not task.objective.labels.has_times:
+    """Examples without times are trained at the latest time of what training may see."""
+    if not stored.manifest.time:
         return None
+    if not task.objective.labels.has_times:
+        last = latest_among(_visible_times(stored, task.training_view), end_of_today(stored.manifest.time))
+        return max(-sys.float_info.max, last)
     parts = map(range, stored.manifest.bounds, stored.manifest.bounds[1:])
     found = (task.examples(stored, part, [TRAIN]).times for part in parts)
     return max(
@@ -146,7 +171,7 @@ def new_model_spec(
     task = task_type(config.task)
     layer = layer_type(config.model.name)
     has_times = examples_have_times(stored, task.trains_on)
-    _check_time(config, stored, has_times)
+    warnings = _check_time(config, stored, has_times)
     labels = task.survey(stored).model_copy(update={"has_times": has_times})
     view = task(config, labels).training_view
     if layer.tied_to_graph and (view != View() or source):
@@ -156,10 +181,21 @@ def new_model_spec(
             "or use chebnet."
         )
     _check_inputs(config, stored)
+    if view.hides_held_out_nodes:
+        is_auto = config.train.inductive == "auto"
+        stored, kept = with_enough_edges(stored) if is_auto else (stored, kept_edges(stored))
+        warnings += thin_graph_warnings(kept)
+    warnings += unlearnable_warnings(labels.classes, labels.counts)
+    warnings += data_warnings(stored, sampled_runs(stored), task.takes_labels)
+    for warning in warnings:
+        log.warning("%s", warning)
     manifest = stored.manifest
     view = replace(view, until=_last_training_time(task(config, labels), stored))
     fitter = Fitter(stored, view, workers)
     read = _relations_read(config, stored)
+    # All models but GraphSAGE see a relation's two ways as one, and cannot tell a link from its reverse.
+    is_blind_to_direction = stored.target_relation.direction == "both" and config.model.name != "graphsage"
+    needs_degrees = task.trains_on == "links" and labels.directed and is_blind_to_direction
     edge_encoders = [None] * len(manifest.relations) if source is None else source.model_spec.edge_encoders
     if source:
         source.model_spec.check(stored)
@@ -180,16 +216,23 @@ def new_model_spec(
         ],
         target_type=stored.target.node_type,
         target_relation=stored.target.relation,
+        has_direction_inputs=source.model_spec.has_direction_inputs if source else needs_degrees,
         embedded_ids=embedded_ids(config.model, stored, view),
         tables=TableRoles(**dict(manifest)),
         split_times=stored.target.split_times,
+        held_out_up_to=stored.target.held_out_up_to,
         fitted_until=view.until,
+        warnings=warnings,
     )
 
 
-def resumed_model_spec(output: Location, config: Config, stored: StoredGraph) -> ModelSpec:
-    model_spec = ModelSpec.read(output)
+def resumed_model_spec(
+    output: Location, model_spec: ModelSpec, config: Config, stored: StoredGraph
+) -> ModelSpec:
     config = _with_metric(config, model_spec.labels)
+    stored_value = model_spec.config.train.inductive
+    if model_spec.format < 3 and config.train.inductive and (stored_value or model_spec.time):
+        config = build_config(config.model_dump(), {"train.inductive": stored_value})  # as it was trained
     before = flatten(model_spec.config.model_dump())
     now = flatten(config.model_dump())
     remedy = "Choose another output, or replace the run with --overwrite."

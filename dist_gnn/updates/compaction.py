@@ -15,8 +15,9 @@ from dist_gnn.ingest.shuffle import Dealt, Shuffle, deal, in_pieces, packed
 from dist_gnn.ingest.spill import Spill
 from dist_gnn.ingest.stages import Stages
 from dist_gnn.store.keys import node_types
-from dist_gnn.store.manifest import Manifest, Version
+from dist_gnn.store.manifest import AppliedUpdate, Manifest, Version
 from dist_gnn.store.reader import StoredGraph, split_codes
+from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.splits import split_edges
 from dist_gnn.store.times import node_times
 from dist_gnn.store.writer import GraphWriter
@@ -121,15 +122,23 @@ def _join(
     return joined
 
 
-def compact(
-    stages: Stages, stored: StoredGraph, parts: int, request: str | None, writer: GraphWriter
-) -> None:
+def compact(stages: Stages, stored: StoredGraph, parts: int, key: str | None) -> None:
+    writer = GraphWriter(stored.snapshot)
     manifest = stored.manifest
     read = stages.run("reading nodes", _read, stored, parts)
     joined = stages.run("joining edges", _join, stored, read.types, read.edge_roles, uses_up=("join-",))
 
     def manifest_of(version: Version) -> Manifest:
-        own = {"number": manifest.latest.number + 1, "request": request}
-        return manifest.with_versions([version.model_copy(update=own)])
+        number = manifest.latest.number + 1
+        applied = [] if key is None else [AppliedUpdate(version=number, key=key)]
+        compacted = manifest.with_versions([version.model_copy(update={"number": number})], *applied)
+        erased = [stored.manifest_at(each.number).fingerprint for each in manifest.versions]
+        return compacted.model_copy(update={"erased": erased})
 
     store_joined(stages, read, joined, manifest, writer, manifest_of)
+
+
+def forget_erased_ids(stored: StoredGraph, scratch: Scratch) -> None:
+    """Remove this machine's copies of the erased versions' ids, unless a running job uses them."""
+    erased = set(stored.manifest.erased) - {stored.manifest.fingerprint}
+    scratch.discard(key for key in scratch.kept_keys() if any(each in key for each in erased))

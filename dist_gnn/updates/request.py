@@ -3,8 +3,8 @@
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, fields
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -212,11 +212,11 @@ class Request:
             all_of(_removed_edges, remove_edges, "--remove-edges", of_relations),
         )
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for kind, tables in vars(self).items():
-            for given in tables:
+        for kind in (each.name for each in fields(self)):
+            for given in getattr(self, kind):
                 digest.update(repr((kind, given.of, given.rows.schema.names, len(given.rows))).encode())
                 digest.update(b"".join(map(_content, given.rows.columns)))
         return digest.hexdigest()[:20]

@@ -1,14 +1,14 @@
 """From an update's tables to the graph's next version. All is checked before a file is written."""
 
 import logging
-import uuid
 from collections import Counter
 
 import numpy as np
 
+from dist_gnn.store.manifest import AppliedUpdate
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.writer import DataFolder, VersionWriter
+from dist_gnn.store.writer import DataFolder, GraphWriter
 from dist_gnn.updates.edges import RelationUpdate
 from dist_gnn.updates.nodes import TypeUpdate, inherit_times, remove_orphans
 from dist_gnn.updates.placement import place_new_nodes
@@ -19,7 +19,7 @@ from dist_gnn.updates.write import Outcome
 log = logging.getLogger("dist_gnn")
 
 
-def apply_update(stored: StoredGraph, request: Request, drop_unknown: bool, writer: VersionWriter) -> None:
+def apply_update(stored: StoredGraph, request: Request, applied: AppliedUpdate, drop_unknown: bool) -> None:
     manifest = stored.manifest
     roster = Roster(stored, drop_unknown or manifest.drops_unknown)
     types = [TypeUpdate(stored, of, roster) for of in range(len(manifest.node_types))]
@@ -55,9 +55,10 @@ def apply_update(stored: StoredGraph, request: Request, drop_unknown: bool, writ
     for own_relation in relations:
         dropped.update(own_relation.dropped)
     outcome = Outcome(stored, roster, types, changes, new_parts)
-    with writer.writing(uuid.uuid4().hex) as folder, (stored.scratch or Scratch()).temporary() as staging:
-        version = outcome.write(DataFolder(folder), staging, request.fingerprint, dict(dropped))
-        writer.finish(manifest.with_versions([*manifest.versions, version]))
+    writer = GraphWriter(stored.snapshot)
+    with writer.writing() as folder, (stored.scratch or Scratch()).temporary() as staging:
+        version = outcome.write(DataFolder(folder), staging, dict(dropped))
+        writer.commit(manifest.with_versions([*manifest.versions, version], applied))
     counts = len(new_parts), sum(map(len, roster.removed)), manifest.edges, sum(version.edges_by_type)
     log.info(
         "Version %d has %s new nodes, and %s are gone. Stored edges went from %s to %s.",

@@ -127,7 +127,7 @@ class Outcome:
         ]
         return {"parts": counted, "cut_edges": cut, "nodes_by_type": by_type, "edges_by_type": by_edge_type}
 
-    def write(self, folder: DataFolder, staging: Path, request: str, dropped: dict[str, int]) -> Version:
+    def write(self, folder: DataFolder, staging: Path, dropped: dict[str, int]) -> Version:
         manifest = self.stored.manifest
         counts = self._counts()
         files = {change_file("nodes", of): self._node_rows(of) for of in range(len(self.types))}
@@ -142,6 +142,5 @@ class Outcome:
             files=folder.written,
             dropped=dropped,
             changed_rows=sum(map(len, files.values())),
-            request=request,
             **counts,  # type: ignore[arg-type]
         )

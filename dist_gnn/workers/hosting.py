@@ -57,7 +57,8 @@ class HostedShard:
         served = self.shard_spec.view, self.shard_spec.view.with_all_nodes()
         assert replace(view, muted_edges=None) in served, "not this shard's view"
         placement = self.placement
-        local = LocalEdges(self.shard, view.hides_nodes, placement.edges if placement else None)
+        is_placed = self.shard.edges_for(view.hides_nodes) is self.shard.training_edges
+        local = LocalEdges(self.shard, view.hides_nodes, placement.edges if placement and is_placed else None)
         edges: EdgeSource = local if self.shard.has_all_edges else RemoteEdges(local, self.machines)
         if view.muted_edges is not None:
             edges = ThinnedEdges(edges, self.shard_spec.stored.target.relation, view.muted_edges)
@@ -133,5 +134,12 @@ def host_shard(
             raise UserError(
                 "The GPU ran out of memory. Lower train.batch_size, sampling.fanouts, cluster.gpu_features "
                 "or model.hidden, or set train.precision=bf16. In prediction, give --fanouts."
+            ) from error
+        except (MemoryError, RuntimeError) as error:
+            if not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
+                raise
+            raise UserError(
+                "A worker ran out of memory. Lower train.batch_size, train.negatives, sampling.fanouts or "
+                "model.hidden. In prediction, give --fanouts."
             ) from error
         worker.group.barrier()  # others may still be asking

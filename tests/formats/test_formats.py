@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import yaml
 from numpy.testing import assert_allclose
+from pandas.testing import assert_frame_equal
 
 import dist_gnn
 from tests.support import graphs, stored
-from tests.support.runs import logged, matrix, mistake, predicted
+from tests.support.runs import NOISILY, crashing_after, logged, matrix, mistake, predicted, train
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)
@@ -34,8 +36,26 @@ def test_a_stored_run_goes_on_from_its_checkpoint(sample):
     assert (epochs[:2], len(epochs)) == (before, 3)
 
 
-@pytest.mark.parametrize("name", ["graph/manifest.json", "run/model.json"])
+def test_a_stored_run_goes_on_with_the_defaults_that_it_stored(sample):
+    settings = yaml.safe_load((sample / "run/config.yaml").read_text())
+    stored_value = settings["train"].pop("inductive")
+    dist_gnn.train(settings, f"graph={sample / 'graph'}", f"output={sample / 'run'}", "train.epochs=3")
+    assert yaml.safe_load((sample / "run/config.yaml").read_text())["train"]["inductive"] == stored_value
+
+
+def test_a_stored_run_stays_whole_while_it_is_replaced(sample, tmp_path):
+    before = predicted(sample / "run", tmp_path / "out.parquet", graph=sample / "graph")
+    with crashing_after(3):
+        train(sample / "graph", sample / "run", NOISILY, {"train.batch_size": 1}, overwrite=True)
+    assert_frame_equal(predicted(sample / "run", tmp_path / "out.parquet", graph=sample / "graph"), before)
+    assert train(sample / "graph", sample / "run", NOISILY, {"train.batch_size": 1})["restarts"] == 1
+
+
+@pytest.mark.parametrize("name", ["graph/manifest.json", "run/model.json", "run/snapshot.json"])
 def test_a_later_format_asks_for_an_upgrade(sample, name):
+    name = next(sample.glob(name.replace("/", "/files-*/")), name)
+    if not (sample / name).exists():
+        (sample / name).write_text("{}")
     (sample / name).write_text(json.dumps(json.loads((sample / name).read_text()) | {"format": 999}))
     with mistake("999", "Upgrade"):
         dist_gnn.load(sample / "run", graph=sample / "graph")

@@ -3,7 +3,7 @@
 import json
 
 import pandas as pd
-import pytest
+import pyarrow as pa
 from numpy.testing import assert_allclose
 
 import dist_gnn
@@ -13,7 +13,7 @@ from tests.support.runs import matrix, mistake, predicted
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
 
 
 def test_all_workers_write_each_row_once_in_place_of_an_earlier_prediction(trained, on_machines, tmp_path):
@@ -52,9 +52,22 @@ def test_a_mistake_leaves_the_folder_as_it_was(trained, tmp_path):
     assert contents(tmp_path) == before | {"part-0.parquet": b"mine"}
 
 
-def test_a_prediction_that_was_taken_over_writes_no_more(tmp_path):
-    first, second = (output_folder.OutputFolder(Location(tmp_path), {}) for _ in range(2))
-    with first.claimed(), second.claimed():
-        second.clear()
-        with pytest.raises(dist_gnn.UserError, match="taken it over"):
-            first.finish({})
+def test_a_prediction_that_was_taken_over_stops_and_leaves_nothing(trained, tmp_path):
+    folder = output_folder.PredictionFolder(Location(tmp_path / "out"))
+    with mistake("taken over"), folder.claimed(output_folder.keep_if_whole) as slow:
+        files = output_folder.write_share(slow, 7, [pa.table({"id": [-1]})], {}, tmp_path)
+        dist_gnn.predict(trained, f"{tmp_path}/out/")
+        (tmp_path / "out" / next(iter(files))).write_bytes(b"an upload that lands late")
+        output_folder.finish(slow, files)
+    assert sorted(pd.read_parquet(tmp_path / "out").id) == list(range(3000))
+    assert json.loads((tmp_path / "out/_SUCCESS").read_text())["rows"] == 3000
+
+
+def test_a_folder_of_an_earlier_release_or_one_that_was_emptied_is_filled_anew(trained, tmp_path):
+    pd.DataFrame({"id": [-1]}).to_parquet(tmp_path / "predictions-00003-00000.parquet")
+    (tmp_path / "_SUCCESS").write_text("{}")
+    for _ in range(2):
+        dist_gnn.predict(trained, tmp_path)
+        assert sorted(pd.read_parquet(tmp_path).id) == list(range(3000))
+        for name in contents(tmp_path):
+            (tmp_path / name).unlink()

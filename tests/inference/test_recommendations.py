@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -53,8 +55,12 @@ def test_the_top_are_the_best_pairs_without_an_edge(rated, count, tmp_path, monk
     assert list(found["rank"]) == list(found.groupby("src").cumcount() + 1)
 
 
-def test_metrics_rank_all_destinations_but_earlier_splits(rated):
-    _, run, scored = rated
+def test_metrics_rank_all_destinations_but_earlier_splits(rated, tmp_path):
+    edges, run, scored = rated
+    graph = shutil.copytree(run.parent / "graph", tmp_path / "graph")
+    dist_gnn.update(graph, remove_edges=edges[edges.split != "train"])  # scoring sees only the training edges
+    scored = dist_gnn.load(run, graph=graph).predict(pairs=scored[["src", "dst"]]).merge(edges, how="left")
+    scored = scored.sort_values(["src", "score"], ascending=[True, False])
     scores = dist_gnn.evaluate(run, baselines=True)
     assert [scores["score"], scores["ndcg@5"]] == pytest.approx(recall_and_ndcg(scored, 5))
     assert dist_gnn.inspect(run)["test"] == pytest.approx(scores["score"])

@@ -124,7 +124,7 @@ def test_no_stage_is_kept_after_a_change(five, tmp_path, caplog, change):
     if change == "table":
         five.edges[:4].to_parquet(tmp_path / "edges")
     if change == "spill":  # as after a power cut
-        os.truncate(next(tmp_path.glob("scratch/*/ready/neighbours-0")), 0)
+        os.truncate(next(tmp_path.glob("scratch/*/ready/*/neighbours-0")), 0)
     caplog.set_level("INFO", "dist_gnn")
     facts = dist_gnn.partition(*arguments, scratch=tmp_path / "scratch", directed=change == "option")
     assert "was done before" not in caplog.text

@@ -28,8 +28,8 @@ def test_what_will_hurt_training_is_named(generated, tmp_path):
     )
     nodes["split"] = np.where((nodes.label > 0) & (nodes.id < 300), "train", "test")
     dist_gnn.partition(nodes, generated / "edges.parquet", tmp_path)
-    missing, leak, sparse = dist_gnn.inspect(tmp_path)["warnings"]
-    assert ("class 0," in missing, "'fee', 'kind' gives" in leak, "train.inductive=false" in sparse) == (
+    leak, missing, sparse = dist_gnn.inspect(tmp_path)["warnings"]
+    assert ("class 0," in missing, "'fee', 'kind' gives" in leak, "train.inductive" in sparse) == (
         True,
         True,
         True,

@@ -32,7 +32,7 @@ def test_machines_are_listed_and_one_that_cannot_reach_the_graph_or_the_output_i
     problems = [line for line in ended.stderr.splitlines() if line.startswith("- ")]
     assert [line.split()[1:4] for line in problems] == [
         ["127.0.0.4:", "The", "graph"],
-        ["127.0.0.4:", "The", "output"],
+        ["127.0.0.4:", "Not", "every"],
     ]
     found = json.loads(ended.stdout)
     assert [(each["address"], each["graph"], each["output"]) for each in found["machines"][:2]] == [

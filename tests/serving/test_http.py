@@ -46,10 +46,10 @@ def test_ids_of_mixed_types_come_back_as_sent(client):
     ("body", "status", "word"),
     [
         ("{", 400, "JSON"),
-        ("[" * 100_000, 400, "JSON"),
+        ('{"nodes": [{"id": ' + "[" * 100_000, 400, "JSON"),
         (" " * (MAX_BODY + 1), 413, "MiB"),
         ({}, 422, "nodes"),
-        ({"nodes": [5]}, 422, "nodes.0"),
+        ({"nodes": [5]}, 422, "nodes[0]"),
         ({"nodes": [NODE], "edge": []}, 422, "edge"),
         ({"nodes": [NODE] * 1001}, 413, "nodes"),
         ({"nodes": [NODE, NODE]}, 422, "duplicate"),

@@ -26,7 +26,7 @@ def test_a_flipped_bit_in_a_model_is_reported_or_harmless(trained, tmp_path, nam
     for _ in range(60):
         flipped = bytearray(data)
         flipped[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
-        (tmp_path / "run" / name).write_bytes(flipped)
+        next(tmp_path.glob(f"run/files-*/{name}")).write_bytes(flipped)
         try:
             assert dist_gnn.load(tmp_path / "run").predict(ids=range(20)).to_json() == expected
         except dist_gnn.UserError as error:

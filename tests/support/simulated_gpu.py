@@ -172,6 +172,7 @@ def _cuda_functions(gpu):
         "current_device": lambda: gpu.device.index,
         "set_device": gpu.set_device,
         "get_device_name": lambda _: "simulated GPU",
+        "get_device_capability": lambda _: (9, 0),
         "mem_get_info": lambda _: (16 << 30, 16 << 30),
         "max_memory_reserved": lambda _: 0,
         "Stream": _Stream,

@@ -6,13 +6,17 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from email.utils import formatdate
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import httpx
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.session import Session
 
 
 def _body(request):
@@ -40,6 +44,10 @@ def _listening(respond):
             self.end_headers()
             self.wfile.write(body if self.command != "HEAD" else b"")
 
+        def handle(self):
+            with suppress(ConnectionError):  # the client was killed
+                super().handle()
+
         do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -63,19 +71,31 @@ class Spell:
         return time.monotonic() < self.end
 
 
+def _sign_without(header, request, body):
+    again = AWSRequest(request.command, f"http://{request.headers['Host']}{request.path}", data=body)
+    S3SigV4Auth(Session().get_credentials(), "s3", "us-east-1").add_auth(again)
+    for name in (header, *again.headers):
+        del request.headers[name]
+    for name, value in again.headers.items():
+        request.headers[name] = value
+
+
 @contextmanager
-def failing_proxy(uri_of, fails):
+def failing_proxy(uri_of, fails, dropped_header="", landed=lambda: None):
     """In front of an S3 server: 503 where `fails(method, path)`. Gives a function from a name to its URI."""
     upstream = re.search(r"endpoint_override=([^&]+)", uri_of(""))[1]
 
     def respond(request, body):
         if fails(request.command, request.path):
             return 503, {}, b""
+        if dropped_header in request.headers:
+            _sign_without(dropped_header, request, body)
         connection = HTTPConnection(upstream)
         is_chunked = "Transfer-Encoding" in request.headers
         connection.request(request.command, request.path, body, request.headers, encode_chunked=is_chunked)
         with connection.getresponse() as answer:
             headers = {name: value for name, value in answer.getheaders() if name != "Transfer-Encoding"}
+            landed()
             return answer.status, headers, answer.read()
 
     with _listening(respond) as address:
@@ -83,10 +103,10 @@ def failing_proxy(uri_of, fails):
 
 
 class Gcs:
-    """What Arrow uses of the JSON API. As in the real one, folders are only prefixes of names."""
+    """What Arrow uses of the JSON API, and obstore of the XML one. Folders are only prefixes of names."""
 
     def __init__(self):
-        self.objects, self._uploads, self._times = {}, {}, {}
+        self.objects, self._uploads, self._times, self._generations = {}, {}, {}, {}
         self._spell = Spell("", "", 0)
 
     def _described(self, name):
@@ -108,9 +128,30 @@ class Gcs:
         self._uploads[name] += body
         if request.headers["Content-Range"].endswith("/*"):
             return 308, {"Range": f"bytes=0-{len(self._uploads[name]) - 1}"}, {}
-        self.objects[name] = self._uploads.pop(name)
-        self._times[name] = datetime.now(UTC).isoformat()
+        self._store(name, self._uploads.pop(name))
         return 200, {}, self._described(name)
+
+    def _store(self, name, content):
+        self.objects[name] = content
+        self._times[name] = datetime.now(UTC).isoformat()
+        self._generations[name] = str(time.time_ns())
+
+    def _xml(self, request, name, body):
+        generation = self._generations[name] if name in self.objects else "0"
+        if request.headers.get("x-goog-if-generation-match", generation) != generation:
+            return 412, {}, b""
+        if request.command == "PUT":
+            self._store(name, body)
+        if name not in self.objects:
+            return 404, {}, b""
+        headers = {
+            "ETag": '"any"',
+            "x-goog-generation": self._generations[name],
+            "Last-Modified": formatdate(usegmt=True),
+        }
+        if request.command == "DELETE":
+            del self.objects[name]
+        return 200, headers, self.objects[name] if request.command == "GET" else b""
 
     def _route(self, request, body):
         address = urlsplit(request.path)
@@ -120,6 +161,8 @@ class Gcs:
             return 200, {}, {}
         if self._spell(request.command, request.path):
             return 503, {}, {}
+        if address.path.startswith("/bucket/"):
+            return self._xml(request, unquote(address.path.removeprefix("/bucket/")), body)
         if address.path.startswith("/upload"):
             return self._upload(request, query["name"], body)
         if address.path.endswith("/b/bucket"):

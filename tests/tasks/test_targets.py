@@ -154,7 +154,7 @@ ORDER = {"id": "new", "features": [0.0, 1.0], "buyer": "new", "item": 1}
         ({"nodes": {"order": [ORDER | {"buyer": 1}]}}, 422, "predicts 'user'"),
         ({"nodes": {"order": [ORDER]}, "ids": [1]}, 422, "'buyer' is an unknown id"),
         ({"nodes": {"order": [ORDER] * 600, "user": [USER] * 600}}, 413, "1000"),
-        ({"nodes": {"user": USER}}, 422, "nodes.user"),
+        ({"nodes": {"user": USER}}, 422, "nodes[...]: Expected `array`"),
     ],
 )
 def test_a_request_names_its_types_and_relations(run, body, status, words):

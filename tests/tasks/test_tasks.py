@@ -112,6 +112,7 @@ def test_held_out_and_target_edges_carry_no_messages_in_either_direction(tmp_pat
 
     task, graph = plan.model_spec.task(), plan.shard_spec.stored
     targets, view = task.epoch(graph, task.examples(graph, range(60), [TRAIN]), 1)
+    targets = targets[targets.targets.sum(1) == 0]  # the others only meet their reverses
     with host_shard(plan.shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted:
         found = hosted.graph(view).neighbours(nodes, ALL)
     messages, aimed = (
@@ -125,7 +126,7 @@ def test_held_out_and_target_edges_carry_no_messages_in_either_direction(tmp_pat
     }
 
 
-def test_a_links_score_is_the_sigmoid_of_a_product_on_the_training_edges(tmp_path):
+def test_a_links_score_is_the_sigmoid_of_a_product_on_all_stored_edges(tmp_path):
     tables = graphs.awkward()
     edges = tables.edges.assign(split=np.resize(["train", "val", "test"], len(tables.edges)))
     train(
@@ -134,7 +135,7 @@ def test_a_links_score_is_the_sigmoid_of_a_product_on_the_training_edges(tmp_pat
         {"task": "link_prediction"},
     )
     a, model = (
-        dense.adjacency(graphs.Tables(tables.nodes, edges[::3])),
+        dense.adjacency(graphs.Tables(tables.nodes, edges)),
         build_config({"graph": "-", "output": "-"}).model,
     )
     z, _ = dense.outputs(a, dense.features(tables), dense.within(weights(tmp_path / "run"), "model."), model)

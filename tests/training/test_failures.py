@@ -7,6 +7,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
+import dist_gnn
 from dist_gnn.store.scratch import IDLE_ENTRIES, Scratch
 from tests.support import stored
 from tests.support.runs import EXACTLY, NOISILY, crashing_after, logged, losses, mistake, train, weights
@@ -113,7 +114,7 @@ def test_a_run_stops_when_another_takes_its_output_over(awkward, tmp_path):
     def rival(entry):
         train(awkward.path, tmp_path, {"train.epochs": 1}, overwrite=True)
 
-    with mistake("taken it"):
+    with mistake("has taken over"):
         train(awkward.path, tmp_path, NOISILY, on_epoch=rival)
     assert len(logged(tmp_path)) == 1
 
@@ -129,8 +130,8 @@ def test_a_kill_during_the_first_checkpoint_does_not_block_the_run(awkward, tmp_
 def test_a_run_that_was_trimmed_to_its_model_keeps_it(awkward, tmp_path):
     train(awkward.path, tmp_path)
     shutil.rmtree(tmp_path / "checkpoints")
-    (tmp_path / "result.json").unlink()
     before = weights(tmp_path)
     with mistake("train.init_from"):
-        train(awkward.path, tmp_path)
+        train(awkward.path, tmp_path, {"train.epochs": 9})
+    assert dist_gnn.inspect(tmp_path)["status"] == "finished"
     torch.testing.assert_close(weights(tmp_path), before)

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,6 @@ import pytest
 
 import dist_gnn
 from dist_gnn.files import Location
-from dist_gnn.files.locks import sole_writer
 from dist_gnn.store.reader import StoredGraph
 from tests.support import graphs
 from tests.support.history import History, content
@@ -141,7 +139,7 @@ def test_a_run_resumes_on_its_version_and_predicts_on_the_latest(graph, tmp_path
     assert train(graph, tmp_path / "run", {"train.batch_size": 1})["epochs"][-1]["steps"] == 3
     dist_gnn.update(graph, remove_edges=pairs("cd"))
     found = [sorted(predicted(tmp_path / "run", tmp_path / "out.parquet", since=n).id) for n in (1, 2, 3)]
-    assert found == [list("acdf"), list("cd"), []]
+    assert found == [list("abcdef"), list("abcdef"), []]
     assert len(predicted(tmp_path / "run", tmp_path / "out.parquet")) == 6
     np.testing.assert_allclose(losses(train(f"{graph}@1", tmp_path / "first")), losses(whole))
     dist_gnn.update(graph, compact=True)
@@ -149,21 +147,14 @@ def test_a_run_resumes_on_its_version_and_predicts_on_the_latest(graph, tmp_path
         train(graph, tmp_path / "whole", {"train.epochs": 9})
 
 
-def test_a_running_job_is_not_disturbed_and_holds_off_compacting(graph, tmp_path):
+def test_a_running_job_is_disturbed_by_neither_updates_nor_compacting(graph, tmp_path):
     calm = train(graph, tmp_path / "calm")
 
     def meddle(entry):
-        dist_gnn.update(graph, nodes=NEW.assign(id=f"new{entry['epoch']}"))
-        with mistake("being trained"):
-            dist_gnn.update(graph, compact=True)
+        dist_gnn.update(graph, nodes=NEW.assign(id=f"new{entry['epoch']}"), compact=entry["epoch"] > 1)
 
     busy = train(graph, tmp_path / "busy", on_epoch=meddle)
     assert [*losses(busy), busy["test"]] == [*losses(calm), calm["test"]]
-
-
-def test_a_second_update_is_refused_while_one_is_writing(graph):
-    with sole_writer(Location(graph)), mistake("Another command"):
-        dist_gnn.update(graph, nodes=NEW)
 
 
 @pytest.mark.parametrize("compact", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -200,25 +191,6 @@ def test_a_graph_of_format_1_is_updated_and_compacted_with_its_splits(name, tmp_
     assert content(graph) == after
     assert dist_gnn.evaluate(sample / "run", graph=graph)["score"] == pytest.approx(score)
     assert not list(graph.glob("part-*"))
-
-
-@pytest.mark.server
-def test_rival_updates_on_s3_take_turns_and_a_stale_ticket_holds_nobody_up(s3, monkeypatch):
-    monkeypatch.setattr("dist_gnn.files.turns.STALE_SECONDS", 3)
-    graph = Location(s3("updated"))
-    graphs.five().store(graph.uri)
-    (graph / ".turn-killed").write(b"")
-    with ThreadPoolExecutor(3) as pool:
-        list(
-            pool.map(
-                lambda key: dist_gnn.update(graph.uri, nodes=NEW.assign(id=key), edges=pairs(key + "a")),
-                "fgh",
-            )
-        )
-    assert dist_gnn.inspect(graph.uri.replace("updated", "updated@2"))["nodes"] == 6
-    after = dist_gnn.update(graph.uri, compact=True)
-    assert (after["version"], after["nodes"], after["edges"]) == (5, 8, 22)
-    assert len({name.split("/")[0] for name in graph.files()}) == 2
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

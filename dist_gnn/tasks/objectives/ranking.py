@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dist_gnn.errors import UserError
 from dist_gnn.tasks.objectives.metrics import mean_ranking_scores, ranking_scores
 from dist_gnn.tasks.objectives.objective import Objective
 from dist_gnn.workers.group import Group
@@ -19,8 +20,10 @@ MAX_TOP = 1000
 
 def cutoff_of(metric: str) -> int | None:
     """The K of recall@K or ndcg@K. These rank all destinations, so `scores` cannot give them."""
-    match = re.fullmatch(r"(?:recall|ndcg)@([1-9]\d*)", metric)
-    return int(match[1]) if match and int(match[1]) <= MAX_TOP else None
+    match = re.fullmatch(r"(?:recall|ndcg)@(\d{1,100})", metric)
+    if match and not 1 <= int(match[1]) <= MAX_TOP:
+        raise UserError(f"train.metric is {metric!r}, but its number must be from 1 to {MAX_TOP}.")
+    return int(match[1]) if match else None
 
 
 class Ranking(Objective):

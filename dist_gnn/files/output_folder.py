@@ -1,0 +1,230 @@
+"""A folder that one command at a time writes for a long while: a run, or predictions.
+
+Its pointer is a `Listing`, which says who is writing, and where each file lies. A second command takes the
+folder over by committing its own name. Users' programs look for some files under fixed names, so those are
+copied there after each commit. dist-gnn itself reads only what the listing names.
+"""
+
+import re
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+from pydantic import BaseModel, field_validator
+
+from dist_gnn.errors import Conflict, Damaged, Outage, UserError
+from dist_gnn.files.location import Location
+from dist_gnn.files.snapshot import Snapshot, read_whole, sweep
+
+T = TypeVar("T")
+
+FORMAT = 3
+
+Files = dict[str, str]
+"""From a file's name, such as `result.json`, to its path in the folder."""
+
+
+class Listing(BaseModel):
+    format: int = FORMAT
+    commit: str = ""  # random, so that no two are alike
+    claims: int = 0  # how many commands have written here
+    writer: str | None = None  # the one that is writing, or was when it was killed
+    files: Files = {}
+    successor: Files = {}  # unfinished work that is to replace `files`
+
+    @field_validator("files", "successor")
+    @classmethod
+    def _inside_the_folder(cls, files: Files) -> Files:
+        if any(step in ("", "..") for path in files.values() for step in path.split("/")):
+            raise ValueError("a path leads out of the folder")
+        return files
+
+    @property
+    def paths(self) -> set[str]:
+        return {*self.files.values(), *self.successor.values()}
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    location: Location
+
+    COMMAND: ClassVar[str]
+    POINTER: ClassVar[str]
+    OWN: ClassVar[re.Pattern[str]]
+    """The paths that a sweep may remove."""
+    COPIED: ClassVar[tuple[str, ...]]
+    """The files that also lie under their own names. The last marks the work as finished."""
+
+    @property
+    def pointer(self) -> Location:
+        return self.location / self.POINTER
+
+    def listing_without_pointer(self) -> Listing:
+        return Listing()
+
+    def listing_in(self, snapshot: Snapshot) -> Listing:
+        if snapshot.content is None:
+            return self.listing_without_pointer()
+        try:
+            listing = Listing.model_validate_json(snapshot.content)
+            if listing.format > FORMAT:
+                raise UserError(f"{self.location} has the newer format {listing.format}. Upgrade dist-gnn.")
+            if listing.model_fields_set != Listing.model_fields.keys():
+                raise ValueError("a field is missing")
+        except ValueError as error:
+            raise Damaged(
+                f"{self.pointer} is damaged, or is another program's. Restore it, or choose another folder."
+            ) from error
+        return listing
+
+    def read(self, read: Callable[[Listing], T]) -> T:
+        """`read(listing)`, which sees the files of one commit."""
+        return read_whole(self.pointer, lambda snapshot: read(self.listing_in(snapshot)))
+
+    def listing(self) -> Listing:
+        return self.read(lambda listing: listing)
+
+    def check_store(self) -> None:
+        """Call this before starting workers, so that a store is refused at once."""
+        Snapshot(self.pointer, None).check_store()
+
+    def in_use(self, listing: Listing) -> set[str]:
+        return listing.paths
+
+    def sweep(self) -> None:
+        def unused(snapshot: Snapshot, names: Collection[str]) -> Collection[str]:
+            if snapshot.content is None:
+                return ()
+            drafts = tuple(f".{name}." for name in self.COPIED)
+            own = (
+                n for n in names if self.OWN.fullmatch(n) or (n.startswith(drafts) and n.endswith(".draft"))
+            )
+            return set(own) - self.in_use(self.listing_in(snapshot))
+
+        sweep(self.pointer, unused)
+
+    def copies_to_make(self, listing: Listing) -> Iterable[str]:
+        return self.COPIED
+
+    def copy_out(self, changed: Collection[str] | None = None, since: Snapshot | None = None) -> None:
+        """Bring the files with fixed names up to date: those that the commit `since` has `changed`, or all.
+
+        A slow writer's copy may land after a later commit. So whoever has copied looks at the pointer again.
+        """
+        while (snapshot := since or Snapshot.read(self.pointer)).content is not None:
+            try:
+                self._copy(self.listing_in(snapshot), changed)
+            except UserError:
+                if snapshot.is_current():
+                    raise
+            if snapshot.is_current():
+                return
+            changed = since = None
+
+    def _copy(self, listing: Listing, changed: Collection[str] | None) -> None:
+        def is_stale(name: str) -> bool:
+            if changed is not None:
+                return name in changed
+            wanted = (self.location / listing.files[name]).read_if_there() if name in listing.files else None
+            if wanted is None and name in listing.files:  # it is lost, and its copy may be all that is left
+                return False
+            return (self.location / name).read_if_there() != wanted
+
+        if not (stale := list(filter(is_stale, self.copies_to_make(listing)))):
+            return
+        marker = self.COPIED[-1]
+        self.location.remove_files(dict.fromkeys([marker, *(n for n in stale if n not in listing.files)]))
+        for name in dict.fromkeys([*stale, marker]):
+            if name in listing.files:
+                (self.location / listing.files[name]).copy_to(self.location / name)
+
+    def tidy(self) -> None:
+        """Finish what a killed writer left undone. It changes nothing if there is nothing to do."""
+        self.copy_out()
+        self.sweep()
+
+    def _claim(self, begin: Callable[["Claim"], Listing]) -> "Claim":
+        """The present owner may commit at any moment, and then we try again."""
+        while True:
+            claim = Claim(self, Snapshot.read(self.pointer))
+            try:
+                claim.commit(begin(claim).model_copy(update={"writer": claim.writer, "claims": claim.number}))
+                return claim
+            except UserError:
+                if claim.snapshot.is_current():
+                    raise
+
+    @contextmanager
+    def claimed(self, begin: Callable[["Claim"], Listing]) -> Iterator["Claim"]:
+        """Take the folder over. `begin` gives the first listing, and may write files for it."""
+        claim = None
+        try:
+            claim = self._claim(begin)
+            self.tidy()
+            yield claim
+        finally:
+            with suppress(UserError, Outage):
+                if claim:
+                    claim.rejoin()
+                    claim.commit(claim.listing.model_copy(update={"writer": None}))
+            with suppress(UserError, Outage):
+                self.tidy()
+
+
+class Claim:
+    """One command's right to write to a folder. The driver makes it, and sends it to the workers."""
+
+    def __init__(self, folder: OutputFolder, snapshot: Snapshot) -> None:
+        self.folder = folder
+        self.snapshot = snapshot  # as this process last saw it
+        self.listing = folder.listing_in(snapshot)
+        self.writer = uuid.uuid4().hex
+        self.number = self.listing.claims + 1
+
+    def _latest(self) -> tuple[Snapshot, Listing]:
+        """Raises unless the folder is still this command's."""
+        snapshot = Snapshot.read(self.folder.pointer)
+        listing = self.folder.listing_in(snapshot) if snapshot.content else Listing()
+        if listing.claims < self.number:
+            raise UserError(
+                f"Not every machine can reach the output {self.folder.location}. "
+                "Give a folder on a shared file system, or a URI such as s3://bucket/folder."
+            )
+        if listing.writer != self.writer:
+            raise Conflict(
+                f"Another `{self.folder.COMMAND}` has taken over the output {self.folder.location}, "
+                "so this one stops. Give each its own folder."
+            )
+        return snapshot, listing
+
+    def rejoin(self) -> None:
+        """Go on from the command's latest commit, which another of its processes may have made."""
+        self.snapshot, self.listing = self._latest()
+
+    def check(self) -> None:
+        """Raises if anyone else has committed since this process did."""
+        if not self.snapshot.is_current():
+            self._latest()
+            raise Outage(f"An earlier attempt of this command wrote to {self.folder.location} too late.")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """The next owner sweeps our files away, so a failure in here may only mean that we were replaced."""
+        try:
+            yield
+        except UserError:
+            self.check()
+            raise
+
+    def commit(self, listing: Listing) -> None:
+        before = self.listing
+        listing = listing.model_copy(update={"commit": uuid.uuid4().hex})
+        self.snapshot = self.snapshot.commit(listing.model_dump_json(indent=1).encode())
+        self.listing = listing
+        names = before.files.keys() | listing.files.keys()
+        changed = {name for name in names if before.files.get(name) != listing.files.get(name)}
+        self.folder.copy_out(changed, self.snapshot)
+        replaced = filter(self.folder.OWN.fullmatch, sorted(before.paths - listing.paths))
+        self.folder.location.remove_files(replaced)

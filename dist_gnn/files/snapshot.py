@@ -1,0 +1,110 @@
+"""The one way to commit: files that never change, and one pointer that names them.
+
+A writer reads the pointer, writes new files under new names, and then replaces the pointer, but only if it is
+still what the writer read. So of two writers one wins, and a kill leaves the old state or the new one.
+Readers never write.
+
+Each new file's name holds a tag that says which pointer its writer read. Once the pointer has moved on, that
+writer can no longer commit. So `sweep` can tell a lost or killed writer's files from a live one's.
+"""
+
+import hashlib
+import re
+import uuid
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from dist_gnn.errors import Conflict, Outage, UserError
+from dist_gnn.files.location import Location
+
+T = TypeVar("T")
+
+TAG = "[0-9a-f]{16}"
+PROBE = re.compile(rf"\.probe-{TAG}")
+_checked_stores = set[str]()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a pointer held when it was read. No pointer may hold the same content twice."""
+
+    pointer: Location
+    content: bytes | None  # None before the first commit
+
+    @classmethod
+    def read(cls, pointer: Location) -> "Snapshot":
+        return cls(pointer, pointer.read_if_there())
+
+    @property
+    def folder(self) -> Location:
+        return self.pointer.parent
+
+    def is_current(self) -> bool:
+        return self.pointer.read_if_there() == self.content
+
+    @cached_property
+    def _mark(self) -> str:
+        return hashlib.sha256(self.content or b"").hexdigest()[:8]
+
+    def tag(self, writer: str | None = None) -> str:
+        """For the names of the next commit's files. Processes that share a `writer` share a tag."""
+        return self._mark + (writer or uuid.uuid4().hex)[:8]
+
+    def has_tagged(self, name: str) -> bool:
+        """Whether a file's writer read this snapshot, and so may still commit."""
+        return re.search(rf"\b{self._mark}[0-9a-f]{{8}}\b", name) is not None
+
+    def check_store(self) -> None:
+        """Refuse an object store on which a commit would not be safe."""
+        bucket = re.sub(r"(://[^/?]*)[^?]*", r"\1", self.folder.uri)
+        if not self.folder.is_local and bucket not in _checked_stores:
+            self.folder.store.check_conditions(f".probe-{self.tag()}")
+            _checked_stores.add(bucket)
+
+    def commit(self, content: bytes) -> "Snapshot":
+        """Raises `Conflict` if another writer was first. After an `Outage`, the commit may still land."""
+        self.check_store()
+        try:
+            if self.pointer.swap(self.content, content):
+                return Snapshot(self.pointer, content)
+        except Outage:
+            if self.is_current():
+                raise
+        if self.pointer.read_if_there() == content:  # it landed, but the store's answer was lost
+            return Snapshot(self.pointer, content)
+        raise self.conflict()
+
+    def conflict(self) -> Conflict:
+        return Conflict(f"Another command has changed {self.folder} meanwhile. Run this one again.")
+
+
+def read_whole(pointer: Location, read: Callable[[Snapshot], T]) -> T:
+    """`read(snapshot)`, begun again if a commit took its files away. The same error twice is no race."""
+    last_error = None
+    while True:
+        snapshot = Snapshot.read(pointer)
+        try:
+            found = read(snapshot)
+        except UserError as error:
+            if str(error) == last_error or snapshot.is_current():
+                raise
+            last_error = str(error)
+        else:
+            if (
+                snapshot.content is not None or snapshot.is_current()
+            ):  # no pointer, no promise about the files
+                return found
+
+
+def sweep(pointer: Location, unused: Callable[[Snapshot, Collection[str]], Collection[str]]) -> None:
+    """Remove the files that were replaced, and those of writers that lost or were killed.
+
+    `unused(snapshot, names)` picks the names that are ours and that the snapshot does not list.
+    """
+    names = list(pointer.parent.files())  # first, so that none is from a writer that read a later pointer
+    snapshot = Snapshot.read(pointer)
+    drafts = re.compile(rf"\.{re.escape(pointer.name)}\..*\.draft")
+    garbage = {*unused(snapshot, names), *filter(PROBE.fullmatch, names), *filter(drafts.fullmatch, names)}
+    pointer.parent.remove_files(sorted(name for name in garbage if not snapshot.has_tagged(name)))

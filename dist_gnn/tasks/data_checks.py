@@ -1,0 +1,148 @@
+"""What in a graph will spoil a model or its scores. `inspect` and `train` both say it."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from scipy import sparse
+
+from dist_gnn.columns import Feature, Roles
+from dist_gnn.errors import listed
+from dist_gnn.store.manifest import Manifest
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.splits import node_examples
+from dist_gnn.tables.outliers import Magnitudes
+
+MAX_CLASSES = 5000
+_COMPARED_ROWS = 20_000
+_WIDEST_LIST = 256
+_SAMPLED_NODES = 200_000
+_SAMPLED_RUNS = 4
+
+
+def sampled_runs(stored: StoredGraph) -> list[range]:
+    """All nodes of a small graph, or some runs of a large one's, so that training starts promptly."""
+    nodes = range(stored.manifest.nodes)
+    if len(nodes) <= _SAMPLED_NODES:
+        return [nodes]
+    return [
+        nodes[start : start + _SAMPLED_NODES // _SAMPLED_RUNS]
+        for start in nodes[:: len(nodes) // _SAMPLED_RUNS + 1]
+    ]
+
+
+def are_classes(labels: pa.Array) -> bool:
+    is_integer = pa.types.is_integer(labels.type)
+    return not (pa.types.is_floating(labels.type) or (is_integer and len(labels.unique()) > MAX_CLASSES))
+
+
+def _gives_away(column: pd.Series, labels: pd.Series, are_classes: bool) -> bool:
+    """Whether a table of this column's values, made on half the rows, tells the other half's labels."""
+    is_number = pd.api.types.is_numeric_dtype(column)
+    if not are_classes:
+        return (
+            is_number
+            and min(column.nunique(), labels.nunique()) > 1
+            and abs(column.astype(float).corr(labels)) > 0.995
+        )
+    if column.nunique() > len(column) / 10 and (is_number or pd.api.types.is_datetime64_any_dtype(column)):
+        column = column.rank() * min(200, len(column) // 10) // len(column)
+    values = pd.factorize(column, use_na_sentinel=False)[0]
+    truth = pd.factorize(labels)[0]
+    votes = sparse.csr_array(
+        (np.ones(len(values[::2])), (values[::2], truth[::2])), (values.max() + 1, truth.max() + 1)
+    )
+    if votes.max(axis=1).sum() < 0.98 * votes.sum():  # not even on its own half
+        return False
+    right = (np.ravel(votes.argmax(axis=1))[values[1::2]] == truth[1::2]).mean()
+    return bool(1 - right < min(0.02, 0.1 * (1 - np.bincount(truth).max() / len(truth))))
+
+
+def _labelled_rows(
+    stored: StoredGraph, features: Sequence[Feature], runs: Sequence[range]
+) -> Iterator[pa.RecordBatch]:
+    """At most about `_COMPARED_ROWS`, evenly spread, with the target's labels."""
+    count = sum(
+        len(labels) - labels.null_count for run in runs for _, labels, *_ in node_examples(stored, [], run)
+    )
+    names = [feature.stored_name for feature in features]
+    for run in runs if count >= 40 else ():
+        for rows, labels, *_ in node_examples(stored, names, run):
+            chosen = np.flatnonzero(labels.is_valid())[:: 1 + count // _COMPARED_ROWS]
+            yield rows.select(names).take(chosen).append_column("label", labels.take(chosen))
+
+
+def _telling_columns(stored: StoredGraph, runs: Sequence[range]) -> list[str]:
+    features = [
+        each
+        for each in stored.target_type.roles.features
+        if each.width <= _WIDEST_LIST and each.kind != "text"
+    ]
+    batches = list(_labelled_rows(stored, features, runs)) if features else []
+    if not batches or pa.types.is_list(batches[0]["label"].type):
+        return []
+    rows = pa.concat_batches(batches)
+    has_classes = are_classes(rows["label"])
+    truth = rows["label"].to_pandas()
+    truth = pd.Series(pd.factorize(truth)[0]) if has_classes else truth.astype(float)
+    found = []
+    for feature in features:
+        values = rows[feature.stored_name]
+        is_list = feature.kind == "list"
+        table = (
+            np.asarray(values.flatten(), np.float32).reshape(len(values), -1)
+            if is_list
+            else values.to_pandas()
+        )
+        for place, column in pd.DataFrame(table).items():
+            if _gives_away(column, truth, has_classes):
+                found.append(f"{feature.name}[{place}]" if is_list else feature.name)
+    return found
+
+
+def _outliers(stored: StoredGraph, node_type: int, runs: Sequence[range]) -> list[str]:
+    features = stored.manifest.node_types[node_type].roles.features
+    columns = [Magnitudes(each) for each in features if each.kind in ("number", "list")]
+    for run in runs if columns else ():
+        for rows in stored.scan("nodes", [column.feature.stored_name for column in columns], run, node_type):
+            for column in columns:
+                column.add(rows[column.feature.stored_name])
+    return [warning for column in columns for warning in column.warnings()]
+
+
+def _has_dates(roles: Roles) -> bool:
+    return any(feature.kind == "date" for feature in roles.features)
+
+
+def _untimed_events(manifest: Manifest) -> list[str]:
+    """Types whose rows refer to a timed row, or to several things, or have a date and refer to one."""
+    is_timed = dict(zip(manifest.type_names, manifest.timed_types, strict=True))
+    found = []
+    for own in manifest.node_types:
+        links = [each.dst for each in manifest.relations if each.is_link and each.src == own.name]
+        is_event = len(links) > 1 or any(map(is_timed.get, links)) or (links and _has_dates(own.roles))
+        found += [own.name] if is_event and not is_timed[own.name] else []
+    untimed = [each for each in manifest.relations if "time" not in each.roles.names]
+    return found + [each.name for each in untimed if _has_dates(each.roles)]
+
+
+def data_warnings(stored: StoredGraph, runs: Sequence[range], predicts_nodes: bool = True) -> list[str]:
+    """From the rows of these runs of nodes."""
+    warnings = [each for of in range(len(stored.manifest.node_types)) for each in _outliers(stored, of, runs)]
+    if predicts_nodes and (telling := _telling_columns(stored, runs)):
+        warnings.append(
+            f"The column {listed(telling)} gives the label away. "
+            "Unless new nodes will have it too, --exclude it."
+        )
+    if stored.manifest.time and (events := _untimed_events(stored.manifest)):
+        warnings.append(
+            f"The rows of {listed(events)} look like events, but have no time. So every example sees all of "
+            "them, later ones too. Give them a `time` in the schema; it may name a link."
+        )
+    return warnings
+
+
+def unlearnable_warnings(classes: Sequence[object], training_counts: Sequence[int]) -> list[str]:
+    missing = [name for name, count in zip(classes, training_counts, strict=False) if not count]
+    return [f"No training example has the class {listed(missing)}, so it cannot be learned."] * bool(missing)
