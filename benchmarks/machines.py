@@ -32,6 +32,8 @@ from workload import (
 )
 
 from dist_gnn.config import build_config
+from dist_gnn.graph.hosting import host_shard
+from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.backend import import_dgl
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.runtime import runner
@@ -40,8 +42,6 @@ from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.cache import SamplingLoad, visit_rates
 from dist_gnn.training.plan import make_plan
 from dist_gnn.training.setup import set_up
-from dist_gnn.workers.hosting import host_shard
-from dist_gnn.workers.worker import Worker
 
 ROUNDS = int(os.environ.get("ROUNDS", 5))
 FANOUTS = {"15/10/5": {}, "15/10/-1": {"sampling.exact_outer": True}}

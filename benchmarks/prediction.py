@@ -33,13 +33,13 @@ from workload import (
 )
 
 import dist_gnn
-from dist_gnn.inference.jobs import Job
-from dist_gnn.sampling.sampler import Sampler
+from dist_gnn.graph.hosting import host_shard
+from dist_gnn.graph.sampler import Sampler
+from dist_gnn.graph.worker import Worker
+from dist_gnn.prediction.jobs import Job
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.view import View
+from dist_gnn.store.target import View
 from dist_gnn.tasks.questions import Inputs
-from dist_gnn.workers.hosting import host_shard
-from dist_gnn.workers.worker import Worker
 
 
 def trained(source, layers):

@@ -26,12 +26,13 @@ from workload import (
 )
 
 from dist_gnn.config import build_config
-from dist_gnn.kernels.allocator import ENVIRONMENT, keep_freed_memory
+from dist_gnn.graph.worker import Worker
+from dist_gnn.kernels.hardware import keep_freed_memory
 from dist_gnn.kernels.linear import linear
+from dist_gnn.runtime.supervisor import ENVIRONMENT
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.plan import make_plan
 from dist_gnn.training.setup import set_up
-from dist_gnn.workers.worker import Worker
 
 ROUNDS = 3
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_ARENA_MAX": "1"}

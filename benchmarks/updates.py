@@ -31,7 +31,7 @@ from workload import (
 )
 
 import dist_gnn
-from dist_gnn.tables.types import list_array
+from dist_gnn.tables.values import list_array
 
 SHARE = 0.001
 

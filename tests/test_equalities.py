@@ -7,8 +7,8 @@ import torch
 from numpy.testing import assert_allclose
 
 import dist_gnn
-from dist_gnn.sampling.sampler import Sampler
-from dist_gnn.store.view import View
+from dist_gnn.graph.sampler import Sampler
+from dist_gnn.store.target import View
 from tests.support import dense, graphs
 from tests.support.batches import opened
 from tests.support.runs import (

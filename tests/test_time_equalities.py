@@ -10,11 +10,11 @@ import torch
 from numpy.testing import assert_allclose
 
 import dist_gnn
-from dist_gnn.inference.jobs import Job
-from dist_gnn.kernels.past import ends_until, ends_until_torch
+from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.sample import Draw
+from dist_gnn.kernels.segments import ends_until, ends_until_torch
+from dist_gnn.prediction.jobs import Job
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.workers.worker import Worker
 from tests.support import stored
 from tests.support.runs import EXACTLY, NOISILY, crashing_after, losses, matrix, models, predicted, train
 from tests.support.service import in_process

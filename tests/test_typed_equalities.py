@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose
 
 import dist_gnn
 from dist_gnn.config import build_config
+from dist_gnn.graph.sampler import Sampler
 from dist_gnn.kernels.sample import Draw
-from dist_gnn.sampling.sampler import Sampler
-from dist_gnn.store.view import View
+from dist_gnn.store.target import View
 from tests.support import dense
 from tests.support import shop as shops
 from tests.support.batches import opened
@@ -105,7 +105,7 @@ def test_each_relation_has_its_own_fanout_and_a_sampled_sum_is_unbiased(shop):
 
 @models(*CORE, "graphsage,layers=1")
 def test_whole_graph_prediction_equals_the_dense_formula(shop, tmp_path, model, monkeypatch):
-    monkeypatch.setattr("dist_gnn.inference.layerwise._EDGES_PER_NODE", 0.002)  # many chunks
+    monkeypatch.setattr("dist_gnn.prediction.layerwise._EDGES_PER_NODE", 0.002)  # many chunks
     train(shop.path, tmp_path / "run", model, WHOLE)
     config = build_config({"graph": "-", "output": "-", "model.hidden": 8}, model).model
     logits = shops.outputs(shop, dense.within(weights(tmp_path / "run"), "model."), config)
@@ -277,7 +277,7 @@ def test_new_rows_are_the_same_on_two_machines_and_in_a_pass_over_the_whole_grap
     as_stored = predicted(tmp_path / "run", tmp_path / "all.parquet", graph=whole.path)
     with on_machines(1, 1):
         shared = predicted(tmp_path / "run", tmp_path / "new.parquet", nodes=nodes, edges=edges)
-    monkeypatch.setattr("dist_gnn.inference.batched.MAX_EDGES", 1)
+    monkeypatch.setattr("dist_gnn.prediction.batches.MAX_EDGES", 1)
     in_a_pass = predicted(tmp_path / "run", tmp_path / "new.parquet", nodes=nodes, edges=edges)
     for found in (shared, in_a_pass):
         assert_allclose(np.stack(found.scores), matrix(as_stored, found.id), atol=1e-4)

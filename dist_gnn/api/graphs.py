@@ -10,7 +10,7 @@ from dist_gnn.errors import UserError, suggestion
 
 if TYPE_CHECKING:
     from dist_gnn.files import Location
-    from dist_gnn.ingest.stages import Stages
+    from dist_gnn.partitioning.stages import Stages
 
 
 def within(flag: str, value: float | None, least: float, most: float = float("inf")) -> None:
@@ -32,15 +32,15 @@ def open_stages(
     import pyarrow as pa
 
     from dist_gnn import __version__
-    from dist_gnn.ingest.options import LEAST_TASK_MEMORY, parse_memory
-    from dist_gnn.ingest.stages import Stages, open_spill
+    from dist_gnn.partitioning.options import LEAST_TASK_MEMORY, parse_memory
+    from dist_gnn.partitioning.stages import Stages, open_spill
     from dist_gnn.runtime import task_pool
-    from dist_gnn.store.shard_spec import digest
+    from dist_gnn.store.scratch import digest
 
     budget = parse_memory(memory)
     threads = min(pa.cpu_count(), budget // LEAST_TASK_MEMORY)
     with (
-        task_pool(cluster_of(workers, wait), threads, "dist_gnn.ingest.partition") as pool,
+        task_pool(cluster_of(workers, wait), threads, "dist_gnn.partitioning.partition") as pool,
         open_spill(out, None if scratch is None else str(scratch), is_shared=workers > 0) as spill,
     ):
         yield Stages(pool, spill, budget if workers else budget // threads, digest(__version__, question))
@@ -65,7 +65,7 @@ def generate(
     `new_nodes.parquet` and `new_edges.parquet`.
     """
     from dist_gnn.files import Location
-    from dist_gnn.ingest.generate import Recipe, generate_tables
+    from dist_gnn.partitioning.generate import Recipe, generate_tables
 
     within("--nodes", nodes, 1, 2**31 - 2)
     within("--train-fraction", train_fraction, 0, 1)
@@ -139,14 +139,14 @@ def partition(
     arguments = dict(locals())
 
     from dist_gnn.files import Location
-    from dist_gnn.ingest.flags import TABLE_FLAGS, refuse_table_flags, schema_of_flags
-    from dist_gnn.ingest.options import MAX_PARTS, Options
-    from dist_gnn.ingest.schema import is_schema_section, read_schema
-    from dist_gnn.ingest.sources import open_sources
+    from dist_gnn.partitioning.options import MAX_PARTS, Options
+    from dist_gnn.partitioning.sources import open_sources
     from dist_gnn.runtime import refuse_uploaded_folder
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.store.summary import describe_graph
     from dist_gnn.store.writer import GraphWriter
+    from dist_gnn.tables.flags import TABLE_FLAGS, refuse_table_flags, schema_of_flags
+    from dist_gnn.tables.schema_file import is_schema_section, read_schema
 
     within("--parts", parts, 1, MAX_PARTS)
     _one_of("--merge", merge, "max", "sum")
@@ -172,7 +172,7 @@ def partition(
     writer = GraphWriter.for_partition(location, overwrite)
     sources = open_sources(described, schema is None, graphs, assignment)
     with open_stages(location, (options, sources.stamp), memory, scratch, workers, wait) as stages:
-        from dist_gnn.ingest.partition import partition_tables
+        from dist_gnn.partitioning.partition import partition_tables
 
         partition_tables(stages, sources, options, writer)
     return describe_graph(StoredGraph(writer.location))

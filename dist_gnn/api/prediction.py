@@ -12,8 +12,8 @@ from dist_gnn.errors import UserError, suggestion
 if TYPE_CHECKING:
     from dist_gnn.config import ClusterConfig
     from dist_gnn.files import Location
-    from dist_gnn.inference.jobs import Job
-    from dist_gnn.inference.predictor import Predictor
+    from dist_gnn.prediction.jobs import Job
+    from dist_gnn.prediction.predictor import Predictor
 
 log = logging.getLogger("dist_gnn")
 Fanouts = Sequence[int] | int | None
@@ -32,7 +32,7 @@ def cluster_of(workers: int, wait: float | None, restarts: int = 0) -> "ClusterC
 
 
 def _opened(run: PathLike, graph: PathLike | None, fanouts: Fanouts, workers: int) -> "Job":
-    from dist_gnn.inference.jobs import Job
+    from dist_gnn.prediction.jobs import Job
 
     job = Job.open(run, graph, fanouts)
     if workers and job.shard_spec.stored.is_blank:
@@ -56,9 +56,10 @@ def evaluate(
 
     `baselines` adds the scores of two simple models, and whether the run beats them.
     """
-    from dist_gnn.columns import NO_SPLIT, SPLITS
-    from dist_gnn.inference import jobs
+    from dist_gnn.prediction import jobs
+    from dist_gnn.reports.baselines import beside_baselines
     from dist_gnn.runtime import runner
+    from dist_gnn.tables.schema import NO_SPLIT, SPLITS
 
     splits = {name: [code] for code, name in enumerate(SPLITS)} | {"all": [NO_SPLIT, *range(len(SPLITS))]}
     if split not in splits:
@@ -72,7 +73,10 @@ def evaluate(
     if task.config.model.label_inputs and split in ("train", "all") and not question:
         log.warning("The training labels are this model's inputs, so its score on them means nothing.")
     with runner(cluster_of(workers, wait)) as start:
-        scores = start(partial(jobs.evaluate, job, splits[split], question, baselines), print)
+        scores = start(
+            partial(jobs.evaluate, job, splits[split], question, beside_baselines if baselines else None),
+            print,
+        )
     if not scores["count"]:
         where = (
             "among the new nodes"
@@ -86,8 +90,8 @@ def evaluate(
 
 
 def _check_replaceable(out: "Location", inputs: Sequence[TableLike | None]) -> None:
-    from dist_gnn.run.folder import is_run_file
     from dist_gnn.runtime import refuse_uploaded_folder
+    from dist_gnn.store.run_folder import is_run_file
     from dist_gnn.store.writer import is_graph_file
     from dist_gnn.tables.pieces import data_files
 
@@ -131,7 +135,7 @@ def predict(
     import numpy as np
 
     from dist_gnn.files import Location
-    from dist_gnn.inference import jobs
+    from dist_gnn.prediction import jobs
     from dist_gnn.runtime import runner
     from dist_gnn.store.scratch import Scratch
     from dist_gnn.tables.output import TableWriter
@@ -185,8 +189,8 @@ def predict(
 
 def load(run: PathLike, *, graph: PathLike | None = None, fanouts: Fanouts = None) -> "Predictor":
     """A run's model, ready to predict in this process."""
-    from dist_gnn.inference.jobs import Job
-    from dist_gnn.inference.predictor import Predictor
+    from dist_gnn.prediction.jobs import Job
+    from dist_gnn.prediction.predictor import Predictor
 
     return Predictor(Job.open(run, graph, fanouts))
 
@@ -225,9 +229,8 @@ def serve(
     import uvicorn
 
     from dist_gnn.files import Location
-    from dist_gnn.serving.address import TOKEN_VARIABLE, listening
-    from dist_gnn.serving.app import build_app
-    from dist_gnn.serving.live import Live
+    from dist_gnn.prediction.app import TOKEN_VARIABLE, build_app, listening
+    from dist_gnn.prediction.live import Live
 
     token = token or os.environ.get(TOKEN_VARIABLE)
     if workers:  # a mistake shows before Ray starts

@@ -15,7 +15,7 @@ log = logging.getLogger("dist_gnn")
 
 
 def _small_graph() -> dict[str, bytes]:
-    from dist_gnn.readiness.trial import pack, quietly
+    from dist_gnn.reports.readiness import pack, quietly
     from dist_gnn.store.scratch import Scratch
 
     with Scratch().temporary() as folder, quietly():
@@ -38,9 +38,14 @@ def check(
     """
     from dist_gnn.config import ClusterConfig
     from dist_gnn.files import Location
-    from dist_gnn.readiness import verdict
-    from dist_gnn.readiness.machine import describe_machine, marked_places
-    from dist_gnn.readiness.trial import train_packed
+    from dist_gnn.reports.readiness import (
+        compared,
+        describe_machine,
+        marked_places,
+        problems,
+        train_packed,
+        warnings,
+    )
     from dist_gnn.runtime import refuse_uploaded_folder, runner
 
     cluster_of(workers or 0, wait)
@@ -63,7 +68,7 @@ def check(
         failures = []
         try:
             with runner(cluster_of(workers, wait)) as run:
-                trial = verdict.compared(run(job, lambda _: None), alone)
+                trial = compared(run(job, lambda _: None), alone)
         except (UserError, RuntimeError) as error:  # the machines may show why
             failures = [str(error)]
         # After the trial, as that is what makes an autoscaler start machines.
@@ -74,6 +79,6 @@ def check(
     return {
         "machines": machines,
         "trial": trial,
-        "warnings": verdict.warnings(machines),
-        "problems": failures + verdict.problems(machines, trial),
+        "warnings": warnings(machines),
+        "problems": failures + problems(machines, trial),
     }

@@ -41,9 +41,9 @@ def train(
 
     import pyarrow as pa
 
-    from dist_gnn.files.probe import probing
-    from dist_gnn.run.folder import RunFolder
+    from dist_gnn.files.snapshot import probing
     from dist_gnn.runtime import refuse_uploaded_folder, runner, task_pool
+    from dist_gnn.store.run_folder import RunFolder
     from dist_gnn.training import loop
     from dist_gnn.training.estimate import estimate
     from dist_gnn.training.plan import make_plan

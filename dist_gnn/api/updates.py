@@ -35,7 +35,7 @@ def update(
     `workers` are for that, as in `partition`.
     """
     from dist_gnn.files import Location
-    from dist_gnn.ingest.options import MAX_PARTS
+    from dist_gnn.partitioning.options import MAX_PARTS
     from dist_gnn.store.graph_files import split_version
     from dist_gnn.store.manifest import GRAPH_INDEX
     from dist_gnn.store.reader import StoredGraph
@@ -78,8 +78,8 @@ def update(
             stored = StoredGraph(location, stored.scratch)
     manifest = stored.manifest
     if compact and (has_tables or not applied):
-        from dist_gnn.ingest.stages import SHARED_SPILL
-        from dist_gnn.updates import compaction
+        from dist_gnn.partitioning import compaction
+        from dist_gnn.partitioning.stages import SHARED_SPILL
 
         parts = parts or min(len(manifest.parts), manifest.nodes)
         if manifest.base.number == manifest.latest.number > 1 and parts == len(manifest.parts):

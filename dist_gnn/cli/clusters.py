@@ -8,8 +8,7 @@ from typer import Option
 
 import dist_gnn
 from dist_gnn.cli.console import showing_progress
-from dist_gnn.cli.graphs import AsJson
-from dist_gnn.cli.runs import Wait
+from dist_gnn.cli.graphs import AsJson, Wait
 
 
 def _print_machine(machine: dict[str, Any]) -> None:

@@ -11,7 +11,8 @@ writer can no longer commit. So `sweep` can tell a lost or killed writer's files
 import hashlib
 import re
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -108,3 +109,30 @@ def sweep(pointer: Location, unused: Callable[[Snapshot, Collection[str]], Colle
     drafts = re.compile(rf"\.{re.escape(pointer.name)}\..*\.draft")
     garbage = {*unused(snapshot, names), *filter(PROBE.fullmatch, names), *filter(drafts.fullmatch, names)}
     pointer.parent.remove_files(sorted(name for name in garbage if not snapshot.has_tagged(name)))
+
+
+@contextmanager
+def probing(folder: Location) -> Iterator[Location]:
+    """An empty file for other machines to look for. A folder that was made for it goes with it."""
+    is_new = not folder.exists()
+    probe = folder / f".probe-{uuid.uuid4().hex[:16]}"
+    Snapshot(probe, None).check_store()
+    probe.write(b"")
+    try:
+        yield probe
+    finally:
+        with suppress(UserError, Outage):
+            probe.remove()
+            if is_new:
+                folder.remove_if_empty()
+
+
+def check_probe(probe: Location) -> None:
+    """On another machine: is this the folder that the driver sees, and can it be written?"""
+    if not probe.exists():
+        raise UserError(
+            f"Not every machine can reach the output {probe.parent}: "
+            "it is not the folder that the driver sees. "
+            "Give a path that all machines share, or a URI such as s3://bucket/folder."
+        )
+    probe.write(b"")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_gnn.columns import DAY, NO_TIME, TimeKind
+from dist_gnn.tables.schema import DAY, NO_TIME, TimeKind
 
 _AGE_SCALE = 0.25  # brings an age of years near the size of a standardised feature
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from dist_gnn.graph.clock import ByNode
+from dist_gnn.graph.graph import Graph
 from dist_gnn.graph.interface import EdgeSource, Neighbours, NodeTable, Rows, RowSource
 from dist_gnn.graph.local import shared
-from dist_gnn.graph.whole import Graph
 from dist_gnn.kernels.hashing import scramble
+from dist_gnn.kernels.records import TypedRows
 from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import COUNT, Draw, spread_over
-from dist_gnn.kernels.typed import TypedRows
 from dist_gnn.store.sorted_arrays import ranges
 
 

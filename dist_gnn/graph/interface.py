@@ -7,14 +7,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from dist_gnn.columns import Metagraph
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.records import Tensors
+from dist_gnn.kernels.records import Spans, Tensors
 from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.kernels.segments import offsets, spans
-from dist_gnn.kernels.typed import Spans
 from dist_gnn.store.manifest import numbered
+from dist_gnn.tables.schema import Metagraph
 
 
 @dataclass(frozen=True)

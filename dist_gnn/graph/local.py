@@ -14,12 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from dist_gnn.graph.interface import FEATURES, Neighbours, NodeTable, Rows, feature_tables
-from dist_gnn.kernels.past import ends_until
+from dist_gnn.graph.ranges import Ranges
+from dist_gnn.graph.shard import Shard
 from dist_gnn.kernels.sample import Draw, draw_edges
-from dist_gnn.store.arrays import mapped
-from dist_gnn.store.ranges import Ranges
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.shard import Shard
+from dist_gnn.kernels.segments import ends_until
+from dist_gnn.store.scratch import Scratch, mapped
 
 T = TypeVar("T")
 

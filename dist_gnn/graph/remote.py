@@ -11,13 +11,13 @@ from torch import Tensor
 
 from dist_gnn.graph.interface import Neighbours, NodeTable, Rows
 from dist_gnn.graph.local import LocalEdges, LocalRows, OpenTables, shared
-from dist_gnn.graph.peer import Peer
+from dist_gnn.graph.ranges import Ranges
 from dist_gnn.graph.region import Region
+from dist_gnn.graph.server import Peer
+from dist_gnn.graph.shard import Shard
 from dist_gnn.kernels.node_set import NodeSet
 from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import COUNT, Draw
-from dist_gnn.store.ranges import Ranges
-from dist_gnn.store.shard import Shard
 
 _SPARE_GRAPHS = 64  # so many reads of every remote node may be in use at once
 

@@ -10,10 +10,9 @@ from torch import Tensor
 from dist_gnn.errors import UserError
 from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.backend import bipartite, uses_dgl
-from dist_gnn.kernels.records import Tensors
+from dist_gnn.kernels.records import Spans, Tensors
 from dist_gnn.kernels.relabel import relabel
 from dist_gnn.kernels.segments import offsets, owners
-from dist_gnn.kernels.typed import Spans
 
 
 def zero_to_one(divisor: Tensor) -> Tensor:

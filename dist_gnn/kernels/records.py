@@ -1,9 +1,12 @@
 """Frozen records of tensors."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 
 @dataclass(frozen=True)
@@ -19,3 +22,62 @@ class Tensors:
             return value.to(device) if isinstance(value, Tensors) else value
 
         return replace(self, **{field.name: moved(getattr(self, field.name)) for field in fields(self)})
+
+
+def by_type(types: Tensor, count: int) -> tuple[Sequence[Tensor], Tensor]:
+    """Each type's places, and where each place is when those lists are joined."""
+    if types.is_cpu:  # NumPy sorts bytes by counting them
+        order = torch.from_numpy(types.char().numpy().argsort(kind="stable"))
+    else:
+        order = types.argsort(stable=True)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+    return order.split(torch.bincount(types, minlength=count).tolist()), places
+
+
+@dataclass(frozen=True)
+class TypedRows(Tensors):
+    """Features, whose width depends on the type: node i has the row `tables[types[i]][index[i]]`."""
+
+    tables: list[Tensor]
+    types: Tensor
+    index: Tensor
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, rows: slice) -> "TypedRows":
+        return replace(self, types=self.types[rows], index=self.index[rows])
+
+    def mapped(self, functions: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
+        """A row for each node, from a function of each type's whole table to one width."""
+        starts = torch.tensor([0, *map(len, self.tables)]).cumsum(0).to(self.index.device, non_blocking=True)
+        joined = torch.cat([function(table) for function, table in zip(functions, self.tables, strict=True)])
+        return joined.index_select(0, starts[self.types.long()] + self.index)
+
+    def padded(self) -> Tensor:
+        """With zeros, to the widest type's width."""
+        width = max(table.shape[1] for table in self.tables)
+        return self.mapped(
+            [lambda table: functional.pad(table, (0, width - table.shape[1]))] * len(self.tables)
+        )
+
+
+def each_table(features: Tensor | TypedRows, function: Callable[[Tensor, int], Tensor]) -> Tensor | TypedRows:
+    """After `function(rows, node_type)`. A plain tensor holds the only type."""
+    if isinstance(features, Tensor):
+        return function(features, 0)
+    return replace(
+        features, tables=[function(rows, node_type) for node_type, rows in enumerate(features.tables)]
+    )
+
+
+@dataclass(frozen=True)
+class Spans(Tensors):
+    """How some nodes' edges divide: a node has a span for each edge type that ends at its type."""
+
+    types: Tensor  # (nodes,)
+    firsts: Tensor  # (nodes,) each node's first span
+    owners: Tensor  # (spans,) each span's node, as a place among them
+    counts: Tensor  # (spans,) as in `Neighbours`
+    totals: Tensor
+    edge_types: Tensor

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.backend import bipartite, import_dgl, uses_dgl
+from dist_gnn.kernels.hardware import limit_threads
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.kernels.segments import offsets, owners, spans
-from dist_gnn.kernels.threads import limit_threads
 
 
 class Draw(NamedTuple):

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dist_gnn.columns import Metagraph
 from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.records import by_type
 from dist_gnn.kernels.segments import offsets, spans
-from dist_gnn.kernels.typed import by_type
+from dist_gnn.tables.schema import Metagraph
 
 
 class Term(NamedTuple):

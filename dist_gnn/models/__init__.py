@@ -2,12 +2,12 @@
 
 from importlib import import_module
 
-from dist_gnn.columns import Metagraph
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError, suggestion
 from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.models.layer import Layer, Shape
 from dist_gnn.models.stack import Model
+from dist_gnn.tables.schema import Metagraph
 
 LAYERS = {
     "chebnet": "chebnet.ChebNet",

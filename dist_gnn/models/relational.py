@@ -19,15 +19,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dist_gnn.columns import Metagraph
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
+from dist_gnn.kernels.records import TypedRows
 from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.terms import Terms
-from dist_gnn.kernels.typed import TypedRows
 from dist_gnn.models.graphsage import last_output
 from dist_gnn.models.layer import Layer, Sent, Shape, State
+from dist_gnn.tables.schema import Metagraph
 
 
 def _compact(block: Block, table: Tensor) -> tuple[Block, Tensor]:

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dist_gnn.config import ModelConfig
-from dist_gnn.graph.batch import MiniBatch
+from dist_gnn.graph.sampler import MiniBatch
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
-from dist_gnn.kernels.typed import TypedRows, each_table
+from dist_gnn.kernels.records import TypedRows, each_table
 from dist_gnn.models.after_layer import AfterLayer
 from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.models.layer import Layer, Sent, State

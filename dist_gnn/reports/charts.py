@@ -5,10 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from dist_gnn.graph.worker import Group
+from dist_gnn.tasks.objectives.classes import Classes
+from dist_gnn.tasks.objectives.metrics import calibration_bins
 
 COLOURS = [
     *["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9"],
@@ -67,3 +73,35 @@ def scatter(title: str, series: Series) -> Chart:
         axes.plot(*points.T, "o", markersize=4, markeredgewidth=0, alpha=0.7)
     axes.set_axis_off()
     return _chart(title, axes, series)
+
+
+_POINTS = 200
+
+
+def calibration(objective: Classes, outputs: Tensor, targets: Tensor) -> Chart:
+    bins = calibration_bins(*objective.claims(outputs, targets), Group())
+    points = (bins[:, 1:] / bins[:, :1]).numpy()
+    return shares("Calibration", {"test": points}, "stated chance", "share that came true", has_diagonal=True)
+
+
+def _curve(chances: Tensor, is_true: Tensor) -> np.ndarray:
+    chances, order = chances.sort(descending=True)
+    # Equal chances pass a threshold together.
+    ends = chances.unique_consecutive(return_counts=True)[1].cumsum(0)
+    hits = is_true[order].cumsum(0)[ends - 1]
+    recall = hits / hits[-1]
+    shown = torch.searchsorted(recall, torch.linspace(1e-9, 1, _POINTS)).clamp(max=len(ends) - 1).unique()
+    return torch.stack([recall, hits / ends], 1)[shown].numpy()
+
+
+def precision_recall(objective: Classes, outputs: Tensor, targets: Tensor) -> Chart:
+    """Of the commonest classes."""
+    is_several = objective.labels.several
+    chances = outputs.sigmoid() if is_several else outputs.softmax(1)
+    truth = targets if is_several else targets[:, None] == torch.arange(objective.width)
+    counts = truth.sum(0)
+    shown = sorted(counts.argsort(descending=True, stable=True)[: len(COLOURS)].tolist())
+    series = {
+        str(objective.labels.classes[c]): _curve(chances[:, c], truth[:, c]) for c in shown if counts[c]
+    }
+    return shares("Precision and recall", series, "recall", "precision")

@@ -9,26 +9,25 @@ import numpy as np
 import torch
 from jinja2 import Environment, PackageLoader
 
-from dist_gnn.columns import TEST
 from dist_gnn.config import flatten
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
-from dist_gnn.inference import jobs
-from dist_gnn.inference.baselines import beside_baselines
-from dist_gnn.inference.inference import Inference
-from dist_gnn.reports.charts import COLOURS, Chart, curves, scatter
-from dist_gnn.reports.class_curves import calibration, precision_recall
+from dist_gnn.graph.worker import Worker, local_device
+from dist_gnn.prediction import jobs
+from dist_gnn.prediction.inference import Inference
+from dist_gnn.prediction.model_spec import ModelSpec
+from dist_gnn.prediction.saved import SavedModel
+from dist_gnn.reports.baselines import beside_baselines
+from dist_gnn.reports.charts import COLOURS, Chart, calibration, curves, precision_recall, scatter
 from dist_gnn.reports.summary import describe_run
-from dist_gnn.run.folder import read_run
-from dist_gnn.run.model_spec import ModelSpec
-from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.run_folder import read_run
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.splits import labelled_nodes
+from dist_gnn.tables.schema import TEST
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.objective import ERRORS
-from dist_gnn.workers.worker import Worker, local_device
 
 _POINTS = 1000
 _MAX_CLASSES = 50

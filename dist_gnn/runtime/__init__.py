@@ -49,8 +49,8 @@ def runner(cluster: ClusterConfig) -> Iterator[Callable[..., Any]]:
         return
     import torch
 
+    from dist_gnn.graph.worker import Worker, local_device
     from dist_gnn.store.scratch import Scratch
-    from dist_gnn.workers.worker import Worker, local_device
 
     device = local_device(cluster.gpus)
     scratch = Scratch(cluster.scratch)

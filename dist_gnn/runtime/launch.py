@@ -12,12 +12,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import Outage, UserError
 from dist_gnn.events import Advanced, announce
+from dist_gnn.graph.worker import Worker
 from dist_gnn.runtime.capacity import ResourceRequest
-from dist_gnn.runtime.messages import Finished
 from dist_gnn.runtime.session import ray_session
-from dist_gnn.runtime.supervisor import ENVIRONMENT, Supervisor
+from dist_gnn.runtime.supervisor import ENVIRONMENT, Finished, Supervisor
 from dist_gnn.runtime.waiting import PlacementWatch
-from dist_gnn.workers.worker import Worker
 
 log = logging.getLogger("dist_gnn")
 

@@ -19,8 +19,8 @@ from ray.train.collective import broadcast_from_rank_zero
 
 from dist_gnn.errors import UserError
 from dist_gnn.graph.server import listen
+from dist_gnn.graph.worker import Group
 from dist_gnn.runtime import ray_internals
-from dist_gnn.workers.group import Group
 
 # Building a shard can keep the others waiting for long. Ray Train's health checks find dead peers.
 _PATIENCE = timedelta(hours=12)

@@ -10,11 +10,10 @@ from ray import serve
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import UserError
-from dist_gnn.runtime.capacity import ResourceRequest
-from dist_gnn.runtime.gpu import has_gpu
+from dist_gnn.prediction.app import TOKEN_VARIABLE
+from dist_gnn.runtime.capacity import ResourceRequest, has_gpu
 from dist_gnn.runtime.session import ray_session
 from dist_gnn.runtime.waiting import PlacementWatch
-from dist_gnn.serving.address import TOKEN_VARIABLE
 
 log = logging.getLogger("dist_gnn")
 
@@ -30,8 +29,8 @@ class Replica:
     def __init__(
         self, run: str, graph: str | None, fanouts: list[int] | None, token: str | None, follow: bool
     ) -> None:
-        from dist_gnn.serving.app import build_app
-        from dist_gnn.serving.live import Live
+        from dist_gnn.prediction.app import build_app
+        from dist_gnn.prediction.live import Live
 
         has_gpu()
         self._app = build_app(Live(run, graph, fanouts), token, follow)

@@ -6,15 +6,31 @@ the controller imports torch: the job passes through both as bytes.
 
 import queue
 import tempfile
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import Outage
-from dist_gnn.kernels import allocator
 from dist_gnn.runtime.capacity import ResourceRequest
-from dist_gnn.runtime.messages import Finished
+
+# As `keep_freed_memory`, but glibc reads these only when a process starts.
+_ALLOCATOR = {
+    # A thread that already has an arena keeps it, and maps every large block afresh. Ray trains on one.
+    "MALLOC_ARENA_MAX": "1",
+    # The slivers cut off an aligned block stay in these caches, and keep freed blocks from merging.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The last message: what the job returned, or else why it did not."""
+
+    result: Any = None
+    error: Exception | None = None
+
 
 ENVIRONMENT = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -76,7 +92,7 @@ class Supervisor:
                 run_config=RunConfig(
                     storage_path=unused,
                     failure_config=failure_config(cluster),
-                    worker_runtime_env={"env_vars": allocator.ENVIRONMENT},
+                    worker_runtime_env={"env_vars": _ALLOCATOR},
                 ),
             )
             try:

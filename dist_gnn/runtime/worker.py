@@ -8,17 +8,42 @@ from typing import Any
 import psutil
 import ray
 import torch
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import UserError
 from dist_gnn.events import Advanced, listening
-from dist_gnn.runtime.gpu import has_gpu
-from dist_gnn.runtime.messages import Finished
+from dist_gnn.graph.server import Address, ShardServer
+from dist_gnn.graph.shard import Shard
+from dist_gnn.graph.worker import Worker
+from dist_gnn.kernels.backend import uses_dgl
+from dist_gnn.kernels.hardware import keep_freed_memory
+from dist_gnn.runtime.capacity import has_gpu
 from dist_gnn.runtime.process_group import join_group
 from dist_gnn.runtime.ray_internals import usable_memory
-from dist_gnn.runtime.shard_server import start_server
+from dist_gnn.runtime.supervisor import Finished
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.workers.worker import Worker
+
+
+@ray.remote(num_cpus=0)
+class ShardActor:
+    def __init__(self) -> None:
+        keep_freed_memory()
+        torch.set_num_threads(1)
+        self._server = ShardServer(ray.util.get_node_ip_address())
+
+    def open(self, shard: Shard, scratch: Scratch) -> Address:
+        if not shard.has_all_edges:
+            uses_dgl(torch.device("cpu"))  # import it before anyone waits for a draw
+        return self._server.open(shard, scratch)
+
+
+def start_server() -> Callable[[Shard, Scratch], Address]:
+    """On this machine. It dies with the worker that starts it."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    actor = ShardActor.options(scheduling_strategy=here).remote()  # type: ignore[attr-defined]
+    return lambda shard, scratch: ray.get(actor.open.remote(shard, scratch))
+
 
 _PROGRESS_SECONDS = 0.2
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import NO_TIME
 from dist_gnn.files import Location
 from dist_gnn.store.key_index import write_index
 from dist_gnn.store.manifest import (
@@ -20,9 +19,9 @@ from dist_gnn.store.manifest import (
     part_file,
 )
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.shard_spec import digest
+from dist_gnn.store.scratch import Scratch, digest
 from dist_gnn.store.writer import DataFolder
+from dist_gnn.tables.schema import NO_TIME
 
 Columns = dict[str, pa.Array]
 

@@ -11,11 +11,10 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.store.arrays import Arrays, open_arrays, write_arrays
 from dist_gnn.store.key_index import in_key_order
 from dist_gnn.store.manifest import TYPE_INDEX, numbered
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.scratch import Arrays, Scratch, open_arrays, write_arrays
 
 _SCANNED = 1 << 20
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, Literal
 import pyarrow as pa
 from pydantic import BaseModel, Field, model_validator
 
-from dist_gnn.columns import EdgeType, Metagraph, Roles, TimeKind
+from dist_gnn.tables.schema import EdgeType, Metagraph, Roles, TimeKind
 
 FORMAT = 2
 MAX_NODES = 2**31 - 2

@@ -6,10 +6,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from dist_gnn.store.arrays import Arrays
 from dist_gnn.store.keys import KeyOrder, mapped_arrays
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.shard_spec import digest
+from dist_gnn.store.scratch import Arrays, digest
 from dist_gnn.store.splits import are_links, split_edges
 
 _SORTED_EDGES = 1 << 24  # in memory at once; each such share takes a pass over the edges

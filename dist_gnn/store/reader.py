@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.columns import NO_SPLIT, SPLITS
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
 from dist_gnn.store.changes import current_edges, current_nodes
@@ -15,6 +14,7 @@ from dist_gnn.store.graph_files import SORTED_BY, GraphFiles, row_groups
 from dist_gnn.store.manifest import GRAPH_INDEX, NodeType, Relation, part_file
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.target import Target
+from dist_gnn.tables.schema import NO_SPLIT, SPLITS
 
 
 def split_codes(splits: pa.Array) -> np.ndarray:

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.columns import EDGE_SPLITS, NO_SPLIT, VAL
 from dist_gnn.store.keys import KeyOrder, node_types
 from dist_gnn.store.manifest import HELD_OUT_INDEX
 from dist_gnn.store.reader import StoredGraph, split_codes
+from dist_gnn.store.target import View
 from dist_gnn.store.times import node_times, scan_edges
-from dist_gnn.store.view import View
+from dist_gnn.tables.schema import EDGE_SPLITS, NO_SPLIT, VAL
 
 
 def labelled_nodes(

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from dist_gnn.columns import Roles
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.tables.schema import Roles
 
 
 def _width(roles: Roles) -> int:

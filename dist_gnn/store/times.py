@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import DAY, NO_TIME, TimeKind
-from dist_gnn.store.arrays import Arrays
 from dist_gnn.store.keys import KeyOrder, mapped_arrays
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.scratch import Arrays
+from dist_gnn.tables.schema import DAY, NO_TIME, TimeKind
 
 
 def _time_arrays(stored: StoredGraph) -> Iterator[Arrays]:

@@ -18,8 +18,7 @@ from dist_gnn.tables.spelling import (
     readable,
     without_gaps,
 )
-from dist_gnn.tables.types import decoded, is_list, is_number, is_spark_vector, is_text, widths
-from dist_gnn.tables.values import as_text
+from dist_gnn.tables.values import as_text, decoded, is_list, is_number, is_spark_vector, is_text, widths
 
 _SKETCH = 16_384
 _FEW = 1000

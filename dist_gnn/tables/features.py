@@ -7,14 +7,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.columns import Feature, Kind, plain
 from dist_gnn.errors import UserError, shown
 from dist_gnn.tables.evidence import Evidence, split_lists
+from dist_gnn.tables.schema import Feature, Kind, plain
 from dist_gnn.tables.source import Chunk, Table
 from dist_gnn.tables.spelling import DATE_TYPE, BadValue, parse, refuse
 from dist_gnn.tables.text_model import embedded
-from dist_gnn.tables.types import (
+from dist_gnn.tables.values import (
     MAX_WIDTH,
+    as_integers,
+    as_kind,
+    as_text,
     decoded,
     expanded,
     is_date,
@@ -22,9 +25,9 @@ from dist_gnn.tables.types import (
     is_number,
     is_spark_vector,
     is_text,
+    twin_warnings,
     widths,
 )
-from dist_gnn.tables.values import as_integers, as_kind, as_text, twin_warnings
 
 log = logging.getLogger("dist_gnn")
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dist_gnn.columns import plain
 from dist_gnn.errors import UserError, listed
+from dist_gnn.tables.schema import plain
 
 log = logging.getLogger("dist_gnn")
 

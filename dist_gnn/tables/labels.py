@@ -13,8 +13,7 @@ from dist_gnn.errors import UserError, listed, shown
 from dist_gnn.tables.evidence import Evidence, gather_evidence
 from dist_gnn.tables.source import Table
 from dist_gnn.tables.spelling import parse, read_values, refuse, without_gaps
-from dist_gnn.tables.types import decoded, is_list, is_text
-from dist_gnn.tables.values import as_integers, as_text, composed, twin_warnings
+from dist_gnn.tables.values import as_integers, as_text, composed, decoded, is_list, is_text, twin_warnings
 
 # A list's items, as JSON, Python and NumPy print them.
 _ITEM = re.compile(r"""("(?:[^"\\]|\\.)*")|'([^']*)'|([^\s,\[\]]+)""")

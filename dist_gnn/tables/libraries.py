@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.columns import SPLITS
 from dist_gnn.errors import UserError
 from dist_gnn.tables.masks import MASKS
-from dist_gnn.tables.types import list_array
+from dist_gnn.tables.schema import SPLITS
+from dist_gnn.tables.values import list_array
 
 _NAMES = {
     "features": ("x", "feat", "features", "edge_attr"),

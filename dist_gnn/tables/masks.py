@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import NO_SPLIT, TEST, TRAIN, VAL, plain
+from dist_gnn.tables.schema import NO_SPLIT, TEST, TRAIN, VAL, plain
 from dist_gnn.tables.source import Chunk, Table
 from dist_gnn.tables.spelling import refuse
 from dist_gnn.tables.values import SPLIT_WORDS, as_kind, as_splits

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import Feature, Roles, TimeKind, plain
 from dist_gnn.errors import UserError, listed, suggestion
 from dist_gnn.files import Location
 from dist_gnn.tables.evidence import spelling_of_new_rows
 from dist_gnn.tables.features import converted
 from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
+from dist_gnn.tables.schema import Feature, Roles, TimeKind, plain
 from dist_gnn.tables.source import Chunk, Source, Table
 from dist_gnn.tables.times import read_times
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import Feature
+from dist_gnn.tables.schema import Feature
 
 _BITS_ABOVE = 20  # a million times the rest
 _EXPONENTS = 256  # of a float32

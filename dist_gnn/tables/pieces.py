@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dist_gnn.columns import plain
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
 from dist_gnn.tables.delimited import first_lines, read_rows
 from dist_gnn.tables.header import find_layout
+from dist_gnn.tables.schema import plain
 
 # Columns that are used only when asked for.
 ROW_NUMBER = "@row"

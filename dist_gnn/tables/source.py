@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import plain
 from dist_gnn.errors import UserError, listed, shown, without_secrets
 from dist_gnn.tables.pieces import (
     ROW_NUMBER,
@@ -25,6 +24,7 @@ from dist_gnn.tables.pieces import (
     memory_piece,
     runs_of,
 )
+from dist_gnn.tables.schema import plain
 from dist_gnn.tables.spelling import BadValue
 
 Source = Any

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.columns import Feature
 from dist_gnn.errors import UserError
+from dist_gnn.tables.schema import Feature
 
 _lock = threading.Lock()  # a tokenizer serves one thread at a time
 

@@ -6,12 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.columns import NO_TIME, TimeKind
 from dist_gnn.errors import UserError, shown
+from dist_gnn.tables.schema import NO_TIME, TimeKind
 from dist_gnn.tables.source import Chunk, Table
 from dist_gnn.tables.spelling import DATE_TYPE, BadValue, readable, refuse, without_gaps
-from dist_gnn.tables.types import decoded, is_date, is_number, is_text
-from dist_gnn.tables.values import as_integers, as_kind, as_text
+from dist_gnn.tables.values import as_integers, as_kind, as_text, decoded, is_date, is_number, is_text
 
 _LARGEST = 2**53  # float64 tells whole numbers apart up to here
 _GLANCED_ROWS = 1000

@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from dist_gnn.columns import NO_TIME
-from dist_gnn.kernels.typed import TypedRows
+from dist_gnn.kernels.records import TypedRows
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.keys import key_hashes
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.features import gaps
+from dist_gnn.tables.schema import NO_TIME
 from dist_gnn.tables.values import keys_like
 
 

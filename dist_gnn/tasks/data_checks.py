@@ -7,12 +7,12 @@ import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
-from dist_gnn.columns import Feature, Roles
 from dist_gnn.errors import listed
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import node_examples
 from dist_gnn.tables.outliers import Magnitudes
+from dist_gnn.tables.schema import Feature, Roles
 
 MAX_CLASSES = 5000
 _COMPARED_ROWS = 20_000

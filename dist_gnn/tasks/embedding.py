@@ -16,10 +16,9 @@ from dist_gnn.errors import UserError, listed
 from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.target import Target
-from dist_gnn.store.view import View
+from dist_gnn.store.target import Target, View
 from dist_gnn.tables.encoder import Encoder
-from dist_gnn.tables.types import list_array
+from dist_gnn.tables.values import list_array
 from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.nodes import Nodes
 from dist_gnn.tasks.objectives.objective import Labels

@@ -9,9 +9,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_gnn.columns import NO_SPLIT, NO_TIME
 from dist_gnn.kernels.records import Tensors
 from dist_gnn.kernels.segments import offsets, spans
+from dist_gnn.tables.schema import NO_SPLIT, NO_TIME
 
 
 @dataclass(frozen=True)

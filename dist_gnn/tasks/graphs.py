@@ -11,7 +11,7 @@ from dist_gnn.errors import UserError
 from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.segments import spans
 from dist_gnn.store.reader import StoredGraph, split_codes
-from dist_gnn.store.view import View
+from dist_gnn.store.target import View
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.values import as_integers
 from dist_gnn.tasks.examples import Examples, KeyedExamples

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from dist_gnn.columns import TRAIN
 from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, labelled_nodes
-from dist_gnn.store.view import View
+from dist_gnn.store.target import View
+from dist_gnn.tables.schema import TRAIN
 
 log = logging.getLogger("dist_gnn")
 

@@ -16,9 +16,9 @@ from dist_gnn.kernels.hashing import scramble
 from dist_gnn.models.stack import NodeOutputs
 from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.view import View
+from dist_gnn.store.target import View
 from dist_gnn.tables.encoder import Encoder
-from dist_gnn.tables.types import list_array
+from dist_gnn.tables.values import list_array
 from dist_gnn.tasks.edges import Edges
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader

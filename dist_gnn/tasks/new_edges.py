@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import NO_TIME
 from dist_gnn.graph.clock import ByNode
 from dist_gnn.graph.extended import Additions, NewTimes, span_numbers
-from dist_gnn.store.shard_spec import ShardSpec
+from dist_gnn.graph.shard_spec import ShardSpec
 from dist_gnn.tables.features import sort_keys
+from dist_gnn.tables.schema import NO_TIME
 from dist_gnn.tasks.arrivals import Arrivals
 from dist_gnn.tasks.new_times import StoredTimes
 

@@ -8,13 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.columns import Feature, Roles
 from dist_gnn.errors import UserError, listed
 from dist_gnn.graph.clock import ByNode
 from dist_gnn.graph.extended import Additions
+from dist_gnn.graph.shard_spec import ShardSpec
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.manifest import Manifest
-from dist_gnn.store.shard_spec import ShardSpec
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.labels import LabelReader, label_text, without_nulls
 from dist_gnn.tables.named import (
@@ -26,10 +25,20 @@ from dist_gnn.tables.named import (
     time_reader,
     weight_column,
 )
+from dist_gnn.tables.schema import Feature, Roles
 from dist_gnn.tables.source import Chunk, Source, Table
 from dist_gnn.tables.spelling import refuse
-from dist_gnn.tables.types import decoded, is_text
-from dist_gnn.tables.values import are_gaps, as_integers, as_keys, as_text, as_weights, keys_like, link_keys
+from dist_gnn.tables.values import (
+    are_gaps,
+    as_integers,
+    as_keys,
+    as_text,
+    as_weights,
+    decoded,
+    is_text,
+    keys_like,
+    link_keys,
+)
 from dist_gnn.tasks.arrivals import Arrivals
 from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.new_edges import additions, edge_rows

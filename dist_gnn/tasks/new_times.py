@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import DAY, NO_TIME, Roles, TimeKind
 from dist_gnn.errors import UserError
 from dist_gnn.graph.clock import ByNode
 from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.target import View
 from dist_gnn.store.times import earliest_time, end_of_today, latest_among, latest_time, node_times
-from dist_gnn.store.view import View
 from dist_gnn.tables.named import time_reader
+from dist_gnn.tables.schema import DAY, NO_TIME, Roles, TimeKind
 from dist_gnn.tables.source import Table
 from dist_gnn.tables.times import as_written, time_text
 from dist_gnn.tasks.examples import Examples

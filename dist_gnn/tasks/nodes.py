@@ -11,7 +11,7 @@ from dist_gnn.graph.extras import WITHHELD_TARGETS, chances
 from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import node_examples
-from dist_gnn.store.view import View
+from dist_gnn.store.target import View
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.new_rows import Listed, RowReader, joined_keys
 from dist_gnn.tasks.objectives.classes import Classes

@@ -15,7 +15,6 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_gnn.columns import NO_TIME, TRAIN
 from dist_gnn.errors import UserError
 from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
@@ -23,9 +22,9 @@ from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import are_links, split_edges
-from dist_gnn.store.target import Target
+from dist_gnn.store.target import Target, View
 from dist_gnn.store.times import in_time_order
-from dist_gnn.store.view import View
+from dist_gnn.tables.schema import NO_TIME, TRAIN
 from dist_gnn.tasks.edges import single_edges
 from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.objectives.objective import Labels

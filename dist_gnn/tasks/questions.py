@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dist_gnn.errors import UserError
 from dist_gnn.graph.extended import Additions
-from dist_gnn.graph.whole import Graph
+from dist_gnn.graph.graph import Graph
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tables.named import Named, by_name
 from dist_gnn.tables.source import Source

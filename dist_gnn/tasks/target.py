@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.columns import NO_TIME, Roles
 from dist_gnn.errors import UserError, listed, suggestion
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.manifest import Manifest, NodeType, Relation
@@ -19,6 +18,7 @@ from dist_gnn.store.times import node_times
 from dist_gnn.tables.labels import LabelReader, labels_like
 from dist_gnn.tables.masks import hashed_splits, read_splits
 from dist_gnn.tables.named import open_table, time_reader
+from dist_gnn.tables.schema import NO_TIME, Roles
 from dist_gnn.tables.source import Chunk
 from dist_gnn.tables.spelling import refuse
 from dist_gnn.tables.times import time_text

@@ -9,18 +9,18 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from dist_gnn.columns import TRAIN
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError, suggestion
+from dist_gnn.graph.worker import Group
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.models.stack import NodeOutputs
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.target import Target
+from dist_gnn.store.target import Target, View
 from dist_gnn.store.times import latest_time
-from dist_gnn.store.view import View
 from dist_gnn.tables.encoder import Encoder
-from dist_gnn.tables.types import list_array
+from dist_gnn.tables.schema import TRAIN
+from dist_gnn.tables.values import list_array
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.objectives.classes import Classes
@@ -28,7 +28,6 @@ from dist_gnn.tasks.objectives.objective import Labels, Objective
 from dist_gnn.tasks.questions import Inputs, Output, Question, Unit
 from dist_gnn.tasks.target import type_target
 from dist_gnn.tasks.time_splits import examples_have_times
-from dist_gnn.workers.group import Group
 
 
 class Task(nn.Module):

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dist_gnn.columns import NO_TIME, SPLITS
 from dist_gnn.errors import UserError
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import node_examples, split_edges
 from dist_gnn.store.times import scan_edges
+from dist_gnn.tables.schema import NO_TIME, SPLITS
 from dist_gnn.tables.times import one_time, time_text
 
 log = logging.getLogger("dist_gnn")

@@ -10,16 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_gnn.graph.graph import Graph
+from dist_gnn.graph.hosting import HostedShard
 from dist_gnn.graph.interface import NodeTable
 from dist_gnn.graph.local import nodes_in, rows_in, shared
 from dist_gnn.graph.remote import Cache, are_remote
-from dist_gnn.graph.whole import Graph
 from dist_gnn.kernels.node_set import NodeSet
 from dist_gnn.kernels.relabel import distinct, relabel
 from dist_gnn.kernels.sample import Draw
-from dist_gnn.store.arrays import open_arrays, write_arrays
-from dist_gnn.store.shard_spec import digest
-from dist_gnn.workers.hosting import HostedShard
+from dist_gnn.store.scratch import digest, open_arrays, write_arrays
 
 _CHUNK = 16_384
 _LEAST_RATES = 1 << 20

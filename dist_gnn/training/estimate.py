@@ -9,11 +9,11 @@ import psutil
 import torch
 
 from dist_gnn.files import Location
-from dist_gnn.files.probe import check_probe
+from dist_gnn.files.snapshot import check_probe
 from dist_gnn.graph.interface import FEATURES
+from dist_gnn.graph.worker import Worker
 from dist_gnn.training.plan import Plan
 from dist_gnn.training.setup import Parts, set_up
-from dist_gnn.workers.worker import Worker
 
 _WARMING_STEPS = 4
 _TIMED_STEPS = 12

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dist_gnn.columns import TEST, VAL
 from dist_gnn.config import fanouts_for
-from dist_gnn.inference.inference import Inference
-from dist_gnn.run.network import Network
+from dist_gnn.graph.hosting import HostedShard
+from dist_gnn.prediction.inference import Inference
+from dist_gnn.prediction.model_spec import Network
+from dist_gnn.tables.schema import TEST, VAL
 from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.objectives.ranking import cutoff_of
 from dist_gnn.training.feed import Feed
-from dist_gnn.workers.hosting import HostedShard
 
 _RANKED_SOURCES = 5000  # in validation, where each is ranked against all destinations
 

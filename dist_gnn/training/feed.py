@@ -1,16 +1,19 @@
 """A worker's supply of mini-batches."""
 
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from dist_gnn.graph.batch import MiniBatch
-from dist_gnn.sampling.prefetch import prefetched
-from dist_gnn.sampling.sampler import derive_seed
+import torch
+
+from dist_gnn.graph.hosting import HostedShard
+from dist_gnn.graph.prefetch import prefetched
+from dist_gnn.graph.sampler import MiniBatch, derive_seed
+from dist_gnn.graph.worker import Group
 from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.task import Task
 from dist_gnn.training.outer import Reach
 from dist_gnn.training.schedule import Schedule
-from dist_gnn.workers.hosting import HostedShard
 
 
 @dataclass(frozen=True)
@@ -79,3 +82,41 @@ class Feed:
 
         starts = range(0, max(1, len(examples)), size)
         return prefetched(prepare, starts, self._worker.device, self._worker.machines > 1)
+
+
+class Stopwatch:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._restart()
+
+    def _restart(self) -> None:
+        self._started = time.perf_counter()
+        self._waited_before = self._group.waiting_seconds
+        self._sampling = 0.0
+        self._fetching = 0.0
+
+    def timing(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """Batches are prepared while steps compute. So only the time that a step waits for one counts."""
+        asked_at = time.perf_counter()
+        for step in steps:
+            waited = time.perf_counter() - asked_at
+            share = step.batch.sampling_seconds / (step.batch.sampling_seconds + step.batch.fetching_seconds)
+            self._sampling += waited * share
+            self._fetching += waited * (1 - share)
+            yield step
+            asked_at = time.perf_counter()
+
+    def lap(self) -> dict[str, float]:
+        """The seconds since the last lap, as means over the workers. Every worker calls this."""
+        total = time.perf_counter() - self._started
+        waiting = self._group.waiting_seconds - self._waited_before
+        own = {
+            "train_seconds": total,
+            "sampling_seconds": self._sampling,
+            "fetching_seconds": self._fetching,
+            "computing_seconds": total - self._sampling - self._fetching - waiting,
+            "waiting_seconds": waiting,
+        }
+        means = self._group.sum(torch.tensor(list(own.values()), dtype=torch.float64)) / self._group.size
+        self._restart()
+        return dict(zip(own, means.tolist(), strict=True))

@@ -10,8 +10,8 @@ from dist_gnn.errors import UserError
 from dist_gnn.files import Location
 from dist_gnn.models import LAYERS, build_model
 from dist_gnn.models.layer import Shape
-from dist_gnn.run.folder import read_run
-from dist_gnn.run.model_spec import ModelSpec
+from dist_gnn.prediction.model_spec import ModelSpec
+from dist_gnn.store.run_folder import read_run
 
 MAX_PARAMETERS = 200_000_000  # with its gradient, Adam's state and a checkpoint, each takes about 50 bytes
 

@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from dist_gnn.events import Advanced, announce
-from dist_gnn.run.checkpoints import Checkpoint
-from dist_gnn.run.output import OpenRun
-from dist_gnn.run.progress import Progress, is_better
-from dist_gnn.run.writer import RunWriter
+from dist_gnn.graph.worker import Worker
+from dist_gnn.training.checkpoints import Checkpoint
+from dist_gnn.training.feed import Stopwatch
+from dist_gnn.training.output import OpenRun
 from dist_gnn.training.plan import Plan
+from dist_gnn.training.progress import Progress, is_better
 from dist_gnn.training.setup import Parts, set_up
-from dist_gnn.training.stopwatch import Stopwatch
-from dist_gnn.workers.worker import Worker
+from dist_gnn.training.writer import RunWriter
 
 log = logging.getLogger("dist_gnn")
 

@@ -14,17 +14,16 @@ from pathlib import Path
 import numpy as np
 
 from dist_gnn.config import fanouts_for
+from dist_gnn.graph.graph import Graph
+from dist_gnn.graph.hosting import HostedShard
 from dist_gnn.graph.interface import FEATURES, NodeTable
-from dist_gnn.graph.whole import Graph
-from dist_gnn.inference.layerwise import layerwise
+from dist_gnn.graph.sampler import Sampler
 from dist_gnn.models.aggregation import Aggregation
-from dist_gnn.run.network import Network
-from dist_gnn.sampling.sampler import Sampler
-from dist_gnn.store.arrays import mapped
-from dist_gnn.store.shard_spec import digest
-from dist_gnn.store.view import View
+from dist_gnn.prediction.layerwise import layerwise
+from dist_gnn.prediction.model_spec import Network
+from dist_gnn.store.scratch import digest, mapped
+from dist_gnn.store.target import View
 from dist_gnn.tables.encoder import LARGEST_HALF
-from dist_gnn.workers.hosting import HostedShard
 
 log = logging.getLogger("dist_gnn")
 

@@ -13,19 +13,19 @@ from dist_gnn.config import Config
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
 from dist_gnn.files.output_folder import Listing
+from dist_gnn.graph.shard_spec import ShardSpec
 from dist_gnn.models import build_model
 from dist_gnn.models.layer import Shape
 from dist_gnn.pool import Pool, Threads
-from dist_gnn.run.checkpoints import latest_checkpoint
-from dist_gnn.run.folder import RESULT, WEIGHTS, RunFiles, RunFolder
-from dist_gnn.run.model_spec import ModelSpec
-from dist_gnn.run.output import Output
-from dist_gnn.run.progress import Progress
-from dist_gnn.run.saved import SavedModel
+from dist_gnn.prediction.model_spec import ModelSpec
+from dist_gnn.prediction.saved import SavedModel
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.run_folder import RESULT, WEIGHTS, RunFiles, RunFolder
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.shard_spec import ShardSpec
+from dist_gnn.training.checkpoints import latest_checkpoint
 from dist_gnn.training.limits import check_limits, check_size
+from dist_gnn.training.output import Output
+from dist_gnn.training.progress import Progress
 from dist_gnn.training.specs import new_model_spec, resolved, resumed_model_spec, targeted
 from dist_gnn.training.transfer import inherited_weights
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_gnn.graph.ranges import Ranges
+from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.hashing import scramble
-from dist_gnn.store.ranges import Ranges
-from dist_gnn.workers.worker import Worker
 
 _FEW = 1 << 20  # examples, which every worker can shuffle whole
 _ROUNDS = 6

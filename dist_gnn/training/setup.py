@@ -8,18 +8,19 @@ from functools import partial
 
 import torch
 
-from dist_gnn.columns import TRAIN
 from dist_gnn.config import Config, fanouts_for
 from dist_gnn.graph.clock import moment
 from dist_gnn.graph.device import Placement
+from dist_gnn.graph.hosting import HostedShard, host_shard
 from dist_gnn.graph.interface import FEATURES, NodeTable
 from dist_gnn.graph.remote import RemoteRows
-from dist_gnn.kernels.allocator import keep_freed_memory
-from dist_gnn.run.checkpoints import Checkpoint
-from dist_gnn.run.extra_inputs import with_inputs
-from dist_gnn.run.model_spec import ModelSpec
-from dist_gnn.run.network import Network
+from dist_gnn.graph.worker import Worker
+from dist_gnn.kernels.hardware import keep_freed_memory
+from dist_gnn.prediction.extra_inputs import with_inputs
+from dist_gnn.prediction.model_spec import ModelSpec, Network
+from dist_gnn.tables.schema import TRAIN
 from dist_gnn.training.cache import SamplingLoad, open_cache, own_visit_rates
+from dist_gnn.training.checkpoints import Checkpoint
 from dist_gnn.training.evaluation import Evaluator
 from dist_gnn.training.feed import Feed
 from dist_gnn.training.learner import Learner
@@ -27,8 +28,6 @@ from dist_gnn.training.outer import precomputable_hops, reach, training_fanouts
 from dist_gnn.training.plan import Plan
 from dist_gnn.training.schedule import Schedule
 from dist_gnn.training.spectrum import SharedSpectrum
-from dist_gnn.workers.hosting import HostedShard, host_shard
-from dist_gnn.workers.worker import Worker
 
 log = logging.getLogger("dist_gnn")
 

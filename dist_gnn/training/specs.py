@@ -7,20 +7,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from dist_gnn.columns import TRAIN
 from dist_gnn.config import Config, build_config, fanouts_for, flatten
 from dist_gnn.errors import UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
 from dist_gnn.pool import Pool
-from dist_gnn.run.model_spec import ModelSpec, messages_read_edges
-from dist_gnn.run.saved import SavedModel
+from dist_gnn.prediction.model_spec import ModelSpec, messages_read_edges
+from dist_gnn.prediction.saved import SavedModel
 from dist_gnn.store.manifest import RelationShape, TableRoles
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, visible_edges
+from dist_gnn.store.target import View
 from dist_gnn.store.times import end_of_today, latest_among, node_times
-from dist_gnn.store.view import View
+from dist_gnn.tables.schema import TRAIN
 from dist_gnn.tables.times import time_text
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.data_checks import data_warnings, sampled_runs, unlearnable_warnings
@@ -29,8 +29,7 @@ from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.target import read_labels
 from dist_gnn.tasks.task import Task
 from dist_gnn.tasks.time_splits import examples_have_times, overlap_warnings, with_time_splits
-from dist_gnn.training.embedded_ids import embedded_ids
-from dist_gnn.training.fitting import Fitter
+from dist_gnn.training.fitting import Fitter, embedded_ids
 
 log = logging.getLogger("dist_gnn")
 

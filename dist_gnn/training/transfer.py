@@ -5,8 +5,8 @@ import logging
 from torch import Tensor
 
 from dist_gnn.errors import UserError
-from dist_gnn.run.model_spec import ModelSpec
-from dist_gnn.run.saved import SavedModel
+from dist_gnn.prediction.model_spec import ModelSpec
+from dist_gnn.prediction.saved import SavedModel
 
 log = logging.getLogger("dist_gnn")
 

@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dist_gnn.columns import NO_SPLIT, NO_TIME
 from dist_gnn.errors import UserError, listed
-from dist_gnn.ingest.codes import codes_of
-from dist_gnn.ingest.merge import merged_columns
-from dist_gnn.ingest.write import hashed_edge_splits
+from dist_gnn.partitioning.codes import codes_of
+from dist_gnn.partitioning.merge import merged_columns
+from dist_gnn.partitioning.write import hashed_edge_splits
 from dist_gnn.store.changes import pairs_of
 from dist_gnn.store.reader import StoredGraph, split_codes
 from dist_gnn.store.sorted_arrays import among, union
 from dist_gnn.tables.labels import label_text
+from dist_gnn.tables.schema import NO_SPLIT, NO_TIME
 from dist_gnn.updates.lookup import NONE, stored_edges
 from dist_gnn.updates.request import Given
 from dist_gnn.updates.roster import Roster

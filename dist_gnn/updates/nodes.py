@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.columns import NO_SPLIT, NO_TIME
 from dist_gnn.errors import UserError, listed
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.sorted_arrays import among, last_of_each
 from dist_gnn.store.times import node_times
 from dist_gnn.tables.features import gaps
 from dist_gnn.tables.masks import hashed_splits
+from dist_gnn.tables.schema import NO_SPLIT, NO_TIME
 from dist_gnn.updates.edges import EdgeChange, RelationUpdate, edges_after
 from dist_gnn.updates.request import Given, link_column
 from dist_gnn.updates.roster import Roster

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import Roles
 from dist_gnn.errors import UserError, listed, shown
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tables.features import converted
@@ -24,10 +23,10 @@ from dist_gnn.tables.named import (
     time_reader,
     weight_column,
 )
+from dist_gnn.tables.schema import Roles
 from dist_gnn.tables.source import Chunk, Source, Table
 from dist_gnn.tables.spelling import refuse
-from dist_gnn.tables.types import decoded, is_list
-from dist_gnn.tables.values import are_gaps, as_keys, as_weights, composed, link_keys
+from dist_gnn.tables.values import are_gaps, as_keys, as_weights, composed, decoded, is_list, link_keys
 
 log = logging.getLogger("dist_gnn")
 

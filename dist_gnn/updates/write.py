@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.columns import NO_SPLIT, TRAIN
 from dist_gnn.errors import UserError
 from dist_gnn.store.changes import flag_of
 from dist_gnn.store.manifest import MAX_NODES, Part, Version, change_file
@@ -16,7 +15,8 @@ from dist_gnn.store.reader import StoredGraph, split_codes, split_names
 from dist_gnn.store.sorted_arrays import among
 from dist_gnn.store.writer import DataFolder
 from dist_gnn.tables.labels import labels_like
-from dist_gnn.tables.types import is_list
+from dist_gnn.tables.schema import NO_SPLIT, TRAIN
+from dist_gnn.tables.values import is_list
 from dist_gnn.updates.edges import EdgeChange, reversed_pairs
 from dist_gnn.updates.nodes import TypeUpdate
 from dist_gnn.updates.roster import Roster

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from dist_gnn.graph.device import Placement
 from dist_gnn.graph.interface import FEATURES
 from dist_gnn.models import LAYERS
-from dist_gnn.store.view import View
+from dist_gnn.store.target import View
 from tests.support import dense
 from tests.support.batches import opened
 from tests.support.runs import EXACTLY, NOISILY, crashing_after, losses, matrix, mistake, predicted, train

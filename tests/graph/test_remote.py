@@ -13,18 +13,17 @@ import torch
 from numpy.testing import assert_allclose
 
 from dist_gnn.config import build_config
-from dist_gnn.graph import peer, wire
+from dist_gnn.graph import server
 from dist_gnn.graph.interface import FEATURES, NodeTable
 from dist_gnn.graph.local import LocalRows
-from dist_gnn.graph.peer import Address, Peer
+from dist_gnn.graph.prefetch import prefetched
+from dist_gnn.graph.ranges import Ranges
 from dist_gnn.graph.region import Region
 from dist_gnn.graph.remote import Cache, Machines, RemoteRows
-from dist_gnn.graph.server import ShardServer
+from dist_gnn.graph.server import Address, Peer, ShardServer
+from dist_gnn.graph.shard import open_shard
 from dist_gnn.kernels.node_set import NodeSet
-from dist_gnn.sampling.prefetch import prefetched
-from dist_gnn.store.ranges import Ranges
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.shard import open_shard
 from dist_gnn.training.plan import make_plan
 from dist_gnn.training.setup import set_up
 from tests.support.batches import opened
@@ -106,7 +105,7 @@ def test_a_server_s_failure_reaches_the_worker_and_the_server_goes_on(three):
 
 
 def test_a_silent_server_is_given_up(monkeypatch):
-    monkeypatch.setattr(peer, "ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr(server, "ANSWER_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(RuntimeError, match="timed out"):
         Peer(Address(*silent.getsockname(), b"")).rows(FEATURES, ONE_NODE, np.zeros(1))()
 
@@ -119,10 +118,10 @@ def test_the_round_trips_of_two_batches_overlap():
 
 def _count_exchanges(plan, worker):
     """In each step of an epoch: this worker's questions to other machines, and its collectives."""
-    counts, send, all_reduce = Counter(), wire.send, torch.distributed.all_reduce
+    counts, send, all_reduce = Counter(), server.send, torch.distributed.all_reduce
     with set_up(plan, worker) as parts, pytest.MonkeyPatch.context() as patch:
         schedule, steps = parts.feed.epoch(1)
-        patch.setattr(wire, "send", lambda *a: (counts.update(a[1].keys() & {"draw", "table"}), send(*a)))
+        patch.setattr(server, "send", lambda *a: (counts.update(a[1].keys() & {"draw", "table"}), send(*a)))
         patch.setattr(
             torch.distributed, "all_reduce", lambda *a, **k: (counts.update(["sum"]), all_reduce(*a, **k))
         )

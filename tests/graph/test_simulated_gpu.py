@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from dist_gnn.config import build_config
-from dist_gnn.graph.whole import Graph
+from dist_gnn.graph.graph import Graph
+from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.block import Block
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.plan import make_plan
 from dist_gnn.training.setup import set_up
-from dist_gnn.workers.worker import Worker
 from tests.support.runs import train
 from tests.support.simulated_gpu import simulated_gpu
 

@@ -58,7 +58,7 @@ def test_new_nodes_get_the_same_answers_by_every_way(trained, later, on_machines
     expected = dist_gnn.load(trained).predict(later.nodes, later.edges)
     with on_machines(2, 1):
         shared = predicted(trained, tmp_path / "shared.parquet", nodes=later.nodes, edges=later.edges)
-    monkeypatch.setattr("dist_gnn.inference.batched.MAX_EDGES", 10)
+    monkeypatch.setattr("dist_gnn.prediction.batches.MAX_EDGES", 10)
     by_layers = predicted(trained, tmp_path / "layers.parquet", nodes=later.nodes, edges=later.edges)
     for found in (shared, by_layers):
         assert_allclose(np.stack(found.scores), np.stack(expected.scores), atol=1e-5)

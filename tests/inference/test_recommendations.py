@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import dist_gnn
-from dist_gnn.inference import recommend
+from dist_gnn.prediction import recommend
 from tests.support.runs import mistake, predicted, train
 from tests.support.service import in_process
 

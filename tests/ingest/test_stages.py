@@ -12,8 +12,8 @@ import pytest
 
 import dist_gnn
 from dist_gnn.events import listening
-from dist_gnn.ingest import stages
-from dist_gnn.ingest.shuffle import order_of
+from dist_gnn.partitioning import stages
+from dist_gnn.partitioning.shuffle import order_of
 from dist_gnn.tables.source import Table
 from tests.support import stored
 from tests.support.runs import Crash, mistake

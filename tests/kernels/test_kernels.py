@@ -4,6 +4,7 @@ from unittest import mock
 import pytest
 import torch
 
+from dist_gnn.graph.sampler import Sampler
 from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.backend import import_dgl
 from dist_gnn.kernels.dropout import relu_dropout
@@ -11,8 +12,7 @@ from dist_gnn.kernels.linear import linear
 from dist_gnn.kernels.relabel import relabel, relabel_torch
 from dist_gnn.kernels.sample import Draw, draw_edges, draw_lowest_torch
 from dist_gnn.kernels.segments import offsets
-from dist_gnn.sampling.sampler import Sampler
-from dist_gnn.store.view import View
+from dist_gnn.store.target import View
 from tests.support import dense
 from tests.support.batches import opened
 from tests.support.runs import train

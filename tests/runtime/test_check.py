@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import dist_gnn
-from dist_gnn.readiness import verdict
+from dist_gnn.reports import readiness
 from dist_gnn.runtime.process_group import connect_gpus
 from tests.support.runs import command, mistake
 
@@ -56,7 +56,7 @@ def test_a_missing_graph_is_refused_before_anything_starts(tmp_path):
 @pytest.mark.parametrize("loss", [1.01, float("nan")])
 def test_losses_that_differ_are_a_problem(loss):
     trial = {"workers": 2, "machines": 2, "device": "cuda", "losses": [2.0, loss]}
-    (problem,) = verdict.problems([], verdict.compared(trial, {"losses": [2.0, 1.0]}))
+    (problem,) = readiness.problems([], readiness.compared(trial, {"losses": [2.0, 1.0]}))
     assert "losses differ" in problem
 
 

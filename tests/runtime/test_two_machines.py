@@ -106,7 +106,7 @@ def test_a_preempted_prediction_into_a_folder_has_each_row_once(cluster, on_clus
     """The job waits after it has written its files. It names its machines, so that one can be drained."""
     code = f"""if True:
         import os, time, ray, dist_gnn
-        from dist_gnn.inference import jobs
+        from dist_gnn.prediction import jobs
 
         def waiting(*arguments):
             from dist_gnn.inference.jobs import predict_into

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dist_gnn
-from dist_gnn.serving.app import MAX_BODY, MAX_QUEUE
+from dist_gnn.prediction.app import MAX_BODY, MAX_QUEUE
 from tests.support import graphs
 from tests.support.processes import until
 from tests.support.runs import mistake, predicted, train
@@ -154,7 +154,7 @@ def test_a_full_queue_gets_503_and_drains(client):
 
 
 def test_too_large_a_neighbourhood_gets_413(trained, generated, monkeypatch):
-    monkeypatch.setattr("dist_gnn.inference.batched.MAX_EDGES", 100)
+    monkeypatch.setattr("dist_gnn.prediction.batches.MAX_EDGES", 100)
     answer = in_process(trained).post("/predict", json=request(generated))
     assert (answer.status_code, "fewer nodes" in answer.text) == (413, True)
 

@@ -4,12 +4,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 from dist_gnn.files import Location
-from dist_gnn.store import shard, shard_arrays, shard_spec
-from dist_gnn.store.ranges import Ranges
+from dist_gnn.graph import shard, shard_arrays, shard_spec
+from dist_gnn.graph.ranges import Ranges
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.splits import visible_edges
-from dist_gnn.store.view import View
+from dist_gnn.store.target import View
 from tests.support import graphs
 from tests.support.batches import opened
 from tests.support.runs import EXACTLY, NOISILY, losses, train

@@ -7,13 +7,13 @@ import pyarrow as pa
 import torch
 
 from dist_gnn.config import build_config
+from dist_gnn.graph.hosting import host_shard
+from dist_gnn.graph.worker import Worker
 from dist_gnn.store.key_index import KeyIndex
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.view import View
+from dist_gnn.store.target import View
 from dist_gnn.training.plan import make_plan
 from dist_gnn.training.spectrum import SharedSpectrum
-from dist_gnn.workers.hosting import host_shard
-from dist_gnn.workers.worker import Worker
 from tests.support.shop import TYPES, Shop
 
 

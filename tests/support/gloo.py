@@ -15,9 +15,8 @@ import torch.distributed as dist
 
 from dist_gnn.errors import UserError
 from dist_gnn.graph.server import ShardServer
+from dist_gnn.graph.worker import Group, Worker, local_device
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.workers.group import Group
-from dist_gnn.workers.worker import Worker, local_device
 from tests.support.simulated_gpu import any_gpu
 
 

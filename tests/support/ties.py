@@ -7,10 +7,10 @@ counts 0 or 1.
 
 import torch
 
-from dist_gnn.columns import SPLITS
-from dist_gnn.inference.jobs import Job
+from dist_gnn.graph.worker import Worker
+from dist_gnn.prediction.jobs import Job
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.workers.worker import Worker
+from dist_gnn.tables.schema import SPLITS
 
 ROUNDING = 1e-6
 

@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from dist_gnn.files import Location
+from dist_gnn.graph.ranges import Ranges
 from dist_gnn.kernels.node_set import NodeSet
 from dist_gnn.store import keys
-from dist_gnn.store.ranges import Ranges
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tasks.objectives import metrics
 from dist_gnn.training import fitting

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import dist_gnn
 from dist_gnn.graph.local import nodes_in
-from dist_gnn.store.ranges import Ranges
+from dist_gnn.graph.ranges import Ranges
 from dist_gnn.training.schedule import Schedule
 from tests.support import graphs
 from tests.support.runs import EXACTLY, NOISILY, logged, losses, mistake, train, weights

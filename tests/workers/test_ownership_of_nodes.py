@@ -8,11 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from dist_gnn.graph.local import nodes_in, rows_in
-from dist_gnn.store.ranges import Ranges
+from dist_gnn.graph.ranges import Ranges, best_places, even_shares, keeping_held
+from dist_gnn.graph.shard import open_shard
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.shard import open_shard
-from dist_gnn.workers.ownership import best_places, even_shares, keeping_held
 from tests.support.batches import opened
 from tests.support.runs import EXACTLY, NOISILY, crashing_after, losses, train
 from tests.test_equalities import CORE, models

@@ -15,10 +15,10 @@ from torch.nn import functional
 
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError
+from dist_gnn.graph.worker import Group
 from dist_gnn.kernels.segments import offsets
 from dist_gnn.tables.labels import class_warnings, label_text, labels_like
-from dist_gnn.tables.types import is_list, list_array
-from dist_gnn.tables.values import places_among
+from dist_gnn.tables.values import is_list, list_array, places_among
 from dist_gnn.tasks.objectives.metrics import (
     calibration_error,
     class_scores,
@@ -27,7 +27,6 @@ from dist_gnn.tasks.objectives.metrics import (
     ranking_scores,
 )
 from dist_gnn.tasks.objectives.objective import Labels, Objective
-from dist_gnn.workers.group import Group
 
 log = logging.getLogger("dist_gnn")
 

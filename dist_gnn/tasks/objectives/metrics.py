@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dist_gnn.workers.group import Group
+from dist_gnn.graph.worker import Group
 
 GATHERED_SCORES = 1 << 20
 _CALIBRATION_BINS = 15

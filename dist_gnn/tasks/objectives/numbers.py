@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from dist_gnn.errors import UserError
+from dist_gnn.graph.worker import Group
+from dist_gnn.tables.encoder import Moments
 from dist_gnn.tables.labels import label_text, labels_like
-from dist_gnn.tables.moments import Moments
 from dist_gnn.tasks.objectives.objective import ERRORS, Labels, Objective
-from dist_gnn.workers.group import Group
 
 
 def _values(labels: pa.Array) -> np.ndarray:

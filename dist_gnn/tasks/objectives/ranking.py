@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dist_gnn.errors import UserError
+from dist_gnn.graph.worker import Group
 from dist_gnn.tasks.objectives.metrics import mean_ranking_scores, ranking_scores
 from dist_gnn.tasks.objectives.objective import Objective
-from dist_gnn.workers.group import Group
 
 _HITS = {f"hits@{k}": k for k in (1, 3, 10)}
 _SAMPLED = ("roc_auc", "mrr", *_HITS)

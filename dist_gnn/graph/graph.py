@@ -1,0 +1,174 @@
+"""A graph made of edges and rows, each of which may lie on this machine, on others or on a device."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from dist_gnn.graph.clock import Clock
+from dist_gnn.graph.extras import ExtraInputs
+from dist_gnn.graph.interface import (
+    FEATURES,
+    EdgeSource,
+    Neighbours,
+    NodeTable,
+    Rows,
+    RowSource,
+    feature_tables,
+)
+from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.records import Spans, TypedRows, by_type
+from dist_gnn.kernels.sample import COUNT, Draw
+from dist_gnn.kernels.segments import offsets, owners
+
+_HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What sampling and prediction need of one `View`."""
+
+    edges: EdgeSource
+    rows: RowSource
+    device: torch.device = _HOST  # of its arguments and answers; the edges may have stayed on the host
+    extras: ExtraInputs | None = None  # `inputs` appends them to the features
+    clock: Clock | None = None  # if it has times
+    at: Tensor | None = None  # one time for all nodes, or one for each that a call names
+
+    def as_of(self, at: Tensor | None) -> "Graph":
+        """Later edges are gone, and ages count up to then."""
+        return self if at is None or self.clock is None else replace(self, at=at)
+
+    def _at(self, nodes: Tensor) -> Tensor | None:
+        return None if self.at is None else self.at.to(nodes.device).expand(len(nodes))
+
+    def _for_some(self, places: Tensor) -> "Graph":
+        """For a call on these places among the nodes of this one."""
+        if self.at is None or not self.at.dim():
+            return self
+        return self.as_of(self.at[places.to(self.at.device)])
+
+    def _of_spans(self, nodes: Tensor, draw: Draw, edge_types: Tensor | None) -> Neighbours:
+        if self.clock is None or (at := self._at(nodes)) is None:
+            return self.edges.neighbours(nodes, draw, edge_types)
+        draw = draw._replace(latest=self.clock.draws_latest)
+        found = self.edges.neighbours(nodes, draw, edge_types, self.clock.horizon(at))
+        assert found.times is not None
+        of_edges = at.repeat_interleave(found.counts, output_size=len(found.times))
+        return replace(found, times=None, ages=self.clock.ages(of_edges, found.times))
+
+    @property
+    def size(self) -> int:
+        """The number of nodes."""
+        return self.edges.size
+
+    def types(self, nodes: Tensor) -> Tensor:
+        return self.edges.types(nodes.to(self.edges.device)).to(self.device)
+
+    def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
+        """Some or all incoming edges of each node. The fanout holds for each edge type."""
+        nodes = nodes.to(self.edges.device)
+        if self.edges.metagraph.is_plain:
+            found = self._of_spans(nodes, draw, None)
+        else:
+            found = self._of_all_spans(nodes, draw)
+        return found if self.edges.device == self.device else found.to(self.device)
+
+    @cached_property
+    def _incoming(self) -> tuple[Tensor, Tensor]:
+        """The edge types that end at each node type, as offsets and values."""
+        incoming = self.edges.metagraph.incoming
+        indptr = offsets(torch.tensor([len(own) for own in incoming]))
+        values = torch.tensor([of for own in incoming for of in own], dtype=torch.int32)
+        return indptr.to(self.edges.device), values.to(self.edges.device)
+
+    def _of_all_spans(self, nodes: Tensor, draw: Draw) -> Neighbours:
+        types = self.edges.types(nodes)
+        starts, incoming = self._incoming
+        firsts = offsets(starts.diff()[types.long()])
+        places = owners(firsts, int(firsts[-1]))
+        shifts = starts[types.long()] - firsts[:-1]
+        edge_types = incoming[shifts[places] + torch.arange(len(places), device=nodes.device)]
+        found = self._for_some(places)._of_spans(nodes.index_select(0, places), draw, edge_types)
+        counts, totals, degrees = (
+            values.new_zeros(len(nodes)).index_add_(0, places, values)
+            for values in (found.counts, found.totals, found.degrees)
+        )
+        spans = Spans(types, firsts[:-1], places, found.counts, found.totals, edge_types)
+        return replace(found, counts=counts, totals=totals, degrees=degrees, spans=spans)
+
+    def drawn_edges(self, nodes: Tensor, draw: Draw) -> int:
+        """How many `neighbours` would give."""
+        found = self.neighbours(nodes, COUNT)
+        return int(draw.counts((found.spans or found).totals).sum())
+
+    def degrees(self, nodes: Tensor) -> Tensor:
+        """Weighted in-degrees, over all edge types."""
+        if self.clock or not self.edges.metagraph.is_plain:
+            return self.neighbours(nodes, COUNT).degrees
+        return self.edges.degrees(nodes.to(self.edges.device)).to(self.device)
+
+    def read(self, table: NodeTable, nodes: Tensor) -> Rows:
+        return self.rows.read(table, nodes)
+
+    def _is_typed(self, table: NodeTable) -> bool:
+        return table == FEATURES and self.edges.metagraph.node_types > 1
+
+    def _with_extras(self, features: Tensor, node_type: int, nodes: Tensor) -> Tensor:
+        if self.extras is None:
+            return features
+        columns = [features]
+        if self.clock and self.clock.timed_types[node_type]:
+            at = self._at(nodes)
+            assert at is not None
+            columns.append(self.clock.node_ages(at, nodes)[:, None])
+        if self.extras.has_degrees:
+            columns.append(self._span_degrees(node_type, nodes).log1p())
+        columns += self.extras.learned(node_type, nodes)
+        return torch.cat(columns, 1) if len(columns) > 1 else features
+
+    def _span_degrees(self, node_type: int, nodes: Tensor) -> Tensor:
+        """A column for each edge type that ends at their type."""
+        if self.edges.metagraph.is_plain:
+            return self.degrees(nodes)[:, None]
+        incoming = torch.tensor(self.edges.metagraph.incoming[node_type], dtype=torch.int32)
+        places = torch.arange(len(nodes), device=self.device).repeat_interleave(len(incoming))
+        edge_types = incoming.to(self.edges.device).repeat(len(nodes))
+        found = self._for_some(places)._of_spans(nodes[places].to(self.edges.device), COUNT, edge_types)
+        return found.degrees.to(self.device).view(len(nodes), len(incoming))
+
+    def _typed_rows(self, nodes: Tensor, gathers: bool) -> TypedRows:
+        types = self.types(nodes)
+        tables = feature_tables(self.edges.metagraph)
+        shares, places = by_type(types, len(tables))
+        found = []
+        for node_type, (table, share) in enumerate(zip(tables, shares, strict=True)):
+            own = nodes.index_select(0, share)
+            rows = self.read(table, own).gathered() if gathers else self.read(table, own).in_float32()
+            table_rows = self._for_some(share)._with_extras(rows.table, node_type, own)
+            found.append(replace(rows, table=table_rows))
+        return TypedRows(
+            [rows.table for rows in found],
+            types,
+            torch.cat([rows.index for rows in found]).index_select(0, places),
+        )
+
+    def inputs(self, table: NodeTable, nodes: Tensor) -> Tensor | TypedRows:
+        """These nodes' rows, copied out."""
+        if self._is_typed(table):
+            return self._typed_rows(nodes, True)
+        values = self.read(table, nodes).values()
+        return self._with_extras(values, 0, nodes) if table == FEATURES else values
+
+    def block_on_table(
+        self, table: NodeTable, nodes: Tensor, found: Neighbours
+    ) -> tuple[Block, Tensor | TypedRows]:
+        """The block of these nodes' edges, and its sources' rows where they lie, without extra inputs."""
+        assert self.extras is None or table != FEATURES
+        both = torch.cat([nodes, found.sources])
+        if self._is_typed(table):
+            sources = torch.arange(len(nodes), len(both), dtype=torch.int32, device=self.device)
+            return found.block(sources), self._typed_rows(both, False)
+        rows = self.read(table, both).in_float32()
+        return found.block(rows.index[len(nodes) :], own_rows=rows.index[: len(nodes)]), rows.table

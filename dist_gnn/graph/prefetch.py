@@ -1,0 +1,94 @@
+"""Working on the next batches while this one is computed."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+from dist_gnn.kernels.hardware import limit_threads
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_AHEAD = 2
+_CORES_PER_LANE = 4  # of a CPU worker, which spends about a quarter of its work on sampling
+_MOST_LANES = 8  # each holds an item in memory
+
+
+@cache
+def _side_stream(device: torch.device, lane: int) -> torch.cuda.Stream:
+    """Made once: each stream has a memory pool of its own."""
+    return torch.cuda.Stream(device)
+
+
+def _ahead(
+    pool: ThreadPoolExecutor, work: Callable[[Item], Result], items: Iterable[Item], depth: int = _AHEAD
+) -> Iterator[Result]:
+    pending = deque[Future[Result]]()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _on_side_streams(
+    prepare: Callable[[Item], Result], items: Iterable[Item], device: torch.device, lanes: int
+) -> Iterator[Result]:
+    streams = [_side_stream(device, lane) for lane in range(lanes)]
+
+    def start_lane() -> None:
+        limit_threads()
+        torch.cuda.set_stream(streams.pop())
+
+    def prepare_fully(item: Item) -> Result:
+        result = prepare(item)
+        torch.cuda.current_stream(device).synchronize()
+        return result
+
+    # A result is held until the kernels that read it have run, or its side stream would reuse its memory.
+    in_use = deque[tuple[torch.cuda.Event, Result]]()
+    pool = ThreadPoolExecutor(lanes, "prefetch", start_lane)
+    try:
+        for result in _ahead(pool, prepare_fully, items, max(_AHEAD, lanes)):
+            yield result
+            in_use.append((torch.cuda.current_stream(device).record_event(), result))
+            if len(in_use) > 1:
+                in_use.popleft()[0].synchronize()
+    finally:
+        torch.cuda.current_stream(device).synchronize()
+
+
+def prefetched(
+    prepare: Callable[[Item], Result], items: Iterable[Item], device: torch.device, is_remote: bool
+) -> Iterator[Result]:
+    """`map(prepare, items)`, run ahead on other threads, for use on this device.
+
+    If it waits for other machines, several items are under way, so that their round trips overlap.
+    """
+    cores = torch.get_num_threads()
+    wanted = cores if device.type == "cuda" else cores // _CORES_PER_LANE
+    lanes = min(max(wanted, 2 if is_remote else 1), _MOST_LANES)
+    if device.type == "cuda":
+        return _on_side_streams(prepare, items, device, lanes)
+    return _ahead(ThreadPoolExecutor(lanes, "prefetch", limit_threads), prepare, items, max(_AHEAD, lanes))
+
+
+def side_by_side(
+    work: Callable[[Item], Result], items: Iterable[Item], ahead: int = _AHEAD
+) -> Iterator[Result]:
+    """`map(work, items)`, several items at once: one at a time, cores idle between its kernels.
+
+    Each thread may be `ahead` items ahead of the caller.
+    """
+    cores = torch.get_num_threads()
+    lanes = min(max(cores, 2), _MOST_LANES)  # a second one works while the first waits for another machine
+    with ThreadPoolExecutor(lanes, "lane", limit_threads, (max(1, cores // lanes),)) as pool:
+        yield from _ahead(pool, work, items, ahead * lanes)

@@ -1,0 +1,105 @@
+"""From seeds to a mini-batch."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_gnn.graph.graph import Graph
+from dist_gnn.graph.interface import FEATURES, NodeTable
+from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.records import Tensors, TypedRows
+from dist_gnn.kernels.relabel import distinct, relabel
+from dist_gnn.kernels.sample import Draw
+
+
+@dataclass(frozen=True)
+class MiniBatch(Tensors):
+    seeds: Tensor  # the nodes that were asked for, without repeats
+    places: Tensor  # for each node that was asked for, its place among the seeds
+    blocks: list[Block]  # outermost first; the last one ends at the seeds
+    sources: Tensor  # the nodes of the first block's sources; of its destinations, if it reads a whole table
+    features: Tensor | TypedRows  # a row for each source of the first block
+    degrees: Tensor  # of those sources; empty if the model does not read them
+    sampling_seconds: float
+    fetching_seconds: float
+
+    @property
+    def edges(self) -> int:
+        return sum(len(block.indices) for block in self.blocks)
+
+
+class TooManyEdges(Exception):
+    """A neighbourhood is larger than the caller allows."""
+
+
+@lru_cache(64)  # prediction always asks for the same
+def derive_seed(*parts: int) -> int:
+    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
+
+
+@dataclass(frozen=True)
+class Sampler:
+    graph: Graph
+    fanouts: Sequence[int]  # from the seeds outward
+    reads_table: bool  # whether the outermost hop may aggregate straight from a shard's features
+    labor: bool = False
+    steady: bool = False  # as in `Draw`
+    table: NodeTable = FEATURES
+    reads_degrees: bool = True  # of the outermost nodes, which may take a round trip
+
+    def sample(
+        self, wanted: Tensor, seed: int, max_edges: int | None = None, times: Tensor | None = None
+    ) -> MiniBatch:
+        """The batch that computes these nodes, each as of its time, on the graph's device."""
+        started = time.perf_counter()
+        device = self.graph.device
+        moments = None
+        if self.graph.clock and self.graph.at is None:
+            # One node at two times is two nodes of the batch. The upper half of its key names the time.
+            moments, slots = (torch.empty(0).double() if times is None else times).unique(return_inverse=True)
+            moments = moments.to(device, non_blocking=True)
+            wanted = slots << 32 | wanted
+
+        def as_of(keys: Tensor) -> tuple[Graph, Tensor]:
+            return self.graph.as_of(None if moments is None else moments[keys >> 32]), keys.int()
+
+        # Repeats are removed on the host: on a GPU, that would wait for their count.
+        keys, places = (found.to(device, non_blocking=True) for found in distinct(wanted))
+        graph, seeds = as_of(keys)
+        nodes = seeds
+        blocks = list[Block]()
+        edges = 0
+        for hop, fanout in enumerate(self.fanouts):
+            draw = Draw(fanout, derive_seed(seed, hop), self.labor, self.steady)
+            if max_edges is not None:
+                edges += graph.drawn_edges(nodes, draw)
+                if edges > max_edges:
+                    raise TooManyEdges(max_edges)
+            found = graph.neighbours(nodes, draw)
+            # The outermost hop is by far the largest, so it is not renumbered unless the model needs that.
+            if hop < len(self.fanouts) - 1 or not self.reads_table:
+                sources = found.sources
+                if moments is not None:
+                    sources = sources | (keys - nodes).repeat_interleave(
+                        found.counts, output_size=len(sources)
+                    )
+                keys, indices = relabel(keys, sources)
+                graph, nodes = as_of(keys)
+                blocks.insert(0, found.block(indices))
+        sampled = time.perf_counter()
+        if self.reads_table:
+            block, features = self.graph.block_on_table(self.table, nodes, found)
+            blocks.insert(0, block)
+        else:
+            features = graph.inputs(self.table, nodes)
+        reads_degrees = self.reads_degrees and not self.reads_table
+        degrees = graph.degrees(nodes) if reads_degrees else torch.empty(0, device=device)
+        fetched = time.perf_counter()
+        return MiniBatch(
+            seeds, places, blocks, nodes, features, degrees, sampled - started, fetched - sampled
+        )

@@ -1,0 +1,42 @@
+"""Settings of the processor and its memory: the allocator, threads and bf16."""
+
+import ctypes
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
+
+
+def keep_freed_memory() -> None:
+    """Tell glibc to serve large blocks from its heap and to keep the heap. Lasts for the process."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    """To the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def limit_threads(count: int = 1) -> None:
+    """Run the calling thread's torch and DGL kernels on `count` threads; other threads are not affected."""
+    torch.get_num_threads()  # torch sets a thread's count at first use, and would undo the next line
+    ctypes.CDLL(torch._C.__file__).omp_set_num_threads(count)
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    with suppress(OSError):
+        # oneDNN alone also says yes to plain AVX-512. The flags are avx512_bf16, amx_bf16, or bf16 on Arm.
+        return "bf16" in Path("/proc/cpuinfo").read_text() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return False

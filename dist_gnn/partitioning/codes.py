@@ -1,0 +1,133 @@
+"""Joining ids through their codes: hashes of a fixed width, however long the ids are.
+
+An integer's code has 64 bits, and no other integer shares it. A text's has 128: the chance that two of two
+billion ids share one is about 1 in 10^20. A node's `rank` is its place in the order of the codes. Everything
+up to the final numbering uses ranks, so the order of the input's rows and files cannot change the graph.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numba import njit
+
+from dist_gnn.partitioning.spill import Spill
+
+_BLOCK = 1024  # look-ups go through each step together, so that their cache misses overlap
+
+
+@njit(inline="always")
+def mix(value: np.uint64) -> np.uint64:
+    """SplitMix64's finaliser: one to one, and every bit moves every other."""
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
+
+
+@njit(cache=True, nogil=True)
+def _integer_codes(keys: np.ndarray) -> np.ndarray:
+    codes = np.empty((len(keys), 1), np.uint64)
+    for row in range(len(keys)):
+        codes[row, 0] = mix(np.uint64(keys[row]))
+    return codes
+
+
+@njit(cache=True, nogil=True)
+def _text_codes(offsets: np.ndarray, letters: np.ndarray) -> np.ndarray:
+    codes = np.empty((len(offsets) - 1, 2), np.uint64)
+    for row in range(len(codes)):
+        stop = offsets[row + 1]
+        first = mix(np.uint64(stop - offsets[row]))
+        second = ~first
+        for start in range(offsets[row], stop, 8):
+            word = np.uint64(0)
+            for place in range(start, min(start + 8, stop)):
+                word = word << np.uint64(8) | np.uint64(letters[place])
+            first = mix(first ^ word)
+            second = mix(second + first) ^ word
+        codes[row, 0] = mix(first + second)
+        codes[row, 1] = second
+    return codes
+
+
+def _fixed(buffer: pa.Buffer | None, dtype: type) -> np.ndarray:
+    size = np.dtype(dtype).itemsize
+    values: np.ndarray = np.frombuffer(buffer or b"", dtype, (buffer.size if buffer else 0) // size)
+    values.flags.writeable = False
+    return values
+
+
+def codes_of(keys: pa.Array) -> np.ndarray:
+    """A row for each int64 or string. Stored graphs' splits follow from a text's code, so it must stay."""
+    rows = slice(keys.offset, keys.offset + len(keys) + pa.types.is_string(keys.type))
+    if pa.types.is_integer(keys.type):
+        return _integer_codes(_fixed(keys.buffers()[1], np.int64)[rows])
+    _, offsets, letters = keys.buffers()
+    return _text_codes(_fixed(offsets, np.int32)[rows], _fixed(letters, np.uint8))
+
+
+@njit(inline="always")
+def _slot(code: np.uint64, slots: int) -> np.int64:
+    return np.int64((code >> np.uint64(32)) * np.uint64(slots) >> np.uint64(32))
+
+
+@njit(cache=True, nogil=True)
+def _directory(codes: np.ndarray) -> np.ndarray:
+    """The first rank in each of as many equal ranges of codes as there are nodes."""
+    starts = np.zeros(len(codes) + 1, np.int32)
+    for rank in range(len(codes)):
+        starts[_slot(codes[rank, 0], len(codes)) + 1] += 1
+    for slot in range(len(codes)):
+        starts[slot + 1] += starts[slot]
+    return starts
+
+
+@njit(cache=True, nogil=True)
+def _find(codes: np.ndarray, directory: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    ranks = np.empty(len(wanted), np.int32)
+    seen = np.empty(_BLOCK, np.uint64)
+    last = len(codes) - 1
+    for start in range(0, len(wanted), _BLOCK):
+        stop = min(start + _BLOCK, len(wanted))
+        for row in range(start, stop):
+            ranks[row] = min(directory[_slot(wanted[row, 0], len(codes))], last)
+        for row in range(start, stop):
+            seen[row - start] = codes[ranks[row], 0]
+        for row in range(start, stop):
+            code = wanted[row, 0]
+            rank = min(ranks[row] + (seen[row - start] < code), last)
+            rank = min(rank + (codes[rank, 0] < code), last)  # most are found by now, without a branch
+            while rank < last and (
+                codes[rank, 0] < code or (codes[rank, 0] == code and codes[rank, -1] < wanted[row, -1])
+            ):
+                rank += 1
+            ranks[row] = rank if codes[rank, 0] == code and codes[rank, -1] == wanted[row, -1] else -1
+    return ranks
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """One type's sorted codes, as mapped files: 12 bytes a node, or 20 for text, and 4 more beside others."""
+
+    spill: Spill
+    node_type: int = 0
+    is_only_type: bool = True  # a code's place is then its rank
+
+    def save(self, codes: np.ndarray, ranks: np.ndarray) -> None:
+        self.spill.save(f"join-codes-{self.node_type}", codes)
+        self.spill.save(f"join-directory-{self.node_type}", _directory(codes))
+        if not self.is_only_type:
+            self.spill.save(f"join-ranks-{self.node_type}", np.append(ranks, np.int32(-1)))
+
+    def find(self, keys: pa.Array) -> np.ndarray:
+        """The rank of each key, or -1. The keys have the nodes' type, and may be null."""
+        wanted = codes_of(keys)
+        codes = self.spill.mapped(f"join-codes-{self.node_type}", np.uint64).reshape(-1, wanted.shape[1])
+        if not len(codes):
+            return np.full(len(keys), -1, np.int32)
+        places = _find(codes, self.spill.mapped(f"join-directory-{self.node_type}", np.int32), wanted)
+        if keys.null_count:
+            places[np.asarray(keys.is_null())] = -1
+        if self.is_only_type:
+            return places
+        return self.spill.mapped(f"join-ranks-{self.node_type}", np.int32)[places]

@@ -1,0 +1,144 @@
+"""--compact: partitioning again, with the stored graph in place of the first two stages' tables."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from dist_gnn.partitioning.edges import Joined, bucket_cuts, entry_bytes, entry_schema
+from dist_gnn.partitioning.nodes import NodePiece, Nodes, text_bytes
+from dist_gnn.partitioning.partition import Read, store_joined
+from dist_gnn.partitioning.ranking import rank_nodes
+from dist_gnn.partitioning.shuffle import Dealt, Shuffle, deal, in_pieces, packed
+from dist_gnn.partitioning.spill import Spill
+from dist_gnn.partitioning.stages import Stages
+from dist_gnn.store.keys import node_types
+from dist_gnn.store.manifest import AppliedUpdate, Manifest, Version
+from dist_gnn.store.reader import StoredGraph, split_codes
+from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.splits import split_edges
+from dist_gnn.store.times import node_times
+from dist_gnn.store.writer import GraphWriter
+from dist_gnn.tables.labels import label_text
+from dist_gnn.tables.schema import Roles
+
+
+def _runs(stored: StoredGraph) -> list[range]:
+    return list(map(range, stored.manifest.bounds, stored.manifest.bounds[1:]))
+
+
+def _with_split(roles: Roles) -> Roles:
+    """The stored splits are kept, however they came about."""
+    return replace(roles, names=roles.names | {"split": "split"})
+
+
+def _node_pieces(
+    spill: Spill, stored: StoredGraph, of: int, size: int, nodes: range
+) -> tuple[list[NodePiece], int]:
+    """And the bytes of their text."""
+    roles = stored.manifest.node_types[of].roles
+    names = stored.schema("nodes", of).names[1:]
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for rows in stored.scan("nodes", names, nodes, of):
+            columns = {name: rows[name] for name in names if name != "time"}
+            columns |= {"id": rows["id"].cast(pa.string()), "label": label_text(rows["label"])}
+            yield pa.record_batch(columns | {"split": split_codes(rows["split"])})
+
+    pieces = list[NodePiece]()
+    text = 0
+    for rows in in_pieces(batches(), size):
+        pieces.append(NodePiece.saved(spill, f"{of}-{nodes.start}-{len(pieces)}", roles, rows))
+        text += text_bytes(rows)
+    return pieces, text
+
+
+def _read(stages: Stages, stored: StoredGraph, parts: int) -> Read:
+    manifest = stored.manifest
+    spill = stages.spill
+    size = stages.piece_bytes(sum(file.size for file in manifest.paths.values()))
+    types = []
+    for of, own in enumerate(manifest.node_types):
+        found = list(stages.map(_node_pieces, _runs(stored), stored, of, size))
+        label_type = stored.schema("nodes", of).field("label").type
+        pieces = [piece for its_pieces, _ in found for piece in its_pieces]
+        types.append(
+            Nodes(_with_split(own.roles), own.arrow_key_type, label_type, sum(n for _, n in found), pieces)
+        )
+    rank_nodes(stages, types, manifest.type_names)
+    ranks = np.empty(manifest.nodes, np.int32)
+    for of, nodes in enumerate(types):
+        ranks[node_types(stored) == of] = np.concatenate(
+            [ranks[:0], *(piece.ranks(spill) for piece in nodes.pieces)]
+        )
+    spill.save("join-ranks", ranks)
+    if any(manifest.timed_types):
+        times = np.empty(len(ranks))
+        times[ranks] = node_times(stored)
+        spill.save("times", times)
+    return Read(types, [_with_split(each.roles) for each in manifest.relations], False, parts, manifest.time)
+
+
+def _deal_edges(
+    spill: Spill, stored: StoredGraph, relation: int, cuts: list[int], size: int, nodes: range
+) -> list[Dealt]:
+    own = stored.manifest.relations[relation]
+    schema = entry_schema(_with_split(own.roles))
+    names = [name for name in schema.names if name not in ("ends", "split")]
+    ranks = spill.mapped("join-ranks", np.int32)
+    of = stored.manifest.metagraph.of_relation(relation)[0]
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for rows, splits in split_edges(stored, names, nodes, of, both_ways=False):
+            src, dst = (ranks.take(rows[end].to_numpy()).view(np.uint32) for end in ("src", "dst"))
+            columns = {name: label_text(rows[name]) if name == "label" else rows[name] for name in names}
+            columns["split"] = splits
+            yield pa.record_batch({"ends": packed(dst, src << 1)} | columns, schema=schema)
+            if own.direction != "undirected":
+                yield pa.record_batch({"ends": packed(src, dst << 1 | 1)} | columns, schema=schema)
+
+    pieces = enumerate(in_pieces(batches(), size))
+    return [deal(spill, f"entries-{relation}-{nodes.start}-{number}", rows, cuts) for number, rows in pieces]
+
+
+def _join(
+    stages: Stages, stored: StoredGraph, types: Sequence[Nodes], all_roles: Sequence[Roles]
+) -> list[Joined]:
+    manifest = stored.manifest
+    total = 2 * manifest.edges * max(map(entry_bytes, all_roles))
+    size = stages.piece_bytes(total)
+    cuts = bucket_cuts(types, total // size)
+    joined = []
+    for number, own in enumerate(manifest.relations):
+        of = manifest.metagraph.of_relation(number)[0]
+        found = stages.map(_deal_edges, _runs(stored), stored, number, cuts, size)
+        entries = Shuffle.of(stages.spill, f"entries-{number}", cuts, [each for own in found for each in own])
+        label_type = (
+            stored.schema("edges", of).field("label").type if "label" in own.roles.names else pa.string()
+        )
+        rows = manifest.edges_by_type[of] // (1 + (own.direction == "undirected"))
+        joined.append(Joined(own.name, entries, label_type, rows, self_loops=0, unknown=0))
+    return joined
+
+
+def compact(stages: Stages, stored: StoredGraph, parts: int, key: str | None) -> None:
+    writer = GraphWriter(stored.snapshot)
+    manifest = stored.manifest
+    read = stages.run("reading nodes", _read, stored, parts)
+    joined = stages.run("joining edges", _join, stored, read.types, read.edge_roles, uses_up=("join-",))
+
+    def manifest_of(version: Version) -> Manifest:
+        number = manifest.latest.number + 1
+        applied = [] if key is None else [AppliedUpdate(version=number, key=key)]
+        compacted = manifest.with_versions([version.model_copy(update={"number": number})], *applied)
+        erased = [stored.manifest_at(each.number).fingerprint for each in manifest.versions]
+        return compacted.model_copy(update={"erased": erased})
+
+    store_joined(stages, read, joined, manifest, writer, manifest_of)
+
+
+def forget_erased_ids(stored: StoredGraph, scratch: Scratch) -> None:
+    """Remove this machine's copies of the erased versions' ids, unless a running job uses them."""
+    erased = set(stored.manifest.erased) - {stored.manifest.fingerprint}
+    scratch.discard(key for key in scratch.kept_keys() if any(each in key for each in erased))

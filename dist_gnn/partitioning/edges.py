@@ -1,0 +1,236 @@
+"""Reading each relation's table: finding each end's rank, and dealing each edge to the buckets of both.
+
+An entry's `ends` hold a rank, a neighbour's rank and one bit. That is set where a directed edge only leaves
+the rank. Such mirrors serve to choose the parts, and are stored only if the relation goes both ways.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from dist_gnn.errors import UserError, listed
+from dist_gnn.partitioning.codes import Ranks
+from dist_gnn.partitioning.nodes import Nodes, feature_bytes
+from dist_gnn.partitioning.roles import used_columns
+from dist_gnn.partitioning.shuffle import Dealt, Shuffle, deal, in_pieces, packed
+from dist_gnn.partitioning.sources import EdgeSource, in_terms_of
+from dist_gnn.partitioning.spill import Spill
+from dist_gnn.partitioning.stages import ArrowType, Stages
+from dist_gnn.tables.features import converted, gaps
+from dist_gnn.tables.labels import LabelReader
+from dist_gnn.tables.masks import read_splits
+from dist_gnn.tables.schema import Roles
+from dist_gnn.tables.source import Chunk, Table
+from dist_gnn.tables.times import read_times
+from dist_gnn.tables.values import are_gaps, as_keys, as_weights, keys_like, link_keys
+
+log = logging.getLogger("dist_gnn")
+
+_STRAY_IDS = 10  # so few unknown ids are slips, and not another kind of thing
+_COUNTED_IDS = 10_000
+_TEXT_BYTES = 200
+
+
+@dataclass(frozen=True)
+class Joined:
+    table_name: str
+    entries: Shuffle
+    label_type: ArrowType
+    rows: int
+    self_loops: int
+    unknown: int  # rows
+
+
+def entry_schema(roles: Roles) -> pa.Schema:
+    types = {"weight": pa.float32(), "label": pa.string(), "split": pa.int8(), "time": pa.float64()}
+    columns = {"ends": pa.int64()} | {name: kind for name, kind in types.items() if name in roles.names}
+    return pa.schema(columns | {each.stored_name: gaps(each, 0).type for each in roles.features})
+
+
+def entry_bytes(roles: Roles) -> int:
+    """With room for the order that sorts them, if they have columns, and a guess at their text."""
+    texts = sum(feature.kind == "text" for feature in roles.features)
+    return 8 + 12 * (len(entry_schema(roles)) - 1) + feature_bytes(roles) + _TEXT_BYTES * texts
+
+
+def _attributes(chunk: Chunk, roles: Roles, labels: LabelReader | None) -> dict[str, pa.Array]:
+    columns = {each.stored_name: converted(chunk, each.name, each) for each in roles.features}
+    for role, name in roles.names.items():
+        with chunk.column(name) as column:
+            if role == "weight":
+                columns[role] = as_weights(column, roles.decimal)
+            elif role == "split":
+                columns[role] = read_splits(chunk, name)
+            elif role == "time":
+                columns[role] = read_times(chunk, name, roles.time_kind, roles.time_spelling)
+            elif role == "label" and labels:
+                columns[role] = labels.read(column)
+    return columns
+
+
+@dataclass
+class _Seen:
+    """What some rows showed."""
+
+    labels: LabelReader | None
+    dealt: list[Dealt] = field(default_factory=list)
+    rows: int = 0
+    self_loops: int = 0
+    unknown: int = 0
+    unknown_ids: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))  # of each end
+    first_unknown: str = ""
+
+    def note_unknown(self, chunk: Chunk, keys: list[pa.Array], are_unknown: list[np.ndarray]) -> None:
+        self.first_unknown = self.first_unknown or chunk.describe(int(np.argmax(np.logical_or(*are_unknown))))
+        for ids, own, is_unknown in zip(self.unknown_ids, keys, are_unknown, strict=True):
+            if len(ids) <= _COUNTED_IDS:
+                ids.update(own.filter(is_unknown).unique()[: _COUNTED_IDS + 1].cast(pa.string()).to_pylist())
+
+    def absorb(self, later: "_Seen") -> None:
+        if self.labels and later.labels:
+            self.labels.absorb(later.labels)
+        self.dealt += later.dealt
+        self.rows += later.rows
+        self.self_loops += later.self_loops
+        self.unknown += later.unknown
+        self.first_unknown = self.first_unknown or later.first_unknown
+        for ours, theirs in zip(self.unknown_ids, later.unknown_ids, strict=True):
+            ours.update(theirs if len(ours) <= _COUNTED_IDS else ())
+
+
+@dataclass(frozen=True)
+class _Join:
+    name: str  # its files' names begin so
+    roles: Roles
+    ranks: list[Ranks]  # of each end
+    key_types: list[pa.DataType]
+    labels: LabelReader | None
+    directed: bool
+    is_link: bool
+    drop_unknown: bool
+    cuts: list[int]
+    piece_bytes: int
+
+
+def _keys(chunk: Chunk, join: _Join, end: str) -> pa.Array:
+    with chunk.column(join.roles.names[end]) as column:
+        return link_keys(column) if join.is_link and end == "dst" else as_keys(column, join.drop_unknown)
+
+
+def _entries(join: _Join, table: Table, seen: _Seen) -> Iterator[pa.RecordBatch]:
+    schema = entry_schema(join.roles)
+    for chunk in table.chunks(used_columns(table, join.roles)):
+        keys = [_keys(chunk, join, end) for end in ("src", "dst")]
+        columns = _attributes(chunk, join.roles, seen.labels)
+        src, dst = map(Ranks.find, join.ranks, map(keys_like, keys, join.key_types))
+        is_known = np.minimum(src, dst) >= 0
+        is_kept = is_known & (src != dst)
+        known = int(np.count_nonzero(is_known))
+        is_gap = (dst < 0) & are_gaps(keys[1]) if join.is_link else np.False_
+        rows = len(chunk) - int(np.count_nonzero(is_gap))
+        seen.rows += rows
+        seen.unknown += rows - known
+        seen.self_loops += known - int(np.count_nonzero(is_kept))
+        if known < rows and not join.drop_unknown:
+            seen.note_unknown(chunk, keys, [src < 0, (dst < 0) & ~is_gap])
+        if not seen.first_unknown:
+            kept = {name: pa.array(column).filter(is_kept) for name, column in columns.items()}
+            src = src[is_kept].view(np.uint32)
+            dst = dst[is_kept].view(np.uint32)
+            yield pa.record_batch({"ends": packed(dst, src << 1)} | kept, schema=schema)
+            yield pa.record_batch({"ends": packed(src, dst << 1 | join.directed)} | kept, schema=schema)
+
+
+def _join_portion(spill: Spill, join: _Join, portion: tuple[int, Table]) -> _Seen:
+    number, table = portion
+    seen = _Seen(deepcopy(join.labels))
+    for rows in in_pieces(_entries(join, table, seen), join.piece_bytes):
+        seen.dealt.append(deal(spill, f"{join.name}-{number}-{len(seen.dealt)}", rows, join.cuts))
+    return seen
+
+
+def bucket_cuts(types: Sequence[Nodes], count: int) -> list[int]:
+    """Ranks are in a random order, so equal ranges of them have about equal numbers of edges."""
+    return np.unique(np.linspace(0, sum(map(len, types)), 2 + count).astype(int)).tolist()
+
+
+def join_edges(
+    stages: Stages,
+    sources: Sequence[EdgeSource],
+    all_roles: Sequence[Roles],
+    types: Sequence[Nodes],
+    drop_unknown: bool,
+) -> list[Joined]:
+    """All relations are dealt into the same buckets. Unknown ids are reported for all of them at once."""
+    relations = list(zip(sources, all_roles, strict=True))
+    total = sum(2 * source.table.rows * entry_bytes(roles) for source, roles in relations)
+    size = stages.piece_bytes(total)
+    cuts = bucket_cuts(types, total // size)
+    joined = []
+    problems = []
+    for number, (source, roles) in enumerate(relations):
+        table = source.table
+        with in_terms_of(source.key):
+            labels = (
+                LabelReader(table, roles.names["label"], roles.decimal) if "label" in roles.names else None
+            )
+            join = _Join(
+                name=f"entries-{number}",
+                roles=roles,
+                ranks=[Ranks(stages.spill, each, len(types) == 1) for each in source.types],
+                key_types=[types[each].key_type for each in source.types],
+                labels=labels,
+                directed=source.direction != "undirected",
+                is_link=source.is_link,
+                drop_unknown=drop_unknown,
+                cuts=cuts,
+                piece_bytes=size,
+            )
+            portions = table.portions(used_columns(table, roles), max(1, size // (2 * entry_bytes(roles))))
+            seen = _Seen(deepcopy(labels))
+            for found in stages.map(_join_portion, list(enumerate(portions)), join):
+                seen.absorb(found)
+            label_type = seen.labels.finish() if seen.labels else pa.string()
+        if seen.unknown and drop_unknown:
+            log.warning(
+                "Dropped %s edges to unknown ids%s.",
+                f"{seen.unknown:,}",
+                f" in {source.name}" * bool(source.key),
+            )
+        elif seen.unknown:
+            problems.append((source, seen))
+        entries = Shuffle.of(stages.spill, join.name, cuts, seen.dealt)
+        joined.append(Joined(table.name, entries, label_type, seen.rows, seen.self_loops, seen.unknown))
+    if problems:
+        raise UserError(
+            "\n".join([*(_unknown_ends(*problem) for problem in problems), _remedy(*problems[0])])
+        )
+    return joined
+
+
+def _unknown_ends(source: EdgeSource, seen: _Seen) -> str:
+    what = f"rows of {source.table.name} link to" if source.is_link else f"edges of {source.table.name} reach"
+    lines = [f"{seen.unknown:,} {what} unknown ids, which are not in the node table."]
+    if source.key:
+        lines = [f"{source.name}: {seen.unknown:,} {what} unknown ids, which are not in their type's table."]
+    for name, ids in zip(source.columns, seen.unknown_ids, strict=True):
+        count = f"over {_COUNTED_IDS:,}" if len(ids) > _COUNTED_IDS else f"{len(ids):,}"
+        lines += [f"{name!r} has {count} of them: {listed(sorted(ids))}."] * bool(ids)
+    return "\n".join([*lines, f"The first is in {seen.first_unknown}."])
+
+
+def _remedy(source: EdgeSource, seen: _Seen) -> str:
+    flags = "--drop-unknown drops such edges, and --add-unknown makes a node without features of each id."
+    found = {name: ids for name, ids in zip(source.columns, seen.unknown_ids, strict=True) if ids}
+    if source.key:
+        return f"Add those nodes, or check the types' `id`. {flags}"
+    if len(found) == 1 and len(*found.values()) > _STRAY_IDS:
+        return (
+            f"Only {listed(found)} is affected, so it may name another kind of thing. "
+            "Give each kind its own type in a --schema."
+        )
+    return f"Add those nodes, or check --id-column. {flags}"

@@ -1,0 +1,193 @@
+"""Merging repeated edges, a bucket at a time. No result depends on the order of the repeats.
+
+Rows of different times are not repeats.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from dist_gnn.errors import UserError, listed
+from dist_gnn.partitioning.adjacency import Adjacency
+from dist_gnn.partitioning.edges import Joined, entry_schema
+from dist_gnn.partitioning.nodes import Nodes
+from dist_gnn.partitioning.ranking import keys_of
+from dist_gnn.partitioning.shuffle import Shuffle, halves
+from dist_gnn.partitioning.spill import Spill
+from dist_gnn.partitioning.stages import Stages
+from dist_gnn.store.manifest import Relation
+from dist_gnn.tables.features import sort_keys
+from dist_gnn.tables.schema import NO_SPLIT, Roles
+
+
+@dataclass(frozen=True)
+class _Repeats:
+    """The entries that share their ends with another, in groups."""
+
+    rows: np.ndarray
+    starts: np.ndarray  # of the groups, among `rows`
+    merged: np.ndarray  # each group's place after merging
+
+    @classmethod
+    def of(cls, is_first: np.ndarray) -> "_Repeats":
+        rows = np.flatnonzero(~(is_first & np.append(is_first[1:], True)))
+        starts = np.flatnonzero(is_first[rows])
+        return cls(rows, starts, rows[starts] - starts + np.arange(len(starts)))
+
+    def descending(self, values: np.ndarray) -> np.ndarray:
+        """`rows`, with each group's greatest values first. Each has a row of them, compared in turn."""
+        groups = np.repeat(np.arange(len(self.starts)), np.diff(self.starts, append=len(self.rows)))
+        return self.rows[np.lexsort([*-values.T[::-1], groups])]
+
+    def greatest(self, values: np.ndarray) -> np.ndarray:
+        return self.descending(values)[self.starts]
+
+    def agreed(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each group's row with the greatest code, and whether its codes differ. -1 is a gap."""
+        rows = self.descending(codes[self.rows, None])
+        lowest = np.minimum.reduceat(codes[rows].astype(np.uint32), self.starts)
+        return rows[self.starts], lowest != codes[rows[self.starts]].astype(np.uint32)
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    degrees: np.ndarray  # entries of each rank
+    entries: list[int]  # of each relation
+    torn: dict[tuple[int, str], np.ndarray]  # some ends whose repeats disagree, by relation and column
+
+
+@dataclass(frozen=True)
+class Merged:
+    adjacency: Adjacency  # of all relations together
+    edges: list[int]  # of each
+
+
+def merged_columns(
+    entries: pa.RecordBatch, is_first: np.ndarray, merge: str
+) -> tuple[dict[str, pa.Array], dict[str, np.ndarray]]:
+    """A row for each run of repeats; and by column, the ends of those that disagree."""
+    firsts = np.flatnonzero(is_first)
+    repeats = _Repeats.of(is_first)
+    columns = {}
+    torn = {}
+    if merge == "sum" and "weight" not in entries.schema.names:
+        columns["weight"] = np.diff(firsts, append=len(entries)).astype(np.float32)
+    features = [name for name in entries.schema.names if name.startswith("x_")]
+    if features:  # a merged edge keeps the features of one row
+        greatest = repeats.greatest(sort_keys([entries[name].take(repeats.rows) for name in features]))
+    for name in entries.schema.names[1:]:
+        column = entries[name]
+        if name == "weight":
+            weights = column.to_numpy()
+            columns[name] = weights[firsts]
+            values = weights[repeats.descending(weights[repeats.rows, None])].astype(np.float64)
+            combine = np.add if merge == "sum" else np.maximum
+            columns[name][repeats.merged] = combine.reduceat(values, repeats.starts)
+            continue
+        if name == "time":
+            best = repeats.rows[repeats.starts]
+        elif name in features:
+            best = greatest
+        else:
+            codes = column if name == "split" else column.dictionary_encode().indices.fill_null(-1)
+            best, differ = repeats.agreed(codes.to_numpy())
+            torn[name] = entries["ends"].to_numpy()[best[differ]]
+        chosen = firsts.copy()
+        chosen[repeats.merged] = best
+        columns[name] = column.take(chosen)
+    return columns, torn
+
+
+def _reverse_splits(ends: np.ndarray, splits: np.ndarray) -> np.ndarray:
+    """The split of each directed edge's reverse. An edge lies right before its reverse's mirror."""
+    pairs = np.flatnonzero(ends[1:] == (ends[:-1] ^ 1))
+    reverse = np.full(len(ends), NO_SPLIT, np.int8)
+    reverse[pairs] = splits[pairs + 1]
+    reverse[pairs + 1] = splits[pairs]
+    return reverse
+
+
+def _merge_relation(
+    spill: Spill, shuffle: Shuffle, roles: Roles, directed: bool, merge: str, bucket: int
+) -> tuple[np.ndarray, dict[str, pa.Array], dict[str, np.ndarray]]:
+    """The distinct ends, their columns, and some edges whose repeats disagree."""
+    entries = shuffle.bucket(spill, bucket, entry_schema(roles))
+    ends = entries["ends"].to_numpy()
+    is_first = np.ones(len(ends), bool)
+    np.not_equal(ends[1:], ends[:-1], out=is_first[1:])
+    if "time" in roles.names:
+        repeats = _Repeats.of(is_first)
+        order = np.arange(len(ends))
+        order[repeats.rows] = repeats.descending(-entries["time"].to_numpy()[repeats.rows, None])
+        entries = entries.take(order)
+        times = entries["time"].to_numpy()
+        is_first[1:] |= times[1:] != times[:-1]
+    ends = ends[is_first]
+    columns, torn = (
+        merged_columns(entries, is_first, merge) if entries.num_columns > 1 or merge == "sum" else ({}, {})
+    )
+    if directed:
+        columns["is_mirror"] = (halves(ends)[1] & 1) == 1
+        if "split" in columns and "time" not in columns:
+            columns["reverse_split"] = _reverse_splits(ends, columns["split"].to_numpy())
+    return ends, columns, {name: _some_edges(found, directed) for name, found in torn.items()}
+
+
+def _merge_bucket(
+    spill: Spill, relations: Sequence[tuple[Shuffle, Roles, bool, str]], bucket: int
+) -> _Bucket:
+    """Saves all relations' neighbours together. A lone relation's columns follow their order."""
+    all_ends = []
+    all_torn = dict[tuple[int, str], np.ndarray]()
+    for number, relation in enumerate(relations):
+        ends, columns, torn = _merge_relation(spill, *relation, bucket)
+        own_ends = {"ends": ends} if len(relations) > 1 else {}
+        spill.save_rows(f"columns-{number}-{bucket}", pa.record_batch(own_ends | columns))
+        all_ends.append(ends)
+        all_torn |= {(number, name): edges for name, edges in torn.items() if len(edges)}
+    if len(relations) > 1:
+        ends = np.sort(np.concatenate(all_ends))
+    spill.save(f"neighbours-{bucket}", halves(ends)[1] >> 1)
+    cuts = relations[0][0].cuts
+    ranks = np.arange(cuts[bucket], cuts[bucket + 1] + 1)
+    degrees = np.diff(np.searchsorted(ends, ranks << 32)).astype(np.uint32)
+    return _Bucket(degrees, [len(own) for own in all_ends], all_torn)
+
+
+def _some_edges(ends: np.ndarray, directed: bool) -> np.ndarray:
+    """(edges, 2) ranks of sources and destinations, with each edge once."""
+    dst, low = halves(ends)
+    is_once = (low & 1) == 0 if directed else low >> 1 < dst
+    return np.column_stack([low >> 1, dst])[is_once][:6]
+
+
+def merge_edges(
+    stages: Stages,
+    shapes: Sequence[Relation],
+    all_roles: Sequence[Roles],
+    types: Sequence[Nodes],
+    joined: Sequence[Joined],
+) -> Merged:
+    """`all_roles` are those of the columns that the entries have."""
+    relations = [
+        (own.entries, roles, shape.direction != "undirected", shape.merge)
+        for shape, roles, own in zip(shapes, all_roles, joined, strict=True)
+    ]
+    cuts = joined[0].entries.cuts
+    indptr = np.zeros(cuts[-1] + 1, np.int64)
+    entries = np.zeros(len(relations), np.int64)
+    for first, bucket in zip(
+        cuts[:-1], stages.map(_merge_bucket, range(len(cuts) - 1), relations), strict=True
+    ):
+        indptr[first + 1 : first + 1 + len(bucket.degrees)] = bucket.degrees
+        entries += bucket.entries
+        for (number, name), ranks in bucket.torn.items():
+            keys = keys_of(stages.spill, types, ranks.reshape(-1))
+            raise UserError(
+                f"{joined[number].table_name} repeats edges with another {name}: "
+                f"{listed(zip(keys[::2], keys[1::2], strict=True))}. Give each edge one {name}."
+            )
+    stages.spill.save("indptr", np.cumsum(indptr, out=indptr))
+    return Merged(Adjacency(cuts, indptr[cuts].tolist()), (entries // 2).tolist())

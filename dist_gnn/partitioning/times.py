@@ -1,0 +1,70 @@
+"""Each node's time, its own or that of the row that it links to; and the kind of all the graph's times."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from dist_gnn.errors import UserError
+from dist_gnn.partitioning.codes import Ranks
+from dist_gnn.partitioning.nodes import NodePiece, Nodes
+from dist_gnn.partitioning.sources import NodeSource
+from dist_gnn.partitioning.spill import Spill
+from dist_gnn.partitioning.stages import Stages
+from dist_gnn.tables.schema import NO_TIME, Roles, TimeKind
+from dist_gnn.tables.source import Table
+from dist_gnn.tables.times import first_values, has_zone
+from dist_gnn.tables.values import keys_like
+
+log = logging.getLogger("dist_gnn")
+
+
+def common_kind(tables: Sequence[tuple[Table | None, Roles]]) -> TimeKind | None:
+    kinds = {}
+    zones = {}
+    for table, roles in tables:
+        if table and roles.time_kind:
+            column = f"{roles.names['time']!r} of {table.name}"
+            kinds[roles.time_kind] = column
+            zones[has_zone(first_values(table, roles.names["time"]))] = column
+    if len(kinds) > 1:
+        raise UserError(
+            f"The times in {kinds['date']} are dates, and those in {kinds['number']} are numbers. "
+            "They cannot be compared. Convert one of them."
+        )
+    if True in zones and False in zones:
+        log.warning("%s has a time zone, but %s has none. It is taken as UTC.", zones[True], zones[False])
+    if not kinds and any("time" in roles.names for _, roles in tables):
+        raise UserError("Every column of times is empty. Fill one, or do not name it.")
+    return next(iter(kinds), None)
+
+
+def _own(spill: Spill, piece: NodePiece) -> tuple[np.ndarray, np.ndarray]:
+    return piece.ranks(spill), piece.keys(spill)["time"].fill_null(NO_TIME).to_numpy()
+
+
+def _linked(spill: Spill, node_type: int, kind: pa.DataType, piece: NodePiece) -> tuple[np.ndarray, ...]:
+    others = Ranks(spill, node_type, is_only_type=False).find(keys_like(piece.keys(spill)["time"], kind))
+    return piece.ranks(spill)[others >= 0], others[others >= 0]
+
+
+def save_times(stages: Stages, sources: Sequence[NodeSource], types: Sequence[Nodes]) -> None:
+    """Saves `times` by rank."""
+    names = [source.name for source in sources]
+    times = np.full(sum(map(len, types)), NO_TIME)
+
+    def steps_to_own(node_type: int) -> int:
+        source = sources[node_type].schema.time_from
+        return 1 + steps_to_own(names.index(source)) if source else 0
+
+    for node_type in sorted(range(len(types)), key=steps_to_own):
+        nodes = types[node_type]
+        if source := sources[node_type].schema.time_from:
+            other = names.index(source)
+            for ranks, others in stages.map(_linked, nodes.pieces, other, types[other].key_type):
+                times[ranks] = times[others]
+        elif nodes.roles.time_kind:
+            for ranks, own in stages.map(_own, nodes.pieces):
+                times[ranks] = own
+    stages.spill.save("times", times)

@@ -1,0 +1,129 @@
+"""The outputs of some nodes, from one mini-batch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from dist_gnn.graph.graph import Graph
+from dist_gnn.graph.hosting import HostedShard
+from dist_gnn.graph.sampler import MiniBatch, Sampler, TooManyEdges
+from dist_gnn.models.stack import Model, NodeOutputs
+from dist_gnn.prediction.layerwise import layerwise
+
+MAX_EDGES = 2_000_000
+_MAX_FEATURE_VALUES = 1 << 28
+
+
+@dataclass(frozen=True)
+class Batched:
+    """It asks nothing of other workers. A batch of over `max_edges` raises `TooManyEdges`."""
+
+    model: Model
+    graph: Graph
+    fanouts: Sequence[int]
+    device: torch.device
+    embeddings: bool = False
+
+    @property
+    def max_edges(self) -> int:
+        rows = _MAX_FEATURE_VALUES // self.model.input_width
+        return MAX_EDGES if self.graph.size <= rows else min(MAX_EDGES, rows)
+
+    def sample(self, nodes: Tensor, times: Tensor | None = None, is_bounded: bool = True) -> MiniBatch:
+        reads_table = self.model.reads_table and self.device.type == "cpu"  # no table is uploaded whole
+        sampler = Sampler(
+            self.graph, self.fanouts, reads_table, steady=True, reads_degrees=self.model.reads_degrees
+        )
+        return sampler.sample(nodes, 0, self.max_edges if is_bounded else None, times)
+
+    @torch.no_grad()
+    def outputs_of(self, nodes: Tensor, times: Tensor | None = None, is_bounded: bool = True) -> NodeOutputs:
+        batch = self.sample(nodes, times, is_bounded)
+        return self.model(
+            batch if self.graph.device == self.device else batch.to(self.device), self.embeddings
+        )
+
+
+_ONE_BATCH = 1024  # so many nodes are first tried in a single batch
+_PROBE = 16  # nodes whose neighbourhoods stand for the others'
+
+
+class Outputs(Protocol):
+    def outputs_of(self, nodes: Tensor, times: Tensor | None = None) -> NodeOutputs:
+        """On the worker's device. Embeddings that were not asked for may have no columns."""
+
+
+@dataclass(frozen=True)
+class _FromBatches:
+    nodes: Tensor  # sorted
+    found: NodeOutputs  # on the host
+    device: torch.device
+
+    def outputs_of(self, nodes: Tensor, times: Tensor | None = None) -> NodeOutputs:
+        rows = torch.searchsorted(self.nodes, nodes)
+        return NodeOutputs(*(values[rows].to(self.device) for values in self.found))
+
+
+class EachAtItsTime:
+    """A pass over the graph serves one time. For many, batches are made as they are asked for."""
+
+    def __init__(self, batched: Batched) -> None:
+        self._batched = batched
+        self._size = _ONE_BATCH
+
+    def outputs_of(self, nodes: Tensor, times: Tensor | None = None) -> NodeOutputs:
+        times = torch.empty(0).double() if times is None else times
+        order = times.argsort(stable=True)  # nodes of one time share their work
+        pieces = list[NodeOutputs]()
+        done = 0
+        while done < len(nodes) or not pieces:
+            rows = order[done : done + self._size]
+            try:
+                pieces.append(self._batched.outputs_of(nodes[rows], times[rows], is_bounded=len(rows) > 1))
+                done += len(rows)
+                self._size = min(_ONE_BATCH, self._size + 1 + self._size // 16)
+            except TooManyEdges:
+                self._size = len(rows) // 2
+        places = order.argsort().to(self._batched.device)
+        return NodeOutputs(*(torch.cat(values)[places] for values in zip(*pieces, strict=True)))
+
+
+def _run(batched: Batched, nodes: Tensor, batch_size: int) -> _FromBatches:
+    outputs = []
+    last_inputs = []
+    for found in map(batched.outputs_of, nodes.split(batch_size)):
+        outputs.append(found.outputs.cpu())
+        last_inputs.append(found.embeddings.cpu())
+    return _FromBatches(nodes, NodeOutputs(torch.cat(outputs), torch.cat(last_inputs)), batched.device)
+
+
+def _try_batches(batched: Batched, hosted: HostedShard, nodes: Tensor) -> Outputs | None:
+    """None if they would visit more edges than a whole pass, or if one is too large."""
+    if len(nodes) <= _ONE_BATCH:
+        with suppress(TooManyEdges):
+            return _run(batched, nodes, _ONE_BATCH)
+    with suppress(TooManyEdges):
+        probe = nodes[:: max(1, len(nodes) // _PROBE)]
+        edges_per_node = 1 + batched.sample(probe).edges / len(probe)
+        whole_pass = batched.model.hops * hosted.shard_spec.stored.manifest.edges / hosted.worker.group.size
+        if edges_per_node * len(nodes) <= whole_pass:
+            return _run(batched, nodes, int(batched.max_edges / edges_per_node / 4) + 1)
+    return None
+
+
+@contextmanager
+def cheapest_outputs(batched: Batched, hosted: HostedShard, nodes: Tensor | None) -> Iterator[Outputs]:
+    """Every worker calls this, with the nodes that it will ask for, or None for any.
+
+    A whole pass needs all workers. So each runs its batches now, and one that gives up decides for all.
+    """
+    outputs = None if nodes is None else _try_batches(batched, hosted, nodes.unique())
+    if not hosted.worker.group.any(outputs is None) and outputs is not None:
+        yield outputs
+        return
+    with layerwise(batched.model, batched.graph, hosted, batched.fanouts, batched.embeddings) as outputs:
+        yield outputs

@@ -1,0 +1,135 @@
+"""What moved one node's prediction, by integrated gradients (Sundararajan, Taly and Yan, 2017).
+
+The inputs of all nodes in its neighbourhood grow together from zero, while the edges stay. An input's
+effect is its value times its mean gradient on the way. The effects add up to the change in the output.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from dist_gnn.errors import UserError
+from dist_gnn.graph.sampler import MiniBatch, Sampler, TooManyEdges
+from dist_gnn.kernels.records import TypedRows
+from dist_gnn.prediction.inference import Inference
+from dist_gnn.prediction.model_spec import ModelSpec
+from dist_gnn.store.keys import key_reader
+from dist_gnn.tables.values import as_integers
+from dist_gnn.tasks.questions import Question
+
+_STEPS = 24
+
+
+def _as_typed(inputs: Tensor | TypedRows) -> TypedRows:
+    if isinstance(inputs, TypedRows):
+        return inputs
+    index = torch.arange(len(inputs), device=inputs.device)
+    return TypedRows([inputs], torch.zeros_like(index), index)
+
+
+@torch.enable_grad()
+def _effects(inference: Inference, batch: MiniBatch) -> TypedRows:
+    """On a number; or on the likeliest class's logit, less the mean of the others' if they exclude it."""
+    model = inference.network.model
+    inputs = model.embedded(batch.features)
+    rows = _as_typed(inputs)
+    outputs = model.from_inputs(inputs, batch).outputs[0]
+    direction = (torch.arange(len(outputs), device=outputs.device) == outputs.argmax()).float()
+    if len(outputs) > 1 and not inference.network.task.objective.labels.several:
+        direction -= (1 - direction) / (len(outputs) - 1)
+    direction *= inference.network.task.objective.labels.spread / inference.network.task.temperature
+    sums = [torch.zeros_like(table) for table in rows.tables]
+    for step in range(_STEPS):
+        tables = [(table * (step + 0.5) / _STEPS).requires_grad_() for table in rows.tables]
+        grown = replace(rows, tables=tables) if isinstance(inputs, TypedRows) else tables[0]
+        with torch.backends.cudnn.flags(enabled=False):  # its LSTM has gradients only in training
+            (model.from_inputs(grown, batch).outputs[0] @ direction).backward()
+        for total, table in zip(sums, tables, strict=True):
+            total += 0 if table.grad is None else table.grad
+    effects = [total * table / _STEPS for total, table in zip(sums, rows.tables, strict=True)]
+    return replace(rows, tables=effects).to(torch.device("cpu"))
+
+
+def _column_names(model_spec: ModelSpec, node_type: int) -> Iterator[str]:
+    """For each input. The items of a list have their own names."""
+    lists = {
+        each.name: each.width
+        for each in list(model_spec.encoders.values())[node_type].features
+        if each.kind == "list"
+    }
+    for name, width in model_spec.input_columns(node_type):
+        yield from (f"{name}[{place}]" if place < lists.get(name, 0) else name for place in range(width))
+
+
+def _key_of(inference: Inference, question: Question, node_type: int, node: int) -> int | str:
+    stored = inference.hosted.shard_spec.stored
+    if question.additions is None or node < stored.manifest.nodes:
+        return key_reader(stored, node_type)(pa.array([node]))[0].as_py()
+    keys, nodes = question.additions.keys[node_type]
+    key = keys.filter(nodes == node)
+    number = (
+        as_integers(key)[0].as_py() if stored.manifest.node_types[node_type].key_type == "integer" else None
+    )
+    return key[0].as_py() if number is None else number
+
+
+def _strongest(effects: dict[Any, float], count: int) -> list[tuple[Any, float]]:
+    return sorted((pair for pair in effects.items() if pair[1]), key=lambda pair: -abs(pair[1]))[:count]
+
+
+def explain(inference: Inference, model_spec: ModelSpec, question: Question, count: int) -> dict[str, Any]:
+    """Of the question's last example."""
+    asked = question.asked[-1:]
+    sampler = Sampler(inference.graph, inference.fanouts, reads_table=False, steady=True)
+    try:
+        batch = sampler.sample(asked.examples.nodes, 0, inference.batched.max_edges, asked.examples.times)
+    except TooManyEdges as limit:
+        raise UserError(f"This node's neighbourhood has over {limit} edges. Give --fanouts.") from None
+    on_device = batch.to(inference.hosted.worker.device)
+    prediction = inference.network.task.prediction_table(asked, inference.network.model(on_device), False)
+    effects = _effects(inference, on_device)
+    type_names = list(model_spec.encoders)
+    of_nodes = defaultdict[tuple[int, int], float](float)
+    of_columns = defaultdict[tuple[str, str], float](float)
+    hops = dict[int, int]()
+    sizes = [*(block.size for block in reversed(batch.blocks)), len(batch.sources)]
+    for node_type, table in enumerate(effects.tables):
+        places = (effects.types == node_type).nonzero()[:, 0]
+        table = table[effects.index[places]]
+        for place, node, effect in zip(
+            places.tolist(), batch.sources[places].tolist(), table.sum(1).tolist(), strict=True
+        ):
+            of_nodes[node_type, node] += effect
+            hops.setdefault(node, int(np.searchsorted(sizes, place, side="right")))
+        for whose, rows in {
+            "own": places == 0,
+            "neighbours" if len(type_names) == 1 else type_names[node_type]: places > 0,
+        }.items():
+            for name, effect in zip(
+                _column_names(model_spec, node_type), table[rows].sum(0).tolist(), strict=True
+            ):
+                of_columns[name, whose] += effect
+    own = of_nodes.pop((model_spec.target_type, int(batch.seeds[0])))
+    return prediction.to_pylist()[0] | {
+        "classes": model_spec.labels.classes,
+        "own_effect": own,
+        "neighbours": [
+            {
+                "id": _key_of(inference, question, of, node),
+                "type": type_names[of],
+                "hops": hops[node],
+                "effect": effect,
+            }
+            for (of, node), effect in _strongest(of_nodes, count)
+        ],
+        "columns": [
+            {"column": name, "of": whose, "effect": effect}
+            for (name, whose), effect in _strongest(of_columns, count)
+        ],
+    }

@@ -1,0 +1,287 @@
+"""`model.json`: how to build a run's model, and how to encode its inputs and labels."""
+
+import json
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from pydantic import BaseModel, model_validator
+from torch import Tensor, nn
+
+from dist_gnn.config import Config, ModelConfig, build_config
+from dist_gnn.errors import Damaged, UserError, listed
+from dist_gnn.files.output_folder import FORMAT
+from dist_gnn.graph.sampler import MiniBatch
+from dist_gnn.graph.shard_spec import ShardSpec, edge_columns
+from dist_gnn.models import build_model, layer_type
+from dist_gnn.models.layer import Shape
+from dist_gnn.models.stack import Model
+from dist_gnn.store.manifest import Relation, RelationShape, TableRoles, metagraph_of
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.run_folder import MODEL_JSON, RunFiles
+from dist_gnn.store.target import Target, View
+from dist_gnn.tables.encoder import ColumnEncoding, Encoder
+from dist_gnn.tables.schema import Feature, Metagraph, Roles, TimeKind, plain
+from dist_gnn.tasks import task_type
+from dist_gnn.tasks.examples import Examples
+from dist_gnn.tasks.objectives.objective import Labels
+from dist_gnn.tasks.task import Task
+
+
+class Network(nn.Module):
+    def __init__(self, model: Model, task: Task) -> None:
+        super().__init__()
+        self.model = model
+        self.task = task
+
+    def forward(self, batch: MiniBatch, examples: Examples) -> Tensor:
+        """The examples' outputs, from the batch that was sampled for their nodes."""
+        return self.task(self.model(batch).outputs, examples).float()
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.state_dict().items()}
+
+
+CHECKSUM = "crc32"  # the key, here and in the weights' metadata; the first release wrote none
+
+
+def _content_checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _kinds(features: Iterable[Feature]) -> dict[str, str]:
+    def kind(each: Feature) -> str:
+        model = f", from {each.text_model} at {each.revision}" * bool(each.text_model)
+        return f"a {each.kind} of width {each.width}{model}"
+
+    return {plain(each.name): kind(each) for each in features}
+
+
+def _check_columns(stored: StoredGraph, whose: str, encoder: Encoder, roles: Roles) -> None:
+    wanted = _kinds(encoder.features)
+    found = _kinds(roles.features)
+    if differing := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
+        name = differing[0]
+        raise UserError(
+            f"{stored.location} has other feature columns{whose} than the model: {listed(differing)}. "
+            f"{name!r} is {found.get(name, 'missing')} there and {wanted.get(name, 'missing')} "
+            "in the model. Partition it with the same columns."
+        )
+
+
+def _timing(tables: TableRoles | None) -> str:
+    if not tables or not tables.time:
+        return "no times"
+    names = [each.name for each in tables.tables if "time" in each.roles.names]
+    return f"{tables.time}s as the times of {', '.join(names)}"
+
+
+def _edge_rules(relation: Relation) -> dict[str, str]:
+    return {
+        "direction": relation.direction,
+        "edge weights": "given" if "weight" in relation.roles.names else "none",
+        "--merge": relation.merge,
+    }
+
+
+def check_edge_rules(trained_on: TableRoles, stored: StoredGraph) -> None:
+    """Refuse a graph whose edges mean something else than those that the model learned from."""
+    for ours, theirs in zip(trained_on.relations, stored.manifest.relations, strict=True):
+        wanted, found = _edge_rules(ours), _edge_rules(theirs)
+        differences = [
+            f"{rule} is {found[rule]!r} there, and was {wanted[rule]!r} in training"
+            for rule in wanted
+            if wanted[rule] != found[rule]
+        ]
+        if differences:
+            whose = "edges" if stored.manifest.is_plain else f"edges of {theirs.name}"
+            raise UserError(
+                f"The {whose} in {stored.location} were partitioned otherwise than the run's: "
+                f"{'; '.join(differences)}. Partition it with the same flags, or train on it."
+            )
+
+
+def messages_read_edges(config: ModelConfig) -> bool:
+    return config.edge_inputs or (config.edge_features and layer_type(config.name).reads_edges)
+
+
+class ModelSpec(BaseModel):
+    """Format 1 lacks some of the config's keys and the encoder's. Their defaults are what it did."""
+
+    format: int = FORMAT
+    config: Config
+    fingerprint: str  # of the graph that it was trained on
+    graph_version: int = 1
+    labels: Labels
+    labels_fingerprint: str | None = None  # of the config's `labels`
+    encoders: dict[str, Encoder]  # by the name of each node type, in the graph's order
+    relations: list[RelationShape]
+    edge_encoders: list[Encoder | None]  # by relation, if the model or the task reads its features
+    target_type: int = 0
+    target_relation: int = 0
+    has_direction_inputs: bool = False  # degrees, which tell a directed link's ends apart in any model
+    embedded_ids: list[list[str] | None] = []  # by node type, as text, in the order of their vectors
+    tables: TableRoles | None = None  # for `--graph none`; format 1 has none
+    split_times: tuple[float, float] | None = None  # as in `Target`
+    held_out_up_to: int | None = None  # as in `Target`
+    fitted_until: float | None = None  # the last training example's time; if they have none, that of all
+    warnings: list[str] = []  # what was found in the graph that spoils the scores
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_one_type(cls, content: Any) -> Any:
+        """Format 1 has one encoder, and the width of the edges' `features` list."""
+        if not isinstance(content, dict) or "encoder" not in content:
+            return content
+        width = content["edge_width"]
+        of_edges = Encoder(columns=[ColumnEncoding(feature=Feature("features", "list", width))])
+        return content | {
+            "encoders": {"node": content["encoder"]},
+            "relations": [{"direction": "undirected"}],
+            "edge_encoders": [of_edges if width else None],
+        }
+
+    @model_validator(mode="after")
+    def _from_format_2(self) -> "ModelSpec":
+        """In a graph with time it hid no held-out node, whatever `train.inductive` said."""
+        is_affected = self.format < 3 and self.time and not self.labels.has_times
+        if is_affected and task_type(self.config.task).trains_on in ("nodes", "graphs"):
+            self.config = build_config(self.config.model_dump(), {"train.inductive": False})
+        return self
+
+    @classmethod
+    def read(cls, files: RunFiles) -> "ModelSpec":
+        run = files.run
+        if MODEL_JSON not in files:
+            raise UserError(
+                f"There is no run at {run}: it has no {MODEL_JSON}. Give the `output` of `dist-gnn train`."
+            )
+        try:
+            content = json.loads(files.read(MODEL_JSON))
+            if content["format"] > FORMAT:
+                raise UserError(f"{run} has the newer format {content['format']}. Upgrade dist-gnn.")
+            if content.pop(CHECKSUM, None) not in (None, _content_checksum(content)):
+                raise ValueError("its checksum is wrong")
+            return cls.model_validate(content)
+        except (ValueError, KeyError, TypeError) as error:
+            raise Damaged(
+                f"{files.file(MODEL_JSON)} is damaged: {error}. Restore it, or train again."
+            ) from error
+
+    def encoded(self) -> bytes:
+        content = json.loads(self.model_dump_json())
+        return json.dumps(content | {CHECKSUM: _content_checksum(content)}).encode()
+
+    @property
+    def metagraph(self) -> Metagraph:
+        return metagraph_of(list(self.encoders), self.relations)
+
+    @property
+    def timed_types(self) -> list[bool]:
+        return self.tables.timed_types if self.tables else [False]
+
+    @property
+    def time(self) -> TimeKind | None:
+        return self.tables.time if self.tables else None
+
+    @property
+    def has_extra_inputs(self) -> bool:
+        return self.config.model.has_extra_inputs or self.has_degree_inputs or any(self.timed_types)
+
+    @property
+    def has_degree_inputs(self) -> bool:
+        return self.config.model.degree_inputs or self.has_direction_inputs
+
+    @property
+    def message_encoders(self) -> list[Encoder | None]:
+        return [each if messages_read_edges(self.config.model) else None for each in self.edge_encoders]
+
+    @property
+    def pair_encoder(self) -> Encoder | None:
+        """Of the edge that the task's head classifies."""
+        reads = task_type(self.config.task).reads_edges and self.config.model.edge_features
+        return self.edge_encoders[self.target_relation] if reads else None
+
+    def task(self) -> Task:
+        return task_type(self.config.task)(self.config, self.labels, self.pair_encoder)
+
+    def input_columns(self, node_type: int) -> list[tuple[str, int]]:
+        """The name and width of each of a type's inputs, in the order of `ExtraInputs`."""
+        model = self.config.model
+        encoder = list(self.encoders.values())[node_type]
+        columns = [(each.feature.name, each.width) for each in encoder.columns if each.width]
+        columns = columns or [("(constant)", 1)]
+        if self.time and self.timed_types[node_type]:
+            columns.append(("(age)", 1))
+        if self.has_degree_inputs:
+            columns.append(("(degree)", len(self.metagraph.incoming[node_type])))
+        if model.label_inputs and node_type == self.target_type:
+            columns.append(("(known label)", self.labels.input_width))
+        if model.embeddings and self.embedded_ids[node_type] is not None:
+            columns.append(("(id)", model.embedding_width))
+        return columns
+
+    def build(self) -> Network:
+        """Untrained, and the same on every worker."""
+        widths = tuple(sum(width for _, width in self.input_columns(of)) for of in range(len(self.encoders)))
+        columns = tuple(edge_columns(self.message_encoders))
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(self.config.seed)
+            task = self.task()
+            shape = Shape(
+                inputs=max(widths),
+                outputs=task.width,
+                edges=columns[-1].stop,
+                metagraph=None if self.metagraph.is_plain else self.metagraph,
+                type_inputs=widths if len(widths) > 1 else (),
+                edge_columns=columns,
+                ids=tuple(None if ids is None else len(ids) for ids in self.embedded_ids),
+                has_extras=self.has_extra_inputs,
+                is_timed=bool(self.time),
+            )
+            return Network(build_model(self.config.model, shape), task)
+
+    def check(self, stored: StoredGraph) -> None:
+        """Refuse a graph whose types, relations or feature columns are not the model's."""
+        manifest = stored.manifest
+        ours = {*self.encoders, *map(str, self.relations)}
+        theirs = {*manifest.type_names, *map(str, manifest.relations)}
+        if ours != theirs and not (manifest.is_plain and self.metagraph.is_plain):
+            raise UserError(
+                f"{stored.location} has other types or relations than the model. Only the model has "
+                f"{listed(sorted(ours - theirs)) or 'none'}, and only the graph "
+                f"{listed(sorted(theirs - ours)) or 'none'}. Partition it with the same schema."
+            )
+        if _timing(self.tables) != _timing(manifest):
+            raise UserError(
+                f"{stored.location} has {_timing(manifest)}, but the model's graph had "
+                f"{_timing(self.tables)}. Partition it with the same columns of times."
+            )
+        for encoder, own in zip(self.encoders.values(), manifest.node_types, strict=True):
+            _check_columns(stored, f" for {own.name}" * (not manifest.is_plain), encoder, own.roles)
+        for edge_encoder, relation in zip(self.edge_encoders, manifest.relations, strict=True):
+            if edge_encoder:
+                _check_columns(
+                    stored,
+                    " for edges" if manifest.is_plain else f" for {relation.name}",
+                    edge_encoder,
+                    relation.roles,
+                )
+
+    def shard_spec(self, stored: StoredGraph, view: View) -> ShardSpec:
+        """How to map a graph for the model, with this view."""
+        self.check(stored)
+        target = Target(
+            self.target_type,
+            self.target_relation,
+            stored.target.labels,
+            self.split_times,
+            self.held_out_up_to,
+        )
+        stored = stored.targeting(target)
+        task = self.task()
+        knows_splits = self.config.labels is None or stored.target.labels is not None
+        if view == task.scoring_view and knows_splits:  # the shard that training left serves this view too
+            view = task.training_view
+        return ShardSpec(stored, list(self.encoders.values()), view, self.message_encoders)

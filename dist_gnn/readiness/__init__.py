@@ -1,1 +1,0 @@
-"""What `dist-gnn check` asks of each machine and each worker."""

@@ -1,0 +1,152 @@
+"""What a model should beat: a linear model on the features alone, and a vote of the neighbours' labels."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dist_gnn.graph.extras import label_columns
+from dist_gnn.graph.local import shared
+from dist_gnn.kernels.hashing import scramble
+from dist_gnn.kernels.sample import Draw
+from dist_gnn.kernels.segments import offsets, owners
+from dist_gnn.prediction.inference import Inference
+from dist_gnn.reports.linear_baseline import LinearModel
+from dist_gnn.store.keys import KeyOrder
+from dist_gnn.tables.schema import TRAIN, VAL
+from dist_gnn.tasks.examples import Examples
+from dist_gnn.tasks.objectives.ranking import cutoff_of
+from dist_gnn.tasks.pair_training import PairTraining
+from dist_gnn.training.progress import is_better
+
+_VALUES = 1 << 26  # in the features that the linear model is fitted to, and in the labels that vote
+_MOST_FITTED = 50_000
+_PIECE_NODES = 2048
+_PRIOR = 1e-3  # of a vote. It settles ties, and stands in where nobody votes.
+
+Predict = Callable[[Examples], Tensor]
+
+
+def _own(inference: Inference, split: int) -> Examples:
+    stored = inference.hosted.shard_spec.stored
+    return inference.network.task.examples(
+        stored, inference.hosted.worker.span(stored.manifest.nodes), [split]
+    )
+
+
+def _sample(inference: Inference, own: Examples, nodes: int) -> Examples:
+    """From all workers' examples, some with about so many nodes. The choice follows from their ids."""
+    group = inference.hosted.worker.group
+    hashes = shared(KeyOrder.of(inference.hosted.shard_spec.stored).hashes)[own.nodes]
+    sums = hashes.new_zeros(len(own)).index_add_(0, owners(own.indptr, len(hashes)), hashes)
+    return Examples.join(group.gather(own[scramble(sums) / 2**31 * group.total(len(own.nodes)) < nodes]))
+
+
+def _linear(inference: Inference, train: Examples) -> LinearModel:
+    task = inference.network.task
+    spec = inference.hosted.shard_spec
+    nodes = min(_MOST_FITTED, _VALUES // max(encoder.width for encoder in spec.encoders))
+    complete = task.completer(spec.stored, 0)
+    train, val = (complete(_sample(inference, own, nodes)) for own in (train, _own(inference, VAL)))
+    model = LinearModel(task, replace(inference.graph, extras=None), train)
+    model.fit(train, val)
+    return model
+
+
+def _voters(inference: Inference, examples: Examples) -> tuple[Tensor, Tensor]:
+    """Some nodes, and the example that each votes on.
+
+    A node's are its neighbours, or theirs if no edge joins two of its type. An edge's are its ends.
+    """
+    nodes = examples.nodes
+    rows = owners(examples.indptr, len(nodes))
+    if not inference.network.task.takes_labels:
+        return nodes, rows
+    stored = inference.hosted.shard_spec.stored
+    own = stored.target.node_type
+    is_direct = any(each.src == each.dst == own for each in stored.manifest.edge_types)
+    for fanout in [1000] if is_direct else [32, 32]:
+        graph = inference.graph.as_of(None if examples.times is None else examples.times[rows])
+        found = graph.neighbours(nodes, Draw(fanout, steady=True))
+        rows = rows[owners(offsets(found.counts), len(found.sources))]
+        nodes = found.sources
+    return nodes[nodes != examples.nodes[rows]], rows[nodes != examples.nodes[rows]]
+
+
+def _vote(inference: Inference, train: Examples) -> Predict:
+    objective = inference.network.task.objective
+    width = objective.labels.input_width
+    train = _sample(inference, train, _VALUES // width)
+    labels = label_columns(train.targets, width)
+    known, places = torch.cat([train.nodes, torch.tensor([2**31 - 1]).int()]).unique(return_inverse=True)
+    sums = torch.zeros(len(known), width).index_add_(
+        0, places[:-1], labels[owners(train.indptr, len(train.nodes))]
+    )
+
+    def predict(examples: Examples) -> Tensor:
+        voters, rows = _voters(inference, examples)
+        places = torch.searchsorted(known, voters)
+        is_known = known[places] == voters
+        votes = (_PRIOR * labels.mean(0)).repeat(len(examples), 1)
+        return objective.from_votes(votes.index_add_(0, rows[is_known], sums[places[is_known]]))
+
+    return predict
+
+
+def _popularity(inference: Inference, train: Examples) -> Tensor:
+    """Each node's training edges."""
+    stored = inference.hosted.shard_spec.stored
+    ends = train.nodes if stored.target_relation.direction == "undirected" else train.nodes[1::2]
+    return inference.hosted.worker.group.sum(torch.bincount(ends, minlength=stored.manifest.nodes)).float()
+
+
+def _scores(inference: Inference, examples: Examples, splits: Collection[int]) -> dict[str, float | None]:
+    task = inference.network.task
+    train = _own(inference, TRAIN)
+    if not inference.hosted.worker.group.total(len(train)):
+        return {}
+    linear = _linear(inference, train)
+
+    def score(predict: Predict) -> float | None:
+        outputs = torch.cat([predict(examples[rows]) for rows in examples.slices(_PIECE_NODES)])
+        return task.scores(outputs, examples, inference.hosted.worker.group, brief=True)["score"]
+
+    if not isinstance(task, PairTraining):
+        return {"linear": score(linear.outputs), "neighbours": score(_vote(inference, train))}
+    counts = _popularity(inference, train)
+    if not cutoff_of(task.metric):
+        width = int(examples.sizes[0]) if len(examples) else 2
+        popularity = score(lambda some: counts[some.nodes.view(-1, width)[:, 1:]])
+        return {"linear": score(linear.outputs), "popularity": popularity}
+    at = inference.ranking_time(examples)
+    recommenders = {
+        "linear": inference.recommender_of(linear.vectors, linear.vectors, at),
+        "popularity": inference.recommender_of(
+            lambda nodes: torch.ones(len(nodes), 1), lambda nodes: counts[nodes, None], at
+        ),
+    }
+    return {name: inference.full_ranking(each, splits)["score"] for name, each in recommenders.items()}
+
+
+def beside_baselines(
+    inference: Inference, examples: Examples, splits: Collection[int], score: float | None
+) -> dict[str, Any]:
+    """`baselines`, `beats_baselines` and a `verdict` on the model's `score`. Every worker calls this."""
+    config = inference.network.task.config.train
+    scores = {name: own for name, own in _scores(inference, examples, splits).items() if own is not None}
+    if score is None or not scores:
+        verdict = "There are no baselines: they need the graph's training examples, and a score to compare."
+        return {"baselines": {}, "beats_baselines": None, "verdict": verdict}
+    titles = {
+        "linear": "a linear model on the features alone",
+        "neighbours": "a vote of the neighbours' training labels",
+        "popularity": "popularity",
+    }
+    unbeaten = [
+        f"{titles[name]} ({own:.4f})" for name, own in scores.items() if not is_better(score, own, config)
+    ]
+    verdict = f"does not beat {', nor '.join(unbeaten)}" if unbeaten else "beats both baselines"
+    verdict = f"The model ({config.metric} {score:.4f}) {verdict}."
+    return {"baselines": scores, "beats_baselines": not unbeaten, "verdict": verdict}

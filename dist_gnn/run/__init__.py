@@ -1,1 +1,0 @@
-"""A run: its folder, its saved model and its checkpoints."""

@@ -1,1 +1,0 @@
-"""Seeds to mini-batches."""

@@ -1,1 +1,0 @@
-"""A predictor over HTTP."""

@@ -1,0 +1,216 @@
+"""A graph's tables and what their columns mean. `partition`'s flags are the schema of a plain graph."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from dist_gnn.config import parse_yaml
+from dist_gnn.errors import UserError, shown, suggestion
+from dist_gnn.files import Location
+from dist_gnn.tables.schema import plain
+
+MAX_TYPES = 100
+MAX_RELATIONS = 1000
+_OTHER_NAMES = {  # spelling alone would not find these
+    **dict.fromkeys(["file", "path", "files"], "table"),
+    **dict.fromkeys(["key", "primary_key", "id_column"], "id"),
+    **dict.fromkeys(["foreign_keys", "references"], "links"),
+    **dict.fromkeys(["source", "from"], "src"),
+    **dict.fromkeys(["destination", "target", "to"], "dst"),
+    **dict.fromkeys(["tables", "types"], "nodes"),
+    **dict.fromkeys(["timestamp", "date", "time_column"], "time"),
+    "relations": "edges",
+}
+
+
+def _names(given: Any) -> Any:
+    """`a,b` is a list too."""
+    return [name.strip() for name in given.split(",") if name.strip()] if isinstance(given, str) else given
+
+
+Names = Annotated[list[str], BeforeValidator(_names)]
+Direction = Literal["undirected", "forward", "both"]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class TableSchema(_Section):
+    table: Any = None
+    header: Names | None = None
+    label: str | None = None  # a role that is not named takes the column of its own name, if there is one
+    split: str | None = None
+    time: str | None = None  # only if it is named. In a type, it may be a link.
+    features: Names | None = None
+    exclude: Names = []
+    categorical: Names = []
+    text: Names = []
+
+
+class NodeSchema(TableSchema):
+    id: str = "id"
+    graph: str | None = None
+    links: dict[str, str] = {}  # column: type
+
+    @property
+    def time_from(self) -> str | None:
+        """The type whose time its rows take."""
+        return {plain(column): its_type for column, its_type in self.links.items()}.get(
+            plain(self.time or "")
+        )
+
+
+class EdgeSchema(TableSchema):
+    src: dict[str, str] | str | None = None  # column: type; or the type alone, for the column `src`
+    dst: dict[str, str] | str | None = None
+    weight: str | None = None
+    direction: Direction | None = None
+
+
+class Schema(_Section):
+    nodes: dict[str, Annotated[NodeSchema, BeforeValidator(lambda given: {} if given is None else given)]]
+    edges: dict[str, EdgeSchema] = {}
+
+    def end(self, name: str, role: str) -> tuple[str, str]:
+        """The column and the type of a relation's `src` or `dst`."""
+        given = getattr(self.edges[name], role)
+        if given is None and len(self.nodes) == 1:
+            given = next(iter(self.nodes))
+        given = {role: given} if isinstance(given, str) else given
+        if len(given or ()) != 1:
+            raise UserError(
+                f"edges.{name}.{role} needs one column and its type, such as "
+                f"{role}: {{user_id: {next(iter(self.nodes))}}}."
+            )
+        return next(iter(given.items()))
+
+
+def is_schema_section(given: Any) -> bool:
+    """Whether `partition` got a schema's `nodes` or `edges` instead of a table."""
+    is_mapping = isinstance(given, Mapping) and len(given) > 0
+    return is_mapping and all(each is None or isinstance(each, Mapping) for each in given.values())
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    path = [str(step) for step in problem["loc"]]
+    key = ".".join(path[:3])
+    if problem["type"] == "missing":
+        return f"The key {key} is missing. Add it."
+    if problem["type"] == "extra_forbidden":
+        section = Schema if len(path) == 1 else NodeSchema if path[0] == "nodes" else EdgeSchema
+        word = path[-1].lower()
+        nearest = _OTHER_NAMES[word] if _OTHER_NAMES.get(word) in section.model_fields else word
+        return f"Unknown key {key}. {suggestion(nearest, section.model_fields)}"
+    reason = problem["msg"]
+    if problem["type"] in ("model_type", "dict_type"):
+        examples = {"links": "{buyer: user}", "src": "{buyer: user}", "dst": "{item: product}"}
+        example = "{user: {table: users.csv}}" if len(path) == 1 else "{table: users.csv}"
+        reason = f"Write it as a mapping, such as {examples.get(key.split('.')[-1], example)}"
+    if problem["type"] == "literal_error":
+        reason = suggestion(str(problem["input"]), get_args(Direction)).rstrip(".")
+    return f"Bad value {shown(problem['input'])} for {key}. {reason}" + "." * (not reason.endswith("?"))
+
+
+def _check_names(schema: Schema) -> None:
+    if not 1 <= len(schema.nodes) <= MAX_TYPES:
+        raise UserError(f"nodes has {len(schema.nodes)} types. Give from 1 to {MAX_TYPES}.")
+    types = dict[str, str]()  # by the key that names each
+    links = []
+    for name, own in schema.nodes.items():
+        if own.table is None and (given := sorted(own.model_fields_set - {"table"})):
+            raise UserError(
+                f"nodes.{name}.{given[0]} needs nodes.{name}.table. Add it, or write {name}: {{}}."
+            )
+        types |= {f"nodes.{name}.links.{column}": its_type for column, its_type in own.links.items()}
+        links += [f"{name}.{column}" for column in own.links]
+    for name, relation in schema.edges.items():
+        if relation.table is None:
+            raise UserError(f"The key edges.{name}.table is missing. Add it.")
+        if name in links:
+            raise UserError(f"edges.{name} has the name of a link. Rename it.")
+        (src_column, src), (dst_column, dst) = (schema.end(name, role) for role in ("src", "dst"))
+        types |= {f"edges.{name}.src": src, f"edges.{name}.dst": dst}
+        if plain(src_column) == plain(dst_column):
+            raise UserError(
+                f"edges.{name}.src and dst are both {src_column!r}. Name the two ends of an edge."
+            )
+    for key, its_type in types.items():
+        if its_type not in schema.nodes:
+            hint = suggestion(its_type, schema.nodes)
+            raise UserError(
+                f"{key} names the unknown type {its_type!r}. {hint} A type without a table is written "
+                f"{its_type}: {{}} under nodes."
+            )
+    for name, own in schema.nodes.items():
+        if own.table is None and name not in types.values():
+            raise UserError(
+                f"nodes.{name} has no table, and no link or edge names it. Give it one, or drop it."
+            )
+    if not 1 <= len(links) + len(schema.edges) <= MAX_RELATIONS:
+        raise UserError(
+            f"There are {len(links) + len(schema.edges)} relations. "
+            f"Give from 1 to {MAX_RELATIONS}, as `edges` or as a type's `links`."
+        )
+    if unfit := [name for name in (*schema.nodes, *schema.edges, *links) if "=" in name or not name]:
+        raise UserError(f"The name {unfit[0]!r} is empty or has a '='. Rename it.")
+
+
+def _check_inherited_times(schema: Schema) -> None:
+    for name in schema.nodes:
+        chain = [name]
+        while source := schema.nodes[chain[-1]].time_from:
+            if source in chain or not schema.nodes[source].time:
+                fault = "leads in a circle" if source in chain else f"links to {source}, which has no `time`"
+                raise UserError(f"nodes.{chain[-1]}.time {fault}. Name a column of times there.")
+            chain.append(source)
+
+
+def _refuse_repeated_keys(node: yaml.Node | None, depth: int = 4) -> None:
+    """YAML would keep the last, and a table or a link would be lost unseen."""
+    if isinstance(node, yaml.MappingNode) and depth:
+        keys = [key.value for key, _ in node.value]
+        for place, (key, value) in enumerate(node.value):
+            if key.value in keys[:place]:
+                raise UserError(
+                    f"The key {key.value!r} comes twice, on line {key.start_mark.line + 1}. Keep one."
+                )
+            _refuse_repeated_keys(value, depth - 1)
+
+
+def _beside(file: Location, table: Any) -> Any:
+    """A path in a schema file is relative to that file."""
+    if not isinstance(table, str):
+        raise UserError(f"The table {shown(table)} is not a path. Give a file, a folder, a glob or a URI.")
+    is_relative = "://" not in table and not os.path.isabs(os.path.expanduser(table))
+    return (file.parent / table).uri if is_relative else table
+
+
+def read_schema(source: Any) -> Schema:
+    """From a YAML file, or a mapping of the same form, in which tables may also be in memory."""
+    file = None if isinstance(source, Mapping) else Location(source)
+    if file and not file.info().is_file:
+        raise UserError(f"The schema {source} is not a file. Check the path.")
+    text = file.read() if file else b""
+    content = parse_yaml(text, str(file)) if file else source
+    try:
+        _refuse_repeated_keys(yaml.compose(text, yaml.SafeLoader))
+        if not isinstance(content, Mapping):
+            raise UserError("It holds no schema. It needs a key `nodes`, with a type on each line below it.")
+        try:
+            schema = Schema.model_validate(content)
+        except ValidationError as error:
+            problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            raise UserError(_explain(problems[0])) from None
+        _check_names(schema)
+        _check_inherited_times(schema)
+        for section in (schema.nodes, schema.edges) if file else ():
+            for name, own in section.items():
+                if file and own.table is not None:
+                    section[name] = own.model_copy(update={"table": _beside(file, own.table)})  # type: ignore[assignment]
+    except UserError as error:
+        raise UserError(f"{file or 'The schema'}: {error}") from None
+    return schema

@@ -1,0 +1,63 @@
+"""Checkpoints: one safetensors file each, named by its place in the run and its checksum."""
+
+import logging
+import zlib
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from dist_gnn.errors import UserError
+from dist_gnn.store.run_folder import CHECKPOINTS, RunFiles
+from dist_gnn.training.progress import Progress
+
+log = logging.getLogger("dist_gnn")
+
+_KEPT = 3
+_GROUPS = ("model", "best", "start", "optimizer", "row_optimizer")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    progress: Progress
+    tensors: dict[str, dict[str, Tensor]]  # by `_GROUPS`
+
+
+def encoded(checkpoint: Checkpoint) -> tuple[str, bytes]:
+    """Its name in the run, and its content."""
+    flat = {f"{group}/{name}": t for group, named in checkpoint.tensors.items() for name, t in named.items()}
+    flat["progress"] = torch.frombuffer(
+        bytearray(checkpoint.progress.model_dump_json().encode()), dtype=torch.uint8
+    )
+    data = safetensors.torch.save(flat)
+    name = f"epoch-{checkpoint.progress.epoch:07d}-step-{checkpoint.progress.step:09d}-{zlib.crc32(data):08x}"
+    return f"{CHECKPOINTS}/{name}.safetensors", data
+
+
+def superseded(files: RunFiles, newest: str) -> list[str]:
+    """The checkpoints to drop. One that sorts after `newest` is damaged, or the run would have used it."""
+    kept = [name for name in files.checkpoints if name < newest][: _KEPT - 1]
+    return [name for name in files.checkpoints if name not in kept]
+
+
+def latest_checkpoint(files: RunFiles) -> Checkpoint | None:
+    """The newest that is whole. A user may have deleted them all."""
+    names = [name for name in files.checkpoints if files.file(name).exists()]
+    for name in names:
+        data = files.read(name)
+        if f"-{zlib.crc32(data):08x}" not in name:
+            log.warning("The checkpoint %s is damaged, so an earlier one is used.", files.file(name))
+            continue
+        flat = safetensors.torch.load(data)
+        progress = Progress.model_validate_json(flat.pop("progress").numpy().tobytes())
+        tensors: dict[str, dict[str, Tensor]] = {group: {} for group in _GROUPS}
+        for key, tensor in flat.items():
+            group, _, inner = key.partition("/")
+            tensors[group][inner] = tensor
+        return Checkpoint(progress, tensors)
+    if names:
+        raise UserError(
+            f"Every checkpoint in {files.run} is damaged. Restore one, or start again with --overwrite."
+        )
+    return None

@@ -1,0 +1,63 @@
+"""`metrics.jsonl` and the TensorBoard events, which users watch while a run goes on."""
+
+import json
+import struct
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, BinaryIO
+
+from dist_gnn.files import Location, reporting
+from dist_gnn.store.run_folder import EVENTS, LOGS, METRICS
+
+
+def _events(entries: Sequence[dict[str, Any]]) -> bytes:
+    """TensorBoard records. Its own writers cannot reach every `pyarrow.fs` store."""
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    records = b""
+    for entry in entries:
+        event = Event(wall_time=time.time(), step=entry["epoch"])
+        for name, value in entry.items():
+            if name != "epoch" and value is not None:
+                event.summary.value.add(tag=name, simple_value=value)
+        data = event.SerializeToString()
+        for piece in (struct.pack("<Q", len(data)), data):
+            records += piece + struct.pack("<I", masked_crc32c(piece))
+    return records
+
+
+def _encoded(entries: Sequence[dict[str, Any]]) -> dict[str, bytes]:
+    return {
+        METRICS: "".join(json.dumps(entry) + "\n" for entry in entries).encode(),
+        EVENTS: _events(entries),
+    }
+
+
+def logged_epochs(run: Location) -> list[dict[str, Any]]:
+    """A line still being written is left out."""
+    return [json.loads(line) for line in ((run / METRICS).read_if_there() or b"").split(b"\n")[:-1]]
+
+
+class Logs:
+    def __init__(self, folder: Location, entries: Sequence[dict[str, Any]], stack: ExitStack) -> None:
+        """They begin anew with these epochs: any that followed the checkpoint are forgotten."""
+        self.contents = _encoded(entries)
+        self._folder = folder
+        # Files stay open, so that a command that was taken over cannot add to its successor's logs.
+        self._open_files = dict[str, BinaryIO]()
+        for name in LOGS:
+            (folder / name).write(self.contents[name])
+            if folder.is_local:
+                with reporting("write", folder / name):
+                    self._open_files[name] = stack.enter_context(open((folder / name).uri, "ab", buffering=0))  # noqa: SIM115
+
+    def add(self, entry: dict[str, Any]) -> None:
+        for name, more in _encoded([entry]).items():
+            self.contents[name] += more
+            if self._folder.is_local:
+                with reporting("write", self._folder / name):
+                    self._open_files[name].write(more)
+            else:  # an object store cannot append
+                (self._folder / name).write(self.contents[name])

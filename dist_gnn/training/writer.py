@@ -1,0 +1,116 @@
+"""Writing a run from its workers. All of them call each method, and only rank 0 writes."""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from dist_gnn.graph.worker import Worker
+from dist_gnn.prediction.saved import encoded_weights
+from dist_gnn.store.run_folder import LOGS, RESULT, STATUS, WEIGHTS
+from dist_gnn.training.checkpoints import Checkpoint, encoded, latest_checkpoint, superseded
+from dist_gnn.training.logs import Logs
+from dist_gnn.training.output import OpenRun
+from dist_gnn.training.progress import Progress
+
+_SHORTEST_SAVED_EPOCH = 0.25  # seconds
+
+
+class Saveable(Protocol):
+    best: dict[str, Tensor]
+
+    def state(self) -> dict[str, dict[str, Tensor]]: ...
+
+
+def _json(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=1).encode()
+
+
+class RunWriter(ExitStack):
+    def __init__(self, run: OpenRun, worker: Worker, checkpoint_seconds: float) -> None:
+        """Checks that every worker reaches the output, and counts this start."""
+        super().__init__()
+        self._run = run
+        self._worker = worker
+        self._checkpoint_seconds = checkpoint_seconds
+        self._saved_at = time.monotonic()
+        self._saved_best_epoch: int | None = None
+        with worker.group.together():
+            run.claim.rejoin()
+            with run.claim.writing():
+                before = run.files.parsed(STATUS)
+                self.checkpoint_found = latest_checkpoint(run.files)
+        restarts = before.get("restarts", 0) + before.get("running", False)  # the last start never finished
+        self.is_restart = bool(restarts)
+        self._status = {"workers": worker.group.size, "machines": worker.machines, "restarts": restarts}
+        self._write(lambda: run.commit({STATUS: _json({"running": True} | self._status)}, (RESULT, *LOGS)))
+
+    def _write(self, write: Callable[[], None]) -> None:
+        """On rank 0, if the output is still ours. The others wait, and share its `UserError`."""
+        with self._worker.group.together():
+            if self._worker.group.rank == 0:
+                self._run.claim.check()
+                with self._run.claim.writing():
+                    write()
+
+    def rewind(self, progress: Progress, learner: Saveable) -> None:
+        """Undo what was written after the checkpoint that training starts from."""
+
+        def write() -> None:
+            self._logs = Logs(self._run.logs_folder, progress.epochs, self)
+            if best := self._new_best(progress, learner):
+                self._run.commit(best)
+
+        self._write(write)
+        self._saved_at = time.monotonic()
+
+    @property
+    def wants_checkpoint(self) -> bool:
+        """This worker's vote. Clocks differ, so workers must agree before they call `checkpoint`."""
+        is_due = time.monotonic() - self._saved_at >= self._checkpoint_seconds
+        return is_due and self._worker.group.rank == 0
+
+    def checkpoint(self, progress: Progress, learner: Saveable) -> None:
+        self._write(lambda: self._save(progress, learner))
+
+    def end_epoch(self, progress: Progress, learner: Saveable, is_last: bool) -> None:
+        """A checkpoint, and the epoch's entry in the logs and for `on_epoch`."""
+
+        def write() -> None:
+            if is_last or time.monotonic() - self._saved_at >= _SHORTEST_SAVED_EPOCH:
+                self._save(progress, learner)
+            self._logs.add(progress.epochs[-1])
+
+        self._write(write)
+        with self._worker.group.together():
+            if self._worker.group.rank == 0:
+                self._worker.send(progress.epochs[-1])
+
+    def finish(
+        self, progress: Progress, weights: dict[str, Tensor], scores: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Returns the run's result."""
+        result = scores | self._status | {"epochs": progress.epochs}
+
+        def write() -> None:
+            status = {"running": False} | self._status
+            ending = {WEIGHTS: encoded_weights(weights), STATUS: _json(status), RESULT: _json(result)}
+            self._run.commit(self._logs.contents | ending)
+
+        self._write(write)
+        return result
+
+    def _save(self, progress: Progress, learner: Saveable) -> None:
+        name, data = encoded(Checkpoint(progress, learner.state()))
+        self._run.commit({name: data} | self._new_best(progress, learner), superseded(self._run.files, name))
+        self._saved_at = time.monotonic()
+
+    def _new_best(self, progress: Progress, learner: Saveable) -> dict[str, bytes]:
+        """The file of the best weights, unless it is saved already."""
+        if not learner.best or self._saved_best_epoch == progress.best_epoch:
+            return {}
+        self._saved_best_epoch = progress.best_epoch
+        return {WEIGHTS: encoded_weights(learner.best)}
