@@ -181,7 +181,7 @@ def cache():
     plan = make_plan(build_config(SETTINGS, {"graph": stored(tables()), "output": WORK / "unused"}), False)
     torch.manual_seed(0)
     with host_shard(plan.shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted:
-        graph, half = hosted.graph(hosted.shard_spec.view), hosted.shard.graph_nodes // 2
+        graph, half = hosted.graph(hosted.shard_spec.view), hosted.shard.graph_size // 2
         spread = torch.randperm(half)[:10_000]
         bunched = (500 * torch.randperm(half // 500)[:20, None] + torch.arange(500)).view(-1)
         heading("training nodes", "rows cut", "by the best static cache", "share of its saving")

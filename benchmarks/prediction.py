@@ -36,10 +36,9 @@ import dist_gnn
 from dist_gnn.graph.hosting import host_shard
 from dist_gnn.graph.sampler import Sampler
 from dist_gnn.graph.worker import Worker
-from dist_gnn.prediction.jobs import Job
+from dist_gnn.prediction.predictor import Predictor
+from dist_gnn.prediction.questions import Request
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.target import View
-from dist_gnn.tasks.questions import Inputs
 
 
 def trained(source, layers):
@@ -51,7 +50,7 @@ def trained(source, layers):
 
 def whole():
     """Timed once imported. Ours reads the run and writes its file; DGL's starts and ends in memory."""
-    code = "import sys, time, dist_gnn.inference.jobs, dist_gnn.kernels.backend as b; b.import_dgl(); "
+    code = "import sys, time, dist_gnn.prediction.jobs, dist_gnn.kernels.backend as b; b.import_dgl(); "
     code += "t = time.perf_counter(); dist_gnn.predict(*sys.argv[1:]); print(time.perf_counter() - t)"
     out = WORK / "predictions.parquet"
     commands = {
@@ -110,20 +109,16 @@ def post(connection, body):
 
 
 def nodes_touched(run, fanouts, asked):
-    job, counts = Job.open(run, None, fanouts), []
-    reader = job.row_reader()
-    with host_shard(job.shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted:
-        for question in (
-            job.saved.model_spec.task().read(Inputs(*([(0, rows)] for rows in as_tables(request))), reader)
-            for request in asked[:50]
-        ):
-            sampler = Sampler(question.extend(hosted.graph(View())), job.fanouts, False)
+    predictor, counts = Predictor.open(run, None, fanouts), []
+    with predictor.hosted(Worker(Scratch(), torch.device("cpu"))) as inference:
+        for question in (predictor.reader().read(Request(**request)) for request in asked[:50]):
+            sampler = Sampler(inference.asking(question).graph, predictor.fanouts, False)
             counts.append(len(sampler.sample(question.asked.examples.nodes, 0).features))
     return statistics.mean(counts)
 
 
 def fill_page_cache(run):
-    with host_shard(Job.open(run).shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted:
+    with host_shard(Predictor.open(run).shard_spec, Worker(Scratch(), torch.device("cpu"))) as hosted:
         for array in (hosted.shard.features.arrays | hosted.shard.edges.arrays).values():
             array.max()
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import dist_gnn
+from dist_gnn.prediction.predictor import Predictor
 from tests.support import dense
 from tests.support.graphs import Tables
 from tests.support.runs import (
@@ -28,7 +29,7 @@ ALL |= {"model.embedding_width": 3}
 @models("graphsage", "gcn", "chebnet")
 def test_predictions_follow_the_dense_formula_on_inputs_made_by_hand(awkward, model, tmp_path):
     train(awkward.path, tmp_path / "run", model, ALL)
-    spec = dist_gnn.load(tmp_path / "run")._job.saved.model_spec
+    spec = Predictor.open(tmp_path / "run").saved.model_spec
     learned = dense.within(weights(tmp_path / "run"), "model.")
     nodes = awkward.nodes
     a = dense.adjacency(awkward)

@@ -13,7 +13,7 @@ import dist_gnn
 from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.kernels.segments import ends_until, ends_until_torch
-from dist_gnn.prediction.jobs import Job
+from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.store.scratch import Scratch
 from tests.support import stored
 from tests.support.runs import EXACTLY, NOISILY, crashing_after, losses, matrix, models, predicted, train
@@ -88,7 +88,7 @@ def test_tasks_on_edges_train_as_on_a_graph_of_the_past(graph, on_machines, sett
 
 
 @pytest.mark.parametrize("kernels", ["dgl", "torch"])
-@pytest.mark.parametrize("method", ["neighbour", "steady", "labor", "latest"])
+@pytest.mark.parametrize("method", ["neighbour", "repeatable", "labor", "latest"])
 @pytest.mark.parametrize("task", ["node_classification", "link_prediction"])
 def test_draws_and_degrees_come_from_exactly_the_past(graph, monkeypatch, kernels, method, task, tmp_path):
     monkeypatch.setenv("DIST_GNN_KERNELS", kernels)
@@ -105,9 +105,9 @@ def test_draws_and_degrees_come_from_exactly_the_past(graph, monkeypatch, kernel
     edges = edges.query("a != b").groupby(["a", "b", "day"], dropna=False).weight.max().reset_index()
     edges["since"] = np.fmax(edges.day, np.fmax(edges.a.map(joined), edges.b.map(joined))).fillna(-np.inf)
     asked = [(key, time) for key in nodes.index for time in (0, 3, 4.5, 9)]
-    with Job.open(tmp_path / "run").inference(Worker(Scratch(), torch.device("cpu")), None) as inference:
+    with Predictor.open(tmp_path / "run").hosted(Worker(Scratch(), torch.device("cpu"))) as inference:
         then = inference.graph.as_of(torch.tensor([time for _, time in asked]).double())
-        draw = Draw(3, labor=method == "labor", steady=method == "steady")
+        draw = Draw(3, labor=method == "labor", repeatable=method == "repeatable")
         found = then.neighbours(torch.tensor([nodes[key] for key, _ in asked]).int(), draw)
     drawn = zip(*(values.split(found.counts.tolist()) for values in (found.sources, found.ages)), strict=True)
     for (key, time), total, degree, (sources, ages) in zip(

@@ -1,8 +1,54 @@
-"""The public functions, one per command. Each imports what it needs when called, so `--help` is quick."""
+"""The public functions. Each is also a command, whose flags and help come from its signature and docstring.
+
+A function imports what it needs when it is called, so that `--help` is quick.
+"""
 
 import os
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin, get_type_hints
+
+from dist_gnn.errors import UserError, suggestion
+
+if TYPE_CHECKING:
+    from dist_gnn.config import ClusterConfig
 
 PathLike = str | os.PathLike[str]
 TableLike = Any
-"""A path, glob or URI; a pandas DataFrame; or an Arrow table."""
+"""A path, glob or URI; a pandas DataFrame; an Arrow table; or a list of rows."""
+Tables = Annotated[Any, "repeatable"]
+"""A table, or a mapping from the names of types or relations to tables."""
+Fanouts = Sequence[int] | int | None
+
+
+def as_flag(argument: str) -> str:
+    return "--" + argument.replace("_", "-")
+
+
+def choices_of(hint: Any) -> tuple[str, ...]:
+    """Those of a `Literal`, which may be optional."""
+    return next((get_args(each) for each in (hint, *get_args(hint)) if get_origin(each) is Literal), ())
+
+
+def check_choices(function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+    for name, hint in get_type_hints(function).items():
+        if (choices := choices_of(hint)) and arguments[name] not in (None, *choices):
+            raise UserError(
+                f"{as_flag(name)} cannot be {arguments[name]!r}. {suggestion(arguments[name], choices)}"
+            )
+
+
+def within(flag: str, value: float | None, least: float, most: float = float("inf")) -> None:
+    if value is not None and not least <= value <= most:
+        bounds = f"at least {least:,}" if most == float("inf") else f"from {least:,} to {most:,}"
+        raise UserError(f"{flag} is {value}, but must be {bounds}.")
+
+
+def cluster_of(workers: int, wait: float | None, restarts: int = 0) -> "ClusterConfig":
+    """From --workers and --wait. A job that sends rows cannot restart, as they could not be taken back."""
+    from dist_gnn.config import ClusterConfig
+
+    if workers < 0:
+        raise UserError(f"--workers is {workers}. Give 0 to run in this process, or a number of Ray workers.")
+    if wait is not None and not 0 <= wait < float("inf"):
+        raise UserError(f"--wait is {wait}. Give a number of seconds, 0 or more.")
+    return ClusterConfig(workers=workers, max_failures=restarts, wait_seconds=wait)

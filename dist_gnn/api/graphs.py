@@ -4,24 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
-from dist_gnn.api import PathLike, TableLike
-from dist_gnn.api.prediction import cluster_of
-from dist_gnn.errors import UserError, suggestion
+from dist_gnn.api import PathLike, TableLike, check_choices, cluster_of, within
+from dist_gnn.errors import UserError
 
 if TYPE_CHECKING:
     from dist_gnn.files import Location
     from dist_gnn.partitioning.stages import Stages
-
-
-def within(flag: str, value: float | None, least: float, most: float = float("inf")) -> None:
-    if value is not None and not least <= value <= most:
-        bounds = f"at least {least:,}" if most == float("inf") else f"from {least:,} to {most:,}"
-        raise UserError(f"{flag} is {value}, but must be {bounds}.")
-
-
-def _one_of(flag: str, value: str | None, *choices: str) -> None:
-    if value is not None and value not in choices:
-        raise UserError(f"{flag} cannot be {value!r}. {suggestion(value, choices)}")
 
 
 @contextmanager
@@ -59,10 +47,20 @@ def generate(
     seed: int = 0,
     overwrite: bool = False,
 ) -> None:
-    """Write `nodes.parquet` and `edges.parquet` of a graph with communities and skewed degrees.
+    """Write the tables of a synthetic graph with communities and skewed degrees.
 
-    `edges` defaults to ten rows a node. With `new_nodes`, that many later arrivals go to
-    `new_nodes.parquet` and `new_edges.parquet`.
+    Example: dist-gnn generate --nodes 20000 --out data/demo
+
+    Args:
+        nodes: The number of nodes.
+        out: The folder for nodes.parquet and edges.parquet.
+        edges: The number of edge rows; ten a node by default.
+        features: The number of features a node.
+        classes: The number of classes.
+        community_size: The number of nodes in a community.
+        train_fraction: The share of training nodes. val and test get a third as many each.
+        new_nodes: So many later nodes go to new_nodes.parquet and new_edges.parquet.
+        seed: Seeds everything.
     """
     from dist_gnn.files import Location
     from dist_gnn.partitioning.generate import Recipe, generate_tables
@@ -126,15 +124,52 @@ def partition(
     node_header: Sequence[str] | str | None = None,
     edge_header: Sequence[str] | str | None = None,
     decimal: Literal[".", ","] | None = None,
-    dates: Literal["dmy", "mdy"] | None = None,
+    dates: Literal["dmy", "mdy", "ymd"] | None = None,
     workers: int = 0,
     wait: float | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Build a stored graph from a node table and an edge table, or from a schema.
+    """Build a stored graph from a node table and an edge table, or from a schema of several tables.
 
-    The arguments are the flags of `dist-gnn partition --help`. `schema` may also be a mapping, or be given
-    as its two sections, `nodes` and `edges`. Returns the graph's sizes, cut and balance.
+    Example: dist-gnn partition --nodes nodes.csv --edges edges.csv --out graphs/mine
+
+    Returns the graph's sizes, cut and balance. In Python, `schema` may also be a mapping, or be given as its
+    two sections, `nodes` and `edges`.
+
+    Args:
+        nodes: The node table: a file, folder, glob or URI.
+        edges: The edge table.
+        out: The folder or URI for the stored graph.
+        schema: A YAML file that describes several tables, in place of --nodes and --edges.
+        graphs: A table of id, label and split, for tasks on graphs.
+        parts: The number of parts; 8 by default, and fewer for a tiny graph.
+        directed: Messages flow only from src to dst.
+        direction: forward is --directed. both lets a model tell the two ways apart.
+        merge: How the weights of repeated edges merge.
+        drop_unknown: Drop edges to unknown ids.
+        add_unknown: Make a node without features of each unknown id.
+        memory: Memory for sorts and buffers. With --workers, each worker has this much.
+        dtype: float16 halves the stored features.
+        assignment: A table of id and part that was made elsewhere.
+        id_column: The nodes' ids. @index is pandas' saved index, and @row the row's number.
+        label_column: The nodes' labels; 'label' by default.
+        split_column: train, val or test; 'split' by default.
+        graph_column: Each node's graph; 'graph' by default.
+        src_column: Where edges start.
+        dst_column: Where edges end.
+        weight_column: The edges' weights; 'weight' by default.
+        time_column: When each node came: dates or numbers.
+        edge_time_column: When each edge came.
+        features: Use only these feature columns: a,b,c.
+        exclude: Leave out these columns: a,b,c.
+        categorical: Treat these columns as categories: a,b,c.
+        text: Read these columns as language: a,b,c.
+        text_model: Embed the --text columns with this sentence-transformers model or folder.
+        edge_features: The edges' feature columns: a,b,c.
+        node_header: Column names, if the node files have none: id,...,label.
+        edge_header: Column names, if the edge files have none: src,dst.
+        decimal: The decimal mark, where it is ambiguous.
+        dates: The order of day, month and year, where it is ambiguous.
     """
     arguments = dict(locals())
 
@@ -149,13 +184,9 @@ def partition(
     from dist_gnn.tables.schema_file import is_schema_section, read_schema
 
     within("--parts", parts, 1, MAX_PARTS)
-    _one_of("--merge", merge, "max", "sum")
-    _one_of("--direction", direction, "undirected", "forward", "both")
-    _one_of("--dtype", dtype, "float32", "float16")
-    _one_of("--decimal", decimal, ".", ",")
-    _one_of("--dates", dates, "dmy", "mdy")
+    check_choices(partition, arguments)
     if out is None:
-        raise UserError("Say where the graph goes, with `out`.")
+        raise UserError("Say where the graph goes, with --out.")
     if drop_unknown and add_unknown:
         raise UserError("--drop-unknown and --add-unknown contradict each other. Keep one.")
     if schema is None and is_schema_section(nodes):

@@ -10,7 +10,14 @@ if TYPE_CHECKING:
 
 
 def inspect(path: PathLike, *, spectrum: bool = False) -> dict[str, Any]:
-    """Describe a stored graph or a run. `spectrum` adds a graph's eigenvalues and components."""
+    """Describe a graph or a run.
+
+    Example: dist-gnn inspect graphs/mine
+
+    Args:
+        path: A stored graph or a run.
+        spectrum: Add a graph's eigenvalues, components and smoothness.
+    """
     from dist_gnn.files import Location
     from dist_gnn.files.snapshot import read_whole
     from dist_gnn.reports.summary import describe_run
@@ -44,7 +51,14 @@ def spectrum(graph: PathLike) -> "GraphSpectrum":
 
 
 def report(*runs: PathLike, out: PathLike = "report.html") -> None:
-    """Write one self-contained HTML page about these runs."""
+    """Write one HTML page that shows and compares runs.
+
+    Example: dist-gnn report runs/gcn runs/graphsage --out report.html
+
+    Args:
+        runs: Output folders of `train`.
+        out: The page to write.
+    """
     from dist_gnn.files import Location
     from dist_gnn.reports.page import render
 

@@ -6,82 +6,78 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from dist_gnn.api import PathLike, TableLike
-from dist_gnn.errors import UserError, suggestion
+from dist_gnn.api import Fanouts, PathLike, TableLike, Tables, check_choices, cluster_of
+from dist_gnn.errors import UserError
 
 if TYPE_CHECKING:
-    from dist_gnn.config import ClusterConfig
     from dist_gnn.files import Location
-    from dist_gnn.prediction.jobs import Job
+    from dist_gnn.prediction.loaded import LoadedModel
     from dist_gnn.prediction.predictor import Predictor
 
 log = logging.getLogger("dist_gnn")
-Fanouts = Sequence[int] | int | None
 _RESTARTS = 3
 
 
-def cluster_of(workers: int, wait: float | None, restarts: int = 0) -> "ClusterConfig":
-    """From --workers and --wait. A job that sends rows cannot restart, as they could not be taken back."""
-    from dist_gnn.config import ClusterConfig
+def _opened(run: PathLike, graph: PathLike | None, fanouts: Fanouts, workers: int) -> "Predictor":
+    from dist_gnn.prediction.predictor import Predictor
 
-    if workers < 0:
-        raise UserError(f"--workers is {workers}. Give 0 to run in this process, or a number of Ray workers.")
-    if wait is not None and not 0 <= wait < float("inf"):
-        raise UserError(f"--wait is {wait}. Give a number of seconds, 0 or more.")
-    return ClusterConfig(workers=workers, max_failures=restarts, wait_seconds=wait)
-
-
-def _opened(run: PathLike, graph: PathLike | None, fanouts: Fanouts, workers: int) -> "Job":
-    from dist_gnn.prediction.jobs import Job
-
-    job = Job.open(run, graph, fanouts)
-    if workers and job.shard_spec.stored.is_blank:
+    predictor = Predictor.open(run, graph, fanouts)
+    if workers and predictor.stored.is_blank:
         raise UserError("--graph none runs in this process. Leave --workers out.")
-    return job
+    return predictor
 
 
 def evaluate(
     run: PathLike,
     *,
     split: Literal["test", "val", "train", "all"] = "test",
-    nodes: TableLike | None = None,
-    edges: TableLike | None = None,
+    nodes: Tables = None,
+    edges: Tables = None,
     baselines: bool = False,
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
     workers: int = 0,
     wait: float | None = None,
 ) -> dict[str, Any]:
-    """Score a split of what is stored or, with `nodes` and `edges`, labelled new nodes.
+    """Score a split of the stored graph, or labelled new nodes.
 
-    `baselines` adds the scores of two simple models, and whether the run beats them.
+    Example: dist-gnn evaluate runs/mine --split test
+
+    Args:
+        split: The stored examples to score.
+        baselines: Also score a linear model and a vote of the neighbours, and say whether the run beats them.
     """
     from dist_gnn.prediction import jobs
+    from dist_gnn.prediction.questions import Request
     from dist_gnn.reports.baselines import beside_baselines
     from dist_gnn.runtime import runner
     from dist_gnn.tables.schema import NO_SPLIT, SPLITS
 
     splits = {name: [code] for code, name in enumerate(SPLITS)} | {"all": [NO_SPLIT, *range(len(SPLITS))]}
-    if split not in splits:
-        raise UserError(f"--split cannot be {split!r}. {suggestion(split, splits)}")
-    job = _opened(run, graph, fanouts, workers)
-    task = job.saved.model_spec.task()
-    question = task.read_labelled(task.unit.inputs(job.shard_spec.stored, nodes, edges), job.row_reader())
-    for warning in question.warnings if question else ():
+    check_choices(evaluate, {"split": split})
+    predictor = _opened(run, graph, fanouts, workers)
+    question = predictor.reader().read_labelled(Request(nodes, edges))
+    for warning in question.warnings:
         log.warning("%s", warning)
-    job = job if question and not baselines else job.with_labels()
-    if task.config.model.label_inputs and split in ("train", "all") and not question:
+    predictor = predictor if question.asked and not baselines else predictor.with_labels()
+    if (
+        predictor.saved.model_spec.config.model.label_inputs
+        and split in ("train", "all")
+        and not question.asked
+    ):
         log.warning("The training labels are this model's inputs, so its score on them means nothing.")
     with runner(cluster_of(workers, wait)) as start:
         scores = start(
-            partial(jobs.evaluate, job, splits[split], question, beside_baselines if baselines else None),
+            partial(
+                jobs.evaluate, predictor, splits[split], question, beside_baselines if baselines else None
+            ),
             print,
         )
     if not scores["count"]:
         where = (
             "among the new nodes"
-            if question
-            else f"in the split {split!r} of {job.shard_spec.stored.location}"
+            if question.asked
+            else f"in the split {split!r} of {predictor.stored.location}"
         )
         raise UserError(f"Nothing {where} has a label to score. Choose another --split, or add labels.")
     if scores.get("beats_baselines") is False:
@@ -113,8 +109,8 @@ def predict(
     run: PathLike,
     out: PathLike,
     *,
-    nodes: TableLike | None = None,
-    edges: TableLike | None = None,
+    nodes: Tables = None,
+    edges: Tables = None,
     ids: TableLike | None = None,
     pairs: TableLike | None = None,
     embeddings: bool = False,
@@ -126,87 +122,91 @@ def predict(
     workers: int = 0,
     wait: float | None = None,
 ) -> int:
-    """Write predictions for new `nodes`, stored `ids`, `pairs`, or else everything. Returns their number.
+    """Predict every stored node, some of them, or new nodes.
 
-    `out` is a file, or a folder if it ends in / or is one. `top` asks link prediction for each source's
-    best destinations. In a graph with time, `at` is the time to predict at. `since` keeps only the
-    predictions that can have changed since that version of the graph.
+    Example: dist-gnn predict runs/mine --nodes new.csv --edges new_edges.csv --out labels.csv
+
+    Returns the number of predictions.
+
+    Args:
+        out: A Parquet file, a text file such as .csv or .tsv.gz, or a folder that ends in /.
+        ids: A table with the ids of the stored nodes to predict.
+        pairs: A table of src and dst to score, for tasks on edges.
+        embeddings: Add the last hidden layer.
+        top: For link prediction: so many destinations for each source.
+        since: Only the predictions that can have changed since this version of the graph.
     """
-    import numpy as np
 
     from dist_gnn.files import Location
     from dist_gnn.prediction import jobs
+    from dist_gnn.prediction.questions import Request
     from dist_gnn.runtime import runner
     from dist_gnn.store.scratch import Scratch
     from dist_gnn.tables.output import TableWriter
     from dist_gnn.tables.output_folder import PredictionFolder, finish, keep_if_whole
-    from dist_gnn.tasks.questions import Output
 
     target = Location(out)
-    job = _opened(run, graph, fanouts, workers)
-    task = job.saved.model_spec.task()
-    stored = job.shard_spec.stored
-    output = Output.of(stored, embeddings, top, at)._replace(since=since)
-    inputs = task.unit.inputs(stored, nodes, edges, ids, pairs, output)
-    if since is not None:
-        stored.manifest_at(since)
-        if any(table is not None for table in inputs.tables):
-            raise UserError(
-                "--since chooses among what is stored. Leave out --nodes, --edges, --ids and --pairs."
-            )
-    _check_replaceable(target, inputs.tables)
+    predictor = _opened(run, graph, fanouts, workers)
+    request = Request(nodes, edges, ids, pairs, embeddings, top, at, since)
+    reader = predictor.reader()
+    _check_replaceable(
+        target, [*(table for named in reader.tables(request) for _, table in named), ids, pairs]
+    )
     is_folder = str(out).partition("?")[0].endswith("/") or target.is_folder()
-    writer = None if is_folder else TableWriter(target, job.saved.metadata())
-    reader = job.row_reader()
-    question = task.read(inputs, reader)
-    warnings = question.warnings if question else ()
-    if question is None and reader.times and output.at is not None:
-        warnings = reader.times.outside_warnings(np.array([output.at]))
-    for warning in warnings:
+    writer = None if is_folder else TableWriter(target, predictor.saved.metadata())
+    question = reader.read(request)
+    for warning in question.warnings:
         log.warning("%s", warning)
-    if question is None and job.shard_spec.stored.is_blank:
+    if question.asked is None and predictor.stored.is_blank:
         raise UserError("With --graph none, nothing is stored. Give the rows in --nodes and --edges.")
 
     def checked(rows: int) -> int:
-        if not rows and question is None and (top, at, since) == (None, None, None):
-            raise UserError(f"{job.shard_spec.stored.location} has no edges to predict. Give --pairs.")
+        if not rows and question.asked is None and (top, at, since) == (None, None, None):
+            raise UserError(f"{predictor.stored.location} has no edges to predict. Give --pairs.")
         return rows
 
     if writer:
         with Scratch().temporary() as staging, writer.writing(staging):
             with runner(cluster_of(workers, wait)) as start:
-                start(partial(jobs.predict, job, question, inputs.output), writer.write)
+                start(partial(jobs.predict, predictor, question), writer.write)
             return checked(writer.rows)
     folder = PredictionFolder(target)
     folder.check_usable()
     folder.check_store()
     with runner(cluster_of(workers, wait, _RESTARTS)) as start, folder.claimed(keep_if_whole) as claim:
-        files = start(partial(jobs.predict_into, claim, job, question, inputs.output), print)
+        files = start(partial(jobs.predict_into, claim, predictor, question), print)
         rows = checked(sum(files.values()))
         finish(claim, files)
     return rows
 
 
-def load(run: PathLike, *, graph: PathLike | None = None, fanouts: Fanouts = None) -> "Predictor":
+def load(run: PathLike, *, graph: PathLike | None = None, fanouts: Fanouts = None) -> "LoadedModel":
     """A run's model, ready to predict in this process."""
-    from dist_gnn.prediction.jobs import Job
+    from dist_gnn.prediction.loaded import LoadedModel
     from dist_gnn.prediction.predictor import Predictor
 
-    return Predictor(Job.open(run, graph, fanouts))
+    return LoadedModel(Predictor.open(run, graph, fanouts))
 
 
 def explain(
     run: PathLike,
     id: int | str,
     *,
-    nodes: TableLike | None = None,
-    edges: TableLike | None = None,
+    nodes: Tables = None,
+    edges: Tables = None,
     top: int = 10,
     at: Any = None,
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
 ) -> dict[str, Any]:
-    """A node's prediction, and the `neighbours` and `columns` that moved it most. It may be in `nodes`."""
+    """List the neighbours and columns that moved a node's prediction most.
+
+    Example: dist-gnn explain runs/mine --id 42
+
+    Args:
+        id: A stored node, or one in --nodes.
+        top: How many neighbours and columns to list.
+    """
     return load(run, graph=graph, fanouts=fanouts).explain(id, nodes, edges, top=top, at=at)
 
 
@@ -222,9 +222,16 @@ def serve(
     follow: bool = False,
     wait: float | None = None,
 ) -> None:
-    """Answer `POST /predict` until interrupted. `token` defaults to the variable `DIST_GNN_TOKEN`.
+    """Predict new nodes over HTTP, until interrupted.
 
-    With `follow`, new versions of the graph and new models at `run` are taken up as they come.
+    Example: dist-gnn serve runs/mine --port 8000
+
+    Args:
+        host: The address to listen on. Any but loopback needs a token.
+        port: The port to listen on.
+        token: The bearer token to ask for; DIST_GNN_TOKEN by default.
+        workers: The number of Ray Serve replicas; 0 runs in this process.
+        follow: Take up new versions of the graph, and new models.
     """
     import uvicorn
 

@@ -6,9 +6,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from dist_gnn.api import PathLike
+from dist_gnn.api import PathLike, cluster_of
 from dist_gnn.api.graphs import generate, partition
-from dist_gnn.api.prediction import cluster_of
 from dist_gnn.errors import UserError
 
 log = logging.getLogger("dist_gnn")
@@ -31,10 +30,17 @@ def check(
     workers: int | None = None,
     wait: float | None = None,
 ) -> dict[str, Any]:
-    """Try the cluster, and return its `machines`, the `trial`, `warnings`, and `problems` to fix.
+    """Say whether a cluster is ready, or what to fix.
 
-    The trial trains a small graph exactly on the workers, and compares its losses with one CPU process's.
-    `workers` defaults to one for each live GPU, or else for each machine; to two on an empty cluster.
+    Example: dist-gnn check --graph s3://bucket/graph --output s3://bucket/run
+
+    It trains a small graph exactly on the workers, and compares the losses with one CPU process's.
+    Returns the `machines`, that `trial`, `warnings`, and the `problems` to fix.
+
+    Args:
+        graph: A stored graph that every machine must read.
+        output: A folder or URI that every machine must write to.
+        workers: Workers to try; by default one for each live GPU, or else machine. 0 needs no Ray.
     """
     from dist_gnn.config import ClusterConfig
     from dist_gnn.files import Location

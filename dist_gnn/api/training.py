@@ -19,11 +19,17 @@ def train(
     dry_run: bool = False,
     on_epoch: Callable[[dict[str, Any]], None] | None = None,
 ) -> dict[str, Any]:
-    """Train, or resume, and return what `result.json` holds.
+    """Train a model, or resume a run.
 
-    `config` is a YAML file or a mapping, nested or with dotted keys; `overrides` are `"a.b=value"`.
-    `on_epoch` is called in this thread with each entry of `epochs` as it ends. `dry_run` returns an
-    estimate instead, and leaves the output as it is.
+    Example: dist-gnn train configs/graphsage.yaml graph=graphs/mine output=runs/mine
+
+    Returns what `result.json` holds. In Python, `config` may be a mapping, nested or with dotted keys, and
+    `on_epoch` is called in this thread with each entry of `epochs` as it ends.
+
+    Args:
+        config: A YAML file.
+        overrides: Settings as key=value.
+        dry_run: Check everything, and estimate disk, memory and time. Nothing is written.
     """
     from dist_gnn.config import build_config, parse_overrides, parse_yaml
     from dist_gnn.files import Location
@@ -68,7 +74,13 @@ def train(
 
 
 def examples(out: PathLike = "configs") -> list[str]:
-    """Copy the example configs into a folder, and return their names. Files already there are kept."""
+    """Write the example configs, for `train`. Files that are already there are kept.
+
+    Example: dist-gnn examples --out configs
+
+    Args:
+        out: The folder to fill.
+    """
     from importlib.resources import files
 
     from dist_gnn.files import Location

@@ -4,8 +4,8 @@ import logging
 from contextlib import suppress
 from typing import Any
 
-from dist_gnn.api import PathLike, TableLike
-from dist_gnn.api.graphs import open_stages, within
+from dist_gnn.api import PathLike, Tables, within
+from dist_gnn.api.graphs import open_stages
 from dist_gnn.errors import UserError
 
 log = logging.getLogger("dist_gnn")
@@ -14,10 +14,10 @@ log = logging.getLogger("dist_gnn")
 def update(
     graph: PathLike,
     *,
-    nodes: TableLike | None = None,
-    edges: TableLike | None = None,
-    remove_nodes: TableLike | None = None,
-    remove_edges: TableLike | None = None,
+    nodes: Tables = None,
+    edges: Tables = None,
+    remove_nodes: Tables = None,
+    remove_edges: Tables = None,
     key: str | None = None,
     drop_unknown: bool = False,
     compact: bool = False,
@@ -27,24 +27,35 @@ def update(
     workers: int = 0,
     wait: float | None = None,
 ) -> dict[str, Any]:
-    """Make a stored graph's next version, and return its sizes, cut and balance.
+    """Make a stored graph's next version.
 
-    `made_version` is the version that these tables made, even if they are skipped as a retry.
-    Each table may be a mapping from the names of types or relations to tables. `key` names the update,
-    so that a retry is skipped. `compact` then makes a version that stands alone; `parts`, `memory` and
-    `workers` are for that, as in `partition`.
+    Example: dist-gnn update graphs/mine --nodes today.csv --edges todays_edges.csv --remove-nodes left.csv
+
+    Returns the graph's sizes. `made_version` is the version that these tables made, even if they are skipped
+    as a retry.
+
+    Args:
+        graph: A stored graph.
+        nodes: New or changed rows; TYPE=TABLE for each of several types.
+        edges: New edges; or RELATION=TABLE.
+        remove_nodes: A table of ids; or TYPE=TABLE.
+        remove_edges: A table of pairs; or RELATION=TABLE.
+        key: A name for this update. A name that the graph has seen is skipped.
+        drop_unknown: Skip rows that name unknown ids.
+        compact: Partition the graph again, and erase its earlier versions.
+        parts: With --compact: another number of parts.
+        memory: With --compact: as in `partition`.
     """
     from dist_gnn.files import Location
     from dist_gnn.partitioning.options import MAX_PARTS
+    from dist_gnn.store import retries
     from dist_gnn.store.graph_files import split_version
     from dist_gnn.store.manifest import GRAPH_INDEX
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.store.scratch import Scratch
     from dist_gnn.store.summary import describe_graph
+    from dist_gnn.store.update import apply_update, read_update
     from dist_gnn.store.writer import GraphWriter
-    from dist_gnn.updates import retries
-    from dist_gnn.updates.request import Request
-    from dist_gnn.updates.update import apply_update
 
     tables = nodes, edges, remove_nodes, remove_edges
     has_tables = any(table is not None for table in tables)
@@ -67,10 +78,10 @@ def update(
     if applied:
         request = None
         with suppress(UserError):  # a retry's tables may be gone
-            request = Request.read(stored, *tables) if has_tables else None
+            request = read_update(stored, *tables, drop_unknown) if has_tables else None
         retries.report_skipped_key(applied, request)
     elif has_tables:
-        request = Request.read(stored, *tables)
+        request = read_update(stored, *tables, drop_unknown)
         record = retries.record_of(stored.manifest, request, key)
         applied = None if key else retries.copied_update(stored.manifest, record)
         if not applied:

@@ -1,1 +1,1 @@
-"""Parse, call one function of `api`, print."""
+"""The commands. Each parses its flags, calls one function of `api`, and prints the result."""

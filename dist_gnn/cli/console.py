@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
 
+from dist_gnn.errors import UserError
 from dist_gnn.events import Advanced, listening
 
 _LOG_SECONDS = 30  # between progress lines, where there is no terminal
@@ -115,3 +116,42 @@ def show(facts: dict[str, Any], as_json: bool = False) -> None:
         _print_table(
             ["", *names], ([name, *map(str, row)] for name, row in zip(names, confusion, strict=True))
         )
+
+
+def _print_machine(machine: dict[str, Any]) -> None:
+    lines = {"CPUs": machine["cpus"]}
+    if "versions" in machine:
+        scratch = machine["scratch"]
+        lines |= {
+            "GPUs": ", ".join(machine["gpus"]) or "none",
+            "versions": ", ".join(
+                f"{name} {found or 'missing'}" for name, found in machine["versions"].items()
+            ),
+            "DGL": "a CUDA build" if machine["dgl_cuda"] else "not a CUDA build",
+            "scratch": scratch and f"{scratch['free_bytes'] / 1e9:,.1f} GB free in {scratch['folder']}",
+        }
+        lines |= {name: machine[name] for name in ("graph", "output") if name in machine}
+    print(machine["address"])
+    for name, value in lines.items():
+        print(f"  {name:<9} {'FAILED' if value is None else value}")
+
+
+def show_readiness(found: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(found, indent=1))
+    else:
+        for machine in found["machines"]:
+            _print_machine(machine)
+        if trial := found["trial"]:
+            print(
+                f"{trial['workers']} worker(s) on {trial['machines']} machine(s) trained on "
+                f"{trial['device'].upper()}. Their losses are within {trial['loss_difference']:.1e} "
+                "of one CPU process's."
+            )
+        if not found["problems"]:
+            print("Ready.")
+    sys.stdout.flush()
+    for warning in found["warnings"]:
+        print(f"warning: {warning}", file=sys.stderr)
+    if found["problems"]:
+        raise UserError("\n- ".join(["The cluster is not ready.", *found["problems"]]))

@@ -2,30 +2,43 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import dist_gnn
-from dist_gnn.cli import clusters, graphs, runs
-from dist_gnn.errors import Outage
+from dist_gnn.cli.commands import Printer, command_of
+from dist_gnn.cli.console import show, show_readiness
+from dist_gnn.errors import Outage, without_secrets
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (
-    graphs.generate,
-    graphs.partition,
-    graphs.update,
-    graphs.inspect,
-    runs.train,
-    runs.evaluate,
-    runs.predict,
-    runs.explain,
-    runs.serve,
-    runs.report,
-):
-    app.command(no_args_is_help=True)(command)
-app.command()(clusters.check)
-app.command()(runs.examples)
+
+
+def _facts(result: Any, flags: dict[str, Any]) -> None:
+    show(result, flags.get("as_json", False))
+
+
+def _line(template: str) -> Printer:
+    return lambda result, flags: print(without_secrets(template.format(result=result, **flags)))
+
+
+_PRINTERS: dict[str, Printer] = {
+    "generate": _line("Wrote the tables of {nodes:,} nodes to {out}"),
+    "partition": _facts,
+    "update": _facts,
+    "inspect": _facts,
+    "train": _facts,
+    "evaluate": _facts,
+    "predict": _line("Wrote {result:,} predictions to {out}"),
+    "explain": _facts,
+    "serve": lambda *_: None,
+    "report": _line("Wrote {out}"),
+    "check": lambda result, flags: show_readiness(result, flags["as_json"]),
+    "examples": lambda names, flags: print(f"{flags['out']} now has {', '.join(names)}"),
+}
+for name, printer in _PRINTERS.items():
+    command = command_of(getattr(dist_gnn, name), printer, takes_json=printer is _facts or name == "check")
+    app.command(no_args_is_help=name not in ("check", "examples"))(command)
 
 
 def _version(asked: bool) -> None:

@@ -1,6 +1,6 @@
 """How a model sees time."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -34,6 +34,7 @@ class ByNode:
 class Clock:
     kind: TimeKind
     node_times: ByNode
+    hashes: ByNode  # of the keys; they order the edges of one time
     timed_types: list[bool]
     draws_latest: bool = False
     is_strict: bool = False  # as `View.hides_simultaneous_edges`
@@ -41,6 +42,11 @@ class Clock:
     def horizon(self, at: Tensor) -> Tensor:
         """The latest time of an edge that is seen."""
         return at.nextafter(torch.full_like(at, NO_TIME)) if self.is_strict else at
+
+    def with_new_nodes(self, times: np.ndarray, hashes: np.ndarray) -> "Clock":
+        return replace(
+            self, node_times=replace(self.node_times, new=times), hashes=replace(self.hashes, new=hashes)
+        )
 
     def ages(self, at: Tensor, times: Tensor) -> Tensor:
         """As inputs: 1 + log(1 + age), in days or the user's unit, scaled. A row without a time gets 0."""

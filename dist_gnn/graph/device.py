@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.interface import NodeTable, Rows, RowSource
+from dist_gnn.graph.interface import NodeRows, NodeTable, RowSource
 from dist_gnn.graph.local import LocalRows, nodes_in, shared
 from dist_gnn.kernels.node_set import NodeSet
 from dist_gnn.kernels.relabel import distinct
@@ -25,8 +25,8 @@ class _Resident:
     slots: NodeSet | None  # None if every node is here
 
     @classmethod
-    def of(
-        cls, host: RowSource, table: NodeTable, hot: Tensor, graph_nodes: int, device: torch.device
+    def upload(
+        cls, host: RowSource, table: NodeTable, hot: Tensor, graph_size: int, device: torch.device
     ) -> "_Resident":
         like = host.read(table, hot[:0]).table
         width = like.shape[1]
@@ -34,19 +34,19 @@ class _Resident:
         step = max(1, _UPLOAD_VALUES // width)
         for nodes, rows in zip(hot.split(step), values[:-1].split(step), strict=True):
             rows.copy_(host.read(table, nodes).as_stored())
-        return cls(values, NodeSet.of(hot, graph_nodes).to(device) if len(hot) < graph_nodes else None)
+        return cls(values, NodeSet.from_nodes(hot, graph_size).to(device) if len(hot) < graph_size else None)
 
 
 class DeviceRows:
     """Each table's `hot` rows stay on the device. Others come through pinned memory when read."""
 
     def __init__(
-        self, host: RowSource, hot: dict[NodeTable, Tensor], graph_nodes: int, device: torch.device
+        self, host: RowSource, hot: dict[NodeTable, Tensor], graph_size: int, device: torch.device
     ) -> None:
         self._host = host
         self._device = device
         self._resident = {
-            table: _Resident.of(host, table, own, graph_nodes, device) for table, own in hot.items()
+            table: _Resident.upload(host, table, own, graph_size, device) for table, own in hot.items()
         }
 
     def _uploaded(self, table: NodeTable, nodes: Tensor) -> Tensor:
@@ -55,17 +55,17 @@ class DeviceRows:
         staged = torch.empty(shape, dtype=rows.table.dtype, pin_memory=self._device.type == "cuda")
         return torch.index_select(rows.table, 0, rows.index, out=staged).to(self._device, non_blocking=True)
 
-    def read(self, table: NodeTable, nodes: Tensor) -> Rows:
+    def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
         resident = self._resident.get(table)
         if resident and resident.slots is None:
-            return Rows(resident.values, nodes)
+            return NodeRows(resident.values, nodes)
         nodes, index = distinct(nodes)
         if not resident or resident.slots is None:
-            return Rows(self._uploaded(table, nodes), index)
+            return NodeRows(self._uploaded(table, nodes), index)
         slots = resident.slots.places(nodes, absent=len(resident.values) - 1)
         cold = (slots == len(resident.values) - 1).nonzero()[:, 0]
         values = resident.values.index_select(0, slots)
-        return Rows(values.index_copy_(0, cold, self._uploaded(table, nodes[cold])), index)
+        return NodeRows(values.index_copy_(0, cold, self._uploaded(table, nodes[cold])), index)
 
 
 @dataclass(frozen=True)
@@ -104,5 +104,5 @@ class Placement:
             hot = hot[heat().topk(int(share * len(hot)), sorted=False).indices]
         elif len(hot) + len(cached) <= rows_that_fit:
             hot = torch.cat([hot, cached])
-        rows = DeviceRows(host, local.by_table(table, hot.sort().values), shard.graph_nodes, device)
+        rows = DeviceRows(host, local.by_table(table, hot.sort().values), shard.graph_size, device)
         return cls(device, edges, rows, share)

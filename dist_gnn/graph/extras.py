@@ -33,7 +33,7 @@ class NodeValues(Tensors):
     values: Tensor
 
     @classmethod
-    def of(cls, nodes: Tensor, values: Tensor) -> Self:
+    def from_nodes(cls, nodes: Tensor, values: Tensor) -> Self:
         nodes, order = nodes.int().sort()
         last = torch.tensor([2**31 - 1], dtype=torch.int32)
         return cls(
@@ -100,7 +100,7 @@ class ExtraInputs(Tensors):
             first += 0 if ids is None else len(ids)
         if not any(map(len, nodes[1:])):
             return self
-        return replace(self, id_rows=NodeValues.of(torch.cat(nodes), torch.cat(rows)))
+        return replace(self, id_rows=NodeValues.from_nodes(torch.cat(nodes), torch.cat(rows)))
 
     def learned(self, node_type: int, nodes: Tensor) -> list[Tensor]:
         """The columns for the labels and ids of some nodes of one type. `Graph` gives the others."""

@@ -12,8 +12,8 @@ from dist_gnn.graph.interface import (
     FEATURES,
     EdgeSource,
     Neighbours,
+    NodeRows,
     NodeTable,
-    Rows,
     RowSource,
     feature_tables,
 )
@@ -109,7 +109,7 @@ class Graph:
             return self.neighbours(nodes, COUNT).degrees
         return self.edges.degrees(nodes.to(self.edges.device)).to(self.device)
 
-    def read(self, table: NodeTable, nodes: Tensor) -> Rows:
+    def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
         return self.rows.read(table, nodes)
 
     def _is_typed(self, table: NodeTable) -> bool:

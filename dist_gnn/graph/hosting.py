@@ -13,11 +13,13 @@ from dist_gnn.graph.device import Placement
 from dist_gnn.graph.extras import ExtraInputs
 from dist_gnn.graph.graph import Graph
 from dist_gnn.graph.interface import EdgeSource, RowSource
-from dist_gnn.graph.local import LocalEdges, LocalRows
+from dist_gnn.graph.local import LocalEdges, LocalRows, shared
+from dist_gnn.graph.overlay import AddedEdges, OverlayEdges
 from dist_gnn.graph.ranges import Ranges, best_places, even_shares, keeping_held
 from dist_gnn.graph.remote import Machines, RemoteEdges, RemoteRows
 from dist_gnn.graph.server import Peer
-from dist_gnn.graph.shard import Shard, held_nodes, open_shard
+from dist_gnn.graph.shard import Shard
+from dist_gnn.graph.shard_builder import held_nodes, open_shard
 from dist_gnn.graph.shard_spec import ShardSpec
 from dist_gnn.graph.thinned import ThinnedEdges
 from dist_gnn.graph.worker import Worker
@@ -53,12 +55,18 @@ class HostedShard:
 
     def graph(self, view: View) -> Graph:
         """All machines' shards together. `ShardSpec.view` says which views they serve."""
-        served = self.shard_spec.view, self.shard_spec.view.with_all_nodes()
+        spec = self.shard_spec
+        served = [spec.view.with_all_nodes(), *[spec.view] * spec.hides_nodes]
         assert replace(view, muted_edges=None) in served, "not this shard's view"
         placement = self.placement
         is_placed = self.shard.edges_for(view.hides_nodes) is self.shard.training_edges
         local = LocalEdges(self.shard, view.hides_nodes, placement.edges if placement and is_placed else None)
         edges: EdgeSource = local if self.shard.has_all_edges else RemoteEdges(local, self.machines)
+        if changes := self.shard.changed_edges.get(view.hides_nodes):
+            added = AddedEdges(
+                **{name: shared(array) for name, array in changes.arrays.items() if name != "removed"}
+            )
+            edges = OverlayEdges(edges, added.to(edges.device), self.clock and self.clock.hashes)
         if view.muted_edges is not None:
             edges = ThinnedEdges(edges, self.shard_spec.stored.target.relation, view.muted_edges)
         graph = Graph(edges, placement.rows, placement.device) if placement else Graph(edges, self.rows)
@@ -75,20 +83,21 @@ def _divide(spec: ShardSpec, worker: Worker, keeps_held: bool) -> tuple[Worker, 
         own = held_nodes(spec, worker.scratch) if worker.machines > 1 else Ranges()
     reports = dict(worker.group.gather((worker.machine, own)))
     held = [reports[machine] for machine in range(worker.machines)]
-    shares = even_shares(spec.stored.manifest.nodes, worker.workers_per_machine)
-    if not any(held):
-        return worker, shares
-    places = best_places(shares, held, worker.workers_per_machine)
-    held = [held[places.index(place)] for place in range(worker.machines)]
-    return replace(worker, machine=places[worker.machine]), keeping_held(
-        shares, held
-    ) if keeps_held else shares
+    manifest = spec.stored.manifest
+    shares = even_shares(range(manifest.base.size), worker.workers_per_machine)
+    if any(held):
+        places = best_places(shares, held, worker.workers_per_machine)
+        worker = replace(worker, machine=places[worker.machine])
+        held = [held[places.index(place)] for place in range(worker.machines)]
+        shares = keeping_held(shares, held) if keeps_held else shares
+    new = even_shares(manifest.new_nodes, worker.workers_per_machine)
+    return worker, [old | own for old, own in zip(shares, new, strict=True)]
 
 
 def _all_edges_fit(spec: ShardSpec, worker: Worker) -> bool:
     disk = shutil.disk_usage(worker.scratch.root).total
     room = min(_EDGES_SHARE_OF_MEMORY * worker.memory, _EDGES_SHARE_OF_DISK * disk)
-    return spec.edges_size(spec.all_nodes) <= room
+    return spec.base.edges_size(spec.base.all_nodes) <= room
 
 
 def _peers(worker: Worker, shard: Shard) -> dict[int, Peer]:

@@ -77,7 +77,7 @@ class Neighbours(Tensors):
 
 
 @dataclass(frozen=True)
-class Rows:
+class NodeRows:
     """The i-th node that was asked for has the row `table[index[i]]`. The table may be a whole shard's."""
 
     table: Tensor
@@ -90,16 +90,18 @@ class Rows:
     def values(self) -> Tensor:
         return self.as_stored().float()
 
-    def gathered(self) -> "Rows":
+    def gathered(self) -> "NodeRows":
         """In a table of their own."""
-        return Rows(self.values(), torch.arange(len(self.index), dtype=torch.int32, device=self.index.device))
+        return NodeRows(
+            self.values(), torch.arange(len(self.index), dtype=torch.int32, device=self.index.device)
+        )
 
-    def in_float32(self) -> "Rows":
+    def in_float32(self) -> "NodeRows":
         """Kernels cannot aggregate a table of float16, so its rows are gathered and widened, each once."""
         if self.table.dtype == torch.float32:
             return self
         rows, index = distinct(self.index)
-        return Rows(Rows(self.table, rows).values(), index)
+        return NodeRows(NodeRows(self.table, rows).values(), index)
 
 
 class NodeTable(NamedTuple):
@@ -146,5 +148,5 @@ class EdgeSource(Protocol):
 
 
 class RowSource(Protocol):
-    def read(self, table: NodeTable, nodes: Tensor) -> Rows:
+    def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
         """Nodes may repeat."""

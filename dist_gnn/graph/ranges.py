@@ -15,7 +15,7 @@ class Ranges:
     runs: tuple[range, ...] = ()  # ascending, not empty, and not touching
 
     @classmethod
-    def of(cls, runs: Iterable[range]) -> "Ranges":
+    def from_runs(cls, runs: Iterable[range]) -> "Ranges":
         merged = list[range]()
         for run in sorted(filter(None, runs), key=lambda run: run.start):
             if merged and run.start <= merged[-1].stop:
@@ -36,19 +36,23 @@ class Ranges:
         return iter(self.runs or [range(0)])
 
     def __or__(self, other: "Ranges") -> "Ranges":
-        return Ranges.of(self.runs + other.runs)
+        return Ranges.from_runs(self.runs + other.runs)
 
     def __and__(self, other: "Ranges") -> "Ranges":
-        return Ranges.of(range(max(a.start, b.start), min(a.stop, b.stop)) for a in self for b in other)
+        return Ranges.from_runs(
+            range(max(a.start, b.start), min(a.stop, b.stop)) for a in self for b in other
+        )
 
     def __sub__(self, other: "Ranges") -> "Ranges":
         starts = [0, *(run.stop for run in other)]
         stops = [*(run.start for run in other), max(run.stop for run in self)]
-        return self & Ranges.of(map(range, starts, stops))
+        return self & Ranges.from_runs(map(range, starts, stops))
 
     def __getitem__(self, rows: slice) -> "Ranges":
         start, stop, _ = rows.indices(len(self))
-        return Ranges.of(run[max(0, start - row) : max(0, stop - row)] for run, row in self.with_rows())
+        return Ranges.from_runs(
+            run[max(0, start - row) : max(0, stop - row)] for run, row in self.with_rows()
+        )
 
     def with_rows(self) -> Iterator[tuple[range, int]]:
         """Each run, and the row of its first node."""
@@ -66,10 +70,12 @@ class Ranges:
         return hashlib.sha256(repr(self.runs).encode()).hexdigest()[:12]
 
 
-def even_shares(nodes: int, workers_per_machine: Sequence[int]) -> list[Ranges]:
+def even_shares(nodes: range, workers_per_machine: Sequence[int]) -> list[Ranges]:
     """One run for each machine, in order, and in proportion to its workers."""
     total = sum(workers_per_machine)
-    bounds = [nodes * workers // total for workers in accumulate(workers_per_machine, initial=0)]
+    bounds = [
+        nodes.start + len(nodes) * workers // total for workers in accumulate(workers_per_machine, initial=0)
+    ]
     return [Ranges.between(start, stop) for start, stop in pairwise(bounds)]
 
 
@@ -87,7 +93,7 @@ def best_places(
 
 def keeping_held(shares: Sequence[Ranges], held: Sequence[Ranges]) -> list[Ranges]:
     """Shares of the same sizes, in which each machine keeps what it holds. The rest is dealt out."""
-    everything = Ranges.of(run for share in shares for run in share)
+    everything = Ranges.from_runs(run for share in shares for run in share)
     free = everything
     owned = [Ranges()] * len(shares)
     held_of_share = [own & share for own, share in zip(held, shares, strict=True)]

@@ -35,15 +35,20 @@ def _map_at(address: int, path: Path) -> None:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
 
 
+def aligned_rows(rows: int, row_bytes: int) -> int:
+    """The rows that a file of so many takes in a region. The next file must start a page, and a row."""
+    step = math.lcm(row_bytes, mmap.PAGESIZE) // row_bytes
+    return -(-rows // step) * step
+
+
 class Region:
     def __init__(
         self, files: Sequence[Path], width: int, spare_rows: int, dtype: DTypeLike = np.float32
     ) -> None:
         row_bytes = np.dtype(dtype).itemsize * width
-        aligned = math.lcm(row_bytes, mmap.PAGESIZE) // row_bytes  # a file must start a page, and a row
         self.starts = [0]  # the first row of each file, and then of the spare rows
         for path in files:
-            self.starts.append(self.starts[-1] + -(-path.stat().st_size // (row_bytes * aligned)) * aligned)
+            self.starts.append(self.starts[-1] + aligned_rows(path.stat().st_size // row_bytes, row_bytes))
         rows = min(self.starts[-1] + min(spare_rows, _MOST_SPARE_BYTES // row_bytes), 2**31 - 1)
         memory = mmap.mmap(-1, rows * row_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
         self._table = np.frombuffer(memory, dtype).reshape(rows, width)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.interface import Neighbours, NodeTable, Rows
+from dist_gnn.graph.interface import Neighbours, NodeRows, NodeTable
 from dist_gnn.graph.local import LocalEdges, LocalRows, OpenTables, shared
 from dist_gnn.graph.ranges import Ranges
 from dist_gnn.graph.region import Region
@@ -62,7 +62,7 @@ class Machines:
     def shares(self, nodes: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
         """Each machine's nodes, and the place of each node when those lists are joined.
 
-        New nodes belong to whoever has the last stored one.
+        A request's nodes belong to whoever has the last stored one.
         """
         starts, owners = (each.to(nodes.device, non_blocking=True) for each in (self._starts, self._owners))
         owners = owners.index_select(0, torch.bucketize(nodes, starts, right=True, out_int32=True))
@@ -125,7 +125,7 @@ def are_remote(shard: Shard, nodes: Tensor) -> Tensor:
     is_remote = torch.ones(len(nodes), dtype=torch.bool)
     for run in shard.nodes.runs:
         is_outside = nodes < run.start
-        if run.stop < shard.graph_nodes:  # the last run goes on into the new nodes
+        if run.stop < shard.graph_size:  # the last run goes on into a request's nodes
             is_outside |= nodes >= run.stop
         is_remote &= is_outside
     return is_remote
@@ -141,18 +141,18 @@ class RemoteRows:
         self._regions = OpenTables[Region]()
 
     def _region(self, table: NodeTable) -> Region:
-        files = [self._local.path_of(table), *([self._caches[table].path] if table in self._caches else [])]
-        spare_rows = _SPARE_GRAPHS * max(self._local.shard.graph_nodes, 1 << 16)
+        files = [*self._local.files_of(table), *([self._caches[table].path] if table in self._caches else [])]
+        spare_rows = _SPARE_GRAPHS * max(self._local.shard.graph_size, 1 << 16)
         own = self._local.values(table).numpy()
         return Region(files, own.shape[1], spare_rows, own.dtype)
 
-    def read(self, table: NodeTable, nodes: Tensor) -> Rows:
+    def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
         region = self._regions.get(table, self._region)
         index = self._local.rows_of(table, nodes)
         misses = are_remote(self._local.shard, nodes).nonzero()[:, 0]
         if cache := self._caches.get(table):
             cached = cache.rows.places(nodes.index_select(0, misses))
-            index.index_copy_(0, misses, cached + region.starts[1])
+            index.index_copy_(0, misses, cached + region.starts[-2])
             misses = misses[cached < 0]
         wanted, repeats = distinct(nodes.index_select(0, misses))
         shares, places = self._machines.shares(wanted)
@@ -168,4 +168,4 @@ class RemoteRows:
         for wait in waits:
             wait()
         self._machines.traffic.add(fetched.nbytes)
-        return Rows(values, index)
+        return NodeRows(values, index)

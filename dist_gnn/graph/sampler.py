@@ -48,7 +48,7 @@ class Sampler:
     fanouts: Sequence[int]  # from the seeds outward
     reads_table: bool  # whether the outermost hop may aggregate straight from a shard's features
     labor: bool = False
-    steady: bool = False  # as in `Draw`
+    repeatable: bool = False  # as in `Draw`
     table: NodeTable = FEATURES
     reads_degrees: bool = True  # of the outermost nodes, which may take a round trip
 
@@ -75,7 +75,7 @@ class Sampler:
         blocks = list[Block]()
         edges = 0
         for hop, fanout in enumerate(self.fanouts):
-            draw = Draw(fanout, derive_seed(seed, hop), self.labor, self.steady)
+            draw = Draw(fanout, derive_seed(seed, hop), self.labor, self.repeatable)
             if max_edges is not None:
                 edges += graph.drawn_edges(nodes, draw)
                 if edges > max_edges:

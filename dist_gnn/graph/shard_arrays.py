@@ -23,8 +23,8 @@ import pyarrow.compute as pc
 
 from dist_gnn.graph.ranges import Ranges
 from dist_gnn.graph.shard_spec import ShardSpec, feature_type
-from dist_gnn.store.keys import KeyOrder, node_types
 from dist_gnn.store.manifest import numbered
+from dist_gnn.store.node_arrays import node_hashes, node_types
 from dist_gnn.store.scratch import Arrays
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 
@@ -78,7 +78,7 @@ def feature_arrays(spec: ShardSpec, runs: Sequence[Run]) -> Iterator[Arrays]:
 
 
 def edge_arrays(spec: ShardSpec, runs: Sequence[Run]) -> Iterator[Arrays]:
-    index_type = spec.index_type(Ranges.of(run.nodes for run in runs))
+    index_type = spec.index_type(Ranges.from_runs(run.nodes for run in runs))
     types = node_types(spec.stored)
     yield from _type_rows(spec, types, runs)
     if len(spec.encoders) > 1:
@@ -152,7 +152,7 @@ def half_rows(edges: pa.RecordBatch, first_node: int, held_out: np.ndarray) -> n
 
 def _time_order(spec: ShardSpec, edges: pa.RecordBatch, rows: np.ndarray) -> np.ndarray:
     """Ties follow the sources' keys, so the latest neighbours do not depend on the parts."""
-    hashes = KeyOrder.of(spec.stored).hashes[edges["src"].to_numpy()]
+    hashes = node_hashes(spec.stored)[edges["src"].to_numpy()]
     keys = pa.record_batch({"row": rows, "time": edges["since"], "hash": hashes})
     return pc.sort_indices(keys, [(name, "ascending") for name in keys.schema.names]).to_numpy()
 
@@ -169,16 +169,14 @@ def _read_edges(
     """The edges of one type. `is_end` marks the nodes that have a row for it."""
     manifest = spec.stored.manifest
     relation = manifest.edge_types[of].relation
-    has_weights = "weight" in manifest.relations[relation].roles.names
-    encoder = spec.edge_encoders[relation]
-    columns = ["src", *["weight"] * has_weights, *(encoder.stored_names if encoder else ())]
+    columns = spec.edge_columns(of)
     counts = np.zeros((len(nodes), 2), np.int32)
     degrees = np.zeros((len(nodes), 2), np.float32)
     batches = visible_edges(spec.stored, spec.view, columns, nodes, of)
     for batch in _whole_rows(batch for batch in batches if len(batch)):
         rows = half_rows(batch, nodes.start, held_out())
         order = _time_order(spec, batch, rows) if manifest.time else np.argsort(rows, kind="stable")
-        weights = batch["weight"].to_numpy() if has_weights else None
+        weights = batch["weight"].to_numpy() if "weight" in columns else None
         first = rows[order[0]]
         touched = slice(first, rows[order[-1]] + 1)
         counts.reshape(-1)[touched] = np.bincount(rows - first)

@@ -1,9 +1,8 @@
 """What a shard is made from, and how large it will be."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -12,62 +11,73 @@ from dist_gnn.graph.ranges import Ranges
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import digest
 from dist_gnn.store.target import View
+from dist_gnn.tables.encoder import Encoder
 
 INT32_LIMIT = 2**31
 
 
-class RowEncoder(Protocol):
-    @property
-    def stored_names(self) -> list[str]: ...
-    @property
-    def width(self) -> int: ...
-    @property
-    def halved(self) -> bool: ...
-    def model_dump_json(self) -> str: ...
-    def encode(self, rows: pa.RecordBatch) -> np.ndarray: ...
-
-
-def edge_columns(encoders: Sequence[RowEncoder | None]) -> list[range]:
+def relation_columns(encoders: Sequence[Encoder | None]) -> list[range]:
     """The edges of all relations have features of one width, in which each relation has its own columns."""
     bounds = list(accumulate((encoder.width if encoder else 0 for encoder in encoders), initial=0))
     return list(map(range, bounds, bounds[1:]))
 
 
-def feature_type(encoder: RowEncoder) -> np.dtype:
+def feature_type(encoder: Encoder) -> np.dtype:
     return np.dtype(np.float16 if encoder.halved else np.float32)
 
 
 @dataclass(frozen=True)
 class ShardSpec:
     stored: StoredGraph
-    encoders: Sequence[RowEncoder]  # by node type
+    encoders: Sequence[Encoder]  # by node type
     view: View  # a shard serves two views: this one, and `view.with_all_nodes()`
-    edge_encoders: Sequence[RowEncoder | None]  # by relation; None leaves its features out
+    edge_encoders: Sequence[Encoder | None]  # by relation; None leaves its features out
+    serves_training: bool = True  # otherwise only `view.with_all_nodes()` will be asked for
+
+    @property
+    def base(self) -> "ShardSpec":
+        return replace(self, stored=self.stored.base)
+
+    @property
+    def hides_nodes(self) -> bool:
+        """Whether a view that hides nodes will be asked for."""
+        return self.serves_training and self.view.hides_nodes
+
+    def edge_columns(self, of: int) -> list[str]:
+        """The stored columns of an edge type that a shard keeps."""
+        relation = self.stored.manifest.edge_types[of].relation
+        has_weights = "weight" in self.stored.manifest.relations[relation].roles.names
+        encoder = self.edge_encoders[relation]
+        return ["src", *["weight"] * has_weights, *(encoder.stored_names if encoder else ())]
 
     @property
     def all_nodes(self) -> Ranges:
-        return Ranges.between(0, self.stored.manifest.nodes)
+        return Ranges.between(0, self.stored.manifest.size)
 
     @property
     def edge_width(self) -> int:
-        return edge_columns(self.edge_encoders)[-1].stop
+        return relation_columns(self.edge_encoders)[-1].stop
 
     def edge_features(self, relation: int, rows: pa.RecordBatch) -> np.ndarray:
         """From a relation's stored columns."""
         features = np.zeros((len(rows), self.edge_width), np.float32)
         if encoder := self.edge_encoders[relation]:
-            columns = edge_columns(self.edge_encoders)[relation]
+            columns = relation_columns(self.edge_encoders)[relation]
             features[:, columns.start : columns.stop] = encoder.encode(rows)
         return features
 
     @property
     def features_key(self) -> str:
-        return digest(self.stored.manifest.fingerprint, *(each.model_dump_json() for each in self.encoders))
+        return digest(
+            self.stored.manifest.base.fingerprint, *(each.model_dump_json() for each in self.encoders)
+        )
 
     @property
     def edges_key(self) -> str:
         encoders = [each and each.model_dump_json() for each in self.edge_encoders]
-        return digest(self.stored.manifest.fingerprint, self.view, self.stored.target.key, *encoders)
+        return digest(
+            self.stored.manifest.base.fingerprint, self.view, self.stored.target.key_for(self.view), *encoders
+        )
 
     def index_type(self, nodes: Ranges) -> type[np.signedinteger]:
         """The type of the offsets and sources of these nodes' edges. DGL wants one type for both."""
@@ -81,7 +91,7 @@ class ShardSpec:
         manifest = self.stored.manifest
         counts = zip(manifest.nodes_by_type, self.encoders, strict=True)
         total = sum(count * feature_type(encoder).itemsize * encoder.width for count, encoder in counts)
-        return total * len(nodes) // manifest.nodes
+        return total * len(nodes) // manifest.size
 
     def edges_size(self, nodes: Ranges) -> int:
         """About how many bytes these nodes' edges take."""
@@ -90,4 +100,4 @@ class ShardSpec:
         rows = sum(manifest.nodes_by_type[each.dst] for each in manifest.edge_types)
         per_edge = index + 4 * (manifest.weighted + self.edge_width)
         per_edge += 8 + 4 * manifest.weighted if manifest.time else 0
-        return (rows * (3 * index + 8) + per_edge * manifest.edges) * len(nodes) // manifest.nodes
+        return (rows * (3 * index + 8) + per_edge * manifest.edges) * len(nodes) // manifest.size

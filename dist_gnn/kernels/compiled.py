@@ -102,3 +102,18 @@ def ends_until(times: np.ndarray, starts: np.ndarray, stops: np.ndarray, until: 
                     ends[row] += is_past * (sizes[row] - half)
                     sizes[row] = half
     return ends
+
+
+@njit(cache=True, nogil=True)
+def find_entries(
+    indices: np.ndarray, starts: np.ndarray, stops: np.ndarray, indptr: np.ndarray, wanted: np.ndarray
+) -> np.ndarray:
+    """The places in each span of `indices` that hold one of that span's sorted `wanted` values."""
+    found = []
+    for span in range(len(starts)):
+        own = wanted[indptr[span] : indptr[span + 1]]
+        for place in range(starts[span], stops[span]):
+            value = indices[place]
+            if own[0] <= value <= own[-1] and (len(own) == 1 or own[np.searchsorted(own, value)] == value):
+                found.append(place)
+    return np.array(found, np.int64)

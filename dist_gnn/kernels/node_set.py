@@ -16,11 +16,11 @@ class NodeSet(Tensors):
     offsets: Tensor  # int8: each node's place from there, or -1
 
     @classmethod
-    def of(cls, nodes: Tensor, graph_nodes: int) -> "NodeSet":
+    def from_nodes(cls, nodes: Tensor, graph_size: int) -> "NodeSet":
         starts = torch.searchsorted(
-            nodes, torch.arange(0, graph_nodes, 1 << _BLOCK_BITS).int(), out_int32=True
+            nodes, torch.arange(0, graph_size, 1 << _BLOCK_BITS).int(), out_int32=True
         )
-        offsets = torch.full((graph_nodes,), -1, dtype=torch.int8)
+        offsets = torch.full((graph_size,), -1, dtype=torch.int8)
         offsets[nodes] = (torch.arange(len(nodes), dtype=torch.int32) - starts[nodes >> _BLOCK_BITS]).char()
         return cls(starts, offsets)
 

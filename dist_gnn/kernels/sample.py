@@ -17,7 +17,7 @@ class Draw(NamedTuple):
     fanout: int  # -1 takes all, and 0 only counts
     seed: int = 0
     labor: bool = False
-    steady: bool = False  # a node's draw follows from the node and the seed, whatever else is asked for
+    repeatable: bool = False  # a node's draw follows from the node and the seed, whatever else is asked for
     latest: bool = False  # takes the end of each row
 
     def counts(self, totals: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ class Draw(NamedTuple):
 
     def reseeded(self, caller: int) -> "Draw":
         """For one of several calls that make up a hop. Uniform draws must differ between them."""
-        return self if self.labor or self.steady else self._replace(seed=self.seed + caller)
+        return self if self.labor or self.repeatable else self._replace(seed=self.seed + caller)
 
 
 ALL = Draw(-1)
@@ -95,9 +95,9 @@ def draw_edges(
 ) -> tuple[Tensor, Tensor]:
     """Positions in `indices` of up to `fanout` entries of each row, in row order, and the rows' lengths.
 
-    A steady draw needs the rows' `nodes`.
+    A repeatable draw needs the rows' `nodes`.
     """
-    fanout, seed, labor, steady, latest = draw
+    fanout, seed, labor, repeatable, latest = draw
     starts = indptr.index_select(0, rows)
     totals = indptr.index_select(0, rows + 1) - starts
     if fanout == 0 or len(rows) == 0:
@@ -107,7 +107,7 @@ def draw_edges(
         return spans(starts, totals), totals
     if latest:
         return spans(starts + totals - draw.counts(totals), draw.counts(totals)), totals
-    if steady:
+    if repeatable:
         assert nodes is not None
         return spread_over(starts, totals, draw.counts(totals), scramble(nodes.long() + (seed << 31))), totals
     if labor and rows.is_cuda:

@@ -46,7 +46,7 @@ class Spectrum(Protocol):
     @property
     def lambda_max(self) -> float: ...
 
-    def fourier_features(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    def fourier_features(self, count: int, rows: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The `count` + 1 lowest eigenvalues, the first `count` eigenvectors U, and Uᵀ X."""
 
 

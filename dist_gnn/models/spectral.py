@@ -28,6 +28,7 @@ class Spectral(Layer):
     basis: Tensor
     spectrum: Tensor
     groups: Tensor
+    rows: Tensor | None  # each node's row of the basis, if that is not its number
 
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
@@ -38,6 +39,7 @@ class Spectral(Layer):
         self.theta = nn.Parameter(torch.ones(config.layers, self.count, shape.outputs))
         self.bias = nn.Parameter(torch.full((config.layers, shape.outputs), 0.01))  # off ReLU's kink
         self.register_buffer("basis", torch.empty(0, self.count))
+        self.register_buffer("rows", None, persistent=False)
         self.register_buffer("groups", torch.arange(self.count))
         self.register_buffer("spectrum", torch.empty(self.count, shape.inputs))
 
@@ -71,7 +73,7 @@ class Spectral(Layer):
             )
 
     def calibrate(self, spectrum: Spectrum) -> None:
-        values, basis, features = spectrum.fourier_features(self.count)
+        values, basis, features = spectrum.fourier_features(self.count, self.rows)
         groups = (values.diff(prepend=values[:1]) > 1e-6).cumsum(0)
         if not groups[-1]:
             raise UserError(
@@ -92,4 +94,4 @@ class Spectral(Layer):
             if layer:
                 spectrum = self.basis.T @ relu_dropout(h, self.dropout if self.training else 0)
             h = self.basis @ (self.theta[layer, self.groups] * mix(spectrum)) + self.bias[layer]
-        return h.index_select(0, nodes)
+        return h.index_select(0, nodes if self.rows is None else self.rows[nodes])

@@ -5,9 +5,9 @@ from numba import njit
 from scipy import sparse
 
 from dist_gnn.partitioning.adjacency import Adjacency, Span
-from dist_gnn.partitioning.codes import mix
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.partitioning.stages import Stages
+from dist_gnn.store.codes import mix
 
 _SWEEPS = 10
 _VOTERS = 32  # a node asks its first neighbours. Ranks are random, so they are a fair sample

@@ -6,26 +6,26 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.partitioning.edges import Joined, bucket_cuts, entry_bytes, entry_schema
-from dist_gnn.partitioning.nodes import NodePiece, Nodes, text_bytes
+from dist_gnn.partitioning.edges import Joined, bucket_cuts, entry_bytes
+from dist_gnn.partitioning.nodes import NodePiece, TypeNodes, text_bytes
 from dist_gnn.partitioning.partition import Read, store_joined
 from dist_gnn.partitioning.ranking import rank_nodes
-from dist_gnn.partitioning.shuffle import Dealt, Shuffle, deal, in_pieces, packed
+from dist_gnn.partitioning.shuffle import BucketFile, Shuffle, in_pieces, packed, write_buckets
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.partitioning.stages import Stages
-from dist_gnn.store.keys import node_types
 from dist_gnn.store.manifest import AppliedUpdate, Manifest, Version
+from dist_gnn.store.node_arrays import node_times, node_types
 from dist_gnn.store.reader import StoredGraph, split_codes
+from dist_gnn.store.repeats import entry_schema
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.splits import split_edges
-from dist_gnn.store.times import node_times
 from dist_gnn.store.writer import GraphWriter
 from dist_gnn.tables.labels import label_text
 from dist_gnn.tables.schema import Roles
 
 
 def _runs(stored: StoredGraph) -> list[range]:
-    return list(map(range, stored.manifest.bounds, stored.manifest.bounds[1:]))
+    return [*stored.manifest.parts, stored.manifest.new_nodes]
 
 
 def _with_split(roles: Roles) -> Roles:
@@ -64,25 +64,28 @@ def _read(stages: Stages, stored: StoredGraph, parts: int) -> Read:
         label_type = stored.schema("nodes", of).field("label").type
         pieces = [piece for its_pieces, _ in found for piece in its_pieces]
         types.append(
-            Nodes(_with_split(own.roles), own.arrow_key_type, label_type, sum(n for _, n in found), pieces)
+            TypeNodes(
+                _with_split(own.roles), own.arrow_key_type, label_type, sum(n for _, n in found), pieces
+            )
         )
     rank_nodes(stages, types, manifest.type_names)
-    ranks = np.empty(manifest.nodes, np.int32)
+    is_alive = stored.are_alive()
+    ranks = np.full(manifest.size, -1, np.int32)
     for of, nodes in enumerate(types):
-        ranks[node_types(stored) == of] = np.concatenate(
+        ranks[is_alive & (node_types(stored) == of)] = np.concatenate(
             [ranks[:0], *(piece.ranks(spill) for piece in nodes.pieces)]
         )
     spill.save("join-ranks", ranks)
     if any(manifest.timed_types):
-        times = np.empty(len(ranks))
-        times[ranks] = node_times(stored)
+        times = np.empty(manifest.nodes)
+        times[ranks[is_alive]] = node_times(stored)[is_alive]
         spill.save("times", times)
     return Read(types, [_with_split(each.roles) for each in manifest.relations], False, parts, manifest.time)
 
 
-def _deal_edges(
+def _bucket_edges(
     spill: Spill, stored: StoredGraph, relation: int, cuts: list[int], size: int, nodes: range
-) -> list[Dealt]:
+) -> list[BucketFile]:
     own = stored.manifest.relations[relation]
     schema = entry_schema(_with_split(own.roles))
     names = [name for name in schema.names if name not in ("ends", "split")]
@@ -99,11 +102,14 @@ def _deal_edges(
                 yield pa.record_batch({"ends": packed(src, dst << 1 | 1)} | columns, schema=schema)
 
     pieces = enumerate(in_pieces(batches(), size))
-    return [deal(spill, f"entries-{relation}-{nodes.start}-{number}", rows, cuts) for number, rows in pieces]
+    return [
+        write_buckets(spill, f"entries-{relation}-{nodes.start}-{number}", rows, cuts)
+        for number, rows in pieces
+    ]
 
 
 def _join(
-    stages: Stages, stored: StoredGraph, types: Sequence[Nodes], all_roles: Sequence[Roles]
+    stages: Stages, stored: StoredGraph, types: Sequence[TypeNodes], all_roles: Sequence[Roles]
 ) -> list[Joined]:
     manifest = stored.manifest
     total = 2 * manifest.edges * max(map(entry_bytes, all_roles))
@@ -112,8 +118,10 @@ def _join(
     joined = []
     for number, own in enumerate(manifest.relations):
         of = manifest.metagraph.of_relation(number)[0]
-        found = stages.map(_deal_edges, _runs(stored), stored, number, cuts, size)
-        entries = Shuffle.of(stages.spill, f"entries-{number}", cuts, [each for own in found for each in own])
+        found = stages.map(_bucket_edges, _runs(stored), stored, number, cuts, size)
+        entries = Shuffle.from_pieces(
+            stages.spill, f"entries-{number}", cuts, [each for own in found for each in own]
+        )
         label_type = (
             stored.schema("edges", of).field("label").type if "label" in own.roles.names else pa.string()
         )
@@ -132,7 +140,7 @@ def compact(stages: Stages, stored: StoredGraph, parts: int, key: str | None) ->
         number = manifest.latest.number + 1
         applied = [] if key is None else [AppliedUpdate(version=number, key=key)]
         compacted = manifest.with_versions([version.model_copy(update={"number": number})], *applied)
-        erased = [stored.manifest_at(each.number).fingerprint for each in manifest.versions]
+        erased = [each.fingerprint for each in manifest.versions]
         return compacted.model_copy(update={"erased": erased})
 
     store_joined(stages, read, joined, manifest, writer, manifest_of)

@@ -7,26 +7,24 @@ the rank. Such mirrors serve to choose the parts, and are stored only if the rel
 import logging
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
 from dist_gnn.errors import UserError, listed
 from dist_gnn.partitioning.codes import Ranks
-from dist_gnn.partitioning.nodes import Nodes, feature_bytes
-from dist_gnn.partitioning.roles import used_columns
-from dist_gnn.partitioning.shuffle import Dealt, Shuffle, deal, in_pieces, packed
+from dist_gnn.partitioning.nodes import TypeNodes, feature_bytes
+from dist_gnn.partitioning.shuffle import BucketFile, Shuffle, in_pieces, packed, write_buckets
 from dist_gnn.partitioning.sources import EdgeSource, in_terms_of
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.partitioning.stages import ArrowType, Stages
-from dist_gnn.tables.features import converted, gaps
+from dist_gnn.store.repeats import entry_schema
 from dist_gnn.tables.labels import LabelReader
-from dist_gnn.tables.masks import read_splits
+from dist_gnn.tables.rows import convert, used_columns
 from dist_gnn.tables.schema import Roles
 from dist_gnn.tables.source import Chunk, Table
-from dist_gnn.tables.times import read_times
-from dist_gnn.tables.values import are_gaps, as_keys, as_weights, keys_like, link_keys
+from dist_gnn.tables.values import are_gaps, as_text, keys_like
 
 log = logging.getLogger("dist_gnn")
 
@@ -45,31 +43,10 @@ class Joined:
     unknown: int  # rows
 
 
-def entry_schema(roles: Roles) -> pa.Schema:
-    types = {"weight": pa.float32(), "label": pa.string(), "split": pa.int8(), "time": pa.float64()}
-    columns = {"ends": pa.int64()} | {name: kind for name, kind in types.items() if name in roles.names}
-    return pa.schema(columns | {each.stored_name: gaps(each, 0).type for each in roles.features})
-
-
 def entry_bytes(roles: Roles) -> int:
     """With room for the order that sorts them, if they have columns, and a guess at their text."""
     texts = sum(feature.kind == "text" for feature in roles.features)
     return 8 + 12 * (len(entry_schema(roles)) - 1) + feature_bytes(roles) + _TEXT_BYTES * texts
-
-
-def _attributes(chunk: Chunk, roles: Roles, labels: LabelReader | None) -> dict[str, pa.Array]:
-    columns = {each.stored_name: converted(chunk, each.name, each) for each in roles.features}
-    for role, name in roles.names.items():
-        with chunk.column(name) as column:
-            if role == "weight":
-                columns[role] = as_weights(column, roles.decimal)
-            elif role == "split":
-                columns[role] = read_splits(chunk, name)
-            elif role == "time":
-                columns[role] = read_times(chunk, name, roles.time_kind, roles.time_spelling)
-            elif role == "label" and labels:
-                columns[role] = labels.read(column)
-    return columns
 
 
 @dataclass
@@ -77,7 +54,7 @@ class _Seen:
     """What some rows showed."""
 
     labels: LabelReader | None
-    dealt: list[Dealt] = field(default_factory=list)
+    bucket_files: list[BucketFile] = field(default_factory=list)
     rows: int = 0
     self_loops: int = 0
     unknown: int = 0
@@ -93,7 +70,7 @@ class _Seen:
     def absorb(self, later: "_Seen") -> None:
         if self.labels and later.labels:
             self.labels.absorb(later.labels)
-        self.dealt += later.dealt
+        self.bucket_files += later.bucket_files
         self.rows += later.rows
         self.self_loops += later.self_loops
         self.unknown += later.unknown
@@ -116,16 +93,17 @@ class _Join:
     piece_bytes: int
 
 
-def _keys(chunk: Chunk, join: _Join, end: str) -> pa.Array:
-    with chunk.column(join.roles.names[end]) as column:
-        return link_keys(column) if join.is_link and end == "dst" else as_keys(column, join.drop_unknown)
-
-
 def _entries(join: _Join, table: Table, seen: _Seen) -> Iterator[pa.RecordBatch]:
     schema = entry_schema(join.roles)
-    for chunk in table.chunks(used_columns(table, join.roles)):
-        keys = [_keys(chunk, join, end) for end in ("src", "dst")]
-        columns = _attributes(chunk, join.roles, seen.labels)
+    ends = ("src", "link" if join.is_link else "dst")
+    roles = (
+        replace(join.roles, names=dict(zip(ends, table.identity, strict=True)))
+        if join.is_link
+        else join.roles
+    )
+    for chunk in table.chunks(used_columns(table, roles)):
+        columns = convert(chunk, roles, seen.labels.read if seen.labels else as_text, join.drop_unknown)
+        keys = [columns.pop(end) for end in ends]
         src, dst = map(Ranks.find, join.ranks, map(keys_like, keys, join.key_types))
         is_known = np.minimum(src, dst) >= 0
         is_kept = is_known & (src != dst)
@@ -138,7 +116,7 @@ def _entries(join: _Join, table: Table, seen: _Seen) -> Iterator[pa.RecordBatch]
         if known < rows and not join.drop_unknown:
             seen.note_unknown(chunk, keys, [src < 0, (dst < 0) & ~is_gap])
         if not seen.first_unknown:
-            kept = {name: pa.array(column).filter(is_kept) for name, column in columns.items()}
+            kept = {name: column.filter(is_kept) for name, column in columns.items()}
             src = src[is_kept].view(np.uint32)
             dst = dst[is_kept].view(np.uint32)
             yield pa.record_batch({"ends": packed(dst, src << 1)} | kept, schema=schema)
@@ -149,11 +127,13 @@ def _join_portion(spill: Spill, join: _Join, portion: tuple[int, Table]) -> _See
     number, table = portion
     seen = _Seen(deepcopy(join.labels))
     for rows in in_pieces(_entries(join, table, seen), join.piece_bytes):
-        seen.dealt.append(deal(spill, f"{join.name}-{number}-{len(seen.dealt)}", rows, join.cuts))
+        seen.bucket_files.append(
+            write_buckets(spill, f"{join.name}-{number}-{len(seen.bucket_files)}", rows, join.cuts)
+        )
     return seen
 
 
-def bucket_cuts(types: Sequence[Nodes], count: int) -> list[int]:
+def bucket_cuts(types: Sequence[TypeNodes], count: int) -> list[int]:
     """Ranks are in a random order, so equal ranges of them have about equal numbers of edges."""
     return np.unique(np.linspace(0, sum(map(len, types)), 2 + count).astype(int)).tolist()
 
@@ -162,7 +142,7 @@ def join_edges(
     stages: Stages,
     sources: Sequence[EdgeSource],
     all_roles: Sequence[Roles],
-    types: Sequence[Nodes],
+    types: Sequence[TypeNodes],
     drop_unknown: bool,
 ) -> list[Joined]:
     """All relations are dealt into the same buckets. Unknown ids are reported for all of them at once."""
@@ -203,7 +183,7 @@ def join_edges(
             )
         elif seen.unknown:
             problems.append((source, seen))
-        entries = Shuffle.of(stages.spill, join.name, cuts, seen.dealt)
+        entries = Shuffle.from_pieces(stages.spill, join.name, cuts, seen.bucket_files)
         joined.append(Joined(table.name, entries, label_type, seen.rows, seen.self_loops, seen.unknown))
     if problems:
         raise UserError(

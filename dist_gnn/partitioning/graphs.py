@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError, listed
-from dist_gnn.partitioning.nodes import Nodes
+from dist_gnn.partitioning.nodes import TypeNodes
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.store.reader import split_names
 from dist_gnn.tables.labels import LabelReader, labels_like
@@ -39,13 +39,13 @@ def _labels(table: Table, keys: pa.Array, decimal: str | None) -> tuple[pa.Array
     return typed, splits if split else hashed_splits(keys, typed)
 
 
-def _graph_keys(spill: Spill, nodes: Nodes) -> pa.Array:
+def _graph_keys(spill: Spill, nodes: TypeNodes) -> pa.Array:
     if "graph" not in nodes.roles.names:
         return pa.nulls(1)
     return pa.chunked_array(piece.keys(spill)["graph"].unique() for piece in nodes.pieces).unique().sort()
 
 
-def read_graphs(table: Table | None, spill: Spill, nodes: Nodes, decimal: str | None) -> bool:
+def read_graphs(table: Table | None, spill: Spill, nodes: TypeNodes, decimal: str | None) -> bool:
     """Saves the `graphs`, and each rank's graph as its community. False unless every node has a graph."""
     keys = _graph_keys(spill, nodes)
     if keys.null_count:

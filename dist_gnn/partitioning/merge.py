@@ -1,7 +1,4 @@
-"""Merging repeated edges, a bucket at a time. No result depends on the order of the repeats.
-
-Rows of different times are not repeats.
-"""
+"""Merging repeated edges, a bucket at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,44 +8,14 @@ import pyarrow as pa
 
 from dist_gnn.errors import UserError, listed
 from dist_gnn.partitioning.adjacency import Adjacency
-from dist_gnn.partitioning.edges import Joined, entry_schema
-from dist_gnn.partitioning.nodes import Nodes
+from dist_gnn.partitioning.edges import Joined
+from dist_gnn.partitioning.nodes import TypeNodes
 from dist_gnn.partitioning.ranking import keys_of
 from dist_gnn.partitioning.shuffle import Shuffle, halves
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.partitioning.stages import Stages
-from dist_gnn.store.manifest import Relation
-from dist_gnn.tables.features import sort_keys
-from dist_gnn.tables.schema import NO_SPLIT, Roles
-
-
-@dataclass(frozen=True)
-class _Repeats:
-    """The entries that share their ends with another, in groups."""
-
-    rows: np.ndarray
-    starts: np.ndarray  # of the groups, among `rows`
-    merged: np.ndarray  # each group's place after merging
-
-    @classmethod
-    def of(cls, is_first: np.ndarray) -> "_Repeats":
-        rows = np.flatnonzero(~(is_first & np.append(is_first[1:], True)))
-        starts = np.flatnonzero(is_first[rows])
-        return cls(rows, starts, rows[starts] - starts + np.arange(len(starts)))
-
-    def descending(self, values: np.ndarray) -> np.ndarray:
-        """`rows`, with each group's greatest values first. Each has a row of them, compared in turn."""
-        groups = np.repeat(np.arange(len(self.starts)), np.diff(self.starts, append=len(self.rows)))
-        return self.rows[np.lexsort([*-values.T[::-1], groups])]
-
-    def greatest(self, values: np.ndarray) -> np.ndarray:
-        return self.descending(values)[self.starts]
-
-    def agreed(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each group's row with the greatest code, and whether its codes differ. -1 is a gap."""
-        rows = self.descending(codes[self.rows, None])
-        lowest = np.minimum.reduceat(codes[rows].astype(np.uint32), self.starts)
-        return rows[self.starts], lowest != codes[rows[self.starts]].astype(np.uint32)
+from dist_gnn.store.repeats import Repeats, entry_schema, merged_columns
+from dist_gnn.tables.schema import NO_SPLIT, Relation, Roles
 
 
 @dataclass(frozen=True)
@@ -62,42 +29,6 @@ class _Bucket:
 class Merged:
     adjacency: Adjacency  # of all relations together
     edges: list[int]  # of each
-
-
-def merged_columns(
-    entries: pa.RecordBatch, is_first: np.ndarray, merge: str
-) -> tuple[dict[str, pa.Array], dict[str, np.ndarray]]:
-    """A row for each run of repeats; and by column, the ends of those that disagree."""
-    firsts = np.flatnonzero(is_first)
-    repeats = _Repeats.of(is_first)
-    columns = {}
-    torn = {}
-    if merge == "sum" and "weight" not in entries.schema.names:
-        columns["weight"] = np.diff(firsts, append=len(entries)).astype(np.float32)
-    features = [name for name in entries.schema.names if name.startswith("x_")]
-    if features:  # a merged edge keeps the features of one row
-        greatest = repeats.greatest(sort_keys([entries[name].take(repeats.rows) for name in features]))
-    for name in entries.schema.names[1:]:
-        column = entries[name]
-        if name == "weight":
-            weights = column.to_numpy()
-            columns[name] = weights[firsts]
-            values = weights[repeats.descending(weights[repeats.rows, None])].astype(np.float64)
-            combine = np.add if merge == "sum" else np.maximum
-            columns[name][repeats.merged] = combine.reduceat(values, repeats.starts)
-            continue
-        if name == "time":
-            best = repeats.rows[repeats.starts]
-        elif name in features:
-            best = greatest
-        else:
-            codes = column if name == "split" else column.dictionary_encode().indices.fill_null(-1)
-            best, differ = repeats.agreed(codes.to_numpy())
-            torn[name] = entries["ends"].to_numpy()[best[differ]]
-        chosen = firsts.copy()
-        chosen[repeats.merged] = best
-        columns[name] = column.take(chosen)
-    return columns, torn
 
 
 def _reverse_splits(ends: np.ndarray, splits: np.ndarray) -> np.ndarray:
@@ -118,7 +49,7 @@ def _merge_relation(
     is_first = np.ones(len(ends), bool)
     np.not_equal(ends[1:], ends[:-1], out=is_first[1:])
     if "time" in roles.names:
-        repeats = _Repeats.of(is_first)
+        repeats = Repeats.find(is_first)
         order = np.arange(len(ends))
         order[repeats.rows] = repeats.descending(-entries["time"].to_numpy()[repeats.rows, None])
         entries = entries.take(order)
@@ -167,7 +98,7 @@ def merge_edges(
     stages: Stages,
     shapes: Sequence[Relation],
     all_roles: Sequence[Roles],
-    types: Sequence[Nodes],
+    types: Sequence[TypeNodes],
     joined: Sequence[Joined],
 ) -> Merged:
     """`all_roles` are those of the columns that the entries have."""

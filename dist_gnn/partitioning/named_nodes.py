@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import listed
-from dist_gnn.partitioning.codes import codes_of
-from dist_gnn.partitioning.nodes import NodePiece, Nodes, bare_rows, may_be_integers
-from dist_gnn.partitioning.shuffle import Dealt, Shuffle, deal, in_pieces, packed
+from dist_gnn.partitioning.nodes import NodePiece, TypeNodes, bare_rows, may_be_integers
+from dist_gnn.partitioning.shuffle import BucketFile, Shuffle, in_pieces, packed, write_buckets
 from dist_gnn.partitioning.sources import EdgeSource, in_terms_of
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.partitioning.stages import Stages
+from dist_gnn.store.codes import codes_of
 from dist_gnn.tables.source import Table
 from dist_gnn.tables.values import are_gaps, as_integers, as_keys, keys_like, link_keys
 
@@ -38,7 +38,7 @@ class _Column:
 
 
 @dataclass(frozen=True)
-class _Dealing:
+class _Bucketing:
     prefix: str
     buckets: int
     piece_bytes: int
@@ -54,14 +54,14 @@ class _Dealing:
         return pa.record_batch([packed(buckets, 0), text, np.full(len(text), is_listed)], schema=_SCHEMA)
 
 
-def _deal_listed(spill: Spill, dealing: _Dealing, piece: NodePiece) -> Dealt:
-    rows = dealing.rows(piece.keys(spill)["id"], is_listed=True)
-    return deal(spill, f"{dealing.prefix}-listed-{piece.name}", rows, dealing.cuts)
+def _bucket_listed(spill: Spill, bucketing: _Bucketing, piece: NodePiece) -> BucketFile:
+    rows = bucketing.rows(piece.keys(spill)["id"], is_listed=True)
+    return write_buckets(spill, f"{bucketing.prefix}-listed-{piece.name}", rows, bucketing.cuts)
 
 
-def _deal_named(
-    spill: Spill, dealing: _Dealing, skips_gaps: bool, item: tuple[int, _Column]
-) -> tuple[list[Dealt], bool, set[str]]:
+def _bucket_named(
+    spill: Spill, bucketing: _Bucketing, skips_gaps: bool, item: tuple[int, _Column]
+) -> tuple[list[BucketFile], bool, set[str]]:
     """Also whether some id is no integer, and the words such as NA among a link's ids."""
     number, column = item
     has_text = False
@@ -75,16 +75,19 @@ def _deal_named(
             is_gap = are_gaps(keys) & column.is_link
             has_text |= as_integers(keys.filter(~is_gap)).null_count > 0
             gap_words.update(keys.filter(is_gap).to_pylist())
-            yield dealing.rows(keys.filter(~is_gap) if skips_gaps else keys, is_listed=False)
+            yield bucketing.rows(keys.filter(~is_gap) if skips_gaps else keys, is_listed=False)
 
     with in_terms_of(column.key):
-        pieces = enumerate(in_pieces(batches(), dealing.piece_bytes))
-        dealt = [deal(spill, f"{dealing.prefix}-{number}-{n}", rows, dealing.cuts) for n, rows in pieces]
-    return dealt, has_text, gap_words
+        pieces = enumerate(in_pieces(batches(), bucketing.piece_bytes))
+        bucket_files = [
+            write_buckets(spill, f"{bucketing.prefix}-{number}-{n}", rows, bucketing.cuts)
+            for n, rows in pieces
+        ]
+    return bucket_files, has_text, gap_words
 
 
 def _unlisted(
-    spill: Spill, shuffle: Shuffle, nodes: Nodes, size: int, bucket: int
+    spill: Spill, shuffle: Shuffle, nodes: TypeNodes, size: int, bucket: int
 ) -> tuple[list[NodePiece], int]:
     rows = shuffle.bucket(spill, bucket, _SCHEMA)
     keys = keys_like(rows["id"], nodes.key_type)
@@ -104,8 +107,8 @@ def _unlisted(
 
 
 def add_named_nodes(
-    stages: Stages, node_type: int, name: str, listed_nodes: Nodes, sources: Sequence[EdgeSource]
-) -> Nodes:
+    stages: Stages, node_type: int, name: str, listed_nodes: TypeNodes, sources: Sequence[EdgeSource]
+) -> TypeNodes:
     """The nodes of a type's table, if it has one, and all others that an edge names."""
     ends = [
         _Column(source.key, source.table, column, source.is_link)
@@ -115,18 +118,18 @@ def add_named_nodes(
     ]
     total = _ID_BYTES * (len(listed_nodes) + sum(end.table.rows for end in ends))
     size = stages.piece_bytes(total)
-    dealing = _Dealing(f"named-{node_type}", 1 + total // size, size)
+    bucketing = _Bucketing(f"named-{node_type}", 1 + total // size, size)
     portions = [
         replace(end, table=table) for end in ends for table in end.table.portions([], size // _ID_BYTES)
     ]
-    dealt = list(stages.map(_deal_listed, listed_nodes.pieces, dealing))
+    bucket_files = list(stages.map(_bucket_listed, listed_nodes.pieces, bucketing))
     are_integers = pa.types.is_integer(listed_nodes.key_type)
     are_integers &= len(listed_nodes) > 0 or all(may_be_integers(end.table, end.name) for end in ends)
     gap_words = set[str]()
-    for its_dealt, has_text, words in stages.map(
-        _deal_named, list(enumerate(portions)), dealing, len(listed_nodes) > 0
+    for its_bucket_files, has_text, words in stages.map(
+        _bucket_named, list(enumerate(portions)), bucketing, len(listed_nodes) > 0
     ):
-        dealt += its_dealt
+        bucket_files += its_bucket_files
         are_integers &= not has_text
         gap_words |= words
     if gap_words and not are_integers and not len(listed_nodes):
@@ -136,8 +139,8 @@ def add_named_nodes(
             name,
         )
     nodes = replace(listed_nodes, key_type=pa.int64() if are_integers else pa.string())
-    shuffle = Shuffle.of(stages.spill, dealing.prefix, dealing.cuts, dealt)
-    pieces, sizes = zip(*stages.map(_unlisted, range(dealing.buckets), shuffle, nodes, size), strict=True)
+    shuffle = Shuffle.from_pieces(stages.spill, bucketing.prefix, bucketing.cuts, bucket_files)
+    pieces, sizes = zip(*stages.map(_unlisted, range(bucketing.buckets), shuffle, nodes, size), strict=True)
     added = [piece for own in pieces for piece in own]
     if added and len(listed_nodes):
         log.info("Added %s nodes that only edges name.", f"{sum(piece.rows for piece in added):,}")

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -11,18 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError
-from dist_gnn.partitioning.roles import used_columns
 from dist_gnn.partitioning.shuffle import in_pieces
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.partitioning.stages import ArrowType, Stages
-from dist_gnn.tables.features import converted, gaps
+from dist_gnn.tables.features import gaps
 from dist_gnn.tables.labels import LabelReader
-from dist_gnn.tables.masks import read_splits
 from dist_gnn.tables.outliers import Magnitudes
+from dist_gnn.tables.rows import convert, used_columns
 from dist_gnn.tables.schema import NO_SPLIT, Roles, plain
 from dist_gnn.tables.source import Table
-from dist_gnn.tables.times import as_times
-from dist_gnn.tables.values import as_integers, as_keys, as_text, is_text, link_keys
+from dist_gnn.tables.values import as_integers, as_keys, as_text, is_text
 
 log = logging.getLogger("dist_gnn")
 
@@ -56,7 +54,7 @@ class NodePiece:
 
 
 @dataclass(frozen=True)
-class Nodes:
+class TypeNodes:
     """Those of one type."""
 
     roles: Roles
@@ -102,25 +100,22 @@ def _row_bytes(roles: Roles) -> int:
 
 
 def _checked_rows(table: Table, roles: Roles, labels: LabelReader | None) -> Iterator[pa.RecordBatch]:
-    readers = {"id": lambda column: as_keys(column).cast(pa.string()), "graph": as_text}
-    readers |= {"label": labels.read} if labels else {}
-    readers["time"] = lambda column: (
-        pa.array(as_times(column, roles.time_kind, roles.time_spelling))
-        if roles.time_kind
-        else link_keys(column).cast(pa.string())
-    )
+    """Without a kind of times, `time` holds the ids of the link that gives them."""
     rows = max(16, _CHUNK_VALUES // (1 + sum(feature.width for feature in roles.features)))
+    names = {
+        "link" if role == "time" and not roles.time_kind else role: name for role, name in roles.names.items()
+    }
     for read in table.chunks(used_columns(table, roles)):
         for chunk in read.slices(rows):  # sparse vectors grow
-            columns = {
+            columns = convert(chunk, replace(roles, names=names), labels.read if labels else as_text)
+            columns["id"] = columns["id"].cast(pa.string())
+            if "link" in columns:
+                columns["time"] = columns.pop("link").cast(pa.string())
+            unlabelled = {
                 "label": pa.nulls(len(chunk), pa.string()),
                 "split": np.full(len(chunk), NO_SPLIT, np.int8),
             }
-            for role, name in roles.names.items():
-                with chunk.column(name) as column:
-                    columns[role] = read_splits(chunk, name) if role == "split" else readers[role](column)
-            features = {each.stored_name: converted(chunk, each.name, each) for each in roles.features}
-            yield pa.record_batch(columns | features)
+            yield pa.record_batch(unlabelled | columns)
 
 
 def _check_for_total(table: Table, last_id: str, others_are_numbers: bool) -> None:
@@ -176,7 +171,7 @@ def _read_portion(
 
 def read_nodes(
     stages: Stages, node_type: int, table: Table, roles: Roles, labels: LabelReader | None
-) -> Nodes:
+) -> TypeNodes:
     size = stages.piece_bytes(table.rows * _row_bytes(roles))
     portions = table.portions(used_columns(table, roles), max(1, size // _row_bytes(roles)))
     blank = _Seen(labels, [Magnitudes(feature) for feature in roles.features if feature.kind == "number"], [])
@@ -189,4 +184,6 @@ def read_nodes(
     for warning in chain(*(each.warnings() for each in filter(None, [seen.labels, *seen.magnitudes]))):
         log.warning("%s", warning)
     are_integers = not seen.text_ids and may_be_integers(table, roles.names["id"])
-    return Nodes(roles, pa.int64() if are_integers else pa.string(), label_type, seen.text_bytes, seen.pieces)
+    return TypeNodes(
+        roles, pa.int64() if are_integers else pa.string(), label_type, seen.text_bytes, seen.pieces
+    )

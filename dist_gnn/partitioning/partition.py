@@ -17,7 +17,7 @@ from dist_gnn.partitioning.edges import Joined, join_edges
 from dist_gnn.partitioning.graphs import read_graphs
 from dist_gnn.partitioning.merge import merge_edges
 from dist_gnn.partitioning.named_nodes import add_named_nodes
-from dist_gnn.partitioning.nodes import Nodes, read_nodes
+from dist_gnn.partitioning.nodes import TypeNodes, read_nodes
 from dist_gnn.partitioning.options import Options
 from dist_gnn.partitioning.parts import choose_parts, community_limit
 from dist_gnn.partitioning.ranking import rank_nodes, read_assignment
@@ -27,16 +27,16 @@ from dist_gnn.partitioning.sources import EdgeSource, NodeSource, Sources, in_te
 from dist_gnn.partitioning.stages import Stages
 from dist_gnn.partitioning.times import common_kind, save_times
 from dist_gnn.partitioning.write import write_files
-from dist_gnn.store.manifest import MAX_NODES, Manifest, NodeType, Relation, TableRoles, Version
+from dist_gnn.store.manifest import MAX_NODES, Manifest, Version
 from dist_gnn.store.writer import GraphWriter
-from dist_gnn.tables.schema import Roles, TimeKind
+from dist_gnn.tables.schema import NodeType, Relation, Roles, Schema, TimeKind
 
 _DEFAULT_PARTS = 8
 
 
 @dataclass(frozen=True)
 class Read:
-    types: list[Nodes]
+    types: list[TypeNodes]
     edge_roles: list[Roles]  # by relation
     has_graphs: bool
     parts: int
@@ -44,9 +44,9 @@ class Read:
     has_assignment: bool = False
 
 
-def _read_type(stages: Stages, node_type: int, sources: Sources, options: Options) -> Nodes:
+def _read_type(stages: Stages, node_type: int, sources: Sources, options: Options) -> TypeNodes:
     source = sources.nodes[node_type]
-    nodes = Nodes(Roles({"id": "id"}), pa.int64(), pa.string(), 0, [])
+    nodes = TypeNodes(Roles({"id": "id"}), pa.int64(), pa.string(), 0, [])
     if source.table:
         with in_terms_of(source.key):
             nodes = read_nodes(
@@ -101,7 +101,7 @@ def _choose_parts(stages: Stages, read: Read, adjacency: Adjacency) -> Numbering
     return number_nodes(stages.spill, parts, read.has_graphs)
 
 
-def _node_type(source: NodeSource, nodes: Nodes, options: Options) -> NodeType:
+def _node_type(source: NodeSource, nodes: TypeNodes, options: Options) -> NodeType:
     return NodeType(
         name=source.name,
         key_type="integer" if pa.types.is_integer(nodes.key_type) else "text",
@@ -133,16 +133,17 @@ def partition_tables(stages: Stages, sources: Sources, options: Options, writer:
     tables = sources.edges, read.edge_roles, read.types
     joined = stages.run("joining edges", join_edges, *tables, options.drop_unknown, uses_up=("join-",))
     names = [source.name for source in sources.nodes]
-    described = TableRoles(
+    described = Schema(
         node_types=[_node_type(*pair, options) for pair in zip(sources.nodes, read.types, strict=True)],
         relations=[
             _relation(*pair, names, options) for pair in zip(sources.edges, read.edge_roles, strict=True)
         ],
         time=read.time,
+        drops_unknown=options.drop_unknown,
     )
 
     def manifest_of(version: Version) -> Manifest:
-        return Manifest(**dict(described), drops_unknown=options.drop_unknown, versions=[version])
+        return Manifest(**dict(described), versions=[version])
 
     store_joined(stages, read, joined, described, writer, manifest_of)
 
@@ -151,7 +152,7 @@ def store_joined(
     stages: Stages,
     read: Read,
     joined: list[Joined],
-    described: TableRoles,
+    described: Schema,
     writer: GraphWriter,
     manifest_of: Callable[[Version], Manifest],
 ) -> None:

@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from dist_gnn.errors import UserError, listed
-from dist_gnn.partitioning.codes import Ranks, codes_of
-from dist_gnn.partitioning.nodes import NodePiece, Nodes
+from dist_gnn.partitioning.codes import Ranks
+from dist_gnn.partitioning.nodes import NodePiece, TypeNodes
 from dist_gnn.partitioning.shuffle import order_of
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.partitioning.stages import Stages
+from dist_gnn.store.codes import codes_of
 from dist_gnn.tables.labels import labels_like
 from dist_gnn.tables.masks import hashed_splits
 from dist_gnn.tables.source import Table
@@ -30,7 +31,7 @@ class _Sorted:
     hashes: np.ndarray
 
 
-def _describe(spill: Spill, nodes: Nodes, piece: NodePiece) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _describe(spill: Spill, nodes: TypeNodes, piece: NodePiece) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row's code and split, and a hash that is the same whether its id is a number or a text."""
     rows = piece.keys(spill)
     keys = keys_like(rows["id"], nodes.key_type)
@@ -42,7 +43,7 @@ def _describe(spill: Spill, nodes: Nodes, piece: NodePiece) -> tuple[np.ndarray,
     return codes, splits, (codes if keys.type == text.type else codes_of(text))[:, 0].astype(np.uint32)
 
 
-def _sorted(stages: Stages, nodes: Nodes) -> _Sorted:
+def _sorted(stages: Stages, nodes: TypeNodes) -> _Sorted:
     nothing = codes_of(pa.array([], nodes.key_type)), np.empty(0, np.int8), np.empty(0, np.uint32)
     columns = zip(nothing, *stages.map(_describe, nodes.pieces, nodes), strict=True)
     codes, splits, hashes = map(np.concatenate, columns)
@@ -55,7 +56,7 @@ def _sorted(stages: Stages, nodes: Nodes) -> _Sorted:
     return _Sorted(rows, in_order, splits.take(rows), hashes.take(rows))
 
 
-def _save_ranks(spill: Spill, nodes: Nodes, table_name: str, own: _Sorted, ranks: np.ndarray) -> None:
+def _save_ranks(spill: Spill, nodes: TypeNodes, table_name: str, own: _Sorted, ranks: np.ndarray) -> None:
     by_row = np.empty(len(ranks), np.int32)
     by_row[own.rows] = ranks
     for piece, stop in zip(nodes.pieces, accumulate(piece.rows for piece in nodes.pieces), strict=True):
@@ -68,7 +69,7 @@ def _save_ranks(spill: Spill, nodes: Nodes, table_name: str, own: _Sorted, ranks
         )
 
 
-def rank_nodes(stages: Stages, types: Sequence[Nodes], table_names: Sequence[str]) -> None:
+def rank_nodes(stages: Stages, types: Sequence[TypeNodes], table_names: Sequence[str]) -> None:
     """Saves each piece's ranks, `types`, `splits` and `hashes` by rank, and each type's `Ranks`."""
     spill = stages.spill
     found = [_sorted(stages, nodes) for nodes in types]
@@ -88,7 +89,7 @@ def rank_nodes(stages: Stages, types: Sequence[Nodes], table_names: Sequence[str
     spill.save("hashes", hashes)
 
 
-def keys_of(spill: Spill, types: Sequence[Nodes], ranks: np.ndarray) -> list[int | str]:
+def keys_of(spill: Spill, types: Sequence[TypeNodes], ranks: np.ndarray) -> list[int | str]:
     """A few nodes' ids, for a message."""
     keys: dict[int, int | str] = {}
     for nodes in types:
@@ -100,7 +101,7 @@ def keys_of(spill: Spill, types: Sequence[Nodes], ranks: np.ndarray) -> list[int
     return [keys[rank] for rank in ranks.tolist()]
 
 
-def read_assignment(table: Table, spill: Spill, nodes: Nodes) -> np.ndarray:
+def read_assignment(table: Table, spill: Spill, nodes: TypeNodes) -> np.ndarray:
     """Each rank's part, from a table of `id` and `part`."""
     parts = np.full(len(nodes), -1, np.int32)
     id_column, part_column = table.identity

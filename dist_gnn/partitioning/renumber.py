@@ -10,8 +10,8 @@ import pyarrow as pa
 from dist_gnn.partitioning.adjacency import Adjacency, Span
 from dist_gnn.partitioning.edges import entry_bytes
 from dist_gnn.partitioning.graphs import placed
-from dist_gnn.partitioning.nodes import NodePiece, Nodes, bare_rows
-from dist_gnn.partitioning.shuffle import Dealt, Shuffle, deal, halves, order_of, packed
+from dist_gnn.partitioning.nodes import NodePiece, TypeNodes, bare_rows
+from dist_gnn.partitioning.shuffle import BucketFile, Shuffle, halves, order_of, packed, write_buckets
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.partitioning.stages import ArrowType, Stages
 from dist_gnn.tables.labels import labels_like
@@ -52,12 +52,14 @@ class Sorted:
 
 
 @dataclass(frozen=True)
-class Rows:
+class SortedRows:
     nodes: list[Sorted]  # by type
     edges: list[Sorted]
 
 
-def _deal_nodes(spill: Spill, nodes: Nodes, cuts: list[int], piece: NodePiece) -> tuple[Dealt, pa.Schema]:
+def _bucket_nodes(
+    spill: Spill, nodes: TypeNodes, cuts: list[int], piece: NodePiece
+) -> tuple[BucketFile, pa.Schema]:
     ranks = piece.ranks(spill)
     keys = piece.keys(spill)
     columns = {
@@ -69,7 +71,7 @@ def _deal_nodes(spill: Spill, nodes: Nodes, cuts: list[int], piece: NodePiece) -
     columns |= {"graph": keys["graph"]} if "graph" in nodes.roles.names else {}
     columns |= {"time": spill.mapped("times", np.float64).take(ranks)} if "time" in nodes.roles.names else {}
     rows = pa.record_batch(columns | piece.features(spill))
-    return deal(spill, f"sorted-nodes-{piece.name}", rows, cuts), rows.schema
+    return write_buckets(spill, f"sorted-nodes-{piece.name}", rows, cuts), rows.schema
 
 
 def _numbered_edges(spill: Spill, relation: int, span: Span) -> pa.RecordBatch:
@@ -83,13 +85,13 @@ def _numbered_edges(spill: Spill, relation: int, span: Span) -> pa.RecordBatch:
     return pa.record_batch([ends, *rows.columns], ["ends", *rows.schema.names])
 
 
-def _deal_edges(
+def _bucket_edges(
     spill: Spill, cuts: list[int], of: int, edge_type: EdgeType, span: Span
-) -> tuple[Dealt, pa.Schema]:
+) -> tuple[BucketFile, pa.Schema]:
     rows = _numbered_edges(spill, edge_type.relation, span)
     if "is_mirror" in rows.schema.names:
         rows = rows.filter(np.asarray(rows["is_mirror"]) == edge_type.is_reversed).drop_columns("is_mirror")
-    return deal(spill, f"sorted-edges-{of}-{span.bucket}", rows, cuts), rows.schema
+    return write_buckets(spill, f"sorted-edges-{of}-{span.bucket}", rows, cuts), rows.schema
 
 
 def _cuts(bytes_so_far: np.ndarray, bounds: list[int], size: int) -> list[int]:
@@ -101,11 +103,13 @@ def _cuts(bytes_so_far: np.ndarray, bounds: list[int], size: int) -> list[int]:
     return sorted(cuts)
 
 
-def _sorted(spill: Spill, name: str, cuts: list[int], found: list[tuple[Dealt, pa.Schema]]) -> Sorted:
-    return Sorted(Shuffle.of(spill, name, cuts, [dealt for dealt, _ in found]), pa.struct(found[0][1]))
+def _sorted(spill: Spill, name: str, cuts: list[int], found: list[tuple[BucketFile, pa.Schema]]) -> Sorted:
+    return Sorted(
+        Shuffle.from_pieces(spill, name, cuts, [dealt for bucket_files, _ in found]), pa.struct(found[0][1])
+    )
 
 
-def _sort_nodes(stages: Stages, node_type: int, nodes: Nodes, cuts: list[int]) -> Sorted:
+def _sort_nodes(stages: Stages, node_type: int, nodes: TypeNodes, cuts: list[int]) -> Sorted:
     pieces = nodes.pieces
     if not pieces:  # its files still need their columns
         name = f"{node_type}-none"
@@ -116,18 +120,18 @@ def _sort_nodes(stages: Stages, node_type: int, nodes: Nodes, cuts: list[int]) -
             )
         ]
     return _sorted(
-        stages.spill, f"sorted-nodes-{node_type}", cuts, list(stages.map(_deal_nodes, pieces, nodes, cuts))
+        stages.spill, f"sorted-nodes-{node_type}", cuts, list(stages.map(_bucket_nodes, pieces, nodes, cuts))
     )
 
 
 def sort_rows(
     stages: Stages,
-    types: Sequence[Nodes],
+    types: Sequence[TypeNodes],
     edge_roles: Sequence[Roles],
     edge_types: Sequence[EdgeType],
     adjacency: Adjacency,
     numbering: Numbering,
-) -> Rows:
+) -> SortedRows:
     spill = stages.spill
     so_far = np.zeros(adjacency.nodes + 1, np.int64)
     np.take([nodes.row_bytes for nodes in types], spill.load("node-types", np.int8), out=so_far[1:])
@@ -138,11 +142,11 @@ def sort_rows(
     cuts = _cuts(so_far, numbering.bounds, stages.piece_bytes(int(so_far[-1])))
     del so_far
     spans = adjacency.spans(0, adjacency.nodes)
-    return Rows(
+    return SortedRows(
         [_sort_nodes(stages, node_type, nodes, node_cuts) for node_type, nodes in enumerate(types)],
         [
             _sorted(
-                spill, f"sorted-edges-{of}", cuts, list(stages.map(_deal_edges, spans, cuts, of, edge_type))
+                spill, f"sorted-edges-{of}", cuts, list(stages.map(_bucket_edges, spans, cuts, of, edge_type))
             )
             for of, edge_type in enumerate(edge_types)
         ],

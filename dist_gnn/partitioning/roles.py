@@ -16,6 +16,7 @@ from dist_gnn.tables.evidence import Evidence, gather_evidence, usual_spelling, 
 from dist_gnn.tables.features import describe_features
 from dist_gnn.tables.labels import LabelReader
 from dist_gnn.tables.masks import MASKS, mask_columns, split_columns
+from dist_gnn.tables.rows import TIME_LIKE_NAME, used_columns
 from dist_gnn.tables.schema import Feature, Roles, plain
 from dist_gnn.tables.schema_file import NodeSchema, TableSchema
 from dist_gnn.tables.source import Table
@@ -28,13 +29,7 @@ log = logging.getLogger("dist_gnn")
 RESERVED = ("time", "type")
 HASHED_WIDTH = 1024
 _ID_LIKE_NAME = re.compile(r"(^|[\W_])(?i:id|key)$|[a-z](Id|ID|Key)$")
-_TIME_LIKE_NAME = re.compile(r"(?i)(^|[\W_])(time|timestamp|date|datetime|day|ts|created|at)$")
 _GLANCED_ROWS = 1000
-
-
-def used_columns(table: Table, roles: Roles) -> list[str]:
-    splits = split_columns(table, roles.names.get("split"))
-    return [*roles.names.values(), *splits, *(feature.name for feature in roles.features)]
 
 
 def _flag(role: str, is_edges: bool) -> str:
@@ -139,6 +134,7 @@ def node_roles(table: Table, given: NodeSchema, options: Options) -> tuple[Roles
     roles = Roles(names, features, table.given_header, tuple(options.spellings), decimal)
     roles = roles if given.time_from else _with_times(table, roles, options)
     _describe(table, schema, roles, links, [*picked, *schema.exclude])
+    roles = replace(roles, unused=tuple(sorted({*table.columns} - {*used_columns(table, roles), *links})))
     return roles, LabelReader(table, label, decimal, evidence.get(label)) if label else None
 
 
@@ -160,7 +156,7 @@ def edge_roles(source: EdgeSource, options: Options) -> Roles:
     roles = Roles(names, features, table.given_header, tuple(options.spellings), decimal or None)
     roles = _with_times(table, roles, options)
     _describe(table, schema, roles, [], [*picked, *schema.exclude])
-    return roles
+    return replace(roles, unused=tuple(sorted({*table.columns} - {*used_columns(table, roles)})))
 
 
 def _is_language(column: pa.Array) -> bool:
@@ -182,11 +178,9 @@ def _is_like_an_id(name: str, column: pa.Array) -> bool:
 
 def _point_out_times(table: Table, roles: Roles, unread: Mapping[str, pa.Array]) -> None:
     kinds = {name: kind_of(decoded(column[:_GLANCED_ROWS]).drop_null()) for name, column in unread.items()}
-    found = [
-        name for name, kind in kinds.items() if kind == "date" or (kind and _TIME_LIKE_NAME.search(name))
-    ]
+    found = [name for name, kind in kinds.items() if kind == "date" or (kind and TIME_LIKE_NAME.search(name))]
     found += [
-        each.name for each in roles.features if each.kind == "date" and _TIME_LIKE_NAME.search(each.name)
+        each.name for each in roles.features if each.kind == "date" and TIME_LIKE_NAME.search(each.name)
     ]
     if found:
         log.warning(

@@ -12,8 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_gnn.partitioning.spill import Spill, joined
-
-LOW_HALF = 0xFFFFFFFF
+from dist_gnn.store.sorted_arrays import LOW_HALF
 
 
 def packed(high: np.ndarray, low: np.ndarray | int) -> np.ndarray:
@@ -73,33 +72,37 @@ def in_pieces(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Recor
 
 
 @dataclass(frozen=True)
-class Dealt:
+class BucketFile:
     file: str
     offsets: np.ndarray  # of the blocks
 
 
-def deal(spill: Spill, file: str, rows: pa.RecordBatch, cuts: Sequence[int]) -> Dealt:
+def write_buckets(spill: Spill, file: str, rows: pa.RecordBatch, cuts: Sequence[int]) -> BucketFile:
     """Bucket b gets the rows of the nodes from cuts[b] up to cuts[b + 1]."""
     rows = _sorted(rows, by_node_only=True)
     places = np.searchsorted(rows[0].to_numpy(), np.array(cuts, np.int64) << 32).tolist()
     with spill.writing(file) as out:
         sizes = [out.write(rows[a:b].serialize()) if a < b else 0 for a, b in pairwise(places)]
-    return Dealt(file, np.array([0, *accumulate(sizes)], np.int64))
+    return BucketFile(file, np.array([0, *accumulate(sizes)], np.int64))
 
 
 @dataclass(frozen=True)
 class Shuffle:
-    """Rows that have been dealt. All its files' names begin with `name`."""
+    """Rows that have been bucket_files. All its files' names begin with `name`."""
 
     name: str
     cuts: list[int]
     files: list[str]
 
     @classmethod
-    def of(cls, spill: Spill, name: str, cuts: list[int], dealt: Sequence[Dealt]) -> "Shuffle":
-        offsets = np.array([each.offsets for each in dealt], np.int64).reshape(len(dealt), len(cuts))
+    def from_pieces(
+        cls, spill: Spill, name: str, cuts: list[int], bucket_files: Sequence[BucketFile]
+    ) -> "Shuffle":
+        offsets = np.array([each.offsets for each in bucket_files], np.int64).reshape(
+            len(bucket_files), len(cuts)
+        )
         spill.save(f"{name}-offsets", offsets.T)
-        return cls(name, cuts, [each.file for each in dealt])
+        return cls(name, cuts, [each.file for each in bucket_files])
 
     def bucket(self, spill: Spill, bucket: int, schema: pa.Schema) -> pa.RecordBatch:
         """Its rows, sorted."""

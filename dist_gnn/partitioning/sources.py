@@ -1,13 +1,19 @@
 """A schema's tables, opened. Types and relations are numbered in the order of their names."""
 
+import logging
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from dist_gnn.errors import UserError
-from dist_gnn.tables.schema_file import Direction, EdgeSchema, NodeSchema, Schema
+from dist_gnn.tables.pieces import second_name
+from dist_gnn.tables.schema import plain
+from dist_gnn.tables.schema_file import Direction, EdgeSchema, NodeSchema, SchemaFile
 from dist_gnn.tables.source import Source, Table, stamp_of
+
+log = logging.getLogger("dist_gnn")
 
 _FLAG = re.compile(
     r"(?<![\w/-])--(?:(?:edge-)?(\w+)-column|(?:node|edge)-(header)|(features|exclude|categorical|text))\b"
@@ -16,15 +22,29 @@ _FLAG = re.compile(
 
 @contextmanager
 def in_terms_of(key: str) -> Iterator[None]:
-    """Messages name flags. For a table that a schema describes under `key`, they name its keys instead."""
+    """Errors and warnings name flags. For a table that a schema describes under `key`, they name its keys."""
+    thread = threading.get_ident()
+
+    def reworded(message: str) -> str:
+        message = message.replace(" or --edge-header", "").replace(", or `time` in a schema", "")
+        message = message.replace("--link-column", f"{key}.links")
+        return _FLAG.sub(lambda flag: f"{key}.{flag[flag.lastindex or 0]}", message)
+
+    def reword_warning(record: logging.LogRecord) -> bool:
+        if key and record.thread == thread:
+            record.msg, record.args = reworded(record.getMessage()), ()
+        return True
+
+    log.addFilter(reword_warning)
     try:
         yield
     except UserError as error:
         if not key:
             raise
-        message = str(error).replace(" or --edge-header", "").replace("--link-column", f"{key}.links")
-        message = _FLAG.sub(lambda flag: f"{key}.{flag[flag.lastindex or 0]}", message)
+        message = reworded(str(error))
         raise UserError(message if key in message else f"{key}: {message}") from None
+    finally:
+        log.removeFilter(reword_warning)
 
 
 @dataclass(frozen=True)
@@ -58,25 +78,38 @@ class Sources:
 
 def _node_source(name: str, key: str, own: NodeSchema) -> NodeSource:
     with in_terms_of(key):
-        table = None if own.table is None else Table(own.table, name, {own.id: "--id-column"}, own.header)
+        table = (
+            None
+            if own.table is None
+            else Table(own.table, f"the {name} table", {own.id: "--id-column"}, own.header)
+        )
     return NodeSource(name, key, own.model_copy(update={"table": None}), table)
 
 
-def _link_source(name: str, column: str, schema: Schema) -> EdgeSource:
+def _link_source(name: str, column: str, schema: SchemaFile) -> EdgeSource:
     own = schema.nodes[name]
     key = f"nodes.{name}"
     with in_terms_of(key):
-        table = Table(own.table, name, {own.id: "--id-column", column: "--link-column"}, own.header)
+        table = Table(
+            own.table, f"the {name} table", {own.id: "--id-column", column: "--link-column"}, own.header
+        )
     columns = table.require(own.id), table.require(column)
     types = sorted(schema.nodes).index(name), sorted(schema.nodes).index(own.links[column])
     return EdgeSource(f"{name}.{column}", key, EdgeSchema(), table, columns, types, "both", is_link=True)
 
 
-def _edge_source(name: str, key: str, schema: Schema) -> EdgeSource:
+def _edge_source(name: str, key: str, schema: SchemaFile) -> EdgeSource:
     own = schema.edges[name]
     (src_column, src), (dst_column, dst) = (schema.end(name, role) for role in ("src", "dst"))
     with in_terms_of(key):
-        table = Table(own.table, name, {src_column: "--src-column", dst_column: "--dst-column"}, own.header)
+        if plain(src_column) == plain(dst_column):  # the file's header may have that name twice
+            dst_column = second_name(src_column)
+        table = Table(
+            own.table,
+            f"the {name} table",
+            {src_column: "--src-column", dst_column: "--dst-column"},
+            own.header,
+        )
     columns = table.require(src_column), table.require(dst_column)
     types = sorted(schema.nodes).index(src), sorted(schema.nodes).index(dst)
     direction = own.direction or ("undirected" if src == dst else "both")
@@ -87,7 +120,7 @@ def _edge_source(name: str, key: str, schema: Schema) -> EdgeSource:
 
 
 def open_sources(
-    schema: Schema, from_flags: bool, graphs: Source | None, assignment: Source | None
+    schema: SchemaFile, from_flags: bool, graphs: Source | None, assignment: Source | None
 ) -> Sources:
     if len(schema.nodes) > 1 and not (graphs is None and assignment is None):
         raise UserError("--graphs and --assignment are for graphs with one type of node. Leave them out.")
@@ -108,7 +141,7 @@ def open_sources(
     return Sources(
         nodes,
         sorted(edges, key=lambda source: source.name),
-        None if graphs is None else Table(graphs, "graph", {"id": ""}),
-        None if assignment is None else Table(assignment, "assignment", {"id": "", "part": ""}),
+        None if graphs is None else Table(graphs, "the graph table", {"id": ""}),
+        None if assignment is None else Table(assignment, "the assignment table", {"id": "", "part": ""}),
         repr((stamps, others)),
     )

@@ -2,22 +2,43 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 
 from dist_gnn.errors import UserError
 from dist_gnn.partitioning.codes import Ranks
-from dist_gnn.partitioning.nodes import NodePiece, Nodes
+from dist_gnn.partitioning.nodes import NodePiece, TypeNodes
 from dist_gnn.partitioning.sources import NodeSource
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.partitioning.stages import Stages
+from dist_gnn.tables.rows import convert
 from dist_gnn.tables.schema import NO_TIME, Roles, TimeKind
 from dist_gnn.tables.source import Table
-from dist_gnn.tables.times import first_values, has_zone
+from dist_gnn.tables.times import first_values, is_zoned, refuse_other_units, span_of
 from dist_gnn.tables.values import keys_like
 
 log = logging.getLogger("dist_gnn")
+
+
+def _check_units(tables: Sequence[tuple[Table, Roles]]) -> None:
+    """Whole columns are read only if their first rows are suspect."""
+
+    def spans(chunks: int | None) -> dict[str, tuple[float, float]]:
+        found = {}
+        for table, roles in tables:
+            only_time = replace(roles, names={"time": roles.names["time"]}, features=())
+            read = islice(table.chunks([roles.names["time"]]), chunks)
+            ends = [span_of(convert(chunk, only_time)["time"].to_numpy()) for chunk in read]
+            found[f"{roles.names['time']!r} of {table.name}"] = span_of(np.array(ends)[np.isfinite(ends)])
+        return found
+
+    try:
+        refuse_other_units(spans(1) if len(tables) > 1 else {})
+    except UserError:
+        refuse_other_units(spans(None))
 
 
 def common_kind(tables: Sequence[tuple[Table | None, Roles]]) -> TimeKind | None:
@@ -27,12 +48,14 @@ def common_kind(tables: Sequence[tuple[Table | None, Roles]]) -> TimeKind | None
         if table and roles.time_kind:
             column = f"{roles.names['time']!r} of {table.name}"
             kinds[roles.time_kind] = column
-            zones[has_zone(first_values(table, roles.names["time"]))] = column
+            zones[is_zoned(first_values(table, roles.names["time"]))] = column
     if len(kinds) > 1:
         raise UserError(
             f"The times in {kinds['date']} are dates, and those in {kinds['number']} are numbers. "
             "They cannot be compared. Convert one of them."
         )
+    if "number" in kinds:
+        _check_units([(table, roles) for table, roles in tables if table and roles.time_kind])
     if True in zones and False in zones:
         log.warning("%s has a time zone, but %s has none. It is taken as UTC.", zones[True], zones[False])
     if not kinds and any("time" in roles.names for _, roles in tables):
@@ -49,7 +72,7 @@ def _linked(spill: Spill, node_type: int, kind: pa.DataType, piece: NodePiece) -
     return piece.ranks(spill)[others >= 0], others[others >= 0]
 
 
-def save_times(stages: Stages, sources: Sequence[NodeSource], types: Sequence[Nodes]) -> None:
+def save_times(stages: Stages, sources: Sequence[NodeSource], types: Sequence[TypeNodes]) -> None:
     """Saves `times` by rank."""
     names = [source.name for source in sources]
     times = np.full(sum(map(len, types)), NO_TIME)

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from numba import njit
 
 from dist_gnn.files import Location
-from dist_gnn.partitioning.codes import mix
-from dist_gnn.partitioning.nodes import Nodes
-from dist_gnn.partitioning.renumber import Numbering, Rows, Sorted
+from dist_gnn.partitioning.nodes import TypeNodes
+from dist_gnn.partitioning.renumber import Numbering, Sorted, SortedRows
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.partitioning.stages import Stages
+from dist_gnn.store.codes import hashed_edge_splits
 from dist_gnn.store.key_index import GROUP_ROWS, write_index
 from dist_gnn.store.manifest import (
     GRAPH_INDEX,
@@ -30,7 +29,7 @@ from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.writer import DataFolder
 from dist_gnn.tables.database import connect
 from dist_gnn.tables.labels import labels_like
-from dist_gnn.tables.schema import EDGE_SPLITS, SPLITS, Roles
+from dist_gnn.tables.schema import SPLITS, Roles
 from dist_gnn.tables.values import keys_like
 
 _EDGE_GROUP_ROWS = 1 << 19
@@ -38,7 +37,6 @@ _EDGE_GROUP_VALUES = 1 << 22
 _NODE_GROUP_VALUES = 1 << 21
 _NODE_GROUP_TEXT = 16 << 20  # bytes
 _UNSPILLED_KEYS = 400_000  # room for the keys that DuckDB's sort cannot spill, however long they are
-_HASHED_SPLITS = np.array(EDGE_SPLITS, np.int8)
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,7 @@ def _write(task: _Task, name: str, groups: Iterator[pa.RecordBatch]) -> None:
             file.write_batch(group)
 
 
-def _write_nodes(of: int, nodes: Nodes, rows: Sorted, part: int, own: range, task: _Task) -> _Counts:
+def _write_nodes(of: int, nodes: TypeNodes, rows: Sorted, part: int, own: range, task: _Task) -> _Counts:
     size = int(np.clip(_NODE_GROUP_VALUES // (1 + _values(nodes.roles)), 256, 1 << 17))
     size = min(size, max(256, _NODE_GROUP_TEXT // max(1, nodes.text_bytes_a_row)))
 
@@ -96,18 +94,6 @@ def _write_nodes(of: int, nodes: Nodes, rows: Sorted, part: int, own: range, tas
 
     _write(task, part_file(part, "nodes", of), map(stored, _groups(task.spill, rows, own, size)))
     return _Counts()
-
-
-@njit(cache=True, nogil=True)
-def hashed_edge_splits(sources: np.ndarray, destinations: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """80/10/10, and the same in both directions."""
-    splits = np.empty(len(sources), np.int8)
-    for edge in range(len(splits)):
-        one = np.uint64(hashes[sources[edge]])
-        other = np.uint64(hashes[destinations[edge]])
-        pair = min(one, other) << np.uint64(32) | max(one, other)
-        splits[edge] = _HASHED_SPLITS[mix(pair) % np.uint64(10)]
-    return splits
 
 
 def _split_column(codes: np.ndarray) -> pa.Array:
@@ -151,7 +137,7 @@ def _write_indices(has_types: bool, has_graphs: bool, task: _Task) -> _Counts:
     return _Counts()
 
 
-def _write_keys(of: int, nodes: Nodes, memory: int, task: _Task) -> _Counts:
+def _write_keys(of: int, nodes: TypeNodes, memory: int, task: _Task) -> _Counts:
     spill = task.spill
     failures: list[BaseException] = []
 
@@ -187,10 +173,10 @@ def _run(
 def write_files(
     stages: Stages,
     folder: Location,
-    types: Sequence[Nodes],
+    types: Sequence[TypeNodes],
     edge_types: Sequence[tuple[pa.DataType, Roles]],
     numbering: Numbering,
-    rows: Rows,
+    rows: SortedRows,
     has_graphs: bool,
     dropped: dict[str, int],
 ) -> Version:
@@ -217,6 +203,8 @@ def write_files(
         cut_edges=sum(each.cut for each in counts),
         files=dict(sorted(pair for written in files for pair in written.items())),
         dropped=dropped,
+        size=numbering.bounds[-1],
+        training_nodes=sum(numbering.training_nodes),
         nodes_by_type=[len(nodes) for nodes in types],
         edges_by_type=edges.sum(axis=0).tolist(),
     )

@@ -23,8 +23,8 @@ from starlette.requests import ClientDisconnect
 from dist_gnn.errors import Damaged, Outage, UserError
 from dist_gnn.graph.sampler import TooManyEdges
 from dist_gnn.kernels.hardware import limit_threads
-from dist_gnn.prediction.live import Live
-from dist_gnn.prediction.messages import REQUEST_SCHEMA, Answer
+from dist_gnn.prediction.live import Live, versions_of
+from dist_gnn.prediction.messages import REQUEST_SCHEMA, Answer, answer
 from dist_gnn.prediction.server_metrics import Metrics
 
 TOKEN_VARIABLE = "DIST_GNN_TOKEN"
@@ -88,10 +88,12 @@ class _Service:
         self._failed_body: bytes | None = None
 
     def answer(self, body: bytes) -> Response:
-        answerer = self._live.answerer
-        headers = {f"X-{name.replace('_', '-')}": str(value) for name, value in answerer.versions.items()}
+        predictor = self._live.predictor
+        headers = {
+            f"X-{name.replace('_', '-')}": str(value) for name, value in versions_of(predictor).items()
+        }
         try:
-            return Response(answerer.answer(body), headers=headers, media_type="application/json")
+            return Response(answer(predictor, body), headers=headers, media_type="application/json")
         except (Damaged, Outage) as error:
             log.error("%s", error)
             self._failed_body = body
@@ -140,7 +142,7 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
             raise HTTPException(503, "The stored graph cannot be read.")
         # Anyone may ask this, so only the log names the files.
         refusal = {"problem": "A new graph or model was refused. The log says why."} if live.problem else {}
-        return {"status": "ok"} | live.answerer.versions | refusal
+        return {"status": "ok"} | versions_of(live.predictor) | refusal
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def counts() -> Response:

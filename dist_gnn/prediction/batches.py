@@ -1,7 +1,7 @@
-"""The outputs of some nodes, from one mini-batch."""
+"""The outputs of some nodes, from mini-batches."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,7 +12,6 @@ from dist_gnn.graph.graph import Graph
 from dist_gnn.graph.hosting import HostedShard
 from dist_gnn.graph.sampler import MiniBatch, Sampler, TooManyEdges
 from dist_gnn.models.stack import Model, NodeOutputs
-from dist_gnn.prediction.layerwise import layerwise
 
 MAX_EDGES = 2_000_000
 _MAX_FEATURE_VALUES = 1 << 28
@@ -36,7 +35,7 @@ class Batched:
     def sample(self, nodes: Tensor, times: Tensor | None = None, is_bounded: bool = True) -> MiniBatch:
         reads_table = self.model.reads_table and self.device.type == "cpu"  # no table is uploaded whole
         sampler = Sampler(
-            self.graph, self.fanouts, reads_table, steady=True, reads_degrees=self.model.reads_degrees
+            self.graph, self.fanouts, reads_table, repeatable=True, reads_degrees=self.model.reads_degrees
         )
         return sampler.sample(nodes, 0, self.max_edges if is_bounded else None, times)
 
@@ -58,7 +57,7 @@ class Outputs(Protocol):
 
 
 @dataclass(frozen=True)
-class _FromBatches:
+class FromBatches:
     nodes: Tensor  # sorted
     found: NodeOutputs  # on the host
     device: torch.device
@@ -92,16 +91,16 @@ class EachAtItsTime:
         return NodeOutputs(*(torch.cat(values)[places] for values in zip(*pieces, strict=True)))
 
 
-def _run(batched: Batched, nodes: Tensor, batch_size: int) -> _FromBatches:
+def _run(batched: Batched, nodes: Tensor, batch_size: int) -> FromBatches:
     outputs = []
     last_inputs = []
     for found in map(batched.outputs_of, nodes.split(batch_size)):
         outputs.append(found.outputs.cpu())
         last_inputs.append(found.embeddings.cpu())
-    return _FromBatches(nodes, NodeOutputs(torch.cat(outputs), torch.cat(last_inputs)), batched.device)
+    return FromBatches(nodes, NodeOutputs(torch.cat(outputs), torch.cat(last_inputs)), batched.device)
 
 
-def _try_batches(batched: Batched, hosted: HostedShard, nodes: Tensor) -> Outputs | None:
+def try_batches(batched: Batched, hosted: HostedShard, nodes: Tensor) -> FromBatches | None:
     """None if they would visit more edges than a whole pass, or if one is too large."""
     if len(nodes) <= _ONE_BATCH:
         with suppress(TooManyEdges):
@@ -115,15 +114,15 @@ def _try_batches(batched: Batched, hosted: HostedShard, nodes: Tensor) -> Output
     return None
 
 
-@contextmanager
-def cheapest_outputs(batched: Batched, hosted: HostedShard, nodes: Tensor | None) -> Iterator[Outputs]:
-    """Every worker calls this, with the nodes that it will ask for, or None for any.
+@dataclass(frozen=True)
+class Patched:
+    """The outputs of a pass over the stored graph, except for the nodes that a request's rows reach."""
 
-    A whole pass needs all workers. So each runs its batches now, and one that gives up decides for all.
-    """
-    outputs = None if nodes is None else _try_batches(batched, hosted, nodes.unique())
-    if not hosted.worker.group.any(outputs is None) and outputs is not None:
-        yield outputs
-        return
-    with layerwise(batched.model, batched.graph, hosted, batched.fanouts, batched.embeddings) as outputs:
-        yield outputs
+    stored: Outputs
+    reached: FromBatches
+
+    def outputs_of(self, nodes: Tensor, times: Tensor | None = None) -> NodeOutputs:
+        is_reached = torch.isin(nodes, self.reached.nodes)
+        outputs = self.stored.outputs_of(torch.where(is_reached, 0, nodes)).outputs
+        outputs[is_reached.to(outputs.device)] = self.reached.outputs_of(nodes[is_reached]).outputs
+        return NodeOutputs(outputs, outputs[:, :0])

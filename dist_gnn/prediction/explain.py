@@ -19,9 +19,9 @@ from dist_gnn.graph.sampler import MiniBatch, Sampler, TooManyEdges
 from dist_gnn.kernels.records import TypedRows
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.prediction.model_spec import ModelSpec
-from dist_gnn.store.keys import key_reader
+from dist_gnn.prediction.questions import Question
+from dist_gnn.store.node_arrays import key_reader
 from dist_gnn.tables.values import as_integers
-from dist_gnn.tasks.questions import Question
 
 _STEPS = 24
 
@@ -69,7 +69,7 @@ def _column_names(model_spec: ModelSpec, node_type: int) -> Iterator[str]:
 
 def _key_of(inference: Inference, question: Question, node_type: int, node: int) -> int | str:
     stored = inference.hosted.shard_spec.stored
-    if question.additions is None or node < stored.manifest.nodes:
+    if question.additions is None or node < stored.manifest.size:
         return key_reader(stored, node_type)(pa.array([node]))[0].as_py()
     keys, nodes = question.additions.keys[node_type]
     key = keys.filter(nodes == node)
@@ -85,8 +85,9 @@ def _strongest(effects: dict[Any, float], count: int) -> list[tuple[Any, float]]
 
 def explain(inference: Inference, model_spec: ModelSpec, question: Question, count: int) -> dict[str, Any]:
     """Of the question's last example."""
+    assert question.asked is not None
     asked = question.asked[-1:]
-    sampler = Sampler(inference.graph, inference.fanouts, reads_table=False, steady=True)
+    sampler = Sampler(inference.graph, inference.fanouts, reads_table=False, repeatable=True)
     try:
         batch = sampler.sample(asked.examples.nodes, 0, inference.batched.max_edges, asked.examples.times)
     except TooManyEdges as limit:

@@ -10,29 +10,29 @@ from dist_gnn.graph.clock import ByNode, Clock
 from dist_gnn.graph.extras import ExtraInputs, KnownLabels, NodeValues
 from dist_gnn.graph.hosting import HostedShard
 from dist_gnn.prediction.model_spec import ModelSpec
-from dist_gnn.store.key_index import KeyIndex
-from dist_gnn.store.keys import KeyOrder
+from dist_gnn.store.key_index import key_index
+from dist_gnn.store.node_arrays import node_hashes, node_times
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.times import node_times
 from dist_gnn.tables.schema import TRAIN
 from dist_gnn.tables.values import keys_like
 from dist_gnn.tasks.task import Task
 
 
 def known_labels(task: Task, stored: StoredGraph) -> KnownLabels:
-    examples = task.examples(stored, range(stored.manifest.nodes), [TRAIN])
-    return KnownLabels(NodeValues.of(examples.nodes, examples.targets), task.objective.labels.input_width)
+    examples = task.examples(stored, range(stored.manifest.size), [TRAIN])
+    return KnownLabels(
+        NodeValues.from_nodes(examples.nodes, examples.targets), task.objective.labels.input_width
+    )
 
 
 def _id_rows(ids: list[pa.Array | None], stored: StoredGraph) -> NodeValues:
     found = [np.full(1, -1)]  # row 0 is nobody's
     for node_type, own in enumerate(ids):
         if own is not None:
-            index = KeyIndex(stored, stored.scratch or Scratch(), node_type)
+            index = key_index(stored, node_type)
             found.append(index.find(keys_like(own, index.type)))
     nodes = torch.from_numpy(np.concatenate(found))
-    return NodeValues.of(nodes[nodes >= 0], (nodes >= 0).nonzero()[:, 0].int())
+    return NodeValues.from_nodes(nodes[nodes >= 0], (nodes >= 0).nonzero()[:, 0].int())
 
 
 def _extra_inputs(model_spec: ModelSpec, stored: StoredGraph, training: bool) -> ExtraInputs | None:
@@ -48,7 +48,7 @@ def _extra_inputs(model_spec: ModelSpec, stored: StoredGraph, training: bool) ->
         labels=known_labels(task, stored) if config.label_inputs else None,
         ids=ids,
         id_rows=_id_rows(ids, stored),
-        hashes=KeyOrder.of(stored).hashes if training else None,
+        hashes=node_hashes(stored) if training else None,
     )
 
 
@@ -58,5 +58,11 @@ def with_inputs(hosted: HostedShard, model_spec: ModelSpec, training: bool = Fal
     draws_latest = model_spec.config.sampling.method == "latest"
     with hosted.worker.group.together():
         kind = model_spec.time
-        clock = kind and Clock(kind, ByNode(node_times(stored)), model_spec.timed_types, draws_latest)
+        clock = kind and Clock(
+            kind,
+            ByNode(node_times(stored)),
+            ByNode(node_hashes(stored)),
+            model_spec.timed_types,
+            draws_latest,
+        )
         return replace(hosted, extras=_extra_inputs(model_spec, stored, training), clock=clock)

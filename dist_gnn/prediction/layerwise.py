@@ -54,7 +54,7 @@ class LayerwisePass:
         self._activity = activity
         self._local = hosted.local
         self._share = hosted.share
-        stored = hosted.shard.graph_nodes
+        stored = hosted.shard.graph_size
         if any(run.stop == stored for run in self._share):  # whoever has the last node takes the new ones
             self._share |= Ranges.between(stored, graph.size)
         width = sum(hosted.shard_spec.encoders[each.src].width for each in hosted.shard.metagraph.edge_types)
@@ -113,7 +113,9 @@ class LayerwisePass:
             name: shared(mapped(self._local.path_of(table), np.float32, (table.width,)))
             for name, table in tables.kept.items()
         }
-        draw = Draw(fanout, derive_seed(0, self._model.hops - 1 - hop), steady=True)  # as a mini-batch draws
+        draw = Draw(
+            fanout, derive_seed(0, self._model.hops - 1 - hop), repeatable=True
+        )  # as a mini-batch draws
 
         def fetch(nodes: Tensor) -> tuple[Tensor, Block, Any]:
             found = self._graph.neighbours(nodes, draw)

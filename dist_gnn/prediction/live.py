@@ -7,15 +7,14 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from dist_gnn.errors import Outage, UserError
 from dist_gnn.files import Location, PathLike
 from dist_gnn.kernels.hardware import limit_threads, return_freed_memory
-from dist_gnn.prediction.answer import Answerer
-from dist_gnn.prediction.jobs import Job
+from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.prediction.saved import SavedModel
 from dist_gnn.store.graph_files import split_version
 from dist_gnn.store.manifest import MANIFEST
@@ -27,12 +26,18 @@ log = logging.getLogger("dist_gnn")
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.25  # four times as long for an object store
+_POLL_SECONDS = 0.02
+_STORE_POLL_SECONDS = 1  # for an object store
+_STILL_SECONDS = 0.25  # for so long, the files of a run that is being copied must not change
 _RETRY_SECONDS = 15
 
 
+def versions_of(predictor: Predictor) -> dict[str, Any]:
+    return {"graph_version": predictor.stored.manifest.latest.number, "model": predictor.saved.name}
+
+
 class Live:
-    """A request takes `answerer` once, and so sees one graph and one model."""
+    """A request takes `predictor` once, and so sees one graph and one model."""
 
     def __init__(
         self, run: PathLike, graph: PathLike | None = None, fanouts: Sequence[int] | int | None = None
@@ -41,39 +46,43 @@ class Live:
         self._graph = graph
         self._fanouts = fanouts
         saved = SavedModel.read(self._run)
-        self.answerer, self._scratch = self._prepared(saved, saved.graph(graph))
+        self.predictor, self._scratch = self._prepared(saved, saved.graph(graph))
         self.problem: str | None = None  # why a successor was not taken up
-        self._retired = list[tuple[weakref.ref[Answerer], Scratch]]()
+        self._retired = list[tuple[weakref.ref[Predictor], Scratch]]()
 
-    def _prepared(self, saved: SavedModel, stored: StoredGraph) -> tuple[Answerer, Scratch]:
+    def _prepared(self, saved: SavedModel, stored: StoredGraph) -> tuple[Predictor, Scratch]:
         scratch = Scratch()
-        answerer = Answerer(Job.of(saved, stored.using(scratch), self._fanouts))
-        answerer.warm_up()
-        return answerer, scratch
+        predictor = Predictor.on_graph(saved, stored.using(scratch), self._fanouts).resident()
+        predictor.warm_up()
+        return predictor, scratch
 
-    def _stamps(self) -> list[object]:
-        """They change whenever the graph or the model may have."""
-        job = self.answerer.job
+    def _stamps(self) -> tuple[object, object]:
+        """They change whenever the graph, or the model, may have."""
         graph = (
-            job.shard_spec.stored.location if self._graph is None else split_version(Location(self._graph))[0]
+            self.predictor.stored.location if self._graph is None else split_version(Location(self._graph))[0]
         )
-        pointers = [graph / MANIFEST, RunFolder(self._run).pointer]
+
+        def stamp(file: Location) -> object:
+            return file.resolved().uri, (info := file.info()).size, info.mtime_ns
+
         copies = [self._run / name for name in (MODEL_JSON, WEIGHTS, RESULT)]  # a run may have no pointer
-        stamps = [(file.resolved().uri, (info := file.info()).size, info.mtime_ns) for file in copies]
-        return [*stamps, *(pointer.read_if_there() for pointer in pointers)]
+        return (graph / MANIFEST).read_if_there(), [
+            *map(stamp, copies),
+            RunFolder(self._run).pointer.read_if_there(),
+        ]
 
     def _latest_model(self) -> SavedModel:
         """A run that is being trained writes each better epoch's. Only its last counts."""
 
         def finished(files: RunFiles) -> SavedModel:
             is_going = files.parsed(STATUS).get("running") and RESULT not in files
-            return self.answerer.job.saved if is_going else SavedModel.from_files(files)
+            return self.predictor.saved if is_going else SavedModel.from_files(files)
 
         return read_run(self._run, finished)
 
-    def _take_up(self) -> None:
+    def _take_up(self, reads_run: bool) -> None:
         """Both successors, or else the one that is sound."""
-        old = self.answerer.job
+        old = self.predictor
         problems = list[str]()
 
         def tried(attempt: Callable[[], T]) -> T | None:
@@ -83,18 +92,19 @@ class Live:
                 problems.append(str(error))
                 return None
 
-        saved = tried(self._latest_model) or old.saved
-        stored = tried(lambda: saved.graph(self._graph)) or old.shard_spec.stored
-        seen = {_identity(old.saved, old.shard_spec.stored)}
-        for pair in ((saved, stored), (old.saved, stored), (saved, old.shard_spec.stored)):
+        saved = (tried(self._latest_model) if reads_run else None) or old.saved
+        stored = tried(lambda: saved.graph(self._graph)) or old.stored
+        seen = {_identity(old.saved, old.stored)}
+        for pair in ((saved, stored), (old.saved, stored), (saved, old.stored)):
             if _identity(*pair) in seen:
                 continue
             seen.add(_identity(*pair))
             if prepared := tried(lambda: self._prepared(*pair)):  # noqa: B023
-                self._retired.append((weakref.ref(self.answerer), self._scratch))
-                self.answerer, self._scratch = prepared
+                self._retired.append((weakref.ref(self.predictor), self._scratch))
+                self.predictor, self._scratch = prepared
                 log.info(
-                    "Now serving version %(graph_version)d with the model %(model)s.", self.answerer.versions
+                    "Now serving version %(graph_version)d with the model %(model)s.",
+                    versions_of(self.predictor),
                 )
                 break
         problem = next(iter(problems), None)
@@ -112,20 +122,25 @@ class Live:
         return_freed_memory()
 
     def follow(self, has_ended: threading.Event) -> None:
-        """Files must be still for one poll, so a run that is being copied is not taken half-way."""
+        """A graph's next version appears whole, so it is taken at once. A run may be copied file by file."""
         limit_threads()
-        is_local = self._run.is_local and self.answerer.job.shard_spec.stored.location.is_local
-        taken = seen = None
-        retry_at = 0.0
-        while not has_ended.wait(_POLL_SECONDS * (1 if is_local else 4)):
+        is_local = self._run.is_local and self.predictor.stored.location.is_local
+        taken: tuple[object, object] = None, None
+        run = None
+        still_at = retry_at = tidy_at = 0.0
+        while not has_ended.wait(_POLL_SECONDS if is_local else _STORE_POLL_SECONDS):
             with suppress(UserError, Outage):  # the store will be asked again
-                before, seen = seen, self._stamps()
-                if seen == before and (seen != taken or (self.problem and time.monotonic() > retry_at)):
-                    self._take_up()
-                    taken = seen
-                    retry_at = time.monotonic() + _RETRY_SECONDS
-                if self._retired:
+                now = time.monotonic()
+                seen = self._stamps()
+                if seen[1] != run:
+                    run, still_at = seen[1], now + _STILL_SECONDS
+                is_due = seen != taken or (self.problem and now > retry_at)
+                if is_due and now >= still_at:
+                    self._take_up(reads_run=run != taken[1] or bool(self.problem))
+                    taken, retry_at = seen, time.monotonic() + _RETRY_SECONDS
+                if self._retired and now > tidy_at:
                     self._tidy()
+                    tidy_at = now + _STILL_SECONDS
 
 
 def _identity(saved: SavedModel, stored: StoredGraph) -> tuple[str, str, int]:

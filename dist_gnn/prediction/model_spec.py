@@ -6,23 +6,33 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel
 from torch import Tensor, nn
 
-from dist_gnn.config import Config, ModelConfig, build_config
+from dist_gnn.config import Config, ModelConfig
 from dist_gnn.errors import Damaged, UserError, listed
 from dist_gnn.files.output_folder import FORMAT
 from dist_gnn.graph.sampler import MiniBatch
-from dist_gnn.graph.shard_spec import ShardSpec, edge_columns
+from dist_gnn.graph.shard_spec import ShardSpec, relation_columns
 from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
 from dist_gnn.models.stack import Model
-from dist_gnn.store.manifest import Relation, RelationShape, TableRoles, metagraph_of
+from dist_gnn.store.old_formats import current_model_json, numbered_by_part
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.run_folder import MODEL_JSON, RunFiles
 from dist_gnn.store.target import Target, View
-from dist_gnn.tables.encoder import ColumnEncoding, Encoder
-from dist_gnn.tables.schema import Feature, Metagraph, Roles, TimeKind, plain
+from dist_gnn.tables.encoder import Encoder
+from dist_gnn.tables.schema import (
+    Feature,
+    Metagraph,
+    Relation,
+    RelationShape,
+    Roles,
+    Schema,
+    TimeKind,
+    metagraph_of,
+    plain,
+)
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.objectives.objective import Labels
@@ -42,8 +52,15 @@ class Network(nn.Module):
     def weights(self) -> dict[str, Tensor]:
         return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.state_dict().items()}
 
+    def for_graph(self, stored: StoredGraph, run_format: int) -> "Network":
+        """A layer that is tied to its graph has a row for each node, and none for a removed one."""
+        for layer in self.model.stack:
+            if layer.tied_to_graph and stored.manifest.is_updated:
+                layer.rows = torch.from_numpy(stored.dense_numbers(run_format))
+        return self
 
-CHECKSUM = "crc32"  # the key, here and in the weights' metadata; the first release wrote none
+
+CHECKSUM = "crc32"  # the key, here and in the weights' metadata; a file without it is taken as it is
 
 
 def _content_checksum(content: dict[str, Any]) -> int:
@@ -70,7 +87,7 @@ def _check_columns(stored: StoredGraph, whose: str, encoder: Encoder, roles: Rol
         )
 
 
-def _timing(tables: TableRoles | None) -> str:
+def _timing(tables: Schema | None) -> str:
     if not tables or not tables.time:
         return "no times"
     names = [each.name for each in tables.tables if "time" in each.roles.names]
@@ -85,7 +102,7 @@ def _edge_rules(relation: Relation) -> dict[str, str]:
     }
 
 
-def check_edge_rules(trained_on: TableRoles, stored: StoredGraph) -> None:
+def check_edge_rules(trained_on: Schema, stored: StoredGraph) -> None:
     """Refuse a graph whose edges mean something else than those that the model learned from."""
     for ours, theirs in zip(trained_on.relations, stored.manifest.relations, strict=True):
         wanted, found = _edge_rules(ours), _edge_rules(theirs)
@@ -107,8 +124,6 @@ def messages_read_edges(config: ModelConfig) -> bool:
 
 
 class ModelSpec(BaseModel):
-    """Format 1 lacks some of the config's keys and the encoder's. Their defaults are what it did."""
-
     format: int = FORMAT
     config: Config
     fingerprint: str  # of the graph that it was trained on
@@ -122,33 +137,11 @@ class ModelSpec(BaseModel):
     target_relation: int = 0
     has_direction_inputs: bool = False  # degrees, which tell a directed link's ends apart in any model
     embedded_ids: list[list[str] | None] = []  # by node type, as text, in the order of their vectors
-    tables: TableRoles | None = None  # for `--graph none`; format 1 has none
+    tables: Schema | None = None  # the graph's, if the run has stored it
     split_times: tuple[float, float] | None = None  # as in `Target`
     held_out_up_to: int | None = None  # as in `Target`
     fitted_until: float | None = None  # the last training example's time; if they have none, that of all
     warnings: list[str] = []  # what was found in the graph that spoils the scores
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_one_type(cls, content: Any) -> Any:
-        """Format 1 has one encoder, and the width of the edges' `features` list."""
-        if not isinstance(content, dict) or "encoder" not in content:
-            return content
-        width = content["edge_width"]
-        of_edges = Encoder(columns=[ColumnEncoding(feature=Feature("features", "list", width))])
-        return content | {
-            "encoders": {"node": content["encoder"]},
-            "relations": [{"direction": "undirected"}],
-            "edge_encoders": [of_edges if width else None],
-        }
-
-    @model_validator(mode="after")
-    def _from_format_2(self) -> "ModelSpec":
-        """In a graph with time it hid no held-out node, whatever `train.inductive` said."""
-        is_affected = self.format < 3 and self.time and not self.labels.has_times
-        if is_affected and task_type(self.config.task).trains_on in ("nodes", "graphs"):
-            self.config = build_config(self.config.model_dump(), {"train.inductive": False})
-        return self
 
     @classmethod
     def read(cls, files: RunFiles) -> "ModelSpec":
@@ -163,7 +156,7 @@ class ModelSpec(BaseModel):
                 raise UserError(f"{run} has the newer format {content['format']}. Upgrade dist-gnn.")
             if content.pop(CHECKSUM, None) not in (None, _content_checksum(content)):
                 raise ValueError("its checksum is wrong")
-            return cls.model_validate(content)
+            return cls.model_validate(current_model_json(content))
         except (ValueError, KeyError, TypeError) as error:
             raise Damaged(
                 f"{files.file(MODEL_JSON)} is damaged: {error}. Restore it, or train again."
@@ -206,6 +199,13 @@ class ModelSpec(BaseModel):
     def task(self) -> Task:
         return task_type(self.config.task)(self.config, self.labels, self.pair_encoder)
 
+    def has_labels_of(self, stored: StoredGraph) -> bool:
+        """Whether the `labels` that were read for the run's own graph are those that it was trained on."""
+        labels = stored.target.labels
+        if labels and numbered_by_part(self.format, stored.manifest):
+            labels = labels.renumbered(stored.dense_numbers(self.format))
+        return self.labels_fingerprint == (labels and labels.fingerprint)
+
     def input_columns(self, node_type: int) -> list[tuple[str, int]]:
         """The name and width of each of a type's inputs, in the order of `ExtraInputs`."""
         model = self.config.model
@@ -225,7 +225,7 @@ class ModelSpec(BaseModel):
     def build(self) -> Network:
         """Untrained, and the same on every worker."""
         widths = tuple(sum(width for _, width in self.input_columns(of)) for of in range(len(self.encoders)))
-        columns = tuple(edge_columns(self.message_encoders))
+        columns = tuple(relation_columns(self.message_encoders))
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.config.seed)
             task = self.task()
@@ -282,6 +282,8 @@ class ModelSpec(BaseModel):
         stored = stored.targeting(target)
         task = self.task()
         knows_splits = self.config.labels is None or stored.target.labels is not None
-        if view == task.scoring_view and knows_splits:  # the shard that training left serves this view too
-            view = task.training_view
-        return ShardSpec(stored, list(self.encoders.values()), view, self.message_encoders)
+        # The shard that training left serves the scoring view too.
+        built_for = task.training_view if view == task.scoring_view and knows_splits else view
+        return ShardSpec(
+            stored, list(self.encoders.values()), built_for, self.message_encoders, view.hides_nodes
+        )

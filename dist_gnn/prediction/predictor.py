@@ -1,84 +1,144 @@
-"""What `dist_gnn.load` returns."""
+"""A run and a graph. `predict`, `evaluate`, `explain`, `load` and `serve` all ask a `Predictor`."""
 
 import logging
-from typing import Any
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
+import torch
 
+from dist_gnn.config import fanouts_for
 from dist_gnn.errors import UserError
-from dist_gnn.prediction.explain import explain
-from dist_gnn.prediction.jobs import Job
-from dist_gnn.prediction.resident import Resident
-from dist_gnn.tables.source import Source
-from dist_gnn.tasks.questions import Inputs, Output, Question
+from dist_gnn.files import Location, PathLike
+from dist_gnn.graph.clock import moment
+from dist_gnn.graph.hosting import host_shard
+from dist_gnn.graph.sampler import TooManyEdges
+from dist_gnn.graph.shard_spec import ShardSpec
+from dist_gnn.graph.worker import Worker, local_device
+from dist_gnn.prediction.extra_inputs import with_inputs
+from dist_gnn.prediction.inference import Inference, Passes
+from dist_gnn.prediction.questions import Question, QuestionReader
+from dist_gnn.prediction.saved import SavedModel
+from dist_gnn.store.key_index import key_index
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.target import View
+from dist_gnn.store.times import latest_time
+from dist_gnn.tasks.links import LinkPrediction
+from dist_gnn.tasks.target import read_labels
 
 log = logging.getLogger("dist_gnn")
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Predictor:
-    """A model and its graph, open in this process. Calls change nothing, so many threads may make them."""
+    """It can be sent to workers. Once it is `resident`, any number of threads may ask it in this process."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._resident = Resident(job)
+    saved: SavedModel
+    shard_spec: ShardSpec
+    view: View
+    fanouts: list[int]
+    _resident: tuple[QuestionReader, Inference] | None = None
+
+    @classmethod
+    def open(
+        cls, run: PathLike, graph: PathLike | None = None, fanouts: Sequence[int] | int | None = None
+    ) -> "Predictor":
+        saved = SavedModel.read(Location(run))
+        return cls.on_graph(saved, saved.graph(graph), fanouts)
+
+    @classmethod
+    def on_graph(
+        cls, saved: SavedModel, stored: StoredGraph, fanouts: Sequence[int] | int | None = None
+    ) -> "Predictor":
+        network = saved.model_spec.build()
+        if network.model.tied_to_graph and stored.manifest.fingerprint != saved.model_spec.fingerprint:
+            raise UserError(
+                "This model is built from its own graph's eigenvectors. "
+                f"Train it again for {stored.location}."
+            )
+        saved.check(stored)
+        view = network.task.prediction_view
+        sampling = saved.model_spec.config.sampling
+        if fanouts is None and sampling.method == "latest":  # they are part of the model
+            fanouts = sampling.fanouts
+        given = -1 if fanouts is None else fanouts if isinstance(fanouts, int) else list(fanouts)
+        shard_spec = saved.model_spec.shard_spec(stored, view)
+        predictor = cls(saved, shard_spec, view, fanouts_for(network.model.hops, given, "--fanouts"))
+        return predictor.with_labels() if saved.model_spec.config.model.label_inputs else predictor
+
+    def for_scoring(self) -> "Predictor":
+        model_spec = self.saved.model_spec
+        view = model_spec.task().scoring_view
+        return replace(self, shard_spec=model_spec.shard_spec(self.stored, view), view=view)
 
     @property
-    def classes(self) -> list[Any]:
-        """In the order of `scores`."""
-        return list(self._job.saved.model_spec.labels.classes)
+    def stored(self) -> StoredGraph:
+        return self.shard_spec.stored
 
-    def _question(self, inputs: Inputs) -> Question | None:
-        question = self._resident.task.read(inputs, self._resident.rows)
-        for warning in question.warnings if question else ():
-            log.warning("%s", warning)
-        return question
-
-    def predict(
-        self,
-        nodes: Source | None = None,
-        edges: Source | None = None,
-        *,
-        ids: Source | None = None,
-        pairs: Source | None = None,
-        embeddings: bool = False,
-        top: int | None = None,
-        at: Any = None,
-    ) -> Any:
-        """Predictions for new `nodes`, stored `ids` or `pairs`, in their order.
-
-        Arrow tables give an Arrow table. Anything else gives a pandas DataFrame; `ids` may be a list.
-        `nodes` and `edges` may be mappings from the names of types and relations to tables.
-        """
-        task = self._resident.task
-        stored = self._job.shard_spec.stored
-        inputs = task.unit.inputs(stored, nodes, edges, ids, pairs, Output.of(stored, embeddings, top, at))
-        as_arrow = any(isinstance(table, pa.Table) for table in (*dict(inputs.nodes).values(), ids, pairs))
-        question = self._question(inputs)
-        if question is None:
-            raise UserError("Give nodes, ids or pairs. For the whole graph, use dist_gnn.predict.")
-        table = self._resident.predictions(question, inputs.output)
-        return table.replace_schema_metadata(self._job.saved.metadata()) if as_arrow else table.to_pandas()
-
-    def explain(
-        self,
-        id: int | str,
-        nodes: Source | None = None,
-        edges: Source | None = None,
-        *,
-        top: int = 10,
-        at: Any = None,
-    ) -> dict[str, Any]:
-        """The `top` neighbours and columns that moved a node's prediction. It is stored, or in `nodes`."""
-        task = self._resident.task
-        if not task.takes_labels or not self._resident.rows.takes_new_nodes:
-            raise UserError(
-                "explain is for node classification and regression, with any model but spectral. "
-                f"This run is {task.config.task} with {task.config.model.name}."
+    def with_labels(self) -> "Predictor":
+        """Ready to score stored nodes against the config's `labels`, if it has them."""
+        model_spec = self.saved.model_spec
+        stored = self.stored
+        if (path := model_spec.config.labels) is None or stored.target.labels or stored.is_blank:
+            return self
+        labels = read_labels(self.saved.located(path).uri, stored)
+        stored = stored.targeting(replace(stored.target, labels=labels))
+        if stored.manifest.fingerprint == model_spec.fingerprint and not model_spec.has_labels_of(stored):
+            log.warning("%s has changed since this run was trained on it.", path)
+        if labels.has_unread_times:
+            log.warning(
+                "The times in %s are ignored, as the graph has none. So examples see the future.", path
             )
-        if top < 1:
-            raise UserError(f"--top is {top}. Give 1 or more.")
-        stored = self._job.shard_spec.stored
-        inputs = task.unit.inputs(stored, nodes, edges, [id], output=Output.of(stored, False, None, at))
-        question = self._question(inputs)
-        assert question is not None
-        return explain(self._resident.inference(question), self._job.saved.model_spec, question, top)
+        return replace(self, shard_spec=model_spec.shard_spec(stored, self.view))
+
+    def reader(self) -> QuestionReader:
+        if self._resident:
+            return self._resident[0]
+        return QuestionReader(self.saved.model_spec, self.shard_spec, self.view)
+
+    @contextmanager
+    def hosted(self, worker: Worker) -> Iterator[Inference]:
+        """Every worker calls this. It maps the graph, and loads the model."""
+        model_spec = self.saved.model_spec
+        with host_shard(self.shard_spec, worker) as hosted:
+            hosted = with_inputs(hosted, model_spec)
+            network = self.saved.network().for_graph(self.stored, model_spec.format).to(worker.device)
+            yield Inference(network, hosted.graph(self.view), hosted, self.fanouts)
+
+    def resident(self) -> "Predictor":
+        """Open in this process until it is let go. It needs the stored graph's files no longer."""
+        stored = self.stored
+        stack = ExitStack()
+        inference = stack.enter_context(
+            self.hosted(Worker(stored.scratch or Scratch(), local_device("auto")))
+        )
+        inference = replace(inference, passes=Passes(inference))
+        predictor = replace(self, _resident=(self.reader(), inference))
+        weakref.finalize(predictor, stack.close)
+        for node_type in range(len(stored.manifest.node_types)):
+            key_index(stored, node_type)
+        if stored.manifest.time:
+            latest_time(stored)
+        return predictor
+
+    def warm_up(self) -> None:
+        """Runs the model once, so that the first request neither waits nor finds a fault."""
+        inference = self.asking(Question())
+        task = inference.network.task
+        times = moment(task.default_time(self.stored))[None] if self.stored.manifest.time else None
+        with suppress(TooManyEdges):
+            inference.batched.outputs_of(torch.zeros(1, dtype=torch.int32), times)
+        if isinstance(task, LinkPrediction):
+            inference.recommender(inference.batched, None)
+
+    def asking(self, question: Question, is_bounded: bool = False) -> Inference:
+        assert self._resident
+        return self._resident[1].asking(question, is_bounded)
+
+    def answer(self, question: Question, is_bounded: bool = False) -> pa.Table:
+        """Of a resident predictor. `is_bounded` is as in `Inference`."""
+        with self.asking(question, is_bounded).answers(question) as tables:
+            return pa.concat_tables(tables)

@@ -8,15 +8,15 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.extended import Additions
 from dist_gnn.graph.extras import chances
 from dist_gnn.graph.local import shared
+from dist_gnn.graph.overlay import Additions
 from dist_gnn.graph.worker import Worker
-from dist_gnn.kernels.segments import spans
-from dist_gnn.store.keys import KeyOrder, key_reader
-from dist_gnn.store.outgoing import Outgoing
+from dist_gnn.store.node_arrays import key_reader, node_hashes, node_times, nodes_by_key, places_by_key
+from dist_gnn.store.outgoing import outgoing
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.times import node_times
+from dist_gnn.store.sorted_arrays import NONE, union
+from dist_gnn.store.splits import split_edges
 from dist_gnn.tasks.examples import KeyedExamples
 
 _SOURCES = 2048
@@ -55,39 +55,34 @@ class Recommender:
         self._stored = stored
         self._of_sources = of_sources
         self._of_destinations = of_destinations
-        self._outgoing = Outgoing.of(stored)
+        self._outgoing = outgoing(stored)
         self._node_times = node_times(stored)
         self._destination_type = stored.manifest.edge_types[stored.target_edge_type].dst
         self._keys_of = key_reader(stored, self._destination_type)
-        self._destinations = shared(KeyOrder.of(stored, self._destination_type).nodes)
+        self._destinations = shared(nodes_by_key(stored, self._destination_type))
+        self._places = shared(places_by_key(stored, self._destination_type))
 
     def _edges(self, sources: Tensor) -> _Edges:
         """Their stored ones."""
-        outgoing = self._outgoing
-        indptr = shared(outgoing.indptr)
-        starts, stops = (indptr[(sources + end).clamp(max=len(indptr) - 1)] for end in (0, 1))
-        edges = spans(starts, stops - starts)
-        pairs = _pairs(torch.repeat_interleave(stops - starts), shared(outgoing.destinations)[edges])
-        exist = (
-            torch.ones(len(edges), dtype=torch.bool)
-            if self._at is None
-            else shared(outgoing.times)[edges] <= self._at
-        )
-        are_links = shared(outgoing.are_links)[edges] | (not self._false_links)
-        return _Edges(pairs, shared(outgoing.splits)[edges], are_links, exist)
+        edges = {name: shared(values) for name, values in self._outgoing.edges(sources.numpy()).items()}
+        pairs = _pairs(edges["rows"], self._places[edges["destinations"]])
+        exist = torch.ones(len(pairs), dtype=torch.bool) if self._at is None else edges["times"] <= self._at
+        return _Edges(pairs, edges["splits"], edges["are_links"] | (not self._false_links), exist)
 
     def _with_nodes(self, rows: Tensor, nodes: Tensor) -> Tensor:
         """`_pairs` of those nodes that are stored destinations."""
-        places = shared(self._outgoing.places)
+        places = self._places
         found = torch.where(nodes < len(places), places[nodes.clamp(max=len(places) - 1)], -1)
         return _pairs(rows, found)[found >= 0]
 
     def _new_pairs(self, sources: Tensor, additions: Additions) -> Tensor:
-        is_target = additions.spans & 0xFFFF == self._stored.target_edge_type
-        if additions.times and self._at is not None:
-            is_target &= additions.times.edges <= self._at
-        rows, edges = (sources[:, None] == shared(additions.sources[is_target])).nonzero().T
-        return self._with_nodes(rows, shared(additions.spans[is_target])[edges] >> 16)
+        added = additions.edges
+        destinations, edge_types = added.ends()
+        is_target = edge_types == self._stored.target_edge_type
+        if added.times is not None and self._at is not None:
+            is_target &= added.times <= self._at
+        rows, edges = (sources[:, None] == added.sources[is_target]).nonzero().T
+        return self._with_nodes(rows, destinations[is_target][edges])
 
     @torch.no_grad()
     def _best(self, sources: Tensor, count: int, barred: Tensor) -> tuple[Tensor, Tensor]:
@@ -164,12 +159,19 @@ class Recommender:
 
 def scored_sources(stored: StoredGraph, splits: Collection[int], worker: Worker, limit: int | None) -> Tensor:
     """This worker's share of the sources that have edges in these splits; of about `limit` of them."""
-    outgoing = Outgoing.of(stored)
-    share = worker.span(len(outgoing.splits))
-    edges = share.start + np.flatnonzero(np.isin(outgoing.splits[share.start : share.stop], list(splits)))
-    own = np.unique(np.searchsorted(outgoing.indptr, edges, side="right") - 1)
+    nodes = worker.span(stored.manifest.size)
+
+    def read() -> np.ndarray:
+        edges = split_edges(stored, [], nodes, stored.target_edge_type)
+        return union(
+            NONE, *(union(rows["src"].to_numpy()[np.isin(own, list(splits))]) for rows, own in edges)
+        )
+
+    own = stored.remembered(
+        ("sources", stored.target.relation, stored.target.split_times, tuple(splits), nodes), read
+    )
     sources = torch.from_numpy(np.unique(np.concatenate(worker.group.gather(own)))).int()
     if limit is not None:
-        sources = sources[chances(KeyOrder.of(stored).hashes, sources, 0) * len(sources) < limit]
+        sources = sources[chances(node_hashes(stored), sources, 0) * len(sources) < limit]
     share = worker.span(len(sources))
     return sources[share.start : share.stop]

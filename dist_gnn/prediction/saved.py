@@ -19,11 +19,10 @@ from dist_gnn.files import Location, PathLike
 from dist_gnn.prediction.model_spec import CHECKSUM, ModelSpec, Network, check_edge_rules
 from dist_gnn.store.blank import blank_graph
 from dist_gnn.store.graph_files import split_version
-from dist_gnn.store.manifest import NodeType, Relation, TableRoles
+from dist_gnn.store.old_formats import schema_of_format_1
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.run_folder import MODEL_JSON, WEIGHTS, RunFiles, read_run
 from dist_gnn.tables.features import gaps
-from dist_gnn.tables.schema import Roles
 
 log = logging.getLogger("dist_gnn")
 
@@ -70,7 +69,7 @@ class SavedModel:
     def from_files(cls, files: RunFiles) -> "SavedModel":
         return cls(files.run, ModelSpec.read(files), _read_weights(files))
 
-    def network(self, device: torch.device) -> Network:
+    def network(self) -> Network:
         network = self.model_spec.build()
         try:
             network.load_state_dict(self.weights)
@@ -78,7 +77,7 @@ class SavedModel:
             raise UserError(
                 f"{self.run / WEIGHTS} does not fit the model in {MODEL_JSON}: {error}"
             ) from error
-        return network.to(device).eval().requires_grad_(False)
+        return network.eval().requires_grad_(False)
 
     @cached_property
     def name(self) -> str:
@@ -93,7 +92,9 @@ class SavedModel:
     def graph(self, given: PathLike | None) -> StoredGraph:
         """From --graph. By default, the latest version of the run's own."""
         if given == NO_GRAPH:
-            tables = self.model_spec.tables or self._standard_tables()
+            encoders = next(iter(self.model_spec.encoders.values())), self.model_spec.edge_encoders[0]
+            columns = (each.features if each else () for each in encoders)
+            tables = self.model_spec.tables or schema_of_format_1(self.run, *columns)
             features = tables.node_types[0].roles.features
             return blank_graph(tables, {each.stored_name: gaps(each, 1) for each in features})
         if given is not None:
@@ -108,29 +109,13 @@ class SavedModel:
     def check(self, stored: StoredGraph) -> None:
         """Refuse a graph on which the model's answers would be wrong."""
         tables = self.model_spec.tables
-        if tables is None and not stored.is_blank:  # format 1 does not say, but its graph may still be there
+        if tables is None and not stored.is_blank:  # its own graph may still be there to compare with
             with suppress(UserError):
                 own = StoredGraph(self.graph_location(), version=self.model_spec.graph_version).manifest
                 tables = own if own.fingerprint == self.model_spec.fingerprint else None
         if tables and len(tables.relations) == len(stored.manifest.relations):
             check_edge_rules(tables, stored)
         self.model_spec.check(stored)
-
-    def _standard_tables(self) -> TableRoles:
-        log.warning(
-            "%s is of format 1, which does not say how its tables were read. "
-            "They are taken to have the columns id, src and dst, and undirected edges.",
-            self.run,
-        )
-        of_nodes, of_edges = (
-            tuple(encoder.features if encoder else ())
-            for encoder in (self.model_spec.encoders["node"], self.model_spec.edge_encoders[0])
-        )
-        ends = {"src": "src", "dst": "dst"}
-        return TableRoles(
-            node_types=[NodeType(key_type="integer", roles=Roles({"id": "id"}, of_nodes))],
-            relations=[Relation(direction="undirected", merge="max", roles=Roles(ends, of_edges))],
-        )
 
     def located(self, path: str) -> Location:
         """An input of the run where it was, or else where it would be had it moved along with the run."""

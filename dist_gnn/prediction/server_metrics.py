@@ -5,7 +5,7 @@ import socket
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from dist_gnn.prediction.live import Live
+from dist_gnn.prediction.live import Live, versions_of
 
 _BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
@@ -40,7 +40,7 @@ class Metrics:
         self._seconds.labels(self._replica).observe(seconds)
 
     def text(self) -> bytes:
-        versions = self._live.answerer.versions
+        versions = versions_of(self._live.predictor)
         self._version.labels(self._replica).set(versions["graph_version"])
         self._model.clear()
         self._model.labels(self._replica, versions["model"]).set(1)

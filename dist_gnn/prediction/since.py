@@ -1,20 +1,20 @@
 """`predict --since N`: the nodes whose prediction can have changed since that version of the graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from dist_gnn.config import Config
 from dist_gnn.graph.worker import Worker
+from dist_gnn.prediction.questions import Question
 from dist_gnn.store.changes import changed_since
+from dist_gnn.store.node_arrays import node_times
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.times import latest_time, node_times, scan_edges
+from dist_gnn.store.times import latest_time, scan_edges
 from dist_gnn.tables.schema import NO_TIME
 from dist_gnn.tasks.examples import KeyedExamples
-from dist_gnn.tasks.questions import Output
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Moved:
 def _edges(stored: StoredGraph, worker: Worker) -> Iterator[pa.RecordBatch]:
     """The worker's share."""
     for of in range(len(stored.manifest.edge_types)):
-        yield from scan_edges(stored, ["src"], worker.span(stored.manifest.nodes), of)
+        yield from scan_edges(stored, ["src"], worker.span(stored.manifest.size), of)
 
 
 def _united(mask: np.ndarray, worker: Worker) -> np.ndarray:
@@ -67,28 +67,24 @@ def _with_ages(stored: StoredGraph, worker: Worker) -> np.ndarray:
 
 def _has_time_moved(stored: StoredGraph, version: int) -> bool:
     """Rows that were dated ahead when that version was made may have come into the past since."""
-    then = StoredGraph(stored.location, stored.scratch, version)
+    then = stored.at_version(version)
     return latest_time(then, then.manifest.latest.made_at) != latest_time(stored)
 
 
-def moved_since(
-    stored: StoredGraph, output: Output, fanouts: Sequence[int], config: Config, worker: Worker
-) -> Moved | None:
+def moved_since(stored: StoredGraph, question: Question, hops: int, worker: Worker) -> Moved | None:
     """Every worker calls this. None stands for all nodes."""
-    if output.since is None:
+    if question.since is None:
         return None
     with worker.group.together():
-        changed = np.zeros(stored.manifest.nodes, bool)
-        changed[changed_since(stored, output.since)] = True
-        ages = bool(stored.manifest.time) and output.at is None and _has_time_moved(stored, output.since)
+        changed = np.zeros(stored.manifest.size, bool)
+        changed[changed_since(stored, question.since)] = True
+        ages = bool(stored.manifest.time) and question.at is None and _has_time_moved(stored, question.since)
     ages = worker.group.any(ages)
-    # Any destination may enter a ranking. Random draws follow the nodes' numbers, which an update shifts.
-    is_sampled = set(fanouts) - {-1} and config.sampling.method != "latest"
-    if (output.top or is_sampled) and (ages or output.since < stored.manifest.latest.number):
-        return None
-    # A node's time is its edges' time too, so a new one changes its neighbours' degrees.
-    hops = len(fanouts) + any(stored.manifest.timed_types)
+    if question.top and (ages or question.since < stored.manifest.latest.number):
+        return None  # any destination may enter a ranking
     aged = _with_ages(stored, worker) if ages else np.zeros_like(changed)
+    # A node's time is its edges' time too, so a new one changes its neighbours' degrees.
+    further = any(stored.manifest.timed_types)
     return Moved(
-        _within_reach(stored, changed, hops, worker), _within_reach(stored, aged, len(fanouts), worker)
+        _within_reach(stored, changed, hops + further, worker), _within_reach(stored, aged, hops, worker)
     )

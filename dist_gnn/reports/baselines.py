@@ -14,7 +14,7 @@ from dist_gnn.kernels.sample import Draw
 from dist_gnn.kernels.segments import offsets, owners
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.reports.linear_baseline import LinearModel
-from dist_gnn.store.keys import KeyOrder
+from dist_gnn.store.node_arrays import node_hashes
 from dist_gnn.tables.schema import TRAIN, VAL
 from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.objectives.ranking import cutoff_of
@@ -32,14 +32,14 @@ Predict = Callable[[Examples], Tensor]
 def _own(inference: Inference, split: int) -> Examples:
     stored = inference.hosted.shard_spec.stored
     return inference.network.task.examples(
-        stored, inference.hosted.worker.span(stored.manifest.nodes), [split]
+        stored, inference.hosted.worker.span(stored.manifest.size), [split]
     )
 
 
 def _sample(inference: Inference, own: Examples, nodes: int) -> Examples:
     """From all workers' examples, some with about so many nodes. The choice follows from their ids."""
     group = inference.hosted.worker.group
-    hashes = shared(KeyOrder.of(inference.hosted.shard_spec.stored).hashes)[own.nodes]
+    hashes = shared(node_hashes(inference.hosted.shard_spec.stored))[own.nodes]
     sums = hashes.new_zeros(len(own)).index_add_(0, owners(own.indptr, len(hashes)), hashes)
     return Examples.join(group.gather(own[scramble(sums) / 2**31 * group.total(len(own.nodes)) < nodes]))
 
@@ -69,7 +69,7 @@ def _voters(inference: Inference, examples: Examples) -> tuple[Tensor, Tensor]:
     is_direct = any(each.src == each.dst == own for each in stored.manifest.edge_types)
     for fanout in [1000] if is_direct else [32, 32]:
         graph = inference.graph.as_of(None if examples.times is None else examples.times[rows])
-        found = graph.neighbours(nodes, Draw(fanout, steady=True))
+        found = graph.neighbours(nodes, Draw(fanout, repeatable=True))
         rows = rows[owners(offsets(found.counts), len(found.sources))]
         nodes = found.sources
     return nodes[nodes != examples.nodes[rows]], rows[nodes != examples.nodes[rows]]
@@ -99,7 +99,7 @@ def _popularity(inference: Inference, train: Examples) -> Tensor:
     """Each node's training edges."""
     stored = inference.hosted.shard_spec.stored
     ends = train.nodes if stored.target_relation.direction == "undirected" else train.nodes[1::2]
-    return inference.hosted.worker.group.sum(torch.bincount(ends, minlength=stored.manifest.nodes)).float()
+    return inference.hosted.worker.group.sum(torch.bincount(ends, minlength=stored.manifest.size)).float()
 
 
 def _scores(inference: Inference, examples: Examples, splits: Collection[int]) -> dict[str, float | None]:

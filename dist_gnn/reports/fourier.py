@@ -28,17 +28,18 @@ class GraphSpectrum:
                 f"Spectra are for undirected graphs of at most {MAX_EDGES:,} nodes and edges. "
                 f"{stored.location} has {manifest.edges:,} edges{', and is directed' * manifest.directed}."
             )
+        numbers = stored.dense_numbers()
         self.ids: list[Any] = [None] * manifest.nodes
         for of, name in enumerate(manifest.type_names):
             for rows in stored.scan("nodes", ["id"], of=of):
-                for node, key in zip(rows["node"].to_pylist(), rows["id"].to_pylist(), strict=True):
+                for node, key in zip(numbers[rows["node"]].tolist(), rows["id"].to_pylist(), strict=True):
                     self.ids[node] = (name, key) if len(manifest.node_types) > 1 else key
         pieces = [(np.empty(0), np.empty(0, int), np.empty(0, int))]
         for of in range(len(manifest.edge_types)):
             is_weighted = "weight" in stored.schema("edges", of).names
             for rows in stored.scan("edges", ["src", *["weight"] * is_weighted], of=of):
                 weights = rows["weight"].to_numpy() if is_weighted else np.ones(len(rows))
-                pieces.append((weights, rows["dst"].to_numpy(), rows["src"].to_numpy()))
+                pieces.append((weights, numbers[rows["dst"]], numbers[rows["src"]]))
         weights, *ends = map(np.concatenate, zip(*pieces, strict=True))
         self._adjacency = sparse.csr_array((weights, ends), (manifest.nodes,) * 2)
         self._degrees = self._adjacency.sum(axis=1)
@@ -102,7 +103,8 @@ def _extremes(spectrum: GraphSpectrum, components: np.ndarray) -> tuple[list[flo
 def describe_spectrum(stored: StoredGraph) -> dict[str, Any]:
     """Smoothness is fᵀ (D − A) f among the labelled nodes, where a class is one-hot."""
     spectrum = GraphSpectrum(stored)
-    (labels, classes) = node_labels(stored)
+    labels, classes = node_labels(stored)
+    labels = labels[stored.are_alive()]
     count, components = connected_components(spectrum._adjacency, directed=False)
     lowest, highest = _extremes(spectrum, components)
     edges = spectrum._adjacency.tocoo()

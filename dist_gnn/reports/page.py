@@ -13,14 +13,14 @@ from dist_gnn.config import flatten
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
 from dist_gnn.graph.worker import Worker, local_device
-from dist_gnn.prediction import jobs
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.prediction.model_spec import ModelSpec
+from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.prediction.saved import SavedModel
 from dist_gnn.reports.baselines import beside_baselines
 from dist_gnn.reports.charts import COLOURS, Chart, calibration, curves, precision_recall, scatter
 from dist_gnn.reports.summary import describe_run
-from dist_gnn.store.keys import KeyOrder
+from dist_gnn.store.node_arrays import sample_of_nodes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.run_folder import read_run
 from dist_gnn.store.scratch import Scratch
@@ -40,7 +40,7 @@ def _legend_name(label: object) -> str:
 
 def _embedding_chart(inference: Inference) -> Chart:
     stored = inference.hosted.shard_spec.stored
-    nodes = torch.from_numpy(np.sort(KeyOrder.of(stored, stored.target.node_type).spread(_POINTS)))
+    nodes = torch.from_numpy(np.sort(sample_of_nodes(stored, stored.target.node_type, _POINTS)))
     with replace(inference, embeddings=True).computed(nodes) as outputs:
         embeddings = outputs.outputs_of(nodes).embeddings.cpu().numpy()
     left, sizes, _ = np.linalg.svd(embeddings - embeddings.mean(0), full_matrices=False)
@@ -57,7 +57,7 @@ def _embedding_chart(inference: Inference) -> Chart:
 def _test_figures(inference: Inference) -> dict[str, Any]:
     task = inference.network.task
     stored = inference.hosted.shard_spec.stored
-    examples = task.scored_examples(stored, range(stored.manifest.nodes), [TEST])
+    examples = task.scored_examples(stored, range(stored.manifest.size), [TEST])
     if not len(examples):
         return {"charts": []}
     with inference.for_scoring(examples) as vectors:
@@ -76,13 +76,13 @@ def _model_figures(run: Location) -> dict[str, Any]:
     try:
         saved = SavedModel.read(run)
         stored = StoredGraph(saved.graph_location(), version=saved.model_spec.graph_version)
-        job = jobs.Job.of(saved, stored).with_labels().for_scoring()
-        if stored.manifest.fingerprint != job.saved.model_spec.fingerprint:
+        predictor = Predictor.on_graph(saved, stored).with_labels().for_scoring()
+        if stored.manifest.fingerprint != predictor.saved.model_spec.fingerprint:
             raise UserError(
                 f"The graph {stored.location} has changed since this run was trained on it, "
                 "so the figures that need it are left out."
             )
-        with job.inference(Worker(Scratch(), local_device("auto")), None) as inference:
+        with predictor.hosted(Worker(Scratch(), local_device("auto"))) as inference:
             figures = _test_figures(inference)
             return figures | {"charts": [*figures["charts"], _embedding_chart(inference)]}
     except UserError as error:  # such as no model yet, or no graph here

@@ -9,7 +9,7 @@ from dist_gnn.store.manifest import GRAPH_INDEX
 from dist_gnn.store.reader import StoredGraph, split_codes
 from dist_gnn.store.splits import labelled_nodes, node_examples
 from dist_gnn.store.target import Target
-from dist_gnn.store.times import time_spans
+from dist_gnn.store.times import first_and_last, timed_tables
 from dist_gnn.tables.schema import NO_SPLIT, NO_TIME, SPLITS, TRAIN, VAL
 from dist_gnn.tables.times import time_text
 from dist_gnn.tasks.data_checks import MAX_CLASSES, are_classes, data_warnings, unlearnable_warnings
@@ -19,7 +19,10 @@ from dist_gnn.tasks.time_splits import examples_have_times, overlap_warnings, wi
 def describe_times(stored: StoredGraph) -> tuple[list[dict[str, Any]], list[str]]:
     """The span of each table with times and of its splits; and warnings."""
     manifest = stored.manifest
-    spans = time_spans(stored)
+    spans = {
+        id(own): first_and_last(rows["time"].to_numpy() for rows in stored.scan(table, ["time"], of=of))
+        for own, table, of in timed_tables(stored)
+    }
     rows = []
     warnings = []
 
@@ -30,9 +33,8 @@ def describe_times(stored: StoredGraph) -> tuple[list[dict[str, Any]], list[str]
 
     targets = [("nodes", Target(node_type=of)) for of in range(len(manifest.node_types))]
     targets += [("links", Target(relation=of)) for of in range(len(manifest.relations))]
-    all_spans = [*spans["types"], *spans["relations"]]
-    for (unit, target), own, span in zip(targets, manifest.tables, all_spans, strict=True):
-        add(own.name, "all", *span)
+    for (unit, target), own in zip(targets, manifest.tables, strict=True):
+        add(own.name, "all", *spans.get(id(own), (NO_TIME, NO_TIME)))
         targeted = stored.targeting(target)
         is_predicted = own.roles.names.keys() & {"label", "split"} or (
             unit == "links" and "time" in own.roles.names
@@ -48,7 +50,7 @@ def describe_times(stored: StoredGraph) -> tuple[list[dict[str, Any]], list[str]
 
 def node_labels(stored: StoredGraph) -> tuple[np.ndarray, list[Any] | None]:
     """Each node's place among the classes and those classes, or its number and None. NaN for no label."""
-    values = np.full(stored.manifest.nodes, np.nan)
+    values = np.full(stored.manifest.size, np.nan)
     found = [(rows["node"].to_numpy(), labels) for rows, labels, _ in labelled_nodes(stored, [])]
     if not found or pa.types.is_list(found[0][1].type):
         return values, None
@@ -86,6 +88,7 @@ def survey(stored: StoredGraph) -> dict[str, Any]:
         alike += int((difference == 0).sum())
         compared += int(np.isfinite(difference).sum())
         visible += int(((splits[sources] < VAL) & (splits[destinations] < VAL)).sum())
+    degrees, touched = (values[stored.are_alive()] for values in (degrees, touched))
     facts: dict[str, Any] = {
         "degrees": {
             "mean": float(degrees.mean()),
@@ -102,7 +105,7 @@ def survey(stored: StoredGraph) -> dict[str, Any]:
         facts["graphs"] = {"all": len(codes)} | {
             name: int((codes == code).sum()) for code, name in enumerate(SPLITS)
         }
-    warnings = data_warnings(stored, [range(stored.manifest.nodes)])
+    warnings = data_warnings(stored, [range(stored.manifest.size)])
     if len(stored.manifest.node_types) > 1 and "label" in stored.target_type.roles.names:
         facts["labelled_type"] = stored.target_type.name
     if classes and len(classes) <= MAX_CLASSES:

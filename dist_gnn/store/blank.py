@@ -8,25 +8,16 @@ import pyarrow as pa
 
 from dist_gnn.files import Location
 from dist_gnn.store.key_index import write_index
-from dist_gnn.store.manifest import (
-    HELD_OUT_INDEX,
-    MANIFEST,
-    TYPE_INDEX,
-    Manifest,
-    Part,
-    TableRoles,
-    Version,
-    part_file,
-)
+from dist_gnn.store.manifest import HELD_OUT_INDEX, MANIFEST, TYPE_INDEX, Manifest, Part, Version, part_file
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch, digest
 from dist_gnn.store.writer import DataFolder
-from dist_gnn.tables.schema import NO_TIME
+from dist_gnn.tables.schema import NO_TIME, Schema
 
 Columns = dict[str, pa.Array]
 
 
-def _write(tables: TableRoles, features: Columns, path: Path) -> None:
+def _write(tables: Schema, features: Columns, path: Path) -> None:
     """No array may be empty, so there is one node. The index of keys lacks it, and nothing can name it."""
     folder = DataFolder(Location(path))
 
@@ -52,7 +43,9 @@ def _write(tables: TableRoles, features: Columns, path: Path) -> None:
     version = Version(
         folder="",
         parts=[Part(nodes=1, edges=0, training_nodes=0)],
-        cut_edges=0,
+        size=1,
+        training_nodes=0,
+        fingerprint=digest(tables.model_dump_json()),
         files=folder.written,
         dropped={},
         nodes_by_type=[1] + [0] * (len(tables.node_types) - 1),
@@ -61,7 +54,7 @@ def _write(tables: TableRoles, features: Columns, path: Path) -> None:
     (path / MANIFEST).write_text(Manifest(**dict(tables), versions=[version]).model_dump_json())
 
 
-def blank_graph(tables: TableRoles, features: Columns) -> StoredGraph:
+def blank_graph(tables: Schema, features: Columns) -> StoredGraph:
     """`features` has one row of the first type's stored columns."""
     scratch = Scratch()
     with scratch.kept(

@@ -5,15 +5,16 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dist_gnn.errors import Damaged, UserError
+from dist_gnn.errors import Damaged, UserError, listed
 from dist_gnn.files import Location, reporting
 from dist_gnn.files.snapshot import Snapshot, read_whole
 from dist_gnn.store.manifest import (
@@ -26,6 +27,7 @@ from dist_gnn.store.manifest import (
     change_file,
     part_file,
 )
+from dist_gnn.store.old_formats import current_manifest, old_column_names
 
 T = TypeVar("T")
 
@@ -104,14 +106,44 @@ class GraphFiles:
                 self._memo.values[key] = make()
             return self._memo.values[key]
 
+    def at_version(self, version: int) -> Self:
+        """The same graph as it was then."""
+        if version == self.manifest.latest.number:
+            return self
+        earlier = copy(self)
+        earlier.manifest, earlier._memo = self.remembered(
+            ("at", version), lambda: (self.manifest_at(version), _Memo())
+        )
+        return earlier
+
+    @property
+    def base(self) -> Self:
+        """The graph without its updates."""
+        return self.at_version(self.manifest.base.number)
+
     def _parsed(self, manifest: bytes) -> Manifest:
+        def largest_node(path: str) -> int:
+            if not (self.location / path).exists():
+                raise self._damaged(path, "it is missing")
+            with self._decoding(path):
+                return (
+                    pq.ParquetFile(pa.py_buffer((self.location / path).read()))
+                    .read(["node"])["node"]
+                    .to_numpy()
+                    .max()
+                )
+
         with self._decoding(MANIFEST):
             content = json.loads(manifest)
             if content["format"] > FORMAT:
                 raise UserError(
                     f"{self.location} has the newer format {content['format']}. Upgrade dist-gnn."
                 )
-            return Manifest.model_validate(content)
+            if needs := content.get("needs"):
+                raise UserError(
+                    f"{self.location} has {listed(needs)}, which a later release added. Upgrade dist-gnn."
+                )
+            return current_manifest(content, largest_node)
 
     def _follow_manifest(self) -> None:
         """After a failed read: raise if a commit took the files away. Equal ones may have replaced them."""
@@ -162,7 +194,7 @@ class GraphFiles:
             yield pq.ParquetFile(file, page_checksum_verification=True)
 
     def _verify(self, name: str, file: BinaryIO, version: Version) -> None:
-        if Checksum.of(file) != version.files[name]:
+        if Checksum.from_file(file) != version.files[name]:
             raise self._damaged(version.path(name), "its checksum is wrong")
 
     def verify_file(self, name: str) -> None:
@@ -178,15 +210,23 @@ class GraphFiles:
             written.seek(0)
             self._verify(name, written, self.manifest.base)
 
-    def _old_names(self, table: str) -> dict[str, str]:
-        return {"x_features": "features"} if table == "edges" and self.manifest.base.format == 1 else {}
-
     def schema(self, table: str, of: int = 0) -> pa.Schema:
-        names = {old: new for new, old in self._old_names(table).items()}
-        with self.parquet(part_file(0, table, of)) as file:
-            return pa.schema(
-                field.with_name(names.get(field.name, field.name)) for field in file.schema_arrow
+        """The columns of a node type's `nodes`, or of an edge type's `edges`."""
+
+        def read() -> pa.Schema:
+            names = {old: new for new, old in old_column_names(self.manifest, table).items()}
+            with self.parquet(part_file(0, table, of)) as file:
+                found = pa.schema(
+                    field.with_name(names.get(field.name, field.name)) for field in file.schema_arrow
+                )
+            # An update decides the kind of ids, if the base has no node of this type.
+            return (
+                found.set(1, pa.field("id", self.manifest.node_types[of].arrow_key_type))
+                if table == "nodes"
+                else found
             )
+
+        return self.remembered(("schema", table, of), read)
 
     def base_rows(
         self,
@@ -199,21 +239,32 @@ class GraphFiles:
     ) -> Iterator[pa.RecordBatch]:
         """Some of a part's rows as `partition` wrote them, in order, a row group at a time."""
         order = SORTED_BY[table]
-        renamed = self._old_names(table)
+        renamed = old_column_names(self.manifest, table)
         with self.parquet(part_file(part, table, of)) as file:
             for group in row_groups(file, nodes, near):
                 rows = file.read_row_group(group, [renamed.get(name, name) for name in columns])
                 first, last = np.searchsorted(rows[order].to_numpy(), [nodes.start, nodes.stop])
                 yield from rows.rename_columns(list(columns))[first:last].combine_chunks().to_batches()
 
-    def changed_rows(self, table: str, columns: Sequence[str], of: int, after: int = 0) -> list[pa.Table]:
-        """Those of each update after that version, if it has any."""
+    def _change_file(self, name: str, version: Version) -> pa.Buffer:
+        with self._opened(name, version) as file:
+            content = file.read_buffer()
+            self._verify(name, pa.BufferReader(content), version)
+            return content
+
+    def changed_rows(self, table: str, schema: pa.Schema, of: int, after: int = 0) -> pa.RecordBatch:
+        """The rows that updates wrote, oldest first. Only the files `after` that version are read."""
         name = change_file(table, of)
-        found = []
-        for version in self.manifest.versions[1:]:
+        found = [pa.RecordBatch.from_pylist([], schema)]
+        for version in self.manifest.layers:
             if version.number > after and name in version.files:
-                with self._opened(name, version) as file:
-                    content = pa.py_buffer(file.read())
-                    self._verify(name, pa.BufferReader(content), version)
-                    found.append(pq.ParquetFile(content).read(list(columns)))
-        return found
+                file = pq.ParquetFile(
+                    self.remembered((name, version.number), partial(self._change_file, name, version))
+                )
+                rows = file.read([column for column in schema.names if column != "version" or version.merged])
+                if "version" in schema.names and not version.merged:
+                    rows = rows.append_column(
+                        "version", pa.array(np.full(len(rows), version.number, np.int32))
+                    )
+                found += rows.select(schema.names).cast(schema).to_batches()
+        return pa.concat_batches(found)

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dist_gnn.errors import Damaged
-from dist_gnn.store.changes import Numbering, changed_values
+from dist_gnn.store.changes import new_nodes, removed_nodes
 from dist_gnn.store.manifest import key_file
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.sorted_arrays import among
+from dist_gnn.store.sorted_arrays import NONE, among
 from dist_gnn.store.writer import DataFolder
 
 GROUP_ROWS = 16_384
@@ -38,28 +38,29 @@ def write_index(
 
 
 def _new_keys(stored: StoredGraph, node_type: int) -> tuple[np.ndarray, np.ndarray]:
-    """Those that updates added and did not remove, sorted; and their nodes."""
-    serials, keys = changed_values(stored, node_type, "id")
-    rows = pa.record_batch({"id": keys, "node": Numbering.of(stored).nodes[serials]})
-    rows = rows.filter(rows["node"].to_numpy() >= 0).sort_by("id")
-    return rows["id"].to_numpy(zero_copy_only=False), rows["node"].to_numpy()
+    """The keys that updates added and did not remove, sorted; and their nodes."""
+    for rows in (
+        new_nodes(stored, ["node", "id"], node_type, stored.manifest.new_nodes)
+        if stored.manifest.is_updated
+        else ()
+    ):
+        rows = rows.sort_by("id")
+        return rows["id"].to_numpy(zero_copy_only=False), rows["node"].to_numpy()
+    return NONE, NONE
 
 
 def in_key_order(stored: StoredGraph, node_type: int) -> Iterator[np.ndarray]:
     """One type's nodes, in at least one piece."""
-    is_updated = stored.manifest.is_updated
-    keys, new = _new_keys(stored, node_type) if is_updated else (np.empty(0), np.empty(0, np.int32))
+    keys, new = _new_keys(stored, node_type)
     done = 0
     with stored.parquet(key_file(node_type)) as file:
-        for rows in file.iter_batches(1 << 20, columns=["node", *["id"] * is_updated]):
+        for rows in file.iter_batches(1 << 20, columns=["node", *["id"] * bool(len(new))]):
             nodes = rows["node"].to_numpy()
-            if is_updated:
+            if len(new):
                 old = rows["id"].to_numpy(zero_copy_only=False)
                 own = slice(done, done := int(np.searchsorted(keys, old[-1])))
-                nodes = np.insert(
-                    Numbering.of(stored).nodes[nodes], np.searchsorted(old, keys[own]), new[own]
-                )
-            yield nodes[nodes >= 0]
+                nodes = np.insert(nodes, np.searchsorted(old, keys[own]), new[own])
+            yield nodes[~np.isin(nodes, removed_nodes(stored))]
     yield new[done:]
 
 
@@ -69,22 +70,28 @@ class KeyIndex:
     It reads from its own copy in the scratch folder, so it outlives the graph's replacement, and an outage.
     """
 
-    def __init__(self, stored: StoredGraph, scratch: Scratch, node_type: int = 0) -> None:
+    def __init__(self, stored: StoredGraph, node_type: int) -> None:
+        scratch = stored.scratch or Scratch()
         self._lock = threading.Lock()
         self._name = name = key_file(node_type)
         size = stored.manifest.base.files[name].size
-        key = f"keys-{stored.manifest_at(stored.manifest.base.number).fingerprint}-{node_type}"
+        key = f"keys-{stored.manifest.base.fingerprint}-{node_type}"
         with scratch.kept(key, lambda folder: stored.copy(name, folder / "keys"), size) as folder:
             self._file = pq.ParquetFile(pa.OSFile(str(folder / "keys")), page_checksum_verification=True)
         footer = self._file.metadata
-        self.type = self._file.schema_arrow.field("id").type
+        self.type = stored.manifest.node_types[node_type].arrow_key_type
         key_bytes = 12 if pa.types.is_integer(self.type) else 80  # a text key is a Python object
         group_bytes = key_bytes * GROUP_ROWS + (footer.num_rows and footer.row_group(0).total_byte_size)
         self._group = lru_cache(max(1, _CACHE_BYTES // group_bytes))(self._read_group)
         tops = json.loads(footer.metadata[_TOPS.encode()])
         self._tops = pa.array(tops, self.type).to_numpy(zero_copy_only=False)
-        self._numbers = Numbering.of(stored).nodes if stored.manifest.is_updated else None
-        self._new = None if self._numbers is None else _new_keys(stored, node_type)
+        self._removed = removed_nodes(stored)
+        self._new_keys, self._new_nodes = _new_keys(stored, node_type)
+
+    @property
+    def largest(self) -> int:
+        """Of integer keys; -1 if there are none."""
+        return int(max([-1, *self._tops[-1:], *self._new_keys[-1:]]))
 
     def _read_group(self, group: int) -> tuple[np.ndarray, np.ndarray]:
         try:
@@ -107,8 +114,13 @@ class KeyIndex:
             held, their_nodes = self._group(group)
             rows = held.searchsorted(wanted[chosen])
             nodes[places[chosen]] = np.where(held[rows] == wanted[chosen], their_nodes[rows], -1)
-        if self._numbers is not None and self._new is not None:
-            nodes = np.where(nodes < 0, -1, self._numbers[nodes])
-            is_new, rows = among(wanted, self._new[0])
-            nodes[places[is_new]] = self._new[1][rows[is_new]]
+        if len(self._removed):
+            nodes[among(nodes, self._removed)[0]] = -1
+        if len(self._new_nodes):
+            is_new, rows = among(wanted, self._new_keys)
+            nodes[places[is_new]] = self._new_nodes[rows[is_new]]
         return nodes
+
+
+def key_index(stored: StoredGraph, node_type: int) -> KeyIndex:
+    return stored.remembered(("index", node_type), lambda: KeyIndex(stored, node_type))

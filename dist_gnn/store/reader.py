@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -9,12 +10,13 @@ import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
-from dist_gnn.store.changes import current_edges, current_nodes
+from dist_gnn.store.changes import changed_rows, current_edges, current_nodes, new_nodes, removed_nodes
 from dist_gnn.store.graph_files import SORTED_BY, GraphFiles, row_groups
-from dist_gnn.store.manifest import GRAPH_INDEX, NodeType, Relation, part_file
+from dist_gnn.store.manifest import FORMAT, GRAPH_INDEX, part_file
+from dist_gnn.store.old_formats import numbered_by_part, numbers_of_format_2
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.target import Target
-from dist_gnn.tables.schema import NO_SPLIT, SPLITS
+from dist_gnn.tables.schema import NO_SPLIT, SPLITS, NodeType, Relation
 
 
 def split_codes(splits: pa.Array) -> np.ndarray:
@@ -63,8 +65,9 @@ class StoredGraph(GraphFiles):
         return self.manifest.metagraph.of_relation(self.target.relation)[0]
 
     def _by_part(self, nodes: range) -> dict[int, range]:
-        parts = map(range, self.manifest.bounds, self.manifest.bounds[1:])
-        shares = (range(max(part.start, nodes.start), min(part.stop, nodes.stop)) for part in parts)
+        shares = (
+            range(max(part.start, nodes.start), min(part.stop, nodes.stop)) for part in self.manifest.parts
+        )
         return {number: share for number, share in enumerate(shares) if share}
 
     def _files(self, table: str, nodes: range) -> list[str]:
@@ -73,9 +76,7 @@ class StoredGraph(GraphFiles):
         return [part_file(part, table, of) for part in self._by_part(nodes) for of in range(len(types))]
 
     def edges_at_most(self, nodes: range) -> int:
-        """A bound on these nodes' incoming edges: within two row groups a file; after updates, two parts."""
-        if self.manifest.is_updated:
-            return sum(self.manifest.parts[part].edges for part in self._by_part(nodes))
+        """A bound on these nodes' incoming edges in the base. It is within two row groups a file."""
         total = 0
         for name in self._files("edges", nodes):
             with self.parquet(name) as file:
@@ -91,12 +92,41 @@ class StoredGraph(GraphFiles):
         self, table: str, columns: Sequence[str], nodes: range | None = None, of: int = 0
     ) -> Iterator[pa.RecordBatch]:
         """The rows of `nodes`, or their incoming `edges`, of one type, in order, a row group at a time."""
-        names = list(dict.fromkeys([SORTED_BY[table], *columns]))
-        for part, own in self._by_part(range(self.manifest.nodes) if nodes is None else nodes).items():
-            if self.manifest.is_updated:
-                yield from (current_nodes if table == "nodes" else current_edges)(self, names, of, part, own)
-            else:
-                yield from self.base_rows(table, names, of, part, own)
+        manifest = self.manifest
+        nodes = range(manifest.size) if nodes is None else nodes
+        ends = ["src"] * (table == "edges" and manifest.is_updated)
+        names = list(dict.fromkeys([SORTED_BY[table], *columns, *ends]))
+        rows = (
+            batch
+            for part, own in self._by_part(nodes).items()
+            for batch in self.base_rows(table, names, of, part, own)
+        )
+        if not manifest.is_updated:
+            return rows
+        if table == "edges":
+            return current_edges(self, names, of, nodes, rows)
+        return chain(current_nodes(self, of, rows), new_nodes(self, names, of, nodes))
+
+    def versioned(self, key: str) -> str:
+        """A key for the scratch folder, whose entry replaces those of this graph's other versions."""
+        return f"{key}@{self.manifest.fingerprint}"
+
+    def are_alive(self) -> np.ndarray:
+        """A mask over all node numbers, without the removed nodes."""
+        mask = np.ones(self.manifest.size, bool)
+        mask[removed_nodes(self)] = False
+        return mask
+
+    def dense_numbers(self, run_format: int = FORMAT) -> np.ndarray:
+        """Numbers without gaps, as a run of this format has them. Ignore a removed node's number."""
+        if not numbered_by_part(run_format, self.manifest):
+            return (self.are_alive().cumsum() - 1).clip(min=0).astype(np.int32)
+        types = range(len(self.manifest.node_types))
+        return numbers_of_format_2(
+            self.manifest,
+            self.are_alive(),
+            [changed_rows(self, "nodes", of, ["node", "part"]) for of in types],
+        )
 
     def graphs(self) -> pa.RecordBatch:
         """Each graph's first `node`, number of `nodes`, `id`, `label` and `split`."""

@@ -11,6 +11,7 @@ from dist_gnn.errors import Damaged, UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.files.output_folder import Files, Listing, OutputFolder
 from dist_gnn.files.snapshot import TAG
+from dist_gnn.store.old_formats import moved_files
 
 T = TypeVar("T")
 
@@ -81,7 +82,7 @@ class RunFolder(OutputFolder):
         return listing.paths | {f"{SUCCESSOR}/{name}" for name in LOGS if listing.successor}
 
     def listing_without_pointer(self) -> Listing:
-        """Of formats 1 and 2, or of files that were copied out of a run. Each lies under its own name."""
+        """As when files were copied out of a run. Each lies under its own name."""
         if not self.location.is_folder():
             return Listing()
         present = self.location.files()
@@ -93,9 +94,7 @@ class RunFolder(OutputFolder):
             }
             for folder in ("", f"{SUCCESSOR}/")
         )
-        if moves := (self.location / SUCCESSOR / ".moves.json").read_if_there():
-            # Format 2 moved a finished successor's files into place one by one, and may have been killed.
-            moved = json.loads(moves)["new"]
+        if moved := moved_files(self.location / SUCCESSOR):
             return Listing(files={name: path for name, path in (files | successor).items() if name in moved})
         return Listing(files=files, successor=successor)
 

@@ -123,6 +123,7 @@ class Scratch:
 
         It is built again if any of its files has been touched since. Entries whose keys begin with one of
         `spares` make way for it only if the disk is full.
+        The entry of a key `NAME@VERSION…` replaces those of NAME's other versions.
         """
         self.used.add(key)
         ready = self.path_of_kept(key)
@@ -135,6 +136,7 @@ class Scratch:
                 if not _is_sealed(entry):
                     shutil.rmtree(ready, ignore_errors=True)
                     shutil.rmtree(draft, ignore_errors=True)
+                    self.discard_other_versions(key)
                     with self.found(*spares):
                         fits = self.makes_room(size)
                     if not fits:
@@ -173,6 +175,14 @@ class Scratch:
                     _locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB),
                 ):
                     shutil.rmtree(entry)
+
+    def discard_other_versions(self, key: str) -> None:
+        name, is_versioned, rest = key.partition("@")
+        own = f"{name}@{rest.partition('-')[0]}"
+        others = (
+            each for each in self.kept_keys() if each.startswith(f"{name}@") and not each.startswith(own)
+        )
+        self.discard(others if is_versioned else ())
 
     def sweep(self, room: int = 0) -> None:
         """Remove unused temporaries, and the oldest idle entries past the limits or in `room`'s way."""
@@ -223,7 +233,7 @@ def open_arrays(folder: Path) -> dict[str, np.ndarray]:
     return {name: mapped(folder / name, dtype, tuple(shape)) for name, (dtype, shape) in layout.items()}
 
 
-_LAYOUT_VERSION = 5
+_LAYOUT_VERSION = 6
 
 
 def digest(*parts: object) -> str:

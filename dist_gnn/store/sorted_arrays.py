@@ -2,6 +2,9 @@
 
 import numpy as np
 
+NONE = np.empty(0, np.int64)
+LOW_HALF = 0xFFFFFFFF
+
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """start, …, start + count - 1 of each, one after another."""
@@ -37,3 +40,8 @@ def union(*values: np.ndarray) -> np.ndarray:
     """Sorted. `np.union1d` hashes, which is slower on many values."""
     joined = np.concatenate(values)
     return joined[last_of_each(joined)]
+
+
+def reversed_pairs(pairs: np.ndarray) -> np.ndarray:
+    """A pair is an edge's ends as one number, `dst << 32 | src`. Pairs sort as the files' rows do."""
+    return (pairs & LOW_HALF) << 32 | pairs >> 32

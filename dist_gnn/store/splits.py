@@ -1,18 +1,20 @@
 """The labels and splits of the target's nodes and edges."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.store.keys import KeyOrder, node_types
+from dist_gnn.store.changes import changed_since, changed_values, pairs_of, removed_nodes
 from dist_gnn.store.manifest import HELD_OUT_INDEX
+from dist_gnn.store.node_arrays import node_hashes, node_times, node_types
+from dist_gnn.store.old_formats import hashed_splits_of_format_1, lacks_reverse_splits, reverse_split_finder
 from dist_gnn.store.reader import StoredGraph, split_codes
+from dist_gnn.store.sorted_arrays import NONE
 from dist_gnn.store.target import View
-from dist_gnn.store.times import node_times, scan_edges
-from dist_gnn.tables.schema import EDGE_SPLITS, NO_SPLIT, VAL
+from dist_gnn.store.times import scan_edges
+from dist_gnn.tables.schema import NO_SPLIT, VAL
 
 
 def labelled_nodes(
@@ -22,9 +24,9 @@ def labelled_nodes(
     given = stored.target.labels
     for rows in stored.scan("nodes", ["label", "split", *columns], nodes, stored.target.node_type):
         own = rows["node"].to_numpy()
-        labels, splits = given.of(own) if given else (rows["label"], split_codes(rows["split"]))
+        labels, splits = given.lookup(own) if given else (rows["label"], split_codes(rows["split"]))
         if (bound := stored.target.held_out_up_to) is not None:
-            is_left_out = (splits >= VAL) & (KeyOrder.of(stored).hashes[own] > bound)
+            is_left_out = (splits >= VAL) & (node_hashes(stored)[own] > bound)
             labels = labels.take(pa.array(np.arange(len(own)), mask=is_left_out))
             splits = np.where(is_left_out, np.int8(NO_SPLIT), splits)
         yield rows, labels, splits
@@ -59,55 +61,67 @@ def node_examples(
 
 
 def hidden_nodes(stored: StoredGraph, view: View) -> np.ndarray:
-    """A mask over all nodes."""
-    hidden = np.zeros(stored.manifest.nodes, bool)
+    """A mask over all node numbers. A removed node does not count as hidden."""
+    hidden = np.zeros(stored.manifest.size, bool)
     if view.hides_held_out_nodes and (given := stored.target.labels):
-        hidden[given.nodes] = given.splits >= VAL
+        is_stored = given.nodes < len(hidden)  # a base lacks the nodes that updates added
+        hidden[given.nodes[is_stored]] = given.splits[is_stored] >= VAL
     elif view.hides_held_out_nodes:
-        start = 0
-        for held_out in _held_out(stored):
-            hidden[start : (start := start + len(held_out))] = held_out
-        hidden &= node_types(stored) == stored.target.node_type
+        _mark_held_out(stored, hidden)
     if view.hides_held_out_nodes and (bound := stored.target.held_out_up_to) is not None:
-        hidden &= KeyOrder.of(stored).hashes <= bound
+        hidden &= node_hashes(stored) <= bound
     if view.until is not None:
         hidden |= node_times(stored) > view.until
     if view.hides_held_out_graphs:
         graphs = stored.graphs()
         hidden |= np.repeat(split_codes(graphs["split"]) >= VAL, graphs["nodes"].to_numpy())
+    hidden[removed_nodes(stored)] = False
     return hidden
 
 
-def _held_out(stored: StoredGraph) -> Iterator[np.ndarray]:
-    if stored.manifest.base.format == 1 or stored.manifest.is_updated:
-        held_out = np.zeros(stored.manifest.nodes, bool)
-        for rows in stored.scan("nodes", ["split"], of=stored.target.node_type):
-            held_out[rows["node"].to_numpy()] = split_codes(rows["split"]) >= VAL
-        yield held_out
+def _mark_held_out(stored: StoredGraph, mask: np.ndarray) -> None:
+    """The target type's nodes with the stored split `val` or `test`."""
+    node_type = stored.target.node_type
+    if HELD_OUT_INDEX not in stored.manifest.base.files:
+        for rows in stored.scan("nodes", ["split"], of=node_type):
+            mask[rows["node"].to_numpy()] = split_codes(rows["split"]) >= VAL
         return
+    start = 0
     with stored.parquet(HELD_OUT_INDEX) as file:
-        yield from (np.asarray(rows["held_out"]) for rows in file.iter_batches(1 << 20))
+        for rows in file.iter_batches(1 << 20):
+            mask[start : (start := start + len(rows))] = np.asarray(rows["held_out"])
+    mask &= node_types(stored) == node_type
+    nodes, splits = changed_values(stored, node_type, "split")
+    mask[nodes] = split_codes(splits) >= VAL
 
 
-def _ends(batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
-    return batch["src"].to_numpy(), batch["dst"].to_numpy()
+def view_columns(stored: StoredGraph, view: View, of: int) -> list[str]:
+    """The columns of an edge type that `seen_in` needs."""
+    if stored.manifest.edge_types[of].relation != stored.target.relation:
+        return []
+    has_false_links = view.hides_false_links and "label" in stored.target_relation.roles.names
+    return ["label"] * has_false_links + (
+        split_columns_of_edges(stored, of) if view.hides_held_out_edges else []
+    )
+
+
+def seen_in(stored: StoredGraph, view: View, of: int, rows: pa.RecordBatch) -> pa.RecordBatch:
+    """These edges, except those that the view hides as edges. Their ends may still be hidden."""
+    if view.until is not None:
+        rows = rows.filter(rows["since"].to_numpy() <= view.until)
+    if stored.manifest.edge_types[of].relation != stored.target.relation:
+        return rows
+    if view.hides_held_out_edges:
+        rows = rows.filter(edge_splits(stored, of, rows) < VAL)
+    return rows.filter(are_links(rows)) if view.hides_false_links else rows
 
 
 def visible_edges(
     stored: StoredGraph, view: View, columns: Sequence[str], nodes: range, of: int
 ) -> Iterator[pa.RecordBatch]:
-    """These nodes' incoming edges of one type, except those that the view hides as edges."""
-    if view.until is not None:
-        batches = visible_edges(stored, replace(view, until=None), columns, nodes, of)
-        return (batch.filter(batch["since"].to_numpy() <= view.until) for batch in batches)
-    if stored.manifest.edge_types[of].relation != stored.target.relation:
-        return scan_edges(stored, columns, nodes, of)
-    has_false_links = view.hides_false_links and "label" in stored.target_relation.roles.names
-    columns = [*columns, "label"] if has_false_links else columns
-    batches = scan_edges(stored, columns, nodes, of)
-    if view.hides_held_out_edges:
-        batches = (batch.filter(splits < VAL) for batch, splits in split_edges(stored, columns, nodes, of))
-    return (batch.filter(are_links(batch)) for batch in batches) if has_false_links else batches
+    """These nodes' incoming edges of one type, as `seen_in` the view."""
+    batches = scan_edges(stored, [*columns, *view_columns(stored, view, of)], nodes, of)
+    return (seen_in(stored, view, of, rows) for rows in batches)
 
 
 def are_links(edges: pa.RecordBatch) -> np.ndarray:
@@ -118,55 +132,45 @@ def are_links(edges: pa.RecordBatch) -> np.ndarray:
     return ~np.asarray(pc.is_in(words, pa.array(["0", "false"])))
 
 
-def _reversed_held_out(stored: StoredGraph, nodes: range) -> pa.Table:
-    """The held-out edges of a directed graph that start at these nodes."""
-    pieces = [pa.table({"pair": np.empty(0, np.int64), "split": np.empty(0, np.int8)})]
-    for batch in stored.scan("edges", ["src", "split"]):
-        (sources, destinations) = _ends(batch)
-        splits = split_codes(batch["split"])
-        chosen = (splits >= VAL) & (sources >= nodes.start) & (sources < nodes.stop)
-        pieces.append(pa.table({"pair": (sources << 32 | destinations)[chosen], "split": splits[chosen]}))
-    return pa.concat_tables(pieces).sort_by("pair")
+def split_columns_of_edges(stored: StoredGraph, of: int) -> list[str]:
+    """The columns of an edge type that `edge_splits` needs."""
+    return ["src", *(name for name in ("split", "reverse_split") if name in stored.schema("edges", of).names)]
+
+
+def edge_splits(stored: StoredGraph, of: int, rows: pa.RecordBatch, both_ways: bool = True) -> np.ndarray:
+    """With `both_ways`, a directed edge without a time is held out if its reverse is."""
+    if "split" not in rows.schema.names:
+        return hashed_splits_of_format_1(
+            *(node_hashes(stored)[rows[end].to_numpy()] for end in ("src", "dst"))
+        )
+    splits = split_codes(rows["split"])
+    if stored.manifest.is_timed(stored.manifest.edge_types[of].relation):
+        return _in_time_order(stored, splits, rows["since"].to_numpy())
+    if both_ways and lacks_reverse_splits(stored.manifest):
+        edges = (
+            (pairs_of(each), split_codes(each["split"])) for each in stored.scan("edges", ["src", "split"])
+        )
+        reverse = stored.remembered("reverse splits", lambda: reverse_split_finder(edges))(pairs_of(rows))
+    elif both_ways and "reverse_split" in rows.schema.names:
+        reverse = split_codes(rows["reverse_split"])
+    else:
+        return splits
+    return np.where(reverse >= VAL, np.maximum(splits, reverse), splits)
 
 
 def split_edges(
     stored: StoredGraph, columns: Sequence[str], nodes: range, of: int, both_ways: bool = True
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """These nodes' incoming edges of one type, and their splits.
-
-    With `both_ways`, a directed edge without a time is held out if its reverse is.
-    """
-    if stored.manifest.base.format == 1:
-        yield from _split_edges_of_format_1(stored, columns, nodes, both_ways)
-        return
-    is_timed = stored.manifest.is_timed(stored.manifest.edge_types[of].relation)
-    has_reverse = both_ways and not is_timed and "reverse_split" in stored.schema("edges", of).names
-    for batch in scan_edges(stored, ["src", "split", *["reverse_split"] * has_reverse, *columns], nodes, of):
-        splits = split_codes(batch["split"])
-        if has_reverse:
-            reverse = split_codes(batch["reverse_split"])
-            splits = np.where(reverse >= VAL, np.maximum(splits, reverse), splits)
-        yield batch, _in_time_order(stored, splits, batch["since"].to_numpy()) if is_timed else splits
+    """These nodes' incoming edges of one type, and their `edge_splits`."""
+    for rows in scan_edges(stored, [*split_columns_of_edges(stored, of), *columns], nodes, of):
+        yield rows, edge_splits(stored, of, rows, both_ways)
 
 
-def _split_edges_of_format_1(
-    stored: StoredGraph, columns: Sequence[str], nodes: range, both_ways: bool
-) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """It stores only the splits that were given. Others are 80/10/10, by the sum of the ends' hashes."""
-    if "split" not in stored.manifest.relations[0].roles.names:
-        hashes = KeyOrder.of(stored).hashes
-        for batch in stored.scan("edges", ["src", *columns], nodes):
-            yield batch, np.array(EDGE_SPLITS, np.int8)[np.add(*(hashes[end] for end in _ends(batch))) % 10]
-        return
-    others = _reversed_held_out(stored, nodes) if both_ways and stored.manifest.directed else None
-    for batch in stored.scan("edges", ["src", "split", *columns], nodes):
-        (sources, destinations) = _ends(batch)
-        splits = split_codes(batch["split"])
-        if others:
-            pairs = others["pair"].to_numpy()
-            wanted = destinations << 32 | sources
-            rows = np.minimum(np.searchsorted(pairs, wanted), len(pairs) - 1)
-            splits = np.where(
-                pairs[rows] == wanted, np.maximum(splits, others["split"].to_numpy()[rows]), splits
-            )
-        yield batch, splits
+def nodes_seen_otherwise(stored: StoredGraph, view: View) -> np.ndarray:
+    """The base's nodes that this view hides now and did not before the updates, or the other way round."""
+    if view.hides_held_out_edges and lacks_reverse_splits(stored.manifest):
+        return changed_since(stored, stored.manifest.base.number)
+    if not view.hides_nodes:
+        return NONE
+    before = hidden_nodes(stored.base, view)
+    return np.flatnonzero(hidden_nodes(stored, view)[: len(before)] != before)

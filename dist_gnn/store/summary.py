@@ -35,17 +35,11 @@ def _balance(sizes: list[int]) -> float:
 
 def _reason_to_compact(manifest: Manifest) -> str | None:
     base = manifest.base
-    edges = sum(part.edges for part in base.parts)
-    changed = sum(each.changed_rows for each in manifest.versions) / (base.bounds[-1] + edges)
-    cuts = base.cut_edges / max(edges, 1), manifest.latest.cut_edges / max(manifest.edges, 1)
-    balances = [_balance([part.nodes for part in each.parts]) for each in (base, manifest.latest)]
+    changed = sum(each.changed_rows for each in manifest.layers) / (base.size + sum(base.edges_by_type))
+    new = len(manifest.new_nodes) / base.size
     if changed > 0.1:
         return f"updates hold {changed:.0%} as many rows as the base, and every reader keeps them in memory"
-    if cuts[1] > 1.2 * cuts[0] + 0.01:
-        return f"the cut has grown from {cuts[0]:.2f} to {cuts[1]:.2f}"
-    if balances[1] > 1.15 * balances[0]:
-        return f"the largest part has grown to {balances[1]:.2f} times the mean"
-    return f"there are {len(manifest.versions)} versions to read" if len(manifest.versions) > 100 else None
+    return f"updates have added {new:.0%} more nodes, which belong to no part" if new > 0.1 else None
 
 
 def _versions(manifest: Manifest) -> dict[str, Any]:
@@ -57,7 +51,7 @@ def _versions(manifest: Manifest) -> dict[str, Any]:
 
 
 def describe_graph(stored: StoredGraph) -> dict[str, Any]:
-    """What the manifest alone tells."""
+    """What the manifest alone tells. The parts, the cut and the balances are those of the base."""
     manifest = stored.manifest
 
     return (
@@ -69,12 +63,12 @@ def describe_graph(stored: StoredGraph) -> dict[str, Any]:
             "directed": manifest.directed,
             "weighted": manifest.weighted,
             "features": sum(_width(each.roles) for each in manifest.node_types),
-            "training_nodes": sum(part.training_nodes for part in manifest.parts),
-            "parts": len(manifest.parts),
-            "edge_cut": manifest.latest.cut_edges / max(manifest.edges, 1),
-            "balance": _balance([part.nodes for part in manifest.parts]),
-            "edge_balance": _balance([part.edges for part in manifest.parts]),
-            "training_balance": _balance([part.training_nodes for part in manifest.parts]),
+            "training_nodes": manifest.latest.training_nodes,
+            "parts": len(manifest.base.parts),
+            "edge_cut": manifest.base.cut_edges / max(sum(manifest.base.edges_by_type), 1),
+            "balance": _balance([part.nodes for part in manifest.base.parts]),
+            "edge_balance": _balance([part.edges for part in manifest.base.parts]),
+            "training_balance": _balance([part.training_nodes for part in manifest.base.parts]),
             "dropped": manifest.latest.dropped,
             "bytes": sum(file.size for file in manifest.paths.values()),
             "fingerprint": manifest.fingerprint,

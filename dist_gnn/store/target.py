@@ -24,7 +24,7 @@ class GivenLabels:
     times: np.ndarray | None = None
     has_unread_times: bool = False  # the table has them, but the graph has none
 
-    def of(self, nodes: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+    def lookup(self, nodes: np.ndarray) -> tuple[pa.Array, np.ndarray]:
         """These nodes' first labels and splits."""
         rows = np.searchsorted(self.nodes, nodes).clip(max=len(self.nodes) - 1)
         is_listed = self.nodes[rows] == nodes
@@ -39,6 +39,13 @@ class GivenLabels:
             digest.update(repr(self.labels[start : start + (1 << 20)].to_pylist()).encode())
         return digest.hexdigest()[:20]
 
+    def renumbered(self, numbers: np.ndarray) -> "GivenLabels":
+        order = numbers[self.nodes].argsort(kind="stable")
+        times = None if self.times is None else self.times[order]
+        return GivenLabels(
+            numbers[self.nodes][order], self.labels.take(order), self.splits[order], self.has_splits, times
+        )
+
 
 @dataclass(frozen=True)
 class Target:
@@ -48,11 +55,13 @@ class Target:
     split_times: tuple[float, float] | None = None  # where `val` and `test` begin; they replace other splits
     held_out_up_to: int | None = None  # a held-out node whose id has a larger hash counts as unlabelled
 
-    @property
-    def key(self) -> tuple[object, ...]:
-        """What a view hides follows from this."""
-        labels = self.labels and self.labels.fingerprint
-        return self.node_type, self.relation, labels, self.split_times, self.held_out_up_to
+    def key_for(self, view: "View") -> tuple[object, ...]:
+        """As much of the target as decides what this view hides."""
+        of_nodes = self.node_type, self.labels and self.labels.fingerprint, self.held_out_up_to
+        of_edges = self.relation, view.hides_held_out_edges and self.split_times
+        return view.hides_held_out_nodes and of_nodes, (
+            view.hides_held_out_edges or view.hides_false_links
+        ) and of_edges
 
 
 @dataclass(frozen=True)

@@ -2,36 +2,24 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.store.keys import KeyOrder, mapped_arrays
+from dist_gnn.store.changes import changed_edges, changed_values, find_edges, pairs_of, removed_nodes
+from dist_gnn.store.node_arrays import mapped_arrays, node_times, node_types, nodes_by_key
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Arrays
-from dist_gnn.tables.schema import DAY, NO_TIME, TimeKind
-
-
-def _time_arrays(stored: StoredGraph) -> Iterator[Arrays]:
-    for part in map(range, stored.manifest.bounds, stored.manifest.bounds[1:]):
-        times = np.full(len(part), NO_TIME)
-        for of in np.flatnonzero(stored.manifest.timed_types).tolist():
-            for rows in stored.scan("nodes", ["time"], part, of):
-                times[rows["node"].to_numpy() - part.start] = rows["time"].to_numpy()
-        yield {"times": times}
-
-
-def node_times(stored: StoredGraph) -> np.ndarray:
-    if not any(stored.manifest.timed_types):
-        return np.broadcast_to(NO_TIME, stored.manifest.nodes)
-    return mapped_arrays(stored, "times", _time_arrays)["times"]
+from dist_gnn.store.sorted_arrays import NONE, among, union
+from dist_gnn.tables.schema import DAY, NO_TIME, NodeType, Relation, TimeKind
 
 
 def in_time_order(stored: StoredGraph, node_type: int) -> tuple[np.ndarray, np.ndarray]:
     """One type's nodes, and their times. Ties are in the order of the keys."""
 
     def pieces(stored: StoredGraph) -> Iterator[Arrays]:
-        nodes = KeyOrder.of(stored, node_type).nodes
+        nodes = nodes_by_key(stored, node_type)
         times = node_times(stored)[nodes]
         order = times.argsort(kind="stable")
         yield {"nodes": nodes[order], "times": times[order]}
@@ -40,49 +28,101 @@ def in_time_order(stored: StoredGraph, node_type: int) -> tuple[np.ndarray, np.n
     return arrays["nodes"], arrays["times"]
 
 
+def time_columns(stored: StoredGraph, of: int) -> list[str]:
+    """The columns of an edge type that `with_since` needs."""
+    manifest = stored.manifest
+    has_own = "time" in manifest.relations[manifest.edge_types[of].relation].roles.names
+    return ["src", *["time"] * has_own] if manifest.time else []
+
+
+def with_since(rows: pa.RecordBatch, times: Any) -> pa.RecordBatch:
+    """Adds the column `since`, which says when each edge began to exist. `times` has each node's."""
+    since = np.maximum(times[rows["src"].to_numpy()], times[rows["dst"].to_numpy()])
+    return rows.append_column(
+        "since", pa.array(np.maximum(since, rows["time"]) if "time" in rows.schema.names else since)
+    )
+
+
 def scan_edges(
     stored: StoredGraph, columns: Sequence[str], nodes: range, of: int
 ) -> Iterator[pa.RecordBatch]:
-    """`stored.scan`. In a graph with time, the column `since` says when each edge began to exist."""
+    """`stored.scan`, with the column `since` if the graph has time."""
+    batches = stored.scan("edges", [*time_columns(stored, of), *columns], nodes, of)
+    return (with_since(rows, node_times(stored)) for rows in batches) if stored.manifest.time else batches
+
+
+def replaced_edges(
+    stored: StoredGraph, of: int, columns: Sequence[str], nodes: np.ndarray = NONE
+) -> tuple[np.ndarray, pa.RecordBatch]:
+    """The pairs whose rows in the base are out of date, sorted; and the rows that replace them.
+
+    These are the pairs that updates touched, and all edges of `nodes` and of the nodes whose time changed.
+    """
+    columns = list(dict.fromkeys(["dst", "src", *time_columns(stored, of), *columns]))
     manifest = stored.manifest
-    if not manifest.time:
-        yield from stored.scan("edges", columns, nodes, of)
-        return
-    own = ["time"] * ("time" in manifest.relations[manifest.edge_types[of].relation].roles.names)
-    times = node_times(stored)
-    for rows in stored.scan("edges", ["src", *own, *columns], nodes, of):
-        since = np.maximum(times[rows["src"].to_numpy()], times[rows["dst"].to_numpy()])
-        yield rows.append_column("since", pa.array(np.maximum(since, rows["time"]) if own else since))
+    for node_type in np.flatnonzero(manifest.timed_types).tolist():
+        given, _ = changed_values(stored, node_type, "time")
+        given = given[given < manifest.base.size]
+        nodes = union(nodes, given[node_times(stored)[given] != node_times(stored.base)[given]])
+    nodes = nodes[~among(nodes, removed_nodes(stored))[0]]
+    types = node_types(stored)[nodes]
+    edge_type = manifest.edge_types[of]
+    touched, rows = changed_edges(stored, of, columns)
+    others = find_edges(
+        stored, of, columns, into=nodes[types == edge_type.dst], out_of=nodes[types == edge_type.src]
+    )
+    if len(others := others.filter(~among(pairs_of(others), touched)[0])):
+        touched, rows = union(touched, pairs_of(others)), pa.concat_batches([rows, others])
+    return touched, with_since(rows, node_times(stored)) if manifest.time else rows
 
 
-def _span(batches: Iterator[pa.RecordBatch]) -> np.ndarray:
-    span = np.array([[np.inf, NO_TIME]])
-    for times in (rows["time"].to_numpy() for rows in batches):
-        span[0] = times.min(initial=span[0, 0], where=times > NO_TIME), times.max(initial=span[0, 1])
-    return span
-
-
-def _span_arrays(stored: StoredGraph) -> Iterator[Arrays]:
+def timed_tables(stored: StoredGraph) -> list[tuple[NodeType | Relation, str, int]]:
+    """Each type and relation with a column of times, and its table and number for `scan`."""
     manifest = stored.manifest
-    for of, is_timed in enumerate(manifest.timed_types):
-        yield {"types": _span(stored.scan("nodes", ["time"], of=of) if is_timed else iter([]))}
-    for number, relation in enumerate(manifest.relations):
-        batches = stored.scan("edges", ["time"], of=manifest.metagraph.of_relation(number)[0])
-        yield {"relations": _span(batches if "time" in relation.roles.names else iter([]))}
-
-
-def time_spans(stored: StoredGraph) -> Arrays:
-    """The first and last own time of each of the `types` and `relations`. The last may be NO_TIME."""
-    return mapped_arrays(stored, "time-spans", _span_arrays)
+    found: list[tuple[NodeType | Relation, str, int]] = [
+        (own, "nodes", of) for of, own in enumerate(manifest.node_types)
+    ]
+    found += [
+        (own, "edges", manifest.metagraph.of_relation(number)[0])
+        for number, own in enumerate(manifest.relations)
+    ]
+    return [each for each in found if "time" in each[0].roles.names]
 
 
 def _own_times(stored: StoredGraph) -> Iterator[np.ndarray]:
-    """Of all rows that have a column for them."""
-    manifest = stored.manifest
-    tables = [("nodes", of) for of, is_timed in enumerate(manifest.timed_types) if is_timed]
-    for number, relation in enumerate(manifest.relations):
-        tables += [("edges", manifest.metagraph.of_relation(number)[0])] * ("time" in relation.roles.names)
-    return (rows["time"].to_numpy() for table, of in tables for rows in stored.scan(table, ["time"], of=of))
+    for _, table, of in timed_tables(stored):
+        yield from (rows["time"].to_numpy() for rows in stored.scan(table, ["time"], of=of))
+
+
+def first_and_last(pieces: Iterable[np.ndarray]) -> tuple[float, float]:
+    """Infinity and NO_TIME, if none is a time."""
+    first, last = np.inf, NO_TIME
+    for times in pieces:
+        first, last = times.min(initial=first, where=times > NO_TIME), times.max(initial=last)
+    return float(first), float(last)
+
+
+def _changed_times(stored: StoredGraph) -> Iterator[np.ndarray]:
+    for _, table, of in timed_tables(stored):
+        if table == "nodes":
+            yield node_times(stored)[changed_values(stored, of, "time")[0]]
+        else:
+            yield changed_edges(stored, of, ["time"])[1]["time"].to_numpy()
+
+
+def time_span(stored: StoredGraph) -> tuple[float, float]:
+    """The graph's first and last time. The first may be that of a row which an update removed."""
+
+    def pieces(stored: StoredGraph) -> Iterator[Arrays]:
+        if stored.manifest.is_updated:
+            old, new = time_span(stored.base), first_and_last(_changed_times(stored))
+            if new[1] >= old[1]:  # the usual case; otherwise an update may have removed the last row
+                yield {"span": np.array([min(old[0], new[0]), new[1]])}
+                return
+        yield {"span": np.array(first_and_last(_own_times(stored)))}
+
+    first, last = mapped_arrays(stored, "time-span", pieces)["span"].tolist()
+    return first, last
 
 
 def _distinct_times(stored: StoredGraph) -> np.ndarray:
@@ -115,11 +155,7 @@ def latest_among(pieces: Iterable[np.ndarray], limit: float) -> float:
 def latest_time(stored: StoredGraph, now: float | None = None) -> float:
     """The graph's latest time that is not after today."""
     limit = end_of_today(stored.manifest.time, now)
-    last = max(float(spans[:, 1].max()) for spans in time_spans(stored).values())
+    last = time_span(stored)[1]
     if last <= limit:
         return last
     return stored.remembered(("latest", limit), lambda: latest_among([_distinct_times(stored)], limit))
-
-
-def earliest_time(stored: StoredGraph) -> float:
-    return min(float(spans[:, 0].min()) for spans in time_spans(stored).values())

@@ -17,23 +17,18 @@ from dist_gnn.errors import Outage, UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.files.snapshot import Snapshot, sweep
 from dist_gnn.store.manifest import DATA_FOLDER, MANIFEST, UNFINISHED, Checksum, Manifest
+from dist_gnn.store.old_formats import current_manifest, is_file_of_format_1, may_leave_format_1
 
 log = logging.getLogger("dist_gnn")
 
 _NUMBERS = ("node", "dst", "src")
 _DATA_FILE = re.compile(rf"{DATA_FOLDER}/(part-\d+|index|changes)/(\w+\.parquet|\..+\.draft)")
-_FORMAT_1_COLUMNS = {
-    r"part-\d{5,}/nodes\.parquet": ["node", "id", "label", "split"],
-    r"part-\d{5,}/edges\.parquet": ["dst", "src"],
-    r"index/keys\.parquet": ["id", "node"],
-    r"index/graphs\.parquet": ["node", "nodes", "id", "label", "split"],
-}
 
 
 def _manifest_in(content: bytes | None) -> Manifest | None:
     """None unless it is a sound manifest of ours."""
-    with suppress(ValueError):
-        return Manifest.model_validate_json(content or b"")
+    with suppress(ValueError, KeyError, TypeError):
+        return current_manifest(json.loads(content or b""))
     return None
 
 
@@ -41,25 +36,15 @@ def _is_before_first_graph(snapshot: Snapshot) -> bool:
     return snapshot.content is None or snapshot.content.startswith(UNFINISHED)
 
 
-def _has_columns_of_format_1(folder: Location, name: str) -> bool:
-    for pattern, columns in _FORMAT_1_COLUMNS.items():
-        if re.fullmatch(pattern, name):
-            with suppress(OSError, pa.ArrowException, UserError), (folder / name).open() as file:
-                return pq.read_schema(file).names[: len(columns)] == columns
-    return False
-
-
-def _unused(snapshot: Snapshot, names: Collection[str]) -> list[str]:
+def _unused(snapshot: Snapshot, manifest: Manifest | None, names: Collection[str]) -> list[str]:
     """The files that we wrote, and that the manifest does not name."""
-    manifest = _manifest_in(snapshot.content)
     in_use = manifest.paths if manifest else {}
-    # Format 1 gave its files ordinary names. Beside a graph that was never in it, they are someone else's.
     had_format_1 = manifest is None or manifest.replaced_format_1
     return [
         name
         for name in names
         if name not in in_use
-        if _DATA_FILE.fullmatch(name) or (had_format_1 and _has_columns_of_format_1(snapshot.folder, name))
+        if _DATA_FILE.fullmatch(name) or (had_format_1 and is_file_of_format_1(snapshot.folder, name))
     ]
 
 
@@ -97,7 +82,7 @@ class DataFolder:
             ) as writer:
                 yield writer
             with draft.open("rb") as file:
-                self.written[name] = Checksum.of(file)
+                self.written[name] = Checksum.from_file(file)
 
 
 class GraphWriter:
@@ -117,7 +102,7 @@ class GraphWriter:
         snapshot = Snapshot.read(location / MANIFEST)
         present = [name for name in location.files() if "/." not in f"/{name}"]
         manifest = _manifest_in(snapshot.content)
-        ours = {*(manifest.paths if manifest else ()), *_unused(snapshot, present)}
+        ours = {*(manifest.paths if manifest else ()), *_unused(snapshot, manifest, present)}
         ours |= {MANIFEST} if ours or _is_before_first_graph(snapshot) else set()  # it may be damaged
         if foreign := [name for name in present if name not in ours]:
             raise UserError(f"{location} holds other files ({listed(foreign)}). Give --out a new folder.")
@@ -160,18 +145,17 @@ class GraphWriter:
             raise
 
     def commit(self, manifest: Manifest) -> None:
-        old = _manifest_in(self._snapshot.content)
-        if old is None:
-            had_format_1 = any(
-                _has_columns_of_format_1(self.location, name) for name in self.location.files()
-            )
-        else:
-            had_format_1 = old.replaced_format_1 or old.base.format == 1
-        made_at = time.time() * 1e6 if manifest.time == "date" else None
-        versions = [*manifest.versions[:-1], manifest.latest.model_copy(update={"made_at": made_at})]
-        manifest = manifest.model_copy(update={"replaced_format_1": had_format_1, "versions": versions})
+        stamps = {
+            "made_at": time.time() * 1e6 if manifest.time == "date" else None,
+            "fingerprint": manifest.content_hash(),
+        }
+        manifest = manifest.with_versions(
+            [*manifest.versions[:-1], manifest.latest.model_copy(update=stamps)]
+        )
+        old = manifest if manifest.is_updated else _manifest_in(self._snapshot.content)
+        manifest.replaced_format_1 = may_leave_format_1(old, self.location)
         self._may_have_landed = True
-        self._snapshot = self._snapshot.commit(manifest.model_dump_json(indent=1).encode())
+        self._snapshot = self._snapshot.commit(manifest.model_dump_json().encode())
         try:
             self.sweep()
         except (UserError, Outage) as error:
@@ -180,7 +164,8 @@ class GraphWriter:
     def sweep(self) -> None:
         def unused(snapshot: Snapshot, names: Collection[str]) -> Collection[str]:
             """Beside a damaged manifest, nothing is known to be unused."""
-            is_known = _manifest_in(snapshot.content) or (snapshot.content or b"").startswith(UNFINISHED)
-            return _unused(snapshot, names) if is_known else ()
+            manifest = _manifest_in(snapshot.content)
+            is_known = manifest or (snapshot.content or b"").startswith(UNFINISHED)
+            return _unused(snapshot, manifest, names) if is_known else ()
 
         sweep(self._snapshot.pointer, unused)

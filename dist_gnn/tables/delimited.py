@@ -9,16 +9,18 @@ Arrow reads the cells. It would let an unclosed quote swallow the rows below, so
 
 import io
 import re
+import zipfile
+import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import reduce
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from dist_gnn.errors import UserError, shown
+from dist_gnn.errors import UserError, listed, shown
 from dist_gnn.files import Location
 from dist_gnn.tables.header import LINES_SEARCHED, Layout
 
@@ -30,17 +32,33 @@ _QUOTED = r'"(?:[^"]++|"")*+"'
 _QUOTED_BY_SPARK = r'"(?:[^"\\]++|\\[\s\S])*+"'
 
 
+def _unzipped(file: Location, raw: pa.NativeFile) -> IO[bytes]:
+    archive = zipfile.ZipFile(raw)
+    names = [name for name in archive.namelist() if not re.search(r"(^|/)[_.]|/$", name)]
+    if "[Content_Types].xml" in names or "mimetype" in names:
+        raise UserError(f"{file} is a spreadsheet. Save it as CSV or Parquet.")
+    if len(names) != 1:
+        raise UserError(f"{file} holds {len(names)} files: {listed(names)}. Unzip it, and give one of them.")
+    return archive.open(names[0])
+
+
 @contextmanager
 def _opened(file: Location) -> Iterator[TextIO]:
     try:
         with file.open() as raw:
-            start = raw.read(8)
+            start = raw.read(16)
             raw.seek(0)
+            if start.startswith(b"SQLite format 3"):
+                raise UserError(f"{file} is a SQLite database. Export each table as CSV or Parquet.")
             compression = next((name for name, mark in _COMPRESSIONS.items() if re.match(mark, start)), None)
-            yield io.TextIOWrapper(pa.input_stream(raw, compression, buffer_size=1 << 20), "utf-8-sig")
+            is_zip = start.startswith(b"PK\x03\x04")
+            stream = (
+                _unzipped(file, raw) if is_zip else pa.input_stream(raw, compression, buffer_size=1 << 20)
+            )
+            yield io.TextIOWrapper(stream, "utf-8-sig")
     except UnicodeError as error:
         raise UserError(f"{file} is neither Parquet nor UTF-8 text ({error}). Save it as either.") from error
-    except OSError as error:
+    except (OSError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
         raise UserError(f"Cannot read {file}: {error}. Export it again.") from error
 
 
@@ -87,6 +105,27 @@ class _Quoting:
         return self._cells.sub(rewrite, text)
 
 
+def is_quoted(file: Location, layout: Layout) -> bool:
+    """False for tab-separated text without quoting, as IMDb and many databases write it.
+
+    In such a file each line with a quote is a whole row, and some of those quotes enclose no cell.
+    """
+    if layout.separator != "\t":
+        return True
+    grammars = [_Quoting("\t", quoted).rows for quoted in (_QUOTED, _QUOTED_BY_SPARK)]
+    has_stray_quote = False
+    with _opened(file) as source:
+        for _ in range(layout.skip):
+            source.readline()
+        while text := source.read(_BLOCK) + source.readline(_LONGEST_ROW):
+            for line in text.split("\n") if '"' in text else ():
+                if '"' in line and line.count("\t") != len(layout.names) - 1:
+                    return True
+                if '"' in line and not has_stray_quote:
+                    has_stray_quote = not any(rows.fullmatch(line + "\n") for rows in grammars)
+    return not has_stray_quote
+
+
 def _blocks(file: Location, layout: Layout) -> Iterator[tuple[int, str]]:
     """Whole rows in standard quoting, each block with the number of its first line."""
     quoting, sparks = (_Quoting(layout.separator, quoted) for quoted in (_QUOTED, _QUOTED_BY_SPARK))
@@ -103,7 +142,9 @@ def _blocks(file: Location, layout: Layout) -> Iterator[tuple[int, str]]:
                         f"{file}, line {place} is over {_LONGEST_ROW >> 20} MB. Save it as Parquet."
                     )
                 text += "\n"
-            end, is_standard = quoting.whole_rows(text) if '"' in text else (len(text), True)
+            end, is_standard = (
+                quoting.whole_rows(text) if layout.is_quoted and '"' in text else (len(text), True)
+            )
             if end < len(text) and '\\"' in text and sparks.whole_rows(text)[0] > end:
                 quoting = sparks
                 end, is_standard = quoting.whole_rows(text)
@@ -135,7 +176,10 @@ def _parse(text: str, layout: Layout) -> pa.Table | Any:
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
             pyarrow.csv.ParseOptions(
-                delimiter=layout.separator, newlines_in_values=True, invalid_row_handler=judge
+                delimiter=layout.separator,
+                quote_char='"' if layout.is_quoted else False,
+                newlines_in_values=True,
+                invalid_row_handler=judge,
             ),
             pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
         )
@@ -186,12 +230,12 @@ def _refuse_swallowed_rows(file: Location, layout: Layout, line: int, text: str,
                 )
 
 
-def read_rows(file: Location, layout: Layout, ids: Collection[int]) -> Iterator[list[pa.Array]]:
+def read_cells(file: Location, layout: Layout, ids: Collection[int]) -> Iterator[list[pa.Array]]:
     """Batches of columns of trimmed text, null where empty. Quoted `ids` keep their spaces."""
     for line, text in _blocks(file, layout):
         if text.isspace():
             continue
-        has_quotes = '"' in text
+        has_quotes = layout.is_quoted and '"' in text
         columns = []
         for place, chunks in enumerate(_cells(file, layout, line, text).columns):
             column = chunks.combine_chunks()

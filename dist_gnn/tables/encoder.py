@@ -1,13 +1,14 @@
 """From stored feature columns to a model's input."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from dist_gnn.tables.schema import Feature
+from dist_gnn.tables.schema import DAY, Feature
 from dist_gnn.tables.values import composed, places_among
 
 
@@ -16,7 +17,7 @@ class Moments:
         self.count, self.mean, self._squares = np.zeros((3, width))
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Moments":
+    def from_values(cls, values: np.ndarray) -> "Moments":
         """(rows, width), with NaN for a gap."""
         moments = cls(values.shape[1])
         moments.count += np.isfinite(values).sum(axis=0)
@@ -38,6 +39,8 @@ class Moments:
 
 MAX_CATEGORIES = 1000
 LARGEST_HALF = 65504
+_USUAL_DEVIATIONS = 10  # from the median day, in median deviations
+_PLACEHOLDER_SPREADS = 3  # where a placeholder date is put, from the mean
 
 
 def _numbers(column: pa.Array, feature: Feature, dtype: type = np.float64) -> np.ndarray:
@@ -50,6 +53,39 @@ def _numbers(column: pa.Array, feature: Feature, dtype: type = np.float64) -> np
     return values.reshape(-1, feature.width)
 
 
+class DayCounts:
+    """A column of dates, summed by day. That finds its placeholders, and the moments of the other dates."""
+
+    def __init__(self) -> None:
+        self.days = np.empty(0)
+        self.sums = np.empty((3, 0))  # for each day: its dates, their times of day, and the squares of those
+
+    def absorb(self, days: np.ndarray, sums: np.ndarray) -> None:
+        self.days, places = np.unique(np.append(self.days, days), return_inverse=True)
+        self.sums = np.stack([np.bincount(places, row) for row in np.hstack([self.sums, sums])])
+
+    def add(self, dates: np.ndarray) -> None:
+        days, parts = np.divmod(dates[np.isfinite(dates)] / DAY, 1)
+        self.absorb(days, np.stack([np.ones(len(days)), parts, parts**2]))
+
+    def encoding(self, plain: "ColumnEncoding") -> "ColumnEncoding":
+        """Each day counts once, so a placeholder is far from the median however many rows have it."""
+        if not len(self.days):
+            return plain
+        median = np.median(self.days)
+        reach = max(_USUAL_DEVIATIONS * np.median(np.abs(self.days - median)), 366)
+        is_usual = np.abs(self.days - median) <= reach
+        changes: dict[str, Any] = {"usual": (float(median - reach) * DAY, float(median + reach + 1) * DAY)}
+        if not is_usual.all():
+            days = self.days[is_usual] - median
+            counts, parts, squares = self.sums[:, is_usual]
+            mean = (counts * days + parts).sum() / counts.sum()
+            variance = (counts * days**2 + 2 * days * parts + squares).sum() / counts.sum() - mean**2
+            spread = np.sqrt(variance) if variance > 1e-12 else 1
+            changes |= {"mean": [float(median + mean) * DAY], "spread": [float(spread) * DAY]}
+        return plain.model_copy(update=changes | {"flags_placeholders": not is_usual.all()})
+
+
 class ColumnEncoding(BaseModel):
     """A category becomes one-hot, and a text a vector of unit length.
 
@@ -60,12 +96,14 @@ class ColumnEncoding(BaseModel):
     mean: list[float] = []
     spread: list[float] = []
     flags_gaps: bool = False  # one more input, set for a gap, where training had any
+    usual: tuple[float, float] | None = None  # a date outside these, such as 9999-12-31, is a placeholder
+    flags_placeholders: bool = False  # as `flags_gaps`
 
     @property
     def width(self) -> int:
-        return (
-            len(self.categories) if self.feature.kind == "category" else self.feature.width + self.flags_gaps
-        )
+        if self.feature.kind == "category":
+            return len(self.categories)
+        return self.feature.width + self.flags_placeholders + self.flags_gaps
 
     def fill(self, column: pa.Array, out: np.ndarray) -> None:
         if self.feature.kind == "category":
@@ -80,6 +118,10 @@ class ColumnEncoding(BaseModel):
         else:
             values = _numbers(column, self.feature)
             out[:, : self.feature.width] = np.nan_to_num((values - self.mean) / self.spread, nan=0)
+            if self.usual:
+                is_placeholder = ((values < self.usual[0]) | (values > self.usual[1]))[:, 0]
+                out[is_placeholder, 0] = np.sign(out[is_placeholder, 0]) * _PLACEHOLDER_SPREADS
+                out[:, 1 : 1 + self.flags_placeholders] = is_placeholder[:, None]
             if self.flags_gaps:
                 out[:, -1] = np.isnan(values).any(axis=1)
 
@@ -92,6 +134,7 @@ class Tally:
         self._rows = 0
         self._categories = Counter[str]()
         self._moments = Moments(feature.width)
+        self._days = DayCounts()
 
     def add(self, column: pa.Array) -> None:
         self._rows += len(column)
@@ -99,12 +142,16 @@ class Tally:
             values, counts = composed(column.drop_null()).value_counts().flatten()
             self._categories.update(dict(zip(values.to_pylist(), counts.to_pylist(), strict=True)))
         else:
-            self._moments.absorb(Moments.of(_numbers(column, self.feature)))
+            values = _numbers(column, self.feature)
+            self._moments.absorb(Moments.from_values(values))
+            if self.feature.kind == "date":
+                self._days.add(values[:, 0])
 
     def absorb(self, other: "Tally") -> None:
         self._rows += other._rows
         self._categories += other._categories
         self._moments.absorb(other._moments)
+        self._days.absorb(other._days.days, other._days.sums)
 
     def encoding(self) -> ColumnEncoding:
         if not self.feature.is_fitted:
@@ -116,8 +163,8 @@ class Tally:
         spread = self._moments.spread
         spread = np.where(spread > 1e-12 * np.abs(mean), spread, np.maximum(np.abs(mean), 1))
         gaps = bool((self._moments.count < self._rows).any())
-        return ColumnEncoding(
-            feature=self.feature, mean=mean.tolist(), spread=spread.tolist(), flags_gaps=gaps
+        return self._days.encoding(
+            ColumnEncoding(feature=self.feature, mean=mean.tolist(), spread=spread.tolist(), flags_gaps=gaps)
         )
 
 
@@ -126,7 +173,7 @@ class Encoder(BaseModel):
     halved: bool = False  # its values are rounded to float16, and shards hold them so
 
     @classmethod
-    def of(cls, tallies: Sequence[Tally]) -> "Encoder":
+    def from_tallies(cls, tallies: Sequence[Tally]) -> "Encoder":
         halved = any(tally.feature.halved for tally in tallies)
         return cls(columns=[tally.encoding() for tally in tallies], halved=halved)
 
@@ -142,13 +189,24 @@ class Encoder(BaseModel):
     def width(self) -> int:
         return max(1, sum(column.width for column in self.columns))
 
+    @property
+    def is_constant(self) -> bool:
+        return not any(column.width for column in self.columns)
+
     def encode(self, rows: pa.RecordBatch) -> np.ndarray:
         """(rows, width) float32. Without any feature, every node gets a constant one."""
         out = np.zeros((len(rows), self.width), np.float32)
+        for column, places in self.places():
+            column.fill(rows[column.feature.stored_name], out[:, places])
+        return out + 1 if self.is_constant else self.rounded(out)
+
+    def places(self) -> Iterator[tuple[ColumnEncoding, slice]]:
+        """Where each column lies in an encoded row."""
         start = 0
         for column in self.columns:
-            column.fill(rows[column.feature.stored_name], out[:, start : start + column.width])
-            start += column.width
-        if self.halved:
-            out[:] = out.clip(-LARGEST_HALF, LARGEST_HALF).astype(np.float16)
-        return out if start else out + 1
+            yield column, slice(start, start := start + column.width)
+
+    def rounded(self, rows: np.ndarray) -> np.ndarray:
+        if not self.halved:
+            return rows
+        return rows.clip(-LARGEST_HALF, LARGEST_HALF).astype(np.float16).astype(np.float32)

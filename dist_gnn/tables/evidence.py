@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dist_gnn.tables.dates import count_dates
 from dist_gnn.tables.source import Table
 from dist_gnn.tables.spelling import (
     READERS,
@@ -15,7 +16,7 @@ from dist_gnn.tables.spelling import (
     plain_numbers,
     proven_spelling,
     read_values,
-    readable,
+    unreadable,
     without_gaps,
 )
 from dist_gnn.tables.values import as_text, decoded, is_list, is_number, is_spark_vector, is_text, widths
@@ -40,9 +41,8 @@ class Evidence:
         self.values = 0
         self.words = 0  # values in text, apart from those that stand for a gap
         self.fits = Counter[str]()  # words that are a number, boolean, date, bracketed list or bare list
-        self.spellings: dict[
-            str, str | None
-        ] = {}  # by kind. Rows that disagree are an error, whichever wins.
+        self.misfits = dict[str, str]()  # by kind: a word that is not of it
+        self.spellings = dict[str, str | None]()  # by kind. Rows that disagree are an error, whichever wins.
         self.has_points = False  # in a bare list
         self.widths = Counter[int]()
         self.largest = 0.0  # in a list
@@ -96,17 +96,19 @@ class Evidence:
             self.fits["number"] += len(words)
             self.fits["boolean"] += pc.is_in(words, pa.array(["0", "1"])).true_count
         self.words += len(words)
-        for kind in ("number", "date") if is_written else ():
-            if self.fits[kind] and not self.spellings.get(kind):
+        for kind, form in {"number": "number", "date": "likely date"}.items() if is_written else ():
+            if self.fits[form] and not self.spellings.get(kind):
                 self.spellings[kind] = proven_spelling(words, kind)
         if closely or numbers is None:
             self._count_distinct(text.unique())
 
     def _classify(self, words: pa.Array) -> None:
-        counts = {kind: readable(words, kind) for kind in ("number", "boolean")}
-        self.fits.update(counts)
-        if counts["number"] < len(words):
-            self.fits["date"] += readable(words, "date")
+        others = {kind: unreadable(words, kind) for kind in ("number", "boolean")}
+        self.fits.update({kind: len(words) - len(rest) for kind, rest in others.items()})
+        others["date"] = unreadable(words, "date") if len(others["number"]) else words
+        if len(others["date"]) < len(words):
+            self.fits.update(count_dates(words.filter(pc.invert(pc.is_in(words, others["date"])))))
+        self.misfits = {kind: rest[0].as_py() for kind, rest in others.items() if len(rest)} | self.misfits
         bracketed, bare = (pc.match_substring_regex(words, pattern) for pattern in (_BRACKETED, _BARE))
         self.fits.update({"bracketed": bracketed.true_count, "bare": bare.true_count})
         if bracketed.true_count or bare.true_count:
@@ -170,7 +172,11 @@ def written_spelling(table: Table, name: str, kind: str) -> str | None:
 
 
 def spelling_of_new_rows(table: Table, name: str, kind: str, known: str | None) -> str | None:
-    """The `known` one, unless a text file is all in another, and no row would mean something else alone."""
+    """The spelling of a column in a later table, given the spelling that is `known` from the graph's own.
+
+    A spreadsheet may have saved the later file in another spelling. That spelling is taken only if it reads
+    every row, and no row has another meaning in the known spelling.
+    """
     if kind not in ("number", "date") or not table.is_untyped(name):
         return known
     possible = list(READERS[kind])

@@ -8,10 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError, shown
+from dist_gnn.tables.dates import DATE_TYPE
 from dist_gnn.tables.evidence import Evidence, split_lists
 from dist_gnn.tables.schema import Feature, Kind, plain
-from dist_gnn.tables.source import Chunk, Table
-from dist_gnn.tables.spelling import DATE_TYPE, BadValue, parse, refuse
+from dist_gnn.tables.source import Table
+from dist_gnn.tables.spelling import BadValue, parse, refuse
 from dist_gnn.tables.text_model import embedded
 from dist_gnn.tables.values import (
     MAX_WIDTH,
@@ -114,11 +115,6 @@ def sort_keys(columns: Sequence[pa.Array]) -> np.ndarray:
     return np.hstack(keys)
 
 
-def converted(chunk: Chunk, name: str, feature: Feature) -> pa.Array:
-    with chunk.column(name) as column:
-        return as_feature(column, feature)
-
-
 def _kind_of_words(name: str, seen: Evidence, is_untyped: bool, is_named: bool) -> Kind:
     """A column that is mostly numbers is numbers: a typo in it is reported, not made a category."""
 
@@ -137,7 +133,7 @@ def _kind_of_words(name: str, seen: Evidence, is_untyped: bool, is_named: bool) 
         return "number"
     if is_untyped and always("boolean"):
         return "boolean"
-    if mostly("date"):
+    if mostly("date") or always("likely date"):
         return "date"
     is_vector = seen.has_points or name.endswith("[]") or (is_named and seen.is_nearly_unique)
     return "list" if always("bare") and len(seen.widths) == 1 and is_vector else "category"
@@ -169,6 +165,7 @@ def describe_features(
 ) -> list[Feature]:
     """What each column holds, but not its spelling. One of no use is left out, unless the user `named` it."""
     features = []
+    mixed = {}
     for name, seen in evidence.items():
         is_named = name in named or name in categorical
         if not seen.values and name in named:
@@ -185,6 +182,8 @@ def describe_features(
                 name,
             )
             continue
+        if kind in ("number", "date") and kind in seen.misfits:
+            mixed[name] = f"{name!r} holds {shown(seen.misfits[kind])} among {kind}s"
         for warning in twin_warnings(seen.few or (), f"The column {name!r}") if kind == "category" else ():
             log.warning("%s", warning)
         width = max(1, max(seen.widths, key=lambda w: (seen.widths[w], w))) if kind == "list" else 1
@@ -194,5 +193,10 @@ def describe_features(
         doubled = is_scaled_list and seen.largest > _LARGEST_EXACT_FLOAT32 and not halved
         features.append(
             Feature(name, kind, width, halved=halved and kind in ("list", "number"), doubled=doubled)
+        )
+    if len(mixed) > 1:  # a single one is reported with its row, when it is read
+        raise UserError(
+            f"{table.name} has columns of mixed kinds: {'; '.join(mixed.values())}. "
+            f"Mend them. Or add --categorical {','.join(mixed)}"
         )
     return features

@@ -5,7 +5,7 @@ from typing import Any
 
 from dist_gnn.errors import UserError, listed
 from dist_gnn.tables.schema import plain
-from dist_gnn.tables.schema_file import EdgeSchema, NodeSchema, Schema, TableSchema
+from dist_gnn.tables.schema_file import EdgeSchema, NodeSchema, SchemaFile, TableSchema
 
 TABLE_FLAGS = {  # with their defaults
     **dict.fromkeys(
@@ -54,13 +54,9 @@ def refuse_table_flags(flags: Mapping[str, Any]) -> None:
         )
 
 
-def schema_of_flags(flags: Mapping[str, Any]) -> Schema:
+def schema_of_flags(flags: Mapping[str, Any]) -> SchemaFile:
     if flags["edges"] is None:
         raise UserError("Give an edge table with --edges, or several tables with --schema.")
-    if flags["src_column"] == flags["dst_column"]:
-        raise UserError(
-            f"--src-column and --dst-column are both {flags['src_column']!r}. Name the two ends of an edge."
-        )
     if flags["directed"] and flags["direction"] not in (None, "forward"):
         raise UserError(f"--directed means --direction forward, not {flags['direction']}. Keep one.")
     lists = TableSchema(features=flags["edge_features"], categorical=flags["categorical"], text=flags["text"])
@@ -94,4 +90,4 @@ def schema_of_flags(flags: Mapping[str, Any]) -> Schema:
         text=share(lists.text, True),
         direction="forward" if flags["directed"] else flags["direction"],
     )
-    return Schema(nodes={"node": nodes}, edges={"edge": edges})
+    return SchemaFile(nodes={"node": nodes}, edges={"edge": edges})

@@ -23,6 +23,7 @@ class Layout:
     skip: int  # lines before the first row
     names: list[str]
     has_header: bool = True
+    is_quoted: bool = True  # otherwise a quote is a letter like any other
 
 
 class _Top:
@@ -150,7 +151,9 @@ def find_layout(
         given = required  # a bare list of ids or of edges, as SNAP publishes them
     if given is None:
         return max(map(top.widest, top.uncommented[:5] or [first]), key=lambda layout: len(layout.names))
-    if top.looks_like_names(first, row.separator):
+    if len(set(row.names)) < len(row.names) and top.looks_like_names(first, row.separator):
+        first = row.skip  # the file's own header cannot tell its columns apart
+    elif top.looks_like_names(first, row.separator):
         raise UserError(
             f"Line {first + 1} of {file} looks like a header ({listed(row.names)}), though other names were "
             "given. Use its own names, or remove that line."

@@ -3,17 +3,29 @@
 import json
 import math
 import re
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError, listed, shown
-from dist_gnn.tables.evidence import Evidence, gather_evidence
+from dist_gnn.tables.evidence import Evidence, gather_evidence, spelling_of_new_rows
+from dist_gnn.tables.schema import Roles
 from dist_gnn.tables.source import Table
 from dist_gnn.tables.spelling import parse, read_values, refuse, without_gaps
-from dist_gnn.tables.values import as_integers, as_text, composed, decoded, is_list, is_text, twin_warnings
+from dist_gnn.tables.values import (
+    are_gaps,
+    as_integers,
+    as_text,
+    composed,
+    decoded,
+    is_list,
+    is_text,
+    twin_warnings,
+)
 
 # A list's items, as JSON, Python and NumPy print them.
 _ITEM = re.compile(r"""("(?:[^"\\]|\\.)*")|'([^']*)'|([^\s,\[\]]+)""")
@@ -176,3 +188,57 @@ def labels_like(text: pa.Array, label_type: pa.DataType) -> pa.Array:
         numbers = read_values(text, "number", None)
         return pc.if_else(pc.is_finite(numbers), numbers, None)
     return read_values(text, "boolean", None) if pa.types.is_boolean(label_type) else text
+
+
+def _as_known_classes(text: pa.Array, classes: Sequence[str]) -> pa.Array:
+    """`true` is the class `True`, unless it is a class itself. Spreadsheets change such letters."""
+    distinct = text.unique().drop_null()
+
+    def forms(words: pa.Array) -> list[str]:
+        truths = read_values(words, "boolean", None).cast(pa.string())
+        return (
+            pc.coalesce(truths, pc.utf8_lower(words)).to_pylist()
+            if are_truths
+            else pc.utf8_lower(words).to_pylist()
+        )
+
+    known = pa.array(classes, pa.string())
+    are_truths = len(classes) == 2 and not read_values(known, "boolean", None).null_count
+    counts = Counter(forms(known))
+    by_form = {form: name for form, name in zip(forms(known), classes, strict=True) if counts[form] == 1}
+    names = [
+        by_form.get(form, word) for form, word in zip(forms(distinct), distinct.to_pylist(), strict=True)
+    ]
+    return pa.array(names, pa.string()).take(pc.index_in(text, distinct))
+
+
+def later_labels(
+    table: Table,
+    name: str,
+    roles: Roles,
+    label_type: pa.DataType | None,
+    classes: Callable[[], Sequence[str]],
+) -> Callable[[pa.Array], pa.Array]:
+    """Reads the labels of a later table as text. They must fit the stored `label_type`, if one is given.
+
+    `classes` gives the known ones, if the labels are text.
+    """
+    if label_type == pa.string():
+        known = classes()
+        return lambda column: _as_known_classes(composed(without_nulls(label_text(decoded(column)))), known)
+    is_fixed = "number" in roles.flagged
+    reader = LabelReader(
+        table, name, roles.decimal if is_fixed else spelling_of_new_rows(table, name, "number", roles.decimal)
+    )
+
+    def read(column: pa.Array) -> pa.Array:
+        text = reader.read(column)
+        labels = labels_like(text, label_type)
+        is_wrong = np.asarray(labels.is_null()) & ~are_gaps(text)
+        if is_list(labels):
+            is_wrong[np.asarray(labels.value_parent_indices().filter(labels.flatten().is_null()))] = True
+        problem = f"but the graph's labels are {label_type}. Mend it, or partition again."
+        refuse(is_wrong, lambda row: f"holds {shown(text[row].as_py())}, {problem}")
+        return label_text(labels)
+
+    return reader.read if label_type is None else read

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,7 +16,7 @@ import pyarrow.parquet as pq
 
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
-from dist_gnn.tables.delimited import first_lines, read_rows
+from dist_gnn.tables.delimited import first_lines, is_quoted, read_cells
 from dist_gnn.tables.header import find_layout
 from dist_gnn.tables.schema import plain
 
@@ -27,7 +28,11 @@ _BATCH_VALUES = 4 << 20
 _BATCH_BYTES = 32 << 20
 _SHORT_LINE = 8  # bytes
 _COMPRESSED_LINE = 3
-_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+_TABLE_LOGS = {
+    "Delta Lake": re.compile(r"(^|/)_delta_log/"),
+    "Hudi": re.compile(r"(^|/)\.hoodie/"),
+    "Iceberg": re.compile(r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$"),
+}
 
 Computed = Callable[[int, int], pa.Array]
 """A column's values, from the number of the first row and a length."""
@@ -85,11 +90,33 @@ def _glob_matches(name: str, pattern: list[str]) -> bool:
     return fnmatchcase(head, pattern[0]) and _glob_matches(rest, pattern[1:])
 
 
+def _refuse_table_formats(source: str, folder: Location, names: Iterable[str]) -> None:
+    """These formats keep removed rows in their Parquet files. `folder` may be one partition of a table."""
+    folders = [folder]
+    while "=" in folders[-1].name or folders[-1].name == "data":
+        folders.append(folders[-1].parent)
+    logs = (
+        f"{log}/{name}"
+        for log in ("_delta_log", ".hoodie", "metadata")
+        for up in folders[-2:]
+        if (up / log).is_folder()
+        for name in (up / log).files()
+    )
+    for name in chain(names, logs):
+        if found := next((kind for kind, log in _TABLE_LOGS.items() if log.search(name)), None):
+            raise UserError(
+                f"{source} is in a {found} table ({name}), whose files also keep removed rows. "
+                "Export its current rows as plain Parquet."
+            )
+
+
 def data_files(source: str) -> dict[str, Location]:
     """The data files at a path, by their name below it. Spark's marker files begin with _ or a dot."""
     root = Location(source)
     pattern = []
     if root.exists() and not root.is_folder():
+        if root.name.endswith(".parquet"):
+            _refuse_table_formats(source, root.parent, ())
         return {"": root}
     if not root.exists():
         path, mark, query = (root.uri, "", "") if root.is_local else root.uri.partition("?")
@@ -99,16 +126,14 @@ def data_files(source: str) -> dict[str, Location]:
             raise UserError(f"{source} does not exist. Check the path.")
         root = Location("/".join(steps[:wild]) + "/" + mark + query)
         pattern = steps[wild:]
-    files = {}
-    for name, info in root.files().items():
-        steps = name.split("/")
-        if not pattern and steps[0] in _TABLE_LOGS:
-            raise UserError(
-                f"{source} is a {_TABLE_LOGS[steps[0]]} table ({steps[0]}), which also keeps removed rows. "
-                "Export it as plain Parquet. If no row was ever changed, give the glob **/*.parquet in it."
-            )
-        if info.size and _glob_matches(name, pattern) and not any(s.startswith(("_", ".")) for s in steps):
-            files[name] = root / name
+    present = root.files()
+    files = {
+        name: root / name
+        for name, info in present.items()
+        if info.size and _glob_matches(name, pattern) and not re.search(r"(^|/)[_.]", name)
+    }
+    tops = {name.partition("/")[0] for name in files}
+    _refuse_table_formats(source, root, (name for name in present if name.partition("/")[0] in tops))
     if not files:
         raise UserError(f"There are no data files at {source}. Check the path.")
     return files
@@ -143,7 +168,10 @@ def _batch_rows(parquet: pq.ParquetFile, groups: range, columns: list[str]) -> i
 def _opened_parquet(file: Location) -> Iterator[pq.ParquetFile]:
     try:
         with file.open() as handle:
-            yield pq.ParquetFile(handle, buffer_size=1 << 20, pre_buffer=False)
+            # In nanoseconds, Spark's dates after 2262 would wrap around.
+            yield pq.ParquetFile(
+                handle, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit="us"
+            )
     except (OSError, pa.ArrowException) as error:
         raise UserError(f"{file} is a damaged Parquet file: {error}. Export it again.") from error
 
@@ -171,18 +199,28 @@ def _parquet_piece(file: Location) -> Piece:
     return Piece(str(file), names, schema.types, read, sum(sizes), _range_index(schema), divide=divide)
 
 
+def second_name(name: str) -> str:
+    """What the second of two columns with one name is called, as in pandas. Both may be an edge's ends."""
+    return f"{name}.1"
+
+
 def _text_piece(file: Location, required: Sequence[str], header: Sequence[str] | None) -> Piece | None:
-    named = [name for name in required if name not in (ROW_NUMBER, SAVED_INDEX)]
+    seconds = [name for name in required if name in map(second_name, required)]
+    named = [name for name in required if name not in (ROW_NUMBER, SAVED_INDEX, *seconds)]
     if (layout := find_layout(first_lines(file), str(file), named, header)) is None:
         return None
+    layout = replace(layout, is_quoted=is_quoted(file, layout))
     names = list(map(column_name, layout.names))
+    for place, name in enumerate(names):
+        if name in names[:place] and plain(second_name(name)) in map(plain, seconds):
+            names[place] = second_name(name)
     ids = [place for place, name in enumerate(names) if plain(name) in map(plain, required)]
 
     def read(places: list[int]) -> Iterator[list[pa.Array]]:
-        for columns in read_rows(file, layout, ids):
+        for columns in read_cells(file, layout, ids):
             yield [columns[place] for place in places]
 
-    line = _COMPRESSED_LINE if file.name.endswith((".gz", ".bz2", ".zst")) else _SHORT_LINE
+    line = _COMPRESSED_LINE if file.name.endswith((".gz", ".bz2", ".zst", ".zip")) else _SHORT_LINE
     return Piece(str(file), names, None, read, file.info().size // line, has_header=layout.has_header)
 
 

@@ -1,8 +1,15 @@
-"""What the columns of a graph's tables are: shared by the reader, the store and saved models."""
+"""A graph's schema: its types, its relations, and the role and spelling of each of their columns.
 
+`partition` finds the schema, and the graph stores it. Every later table is read by it.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
+
+import pyarrow as pa
+from pydantic import BaseModel, Field
 
 Kind = Literal["number", "boolean", "date", "category", "list", "text"]
 
@@ -64,6 +71,7 @@ class Roles:
     decimal: str | None = None  # of labels and weights
     time_kind: TimeKind | None = None  # None if the times come from a link, or all are gaps
     time_spelling: str | None = None
+    unused: tuple[str, ...] = ()  # its other columns
 
 
 class EdgeType(NamedTuple):
@@ -100,3 +108,120 @@ class Metagraph:
 def plain(name: str) -> str:
     """A column name without the differences that people do not mean: letter case and spacing."""
     return "_".join(name.casefold().split())
+
+
+class NodeType(BaseModel):
+    name: str = "node"
+    key_type: Literal["integer", "text"]
+    roles: Roles
+    has_table: bool = True
+    adds_unknown: bool = False  # an id that only an edge names is a node too
+    next_row: int = 0  # with `id: "@row"`: no id below this is given out again
+
+    @property
+    def arrow_key_type(self) -> pa.DataType:
+        return pa.int64() if self.key_type == "integer" else pa.string()
+
+
+class RelationShape(BaseModel):
+    """All that a model knows of a relation."""
+
+    name: str = "edge"
+    src: str = "node"  # the types of its ends
+    dst: str = "node"
+    direction: Literal["undirected", "forward", "both"]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.src} to {self.dst}, {self.direction})"
+
+
+class Relation(RelationShape):
+    merge: Literal["max", "sum"]
+    roles: Roles
+    is_link: bool = False  # a foreign key in the table of `src`
+
+
+def metagraph_of(type_names: Sequence[str], relations: Sequence[RelationShape]) -> Metagraph:
+    found = []
+    for number, relation in enumerate(relations):
+        src = type_names.index(relation.src)
+        dst = type_names.index(relation.dst)
+        found.append(EdgeType(number, src, dst))
+        if relation.direction == "both":
+            found.append(EdgeType(number, dst, src, is_reversed=True))
+    return Metagraph(len(type_names), tuple(found))
+
+
+class Schema(BaseModel):
+    node_types: list[NodeType] = Field(min_length=1)
+    relations: list[Relation] = Field(min_length=1)
+    time: TimeKind | None = None  # what the `time` columns hold
+    drops_unknown: bool = False  # as --drop-unknown
+
+    @property
+    def type_names(self) -> list[str]:
+        return [each.name for each in self.node_types]
+
+    @property
+    def relation_names(self) -> list[str]:
+        return [each.name for each in self.relations]
+
+    @cached_property
+    def metagraph(self) -> Metagraph:
+        return metagraph_of(self.type_names, self.relations)
+
+    @property
+    def edge_types(self) -> tuple[EdgeType, ...]:
+        return self.metagraph.edge_types
+
+    @property
+    def is_plain(self) -> bool:
+        return self.metagraph.is_plain
+
+    @property
+    def tables(self) -> list[NodeType | Relation]:
+        return [*self.node_types, *self.relations]
+
+    @property
+    def only_relation(self) -> int | None:
+        """Links count only if there is nothing else."""
+        found = [
+            number
+            for number, each in enumerate(self.relations)
+            if not each.is_link or len(self.relations) == 1
+        ]
+        return found[0] if len(found) == 1 else None
+
+    def ends(self, relation: int) -> tuple[int, int]:
+        """The types of its sources and destinations."""
+        own = self.relations[relation]
+        return self.type_names.index(own.src), self.type_names.index(own.dst)
+
+    def links(self, node_type: int) -> dict[int, str]:
+        """The relations that are foreign keys of this type, and their columns."""
+        name = self.node_types[node_type].name
+        relations = enumerate(self.relations)
+        return {
+            number: own.roles.names["dst"] for number, own in relations if own.is_link and own.src == name
+        }
+
+    @property
+    def timed_types(self) -> list[bool]:
+        return ["time" in each.roles.names for each in self.node_types]
+
+    @property
+    def time_roles(self) -> Roles:
+        """The roles of a table that shows how this graph spells its times; blank ones if tables differ."""
+        spelled = [each.roles for each in self.tables if each.roles.time_spelling]
+        return spelled[0] if len({roles.time_spelling for roles in spelled}) == 1 else Roles()
+
+    def is_timed(self, relation: int) -> bool:
+        """Whether its edges have times: their own, or their ends'."""
+        has_own = "time" in self.relations[relation].roles.names
+        return has_own or any(self.timed_types[end] for end in self.ends(relation))
+
+    def gives_time(self, relation: int) -> bool:
+        """Whether it is the link from which its rows take their time."""
+        own = self.relations[relation]
+        roles = self.node_types[self.type_names.index(own.src)].roles
+        return own.is_link and roles.names.get("time") == own.roles.names["dst"]

@@ -71,7 +71,7 @@ class EdgeSchema(TableSchema):
     direction: Direction | None = None
 
 
-class Schema(_Section):
+class SchemaFile(_Section):
     nodes: dict[str, Annotated[NodeSchema, BeforeValidator(lambda given: {} if given is None else given)]]
     edges: dict[str, EdgeSchema] = {}
 
@@ -101,7 +101,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"The key {key} is missing. Add it."
     if problem["type"] == "extra_forbidden":
-        section = Schema if len(path) == 1 else NodeSchema if path[0] == "nodes" else EdgeSchema
+        section = SchemaFile if len(path) == 1 else NodeSchema if path[0] == "nodes" else EdgeSchema
         word = path[-1].lower()
         nearest = _OTHER_NAMES[word] if _OTHER_NAMES.get(word) in section.model_fields else word
         return f"Unknown key {key}. {suggestion(nearest, section.model_fields)}"
@@ -110,12 +110,14 @@ def _explain(problem: Mapping[str, Any]) -> str:
         examples = {"links": "{buyer: user}", "src": "{buyer: user}", "dst": "{item: product}"}
         example = "{user: {table: users.csv}}" if len(path) == 1 else "{table: users.csv}"
         reason = f"Write it as a mapping, such as {examples.get(key.split('.')[-1], example)}"
+    if path[-1] == "id" and isinstance(problem["input"], list):
+        reason = "An id is one column. Join these into one, or number the rows with id: '@row'"
     if problem["type"] == "literal_error":
         reason = suggestion(str(problem["input"]), get_args(Direction)).rstrip(".")
     return f"Bad value {shown(problem['input'])} for {key}. {reason}" + "." * (not reason.endswith("?"))
 
 
-def _check_names(schema: Schema) -> None:
+def _check_names(schema: SchemaFile) -> None:
     if not 1 <= len(schema.nodes) <= MAX_TYPES:
         raise UserError(f"nodes has {len(schema.nodes)} types. Give from 1 to {MAX_TYPES}.")
     types = dict[str, str]()  # by the key that names each
@@ -132,12 +134,7 @@ def _check_names(schema: Schema) -> None:
             raise UserError(f"The key edges.{name}.table is missing. Add it.")
         if name in links:
             raise UserError(f"edges.{name} has the name of a link. Rename it.")
-        (src_column, src), (dst_column, dst) = (schema.end(name, role) for role in ("src", "dst"))
-        types |= {f"edges.{name}.src": src, f"edges.{name}.dst": dst}
-        if plain(src_column) == plain(dst_column):
-            raise UserError(
-                f"edges.{name}.src and dst are both {src_column!r}. Name the two ends of an edge."
-            )
+        types |= {f"edges.{name}.{role}": schema.end(name, role)[1] for role in ("src", "dst")}
     for key, its_type in types.items():
         if its_type not in schema.nodes:
             hint = suggestion(its_type, schema.nodes)
@@ -159,7 +156,7 @@ def _check_names(schema: Schema) -> None:
         raise UserError(f"The name {unfit[0]!r} is empty or has a '='. Rename it.")
 
 
-def _check_inherited_times(schema: Schema) -> None:
+def _check_inherited_times(schema: SchemaFile) -> None:
     for name in schema.nodes:
         chain = [name]
         while source := schema.nodes[chain[-1]].time_from:
@@ -189,7 +186,7 @@ def _beside(file: Location, table: Any) -> Any:
     return (file.parent / table).uri if is_relative else table
 
 
-def read_schema(source: Any) -> Schema:
+def read_schema(source: Any) -> SchemaFile:
     """From a YAML file, or a mapping of the same form, in which tables may also be in memory."""
     file = None if isinstance(source, Mapping) else Location(source)
     if file and not file.info().is_file:
@@ -201,7 +198,7 @@ def read_schema(source: Any) -> Schema:
         if not isinstance(content, Mapping):
             raise UserError("It holds no schema. It needs a key `nodes`, with a type on each line below it.")
         try:
-            schema = Schema.model_validate(content)
+            schema = SchemaFile.model_validate(content)
         except ValidationError as error:
             problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
             raise UserError(_explain(problems[0])) from None

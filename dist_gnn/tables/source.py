@@ -23,6 +23,7 @@ from dist_gnn.tables.pieces import (
     file_pieces,
     memory_piece,
     runs_of,
+    second_name,
 )
 from dist_gnn.tables.schema import plain
 from dist_gnn.tables.spelling import BadValue
@@ -91,7 +92,7 @@ class Table:
             self.name = without_secrets(str(source))
             self._pieces = list(file_pieces(str(source), [*required], header))
         else:
-            self.name = f"the {what} table"
+            self.name = what
             self._pieces = [memory_piece(source, self.name)]
         if not self._pieces:
             raise UserError(f"{self.name} is empty. It needs a header with {listed(required)}, and rows.")
@@ -132,6 +133,8 @@ class Table:
     def require(self, name: str, flag: str = "") -> str:
         if (found := self.find(name)) is not None:
             return found
+        if twin := next((each for each in self.columns if plain(second_name(each)) == plain(name)), None):
+            raise UserError(f"--src-column and --dst-column are both {twin!r}. Name the two ends of an edge.")
         remedy = f"Name the right one with {flag}." if flag else "Add it."
         if flag == "--id-column":
             remedy += (

@@ -1,21 +1,22 @@
 """Numbers, booleans and dates as people write them."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import shown
+from dist_gnn.tables.dates import ORDERS, read_dates
 
-DATE_TYPE = pa.timestamp("us")
-_GAPS = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "-", "?"])
+_ZERO_DATES = [
+    "0000-00-00" + clock for clock in ("", " 00:00", " 00:00:00", " 00:00:00.000", " 00:00:00.000000")
+]
+_GAPS = pa.array(
+    ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "-", "?", *_ZERO_DATES]
+)
 _TRUTHS = pa.array(["false", "true", "no", "yes", "0", "1"])
-_NAMED_MONTHS = ["%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y"]
-_TIMES = ["", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p"]
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_LIKE_A_DATE = rf"(?i)^(\d{{1,4}}|{_MONTH})[-/. ]+(\d\d?|{_MONTH})[-/., ]+\d{{1,4}}($|[ T,])"
 
 
 class BadValue(Exception):
@@ -76,37 +77,22 @@ def _booleans(text: pa.Array) -> pa.Array:
     return pa.array([False, True] * 3).take(pc.index_in(pc.utf8_lower(text), _TRUTHS))
 
 
-def _dates(text: pa.Array, order: str) -> pa.Array:
-    import pandas as pd
-
-    distinct = text.unique()
-    distinct = distinct.filter(pc.match_substring_regex(distinct, _LIKE_A_DATE))
-    if not len(distinct):
-        return pa.nulls(len(text), DATE_TYPE)
-    words = pc.replace_substring_regex(distinct, " UTC$", "").to_pandas()
-    dates = pd.to_datetime(words, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")
-    words = words.str.replace(r"[-/., ]+", " ", regex=True)
-    for form in (day + time for day in [f"{order} %Y", f"{order} %y", *_NAMED_MONTHS] for time in _TIMES):
-        if (left := dates.isna()).any():
-            dates[left] = pd.to_datetime(words[left], format=form, errors="coerce", utc=True).dt.as_unit("us")
-    return pa.array(dates).cast(DATE_TYPE).take(pc.index_in(text, distinct))
-
-
 READERS: dict[str, dict[str, Callable[[pa.Array], pa.Array]]] = {
     "number": {
         ".": partial(_numbers, point=".", grouping=","),
         ",": partial(_numbers, point=",", grouping="."),
     },
     "boolean": {"": _booleans},
-    "date": {"dmy": partial(_dates, order="%d %m"), "mdy": partial(_dates, order="%m %d")},
+    "date": {order: partial(read_dates, order=order) for order in ORDERS},
 }
-_FLAGS = {"number": "--decimal . or --decimal ,", "date": "--dates dmy or --dates mdy"}
+_FLAGS = {"number": "--decimal . or --decimal ,", "date": "--dates dmy, mdy or ymd"}
 _PLAIN_FORMS = {"number": "1234.5", "date": "2024-01-31"}
 _NAMES = {
     ".": "with a decimal point",
     ",": "with a decimal comma",
     "dmy": "with the day first",
     "mdy": "with the month first",
+    "ymd": "with the year first",
 }
 
 
@@ -114,22 +100,22 @@ def _readings(words: pa.Array, kind: str) -> list[pa.Array]:
     return [read(words) for read in READERS[kind].values()]
 
 
-def readable(words: pa.Array, kind: str) -> int:
-    """How many of them are of this kind, in any spelling."""
-    first, *others = READERS[kind].values()
-    left = words.filter(first(words).is_null())
-    for read in others:
-        left = left.filter(read(left).is_null())
-    return len(words) - len(left)
+def unreadable(words: pa.Array, kind: str) -> pa.Array:
+    """The words that are not of this kind in any spelling."""
+    for read in READERS[kind].values():
+        words = words.filter(read(words).is_null()) if len(words) else words
+    return words
 
 
 def proven_spelling(words: pa.Array, kind: str) -> str | None:
     """The spelling that some of them need: 2,5 needs a decimal comma, and 1,250 proves nothing."""
     if kind == "number" and not pc.any(pc.match_substring_regex(words, "[.,]")).as_py():
         return None
-    first, second = (values.is_valid() for values in _readings(words, kind))
-    needing = [pc.and_not(first, second).true_count, pc.and_not(second, first).true_count]
-    return list(READERS[kind])[needing[1] > needing[0]] if any(needing) else None
+    failures = [values.null_count for values in _readings(words, kind)]
+    best = [
+        spelling for spelling, count in zip(READERS[kind], failures, strict=True) if count == min(failures)
+    ]
+    return best[0] if len(best) == 1 else None
 
 
 def read_values(words: pa.Array, kind: str, spelling: str | None) -> pa.Array:
@@ -142,11 +128,12 @@ def read_values(words: pa.Array, kind: str, spelling: str | None) -> pa.Array:
         return READERS[kind][spelling or ""](words)
     if kind == "number" and (numbers := plain_numbers(words)) is not None:
         return numbers
-    first, second = _readings(words, kind)
-    ambiguous = pc.not_equal(first, second).fill_null(False)
+    readings = _readings(words, kind)
+    first = pc.coalesce(*readings)
+    ambiguous = reduce(pc.or_, (pc.not_equal(first, other).fill_null(False) for other in readings[1:]))
     if kind == "number":
         ambiguous = pc.and_(ambiguous, pc.match_substring(words, ","))
-    return pc.if_else(ambiguous, None, pc.coalesce(first, second))
+    return pc.if_else(ambiguous, None, first)
 
 
 def parse(text: pa.Array, kind: str, spelling: str | None) -> pa.Array:
@@ -159,7 +146,7 @@ def parse(text: pa.Array, kind: str, spelling: str | None) -> pa.Array:
         return values
     row = int(np.argmax(pc.and_(values.is_null(), words.is_valid())))
     holds = f"holds {shown(words[row].as_py())}, which"
-    if not readable(words[row : row + 1], kind):
+    if len(unreadable(words[row : row + 1], kind)):
         raise BadValue(row, f"{holds} is not a {kind} like its other values. Mend it.", "--categorical {}")
     if spelling:
         raise BadValue(row, f"{holds} is not a {kind} {_NAMES[spelling]}, as this column's are. Mend it.")

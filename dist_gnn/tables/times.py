@@ -1,18 +1,25 @@
 """Columns of times: dates, timestamps or numbers. A timestamp without a zone is taken as UTC."""
 
+from collections.abc import Mapping
+from itertools import permutations
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError, shown
-from dist_gnn.tables.schema import NO_TIME, TimeKind
-from dist_gnn.tables.source import Chunk, Table
-from dist_gnn.tables.spelling import DATE_TYPE, BadValue, readable, refuse, without_gaps
-from dist_gnn.tables.values import as_integers, as_kind, as_text, decoded, is_date, is_number, is_text
+from dist_gnn.tables.dates import DATE_TYPE, has_zone
+from dist_gnn.tables.schema import NO_TIME, Schema, TimeKind
+from dist_gnn.tables.source import Table
+from dist_gnn.tables.spelling import BadValue, proven_spelling, refuse, unreadable, without_gaps
+from dist_gnn.tables.values import as_kind, as_text, decoded, is_date, is_number, is_text
 
 _LARGEST = 2**53  # float64 tells whole numbers apart up to here
+_LAST_DATE = (
+    253_402_300_799e6  # the last second of 9999; float64 would round a later time into the year 10000
+)
+_UNIT_RATIO = 50  # 20240131 is 85 times less than the same day in seconds
+_LEAST_CLOCK = 1000  # smaller times may be a count from the start
 _GLANCED_ROWS = 1000
 
 
@@ -30,16 +37,33 @@ def kind_of(values: pa.Array) -> TimeKind | None:
     if not is_text(values):
         return "date" if is_date(values) else "number" if is_number(values) else None
     kinds: tuple[TimeKind, ...] = "number", "date"
-    return next((kind for kind in kinds if 2 * readable(values, kind) > len(values)), None)
+    return next((kind for kind in kinds if 2 * len(unreadable(values, kind)) < len(values)), None)
 
 
-def has_zone(values: pa.Array) -> bool | None:
-    """None unless they have a time of day."""
+def is_zoned(values: pa.Array) -> bool | None:
+    """Whether these times name their zone. None unless they have a time of day."""
     if pa.types.is_timestamp(values.type):
         return values.type.tz is not None
-    if not is_text(values) or not pc.match_substring(values, ":").true_count:
-        return None
-    return pc.match_substring_regex(values, r":[\d.]+ ?(Z|UTC|[+-]\d\d(:?\d\d)?)$").true_count > 0
+    return has_zone(values) if is_text(values) else None
+
+
+def refuse_other_units(spans: Mapping[str, tuple[float, float]]) -> None:
+    """Refuse numbers that cannot be times of one clock, such as seconds beside milliseconds.
+
+    `spans` has the first and the last time of each table, by a name for the message.
+    """
+    for (early, (_, end)), (late, (start, _)) in permutations(spans.items(), 2):
+        if end >= _LEAST_CLOCK and max(_UNIT_RATIO * end, 10**6) <= start < np.inf:
+            raise UserError(
+                f"The times in {early} end at {end:.0f}, and those in {late} begin at {start:.0f}. "
+                "They do not overlap, so they must be in different units. Convert one of them."
+            )
+
+
+def span_of(times: np.ndarray) -> tuple[float, float]:
+    """The first and the last time. Zero often stands for an unknown time, so it is left out."""
+    known = times[times > 0]
+    return float(known.min(initial=np.inf)), float(known.max(initial=NO_TIME))
 
 
 def as_times(column: pa.Array, kind: TimeKind, spelling: str | None) -> np.ndarray:
@@ -59,23 +83,18 @@ def as_times(column: pa.Array, kind: TimeKind, spelling: str | None) -> np.ndarr
         (np.abs(times) > _LARGEST) & (kind == "number"),
         lambda row: f"holds {values[row]}, which is too large to compare exactly. Use a coarser unit.",
     )
-    return np.where(np.isnan(times), NO_TIME, times)
+    return np.where(np.isnan(times), NO_TIME, np.minimum(times, _LAST_DATE))
 
 
-def read_times(chunk: Chunk, name: str | None, kind: TimeKind | None, spelling: str | None) -> np.ndarray:
-    """Without a column or a kind, no row has a time."""
-    if name is None or kind is None:
-        return np.full(len(chunk), NO_TIME)
-    with chunk.column(name) as column:
-        return as_times(column, kind, spelling)
-
-
-def one_time(value: Any, kind: TimeKind | None, what: str) -> float:
-    """From a flag or a setting."""
+def one_time(value: Any, schema: Schema, what: str) -> float:
+    """The time in a flag or a setting. A date may be spelled as the graph's are."""
+    kind = schema.time
     if kind is None:
         raise UserError(f"{what} needs a graph with times. Partition it with --time-column, or `time`.")
+    text = pa.array([str(value)])
+    spelling = "." if kind == "number" else proven_spelling(text, kind) or schema.time_roles.time_spelling
     try:
-        (time,) = as_times(pa.array([str(value)]), kind, "." if kind == "number" else None)
+        (time,) = as_times(text, kind, spelling)
     except BadValue as bad:
         raise UserError(f"{what} {bad.problem}") from None
     if time == NO_TIME:
@@ -92,14 +111,3 @@ def time_column(times: np.ndarray, kind: TimeKind | None) -> pa.Array:
 def time_text(time: float, kind: TimeKind | None) -> str:
     value = time_column(np.array([time]), kind)[0].as_py()
     return "no time" if value is None else str(value).removesuffix(" 00:00:00").removesuffix(".0")
-
-
-def as_written(pieces: list[pa.Array], kind: TimeKind | None) -> pa.Array:
-    """A user's column of times, to give back. A text file's whole numbers become numbers."""
-    pieces = [decoded(piece) for piece in pieces]
-    if len({piece.type for piece in pieces}) != 1:
-        pieces = [pa.array([], pa.string()), *map(as_text, pieces)]
-    column = pa.concat_arrays(pieces)
-    if kind == "number" and is_text(column) and as_integers(column).null_count == column.null_count:
-        return as_integers(column)
-    return column

@@ -15,6 +15,9 @@ from dist_gnn.tables.spelling import BadValue, parse, refuse, without_gaps
 _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
 _UUID = r"^(.{8})(.{4})(.{4})(.{4})(.{12})$"
+_ROUNDED = (
+    r"^-?(\d(\.\d+[eE]\+?|[eE]\+)(1[5-9]|[23]\d)|\d(\.\d+)?E\+\d\d|(9[1-9]\d{14}|90[1-9]\d{13}|\d{17,})\.0)$"
+)
 MAX_WIDTH = 1 << 20
 
 
@@ -114,7 +117,10 @@ def as_text(column: pa.Array) -> pa.Array:
 
 
 def as_integers(column: pa.Array) -> pa.Array:
-    """Text or int64 as int64: null unless written as a number is, so 7, 7.0 and R's 1e+05, but not 007."""
+    """Text or int64 as int64: 7, 7.0 and R's 1e+05 are integers. Codes such as 007 become null.
+
+    So do 12,000 and 12.000, which may be twelve or twelve thousand.
+    """
     if not is_text(column):
         return column
     try:
@@ -123,7 +129,7 @@ def as_integers(column: pa.Array) -> pa.Array:
             return numbers
     except pa.ArrowInvalid:
         pass
-    digits = pc.struct_field(pc.extract_regex(column, r"^(?P<n>0|-?[1-9]\d{0,18})(?:[.,]0+)?$"), 0)
+    digits = pc.struct_field(pc.extract_regex(column, r"^(?P<n>0|-?[1-9]\d{0,18})(?:[.,](?:00?|0{4,}))?$"), 0)
     size = pc.utf8_ltrim(digits, "-")
     fits = pc.or_(pc.less(pc.utf8_length(size), 19), pc.less_equal(size, str(2**63 - 1)))
     integers = pc.if_else(fits, digits, None).cast(pa.int64())
@@ -136,11 +142,25 @@ def as_integers(column: pa.Array) -> pa.Array:
     return integers
 
 
+def _refuse_rounded(keys: pa.Array) -> None:
+    """A program that held long ids as floats has written them with their last digits lost."""
+    letters = (keys.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+    if b"." in letters or b"+" in letters:  # far quicker than the pattern
+        refuse(
+            pc.match_substring_regex(keys, _ROUNDED),
+            lambda row: f"holds {keys[row]}, a float that is no exact id. Export ids as integers or text.",
+        )
+
+
 def as_keys(column: pa.Array, allow_empty: bool = False) -> pa.Array:
     """Ids as int64 or text."""
     if column.type == pa.int64() and not column.null_count:
         return column
     column = decoded(column)
+    if pa.types.is_nested(column.type):
+        raise BadValue(
+            0, f"has the type {column.type}, but an id is one number or text. Give each its own row."
+        )
     if pa.types.is_floating(column.type):
         values = column.to_numpy(zero_copy_only=False)
         exact = 2.0 ** (np.finfo(values.dtype).nmant + 1)
@@ -157,6 +177,7 @@ def as_keys(column: pa.Array, allow_empty: bool = False) -> pa.Array:
         keys = column.cast(pa.int64())
     else:
         keys = as_text(column)
+        _refuse_rounded(keys)
     if keys.null_count and not allow_empty:
         refuse(keys.is_null(), lambda _: "is empty. Every row needs it.")
     return keys
@@ -231,7 +252,15 @@ def twin_warnings(words: Iterable[str], what: str) -> list[str]:
 def link_keys(column: pa.Array) -> pa.Array:
     """A foreign key's ids, and null where a row has none. Databases write that as \\N."""
     keys = as_keys(column, allow_empty=True)
-    return pc.if_else(pc.equal(keys, r"\N"), None, keys) if is_text(keys) else keys
+    if not is_text(keys):
+        return keys
+    refuse(
+        pc.match_substring_regex(keys, r"""^(\[(\d+|'.*'|".*"|[^\]]*,.*)?\]|\{[^}]*,.*\})$"""),
+        lambda row: (
+            f"holds the list {keys[row]}, but a link holds one id. Give its items as a table of edges."
+        ),
+    )
+    return pc.if_else(pc.equal(keys, r"\N"), None, keys)
 
 
 def are_gaps(keys: pa.Array) -> np.ndarray:

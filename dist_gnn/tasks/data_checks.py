@@ -23,7 +23,7 @@ _SAMPLED_RUNS = 4
 
 def sampled_runs(stored: StoredGraph) -> list[range]:
     """All nodes of a small graph, or some runs of a large one's, so that training starts promptly."""
-    nodes = range(stored.manifest.nodes)
+    nodes = range(stored.manifest.size)
     if len(nodes) <= _SAMPLED_NODES:
         return [nodes]
     return [
@@ -133,7 +133,7 @@ def data_warnings(stored: StoredGraph, runs: Sequence[range], predicts_nodes: bo
     if predicts_nodes and (telling := _telling_columns(stored, runs)):
         warnings.append(
             f"The column {listed(telling)} gives the label away. "
-            "Unless new nodes will have it too, --exclude it."
+            "Unless new nodes will have it too, leave it out with --exclude, or `exclude` in a schema."
         )
     if stored.manifest.time and (events := _untimed_events(stored.manifest)):
         warnings.append(

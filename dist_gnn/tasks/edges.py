@@ -9,28 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from dist_gnn.config import Config
-from dist_gnn.errors import UserError
-from dist_gnn.store.keys import KeyOrder, key_reader
 from dist_gnn.store.manifest import Manifest
+from dist_gnn.store.node_arrays import key_reader, node_hashes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import split_edges
 from dist_gnn.store.target import Target
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.times import time_column
 from dist_gnn.tasks.examples import Examples, KeyedExamples
-from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.objective import Labels
-from dist_gnn.tasks.questions import Inputs, Question, Unit
 from dist_gnn.tasks.target import relation_target
-from dist_gnn.tasks.task import Task
+from dist_gnn.tasks.task import Task, Unit
 
 
 def single_edges(
     stored: StoredGraph, nodes: range, columns: list[str], both_ways: bool
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
     """The target's `split_edges`, with an undirected edge once, in a direction that no parts change."""
-    hashes = KeyOrder.of(stored).hashes if stored.target_relation.direction == "undirected" else None
+    hashes = node_hashes(stored) if stored.target_relation.direction == "undirected" else None
     for batch, splits in split_edges(stored, columns, nodes, stored.target_edge_type, both_ways):
         if hashes is not None:
             rows = np.flatnonzero(hashes[batch["src"].to_numpy()] < hashes[batch["dst"].to_numpy()])
@@ -47,7 +44,7 @@ def _stored_edges(
     edge_type = stored.manifest.edge_types[stored.target_edge_type]
     readers = {end: key_reader(stored, getattr(edge_type, end)) for end in ("src", "dst") if keyed}
     for rows, splits in single_edges(stored, nodes, columns, both_ways=False):
-        examples = Examples.of(rows["src"].to_numpy(), rows["dst"].to_numpy())
+        examples = Examples.from_columns(rows["src"].to_numpy(), rows["dst"].to_numpy())
         if encoder:
             examples = replace(examples, features=torch.from_numpy(encoder.encode(rows)))
         keys = {end: keys_of(rows[end]) for end, keys_of in readers.items()}
@@ -57,40 +54,17 @@ def _stored_edges(
         yield KeyedExamples(examples, keys, rows["label"] if has_labels else pa.nulls(len(rows)), splits)
 
 
-class Edges(Unit):
+class EdgeUnit(Unit):
     name = "edges"
 
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         return _stored_edges(stored, nodes, keyed, None)
 
-    def bare_relation(self, stored: StoredGraph) -> int | None:
-        return stored.target.relation
-
-    def read(self, inputs: Inputs, rows: RowReader, task: str) -> Question | None:
-        is_of_target = [relation for relation, _ in inputs.edges] == [rows.spec.stored.target.relation]
-        # --edges alone means the pairs to score.
-        if not inputs.nodes and inputs.pairs is None and is_of_target:
-            inputs = replace(inputs, edges=[], pairs=inputs.edges[0][1])
-        self.refuse_ids(inputs, task)
-        if inputs.pairs is None:
-            if inputs.nodes or inputs.edges:
-                raise UserError(f"{task} predicts edges. Say which with --pairs, a table of src and dst.")
-            return None
-        new = inputs.new_rows(rows)
-        pairs = new.pairs(inputs.pairs)
-        examples = replace(Examples.of(*pairs.ends), features=torch.from_numpy(pairs.features))
-        columns = pairs.keys | ({"time": pairs.times.written} if pairs.times else {})
-        return Question(
-            KeyedExamples.asked(new.timed(examples, pairs.times), None, **columns),
-            new.additions(),
-            new.warnings,
-        )
-
 
 class EdgeClassification(Task):
     """An MLP on [z_src ‖ z_dst ‖ x]. In an undirected graph it is averaged over both orders."""
 
-    unit = Edges()
+    unit = EdgeUnit()
     objective_type = Classes
     trains_on = "edges"
     reads_edges = True

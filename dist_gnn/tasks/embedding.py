@@ -13,14 +13,14 @@ from torch.nn import functional
 
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError, listed
-from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.manifest import Manifest
+from dist_gnn.store.node_arrays import sample_of_nodes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.target import Target, View
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.values import list_array
 from dist_gnn.tasks.examples import Examples
-from dist_gnn.tasks.nodes import Nodes
+from dist_gnn.tasks.nodes import NodeUnit
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.pair_training import PairTraining
 
@@ -28,7 +28,7 @@ _CLUSTERED = 20_000  # nodes that the centres are fitted on
 
 
 class Embedding(PairTraining):
-    unit = Nodes()
+    unit = NodeUnit()
     centres: Tensor
 
     def __init__(self, config: Config, labels: Labels, edge_encoder: Encoder | None = None) -> None:
@@ -55,7 +55,7 @@ class Embedding(PairTraining):
     def conclude(self, stored: StoredGraph, outputs_of: Callable[[Tensor], Tensor]) -> None:
         if not len(self.centres):
             return
-        nodes = torch.from_numpy(KeyOrder.of(stored, stored.target.node_type).spread(_CLUSTERED))
+        nodes = torch.from_numpy(sample_of_nodes(stored, stored.target.node_type, _CLUSTERED))
         points = functional.normalize(outputs_of(nodes)).numpy()
         random = np.random.default_rng(self.config.seed)
         found, _ = kmeans(points, min(len(self.centres), len(points)), iter=5, seed=random)

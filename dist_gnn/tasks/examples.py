@@ -27,7 +27,7 @@ class Examples(Tensors):
         return cls(nodes.int(), sizes.int(), torch.empty(len(sizes), 0), torch.empty(len(sizes), 0))
 
     @classmethod
-    def of(cls, *columns: np.ndarray | Tensor) -> "Examples":
+    def from_columns(cls, *columns: np.ndarray | Tensor) -> "Examples":
         """Each example has one node from each column."""
         nodes = torch.from_numpy(np.column_stack(columns).astype(np.int32))
         return cls.ragged(nodes.view(-1), torch.full((len(nodes),), nodes.shape[1]))

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dist_gnn.store.keys import KeyOrder
+from dist_gnn.store.node_arrays import node_hashes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, labelled_nodes
 from dist_gnn.store.target import View
@@ -48,7 +48,7 @@ def with_enough_edges(stored: StoredGraph) -> tuple[StoredGraph, float]:
             100 * kept,
         )
         return stored, kept
-    hashes = KeyOrder.of(stored).hashes[hidden_nodes(stored, _INDUCTIVE)]
+    hashes = node_hashes(stored)[hidden_nodes(stored, _INDUCTIVE)]
     count = max(1, int(_MOST_HIDDEN_NODES * stored.manifest.nodes_by_type[stored.target.node_type]))
     if len(hashes) <= count:
         return stored, kept

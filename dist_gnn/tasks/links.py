@@ -14,19 +14,16 @@ from dist_gnn.errors import UserError
 from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.models.stack import NodeOutputs
-from dist_gnn.store.keys import KeyOrder
+from dist_gnn.store.node_arrays import node_hashes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.target import View
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.values import list_array
-from dist_gnn.tasks.edges import Edges
+from dist_gnn.tasks.edges import EdgeUnit
 from dist_gnn.tasks.examples import Examples, KeyedExamples
-from dist_gnn.tasks.new_rows import RowReader
-from dist_gnn.tasks.nodes import Nodes
+from dist_gnn.tasks.nodes import NodeUnit
 from dist_gnn.tasks.objectives.objective import Labels
-from dist_gnn.tasks.objectives.ranking import MAX_TOP
 from dist_gnn.tasks.pair_training import PairTraining
-from dist_gnn.tasks.questions import Inputs, Output, Question
 
 log = logging.getLogger("dist_gnn")
 
@@ -42,7 +39,7 @@ def _marks_false_links(stored: StoredGraph) -> bool:
     return labels in ({"0", "1"}, {"false", "true"})
 
 
-class GivenPairs(Edges):
+class GivenPairs(EdgeUnit):
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         raise UserError(
             "Link prediction scores the pairs that you give. Add --pairs, a table of src and dst, "
@@ -96,24 +93,11 @@ class LinkPrediction(PairTraining):
             return muted, view
         sources, destinations = examples.nodes.view(-1, 2).T
         is_muted = view.muted_edges(sources, destinations)
-        hashes = shared(KeyOrder.of(stored).hashes)
+        hashes = shared(node_hashes(stored))
         is_seen = ~is_muted & (
             scramble(hashes[sources] - hashes[destinations] + self.salt(epoch)) < _SEEN_SHARE * 2**31
         )
         return replace(examples, targets=is_seen[:, None].float())[is_muted | is_seen], view
-
-    def read(self, inputs: Inputs, rows: RowReader) -> Question | None:
-        embeddings, top, *_ = inputs.output
-        if not inputs.output.is_of_nodes:
-            return super().read(inputs, rows)
-        if inputs.pairs is not None or (top is not None and embeddings):
-            raise UserError("Give one of --pairs, --top and --embeddings at a time.")
-        if top is not None and not 1 <= top <= MAX_TOP:
-            raise UserError(f"--top is {top}. Give a number from 1 to {MAX_TOP}.")
-        question = Nodes().read(inputs, rows, self.config.task, has_own_times=False)
-        if top is not None and question and "time" in question.asked.keys:
-            raise UserError("--top ranks at one time for all. Give it with --at, and drop the ids' times.")
-        return question
 
     def has_own_times(self, stored: StoredGraph) -> bool:
         return False
@@ -125,10 +109,10 @@ class LinkPrediction(PairTraining):
             return pa.table(asked.keys | {name: list_array(z.cpu().numpy()) for name, z in vectors.items()})
         return super().prediction_table(asked, found, embeddings)
 
-    def everything(self, stored: StoredGraph, nodes: range, output: Output) -> Iterator[KeyedExamples]:
-        if not output.is_of_nodes:
-            return super().everything(stored, nodes, output)
-        return Nodes().stored(stored, nodes, keyed=True)
+    def everything(self, stored: StoredGraph, nodes: range, of_nodes: bool) -> Iterator[KeyedExamples]:
+        if not of_nodes:
+            return super().everything(stored, nodes, of_nodes)
+        return NodeUnit().stored(stored, nodes, keyed=True)
 
     @classmethod
     def survey(cls, stored: StoredGraph) -> Labels:

@@ -18,8 +18,8 @@ from torch import Tensor
 from dist_gnn.errors import UserError
 from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
-from dist_gnn.store.keys import KeyOrder
 from dist_gnn.store.manifest import Manifest
+from dist_gnn.store.node_arrays import node_hashes, nodes_by_key, sample_of_nodes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import are_links, split_edges
 from dist_gnn.store.target import Target, View
@@ -44,12 +44,14 @@ class _Negatives:
     times: np.ndarray | None = None  # of the pool, ascending: only nodes that exist already are drawn
 
     @classmethod
-    def of(cls, stored: StoredGraph, most: int | None = None) -> "_Negatives":
+    def for_graph(cls, stored: StoredGraph, most: int | None = None) -> "_Negatives":
         node_type = stored.manifest.edge_types[stored.target_edge_type].dst
-        keys = KeyOrder.of(stored, node_type)
         if stored.manifest.timed_types[node_type]:
-            return cls(keys.hashes, *in_time_order(stored, node_type))
-        return cls(keys.hashes, keys.nodes if most is None else keys.spread(most))
+            return cls(node_hashes(stored), *in_time_order(stored, node_type))
+        return cls(
+            node_hashes(stored),
+            nodes_by_key(stored, node_type) if most is None else sample_of_nodes(stored, node_type, most),
+        )
 
     def added(self, edges: Examples, count: int, salt: int) -> Examples:
         """Each example becomes its source, its destination and `count` random destinations."""
@@ -59,7 +61,7 @@ class _Negatives:
         sizes = np.array([len(self.pool)])
         if self.times is not None and edges.times is not None:
             sizes = np.searchsorted(self.times, edges.times.numpy(), side="right")
-        completed = Examples.of(pairs, self.pool[random % sizes[:, None]])
+        completed = Examples.from_columns(pairs, self.pool[random % sizes[:, None]])
         return replace(completed, targets=edges.targets, times=edges.times)
 
 
@@ -103,7 +105,7 @@ class PairTraining(Task):
 
     @classmethod
     def survey(cls, stored: StoredGraph) -> Labels:
-        edges = split_edges(stored, [], range(stored.manifest.nodes), stored.target_edge_type)
+        edges = split_edges(stored, [], range(stored.manifest.size), stored.target_edge_type)
         count = sum(int((splits == TRAIN).sum()) for _, splits in edges)
         if not count:
             raise UserError(
@@ -113,12 +115,12 @@ class PairTraining(Task):
         return Labels(examples=count)
 
     def examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
-        pieces = [Examples.of(np.empty((0, 2)))]
+        pieces = [Examples.from_columns(np.empty((0, 2)))]
         has_labels = self.objective.labels.false_links and "label" in stored.target_relation.roles.names
         edges = single_edges(stored, nodes, ["label"] if has_labels else [], both_ways=True)
         for rows, found in edges:
             rows = rows.filter(pa.array(np.isin(found, list(splits)) & are_links(rows)))
-            pieces.append(Examples.of(rows["src"].to_numpy(), rows["dst"].to_numpy()))
+            pieces.append(Examples.from_columns(rows["src"].to_numpy(), rows["dst"].to_numpy()))
             if self.objective.labels.has_times:  # an edge that has always existed cannot be foretold
                 since = rows["since"].to_numpy()
                 pieces[-1] = pieces[-1].at(since)[torch.from_numpy(since > NO_TIME)]
@@ -128,7 +130,7 @@ class PairTraining(Task):
         if self.objective.labels.has_times:
             return super().epoch(stored, examples, epoch)
         salt = self.salt(epoch)
-        hashes = shared(KeyOrder.of(stored).hashes)
+        hashes = shared(node_hashes(stored))
 
         def is_target(sources: Tensor, destinations: Tensor) -> Tensor:
             of_pairs = hashes[sources.cpu()] + hashes[destinations.cpu()]
@@ -138,8 +140,10 @@ class PairTraining(Task):
         return targets, replace(self.training_view, muted_edges=is_target, salt=salt)
 
     def completer(self, stored: StoredGraph, epoch: int) -> Callable[[Examples], Examples]:
-        return partial(_Negatives.of(stored).added, count=self.config.train.negatives, salt=self.salt(epoch))
+        return partial(
+            _Negatives.for_graph(stored).added, count=self.config.train.negatives, salt=self.salt(epoch)
+        )
 
     def scored_examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
-        negatives = _Negatives.of(stored, _NEGATIVE_POOL)
+        negatives = _Negatives.for_graph(stored, _NEGATIVE_POOL)
         return negatives.added(self.examples(stored, nodes, splits), SCORED_NEGATIVES, 1 << 31)

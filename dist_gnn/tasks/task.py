@@ -22,12 +22,20 @@ from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.schema import TRAIN
 from dist_gnn.tables.values import list_array
 from dist_gnn.tasks.examples import Examples, KeyedExamples
-from dist_gnn.tasks.new_rows import RowReader
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.objective import Labels, Objective
-from dist_gnn.tasks.questions import Inputs, Output, Question, Unit
 from dist_gnn.tasks.target import type_target
 from dist_gnn.tasks.time_splits import examples_have_times
+
+
+class Unit:
+    """What a row of predictions stands for: a node, an edge or a graph."""
+
+    name: ClassVar[str]  # in the plural
+
+    def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+        """All that belong to these nodes, in stored order. Their keys may be left out unless `keyed`."""
+        raise NotImplementedError
 
 
 class Task(nn.Module):
@@ -101,8 +109,8 @@ class Task(nn.Module):
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         return self.unit.stored(stored, nodes, keyed)
 
-    def everything(self, stored: StoredGraph, nodes: range, output: Output) -> Iterator[KeyedExamples]:
-        """What `predict` covers if it is given no table."""
+    def everything(self, stored: StoredGraph, nodes: range, of_nodes: bool) -> Iterator[KeyedExamples]:
+        """What `predict` covers if it is given no table. `of_nodes` stands for --top or --embeddings."""
         return self.stored(stored, nodes, keyed=True)
 
     @classmethod
@@ -111,7 +119,7 @@ class Task(nn.Module):
 
         def labelled() -> Iterator[tuple[pa.Array, np.ndarray]]:
             trainable = 0
-            for found in cls.unit.stored(stored, range(stored.manifest.nodes)):
+            for found in cls.unit.stored(stored, range(stored.manifest.size)):
                 rows = np.flatnonzero(found.labels.is_valid())
                 trainable += int((found.splits[rows] == TRAIN).sum())
                 if len(rows):
@@ -136,7 +144,7 @@ class Task(nn.Module):
 
     def examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
         pieces = [self.labelled(found, splits) for found in self.stored(stored, nodes)]
-        nothing = self.labelled(KeyedExamples.asked(Examples.of(np.empty(0))), splits)
+        nothing = self.labelled(KeyedExamples.asked(Examples.from_columns(np.empty(0))), splits)
         return self.in_time(stored, Examples.join(pieces or [nothing]))
 
     def in_time(self, stored: StoredGraph, examples: Examples) -> Examples:
@@ -160,20 +168,6 @@ class Task(nn.Module):
 
     def scored_examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
         return self.examples(stored, nodes, splits)
-
-    def read(self, inputs: Inputs, rows: RowReader) -> Question | None:
-        if inputs.output.top is not None:
-            raise UserError(f"--top is for link_prediction, and this run's task is {self.config.task}.")
-        return self.unit.read(inputs, rows, self.config.task)
-
-    def read_labelled(self, inputs: Inputs, rows: RowReader) -> Question | None:
-        """New rows with labels, for `evaluate`. None if no table is given."""
-        if not inputs.nodes and not inputs.edges:
-            return None
-        raise UserError(
-            f"Only nodes can be back-tested. For {self.config.task}, "
-            "partition the later rows and give --graph."
-        )
 
     def conclude(self, stored: StoredGraph, outputs_of: Callable[[Tensor], Tensor]) -> None:
         """After training: fit anything that needs the best model's outputs, such as clusters."""

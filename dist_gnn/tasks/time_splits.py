@@ -41,7 +41,7 @@ def _times(stored: StoredGraph, unit: str) -> Iterator[np.ndarray]:
             yield times[np.asarray(labels.is_valid())]
         return
     labelled = ["label"] * (unit == "edges" and "label" in stored.target_relation.roles.names)
-    for rows in scan_edges(stored, labelled, range(stored.manifest.nodes), stored.target_edge_type):
+    for rows in scan_edges(stored, labelled, range(stored.manifest.size), stored.target_edge_type):
         yield (rows.filter(rows["label"].is_valid()) if labelled else rows)["since"].to_numpy()
 
 
@@ -58,14 +58,16 @@ def _sixty_twenty_twenty(times: np.ndarray) -> tuple[float, float] | None:
 
 def with_time_splits(stored: StoredGraph, unit: str, given: Sequence[str] | None = None) -> StoredGraph:
     """`given` is `train.split_times`."""
-    kind = stored.manifest.time
     has_times = examples_have_times(stored, unit)
     if given is None:
         if not has_times or _has_splits(stored, unit):
             return stored
         bounds = _sixty_twenty_twenty(np.concatenate([np.empty(0), *_times(stored, unit)]))
     else:
-        bounds = one_time(given[0], kind, "train.split_times"), one_time(given[1], kind, "train.split_times")
+        bounds = (
+            one_time(given[0], stored.manifest, "train.split_times"),
+            one_time(given[1], stored.manifest, "train.split_times"),
+        )
         if not has_times:
             raise UserError("train.split_times is set, but the examples have no times. Add them to `labels`.")
         if bounds[0] > bounds[1]:
@@ -79,7 +81,7 @@ def _split_spans(stored: StoredGraph, on_nodes: bool) -> dict[str, tuple[float, 
     if on_nodes:
         batches = ((splits, times) for _, _, splits, times in node_examples(stored, []))
     else:
-        edges = split_edges(stored, [], range(stored.manifest.nodes), stored.target_edge_type)
+        edges = split_edges(stored, [], range(stored.manifest.size), stored.target_edge_type)
         batches = ((splits, rows["since"].to_numpy()) for rows, splits in edges)
     spans = dict[str, tuple[float, float]]()
     for splits, times in batches:

@@ -18,7 +18,7 @@ from dist_gnn.graph.remote import Cache, are_remote
 from dist_gnn.kernels.node_set import NodeSet
 from dist_gnn.kernels.relabel import distinct, relabel
 from dist_gnn.kernels.sample import Draw
-from dist_gnn.store.scratch import digest, open_arrays, write_arrays
+from dist_gnn.store.scratch import open_arrays, write_arrays
 
 _CHUNK = 16_384
 _LEAST_RATES = 1 << 20
@@ -105,7 +105,7 @@ def own_visit_rates(hosted: HostedShard, load: SamplingLoad) -> Tensor:
         by_row = torch.zeros(len(own)).index_add_(0, rows_in(own, nodes[is_own]), rates[is_own])
         write_arrays(folder, [{"rates": by_row.numpy()}])
 
-    with hosted.worker.scratch.kept(f"{hosted.shard.key}-rates-{load.key}", build, 4 * len(own)) as folder:
+    with hosted.worker.scratch.kept(hosted.shard.key("rates", load.key), build, 4 * len(own)) as folder:
         return shared(open_arrays(folder)["rates"])
 
 
@@ -130,14 +130,14 @@ def open_cache(
 
     def pieces() -> Iterator[dict[str, np.ndarray]]:
         for each, nodes in hosted.local.by_table(table, _hottest_remote(hosted, graph, load, count)).items():
-            found = NodeSet.of(nodes, graph.size)
+            found = NodeSet.from_nodes(nodes, graph.size)
             for kind, values in {"nodes": nodes, "starts": found.starts, "offsets": found.offsets}.items():
                 yield {f"{each.name}.{kind}": values.numpy()}
             for chunk in nodes.split(_CHUNK):
                 yield {each.name: graph.read(each, chunk).as_stored().numpy()}
 
     tables = hosted.local.tables(table)
-    key = digest(hosted.shard.key, table, count, load.key)
+    key = hosted.shard.key("cache", table, count, load.key)
     size = count * (hosted.local.row_bytes(table) + 4) + graph.size * len(tables)
     with hosted.worker.scratch.kept(key, lambda folder: write_arrays(folder, pieces()), size) as folder:
         arrays = open_arrays(folder)

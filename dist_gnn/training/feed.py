@@ -12,7 +12,7 @@ from dist_gnn.graph.sampler import MiniBatch, derive_seed
 from dist_gnn.graph.worker import Group
 from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.task import Task
-from dist_gnn.training.outer import Reach
+from dist_gnn.training.outer import Hops
 from dist_gnn.training.schedule import Schedule
 
 
@@ -32,9 +32,8 @@ class Feed:
         task: Task,
         hosted: HostedShard,
         train: Mapping[range, Examples],
-        training: Reach,
-        scoring: Reach,
-        shuffles_whole: bool,
+        training: Hops,
+        scoring: Hops,
     ) -> None:
         """`train` holds the training examples of each of the machine's runs of nodes."""
         self.training = training
@@ -44,7 +43,6 @@ class Feed:
         self._hosted = hosted
         self._worker = hosted.worker
         self._train = train
-        self._shuffles_whole = shuffles_whole
 
     def epoch(
         self, epoch: int, first_step: int = 0, stop: int | None = None
@@ -55,9 +53,7 @@ class Feed:
             by_run[run], view = self._task.epoch(self._hosted.shard_spec.stored, train, epoch)
         examples = Examples.join(list(by_run.values()))
         sampler = self.training.sampler(self._hosted.graph(view), config.sampling.method == "labor")
-        schedule = Schedule.agree(
-            by_run, self._worker, config.train.batch_size, config.seed, self._shuffles_whole
-        )
+        schedule = Schedule.agree(by_run, self._worker, config.train.batch_size, config.seed)
         rows = schedule.epoch(epoch)
         complete = self._task.completer(self._hosted.shard_spec.stored, epoch)
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError, suggestion
 from dist_gnn.pool import Pool, Threads
-from dist_gnn.store.keys import KeyOrder, key_reader
+from dist_gnn.store.node_arrays import key_reader, nodes_by_key
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 from dist_gnn.store.target import View
@@ -70,14 +70,14 @@ class Fitter:
         tallies = [Tally(feature) for feature in features]
         if needy := [tally for tally in tallies if tally.feature.is_fitted]:
             fitted = [tally.feature for tally in needy]
-            nodes = range(self._stored.manifest.nodes)
+            nodes = range(self._stored.manifest.size)
             step = max(1, TASK_VALUES * len(nodes) // max(1, rows * sum(each.width for each in fitted)))
             runs = [nodes[start : start + step] for start in nodes[::step]]
             pool = self._workers() if len(runs) > 1 else Threads(1)
             for found in pool.map(partial(tally_of, self._stored, self._view, of, fitted), runs):
                 for tally, its_share in zip(needy, found, strict=True):
                     tally.absorb(its_share)
-        return Encoder.of(tallies)
+        return Encoder.from_tallies(tallies)
 
 
 log = logging.getLogger("dist_gnn")
@@ -107,7 +107,7 @@ def embedded_ids(config: ModelConfig, stored: StoredGraph, view: View) -> list[l
     degrees = _visible_degrees(stored, view)
 
     def of_type(node_type: int) -> list[str]:
-        nodes = KeyOrder.of(stored, node_type).nodes
+        nodes = nodes_by_key(stored, node_type)
         nodes = nodes[degrees[nodes] > 0]
         if len(nodes) > config.max_embeddings:
             log.info(

@@ -1,10 +1,10 @@
 """`metrics.jsonl` and the TensorBoard events, which users watch while a run goes on."""
 
 import json
-import struct
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from tempfile import NamedTemporaryFile
 from typing import Any, BinaryIO
 
 from dist_gnn.files import Location, reporting
@@ -12,20 +12,19 @@ from dist_gnn.store.run_folder import EVENTS, LOGS, METRICS
 
 
 def _events(entries: Sequence[dict[str, Any]]) -> bytes:
-    """TensorBoard records. Its own writers cannot reach every `pyarrow.fs` store."""
+    """TensorBoard's records, as bytes: its writer cannot reach every store that a run may be on."""
     from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.record_writer import masked_crc32c
+    from tensorboardX.record_writer import RecordWriter
 
-    records = b""
-    for entry in entries:
-        event = Event(wall_time=time.time(), step=entry["epoch"])
-        for name, value in entry.items():
-            if name != "epoch" and value is not None:
-                event.summary.value.add(tag=name, simple_value=value)
-        data = event.SerializeToString()
-        for piece in (struct.pack("<Q", len(data)), data):
-            records += piece + struct.pack("<I", masked_crc32c(piece))
-    return records
+    with NamedTemporaryFile() as file:
+        with closing(RecordWriter(file.name)) as records:
+            for entry in entries:
+                event = Event(wall_time=time.time(), step=entry["epoch"])
+                for name, value in entry.items():
+                    if name != "epoch" and value is not None:
+                        event.summary.value.add(tag=name, simple_value=value)
+                records.write(event.SerializeToString())
+        return file.read()
 
 
 def _encoded(entries: Sequence[dict[str, Any]]) -> dict[str, bytes]:

@@ -31,7 +31,7 @@ _CHUNK_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
-class Reach:
+class Hops:
     """The hops that a batch samples, and the table that it then reads."""
 
     fanouts: Sequence[int]
@@ -56,19 +56,19 @@ def training_fanouts(network: Network) -> list[int]:
     return fanouts[: len(fanouts) - exact] + [-1] * exact
 
 
-def reach(
+def sampled_hops(
     network: Network, hosted: HostedShard, view: View, fanouts: Sequence[int], stack: ExitStack
-) -> Reach:
+) -> Hops:
     """Every worker calls this. A precomputed table stays for as long as `stack`."""
     model = network.model
     inner = fanouts[: len(fanouts) - precomputable_hops(network)]
     if set(fanouts[len(inner) :]) == {-1}:
         aggregation = Aggregation(model, network.task.config.model)
         if table := _precomputed(aggregation, hosted, view, stack):
-            return Reach(
+            return Hops(
                 inner, table, reads_table=False, reads_degrees=bool(inner) and not model.stack[1].reads_table
             )
-    return Reach(fanouts, FEATURES, model.reads_table, model.reads_degrees)
+    return Hops(fanouts, FEATURES, model.reads_table, model.reads_degrees)
 
 
 def _precomputed(
@@ -82,7 +82,11 @@ def _precomputed(
     tables = {
         halved: NodeTable(
             "aggregated",
-            digest(spec.features_key, spec.stored.target.key, view, aggregation.description, halved),
+            spec.stored.versioned(
+                digest(
+                    spec.features_key, spec.stored.target.key_for(view), view, aggregation.description, halved
+                )
+            ),
             width,
             is_halved=halved,
         )
@@ -95,6 +99,8 @@ def _precomputed(
             return table
     size = 4 * width * len(hosted.shard.nodes)
     with group.together():
+        for table in tables.values():
+            scratch.discard_other_versions(table.key)
         has_room = scratch.makes_room(2 * size)  # the pass keeps its messages beside the table
     if group.any(not has_room):
         log.warning(

@@ -48,7 +48,7 @@ def _runs_in(location: Location, listing: Listing) -> list[tuple[str | None, boo
 
 
 @dataclass(frozen=True)
-class Output:
+class RunOutput:
     """What `train` means to do with its output, having seen `listing` there."""
 
     location: Location

@@ -24,7 +24,7 @@ from dist_gnn.store.run_folder import RESULT, WEIGHTS, RunFiles, RunFolder
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.checkpoints import latest_checkpoint
 from dist_gnn.training.limits import check_limits, check_size
-from dist_gnn.training.output import Output
+from dist_gnn.training.output import RunOutput
 from dist_gnn.training.progress import Progress
 from dist_gnn.training.specs import new_model_spec, resolved, resumed_model_spec, targeted
 from dist_gnn.training.transfer import inherited_weights
@@ -36,7 +36,7 @@ log = logging.getLogger("dist_gnn")
 class Plan:
     model_spec: ModelSpec
     shard_spec: ShardSpec
-    output: Output
+    output: RunOutput
     first_weights: dict[str, Tensor] = field(default_factory=dict)  # from `train.init_from`
 
     finished_result: dict[str, Any] | None = None  # if this config leaves nothing more to do
@@ -58,7 +58,7 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
     graph = partial(StoredGraph, Location(given.graph), Scratch(config.cluster.scratch))
     latest = graph()
 
-    def plan(model_spec: ModelSpec, stored: StoredGraph, output: Output) -> Plan:
+    def plan(model_spec: ModelSpec, stored: StoredGraph, output: RunOutput) -> Plan:
         return Plan(model_spec, model_spec.shard_spec(stored, model_spec.task().training_view), output)
 
     def resumed(listing: Listing, replaces: bool) -> Plan:
@@ -86,17 +86,17 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
                 "Give it as train.init_from, with another output."
             )
         return replace(
-            plan(model_spec, stored, Output(run, listing, replaces, resumes=True)), finished_result=result
+            plan(model_spec, stored, RunOutput(run, listing, replaces, resumes=True)), finished_result=result
         )
 
-    def resumed_or_fresh(listing: Listing) -> Plan | Output:
+    def resumed_or_fresh(listing: Listing) -> Plan | RunOutput:
         has_work = RunFiles(location, listing.files).has_work
         if not overwrite and RunFiles(location, listing.successor).has_work:  # an --overwrite was interrupted
             with suppress(UserError):  # other settings mean the run that it was to replace
                 return resumed(listing, replaces=True)
         if has_work and not overwrite:
             return resumed(listing, replaces=False)
-        return Output(location, listing, replaces=has_work, resumes=False)
+        return RunOutput(location, listing, replaces=has_work, resumes=False)
 
     for layer in build_model(config.model, Shape(1, 1)).stack:
         layer.check(latest.manifest)

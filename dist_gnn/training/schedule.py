@@ -42,7 +42,6 @@ class Schedule:
     local_workers: int
     batch_size: int
     seed: int
-    shuffles_whole: bool = False  # however many there are, as runs of format 1 did
 
     @classmethod
     def agree(
@@ -51,7 +50,6 @@ class Schedule:
         worker: Worker,
         batch_size: int,
         seed: int,
-        shuffles_whole: bool = False,
     ) -> "Schedule":
         """`examples` are those of each run of nodes on this worker's machine."""
         reports = worker.group.gather({run.start: len(found) for run, found in examples.items() if run})
@@ -64,7 +62,7 @@ class Schedule:
                 own.append(range(total, total + count))
             total += count
         local_workers = worker.workers_per_machine[worker.machine]
-        return cls(total, Ranges.of(own), worker.local_rank, local_workers, batch_size, seed, shuffles_whole)
+        return cls(total, Ranges.from_runs(own), worker.local_rank, local_workers, batch_size, seed)
 
     @property
     def steps(self) -> int:
@@ -76,7 +74,7 @@ class Schedule:
 
     def _places(self, epoch: int) -> Tensor:
         random = np.random.default_rng([self.seed, epoch])
-        if self.shuffles_whole or self.total <= _FEW:
+        if self.total <= _FEW:
             places = np.arange(self.total, dtype=np.min_scalar_type(-self.total - 1))
             random.shuffle(places)
             return torch.from_numpy(np.concatenate([places[run.start : run.stop] for run in self.own])).long()

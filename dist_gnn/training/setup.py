@@ -24,7 +24,7 @@ from dist_gnn.training.checkpoints import Checkpoint
 from dist_gnn.training.evaluation import Evaluator
 from dist_gnn.training.feed import Feed
 from dist_gnn.training.learner import Learner
-from dist_gnn.training.outer import precomputable_hops, reach, training_fanouts
+from dist_gnn.training.outer import precomputable_hops, sampled_hops, training_fanouts
 from dist_gnn.training.plan import Plan
 from dist_gnn.training.schedule import Schedule
 from dist_gnn.training.spectrum import SharedSpectrum
@@ -80,10 +80,10 @@ def _feed(network: Network, hosted: HostedShard, model_spec: ModelSpec, stack: E
     if not task.objective.labels.has_times:  # not as of today, or a resumed run would differ
         train = {run: examples.at(model_spec.fitted_until) for run, examples in train.items()}
     fanouts = training_fanouts(network)
-    training = reach(network, hosted, task.training_view, fanouts, stack)
+    training = sampled_hops(network, hosted, task.training_view, fanouts, stack)
     if (given := config.sampling.eval_fanouts) is not None:
         fanouts = fanouts_for(network.model.hops, given, "sampling.eval_fanouts")
-    scoring = reach(network, hosted, task.scoring_view, fanouts, stack)
+    scoring = sampled_hops(network, hosted, task.scoring_view, fanouts, stack)
     if config.sampling.exact_outer and not precomputable_hops(network):
         log.warning(
             "sampling.exact_outer does not apply, as this run's first layer cannot be precomputed. "
@@ -99,7 +99,7 @@ def _feed(network: Network, hosted: HostedShard, model_spec: ModelSpec, stack: E
         hosted = _for_sampling(hosted, config, training.table, load, stack)
     if hosted.extras and hosted.placement:
         hosted = replace(hosted, extras=hosted.extras.to(hosted.placement.device))
-    return Feed(task, hosted, train, training, scoring, shuffles_whole=model_spec.format == 1)
+    return Feed(task, hosted, train, training, scoring)
 
 
 @contextmanager
@@ -115,7 +115,11 @@ def set_up(
     hosting = host_shard(plan.shard_spec, worker, plan.model_spec.config.cluster.replicate_edges, is_restart)
     with hosting as hosted, ExitStack() as stack, torch.random.fork_rng([]):
         hosted = with_inputs(hosted, plan.model_spec, training=True)
-        network = plan.model_spec.build().to(worker.device)
+        network = (
+            plan.model_spec.build()
+            .for_graph(plan.shard_spec.stored, plan.model_spec.format)
+            .to(worker.device)
+        )
         learner = Learner(network, worker)
         if checkpoint:
             learner.restore(checkpoint.tensors)

@@ -15,12 +15,13 @@ from dist_gnn.models.layer import Shape
 from dist_gnn.pool import Pool
 from dist_gnn.prediction.model_spec import ModelSpec, messages_read_edges
 from dist_gnn.prediction.saved import SavedModel
-from dist_gnn.store.manifest import RelationShape, TableRoles
+from dist_gnn.store.node_arrays import node_times
+from dist_gnn.store.old_formats import keeps_inductive
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 from dist_gnn.store.target import View
-from dist_gnn.store.times import end_of_today, latest_among, node_times
-from dist_gnn.tables.schema import TRAIN
+from dist_gnn.store.times import end_of_today, latest_among
+from dist_gnn.tables.schema import TRAIN, RelationShape, Schema
 from dist_gnn.tables.times import time_text
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.data_checks import data_warnings, sampled_runs, unlearnable_warnings
@@ -157,7 +158,7 @@ def _last_training_time(task: Task, stored: StoredGraph) -> float | None:
     if not task.objective.labels.has_times:
         last = latest_among(_visible_times(stored, task.training_view), end_of_today(stored.manifest.time))
         return max(-sys.float_info.max, last)
-    parts = map(range, stored.manifest.bounds, stored.manifest.bounds[1:])
+    parts = [*stored.manifest.parts, stored.manifest.new_nodes]
     found = (task.examples(stored, part, [TRAIN]).times for part in parts)
     return max(
         [-sys.float_info.max, *(float(times.max()) for times in found if times is not None and len(times))]
@@ -217,7 +218,7 @@ def new_model_spec(
         target_relation=stored.target.relation,
         has_direction_inputs=source.model_spec.has_direction_inputs if source else needs_degrees,
         embedded_ids=embedded_ids(config.model, stored, view),
-        tables=TableRoles(**dict(manifest)),
+        tables=Schema(**dict(manifest)),
         split_times=stored.target.split_times,
         held_out_up_to=stored.target.held_out_up_to,
         fitted_until=view.until,
@@ -230,7 +231,7 @@ def resumed_model_spec(
 ) -> ModelSpec:
     config = _with_metric(config, model_spec.labels)
     stored_value = model_spec.config.train.inductive
-    if model_spec.format < 3 and config.train.inductive and (stored_value or model_spec.time):
+    if config.train.inductive and keeps_inductive(model_spec.format, stored_value, bool(model_spec.time)):
         config = build_config(config.model_dump(), {"train.inductive": stored_value})  # as it was trained
     before = flatten(model_spec.config.model_dump())
     now = flatten(config.model_dump())
@@ -240,6 +241,6 @@ def resumed_model_spec(
         raise UserError(f"{output} holds a run with other settings: {changes}. {remedy}")
     if model_spec.fingerprint != stored.manifest.fingerprint:
         raise UserError(f"The graph {stored.location} has changed since {output} was trained on it. {remedy}")
-    if model_spec.labels_fingerprint != _labels_fingerprint(stored):
+    if not model_spec.has_labels_of(stored):
         raise UserError(f"The `labels` have changed since {output} was trained on them. {remedy}")
     return model_spec.model_copy(update={"config": config})

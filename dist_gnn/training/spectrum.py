@@ -15,6 +15,7 @@ from dist_gnn.graph.local import nodes_in
 from dist_gnn.kernels.block import zero_to_one
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.kernels.sample import ALL
+from dist_gnn.store.changes import removed_nodes
 
 _LANCZOS_STEPS = 300
 _CHUNK = 16_384
@@ -27,6 +28,7 @@ class SharedSpectrum:
         self._graph = graph
         self._worker = hosted.worker
         self._local = hosted.local
+        self._removed = torch.from_numpy(removed_nodes(hosted.shard_spec.stored))
         self._nodes = nodes_in(hosted.share)
 
     def _dot(self, one: Tensor, other: Tensor) -> float:
@@ -74,13 +76,20 @@ class SharedSpectrum:
             vector = product / beside[-1]
         return estimates[-1]
 
-    def fourier_features(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The lowest eigenvalues and one more, their eigenvectors U, and Uᵀ X, from the whole matrix."""
+    def fourier_features(self, count: int, rows: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The lowest eigenvalues and one more, their eigenvectors U, and Uᵀ X, from the whole matrix.
+
+        `rows` has each node's row of U. Removed nodes have none.
+        """
         found = None
-        nodes = torch.arange(self._graph.size, dtype=torch.int32)
+        rows = torch.arange(self._graph.size) if rows is None else rows.cpu()
+        nodes = torch.arange(self._graph.size, dtype=torch.int32)[
+            ~torch.isin(torch.arange(len(rows)), self._removed)
+        ]
+        nodes = nodes[rows[nodes].argsort()]
         if self._worker.group.rank == 0:
             edges = self._graph.neighbours(nodes, ALL)
-            ends = nodes.repeat_interleave(edges.counts), edges.sources
+            ends = rows[nodes].repeat_interleave(edges.counts), rows[edges.sources]
             scales = zero_to_one(edges.degrees).double().rsqrt()
             laplacian = torch.eye(len(nodes)).double()
             laplacian[ends] = (

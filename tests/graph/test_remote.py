@@ -21,7 +21,7 @@ from dist_gnn.graph.ranges import Ranges
 from dist_gnn.graph.region import Region
 from dist_gnn.graph.remote import Cache, Machines, RemoteRows
 from dist_gnn.graph.server import Address, Peer, ShardServer
-from dist_gnn.graph.shard import open_shard
+from dist_gnn.graph.shard_builder import open_shard
 from dist_gnn.kernels.node_set import NodeSet
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.plan import make_plan
@@ -30,8 +30,8 @@ from tests.support.batches import opened
 from tests.support.runs import EXACTLY, NOISILY, SMALL, losses, train
 
 OWNED = [
-    Ranges.of([range(5, 15), range(40, 50)]),
-    Ranges.of([range(5), range(50, 60)]),
+    Ranges.from_runs([range(5, 15), range(40, 50)]),
+    Ranges.from_runs([range(5), range(50, 60)]),
     Ranges.between(15, 40),
 ]
 ONE_NODE = np.zeros(1, np.int32)
@@ -51,7 +51,7 @@ def test_only_distinct_misses_are_fetched_and_reads_in_use_never_overlap(three, 
     features, local, addresses = three
     cached = torch.tensor([1, 20, 59], dtype=torch.int32)
     features[cached].numpy().tofile(tmp_path / "cache")
-    places = NodeSet.of(cached, 60)
+    places = NodeSet.from_nodes(cached, 60)
     machines = Machines(0, OWNED, {machine: Peer(addresses[machine]) for machine in (1, 2)})
     rows = RemoteRows(local, machines, {FEATURES: Cache(tmp_path / "cache", cached, places)})
     dice = np.random.default_rng(0)

@@ -138,13 +138,8 @@ def test_mistakes_are_named_and_leave_the_old_file(trained, later, five, tmp_pat
         ({"nodes": later.nodes.assign(id=range(50))}, ["id 0", "already stored"]),
         ({"nodes": later.nodes.assign(id=-1)}, ["duplicate", "-1"]),
         ({"nodes": later.nodes.assign(features=[[1, 2]] * 50)}, ["2 numbers instead of 16"]),
-        (
-            {
-                "nodes": later.nodes.assign(features=[[3e38] * 16] * 50),
-                "edges": later.edges.assign(weight=1e38),
-            },
-            ["overflow"],
-        ),
+        ({"nodes": later.nodes.assign(features=[[3e38] * 16] * 50), "edges": later.edges}, ["overflow"]),
+        ({"nodes": later.nodes, "edges": later.edges.assign(weight=2)}, ["the graph has none"]),
         ({"nodes": later.nodes[["id"]]}, ["no column 'features'"]),
         ({"nodes": later.nodes[:1], "edges": later.edges}, ["3001", "unknown id"]),
         ({"nodes": later.nodes, "edges": pd.DataFrame({"src": [1], "dst": [2]})}, ["two stored nodes"]),

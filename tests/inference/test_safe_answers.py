@@ -80,7 +80,7 @@ def test_a_run_that_moved_with_its_graph_and_labels_finds_both(five, tmp_path):
 def test_ids_past_the_reach_of_a_float_get_their_own_vectors():
     rows = torch.tensor([2**24, 2**24 + 1, 2**24 + 3], dtype=torch.int32)
     nodes = torch.arange(3, dtype=torch.int32)
-    extras = ExtraInputs(False, None, None, [[]], NodeValues.of(nodes, rows))
+    extras = ExtraInputs(False, None, None, [[]], NodeValues.from_nodes(nodes, rows))
     embeddings = IdEmbeddings([2**24 + 3], 1)
     assert torch.equal(embeddings(extras.learned(0, nodes)[0], 0), embeddings.vectors[rows])
 

@@ -75,11 +75,24 @@ def test_nodes_that_have_aged_are_listed_unless_the_time_is_fixed(chain, on_mach
         assert set(predicted(run, out, since=1, workers=3).id) == set(range(7))
 
 
-@pytest.mark.parametrize("options", [{"fanouts": 2}, {"top": 3}], ids=["sampled", "top"])
-def test_it_covers_sampled_answers_and_rankings(awkward, tmp_path, options):
+def test_it_covers_all_rankings(awkward, tmp_path):
     graph = awkward.store(tmp_path / "graph", parts=2).path
     run, out = tmp_path / "run", tmp_path / "out.parquet"
-    train(graph, run, {"task": "link_prediction"} if "top" in options else {})
+    train(graph, run, {"task": "link_prediction"})
     dist_gnn.update(graph, remove_nodes=awkward.nodes[-1:][["id"]])  # it is isolated
-    pd.testing.assert_frame_equal(predicted(run, out, since=1, **options), predicted(run, out, **options))
-    assert not len(predicted(run, out, since=2, **options))
+    pd.testing.assert_frame_equal(predicted(run, out, since=1, top=3), predicted(run, out, top=3))
+    assert not len(predicted(run, out, since=2, top=3))
+
+
+def test_an_update_moves_no_sampled_answer_outside_its_reach(awkward, tmp_path):
+    graph = awkward.store(tmp_path / "graph", parts=2).path
+    run, out = tmp_path / "run", tmp_path / "out.parquet"
+    train(graph, run, {"model.layers": 1})
+    before = predicted(run, out, fanouts=2)
+    dist_gnn.update(
+        graph, remove_edges=awkward.edges[-1:][["src", "dst"]], remove_nodes=awkward.nodes[-1:][["id"]]
+    )
+    after = predicted(run, out, fanouts=2)
+    others = after.id[~after.id.isin(predicted(run, out, since=1, fanouts=2).id)]
+    assert 0 < len(others) < len(after)
+    np.testing.assert_allclose(matrix(after, others), matrix(before, others), atol=1e-6)

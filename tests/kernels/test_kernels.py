@@ -140,8 +140,8 @@ def test_a_steady_draw_is_uniform_and_ignores_the_other_rows():
     indptr, indices, rows = torch.tensor([0, 7, 16]).int(), torch.arange(16).int(), torch.arange(2).int()
     seen = Counter()
     for seed in range(2000):
-        both, _ = draw_edges(indptr, indices, 16, rows, Draw(3, seed, steady=True), rows)
-        alone, _ = draw_edges(indptr, indices, 16, rows[1:], Draw(3, seed, steady=True), rows[1:])
+        both, _ = draw_edges(indptr, indices, 16, rows, Draw(3, seed, repeatable=True), rows)
+        alone, _ = draw_edges(indptr, indices, 16, rows[1:], Draw(3, seed, repeatable=True), rows[1:])
         assert both[3:].tolist() == alone.tolist()
         assert len(both.unique()) == 6
         seen.update(both.tolist())

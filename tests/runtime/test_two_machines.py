@@ -10,7 +10,7 @@ import yaml
 from numpy.testing import assert_allclose
 
 import dist_gnn
-from dist_gnn.api.prediction import cluster_of
+from dist_gnn.api import cluster_of
 from dist_gnn.runtime.supervisor import failure_config
 from tests.support.manual import ROOT, snippets
 from tests.support.processes import until
@@ -109,7 +109,7 @@ def test_a_preempted_prediction_into_a_folder_has_each_row_once(cluster, on_clus
         from dist_gnn.prediction import jobs
 
         def waiting(*arguments):
-            from dist_gnn.inference.jobs import predict_into
+            from dist_gnn.prediction.jobs import predict_into
 
             files = predict_into(*arguments)
             arguments[-1].send(ray.util.get_node_ip_address() + " " + ray.get_runtime_context().get_node_id())

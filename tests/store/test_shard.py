@@ -4,8 +4,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from dist_gnn.files import Location
-from dist_gnn.graph import shard, shard_arrays, shard_spec
+from dist_gnn.graph import shard_arrays, shard_spec
 from dist_gnn.graph.ranges import Ranges
+from dist_gnn.graph.shard_builder import open_shard
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.splits import visible_edges
@@ -20,8 +21,11 @@ def test_only_a_shard_with_too_many_edges_takes_wide_indices(awkward, tmp_path, 
         spec = hosted.shard_spec
     manifest = spec.stored.manifest
     monkeypatch.setattr(shard_spec, "INT32_LIMIT", manifest.edges)
-    for nodes, expected in [(spec.all_nodes, np.int64), (Ranges.between(0, manifest.bounds[1]), np.int32)]:
-        with shard.open_shard(spec, nodes, Scratch(tmp_path)) as found:
+    for nodes, expected in [
+        (spec.all_nodes, np.int64),
+        (Ranges.between(0, manifest.parts[0].stop), np.int32),
+    ]:
+        with open_shard(spec, nodes, Scratch(tmp_path)) as found:
             assert {found.edges.arrays[name].dtype.type for name in ("sources", "halves", "indptr")} == {
                 expected
             }

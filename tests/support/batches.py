@@ -9,7 +9,7 @@ import torch
 from dist_gnn.config import build_config
 from dist_gnn.graph.hosting import host_shard
 from dist_gnn.graph.worker import Worker
-from dist_gnn.store.key_index import KeyIndex
+from dist_gnn.store.key_index import key_index
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.target import View
 from dist_gnn.training.plan import make_plan
@@ -25,7 +25,7 @@ def opened(tables, settings, device="cpu"):
     )
     plan, worker = make_plan(config, False), Worker(Scratch(), torch.device(device))
     ids = [tables.ids(name) for name in TYPES] if isinstance(tables, Shop) else [list(tables.nodes.id)]
-    indices = [KeyIndex(plan.shard_spec.stored, Scratch(), of) for of in range(len(ids))]
+    indices = [key_index(plan.shard_spec.stored, of) for of in range(len(ids))]
     found = [index.find(pa.array(own, index.type)) for index, own in zip(indices, ids, strict=True)]
     nodes = torch.from_numpy(np.concatenate(found)).int()
     with host_shard(plan.shard_spec, worker) as hosted:

@@ -6,10 +6,9 @@ import pyarrow as pa
 
 import dist_gnn
 from dist_gnn.files import Location
-from dist_gnn.store.key_index import KeyIndex
-from dist_gnn.store.keys import KeyOrder
+from dist_gnn.store.key_index import key_index
+from dist_gnn.store.node_arrays import nodes_by_key
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.splits import split_edges
 
 FOLLOWS = {"src": {"a": "user"}, "dst": {"b": "user"}, "features": ["stars"]}
@@ -166,28 +165,22 @@ def content(path):
             for row in rows.to_pylist()
         ]
         by_key = sorted((row["id"], row["node"]) for row in rows)
-        assert list(KeyOrder.of(stored, of).nodes) == [node for _, node in by_key]
-        index = KeyIndex(stored, Scratch(), of)
+        assert list(nodes_by_key(stored, of)) == [node for _, node in by_key]
+        index = key_index(stored, of)
         assert list(index.find(pa.array([key for key, _ in by_key], index.type))) == [
             node for _, node in by_key
         ]
         assert len(rows) == manifest.nodes_by_type[of]
         names |= {row["node"]: (own.name, row["id"]) for row in rows}
         found += [row | {"node": own.name} for row in rows]
-    assert sorted(names) == list(range(manifest.nodes))
-    assert sum(part.training_nodes for part in manifest.parts) == sum(
-        row["split"] == "train" for row in found
-    )
-    parts = []
-    for of in range(len(manifest.edge_types)):
+    assert sorted(names) == np.flatnonzero(stored.are_alive()).tolist()
+    assert manifest.latest.training_nodes == sum(row["split"] == "train" for row in found)
+    for of, count in enumerate(manifest.edges_by_type):
         columns = [name for name in stored.schema("edges", of).names if "split" not in name]
-        for rows, splits in split_edges(stored, columns, range(manifest.nodes), of):
+        before = len(found)
+        for rows, splits in split_edges(stored, columns, range(manifest.size), of):
             for row, split in zip(rows.to_pylist(), splits, strict=True):
-                parts.append(np.searchsorted(manifest.bounds, [row["dst"], row["src"]], side="right") - 1)
                 ends = {end: names[row[end]] for end in ("src", "dst")}
                 found.append({name: row[name] for name in columns} | ends | {"of": of, "split": split})
-    assert [part.edges for part in manifest.parts] == list(
-        np.bincount(np.array(parts)[:, 0], minlength=len(manifest.parts))
-    )
-    assert manifest.latest.cut_edges == sum(one != other for one, other in parts)
+        assert len(found) - before == count
     return sorted(repr(sorted(row.items())) for row in found)

@@ -4,10 +4,6 @@ import obstore.auth.boto3  # noqa: F401
 import tensorboardX.record_writer  # noqa: F401
 import torch._dynamo  # noqa: F401
 
-import dist_gnn.partitioning.compaction
-import dist_gnn.training.estimate
-import dist_gnn.training.loop
-import dist_gnn.updates.update  # noqa: F401
 from dist_gnn.kernels.backend import import_dgl
 
 import_dgl()

@@ -8,7 +8,7 @@ counts 0 or 1.
 import torch
 
 from dist_gnn.graph.worker import Worker
-from dist_gnn.prediction.jobs import Job
+from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.tables.schema import SPLITS
 
@@ -17,11 +17,11 @@ ROUNDING = 1e-6
 
 def scored_logits(run, split):
     """A row for each edge of the split: its logit, and those of its random pairs."""
-    job = Job.open(run).for_scoring()
+    job = Predictor.open(run).for_scoring()
     stored = job.shard_spec.stored
-    with job.inference(Worker(Scratch(), torch.device("cpu")), None) as inference:
+    with job.hosted(Worker(Scratch(), torch.device("cpu"))) as inference:
         examples = inference.network.task.scored_examples(
-            stored, range(stored.manifest.nodes), [SPLITS.index(split)]
+            stored, range(stored.manifest.size), [SPLITS.index(split)]
         )
         with inference.for_scoring(examples) as outputs:
             return inference.example_outputs(outputs, examples)

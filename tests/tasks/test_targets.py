@@ -149,7 +149,7 @@ ORDER = {"id": "new", "features": [0.0, 1.0], "buyer": "new", "item": 1}
         (
             {"nodes": [USER], "edges": {"rated": [{"user": "new", "product": 1}]}},
             422,
-            "edges.rated[0] has no 'features'",
+            "edges.rated has no column 'features'",
         ),
         ({"nodes": {"order": [ORDER | {"buyer": 1}]}}, 422, "predicts 'user'"),
         ({"nodes": {"order": [ORDER]}, "ids": [1]}, 422, "'buyer' is an unknown id"),

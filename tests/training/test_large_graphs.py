@@ -13,7 +13,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from dist_gnn.files import Location
 from dist_gnn.graph.ranges import Ranges
 from dist_gnn.kernels.node_set import NodeSet
-from dist_gnn.store import keys
+from dist_gnn.store.node_arrays import node_hashes, sample_of_nodes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tasks.objectives import metrics
 from dist_gnn.training import fitting
@@ -46,14 +46,16 @@ def test_a_node_set_finds_its_nodes_places(count):
     nodes = torch.from_numpy(np.sort(np.random.default_rng(0).permutation(1000)[:count])).int()
     expected = torch.full((1000,), -1, dtype=torch.int32)
     expected[nodes] = torch.arange(count, dtype=torch.int32)
-    assert torch.equal(NodeSet.of(nodes, 1000).places(torch.arange(1000, dtype=torch.int32)), expected)
+    assert torch.equal(
+        NodeSet.from_nodes(nodes, 1000).places(torch.arange(1000, dtype=torch.int32)), expected
+    )
 
 
-def test_spread_takes_the_lowest_hashes_however_many_are_scanned_at_once(awkward, monkeypatch):
-    order = keys.KeyOrder.of(StoredGraph(Location(awkward.path)))
-    monkeypatch.setattr(keys, "_SCANNED", 7)
+def test_a_sample_takes_the_lowest_hashes_however_many_are_scanned_at_once(awkward, monkeypatch):
+    stored = StoredGraph(Location(awkward.path))
+    monkeypatch.setattr("dist_gnn.store.node_arrays._SCANNED", 7)
     for count in (1, 10, 99):
-        assert order.spread(count).tolist() == order.hashes.argsort()[:count].tolist()
+        assert sample_of_nodes(stored, 0, count).tolist() == node_hashes(stored).argsort()[:count].tolist()
 
 
 def _scores_in_rounds(scores, positive, worker):

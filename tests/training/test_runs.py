@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import dist_gnn
 from dist_gnn.graph.local import nodes_in
 from dist_gnn.graph.ranges import Ranges
+from dist_gnn.kernels.hardware import has_bf16
 from dist_gnn.training.schedule import Schedule
 from tests.support import graphs
 from tests.support.runs import EXACTLY, NOISILY, logged, losses, mistake, train, weights
@@ -113,7 +114,7 @@ def test_bf16_learns_as_well(generated, trained, tmp_path):
         {"train.batch_size": 256, "model.hidden": 16, "train.precision": "bf16"},
     )
     full = dist_gnn.inspect(trained)
-    assert list(losses(halved)) != list(losses(full))
+    assert (list(losses(halved)) != list(losses(full))) == has_bf16(torch.device("cpu"))
     assert halved["test"] == pytest.approx(full["test"], abs=0.02)
 
 
@@ -137,7 +138,7 @@ def test_an_epoch_visits_each_example_once_in_steps_that_ignore_the_workers(seed
     whole = Schedule(50, Ranges.between(0, 50), 0, 1, 8, seed).epoch(1)
     assert sorted(torch.cat(whole).tolist()) == list(range(50))
     assert [len(step) for step in whole] == [8] * 6 + [2]
-    apart = Ranges.of([range(13), range(40, 50)])
+    apart = Ranges.from_runs([range(13), range(40, 50)])
     places = [(apart, 0, 2), (apart, 1, 2), (Ranges(), 0, 1), (Ranges.between(13, 40), 0, 1)]
     shares = [
         [nodes_in(own)[step] for step in Schedule(50, own, local_rank, local_workers, 8, seed).epoch(1)]

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from dist_gnn.graph.local import nodes_in, rows_in
 from dist_gnn.graph.ranges import Ranges, best_places, even_shares, keeping_held
-from dist_gnn.graph.shard import open_shard
+from dist_gnn.graph.shard_builder import open_shard
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from tests.support.batches import opened
@@ -18,7 +18,9 @@ from tests.test_equalities import CORE, models
 
 
 def scattered(dice, nodes=60):
-    return Ranges.of(range(*sorted(dice.sample(range(nodes + 1), 2))) for _ in range(dice.randrange(4)))
+    return Ranges.from_runs(
+        range(*sorted(dice.sample(range(nodes + 1), 2))) for _ in range(dice.randrange(4))
+    )
 
 
 def as_set(ranges):
@@ -40,17 +42,17 @@ def test_ranges_behave_as_sorted_sets(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_only_what_was_lost_or_must_be_given_away_moves(seed):
     dice = random.Random(seed)
-    nodes, held = 100_003, even_shares(100_003, [1] * 5)
+    nodes, held = 100_003, even_shares(range(100_003), [1] * 5)
     for _ in range(12):
         if len(held) > 2 and dice.random() < 0.5:
             held.pop(dice.randrange(len(held)))
         else:
             held.insert(dice.randrange(len(held)), Ranges())
-        shares = even_shares(nodes, [1] * len(held))
+        shares = even_shares(range(nodes), [1] * len(held))
         places = best_places(shares, held, [1] * len(held))
         held = [held[places.index(place)] for place in range(len(held))]
         owned = keeping_held(shares, held)
-        assert Ranges.of(run for own in owned for run in own) == Ranges.between(0, nodes)
+        assert Ranges.from_runs(run for own in owned for run in own) == Ranges.between(0, nodes)
         for own, before, share in zip(owned, held, shares, strict=True):
             assert len(own) == len(share)
             assert len(own & before) == min(len(before), len(share))
@@ -60,7 +62,7 @@ def test_only_what_was_lost_or_must_be_given_away_moves(seed):
 
 def test_a_replacement_takes_the_lost_machine_s_place_whatever_its_address():
     workers = [2, 1, 2]
-    shares = even_shares(100, workers)
+    shares = even_shares(range(100), workers)
     assert best_places(shares, [shares[2], shares[1], Ranges()], workers) == [2, 1, 0]
     assert best_places(shares, [shares[1], shares[0], shares[2]], workers) == [0, 1, 2]  # they are not equals
     assert best_places(shares, [Ranges.between(0, 100)] * 3, workers) == [0, 1, 2]
@@ -84,7 +86,7 @@ def test_a_shard_made_from_earlier_ones_equals_a_fresh_one_and_reads_only_the_re
         nodes = scattered(dice)
         read.clear()
         with open_shard(spec, nodes, Scratch(tmp_path / "used")) as patched:
-            assert Ranges.of(read) == nodes - held
+            assert Ranges.from_runs(read) == nodes - held
         with open_shard(spec, nodes, Scratch(tmp_path / str(turn))) as fresh:
             np.testing.assert_equal(patched.features.arrays, fresh.features.arrays)
             np.testing.assert_equal(patched.edges.arrays, fresh.edges.arrays)

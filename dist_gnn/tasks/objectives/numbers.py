@@ -31,7 +31,7 @@ class Numbers(Objective):
     def survey(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:
         moments = Moments(1)
         for labels, training in batches:
-            moments.absorb(Moments.of(_values(labels)[training, None]))
+            moments.absorb(Moments.from_values(_values(labels)[training, None]))
         return Labels(examples=int(moments.count[0]), mean=moments.mean[0], spread=moments.spread[0] or 1.0)
 
     def targets(self, labels: pa.Array) -> Tensor:

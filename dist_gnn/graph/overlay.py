@@ -1,0 +1,244 @@
+"""Edges and nodes laid over a graph: those that updates added, and then those of one request.
+
+A node's neighbours are its span in the graph below, followed by its span in the overlay.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from dist_gnn.graph.graph import Graph
+from dist_gnn.graph.interface import EdgeSource, Neighbours, NodeRows, NodeTable, RowSource
+from dist_gnn.graph.local import shared
+from dist_gnn.graph.shard_spec import ShardSpec
+from dist_gnn.kernels.hashing import scramble
+from dist_gnn.kernels.records import Tensors, TypedRows
+from dist_gnn.kernels.relabel import distinct
+from dist_gnn.kernels.sample import COUNT, Draw, spread_over
+from dist_gnn.kernels.segments import ends_until, offsets, owners, spans
+from dist_gnn.store.scratch import Arrays
+from dist_gnn.store.sorted_arrays import NONE
+
+_TYPE_BITS = 16  # a span's number is its node, followed by its edge type
+_NO_SPAN = 2**62
+
+
+@dataclass(frozen=True)
+class AddedEdges(Tensors):
+    """Directed edges as compressed rows. Only the spans that have an edge have a row."""
+
+    new_types: Tensor  # of the nodes that the graph below lacks
+    spans: Tensor  # ascending; a last one stands for all others, and has no edges
+    indptr: Tensor
+    sources: Tensor
+    weights: Tensor | None = None
+    weight_sums: Tensor | None = None  # float64: the weight before each edge, and then the total
+    features: Tensor | None = None
+    times: Tensor | None = None  # since when each exists; they sort each span
+
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """Each edge's destination and edge type."""
+        numbers = self.spans.repeat_interleave(self.indptr.diff())
+        return numbers >> _TYPE_BITS, numbers & (1 << _TYPE_BITS) - 1
+
+
+def added_arrays(spec: ShardSpec, edges: Sequence[tuple[int, pa.RecordBatch]], hashes: Any) -> Arrays:
+    """The arrays of `AddedEdges`, from each edge type's rows in stored form. `hashes` has each node's."""
+    manifest = spec.stored.manifest
+
+    def column(name: str, dtype: type) -> np.ndarray:
+        pieces: Iterable[np.ndarray] = (
+            rows[name].to_numpy() if name in rows.schema.names else np.ones(len(rows), dtype)
+            for _, rows in edges
+        )
+        return np.concatenate([np.empty(0, dtype), *pieces])
+
+    numbers = np.concatenate([NONE, *(rows["dst"].to_numpy() << _TYPE_BITS | of for of, rows in edges)])
+    columns = {"sources": column("src", np.int64).astype(np.int32)}
+    if manifest.weighted:
+        columns["weights"] = column("weight", np.float32)
+    if spec.edge_width:
+        features = (spec.edge_features(manifest.edge_types[of].relation, rows) for of, rows in edges)
+        columns["features"] = np.concatenate([np.empty((0, spec.edge_width), np.float32), *features])
+    keys = [columns["sources"], numbers]
+    if manifest.time:  # in the order that a shard has
+        columns["times"] = column("since", np.float64)
+        keys = [hashes[columns["sources"]], columns["times"], numbers]
+    is_sorted = not manifest.time and (np.diff(numbers) >= 0).all() and len(edges) == 1
+    order = slice(None) if is_sorted else np.lexsort(keys)
+    columns = {name: values[order] for name, values in columns.items()}
+    if manifest.weighted:
+        columns["weight_sums"] = np.append(0, columns["weights"].cumsum(dtype=np.float64))
+    numbers = np.append(numbers[order], _NO_SPAN)
+    firsts = np.flatnonzero(numbers != np.append(-1, numbers[:-1]))
+    return columns | {"spans": numbers[firsts], "indptr": np.append(firsts, firsts[-1])}
+
+
+class OverlayEdges:
+    def __init__(self, below: EdgeSource, added: AddedEdges, hashes: Any = None) -> None:
+        """`hashes` has each node's, if the graph has time."""
+        self.size = below.size + len(added.new_types)
+        self.device = below.device
+        self.metagraph = below.metagraph
+        self._below = below
+        self._added = added
+        self._hashes = hashes
+
+    def types(self, nodes: Tensor) -> Tensor:
+        first = self._below.size
+        types = self._below.types(nodes.clamp(max=first - 1))
+        if first == self.size:
+            return types
+        return torch.where(
+            nodes < first, types, self._added.new_types.index_select(0, (nodes - first).clamp_(min=0))
+        )
+
+    def _spans(self, nodes: Tensor, edge_types: Tensor | None, until: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Where each span's added edges start and stop."""
+        added = self._added
+        numbers = nodes.long() << _TYPE_BITS
+        numbers = numbers if edge_types is None else numbers | edge_types
+        rows = torch.searchsorted(added.spans, numbers)
+        starts = added.indptr.index_select(0, rows)
+        stops = added.indptr.index_select(0, rows + (added.spans.index_select(0, rows) == numbers))
+        return starts, stops if until is None or added.times is None else ends_until(
+            added.times, starts, stops, until
+        )
+
+    def _from_below(
+        self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None
+    ) -> Neighbours:
+        """A new node has no edges there."""
+        rows = (nodes < self._below.size).nonzero()[:, 0]
+        if len(rows) == len(nodes):
+            return self._below.neighbours(nodes, draw, edge_types, until)
+        details = (None if each is None else each.index_select(0, rows) for each in (edge_types, until))
+        found = self._below.neighbours(nodes.index_select(0, rows), draw, *details)
+        counts, totals, degrees = (
+            values.new_zeros(len(nodes)).index_copy_(0, rows, values)
+            for values in (found.counts, found.totals, found.degrees)
+        )
+        return replace(found, counts=counts, totals=totals, degrees=degrees)
+
+    def _with_added(self, below: Neighbours, edges: Tensor) -> Neighbours:
+        """The edges from below, and after them all these added ones."""
+
+        def both(old: Tensor | None, new: Tensor | None) -> Any:
+            return None if old is None or new is None else torch.cat([old, new.index_select(0, edges)])
+
+        added = self._added
+        return Neighbours(
+            below.counts,
+            below.totals,
+            below.degrees,
+            both(below.sources, added.sources),
+            both(below.weights, added.weights),
+            both(below.features, added.features),
+            times=both(below.times, added.times),
+        )
+
+    def neighbours(
+        self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
+    ) -> Neighbours:
+        below = self._from_below(nodes, draw, edge_types, until)
+        starts, stops = self._spans(nodes, edge_types, until)
+        gained = stops - starts
+        if not gained.any():
+            return below
+        sums = self._added.weight_sums
+        weights = gained if sums is None else sums.index_select(0, stops) - sums.index_select(0, starts)
+        totals = below.totals + gained.int()
+        counts = draw.counts(totals)
+        found = replace(below, totals=totals, degrees=below.degrees + weights.float())
+        if draw.fanout == 0:
+            return found
+        old = below.counts.long()
+        firsts = offsets(old)[:-1]
+        if draw.fanout < 0 or draw.latest:
+            new = draw.counts(gained)
+            edges = spans(stops - new, new)
+            pieces = [(firsts, old)]
+        else:
+            # Old and new edges each get their share of the draw. New nodes' numbers stay out of it, as a
+            # request's depend on its other rows.
+            random = scramble(torch.where(nodes < self._below.size, nodes, -1).long() - (draw.seed << 31) - 1)
+            whole = totals.clamp(min=1)
+            new = (counts * gained + random % whole) // whole
+            random = scramble(random)
+            edges = spread_over(starts, gained, new, random)
+            # Of the old edges that were drawn, a run is kept. It begins anywhere, and wraps around.
+            kept = counts - new
+            skipped = torch.where(kept < old, random % old.clamp(min=1), 0)
+            before_end = torch.minimum(kept, old - skipped)
+            pieces = [(firsts + skipped, before_end), (firsts, kept - before_end)]
+        pieces.append((offsets(new)[:-1] + len(below.sources), new))
+        found = self._with_added(found, edges)
+        order = spans(*(torch.stack(columns, 1).view(-1) for columns in zip(*pieces, strict=True)))
+        if draw.latest:
+            order = self._latest(found, order, old + new, counts, new > 0)
+        return found.keeping(order, counts)
+
+    def _latest(
+        self, found: Neighbours, order: Tensor, sizes: Tensor, counts: Tensor, are_mixed: Tensor
+    ) -> Tensor:
+        """The last `counts` of each span's edges in `order`. Ties are broken as in a shard."""
+        assert found.times is not None
+        indptr = offsets(sizes)
+        rows = owners(indptr, len(order))
+        mixed = are_mixed[rows].nonzero()[:, 0]
+        edges = order[mixed]
+        sources, times, own = (
+            each.cpu().numpy() for each in (found.sources[edges], found.times[edges], rows[mixed])
+        )
+        order[mixed] = edges[shared(np.lexsort([self._hashes[sources], times, own])).to(self.device)]
+        return order[spans(indptr[1:] - counts, counts)]
+
+    def degrees(self, nodes: Tensor) -> Tensor:
+        return self.neighbours(nodes, COUNT, None).degrees
+
+
+@dataclass(frozen=True)
+class _NewRows:
+    """A request's rows, beside the stored ones."""
+
+    below: RowSource
+    first_new: int
+    new: TypedRows
+
+    def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
+        if table.is_temporary:  # a machine has written the new nodes' rows too
+            return self.below.read(table, nodes)
+        nodes, index = distinct(nodes)
+        own = nodes.numpy()
+        is_new = own >= self.first_new
+        stored = self.below.read(table, shared(own[~is_new])).values()
+        new = self.new.tables[table.node_type or 0].numpy()[
+            self.new.index.numpy()[own[is_new] - self.first_new]
+        ]
+        places = np.where(is_new, len(stored) + is_new.cumsum(), (~is_new).cumsum()).astype(np.int32) - 1
+        return NodeRows(torch.cat([stored, shared(new)]), shared(places[index.numpy()]))
+
+
+@dataclass(frozen=True)
+class Additions:
+    """A request's new nodes and edges. They are on the host."""
+
+    rows: TypedRows
+    keys: Sequence[tuple[pa.Array, np.ndarray]]  # of each type: its new keys as text, and their nodes
+    edges: AddedEdges
+    times: np.ndarray  # of the new nodes, as are the hashes
+    hashes: np.ndarray
+
+    def over(self, graph: Graph) -> Graph:
+        clock = graph.clock and graph.clock.with_new_nodes(self.times, self.hashes)
+        return Graph(
+            OverlayEdges(graph.edges, self.edges, clock and clock.hashes),
+            _NewRows(graph.rows, graph.size, self.rows),
+            extras=graph.extras and graph.extras.with_new_nodes(self.keys),
+            clock=clock,
+        )

@@ -1,0 +1,80 @@
+"""What `dist_gnn.load` returns: a `Predictor` with only the names that users may rely on."""
+
+import logging
+from typing import Any
+
+import pyarrow as pa
+
+from dist_gnn.errors import UserError
+from dist_gnn.prediction.explain import explain
+from dist_gnn.prediction.predictor import Predictor
+from dist_gnn.prediction.questions import Question, Request
+from dist_gnn.tables.source import Source
+from dist_gnn.tasks import task_type
+
+log = logging.getLogger("dist_gnn")
+
+
+class LoadedModel:
+    """A model and its graph, open in this process. Calls change nothing, so many threads may make them."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor.resident()
+
+    @property
+    def classes(self) -> list[Any]:
+        """In the order of `scores`."""
+        return list(self._predictor.saved.model_spec.labels.classes)
+
+    def _read(self, request: Request) -> Question:
+        question = self._predictor.reader().read(request)
+        if question.asked is None:
+            raise UserError("Give nodes, ids or pairs. For the whole graph, use dist_gnn.predict.")
+        for warning in question.warnings:
+            log.warning("%s", warning)
+        return question
+
+    def predict(
+        self,
+        nodes: Source | None = None,
+        edges: Source | None = None,
+        *,
+        ids: Source | None = None,
+        pairs: Source | None = None,
+        embeddings: bool = False,
+        top: int | None = None,
+        at: Any = None,
+    ) -> Any:
+        """Predictions for new `nodes`, stored `ids` or `pairs`, in their order.
+
+        Arrow tables give an Arrow table. Anything else gives a pandas DataFrame; `ids` may be a list.
+        `nodes` and `edges` may be mappings from the names of types and relations to tables.
+        """
+        request = Request(nodes, edges, ids, pairs, embeddings, top, at)
+        table = self._predictor.answer(self._read(request))
+        given = [*(each for _, each in self._predictor.reader().tables(request)[0]), ids, pairs]
+        as_arrow = any(isinstance(each, pa.Table) for each in given)
+        return (
+            table.replace_schema_metadata(self._predictor.saved.metadata()) if as_arrow else table.to_pandas()
+        )
+
+    def explain(
+        self,
+        id: int | str,
+        nodes: Source | None = None,
+        edges: Source | None = None,
+        *,
+        top: int = 10,
+        at: Any = None,
+    ) -> dict[str, Any]:
+        """The `top` neighbours and columns that moved a node's prediction. It is stored, or in `nodes`."""
+        config = self._predictor.saved.model_spec.config
+        if not task_type(config.task).takes_labels or self._predictor.reader().is_tied_to_graph:
+            raise UserError(
+                "explain is for node classification and regression, with any model but spectral. "
+                f"This run is {config.task} with {config.model.name}."
+            )
+        if top < 1:
+            raise UserError(f"--top is {top}. Give 1 or more.")
+        question = self._read(Request(nodes, edges, [id], at=at))
+        return explain(self._predictor.asking(question), self._predictor.saved.model_spec, question, top)

@@ -1,0 +1,149 @@
+"""The nodes of a `Delta`: which ids are stored, new or removed, and the values that their rows bring."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dist_gnn.errors import UserError, listed
+from dist_gnn.store.key_index import key_index
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.sorted_arrays import NONE, among, last_of_each, union
+from dist_gnn.tables.features import gaps
+from dist_gnn.tables.rows import Rows
+from dist_gnn.tables.schema import Feature
+from dist_gnn.tables.values import are_gaps, as_integers, is_text, keys_like
+
+_NO_KEYS = pa.array([], pa.string())
+
+
+class NodeIds:
+    """Finds the node of each id. New nodes are numbered on from the stored ones."""
+
+    def __init__(self, stored: StoredGraph, drops_unknown: bool, is_request: bool) -> None:
+        self._stored = stored
+        self._drops_unknown = drops_unknown
+        self._is_request = is_request
+        self.types = list(stored.manifest.node_types)
+        self.first_new = self.size = stored.manifest.size
+        self.removed = [NONE] * len(self.types)
+        self.new = [NONE] * len(self.types)
+        self.new_keys = [_NO_KEYS] * len(self.types)  # as text
+        self.warnings = list[str]()
+
+    def typed(self, of: int, keys: pa.Array) -> pa.Array:
+        """Null for a key that this type's ids cannot be."""
+        return keys_like(keys, self.types[of].arrow_key_type)
+
+    def text(self, of: int, keys: pa.Array) -> pa.Array:
+        """Text in which 7 and 7.0 are one id, if the type's ids are integers."""
+        typed = self.typed(of, keys)
+        text = typed.cast(pa.string())
+        return pc.coalesce(text, keys.cast(pa.string())) if typed.null_count else text
+
+    def find(self, of: int, keys: pa.Array) -> np.ndarray:
+        """-1 for an id that no node has."""
+        index = key_index(self._stored, of)
+        nodes = index.find(keys_like(keys, index.type))
+        if len(self.removed[of]):
+            nodes[among(nodes, self.removed[of])[0]] = -1
+        if len(self.new[of]) and (nodes < 0).any():
+            places = pc.index_in(self.text(of, keys), self.new_keys[of]).fill_null(-1).to_numpy()
+            nodes = np.where(places < 0, nodes, self.new[of][places])
+        return nodes
+
+    def _take_text_ids(self, of: int, keys: pa.Array) -> None:
+        """A type that has never had a node takes the kind of its first ids."""
+        is_empty = not any(each.nodes_by_type[of] for each in self._stored.manifest.versions)
+        if is_empty and self.typed(of, keys).null_count > keys.null_count:
+            self.types[of] = self.types[of].model_copy(update={"key_type": "text"})
+
+    def add(self, of: int, keys: pa.Array, table_name: str) -> np.ndarray:
+        """New nodes for these distinct keys. They are numbered in the order of the keys."""
+        self._take_text_ids(of, keys)
+        typed = self.typed(of, keys)
+        if typed.null_count and not self._is_request:  # a request stores nothing, so any name will do
+            raise UserError(
+                f"{table_name} has the ids {listed(keys.filter(typed.is_null())[:6].to_pylist())}, "
+                f"but those of {self.types[of].name} are integers. Mend them, or partition again."
+            )
+        text = self.text(of, keys)
+        nodes = np.full(len(keys), self.size)
+        if len(keys) > 1:
+            nodes += pc.rank(text if typed.null_count else typed).to_numpy().astype(np.int64) - 1
+        self.new_keys[of] = pa.concat_arrays([self.new_keys[of], text])
+        self.new[of] = np.append(self.new[of], nodes)
+        self.size += len(keys)
+        return nodes
+
+    def remove(self, of: int, nodes: np.ndarray) -> None:
+        self.removed[of] = union(self.removed[of], nodes[nodes >= 0])
+
+    def next_row(self, of: int) -> int:
+        """The id of the next row of a table with `id: "@row"`."""
+        new = as_integers(self.new_keys[of]).fill_null(-1).to_numpy()
+        return max(
+            self.types[of].next_row, key_index(self._stored, of).largest + 1, int(new.max(initial=-1)) + 1
+        )
+
+    def named(self, of: int, rows: Rows, role: str, may_add: bool, may_drop: bool = True) -> np.ndarray:
+        """The nodes that a column refers to. A gap in a link is -1, as is an unknown id that is dropped."""
+        keys = rows.columns[role]
+        nodes = self.find(of, keys)
+        if (nodes >= 0).all():
+            return nodes
+        if is_text(keys):  # the stored ids may have come from a text file, which trims them
+            nodes = np.where(nodes < 0, self.find(of, pc.utf8_trim_whitespace(keys)), nodes)
+        is_unknown = (nodes < 0) & np.asarray(keys.is_valid())
+        if role.startswith("link"):
+            is_gap = are_gaps(keys)
+            self._take_text_ids(of, keys.filter(~is_gap))
+            if self.types[of].has_table or self.types[of].key_type == "integer":  # otherwise, NA is a name
+                is_unknown &= ~is_gap
+        if not is_unknown.any():
+            return nodes
+        unknown = self.text(of, keys.filter(is_unknown)).unique()
+        if may_add:
+            self.add(of, unknown, rows.name)
+            return np.where(is_unknown, self.find(of, keys), nodes)
+        found = f"{len(unknown):,} unknown ids of {self.types[of].name}: {listed(unknown[:6].to_pylist())}."
+        if not (self._drops_unknown and may_drop):
+            remedy = (
+                "Mend or drop those rows."
+                if self._is_request
+                else "Mend them, or skip them with --drop-unknown."
+            )
+            rows.refuse(
+                role, is_unknown, f"is an unknown id, neither stored nor new. The column has {found} {remedy}"
+            )
+        self.warnings.append(f"{rows.name} has {found} They are skipped.")
+        return nodes
+
+
+class NodeColumns:
+    """The columns that some nodes of one type were given. Labels are text here, and splits are codes."""
+
+    def __init__(self) -> None:
+        self._given = dict[str, list[tuple[np.ndarray, pa.Array]]]()
+
+    def set(self, nodes: np.ndarray, columns: Mapping[str, Any]) -> None:
+        for name, values in columns.items():
+            self._given.setdefault(name, []).append(
+                (nodes, values if isinstance(values, pa.Array) else pa.array(values))
+            )
+
+    def get(self, name: str) -> tuple[np.ndarray, pa.Array]:
+        """The nodes that got this column, ascending, and their last values."""
+        pieces = self._given.get(name, [(NONE, pa.nulls(0))])
+        if len(pieces) == 1 and len(pieces[0][0]) < 2:
+            return pieces[0]
+        nodes, values = zip(*pieces, strict=True)
+        rows = last_of_each(np.concatenate(nodes))
+        return np.concatenate(nodes)[rows], pa.concat_arrays(values).take(rows)
+
+    def fill_gaps(self, new: np.ndarray, features: Sequence[Feature]) -> None:
+        """Give empty features to those of the `new` nodes that only edges named."""
+        if features and len(bare := new[~among(new, self.get(features[0].stored_name)[0])[0]]):
+            self.set(bare, {each.stored_name: gaps(each, len(bare)) for each in features})

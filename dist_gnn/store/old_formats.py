@@ -1,0 +1,192 @@
+"""All that is known of earlier formats. Graphs and runs are turned into today's records as they are opened.
+
+docs/formats.md says how each format differs.
+"""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dist_gnn.errors import UserError
+from dist_gnn.files import Location
+from dist_gnn.store.manifest import FORMAT, Manifest
+from dist_gnn.store.sorted_arrays import among, reversed_pairs
+from dist_gnn.tables.schema import EDGE_SPLITS, NO_SPLIT, VAL, Feature, NodeType, Relation, Roles, Schema
+
+log = logging.getLogger("dist_gnn")
+
+Json = dict[str, Any]
+
+_FILES_OF_FORMAT_1 = {
+    r"part-\d{5,}/nodes\.parquet": ["node", "id", "label", "split"],
+    r"part-\d{5,}/edges\.parquet": ["dst", "src"],
+    r"index/keys\.parquet": ["id", "node"],
+    r"index/graphs\.parquet": ["node", "nodes", "id", "label", "split"],
+}
+
+# Graphs
+
+
+def current_manifest(content: Json, largest_node: Callable[[str], int] = lambda _: -1) -> Manifest:
+    """From a manifest of any format. `largest_node` reads a file of changed nodes, given its path."""
+    if content["format"] == FORMAT:
+        return Manifest.model_validate(content)
+    if content["format"] == 1:  # one type, one relation and one version, with its files beside the manifest
+        direction = "forward" if content["directed"] else "undirected"
+        content = {
+            "node_types": [{"key_type": content["key_type"], "roles": content["node_roles"]}],
+            "relations": [
+                {"direction": direction, "merge": content["merge"], "roles": content["edge_roles"]}
+            ],
+            "versions": [content | {"folder": ""}],
+        }
+    versions = list[Json]()
+    for old in content["versions"]:  # format 2 counted by part, and did not say how many numbers were in use
+        nodes, edges, training = (
+            sum(part[name] for part in old["parts"]) for name in ("nodes", "edges", "training_nodes")
+        )
+        changed = [
+            largest_node(f"{old['folder']}/{name}") + 1
+            for name in old["files"]
+            if name.startswith("changes/nodes")
+        ]
+        counts = {
+            "size": max([versions[-1]["size"], *changed]) if versions else nodes,
+            "nodes_by_type": old.get("nodes_by_type") or [nodes],
+            "edges_by_type": old.get("edges_by_type") or [edges],
+            "training_nodes": training,
+        }
+        versions.append(old | counts | ({"parts": []} if versions else {}))
+    applied = [
+        {"version": each["number"], "request": each["request"]} for each in versions if each.get("request")
+    ]
+    manifest = Manifest.model_validate(
+        {"applied": applied} | content | {"format": FORMAT, "versions": versions}
+    )
+    for count, version in enumerate(manifest.versions, 1):
+        version.fingerprint = manifest.with_versions(manifest.versions[:count]).content_hash()
+    return manifest
+
+
+def old_column_names(manifest: Manifest, table: str) -> dict[str, str]:
+    """The base's name for each column that is now called otherwise."""
+    return {"x_features": "features"} if table == "edges" and manifest.base.format == 1 else {}
+
+
+def is_file_of_format_1(folder: Location, name: str) -> bool:
+    """That format gave its files ordinary names, so their columns tell them from a user's files."""
+    for pattern, columns in _FILES_OF_FORMAT_1.items():
+        if re.fullmatch(pattern, name):
+            with suppress(OSError, pa.ArrowException, UserError), (folder / name).open() as file:
+                return pq.read_schema(file).names[: len(columns)] == columns
+    return False
+
+
+def may_leave_format_1(old: Manifest | None, folder: Location) -> bool:
+    """Whether a commit over the `old` manifest may leave files of format 1 to remove."""
+    if old is None:
+        return any(is_file_of_format_1(folder, name) for name in folder.files())
+    return old.replaced_format_1 or old.base.format == 1
+
+
+def hashed_splits_of_format_1(source_hashes: np.ndarray, destination_hashes: np.ndarray) -> np.ndarray:
+    """Format 1 stores only the edge splits that a table gave. The others follow from the ends' hashes."""
+    return np.array(EDGE_SPLITS, np.int8)[(source_hashes + destination_hashes) % 10]
+
+
+def lacks_reverse_splits(manifest: Manifest) -> bool:
+    return manifest.base.format == 1 and manifest.directed and "split" in manifest.relations[0].roles.names
+
+
+def reverse_split_finder(
+    edges: Iterable[tuple[np.ndarray, np.ndarray]],
+) -> Callable[[np.ndarray], np.ndarray]:
+    """From all edges' pairs and splits: a function that gives the column `reverse_split` of some pairs."""
+    found = [(reversed_pairs(pairs[splits >= VAL]), splits[splits >= VAL]) for pairs, splits in edges]
+    pairs, splits = map(
+        np.concatenate, zip((np.array([-1]), np.array([NO_SPLIT], np.int8)), *found, strict=True)
+    )
+    order = pairs.argsort()
+    pairs, splits = pairs[order], splits[order]
+
+    def find(wanted: np.ndarray) -> np.ndarray:
+        is_there, places = among(wanted, pairs)
+        return splits[places * is_there]
+
+    return find
+
+
+def numbered_by_part(run_format: int, manifest: Manifest) -> bool:
+    """Runs of format 2 closed an updated graph's gaps, and put a part's new nodes after its old ones."""
+    return run_format <= 2 and manifest.is_updated
+
+
+def numbers_of_format_2(
+    manifest: Manifest, are_alive: np.ndarray, changes: Sequence[pa.RecordBatch]
+) -> np.ndarray:
+    """Each node's number in such a run. `changes` has the `node` and `part` of each type's changed rows."""
+    parts = np.zeros(manifest.size, np.int64)
+    parts[: manifest.base.size] = np.repeat(np.arange(len(manifest.parts)), list(map(len, manifest.parts)))
+    for rows in changes:
+        parts[rows["node"].to_numpy()] = rows["part"].to_numpy()
+    order = parts.argsort(kind="stable")
+    numbers = np.zeros(manifest.size, np.int32)
+    numbers[order[are_alive[order]]] = np.arange(are_alive.sum())
+    return numbers
+
+
+# Runs
+
+
+def current_model_json(content: Json) -> Json:
+    """From a `model.json` of any format. Keys that it lacks have defaults that say what it did."""
+    if "encoder" in content:  # format 1 has one encoder, and the width of the edges' list
+        width = content["edge_width"]
+        of_edges = {"columns": [{"feature": {"name": "features", "kind": "list", "width": width}}]}
+        content = content | {
+            "encoders": {"node": content["encoder"]},
+            "relations": [{"direction": "undirected"}],
+            "edge_encoders": [of_edges if width else None],
+        }
+    has_untimed_examples = (content.get("tables") or {}).get("time") and not content["labels"].get(
+        "has_times"
+    )
+    if (
+        content["format"] == 2
+        and has_untimed_examples
+        and content["config"]["task"].startswith(("node", "graph"))
+    ):
+        content["config"]["train"]["inductive"] = False  # it hid no held-out node, whatever the config said
+    return content
+
+
+def keeps_inductive(run_format: int, stored_value: object, has_time: bool) -> bool:
+    """Whether `true` or `auto` resumes a run as it was trained. Formats 1 and 2 had no `auto`."""
+    return run_format < 3 and bool(stored_value or has_time)
+
+
+def schema_of_format_1(run: Location, of_nodes: Sequence[Feature], of_edges: Sequence[Feature]) -> Schema:
+    """For --graph none. A run of format 1 does not store its graph's schema."""
+    log.warning(
+        "%s is of format 1, which does not say how its tables were read. "
+        "They are taken to have the columns id, src and dst, and undirected edges.",
+        run,
+    )
+    ends = Roles({"src": "src", "dst": "dst"}, tuple(of_edges))
+    return Schema(
+        node_types=[NodeType(key_type="integer", roles=Roles({"id": "id"}, tuple(of_nodes)))],
+        relations=[Relation(direction="undirected", merge="max", roles=ends)],
+    )
+
+
+def moved_files(successor: Location) -> list[str] | None:
+    """Format 2 moved a new run's files into place one by one. These are their names, if it was killed."""
+    moves = (successor / ".moves.json").read_if_there()
+    return json.loads(moves)["new"] if moves else None

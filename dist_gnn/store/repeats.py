@@ -1,0 +1,84 @@
+"""The rule for repeated edges, in `partition`, in updates and in requests. Their order makes no difference.
+
+Rows of different times are not repeats.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from dist_gnn.tables.features import gaps, sort_keys
+from dist_gnn.tables.schema import Roles
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """The entries that share their ends with another, in groups."""
+
+    rows: np.ndarray
+    starts: np.ndarray  # of the groups, among `rows`
+    merged: np.ndarray  # each group's place after merging
+
+    @classmethod
+    def find(cls, is_first: np.ndarray) -> "Repeats":
+        rows = np.flatnonzero(~(is_first & np.append(is_first[1:], True)))
+        starts = np.flatnonzero(is_first[rows])
+        return cls(rows, starts, rows[starts] - starts + np.arange(len(starts)))
+
+    def descending(self, values: np.ndarray) -> np.ndarray:
+        """`rows`, with each group's greatest values first. Each has a row of them, compared in turn."""
+        groups = np.repeat(np.arange(len(self.starts)), np.diff(self.starts, append=len(self.rows)))
+        return self.rows[np.lexsort([*-values.T[::-1], groups])]
+
+    def greatest(self, values: np.ndarray) -> np.ndarray:
+        return self.descending(values)[self.starts]
+
+    def agreed(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each group's row with the greatest code, and whether its codes differ. -1 is a gap."""
+        rows = self.descending(codes[self.rows, None])
+        lowest = np.minimum.reduceat(codes[rows].astype(np.uint32), self.starts)
+        return rows[self.starts], lowest != codes[rows[self.starts]].astype(np.uint32)
+
+
+def merged_columns(
+    entries: pa.RecordBatch, is_first: np.ndarray, merge: str
+) -> tuple[dict[str, pa.Array], dict[str, np.ndarray]]:
+    """A row for each run of repeats; and by column, the ends of those that disagree."""
+    firsts = np.flatnonzero(is_first)
+    repeats = Repeats.find(is_first)
+    columns = {}
+    torn = {}
+    if merge == "sum" and "weight" not in entries.schema.names:
+        columns["weight"] = np.diff(firsts, append=len(entries)).astype(np.float32)
+    features = [name for name in entries.schema.names if name.startswith("x_")]
+    if features:  # a merged edge keeps the features of one row
+        greatest = repeats.greatest(sort_keys([entries[name].take(repeats.rows) for name in features]))
+    for name in entries.schema.names[1:]:
+        column = entries[name]
+        if name == "weight":
+            weights = column.to_numpy()
+            columns[name] = weights[firsts]
+            values = weights[repeats.descending(weights[repeats.rows, None])].astype(np.float64)
+            combine = np.add if merge == "sum" else np.maximum
+            columns[name][repeats.merged] = combine.reduceat(values, repeats.starts)
+            continue
+        if name == "time":
+            best = repeats.rows[repeats.starts]
+        elif name in features:
+            best = greatest
+        else:
+            codes = column if name == "split" else column.dictionary_encode().indices.fill_null(-1)
+            best, differ = repeats.agreed(codes.to_numpy())
+            torn[name] = entries["ends"].to_numpy()[best[differ]]
+        chosen = firsts.copy()
+        chosen[repeats.merged] = best
+        columns[name] = column.take(chosen)
+    return columns, torn
+
+
+def entry_schema(roles: Roles) -> pa.Schema:
+    """The columns in which a relation's edges are merged. Labels are text there, and splits are codes."""
+    types = {"weight": pa.float32(), "label": pa.string(), "split": pa.int8(), "time": pa.float64()}
+    columns = {"ends": pa.int64()} | {name: kind for name, kind in types.items() if name in roles.names}
+    return pa.schema(columns | {each.stored_name: gaps(each, 0).type for each in roles.features})

@@ -1,0 +1,323 @@
+"""The one reader: from a user's table to checked and typed rows.
+
+`convert` types a chunk of any table, in `partition` and later. `RowReader` reads the tables that come after
+`partition`: updates, requests, `labels`, `--ids` and `--pairs`. It finds their columns by the graph's schema.
+"""
+
+import logging
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from dist_gnn.errors import UserError
+from dist_gnn.tables.evidence import spelling_of_new_rows
+from dist_gnn.tables.features import as_feature
+from dist_gnn.tables.json_rows import JsonField, JsonRows
+from dist_gnn.tables.masks import mask_columns, read_splits, split_columns
+from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
+from dist_gnn.tables.schema import NO_TIME, NodeType, Relation, Roles, Schema, plain
+from dist_gnn.tables.source import Chunk, Source, Table
+from dist_gnn.tables.times import as_times, first_values, kind_of, refuse_other_units, span_of
+from dist_gnn.tables.values import as_integers, as_keys, as_text, as_weights, decoded, is_text, link_keys
+
+log = logging.getLogger("dist_gnn")
+
+TIME_LIKE_NAME = re.compile(r"(?i)(^|[\W_])(time|timestamp|date|datetime|day|ts|created|at|as_?of|cutoff)$")
+_KEY_ROLES = ("id", "src", "dst")
+
+LabelText = Callable[[pa.Array], pa.Array]
+"""From a column of labels to their text."""
+
+
+def link_role(relation: int) -> str:
+    return f"link_{relation}"
+
+
+def used_columns(table: Table, roles: Roles) -> list[str]:
+    splits = split_columns(table, roles.names.get("split"))
+    return [*roles.names.values(), *splits, *(feature.name for feature in roles.features)]
+
+
+def convert(
+    chunk: Chunk, roles: Roles, labels: LabelText = as_text, allows_empty_ends: bool = False
+) -> dict[str, pa.Array]:
+    """A chunk's columns in their stored types, by role, and its features by their stored names.
+
+    Ids are int64 or text, labels are text, and splits are codes.
+    """
+    columns = {}
+    for role, name in roles.names.items():
+        with chunk.column(name) as column:
+            if role in _KEY_ROLES:
+                columns[role] = as_keys(column, allows_empty_ends and role != "id")
+            elif role.startswith("link"):
+                columns[role] = link_keys(column)
+            elif role == "split":
+                columns[role] = pa.array(read_splits(chunk, name))
+            elif role == "weight":
+                columns[role] = pa.array(as_weights(column, roles.decimal))
+            elif role == "time" and roles.time_kind:
+                columns[role] = pa.array(as_times(column, roles.time_kind, roles.time_spelling))
+            elif role == "time":  # the column is empty
+                columns[role] = pa.array(np.full(len(column), NO_TIME))
+            else:
+                columns[role] = labels(column) if role == "label" else as_text(column)
+    for feature in roles.features:
+        with chunk.column(feature.name) as column:
+            columns[feature.stored_name] = as_feature(column, feature)
+    return columns
+
+
+def joined(pieces: Sequence[pa.Array]) -> pa.Array:
+    """One array. Files that give a column different types meet in text."""
+    if len(pieces) == 1:
+        return pieces[0]
+    is_mixed = len({piece.type for piece in pieces}) > 1
+    return pa.concat_arrays([as_text(piece) for piece in pieces] if is_mixed else pieces)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A whole table in memory, with its columns as `convert` gives them."""
+
+    table: Table
+    roles: Roles  # with this table's own names and spellings
+    chunks: list[Chunk]
+    columns: dict[str, pa.Array]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.chunks))
+
+    @property
+    def name(self) -> str:
+        return self.table.name
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether its ids are only the rows' numbers, counted from 0."""
+        return self.roles.names.get("id") == ROW_NUMBER
+
+    def describe(self, row: int) -> str:
+        for chunk in self.chunks:
+            if row < len(chunk):
+                return chunk.describe(row)
+            row -= len(chunk)
+        raise IndexError(row)
+
+    def refuse(self, role: str, is_wrong: np.ndarray, problem: str) -> None:
+        if is_wrong.any():
+            place = self.describe(int(is_wrong.argmax()))
+            raise UserError(f"{place}: column {self.roles.names[role]!r} {problem}")
+
+    def as_written(self, role: str, prefers_integers: bool) -> pa.Array:
+        """A column to give back to the user. A text file's whole numbers may become integers."""
+        name = self.roles.names[role]
+        column = self.columns[role]
+        if role == "time" and self.chunks:
+            column = joined([decoded(chunk.columns[name]) for chunk in self.chunks])
+        if prefers_integers and is_text(column) and (role == "time" or self.table.is_untyped(name)):
+            integers = as_integers(column)
+            return integers if integers.null_count == column.null_count else column
+        return column
+
+
+def _open(source: Source, what: str, keys: Sequence[str], stored: Roles) -> Table:
+    """The key columns may have the stored table's names, or the standard ones: `id`, `src` and `dst`."""
+    own = [stored.names.get(role, role) for role in keys]
+    choices = [own, list(keys)]
+    if own[0] in (ROW_NUMBER, SAVED_INDEX):  # any table has these, unless its `id` is something else
+        choices = [own] if "id" in map(plain, stored.unused) else choices[::-1]
+    unlabelled = [name for name in stored.header if name not in map(stored.names.get, ("label", "split"))]
+    errors = []
+    for header in [stored.header, unlabelled, None] if stored.header else [None]:
+        for names in choices:
+            try:
+                return Table(source, what, dict.fromkeys(names, ""), header)
+            except UserError as error:
+                errors.append(error)
+    raise errors[0]
+
+
+def _spelling(
+    table: Table, column: str | None, kind: str | None, known: str | None, roles: Roles
+) -> str | None:
+    if column is None or kind is None or (known and kind in roles.flagged):
+        return known
+    return spelling_of_new_rows(table, column, kind, known)
+
+
+def _role_names(role: str, stored: Roles) -> tuple[str, ...]:
+    """A role's column may have its stored name or the role's own, unless the stored table used that."""
+    if role in stored.names and role.startswith("link"):
+        return (stored.names[role],)
+    taken = [*(each.name for each in stored.features), *stored.names.values()]
+    taken += stored.unused if role != "label" else ()
+    own = [stored.names[role]] if stored.names.get(role) not in (None, ROW_NUMBER, SAVED_INDEX) else []
+    return (*own, role) if plain(role) not in map(plain, taken) else tuple(own)
+
+
+def _match(table: Table, stored: Roles, keys: Sequence[str], others: Sequence[str]) -> Roles:
+    """The roles and features that this table has, under its own names and in its own spellings."""
+    names = dict(zip(keys, table.identity, strict=True))
+    for role in others:
+        masks = mask_columns(table) if role == "split" else []
+        choices = _role_names(role, stored)[:: -1 if role == "label" else 1]  # `label` comes first
+        if found := next(filter(None, [*map(table.find, choices), *masks]), None):
+            names[role] = found
+    features = tuple(
+        replace(each, name=name, spelling=_spelling(table, name, each.kind, each.spelling, stored))
+        for each in stored.features
+        if (name := table.find(each.name))
+    )
+    return replace(
+        stored,
+        names=names,
+        features=features,
+        decimal=_spelling(table, names.get("weight"), "number", stored.decimal, stored),
+        time_spelling=_spelling(table, names.get("time"), stored.time_kind, stored.time_spelling, stored),
+    )
+
+
+def _json_fields(
+    stored: Roles, keys: Sequence[str], others: Sequence[str], optional: Collection[str]
+) -> list[JsonField]:
+    def of_role(role: str) -> JsonField:
+        is_number = role == "weight" or (role == "time" and stored.time_kind == "number")
+        names = _role_names(role, stored) or ((role,) if role in keys else ())
+        return JsonField(names, is_number, role in optional, 1 if role == "weight" else None)
+
+    features = [JsonField((each.name,), each.kind == "number") for each in stored.features]
+    return [field for field in [*map(of_role, [*keys, *others]), *features] if field.names]
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """Reads a graph's later tables. Each has the columns that were found; a `Delta` says which it needs."""
+
+    schema: Schema
+    time_span: Callable[[], tuple[float, float]]  # the graph's first and last time
+    drops_unknown: bool = False
+
+    def _read(
+        self,
+        source: Source,
+        what: str,
+        stored: Roles,
+        keys: Sequence[str],
+        others: Sequence[str],
+        labels: Callable[[Table, str], LabelText] | None = None,
+        optional: Collection[str] = (),
+    ) -> Rows:
+        what = f"the {what} table"
+        if isinstance(source, list) and source and isinstance(source[0], Mapping):
+            source = JsonRows(what, source)
+        if isinstance(source, JsonRows):
+            what = source.name
+            source = source.table(_json_fields(stored, keys, others, ["label", "split", "weight", *optional]))
+        table = _open(source, what, keys, stored)
+        roles = _match(table, stored, keys, others)
+        read = labels(table, roles.names["label"]) if labels and "label" in roles.names else as_text
+        chunks = list(table.chunks(used_columns(table, roles)))
+        allows_empty_ends = self.drops_unknown and "weight" in others  # of edges, and not of pairs
+        typed = chunks or [
+            Chunk(dict.fromkeys(used_columns(table, roles), pa.nulls(0)), table.name, 0, table)
+        ]
+        pieces = [convert(chunk, roles, read, allows_empty_ends) for chunk in typed]
+        columns = {name: joined([piece[name] for piece in pieces]) for name in pieces[0]}
+        if "time" in columns and roles.time_kind == "number":
+            refuse_other_units(
+                {table.name: span_of(columns["time"].to_numpy()), "the graph": self.time_span()}
+            )
+        return Rows(table, roles, chunks, columns)
+
+    def _timed(self, stored: Roles) -> Roles:
+        """With the graph's kind of times, and its spelling where this table has shown none."""
+        usual = stored if stored.time_spelling else self.schema.time_roles
+        return replace(
+            stored,
+            time_kind=self.schema.time,
+            time_spelling=usual.time_spelling,
+            flagged=stored.flagged or usual.flagged,
+        )
+
+    def nodes(
+        self,
+        node_type: int,
+        source: Source,
+        roles: Sequence[str] = (),
+        labels: Callable[[Table, str], LabelText] | None = None,
+    ) -> Rows:
+        """Ids, times, links and features; and any of the `roles` "label", "split" and "graph"."""
+        own = self.schema.node_types[node_type]
+        links = {link_role(relation): name for relation, name in self.schema.links(node_type).items()}
+        has_time = own.roles.names.get("time") not in (None, *links.values())
+        stored = self._timed(own.roles) if has_time else own.roles
+        stored = replace(stored, names=stored.names | links) if links else stored
+        return self._read(source, own.name, stored, ["id"], [*roles, *["time"] * has_time, *links], labels)
+
+    def edges(
+        self,
+        relation: int,
+        source: Source,
+        roles: Sequence[str] = (),
+        labels: Callable[[Table, str], LabelText] | None = None,
+    ) -> Rows:
+        """Ends, times, weights and features; and any of the `roles` "label" and "split"."""
+        own = self.schema.relations[relation]
+        has_time = "time" in own.roles.names
+        stored = self._timed(own.roles) if has_time else own.roles
+        others = [*roles, *["time"] * has_time, *["weight"] * (not own.is_link)]
+        return self._read(source, own.name, stored, ["src", "dst"], others, labels)
+
+    def keys(self, own: NodeType | Relation, source: Source, with_times: bool = False) -> Rows:
+        """The ids or pairs that a table lists, as for a removal."""
+        keys = ["id"] if isinstance(own, NodeType) else ["src", "dst"]
+        has_time = with_times and "time" in own.roles.names
+        stored = replace(self._timed(own.roles), features=())
+        rows = self._read(source, own.name, stored, keys, ["time"] * has_time, optional=["time"])
+        if rows.is_numbered:
+            rows.table.require("id")
+        return rows
+
+    def examples(
+        self,
+        own: NodeType | Relation,
+        source: Source,
+        what: str,
+        with_times: bool = True,
+        with_features: bool = False,
+        labels: Callable[[Table, str], LabelText] | None = None,
+    ) -> Rows:
+        """The ids or pairs to predict or train on, each at the time in its column `time`, if it has one."""
+        keys = ["id"] if isinstance(own, NodeType) else ["src", "dst"]
+        kept = [*keys, "label"] if isinstance(own, NodeType) else [*keys, "time"]
+        stored = replace(
+            self._timed(own.roles),
+            names={role: name for role, name in own.roles.names.items() if role in kept},
+            features=own.roles.features if with_features else (),
+            header=() if labels else own.roles.header,
+            unused=(),
+        )
+        with_times = with_times and bool(self.schema.time)
+        others = [*["label", "split"] * bool(labels), *["time"] * with_times]
+        rows = self._read(source, what, stored, keys, others, labels, optional=["time"])
+        if rows.is_numbered:
+            rows.table.require("id")
+        if with_times and "time" not in rows.columns:
+            self._refuse_unread_times(rows, own.roles)
+        return rows
+
+    def _refuse_unread_times(self, rows: Rows, stored: Roles) -> None:
+        """Examples whose times were ignored would see their future."""
+        known = {*stored.names.values(), *stored.unused, *(each.name for each in stored.features)}
+        known = {*map(plain, known), *map(plain, rows.roles.names.values())}
+        for name in (name for name in rows.table.columns if plain(name) not in known):
+            kind = kind_of(first_values(rows.table, name)) if rows.table.is_in_every_file(name) else None
+            if kind == self.schema.time == "date" or (kind and TIME_LIKE_NAME.search(name)):
+                raise UserError(
+                    f"{rows.name}: column {name!r} looks like the examples' times, but only a column called "
+                    "'time' is read as that. Rename it, or leave it out."
+                )

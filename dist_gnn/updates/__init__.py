@@ -1,1 +1,0 @@
-"""A stored graph's next version."""
