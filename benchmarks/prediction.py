@@ -81,11 +81,13 @@ def as_tables(request):
 
 
 @contextmanager
-def serving(run, *words):
+def serving(run, *words, **options):
     """The process, and a function that opens a connection to it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    process = psutil.Popen([sys.executable, "-m", "dist_gnn", "serve", run, f"--port={port}", *words])
+    process = psutil.Popen(
+        [sys.executable, "-m", "dist_gnn", "serve", run, f"--port={port}", *words], **options
+    )
 
     def connect():
         return closing(http.client.HTTPConnection("127.0.0.1", port))

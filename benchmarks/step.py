@@ -29,7 +29,7 @@ from dist_gnn.config import build_config
 from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.hardware import keep_freed_memory
 from dist_gnn.kernels.linear import linear
-from dist_gnn.runtime.supervisor import ENVIRONMENT
+from dist_gnn.runtime.supervisor import ALLOCATOR
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.plan import make_plan
 from dist_gnn.training.setup import set_up
@@ -44,7 +44,7 @@ OUTER = {"sampling.exact_outer": True}
 def epoch_seconds(graph, settings):
     """Of the last epoch; the first warms up. In one process, with the variables that Ray workers get."""
     config = {"graph": graph, "output": WORK / "run", "train.epochs": 2} | SETTINGS | settings
-    result = measured(*calling("train", config, overwrite=True), env=os.environ | ENVIRONMENT)[2]
+    result = measured(*calling("train", config, overwrite=True), env=os.environ | ALLOCATOR)[2]
     return json.loads(result)["epochs"][-1]["train_seconds"]
 
 

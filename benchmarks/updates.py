@@ -1,9 +1,10 @@
-"""Updates: their time, a step after thirty of them, and a server that follows them."""
+"""Updates: their time, their overlay, a step after thirty of them, and a server that follows them."""
 
 import json
 import os
 import shutil
 import statistics
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -31,6 +32,9 @@ from workload import (
 )
 
 import dist_gnn
+from dist_gnn.graph.shard_builder import open_shard
+from dist_gnn.prediction.predictor import Predictor
+from dist_gnn.store.scratch import Scratch
 from dist_gnn.tables.values import list_array
 
 SHARE = 0.001
@@ -43,11 +47,11 @@ def linked_copy(graph):
     return shutil.copytree(graph, copy, copy_function=os.link)
 
 
-def changes(source, number):
+def changes(source, number, share=SHARE):
     """0.1% of the nodes and of the edges. Of the nodes, 60% are new, 30% change and 10% go."""
     nodes, edges = (pq.ParquetFile(source / f"{name}.parquet") for name in ("nodes", "edges"))
     size = nodes.metadata.num_rows
-    count = int(SHARE * size)
+    count = int(share * size)
     random = np.random.default_rng(number)
 
     def kept(count):  # ids that end in 0 are the ones that go
@@ -57,7 +61,7 @@ def changes(source, number):
     ids = np.append(new, np.unique(kept(count * 3 // 10)))
     width = len(next(nodes.iter_batches(1))["features"][0])
     features = list_array(random.standard_normal((len(ids), width), np.float32))
-    rows = int(SHARE * edges.metadata.num_rows)
+    rows = int(share * edges.metadata.num_rows)
     old = (
         edges.read_row_group(number % edges.num_row_groups).to_pandas().query("src % 10 > 0 and dst % 10 > 0")
     )
@@ -102,16 +106,86 @@ def step():
     print(f"\nCompacting took {time.perf_counter() - started:.0f} s.")
     graphs = {"after 30 updates": graph, "the same, partitioned afresh": fresh}
     seconds = medians({name: partial(epoch_seconds, path, {}) for name, path in graphs.items()})
-    heading("the benchmark graph", "seconds an epoch", "ratio", "cut")
-    for name, path in graphs.items():
-        cut = json.loads((path / "manifest.json").read_text())["versions"][-1]
-        cut = cut["cut_edges"] / sum(cut["edges_by_type"])
+    heading("the benchmark graph", "seconds an epoch", "ratio")
+    for name, found in seconds.items():
+        row(name, f"{found:.2f}", f"{found / seconds['the same, partitioned afresh']:.2f}")
+
+
+def hundredth():
+    """Updates of 0.1% and of 0.001%, in this process. Single ones vary, so five in a row are compared too."""
+    heading("share", "first, s", "100th, s", "ratio", "2nd to 6th", "96th to 100th", "ratio")
+    for share in (SHARE, SHARE / 100):
+        for _ in range(2):  # the first round only warms up
+            dist_gnn.update(linked_copy(stored(tables())), **changes(tables(), 0, share))
+        graph = linked_copy(stored(tables()))
+        seconds = []
+        for number in range(100):
+            given = changes(tables(), number, share)
+            started = time.perf_counter()
+            dist_gnn.update(graph, **given)
+            seconds.append(time.perf_counter() - started)
+        pairs = (seconds[0], seconds[-1]), (np.mean(seconds[1:6]), np.mean(seconds[-5:]))
         row(
-            name,
-            f"{seconds[name]:.2f}",
-            f"{seconds[name] / seconds['the same, partitioned afresh']:.2f}",
-            f"{cut:.3f}",
+            f"{share:.3%}",
+            *(f"{value:.2f}" for early, late in pairs for value in (early, late, late / early)),
         )
+
+
+def overlay():
+    """What one update adds to the scratch folder, and how soon a server answers from it."""
+    graph = linked_copy(stored(tables()))
+    scratch = WORK / "overlay-scratch"
+    shutil.rmtree(scratch, ignore_errors=True)
+    environment = os.environ | {"DIST_GNN_SCRATCH": str(scratch)}
+    run = WORK / "overlay-run"
+    config = SETTINGS | {
+        "graph": graph,
+        "output": run,
+        "model.layers": 2,
+        "sampling.fanouts": 3,
+        "train.epochs": 1,
+    }
+
+    def size():
+        return sum(file.stat().st_size for file in scratch.rglob("*") if file.is_file())
+
+    def version(connection):
+        connection.request("GET", "/health")
+        return json.loads(connection.getresponse().read())["graph_version"]
+
+    measured(*calling("train", config, overwrite=True), env=environment)
+    spec = Predictor.open(run).shard_spec
+    builds = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory(dir=WORK) as folder:
+            started = time.perf_counter()
+            with open_shard(spec, spec.all_nodes, Scratch(folder)):
+                builds.append(time.perf_counter() - started)
+    delays = []
+    sizes = []
+    with serving(run, "--follow", env=environment) as (_, connect):
+        sizes.append(size())
+        for number in range(5):
+            made = dist_gnn.update(graph, **changes(tables(), number))["version"]
+            with connect() as connection:
+                while version(connection) < made:
+                    time.sleep(0.01)
+            delays.append(time.time() - (graph / "manifest.json").stat().st_mtime)
+            if not number:
+                sizes.append(size())
+                measured(
+                    *calling("train", config | {"output": WORK / "overlay-next"}, overwrite=True),
+                    env=environment,
+                )
+                sizes.append(size())
+    heading("", "", "ratio")
+    row("scratch before the update, MB", f"{sizes[0] / 1e6:.0f}", 1)
+    for name, after in zip(("predicting", "predicting and training"), sizes[1:], strict=True):
+        row(f"added by {name}, MB", f"{(after - sizes[0]) / 1e6:.1f}", f"{after / sizes[0] - 1:.3f}")
+    build = statistics.median(builds)
+    row("building the shard, s", f"{build:.2f}", 1)
+    for number, delay in enumerate(delays, 1):
+        row(f"from update {number}'s commit to the switch, s", f"{delay:.2f}", f"{delay / build:.2f}")
 
 
 def follow():
@@ -196,4 +270,4 @@ def follow():
 
 
 if __name__ == "__main__":
-    run_sections(cost, step, follow)
+    run_sections(cost, hundredth, overlay, step, follow)

@@ -98,6 +98,8 @@ class Case:
         self.ids = list(self.new["user"].id)
         self.new["follows"]["a"] = self.ids * 3
         self.new["follows"].loc[:1, "b"] = self.ids[0]  # a self-loop, and an edge between new nodes
+        if "share" in self.new["follows"]:
+            self.new["follows"]["share"] = "train"
         if "basket" in stored:
             self.new["basket"] = history._rows("basket", range(100, 102)).assign(owner=self.ids[:2])
         self.new = {name: self._plain(name, rows) for name, rows in self.new.items()}

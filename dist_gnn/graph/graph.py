@@ -98,10 +98,13 @@ class Graph:
         spans = Spans(types, firsts[:-1], places, found.counts, found.totals, edge_types)
         return replace(found, counts=counts, totals=totals, degrees=degrees, spans=spans)
 
-    def drawn_edges(self, nodes: Tensor, draw: Draw) -> int:
-        """How many `neighbours` would give."""
+    def draws_over(self, most: int, nodes: Tensor, draw: Draw) -> bool:
+        """Whether `neighbours` would give more than so many edges. It counts them only if it must."""
+        each = self.edges.largest_span if draw.fanout < 0 else draw.fanout
+        if each * nodes.shape[0] * len(self.edges.metagraph.edge_types) <= most:
+            return False
         found = self.neighbours(nodes, COUNT)
-        return int(draw.counts((found.spans or found).totals).sum())
+        return int(draw.counts((found.spans or found).totals).sum()) > most
 
     def degrees(self, nodes: Tensor) -> Tensor:
         """Weighted in-degrees, over all edge types."""

@@ -131,6 +131,7 @@ class EdgeSource(Protocol):
     size: int  # the number of nodes
     device: torch.device  # where its arguments and answers are
     metagraph: Metagraph
+    largest_span: float  # no span has more edges
 
     def types(self, nodes: Tensor) -> Tensor:
         """As int8."""
@@ -138,7 +139,7 @@ class EdgeSource(Protocol):
     def neighbours(
         self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
     ) -> Neighbours:
-        """Some or all edges of each span. A plain graph needs no `edge_types`.
+        """Some or all edges of each span. A plain graph needs no `edge_types`. Nodes past `size` have none.
 
         `until` has a time for each span. Later edges are then left out, of its totals and degrees too.
         """

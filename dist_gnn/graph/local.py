@@ -38,7 +38,7 @@ def nodes_in(ranges: Ranges) -> Tensor:
 def rows_in(ranges: Ranges, nodes: Tensor) -> Tensor:
     """The row of each of these nodes. A request's new nodes have the rows after the last run."""
     runs = list(ranges)
-    rows = nodes - runs[0].start
+    rows = nodes - runs[0].start if runs[0].start else nodes.clone()
     for before, run in pairwise(runs):
         rows.sub_((nodes >= run.start).int(), alpha=run.start - before.stop)
     return rows
@@ -83,6 +83,8 @@ class LocalEdges:
         self._indptr = self._arrays["halves" if hides_nodes else "indptr"]
         self._degrees = self._arrays["training_degrees" if hides_nodes else "degrees"]
         self.device = self._indptr.device
+        self._empty_row = len(self._degrees) - 1
+        self.largest_span: float = int(shard.edges_for(hides_nodes).arrays["largest_span"][0])
         changes = shard.changed_edges.get(hides_nodes)
         self._removed = None
         if changes and len(removed := changes.arrays["removed"]):
@@ -95,9 +97,15 @@ class LocalEdges:
 
     def span_rows(self, nodes: Tensor, edge_types: Tensor | None) -> Tensor:
         rows = rows_in(self._nodes, nodes)
-        if "type_rows" in self._arrays:
-            rows = self._arrays["type_rows"].index_select(0, rows)
-        return rows if edge_types is None else rows + self._arrays["first_rows"].index_select(0, edge_types)
+        if (type_rows := self._arrays.get("type_rows")) is not None:
+            rows = type_rows.index_select(0, rows.clamp_(max=type_rows.shape[0] - 1))
+        if edge_types is not None:
+            rows = torch.where(
+                nodes < self.size,
+                rows + self._arrays["first_rows"].index_select(0, edge_types),
+                self._empty_row,
+            )
+        return rows.clamp_(max=self._empty_row)
 
     def neighbours(
         self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
@@ -182,7 +190,7 @@ class LocalEdges:
     def degrees(self, nodes: Tensor) -> Tensor:
         if self._removed:
             return self.neighbours(nodes, COUNT, None).degrees
-        return self._degrees.index_select(0, rows_in(self._nodes, nodes))
+        return self._degrees.index_select(0, self.span_rows(nodes, None))
 
 
 class OpenTables(Generic[T]):

@@ -4,7 +4,7 @@ A node's neighbours are its span in the graph below, followed by its span in the
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,14 @@ from dist_gnn.graph.graph import Graph
 from dist_gnn.graph.interface import EdgeSource, Neighbours, NodeRows, NodeTable, RowSource
 from dist_gnn.graph.local import shared
 from dist_gnn.graph.shard_spec import ShardSpec
-from dist_gnn.kernels.hashing import scramble
+from dist_gnn.kernels.added_edges import TYPE_BITS, added_spans, mixed_draw
 from dist_gnn.kernels.records import Tensors, TypedRows
 from dist_gnn.kernels.relabel import distinct
-from dist_gnn.kernels.sample import COUNT, Draw, spread_over
+from dist_gnn.kernels.sample import COUNT, Draw
 from dist_gnn.kernels.segments import ends_until, offsets, owners, spans
 from dist_gnn.store.scratch import Arrays
 from dist_gnn.store.sorted_arrays import NONE
 
-_TYPE_BITS = 16  # a span's number is its node, followed by its edge type
 _NO_SPAN = 2**62
 
 
@@ -44,7 +43,7 @@ class AddedEdges(Tensors):
     def ends(self) -> tuple[Tensor, Tensor]:
         """Each edge's destination and edge type."""
         numbers = self.spans.repeat_interleave(self.indptr.diff())
-        return numbers >> _TYPE_BITS, numbers & (1 << _TYPE_BITS) - 1
+        return numbers >> TYPE_BITS, numbers & (1 << TYPE_BITS) - 1
 
 
 def added_arrays(spec: ShardSpec, edges: Sequence[tuple[int, pa.RecordBatch]], hashes: Any) -> Arrays:
@@ -58,7 +57,7 @@ def added_arrays(spec: ShardSpec, edges: Sequence[tuple[int, pa.RecordBatch]], h
         )
         return np.concatenate([np.empty(0, dtype), *pieces])
 
-    numbers = np.concatenate([NONE, *(rows["dst"].to_numpy() << _TYPE_BITS | of for of, rows in edges)])
+    numbers = np.concatenate([NONE, *(rows["dst"].to_numpy() << TYPE_BITS | of for of, rows in edges)])
     columns = {"sources": column("src", np.int64).astype(np.int32)}
     if manifest.weighted:
         columns["weights"] = column("weight", np.float32)
@@ -85,6 +84,7 @@ class OverlayEdges:
         self.size = below.size + len(added.new_types)
         self.device = below.device
         self.metagraph = below.metagraph
+        self.largest_span = below.largest_span + added.sources.shape[0]
         self._below = below
         self._added = added
         self._hashes = hashes
@@ -98,105 +98,46 @@ class OverlayEdges:
             nodes < first, types, self._added.new_types.index_select(0, (nodes - first).clamp_(min=0))
         )
 
-    def _spans(self, nodes: Tensor, edge_types: Tensor | None, until: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Where each span's added edges start and stop."""
-        added = self._added
-        numbers = nodes.long() << _TYPE_BITS
-        numbers = numbers if edge_types is None else numbers | edge_types
-        rows = torch.searchsorted(added.spans, numbers)
-        starts = added.indptr.index_select(0, rows)
-        stops = added.indptr.index_select(0, rows + (added.spans.index_select(0, rows) == numbers))
-        return starts, stops if until is None or added.times is None else ends_until(
-            added.times, starts, stops, until
-        )
-
-    def _from_below(
-        self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None
+    def neighbours(
+        self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
     ) -> Neighbours:
-        """A new node has no edges there."""
-        rows = (nodes < self._below.size).nonzero()[:, 0]
-        if len(rows) == len(nodes):
-            return self._below.neighbours(nodes, draw, edge_types, until)
-        details = (None if each is None else each.index_select(0, rows) for each in (edge_types, until))
-        found = self._below.neighbours(nodes.index_select(0, rows), draw, *details)
-        counts, totals, degrees = (
-            values.new_zeros(len(nodes)).index_copy_(0, rows, values)
-            for values in (found.counts, found.totals, found.degrees)
-        )
-        return replace(found, counts=counts, totals=totals, degrees=degrees)
-
-    def _with_added(self, below: Neighbours, edges: Tensor) -> Neighbours:
-        """The edges from below, and after them all these added ones."""
+        added = self._added
+        below = self._below.neighbours(nodes, draw, edge_types, until)
+        starts, stops = added_spans(added.spans, added.indptr, nodes, edge_types)
+        if until is not None and added.times is not None:
+            stops = ends_until(added.times, starts, stops, until)
+        mixed = mixed_draw(below.counts, below.totals, starts, stops, nodes, self._below.size, draw)
 
         def both(old: Tensor | None, new: Tensor | None) -> Any:
-            return None if old is None or new is None else torch.cat([old, new.index_select(0, edges)])
+            if old is None or new is None:
+                return None
+            return torch.cat([old, new.index_select(0, mixed.added)]).index_select(0, mixed.order)
 
-        added = self._added
-        return Neighbours(
-            below.counts,
-            below.totals,
-            below.degrees,
+        sums = added.weight_sums
+        found = Neighbours(
+            mixed.counts,
+            mixed.totals,
+            mixed.totals.float() if sums is None else below.degrees + (sums[stops] - sums[starts]).float(),
             both(below.sources, added.sources),
             both(below.weights, added.weights),
             both(below.features, added.features),
             times=both(below.times, added.times),
         )
-
-    def neighbours(
-        self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
-    ) -> Neighbours:
-        below = self._from_below(nodes, draw, edge_types, until)
-        starts, stops = self._spans(nodes, edge_types, until)
-        gained = stops - starts
-        if not gained.any():
-            return below
-        sums = self._added.weight_sums
-        weights = gained if sums is None else sums.index_select(0, stops) - sums.index_select(0, starts)
-        totals = below.totals + gained.int()
-        counts = draw.counts(totals)
-        found = replace(below, totals=totals, degrees=below.degrees + weights.float())
-        if draw.fanout == 0:
-            return found
-        old = below.counts.long()
-        firsts = offsets(old)[:-1]
-        if draw.fanout < 0 or draw.latest:
-            new = draw.counts(gained)
-            edges = spans(stops - new, new)
-            pieces = [(firsts, old)]
-        else:
-            # Old and new edges each get their share of the draw. New nodes' numbers stay out of it, as a
-            # request's depend on its other rows.
-            random = scramble(torch.where(nodes < self._below.size, nodes, -1).long() - (draw.seed << 31) - 1)
-            whole = totals.clamp(min=1)
-            new = (counts * gained + random % whole) // whole
-            random = scramble(random)
-            edges = spread_over(starts, gained, new, random)
-            # Of the old edges that were drawn, a run is kept. It begins anywhere, and wraps around.
-            kept = counts - new
-            skipped = torch.where(kept < old, random % old.clamp(min=1), 0)
-            before_end = torch.minimum(kept, old - skipped)
-            pieces = [(firsts + skipped, before_end), (firsts, kept - before_end)]
-        pieces.append((offsets(new)[:-1] + len(below.sources), new))
-        found = self._with_added(found, edges)
-        order = spans(*(torch.stack(columns, 1).view(-1) for columns in zip(*pieces, strict=True)))
-        if draw.latest:
-            order = self._latest(found, order, old + new, counts, new > 0)
-        return found.keeping(order, counts)
-
-    def _latest(
-        self, found: Neighbours, order: Tensor, sizes: Tensor, counts: Tensor, are_mixed: Tensor
-    ) -> Tensor:
-        """The last `counts` of each span's edges in `order`. Ties are broken as in a shard."""
-        assert found.times is not None
-        indptr = offsets(sizes)
-        rows = owners(indptr, len(order))
-        mixed = are_mixed[rows].nonzero()[:, 0]
-        edges = order[mixed]
-        sources, times, own = (
-            each.cpu().numpy() for each in (found.sources[edges], found.times[edges], rows[mixed])
+        return (
+            self._latest(found, draw, mixed.counts > below.counts) if draw.latest and draw.fanout else found
         )
-        order[mixed] = edges[shared(np.lexsort([self._hashes[sources], times, own])).to(self.device)]
-        return order[spans(indptr[1:] - counts, counts)]
+
+    def _latest(self, found: Neighbours, draw: Draw, are_mixed: Tensor) -> Neighbours:
+        """Each span's latest edges. Ties follow the sources' hashes, as in a shard."""
+        assert found.times is not None
+        indptr = offsets(found.counts)
+        order = torch.arange(len(found.sources), device=self.device)
+        rows = owners(indptr, len(order))
+        edges = are_mixed[rows].nonzero()[:, 0]
+        sources, times, own = (each[edges].cpu().numpy() for each in (found.sources, found.times, rows))
+        order[edges] = edges[shared(np.lexsort([self._hashes[sources], times, own])).to(self.device)]
+        counts = draw.counts(found.totals)
+        return found.keeping(order[spans(indptr[1:] - counts, counts)], counts)
 
     def degrees(self, nodes: Tensor) -> Tensor:
         return self.neighbours(nodes, COUNT, None).degrees

@@ -26,7 +26,7 @@ class Ranges:
 
     @classmethod
     def between(cls, start: int, stop: int) -> "Ranges":
-        return cls.of([range(start, stop)])
+        return cls.from_runs([range(start, stop)])
 
     def __len__(self) -> int:
         return sum(map(len, self.runs))
@@ -92,7 +92,7 @@ def best_places(
 
 
 def keeping_held(shares: Sequence[Ranges], held: Sequence[Ranges]) -> list[Ranges]:
-    """Shares of the same sizes, in which each machine keeps what it holds. The rest is dealt out."""
+    """Shares of the same sizes, in which each machine keeps what it holds. The rest is shared out."""
     everything = Ranges.from_runs(run for share in shares for run in share)
     free = everything
     owned = [Ranges()] * len(shares)

@@ -1,5 +1,6 @@
 """The whole graph's edges and rows, seen from one of several machines."""
 
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -80,6 +81,7 @@ class RemoteEdges:
         self.size = local.size
         self.device = local.device
         self.metagraph = local.metagraph
+        self.largest_span = math.inf  # other machines' are not known
         self._local = local
         self._machines = machines
 

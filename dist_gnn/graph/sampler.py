@@ -76,11 +76,10 @@ class Sampler:
         edges = 0
         for hop, fanout in enumerate(self.fanouts):
             draw = Draw(fanout, derive_seed(seed, hop), self.labor, self.repeatable)
-            if max_edges is not None:
-                edges += graph.drawn_edges(nodes, draw)
-                if edges > max_edges:
-                    raise TooManyEdges(max_edges)
+            if max_edges is not None and graph.draws_over(max_edges - edges, nodes, draw):
+                raise TooManyEdges(max_edges)
             found = graph.neighbours(nodes, draw)
+            edges += found.sources.shape[0]
             # The outermost hop is by far the largest, so it is not renumbered unless the model needs that.
             if hop < len(self.fanouts) - 1 or not self.reads_table:
                 sources = found.sources

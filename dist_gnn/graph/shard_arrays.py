@@ -11,10 +11,14 @@
 | first_rows | (edge types,) | each edge type has a row for each node of its destination type, from here on |
 | type_rows | (nodes,) | a node's place among the shard's nodes of its type; left out if there is one type |
 | types | (all nodes of the graph,) | left out if there is one type |
+| largest_span | (1,) | no row has more edges |
+
+The last row is empty. It stands for the nodes that an update or a request has added.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -82,7 +86,7 @@ def edge_arrays(spec: ShardSpec, runs: Sequence[Run]) -> Iterator[Arrays]:
     types = node_types(spec.stored)
     yield from _type_rows(spec, types, runs)
     if len(spec.encoders) > 1:
-        yield {"types": types}
+        yield {"types": types, "type_rows": np.zeros(1, np.int32)}  # for the nodes that it lacks
     yield {"halves": np.zeros(1, index_type), "indptr": np.zeros(1, index_type)}
     yield {"sources": np.empty(0, index_type)}
     yield {"training_degrees": np.empty(0, np.float32), "degrees": np.empty(0, np.float32)}
@@ -94,15 +98,21 @@ def edge_arrays(spec: ShardSpec, runs: Sequence[Run]) -> Iterator[Arrays]:
     if spec.edge_width:
         yield {"edge_features": np.empty((0, spec.edge_width), np.float32)}
     edges_so_far = 0
-    for piece in _edge_pieces(spec, types, runs):
+    largest = 0
+    empty_row = {"counts": np.zeros(2, np.int32)} | dict.fromkeys(
+        ["training_degrees", "degrees"], np.zeros(1, np.float32)
+    )
+    for piece in chain(_edge_pieces(spec, types, runs), [empty_row]):
         if "sources" in piece:
             piece["sources"] = piece["sources"].astype(index_type)
         if "counts" in piece:  # of each half row
+            largest = max(largest, 2 * int(piece["counts"].max(initial=0)))
             halves = np.cumsum(piece.pop("counts"), dtype=index_type)
             halves += edges_so_far
             edges_so_far = int(halves[-1]) if len(halves) else edges_so_far
             piece |= {"halves": halves, "indptr": halves[1::2]}
         yield piece
+    yield {"largest_span": np.array([largest])}
 
 
 def _edge_pieces(spec: ShardSpec, types: np.ndarray, runs: Sequence[Run]) -> Iterator[Arrays]:

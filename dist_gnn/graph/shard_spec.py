@@ -84,7 +84,7 @@ class ShardSpec:
         manifest = self.stored.manifest
         edges = manifest.edges if manifest.edges < INT32_LIMIT else sum(map(self.stored.edges_at_most, nodes))
         rows = sum(min(len(nodes), manifest.nodes_by_type[each.dst]) for each in manifest.edge_types)
-        return np.int32 if max(edges, 2 * rows + 1) < INT32_LIMIT else np.int64
+        return np.int32 if max(edges, 2 * rows + 3) < INT32_LIMIT else np.int64
 
     def features_size(self, nodes: Ranges) -> int:
         """About how many bytes these nodes' features take."""

@@ -17,6 +17,7 @@ class ThinnedEdges:
         self.size = base.size
         self.device = base.device
         self.metagraph = base.metagraph
+        self.largest_span = base.largest_span
         self._base = base
         self._edge_types = base.metagraph.of_relation(relation)
         self._is_muted = is_muted

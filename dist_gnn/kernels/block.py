@@ -14,10 +14,12 @@ from dist_gnn.kernels.records import Spans, Tensors
 from dist_gnn.kernels.relabel import relabel
 from dist_gnn.kernels.segments import offsets, owners
 
+_FEW_ROWS = 32
+
 
 def zero_to_one(divisor: Tensor) -> Tensor:
     """A zero degree divides as 1."""
-    return torch.where(divisor > 0, divisor, 1)
+    return divisor.masked_fill(divisor <= 0, 1)
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Block(Tensors):
 
     @property
     def size(self) -> int:
-        return len(self.indptr) - 1
+        return self.indptr.shape[0] - 1
 
     @cached_property
     def counts(self) -> Tensor:
@@ -115,6 +117,8 @@ class Block(Tensors):
 
     def own_and_mean(self, x: Tensor) -> Tensor:
         """[own(x) ‖ mean(x)] from one aggregation, with no gather or concatenation, forward or back."""
+        if self.size < _FEW_ROWS:  # as in a request: pairing the rows would take longer than copying them
+            return torch.cat([self.own(x), self.mean(x)], 1)
         indptr, indices, weights = self._paired
         factors = torch.stack([torch.ones_like(self.degrees), 1 / self._drawn_weight()], 1)
         pairs = aggregate(indptr, indices, x, "sum", weights).mul_(factors.view(-1, 1).to(x.dtype))

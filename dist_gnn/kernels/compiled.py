@@ -117,3 +117,81 @@ def find_entries(
             if own[0] <= value <= own[-1] and (len(own) == 1 or own[np.searchsorted(own, value)] == value):
                 found.append(place)
     return np.array(found, np.int64)
+
+
+@njit(cache=True, nogil=True)
+def added_spans(
+    numbers: np.ndarray, indptr: np.ndarray, nodes: np.ndarray, edge_types: np.ndarray, type_bits: int
+) -> tuple[np.ndarray, np.ndarray]:
+    starts, stops = np.empty(len(nodes), np.int64), np.empty(len(nodes), np.int64)
+    for span in range(len(nodes)):
+        wanted = np.int64(nodes[span]) << type_bits | (edge_types[span] if len(edge_types) else 0)
+        row = np.searchsorted(numbers, wanted)
+        starts[span], stops[span] = indptr[row], indptr[row + (numbers[row] == wanted)]
+    return starts, stops
+
+
+@njit(inline="always")
+def _scramble(value: int) -> int:
+    value = value * FIRST
+    value = (value ^ ((value >> 32) & 0xFFFFFFFF)) * SECOND
+    return (value >> 33) & 0x7FFFFFFF
+
+
+@njit(cache=True, nogil=True)
+def mixed_draw(
+    old: np.ndarray,
+    old_totals: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    nodes: np.ndarray,
+    first_new: int,
+    fanout: int,
+    seed: int,
+    latest: bool,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    totals = (old_totals + stops - starts).astype(np.int32)
+    most = stops - starts if fanout < 0 else np.minimum(stops - starts, fanout)
+    all_old = old.sum()
+    counts = np.empty(len(old), np.int32)
+    added = np.empty(most.sum(), np.int64)
+    order = np.empty(all_old + len(added), np.int64)
+    first = taken = done = 0
+    for span in range(len(old)):
+        gained = stops[span] - starts[span]
+        kept, new, skipped, random = np.int64(old[span]), most[span], 0, 0
+        is_sampled = gained > 0 and fanout >= 0 and not latest
+        if is_sampled:
+            random = _scramble((np.int64(nodes[span]) if nodes[span] < first_new else -1) - (seed << 31) - 1)
+            count = min(totals[span], fanout)
+            new = (count * gained + random % totals[span]) // totals[span]
+            random = _scramble(random)
+            kept = count - new
+            skipped = random % old[span] if kept < old[span] else 0
+        for step in range(kept):
+            order[done + step] = first + skipped + step - (old[span] if skipped + step >= old[span] else 0)
+        for step in range(new):
+            added[taken + step] = starts[span] + (
+                (step * gained + random % gained) // new if is_sampled else gained - new + step
+            )
+            order[done + kept + step] = all_old + taken + step
+        counts[span] = kept + new
+        first += old[span]
+        taken += new
+        done += kept + new
+    return added[:taken], order[:done], counts, totals
+
+
+@njit(cache=True, nogil=True)
+def draw_repeatably(
+    starts: np.ndarray, totals: np.ndarray, nodes: np.ndarray, fanout: int, seed: int
+) -> np.ndarray:
+    edges = np.empty(np.minimum(totals, fanout).sum(), np.int64)
+    done = 0
+    for row in range(len(starts)):
+        count = min(totals[row], fanout)
+        random = _scramble(np.int64(nodes[row]) + (seed << 31))
+        for step in range(count):
+            edges[done + step] = starts[row] + (step * np.int64(totals[row]) + random % totals[row]) // count
+        done += count
+    return edges

@@ -90,6 +90,20 @@ def spread_over(starts: Tensor, totals: Tensor, counts: Tensor, random: Tensor) 
     return starts[rows] + (steps * lengths + random[rows] % lengths) // counts[rows]
 
 
+def draw_repeatably_torch(starts: Tensor, totals: Tensor, nodes: Tensor, fanout: int, seed: int) -> Tensor:
+    return spread_over(starts, totals, totals.clamp(max=fanout), scramble(nodes.long() + (seed << 31)))
+
+
+def draw_repeatably(starts: Tensor, totals: Tensor, nodes: Tensor, fanout: int, seed: int) -> Tensor:
+    if starts.is_cuda:
+        return draw_repeatably_torch(starts, totals, nodes, fanout, seed)
+    from dist_gnn.kernels import compiled
+
+    return torch.from_numpy(
+        compiled.draw_repeatably(starts.numpy(), totals.numpy(), nodes.numpy(), fanout, seed)
+    )
+
+
 def draw_edges(
     indptr: Tensor, indices: Tensor, sources: int, rows: Tensor, draw: Draw, nodes: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -109,7 +123,7 @@ def draw_edges(
         return spans(starts + totals - draw.counts(totals), draw.counts(totals)), totals
     if repeatable:
         assert nodes is not None
-        return spread_over(starts, totals, draw.counts(totals), scramble(nodes.long() + (seed << 31))), totals
+        return draw_repeatably(starts, totals, nodes, fanout, seed), totals
     if labor and rows.is_cuda:
         return draw_lowest_torch(starts, totals, indices, fanout, seed), totals
     if labor:

@@ -32,7 +32,7 @@ class Terms:
     _bounds: list[int]  # of each term's edges
 
     @classmethod
-    def of(cls, block: Block, metagraph: Metagraph, index: Tensor | None) -> "Terms":
+    def from_block(cls, block: Block, metagraph: Metagraph, index: Tensor | None) -> "Terms":
         """`index` maps the block's source rows to others."""
         device = block.indices.device
         steps = torch.arange(block.size, dtype=torch.int32, device=device)

@@ -104,7 +104,7 @@ class RelationalSAGE(Layer):
         tables = h.tables if isinstance(h, TypedRows) else [h] * self.metagraph.node_types
         if not block.size:
             return {"h": tables[0].new_zeros(0, self.shape.outputs)}
-        terms = Terms.of(block, self.metagraph, h.index if isinstance(h, TypedRows) else None)
+        terms = Terms.from_block(block, self.metagraph, h.index if isinstance(h, TypedRows) else None)
         columns = {}  # by their node type, and their order in its `linears` entry
         for number, rows in enumerate(self._aggregates(terms, tables)):
             src, dst, of = terms.terms[number]

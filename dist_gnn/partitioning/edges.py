@@ -1,4 +1,4 @@
-"""Reading each relation's table: finding each end's rank, and dealing each edge to the buckets of both.
+"""Reading each relation's table: finding each end's rank, and writing each edge to the buckets of both.
 
 An entry's `ends` hold a rank, a neighbour's rank and one bit. That is set where a directed edge only leaves
 the rank. Such mirrors serve to choose the parts, and are stored only if the relation goes both ways.
@@ -145,7 +145,7 @@ def join_edges(
     types: Sequence[TypeNodes],
     drop_unknown: bool,
 ) -> list[Joined]:
-    """All relations are dealt into the same buckets. Unknown ids are reported for all of them at once."""
+    """All relations go into the same buckets. Unknown ids are reported for all of them at once."""
     relations = list(zip(sources, all_roles, strict=True))
     total = sum(2 * source.table.rows * entry_bytes(roles) for source, roles in relations)
     size = stages.piece_bytes(total)

@@ -1,6 +1,6 @@
 """Nodes that no table lists: the ids that links and edges name.
 
-All of a type's ids are dealt into buckets by their hash, and each bucket then drops its repeats.
+All of a type's ids go into buckets by their hash, and each bucket then drops its repeats.
 """
 
 import logging

@@ -129,7 +129,11 @@ def _check_for_total(table: Table, last_id: str, others_are_numbers: bool) -> No
 
 def may_be_integers(table: Table, column: str) -> bool:
     """Ids that are typed as text stay text."""
-    return all(pa.types.is_integer(as_keys(pa.nulls(0, kind)).type) for kind in table.types(column))
+    kinds = table.types(column)
+    return all(
+        not pa.types.is_nested(kind) and pa.types.is_integer(as_keys(pa.nulls(0, kind)).type)
+        for kind in kinds
+    )
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Numbering the nodes by part and community, and dealing their rows and edges into that order."""
+"""Numbering the nodes by part and community, and sorting their rows and edges into that order."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -104,9 +104,7 @@ def _cuts(bytes_so_far: np.ndarray, bounds: list[int], size: int) -> list[int]:
 
 
 def _sorted(spill: Spill, name: str, cuts: list[int], found: list[tuple[BucketFile, pa.Schema]]) -> Sorted:
-    return Sorted(
-        Shuffle.from_pieces(spill, name, cuts, [dealt for bucket_files, _ in found]), pa.struct(found[0][1])
-    )
+    return Sorted(Shuffle.from_pieces(spill, name, cuts, [file for file, _ in found]), pa.struct(found[0][1]))
 
 
 def _sort_nodes(stages: Stages, node_type: int, nodes: TypeNodes, cuts: list[int]) -> Sorted:

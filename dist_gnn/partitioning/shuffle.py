@@ -1,7 +1,7 @@
-"""Sorting more rows than fit in memory: some tasks deal them into buckets, and others sort a bucket each.
+"""Sorting more rows than fit in memory: some tasks write them into buckets, and others sort a bucket each.
 
 Rows are sorted by their first column, an int64 with a node in its upper half. A bucket is a range of nodes.
-A dealer writes one file with a block for each bucket, so every row is written once and read once.
+Each writer makes one file with a block for each bucket, so every row is written once and read once.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -11,20 +11,22 @@ import threading
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 
 from dist_gnn.errors import Damaged, Outage, UserError
 from dist_gnn.graph.sampler import TooManyEdges
 from dist_gnn.kernels.hardware import limit_threads
 from dist_gnn.prediction.live import Live, versions_of
 from dist_gnn.prediction.messages import REQUEST_SCHEMA, Answer, answer
+from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.prediction.server_metrics import Metrics
 
 TOKEN_VARIABLE = "DIST_GNN_TOKEN"
@@ -54,7 +56,7 @@ MAX_QUEUE = 64
 BODY_SECONDS = 30
 _LONGEST_MESSAGE = 600
 _THREADS = min(4, os.cpu_count() or 1)
-_BEARER = Depends(HTTPBearer(auto_error=False))
+_BEARER = HTTPBearer(auto_error=False)
 
 
 async def _body(request: Request) -> bytes:
@@ -80,42 +82,20 @@ def _in_request_terms(message: str) -> str:
     return re.sub(r"(?<=\. )[^.']*(?<!\S)--[a-z][^.]*\.? ?", "", message).strip()
 
 
-class _Service:
-    """Answers requests, and remembers whether the stored data failed one."""
-
-    def __init__(self, live: Live) -> None:
-        self._live = live
-        self._failed_body: bytes | None = None
-
-    def answer(self, body: bytes) -> Response:
-        predictor = self._live.predictor
-        headers = {
-            f"X-{name.replace('_', '-')}": str(value) for name, value in versions_of(predictor).items()
-        }
-        try:
-            return Response(answer(predictor, body), headers=headers, media_type="application/json")
-        except (Damaged, Outage) as error:
-            log.error("%s", error)
-            self._failed_body = body
-            raise HTTPException(503, "The stored graph cannot be read. Try again later.") from None
-        except UserError as error:
-            raise HTTPException(422, _in_request_terms(str(error))) from None
-        except TooManyEdges as limit:
-            log.warning("A request's neighbourhood was too large. Serving with --fanouts would bound it.")
-            raise HTTPException(
-                413, f"The neighbourhood of these nodes has over {limit} edges. Send fewer nodes or edges."
-            ) from None
-
-    @property
-    def has_failed(self) -> bool:
-        return self._failed_body is not None
-
-    def try_again(self) -> None:
-        """Repeat the request that failed. An unhealthy server gets no other, and must still recover."""
-        body = self._failed_body
-        self._failed_body = None
-        with suppress(HTTPException):
-            self.answer(body or b"")
+def _answered(predictor: Predictor, body: bytes) -> Response:
+    headers = {f"X-{name.replace('_', '-')}": str(value) for name, value in versions_of(predictor).items()}
+    try:
+        return Response(answer(predictor, body), headers=headers, media_type="application/json")
+    except (Damaged, Outage) as error:
+        log.error("%s", error)
+        raise HTTPException(503, "The stored graph cannot be read. Try again later.") from None
+    except UserError as error:
+        raise HTTPException(422, _in_request_terms(str(error))) from None
+    except TooManyEdges as limit:
+        log.warning("A request's neighbourhood was too large. Serving with --fanouts would bound it.")
+        raise HTTPException(
+            413, f"The neighbourhood of these nodes has over {limit} edges. Send fewer nodes or edges."
+        ) from None
 
 
 def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
@@ -128,18 +108,13 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
         has_ended.set()
 
     app = FastAPI(title="dist-gnn", redoc_url=None, lifespan=lifespan)
-    service = _Service(live)
     metrics = Metrics(live)
     pool = ThreadPoolExecutor(_THREADS, "predict", limit_threads)
     waiting = 0
-    body = {"required": True, "content": {"application/json": {"schema": REQUEST_SCHEMA}}}
+    described = {"required": True, "content": {"application/json": {"schema": REQUEST_SCHEMA}}}
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        if service.has_failed:
-            await asyncio.wrap_future(pool.submit(service.try_again))
-        if service.has_failed:
-            raise HTTPException(503, "The stored graph cannot be read.")
         # Anyone may ask this, so only the log names the files.
         refusal = {"problem": "A new graph or model was refused. The log says why."} if live.problem else {}
         return {"status": "ok"} | versions_of(live.predictor) | refusal
@@ -148,13 +123,12 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
     async def counts() -> Response:
         return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
-    @app.post("/predict", response_model=Answer, openapi_extra={"requestBody": body})
-    async def predict(request: Request, given: HTTPAuthorizationCredentials | None = _BEARER) -> Response:
+    async def predict(request: Request) -> Response:
         """Predict new or stored nodes. Nothing is stored, and no request affects another."""
         started = time.perf_counter()
         status = 500
         try:
-            response = await admitted(request, given)
+            response = await admitted(request)
             status = response.status_code
             return response
         except HTTPException as error:
@@ -163,8 +137,9 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
         finally:
             metrics.count(status, time.perf_counter() - started)
 
-    async def admitted(request: Request, given: HTTPAuthorizationCredentials | None) -> Response:
+    async def admitted(request: Request) -> Response:
         nonlocal waiting
+        given = await _BEARER(request) if token else None
         if token and not (given and hmac.compare_digest(given.credentials.encode(), token.encode())):
             raise HTTPException(
                 401, "Send the header `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"}
@@ -175,8 +150,17 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
             )
         waiting += 1
         try:
-            return await asyncio.wrap_future(pool.submit(service.answer, await _body(request)))
+            body = await _body(request)
+            return await asyncio.wrap_future(pool.submit(_answered, live.predictor, body))
         finally:
             waiting -= 1
 
+    # The plain route answers, as it skips FastAPI's work on arguments. The second describes it in /docs.
+    app.router.routes.insert(0, Route("/predict", predict, methods=["POST"]))
+    app.post(
+        "/predict",
+        response_model=Answer,
+        dependencies=[Depends(_BEARER)],
+        openapi_extra={"requestBody": described},
+    )(predict)
     return app

@@ -20,7 +20,7 @@ from dist_gnn.kernels.records import TypedRows
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.prediction.model_spec import ModelSpec
 from dist_gnn.prediction.questions import Question
-from dist_gnn.store.node_arrays import key_reader
+from dist_gnn.store.key_index import key_reader
 from dist_gnn.tables.values import as_integers
 
 _STEPS = 24

@@ -128,7 +128,7 @@ class Inference:
         reads_degrees = model.reads_degrees or bool(self.graph.extras and self.graph.extras.has_degrees)
         nodes = additions.edges.ends()[0].int().unique()
         for _ in range(model.hops - 1 + reads_degrees):
-            if self.graph.drawn_edges(nodes, ALL) > MAX_EDGES:
+            if self.graph.draws_over(MAX_EDGES, nodes, ALL):
                 return None
             nodes = torch.cat([nodes, self.graph.neighbours(nodes, ALL).sources]).unique()
         return nodes[self.graph.types(nodes) == stored.manifest.edge_types[stored.target_edge_type].dst]

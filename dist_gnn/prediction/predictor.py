@@ -119,7 +119,8 @@ class Predictor:
         predictor = replace(self, _resident=(self.reader(), inference))
         weakref.finalize(predictor, stack.close)
         for node_type in range(len(stored.manifest.node_types)):
-            key_index(stored, node_type)
+            index = key_index(stored, node_type)
+            index.find(pa.array([0]).cast(index.type))  # loads its compiled search
         if stored.manifest.time:
             latest_time(stored)
         return predictor

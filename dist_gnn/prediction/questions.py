@@ -147,13 +147,13 @@ class _NewRows:
                 encoded = encoder.encode(pa.record_batch(columns or {"node": nodes}))
             tables.append(shared(encoded))
             if times is not None and len(nodes):  # those that the keys would have if they were stored
-                typed = ids.typed(of, ids.new_keys[of])
-                hashes[nodes - ids.first_new] = key_hashes(ids.new_keys[of] if typed.null_count else typed)
+                typed = ids.typed(of, ids.new_keys(of))
+                hashes[nodes - ids.first_new] = key_hashes(ids.new_keys(of) if typed.null_count else typed)
         all_hashes = None if times is None else ByNode(node_hashes(self._stored), hashes)
         arrays = added_arrays(spec, self._edges(times), all_hashes) | {"new_types": types}
         return Additions(
             TypedRows(tables, shared(types), shared(index)),
-            list(zip(ids.new_keys, ids.new, strict=True)),
+            [(ids.new_keys(of), nodes) for of, nodes in enumerate(ids.new)],
             AddedEdges(**{name: shared(array) for name, array in arrays.items()}),
             np.empty(0) if times is None else times.new,
             hashes,
@@ -338,8 +338,8 @@ class QuestionReader:
             typed = ids.typed(of, rows.columns["id"])
             keys, nodes = [*keys, rows.columns["id"] if typed.null_count else typed], np.append(nodes, found)
         elif not keys and not own.has_table:  # the new nodes that edges name
-            typed = ids.typed(of, ids.new_keys[of])
-            keys, nodes = [ids.new_keys[of] if typed.null_count else typed], ids.new[of]
+            typed = ids.typed(of, ids.new_keys(of))
+            keys, nodes = [ids.new_keys(of) if typed.null_count else typed], ids.new[of]
         if not keys:
             raise UserError(
                 f"The model predicts {own.name!r}. Give new rows of it in --nodes, or stored --ids."

@@ -12,7 +12,8 @@ from dist_gnn.graph.extras import chances
 from dist_gnn.graph.local import shared
 from dist_gnn.graph.overlay import Additions
 from dist_gnn.graph.worker import Worker
-from dist_gnn.store.node_arrays import key_reader, node_hashes, node_times, nodes_by_key, places_by_key
+from dist_gnn.store.key_index import key_reader, nodes_by_key, places_by_key
+from dist_gnn.store.node_arrays import node_hashes, node_times
 from dist_gnn.store.outgoing import outgoing
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.sorted_arrays import NONE, union

@@ -20,7 +20,7 @@ from dist_gnn.prediction.saved import SavedModel
 from dist_gnn.reports.baselines import beside_baselines
 from dist_gnn.reports.charts import COLOURS, Chart, calibration, curves, precision_recall, scatter
 from dist_gnn.reports.summary import describe_run
-from dist_gnn.store.node_arrays import sample_of_nodes
+from dist_gnn.store.key_index import sample_of_nodes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.run_folder import read_run
 from dist_gnn.store.scratch import Scratch

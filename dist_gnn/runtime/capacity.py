@@ -67,7 +67,7 @@ class ResourceRequest:
     resources: dict[str, int]  # of each worker
 
     @classmethod
-    def of(cls, cluster: ClusterConfig) -> "ResourceRequest":
+    def for_cluster(cls, cluster: ClusterConfig) -> "ResourceRequest":
         least, most = cluster.workers if isinstance(cluster.workers, tuple) else (cluster.workers,) * 2
         cpus = {"CPU": 1 if cluster.cpus == "auto" else cluster.cpus}
         with_gpus = cls(least, most, cpus | {"GPU": 1})

@@ -70,7 +70,7 @@ def _deploy(watch: PlacementWatch, arguments: tuple[Any, ...]) -> None:
 def serve_replicas(count: int, wait: float | None, host: str, port: int, *arguments: Any) -> None:
     """Until interrupted."""
     with ray_session(count):
-        watch = PlacementWatch(ResourceRequest.of(ClusterConfig(workers=count)), wait)
+        watch = PlacementWatch(ResourceRequest.for_cluster(ClusterConfig(workers=count)), wait)
         if serve.status().proxies:  # its address and its lifetime would not be ours
             raise UserError(
                 "Ray Serve already runs on this cluster. "

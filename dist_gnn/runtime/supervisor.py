@@ -16,7 +16,7 @@ from dist_gnn.errors import Outage
 from dist_gnn.runtime.capacity import ResourceRequest
 
 # As `keep_freed_memory`, but glibc reads these only when a process starts.
-_ALLOCATOR = {
+ALLOCATOR = {
     # A thread that already has an arena keeps it, and maps every large block afresh. Ray trains on one.
     "MALLOC_ARENA_MAX": "1",
     # The slivers cut off an aligned block stay in these caches, and keep freed blocks from merging.
@@ -92,7 +92,7 @@ class Supervisor:
                 run_config=RunConfig(
                     storage_path=unused,
                     failure_config=failure_config(cluster),
-                    worker_runtime_env={"env_vars": _ALLOCATOR},
+                    worker_runtime_env={"env_vars": ALLOCATOR},
                 ),
             )
             try:

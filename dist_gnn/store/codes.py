@@ -1,4 +1,4 @@
-"""Hashes of ids. Stored graphs' edge splits follow from them, so they must stay as they are."""
+"""Compiled loops over ids. Stored graphs' edge splits follow from these hashes, so they must stay."""
 
 import numpy as np
 import pyarrow as pa
@@ -70,3 +70,32 @@ def hashed_edge_splits(sources: np.ndarray, destinations: np.ndarray, hashes: np
         pair = min(one, other) << np.uint64(32) | max(one, other)
         splits[edge] = _HASHED_SPLITS[mix(pair) % np.uint64(10)]
     return splits
+
+
+@njit(inline="always")
+def _compared(one: np.ndarray, other: np.ndarray) -> int:
+    for place in range(min(len(one), len(other))):
+        if one[place] != other[place]:
+            return -1 if one[place] < other[place] else 1
+    return len(one) - len(other)
+
+
+@njit(cache=True, nogil=True)
+def search_texts(
+    offsets: np.ndarray, letters: np.ndarray, wanted_offsets: np.ndarray, wanted_letters: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Where each wanted text would stand among sorted ones, and whether it is there."""
+    places = np.zeros(len(wanted_offsets) - 1, np.int64)
+    is_there = np.zeros(len(places), np.bool_)
+    for row in range(len(places)):
+        wanted = wanted_letters[wanted_offsets[row] : wanted_offsets[row + 1]]
+        stop = len(offsets) - 1
+        while places[row] < stop:
+            middle = (places[row] + stop) // 2
+            order = _compared(letters[offsets[middle] : offsets[middle + 1]], wanted)
+            is_there[row] |= order == 0
+            if order < 0:
+                places[row] = middle + 1
+            else:
+                stop = middle
+    return places, is_there

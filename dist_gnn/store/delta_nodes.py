@@ -16,8 +16,6 @@ from dist_gnn.tables.rows import Rows
 from dist_gnn.tables.schema import Feature
 from dist_gnn.tables.values import are_gaps, as_integers, is_text, keys_like
 
-_NO_KEYS = pa.array([], pa.string())
-
 
 class NodeIds:
     """Finds the node of each id. New nodes are numbered on from the stored ones."""
@@ -30,7 +28,7 @@ class NodeIds:
         self.first_new = self.size = stored.manifest.size
         self.removed = [NONE] * len(self.types)
         self.new = [NONE] * len(self.types)
-        self.new_keys = [_NO_KEYS] * len(self.types)  # as text
+        self._by_key: list[dict[str, int]] = [{} for _ in self.types]  # the new nodes
         self.warnings = list[str]()
 
     def typed(self, of: int, keys: pa.Array) -> pa.Array:
@@ -43,15 +41,27 @@ class NodeIds:
         text = typed.cast(pa.string())
         return pc.coalesce(text, keys.cast(pa.string())) if typed.null_count else text
 
+    def _words(self, of: int, keys: pa.Array) -> list[Any]:
+        """`text`, as a list."""
+        return (
+            [str(key) for key in keys.to_pylist()]
+            if keys.type == pa.int64() and not keys.null_count
+            else self.text(of, keys).to_pylist()
+        )
+
+    def new_keys(self, of: int) -> pa.Array:
+        """Those of `new`, as text."""
+        return pa.array(list(self._by_key[of]), pa.string())
+
     def find(self, of: int, keys: pa.Array) -> np.ndarray:
         """-1 for an id that no node has."""
         index = key_index(self._stored, of)
         nodes = index.find(keys_like(keys, index.type))
         if len(self.removed[of]):
             nodes[among(nodes, self.removed[of])[0]] = -1
-        if len(self.new[of]) and (nodes < 0).any():
-            places = pc.index_in(self.text(of, keys), self.new_keys[of]).fill_null(-1).to_numpy()
-            nodes = np.where(places < 0, nodes, self.new[of][places])
+        if (new := self._by_key[of]) and len(missing := np.flatnonzero(nodes < 0)):
+            words = self._words(of, keys if len(missing) == len(keys) else keys.take(missing))
+            nodes[missing] = [new.get(word, -1) for word in words]
         return nodes
 
     def _take_text_ids(self, of: int, keys: pa.Array) -> None:
@@ -69,11 +79,12 @@ class NodeIds:
                 f"{table_name} has the ids {listed(keys.filter(typed.is_null())[:6].to_pylist())}, "
                 f"but those of {self.types[of].name} are integers. Mend them, or partition again."
             )
-        text = self.text(of, keys)
         nodes = np.full(len(keys), self.size)
         if len(keys) > 1:
-            nodes += pc.rank(text if typed.null_count else typed).to_numpy().astype(np.int64) - 1
-        self.new_keys[of] = pa.concat_arrays([self.new_keys[of], text])
+            nodes += (
+                pc.rank(self.text(of, keys) if typed.null_count else typed).to_numpy().astype(np.int64) - 1
+            )
+        self._by_key[of].update(zip(self._words(of, keys), nodes.tolist(), strict=True))
         self.new[of] = np.append(self.new[of], nodes)
         self.size += len(keys)
         return nodes
@@ -83,7 +94,7 @@ class NodeIds:
 
     def next_row(self, of: int) -> int:
         """The id of the next row of a table with `id: "@row"`."""
-        new = as_integers(self.new_keys[of]).fill_null(-1).to_numpy()
+        new = as_integers(self.new_keys(of)).fill_null(-1).to_numpy()
         return max(
             self.types[of].next_row, key_index(self._stored, of).largest + 1, int(new.max(initial=-1)) + 1
         )

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
 import numpy as np
@@ -15,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dist_gnn.errors import Damaged, UserError, listed
-from dist_gnn.files import Location, reporting
+from dist_gnn.files import Location
 from dist_gnn.files.snapshot import Snapshot, read_whole
 from dist_gnn.store.manifest import (
     FORMAT,
@@ -200,15 +199,6 @@ class GraphFiles:
     def verify_file(self, name: str) -> None:
         with self._opened(name) as file:
             self._verify(name, file, self.manifest.base)
-
-    def copy(self, name: str, target: Path) -> None:
-        with target.open("w+b") as written:
-            with self._opened(name) as file:
-                while piece := file.read(8 << 20):
-                    with reporting("write", target):
-                        written.write(piece)
-            written.seek(0)
-            self._verify(name, written, self.manifest.base)
 
     def schema(self, table: str, of: int = 0) -> pa.Schema:
         """The columns of a node type's `nodes`, or of an edge type's `edges`."""

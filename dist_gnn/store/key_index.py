@@ -1,26 +1,28 @@
-"""Finding nodes by the user's keys."""
+"""From the user's keys to nodes, and back. The base's sorted keys are mapped, and the updates' are in memory.
+
+A server thus needs the stored files no longer, once it has opened an index.
+"""
 
 import json
-import threading
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 
-from dist_gnn.errors import Damaged
-from dist_gnn.store.changes import new_nodes, removed_nodes
+from dist_gnn.store.changes import changed_values, new_nodes, removed_nodes
 from dist_gnn.store.manifest import key_file
+from dist_gnn.store.node_arrays import mapped_arrays, node_hashes
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.scratch import Arrays
 from dist_gnn.store.sorted_arrays import NONE, among
 from dist_gnn.store.writer import DataFolder
 
 GROUP_ROWS = 16_384
-_CACHE_BYTES = 1 << 30
-_TOPS = "last_keys"  # of each row group; Parquet's own statistics leave out long text
+_SCANNED = 1 << 20
+_TOPS = "last_keys"  # of each row group
 
 
 def write_index(
@@ -37,90 +39,150 @@ def write_index(
         file.add_key_value_metadata({_TOPS: json.dumps(tops)})
 
 
-def _new_keys(stored: StoredGraph, node_type: int) -> tuple[np.ndarray, np.ndarray]:
-    """The keys that updates added and did not remove, sorted; and their nodes."""
-    for rows in (
-        new_nodes(stored, ["node", "id"], node_type, stored.manifest.new_nodes)
-        if stored.manifest.is_updated
-        else ()
-    ):
-        rows = rows.sort_by("id")
-        return rows["id"].to_numpy(zero_copy_only=False), rows["node"].to_numpy()
-    return NONE, NONE
-
-
-def in_key_order(stored: StoredGraph, node_type: int) -> Iterator[np.ndarray]:
-    """One type's nodes, in at least one piece."""
-    keys, new = _new_keys(stored, node_type)
-    done = 0
+def _sorted_keys(node_type: int, stored: StoredGraph) -> Iterator[Arrays]:
+    letters = 0
+    yield {"offsets": np.zeros(1, np.int64), "letters": np.empty(0, np.uint8)}
+    yield {"nodes": np.empty(0, np.int32), "numbers": np.empty(0, np.int64)}
+    stored.verify_file(key_file(node_type))
     with stored.parquet(key_file(node_type)) as file:
-        for rows in file.iter_batches(1 << 20, columns=["node", *["id"] * bool(len(new))]):
-            nodes = rows["node"].to_numpy()
-            if len(new):
-                old = rows["id"].to_numpy(zero_copy_only=False)
-                own = slice(done, done := int(np.searchsorted(keys, old[-1])))
-                nodes = np.insert(nodes, np.searchsorted(old, keys[own]), new[own])
-            yield nodes[~np.isin(nodes, removed_nodes(stored))]
-    yield new[done:]
+        for rows in file.iter_batches(16 * GROUP_ROWS):
+            yield {"nodes": rows["node"].to_numpy().astype(np.int32)}
+            if pa.types.is_integer(rows["id"].type):
+                yield {"numbers": rows["id"].to_numpy()}
+                continue
+            offsets, text = _as_bytes(rows["id"])
+            yield {"letters": text[offsets[0] : offsets[-1]], "offsets": offsets[1:] - offsets[0] + letters}
+            letters += offsets[-1] - offsets[0]
+
+
+def _as_bytes(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    _, ends, letters = text.buffers()
+    offsets = np.frombuffer(ends, np.int32, len(text) + 1, 4 * text.offset).astype(np.int64)
+    return offsets, np.frombuffer(letters or b"", np.uint8)
 
 
 class KeyIndex:
-    """Reads only the row groups of the sorted index that can hold the keys asked for.
-
-    It reads from its own copy in the scratch folder, so it outlives the graph's replacement, and an outage.
-    """
+    """Of one node type."""
 
     def __init__(self, stored: StoredGraph, node_type: int) -> None:
-        scratch = stored.scratch or Scratch()
-        self._lock = threading.Lock()
-        self._name = name = key_file(node_type)
-        size = stored.manifest.base.files[name].size
-        key = f"keys-{stored.manifest.base.fingerprint}-{node_type}"
-        with scratch.kept(key, lambda folder: stored.copy(name, folder / "keys"), size) as folder:
-            self._file = pq.ParquetFile(pa.OSFile(str(folder / "keys")), page_checksum_verification=True)
-        footer = self._file.metadata
         self.type = stored.manifest.node_types[node_type].arrow_key_type
-        key_bytes = 12 if pa.types.is_integer(self.type) else 80  # a text key is a Python object
-        group_bytes = key_bytes * GROUP_ROWS + (footer.num_rows and footer.row_group(0).total_byte_size)
-        self._group = lru_cache(max(1, _CACHE_BYTES // group_bytes))(self._read_group)
-        tops = json.loads(footer.metadata[_TOPS.encode()])
-        self._tops = pa.array(tops, self.type).to_numpy(zero_copy_only=False)
+        self._base = mapped_arrays(stored.base, f"keys-{node_type}", partial(_sorted_keys, node_type))
         self._removed = removed_nodes(stored)
-        self._new_keys, self._new_nodes = _new_keys(stored, node_type)
+        added = (
+            new_nodes(stored, ["node", "id"], node_type, stored.manifest.new_nodes)
+            if stored.manifest.is_updated
+            else ()
+        )
+        new = next(iter(added), pa.record_batch({"node": NONE, "id": pa.array([], self.type)})).sort_by("id")
+        self._new_keys = new["id"].to_numpy(zero_copy_only=False)
+        self._new_nodes = new["node"].to_numpy()
 
     @property
     def largest(self) -> int:
         """Of integer keys; -1 if there are none."""
-        return int(max([-1, *self._tops[-1:], *self._new_keys[-1:]]))
+        return int(max([-1, *self._base["numbers"][-1:], *self._new_keys[-1:]]))
 
-    def _read_group(self, group: int) -> tuple[np.ndarray, np.ndarray]:
-        try:
-            with self._lock:
-                rows = self._file.read_row_group(group, use_threads=False)
-        except (OSError, pa.ArrowException) as error:
-            raise Damaged(f"The scratch folder's copy of {self._name} is damaged. Start again.") from error
-        return rows["id"].to_numpy(), rows["node"].to_numpy().astype(np.int32)
+    def _search(self, keys: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        """Where each key would stand among the base's, and whether it is there."""
+        base = self._base
+        if self.type != pa.int64():
+            from dist_gnn.store.codes import search_texts  # numba is slow to import
+
+            return search_texts(base["offsets"], base["letters"], *_as_bytes(keys))
+        wanted = keys.to_numpy()
+        places = base["numbers"].searchsorted(wanted)
+        return places, base["numbers"].take(places, mode="clip") == wanted if len(
+            base["numbers"]
+        ) else places < 0
 
     def find(self, keys: pa.Array) -> np.ndarray:
         """The node of each key, or -1. The keys have the index's type, and may be null."""
         nodes = np.full(len(keys), -1, np.int64)
-        places = np.flatnonzero(keys.is_valid()) if keys.null_count else np.arange(len(keys))
-        wanted = (keys.drop_null() if keys.null_count else keys).to_numpy(zero_copy_only=False)
-        groups = self._tops.searchsorted(wanted)
-        order = groups.argsort(kind="stable")
-        starts = groups[order].searchsorted(np.arange(len(self._tops) + 1))
-        for group in (starts[1:] > starts[:-1]).nonzero()[0].tolist():
-            chosen = order[starts[group] : starts[group + 1]]
-            held, their_nodes = self._group(group)
-            rows = held.searchsorted(wanted[chosen])
-            nodes[places[chosen]] = np.where(held[rows] == wanted[chosen], their_nodes[rows], -1)
+        if keys.null_count:
+            nodes[np.asarray(keys.is_valid())] = (
+                self.find(keys.drop_null()) if keys.null_count < len(keys) else -1
+            )
+            return nodes
+        places, is_there = self._search(keys)
+        nodes[is_there] = self._base["nodes"][places[is_there]]
         if len(self._removed):
             nodes[among(nodes, self._removed)[0]] = -1
         if len(self._new_nodes):
-            is_new, rows = among(wanted, self._new_keys)
-            nodes[places[is_new]] = self._new_nodes[rows[is_new]]
+            is_new, rows = among(keys.to_numpy(zero_copy_only=False), self._new_keys)
+            nodes[is_new] = self._new_nodes[rows[is_new]]
         return nodes
+
+    def in_key_order(self) -> np.ndarray:
+        nodes = self._base["nodes"]
+        if len(self._new_nodes):
+            nodes = np.insert(nodes, self._search(pa.array(self._new_keys, self.type))[0], self._new_nodes)
+        return nodes[~np.isin(nodes, self._removed)] if len(self._removed) else nodes
+
+    def base_keys(self, places: pa.Array) -> pa.Array:
+        """The keys at these places of the base's order."""
+        if self.type == pa.int64():
+            return pa.array(self._base["numbers"]).take(places)
+        buffers = [None, *(pa.py_buffer(self._base[name]) for name in ("offsets", "letters"))]
+        return (
+            pa.Array.from_buffers(pa.large_string(), len(self._base["nodes"]), buffers)
+            .take(places)
+            .cast(self.type)
+        )
 
 
 def key_index(stored: StoredGraph, node_type: int) -> KeyIndex:
     return stored.remembered(("index", node_type), lambda: KeyIndex(stored, node_type))
+
+
+def nodes_by_key(stored: StoredGraph, node_type: int) -> np.ndarray:
+    """One type's nodes, in the order of their keys."""
+    if not stored.manifest.is_updated:
+        return key_index(stored, node_type).in_key_order()
+    return mapped_arrays(
+        stored,
+        f"key-order-{node_type}",
+        lambda _: iter([{"nodes": key_index(stored, node_type).in_key_order()}]),
+    )["nodes"]
+
+
+def places_by_key(stored: StoredGraph, node_type: int) -> np.ndarray:
+    """Each node's place in `nodes_by_key`, or -1."""
+
+    def pieces(stored: StoredGraph) -> Iterator[Arrays]:
+        places = np.full(stored.manifest.size, -1, np.int32)
+        places[nodes_by_key(stored, node_type)] = np.arange(stored.manifest.nodes_by_type[node_type])
+        yield {"places": places}
+
+    return mapped_arrays(stored, f"key-places-{node_type}", pieces)["places"]
+
+
+def sample_of_nodes(stored: StoredGraph, node_type: int, count: int) -> np.ndarray:
+    """At most so many of a type's nodes, from all over the graph: those with the lowest hashes."""
+    everyone, hashes = nodes_by_key(stored, node_type), node_hashes(stored)
+    lowest = np.empty(0, np.int32)
+    for start in range(0, len(everyone), _SCANNED):
+        nodes = everyone[start : start + _SCANNED]
+        if len(lowest) == count:
+            nodes = nodes[hashes[nodes] <= hashes[lowest[-1]]]
+        nodes = np.append(lowest, nodes)
+        lowest = nodes[np.argsort(hashes[nodes], kind="stable")[:count]]
+    return lowest
+
+
+def key_reader(stored: StoredGraph, node_type: int = 0) -> Callable[[pa.Array], pa.Array]:
+    """A function from nodes of one type to their keys."""
+    index = key_index(stored, node_type)
+    places = places_by_key(stored.base, node_type)
+    new, new_keys = changed_values(stored, node_type, "id")
+
+    def read(nodes: pa.Array) -> pa.Array:
+        own = np.asarray(nodes)
+        is_new = own >= len(places)
+        keys = index.base_keys(pa.array(places.take(own, mode="clip"), mask=is_new))
+        return (
+            pc.coalesce(keys, new_keys.take(pa.array(new.searchsorted(own), mask=~is_new)))
+            if is_new.any()
+            else keys
+        )
+
+    return read

@@ -233,7 +233,7 @@ def open_arrays(folder: Path) -> dict[str, np.ndarray]:
     return {name: mapped(folder / name, dtype, tuple(shape)) for name, (dtype, shape) in layout.items()}
 
 
-_LAYOUT_VERSION = 6
+_LAYOUT_VERSION = 7
 
 
 def digest(*parts: object) -> str:

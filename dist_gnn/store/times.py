@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from dist_gnn.store.changes import changed_edges, changed_values, find_edges, pairs_of, removed_nodes
-from dist_gnn.store.node_arrays import mapped_arrays, node_times, node_types, nodes_by_key
+from dist_gnn.store.key_index import nodes_by_key
+from dist_gnn.store.node_arrays import mapped_arrays, node_times, node_types
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Arrays
 from dist_gnn.store.sorted_arrays import NONE, among, union

@@ -123,7 +123,7 @@ def _as_stored(field: pa.Field, values: pa.Array, places: np.ndarray, is_given: 
 
 def _node_rows(delta: Delta, of: int) -> pa.RecordBatch:
     ids = delta.ids
-    delta.columns[of].set(ids.new[of], {"id": ids.typed(of, ids.new_keys[of])})
+    delta.columns[of].set(ids.new[of], {"id": ids.typed(of, ids.new_keys(of))})
     fields = [pa.field("id", ids.types[of].arrow_key_type), *list(delta.stored.schema("nodes", of))[2:]]
     given = {field.name: delta.columns[of].get(field.name) for field in fields}
     nodes = union(ids.removed[of], *(own for own, _ in given.values()))

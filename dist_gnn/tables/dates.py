@@ -53,7 +53,9 @@ def _year_month_day(fields: list[str], order: str) -> tuple[str, str, str] | Non
     elif len(fields[0]) == 4:
         order = "ymd"
     elif fields[1] in _MONTH_NUMBERS:
-        order = "ymd" if order == "ymd" and len(fields[2]) < 4 else "dmy"
+        if order == "ymd" and len(fields[2]) < 4:  # 18-APR-23 is Oracle's, with the day first
+            return None
+        order = "dmy"
     elif order == "ymd" and any(len(field) != 2 for field in fields):
         return None
     return fields[order.index("y")], fields[order.index("m")], fields[order.index("d")]

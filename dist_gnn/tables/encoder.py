@@ -49,8 +49,8 @@ def _numbers(column: pa.Array, feature: Feature, dtype: type = np.float64) -> np
         column = column.flatten()
     elif feature.kind == "date":
         column = column.cast(pa.int64())
-    values = column.cast(pa.from_numpy_dtype(dtype), safe=False).to_numpy(zero_copy_only=False)
-    return values.reshape(-1, feature.width)
+    column = column.cast(pa.int8()) if feature.kind == "boolean" else column
+    return column.to_numpy(zero_copy_only=False).astype(dtype, copy=False).reshape(-1, feature.width)
 
 
 class DayCounts:

@@ -41,12 +41,12 @@ def _as_matrix(column: pa.Array, feature: Feature) -> np.ndarray:
         raise BadValue(0, f"holds {shown(column[0].as_py())}, but a list of numbers is needed.")
     lengths = widths(column)
     refuse(
-        pc.not_equal(lengths, feature.width),
+        pc.not_equal(lengths, feature.width) if lengths.null_count else lengths.to_numpy() != feature.width,
         lambda row: f"holds {lengths[row]} numbers instead of {feature.width}. Give every row as many.",
         "--exclude {}",
     )
-    present = np.flatnonzero(column.is_valid())
-    if feature.as_is:
+    present = np.flatnonzero(column.is_valid()) if column.null_count else np.arange(len(column))
+    if feature.as_is and column.null_count:
         refuse(column.is_null(), lambda _: f"is empty. Give every row {feature.width} numbers.")
     flat = decoded((column if is_list(column) else expanded(column)).flatten())
     if not (is_text(flat) or is_number(flat) or pa.types.is_boolean(flat.type)):
@@ -55,8 +55,12 @@ def _as_matrix(column: pa.Array, feature: Feature) -> np.ndarray:
         flat = parse(flat, "number", ".") if is_text(flat) else flat
     except BadValue as bad:
         raise BadValue(int(present[bad.row // feature.width]), bad.problem, "--exclude {}") from None
-    flat = flat.cast(pa.float64() if feature.doubled else pa.float32(), safe=False)
-    values = flat.to_numpy(zero_copy_only=False).reshape(-1, feature.width)
+    flat = flat if pa.types.is_floating(flat.type) else flat.cast(pa.float64(), safe=False)
+    with np.errstate(over="ignore"):
+        values = flat.to_numpy(zero_copy_only=False).astype(
+            np.float64 if feature.doubled else np.float32, copy=False
+        )
+    values = values.reshape(-1, feature.width)
     if len(values) < len(column):
         given = values
         values = np.full((len(column), feature.width), np.nan, values.dtype)

@@ -11,10 +11,16 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from dist_gnn.errors import UserError
+from dist_gnn.tables.pieces import Piece
 from dist_gnn.tables.schema import plain
 
 _ABSENT = object()
 _SHOWN_OTHERS = 12
+_TYPES: dict[type, pa.DataType] = {
+    int: pa.int64(),
+    float: pa.float64(),
+    str: pa.string(),
+}  # inferring is slow
 
 
 class JsonField(NamedTuple):
@@ -42,7 +48,7 @@ def _as_array(values: list[Any], is_number: bool) -> pa.Array:
     kinds = {type(value) for value in values if value is not None}
     if len(kinds) <= 1 or (is_number and kinds == {int, float}):
         with suppress(pa.ArrowException, OverflowError, TypeError, ValueError):
-            return pa.array(values)
+            return pa.array(values, _TYPES.get(next(iter(kinds))) if len(kinds) == 1 else None)
     return pa.array([_as_text(value, is_number) for value in values], pa.string())
 
 
@@ -75,7 +81,7 @@ class JsonRows:
                         )
         return found, {name: None for name in names.values() if name not in places}
 
-    def table(self, fields: Sequence[JsonField]) -> pa.Table:
+    def piece(self, fields: Sequence[JsonField]) -> Piece:
         """The fields that some row has. Other names become columns of text, which a message may point to."""
         found, others = self._by_field(fields)
         columns = {}
@@ -105,4 +111,12 @@ class JsonRows:
             columns[name.encode(errors="replace").decode()] = pa.repeat(
                 pa.scalar(text, pa.string()), len(self.rows)
             )
-        return pa.table(columns)
+        arrays = list(columns.values())
+        types = [each.type for each in arrays]
+        return Piece(
+            self.name,
+            list(columns),
+            types,
+            lambda places: iter([[arrays[place] for place in places]]),
+            len(self.rows),
+        )

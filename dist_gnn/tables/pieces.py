@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 from urllib.parse import unquote
@@ -41,6 +41,7 @@ Reader = Callable[[list[int]], Iterator[list[pa.Array]]]
 """Gives batches of the columns at these places."""
 
 
+@lru_cache(1024)
 def column_name(name: str) -> str:
     return SAVED_INDEX if _UNNAMED.fullmatch(plain(name)) else name
 

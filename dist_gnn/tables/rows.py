@@ -215,8 +215,7 @@ class RowReader:
         if isinstance(source, list) and source and isinstance(source[0], Mapping):
             source = JsonRows(what, source)
         if isinstance(source, JsonRows):
-            what = source.name
-            source = source.table(_json_fields(stored, keys, others, ["label", "split", "weight", *optional]))
+            source = source.piece(_json_fields(stored, keys, others, ["label", "split", "weight", *optional]))
         table = _open(source, what, keys, stored)
         roles = _match(table, stored, keys, others)
         read = labels(table, roles.names["label"]) if labels and "label" in roles.names else as_text

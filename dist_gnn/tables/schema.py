@@ -5,7 +5,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 import pyarrow as pa
@@ -105,6 +105,7 @@ class Metagraph:
         return [of for of, each in enumerate(self.edge_types) if each.relation == relation]
 
 
+@lru_cache(1024)
 def plain(name: str) -> str:
     """A column name without the differences that people do not mean: letter case and spacing."""
     return "_".join(name.casefold().split())

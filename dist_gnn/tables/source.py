@@ -92,8 +92,8 @@ class Table:
             self.name = without_secrets(str(source))
             self._pieces = list(file_pieces(str(source), [*required], header))
         else:
-            self.name = what
-            self._pieces = [memory_piece(source, self.name)]
+            self._pieces = [source if isinstance(source, Piece) else memory_piece(source, what)]
+            self.name = self._pieces[0].name
         if not self._pieces:
             raise UserError(f"{self.name} is empty. It needs a header with {listed(required)}, and rows.")
         self._earlier_rows = 0

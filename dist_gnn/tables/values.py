@@ -13,6 +13,7 @@ from dist_gnn.tables.schema import NO_SPLIT, TEST, TRAIN, VAL
 from dist_gnn.tables.spelling import BadValue, parse, refuse, without_gaps
 
 _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+_TEXT_TYPES = {kind.id for kind in (pa.string(), pa.large_string(), pa.string_view())}
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
 _UUID = r"^(.{8})(.{4})(.{4})(.{4})(.{12})$"
 _ROUNDED = (
@@ -22,7 +23,7 @@ MAX_WIDTH = 1 << 20
 
 
 def is_text(column: pa.Array) -> bool:
-    return column.type in (pa.string(), pa.large_string(), pa.string_view())
+    return column.type.id in _TEXT_TYPES
 
 
 def is_list(column: pa.Array) -> bool:

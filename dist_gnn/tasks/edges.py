@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from dist_gnn.config import Config
+from dist_gnn.store.key_index import key_reader
 from dist_gnn.store.manifest import Manifest
-from dist_gnn.store.node_arrays import key_reader, node_hashes
+from dist_gnn.store.node_arrays import node_hashes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import split_edges
 from dist_gnn.store.target import Target

@@ -13,8 +13,8 @@ from torch.nn import functional
 
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError, listed
+from dist_gnn.store.key_index import sample_of_nodes
 from dist_gnn.store.manifest import Manifest
-from dist_gnn.store.node_arrays import sample_of_nodes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.target import Target, View
 from dist_gnn.tables.encoder import Encoder

@@ -18,8 +18,9 @@ from torch import Tensor
 from dist_gnn.errors import UserError
 from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
+from dist_gnn.store.key_index import nodes_by_key, sample_of_nodes
 from dist_gnn.store.manifest import Manifest
-from dist_gnn.store.node_arrays import node_hashes, nodes_by_key, sample_of_nodes
+from dist_gnn.store.node_arrays import node_hashes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import are_links, split_edges
 from dist_gnn.store.target import Target, View

@@ -10,7 +10,7 @@ import pyarrow as pa
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError, suggestion
 from dist_gnn.pool import Pool, Threads
-from dist_gnn.store.node_arrays import key_reader, nodes_by_key
+from dist_gnn.store.key_index import key_reader, nodes_by_key
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 from dist_gnn.store.target import View

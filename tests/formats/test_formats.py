@@ -11,7 +11,10 @@ from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
 
 import dist_gnn
+from dist_gnn.files.location import Location
+from dist_gnn.store.reader import StoredGraph
 from tests.support import graphs, stored
+from tests.support.history import content
 from tests.support.runs import NOISILY, crashing_after, logged, matrix, mistake, predicted, train
 
 
@@ -85,3 +88,40 @@ def test_a_typed_and_timed_graph_of_three_versions_predicts_what_it_did(tmp_path
     assert sorted(found.id) == sorted(expected.id)
     assert_allclose(matrix(found, expected.id), matrix(expected, expected.id), atol=1e-5)
     assert dist_gnn.update(sample / "graph", compact=True)["version"] == 4
+
+
+def test_a_run_that_is_tied_to_format_2s_node_numbers_predicts_and_resumes_as_it_did(tmp_path, caplog):
+    """Its graph is updated, and it has `labels` and a spectral basis. The loss is that release's."""
+    sample = shutil.copytree(Path(__file__).with_name("spectral-in-format-2"), tmp_path / "sample")
+    expected = pd.read_csv(sample / "predictions.csv", converters={"scores": json.loads})
+    found = predicted(sample / "run", tmp_path / "now.parquet")
+    assert_allclose(matrix(found, expected.id), matrix(expected, expected.id), atol=1e-5)
+    assert dist_gnn.evaluate(sample / "run")["count"] == 3
+    assert "has changed" not in caplog.text
+    places = [
+        f"{key}={sample / name}"
+        for key, name in {"graph": "graph", "output": "run", "labels": "labels.csv"}.items()
+    ]
+    resumed = dist_gnn.train(sample / "run/config.yaml", *places, "train.epochs=3")
+    assert resumed["epochs"][2]["loss"] == pytest.approx(0.686681, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-2", "format-3", "spectral-in-format-2"])
+def test_a_stored_graph_takes_updates_and_keeps_its_versions(name, tmp_path):
+    graph = shutil.copytree(Path(__file__).with_name(name) / "graph", tmp_path / "graph")
+    before, version = content(graph), dist_gnn.inspect(graph)["version"]
+    ids = next(StoredGraph(Location(graph)).scan("nodes", ["id"]))["id"]
+    for key in ids[:2]:
+        dist_gnn.update(graph, remove_nodes={"id": [key.as_py()]})
+    after = content(graph)
+    assert content(f"{graph}@{version}") == before != after
+    dist_gnn.update(graph, compact=True)
+    assert content(graph) == after
+
+
+def test_a_graph_that_needs_a_later_part_of_its_format_asks_for_an_upgrade(tmp_path):
+    graph = shutil.copytree(Path(__file__).with_name("format-3") / "graph", tmp_path / "graph")
+    manifest = json.loads((graph / "manifest.json").read_text())
+    (graph / "manifest.json").write_text(json.dumps(manifest | {"needs": ["history"]}))
+    with mistake("'history'", "Upgrade"):
+        dist_gnn.inspect(graph)

@@ -5,12 +5,20 @@ import pytest
 import torch
 
 from dist_gnn.graph.sampler import Sampler
+from dist_gnn.kernels import added_edges
 from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.backend import import_dgl
+from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.dropout import relu_dropout
 from dist_gnn.kernels.linear import linear
 from dist_gnn.kernels.relabel import relabel, relabel_torch
-from dist_gnn.kernels.sample import Draw, draw_edges, draw_lowest_torch
+from dist_gnn.kernels.sample import (
+    Draw,
+    draw_edges,
+    draw_lowest_torch,
+    draw_repeatably,
+    draw_repeatably_torch,
+)
 from dist_gnn.kernels.segments import offsets
 from dist_gnn.store.target import View
 from tests.support import dense
@@ -146,3 +154,32 @@ def test_a_steady_draw_is_uniform_and_ignores_the_other_rows():
         assert len(both.unique()) == 6
         seen.update(both.tolist())
     assert [seen[edge] / 2000 for edge in range(16)] == pytest.approx([3 / 7] * 7 + [3 / 9] * 9, abs=0.04)
+
+
+@pytest.mark.parametrize(
+    "draw", [Draw(-1), Draw(0), Draw(3, 5), Draw(3, 2**32 - 1), Draw(3, latest=True)], ids=str
+)
+def test_the_compiled_draws_over_added_edges_equal_their_torch_forms(draw):
+    random = torch.Generator().manual_seed(0)
+    nodes = torch.randint(40, (200,), generator=random).int()
+    edge_types = torch.randint(2, (200,), generator=random).int()
+    numbers = torch.cat([(nodes.long() << 16 | edge_types)[:30].unique(), torch.tensor([2**62])])
+    indptr = offsets(torch.randint(1, 7, numbers.shape, generator=random))
+    spans = added_edges.added_spans(numbers, indptr, nodes, edge_types)
+    torch.testing.assert_close(spans, added_edges.added_spans_torch(numbers, indptr, nodes, edge_types))
+    totals = torch.randint(7, (200,), generator=random).int()
+    given = draw.counts(totals), totals, *spans, nodes, 30, draw
+    torch.testing.assert_close(added_edges.mixed_draw(*given), added_edges.mixed_draw_torch(*given))
+    given = spans[0], totals, nodes, 3, draw.seed
+    torch.testing.assert_close(draw_repeatably(*given), draw_repeatably_torch(*given))
+
+
+def test_few_and_many_rows_get_the_same_own_and_mean():
+    random = torch.Generator().manual_seed(0)
+    counts = torch.randint(4, (100,), generator=random)
+    indices = torch.randint(120, (int(counts.sum()),), generator=random).int()
+    block = Block(
+        offsets(counts).int(), indices, counts, counts.float(), torch.rand(len(indices), generator=random)
+    )
+    x = torch.randn(120, 3, generator=random)
+    torch.testing.assert_close(block.own_and_mean(x), torch.cat([x[:100], block.mean(x)], 1))

@@ -1,14 +1,17 @@
 import json
 import random
+import shutil
 import socket
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from starlette.testclient import TestClient
 
 import dist_gnn
-from dist_gnn.prediction.app import MAX_BODY, MAX_QUEUE
+from dist_gnn.prediction.app import MAX_BODY, MAX_QUEUE, build_app
+from dist_gnn.prediction.live import Live
 from tests.support import graphs
 from tests.support.processes import until
 from tests.support.runs import mistake, predicted, train
@@ -82,17 +85,12 @@ def test_fields_that_the_model_does_not_read_are_ignored(client):
     assert noted["predictions"] == plain["predictions"]
 
 
-def test_stored_data_that_fails_gives_503_until_it_is_back(trained, tmp_path, monkeypatch):
-    monkeypatch.setenv("DIST_GNN_SCRATCH", str(tmp_path))
-    client, body = in_process(trained), {"nodes": [NODE], "edges": [{"src": "new", "dst": 5}]}
-    (index,) = tmp_path.glob("*/ready/keys")
-    whole = index.read_bytes()
-    index.write_bytes(bytes(len(whole)))
-    answer = client.post("/predict", json=body)
-    assert (answer.status_code, client.get("/health").status_code) == (503, 503)
-    assert str(tmp_path) not in answer.text
-    index.write_bytes(whole)
-    assert (client.get("/health").status_code, client.post("/predict", json=body).status_code) == (200, 200)
+def test_a_server_needs_the_stored_graph_no_longer(trained, generated, tmp_path):
+    graph = shutil.copytree(generated / "graph", tmp_path / "graph")
+    client = TestClient(build_app(Live(trained, graph), None))
+    shutil.rmtree(graph)
+    body = {"nodes": [NODE], "edges": [{"src": "new", "dst": 5}], "ids": [7]}
+    assert client.post("/predict", json=body).json() == in_process(trained).post("/predict", json=body).json()
 
 
 def test_no_value_anywhere_causes_a_server_error_or_changes_later_answers(tmp_path):

@@ -34,7 +34,7 @@ def test_a_flipped_bit_in_a_model_is_reported_or_harmless(trained, tmp_path, nam
     assert reported > 50
 
 
-@pytest.mark.parametrize("array", ["features", "sources", "indptr", "arrays.json", "keys"])
+@pytest.mark.parametrize("array", ["features", "sources", "indptr", "arrays.json", "nodes"])
 @pytest.mark.parametrize(
     "damage",
     [lambda path: os.truncate(path, 8), lambda path: path.write_bytes(bytes(path.stat().st_size)), os.remove],

@@ -6,8 +6,7 @@ import pyarrow as pa
 
 import dist_gnn
 from dist_gnn.files import Location
-from dist_gnn.store.key_index import key_index
-from dist_gnn.store.node_arrays import nodes_by_key
+from dist_gnn.store.key_index import key_index, nodes_by_key
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import split_edges
 

@@ -14,8 +14,7 @@ from dist_gnn.files.location import Location
 from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.prediction.predictor import Predictor
-from dist_gnn.store.key_index import key_index
-from dist_gnn.store.node_arrays import key_reader
+from dist_gnn.store.key_index import key_index, key_reader
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from tests.support.history import History, content
@@ -106,7 +105,7 @@ def test_small_updates_merge_and_every_version_still_opens(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        ("plain", {"model.name": "chebnet", "model.lambda_max": "compute"}),
+        ("plain", {"model.name": "chebnet", "model.lambda_max": "auto"}),
         ("plain", {"model.name": "spectral", "model.eigenvectors": 6, "train.inductive": False}),
         ("timed", {"sampling.method": "latest", "sampling.fanouts": 2}),
         pytest.param("typed", {"cluster.gpus": 1, "cluster.gpu_features": 0.5}, marks=pytest.mark.gpu),

@@ -1,0 +1,64 @@
+graph: /srv/sample/graph
+output: /srv/sample/run
+seed: 0
+task: node_classification
+target: null
+labels: /srv/sample/labels.csv
+model:
+  name: spectral
+  hidden: 4
+  layers: 2
+  dropout: 0.0
+  input_dropout: 0.0
+  residual: false
+  gate: false
+  layer_norm: false
+  aggregator: mean
+  norm: symmetric
+  order: 2
+  lambda_max: 2.0
+  heads: 4
+  tolerance: 0.05
+  max_hops: 4
+  eigenvectors: 4
+  edge_features: true
+  edge_inputs: false
+  embeddings: false
+  embedding_width: 64
+  max_embeddings: 1000000
+  label_inputs: false
+  degree_inputs: false
+  readout: mean
+  clusters: 0
+sampling:
+  fanouts: []
+  exact_outer: false
+  eval_fanouts: null
+  method: neighbour
+  cache: 0.2
+train:
+  epochs: 2
+  batch_size: 1024
+  lr: 0.01
+  schedule: constant
+  weight_decay: 0.0
+  patience: null
+  metric: accuracy
+  class_weights: null
+  calibrate: false
+  negatives: 1
+  link_loss: binary
+  inductive: false
+  split_times: null
+  precision: fp32
+  init_from: null
+cluster:
+  workers: 0
+  gpus: auto
+  gpu_features: auto
+  cpus: auto
+  replicate_edges: true
+  max_failures: 3
+  wait_seconds: null
+  checkpoint_seconds: 30.0
+  scratch: null
