@@ -1,4 +1,4 @@
-"""The graph and the model that answer now, and taking up their successors."""
+"""The `Predictor` that answers requests now, and its replacement when the graph or the model changes."""
 
 import gc
 import logging
@@ -72,7 +72,7 @@ class Live:
         ]
 
     def _latest_model(self) -> SavedModel:
-        """A run that is being trained writes each better epoch's. Only its last counts."""
+        """The run's final model. While the run is being trained, the model that is served stays."""
 
         def finished(files: RunFiles) -> SavedModel:
             is_going = files.parsed(STATUS).get("running") and RESULT not in files
@@ -81,7 +81,7 @@ class Live:
         return read_run(self._run, finished)
 
     def _take_up(self, reads_run: bool) -> None:
-        """Both successors, or else the one that is sound."""
+        """Switch to the new graph and the new model. If one of them is refused, switch to the other alone."""
         old = self.predictor
         problems = list[str]()
 
@@ -113,7 +113,7 @@ class Live:
         self.problem = problem
 
     def _tidy(self) -> None:
-        """Once their last requests are answered, the old pairs' memory and files go."""
+        """Free the memory and files of replaced predictors, once their last requests are answered."""
         gc.collect()
         for retired in [each for each in self._retired if each[0]() is None]:
             self._retired.remove(retired)

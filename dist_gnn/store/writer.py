@@ -86,7 +86,10 @@ class DataFolder:
 
 
 class GraphWriter:
-    """Makes one commit. Of several writers that read the same manifest, the first to finish wins."""
+    """Makes one commit of a graph.
+
+    If two writers have read the same manifest, the first to finish wins, and the other gets a `Conflict`.
+    """
 
     def __init__(self, snapshot: Snapshot) -> None:
         snapshot.check_store()

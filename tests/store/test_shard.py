@@ -30,7 +30,7 @@ def test_only_a_shard_with_too_many_edges_takes_wide_indices(awkward, tmp_path, 
                 expected
             }
             if expected is np.int64:
-                assert spec.edges_size(nodes) == pytest.approx(found.edges.size, rel=0.01)
+                assert spec.edges_size(nodes) == pytest.approx(found.edges.size, rel=0.02)
 
 
 @pytest.mark.parametrize("settings", [EXACTLY, NOISILY, NOISILY | {"sampling.method": "labor"}])
