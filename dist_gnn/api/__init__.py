@@ -25,7 +25,7 @@ def as_flag(argument: str) -> str:
 
 
 def choices_of(hint: Any) -> tuple[str, ...]:
-    """Those of a `Literal`, which may be optional."""
+    """The values of a `Literal`, which may be optional. Other types have none."""
     return next((get_args(each) for each in (hint, *get_args(hint)) if get_origin(each) is Literal), ())
 
 
@@ -44,7 +44,7 @@ def within(flag: str, value: float | None, least: float, most: float = float("in
 
 
 def cluster_of(workers: int, wait: float | None, restarts: int = 0) -> "ClusterConfig":
-    """From --workers and --wait. A job that sends rows cannot restart, as they could not be taken back."""
+    """The cluster that --workers and --wait ask for. A job that has sent rows cannot restart."""
     from dist_gnn.config import ClusterConfig
 
     if workers < 0:

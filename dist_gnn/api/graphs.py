@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def open_stages(
     out: "Location", question: object, memory: str, scratch: PathLike | None, workers: int, wait: float | None
 ) -> Iterator["Stages"]:
-    """For partitioning into `out`. An interrupted command's stages are kept if it had the same `question`."""
+    """Set up partitioning into `out`. An interrupted command with the same `question` is continued."""
     import pyarrow as pa
 
     from dist_gnn import __version__

@@ -247,7 +247,9 @@ def serve(
         if cluster_of(workers, wait).workers == 0:
             app = build_app(Live(run, graph, fanouts), token, follow)
             log.info("Serving on http://%s:%d; /docs describes it.", host, port)
-            return uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+            return uvicorn.Server(
+                uvicorn.Config(app, log_level="warning", access_log=False, proxy_headers=False)
+            ).run([listener])
     from dist_gnn.runtime.serve import serve_replicas
 
     graph = None if graph is None else Location(graph).uri

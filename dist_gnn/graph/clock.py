@@ -12,7 +12,7 @@ _AGE_SCALE = 0.25  # brings an age of years near the size of a standardised feat
 
 
 def moment(time: float) -> Tensor:
-    """One time for all nodes."""
+    """A time as a tensor that holds for all nodes."""
     return torch.tensor(time, dtype=torch.float64)
 
 
@@ -49,7 +49,7 @@ class Clock:
         )
 
     def ages(self, at: Tensor, times: Tensor) -> Tensor:
-        """As inputs: 1 + log(1 + age), in days or the user's unit, scaled. A row without a time gets 0."""
+        """Ages as a model's inputs: 1 + log(1 + age), scaled. A row without a time gets 0."""
         ages = (at - times).float().div_(DAY if self.kind == "date" else 1).clamp_(min=0)
         return ages.log1p_().add_(1).mul_(_AGE_SCALE).nan_to_num_(0, 0)
 

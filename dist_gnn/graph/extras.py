@@ -41,7 +41,7 @@ class NodeValues(Tensors):
         )
 
     def find(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        """These nodes' values, and which of them are real."""
+        """These nodes' values, and whether each node has one."""
         rows = torch.searchsorted(self.nodes, nodes.contiguous())
         return self.values[rows], self.nodes[rows] == nodes
 

@@ -44,7 +44,7 @@ class Graph:
         return None if self.at is None else self.at.to(nodes.device).expand(len(nodes))
 
     def _for_some(self, places: Tensor) -> "Graph":
-        """For a call on these places among the nodes of this one."""
+        """The graph for a call on only some of the current call's nodes, each with its own time."""
         if self.at is None or not self.at.dim():
             return self
         return self.as_of(self.at[places.to(self.at.device)])

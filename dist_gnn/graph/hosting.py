@@ -54,7 +54,7 @@ class HostedShard:
         return nodes[len(nodes) * rank // workers : len(nodes) * (rank + 1) // workers]
 
     def graph(self, view: View) -> Graph:
-        """All machines' shards together. `ShardSpec.view` says which views they serve."""
+        """The whole graph, from all machines' shards. `ShardSpec.view` says which views they serve."""
         spec = self.shard_spec
         served = [spec.view.with_all_nodes(), *[spec.view] * spec.hides_nodes]
         assert replace(view, muted_edges=None) in served, "not this shard's view"

@@ -84,14 +84,14 @@ class NodeRows:
     index: Tensor
 
     def as_stored(self) -> Tensor:
-        """In float16, if the table is."""
+        """The rows, copied out in the table's own type, which may be float16."""
         return self.table.index_select(0, self.index)
 
     def values(self) -> Tensor:
         return self.as_stored().float()
 
     def gathered(self) -> "NodeRows":
-        """In a table of their own."""
+        """The rows, copied into a float32 table of their own."""
         return NodeRows(
             self.values(), torch.arange(len(self.index), dtype=torch.int32, device=self.index.device)
         )
@@ -134,7 +134,7 @@ class EdgeSource(Protocol):
     largest_span: float  # no span has more edges
 
     def types(self, nodes: Tensor) -> Tensor:
-        """As int8."""
+        """Each node's type, as int8."""
 
     def neighbours(
         self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None

@@ -255,11 +255,11 @@ class LocalRows:
         return {each: nodes[types == each.node_type] for each in tables}
 
     def size(self, table: NodeTable) -> int:
-        """In bytes."""
+        """The bytes of this machine's rows of a table."""
         return sum(self.values(each).nbytes for each in self.tables(table))
 
     def row_bytes(self, table: NodeTable) -> int:
-        """On average."""
+        """The mean bytes of a row."""
         return max(1, self.size(table) // max(1, len(self.shard.nodes)))
 
     def write(self, table: NodeTable, nodes: Tensor, values: Tensor) -> None:

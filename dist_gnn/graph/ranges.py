@@ -10,7 +10,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Ranges:
-    """A node's row is its place among them all, in ascending order."""
+    """A set of nodes. A node's row is its place in the set, in ascending order."""
 
     runs: tuple[range, ...] = ()  # ascending, not empty, and not touching
 
@@ -82,7 +82,7 @@ def even_shares(nodes: range, workers_per_machine: Sequence[int]) -> list[Ranges
 def best_places(
     shares: Sequence[Ranges], held: Sequence[Ranges], workers_per_machine: Sequence[int]
 ) -> list[int]:
-    """For each machine, the share that leaves all of them least to build. Only equals trade places."""
+    """Give each machine the share that leaves least to build. Only machines with equal workers trade."""
     from scipy.optimize import linear_sum_assignment
 
     kept = np.array([[len(own & share) for share in shares] for own in held], float)

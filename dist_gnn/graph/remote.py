@@ -134,7 +134,7 @@ def are_remote(shard: Shard, nodes: Tensor) -> Tensor:
 
 
 class RemoteRows:
-    """On the host. Own and cached rows stay in their files. Others are fetched once, to lie after them."""
+    """All machines' rows, on the host. Own and cached rows stay in their files, and others are fetched."""
 
     def __init__(self, local: LocalRows, machines: Machines, caches: Mapping[NodeTable, Cache]) -> None:
         self._caches = caches

@@ -59,7 +59,7 @@ class Address(NamedTuple):
 
 
 class Peer:
-    """Any number of threads may ask at once. Each question under way has a connection to itself."""
+    """A client of another machine's shard server. Threads may ask at once, each on its own connection."""
 
     def __init__(self, address: Address) -> None:
         self._address = address
@@ -112,12 +112,12 @@ class Peer:
 
 
 def listen(host: str) -> socket.socket:
-    """On a free port of this address, and of no other."""
+    """Listen on a free port of this address, and of no other address."""
     return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
 class ShardServer:
-    """It lasts as long as its process."""
+    """Answers other machines' workers for as long as its process lives."""
 
     def __init__(self, host: str) -> None:
         self._listener = listen(host)

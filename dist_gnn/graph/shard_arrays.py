@@ -45,7 +45,7 @@ class Run(NamedTuple):
     before: Ranges = Ranges()  # the nodes that precede them in `earlier`
 
     def rows(self, types: np.ndarray, node_type: int, first: int = 0) -> slice:
-        """Those of one type, in an array of `earlier` in which that type starts at `first`."""
+        """The rows of one type's nodes in an array of `earlier`, in which that type starts at `first`."""
         start = first + _count(types, node_type, self.before.runs)
         return slice(start, start + _count(types, node_type, [self.nodes]))
 

@@ -59,7 +59,7 @@ class ShardSpec:
         return relation_columns(self.edge_encoders)[-1].stop
 
     def edge_features(self, relation: int, rows: pa.RecordBatch) -> np.ndarray:
-        """From a relation's stored columns."""
+        """Encode a relation's stored columns, in the width that all relations share."""
         features = np.zeros((len(rows), self.edge_width), np.float32)
         if encoder := self.edge_encoders[relation]:
             columns = relation_columns(self.edge_encoders)[relation]

@@ -30,7 +30,7 @@ class Group:
         self.waiting_seconds = 0.0  # spent in `sum` so far
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Sum the tensor over all workers, in place."""
         if self.size > 1:
             started = time.perf_counter()
             dist.all_reduce(tensor, group=self._device if tensor.is_cuda else self._host)

@@ -19,7 +19,7 @@ _MAX_FEATURE_VALUES = 1 << 28
 
 @dataclass(frozen=True)
 class Batched:
-    """It asks nothing of other workers. A batch of over `max_edges` raises `TooManyEdges`."""
+    """Runs the model on one mini-batch, in one worker. Over `max_edges` edges raise `TooManyEdges`."""
 
     model: Model
     graph: Graph
@@ -53,7 +53,7 @@ _PROBE = 16  # nodes whose neighbourhoods stand for the others'
 
 class Outputs(Protocol):
     def outputs_of(self, nodes: Tensor, times: Tensor | None = None) -> NodeOutputs:
-        """On the worker's device. Embeddings that were not asked for may have no columns."""
+        """These nodes' outputs, on the worker's device. Embeddings are empty unless they were asked for."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class FromBatches:
 
 
 class EachAtItsTime:
-    """A pass over the graph serves one time. For many, batches are made as they are asked for."""
+    """Outputs at many times, from mini-batches. A pass over the graph would serve only one time."""
 
     def __init__(self, batched: Batched) -> None:
         self._batched = batched
@@ -101,7 +101,7 @@ def _run(batched: Batched, nodes: Tensor, batch_size: int) -> FromBatches:
 
 
 def try_batches(batched: Batched, hosted: HostedShard, nodes: Tensor) -> FromBatches | None:
-    """None if they would visit more edges than a whole pass, or if one is too large."""
+    """Outputs from mini-batches. None if a batch is too large, or if a whole pass would cost less."""
     if len(nodes) <= _ONE_BATCH:
         with suppress(TooManyEdges):
             return _run(batched, nodes, _ONE_BATCH)

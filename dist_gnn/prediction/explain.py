@@ -35,7 +35,7 @@ def _as_typed(inputs: Tensor | TypedRows) -> TypedRows:
 
 @torch.enable_grad()
 def _effects(inference: Inference, batch: MiniBatch) -> TypedRows:
-    """On a number; or on the likeliest class's logit, less the mean of the others' if they exclude it."""
+    """Each input's effect on the number, or on the likeliest class's logit less the mean of its rivals'."""
     model = inference.network.model
     inputs = model.embedded(batch.features)
     rows = _as_typed(inputs)
@@ -57,7 +57,7 @@ def _effects(inference: Inference, batch: MiniBatch) -> TypedRows:
 
 
 def _column_names(model_spec: ModelSpec, node_type: int) -> Iterator[str]:
-    """For each input. The items of a list have their own names."""
+    """A name for each of a type's inputs. The items of a list have their own names."""
     lists = {
         each.name: each.width
         for each in list(model_spec.encoders.values())[node_type].features
@@ -84,7 +84,7 @@ def _strongest(effects: dict[Any, float], count: int) -> list[tuple[Any, float]]
 
 
 def explain(inference: Inference, model_spec: ModelSpec, question: Question, count: int) -> dict[str, Any]:
-    """Of the question's last example."""
+    """Explain the question's last example."""
     assert question.asked is not None
     asked = question.asked[-1:]
     sampler = Sampler(inference.graph, inference.fanouts, reads_table=False, repeatable=True)

@@ -53,7 +53,7 @@ def _extra_inputs(model_spec: ModelSpec, stored: StoredGraph, training: bool) ->
 
 
 def with_inputs(hosted: HostedShard, model_spec: ModelSpec, training: bool = False) -> HostedShard:
-    """Every worker calls this."""
+    """Add the extra inputs and the clock to a hosted shard. Every worker calls this."""
     stored = hosted.shard_spec.stored
     draws_latest = model_spec.config.sampling.method == "latest"
     with hosted.worker.group.together():

@@ -105,7 +105,7 @@ class Inference:
         )
 
     def computed(self, nodes: Tensor | None, times: Tensor | None = None) -> AbstractContextManager[Outputs]:
-        """Every worker calls this, with the nodes that it will ask for, or None for any; and their times.
+        """The outputs of these nodes, or of all if None, at these times. Every worker calls this.
 
         A whole pass needs all workers. So each runs its batches now, and one that gives up decides for all.
         """
@@ -201,7 +201,7 @@ class Inference:
     def scores(
         self, outputs: Outputs, examples: Examples, splits: Collection[int], brief: bool = False
     ) -> dict[str, Any]:
-        """Of the examples of these splits. Every worker calls this, inside `for_scoring`."""
+        """Score the examples of these splits. Every worker calls this, inside `for_scoring`."""
         task = self.network.task
         scores = task.scores(
             self.example_outputs(outputs, examples), examples, self.hosted.worker.group, brief
@@ -211,7 +211,7 @@ class Inference:
         return scores
 
     def predictions(self, outputs: Outputs, asked: KeyedExamples) -> Iterator[pa.Table]:
-        """At least one table."""
+        """The rows that users get, in at least one table."""
         for piece in (asked[rows] for rows in asked.examples.slices(_PIECE_NODES)):
             found = outputs.outputs_of(piece.examples.nodes, piece.examples.node_times)
             yield self.network.task.prediction_table(piece, found, self.embeddings)

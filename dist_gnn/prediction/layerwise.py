@@ -63,7 +63,7 @@ class LayerwisePass:
         self._results: dict[str, NodeTable] = {}
 
     def _chunks(self) -> Iterator[Tensor]:
-        """At least one, even if empty, so that every worker learns the tables' widths."""
+        """This worker's nodes in chunks. There is always one, so that every worker learns the widths."""
         for start in range(0, max(1, len(self._share)), self._chunk_nodes):
             nodes = nodes_in(self._share[start : start + self._chunk_nodes])
             edges_so_far = self._graph.neighbours(nodes, COUNT).totals.cumsum(0)
@@ -168,7 +168,7 @@ def layerwise(
     embeddings: bool = False,
     activity: str = "predicting",
 ) -> Iterator[LayerwisePass]:
-    """Every worker calls this, and can then ask for any node's outputs."""
+    """Run a pass over the whole graph. Every worker calls this, and can then ask for any node's outputs."""
     group = hosted.worker.group
     job = group.gather(uuid.uuid4().hex)[0]
     work = LayerwisePass(model, graph, hosted, job, embeddings, activity)

@@ -37,7 +37,7 @@ def versions_of(predictor: Predictor) -> dict[str, Any]:
 
 
 class Live:
-    """A request takes `predictor` once, and so sees one graph and one model."""
+    """Holds the current predictor. A request takes it once, and so sees one graph and one model."""
 
     def __init__(
         self, run: PathLike, graph: PathLike | None = None, fanouts: Sequence[int] | int | None = None
@@ -57,7 +57,7 @@ class Live:
         return predictor, scratch
 
     def _stamps(self) -> tuple[object, object]:
-        """They change whenever the graph, or the model, may have."""
+        """Two values that change whenever the graph, or the model, may have changed."""
         graph = (
             self.predictor.stored.location if self._graph is None else split_version(Location(self._graph))[0]
         )
@@ -122,7 +122,7 @@ class Live:
         return_freed_memory()
 
     def follow(self, has_ended: threading.Event) -> None:
-        """A graph's next version appears whole, so it is taken at once. A run may be copied file by file."""
+        """Watch for changes. A new version is taken at once, but a run only when its files are still."""
         limit_threads()
         is_local = self._run.is_local and self.predictor.stored.location.is_local
         taken: tuple[object, object] = None, None

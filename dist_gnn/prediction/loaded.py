@@ -23,7 +23,7 @@ class LoadedModel:
 
     @property
     def classes(self) -> list[Any]:
-        """In the order of `scores`."""
+        """The classes, in the order of `scores`."""
         return list(self._predictor.saved.model_spec.labels.classes)
 
     def _read(self, request: Request) -> Question:

@@ -95,7 +95,7 @@ def _decoded(body: bytes) -> Asked:
 
 
 def _with_place_first(message: str) -> str:
-    """From msgspec's "Expected `object`, got `int` - at `$.nodes[0]`"."""
+    """Reword msgspec's message, "Expected `object`, got `int` - at `$.nodes[0]`", to begin with the place."""
     problem, _, place = message.partition(" - at `$.")
     return f"{place.strip('`')[:100] or 'body'}: {problem[:200]}"
 
@@ -116,7 +116,7 @@ def _parsed(body: bytes) -> Asked:
 
 
 def _tables(given: Objects | dict[str, Objects], field: str, limit: int, names: Sequence[str]) -> Any:
-    """As `predict` takes them. Empty lists are left out."""
+    """A request's rows as `predict` takes them. Empty lists are left out."""
     if sum(map(len, given.values() if isinstance(given, dict) else [given])) > limit:
         raise HTTPException(413, f"{field}: there may be at most {limit} rows. Send fewer at a time.")
     if not isinstance(given, dict):

@@ -192,7 +192,7 @@ class ModelSpec(BaseModel):
 
     @property
     def pair_encoder(self) -> Encoder | None:
-        """Of the edge that the task's head classifies."""
+        """The encoder of the edge that the task's head classifies, if the head reads its features."""
         reads = task_type(self.config.task).reads_edges and self.config.model.edge_features
         return self.edge_encoders[self.target_relation] if reads else None
 

@@ -34,7 +34,7 @@ log = logging.getLogger("dist_gnn")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Predictor:
-    """It can be sent to workers. Once it is `resident`, any number of threads may ask it in this process."""
+    """A run's model and the graph to apply it to. It is sent to workers, or made `resident` for threads."""
 
     saved: SavedModel
     shard_spec: ShardSpec
@@ -101,7 +101,7 @@ class Predictor:
 
     @contextmanager
     def hosted(self, worker: Worker) -> Iterator[Inference]:
-        """Every worker calls this. It maps the graph, and loads the model."""
+        """Map the graph and load the model. Every worker calls this."""
         model_spec = self.saved.model_spec
         with host_shard(self.shard_spec, worker) as hosted:
             hosted = with_inputs(hosted, model_spec)
@@ -140,6 +140,6 @@ class Predictor:
         return self._resident[1].asking(question, is_bounded)
 
     def answer(self, question: Question, is_bounded: bool = False) -> pa.Table:
-        """Of a resident predictor. `is_bounded` is as in `Inference`."""
+        """Answer in this process. The predictor must be `resident`. `is_bounded` is as in `Inference`."""
         with self.asking(question, is_bounded).answers(question) as tables:
             return pa.concat_tables(tables)

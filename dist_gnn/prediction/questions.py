@@ -121,7 +121,7 @@ class _NewRows:
         return values
 
     def _edges(self, times: ByNode | None) -> list[tuple[int, pa.RecordBatch]]:
-        """By edge type, in stored form."""
+        """The new edges of each edge type, with the stored columns."""
         found = []
         for relation, change in self.delta.changes.items():
             others = dict(zip(change.after.schema.names[1:], change.after.columns[1:], strict=True))

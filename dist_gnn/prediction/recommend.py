@@ -64,7 +64,7 @@ class Recommender:
         self._places = shared(places_by_key(stored, self._destination_type))
 
     def _edges(self, sources: Tensor) -> _Edges:
-        """Their stored ones."""
+        """These sources' stored edges."""
         edges = {name: shared(values) for name, values in self._outgoing.edges(sources.numpy()).items()}
         pairs = _pairs(edges["rows"], self._places[edges["destinations"]])
         exist = torch.ones(len(pairs), dtype=torch.bool) if self._at is None else edges["times"] <= self._at
@@ -109,7 +109,7 @@ class Recommender:
         return best.cpu(), places.cpu()
 
     def tables(self, asked: KeyedExamples, count: int, additions: Additions | None) -> Iterator[pa.Table]:
-        """At least one."""
+        """The best `count` destinations of each source, in at least one table."""
         for piece in (asked[rows] for rows in asked.examples.slices(_SOURCES)):
             sources = piece.examples.nodes
             edges = self._edges(sources)
@@ -150,7 +150,7 @@ class Recommender:
     def scores(
         self, sources: Tensor, splits: Collection[int], cutoff: int, worker: Worker
     ) -> dict[str, float | None]:
-        """Every worker calls this, with its `scored_sources`."""
+        """Recall and NDCG over all workers. Every worker calls this, with its `scored_sources`."""
         cutoffs = sorted({cutoff, 10, 20})
         sums = worker.group.sum(sum(self._sums(some, splits, cutoffs) for some in sources.split(_SOURCES)))  # type: ignore[arg-type]
         names = [f"{name}@{each}" for each in cutoffs for name in ("recall", "ndcg")]

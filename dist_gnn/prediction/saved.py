@@ -90,7 +90,7 @@ class SavedModel:
         return {"run": str(self.run), "classes": json.dumps(self.model_spec.labels.classes)}
 
     def graph(self, given: PathLike | None) -> StoredGraph:
-        """From --graph. By default, the latest version of the run's own."""
+        """Open the graph that --graph names. By default, that is the latest version of the run's own."""
         if given == NO_GRAPH:
             encoders = next(iter(self.model_spec.encoders.values())), self.model_spec.edge_encoders[0]
             columns = (each.features if each else () for each in encoders)

@@ -39,7 +39,7 @@ def _edges(stored: StoredGraph, worker: Worker) -> Iterator[pa.RecordBatch]:
 
 
 def _united(mask: np.ndarray, worker: Worker) -> np.ndarray:
-    """Over all workers."""
+    """The union of all workers' masks."""
     return worker.group.sum(torch.from_numpy(mask).int()).numpy() > 0 if worker.group.size > 1 else mask
 
 
@@ -72,7 +72,7 @@ def _has_time_moved(stored: StoredGraph, version: int) -> bool:
 
 
 def moved_since(stored: StoredGraph, question: Question, hops: int, worker: Worker) -> Moved | None:
-    """Every worker calls this. None stands for all nodes."""
+    """The nodes that --since covers, or None for all of them. Every worker calls this."""
     if question.since is None:
         return None
     with worker.group.together():

@@ -47,7 +47,7 @@ def changed_values(files: GraphFiles, of: int, column: str) -> tuple[np.ndarray,
 
 
 def removed_nodes(files: GraphFiles) -> np.ndarray:
-    """Of all types, ascending."""
+    """The removed nodes of all types, ascending."""
 
     def read() -> np.ndarray:
         found = (

@@ -49,7 +49,7 @@ def _fixed(buffer: pa.Buffer | None, dtype: type) -> np.ndarray:
 
 
 def codes_of(keys: pa.Array) -> np.ndarray:
-    """A row for each int64 or string."""
+    """The hash of each key: a row of one uint64 for an integer, and of two for a text."""
     rows = slice(keys.offset, keys.offset + len(keys) + pa.types.is_string(keys.type))
     if pa.types.is_integer(keys.type):
         return _integer_codes(_fixed(keys.buffers()[1], np.int64)[rows])

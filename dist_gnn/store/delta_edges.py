@@ -21,7 +21,7 @@ from dist_gnn.tables.schema import NO_SPLIT, NO_TIME
 
 
 def _working_form(rows: pa.RecordBatch) -> pa.RecordBatch:
-    """From stored rows."""
+    """Turn stored edges into the columns of `entry_schema`."""
     columns = {name: rows[name] for name in rows.schema.names if name not in ("dst", "src", "reverse_split")}
     columns |= {"label": label_text(rows["label"])} if "label" in columns else {}
     columns |= {"split": split_codes(rows["split"])} if "split" in columns else {}
@@ -29,7 +29,7 @@ def _working_form(rows: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def _are_in(rows: pa.RecordBatch, others: pa.RecordBatch) -> np.ndarray:
-    """By their ends and their times, if both have those."""
+    """Which `rows` are among the `others`, by their ends and times. None is, if either lacks times."""
     if "time" not in rows.schema.names or "time" not in others.schema.names:
         return np.zeros(len(rows), bool)
     import pandas as pd
@@ -42,7 +42,7 @@ def _are_in(rows: pa.RecordBatch, others: pa.RecordBatch) -> np.ndarray:
 
 @dataclass(frozen=True)
 class EdgeChange:
-    """In the relation's own direction. An undirected edge is there both ways."""
+    """What a delta does to one relation's edges. An undirected edge is there both ways."""
 
     before: np.ndarray  # the ends of each stored row that it replaces
     after: pa.RecordBatch  # sorted

@@ -32,7 +32,7 @@ class NodeIds:
         self.warnings = list[str]()
 
     def typed(self, of: int, keys: pa.Array) -> pa.Array:
-        """Null for a key that this type's ids cannot be."""
+        """The keys in this type's kind of id. A key that cannot be one becomes null."""
         return keys_like(keys, self.types[of].arrow_key_type)
 
     def text(self, of: int, keys: pa.Array) -> pa.Array:
@@ -50,11 +50,11 @@ class NodeIds:
         )
 
     def new_keys(self, of: int) -> pa.Array:
-        """Those of `new`, as text."""
+        """The keys of the nodes in `new`, as text."""
         return pa.array(list(self._by_key[of]), pa.string())
 
     def find(self, of: int, keys: pa.Array) -> np.ndarray:
-        """-1 for an id that no node has."""
+        """Each key's stored or new node, or -1."""
         index = key_index(self._stored, of)
         nodes = index.find(keys_like(keys, index.type))
         if len(self.removed[of]):

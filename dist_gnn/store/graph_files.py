@@ -63,7 +63,7 @@ class _Memo:
 
 
 class GraphFiles:
-    """One content of a graph. If the graph is replaced or compacted, reading raises: it never mixes two."""
+    """The files of one version. If the graph is replaced or compacted meanwhile, reading them raises."""
 
     def __init__(self, location: Location, version: int | None = None) -> None:
         """A version in the location's name comes before `version`. Without either, it is the latest."""
@@ -99,7 +99,7 @@ class GraphFiles:
         )
 
     def remembered(self, key: object, make: Callable[[], T]) -> T:
-        """Made once, for this object and its copies."""
+        """The result of `make`, which is called once for this object and its copies."""
         with self._memo.lock:
             if key not in self._memo.values:
                 self._memo.values[key] = make()
@@ -145,7 +145,7 @@ class GraphFiles:
             return current_manifest(content, largest_node)
 
     def _follow_manifest(self) -> None:
-        """After a failed read: raise if a commit took the files away. Equal ones may have replaced them."""
+        """Explain a failed read: raise if a commit removed the files, and follow it if it wrote equal ones."""
         content = self.snapshot.pointer.read_if_there()
         number = self.manifest.latest.number
         now = self._parsed(content) if content else None

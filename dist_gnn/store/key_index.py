@@ -3,7 +3,6 @@
 A server thus needs the stored files no longer, once it has opened an index.
 """
 
-import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -22,21 +21,17 @@ from dist_gnn.store.writer import DataFolder
 
 GROUP_ROWS = 16_384
 _SCANNED = 1 << 20
-_TOPS = "last_keys"  # of each row group
 
 
 def write_index(
     folder: DataFolder, node_type: int, groups: Iterable[pa.Table], key_type: pa.DataType, staging: Path
 ) -> None:
     """Store tables of `id` and `node`, sorted by `id`, each as a row group."""
-    tops = []
     with folder.parquet(
         key_file(node_type), pa.schema({"id": key_type, "node": pa.int64()}), staging
     ) as file:
         for group in groups:
             file.write_table(group)
-            tops.append(group["id"][-1].as_py())
-        file.add_key_value_metadata({_TOPS: json.dumps(tops)})
 
 
 def _sorted_keys(node_type: int, stored: StoredGraph) -> Iterator[Arrays]:
@@ -62,7 +57,7 @@ def _as_bytes(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 class KeyIndex:
-    """Of one node type."""
+    """Finds the nodes of one type by their keys."""
 
     def __init__(self, stored: StoredGraph, node_type: int) -> None:
         self.type = stored.manifest.node_types[node_type].arrow_key_type
@@ -79,7 +74,7 @@ class KeyIndex:
 
     @property
     def largest(self) -> int:
-        """Of integer keys; -1 if there are none."""
+        """The largest integer key, or -1 if there is none."""
         return int(max([-1, *self._base["numbers"][-1:], *self._new_keys[-1:]]))
 
     def _search(self, keys: pa.Array) -> tuple[np.ndarray, np.ndarray]:

@@ -65,7 +65,7 @@ def _by_node(
 
 
 def node_types(stored: StoredGraph) -> np.ndarray:
-    """As int8. A removed node keeps its type."""
+    """Each node's type, as int8. A removed node keeps its type."""
     count = len(stored.manifest.node_types)
     if count == 1:
         return np.broadcast_to(np.int8(0), stored.manifest.size)
@@ -82,7 +82,7 @@ def node_types(stored: StoredGraph) -> np.ndarray:
 
 
 def node_times(stored: StoredGraph) -> np.ndarray:
-    """NO_TIME for a node that has always existed, and for a removed one."""
+    """Each node's time. It is NO_TIME for a node that has always existed, and for a removed one."""
     timed = np.flatnonzero(stored.manifest.timed_types).tolist()
     if not timed:
         return np.broadcast_to(NO_TIME, stored.manifest.size)

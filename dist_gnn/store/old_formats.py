@@ -35,7 +35,7 @@ _FILES_OF_FORMAT_1 = {
 
 
 def current_manifest(content: Json, largest_node: Callable[[str], int] = lambda _: -1) -> Manifest:
-    """From a manifest of any format. `largest_node` reads a file of changed nodes, given its path."""
+    """Parse a manifest of any format. `largest_node` reads a file of changed nodes, given its path."""
     if content["format"] == FORMAT:
         return Manifest.model_validate(content)
     if content["format"] == 1:  # one type, one relation and one version, with its files beside the manifest
@@ -108,7 +108,7 @@ def lacks_reverse_splits(manifest: Manifest) -> bool:
 def reverse_split_finder(
     edges: Iterable[tuple[np.ndarray, np.ndarray]],
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """From all edges' pairs and splits: a function that gives the column `reverse_split` of some pairs."""
+    """Make a function that gives the column `reverse_split`, from all edges' pairs and splits."""
     found = [(reversed_pairs(pairs[splits >= VAL]), splits[splits >= VAL]) for pairs, splits in edges]
     pairs, splits = map(
         np.concatenate, zip((np.array([-1]), np.array([NO_SPLIT], np.int8)), *found, strict=True)
@@ -146,7 +146,7 @@ def numbers_of_format_2(
 
 
 def current_model_json(content: Json) -> Json:
-    """From a `model.json` of any format. Keys that it lacks have defaults that say what it did."""
+    """Bring a `model.json` of any format up to date. A key that it lacks defaults to what the run did."""
     if "encoder" in content:  # format 1 has one encoder, and the width of the edges' list
         width = content["edge_width"]
         of_edges = {"columns": [{"feature": {"name": "features", "kind": "list", "width": width}}]}
@@ -173,7 +173,7 @@ def keeps_inductive(run_format: int, stored_value: object, has_time: bool) -> bo
 
 
 def schema_of_format_1(run: Location, of_nodes: Sequence[Feature], of_edges: Sequence[Feature]) -> Schema:
-    """For --graph none. A run of format 1 does not store its graph's schema."""
+    """Guess the schema that --graph none needs. A run of format 1 does not store it."""
     log.warning(
         "%s is of format 1, which does not say how its tables were read. "
         "They are taken to have the columns id, src and dst, and undirected edges.",

@@ -71,7 +71,7 @@ class StoredGraph(GraphFiles):
         return {number: share for number, share in enumerate(shares) if share}
 
     def _files(self, table: str, nodes: range) -> list[str]:
-        """Those of the base that hold these nodes' rows, of all types."""
+        """The base's files that hold these nodes' rows, of all types."""
         types = self.manifest.node_types if table == "nodes" else self.manifest.edge_types
         return [part_file(part, table, of) for part in self._by_part(nodes) for of in range(len(types))]
 

@@ -44,7 +44,7 @@ class Repeats:
 def merged_columns(
     entries: pa.RecordBatch, is_first: np.ndarray, merge: str
 ) -> tuple[dict[str, pa.Array], dict[str, np.ndarray]]:
-    """A row for each run of repeats; and by column, the ends of those that disagree."""
+    """Merge each run of repeats into one row. Also returns, by column, the pairs whose repeats disagree."""
     firsts = np.flatnonzero(is_first)
     repeats = Repeats.find(is_first)
     columns = {}

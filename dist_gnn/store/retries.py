@@ -17,7 +17,7 @@ log = logging.getLogger("dist_gnn")
 
 
 def _comparable(rows: Rows) -> dict[str, pa.Array]:
-    """With ids as text, so that a file's format makes no difference."""
+    """The columns with their ids as text, so that a file's format makes no difference."""
     return {
         name: values.cast(pa.string()) if name in ("id", "src", "dst") or name.startswith("link") else values
         for name, values in sorted(
@@ -89,7 +89,7 @@ def report_skipped_key(earlier: AppliedUpdate, request: Update | None) -> None:
 
 
 def copied_update(manifest: Manifest, update: AppliedUpdate) -> AppliedUpdate | None:
-    """For an update without a key: the last one, if this is a harmless copy of it.
+    """The last update, if this update without a key is a harmless copy of it.
 
     A copy that would add up is refused, as it may be a retry or be new.
     """

@@ -58,7 +58,7 @@ class RunFiles:
 
     @property
     def checkpoints(self) -> list[str]:
-        """Their names, newest first."""
+        """The checkpoints' names, newest first."""
         return sorted(filter(CHECKPOINT.fullmatch, self.paths), reverse=True)
 
     @property
@@ -82,7 +82,7 @@ class RunFolder(OutputFolder):
         return listing.paths | {f"{SUCCESSOR}/{name}" for name in LOGS if listing.successor}
 
     def listing_without_pointer(self) -> Listing:
-        """As when files were copied out of a run. Each lies under its own name."""
+        """List a folder that has no pointer, such as a copy of some files of a run."""
         if not self.location.is_folder():
             return Listing()
         present = self.location.files()

@@ -125,7 +125,7 @@ def visible_edges(
 
 
 def are_links(edges: pa.RecordBatch) -> np.ndarray:
-    """False for each edge whose label is 0 or false."""
+    """Whether each edge is a link. It is not if its label is 0 or false."""
     if "label" not in edges.schema.names or pa.types.is_list(edges["label"].type):
         return np.ones(len(edges), bool)
     words = pc.utf8_lower(edges["label"].cast(pa.string()))
@@ -138,7 +138,7 @@ def split_columns_of_edges(stored: StoredGraph, of: int) -> list[str]:
 
 
 def edge_splits(stored: StoredGraph, of: int, rows: pa.RecordBatch, both_ways: bool = True) -> np.ndarray:
-    """With `both_ways`, a directed edge without a time is held out if its reverse is."""
+    """Each edge's split. With `both_ways`, a directed edge without a time is held out if its reverse is."""
     if "split" not in rows.schema.names:
         return hashed_splits_of_format_1(
             *(node_hashes(stored)[rows[end].to_numpy()] for end in ("src", "dst"))

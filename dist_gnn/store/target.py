@@ -15,7 +15,7 @@ from dist_gnn.tables.schema import NO_SPLIT
 
 @dataclass(frozen=True)
 class GivenLabels:
-    """They replace the stored labels and splits. A node that is not listed has neither."""
+    """The config's `labels`, which replace the stored labels and splits. An unlisted node has neither."""
 
     nodes: np.ndarray  # ascending, and not empty; with times, they may repeat
     labels: pa.Array

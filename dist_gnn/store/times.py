@@ -96,7 +96,7 @@ def _own_times(stored: StoredGraph) -> Iterator[np.ndarray]:
 
 
 def first_and_last(pieces: Iterable[np.ndarray]) -> tuple[float, float]:
-    """Infinity and NO_TIME, if none is a time."""
+    """The earliest and the latest of these times. If none is a time, infinity and NO_TIME."""
     first, last = np.inf, NO_TIME
     for times in pieces:
         first, last = times.min(initial=first, where=times > NO_TIME), times.max(initial=last)
@@ -127,7 +127,7 @@ def time_span(stored: StoredGraph) -> tuple[float, float]:
 
 
 def _distinct_times(stored: StoredGraph) -> np.ndarray:
-    """Mapped, so that a server still has them tomorrow, when the graph's files may be gone."""
+    """All the graph's times. They are mapped, so that a server has them when the files are gone."""
 
     def pieces(stored: StoredGraph) -> Iterator[Arrays]:
         return ({"times": np.unique(times)} for times in _own_times(stored))
@@ -136,7 +136,7 @@ def _distinct_times(stored: StoredGraph) -> np.ndarray:
 
 
 def end_of_today(kind: TimeKind | None, now: float | None = None) -> float:
-    """In UTC. `now` is in microseconds since 1970. Times that are numbers have no today."""
+    """The last microsecond of today, in UTC. Times that are numbers have no today, so they get infinity."""
     now = time.time() * 1e6 if now is None else now
     return (now // DAY + 1) * DAY - 1 if kind == "date" else np.inf
 

@@ -26,7 +26,7 @@ _DATA_FILE = re.compile(rf"{DATA_FOLDER}/(part-\d+|index|changes)/(\w+\.parquet|
 
 
 def _manifest_in(content: bytes | None) -> Manifest | None:
-    """None unless it is a sound manifest of ours."""
+    """The manifest in these bytes, or None unless it is sound and ours."""
     with suppress(ValueError, KeyError, TypeError):
         return current_manifest(json.loads(content or b""))
     return None
@@ -114,7 +114,7 @@ class GraphWriter:
         return cls(snapshot)
 
     def make_room(self) -> None:
-        """Before writing a whole graph: remove what an earlier try wrote, or the disk may have no room.
+        """Remove what an earlier try wrote, so that the disk has room for a whole graph.
 
         That writer may be alive. A commit that changes nothing makes sure that it can no longer commit.
         """
