@@ -170,6 +170,10 @@ class ClusterConfig(Section):
             raise ValueError("[min, max] needs 1 <= min <= max")
         return workers
 
+    @property
+    def worker_range(self) -> tuple[int, int]:
+        return self.workers if isinstance(self.workers, tuple) else (self.workers, self.workers)
+
 
 class Config(Section):
     graph: str = Field(min_length=1)

@@ -18,7 +18,7 @@ class Pool(Protocol):
         """How many tasks run at once."""
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Generator[Result, None, None]:
-        """The results in order. Closing it early stops the tasks.
+        """Yield the results in order. Closing the generator early stops the tasks.
 
         A task may be run twice, so it must write whole files, under fixed names.
         """

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 RETRY_VARIABLE = "DIST_GNN_RETRY_SECONDS"
 # Arrow gives every failure of S3 and GCS as an OSError. Only its text says which kind it is.
-_PASSING = re.compile(
+_TRANSIENT = re.compile(
     r"AWS Error (NETWORK_CONNECTION|SERVICE_UNAVAILABLE|SLOW_DOWN|THROTTLING|INTERNAL_|REQUEST_TIMEOUT)"
     r"|HTTP status (5\d\d|408|429)"
     r"|Status\((UNAVAILABLE|INTERNAL|RESOURCE_EXHAUSTED|DEADLINE_EXCEEDED)"
@@ -45,7 +45,7 @@ def retried(action: str, where: object, call: Callable[[], T]) -> T:
             try:
                 return call()
             except OSError as error:
-                if not _PASSING.search(str(error)):
+                if not _TRANSIENT.search(str(error)):
                     raise
                 waited = time.monotonic() - started
                 if waited >= retry_seconds():

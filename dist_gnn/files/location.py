@@ -50,7 +50,7 @@ def _fill(data: bytes, draft: Path) -> None:
 
 
 def _sync_folder(path: str) -> None:
-    """So that a rename in it outlives a power cut."""
+    """Flush a folder to disk, so that a rename in it survives a power cut."""
     handle = os.open(path, os.O_RDONLY)
     try:
         with suppress(OSError):  # network file systems do so themselves, and some refuse the call
@@ -102,7 +102,7 @@ class _RemoteFile(io.RawIOBase):
 
 
 class Location:
-    """`uri` is absolute, and may hold a secret. As a string, it holds none: print and store only that."""
+    """A path or URI. `uri` may hold a secret, so print and store only `str(location)`, which has none."""
 
     def __init__(self, where: "PathLike | Location") -> None:
         text = where.uri if isinstance(where, Location) else str(where)
@@ -165,10 +165,10 @@ class Location:
     def is_folder(self) -> bool:
         return self.info().type == fs.FileType.Directory
 
-    def files(self, recursive: bool = True) -> dict[str, fs.FileInfo]:
-        """The files in this folder, by relative name. Folders are left out: GCS lists only some of them."""
+    def files(self) -> dict[str, fs.FileInfo]:
+        """All files in this folder, by relative name. Folders are left out: GCS lists only some of them."""
         system, path = self.opened
-        selector = fs.FileSelector(path, allow_not_found=True, recursive=recursive)
+        selector = fs.FileSelector(path, allow_not_found=True, recursive=True)
         found = sorted(retried("list", self, lambda: system.get_file_info(selector)), key=lambda i: i.path)
         return {info.path[len(path) :].lstrip("/"): info for info in found if info.is_file}
 
@@ -189,7 +189,7 @@ class Location:
             return file.read()
 
     def read_if_there(self) -> bytes | None:
-        """For a small file that others may replace meanwhile."""
+        """The content of a small file, or None if it is missing. Others may replace the file meanwhile."""
         system, path = self.opened
 
         def attempt() -> bytes | None:
@@ -197,7 +197,7 @@ class Location:
                 with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
                     return Path(path).read_bytes()
                 return None
-            # Arrow asks for the size first, and then for so many bytes. Both must be of one content.
+            # Arrow fetches the size and then the bytes, so retry if the file changed in between.
             while (info := system.get_file_info(path)).is_file:
                 with suppress(_Changed):
                     return self._read_sized(info.size)
@@ -218,16 +218,16 @@ class Location:
 
     @property
     def store(self) -> "ObjectStore":
-        """Of a folder that is not local."""
+        """The `ObjectStore` for this folder, which must not be local."""
         from dist_gnn.files.object_store import ObjectStore
 
         return ObjectStore(self.uri, getattr(self.opened[0], "region", None))
 
     @contextmanager
     def _draft(self) -> Iterator[Path]:
-        """An empty file beside this local one, which takes its place if the block ends well.
+        """Yield an empty draft beside this local file. The draft replaces the file if the block succeeds.
 
-        Other drafts of this file are removed. That tidies up after a killed writer, and stops a live one.
+        Other drafts of this file are removed, which cleans up after a killed writer and stops a live writer.
         """
         folder = Path(self.uri).parent
         prefix = f".{self.name[-40:]}.{zlib.crc32(os.fsencode(self.name)):08x}."
@@ -249,9 +249,9 @@ class Location:
 
     @contextmanager
     def writing(self, staging: Path | None = None, durable: bool = True) -> Iterator[Path]:
-        """A local file to fill, which takes this place only if the block ends well. A link is followed.
+        """Yield a local file to fill. It replaces this location, or a link's target, if the block succeeds.
 
-        Unless it is `durable`, a power cut may still leave it short.
+        Without `durable`, a power cut may still leave the file truncated.
         """
         with reporting("write", self):
             if not self.is_local:
@@ -267,8 +267,8 @@ class Location:
                     os.fsync(written.fileno())
 
     def upload(self, source: Path | bytes) -> None:
-        """To a store, whole or not at all."""
-        # Arrow commits a stream however it is left. Ctrl-C reaches only the main thread, not this one.
+        """Upload to an object store, whole or not at all."""
+        # Arrow commits even an interrupted stream, so upload on a thread that Ctrl-C does not reach.
         with ThreadPoolExecutor(1) as uploader:
             uploader.submit(retried, "write", self, lambda: self._upload(source)).result()
 
@@ -287,14 +287,14 @@ class Location:
             system.create_dir(path.rpartition("/")[0])
 
     def write(self, data: bytes) -> None:
-        """Whole or not at all. Of two writers, the later one wins."""
+        """Write the file, whole or not at all. Of two writers, the later one wins."""
         if self.is_local:
             self.resolved()._replace(partial(_fill, data))
         else:
             self.upload(data)
 
     def _replace(self, fill: Callable[[Path], None]) -> None:
-        """`fill` gets the draft. Two writers may remove each other's drafts, so they try again."""
+        """Replace the file with a draft that `fill` writes. Retries if another writer removes the draft."""
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 with reporting("write", self), self._draft() as draft:
@@ -329,7 +329,7 @@ class Location:
         return True
 
     def copy_to(self, target: "Location") -> None:
-        """Whole or not at all. On a disk that has hard links, it takes no space."""
+        """Copy the file, whole or not at all. On a disk, the copy is a hard link where possible."""
 
         def link(draft: Path) -> None:
             draft.unlink()
@@ -344,7 +344,7 @@ class Location:
             target.write(self.read())
 
     def remove(self) -> None:
-        """A file, or a folder with all that it holds."""
+        """Remove a file, or a folder with all that it holds."""
         if self.is_folder():
             self.remove_files(self.files())
             self.remove_if_empty()
@@ -352,7 +352,7 @@ class Location:
             self.parent.remove_files([self.name])
 
     def remove_files(self, names: Iterable[str]) -> None:
-        """These files of this folder, and the folders in it that they leave empty."""
+        """Remove these files from this folder, and any subfolders that they leave empty."""
         if not self.is_local:
             if names := list(names):
                 self.store.remove(names)
@@ -364,7 +364,7 @@ class Location:
                 (self / name).remove_if_empty()
 
     def remove_if_empty(self) -> None:
-        """An object store has no folders to remove."""
+        """Remove this folder if it is empty. On an object store, which has no folders, do nothing."""
         if self.is_local:
             with suppress(OSError):
                 os.rmdir(self.uri)

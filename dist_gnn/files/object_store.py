@@ -17,7 +17,7 @@ from dist_gnn.files.failures import retry_seconds
 
 
 def _s3_credentials(key: str | None, secret: str | None) -> dict[str, Any]:
-    """Those of the URI, or else of AWS's usual chain, as in Arrow. obstore alone would skip ~/.aws."""
+    """The URI's credentials, or else those that AWS's default chain finds. obstore alone skips ~/.aws."""
     if key and secret:
         return {"access_key_id": unquote(key), "secret_access_key": unquote(secret)}
     from botocore.session import Session
@@ -31,7 +31,7 @@ def _s3_credentials(key: str | None, secret: str | None) -> dict[str, Any]:
 
 @lru_cache
 def _bucket(root: str, region: str | None, seconds: float) -> Any:
-    """From a URI as `pyarrow.fs` takes it."""
+    """The obstore bucket for a URI in the form that `pyarrow.fs` takes."""
     parts = urlsplit(root)
     query = dict(parse_qsl(parts.query))
     settings: dict[str, Any] = {
@@ -103,7 +103,7 @@ class ObjectStore:
             return found.bytes() == old and self._put(name, new, version)
 
     def check_conditions(self, probe: str) -> None:
-        """Refuse a store that takes a write whose condition is false. `probe` names an object to try."""
+        """Refuse a store that ignores the conditions of writes. The test writes an object named `probe`."""
         content = uuid.uuid4().bytes
         with self._reporting():
             # Several tries, since another command's sweep may remove the probe between two.

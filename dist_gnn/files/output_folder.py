@@ -30,7 +30,7 @@ class Listing(BaseModel):
     format: int = FORMAT
     commit: str = ""  # random, so that no two are alike
     claims: int = 0  # how many commands have written here
-    writer: str | None = None  # the one that is writing, or was when it was killed
+    writer: str | None = None  # the command that is writing, or that was killed while writing
     files: Files = {}
     successor: Files = {}  # unfinished work that is to replace `files`
 
@@ -55,7 +55,7 @@ class OutputFolder:
     OWN: ClassVar[re.Pattern[str]]
     """The paths that a sweep may remove."""
     COPIED: ClassVar[tuple[str, ...]]
-    """The files that also lie under their own names. The last marks the work as finished."""
+    """The files that are also copied to their fixed names. The last one marks the work as finished."""
 
     @property
     def pointer(self) -> Location:
@@ -109,9 +109,10 @@ class OutputFolder:
         return self.COPIED
 
     def copy_out(self, changed: Collection[str] | None = None, since: Snapshot | None = None) -> None:
-        """Bring the files with fixed names up to date: those that the commit `since` has `changed`, or all.
+        """Bring the copies under fixed names up to date.
 
-        A slow writer's copy may land after a later commit. So whoever has copied looks at the pointer again.
+        With `changed`, copy only those files of the commit `since`. A slow writer's copy may land after a
+        later commit, so this reads the pointer again after copying, and starts over if the pointer has moved.
         """
         while (snapshot := since or Snapshot.read(self.pointer)).content is not None:
             try:
@@ -146,7 +147,7 @@ class OutputFolder:
         self.sweep()
 
     def _claim(self, begin: Callable[["Claim"], Listing]) -> "Claim":
-        """The present owner may commit at any moment, and then we try again."""
+        """Commit a new claim. Retries whenever the present owner commits first."""
         while True:
             claim = Claim(self, Snapshot.read(self.pointer))
             try:
@@ -184,7 +185,7 @@ class Claim:
         self.number = self.listing.claims + 1
 
     def _latest(self) -> tuple[Snapshot, Listing]:
-        """Raises unless the folder is still this command's."""
+        """The latest commit. Raises if this command no longer holds the folder."""
         snapshot = Snapshot.read(self.folder.pointer)
         listing = self.folder.listing_in(snapshot) if snapshot.content else Listing()
         if listing.claims < self.number:
@@ -211,7 +212,7 @@ class Claim:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """The next owner sweeps our files away, so a failure in here may only mean that we were replaced."""
+        """Report a failed write as a takeover if there was one, since the new owner deletes our files."""
         try:
             yield
         except UserError:

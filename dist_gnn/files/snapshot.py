@@ -50,7 +50,7 @@ class Snapshot:
         return hashlib.sha256(self.content or b"").hexdigest()[:8]
 
     def tag(self, writer: str | None = None) -> str:
-        """For the names of the next commit's files. Processes that share a `writer` share a tag."""
+        """A tag for the file names of the next commit. Processes with the same `writer` get the same tag."""
         return self._mark + (writer or uuid.uuid4().hex)[:8]
 
     def has_tagged(self, name: str) -> bool:
@@ -82,7 +82,7 @@ class Snapshot:
 
 
 def read_whole(pointer: Location, read: Callable[[Snapshot], T]) -> T:
-    """`read(snapshot)`, begun again if a commit took its files away. The same error twice is no race."""
+    """Call `read(snapshot)`, and retry if a commit removed its files. An error seen twice is raised."""
     last_error = None
     while True:
         snapshot = Snapshot.read(pointer)
@@ -93,9 +93,8 @@ def read_whole(pointer: Location, read: Callable[[Snapshot], T]) -> T:
                 raise
             last_error = str(error)
         else:
-            if (
-                snapshot.content is not None or snapshot.is_current()
-            ):  # no pointer, no promise about the files
+            # Files that no pointer lists may have changed during the read.
+            if snapshot.content is not None or snapshot.is_current():
                 return found
 
 
@@ -104,7 +103,7 @@ def sweep(pointer: Location, unused: Callable[[Snapshot, Collection[str]], Colle
 
     `unused(snapshot, names)` picks the names that are ours and that the snapshot does not list.
     """
-    names = list(pointer.parent.files())  # first, so that none is from a writer that read a later pointer
+    names = list(pointer.parent.files())  # before the pointer is read, so that no file is newer than it
     snapshot = Snapshot.read(pointer)
     drafts = re.compile(rf"\.{re.escape(pointer.name)}\..*\.draft")
     garbage = {*unused(snapshot, names), *filter(PROBE.fullmatch, names), *filter(drafts.fullmatch, names)}
@@ -113,7 +112,7 @@ def sweep(pointer: Location, unused: Callable[[Snapshot, Collection[str]], Colle
 
 @contextmanager
 def probing(folder: Location) -> Iterator[Location]:
-    """An empty file for other machines to look for. A folder that was made for it goes with it."""
+    """Yield an empty file for other machines to look for. Then remove it, and a folder made for it."""
     is_new = not folder.exists()
     probe = folder / f".probe-{uuid.uuid4().hex[:16]}"
     Snapshot(probe, None).check_store()

@@ -1,4 +1,4 @@
-"""Drawing from spans that have two pieces: old edges, from which some are drawn already, and added ones."""
+"""Sampling from spans that have both old edges, which are already sampled, and added edges."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ def added_spans_torch(
 def added_spans(
     numbers: Tensor, indptr: Tensor, nodes: Tensor, edge_types: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Where these spans start and stop. Only the spans with these sorted `numbers` have edges."""
+    """Where each span's added edges start and stop. `numbers` lists, sorted, the spans that have any."""
     if nodes.is_cuda:
         return added_spans_torch(numbers, indptr, nodes, edge_types)
     from dist_gnn.kernels import compiled
@@ -56,7 +56,7 @@ def mixed_draw_torch(
         added = spans(stops - new, new)
         pieces = [(firsts[:-1], old)]
     else:
-        # New nodes' numbers stay out of the draw, as those of a request depend on its other rows.
+        # New nodes' numbers do not seed the draw, as in a request they depend on the other rows.
         random = scramble(torch.where(nodes < first_new, nodes, -1).long() - (draw.seed << 31) - 1)
         counts, whole = draw.counts(totals), totals.clamp(min=1)
         new = (counts * gained + random % whole) // whole
@@ -75,11 +75,11 @@ def mixed_draw_torch(
 def mixed_draw(
     old: Tensor, totals: Tensor, starts: Tensor, stops: Tensor, nodes: Tensor, first_new: int, draw: Draw
 ) -> Mixed:
-    """Each span has `totals` old edges, of which `old` are drawn, and added ones from `starts` to `stops`.
+    """Extend a draw of old edges to the added edges, so that every edge is equally likely.
 
-    Old and added edges each get their share of the fanout, so every edge is as likely as any other. Of the
-    old ones that were drawn, a run is kept, which begins anywhere and wraps around. A draw of the latest
-    edges keeps the latest of both pieces, for the caller to choose from.
+    Each span has `totals` old edges, of which `old` are drawn, and added edges from `starts` to `stops`. Both
+    get their share of the fanout. The old edges that stay are consecutive, from a random start, wrapping
+    around. A `latest` draw keeps the latest of both, and the caller chooses among them.
     """
     if nodes.is_cuda:
         return mixed_draw_torch(old, totals, starts, stops, nodes, first_new, draw)

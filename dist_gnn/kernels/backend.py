@@ -36,22 +36,22 @@ def _dgl_runs_on(device_type: str) -> bool:
 
 
 def dgl_is_cuda_build() -> bool:
-    """This needs no GPU."""
+    """Whether DGL was built with CUDA. This works without a GPU."""
     if "dgl" not in sys.modules and find_spec("dgl") is None:
         return False
     return "device_api.cuda" in import_dgl().list_global_func_names()
 
 
 def uses_dgl(device: torch.device) -> bool:
-    """DGL wherever it runs, unless `DIST_GNN_KERNELS=torch` asks for the torch forms."""
+    """Whether to use DGL's kernels: wherever they run, unless `DIST_GNN_KERNELS=torch`."""
     return os.environ.get("DIST_GNN_KERNELS") != "torch" and _dgl_runs_on(device.type)
 
 
 def graph_index(indptr: Tensor, indices: Tensor, sources: int, numbered: bool = True) -> Any:
-    """DGL's own form of CSC arrays, without a copy.
+    """Wrap CSC arrays as a DGL graph index, without a copy.
 
-    DGL's public constructors scan `indices`, which would read a whole shard from disk. Only its
-    sampler does without `numbered` edges: SpMM crashes on weights, and on rows that outgrow the CPU's cache.
+    DGL's public constructors scan `indices`, which would read a whole shard from disk. Only sampling may turn
+    `numbered` off: without edge ids, SpMM crashes on weights and on rows larger than the CPU's cache.
     """
     edges = torch.arange(len(indices) * numbered, dtype=indices.dtype, device=indices.device)
     return import_dgl().heterograph_index.create_unitgraph_from_csr(

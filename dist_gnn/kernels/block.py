@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ _FEW_ROWS = 32
 
 
 def zero_to_one(divisor: Tensor) -> Tensor:
-    """A zero degree divides as 1."""
+    """Replace zeros with 1, so that dividing by a degree is safe."""
     return divisor.masked_fill(divisor <= 0, 1)
 
 
@@ -60,8 +60,8 @@ class Block(Tensors):
         return self.totals / zero_to_one(self.counts)
 
     @cached_property
-    def _fair_weights(self) -> Tensor | None:
-        """Each edge type is drawn apart. With these weights, its edges are scaled by its own n / k."""
+    def _unbiased_weights(self) -> Tensor | None:
+        """The edges' weights, corrected for each edge type being sampled at its own rate k / n."""
         if (spans := self.spans) is None:
             return self.weights
         of_spans = spans.totals / zero_to_one(spans.counts) / zero_to_one(self.scale)[spans.owners]
@@ -74,19 +74,19 @@ class Block(Tensors):
 
     def sum(self, x: Tensor, factors: Tensor | float = 1.0) -> Tensor:
         """The destinations' rows of A x, each times its factor. A sample gives an unbiased estimate."""
-        total = aggregate(self.indptr, self.indices, x, "sum", self._fair_weights)
+        total = aggregate(self.indptr, self.indices, x, "sum", self._unbiased_weights)
         return total.mul_((self.scale * factors)[:, None].to(x.dtype))
 
     def mean(self, x: Tensor) -> Tensor:
         """Σ w x / Σ w over the drawn neighbours."""
-        total = aggregate(self.indptr, self.indices, x, "sum", self._fair_weights)
+        total = aggregate(self.indptr, self.indices, x, "sum", self._unbiased_weights)
         return total.div_(self._drawn_weight()[:, None].to(x.dtype))
 
     def max(self, x: Tensor) -> Tensor:
         return aggregate(self.indptr, self.indices, x, "max")
 
     def mean_ages(self, edge_types: int) -> Tensor:
-        """(size, edge_types): of each destination's drawn edges."""
+        """The mean age of each destination's drawn edges of each type, as (size, edge_types)."""
         assert self.ages is not None
         counts = (self.spans or self).counts
         sums = self.ages.new_zeros(len(counts)).index_add_(
@@ -102,18 +102,18 @@ class Block(Tensors):
         """For each edge, its source's row of `x` and its destination's row of `own`."""
         return x.index_select(0, self.indices), own.index_select(0, self.destinations)
 
-    def reduce(self, messages: Tensor, how: Literal["sum", "max"]) -> Tensor:
-        """Over each destination's drawn edges, of a row per edge; neither weighted nor scaled."""
-        return aggregate(self.indptr, self._edges, messages, how)
+    def plain_sum(self, messages: Tensor) -> Tensor:
+        """Sum a message per edge to a row per destination, without weights or scaling."""
+        return aggregate(self.indptr, self._edge_ids, messages, "sum")
 
     @cached_property
-    def _edges(self) -> Tensor:
+    def _edge_ids(self) -> Tensor:
         return torch.arange(len(self.indices), dtype=torch.int32, device=self.indices.device)
 
     @cached_property
     def by_edge(self) -> "Block":
         """The same block, with a source row per edge: for summing messages that depend on both ends."""
-        return replace(self, indices=self._edges)
+        return replace(self, indices=self._edge_ids)
 
     def own_and_mean(self, x: Tensor) -> Tensor:
         """[own(x) ‖ mean(x)] from one aggregation, with no gather or concatenation, forward or back."""
@@ -125,7 +125,7 @@ class Block(Tensors):
         return pairs.view(self.size, 2 * x.shape[1])
 
     def _drawn_weight(self) -> Tensor:
-        if (weights := self._fair_weights) is None:
+        if (weights := self._unbiased_weights) is None:
             return zero_to_one(self.counts)
         return zero_to_one(weights.new_zeros(self.size).index_add_(0, self.destinations, weights))
 

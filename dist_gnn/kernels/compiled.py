@@ -43,8 +43,8 @@ def _mix(value: np.uint32) -> np.uint32:
 
 
 @njit(inline="always")
-def _times(bits: int, scale: np.float32, shift: int) -> np.uint32:
-    """Floats travel as integers here, so that bf16, the upper half of a float32, works too."""
+def _scale_bits(bits: int, scale: np.float32, shift: int) -> np.uint32:
+    """Multiply a float, given as its bits, by `scale`. With a `shift` of 16, the float is a bf16."""
     value = np.float32(np.uint32(np.uint32(bits) << np.uint32(shift)).view(np.float32) * scale).view(
         np.uint32
     )
@@ -58,7 +58,7 @@ def relu_dropout(
     shift = 32 - 8 * bits.itemsize
     for i in range(len(bits)):
         keep = _mix(np.uint32(np.uint32(i) * step + start)) >= threshold
-        value = _times(bits[i], scale, shift)
+        value = _scale_bits(bits[i], scale, shift)
         bits[i] = value if keep & (bits[i] > 0) else np.uint32(0)
 
 
@@ -72,9 +72,7 @@ def draw_lowest(
     for row in range(len(starts)):
         held = 0
         for place in range(totals[row]):
-            value = (np.int64(indices[starts[row] + place]) + seed) * FIRST  # `scramble`, for one value
-            value = (value ^ ((value >> 32) & 0xFFFFFFFF)) * SECOND
-            value = ((value >> 33) & 0x7FFFFFFF) << 32 | place
+            value = _scramble(np.int64(indices[starts[row] + place]) + seed) << 32 | place
             if held < fanout or value < lowest[held - 1]:
                 held = min(held + 1, fanout)
                 slot = held - 1

@@ -39,7 +39,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _is_autocast() -> bool:
-    """Asked by its effect: the function that tells has another name in each torch that we allow."""
+    """Whether CPU autocast is on. It is tested by a product, as torch's own query differs by version."""
     return functional.linear(torch.empty(0, 1), torch.empty(1, 1)).dtype != torch.float32
 
 

@@ -25,7 +25,7 @@ class Tensors:
 
 
 def by_type(types: Tensor, count: int) -> tuple[Sequence[Tensor], Tensor]:
-    """Each type's places, and where each place is when those lists are joined."""
+    """Group indices by type. Returns each type's indices, and the permutation that undoes the grouping."""
     if types.is_cpu:  # NumPy sorts bytes by counting them
         order = torch.from_numpy(types.char().numpy().argsort(kind="stable"))
     else:
@@ -49,13 +49,13 @@ class TypedRows(Tensors):
         return replace(self, types=self.types[rows], index=self.index[rows])
 
     def mapped(self, functions: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
-        """A row for each node, from a function of each type's whole table to one width."""
+        """Map each type's table to one width with that type's function, and return a row for each node."""
         starts = torch.tensor([0, *map(len, self.tables)]).cumsum(0).to(self.index.device, non_blocking=True)
         joined = torch.cat([function(table) for function, table in zip(functions, self.tables, strict=True)])
         return joined.index_select(0, starts[self.types.long()] + self.index)
 
     def padded(self) -> Tensor:
-        """With zeros, to the widest type's width."""
+        """A row for each node, padded with zeros to the widest type's width."""
         width = max(table.shape[1] for table in self.tables)
         return self.mapped(
             [lambda table: functional.pad(table, (0, width - table.shape[1]))] * len(self.tables)
@@ -63,7 +63,7 @@ class TypedRows(Tensors):
 
 
 def each_table(features: Tensor | TypedRows, function: Callable[[Tensor, int], Tensor]) -> Tensor | TypedRows:
-    """After `function(rows, node_type)`. A plain tensor holds the only type."""
+    """Apply `function(rows, node_type)` to each type's table. A plain tensor is the table of type 0."""
     if isinstance(features, Tensor):
         return function(features, 0)
     return replace(
@@ -77,7 +77,7 @@ class Spans(Tensors):
 
     types: Tensor  # (nodes,)
     firsts: Tensor  # (nodes,) each node's first span
-    owners: Tensor  # (spans,) each span's node, as a place among them
+    owners: Tensor  # (spans,) each span's node, as an index into these nodes
     counts: Tensor  # (spans,) as in `Neighbours`
     totals: Tensor
     edge_types: Tensor

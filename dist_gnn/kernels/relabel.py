@@ -17,7 +17,7 @@ def relabel_torch(first: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
 def relabel(first: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct nodes in order of appearance, and the place among them of each node of `rest`.
 
-    `first` has no repeats, so it opens the result. Nodes are int32, or int64 with a time in the upper half.
+    `first` must have no repeats, and comes first. Nodes are int32, or int64 with a time in the upper half.
     """
     if first.is_cuda:
         return relabel_torch(first, rest)

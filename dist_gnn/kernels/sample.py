@@ -24,7 +24,7 @@ class Draw(NamedTuple):
         return totals if self.fanout < 0 else totals.clamp(max=self.fanout)
 
     def reseeded(self, caller: int) -> "Draw":
-        """For one of several calls that make up a hop. Uniform draws must differ between them."""
+        """The draw for one of several calls that make up a hop. A uniform draw gets a seed per caller."""
         return self if self.labor or self.repeatable else self._replace(seed=self.seed + caller)
 
 
@@ -35,7 +35,7 @@ _SMALL_FANOUT = 32
 
 @cache
 def _dgl_thread() -> ThreadPoolExecutor:
-    """DGL mixes a thread's number into its seed, so only one lone thread repeats a draw."""
+    """The one thread on which DGL samples. DGL mixes the thread's number into its seed."""
     return ThreadPoolExecutor(1, "dgl-sampler", limit_threads)
 
 
@@ -116,8 +116,8 @@ def draw_edges(
     totals = indptr.index_select(0, rows + 1) - starts
     if fanout == 0 or len(rows) == 0:
         return rows[:0], totals
-    may_ask = not rows.is_cuda or fanout > _SMALL_FANOUT  # asking stalls a GPU
-    if fanout < 0 or (may_ask and fanout >= int(totals.max())):
+    may_sync = not rows.is_cuda or fanout > _SMALL_FANOUT  # reading the maximum stalls a GPU
+    if fanout < 0 or (may_sync and fanout >= int(totals.max())):
         return spans(starts, totals), totals
     if latest:
         return spans(starts + totals - draw.counts(totals), draw.counts(totals)), totals

@@ -22,18 +22,18 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True)
 class Terms:
-    """A term has a row for each destination of its type. Terms follow each other, by their source type."""
+    """A block's terms, sorted by source type. Each term has a row for each destination of its type."""
 
     terms: list[Term]  # without those that have no rows
     sizes: list[int]
-    places: Tensor  # of the destinations, when each type's rows are joined
+    places: Tensor  # each destination's row, once the rows of all types are concatenated
     _stacked: Block
-    _edges: Tensor  # the place of each in the first block
-    _bounds: list[int]  # of each term's edges
+    _edges: Tensor  # each stacked edge's place in the original block
+    _bounds: list[int]  # where each term's edges start and stop
 
     @classmethod
     def from_block(cls, block: Block, metagraph: Metagraph, index: Tensor | None) -> "Terms":
-        """`index` maps the block's source rows to others."""
+        """Split a block into terms. `index`, if given, maps each source row to its row in a table."""
         device = block.indices.device
         steps = torch.arange(block.size, dtype=torch.int32, device=device)
         types = block.spans.types if block.spans else torch.zeros_like(steps)
@@ -63,7 +63,7 @@ class Terms:
         return cls(terms, sizes, places, stacked, edges, bounds)
 
     def block(self, numbers: Sequence[int]) -> Block:
-        """Of consecutive terms. It serves for means and maxima, and knows no degrees."""
+        """The block of some consecutive terms. It has no degrees, so use it only for means and maxima."""
         first = numbers[0]
         stop = numbers[-1] + 1
         edges = slice(self._bounds[first], self._bounds[stop])
@@ -76,5 +76,5 @@ class Terms:
         )
 
     def edges(self, number: int) -> Tensor:
-        """The places of a term's edges in the first block."""
+        """The places of a term's edges in the original block."""
         return self._edges[self._bounds[number] : self._bounds[number + 1]]

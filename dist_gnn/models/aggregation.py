@@ -13,7 +13,7 @@ from dist_gnn.models.stack import Model
 
 
 class Aggregation(Layer):
-    """Its output ends with what the layer's `linear` takes. The features come first, if they are needed."""
+    """Outputs the input of the first layer's `linear`, after the raw features if a skip needs them."""
 
     def __init__(self, model: Model, config: ModelConfig) -> None:
         layer = model.stack[0]

@@ -36,7 +36,7 @@ class DCNN(Layer):
         return self._combined([self.steps(h)])
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
-        """`moving` holds the terms that need more hops. Its first has had enough, and stays behind."""
+        """`moving` holds the terms that are still diffusing. Its first term is complete, and is kept."""
         moving = state["moving"] if hop else self.steps(state["h"])
         arrived = {f"term{k}": state[f"term{k}"] for k in range(hop)}
         return Sent(moving[:, self.width :], arrived | {f"term{hop}": moving[:, : self.width]})

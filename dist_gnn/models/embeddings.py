@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from dist_gnn.graph.extras import rows_in_columns
 
-_FIRST_SPREAD = 0.1
+_INITIAL_STD = 0.1
 
 
 class IdEmbeddings(nn.Module):
@@ -20,11 +20,11 @@ class IdEmbeddings(nn.Module):
         super().__init__()
         self._counts = counts
         self._read: list[tuple[Tensor, Tensor]] = []
-        vectors = _FIRST_SPREAD * torch.randn(sum(filter(None, counts)), width)
+        vectors = _INITIAL_STD * torch.randn(sum(filter(None, counts)), width)
         self.register_buffer("vectors", torch.cat([torch.zeros(1, width), vectors]))
 
     def forward(self, inputs: Tensor, node_type: int) -> Tensor:
-        """The last two columns, which name a row, become that row."""
+        """Replace the last two columns, which encode a row number, with that row's vector."""
         if self._counts[node_type] is None:
             return inputs
         rows = rows_in_columns(inputs[:, -2:].detach())

@@ -50,8 +50,8 @@ class GAT(Layer):
         top = loops.detach().scatter_reduce(0, rows, edges.detach(), "amax")
         edges = (edges - top[block.destinations]).exp()
         loops = (loops - top).exp()
-        sums = block.reduce(self._weighted(others, edges), "sum") + self._weighted(own, loops)
-        heads = self._by_head(sums) / (block.reduce(edges, "sum") + loops)[:, :, None]
+        sums = block.plain_sum(self._weighted(others, edges)) + self._weighted(own, loops)
+        heads = self._by_head(sums) / (block.plain_sum(edges) + loops)[:, :, None]
         return {"h": (heads.mean(1) if self.shape.last else heads.flatten(1)) + self.bias}
 
     def _by_head(self, z: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class Sent:
 
     message: Tensor  # what a node's neighbours read
     kept: State = field(default_factory=dict)  # what a node keeps for itself, until this hop's `receive`
-    projected: bool = False  # for a layer that applies its weights early when `dense`: it has done so
+    projected: bool = False  # whether `send` has already applied the weights, as it may when `dense`
 
 
 class Shape(NamedTuple):
@@ -33,8 +33,8 @@ class Shape(NamedTuple):
     edges: int = 0  # the width of an edge's features
     last: bool = True
     metagraph: Metagraph | None = None  # None for a plain graph
-    type_inputs: tuple[int, ...] = ()  # if there are several types, each with a width of its own
-    edge_columns: tuple[range, ...] = ()  # each relation's, among `edges`
+    type_inputs: tuple[int, ...] = ()  # each node type's input width, if there are several types
+    edge_columns: tuple[range, ...] = ()  # each relation's columns of the edge features
     ids: tuple[int | None, ...] = ()  # as in `IdEmbeddings`
     has_extras: bool = False  # whether the inputs are more than the stored features
     is_timed: bool = False  # whether blocks have their edges' ages
@@ -71,7 +71,7 @@ class Layer(nn.Module):
     reads_edges: ClassVar[bool] = False
     """Whether blocks must carry the edges' features."""
     passes_input: ClassVar[bool] = False
-    """Whether the next layer gets this one's input beside its output."""
+    """Whether the next layer gets this layer's input as well as its output."""
     tied_to_graph: ClassVar[bool] = False
     """Whether its weights mean nothing on another graph, or for a new node."""
 
@@ -92,7 +92,7 @@ class Layer(nn.Module):
         """Refuse a graph that this layer cannot be trained on."""
 
     def calibrate(self, spectrum: Spectrum) -> None:
-        """Take what is needed from the training view, once, before training."""
+        """Read what the layer needs from the training graph's spectrum. Called once, before training."""
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         """`hop` counts from 0 within this layer. `state` and `degrees` have a row per source.

@@ -31,7 +31,7 @@ from dist_gnn.tables.schema import Metagraph
 
 
 def _compact(block: Block, table: Tensor) -> tuple[Block, Tensor]:
-    """With only the rows that it reads."""
+    """The block and the table, cut down to the rows that the block reads."""
     rows, indices = distinct(block.indices)
     return replace(block, indices=indices), table.index_select(0, rows)
 
@@ -86,7 +86,7 @@ class RelationalSAGE(Layer):
         return block.max(learned(h).relu())
 
     def _aggregates(self, terms: Terms, tables: list[Tensor]) -> list[Tensor]:
-        """Terms that read one table share a kernel, so its gradient is made only once."""
+        """Each term's aggregate. Terms on the same table share a kernel, so its gradient is made once."""
 
         def kernel(number: int) -> int:
             return number if self.learned else id(tables[terms.terms[number].src])

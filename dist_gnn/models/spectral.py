@@ -62,10 +62,9 @@ class Spectral(Layer):
             )
         if graph.directed or graph.nodes > MAX_NODES:
             raise UserError(
-                "The spectral model decomposes the whole Laplacian, so it needs an undirected graph of at "
-                "most "
-                f"{MAX_NODES:,} nodes; this one has {graph.nodes:,}{' and is directed' * graph.directed}. "
-                "Use chebnet."
+                "The spectral model decomposes the whole Laplacian, so it needs an undirected graph of "
+                f"at most {MAX_NODES:,} nodes; this one has {graph.nodes:,}"
+                f"{' and is directed' * graph.directed}. Use chebnet."
             )
         if self.count >= graph.nodes:
             raise UserError(

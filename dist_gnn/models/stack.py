@@ -47,9 +47,10 @@ class Model(nn.Module):
         has_extras: bool = False,
         aged_edge_types: int = 0,
     ) -> None:
-        """`mapped` has each node type's width, if they are all to be mapped to the first layer's.
+        """`mapped` has each node type's input width, if each type needs a map to the first layer's width.
 
-        With time, each layer adds a linear map of the mean age of a node's edges of each type.
+        With time, the model knows how old a node's edges are: each layer adds a linear map of their mean
+        age, for each of the `aged_edge_types`.
         """
         super().__init__()
         self.type_maps = nn.ModuleList(Linear(width, layers[0].shape.inputs) for width in mapped)
@@ -71,7 +72,8 @@ class Model(nn.Module):
         self.hops = len(self._hops)
         self.reads_degrees = not layers[0].reads_table  # of a batch's outermost nodes
         self.embedding_hop = self.hops - layers[-1].hops  # the embeddings are the state before this hop
-        takes_features = not (config.input_dropout or mapped or has_extras)  # as they are
+        # whether the features are unchanged
+        takes_features = not (config.input_dropout or mapped or has_extras)
         self.reads_table = layers[0].reads_table and self.embedding_hop > 0 and takes_features
         self.precomputable_hops = layers[0].hops * (
             layers[0].aggregates_first and takes_features and not aged_edge_types
@@ -79,7 +81,7 @@ class Model(nn.Module):
         self.tied_to_graph = any(layer.tied_to_graph for layer in layers)
 
     def embedded(self, features: Tensor | TypedRows) -> Tensor | TypedRows:
-        """With the ids' vectors in place of their row numbers."""
+        """The features, with each id's embedding in place of its row number."""
         return features if self.id_embeddings is None else each_table(features, self.id_embeddings)
 
     def enter(self, inputs: Tensor | TypedRows) -> Any:
@@ -114,7 +116,7 @@ class Model(nn.Module):
         return {"h": after(h, carried.get(_INPUT))}
 
     def finish(self, h: Tensor, nodes: Tensor) -> NodeOutputs:
-        """The layers that take no hop. The embeddings are right only if the last layer is one of them."""
+        """Run the layers that take no hop. The embeddings are valid only if the last layer takes no hop."""
         result = NodeOutputs(h, h)
         for layer, after in self._hopless:
             h = result.outputs
@@ -128,7 +130,7 @@ class Model(nn.Module):
         return after(layer.get_submodule("linear")(aggregated), rows[:, : layer.shape.inputs])
 
     def forward(self, batch: MiniBatch, with_embeddings: bool = False) -> NodeOutputs:
-        """A row for each node that the batch was sampled for. Embeddings not asked for have no columns.
+        """A row of outputs for each node asked for. Without `with_embeddings`, embeddings have no columns.
 
         A batch may lack the first layer's blocks. Its features are then that layer's precomputed aggregation.
         """

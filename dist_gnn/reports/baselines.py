@@ -21,15 +21,15 @@ from dist_gnn.tasks.objectives.ranking import cutoff_of
 from dist_gnn.tasks.pair_training import PairTraining
 from dist_gnn.training.progress import is_better
 
-_VALUES = 1 << 26  # in the features that the linear model is fitted to, and in the labels that vote
+_MAX_VALUES = 1 << 26  # in the features that the linear model is fitted to, and in the labels that vote
 _MOST_FITTED = 50_000
 _PIECE_NODES = 2048
-_PRIOR = 1e-3  # of a vote. It settles ties, and stands in where nobody votes.
+_PRIOR = 1e-3  # the weight of the mean label in a vote. It settles ties, and decides if nobody votes.
 
 Predict = Callable[[Examples], Tensor]
 
 
-def _own(inference: Inference, split: int) -> Examples:
+def _own_examples(inference: Inference, split: int) -> Examples:
     stored = inference.hosted.shard_spec.stored
     return inference.network.task.examples(
         stored, inference.hosted.worker.span(stored.manifest.size), [split]
@@ -37,7 +37,7 @@ def _own(inference: Inference, split: int) -> Examples:
 
 
 def _sample(inference: Inference, own: Examples, nodes: int) -> Examples:
-    """From all workers' examples, some with about so many nodes. The choice follows from their ids."""
+    """A sample of all workers' examples with about `nodes` nodes in all, chosen by a hash of their ids."""
     group = inference.hosted.worker.group
     hashes = shared(node_hashes(inference.hosted.shard_spec.stored))[own.nodes]
     sums = hashes.new_zeros(len(own)).index_add_(0, owners(own.indptr, len(hashes)), hashes)
@@ -47,18 +47,19 @@ def _sample(inference: Inference, own: Examples, nodes: int) -> Examples:
 def _linear(inference: Inference, train: Examples) -> LinearModel:
     task = inference.network.task
     spec = inference.hosted.shard_spec
-    nodes = min(_MOST_FITTED, _VALUES // max(encoder.width for encoder in spec.encoders))
+    nodes = min(_MOST_FITTED, _MAX_VALUES // max(encoder.width for encoder in spec.encoders))
     complete = task.completer(spec.stored, 0)
-    train, val = (complete(_sample(inference, own, nodes)) for own in (train, _own(inference, VAL)))
+    train, val = (complete(_sample(inference, own, nodes)) for own in (train, _own_examples(inference, VAL)))
     model = LinearModel(task, replace(inference.graph, extras=None), train)
     model.fit(train, val)
     return model
 
 
 def _voters(inference: Inference, examples: Examples) -> tuple[Tensor, Tensor]:
-    """Some nodes, and the example that each votes on.
+    """The nodes that vote, and the example that each votes on.
 
-    A node's are its neighbours, or theirs if no edge joins two of its type. An edge's are its ends.
+    A node's voters are its neighbours. If no relation joins its type to itself, they are the nodes two hops
+    away. An edge's voters are its two ends.
     """
     nodes = examples.nodes
     rows = owners(examples.indptr, len(nodes))
@@ -72,13 +73,14 @@ def _voters(inference: Inference, examples: Examples) -> tuple[Tensor, Tensor]:
         found = graph.neighbours(nodes, Draw(fanout, repeatable=True))
         rows = rows[owners(offsets(found.counts), len(found.sources))]
         nodes = found.sources
-    return nodes[nodes != examples.nodes[rows]], rows[nodes != examples.nodes[rows]]
+    is_other = nodes != examples.nodes[rows]
+    return nodes[is_other], rows[is_other]
 
 
 def _vote(inference: Inference, train: Examples) -> Predict:
     objective = inference.network.task.objective
     width = objective.labels.input_width
-    train = _sample(inference, train, _VALUES // width)
+    train = _sample(inference, train, _MAX_VALUES // width)
     labels = label_columns(train.targets, width)
     known, places = torch.cat([train.nodes, torch.tensor([2**31 - 1]).int()]).unique(return_inverse=True)
     sums = torch.zeros(len(known), width).index_add_(
@@ -96,7 +98,7 @@ def _vote(inference: Inference, train: Examples) -> Predict:
 
 
 def _popularity(inference: Inference, train: Examples) -> Tensor:
-    """Each node's training edges."""
+    """The number of training edges that end at each node."""
     stored = inference.hosted.shard_spec.stored
     ends = train.nodes if stored.target_relation.direction == "undirected" else train.nodes[1::2]
     return inference.hosted.worker.group.sum(torch.bincount(ends, minlength=stored.manifest.size)).float()
@@ -104,7 +106,7 @@ def _popularity(inference: Inference, train: Examples) -> Tensor:
 
 def _scores(inference: Inference, examples: Examples, splits: Collection[int]) -> dict[str, float | None]:
     task = inference.network.task
-    train = _own(inference, TRAIN)
+    train = _own_examples(inference, TRAIN)
     if not inference.hosted.worker.group.total(len(train)):
         return {}
     linear = _linear(inference, train)

@@ -95,7 +95,7 @@ def _curve(chances: Tensor, is_true: Tensor) -> np.ndarray:
 
 
 def precision_recall(objective: Classes, outputs: Tensor, targets: Tensor) -> Chart:
-    """Of the commonest classes."""
+    """Precision-recall curves for the commonest classes."""
     is_several = objective.labels.several
     chances = outputs.sigmoid() if is_several else outputs.softmax(1)
     truth = targets if is_several else targets[:, None] == torch.arange(objective.width)

@@ -78,7 +78,7 @@ def _extremes(spectrum: GraphSpectrum, components: np.ndarray) -> tuple[list[flo
     laplacian = spectrum.laplacian()
     if count <= 500:
         return np.maximum(spectrum.eigenvalues[:_LOWEST], 0).tolist(), float(spectrum.eigenvalues[-1])
-    # Lanczos misses repeats of 0. Those vectors are known, so they are moved to the other end.
+    # Lanczos misses repeats of the eigenvalue 0. Its eigenvectors are known, so shift them to 2.
     volumes = np.bincount(components, spectrum._degrees)
     null = sparse.csr_array(
         (

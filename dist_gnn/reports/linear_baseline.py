@@ -20,9 +20,9 @@ _LINK_WIDTH = 16
 
 
 class LinearModel(nn.Module):
-    """An example's outputs are the mean of a linear map of its nodes' features, plus one of its own.
+    """Outputs the mean of a linear map of an example's nodes' features, plus a map of its own features.
 
-    Only links differ: their logit is the product of the two ends' maps.
+    For a link, the logit is instead the dot product of its two ends' mapped features.
     """
 
     def __init__(self, task: Task, graph: Graph, train: Examples) -> None:
@@ -71,7 +71,7 @@ class LinearModel(nn.Module):
 
     @torch.enable_grad()
     def fit(self, train: Examples, val: Examples) -> None:
-        """By L-BFGS, with ever weaker penalties. The lowest validation loss chooses among them."""
+        """Fit by L-BFGS with ever weaker penalties, and keep the fit with the lowest validation loss."""
         objective = self._objective
         rows = self._read(train.nodes)
         weights = [each for name, each in self.named_parameters() if "bias" not in name]

@@ -94,7 +94,7 @@ def _cell(value: Any) -> str:
 
 
 def _best(facts: dict[str, dict[str, Any]], specs: Sequence[ModelSpec]) -> set[str]:
-    """By validation, in each group of runs that answer the same question by the same metric."""
+    """The best run by validation score, in each group of runs with the same graph, target and metric."""
     groups = defaultdict[object, dict[str, float]](dict)
     for (name, about), spec in zip(facts.items(), specs, strict=True):
         target = spec.target_type, spec.target_relation, spec.labels_fingerprint

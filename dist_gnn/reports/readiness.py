@@ -40,7 +40,7 @@ class Places:
 
 @contextmanager
 def marked_places(graph: Location | None, output: Location | None) -> Iterator[Places]:
-    """The output is left as it was found."""
+    """Yield the `Places` that every machine must reach. The marker is removed from the output afterwards."""
     fingerprint = StoredGraph(graph).manifest.fingerprint if graph else None
     if output is None:
         yield Places(graph, fingerprint, None)
@@ -76,7 +76,7 @@ def _output(marker: Location) -> str:
 
 
 def describe_machine(places: Places) -> dict[str, Any]:
-    """Runs on the machine. Its `problems` say what to fix there."""
+    """Describe the machine that this runs on. The result's `problems` say what to fix there."""
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     facts: dict[str, Any] = {
         "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
@@ -111,7 +111,7 @@ _SETTINGS = {
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """The small graph's progress would read as if it were the user's."""
+    """Hide the trial's logs and progress, which users could take for those of their own graph."""
     log = logging.getLogger("dist_gnn")
     level = log.level
     log.setLevel(logging.WARNING)
@@ -128,7 +128,7 @@ def pack(graph: Path) -> dict[str, bytes]:
 
 
 def train_packed(files: dict[str, bytes], worker: Worker) -> dict[str, Any]:
-    """Every worker calls this. It leaves nothing in the scratch folder, and evicts no shard from it."""
+    """Train the trial on a packed graph, leaving the scratch folder as it was. Every worker calls this."""
     with worker.scratch.temporary() as folder, quietly():
         with worker.scratch.reporting():
             for name, content in files.items():

@@ -17,7 +17,7 @@ from dist_gnn.tasks.time_splits import examples_have_times, overlap_warnings, wi
 
 
 def describe_times(stored: StoredGraph) -> tuple[list[dict[str, Any]], list[str]]:
-    """The span of each table with times and of its splits; and warnings."""
+    """The first and last time of each timed table and of its splits, and warnings of leaks."""
     manifest = stored.manifest
     spans = {
         id(own): first_and_last(rows["time"].to_numpy() for rows in stored.scan(table, ["time"], of=of))
@@ -49,7 +49,10 @@ def describe_times(stored: StoredGraph) -> tuple[list[dict[str, Any]], list[str]
 
 
 def node_labels(stored: StoredGraph) -> tuple[np.ndarray, list[Any] | None]:
-    """Each node's place among the classes and those classes, or its number and None. NaN for no label."""
+    """Each node's label, or NaN, and the classes.
+
+    For classification, a label is an index into the classes. For regression, the classes are None.
+    """
     values = np.full(stored.manifest.size, np.nan)
     found = [(rows["node"].to_numpy(), labels) for rows, labels, _ in labelled_nodes(stored, [])]
     if not found or pa.types.is_list(found[0][1].type):
@@ -65,7 +68,7 @@ def node_labels(stored: StoredGraph) -> tuple[np.ndarray, list[Any] | None]:
 
 
 def with_labelled_target(stored: StoredGraph) -> StoredGraph:
-    """Of several types that have labels, the first is described."""
+    """The graph, with the first node type that has labels as its target."""
     have_labels = ["label" in each.roles.names for each in stored.manifest.node_types]
     return with_time_splits(stored.targeting(Target(int(np.argmax(have_labels)))), "nodes")
 

@@ -25,9 +25,9 @@ def refuse_uploaded_folder(output: Location) -> None:
 
 @contextmanager
 def task_pool(cluster: ClusterConfig, threads: int, module: str) -> Iterator[Pool]:
-    """A CPU for each of the cluster's workers, or else so many threads of this process.
+    """A pool of the cluster's workers, each with a CPU. With no workers, a pool of `threads` threads.
 
-    Workers import `module` while the caller gets ready.
+    The workers import `module` at once, while the caller prepares their tasks.
     """
     if cluster.workers == 0:
         yield Threads(threads)

@@ -1,4 +1,4 @@
-"""Ray Train's backend. It sets up no process group: `process_group` does, on the machine's own address."""
+"""Our Ray Train backend. It sets up no process group, since `process_group.py` does that."""
 
 from ray.train.backend import Backend, BackendConfig
 

@@ -13,7 +13,7 @@ from dist_gnn.errors import UserError
 
 log = logging.getLogger("dist_gnn")
 
-# A driver cannot ask which machines the autoscaler may start, so a cluster's config says it here.
+# Says whether workers get GPUs. A driver cannot ask the autoscaler which machines it may start.
 GPUS_VARIABLE = "DIST_GNN_GPUS"
 
 Resources = dict[str, float]
@@ -68,7 +68,7 @@ class ResourceRequest:
 
     @classmethod
     def for_cluster(cls, cluster: ClusterConfig) -> "ResourceRequest":
-        least, most = cluster.workers if isinstance(cluster.workers, tuple) else (cluster.workers,) * 2
+        least, most = cluster.worker_range
         cpus = {"CPU": 1 if cluster.cpus == "auto" else cluster.cpus}
         with_gpus = cls(least, most, cpus | {"GPU": 1})
         gpus = _gpus_per_worker(cluster)
@@ -88,7 +88,7 @@ class ResourceRequest:
         return "GPU" in self.resources
 
     def room_on(self, machines: Sequence[Resources]) -> int:
-        """How many such workers these machines hold."""
+        """How many of the requested workers fit on these machines."""
         return sum(
             int(min(machine.get(name, 0) // amount for name, amount in self.resources.items()))
             for machine in machines
@@ -100,14 +100,14 @@ class ResourceRequest:
 
 
 def workers_to_cover_cluster() -> int:
-    """One for each live GPU, or else for each machine with a CPU. Two on an empty cluster."""
+    """A worker for each live GPU, or else for each machine with a CPU. An empty cluster gets two."""
     machines = Capacity.now().total
     on_gpus = ResourceRequest(1, 1, {"CPU": 1, "GPU": 1}).room_on(machines)
     return on_gpus or sum(machine.get("CPU", 0) >= 1 for machine in machines) or 2
 
 
 def has_gpu() -> bool:
-    """Whether Ray gave it one. One that torch cannot see is an error, or the job would crawl on the CPU."""
+    """Whether Ray gave this process a GPU. Raises if torch cannot see it, rather than run on the CPU."""
     import torch  # the supervisor imports this module, and needs no torch
 
     if not ray.get_gpu_ids():

@@ -56,7 +56,7 @@ def _run(
 @contextmanager
 def cluster_runner(cluster: ClusterConfig) -> Iterator[Callable[..., Any]]:
     """Checks that the cluster can hold the workers, and gives a function that runs a job on it."""
-    with ray_session(cluster.workers if isinstance(cluster.workers, int) else cluster.workers[0]):
+    with ray_session(cluster.worker_range[0]):
         yield partial(
             _run, cluster, PlacementWatch(ResourceRequest.for_cluster(cluster), cluster.wait_seconds)
         )

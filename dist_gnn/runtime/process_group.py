@@ -22,23 +22,23 @@ from dist_gnn.graph.server import listen
 from dist_gnn.graph.worker import Group
 from dist_gnn.runtime import ray_internals
 
-# Building a shard can keep the others waiting for long. Ray Train's health checks find dead peers.
-_PATIENCE = timedelta(hours=12)
+# Long, since workers wait while a shard is built. Ray Train's health checks find dead peers.
+_GLOO_TIMEOUT = timedelta(hours=12)
 # GPUs wait for each other only within a step: all else is on gloo. Past this, torch ends the worker, and
 # Ray Train restarts the job.
-_NCCL_PATIENCE = timedelta(minutes=10)
+_NCCL_TIMEOUT = timedelta(minutes=10)
 _NCCL_START_SECONDS = 120
 
 
 def _interface(address: str) -> str:
-    """The one that has this address; loopback has all of 127.0.0.0/8."""
+    """The name of the network interface with this address. All of 127.0.0.0/8 counts as loopback."""
     address = "127.0.0.1" if address.startswith("127.") else address
     return next(
         (name for name, own in psutil.net_if_addrs().items() if address in [a.address for a in own]), ""
     )
 
 
-def _meeting_place(address: str, rank: int, size: int) -> dist.Store:
+def _rendezvous_store(address: str, rank: int, size: int) -> dist.Store:
     if address.startswith("127."):  # one host, where a TCP store would still ask a name server about it
         return dist.FileStore(
             broadcast_from_rank_zero(f"{ray_internals.session_folder()}/{uuid.uuid4().hex}"), size
@@ -51,9 +51,9 @@ def _meeting_place(address: str, rank: int, size: int) -> dist.Store:
 
 
 def connect_gpus(group: Group, device: torch.device, seconds: float) -> None:
-    """NCCL connects, and takes its GPU memory, in its first collective: before we measure what is free.
+    """Run a first all-reduce, so that NCCL takes its GPU memory before we measure what is free.
 
-    Torch's timeout does not cover connecting, so that runs on a thread which can be left behind.
+    Torch's timeout does not cover connecting, so the all-reduce runs on a thread that can be abandoned.
     """
     outcome = Future[None]()
 
@@ -85,11 +85,11 @@ def join_group(device: torch.device) -> Group:
     if interface := _interface(address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    store = _meeting_place(address, rank, size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    store = _rendezvous_store(address, rank, size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_GLOO_TIMEOUT)
     if device.type != "cuda":
         return Group(dist.group.WORLD)
-    group = Group(dist.group.WORLD, dist.new_group(backend="nccl", timeout=_NCCL_PATIENCE))
+    group = Group(dist.group.WORLD, dist.new_group(backend="nccl", timeout=_NCCL_TIMEOUT))
     group.barrier()  # so that a slow starter does not count as a hang
     connect_gpus(group, device, _NCCL_START_SECONDS)
     return group

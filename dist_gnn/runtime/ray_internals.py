@@ -1,7 +1,7 @@
 """Every use of a private name of Ray's. `tests/runtime/test_ray_internals.py` tries each on a real Ray."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
+from unittest.mock import patch
 
 import ray
 from ray._common.utils import get_system_memory
@@ -9,23 +9,13 @@ from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader
 
 
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
-
-
-def loopback_only() -> AbstractContextManager[None]:
-    """Ray reads its variable for this once, when it is imported."""
-    return _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False)
+def loopback_only() -> AbstractContextManager[object]:
+    """Make Ray listen on loopback only. Ray reads the environment variable for this only at import."""
+    return patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
 def forget_token() -> None:
-    """Ray reads the token once per process, but each private Ray has its own."""
+    """Clear Ray's cached auth token, since each private Ray has a new token."""
     AuthenticationTokenLoader.instance().reset_cache()
 
 
@@ -35,7 +25,7 @@ def usable_cpus() -> int:
 
 
 def usable_memory() -> int:
-    """This machine's, in bytes. It respects a container's limit."""
+    """This machine's memory in bytes, within its container's limit."""
     return int(get_system_memory())
 
 
@@ -44,14 +34,14 @@ def session_folder() -> str:
     return ray._private.worker.global_worker.node.get_session_dir_path()
 
 
-def notices_to_stderr() -> AbstractContextManager[None]:
-    """Ray announces a lost machine on stdout, where it would spoil a result."""
+def notices_to_stderr() -> AbstractContextManager[object]:
+    """Send Ray's notices of lost machines to stderr. On stdout they would mix with a command's result."""
     show = ray._private.worker.print_to_stdstream
 
     def to_stderr(notice: dict[str, object], ignore_prefix: bool) -> None:
         show(notice | {"is_err": True}, ignore_prefix)
 
-    return _replaced(ray._private.worker, "print_to_stdstream", to_stderr)
+    return patch.object(ray._private.worker, "print_to_stdstream", to_stderr)
 
 
 def expire_resource_requests(seconds: int) -> None:

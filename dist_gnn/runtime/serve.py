@@ -32,7 +32,7 @@ class Replica:
         from dist_gnn.prediction.app import build_app
         from dist_gnn.prediction.live import Live
 
-        has_gpu()
+        has_gpu()  # raises if torch cannot see the replica's GPU
         self._app = build_app(Live(run, graph, fanouts), token, follow)
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -40,7 +40,7 @@ class Replica:
 
 
 def application(arguments: dict[str, Any]) -> Any:
-    """For a Serve config, whose proxy listens everywhere. Takes `run`, `graph`, `fanouts` and `follow`."""
+    """The application for a Serve config. Takes `run`, `graph`, `fanouts` and `follow`."""
     if not (token := os.environ.get(TOKEN_VARIABLE)):
         raise UserError(
             f"Others can reach this service, so it needs a token. Set {TOKEN_VARIABLE} on the cluster."
@@ -68,10 +68,10 @@ def _deploy(watch: PlacementWatch, arguments: tuple[Any, ...]) -> None:
 
 
 def serve_replicas(count: int, wait: float | None, host: str, port: int, *arguments: Any) -> None:
-    """Until interrupted."""
+    """Serve on `count` replicas until interrupted."""
     with ray_session(count):
         watch = PlacementWatch(ResourceRequest.for_cluster(ClusterConfig(workers=count)), wait)
-        if serve.status().proxies:  # its address and its lifetime would not be ours
+        if serve.status().proxies:  # we could neither choose its address nor shut it down
             raise UserError(
                 "Ray Serve already runs on this cluster. "
                 "Add dist_gnn.runtime.serve:application to its config."

@@ -24,7 +24,7 @@ def _init(address: str, **options: object) -> None:
 
 @contextmanager
 def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """Afterwards, whatever Ray has set in the meantime is undone too."""
+    """Set environment variables for a block. Afterwards, Ray's own changes to them are undone too."""
     before = dict(os.environ)
     os.environ.update(variables)
     try:
@@ -36,7 +36,7 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 def _usable_gpus() -> int:
-    """Ray would also count those that a CPU build of torch cannot use."""
+    """The GPUs that torch can use. Ray would count GPUs even under a CPU build of torch."""
     import torch
 
     return torch.cuda.device_count()
@@ -72,7 +72,7 @@ def _private_ray(workers: int, may_use_gpus: bool) -> Iterator[None]:
             yield
         finally:
             started = set(psutil.Process().children(recursive=True)) - earlier
-            ours = [process for process in started if _mentions(process, folder)]
+            ours = [process for process in started if _belongs_to_ray(process, folder)]
             ray.shutdown()
             for process in ours:  # workers outlive their raylet by some seconds
                 with suppress(psutil.Error):
@@ -80,7 +80,7 @@ def _private_ray(workers: int, may_use_gpus: bool) -> Iterator[None]:
             ray_internals.forget_token()
 
 
-def _mentions(process: psutil.Process, folder: str) -> bool:
+def _belongs_to_ray(process: psutil.Process, folder: str) -> bool:
     """Whether the process is one of this Ray's daemons, or descends from one."""
     with suppress(psutil.Error):
         return any(folder in " ".join(each.cmdline()) for each in (process, *process.parents()))
@@ -88,28 +88,27 @@ def _mentions(process: psutil.Process, folder: str) -> bool:
 
 
 @contextmanager
-def ray_session(workers: int, may_use_gpus: bool = True) -> Iterator[None]:
-    with ray_internals.notices_to_stderr(), _connected(workers, may_use_gpus):
+def _joined_cluster(address: str) -> Iterator[None]:
+    if address.startswith(("http", "ray://")):
+        raise UserError(
+            f"RAY_ADDRESS is {address}, which is outside the cluster. Use `ray job submit`, or unset it."
+        )
+    try:
+        _init(address)
+    except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+        raise UserError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
+    try:
         yield
+    finally:
+        ray.shutdown()
 
 
 @contextmanager
-def _connected(workers: int, may_use_gpus: bool) -> Iterator[None]:
-    if ray.is_initialized():
-        yield
-    elif (address := os.environ.get("RAY_ADDRESS", "local")) not in ("", "local"):
-        if address.startswith(("http", "ray://")):
-            raise UserError(
-                f"RAY_ADDRESS is {address}, which is outside the cluster. Use `ray job submit`, or unset it."
-            )
-        try:
-            _init(address)
-        except (ConnectionError, ray.exceptions.AuthenticationError) as error:
-            raise UserError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
-        try:
+def ray_session(workers: int, may_use_gpus: bool = True) -> Iterator[None]:
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    with ray_internals.notices_to_stderr():
+        if ray.is_initialized():
             yield
-        finally:
-            ray.shutdown()
-    else:
-        with _private_ray(workers, may_use_gpus):
-            yield
+        else:
+            with _private_ray(workers, may_use_gpus) if address == "local" else _joined_cluster(address):
+                yield

@@ -15,9 +15,9 @@ from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import Outage
 from dist_gnn.runtime.capacity import ResourceRequest
 
-# As `keep_freed_memory`, but glibc reads these only when a process starts.
+# Allocator settings that complete `keep_freed_memory`. glibc reads them only when a process starts.
 ALLOCATOR = {
-    # A thread that already has an arena keeps it, and maps every large block afresh. Ray trains on one.
+    # Ray trains on a thread that would keep its own arena, and so map every large block afresh.
     "MALLOC_ARENA_MAX": "1",
     # The slivers cut off an aligned block stay in these caches, and keep freed blocks from merging.
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
@@ -47,7 +47,7 @@ def _work(arguments: dict[str, Any]) -> None:
 
 
 def failure_config(cluster: ClusterConfig) -> Any:
-    """A drained machine is no failure, but some jobs must never start again."""
+    """Restart freely after a machine is drained, unless `max_failures` is 0, which forbids all restarts."""
     from ray.train import FailureConfig
 
     return FailureConfig(cluster.max_failures, max_preemption_failures=-1 if cluster.max_failures else 0)

@@ -34,7 +34,7 @@ def _answer(task: Any, offered_gpus: int) -> dict[str, Any]:
 
 
 def survey(question: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each live machine's `address` and `cpus`, with its answer. That has `gpus` and `problems`."""
+    """Each live machine's `address` and `cpus`, merged with its answer, which has `gpus` and `problems`."""
     nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda n: n["NodeManagerAddress"])
     packed = ray.cloudpickle.dumps(question)  # so that a failed import is an error of the task
     tasks = [

@@ -31,7 +31,7 @@ _LOST = (RayActorError, OutOfMemoryError, ObjectLostError)
 class TaskWorker:
     @ray.method(max_task_retries=-1)
     def prepare(self, module: str) -> None:
-        """It returns once the worker is placed and alive."""
+        """Import `module`. The call returns only once the worker is placed and alive."""
         import_module(module)
 
     def run(self, function: Callable[[Item], Result], item: Item) -> Result | UserError | Outage:
@@ -42,7 +42,7 @@ class TaskWorker:
 
 
 class _RayPool:
-    """Each task goes to the next worker that is free. Work goes on for as long as one is left."""
+    """Gives each task to the next free worker. Work goes on as long as any worker is alive."""
 
     def __init__(self, size: int, wait_seconds: float | None, module: str) -> None:
         self.size = size
@@ -120,6 +120,6 @@ def _report_loss(attempts: int) -> None:
 
 @contextmanager
 def ray_pool(cluster: ClusterConfig, module: str) -> Iterator[_RayPool]:
-    size = cluster.workers if isinstance(cluster.workers, int) else cluster.workers[0]
+    size = cluster.worker_range[0]
     with ray_session(size, may_use_gpus=False), closing(_RayPool(size, cluster.wait_seconds, module)) as pool:
         yield pool

@@ -14,12 +14,15 @@ log = logging.getLogger("dist_gnn")
 _DEFAULT_SECONDS = 900  # a cloud machine must boot, and pull an image of several GB
 _REPLACEMENT_SECONDS = 180  # for a cluster without an autoscaler to get a lost machine back
 _GRACE_SECONDS = 5  # Ray takes a moment to free what the last workers held
-_LOOK_SECONDS = 2
+_POLL_SECONDS = 2
 _REMINDER_SECONDS = 60
 
 
 class PlacementWatch:
-    """Make one before asking Ray for workers. Then call `check` for as long as they are needed."""
+    """Reports why workers are not placed, and gives up after a time limit.
+
+    Create the watch before asking Ray for workers, and call `check` for as long as they are needed.
+    """
 
     def __init__(
         self,
@@ -27,22 +30,22 @@ class PlacementWatch:
         wait_seconds: float | None,
         is_placed: Callable[[], bool] | None = None,
     ) -> None:
-        """`is_placed` says whether the job has the room that it needs, if it uses no placement group."""
+        """A job without a placement group passes `is_placed`, which says whether it has its workers."""
         self._is_placed = is_placed or self._has_groups
         self.request = request
         self._wait_seconds = wait_seconds
         self._earlier_groups = set(ray.util.placement_group_table())
-        self._looked_at = self._placed_at = self._said_at = time.monotonic()
+        self._polled_at = self._placed_at = self._said_at = time.monotonic()
         self._said: str | None = None
         capacity = Capacity.now()
-        if wait_seconds is None and self._needs_a_person(capacity):
+        if wait_seconds is None and self._can_never_fit(capacity):
             raise UserError(f"{self._obstacle(capacity)} {self._remedy()}")
 
     def check(self) -> None:
         now = time.monotonic()
-        if now - self._looked_at < _LOOK_SECONDS:
+        if now - self._polled_at < _POLL_SECONDS:
             return
-        self._looked_at = now
+        self._polled_at = now
         if self._is_placed():
             self._placed_at = self._said_at = now
             self._said = None
@@ -55,7 +58,7 @@ class PlacementWatch:
         limit = self._limit(capacity) if obstacle else max(self._limit(capacity), _DEFAULT_SECONDS)
         text = obstacle or f"There is room for {self.request}, but Ray has not placed them."
         if waited > limit:
-            if not self._is_placed():  # or it is this job that has just taken the room
+            if not self._is_placed():  # this job itself may just have taken the room
                 raise UserError(f"Gave up after {waited:.0f} s. {text} {self._remedy()}")
         elif (obstacle and obstacle != self._said) or now - self._said_at > _REMINDER_SECONDS:
             self._said = obstacle
@@ -63,7 +66,7 @@ class PlacementWatch:
             log.info("Still waiting, for up to %.0f s more. %s", limit - waited, text)
 
     def _has_groups(self) -> bool:
-        """Ray Train and Serve reserve room in placement groups, whose ids end with their job's."""
+        """Whether this job's placement groups hold enough workers. A group's id ends with its job's id."""
         job = ray.get_runtime_context().get_job_id()
         reserved = sum(
             len(group["bundles"])
@@ -72,13 +75,13 @@ class PlacementWatch:
         )
         return reserved >= self.request.least
 
-    def _needs_a_person(self, capacity: Capacity) -> bool:
+    def _can_never_fit(self, capacity: Capacity) -> bool:
         return not capacity.has_autoscaler and self.request.room_on(capacity.total) < self.request.least
 
     def _limit(self, capacity: Capacity) -> float:
         if self._wait_seconds is not None:
             return self._wait_seconds
-        return _REPLACEMENT_SECONDS if self._needs_a_person(capacity) else _DEFAULT_SECONDS
+        return _REPLACEMENT_SECONDS if self._can_never_fit(capacity) else _DEFAULT_SECONDS
 
     def _obstacle(self, capacity: Capacity) -> str | None:
         request = self.request

@@ -1,4 +1,4 @@
-"""What each Ray Train worker runs: finding its place, then the job."""
+"""What each Ray Train worker runs: it joins the other workers, and then runs the job."""
 
 import logging
 import time
@@ -39,7 +39,7 @@ class ShardActor:
 
 
 def start_server() -> Callable[[Shard, Scratch], Address]:
-    """On this machine. It dies with the worker that starts it."""
+    """Start a shard server on this machine. The server dies with the worker that starts it."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     actor = ShardActor.options(scheduling_strategy=here).remote()  # type: ignore[attr-defined]
     return lambda shard, scratch: ray.get(actor.open.remote(shard, scratch))
@@ -48,24 +48,24 @@ def start_server() -> Callable[[Shard, Scratch], Address]:
 _PROGRESS_SECONDS = 0.2
 
 
-class _Post:
+class _DriverChannel:
     """Sends messages to the driver, in order."""
 
     def __init__(self, supervisor: Any) -> None:
         self._supervisor = supervisor
-        self._under_way: list[Any] = []
+        self._in_flight: list[Any] = []
         self._advanced_at = 0.0
 
     def send(self, message: object) -> None:
-        ray.get(self._under_way)
+        ray.get(self._in_flight)
         ray.get(self._supervisor.post.remote(message))
 
     def advance(self, event: Advanced) -> None:
-        """A step never waits for this. Progress is dropped while the last report is under way."""
+        """Report progress without waiting. The event is dropped if the previous report is still in flight."""
         if time.monotonic() - self._advanced_at >= _PROGRESS_SECONDS:
             self._advanced_at = time.monotonic()
-            if not ray.wait(self._under_way, timeout=0)[1]:
-                self._under_way = [self._supervisor.post.remote(event)]
+            if not ray.wait(self._in_flight, timeout=0)[1]:
+                self._in_flight = [self._supervisor.post.remote(event)]
 
 
 class _Relay(logging.Handler):
@@ -95,7 +95,7 @@ def _threads(cluster: ClusterConfig, local_workers: int) -> int:
     return max(1, int(min(offered, allowed)) // local_workers)
 
 
-def _take_place(cluster: ClusterConfig, send: Callable[[object], None]) -> Worker:
+def _join_workers(cluster: ClusterConfig, send: Callable[[object], None]) -> Worker:
     device = _device()
     scratch = Scratch(cluster.scratch)
     group = join_group(device)
@@ -113,9 +113,9 @@ def _take_place(cluster: ClusterConfig, send: Callable[[object], None]) -> Worke
 
 
 def work(job: Any, cluster: ClusterConfig, supervisor: Any) -> None:
-    post = _Post(supervisor)
+    post = _DriverChannel(supervisor)
     try:
-        worker = _take_place(cluster, post.send)
+        worker = _join_workers(cluster, post.send)
         is_first = worker.group.rank == 0
         log = logging.getLogger("dist_gnn")
         log.propagate = False

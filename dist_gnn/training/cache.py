@@ -26,7 +26,7 @@ _LEAST_RATES = 1 << 20
 
 @dataclass(frozen=True)
 class SamplingLoad:
-    """How a machine's training reaches into the graph."""
+    """What a machine's training samples: its seed nodes, how often each is used, and the fanouts."""
 
     seeds: Tensor
     chance: float  # that a given seed is in a given worker's batch
@@ -40,7 +40,7 @@ class SamplingLoad:
 
 
 class _Rates:
-    """Sums by node. Only the `most` largest are kept, so they do not grow with the graph."""
+    """Running sums of visit rates, by node. To bound memory, only the `most` largest are kept."""
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -70,7 +70,7 @@ def visit_rates(graph: Graph, load: SamplingLoad, budget: int, most: int) -> tup
     """The `most` nodes that a step is expected to draw most often, and how often.
 
     A node that is in the batch with probability p draws each of its n neighbours with p × fanout / n.
-    Each hop follows about `budget` nodes, the likely ones surely and the others in proportion.
+    Each hop expands about `budget` nodes: all the likely nodes, and a weighted sample of the rest.
     """
     budget = max(budget, _CHUNK)
     rates = _Rates(max(most, _LEAST_RATES))
@@ -96,7 +96,7 @@ def visit_rates(graph: Graph, load: SamplingLoad, budget: int, most: int) -> tup
 
 
 def own_visit_rates(hosted: HostedShard, load: SamplingLoad) -> Tensor:
-    """The rates of this machine's nodes. One worker computes them, and others and restarts reuse them."""
+    """The visit rates of this machine's nodes. They are computed once, and kept in the scratch folder."""
     own = hosted.shard.nodes
 
     def build(folder: Path) -> None:
@@ -110,7 +110,10 @@ def own_visit_rates(hosted: HostedShard, load: SamplingLoad) -> Tensor:
 
 
 def _hottest_remote(hosted: HostedShard, graph: Graph, load: SamplingLoad, count: int) -> Tensor:
-    """In ascending order. Where training reaches fewer, others make up the number: validation reads them."""
+    """The `count` remote nodes that training visits most, sorted by node.
+
+    If training visits fewer, other remote nodes fill the cache, since validation may read them.
+    """
     own = hosted.shard.nodes
     nodes, rates = visit_rates(graph, load, len(own), 2 * (len(own) + count))
     is_remote = are_remote(hosted.shard, nodes)
@@ -123,7 +126,7 @@ def _hottest_remote(hosted: HostedShard, graph: Graph, load: SamplingLoad, count
 def open_cache(
     hosted: HostedShard, table: NodeTable, fraction: float, load: SamplingLoad
 ) -> Iterator[dict[NodeTable, Cache]]:
-    """Built by one of a machine's workers, shared by all, and reused by later runs."""
+    """Open the cache of remote rows. One worker builds it for its machine, and later runs reuse it."""
     graph = hosted.graph(hosted.shard_spec.view)
     own = hosted.shard.nodes
     count = min(int(fraction * len(own)), graph.size - len(own))

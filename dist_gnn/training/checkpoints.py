@@ -25,7 +25,7 @@ class Checkpoint:
 
 
 def encoded(checkpoint: Checkpoint) -> tuple[str, bytes]:
-    """Its name in the run, and its content."""
+    """The checkpoint's file name within the run, and its bytes."""
     flat = {f"{group}/{name}": t for group, named in checkpoint.tensors.items() for name, t in named.items()}
     flat["progress"] = torch.frombuffer(
         bytearray(checkpoint.progress.model_dump_json().encode()), dtype=torch.uint8
@@ -36,13 +36,16 @@ def encoded(checkpoint: Checkpoint) -> tuple[str, bytes]:
 
 
 def superseded(files: RunFiles, newest: str) -> list[str]:
-    """The checkpoints to drop. One that sorts after `newest` is damaged, or the run would have used it."""
+    """The checkpoints to delete once `newest` is written.
+
+    A checkpoint that sorts after `newest` must be damaged, or the run would have resumed from it.
+    """
     kept = [name for name in files.checkpoints if name < newest][: _KEPT - 1]
     return [name for name in files.checkpoints if name not in kept]
 
 
 def latest_checkpoint(files: RunFiles) -> Checkpoint | None:
-    """The newest that is whole. A user may have deleted them all."""
+    """The newest undamaged checkpoint, or None if there are no checkpoint files."""
     names = [name for name in files.checkpoints if files.file(name).exists()]
     for name in names:
         data = files.read(name)

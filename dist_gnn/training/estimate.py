@@ -21,7 +21,7 @@ _TIMED_SECONDS = 2
 
 
 def _try_epoch(parts: Parts, epoch: int, stop: int) -> tuple[int, float]:
-    """Takes an epoch's first steps. Returns how many it has, and how long all would take."""
+    """Take an epoch's first `stop` steps. Returns the whole epoch's steps and estimated seconds."""
     started = time.perf_counter()
     schedule, steps = parts.feed.epoch(epoch, stop=stop)
     examples = 0

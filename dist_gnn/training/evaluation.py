@@ -14,11 +14,11 @@ from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.objectives.ranking import cutoff_of
 from dist_gnn.training.feed import Feed
 
-_RANKED_SOURCES = 5000  # in validation, where each is ranked against all destinations
+_RANKED_SOURCES = 5000  # the most sources that validation ranks against all destinations
 
 
 class Evaluator:
-    """Every worker makes one, and calls the same methods."""
+    """Scores the model. Every worker must call the same methods, in the same order."""
 
     def __init__(self, network: Network, hosted: HostedShard, feed: Feed) -> None:
         self._network = network
@@ -57,7 +57,7 @@ class Evaluator:
         return scores["score"], float(loss / count) if count and loss.isfinite() else None
 
     def conclude(self) -> dict[str, Any]:
-        """Lets the task fit what it has left to fit, and returns the final scores."""
+        """Finish the task's own fitting, such as clusters or calibration, and return the final scores."""
         worker = self._hosted.worker
         inference = self._inference()
 

@@ -25,7 +25,7 @@ class Step:
 
 
 class Feed:
-    """Every worker makes one, and asks it for the same things in the same order."""
+    """Samples a worker's mini-batches. Every worker must make the same calls, in the same order."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Feed:
         training: Hops,
         scoring: Hops,
     ) -> None:
-        """`train` holds the training examples of each of the machine's runs of nodes."""
+        """`train` maps each range of nodes that this machine owns to its training examples."""
         self.training = training
         self.scoring = scoring
         self._task = task
@@ -67,7 +67,7 @@ class Feed:
         return schedule, prefetched(prepare, steps, self._worker.device, self._worker.machines > 1)
 
     def validation(self, examples: Examples) -> Iterator[tuple[MiniBatch, Examples]]:
-        """Sampled with the same seed in every epoch."""
+        """The validation batches, which are sampled with the same seed in every epoch."""
         sampler = self.scoring.sampler(self._hosted.graph(self._task.scoring_view))
         size = max(1, self._config.train.batch_size // self._worker.group.size)
 
@@ -92,7 +92,7 @@ class Stopwatch:
         self._fetching = 0.0
 
     def timing(self, steps: Iterable[Step]) -> Iterator[Step]:
-        """Batches are prepared while steps compute. So only the time that a step waits for one counts."""
+        """Yield `steps`, and time the wait for each. Sampling that overlaps computing is not counted."""
         asked_at = time.perf_counter()
         for step in steps:
             waited = time.perf_counter() - asked_at

@@ -17,6 +17,8 @@ from dist_gnn.store.target import View
 from dist_gnn.tables.encoder import Encoder, Tally
 from dist_gnn.tables.schema import Feature
 
+log = logging.getLogger("dist_gnn")
+
 TASK_VALUES = 1 << 26  # about a second's work
 
 
@@ -28,13 +30,17 @@ def _tallied(features: Sequence[Feature], batches: Iterable[pa.RecordBatch]) -> 
     return tallies
 
 
-def _of_nodes(stored: StoredGraph, view: View, of: int, features: list[Feature], nodes: range) -> list[Tally]:
+def _tally_nodes(
+    stored: StoredGraph, view: View, of: int, features: list[Feature], nodes: range
+) -> list[Tally]:
     visible = ~hidden_nodes(stored, view)
     batches = stored.scan("nodes", [feature.stored_name for feature in features], nodes, of)
     return _tallied(features, (rows.filter(visible[rows["node"].to_numpy()]) for rows in batches))
 
 
-def _of_edges(stored: StoredGraph, view: View, of: int, features: list[Feature], nodes: range) -> list[Tally]:
+def _tally_edges(
+    stored: StoredGraph, view: View, of: int, features: list[Feature], nodes: range
+) -> list[Tally]:
     visible = ~hidden_nodes(stored, view)
 
     def between_visible(rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -45,7 +51,7 @@ def _of_edges(stored: StoredGraph, view: View, of: int, features: list[Feature],
 
 
 class Fitter:
-    """`workers` is called only if there is work for several. No result depends on them."""
+    """Fits encoders. It calls `workers` for a pool only on large tables; the result is the same."""
 
     def __init__(self, stored: StoredGraph, view: View, workers: Callable[[], Pool]) -> None:
         self._stored = stored
@@ -55,36 +61,33 @@ class Fitter:
     def of_type(self, node_type: int) -> Encoder:
         manifest = self._stored.manifest
         features = manifest.node_types[node_type].roles.features
-        return self._fitted(_of_nodes, node_type, features, manifest.nodes_by_type[node_type])
+        return self._fitted(_tally_nodes, node_type, features, manifest.nodes_by_type[node_type])
 
     def of_relation(self, relation: int) -> Encoder:
         manifest = self._stored.manifest
         of = manifest.metagraph.of_relation(relation)[0]
         return self._fitted(
-            _of_edges, of, manifest.relations[relation].roles.features, manifest.edges_by_type[of]
+            _tally_edges, of, manifest.relations[relation].roles.features, manifest.edges_by_type[of]
         )
 
     def _fitted(
         self, tally_of: Callable[..., list[Tally]], of: int, features: Sequence[Feature], rows: int
     ) -> Encoder:
         tallies = [Tally(feature) for feature in features]
-        if needy := [tally for tally in tallies if tally.feature.is_fitted]:
-            fitted = [tally.feature for tally in needy]
+        if to_fit := [tally for tally in tallies if tally.feature.is_fitted]:
+            fitted = [tally.feature for tally in to_fit]
             nodes = range(self._stored.manifest.size)
             step = max(1, TASK_VALUES * len(nodes) // max(1, rows * sum(each.width for each in fitted)))
             runs = [nodes[start : start + step] for start in nodes[::step]]
             pool = self._workers() if len(runs) > 1 else Threads(1)
             for found in pool.map(partial(tally_of, self._stored, self._view, of, fitted), runs):
-                for tally, its_share in zip(needy, found, strict=True):
-                    tally.absorb(its_share)
+                for tally, partial_tally in zip(to_fit, found, strict=True):
+                    tally.absorb(partial_tally)
         return Encoder.from_tallies(tallies)
 
 
-log = logging.getLogger("dist_gnn")
-
-
 def _visible_degrees(stored: StoredGraph, view: View) -> np.ndarray:
-    """Edges in and out."""
+    """Each node's in-degree plus out-degree, over the edges that `view` shows."""
     hidden = hidden_nodes(stored, view)
     degrees = np.zeros(len(hidden), np.int64)
     for of in range(len(stored.manifest.edge_types)):
@@ -95,7 +98,7 @@ def _visible_degrees(stored: StoredGraph, view: View) -> np.ndarray:
 
 
 def embedded_ids(config: ModelConfig, stored: StoredGraph, view: View) -> list[list[str] | None]:
-    """Of each type, in the order of their keys. A node without a visible edge gets none."""
+    """For each node type, the ids that get an embedding, in key order. Each needs a visible edge."""
     if not config.embeddings:
         return []
     names = stored.manifest.type_names

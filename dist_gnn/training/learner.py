@@ -12,32 +12,36 @@ from dist_gnn.prediction.model_spec import Network
 from dist_gnn.tasks.task import Task
 from dist_gnn.training.feed import Step
 
+log = logging.getLogger("dist_gnn")
+
 _BETAS = (0.9, 0.999)
 _EPSILON = 1e-8
 
 
-def _summed(rows: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
+def _sum_by_row(rows: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
     rows, places = rows.unique(return_inverse=True)
     return rows, gradients.new_zeros(len(rows), gradients.shape[1]).index_add_(0, places, gradients)
 
 
 class RowAdam:
+    """Sparse Adam for the id embeddings: a step updates only the rows that some worker read."""
+
     def __init__(self, embeddings: IdEmbeddings, weight_decay: float, group: Group) -> None:
         self._embeddings = embeddings
         self._weight_decay = weight_decay
         self._group = group
         vectors = embeddings.vectors
         self.state = {name: torch.zeros_like(vectors) for name in ("mean", "square")}
-        self.state["steps"] = torch.zeros_like(vectors[:, :1])  # each row counts its own
+        self.state["steps"] = torch.zeros_like(vectors[:, :1])  # each row has its own step count
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
         vectors = self._embeddings.vectors
-        rows, gradients = _summed(*self._embeddings.take_gradients())
+        rows, gradients = _sum_by_row(*self._embeddings.take_gradients())
         if self._group.size > 1:
             pieces = self._group.gather((rows.cpu().numpy(), gradients.cpu().numpy()))
             joined = (torch.cat(list(map(torch.from_numpy, own))) for own in zip(*pieces, strict=True))
-            rows, gradients = _summed(*(values.to(vectors.device) for values in joined))
+            rows, gradients = _sum_by_row(*(values.to(vectors.device) for values in joined))
         gradients = gradients + self._weight_decay * vectors[rows]
         mean = self.state["mean"][rows].lerp_(gradients, 1 - _BETAS[0])
         square = self.state["square"][rows].lerp_(gradients.square(), 1 - _BETAS[1])
@@ -47,8 +51,6 @@ class RowAdam:
         spread = (square / (1 - _BETAS[1] ** steps)).sqrt_() + _EPSILON
         vectors.index_add_(0, rows, mean / (1 - _BETAS[0] ** steps) / spread, alpha=-lr)
 
-
-log = logging.getLogger("dist_gnn")
 
 _DECAY_TIMES_EXAMPLES = 0.1  # as under a fixed prior on the weights
 _MOST_DECAY = 5e-4
@@ -62,24 +64,24 @@ def _weight_decay(task: Task) -> float:
     return min(_MOST_DECAY, _DECAY_TIMES_EXAMPLES / max(1, task.objective.labels.examples))
 
 
-class _Tally:
-    """Reads the summed votes. On a GPU it reads those of the step before, so that the host need not wait."""
+class _VoteReader:
+    """Reads the workers' votes for a checkpoint. On a GPU it lags one step, so the host never waits."""
 
     def __init__(self, votes: Tensor) -> None:
         self._votes = votes
         self._on_host = torch.zeros(1, pin_memory=votes.is_cuda)
-        self._arrival: torch.cuda.Event | None = None
+        self._copied: torch.cuda.Event | None = None
 
-    def is_carried(self) -> bool:
+    def any_voted(self) -> bool:
         if not self._votes.is_cuda:
             return bool(self._votes)
-        if self._arrival is not None:
-            self._arrival.synchronize()
-            self._arrival = None
+        if self._copied is not None:
+            self._copied.synchronize()
+            self._copied = None
             if self._on_host:
-                return True  # this step's votes asked for the same thing
+                return True  # this step's votes are skipped: they ask for the same checkpoint
         self._on_host.copy_(self._votes, non_blocking=True)
-        self._arrival = torch.cuda.current_stream(self._votes.device).record_event()
+        self._copied = torch.cuda.current_stream(self._votes.device).record_event()
         return False
 
 
@@ -87,7 +89,7 @@ class Learner:
     def __init__(self, network: Network, worker: Worker) -> None:
         settings = network.task.config.train
         self.best: dict[str, Tensor] = {}  # the weights of the best epoch so far
-        self.start: dict[str, Tensor] = {}  # those that fine-tuning began with
+        self.start: dict[str, Tensor] = {}  # the weights that fine-tuning began with
         self._network = network
         self._worker = worker
         self._bf16 = settings.precision == "bf16"
@@ -101,7 +103,7 @@ class Learner:
         sizes = [parameter.numel() for parameter in self._parameters.values()]
         self._buffer = torch.zeros(sum(sizes) + 2, device=worker.device)
         *gradients, self._step_loss, self._votes = self._buffer.split([*sizes, 1, 1])
-        self._tally = _Tally(self._votes)
+        self._vote_reader = _VoteReader(self._votes)
         for parameter, gradient in zip(self._parameters.values(), gradients, strict=True):
             parameter.grad = gradient.view_as(parameter)
         self._loss = torch.zeros(1, dtype=torch.float64, device=worker.device)
@@ -120,7 +122,10 @@ class Learner:
         self._optimizer.param_groups[0]["lr"] = lr
 
     def step(self, step: Step, vote: bool = False) -> bool:
-        """One step of Adam on the mean loss of all workers' examples. Returns whether any of them voted."""
+        """Take one step of Adam on the mean loss of all workers' examples.
+
+        `vote` asks for a checkpoint. Returns whether any worker has asked for one.
+        """
         device = self._worker.device
         torch.default_generator.manual_seed(step.seed)
         if device.type == "cuda":
@@ -141,11 +146,11 @@ class Learner:
         if self._row_optimizer:
             self._row_optimizer.step(self._optimizer.param_groups[0]["lr"])
         self._loss += self._step_loss
-        return vote if self._worker.group.size == 1 else self._tally.is_carried()
+        return vote if self._worker.group.size == 1 else self._vote_reader.any_voted()
 
     @torch.no_grad()
     def _round_to_zero(self) -> None:
-        """Weights that only decay become subnormal numbers, on which a CPU is many times slower."""
+        """Zero tiny values. Weight decay would make them subnormal, which slows a CPU many times over."""
         for parameter in self._parameters.values():
             state = self._optimizer.state[parameter]
             for values in (parameter, state["exp_avg"], state["exp_avg_sq"]):
@@ -170,7 +175,7 @@ class Learner:
         return {
             "model": self._network.weights(),
             "best": self.best,
-            "start": {name: tensor.clone() for name, tensor in self.start.items()},  # it may be `best` too
+            "start": {name: tensor.clone() for name, tensor in self.start.items()},  # may alias `best`
             "optimizer": moments,
             "row_optimizer": {name: tensor.cpu() for name, tensor in of_rows.items()},
         }

@@ -16,7 +16,7 @@ from dist_gnn.store.run_folder import read_run
 MAX_PARAMETERS = 200_000_000  # with its gradient, Adam's state and a checkpoint, each takes about 50 bytes
 
 
-def _limited(config: Config) -> dict[str, int]:
+def _limited_settings(config: Config) -> dict[str, int]:
     settings = flatten(config.model_dump())
     return {key: settings[key] for key in LIMITS}
 
@@ -31,23 +31,25 @@ def _too_many_parameters(config: Config, build: Callable[[], torch.nn.Module]) -
     return f"The model has {count:,} parameters, and the limit is {MAX_PARAMETERS:,}. Lower model.hidden."
 
 
-def _excess(config: Config) -> str | None:
-    for key, value in _limited(config).items():
+def _exceeded_limit(config: Config) -> str | None:
+    for key, value in _limited_settings(config).items():
         if value > LIMITS[key]:
             return f"{key} is {value:,}, and the limit is {LIMITS[key]:,}. Lower it."
     return _too_many_parameters(config, lambda: build_model(config.model, Shape(1, 1)))
 
 
 def check_limits(config: Config) -> None:
-    """A run that is stored with these settings has shown that they fit."""
-    if excess := _excess(config):
+    """Refuse settings above the limits, unless the run at `output` was already trained with them."""
+    if excess := _exceeded_limit(config):
         with suppress(UserError):
-            if _limited(read_run(Location(config.output), ModelSpec.read).config) == _limited(config):
+            if _limited_settings(
+                read_run(Location(config.output), ModelSpec.read).config
+            ) == _limited_settings(config):
                 return
         raise UserError(excess)
 
 
 def check_size(model_spec: ModelSpec) -> None:
-    """Once the graph is known: wide features and each relation add weights."""
+    """Check the number of parameters again on the real graph, whose features and relations add weights."""
     if excess := _too_many_parameters(model_spec.config, model_spec.build):
         raise UserError(excess)

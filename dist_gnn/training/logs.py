@@ -12,7 +12,7 @@ from dist_gnn.store.run_folder import EVENTS, LOGS, METRICS
 
 
 def _events(entries: Sequence[dict[str, Any]]) -> bytes:
-    """TensorBoard's records, as bytes: its writer cannot reach every store that a run may be on."""
+    """Encode epochs as TensorBoard records. TensorBoard's own writer cannot write to every store."""
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import RecordWriter
 
@@ -35,13 +35,13 @@ def _encoded(entries: Sequence[dict[str, Any]]) -> dict[str, bytes]:
 
 
 def logged_epochs(run: Location) -> list[dict[str, Any]]:
-    """A line still being written is left out."""
+    """The epochs in `metrics.jsonl`, without a last line that is still being written."""
     return [json.loads(line) for line in ((run / METRICS).read_if_there() or b"").split(b"\n")[:-1]]
 
 
 class Logs:
     def __init__(self, folder: Location, entries: Sequence[dict[str, Any]], stack: ExitStack) -> None:
-        """They begin anew with these epochs: any that followed the checkpoint are forgotten."""
+        """Rewrite the logs to hold only `entries`, which drops any epochs logged after the checkpoint."""
         self.contents = _encoded(entries)
         self._folder = folder
         # Files stay open, so that a command that was taken over cannot add to its successor's logs.

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from dist_gnn.events import Advanced, announce
 from dist_gnn.graph.worker import Worker
-from dist_gnn.training.checkpoints import Checkpoint
 from dist_gnn.training.feed import Stopwatch
 from dist_gnn.training.output import OpenRun
 from dist_gnn.training.plan import Plan
@@ -23,7 +22,12 @@ def train(plan: Plan, run: OpenRun, worker: Worker) -> dict[str, Any]:
     writer = RunWriter(run, worker, config.cluster.checkpoint_seconds)
     checkpoint = writer.checkpoint_found
     with writer, set_up(plan, worker, checkpoint, writer.is_restart) as parts:
-        progress = _resume(checkpoint, parts, writer) if checkpoint else _begin(plan, parts, writer)
+        if checkpoint:
+            progress = checkpoint.progress
+            log.info("Resuming at epoch %d, step %d.", progress.epoch, progress.step)
+        else:
+            progress = _begin(plan, parts)
+        writer.rewind(progress, parts.learner)
         log.info("Training with %s.", worker.layout)
         while not (reason := progress.reason_to_stop(config.train)):
             parts.learner.set_lr(progress.lr(config.train))
@@ -35,14 +39,14 @@ def train(plan: Plan, run: OpenRun, worker: Worker) -> dict[str, Any]:
         log.info("Stopped: %s.", reason)
         scores = _final_scores(parts, progress) | {
             "stopped": reason,
-            "hidden": _hidden(plan, parts),
+            "hidden": _describe_hidden(plan, parts),
             "classes": plan.model_spec.labels.classes,
             "warnings": plan.model_spec.warnings,
         }
         return writer.finish(progress, parts.network.weights(), scores)
 
 
-def _hidden(plan: Plan, parts: Parts) -> str:
+def _describe_hidden(plan: Plan, parts: Parts) -> str:
     """What training did not see, in words."""
     task = parts.network.task
     if task.objective.labels.has_times:
@@ -55,7 +59,11 @@ def _hidden(plan: Plan, parts: Parts) -> str:
 
 
 def _final_scores(parts: Parts, progress: Progress) -> dict[str, Any]:
-    """Loads the model to keep. Validation was sampled, so one that was fine-tuned meets its start again."""
+    """Load the weights that the run keeps, and return their final scores.
+
+    These are the best epoch's weights. A fine-tuned run keeps its starting weights instead, unless the best
+    epoch beats them. Both are scored again for this, because validation during training was sampled.
+    """
 
     def scored(weights: dict[str, Tensor], epoch: int) -> dict[str, Any]:
         parts.network.load_state_dict(weights)
@@ -75,7 +83,7 @@ def _final_scores(parts: Parts, progress: Progress) -> dict[str, Any]:
 
 
 def _train_epoch(parts: Parts, progress: Progress, writer: RunWriter) -> int:
-    """The steps that are left of the current epoch. Returns its number of examples."""
+    """Take the current epoch's remaining steps. Returns the number of examples in the whole epoch."""
     stopwatch = Stopwatch(parts.hosted.worker.group)
     parts.hosted.machines.traffic.take()  # forget what set-up and validation fetched
     schedule, steps = parts.feed.epoch(progress.epoch, progress.step)
@@ -84,30 +92,22 @@ def _train_epoch(parts: Parts, progress: Progress, writer: RunWriter) -> int:
         progress.step += 1
         announce(Advanced(f"epoch {progress.epoch}", progress.step, schedule.steps))
         if is_due and progress.step < schedule.steps:
-            _add_up(parts, progress, stopwatch)
+            _record_totals(parts, progress, stopwatch)
             writer.checkpoint(progress, parts.learner)
-    _add_up(parts, progress, stopwatch)
+    _record_totals(parts, progress, stopwatch)
     return schedule.total
 
 
-def _add_up(parts: Parts, progress: Progress, stopwatch: Stopwatch) -> None:
-    """Add to the epoch's sums. Each figure covers all workers, since the last call."""
+def _record_totals(parts: Parts, progress: Progress, stopwatch: Stopwatch) -> None:
+    """Add all workers' loss, seconds and fetched bytes since the last call to the epoch's sums."""
     progress.add(loss=parts.learner.take_loss(), **stopwatch.lap())
     progress.add(remote_bytes=parts.hosted.worker.group.total(parts.hosted.machines.traffic.take()))
 
 
-def _begin(plan: Plan, parts: Parts, writer: RunWriter) -> Progress:
+def _begin(plan: Plan, parts: Parts) -> Progress:
     progress = Progress(start_val=parts.evaluator.validate()[0] if plan.first_weights else None)
     if progress.start_val is not None:
         log.info("The starting model has val %s %.4f.", parts.network.task.metric, progress.start_val)
         parts.learner.keep_as_best()
         parts.learner.start = parts.learner.best
-    writer.rewind(progress, parts.learner)
-    return progress
-
-
-def _resume(checkpoint: Checkpoint, parts: Parts, writer: RunWriter) -> Progress:
-    progress = checkpoint.progress
-    log.info("Resuming at epoch %d, step %d.", progress.epoch, progress.step)
-    writer.rewind(progress, parts.learner)
     return progress

@@ -36,7 +36,7 @@ class Hops:
 
     fanouts: Sequence[int]
     table: NodeTable
-    reads_table: bool  # these two are as in `Sampler`
+    reads_table: bool  # this and `reads_degrees` are passed to `Sampler`
     reads_degrees: bool = True
 
     def sampler(self, graph: Graph, labor: bool = False) -> Sampler:
@@ -59,7 +59,10 @@ def training_fanouts(network: Network) -> list[int]:
 def sampled_hops(
     network: Network, hosted: HostedShard, view: View, fanouts: Sequence[int], stack: ExitStack
 ) -> Hops:
-    """Every worker calls this. A precomputed table stays for as long as `stack`."""
+    """Decide which hops are sampled, and precompute the first layer if it takes all neighbours.
+
+    Every worker calls this. The precomputed table is held until `stack` closes.
+    """
     model = network.model
     inner = fanouts[: len(fanouts) - precomputable_hops(network)]
     if set(fanouts[len(inner) :]) == {-1}:
@@ -74,7 +77,7 @@ def sampled_hops(
 def _precomputed(
     aggregation: Aggregation, hosted: HostedShard, view: View, stack: ExitStack
 ) -> NodeTable | None:
-    """None if some machine has no room for it."""
+    """Find or compute the table of the first layer's aggregation. None if a machine has no room for it."""
     spec = hosted.shard_spec
     scratch = hosted.worker.scratch
     group = hosted.worker.group
@@ -117,7 +120,7 @@ def _precomputed(
         table = tables[spec.encoders[0].halved and not group.any(_overflows_float16(done.outputs_file))]
         with group.together():
             stack.enter_context(
-                scratch.kept(hosted.local.entry(table.key), partial(_keep, done.outputs_file, table), 0)
+                scratch.kept(hosted.local.entry(table.key), partial(_save_table, done.outputs_file, table), 0)
             )
     return table
 
@@ -131,7 +134,7 @@ def _overflows_float16(file: Path) -> bool:
     return any(np.abs(chunk).max() > LARGEST_HALF for chunk in _chunks(file))
 
 
-def _keep(file: Path, table: NodeTable, folder: Path) -> None:
+def _save_table(file: Path, table: NodeTable, folder: Path) -> None:
     if not table.is_halved:
         file.rename(folder / table.name)
         return

@@ -26,8 +26,8 @@ from dist_gnn.store.run_folder import (
 log = logging.getLogger("dist_gnn")
 
 
-def _written(claim: Claim, contents: Mapping[str, bytes]) -> Files:
-    """Writes files for the claim's next commit."""
+def _write_files(claim: Claim, contents: Mapping[str, bytes]) -> Files:
+    """Write files for the claim's next commit. Returns their paths, by name."""
     tag = claim.snapshot.tag()
     paths = {}
     for name, content in contents.items():
@@ -39,8 +39,8 @@ def _written(claim: Claim, contents: Mapping[str, bytes]) -> Files:
     return paths
 
 
-def _runs_in(location: Location, listing: Listing) -> list[tuple[str | None, bool]]:
-    """What a plan rests on. It stays the same while a run only advances."""
+def _run_identities(location: Location, listing: Listing) -> list[tuple[str | None, bool]]:
+    """What identifies the folder's run and its successor. Further training does not change it."""
     return [
         (each.get(MODEL_JSON), RunFiles(location, each).has_work)
         for each in (listing.files, listing.successor)
@@ -53,29 +53,31 @@ class RunOutput:
 
     location: Location
     listing: Listing
-    replaces: bool  # an earlier run, which stays whole until this one has finished
+    replaces: bool  # whether it replaces an earlier run, which stays whole until the new run has finished
     resumes: bool
 
     def _begin(self, model_spec: ModelSpec, claim: Claim) -> Listing:
-        if _runs_in(self.location, claim.listing) != _runs_in(self.location, self.listing):
+        if _run_identities(self.location, claim.listing) != _run_identities(self.location, self.listing):
             raise claim.snapshot.conflict()
         runs = {"files": claim.listing.files, "successor": claim.listing.successor}
         own = "successor" if self.replaces else "files"
         dropped = (MODEL_JSON, CONFIG, RESULT, *LOGS)
         runs[own] = {name: path for name, path in runs[own].items() if self.resumes and name not in dropped}
-        if claim.snapshot.content is None:  # its files lie under names that later commits will reuse
+        if claim.snapshot.content is None:  # a run without a pointer: later commits would overwrite its files
             for which, files in runs.items():
                 loose = [name for name in files if name in RunFolder.COPIED]
-                runs[which] = files | _written(
+                runs[which] = files | _write_files(
                     claim, {name: (self.location / files[name]).read() for name in loose}
                 )
         config = yaml.safe_dump(model_spec.config.model_dump(mode="json"), sort_keys=False)
-        runs[own] = runs[own] | _written(claim, {MODEL_JSON: model_spec.encoded(), CONFIG: config.encode()})
+        runs[own] = runs[own] | _write_files(
+            claim, {MODEL_JSON: model_spec.encoded(), CONFIG: config.encode()}
+        )
         return claim.listing.model_copy(update=runs)
 
     @contextmanager
     def claimed(self, model_spec: ModelSpec) -> Iterator["OpenRun"]:
-        """The first change to the folder. Any other `train` that writes to it then stops."""
+        """Claim the output, which stops any other `train` that writes to it. Nothing is written before."""
         with RunFolder(self.location).claimed(partial(self._begin, model_spec)) as claim:
             if self.replaces:
                 log.info("The run in %s stays as it is until this one has finished.", self.location)
@@ -91,7 +93,7 @@ class OpenRun:
 
     @property
     def _is_successor(self) -> bool:
-        """Until its last commit. The workers may start again even after that."""
+        """Whether this run has yet to replace the earlier run. Workers may restart after it has."""
         return self.replaces and bool(self.claim.listing.successor)
 
     @property
@@ -106,9 +108,9 @@ class OpenRun:
         return self.files.run / SUCCESSOR if self._is_successor else self.files.run
 
     def commit(self, contents: Mapping[str, bytes], dropped: Collection[str] = ()) -> None:
-        """A successor takes the earlier run's place in the commit that adds its result."""
+        """Commit `contents`. The commit that adds a successor's result also replaces the earlier run."""
         files = {name: path for name, path in self.files.paths.items() if name not in dropped}
-        files |= _written(self.claim, contents)
+        files |= _write_files(self.claim, contents)
         if not self._is_successor:
             change = {"files": files}
         else:

@@ -51,7 +51,7 @@ def _finished_result(files: RunFiles, config: Config) -> dict[str, Any] | None:
 
 
 def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lambda: Threads(1)) -> Plan:
-    """`workers` gives a pool, if fitting the encoder needs one."""
+    """Plan a new or a resumed run. `workers` is called only if fitting the encoders needs a pool."""
     check_limits(given)
     config = resolved(given)
     location = Location(given.output)
@@ -62,37 +62,39 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
         return Plan(model_spec, model_spec.shard_spec(stored, model_spec.task().training_view), output)
 
     def resumed(listing: Listing, replaces: bool) -> Plan:
-        """On the version that it began on."""
-        run = location
-        files = RunFiles(run, listing.successor if replaces else listing.files)
+        """Plan to resume a run, on the version of the graph that the run began on."""
+        files = RunFiles(location, listing.successor if replaces else listing.files)
         before = ModelSpec.read(files)
         began_on = min(before.graph_version, latest.manifest.latest.number)
         try:
             stored = graph(began_on)
         except UserError as error:
             raise UserError(
-                f"{run} cannot go on: {error} Give it as train.init_from, with another output."
+                f"{location} cannot go on: {error} Give it as train.init_from, with another output."
             ) from None
         if began_on < latest.manifest.latest.number:
             log.info(
-                "%s stays on version %d of its graph. train.init_from starts on the latest.", run, began_on
+                "%s stays on version %d of its graph. train.init_from starts on the latest.",
+                location,
+                began_on,
             )
         stored = targeted(stored, given)
-        model_spec = resumed_model_spec(run, before, config, stored)
+        model_spec = resumed_model_spec(location, before, config, stored)
         result = None if replaces else _finished_result(files, model_spec.config)
         if not result and not latest_checkpoint(files):
             raise UserError(
-                f"The checkpoints of {run} are gone, so the run cannot go on. "
+                f"The checkpoints of {location} are gone, so the run cannot go on. "
                 "Give it as train.init_from, with another output."
             )
         return replace(
-            plan(model_spec, stored, RunOutput(run, listing, replaces, resumes=True)), finished_result=result
+            plan(model_spec, stored, RunOutput(location, listing, replaces, resumes=True)),
+            finished_result=result,
         )
 
     def resumed_or_fresh(listing: Listing) -> Plan | RunOutput:
         has_work = RunFiles(location, listing.files).has_work
         if not overwrite and RunFiles(location, listing.successor).has_work:  # an --overwrite was interrupted
-            with suppress(UserError):  # other settings mean the run that it was to replace
+            with suppress(UserError):  # if its settings differ, try the run that it was to replace
                 return resumed(listing, replaces=True)
         if has_work and not overwrite:
             return resumed(listing, replaces=False)

@@ -10,10 +10,10 @@ from dist_gnn.config import TrainConfig
 from dist_gnn.errors import UserError
 from dist_gnn.tasks.objectives.objective import ERRORS
 
-_PLATEAU_STEPS = 50  # a plateau lasts at least so many steps, and one epoch more
-_PLATEAUS = 3  # so many in a row end a run whose patience is `auto`
+_PLATEAU_STEPS = 50  # a plateau is the epochs that hold this many steps, plus one
+_PLATEAUS = 3  # this many plateaus in a row end a run whose patience is `auto`
 _MOST_HALVINGS = 6
-_LEAST_GAIN = {"val": 0.0005, "loss": 0.005}  # as a share of the record
+_LEAST_GAIN = {"val": 0.0005, "loss": 0.005}  # as a share of the best value so far
 
 
 class Trend(NamedTuple):
@@ -31,7 +31,7 @@ class Trend(NamedTuple):
 
 
 def trend_of(epochs: Sequence[dict[str, Any]], lower_is_better: bool) -> Trend:
-    """Without validation examples, the training loss stands in."""
+    """How long validation has stalled. Without validation examples, the training loss is used."""
     length = 1 + math.ceil(_PLATEAU_STEPS / max(1, epochs[0]["steps"])) if epochs else 1
     records = dict[str, float]()
     stalled = 0
@@ -56,7 +56,7 @@ def is_better(val: float, record: float, config: TrainConfig) -> bool:
 
 
 class Progress(BaseModel):
-    epochs: list[dict[str, Any]] = []  # the finished ones
+    epochs: list[dict[str, Any]] = []  # an entry for each finished epoch
     best_epoch: int = 0  # 0 is the model that `train.init_from` gave
     start_val: float | None = None  # that model's score
     step: int = 0  # steps taken in the next epoch
@@ -64,7 +64,7 @@ class Progress(BaseModel):
 
     @property
     def epoch(self) -> int:
-        """The one under way, counted from 1."""
+        """The current epoch, counted from 1."""
         return len(self.epochs) + 1
 
     def _trend(self, config: TrainConfig) -> Trend:
@@ -94,11 +94,11 @@ class Progress(BaseModel):
             )
 
     def _is_best(self, val: float | None, val_loss: float | None, config: TrainConfig) -> bool:
-        """Without validation, the latest always is. On a small validation set, scores often tie."""
+        """Whether this epoch is the best so far. Without validation, the latest epoch always is."""
         best = self.epochs[self.best_epoch - 1] if self.best_epoch else {"val": self.start_val}
         if val is None or best["val"] is None:
             return True
-        if val == best["val"] and config.schedule == "plateau":
+        if val == best["val"] and config.schedule == "plateau":  # small validation sets often tie
             return val_loss is not None and val_loss < (best.get("val_loss") or 0)
         return is_better(val, best["val"], config)
 

@@ -12,14 +12,15 @@ from dist_gnn.graph.ranges import Ranges
 from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.hashing import scramble
 
-_FEW = 1 << 20  # examples, which every worker can shuffle whole
+_MAX_SHUFFLED = 1 << 20  # up to this many examples, each worker shuffles them all
 _ROUNDS = 6
 
 
 def permuted(numbers: Tensor, total: int, keys: Sequence[int]) -> Tensor:
-    """These numbers' places in a random order of all below `total`, found without the others'.
+    """Where `numbers` land in a random permutation of `range(total)`, without building all of it.
 
-    A Feistel network permutes the next square number. A result past `total` goes through it again.
+    A Feistel network permutes the range up to the next square number. A result outside `range(total)` is
+    permuted again (cycle walking).
     """
     side = math.isqrt(total - 1) + 1
     left = numbers // side
@@ -34,10 +35,10 @@ def permuted(numbers: Tensor, total: int, keys: Sequence[int]) -> Tensor:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Every worker knows the same order of all examples, and finds the places of its machine's in it."""
+    """Divides an epoch into steps. All workers derive the same shuffled order of all examples."""
 
     total: int  # examples on all machines
-    own: Ranges  # this machine's, among them
+    own: Ranges  # the numbers of this machine's examples
     local_rank: int
     local_workers: int
     batch_size: int
@@ -51,7 +52,7 @@ class Schedule:
         batch_size: int,
         seed: int,
     ) -> "Schedule":
-        """`examples` are those of each run of nodes on this worker's machine."""
+        """Every worker calls this, with the examples of each range of nodes that its machine owns."""
         reports = worker.group.gather({run.start: len(found) for run, found in examples.items() if run})
         counts = sorted({pair for report in reports for pair in report.items()})
         own_starts = {run.start for run in examples if run}
@@ -69,12 +70,12 @@ class Schedule:
         return max(1, -(-self.total // self.batch_size))
 
     def size(self, step: int) -> int:
-        """Over all workers."""
+        """The number of examples in a step, over all workers."""
         return min(self.batch_size, self.total - step * self.batch_size)
 
     def _places(self, epoch: int) -> Tensor:
         random = np.random.default_rng([self.seed, epoch])
-        if self.total <= _FEW:
+        if self.total <= _MAX_SHUFFLED:
             places = np.arange(self.total, dtype=np.min_scalar_type(-self.total - 1))
             random.shuffle(places)
             return torch.from_numpy(np.concatenate([places[run.start : run.stop] for run in self.own])).long()
@@ -83,8 +84,8 @@ class Schedule:
         return torch.cat([permuted(chunk, self.total, keys) for chunk in chunks])
 
     def epoch(self, epoch: int) -> list[Tensor]:
-        """For each step, this worker's examples, as places among its machine's."""
+        """For each step, this worker's examples, as indices into its machine's examples."""
         steps = self._places(epoch) // self.batch_size
         batches = steps.argsort(stable=True).split(torch.bincount(steps, minlength=self.steps).tolist())
-        # Neighbouring examples share neighbours, so a worker takes a run of them.
+        # Adjacent examples share neighbours, so each worker takes a contiguous slice.
         return [batch.tensor_split(self.local_workers)[self.local_rank] for batch in batches]

@@ -42,7 +42,7 @@ class Parts:
 
 
 def _initialise(network: Network, hosted: HostedShard, plan: Plan) -> None:
-    """For a run without a checkpoint: inherited weights, and what layers take from the spectrum."""
+    """Start a run that has no checkpoint: load inherited weights, and calibrate the spectral layers."""
     network.load_state_dict(plan.first_weights, strict=False)
     until = plan.model_spec.fitted_until
     graph = replace(hosted.graph(network.task.training_view), at=None if until is None else moment(until))
@@ -54,7 +54,7 @@ def _initialise(network: Network, hosted: HostedShard, plan: Plan) -> None:
 def _for_sampling(
     hosted: HostedShard, config: Config, table: NodeTable, load: SamplingLoad, stack: ExitStack
 ) -> HostedShard:
-    """The shard with a cache of other machines' rows of `table`, and on the worker's device."""
+    """Add a cache of other machines' rows of `table` to the shard, and place it on the worker's device."""
     worker = hosted.worker
     cached = torch.empty(0, dtype=torch.int32)
     if worker.machines > 1 and config.sampling.cache:
@@ -77,7 +77,7 @@ def _feed(network: Network, hosted: HostedShard, model_spec: ModelSpec, stack: E
     group = hosted.worker.group
     with group.together():
         train = {run: task.examples(hosted.shard_spec.stored, run, [TRAIN]) for run in hosted.shard.nodes}
-    if not task.objective.labels.has_times:  # not as of today, or a resumed run would differ
+    if not task.objective.labels.has_times:  # pin the time, so that a resumed run sees the same rows
         train = {run: examples.at(model_spec.fitted_until) for run, examples in train.items()}
     fanouts = training_fanouts(network)
     training = sampled_hops(network, hosted, task.training_view, fanouts, stack)
@@ -106,10 +106,10 @@ def _feed(network: Network, hosted: HostedShard, model_spec: ModelSpec, stack: E
 def set_up(
     plan: Plan, worker: Worker, checkpoint: Checkpoint | None = None, is_restart: bool = False
 ) -> Iterator[Parts]:
-    """Every worker calls this.
+    """Build the parts of training. Every worker calls this.
 
-    After a restart, machines keep the nodes that they have. A new run's shares do not depend on what earlier
-    runs left, so that its seed repeats it.
+    After a restart, each machine keeps the nodes that it already has. A new run divides the nodes without
+    regard to the shards of earlier runs, so that the same seed gives the same result.
     """
     keep_freed_memory()
     hosting = host_shard(plan.shard_spec, worker, plan.model_spec.config.cluster.replicate_edges, is_restart)

@@ -34,7 +34,7 @@ from dist_gnn.training.fitting import Fitter, embedded_ids
 
 log = logging.getLogger("dist_gnn")
 
-# The graph and the labels are compared by content, and a copied run has another output.
+# A resumed run may change these. Graph and labels are compared by content; a copied run has a new output.
 _MAY_CHANGE = ("cluster.", "sampling.cache", "train.epochs", "train.patience", "graph", "labels", "output")
 
 
@@ -74,7 +74,7 @@ def _labels_fingerprint(stored: StoredGraph) -> str | None:
 
 
 def _relations_read(config: Config, stored: StoredGraph) -> list[int]:
-    """Those whose edges' features the model or the task takes. The user hears of any others."""
+    """The relations whose edge features the model or the task reads. Warns of features that go unread."""
     model = config.model
     relations = stored.manifest.relations
     featured = [number for number, relation in enumerate(relations) if relation.roles.features]
@@ -114,7 +114,7 @@ def _check_inputs(config: Config, stored: StoredGraph) -> None:
 
 
 def _check_time(config: Config, stored: StoredGraph, has_times: bool) -> list[str]:
-    """Returns warnings of leaks."""
+    """Refuse settings that do not fit the graph's times. Returns warnings of leaks from the future."""
     if not stored.manifest.time:
         if stored.target.labels and stored.target.labels.has_unread_times:
             raise UserError(
@@ -152,7 +152,7 @@ def _visible_times(stored: StoredGraph, view: View) -> Iterator[np.ndarray]:
 
 
 def _last_training_time(task: Task, stored: StoredGraph) -> float | None:
-    """Examples without times are trained at the latest time of what training may see."""
+    """The latest time that training sees: the last training example's, or else the last visible row's."""
     if not stored.manifest.time:
         return None
     if not task.objective.labels.has_times:

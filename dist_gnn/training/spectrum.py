@@ -1,4 +1,4 @@
-"""The Laplacian's spectrum, from products that the workers share."""
+"""The Laplacian's spectrum, computed by all workers together."""
 
 import uuid
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _CHUNK = 16_384
 
 
 class SharedSpectrum:
-    """The spectrum of L = I − D^-1/2 A D^-1/2. Every worker must ask for the same, in the same order."""
+    """The spectrum of L = I − D^-1/2 A D^-1/2. Every worker must make the same calls, in the same order."""
 
     def __init__(self, graph: Graph, hosted: HostedShard) -> None:
         self._graph = graph
@@ -35,7 +35,7 @@ class SharedSpectrum:
         return float(self._worker.group.sum(one @ other))
 
     def _adjacency_times(self, table: NodeTable, vector: Tensor) -> Tensor:
-        """Each worker holds its own nodes' entries, and reads their neighbours' as it would read features."""
+        """Multiply A by a vector, of which each worker holds the entries of its own nodes."""
         group = self._worker.group
         with group.together():
             self._local.write(table, self._nodes, vector[:, None])
@@ -56,28 +56,28 @@ class SharedSpectrum:
                 lambda vector: vector - scales * self._adjacency_times(table, vector * scales)
             )
 
-    def _lanczos(self, times: Callable[[Tensor], Tensor]) -> float:
-        """The largest eigenvalue, by a method that keeps three vectors."""
+    def _lanczos(self, multiply: Callable[[Tensor], Tensor]) -> float:
+        """The largest eigenvalue of the operator `multiply`. Only three vectors are in memory at once."""
         vector = scramble(self._nodes.long() + 1).double() - 2**30
         vector /= self._dot(vector, vector) ** 0.5
         before = torch.zeros_like(vector)
         diagonal = []
-        beside = [0.0]
+        off_diagonal = [0.0]
         estimates = []
         for _ in range(_LANCZOS_STEPS):
-            product = times(vector) - beside[-1] * before
+            product = multiply(vector) - off_diagonal[-1] * before
             diagonal.append(self._dot(product, vector))
             product -= diagonal[-1] * vector
-            estimates.append(float(eigvalsh_tridiagonal(diagonal, beside[1:])[-1]))
-            beside.append(self._dot(product, product) ** 0.5)
-            if beside[-1] < 1e-6 or (len(estimates) > 10 and estimates[-1] - estimates[-10] < 1e-6):
+            estimates.append(float(eigvalsh_tridiagonal(diagonal, off_diagonal[1:])[-1]))
+            off_diagonal.append(self._dot(product, product) ** 0.5)
+            if off_diagonal[-1] < 1e-6 or (len(estimates) > 10 and estimates[-1] - estimates[-10] < 1e-6):
                 break
             before = vector
-            vector = product / beside[-1]
+            vector = product / off_diagonal[-1]
         return estimates[-1]
 
     def fourier_features(self, count: int, rows: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The lowest eigenvalues and one more, their eigenvectors U, and Uᵀ X, from the whole matrix.
+        """The `count` + 1 lowest eigenvalues, the first `count` eigenvectors U, and Uᵀ X.
 
         `rows` has each node's row of U. Removed nodes have none.
         """

@@ -24,7 +24,7 @@ def _head(model_spec: ModelSpec) -> tuple[object, ...]:
 
 
 def _moved_vectors(source: SavedModel, model_spec: ModelSpec) -> Tensor:
-    """Each id keeps its vector. A new one starts from the zeros that the source gave it."""
+    """The source's id embeddings, in the new run's order. An id that is new starts at zero."""
 
     def keys(of: ModelSpec) -> list[tuple[int, str]]:
         return [(node_type, key) for node_type, own in enumerate(of.embedded_ids) for key in own or ()]

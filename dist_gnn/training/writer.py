@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
@@ -12,17 +12,12 @@ from dist_gnn.graph.worker import Worker
 from dist_gnn.prediction.saved import encoded_weights
 from dist_gnn.store.run_folder import LOGS, RESULT, STATUS, WEIGHTS
 from dist_gnn.training.checkpoints import Checkpoint, encoded, latest_checkpoint, superseded
+from dist_gnn.training.learner import Learner
 from dist_gnn.training.logs import Logs
 from dist_gnn.training.output import OpenRun
 from dist_gnn.training.progress import Progress
 
 _SHORTEST_SAVED_EPOCH = 0.25  # seconds
-
-
-class Saveable(Protocol):
-    best: dict[str, Tensor]
-
-    def state(self) -> dict[str, dict[str, Tensor]]: ...
 
 
 def _json(content: dict[str, Any]) -> bytes:
@@ -49,14 +44,14 @@ class RunWriter(ExitStack):
         self._write(lambda: run.commit({STATUS: _json({"running": True} | self._status)}, (RESULT, *LOGS)))
 
     def _write(self, write: Callable[[], None]) -> None:
-        """On rank 0, if the output is still ours. The others wait, and share its `UserError`."""
+        """Call `write` on rank 0, if we still hold the output. All workers wait, and raise its errors."""
         with self._worker.group.together():
             if self._worker.group.rank == 0:
                 self._run.claim.check()
                 with self._run.claim.writing():
                     write()
 
-    def rewind(self, progress: Progress, learner: Saveable) -> None:
+    def rewind(self, progress: Progress, learner: Learner) -> None:
         """Undo what was written after the checkpoint that training starts from."""
 
         def write() -> None:
@@ -73,11 +68,11 @@ class RunWriter(ExitStack):
         is_due = time.monotonic() - self._saved_at >= self._checkpoint_seconds
         return is_due and self._worker.group.rank == 0
 
-    def checkpoint(self, progress: Progress, learner: Saveable) -> None:
+    def checkpoint(self, progress: Progress, learner: Learner) -> None:
         self._write(lambda: self._save(progress, learner))
 
-    def end_epoch(self, progress: Progress, learner: Saveable, is_last: bool) -> None:
-        """A checkpoint, and the epoch's entry in the logs and for `on_epoch`."""
+    def end_epoch(self, progress: Progress, learner: Learner, is_last: bool) -> None:
+        """Log the epoch and send it to `on_epoch`. Checkpoint too, unless one was saved a moment ago."""
 
         def write() -> None:
             if is_last or time.monotonic() - self._saved_at >= _SHORTEST_SAVED_EPOCH:
@@ -103,12 +98,12 @@ class RunWriter(ExitStack):
         self._write(write)
         return result
 
-    def _save(self, progress: Progress, learner: Saveable) -> None:
+    def _save(self, progress: Progress, learner: Learner) -> None:
         name, data = encoded(Checkpoint(progress, learner.state()))
         self._run.commit({name: data} | self._new_best(progress, learner), superseded(self._run.files, name))
         self._saved_at = time.monotonic()
 
-    def _new_best(self, progress: Progress, learner: Saveable) -> dict[str, bytes]:
+    def _new_best(self, progress: Progress, learner: Learner) -> dict[str, bytes]:
         """The file of the best weights, unless it is saved already."""
         if not learner.best or self._saved_best_epoch == progress.best_epoch:
             return {}
