@@ -20,7 +20,7 @@ class Span:
     stop: int
 
     def rows(self, spill: Spill) -> tuple[np.ndarray, np.ndarray]:
-        """Their `indptr`, from 0, and their neighbours in ascending order."""
+        """The span's rows as CSR: `indptr`, from 0, and each row's neighbours in ascending order."""
         indptr = spill.load("indptr", np.int64, self.start, self.stop + 1) - self.offset
         neighbours = spill.load(f"neighbours-{self.bucket}", np.int32, indptr[0], indptr[-1])
         return indptr - indptr[0], neighbours
@@ -50,7 +50,7 @@ class Adjacency:
         ]
 
     def turns(self) -> list[list[Span]]:
-        """All ranks, in shares that depend on their number alone.
+        """Divides the ranks into turns, whose bounds depend only on the number of nodes.
 
         A turn's nodes choose their moves at once, from what earlier turns left. So any number of tasks may
         share a turn, with the same result. If all nodes chose at once, neighbours would swap for ever.

@@ -24,7 +24,7 @@ def _slot(code: np.uint64, slots: int) -> np.int64:
 
 @njit(cache=True, nogil=True)
 def _directory(codes: np.ndarray) -> np.ndarray:
-    """The first rank in each of as many equal ranges of codes as there are nodes."""
+    """Cuts the space of codes into one equal range per node, and returns the first rank in each range."""
     starts = np.zeros(len(codes) + 1, np.int32)
     for rank in range(len(codes)):
         starts[_slot(codes[rank, 0], len(codes)) + 1] += 1
@@ -58,7 +58,10 @@ def _find(codes: np.ndarray, directory: np.ndarray, wanted: np.ndarray) -> np.nd
 
 @dataclass(frozen=True)
 class Ranks:
-    """One type's sorted codes, as mapped files: 12 bytes a node, or 20 for text, and 4 more beside others."""
+    """Looks up the ranks of one type's ids, in memory-mapped files of sorted codes.
+
+    A node takes 12 bytes, or 20 if ids are text. It takes 4 more if the graph has several types.
+    """
 
     spill: Spill
     node_type: int = 0

@@ -17,22 +17,22 @@ _PROBED_NODES = 50_000
 
 
 @njit(cache=True, nogil=True)
-def _wishes(
+def _propose_labels(
     indptr: np.ndarray, neighbours: np.ndarray, first: int, labels: np.ndarray, sizes: np.ndarray, limit: int
 ) -> np.ndarray:
     """For each node, the commonest label around it that has room."""
-    wishes = labels[first : first + len(indptr) - 1].copy()
+    proposals = labels[first : first + len(indptr) - 1].copy()
     around = np.empty((_BLOCK, _VOTERS), np.int32)
     slots = np.empty(_VOTERS, np.int64)
     names = np.full(1024, -1, np.int32)  # a hash table of labels, and their votes
     votes = np.zeros(1024, np.int32)
-    for start in range(0, len(wishes), _BLOCK):
-        stop = min(start + _BLOCK, len(wishes))
+    for start in range(0, len(proposals), _BLOCK):
+        stop = min(start + _BLOCK, len(proposals))
         for row in range(start, stop):
             for i in range(min(indptr[row + 1] - indptr[row], _VOTERS)):
                 around[row - start, i] = labels[neighbours[indptr[row] + i]]
         for row in range(start, stop):
-            own = best = wishes[row]
+            own = best = proposals[row]
             most = 0
             distinct = 0
             for i in range(min(indptr[row + 1] - indptr[row], _VOTERS)):
@@ -56,24 +56,24 @@ def _wishes(
                 if count > most or (sizes[label], -label) > (sizes[best], -best):
                     best = label
                     most = count
-            wishes[row] = best
-    return wishes
+            proposals[row] = best
+    return proposals
 
 
-def _wishes_of(spill: Spill, state: str, limit: int, span: Span) -> np.ndarray:
+def _propose_for_span(spill: Spill, state: str, limit: int, span: Span) -> np.ndarray:
     labels, sizes = spill.mapped(state, np.int32).reshape(2, -1)
-    return _wishes(*span.rows(spill), span.start, labels, sizes, limit)
+    return _propose_labels(*span.rows(spill), span.start, labels, sizes, limit)
 
 
 @njit(cache=True, nogil=True)
-def _grant(wishes: np.ndarray, labels: np.ndarray, sizes: np.ndarray, limit: int) -> int:
-    """In order, while there is room. Returns the number of moves."""
+def _apply_proposals(proposals: np.ndarray, labels: np.ndarray, sizes: np.ndarray, limit: int) -> int:
+    """Moves nodes to their proposed communities in order, while those have room. Returns how many moved."""
     moves = 0
-    for row, wish in enumerate(wishes):
-        if wish != labels[row] and sizes[wish] < limit:
+    for row, proposal in enumerate(proposals):
+        if proposal != labels[row] and sizes[proposal] < limit:
             sizes[labels[row]] -= 1
-            sizes[wish] += 1
-            labels[row] = wish
+            sizes[proposal] += 1
+            labels[row] = proposal
             moves += 1
     return moves
 
@@ -90,30 +90,30 @@ def find_communities(stages: Stages, adjacency: Adjacency, limit: int) -> None:
         for turn, spans in enumerate(adjacency.turns()):
             name = f"labels-{sweep}-{turn}"
             spill.save(name, state)
-            for span, wishes in zip(spans, stages.map(_wishes_of, spans, name, limit), strict=True):
-                moves += _grant(wishes, labels[span.start : span.stop], sizes, limit)
+            for span, proposals in zip(spans, stages.map(_propose_for_span, spans, name, limit), strict=True):
+                moves += _apply_proposals(proposals, labels[span.start : span.stop], sizes, limit)
             spill.remove([name])
         if moves < 0.02 * nodes:
             break
-    lonely = np.flatnonzero(adjacency.degrees(spill) == 0)  # bundled, or METIS would get a vertex for each
-    labels[lonely] = lonely[np.arange(len(lonely)) // limit * limit]
+    isolated = np.flatnonzero(adjacency.degrees(spill) == 0)  # bundled, or METIS would get a vertex for each
+    labels[isolated] = isolated[np.arange(len(isolated)) // limit * limit]
     used = np.zeros(nodes, bool)
     used[labels] = True
     spill.save("communities", (np.cumsum(used, dtype=np.int32) - 1)[labels])
 
 
 @njit(cache=True, nogil=True)
-def _crossing(
+def _crossings(
     indptr: np.ndarray, neighbours: np.ndarray, first: int, labels: np.ndarray, share: float
 ) -> np.ndarray:
-    """(edges, 2): the communities of a share of the edges, where they differ."""
+    """Samples a `share` of the edges between communities. Returns their ends' communities, as (edges, 2)."""
     ends = np.empty((len(neighbours) + 1, 2), np.int32)  # most of it is never touched
     threshold = np.uint64(share * 2**32)
     count = 0
     for row in range(len(indptr) - 1):
         node = first + row
         for other in neighbours[indptr[row] : indptr[row + 1]]:
-            is_chosen_end = (node + other) & 1 == (other < node)  # each node speaks for half its edges
+            is_chosen_end = (node + other) & 1 == (other < node)  # so that each edge counts once
             if is_chosen_end & (mix(np.uint64(node << 32 | other)) >> np.uint64(32) < threshold):
                 ends[count, 0] = labels[node]
                 ends[count, 1] = labels[other]
@@ -121,17 +121,17 @@ def _crossing(
     return ends[:count].copy()
 
 
-def _crossing_of(spill: Spill, share: float, span: Span) -> np.ndarray:
-    return _crossing(*span.rows(spill), span.start, spill.mapped("communities", np.int32), share)
+def _span_crossings(spill: Spill, share: float, span: Span) -> np.ndarray:
+    return _crossings(*span.rows(spill), span.start, spill.mapped("communities", np.int32), share)
 
 
 def contract(stages: Stages, adjacency: Adjacency, count: int) -> tuple[sparse.csr_matrix, float]:
     """The graph of communities, from a bounded sample of the edges between them; and that sample's share."""
     probed = min(_PROBED_NODES, adjacency.nodes)
     crossing = (
-        sum(map(len, stages.map(_crossing_of, adjacency.spans(0, probed), 1.0))) * adjacency.nodes / probed
+        sum(map(len, stages.map(_span_crossings, adjacency.spans(0, probed), 1.0))) * adjacency.nodes / probed
     )
     share = min(1.0, max(_SAMPLED_EDGES, 8 * count) / max(crossing, 1))
-    ends = np.concatenate(list(stages.map(_crossing_of, adjacency.spans(0, adjacency.nodes), share)))
+    ends = np.concatenate(list(stages.map(_span_crossings, adjacency.spans(0, adjacency.nodes), share)))
     half = sparse.csr_matrix((np.ones(len(ends), np.int32), (ends[:, 0], ends[:, 1])), (count, count))
     return (half + half.T).sorted_indices(), share

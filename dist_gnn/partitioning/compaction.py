@@ -29,14 +29,14 @@ def _runs(stored: StoredGraph) -> list[range]:
 
 
 def _with_split(roles: Roles) -> Roles:
-    """The stored splits are kept, however they came about."""
+    """Adds the role `split`, so that the stored splits are kept even if they came from hashes."""
     return replace(roles, names=roles.names | {"split": "split"})
 
 
 def _node_pieces(
     spill: Spill, stored: StoredGraph, of: int, size: int, nodes: range
 ) -> tuple[list[NodePiece], int]:
-    """And the bytes of their text."""
+    """Saves these nodes of one type as pieces. Returns the pieces, and the bytes of text in them."""
     roles = stored.manifest.node_types[of].roles
     names = stored.schema("nodes", of).names[1:]
 

@@ -1,7 +1,7 @@
-"""Reading each relation's table: finding each end's rank, and writing each edge to the buckets of both.
+"""Reading each relation's table: finding each end's rank, and writing each edge to both ends' buckets.
 
-An entry's `ends` hold a rank, a neighbour's rank and one bit. That is set where a directed edge only leaves
-the rank. Such mirrors serve to choose the parts, and are stored only if the relation goes both ways.
+An entry's `ends` pack a rank, a neighbour's rank and one bit. The bit marks a mirror: a directed edge, listed
+under its source. Mirrors help to choose the parts, and are stored only if the relation goes both ways.
 """
 
 import logging
@@ -44,14 +44,14 @@ class Joined:
 
 
 def entry_bytes(roles: Roles) -> int:
-    """With room for the order that sorts them, if they have columns, and a guess at their text."""
+    """Estimates an entry's bytes in memory, including its text and the index that sorts its columns."""
     texts = sum(feature.kind == "text" for feature in roles.features)
     return 8 + 12 * (len(entry_schema(roles)) - 1) + feature_bytes(roles) + _TEXT_BYTES * texts
 
 
 @dataclass
-class _Seen:
-    """What some rows showed."""
+class _Summary:
+    """The files, counts and unknown ids from some portions of an edge table."""
 
     labels: LabelReader | None
     bucket_files: list[BucketFile] = field(default_factory=list)
@@ -67,7 +67,7 @@ class _Seen:
             if len(ids) <= _COUNTED_IDS:
                 ids.update(own.filter(is_unknown).unique()[: _COUNTED_IDS + 1].cast(pa.string()).to_pylist())
 
-    def absorb(self, later: "_Seen") -> None:
+    def absorb(self, later: "_Summary") -> None:
         if self.labels and later.labels:
             self.labels.absorb(later.labels)
         self.bucket_files += later.bucket_files
@@ -81,7 +81,7 @@ class _Seen:
 
 @dataclass(frozen=True)
 class _Join:
-    name: str  # its files' names begin so
+    name: str  # the prefix of its files' names
     roles: Roles
     ranks: list[Ranks]  # of each end
     key_types: list[pa.DataType]
@@ -93,7 +93,7 @@ class _Join:
     piece_bytes: int
 
 
-def _entries(join: _Join, table: Table, seen: _Seen) -> Iterator[pa.RecordBatch]:
+def _entries(join: _Join, table: Table, seen: _Summary) -> Iterator[pa.RecordBatch]:
     schema = entry_schema(join.roles)
     ends = ("src", "link" if join.is_link else "dst")
     roles = (
@@ -123,9 +123,9 @@ def _entries(join: _Join, table: Table, seen: _Seen) -> Iterator[pa.RecordBatch]
             yield pa.record_batch({"ends": packed(src, dst << 1 | join.directed)} | kept, schema=schema)
 
 
-def _join_portion(spill: Spill, join: _Join, portion: tuple[int, Table]) -> _Seen:
+def _join_portion(spill: Spill, join: _Join, portion: tuple[int, Table]) -> _Summary:
     number, table = portion
-    seen = _Seen(deepcopy(join.labels))
+    seen = _Summary(deepcopy(join.labels))
     for rows in in_pieces(_entries(join, table, seen), join.piece_bytes):
         seen.bucket_files.append(
             write_buckets(spill, f"{join.name}-{number}-{len(seen.bucket_files)}", rows, join.cuts)
@@ -134,7 +134,7 @@ def _join_portion(spill: Spill, join: _Join, portion: tuple[int, Table]) -> _See
 
 
 def bucket_cuts(types: Sequence[TypeNodes], count: int) -> list[int]:
-    """Ranks are in a random order, so equal ranges of them have about equal numbers of edges."""
+    """Cuts the ranks into equal ranges. Ranks are random, so each range has about as many edges."""
     return np.unique(np.linspace(0, sum(map(len, types)), 2 + count).astype(int)).tolist()
 
 
@@ -145,7 +145,7 @@ def join_edges(
     types: Sequence[TypeNodes],
     drop_unknown: bool,
 ) -> list[Joined]:
-    """All relations go into the same buckets. Unknown ids are reported for all of them at once."""
+    """Writes all relations' edges into buckets with the same cuts. One error reports all unknown ids."""
     relations = list(zip(sources, all_roles, strict=True))
     total = sum(2 * source.table.rows * entry_bytes(roles) for source, roles in relations)
     size = stages.piece_bytes(total)
@@ -171,7 +171,7 @@ def join_edges(
                 piece_bytes=size,
             )
             portions = table.portions(used_columns(table, roles), max(1, size // (2 * entry_bytes(roles))))
-            seen = _Seen(deepcopy(labels))
+            seen = _Summary(deepcopy(labels))
             for found in stages.map(_join_portion, list(enumerate(portions)), join):
                 seen.absorb(found)
             label_type = seen.labels.finish() if seen.labels else pa.string()
@@ -192,7 +192,7 @@ def join_edges(
     return joined
 
 
-def _unknown_ends(source: EdgeSource, seen: _Seen) -> str:
+def _unknown_ends(source: EdgeSource, seen: _Summary) -> str:
     what = f"rows of {source.table.name} link to" if source.is_link else f"edges of {source.table.name} reach"
     lines = [f"{seen.unknown:,} {what} unknown ids, which are not in the node table."]
     if source.key:
@@ -203,7 +203,7 @@ def _unknown_ends(source: EdgeSource, seen: _Seen) -> str:
     return "\n".join([*lines, f"The first is in {seen.first_unknown}."])
 
 
-def _remedy(source: EdgeSource, seen: _Seen) -> str:
+def _remedy(source: EdgeSource, seen: _Summary) -> str:
     flags = "--drop-unknown drops such edges, and --add-unknown makes a node without features of each id."
     found = {name: ids for name, ids in zip(source.columns, seen.unknown_ids, strict=True) if ids}
     if source.key:

@@ -40,7 +40,7 @@ class _Graph:
         self.centres = _SIGNAL * centres / np.linalg.norm(centres, axis=1, keepdims=True)
 
     def draw(self, low: np.ndarray | float, high: np.ndarray | float, count: int) -> np.ndarray:
-        """Places in proportion to their mass, between two points of the line."""
+        """Draws places in proportion to their mass, between two points of the line."""
         points = self.random.uniform(low, high, count)
         order = np.argsort(points)  # sorted look-ups stay in the cache
         places = np.empty(count, np.int64)

@@ -10,31 +10,32 @@ from dist_gnn.partitioning.spill import Spill
 from dist_gnn.store.reader import split_names
 from dist_gnn.tables.labels import LabelReader, labels_like
 from dist_gnn.tables.masks import hashed_splits
-from dist_gnn.tables.schema import NO_SPLIT
+from dist_gnn.tables.rows import convert
+from dist_gnn.tables.schema import NO_SPLIT, Roles
 from dist_gnn.tables.source import Table
 from dist_gnn.tables.spelling import refuse
-from dist_gnn.tables.values import as_integers, as_keys, as_splits
+from dist_gnn.tables.values import as_integers
 
 
 def _labels(table: Table, keys: pa.Array, decimal: str | None) -> tuple[pa.Array, np.ndarray]:
-    label = table.require("label")
-    split = table.find("split")
-    reader = LabelReader(table, label, decimal)
+    names = {"id": table.identity[0], "label": table.require("label")}
+    if split := table.find("split"):
+        names["split"] = split
+    reader = LabelReader(table, names["label"], decimal)
     seen = np.zeros(len(keys), int)
     labels = np.full(len(keys), None)
     splits = np.full(len(keys), NO_SPLIT, np.int8)
-    for chunk in table.chunks([label, *filter(None, [split])]):
-        with chunk.column(table.identity[0]) as column:
-            places = pc.index_in(as_keys(column).cast(pa.string()), keys)
+    for chunk in table.chunks(list(names.values())):
+        columns = convert(chunk, Roles(names), reader.read)
+        with chunk.column(names["id"]):
+            places = pc.index_in(columns["id"].cast(pa.string()), keys)
             refuse(places.is_null(), lambda _: "names a graph without nodes. Remove that row.")
             places = places.to_numpy()
             np.add.at(seen, places, 1)
             refuse(seen[places] > 1, lambda _: "is a duplicate. Keep one row per graph.")
-        with chunk.column(label) as column:
-            labels[places] = reader.read(column).to_pylist()
+        labels[places] = columns["label"].to_pylist()
         if split:
-            with chunk.column(split) as column:
-                splits[places] = as_splits(column)
+            splits[places] = columns["split"].to_numpy()
     typed = labels_like(pa.array(labels, pa.string()), reader.finish())
     return typed, splits if split else hashed_splits(keys, typed)
 
@@ -46,7 +47,7 @@ def _graph_keys(spill: Spill, nodes: TypeNodes) -> pa.Array:
 
 
 def read_graphs(table: Table | None, spill: Spill, nodes: TypeNodes, decimal: str | None) -> bool:
-    """Saves the `graphs`, and each rank's graph as its community. False unless every node has a graph."""
+    """Saves `graphs`, and each rank's graph as its community. Returns False if some node has no graph."""
     keys = _graph_keys(spill, nodes)
     if keys.null_count:
         if table is None:
@@ -70,11 +71,11 @@ def read_graphs(table: Table | None, spill: Spill, nodes: TypeNodes, decimal: st
 
 
 def placed(graphs: pa.RecordBatch, by_node: np.ndarray) -> pa.RecordBatch:
-    """The graphs, sorted by their first `node`, with that column and their number of `nodes`."""
+    """The graphs in node order, with two more columns: the first `node`, and the number of `nodes`."""
     starts = np.flatnonzero(np.diff(by_node, prepend=-1))
-    if len(torn := np.flatnonzero(np.bincount(by_node[starts]) > 1)):
+    if len(divided := np.flatnonzero(np.bincount(by_node[starts]) > 1)):
         raise UserError(
-            f"--assignment splits the graphs {listed(graphs['id'].take(torn).to_pylist())}. Mend it."
+            f"--assignment splits the graphs {listed(graphs['id'].take(divided).to_pylist())}. Mend it."
         )
     rows = graphs.take(by_node[starts])
     return rows.add_column(0, "node", starts).add_column(1, "nodes", np.diff(starts, append=len(by_node)))

@@ -22,13 +22,13 @@ from dist_gnn.tables.schema import NO_SPLIT, Relation, Roles
 class _Bucket:
     degrees: np.ndarray  # entries of each rank
     entries: list[int]  # of each relation
-    torn: dict[tuple[int, str], np.ndarray]  # some ends whose repeats disagree, by relation and column
+    conflicts: dict[tuple[int, str], np.ndarray]  # some ends whose repeats disagree, by relation and column
 
 
 @dataclass(frozen=True)
 class Merged:
     adjacency: Adjacency  # of all relations together
-    edges: list[int]  # of each
+    edges: list[int]  # of each relation
 
 
 def _reverse_splits(ends: np.ndarray, splits: np.ndarray) -> np.ndarray:
@@ -56,39 +56,42 @@ def _merge_relation(
         times = entries["time"].to_numpy()
         is_first[1:] |= times[1:] != times[:-1]
     ends = ends[is_first]
-    columns, torn = (
+    columns, conflicts = (
         merged_columns(entries, is_first, merge) if entries.num_columns > 1 or merge == "sum" else ({}, {})
     )
     if directed:
         columns["is_mirror"] = (halves(ends)[1] & 1) == 1
         if "split" in columns and "time" not in columns:
             columns["reverse_split"] = _reverse_splits(ends, columns["split"].to_numpy())
-    return ends, columns, {name: _some_edges(found, directed) for name, found in torn.items()}
+    return ends, columns, {name: _example_edges(found, directed) for name, found in conflicts.items()}
 
 
 def _merge_bucket(
     spill: Spill, relations: Sequence[tuple[Shuffle, Roles, bool, str]], bucket: int
 ) -> _Bucket:
-    """Saves all relations' neighbours together. A lone relation's columns follow their order."""
+    """Merges a bucket's repeats, and saves each relation's columns and all relations' neighbours.
+
+    If there is only one relation, its columns are in the neighbours' order, so its `ends` are not saved.
+    """
     all_ends = []
-    all_torn = dict[tuple[int, str], np.ndarray]()
+    all_conflicts = dict[tuple[int, str], np.ndarray]()
     for number, relation in enumerate(relations):
-        ends, columns, torn = _merge_relation(spill, *relation, bucket)
+        ends, columns, conflicts = _merge_relation(spill, *relation, bucket)
         own_ends = {"ends": ends} if len(relations) > 1 else {}
         spill.save_rows(f"columns-{number}-{bucket}", pa.record_batch(own_ends | columns))
         all_ends.append(ends)
-        all_torn |= {(number, name): edges for name, edges in torn.items() if len(edges)}
+        all_conflicts |= {(number, name): edges for name, edges in conflicts.items() if len(edges)}
     if len(relations) > 1:
         ends = np.sort(np.concatenate(all_ends))
     spill.save(f"neighbours-{bucket}", halves(ends)[1] >> 1)
     cuts = relations[0][0].cuts
     ranks = np.arange(cuts[bucket], cuts[bucket + 1] + 1)
     degrees = np.diff(np.searchsorted(ends, ranks << 32)).astype(np.uint32)
-    return _Bucket(degrees, [len(own) for own in all_ends], all_torn)
+    return _Bucket(degrees, [len(own) for own in all_ends], all_conflicts)
 
 
-def _some_edges(ends: np.ndarray, directed: bool) -> np.ndarray:
-    """(edges, 2) ranks of sources and destinations, with each edge once."""
+def _example_edges(ends: np.ndarray, directed: bool) -> np.ndarray:
+    """A few distinct edges for a message, as (edges, 2) ranks of their sources and destinations."""
     dst, low = halves(ends)
     is_once = (low & 1) == 0 if directed else low >> 1 < dst
     return np.column_stack([low >> 1, dst])[is_once][:6]
@@ -101,7 +104,7 @@ def merge_edges(
     types: Sequence[TypeNodes],
     joined: Sequence[Joined],
 ) -> Merged:
-    """`all_roles` are those of the columns that the entries have."""
+    """Merges repeated edges in every bucket. `all_roles` describes each relation's entry columns."""
     relations = [
         (own.entries, roles, shape.direction != "undirected", shape.merge)
         for shape, roles, own in zip(shapes, all_roles, joined, strict=True)
@@ -114,7 +117,7 @@ def merge_edges(
     ):
         indptr[first + 1 : first + 1 + len(bucket.degrees)] = bucket.degrees
         entries += bucket.entries
-        for (number, name), ranks in bucket.torn.items():
+        for (number, name), ranks in bucket.conflicts.items():
             keys = keys_of(stages.spill, types, ranks.reshape(-1))
             raise UserError(
                 f"{joined[number].table_name} repeats edges with another {name}: "

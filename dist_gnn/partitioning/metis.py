@@ -1,7 +1,7 @@
-"""METIS, in a process of its own.
+"""Running METIS in a process of its own.
 
-It draws from the C library's one generator, as Ray's threads do. Beside them, a seed would not repeat
-its result. This file is also that process's script, so it imports little.
+METIS and Ray's threads share the C library's random generator, so in one process a seed would not repeat
+its result. This file is also the new process's script, so it imports little.
 """
 
 import os
@@ -13,7 +13,7 @@ from typing import Any
 
 
 def metis(arrays: Sequence[Any], parts: int, tries: int) -> bytes:
-    """From offsets, neighbours, edges' weights and vertices' weights to each try's parts. All are int64."""
+    """Each try's parts, as int64. `arrays` are int64 offsets, neighbours, edge weights and vertex weights."""
     words = [sys.executable, "-P", __file__, parts, tries, *map(len, arrays)]
     given = b"".join(each.data for each in arrays)
     return subprocess.run(list(map(str, words)), input=given, stdout=subprocess.PIPE, check=True).stdout

@@ -49,7 +49,7 @@ class _Bucketing:
 
     def rows(self, keys: pa.Array, is_listed: bool) -> pa.RecordBatch:
         text = keys.cast(pa.string())
-        alike = pc.coalesce(as_integers(text).cast(pa.string()), text)  # 7 and 7.0 must meet
+        alike = pc.coalesce(as_integers(text).cast(pa.string()), text)  # 7 and 7.0 must share a bucket
         buckets = codes_of(alike)[:, 0] % np.uint64(self.buckets)
         return pa.record_batch([packed(buckets, 0), text, np.full(len(text), is_listed)], schema=_SCHEMA)
 
@@ -62,7 +62,7 @@ def _bucket_listed(spill: Spill, bucketing: _Bucketing, piece: NodePiece) -> Buc
 def _bucket_named(
     spill: Spill, bucketing: _Bucketing, skips_gaps: bool, item: tuple[int, _Column]
 ) -> tuple[list[BucketFile], bool, set[str]]:
-    """Also whether some id is no integer, and the words such as NA among a link's ids."""
+    """Buckets a column's ids. Returns the files, whether any id is text, and a link's words such as NA."""
     number, column = item
     has_text = False
     gap_words = set[str]()

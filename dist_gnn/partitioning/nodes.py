@@ -35,7 +35,10 @@ class NodePiece:
     rows: int
 
     def keys(self, spill: Spill) -> pa.RecordBatch:
-        """`id`, `label` and any `graph` as text, `split`, and any `time` or the link that gives it."""
+        """The columns other than features: `id`, `label`, `split`, and any `graph` and `time`.
+
+        If the nodes take their time from a link, `time` holds the linked ids.
+        """
         return spill.load_rows(f"keys-{self.name}")
 
     def features(self, spill: Spill) -> dict[str, pa.Array]:
@@ -55,7 +58,7 @@ class NodePiece:
 
 @dataclass(frozen=True)
 class TypeNodes:
-    """Those of one type."""
+    """All nodes of one type, as pieces in the spill."""
 
     roles: Roles
     key_type: ArrowType
@@ -76,7 +79,7 @@ class TypeNodes:
 
 
 def bare_rows(roles: Roles, keys: pa.Array) -> pa.RecordBatch:
-    """Those of nodes that have only an id."""
+    """The rows of nodes that have only an id."""
     count = len(keys)
     columns = {"label": pa.nulls(count, pa.string()), "split": np.full(count, NO_SPLIT, np.int8), "id": keys}
     if "graph" in roles.names:
@@ -95,18 +98,18 @@ def feature_bytes(roles: Roles) -> int:
 
 
 def _row_bytes(roles: Roles) -> int:
-    """Apart from text."""
+    """A row's bytes in memory, apart from its text."""
     return 32 + feature_bytes(roles)
 
 
 def _checked_rows(table: Table, roles: Roles, labels: LabelReader | None) -> Iterator[pa.RecordBatch]:
-    """Without a kind of times, `time` holds the ids of the link that gives them."""
+    """The table's converted rows. If `roles` has no `time_kind`, `time` holds the ids of a link instead."""
     rows = max(16, _CHUNK_VALUES // (1 + sum(feature.width for feature in roles.features)))
     names = {
         "link" if role == "time" and not roles.time_kind else role: name for role, name in roles.names.items()
     }
     for read in table.chunks(used_columns(table, roles)):
-        for chunk in read.slices(rows):  # sparse vectors grow
+        for chunk in read.slices(rows):  # in slices, because sparse vectors grow when expanded
             columns = convert(chunk, replace(roles, names=names), labels.read if labels else as_text)
             columns["id"] = columns["id"].cast(pa.string())
             if "link" in columns:
@@ -119,7 +122,7 @@ def _checked_rows(table: Table, roles: Roles, labels: LabelReader | None) -> Ite
 
 
 def _check_for_total(table: Table, last_id: str, others_are_numbers: bool) -> None:
-    """A spreadsheet's closing sum."""
+    """Refuses or warns of a last row that looks like a spreadsheet's total."""
     if plain(last_id).rstrip(":") in ("total", "totals", "grand_total", "sum"):
         message = f"The last row of {table.name}, {last_id!r}, looks like a total."
         if others_are_numbers:
@@ -128,7 +131,7 @@ def _check_for_total(table: Table, last_id: str, others_are_numbers: bool) -> No
 
 
 def may_be_integers(table: Table, column: str) -> bool:
-    """Ids that are typed as text stay text."""
+    """Whether the column's types allow integer ids. Ids that a file types as text stay text."""
     kinds = table.types(column)
     return all(
         not pa.types.is_nested(kind) and pa.types.is_integer(as_keys(pa.nulls(0, kind)).type)
@@ -137,8 +140,8 @@ def may_be_integers(table: Table, column: str) -> bool:
 
 
 @dataclass
-class _Seen:
-    """What some rows showed."""
+class _Summary:
+    """The pieces and statistics from some portions of a node table."""
 
     labels: LabelReader | None
     magnitudes: list[Magnitudes]
@@ -147,7 +150,7 @@ class _Seen:
     text_bytes: int = 0
     last_id: str = ""
 
-    def absorb(self, later: "_Seen") -> None:
+    def absorb(self, later: "_Summary") -> None:
         if self.labels and later.labels:
             self.labels.absorb(later.labels)
         for ours, theirs in zip(self.magnitudes, later.magnitudes, strict=True):
@@ -159,8 +162,8 @@ class _Seen:
 
 
 def _read_portion(
-    spill: Spill, node_type: int, roles: Roles, blank: _Seen, size: int, portion: tuple[int, Table]
-) -> _Seen:
+    spill: Spill, node_type: int, roles: Roles, blank: _Summary, size: int, portion: tuple[int, Table]
+) -> _Summary:
     number, table = portion
     seen = deepcopy(blank)
     for rows in in_pieces(_checked_rows(table, roles, seen.labels), size):
@@ -178,7 +181,9 @@ def read_nodes(
 ) -> TypeNodes:
     size = stages.piece_bytes(table.rows * _row_bytes(roles))
     portions = table.portions(used_columns(table, roles), max(1, size // _row_bytes(roles)))
-    blank = _Seen(labels, [Magnitudes(feature) for feature in roles.features if feature.kind == "number"], [])
+    blank = _Summary(
+        labels, [Magnitudes(feature) for feature in roles.features if feature.kind == "number"], []
+    )
     seen = deepcopy(blank)
     for found in stages.map(_read_portion, list(enumerate(portions)), node_type, roles, blank, size):
         seen.absorb(found)

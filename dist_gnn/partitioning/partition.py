@@ -89,7 +89,7 @@ def _read(stages: Stages, sources: Sources, options: Options) -> Read:
 
 
 def _find_communities(stages: Stages, read: Read, adjacency: Adjacency) -> None:
-    if not read.has_graphs:  # or each graph is one
+    if not read.has_graphs:  # otherwise each graph is already a community
         find_communities(stages, adjacency, community_limit(adjacency.nodes, read.parts))
 
 
@@ -128,7 +128,7 @@ def _relation(source: EdgeSource, roles: Roles, type_names: list[str], options: 
 
 
 def partition_tables(stages: Stages, sources: Sources, options: Options, writer: GraphWriter) -> None:
-    """All input is read and checked before a file of the graph is written."""
+    """Runs all stages. All input is read and checked before any file of the graph is written."""
     read = stages.run("reading nodes", _read, sources, options, uses_up=("named-",))
     tables = sources.edges, read.edge_roles, read.types
     joined = stages.run("joining edges", join_edges, *tables, options.drop_unknown, uses_up=("join-",))
@@ -156,7 +156,7 @@ def store_joined(
     writer: GraphWriter,
     manifest_of: Callable[[Version], Manifest],
 ) -> None:
-    """The stages after the first two."""
+    """Runs the stages from merging edges to the commit, which `partition` and --compact share."""
     relations = described.relations
     merged = stages.run(
         "merging edges", merge_edges, relations, read.edge_roles, read.types, joined, uses_up=("entries-",)

@@ -20,12 +20,14 @@ _IMPORTANCE = np.array([30.0, 1.0, 1.0])
 
 
 def community_limit(nodes: int, parts: int) -> int:
-    """Small enough that METIS can balance the parts with whole communities."""
+    """The most nodes in a community: few enough that METIS can balance the parts with whole communities."""
     return max(1, min(nodes // (parts * 64), 20_000))
 
 
 @njit(inline="always")
-def _strain(loads: np.ndarray, part: int, load: np.ndarray, sign: float, means: np.ndarray) -> float:
+def _imbalance_change(
+    loads: np.ndarray, part: int, load: np.ndarray, sign: float, means: np.ndarray
+) -> float:
     """How much worse a part's balance gets by taking (+1) or losing (-1) a load."""
     change = 0.0
     for kind in range(3):
@@ -46,13 +48,13 @@ def _strain(loads: np.ndarray, part: int, load: np.ndarray, sign: float, means: 
 def _best_move(
     ties: np.ndarray, own: int, load: np.ndarray, loads: np.ndarray, means: np.ndarray, price: float
 ) -> tuple[int, float]:
-    """The part in which a vertex lowers cut + price × strain most, and by how much."""
+    """The part in which a vertex lowers cut + price × imbalance most, and by how much."""
     best = own
     most = 1e-9
-    leaving = -ties[own] - price * _strain(loads, own, load, -1.0, means)
+    leaving = -ties[own] - price * _imbalance_change(loads, own, load, -1.0, means)
     for part in range(len(loads) if loads[own, 0] > load[0] else 0):
         if part != own and (ties[part] > 0 or leaving > 0):
-            gain = leaving + ties[part] - price * _strain(loads, part, load, 1.0, means)
+            gain = leaving + ties[part] - price * _imbalance_change(loads, part, load, 1.0, means)
             if gain > most:
                 best = part
                 most = gain
@@ -102,15 +104,15 @@ def _movers(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The nodes that would gain by moving, and their ties.
 
-    A node is its rank, its number of ties, and how many more edges its move would cut.
-    A tie is a part, and the node's edges to it.
+    A mover's row has its rank, its number of ties, and how many more edges its move would cut.
+    A tie's row has a part, and the number of the mover's edges to that part.
     """
     means = np.maximum(loads.sum(axis=0) / len(loads), 1.0)
     around = np.empty(len(neighbours), np.int16)
     for edge in range(len(neighbours)):  # apart from the counting, so that these cache misses overlap
         around[edge] = parts[neighbours[edge]]
     movers = np.empty((len(training), 3), np.int32)
-    all_ties = np.empty((len(neighbours), 2), np.int32)  # most of these two is never touched
+    all_ties = np.empty((len(neighbours), 2), np.int32)  # most of these two arrays is never touched
     ties = np.zeros(len(loads), np.int32)
     load = np.ones(3)
     found = 0
@@ -137,7 +139,7 @@ def _movers(
     return movers[:found].copy(), all_ties[:used].copy()
 
 
-def _movers_of(
+def _movers_of_span(
     spill: Spill, state: str, loads: np.ndarray, price: float, span: Span
 ) -> tuple[np.ndarray, np.ndarray]:
     training = spill.load("splits", np.int8, span.start, span.stop) == TRAIN
@@ -147,7 +149,7 @@ def _movers_of(
 
 
 def _sums(groups: np.ndarray, columns: Iterable[np.ndarray | None], count: int) -> np.ndarray:
-    """Of nodes, edges and training nodes. None stands for ones."""
+    """Each group's sums of nodes, edges and training nodes. A column that is None counts 1 for each row."""
     return np.stack([np.bincount(groups, column, count) for column in columns], axis=1).astype(float)
 
 
@@ -175,7 +177,7 @@ def _move_nodes(
     parts: np.ndarray,
     count: int,
 ) -> None:
-    """Tasks find the nodes that would move. They are then moved one by one, those that cut least first."""
+    """Refines `parts` in place. Tasks find the nodes to move, and the driver moves them, best cut first."""
     loads = _sums(parts, [None, degrees, training], count)
     edges_a_part = max(adjacency.entries, adjacency.nodes) / count
     every_part = np.arange(count, dtype=np.int16)
@@ -184,16 +186,16 @@ def _move_nodes(
         for turn, spans in enumerate(adjacency.turns()):
             name = f"moving-{sweep}-{turn}"
             stages.spill.save(name, parts)
-            found = stages.map(_movers_of, spans, name, loads, price)
+            found = stages.map(_movers_of_span, spans, name, loads, price)
             movers, ties = map(np.concatenate, zip(*found, strict=True))
             stages.spill.remove([name])
             ranks, lengths, cuts = movers.T
             sizes = np.column_stack([np.ones(len(ranks)), degrees[ranks], training[ranks]])
             indptr = np.append(0, lengths.cumsum())
             order = cuts.argsort(kind="stable")
-            theirs = parts[ranks]
-            gain += _sweep(indptr, *ties.T.copy(), every_part, order, sizes, theirs, loads, price)
-            parts[ranks] = theirs
+            mover_parts = parts[ranks]
+            gain += _sweep(indptr, *ties.T.copy(), every_part, order, sizes, mover_parts, loads, price)
+            parts[ranks] = mover_parts
         if gain < 2e-4 * adjacency.entries and (loads <= loads.mean(axis=0) * (1 + 1.3 * _SLACK)).all():
             break
 
@@ -213,7 +215,7 @@ def choose_parts(stages: Stages, adjacency: Adjacency, count: int, keep_whole: b
 
 
 def _first_guesses(graph: sparse.csr_matrix, sizes: np.ndarray, count: int) -> np.ndarray:
-    """Some rows of parts."""
+    """Starting assignments of communities to parts, one in each row."""
     if len(sizes) < 4 * count or graph.nnz == 0:  # too little for METIS
         return ((np.cumsum(sizes) - sizes) * count // sizes.sum())[None]
     tries = int(np.clip(2_000_000 // graph.nnz, 1, 12))

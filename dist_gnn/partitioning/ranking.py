@@ -31,7 +31,9 @@ class _Sorted:
     hashes: np.ndarray
 
 
-def _describe(spill: Spill, nodes: TypeNodes, piece: NodePiece) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _hash_piece(
+    spill: Spill, nodes: TypeNodes, piece: NodePiece
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row's code and split, and a hash that is the same whether its id is a number or a text."""
     rows = piece.keys(spill)
     keys = keys_like(rows["id"], nodes.key_type)
@@ -45,7 +47,7 @@ def _describe(spill: Spill, nodes: TypeNodes, piece: NodePiece) -> tuple[np.ndar
 
 def _sorted(stages: Stages, nodes: TypeNodes) -> _Sorted:
     nothing = codes_of(pa.array([], nodes.key_type)), np.empty(0, np.int8), np.empty(0, np.uint32)
-    columns = zip(nothing, *stages.map(_describe, nodes.pieces, nodes), strict=True)
+    columns = zip(nothing, *stages.map(_hash_piece, nodes.pieces, nodes), strict=True)
     codes, splits, hashes = map(np.concatenate, columns)
     del columns
     rows = order_of(codes[:, 0])
@@ -114,8 +116,8 @@ def read_assignment(table: Table, spill: Spill, nodes: TypeNodes) -> np.ndarray:
             refuse(ranks < 0, lambda _: "is not in the node table. Remove that row.")
             before = parts[ranks]
             parts[ranks] = given
-            torn = (parts[ranks] != given) | ((before >= 0) & (before != given))
-            refuse(torn, lambda _: "is given two parts. Keep one.")
+            is_conflict = (parts[ranks] != given) | ((before >= 0) & (before != given))
+            refuse(is_conflict, lambda _: "is given two parts. Keep one.")
     if len(missing := np.flatnonzero(parts < 0)):
         examples = listed(sorted(keys_of(spill, [nodes], missing[:6])))
         raise UserError(f"{table.name} gives no part to {len(missing):,} nodes: {examples}. Add them.")

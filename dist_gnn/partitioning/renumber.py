@@ -26,7 +26,7 @@ class Numbering:
 
 
 def number_nodes(spill: Spill, parts: np.ndarray, has_graphs: bool) -> Numbering:
-    """Saves `numbers` by rank, and the arrays that go by node."""
+    """Gives each node its final number. Saves `numbers` by rank, and the `node-` arrays in the new order."""
     communities = spill.load("communities", np.int32)
     ranks = order_of(packed(parts, communities))
     numbers = np.empty(len(ranks), np.int32)
@@ -95,7 +95,7 @@ def _bucket_edges(
 
 
 def _cuts(bytes_so_far: np.ndarray, bounds: list[int], size: int) -> list[int]:
-    """Nodes that divide each part into buckets of about equal bytes, at most `size` but for a hub's edges."""
+    """Cuts each part into buckets of about equal bytes. Only a hub's edges can take a bucket over `size`."""
     cuts = set(bounds)
     for start, stop in pairwise(bytes_so_far[bounds].tolist()):
         marks = np.linspace(start, stop, 2 + (stop - start) // size)[1:-1].astype(np.int64)

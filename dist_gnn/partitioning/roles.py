@@ -52,18 +52,18 @@ def _with_times(table: Table, roles: Roles, options: Options) -> Roles:
     return replace(roles, time_kind=kind, time_spelling=spelling)
 
 
-def _assigned(table: Table, names: dict[str, str | None], spoken_for: Sequence[str]) -> dict[str, str]:
+def _role_columns(table: Table, names: dict[str, str | None], claimed: Sequence[str]) -> dict[str, str]:
     """The table's column for each role that it has."""
     chosen = {role: table.require(name, _flag(role, "src" in names)) for role, name in names.items() if name}
-    taken = {*chosen.values(), *(table.find(name) for name in spoken_for)}
+    taken = {*chosen.values(), *(table.find(name) for name in claimed)}
     found = {role: chosen.get(role) or table.find(role) for role in names if role != "time" or role in chosen}
     if not found["split"]:
         found["split"] = next((name for name in mask_columns(table) if name not in taken), None)
     return {role: name for role, name in found.items() if name and (role in chosen or name not in taken)}
 
 
-def _required(table: Table, schema: TableSchema) -> TableSchema:
-    """With the table's own spelling of each listed column."""
+def _with_table_names(table: Table, schema: TableSchema) -> TableSchema:
+    """The schema, with each listed column named as the table names it. A missing column is an error."""
     lists = {key: getattr(schema, key) for key in ("features", "exclude", "categorical", "text")}
     found = {
         key: [table.require(name, f"--{key}") for name in names] for key, names in lists.items() if names
@@ -76,7 +76,7 @@ def _required(table: Table, schema: TableSchema) -> TableSchema:
 def _features(
     table: Table, schema: TableSchema, picked: Sequence[str], label: str | None, options: Options
 ) -> tuple[tuple[Feature, ...], dict[str, Evidence]]:
-    """And what their values and the label's showed."""
+    """The table's features, and the evidence about their columns and the label's column."""
     if label in (*picked, *schema.text):
         flag = "--text" if label in schema.text else "--features"
         raise UserError(f"The label {label!r} cannot be a feature too. Take it out of {flag}.")
@@ -113,14 +113,14 @@ def _spelling(
 
 
 def node_roles(table: Table, given: NodeSchema, options: Options) -> tuple[Roles, LabelReader | None]:
-    schema = _required(table, given)
+    schema = _with_table_names(table, given)
     links = [table.require(name, "--link-column") for name in given.links]
     asked = {"id": given.id, "label": given.label, "split": given.split, "graph": given.graph}
     asked["time"] = given.time
-    names = _assigned(table, asked, [*(schema.features or ()), *schema.exclude, *schema.text, *links])
+    names = _role_columns(table, asked, [*(schema.features or ()), *schema.exclude, *schema.text, *links])
     picked = schema.features
     if picked is None:
-        # With another column as the id or label, one that is called so is still no feature.
+        # A column called `id` or `label` is no feature, even if another column has that role.
         reserved = {*RESERVED, *MASKS, *asked}
         free = [name for name in table.columns if name not in names.values()]
         free = [n for n in free if n in schema.categorical or not (plain(n) in reserved or n in links)]
@@ -143,12 +143,12 @@ def edge_roles(source: EdgeSource, options: Options) -> Roles:
     ends = dict(zip(("src", "dst"), source.columns, strict=True))
     if source.is_link:
         return Roles(ends)
-    schema = _required(table, source.schema)
+    schema = _with_table_names(table, source.schema)
     asked = ends | {"weight": source.schema.weight, "label": schema.label, "split": schema.split}
     asked["time"] = schema.time
     picked = [*filter(None, [table.find("features")])] if schema.features is None else schema.features
     picked = [*picked, *schema.categorical]
-    names = _assigned(table, asked, [*picked, *schema.exclude, *schema.text])
+    names = _role_columns(table, asked, [*picked, *schema.exclude, *schema.text])
     features, _ = _features(table, schema, picked, names.get("label"), replace(options, halved=False))
     if schema.features is None and any(plain(f.name) == "features" and not f.as_is for f in features):
         raise UserError(f"{table.name}: column 'features' must hold lists of numbers. Mend or rename it.")
@@ -168,7 +168,7 @@ def _is_language(column: pa.Array) -> bool:
 
 
 def _is_like_an_id(name: str, column: pa.Array) -> bool:
-    """Whole numbers under such a name, or a row's number by any name."""
+    """Whether the column holds whole numbers under a name like `user_id`, or row numbers under any name."""
     text = as_text(column).drop_null()
     numbers = as_integers(text).drop_null().to_numpy()
     if 2 * len(numbers) <= len(text):
@@ -176,7 +176,7 @@ def _is_like_an_id(name: str, column: pa.Array) -> bool:
     return bool(_ID_LIKE_NAME.search(name)) or (len(numbers) >= 50 and set(np.diff(numbers)) == {1})
 
 
-def _point_out_times(table: Table, roles: Roles, unread: Mapping[str, pa.Array]) -> None:
+def _warn_of_unused_times(table: Table, roles: Roles, unread: Mapping[str, pa.Array]) -> None:
     kinds = {name: kind_of(decoded(column[:_GLANCED_ROWS]).drop_null()) for name, column in unread.items()}
     found = [name for name, kind in kinds.items() if kind == "date" or (kind and TIME_LIKE_NAME.search(name))]
     found += [
@@ -193,7 +193,7 @@ def _point_out_times(table: Table, roles: Roles, unread: Mapping[str, pa.Array])
 
 
 def _describe(table: Table, schema: TableSchema, roles: Roles, links: list[str], judged: list[str]) -> None:
-    """Print the roles, and warn of those that the first rows put in doubt."""
+    """Prints the columns' roles, and warns of any role that the first rows put in doubt."""
     groups = {role: [name] for role, name in roles.names.items()}
     groups |= {"split": split_columns(table, roles.names.get("split")), "link": links}
     for feature in roles.features:
@@ -208,7 +208,7 @@ def _describe(table: Table, schema: TableSchema, roles: Roles, links: list[str],
     unread = [name for name in groups["unused"] if name not in judged and table.is_in_every_file(name)]
     first = next(table.chunks([*numbers, *unread]), None) if numbers or unread else None
     if "time" not in roles.names:
-        _point_out_times(table, roles, {name: first.columns[name] for name in unread} if first else {})
+        _warn_of_unused_times(table, roles, {name: first.columns[name] for name in unread} if first else {})
     if first is None:
         return
     if ids := [name for name in numbers if _is_like_an_id(name, first.columns[name][:_GLANCED_ROWS])]:

@@ -24,7 +24,7 @@ def packed(high: np.ndarray, low: np.ndarray | int) -> np.ndarray:
 
 
 def halves(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The high and the low numbers again, without a copy."""
+    """Undoes `packed`: the high and the low numbers, without a copy."""
     pairs = keys.view("<u4")
     return pairs[1::2], pairs[::2]
 
@@ -37,7 +37,7 @@ def order_of(keys: np.ndarray) -> np.ndarray:
 
 
 def _order_of_high(keys: np.ndarray) -> np.ndarray:
-    """By the upper halves alone. It overwrites the keys."""
+    """A stable `argsort` by the keys' upper 32 bits. It overwrites the keys."""
     keys &= ~np.uint64(LOW_HALF)
     keys |= np.arange(len(keys), dtype=np.uint32)
     keys.sort()
@@ -78,7 +78,7 @@ class BucketFile:
 
 
 def write_buckets(spill: Spill, file: str, rows: pa.RecordBatch, cuts: Sequence[int]) -> BucketFile:
-    """Bucket b gets the rows of the nodes from cuts[b] up to cuts[b + 1]."""
+    """Writes rows into one file of buckets. Bucket b gets the nodes from cuts[b] up to cuts[b + 1]."""
     rows = _sorted(rows, by_node_only=True)
     places = np.searchsorted(rows[0].to_numpy(), np.array(cuts, np.int64) << 32).tolist()
     with spill.writing(file) as out:
@@ -88,7 +88,7 @@ def write_buckets(spill: Spill, file: str, rows: pa.RecordBatch, cuts: Sequence[
 
 @dataclass(frozen=True)
 class Shuffle:
-    """Rows that have been bucket_files. All its files' names begin with `name`."""
+    """Rows that have been written into buckets. All the files' names begin with `name`."""
 
     name: str
     cuts: list[int]
@@ -105,7 +105,7 @@ class Shuffle:
         return cls(name, cuts, [each.file for each in bucket_files])
 
     def bucket(self, spill: Spill, bucket: int, schema: pa.Schema) -> pa.RecordBatch:
-        """Its rows, sorted."""
+        """One bucket's rows, sorted."""
         count = len(self.files)
         offsets = spill.load(f"{self.name}-offsets", np.int64, bucket * count, (bucket + 2) * count).tolist()
         spans = zip(self.files, offsets[:count], offsets[count:], strict=True)

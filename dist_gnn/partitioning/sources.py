@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from dist_gnn.errors import UserError
 from dist_gnn.tables.pieces import second_name
-from dist_gnn.tables.schema import plain
-from dist_gnn.tables.schema_file import Direction, EdgeSchema, NodeSchema, SchemaFile
+from dist_gnn.tables.schema import Direction, plain
+from dist_gnn.tables.schema_file import EdgeSchema, NodeSchema, SchemaFile
 from dist_gnn.tables.source import Source, Table, stamp_of
 
 log = logging.getLogger("dist_gnn")
@@ -22,7 +22,7 @@ _FLAG = re.compile(
 
 @contextmanager
 def in_terms_of(key: str) -> Iterator[None]:
-    """Errors and warnings name flags. For a table that a schema describes under `key`, they name its keys."""
+    """Rewords the block's errors and warnings to name the schema's keys under `key`, instead of flags."""
     thread = threading.get_ident()
 
     def reworded(message: str) -> str:

@@ -25,7 +25,7 @@ _REQUESTS = 8
 class Spill:
     location: Location
     scratch: str | None  # each machine's own folder
-    launch: str  # the folder of this command's files, so that a command it took over from cannot touch them
+    launch: str  # this command's own subfolder, which an earlier command that still runs cannot touch
     inherited: dict[str, str] = field(default_factory=dict)  # the folders of files that earlier commands made
 
     def path(self, name: str) -> str:
@@ -33,7 +33,7 @@ class Spill:
 
     @property
     def claim(self) -> Location:
-        """It is there until another command takes the spill over."""
+        """A file that exists until another command takes the spill over."""
         return self.location / self.path(".claim")
 
     @contextmanager
@@ -59,7 +59,7 @@ class Spill:
             return file.read_buffer((file.size() if stop is None else stop) - start)
 
     def read_all(self, spans: Sequence[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
-        """A store's round trips overlap."""
+        """Reads these byte ranges. From an object store, several are read at once."""
         run = map if self.location.is_local else Threads(_REQUESTS).map
         return run(lambda span: self.read(*span), spans)
 
@@ -86,7 +86,7 @@ class Spill:
         return joined(pa.ipc.open_stream(self.read(name)))
 
     def sizes(self) -> dict[str, int]:
-        """By path."""
+        """The size of each file in the spill, by path."""
         return {name: info.size for name, info in self.location.files().items()}
 
     def remove(self, names: Iterable[str]) -> None:

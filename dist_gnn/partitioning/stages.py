@@ -34,7 +34,7 @@ STAGES = (
 )
 SHARED_SPILL = ".dist-gnn-spill"
 LEAST_PIECE = 4 << 20  # bytes
-_COPIES = 6  # of its piece, that a task may hold at once
+_COPIES = 6  # how many copies of its piece a task may hold at once
 _RECORD = "stages.json"
 
 
@@ -47,12 +47,12 @@ ArrowType = Annotated[
     PlainValidator(_type_from),
     PlainSerializer(lambda kind: pa.schema([("", kind)]).serialize().hex().decode(), str),
 ]
-"""For a stage's result, which is kept as JSON."""
+"""An Arrow type that can be part of a stage's result, which is saved as JSON."""
 
 
 class Stages:
     def __init__(self, pool: Pool, spill: Spill, memory: int, question: str) -> None:
-        """`memory` is each task's. An earlier command's stages are kept if it had the same `question`."""
+        """`memory` is per task. An earlier command's stages are reused if it had the same `question`."""
         self.spill = spill
         self.memory = memory
         self._pool = pool
@@ -72,7 +72,7 @@ class Stages:
         spill.claim.write(b"")
 
     def piece_bytes(self, total: int) -> int:
-        """How much of so many bytes one task should take. No result may depend on it."""
+        """How many of `total` bytes one task should take. No result may depend on this size."""
         return min(max(total // max(16, 4 * self._pool.size), LEAST_PIECE), self.memory // _COPIES)
 
     def map(self, function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
@@ -93,7 +93,7 @@ class Stages:
         log.info("%s took %.1f s", _title(name), time.perf_counter() - started)
 
     def run(self, name: str, stage: Callable[..., T], *arguments: Any, uses_up: tuple[str, ...] = ()) -> T:
-        """`stage(self, *arguments)`, unless it is done. Files whose names begin as in `uses_up` then go."""
+        """Runs a stage, unless it is done already. Then removes the files with a prefix in `uses_up`."""
         form = TypeAdapter(get_type_hints(stage)["return"])
         if name in self._results:
             log.info("%s was done before", _title(name))
@@ -114,7 +114,7 @@ class Stages:
         return result
 
     def remove(self, files: Sequence[str]) -> None:
-        """In tasks: a large file takes long to remove, and an object store takes a request for each."""
+        """Removes files in parallel, since a large file or a request to an object store takes long."""
         shares = [files[start :: self._pool.size] for start in range(min(self._pool.size, len(files)))]
         list(self._pool.map(self.spill.remove, shares))
 
@@ -138,9 +138,10 @@ def _claimed(function: Callable[..., T], spill: Spill, *arguments: Any) -> T:
 
 @contextmanager
 def open_spill(out: Location, scratch: str | None, is_shared: bool) -> Iterator[Spill]:
-    """In `out` if workers share it, and otherwise in the scratch folder.
+    """Opens the spill folder: in `out` if workers share it, and otherwise in the scratch folder.
 
-    It goes after success or a user's mistake. After anything else it stays, for the next command.
+    The spill is removed after success or a user's mistake. After any other failure it stays, so that the
+    next command can resume.
     """
     with ExitStack() as stack:
         if is_shared:

@@ -1,4 +1,4 @@
-"""Each node's time, its own or that of the row that it links to; and the kind of all the graph's times."""
+"""Finding the kind of the graph's times, and each node's time. A node may take a linked row's time."""
 
 import logging
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ log = logging.getLogger("dist_gnn")
 
 
 def _check_units(tables: Sequence[tuple[Table, Roles]]) -> None:
-    """Whole columns are read only if their first rows are suspect."""
+    """Refuses times in different units. Whole columns are read only if their first rows are suspect."""
 
     def spans(chunks: int | None) -> dict[str, tuple[float, float]]:
         found = {}
@@ -63,11 +63,13 @@ def common_kind(tables: Sequence[tuple[Table | None, Roles]]) -> TimeKind | None
     return next(iter(kinds), None)
 
 
-def _own(spill: Spill, piece: NodePiece) -> tuple[np.ndarray, np.ndarray]:
+def _own_times(spill: Spill, piece: NodePiece) -> tuple[np.ndarray, np.ndarray]:
     return piece.ranks(spill), piece.keys(spill)["time"].fill_null(NO_TIME).to_numpy()
 
 
-def _linked(spill: Spill, node_type: int, kind: pa.DataType, piece: NodePiece) -> tuple[np.ndarray, ...]:
+def _linked_ranks(
+    spill: Spill, node_type: int, kind: pa.DataType, piece: NodePiece
+) -> tuple[np.ndarray, ...]:
     others = Ranks(spill, node_type, is_only_type=False).find(keys_like(piece.keys(spill)["time"], kind))
     return piece.ranks(spill)[others >= 0], others[others >= 0]
 
@@ -85,9 +87,9 @@ def save_times(stages: Stages, sources: Sequence[NodeSource], types: Sequence[Ty
         nodes = types[node_type]
         if source := sources[node_type].schema.time_from:
             other = names.index(source)
-            for ranks, others in stages.map(_linked, nodes.pieces, other, types[other].key_type):
+            for ranks, others in stages.map(_linked_ranks, nodes.pieces, other, types[other].key_type):
                 times[ranks] = times[others]
         elif nodes.roles.time_kind:
-            for ranks, own in stages.map(_own, nodes.pieces):
+            for ranks, own in stages.map(_own_times, nodes.pieces):
                 times[ranks] = own
     stages.spill.save("times", times)

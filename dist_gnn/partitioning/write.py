@@ -73,8 +73,8 @@ def _groups(spill: Spill, rows: Sorted, nodes: range, size: int) -> Iterator[pa.
         yield from group.to_batches()
 
 
-def _values(roles: Roles) -> int:
-    """In a stored row's features."""
+def _feature_values(roles: Roles) -> int:
+    """The number of values in a stored row's features."""
     return sum(feature.width if feature.is_vector else 1 for feature in roles.features)
 
 
@@ -85,7 +85,7 @@ def _write(task: _Task, name: str, groups: Iterator[pa.RecordBatch]) -> None:
 
 
 def _write_nodes(of: int, nodes: TypeNodes, rows: Sorted, part: int, own: range, task: _Task) -> _Counts:
-    size = int(np.clip(_NODE_GROUP_VALUES // (1 + _values(nodes.roles)), 256, 1 << 17))
+    size = int(np.clip(_NODE_GROUP_VALUES // (1 + _feature_values(nodes.roles)), 256, 1 << 17))
     size = min(size, max(256, _NODE_GROUP_TEXT // max(1, nodes.text_bytes_a_row)))
 
     def stored(group: pa.RecordBatch) -> pa.RecordBatch:
@@ -122,7 +122,7 @@ def _write_edges(
             columns["label"] = labels_like(columns["label"], label_type)
         return pa.record_batch({"dst": dst, "src": src} | columns)
 
-    size = min(_EDGE_GROUP_ROWS, max(256, _EDGE_GROUP_VALUES // max(1, _values(roles))))
+    size = min(_EDGE_GROUP_ROWS, max(256, _EDGE_GROUP_VALUES // max(1, _feature_values(roles))))
     _write(task, part_file(part, "edges", of), map(stored, _groups(task.spill, rows, own, size)))
     return _Counts(edges, cut)
 
@@ -180,7 +180,7 @@ def write_files(
     has_graphs: bool,
     dropped: dict[str, int],
 ) -> Version:
-    """`edge_types` has each one's type of label, and its roles."""
+    """Writes all files of the graph. `edge_types` has each edge type's label type and roles."""
     parts = list(enumerate(map(range, numbering.bounds, numbering.bounds[1:])))
     of_edges = [
         partial(_write_edges, of, *edge_type, rows.edges[of], *part)

@@ -1,4 +1,4 @@
-"""DuckDB, bounded and offline."""
+"""Connections to DuckDB, with limited memory and no network access."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

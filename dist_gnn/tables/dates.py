@@ -35,7 +35,7 @@ _PARTS = (
     r"(?:(?:[T,:_ ]+| at )(?P<hour>\d\d?)(?::(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<part>\d+))?)?)?"
     r"[ \x{202f}]?(?P<half>[ap]\.?m\.?)? ?(?P<zone>[-+a-z].*?)??(?P<year> \d{4})?)??$"
 )
-# Text that can hardly be anything but a date, and text that is one only if its whole column is.
+# _SURE text can hardly be anything but a date. _LIKELY text is a date only if its whole column matches.
 _SURE = (
     rf"(?i)\d:\d\d|^\d{{4}}-\d\d-\d\d|\d/\d\d?/\d|\d\W*{_MONTH}\W*\d|{_MONTH}\W*\d+\D+\d|\d(st|nd|rd|th) "
     r"|^(19|20)\d\d[-. ]+\d\d?[-. ]+\d|^\d\d?[-. ]+\d\d?[-. ]+(18|19|20|21|99)\d\d"
@@ -78,7 +78,7 @@ def _day_number(text: str, order: str) -> int | None:
 
 
 def _in_utc(local: np.ndarray, zone: str) -> np.ndarray:
-    """From clock times in one zone. An unknown zone gives NaT."""
+    """Converts one zone's local times to UTC. An unknown zone gives NaT."""
     if zone.upper() in _ZONES:
         return local - np.timedelta64(_ZONES[zone.upper()], "h")
     if (offset := _OFFSET.fullmatch(zone)) and (offset[1] or zone.upper() in ("", "Z", "UT", "UTC", "GMT")):
@@ -108,7 +108,7 @@ def _clock(parts: pa.StructArray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _iso_dates(text: pa.Array) -> pa.Array | None:
-    """The quick case: all are in ISO 8601."""
+    """The fast path. Returns None unless all values are in ISO 8601."""
     for kind in (DATE_TYPE, pa.timestamp("us", "UTC")):
         with suppress(pa.ArrowInvalid):
             text[:16].cast(kind)  # a cast that fails is slow, so most fail here
@@ -136,9 +136,9 @@ def read_dates(text: pa.Array, order: str) -> pa.Array:
 
 
 def count_dates(dates: pa.Array) -> dict[str, int]:
-    """Of text that can be read as dates: how many surely are dates, and how many are at least likely to be.
+    """Counts the values that surely are dates, and the values that are at least likely to be.
 
-    A version such as `3.2.10` is neither.
+    All values can be read as dates. But a version such as `3.2.10` is in neither count.
     """
     is_sure = pc.match_substring_regex(dates, _SURE)
     is_likely = pc.or_(is_sure, pc.match_substring_regex(dates, _LIKELY))

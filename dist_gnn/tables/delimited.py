@@ -1,4 +1,4 @@
-"""The rows of delimited text. Each line is part of a row, an error, or one of these, which are skipped:
+"""Reading the rows of delimited text, such as CSV. Only these lines are skipped:
 
 - a line above the header;
 - a line with nothing in its cells;
@@ -85,20 +85,20 @@ class _Quoting:
             re.compile(rf"(?:{cell}(?:{mark}{cell})*+\n)*+") for cell in (self.cell, unpadded)
         )
         self._cells = re.compile(rf"({self.cell})([{mark}\n])")
-        self._is_sparks = quoted == _QUOTED_BY_SPARK
+        self._uses_backslashes = quoted == _QUOTED_BY_SPARK
 
     def whole_rows(self, text: str) -> tuple[int, bool]:
-        """Where the well-formed rows end, and whether they are as Arrow takes them."""
+        """Where the well-formed rows end, and whether Arrow can read them without `standard`."""
         unpadded = self._unpadded_rows.match(text).end()  # type: ignore[union-attr]
         end = self.rows.match(text, unpadded).end()  # type: ignore[union-attr]
-        return end, end == unpadded and not self._is_sparks
+        return end, end == unpadded and not self._uses_backslashes
 
     def standard(self, text: str) -> str:
         """Removes the spaces around cells, and turns escaped quotes into doubled ones."""
 
         def rewrite(found: re.Match[str]) -> str:
             cell = found[1].strip(" \t")
-            if self._is_sparks and cell.startswith('"'):
+            if self._uses_backslashes and cell.startswith('"'):
                 cell = re.sub(r'\\(["\\])', lambda escape: escape[1].replace('"', '""'), cell)
             return cell + found[2]
 
@@ -106,9 +106,9 @@ class _Quoting:
 
 
 def is_quoted(file: Location, layout: Layout) -> bool:
-    """False for tab-separated text without quoting, as IMDb and many databases write it.
+    """Whether quotes enclose cells. They do not in the tab-separated text of IMDb and many databases.
 
-    In such a file each line with a quote is a whole row, and some of those quotes enclose no cell.
+    In such a file, each line with a quote is a whole row, and some quotes enclose no cell.
     """
     if layout.separator != "\t":
         return True
@@ -128,7 +128,7 @@ def is_quoted(file: Location, layout: Layout) -> bool:
 
 def _blocks(file: Location, layout: Layout) -> Iterator[tuple[int, str]]:
     """Whole rows in standard quoting, each block with the number of its first line."""
-    quoting, sparks = (_Quoting(layout.separator, quoted) for quoted in (_QUOTED, _QUOTED_BY_SPARK))
+    quoting, spark_quoting = (_Quoting(layout.separator, quoted) for quoted in (_QUOTED, _QUOTED_BY_SPARK))
     with _opened(file) as source:
         for _ in range(layout.skip):
             source.readline()
@@ -145,8 +145,8 @@ def _blocks(file: Location, layout: Layout) -> Iterator[tuple[int, str]]:
             end, is_standard = (
                 quoting.whole_rows(text) if layout.is_quoted and '"' in text else (len(text), True)
             )
-            if end < len(text) and '\\"' in text and sparks.whole_rows(text)[0] > end:
-                quoting = sparks
+            if end < len(text) and '\\"' in text and spark_quoting.whole_rows(text)[0] > end:
+                quoting = spark_quoting
                 end, is_standard = quoting.whole_rows(text)
             if end:
                 yield line, text[:end] if is_standard else quoting.standard(text[:end])
@@ -214,7 +214,7 @@ def _cells(file: Location, layout: Layout, line: int, text: str) -> pa.Table:
 
 
 def _refuse_swallowed_rows(file: Location, layout: Layout, line: int, text: str, cells: pa.Table) -> None:
-    """Two stray quotes make one well-formed cell of all the rows between them."""
+    """Refuses a cell that looks like several rows. Two stray quotes make one cell of the rows between."""
     each = len(layout.names) - 1
     for column in cells.columns:
         breaks = pc.count_substring(column, "\n")

@@ -18,7 +18,7 @@ class Moments:
 
     @classmethod
     def from_values(cls, values: np.ndarray) -> "Moments":
-        """(rows, width), with NaN for a gap."""
+        """`values` has the shape (rows, width), and NaN for a gap."""
         moments = cls(values.shape[1])
         moments.count += np.isfinite(values).sum(axis=0)
         moments.mean += np.nansum(values, axis=0) / np.maximum(moments.count, 1)
@@ -26,7 +26,7 @@ class Moments:
         return moments
 
     def absorb(self, other: "Moments") -> None:
-        """Chan's update: no large sums cancel."""
+        """Adds the moments of other rows by Chan's formula, which is numerically stable."""
         share = other.count / np.maximum(self.count + other.count, 1)
         self._squares += other._squares + (other.mean - self.mean) ** 2 * self.count * share
         self.mean += (other.mean - self.mean) * share
@@ -44,7 +44,7 @@ _PLACEHOLDER_SPREADS = 3  # where a placeholder date is put, from the mean
 
 
 def _numbers(column: pa.Array, feature: Feature, dtype: type = np.float64) -> np.ndarray:
-    """(rows, width), with NaN for a gap."""
+    """A stored column as a matrix of shape (rows, width), with NaN for a gap."""
     if feature.is_vector:
         column = column.flatten()
     elif feature.kind == "date":
@@ -54,11 +54,11 @@ def _numbers(column: pa.Array, feature: Feature, dtype: type = np.float64) -> np
 
 
 class DayCounts:
-    """A column of dates, summed by day. That finds its placeholders, and the moments of the other dates."""
+    """Sums a column of dates by day, to find placeholder dates and the moments of the real dates."""
 
     def __init__(self) -> None:
         self.days = np.empty(0)
-        self.sums = np.empty((3, 0))  # for each day: its dates, their times of day, and the squares of those
+        self.sums = np.empty((3, 0))  # per day: the count, and the sums of the time of day and its square
 
     def absorb(self, days: np.ndarray, sums: np.ndarray) -> None:
         self.days, places = np.unique(np.append(self.days, days), return_inverse=True)
@@ -69,7 +69,10 @@ class DayCounts:
         self.absorb(days, np.stack([np.ones(len(days)), parts, parts**2]))
 
     def encoding(self, plain: "ColumnEncoding") -> "ColumnEncoding":
-        """Each day counts once, so a placeholder is far from the median however many rows have it."""
+        """Adds the range of usual dates to `plain`. Dates outside that range are placeholders.
+
+        Each day counts once, so a placeholder is far from the median however many rows have it.
+        """
         if not len(self.days):
             return plain
         median = np.median(self.days)
@@ -87,17 +90,19 @@ class DayCounts:
 
 
 class ColumnEncoding(BaseModel):
-    """A category becomes one-hot, and a text a vector of unit length.
+    """How one feature column becomes a model's inputs.
 
-    All else is standardised, with the mean for a gap."""
+    A category becomes one-hot, and a text becomes a vector of unit length. Other kinds are standardised,
+    and a gap gets the mean.
+    """
 
     feature: Feature
     categories: list[str] = []
     mean: list[float] = []
     spread: list[float] = []
     flags_gaps: bool = False  # one more input, set for a gap, where training had any
-    usual: tuple[float, float] | None = None  # a date outside these, such as 9999-12-31, is a placeholder
-    flags_placeholders: bool = False  # as `flags_gaps`
+    usual: tuple[float, float] | None = None  # a date outside it, such as 9999-12-31, is a placeholder
+    flags_placeholders: bool = False  # one more input, set for a placeholder, if training had any
 
     @property
     def width(self) -> int:
@@ -127,7 +132,7 @@ class ColumnEncoding(BaseModel):
 
 
 class Tally:
-    """What some rows of a stored column show."""
+    """Statistics of a stored column's rows, from which its encoding is fitted."""
 
     def __init__(self, feature: Feature) -> None:
         self.feature = feature
@@ -170,7 +175,7 @@ class Tally:
 
 class Encoder(BaseModel):
     columns: list[ColumnEncoding]
-    halved: bool = False  # its values are rounded to float16, and shards hold them so
+    halved: bool = False  # the encoded values are rounded to float16, as shards store them
 
     @classmethod
     def from_tallies(cls, tallies: Sequence[Tally]) -> "Encoder":
@@ -194,7 +199,7 @@ class Encoder(BaseModel):
         return not any(column.width for column in self.columns)
 
     def encode(self, rows: pa.RecordBatch) -> np.ndarray:
-        """(rows, width) float32. Without any feature, every node gets a constant one."""
+        """A float32 matrix of shape (rows, width). Without any feature, every node gets a constant 1."""
         out = np.zeros((len(rows), self.width), np.float32)
         for column, places in self.places():
             column.fill(rows[column.feature.stored_name], out[:, places])

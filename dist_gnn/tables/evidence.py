@@ -1,4 +1,4 @@
-"""What the values of a table's columns show. It is the same in any order of rows and files."""
+"""Statistics for inferring each column's kind and spelling. The order of rows and files does not matter."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,8 +21,8 @@ from dist_gnn.tables.spelling import (
 )
 from dist_gnn.tables.values import as_text, decoded, is_list, is_number, is_spark_vector, is_text, widths
 
-_SKETCH = 16_384
-_FEW = 1000
+_SKETCH_SIZE = 16_384
+_MAX_KEPT_WORDS = 1000
 _ITEM = r"([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|-?inf|nan|null|none)"
 _BRACKETED = rf"(?i)^[\[{{(]\s*{_ITEM}([,;|\s]+{_ITEM})*[,\s]*[\]}})]$"
 _BARE = rf"(?i)^{_ITEM}([,;|\s]+{_ITEM})+$"
@@ -41,24 +41,24 @@ class Evidence:
         self.values = 0
         self.words = 0  # values in text, apart from those that stand for a gap
         self.fits = Counter[str]()  # words that are a number, boolean, date, bracketed list or bare list
-        self.misfits = dict[str, str]()  # by kind: a word that is not of it
-        self.spellings = dict[str, str | None]()  # by kind. Rows that disagree are an error, whichever wins.
-        self.has_points = False  # in a bare list
+        self.misfits = dict[str, str]()  # for each kind, a word that is not of that kind
+        self.spellings = dict[str, str | None]()  # by kind. Rows in another spelling are refused later
+        self.has_points = False  # whether a list without brackets has a decimal point
         self.widths = Counter[int]()
-        self.largest = 0.0  # in a list
+        self.largest = 0.0  # the largest magnitude in any list
         self.few: set[str] | None = set()  # the distinct words, unless they are many
-        self.has_codes = False  # such as 007
-        self._hashes = np.empty(0, np.uint64)  # the smallest, of the distinct values
+        self.has_codes = False  # whether a value has a leading zero, such as 007
+        self._hashes = np.empty(0, np.uint64)  # the smallest hashes of the distinct values
 
     @property
     def is_nearly_unique(self) -> bool:
         distinct = len(self._hashes)
-        if distinct == _SKETCH:
-            distinct = int(_SKETCH * 2.0**64 / float(self._hashes[-1]))
+        if distinct == _SKETCH_SIZE:
+            distinct = int(_SKETCH_SIZE * 2.0**64 / float(self._hashes[-1]))
         return 10 <= self.values < 1.15 * distinct
 
     def add(self, column: pa.Array, as_words: bool, closely: bool) -> None:
-        """`closely` also counts the distinct values of numbers."""
+        """Adds some rows. Distinct numbers are counted only with `closely`."""
         column = decoded(column).drop_null()
         if not len(column):
             return
@@ -119,10 +119,10 @@ class Evidence:
         from pandas.util import hash_array
 
         hashes = hash_array(distinct.to_numpy(zero_copy_only=False), categorize=False)
-        self._hashes = np.union1d(self._hashes, np.sort(hashes)[:_SKETCH])[:_SKETCH]
+        self._hashes = np.union1d(self._hashes, np.sort(hashes)[:_SKETCH_SIZE])[:_SKETCH_SIZE]
         self.has_codes |= pc.match_substring_regex(distinct, r"^0\d").true_count > 0
         if self.few is not None:
-            self.few = self.few | set(distinct.to_pylist()) if len(self._hashes) <= _FEW else None
+            self.few = self.few | set(distinct.to_pylist()) if len(self._hashes) <= _MAX_KEPT_WORDS else None
 
 
 def _is_judged_by_type(table: Table, name: str) -> bool:
@@ -142,7 +142,7 @@ def _is_judged_by_type(table: Table, name: str) -> bool:
 
 
 def gather_evidence(table: Table, names: Sequence[str], closely: Sequence[str] = ()) -> dict[str, Evidence]:
-    """One pass over the table, which ends early where the types say it all."""
+    """Gathers the evidence in one pass, which ends early if the columns' types settle their kinds."""
     found = {name: Evidence() for name in names}
     typed = {name for name in names if _is_judged_by_type(table, name)}
     for chunk in table.chunks(names) if names else ():
@@ -156,7 +156,7 @@ def gather_evidence(table: Table, names: Sequence[str], closely: Sequence[str] =
 
 
 def usual_spelling(evidence: Sequence[Evidence], kind: str) -> str | None:
-    """One column that can be read in only one way settles the table's others."""
+    """The spelling that a table's columns of this kind prove. None if they prove none, or disagree."""
     of_kind = [each for each in evidence if 2 * each.fits[kind] > each.words]
     proven = {each.spellings.get(kind) for each in of_kind} - {None}
     return proven.pop() if len(proven) == 1 else None

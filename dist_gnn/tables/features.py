@@ -28,6 +28,7 @@ from dist_gnn.tables.values import (
     is_text,
     twin_warnings,
     widths,
+    without_nulls,
 )
 
 log = logging.getLogger("dist_gnn")
@@ -81,8 +82,7 @@ def as_feature(column: pa.Array, feature: Feature) -> pa.Array:
     if feature.kind == "list":
         return pa.FixedSizeListArray.from_arrays(_as_matrix(column, feature).reshape(-1), feature.width)
     if feature.kind == "text":
-        text = as_text(column)
-        text = pc.if_else(pc.equal(text, r"\N"), None, text)
+        text = without_nulls(as_text(column))
         if feature.text_model is None:
             return text
         return pa.FixedSizeListArray.from_arrays(embedded(text, feature).reshape(-1), feature.width)
@@ -107,7 +107,7 @@ def gaps(feature: Feature, rows: int) -> pa.Array:
 
 
 def sort_keys(columns: Sequence[pa.Array]) -> np.ndarray:
-    """Rows of numbers that compare as these stored columns do, one after another. A gap is lowest."""
+    """A matrix whose rows sort as the rows of these stored columns do. A gap sorts first."""
     keys = [np.empty((len(columns[0]), 0))]
     for column in columns:
         if is_list(column):
@@ -120,7 +120,7 @@ def sort_keys(columns: Sequence[pa.Array]) -> np.ndarray:
 
 
 def _kind_of_words(name: str, seen: Evidence, is_untyped: bool, is_named: bool) -> Kind:
-    """A column that is mostly numbers is numbers: a typo in it is reported, not made a category."""
+    """The kind of a text column. Mostly numbers means numbers, so that a typo is reported as an error."""
 
     def mostly(*forms: str) -> bool:
         return 2 * sum(seen.fits[form] for form in forms) > seen.words
@@ -167,7 +167,7 @@ def describe_features(
     categorical: Collection[str] = (),
     halved: bool = False,
 ) -> list[Feature]:
-    """What each column holds, but not its spelling. One of no use is left out, unless the user `named` it."""
+    """Each column's feature, without its spelling. A useless column is left out, unless it is `named`."""
     features = []
     mixed = {}
     for name, seen in evidence.items():
@@ -198,7 +198,7 @@ def describe_features(
         features.append(
             Feature(name, kind, width, halved=halved and kind in ("list", "number"), doubled=doubled)
         )
-    if len(mixed) > 1:  # a single one is reported with its row, when it is read
+    if len(mixed) > 1:  # a single mixed column is reported with its row, when it is read
         raise UserError(
             f"{table.name} has columns of mixed kinds: {'; '.join(mixed.values())}. "
             f"Mend them. Or add --categorical {','.join(mixed)}"

@@ -31,7 +31,7 @@ _NODE_FLAGS = (
 
 
 def _given(flags: Mapping[str, Any]) -> list[str]:
-    """Those that differ from their defaults. A table cannot be compared with anything."""
+    """The flags that differ from their defaults. A flag may hold a data frame, which `!=` cannot test."""
     return [
         name
         for name, value in flags.items()
@@ -43,14 +43,14 @@ def _given(flags: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _spelled(name: str) -> str:
+def _flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
 def refuse_table_flags(flags: Mapping[str, Any]) -> None:
     if given := _given(flags):
         raise UserError(
-            f"{listed(map(_spelled, given))} cannot go with a schema. Say it in the schema instead."
+            f"{listed(map(_flag_name, given))} cannot go with a schema. Say it in the schema instead."
         )
 
 
@@ -60,17 +60,17 @@ def schema_of_flags(flags: Mapping[str, Any]) -> SchemaFile:
     if flags["directed"] and flags["direction"] not in (None, "forward"):
         raise UserError(f"--directed means --direction forward, not {flags['direction']}. Keep one.")
     lists = TableSchema(features=flags["edge_features"], categorical=flags["categorical"], text=flags["text"])
-    of_edges = set(map(plain, lists.features or ()))
+    edge_columns = set(map(plain, lists.features or ()))
 
     def share(names: list[str], is_edges: bool) -> list[str]:
-        """--categorical and --text describe the edges' column, if --edge-features names it."""
-        return [name for name in names if (plain(name) in of_edges) == is_edges]
+        """The edges' names or the nodes' names. A name is the edges' if --edge-features lists it."""
+        return [name for name in names if (plain(name) in edge_columns) == is_edges]
 
     of_nodes: dict[str, Any] = dict(flags) | {
         key: share(getattr(lists, key), False) for key in ("categorical", "text")
     }
     if flags["nodes"] is None and (given := [name for name in _given(of_nodes) if name in _NODE_FLAGS]):
-        raise UserError(f"{_spelled(given[0])} describes the node table. Give one with --nodes.")
+        raise UserError(f"{_flag_name(given[0])} describes the node table. Give one with --nodes.")
     nodes = NodeSchema(
         table=flags["nodes"],
         header=flags["node_header"],

@@ -26,7 +26,7 @@ class Layout:
     is_quoted: bool = True  # otherwise a quote is a letter like any other
 
 
-class _Top:
+class _FirstLines:
     """The first lines of a file."""
 
     def __init__(self, lines: list[str]) -> None:
@@ -36,7 +36,7 @@ class _Top:
         self.uncommented = [i for i in self.filled if not _COMMENT.match(lines[i])]
 
     def as_header(self, line: int, separator: str) -> Layout:
-        """A quoted name may go on over several lines."""
+        """The layout if this line is the header. A quoted name may go on over several lines."""
         lines = (text.strip(" \n") + "\n" for text in self.lines[line:])
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         names = [cell.strip() for cell in next(reader)]
@@ -52,7 +52,7 @@ class _Top:
         return by_spaces if len(best.names) == 1 < len(by_spaces.names) else best
 
     def possible_headers(self) -> Iterator[Layout]:
-        """The first line that is no comment, then the comments above it, then the lines below."""
+        """Candidate headers: the first line that is no comment, the comments above, then the lines below."""
         first = self.uncommented[0] if self.uncommented else len(self.lines)
         comments = [line for line in reversed(self.filled) if line < first]
         for line in [*self.uncommented[:1], *comments, *self.uncommented[1:]]:
@@ -74,7 +74,7 @@ class _Top:
                         yield Layout(separator, layout.skip, reading)
 
     def looks_like_names(self, line: int, separator: str) -> bool:
-        """It has no number, and stands above a column of them."""
+        """Whether the line looks like a header: it has no number, but stands above a column of numbers."""
         cells = self.cells(line, separator)
         rows = [self.cells(i, separator) for i in self.filled if i > line]
         if not rows or not all(cells) or any(map(_NUMBER.fullmatch, cells)):
@@ -114,7 +114,9 @@ def _expand(header: Sequence[str], cells: list[str], file: str) -> list[str]:
     return names
 
 
-def _own_header(top: _Top, file: str, required: Sequence[str], given: Sequence[str] | None) -> Layout | None:
+def _own_header(
+    top: _FirstLines, file: str, required: Sequence[str], given: Sequence[str] | None
+) -> Layout | None:
     wanted = set(map(plain, required))
     for layout in top.possible_headers() if wanted else ():
         names = set(map(plain, layout.names))
@@ -129,11 +131,11 @@ def _own_header(top: _Top, file: str, required: Sequence[str], given: Sequence[s
 def find_layout(
     lines: list[str], file: str, required: Sequence[str], given: Sequence[str] | None
 ) -> Layout | None:
-    """The header is the line that names the `required` columns. Without one, the names are those `given`.
+    """Finds a file's layout. The header is the line that names the `required` columns.
 
-    None for a file with neither a header nor rows.
+    A file without a header gets the `given` names. Returns None if the file has neither a header nor rows.
     """
-    top = _Top(lines)
+    top = _FirstLines(lines)
     if not top.filled:
         return None
     if re.match(r'\[?\s*{\s*"', "".join(line[:20] for line in lines[top.filled[0] :][:3]).lstrip()):

@@ -1,10 +1,11 @@
-"""Labels. They travel as text, a list of them as JSON, until their type is known."""
+"""Reading labels. Until their type is known, labels are held as text, and a list of labels as JSON."""
 
 import json
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,11 +26,12 @@ from dist_gnn.tables.values import (
     is_list,
     is_text,
     twin_warnings,
+    without_nulls,
 )
 
 # A list's items, as JSON, Python and NumPy print them.
 _ITEM = re.compile(r"""("(?:[^"\\]|\\.)*")|'([^']*)'|([^\s,\[\]]+)""")
-_REMEMBERED = 1000  # distinct labels
+_MAX_DISTINCT = 1000  # labels that a reader keeps for its warnings
 _ONE_HOT = (["0", "1"], ["0.0", "1.0"], ["0.", "1."], ["false", "true"], ["False", "True"])
 _NAME_THE_CLASSES = "List the classes' names, not a 0 or 1 for each (one-hot)."
 
@@ -37,35 +39,24 @@ _NAME_THE_CLASSES = "List the classes' names, not a 0 or 1 for each (one-hot)."
 def label_text(column: pa.Array) -> pa.Array:
     if not is_list(column):
         return as_text(column)
-    return pa.array(
-        [
-            None if row is None else json.dumps(row, default=str, ensure_ascii=False)
-            for row in column.to_pylist()
-        ],
-        pa.string(),
-    )
+    dump = partial(json.dumps, default=str, ensure_ascii=False)
+    return pa.array([None if row is None else dump(row) for row in column.to_pylist()], pa.string())
 
 
-def without_nulls(text: pa.Array) -> pa.Array:
-    """Databases write null as \\N. Words such as NA or none may be classes."""
-    return pc.if_else(pc.equal(text, r"\N"), None, text)
+def _parse_list(label: str) -> list[str]:
+    if not label.startswith("["):
+        return [label]
+    return [json.loads(quoted) if quoted else single or bare for quoted, single, bare in _ITEM.findall(label)]
 
 
-def _items(text: pa.Array) -> pa.Array:
-    def read(row: str) -> list[str]:
-        return [
-            json.loads(quoted) if quoted else single or bare for quoted, single, bare in _ITEM.findall(row)
-        ]
-
+def _as_lists(text: pa.Array) -> pa.Array:
     distinct = text.unique().drop_null()
-    lists = pa.array(
-        [read(row) if row.startswith("[") else [row] for row in distinct.to_pylist()], pa.list_(pa.string())
-    )
+    lists = pa.array(map(_parse_list, distinct.to_pylist()), pa.list_(pa.string()))
     return lists.take(pc.index_in(text, distinct))
 
 
 def _are_numbers(seen: Evidence, decimal: str | None) -> bool:
-    """Codes are not: 007, or 1.1 beside 1.10."""
+    """Whether the labels are numbers, and not codes such as 007, or 1.1 beside 1.10."""
     if seen.fits["number"] < seen.words or seen.has_codes:
         return False
     words = without_gaps(pa.array(sorted(seen.few or ()), pa.string()))
@@ -100,19 +91,21 @@ class LabelReader:
         text = label_text(column)
         if self._is_untyped and is_text(column):
             text = without_nulls(text)
-            column = text = _number_text(text, self._decimal) if self._are_numbers else text
+            if self._are_numbers:
+                text = _number_text(text, self._decimal)
+            column = text
         text = composed(text)
         if is_list(column):
             self._note_lists(text, column.flatten())
         elif self._is_untyped and pc.any(pc.match_substring_regex(text, r"^\[.*\]$")).as_py():
-            self._note_lists(text, _items(text).flatten())
+            self._note_lists(text, _as_lists(text).flatten())
         else:
             self._note(column)
         return text
 
     def _note_lists(self, text: pa.Array, items: pa.Array) -> None:
         self._are_lists = True
-        rows = _items(text).to_pylist()
+        rows = _as_lists(text).to_pylist()
         refuse(
             pa.array([len(set(row or ())) < len(row or ()) for row in rows]),
             lambda row: f"repeats a label in {shown(text[row].as_py())}. {_NAME_THE_CLASSES}",
@@ -123,12 +116,13 @@ class LabelReader:
     def _note(self, column: pa.Array) -> None:
         column = decoded(column)
         distinct = as_text(column).unique().drop_null()
-        self._distinct.update(distinct[: max(0, _REMEMBERED - len(self._distinct))].to_pylist())
+        self._distinct.update(distinct[: max(0, _MAX_DISTINCT - len(self._distinct))].to_pylist())
         words = without_gaps(distinct).drop_null()
         if pa.types.is_boolean(column.type):
             self._types.add(pa.bool_())
         elif is_text(column) and not (self._are_numbers or (self._is_untyped and self._are_lists)):
-            self._types |= {pa.string()} if len(distinct) else set()
+            if len(distinct):
+                self._types.add(pa.string())
         elif len(words) and as_integers(words).null_count == 0:
             self._types.add(pa.int64())
         elif len(words):
@@ -141,7 +135,7 @@ class LabelReader:
         self._are_lists |= other._are_lists
         self._are_one_hot &= other._are_one_hot
         self._types |= other._types
-        self._distinct.update(sorted(other._distinct)[: max(0, _REMEMBERED - len(self._distinct))])
+        self._distinct.update(sorted(other._distinct)[: max(0, _MAX_DISTINCT - len(self._distinct))])
 
     def finish(self) -> pa.DataType:
         """The labels' type, once all have been read."""
@@ -159,9 +153,9 @@ class LabelReader:
 
 
 def class_warnings(labels: Collection[Any]) -> list[str]:
-    """About distinct labels that are unlikely to be meant as classes."""
+    """Warnings about distinct labels that are unlikely to be meant as classes."""
     if len(labels) > 10 and any(isinstance(label, float) and label % 1 for label in labels):
-        count = f"{len(labels):,}{'+' * (len(labels) >= _REMEMBERED)}"
+        count = f"{len(labels):,}{'+' * (len(labels) >= _MAX_DISTINCT)}"
         return [
             f"The labels are {count} different floats. Classification makes a class of each; "
             "for a number, use a regression task."
@@ -176,12 +170,11 @@ def class_warnings(labels: Collection[Any]) -> list[str]:
 
 
 def labels_like(text: pa.Array, label_type: pa.DataType) -> pa.Array:
-    """Labels in a graph's type; null where that type cannot hold one."""
+    """Converts labels from text to `label_type`. A label that does not fit becomes null."""
     if pa.types.is_list(label_type):
-        rows = _items(text)
-        return pa.ListArray.from_arrays(
-            rows.offsets, labels_like(rows.values, label_type.value_type), mask=rows.is_null()
-        )
+        rows = _as_lists(text)
+        items = labels_like(rows.values, label_type.value_type)
+        return pa.ListArray.from_arrays(rows.offsets, items, mask=rows.is_null())
     if pa.types.is_integer(label_type):
         return as_integers(text)
     if pa.types.is_floating(label_type):
@@ -191,24 +184,25 @@ def labels_like(text: pa.Array, label_type: pa.DataType) -> pa.Array:
 
 
 def _as_known_classes(text: pa.Array, classes: Sequence[str]) -> pa.Array:
-    """`true` is the class `True`, unless it is a class itself. Spreadsheets change such letters."""
-    distinct = text.unique().drop_null()
+    """Respells labels as the known classes, since spreadsheets change letter case.
 
-    def forms(words: pa.Array) -> list[str]:
-        truths = read_values(words, "boolean", None).cast(pa.string())
-        return (
-            pc.coalesce(truths, pc.utf8_lower(words)).to_pylist()
-            if are_truths
-            else pc.utf8_lower(words).to_pylist()
-        )
-
+    For example, `true` becomes the class `True`, unless `true` is a class itself.
+    """
     known = pa.array(classes, pa.string())
-    are_truths = len(classes) == 2 and not read_values(known, "boolean", None).null_count
-    counts = Counter(forms(known))
-    by_form = {form: name for form, name in zip(forms(known), classes, strict=True) if counts[form] == 1}
-    names = [
-        by_form.get(form, word) for form, word in zip(forms(distinct), distinct.to_pylist(), strict=True)
-    ]
+    are_booleans = len(classes) == 2 and not read_values(known, "boolean", None).null_count
+
+    def normalized(words: pa.Array) -> list[str]:
+        forms = pc.utf8_lower(words)
+        if are_booleans:
+            forms = pc.coalesce(read_values(words, "boolean", None).cast(pa.string()), forms)
+        return forms.to_pylist()
+
+    known_forms = normalized(known)
+    counts = Counter(known_forms)
+    by_form = {form: name for form, name in zip(known_forms, classes, strict=True) if counts[form] == 1}
+    distinct = text.unique().drop_null()
+    given = zip(normalized(distinct), distinct.to_pylist(), strict=True)
+    names = [by_form.get(form, word) for form, word in given]
     return pa.array(names, pa.string()).take(pc.index_in(text, distinct))
 
 
@@ -219,24 +213,25 @@ def later_labels(
     label_type: pa.DataType | None,
     classes: Callable[[], Sequence[str]],
 ) -> Callable[[pa.Array], pa.Array]:
-    """Reads the labels of a later table as text. They must fit the stored `label_type`, if one is given.
+    """A function that reads a later table's labels as text. They must fit `label_type`, if it is given.
 
-    `classes` gives the known ones, if the labels are text.
+    `classes` returns the graph's classes. It is called only if the labels are text.
     """
     if label_type == pa.string():
         known = classes()
         return lambda column: _as_known_classes(composed(without_nulls(label_text(decoded(column)))), known)
-    is_fixed = "number" in roles.flagged
-    reader = LabelReader(
-        table, name, roles.decimal if is_fixed else spelling_of_new_rows(table, name, "number", roles.decimal)
-    )
+    decimal = roles.decimal
+    if "number" not in roles.flagged:
+        decimal = spelling_of_new_rows(table, name, "number", decimal)
+    reader = LabelReader(table, name, decimal)
 
     def read(column: pa.Array) -> pa.Array:
         text = reader.read(column)
         labels = labels_like(text, label_type)
         is_wrong = np.asarray(labels.is_null()) & ~are_gaps(text)
         if is_list(labels):
-            is_wrong[np.asarray(labels.value_parent_indices().filter(labels.flatten().is_null()))] = True
+            with_wrong_item = labels.value_parent_indices().filter(labels.flatten().is_null())
+            is_wrong[np.asarray(with_wrong_item)] = True
         problem = f"but the graph's labels are {label_type}. Mend it, or partition again."
         refuse(is_wrong, lambda row: f"holds {shown(text[row].as_py())}, {problem}")
         return label_text(labels)

@@ -29,7 +29,7 @@ def _array(tensor: Any) -> np.ndarray:
 
 
 def _labels(values: np.ndarray, name: str) -> pa.Array:
-    """NaN is no label, and a row of zeros and ones is several."""
+    """A tensor's labels. NaN means no label, and a row of zeros and ones means a list of classes."""
     if values.shape[1] == 1:
         return pa.array(values[:, 0], from_pandas=True)
     is_gap = values != values
@@ -43,7 +43,7 @@ def _labels(values: np.ndarray, name: str) -> pa.Array:
 
 
 def _splits(tensors: Mapping[str, Any], rows: int) -> np.ndarray | None:
-    """A mask has a flag for each row, or lists some rows' indices. Of several folds, the first is taken."""
+    """Each row's split, from masks of flags or of row indices. Of several folds, the first is taken."""
     masks = {name: _array(tensors[name]) for name in MASKS if name in tensors}
     splits = np.full(rows, "", object)
     for name, mask in reversed(masks.items()):
@@ -85,7 +85,7 @@ def _edge_table(ends: Any, tensors: Mapping[str, Any]) -> pa.Table:
 
 
 def _mirrors(mirror: pa.Table, edges: pa.Table) -> bool:
-    """Whether it has the same edges the other way round, and says nothing more about them."""
+    """Whether `mirror` is `edges` reversed, and has no other columns or values."""
     if not 0 < len(mirror) == len(edges) or not set(mirror.column_names) <= set(edges.column_names):
         return False
     turned = mirror.rename_columns({"src": "dst", "dst": "src"})
@@ -96,8 +96,8 @@ def _mirrors(mirror: pa.Table, edges: pa.Table) -> bool:
 def _sections(nodes: dict[str, pa.Table], edges: dict[tuple[str, str, str], pa.Table]) -> tuple[Any, Any]:
     """A schema's `nodes` and `edges`.
 
-    These libraries need a second relation for the way back. Here both are one, so that hiding an edge hides
-    its twin.
+    DGL and PyG store reverse edges as a second relation. We merge the two into one relation that goes both
+    ways, so that hiding an edge also hides its reverse.
     """
     names = Counter(name for _, name, _ in edges)
     relations = dict[str, dict[str, Any]]()
@@ -131,7 +131,7 @@ def dgl_tables(graph: Any) -> tuple[Any, Any]:
 
 
 def _pyg_edges(data: Any) -> tuple[pa.Table, set[str]]:
-    """And the names of the tensors that describe them."""
+    """The edge table, and the names of the tensors that went into it."""
     if data.get("edge_index") is None:
         raise UserError("This graph has no edge_index. If it has adj_t, load it without ToSparseTensor.")
     on_edges = {name: data[name] for name in ("edge_attr", "edge_label", "edge_weight") if name in data}

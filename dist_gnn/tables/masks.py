@@ -15,7 +15,7 @@ _HASHED_SPLITS = np.array([TRAIN, TRAIN, TRAIN, VAL, TEST], np.int8)
 
 
 def hashed_splits(keys: pa.Array, labels: pa.Array) -> np.ndarray:
-    """60/20/20 of those with a label, by their ids as text."""
+    """Splits the labelled rows 60/20/20, by a hash of their ids as text."""
     from dist_gnn.tables.database import connect
 
     with connect() as database:

@@ -14,7 +14,7 @@ Named = list[tuple[int, Source]]
 
 
 def _is_table(value: Any) -> bool:
-    """As opposed to a column."""
+    """Whether a mapping's value is a whole table, and not one column."""
     has_rows = isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
     return has_rows or isinstance(value, str | PathLike | Mapping | JsonRows) or hasattr(value, "columns")
 
@@ -33,7 +33,10 @@ def _pairs(given: Any, names: Sequence[str]) -> list[tuple[str | None, Source]]:
 
 
 def by_name(given: Any, flag: str, names: Sequence[str], default: int | None) -> Named:
-    """From a table, `NAME=TABLE`, a list of those paths, or a mapping. A bare table is the `default`."""
+    """Reads a flag's value: a table, `NAME=TABLE`, a list of such paths, or a mapping of names to tables.
+
+    A table without a name is for the type or relation numbered `default`.
+    """
     kind = "type" if "nodes" in flag else "relation"
     found = []
     for name, table in _pairs(given, names):

@@ -27,7 +27,7 @@ _OTHER_FORMATS = re.compile(r"\.(jsonl?|ndjson|xlsx?|feather|arrow|orc|avro|np[y
 
 
 def _flat(rows: pa.Table) -> pa.Table:
-    """In text, a list is one cell of JSON."""
+    """Turns each list into one cell of JSON, for a text file."""
     for place, field in enumerate(rows.schema):
         if pa.types.is_list(field.type) and pa.types.is_floating(field.type.value_type):
             joined = pc.binary_join(rows[place].cast(pa.list_(pa.string())), ", ")
@@ -52,7 +52,7 @@ def _without_formulas(rows: pa.Table) -> tuple[pa.Table, int]:
 
 
 def _with_named_scores(rows: pa.Table, classes: Sequence[object]) -> pa.Table:
-    """Text has no metadata to name the classes in, so each gets a column."""
+    """Adds a score column for each class, because a text file has no metadata to name the classes in."""
     if "scores" not in rows.column_names:
         return rows
     scores = pc.list_flatten(rows["scores"]).to_numpy().reshape(len(rows), len(classes)).T
@@ -81,11 +81,11 @@ class TableWriter:
 
     @contextmanager
     def writing(self, scratch: Path) -> Iterator[None]:
-        """The rows written inside this appear at its end, or not at all."""
+        """The rows written in this block appear when it ends. If it fails, no row appears."""
         self._staging = scratch
         with reporting("write", self._target), self._all_drafts:
             with self._open_file:
-                self._start_file()  # fails before the work, if it is to fail
+                self._start_file()  # so that an unwritable target fails before the work is done
                 yield
             for number, draft in reversed(list(enumerate(self._drafts[1:], 2))):
                 self._file(number).upload(draft)

@@ -22,7 +22,7 @@ FILE_BYTES = 256 << 20
 
 
 class PredictionFolder(OutputFolder):
-    """Readers of Parquet skip the names that begin with a dot."""
+    """The folder that `predict` writes. Its own files begin with a dot, so Parquet readers skip them."""
 
     COMMAND = "predict"
     POINTER = ".snapshot.json"
@@ -41,19 +41,19 @@ class PredictionFolder(OutputFolder):
             )
 
     def listing_without_pointer(self) -> Listing:
-        """Earlier releases wrote none."""
+        """Lists the files by their names, for a folder from a release that wrote no pointer."""
         names = [name for name in self.location.files() if name == SUCCESS or self.OWN.fullmatch(name)]
         return Listing(files={name: name for name in names})
 
 
 def keep_if_whole(claim: Claim) -> Listing:
-    """The listing to begin with. A user may have deleted the earlier prediction's files."""
+    """The earlier prediction's listing, or an empty listing if a user has deleted any of its files."""
     is_whole = claim.listing.paths <= claim.folder.location.files().keys()
     return claim.listing if is_whole else Listing()
 
 
 def clear(claim: Claim) -> None:
-    """On one worker, once the outputs are computed. Until then, an earlier prediction stays whole."""
+    """Drops the earlier prediction. One worker calls this, once the new outputs are computed."""
     claim.rejoin()
     if claim.listing.files:
         with claim.writing():
@@ -63,7 +63,7 @@ def clear(claim: Claim) -> None:
 def write_share(
     claim: Claim, position: int, tables: Iterable[pa.Table], metadata: dict[str, str], scratch: Path
 ) -> dict[str, int]:
-    """One worker's files. Returns their numbers of rows, by name."""
+    """Writes one worker's files. Returns each file's number of rows, by name."""
     claim.rejoin()
     tables = iter(tables)
     files = {}
@@ -84,7 +84,7 @@ def write_share(
 
 
 def finish(claim: Claim, files: dict[str, int]) -> None:
-    """`_SUCCESS` appears once the folder holds these files, and no others."""
+    """Commits these files, removes all others, and then writes `_SUCCESS`."""
     claim.rejoin()
     folder = claim.folder
     with claim.writing():

@@ -26,8 +26,8 @@ SAVED_INDEX = "@index"
 _UNNAMED = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 _BATCH_VALUES = 4 << 20
 _BATCH_BYTES = 32 << 20
-_SHORT_LINE = 8  # bytes
-_COMPRESSED_LINE = 3
+_PLAIN_LINE_BYTES = 8  # a low guess, from which a text file's rows are estimated
+_COMPRESSED_LINE_BYTES = 3
 _TABLE_LOGS = {
     "Delta Lake": re.compile(r"(^|/)_delta_log/"),
     "Hudi": re.compile(r"(^|/)\.hoodie/"),
@@ -50,10 +50,10 @@ def column_name(name: str) -> str:
 class Piece:
     name: str
     columns: list[str]
-    types: list[pa.DataType] | None  # None for text, which has none
+    types: list[pa.DataType] | None  # None for a text file
     read: Reader
-    rows: int  # for text, a high guess
-    computed: dict[str, Computed] = field(default_factory=dict)  # columns that are not stored in it
+    rows: int  # for a text file, a high estimate
+    computed: dict[str, Computed] = field(default_factory=dict)  # columns that the piece does not store
     has_header: bool = True
     divide: Callable[[int], Iterable[tuple[Reader, int]]] | None = None  # into runs of about so many rows
     first_row: int = 0  # in its file
@@ -69,7 +69,7 @@ class Piece:
 
 
 def runs_of(sizes: Sequence[int], most: int) -> Iterator[range]:
-    """Consecutive places whose sizes add up to at most `most`, or else one place."""
+    """Groups consecutive places into runs of at most `most` in size. A larger item is a run alone."""
     start = 0
     total = 0
     for place, size in enumerate(sizes):
@@ -92,27 +92,31 @@ def _glob_matches(name: str, pattern: list[str]) -> bool:
 
 
 def _refuse_table_formats(source: str, folder: Location, names: Iterable[str]) -> None:
-    """These formats keep removed rows in their Parquet files. `folder` may be one partition of a table."""
+    """Refuses Delta Lake, Hudi and Iceberg tables, whose Parquet files also keep removed rows.
+
+    `folder` may be one partition of such a table, so the folders above it are checked too.
+    """
     folders = [folder]
     while "=" in folders[-1].name or folders[-1].name == "data":
         folders.append(folders[-1].parent)
-    logs = (
+    log_files = (
         f"{log}/{name}"
         for log in ("_delta_log", ".hoodie", "metadata")
-        for up in folders[-2:]
-        if (up / log).is_folder()
-        for name in (up / log).files()
+        for root in folders[-2:]
+        if (root / log).is_folder()
+        for name in (root / log).files()
     )
-    for name in chain(names, logs):
-        if found := next((kind for kind, log in _TABLE_LOGS.items() if log.search(name)), None):
-            raise UserError(
-                f"{source} is in a {found} table ({name}), whose files also keep removed rows. "
-                "Export its current rows as plain Parquet."
-            )
+    for name in chain(names, log_files):
+        for kind, pattern in _TABLE_LOGS.items():
+            if pattern.search(name):
+                raise UserError(
+                    f"{source} is in a {kind} table ({name}), whose files also keep removed rows. "
+                    "Export its current rows as plain Parquet."
+                )
 
 
 def data_files(source: str) -> dict[str, Location]:
-    """The data files at a path, by their name below it. Spark's marker files begin with _ or a dot."""
+    """The data files at a path, by relative name. Names that begin with _ or a dot are skipped."""
     root = Location(source)
     pattern = []
     if root.exists() and not root.is_folder():
@@ -122,45 +126,46 @@ def data_files(source: str) -> dict[str, Location]:
     if not root.exists():
         path, mark, query = (root.uri, "", "") if root.is_local else root.uri.partition("?")
         steps = path.split("/")
-        wild = next((i for i, step in enumerate(steps) if re.search(r"[*?\[]", step)), None)
-        if wild is None:
+        first_glob = next((i for i, step in enumerate(steps) if re.search(r"[*?\[]", step)), None)
+        if first_glob is None:
             raise UserError(f"{source} does not exist. Check the path.")
-        root = Location("/".join(steps[:wild]) + "/" + mark + query)
-        pattern = steps[wild:]
+        root = Location("/".join(steps[:first_glob]) + "/" + mark + query)
+        pattern = steps[first_glob:]
     present = root.files()
     files = {
         name: root / name
         for name, info in present.items()
         if info.size and _glob_matches(name, pattern) and not re.search(r"(^|/)[_.]", name)
     }
-    tops = {name.partition("/")[0] for name in files}
-    _refuse_table_formats(source, root, (name for name in present if name.partition("/")[0] in tops))
+    top_folders = {name.partition("/")[0] for name in files}
+    _refuse_table_formats(source, root, (name for name in present if name.partition("/")[0] in top_folders))
     if not files:
         raise UserError(f"There are no data files at {source}. Check the path.")
     return files
 
 
-def _counting(start: int, step: int, first_row: int, length: int) -> pa.Array:
+def _range_values(start: int, step: int, first_row: int, length: int) -> pa.Array:
     return pa.array(start + step * np.arange(first_row, first_row + length))
 
 
 def _range_index(schema: pa.Schema) -> dict[str, Computed]:
-    """pandas saves an index such as 0, 1, 2, … as a note in the metadata, not as a column."""
+    """The index that pandas saved as a range in the metadata, such as 0, 1, 2, …, as a computed column."""
     indices = (schema.pandas_metadata or {}).get("index_columns", [])
     return {
-        column_name(str(index["name"] or "")): partial(_counting, index["start"], index["step"])
+        column_name(str(index["name"] or "")): partial(_range_values, index["start"], index["step"])
         for index in indices
         if isinstance(index, dict)
     }
 
 
 def _batch_rows(parquet: pq.ParquetFile, groups: range, columns: list[str]) -> int:
-    """A dictionary hides how long its texts are, so some rows are measured too."""
+    """How many rows to read at once. The metadata hides a dictionary's size, so we also measure some rows."""
     rows = 1 << 20
     for group in map(parquet.metadata.row_group, groups):
         values = sum(group.column(i).num_values for i in range(group.num_columns))
         share = min(_BATCH_VALUES / max(1, values), 2 * _BATCH_BYTES / max(1, group.total_byte_size))
-        rows = min(rows, int(share * group.num_rows)) if group.num_rows else rows
+        if group.num_rows:
+            rows = min(rows, int(share * group.num_rows))
     first = next(parquet.iter_batches(256, groups, columns))
     return max(256, min(rows, _BATCH_BYTES * len(first) // max(1, first.nbytes)))
 
@@ -201,19 +206,19 @@ def _parquet_piece(file: Location) -> Piece:
 
 
 def second_name(name: str) -> str:
-    """What the second of two columns with one name is called, as in pandas. Both may be an edge's ends."""
+    """The name of the second of two columns with one name, as in pandas. An edge's ends may share a name."""
     return f"{name}.1"
 
 
 def _text_piece(file: Location, required: Sequence[str], header: Sequence[str] | None) -> Piece | None:
-    seconds = [name for name in required if name in map(second_name, required)]
-    named = [name for name in required if name not in (ROW_NUMBER, SAVED_INDEX, *seconds)]
+    second_names = [name for name in required if name in map(second_name, required)]
+    named = [name for name in required if name not in (ROW_NUMBER, SAVED_INDEX, *second_names)]
     if (layout := find_layout(first_lines(file), str(file), named, header)) is None:
         return None
     layout = replace(layout, is_quoted=is_quoted(file, layout))
     names = list(map(column_name, layout.names))
     for place, name in enumerate(names):
-        if name in names[:place] and plain(second_name(name)) in map(plain, seconds):
+        if name in names[:place] and plain(second_name(name)) in map(plain, second_names):
             names[place] = second_name(name)
     ids = [place for place, name in enumerate(names) if plain(name) in map(plain, required)]
 
@@ -221,8 +226,9 @@ def _text_piece(file: Location, required: Sequence[str], header: Sequence[str] |
         for columns in read_cells(file, layout, ids):
             yield [columns[place] for place in places]
 
-    line = _COMPRESSED_LINE if file.name.endswith((".gz", ".bz2", ".zst", ".zip")) else _SHORT_LINE
-    return Piece(str(file), names, None, read, file.info().size // line, has_header=layout.has_header)
+    is_compressed = file.name.endswith((".gz", ".bz2", ".zst", ".zip"))
+    rows = file.info().size // (_COMPRESSED_LINE_BYTES if is_compressed else _PLAIN_LINE_BYTES)
+    return Piece(str(file), names, None, read, rows, has_header=layout.has_header)
 
 
 def _constant(text: str, _first_row: int, length: int) -> pa.Array:
@@ -230,15 +236,18 @@ def _constant(text: str, _first_row: int, length: int) -> pa.Array:
 
 
 def file_pieces(source: str, required: Sequence[str], header: Sequence[str] | None) -> Iterator[Piece]:
-    for below, file in data_files(source).items():
+    for relative_path, file in data_files(source).items():
         with file.open() as handle:
             is_parquet = handle.read(4) == b"PAR1" or file.name.endswith(".parquet")
-        if piece := _parquet_piece(file) if is_parquet else _text_piece(file, required, header):
-            # Hive keeps some columns in folder names: `split=train/part-0.parquet`.
-            for name, is_pair, value in (step.partition("=") for step in below.split("/")[:-1]):
-                if is_pair:
-                    piece.computed[unquote(name)] = partial(_constant, unquote(value))
-            yield piece
+        piece = _parquet_piece(file) if is_parquet else _text_piece(file, required, header)
+        if piece is None:
+            continue
+        # Hive keeps some columns in folder names: `split=train/part-0.parquet`.
+        for folder in relative_path.split("/")[:-1]:
+            name, is_pair, value = folder.partition("=")
+            if is_pair:
+                piece.computed[unquote(name)] = partial(_constant, unquote(value))
+        yield piece
 
 
 @dataclass(frozen=True)
@@ -251,14 +260,14 @@ class _Slice:
             yield batch.columns
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As it is, a slice would take its whole table along to a worker."""
+        """Pickles only the slice's rows. By default, Arrow would send the whole table to a worker."""
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, self.table.schema) as stream:
             stream.write_table(self.table)
-        return _slice_of, (sink.getvalue(),)
+        return _unpickle_slice, (sink.getvalue(),)
 
 
-def _slice_of(stream: pa.Buffer) -> _Slice:
+def _unpickle_slice(stream: pa.Buffer) -> _Slice:
     return _Slice(pa.ipc.open_stream(stream).read_all())
 
 

@@ -72,7 +72,7 @@ def convert(
 
 
 def joined(pieces: Sequence[pa.Array]) -> pa.Array:
-    """One array. Files that give a column different types meet in text."""
+    """Concatenates a column's pieces. If their types differ, all become text."""
     if len(pieces) == 1:
         return pieces[0]
     is_mixed = len({piece.type for piece in pieces}) > 1
@@ -125,14 +125,17 @@ class Rows:
 
 
 def _open(source: Source, what: str, keys: Sequence[str], stored: Roles) -> Table:
-    """The key columns may have the stored table's names, or the standard ones: `id`, `src` and `dst`."""
+    """Opens a later table. Its key columns may have their stored names, or be `id`, `src` and `dst`."""
     own = [stored.names.get(role, role) for role in keys]
     choices = [own, list(keys)]
-    if own[0] in (ROW_NUMBER, SAVED_INDEX):  # any table has these, unless its `id` is something else
-        choices = [own] if "id" in map(plain, stored.unused) else choices[::-1]
-    unlabelled = [name for name in stored.header if name not in map(stored.names.get, ("label", "split"))]
+    if own[0] in (ROW_NUMBER, SAVED_INDEX):
+        # Every table has row numbers, so look for `id` first, unless the stored table left its `id` unused.
+        choices = [own] if "id" in map(plain, stored.unused) else [list(keys), own]
+    label_columns = stored.names.get("label"), stored.names.get("split")
+    unlabelled = [name for name in stored.header if name not in label_columns]
+    headers: list[Sequence[str] | None] = [stored.header, unlabelled, None] if stored.header else [None]
     errors = []
-    for header in [stored.header, unlabelled, None] if stored.header else [None]:
+    for header in headers:
         for names in choices:
             try:
                 return Table(source, what, dict.fromkeys(names, ""), header)
@@ -150,23 +153,32 @@ def _spelling(
 
 
 def _role_names(role: str, stored: Roles) -> tuple[str, ...]:
-    """A role's column may have its stored name or the role's own, unless the stored table used that."""
-    if role in stored.names and role.startswith("link"):
-        return (stored.names[role],)
+    """The names that a role's column may have: its stored name, and the name of the role itself.
+
+    The role's name is left out if the stored table has a column of that name.
+    """
+    name = stored.names.get(role)
+    if name is not None and role.startswith("link"):
+        return (name,)
     taken = [*(each.name for each in stored.features), *stored.names.values()]
-    taken += stored.unused if role != "label" else ()
-    own = [stored.names[role]] if stored.names.get(role) not in (None, ROW_NUMBER, SAVED_INDEX) else []
-    return (*own, role) if plain(role) not in map(plain, taken) else tuple(own)
+    if role != "label":
+        taken += stored.unused
+    own = () if name is None or name in (ROW_NUMBER, SAVED_INDEX) else (name,)
+    return own if plain(role) in map(plain, taken) else (*own, role)
 
 
 def _match(table: Table, stored: Roles, keys: Sequence[str], others: Sequence[str]) -> Roles:
     """The roles and features that this table has, under its own names and in its own spellings."""
     names = dict(zip(keys, table.identity, strict=True))
     for role in others:
-        masks = mask_columns(table) if role == "split" else []
-        choices = _role_names(role, stored)[:: -1 if role == "label" else 1]  # `label` comes first
-        if found := next(filter(None, [*map(table.find, choices), *masks]), None):
-            names[role] = found
+        choices = _role_names(role, stored)
+        if role == "label":  # a column called `label` wins over the stored name
+            choices = choices[::-1]
+        found = [name for name in map(table.find, choices) if name]
+        if role == "split":
+            found += mask_columns(table)
+        if found:
+            names[role] = found[0]
     features = tuple(
         replace(each, name=name, spelling=_spelling(table, name, each.kind, each.spelling, stored))
         for each in stored.features
@@ -184,18 +196,21 @@ def _match(table: Table, stored: Roles, keys: Sequence[str], others: Sequence[st
 def _json_fields(
     stored: Roles, keys: Sequence[str], others: Sequence[str], optional: Collection[str]
 ) -> list[JsonField]:
-    def of_role(role: str) -> JsonField:
+    def role_field(role: str) -> JsonField:
         is_number = role == "weight" or (role == "time" and stored.time_kind == "number")
         names = _role_names(role, stored) or ((role,) if role in keys else ())
-        return JsonField(names, is_number, role in optional, 1 if role == "weight" else None)
+        return JsonField(
+            names, is_number, is_optional=role in optional, default=1 if role == "weight" else None
+        )
 
     features = [JsonField((each.name,), each.kind == "number") for each in stored.features]
-    return [field for field in [*map(of_role, [*keys, *others]), *features] if field.names]
+    fields = [role_field(role) for role in (*keys, *others)] + features
+    return [field for field in fields if field.names]
 
 
 @dataclass(frozen=True)
 class RowReader:
-    """Reads a graph's later tables. Each has the columns that were found; a `Delta` says which it needs."""
+    """Reads the tables that come after `partition`. A `Delta` then checks for the columns that it needs."""
 
     schema: Schema
     time_span: Callable[[], tuple[float, float]]  # the graph's first and last time
@@ -219,21 +234,19 @@ class RowReader:
         table = _open(source, what, keys, stored)
         roles = _match(table, stored, keys, others)
         read = labels(table, roles.names["label"]) if labels and "label" in roles.names else as_text
-        chunks = list(table.chunks(used_columns(table, roles)))
-        allows_empty_ends = self.drops_unknown and "weight" in others  # of edges, and not of pairs
-        typed = chunks or [
-            Chunk(dict.fromkeys(used_columns(table, roles), pa.nulls(0)), table.name, 0, table)
-        ]
-        pieces = [convert(chunk, roles, read, allows_empty_ends) for chunk in typed]
+        used = used_columns(table, roles)
+        chunks = list(table.chunks(used))
+        allows_empty_ends = self.drops_unknown and "weight" in others  # true of edges, but not of pairs
+        no_rows = Chunk(dict.fromkeys(used, pa.nulls(0)), table.name, 0, table)
+        pieces = [convert(chunk, roles, read, allows_empty_ends) for chunk in chunks or [no_rows]]
         columns = {name: joined([piece[name] for piece in pieces]) for name in pieces[0]}
         if "time" in columns and roles.time_kind == "number":
-            refuse_other_units(
-                {table.name: span_of(columns["time"].to_numpy()), "the graph": self.time_span()}
-            )
+            span = span_of(columns["time"].to_numpy())
+            refuse_other_units({table.name: span, "the graph": self.time_span()})
         return Rows(table, roles, chunks, columns)
 
-    def _timed(self, stored: Roles) -> Roles:
-        """With the graph's kind of times, and its spelling where this table has shown none."""
+    def _with_time_format(self, stored: Roles) -> Roles:
+        """The roles with the graph's kind of time. A table with no time spelling takes the graph's."""
         usual = stored if stored.time_spelling else self.schema.time_roles
         return replace(
             stored,
@@ -249,13 +262,14 @@ class RowReader:
         roles: Sequence[str] = (),
         labels: Callable[[Table, str], LabelText] | None = None,
     ) -> Rows:
-        """Ids, times, links and features; and any of the `roles` "label", "split" and "graph"."""
+        """Reads nodes' ids, times, links and features. `roles` may add "label", "split" and "graph"."""
         own = self.schema.node_types[node_type]
         links = {link_role(relation): name for relation, name in self.schema.links(node_type).items()}
         has_time = own.roles.names.get("time") not in (None, *links.values())
-        stored = self._timed(own.roles) if has_time else own.roles
-        stored = replace(stored, names=stored.names | links) if links else stored
-        return self._read(source, own.name, stored, ["id"], [*roles, *["time"] * has_time, *links], labels)
+        stored = self._with_time_format(own.roles) if has_time else own.roles
+        stored = replace(stored, names=stored.names | links)
+        others = [*roles, "time", *links] if has_time else [*roles, *links]
+        return self._read(source, own.name, stored, ["id"], others, labels)
 
     def edges(
         self,
@@ -264,19 +278,21 @@ class RowReader:
         roles: Sequence[str] = (),
         labels: Callable[[Table, str], LabelText] | None = None,
     ) -> Rows:
-        """Ends, times, weights and features; and any of the `roles` "label" and "split"."""
+        """Reads edges' ends, times, weights and features. `roles` may add "label" and "split"."""
         own = self.schema.relations[relation]
         has_time = "time" in own.roles.names
-        stored = self._timed(own.roles) if has_time else own.roles
-        others = [*roles, *["time"] * has_time, *["weight"] * (not own.is_link)]
+        stored = self._with_time_format(own.roles) if has_time else own.roles
+        others = [*roles, "time"] if has_time else [*roles]
+        if not own.is_link:
+            others.append("weight")
         return self._read(source, own.name, stored, ["src", "dst"], others, labels)
 
     def keys(self, own: NodeType | Relation, source: Source, with_times: bool = False) -> Rows:
         """The ids or pairs that a table lists, as for a removal."""
         keys = ["id"] if isinstance(own, NodeType) else ["src", "dst"]
         has_time = with_times and "time" in own.roles.names
-        stored = replace(self._timed(own.roles), features=())
-        rows = self._read(source, own.name, stored, keys, ["time"] * has_time, optional=["time"])
+        stored = replace(self._with_time_format(own.roles), features=())
+        rows = self._read(source, own.name, stored, keys, ["time"] if has_time else [], optional=["time"])
         if rows.is_numbered:
             rows.table.require("id")
         return rows
@@ -290,18 +306,20 @@ class RowReader:
         with_features: bool = False,
         labels: Callable[[Table, str], LabelText] | None = None,
     ) -> Rows:
-        """The ids or pairs to predict or train on, each at the time in its column `time`, if it has one."""
+        """Reads the ids or pairs to predict or train on, with their times if there is a column `time`."""
         keys = ["id"] if isinstance(own, NodeType) else ["src", "dst"]
         kept = [*keys, "label"] if isinstance(own, NodeType) else [*keys, "time"]
         stored = replace(
-            self._timed(own.roles),
+            self._with_time_format(own.roles),
             names={role: name for role, name in own.roles.names.items() if role in kept},
             features=own.roles.features if with_features else (),
             header=() if labels else own.roles.header,
             unused=(),
         )
         with_times = with_times and bool(self.schema.time)
-        others = [*["label", "split"] * bool(labels), *["time"] * with_times]
+        others = ["label", "split"] if labels else []
+        if with_times:
+            others.append("time")
         rows = self._read(source, what, stored, keys, others, labels, optional=["time"])
         if rows.is_numbered:
             rows.table.require("id")
@@ -310,11 +328,15 @@ class RowReader:
         return rows
 
     def _refuse_unread_times(self, rows: Rows, stored: Roles) -> None:
-        """Examples whose times were ignored would see their future."""
-        known = {*stored.names.values(), *stored.unused, *(each.name for each in stored.features)}
-        known = {*map(plain, known), *map(plain, rows.roles.names.values())}
-        for name in (name for name in rows.table.columns if plain(name) not in known):
-            kind = kind_of(first_values(rows.table, name)) if rows.table.is_in_every_file(name) else None
+        """Refuses an unused column that looks like times. Without them, examples would see their future."""
+        features = [each.name for each in stored.features]
+        known = set(
+            map(plain, [*stored.names.values(), *stored.unused, *features, *rows.roles.names.values()])
+        )
+        for name in rows.table.columns:
+            if plain(name) in known or not rows.table.is_in_every_file(name):
+                continue
+            kind = kind_of(first_values(rows.table, name))
             if kind == self.schema.time == "date" or (kind and TIME_LIKE_NAME.search(name)):
                 raise UserError(
                     f"{rows.name}: column {name!r} looks like the examples' times, but only a column called "

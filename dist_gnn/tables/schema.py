@@ -13,6 +13,8 @@ from pydantic import BaseModel, Field
 
 Kind = Literal["number", "boolean", "date", "category", "list", "text"]
 
+Direction = Literal["undirected", "forward", "both"]
+
 TimeKind = Literal["date", "number"]
 NO_TIME = float("-inf")  # times are float64: microseconds since 1970 in UTC, or the user's numbers
 DAY = 86_400e6
@@ -35,7 +37,7 @@ class Feature:
     spelling: str | None = None
     halved: bool = False  # lists in float16 and numbers in float32, instead of float32 and float64
     doubled: bool = False  # a list in float64, as float32 would round its large numbers together
-    text_model: str | None = None  # it embeds a text; without one, words are hashed
+    text_model: str | None = None  # the model that embeds the text; without a model, words are hashed
     revision: str | None = None  # of that model
 
     @property
@@ -45,7 +47,7 @@ class Feature:
 
     @property
     def as_is(self) -> bool:
-        """A list called `features` is neither filled nor scaled."""
+        """Whether it is a list called `features`, which is neither filled nor scaled."""
         return self.kind == "list" and plain(self.name) == "features"
 
     @property
@@ -55,7 +57,7 @@ class Feature:
 
     @property
     def stored_name(self) -> str:
-        """The prefix keeps users' names apart from the store's own."""
+        """The column's name in the store. The prefix keeps users' names apart from the store's own."""
         return f"x_{plain(self.name)}"
 
 
@@ -65,17 +67,17 @@ class Roles:
 
     names: dict[str, str] = field(default_factory=dict)
     features: tuple[Feature, ...] = ()
-    # How it was read, so that new rows are read the same way.
-    header: tuple[str, ...] = ()  # of files without one
+    # How the table was read, so that new rows are read the same way.
+    header: tuple[str, ...] = ()  # the column names of files that have no header
     flagged: tuple[str, ...] = ()  # the kinds whose spelling the user gave
     decimal: str | None = None  # of labels and weights
     time_kind: TimeKind | None = None  # None if the times come from a link, or all are gaps
     time_spelling: str | None = None
-    unused: tuple[str, ...] = ()  # its other columns
+    unused: tuple[str, ...] = ()  # the table's other columns
 
 
 class EdgeType(NamedTuple):
-    """A relation's edges as they carry messages. One that goes both ways has a second, reversed type."""
+    """One direction of a relation's edges. A relation that goes both ways has a second, reversed type."""
 
     relation: int
     src: int  # the node types of its ends
@@ -101,7 +103,7 @@ class Metagraph:
         return [[of for of, each in numbered if each.dst == dst] for dst in range(self.node_types)]
 
     def of_relation(self, relation: int) -> list[int]:
-        """Its edge type as it was given, and then any reversed one."""
+        """A relation's edge types: the given direction, and then the reverse if there is one."""
         return [of for of, each in enumerate(self.edge_types) if each.relation == relation]
 
 
@@ -130,7 +132,7 @@ class RelationShape(BaseModel):
     name: str = "edge"
     src: str = "node"  # the types of its ends
     dst: str = "node"
-    direction: Literal["undirected", "forward", "both"]
+    direction: Direction
 
     def __str__(self) -> str:
         return f"{self.name} ({self.src} to {self.dst}, {self.direction})"
@@ -185,7 +187,7 @@ class Schema(BaseModel):
 
     @property
     def only_relation(self) -> int | None:
-        """Links count only if there is nothing else."""
+        """The graph's only relation, or None. Links are ignored, unless a link is the only relation."""
         found = [
             number
             for number, each in enumerate(self.relations)
@@ -194,7 +196,7 @@ class Schema(BaseModel):
         return found[0] if len(found) == 1 else None
 
     def ends(self, relation: int) -> tuple[int, int]:
-        """The types of its sources and destinations."""
+        """The node types of a relation's sources and destinations."""
         own = self.relations[relation]
         return self.type_names.index(own.src), self.type_names.index(own.dst)
 
@@ -212,17 +214,17 @@ class Schema(BaseModel):
 
     @property
     def time_roles(self) -> Roles:
-        """The roles of a table that shows how this graph spells its times; blank ones if tables differ."""
+        """The roles of a table that shows the graph's time spelling. Empty roles if the tables disagree."""
         spelled = [each.roles for each in self.tables if each.roles.time_spelling]
         return spelled[0] if len({roles.time_spelling for roles in spelled}) == 1 else Roles()
 
     def is_timed(self, relation: int) -> bool:
-        """Whether its edges have times: their own, or their ends'."""
+        """Whether a relation's edges have times, either their own or from their ends."""
         has_own = "time" in self.relations[relation].roles.names
         return has_own or any(self.timed_types[end] for end in self.ends(relation))
 
     def gives_time(self, relation: int) -> bool:
-        """Whether it is the link from which its rows take their time."""
+        """Whether the relation is a link through which its source nodes get their time."""
         own = self.relations[relation]
         roles = self.node_types[self.type_names.index(own.src)].roles
         return own.is_link and roles.names.get("time") == own.roles.names["dst"]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, get_args
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
@@ -10,11 +10,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from dist_gnn.config import parse_yaml
 from dist_gnn.errors import UserError, shown, suggestion
 from dist_gnn.files import Location
-from dist_gnn.tables.schema import plain
+from dist_gnn.tables.schema import Direction, plain
 
 MAX_TYPES = 100
 MAX_RELATIONS = 1000
-_OTHER_NAMES = {  # spelling alone would not find these
+_OTHER_NAMES = {  # synonyms of keys, for suggestions that similar spelling would not find
     **dict.fromkeys(["file", "path", "files"], "table"),
     **dict.fromkeys(["key", "primary_key", "id_column"], "id"),
     **dict.fromkeys(["foreign_keys", "references"], "links"),
@@ -27,12 +27,11 @@ _OTHER_NAMES = {  # spelling alone would not find these
 
 
 def _names(given: Any) -> Any:
-    """`a,b` is a list too."""
+    """Accepts the text `a,b` for a list of names."""
     return [name.strip() for name in given.split(",") if name.strip()] if isinstance(given, str) else given
 
 
 Names = Annotated[list[str], BeforeValidator(_names)]
-Direction = Literal["undirected", "forward", "both"]
 
 
 class _Section(BaseModel):
@@ -44,7 +43,7 @@ class TableSchema(_Section):
     header: Names | None = None
     label: str | None = None  # a role that is not named takes the column of its own name, if there is one
     split: str | None = None
-    time: str | None = None  # only if it is named. In a type, it may be a link.
+    time: str | None = None  # never found by its name alone. In a node type, it may name a link
     features: Names | None = None
     exclude: Names = []
     categorical: Names = []
@@ -58,7 +57,7 @@ class NodeSchema(TableSchema):
 
     @property
     def time_from(self) -> str | None:
-        """The type whose time its rows take."""
+        """The linked type from which this type's rows take their time, if `time` names a link."""
         return {plain(column): its_type for column, its_type in self.links.items()}.get(
             plain(self.time or "")
         )
@@ -167,7 +166,7 @@ def _check_inherited_times(schema: SchemaFile) -> None:
 
 
 def _refuse_repeated_keys(node: yaml.Node | None, depth: int = 4) -> None:
-    """YAML would keep the last, and a table or a link would be lost unseen."""
+    """Refuses a key that comes twice. YAML would keep the last, and silently lose a table or a link."""
     if isinstance(node, yaml.MappingNode) and depth:
         keys = [key.value for key, _ in node.value]
         for place, (key, value) in enumerate(node.value):
@@ -178,8 +177,8 @@ def _refuse_repeated_keys(node: yaml.Node | None, depth: int = 4) -> None:
             _refuse_repeated_keys(value, depth - 1)
 
 
-def _beside(file: Location, table: Any) -> Any:
-    """A path in a schema file is relative to that file."""
+def _resolve_path(file: Location, table: Any) -> Any:
+    """Resolves a table's path, which is relative to the schema file."""
     if not isinstance(table, str):
         raise UserError(f"The table {shown(table)} is not a path. Give a file, a folder, a glob or a URI.")
     is_relative = "://" not in table and not os.path.isabs(os.path.expanduser(table))
@@ -187,7 +186,7 @@ def _beside(file: Location, table: Any) -> Any:
 
 
 def read_schema(source: Any) -> SchemaFile:
-    """From a YAML file, or a mapping of the same form, in which tables may also be in memory."""
+    """Reads a schema from a YAML file or a mapping. A mapping's tables may also be in memory."""
     file = None if isinstance(source, Mapping) else Location(source)
     if file and not file.info().is_file:
         raise UserError(f"The schema {source} is not a file. Check the path.")
@@ -207,7 +206,7 @@ def read_schema(source: Any) -> SchemaFile:
         for section in (schema.nodes, schema.edges) if file else ():
             for name, own in section.items():
                 if file and own.table is not None:
-                    section[name] = own.model_copy(update={"table": _beside(file, own.table)})  # type: ignore[assignment]
+                    section[name] = own.model_copy(update={"table": _resolve_path(file, own.table)})  # type: ignore[assignment]
     except UserError as error:
         raise UserError(f"{file or 'The schema'}: {error}") from None
     return schema

@@ -65,7 +65,7 @@ class Chunk:
 
 
 def stamp_of(source: Source) -> str:
-    """Changes whenever a table may have. One in memory has a new stamp each time."""
+    """A text that changes whenever the table may have changed. A table in memory always gets a new stamp."""
     if not isinstance(source, str | PathLike):
         return uuid.uuid4().hex
     infos = {str(file): file.info() for file in data_files(str(source)).values()}
@@ -77,10 +77,10 @@ def _present(piece: Piece) -> set[str]:
 
 
 class Table:
-    """Columns are found whatever their letter case or spacing, and in any order in each file.
+    """A user's table, read in chunks. Column names match in any letter case or spacing, and in any order.
 
     `required` maps the columns that identify a row to the flag that renames each, if there is one.
-    `header` names the columns of text files that have none.
+    `header` names the columns of text files that have no header.
     """
 
     def __init__(
@@ -124,7 +124,7 @@ class Table:
         return {each for each in self._types[column] if each is not None and not pa.types.is_null(each)}
 
     def is_untyped(self, column: str) -> bool:
-        """Whether some file gives it as text, whatever it holds."""
+        """Whether some file has no type for the column, as in CSV."""
         return None in self._types[column]
 
     def find(self, name: str) -> str | None:
@@ -163,11 +163,11 @@ class Table:
 
     @property
     def rows(self) -> int:
-        """For text, a high guess."""
+        """The number of rows. For text files, a high estimate."""
         return sum(piece.rows for piece in self._pieces)
 
     def portions(self, columns: Sequence[str], rows: int) -> list["Table"]:
-        """The table in runs of about so many rows, to be read apart. A text file or row group stays whole."""
+        """Divides the table into tasks of about `rows` rows. A text file or a row group stays whole."""
         self._require_in_every_file(columns)
         pieces = [each for piece in self._pieces for each in piece.divided(rows)]
         if ROW_NUMBER in columns and any(piece.types is None for piece in pieces):

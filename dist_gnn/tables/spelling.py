@@ -45,7 +45,7 @@ def without_gaps(text: pa.Array) -> pa.Array:
 
 
 def plain_numbers(text: pa.Array) -> pa.Array | None:
-    """The quick case: all are written as a program writes them."""
+    """The fast path. Returns None unless all values are plain numbers, such as 1234.5."""
     try:
         text[:16].cast(pa.float64())  # a cast that fails is slow, so most fail here
         return text.cast(pa.float64())
@@ -108,7 +108,7 @@ def unreadable(words: pa.Array, kind: str) -> pa.Array:
 
 
 def proven_spelling(words: pa.Array, kind: str) -> str | None:
-    """The spelling that some of them need: 2,5 needs a decimal comma, and 1,250 proves nothing."""
+    """The spelling that the words prove, if any: 2,5 needs a decimal comma, but 1,250 proves nothing."""
     if kind == "number" and not pc.any(pc.match_substring_regex(words, "[.,]")).as_py():
         return None
     failures = [values.null_count for values in _readings(words, kind)]
@@ -119,10 +119,10 @@ def proven_spelling(words: pa.Array, kind: str) -> str | None:
 
 
 def read_values(words: pa.Array, kind: str, spelling: str | None) -> pa.Array:
-    """Null for what is not of this kind. No value depends on another.
+    """Reads each word as a value of this kind, or as null if it is none. No value depends on another.
 
-    A known spelling binds. Without one, a value that can be read in two ways is null too. The exception is
-    1.250, which has a decimal point.
+    If `spelling` is given, only that spelling is read. Otherwise a word with two readings is null too,
+    except that 1.250 is taken to have a decimal point.
     """
     if spelling or kind == "boolean":
         return READERS[kind][spelling or ""](words)

@@ -9,8 +9,8 @@ from numba import njit
 
 _SPACE = 32
 _PRIME = np.uint64(0x100000001B3)  # FNV-1a's
-_OF_WORDS = np.uint64(0xCBF29CE484222325)
-_OF_TRIGRAMS = np.uint64(0x84222325CBF29CE4)
+_WORD_SEED = np.uint64(0xCBF29CE484222325)
+_TRIGRAM_SEED = np.uint64(0x84222325CBF29CE4)
 
 
 @njit(inline="always")
@@ -23,22 +23,22 @@ def _count(letters: np.ndarray, value: np.uint64, out: np.ndarray) -> None:
 
 @njit(cache=True, nogil=True)
 def _count_all(letters: np.ndarray, ends: np.ndarray, out: np.ndarray) -> None:
-    """Each word has a space before and after it, which its first and last trigram include."""
+    """Counts each row's words and trigrams. A word's first and last trigram include the spaces around it."""
     start = 0
     for row, end in enumerate(ends):
         space = start
         for place in range(start + 1, end):
             if letters[place] != _SPACE:
-                _count(letters[place - 1 : place + 2], _OF_TRIGRAMS, out[row])
+                _count(letters[place - 1 : place + 2], _TRIGRAM_SEED, out[row])
                 continue
             if place > space + 1:
-                _count(letters[space + 1 : place], _OF_WORDS, out[row])
+                _count(letters[space + 1 : place], _WORD_SEED, out[row])
             space = place
         start = end
 
 
 def hashed(text: pa.Array, width: int) -> np.ndarray:
-    """Rows of unit length, or of zeros for a gap. Letter case and punctuation make no difference."""
+    """Each text as a vector of unit length, or zeros for a gap. Letter case and punctuation are ignored."""
     words = pc.replace_substring_regex(text.fill_null(""), r"[^\pL\pN\pM]+", " ").to_pylist()
     rows = [f" {unicodedata.normalize('NFKC', row).casefold()} " for row in words]
     letters = np.frombuffer("".join(rows).encode("utf-32-le"), np.uint32)

@@ -57,7 +57,7 @@ def _loaded(name: str, revision: str | None) -> tuple[Any, str]:
 
 
 def pinned(column: str, name: str, halved: bool) -> Feature:
-    """A column's feature, with the model as it is today."""
+    """A text column's feature, pinned to the model's current revision."""
     if Path(name).exists() or name.startswith((".", "/")):
         name = str(Path(name).resolve())
     elif "/" not in name:
@@ -69,7 +69,7 @@ def pinned(column: str, name: str, halved: bool) -> Feature:
 
 
 def embedded(text: pa.Array, feature: Feature) -> np.ndarray:
-    """Rows of unit length, or of zeros for a gap."""
+    """Each text's embedding, of unit length, or zeros for a gap."""
     distinct = text.unique().drop_null()
     vectors = np.zeros((len(distinct) + 1, feature.width), np.float16 if feature.halved else np.float32)
     if len(distinct):

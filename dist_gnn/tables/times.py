@@ -15,16 +15,15 @@ from dist_gnn.tables.spelling import BadValue, proven_spelling, refuse, unreadab
 from dist_gnn.tables.values import as_kind, as_text, decoded, is_date, is_number, is_text
 
 _LARGEST = 2**53  # float64 tells whole numbers apart up to here
-_LAST_DATE = (
-    253_402_300_799e6  # the last second of 9999; float64 would round a later time into the year 10000
-)
+# The last second of 9999. float64 would round a later time into the year 10000.
+_LAST_DATE = 253_402_300_799e6
 _UNIT_RATIO = 50  # 20240131 is 85 times less than the same day in seconds
 _LEAST_CLOCK = 1000  # smaller times may be a count from the start
 _GLANCED_ROWS = 1000
 
 
 def first_values(table: Table, name: str) -> pa.Array:
-    """Some that are not gaps."""
+    """The column's first few values that are not gaps."""
     for chunk in table.chunks([name]):
         column = decoded(chunk.columns[name])
         if len(values := (without_gaps(column) if is_text(column) else column).drop_null()):
@@ -33,7 +32,7 @@ def first_values(table: Table, name: str) -> pa.Array:
 
 
 def kind_of(values: pa.Array) -> TimeKind | None:
-    """What most of them are."""
+    """Whether most of the values are dates or numbers. None if they are neither."""
     if not is_text(values):
         return "date" if is_date(values) else "number" if is_number(values) else None
     kinds: tuple[TimeKind, ...] = "number", "date"
@@ -103,7 +102,7 @@ def one_time(value: Any, schema: Schema, what: str) -> float:
 
 
 def time_column(times: np.ndarray, kind: TimeKind | None) -> pa.Array:
-    """As users get them."""
+    """Stored times as a column for users: timestamps or numbers, with null for no time."""
     column = pa.array(times, pa.float64(), mask=times == NO_TIME)
     return column.cast(pa.int64(), safe=False).cast(DATE_TYPE) if kind == "date" else column
 

@@ -106,7 +106,7 @@ SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation", "dev"], VAL)
 
 
 def as_text(column: pa.Array) -> pa.Array:
-    """Null where empty."""
+    """The column as text, with null for an empty value."""
     column = decoded(column)
     if pa.types.is_floating(column.type):
         column = pc.if_else(pc.is_nan(column), None, column.cast(pa.float64()))
@@ -117,10 +117,15 @@ def as_text(column: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(text, ""), None, text)
 
 
-def as_integers(column: pa.Array) -> pa.Array:
-    """Text or int64 as int64: 7, 7.0 and R's 1e+05 are integers. Codes such as 007 become null.
+def without_nulls(text: pa.Array) -> pa.Array:
+    """Turns \\N, which databases write for null, into null. Words such as NA or none are kept."""
+    return pc.if_else(pc.equal(text, r"\N"), None, text)
 
-    So do 12,000 and 12.000, which may be twelve or twelve thousand.
+
+def as_integers(column: pa.Array) -> pa.Array:
+    """Reads text as int64. 7, 7.0 and R's 1e+05 are integers. A column that is not text stays as it is.
+
+    Codes such as 007 become null. So do 12,000 and 12.000, which may mean twelve or twelve thousand.
     """
     if not is_text(column):
         return column
@@ -144,7 +149,7 @@ def as_integers(column: pa.Array) -> pa.Array:
 
 
 def _refuse_rounded(keys: pa.Array) -> None:
-    """A program that held long ids as floats has written them with their last digits lost."""
+    """Refuses long ids that a program has held as floats, and so written without their last digits."""
     letters = (keys.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
     if b"." in letters or b"+" in letters:  # far quicker than the pattern
         refuse(
@@ -230,7 +235,7 @@ def composed(text: pa.Array) -> pa.Array:
 
 
 def places_among(values: pa.Array, known: pa.Array) -> pa.Array:
-    """Null for a value that is not there in any Unicode form, with or without spaces around it."""
+    """Each value's index in `known`, or null. Unicode forms and surrounding spaces make no difference."""
     places = pc.index_in(values, known)
     if is_text(values) and places.null_count > values.null_count:
         loose = (pc.utf8_trim_whitespace(composed(text)) for text in (values, known))
@@ -239,7 +244,7 @@ def places_among(values: pa.Array, known: pa.Array) -> pa.Array:
 
 
 def twin_warnings(words: Iterable[str], what: str) -> list[str]:
-    """About values such as `Paris` and `paris.`, which may or may not be meant as one."""
+    """A warning about values such as `Paris` and `paris.`, which may be meant as the same value."""
     forms: dict[str, set[str]] = {}
     for word in (unicodedata.normalize("NFC", word) for word in words):
         forms.setdefault(unicodedata.normalize("NFKC", word).casefold().strip(" ."), set()).add(word)
@@ -261,9 +266,9 @@ def link_keys(column: pa.Array) -> pa.Array:
             f"holds the list {keys[row]}, but a link holds one id. Give its items as a table of edges."
         ),
     )
-    return pc.if_else(pc.equal(keys, r"\N"), None, keys)
+    return without_nulls(keys)
 
 
 def are_gaps(keys: pa.Array) -> np.ndarray:
-    """Which are empty, or a word such as NA. In a link, that is no edge unless a node has that id."""
+    """Which keys are empty, or a word such as NA. Such a link means no edge, unless a node has that id."""
     return np.asarray((without_gaps(keys) if is_text(keys) else keys).is_null())

@@ -1,4 +1,4 @@
-"""What in a graph will spoil a model or its scores. `inspect` and `train` both say it."""
+"""Warnings about data that will spoil a model or its scores. `inspect` and `train` both print them."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,8 +13,8 @@ from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import node_examples
 from dist_gnn.tables.outliers import Magnitudes
 from dist_gnn.tables.schema import Feature, Roles
+from dist_gnn.tasks.objectives.classes import MAX_CLASSES
 
-MAX_CLASSES = 5000
 _COMPARED_ROWS = 20_000
 _WIDEST_LIST = 256
 _SAMPLED_NODES = 200_000
@@ -37,8 +37,8 @@ def are_classes(labels: pa.Array) -> bool:
     return not (pa.types.is_floating(labels.type) or (is_integer and len(labels.unique()) > MAX_CLASSES))
 
 
-def _gives_away(column: pd.Series, labels: pd.Series, are_classes: bool) -> bool:
-    """Whether a table of this column's values, made on half the rows, tells the other half's labels."""
+def _leaks_label(column: pd.Series, labels: pd.Series, are_classes: bool) -> bool:
+    """Whether the column alone predicts the labels. A lookup table is fitted and tested on half the rows."""
     is_number = pd.api.types.is_numeric_dtype(column)
     if not are_classes:
         return (
@@ -62,7 +62,7 @@ def _gives_away(column: pd.Series, labels: pd.Series, are_classes: bool) -> bool
 def _labelled_rows(
     stored: StoredGraph, features: Sequence[Feature], runs: Sequence[range]
 ) -> Iterator[pa.RecordBatch]:
-    """At most about `_COMPARED_ROWS`, evenly spread, with the target's labels."""
+    """An even sample of at most about `_COMPARED_ROWS` labelled rows, with the target's labels."""
     count = sum(
         len(labels) - labels.null_count for run in runs for _, labels, *_ in node_examples(stored, [], run)
     )
@@ -73,7 +73,7 @@ def _labelled_rows(
             yield rows.select(names).take(chosen).append_column("label", labels.take(chosen))
 
 
-def _telling_columns(stored: StoredGraph, runs: Sequence[range]) -> list[str]:
+def _leaking_columns(stored: StoredGraph, runs: Sequence[range]) -> list[str]:
     features = [
         each
         for each in stored.target_type.roles.features
@@ -96,7 +96,7 @@ def _telling_columns(stored: StoredGraph, runs: Sequence[range]) -> list[str]:
             else values.to_pandas()
         )
         for place, column in pd.DataFrame(table).items():
-            if _gives_away(column, truth, has_classes):
+            if _leaks_label(column, truth, has_classes):
                 found.append(f"{feature.name}[{place}]" if is_list else feature.name)
     return found
 
@@ -116,7 +116,10 @@ def _has_dates(roles: Roles) -> bool:
 
 
 def _untimed_events(manifest: Manifest) -> list[str]:
-    """Types whose rows refer to a timed row, or to several things, or have a date and refer to one."""
+    """The types and relations that look like events, but have no time.
+
+    An event links to a timed row, or has several links, or has a link and a date.
+    """
     is_timed = dict(zip(manifest.type_names, manifest.timed_types, strict=True))
     found = []
     for own in manifest.node_types:
@@ -128,11 +131,11 @@ def _untimed_events(manifest: Manifest) -> list[str]:
 
 
 def data_warnings(stored: StoredGraph, runs: Sequence[range], predicts_nodes: bool = True) -> list[str]:
-    """From the rows of these runs of nodes."""
+    """All warnings about the data, judged from the nodes in `runs`."""
     warnings = [each for of in range(len(stored.manifest.node_types)) for each in _outliers(stored, of, runs)]
-    if predicts_nodes and (telling := _telling_columns(stored, runs)):
+    if predicts_nodes and (leaking := _leaking_columns(stored, runs)):
         warnings.append(
-            f"The column {listed(telling)} gives the label away. "
+            f"The column {listed(leaking)} gives the label away. "
             "Unless new nodes will have it too, leave it out with --exclude, or `exclude` in a schema."
         )
     if stored.manifest.time and (events := _untimed_events(stored.manifest)):

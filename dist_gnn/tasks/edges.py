@@ -27,7 +27,7 @@ from dist_gnn.tasks.task import Task, Unit
 def single_edges(
     stored: StoredGraph, nodes: range, columns: list[str], both_ways: bool
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """The target's `split_edges`, with an undirected edge once, in a direction that no parts change."""
+    """Like `split_edges` of the target, but gives an undirected edge once, directed by its ends' hashes."""
     hashes = node_hashes(stored) if stored.target_relation.direction == "undirected" else None
     for batch, splits in split_edges(stored, columns, nodes, stored.target_edge_type, both_ways):
         if hashes is not None:

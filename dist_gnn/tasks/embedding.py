@@ -41,7 +41,7 @@ class Embedding(PairTraining):
 
     @classmethod
     def target(cls, name: str | None, graph: Manifest) -> Target:
-        """A relation, whose sources are embedded; or a type that only one relation reaches."""
+        """`name` is a relation, whose sources are embedded, or a node type that is in only one relation."""
         if name not in graph.type_names or name in graph.relation_names:
             return super().target(name, graph)
         own = [number for number, each in enumerate(graph.relations) if name in (each.src, each.dst)]

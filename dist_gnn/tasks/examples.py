@@ -16,10 +16,10 @@ from dist_gnn.tables.schema import NO_SPLIT, NO_TIME
 
 @dataclass(frozen=True)
 class Examples(Tensors):
-    nodes: Tensor  # int32: one example's after another's
+    nodes: Tensor  # int32: the nodes of all examples, concatenated
     sizes: Tensor  # (examples,) how many nodes each has
     targets: Tensor  # (examples, …); of no width where there are none
-    features: Tensor  # (examples, width): an edge's own
+    features: Tensor  # (examples, width): edge features
     times: Tensor | None = None  # (examples,) float64, in a graph with time; may be None if there are none
 
     @classmethod
@@ -39,14 +39,14 @@ class Examples(Tensors):
         return Examples(*(torch.cat(column) for column in given if column))
 
     def at(self, times: np.ndarray | float | None) -> "Examples":
-        """With a time each, or one for all."""
+        """These examples with times: one for each example, or one for all."""
         if times is None:
             return self
         return replace(self, times=torch.tensor(np.broadcast_to(times, len(self)), dtype=torch.float64))
 
     @property
     def node_times(self) -> Tensor | None:
-        """For each of `nodes`."""
+        """The time of each of `nodes`, which is its example's time."""
         return (
             None
             if self.times is None
@@ -66,7 +66,7 @@ class Examples(Tensors):
         return Examples(nodes, self.sizes[rows], self.targets[rows], self.features[rows], times)
 
     def slices(self, nodes: int) -> Iterator[slice]:
-        """Runs of examples with about so many nodes; at least one, even if empty."""
+        """Divides the examples into slices of about `nodes` nodes. No examples give one empty slice."""
         if len(self.nodes) <= nodes:
             yield slice(0, len(self))
             return
@@ -80,7 +80,7 @@ class KeyedExamples:
     """Examples as users know them, before a task has read their labels."""
 
     examples: Examples
-    keys: dict[str, pa.Array]  # the columns that name each in a prediction
+    keys: dict[str, pa.Array]  # the columns that identify each example in a prediction
     labels: pa.Array
     splits: np.ndarray
 
@@ -96,7 +96,10 @@ class KeyedExamples:
         return KeyedExamples(self.examples[rows], keys, self.labels[rows], self.splits[rows])
 
     def predicted_at(self, at: float | None, latest: float) -> "KeyedExamples":
-        """Stored ones: those that exist `at` that time; or else each at its own, or at the latest."""
+        """The stored examples that exist `at` that time, to be predicted at that time.
+
+        Without `at`, each example keeps its own time, or gets `latest` if it has none.
+        """
         own = (
             np.full(len(self.splits), NO_TIME) if self.examples.times is None else self.examples.times.numpy()
         )
@@ -106,7 +109,7 @@ class KeyedExamples:
         return replace(existing, examples=existing.examples.at(at))
 
     def touching(self, are_wanted: np.ndarray) -> "KeyedExamples":
-        """Those that have a wanted node. `are_wanted` has an entry for each of `examples.nodes`."""
+        """The examples that have a wanted node. `are_wanted` has an entry for each of `examples.nodes`."""
         rows = np.repeat(np.arange(len(self.splits)), self.examples.sizes.numpy())
         return self._taken(np.unique(rows[are_wanted]))
 

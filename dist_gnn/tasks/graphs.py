@@ -23,7 +23,7 @@ class GraphUnit(Unit):
     name = "graphs"
 
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
-        """A graph belongs to its first node."""
+        """The graphs whose first node is in `nodes`."""
         graphs = stored.graphs()
         first, last = np.searchsorted(graphs["node"].to_numpy(), [nodes.start, nodes.stop])
         rows = graphs[first:last]

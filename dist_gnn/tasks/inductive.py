@@ -40,7 +40,7 @@ def kept_edges(stored: StoredGraph) -> float:
 
 
 def with_enough_edges(stored: StoredGraph) -> tuple[StoredGraph, float]:
-    """The graph with as many held-out nodes as `auto` takes, and its `kept_edges`."""
+    """The graph, with fewer held-out nodes if `auto` needs that to keep edges; and its `kept_edges`."""
     kept = kept_edges(stored)
     if kept >= LEAST_KEPT_EDGES:
         log.info(

@@ -48,12 +48,12 @@ class GivenPairs(EdgeUnit):
 
 
 class LinkPrediction(PairTraining):
-    """With --top or --embeddings, it is asked about nodes: those at the sources of its relation."""
+    """Scores pairs of nodes. With --top or --embeddings, the examples are the relation's source nodes."""
 
     unit = GivenPairs()
 
     def __init__(self, config: Config, labels: Labels, edge_encoder: Encoder | None = None) -> None:
-        """A product is symmetric. So where a pair's order matters, its source first passes a linear map."""
+        """A dot product is symmetric, so a directed pair's source first goes through a linear map."""
         super().__init__(config, labels)
         self.source_map: nn.Module = nn.Identity()
         if labels.directed:
@@ -73,20 +73,20 @@ class LinkPrediction(PairTraining):
         return torch.cat([logits, (self.as_source(destination) * source).sum(1, keepdim=True)], 1)
 
     def training_loss(self, outputs: Tensor, examples: Examples) -> Tensor:
-        """An edge should outscore its reverse, which random pairs hardly teach.
+        """For directed pairs, also ranks each edge above its reverse, which random pairs hardly teach.
 
-        Only their difference counts. Where edges run both ways, the two terms cancel, and both stay likely.
+        Only the difference of the two logits counts. If edges run both ways, the two terms cancel.
         """
         if not self.objective.labels.directed:
             return super().training_loss(outputs, examples)
-        is_foretold = examples.targets.sum(1) == 0
+        is_target = examples.targets.sum(1) == 0
         reversal = functional.softplus(outputs[:, -1] - outputs[:, 0]).sum()
-        return super().training_loss(outputs[is_foretold, :-1], examples) + reversal
+        return super().training_loss(outputs[is_target, :-1], examples) + reversal
 
     def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
-        """Some edges that still carry messages join in, and only meet their reverses. Their target is 1.
+        """For directed pairs, adds some unmuted edges. They have target 1, and only outrank their reverses.
 
-        Predictions see every stored edge, so the model must also know the way of an edge that it sees.
+        Predictions see every stored edge, so the model must also learn the direction of an edge that it sees.
         """
         muted, view = super().epoch(stored, examples, epoch)
         if not self.objective.labels.directed or view.muted_edges is None:

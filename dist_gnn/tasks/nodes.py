@@ -39,7 +39,7 @@ class NodeTask(Task):
 
     @property
     def training_view(self) -> View:
-        """From an example with a time, the future is hidden instead."""
+        """Inductive training hides held-out nodes, unless the examples have times that hide their future."""
         return View(
             hides_held_out_nodes=bool(self.config.train.inductive) and not self.objective.labels.has_times
         )
@@ -48,7 +48,7 @@ class NodeTask(Task):
         return z
 
     def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
-        """With known labels as inputs, only the nodes whose own label is withheld."""
+        """With `model.label_inputs`, an epoch trains only on the nodes whose own label it withholds."""
         examples, view = super().epoch(stored, examples, epoch)
         if self.config.model.label_inputs:
             examples = examples[

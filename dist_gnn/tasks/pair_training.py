@@ -35,7 +35,7 @@ from dist_gnn.tasks.task import Task
 
 TARGET_SHARE = 0.3
 SCORED_NEGATIVES = 50  # random destinations that a held-out edge is ranked against
-_NEGATIVE_POOL = 4096  # they come from so many nodes, which bounds the cost of scoring
+_NEGATIVE_POOL = 4096  # the nodes that those destinations come from, which bounds the cost of scoring
 
 
 @dataclass(frozen=True)
@@ -90,11 +90,11 @@ class PairTraining(Task):
 
     @property
     def prediction_view(self) -> View:
-        """Held-out edges are links like any other, once nothing is scored against them."""
+        """Predictions see the held-out edges too, since nothing is scored against those edges any more."""
         return replace(self.training_view, hides_held_out_edges=False)
 
     def as_source(self, z: Tensor) -> Tensor:
-        """A pair's logit is the product of this and its destination's outputs."""
+        """A source's vector. Its dot product with the destination's outputs is the pair's logit."""
         return z
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
@@ -122,7 +122,7 @@ class PairTraining(Task):
         for rows, found in edges:
             rows = rows.filter(pa.array(np.isin(found, list(splits)) & are_links(rows)))
             pieces.append(Examples.from_columns(rows["src"].to_numpy(), rows["dst"].to_numpy()))
-            if self.objective.labels.has_times:  # an edge that has always existed cannot be foretold
+            if self.objective.labels.has_times:  # an edge that has always existed cannot be predicted
                 since = rows["since"].to_numpy()
                 pieces[-1] = pieces[-1].at(since)[torch.from_numpy(since > NO_TIME)]
         return self.in_time(stored, Examples.join(pieces))

@@ -50,7 +50,7 @@ def relation_target(name: str | None, graph: Manifest, by_labels: bool) -> Targe
 
 
 def read_labels(path: str, stored: StoredGraph) -> GivenLabels:
-    """Without a `split` column, the ids' hashes split them, as they would in `partition`."""
+    """Reads the `labels` table. Without a `split` column, ids are split by hash, as in `partition`."""
     of_type = stored.target_type
     readers = []
 
@@ -71,7 +71,7 @@ def read_labels(path: str, stored: StoredGraph) -> GivenLabels:
     nodes = ids.find(stored.target.node_type, keys)
     columns: dict[str, Any] = given.columns | {"node": nodes, "id": ids.text(stored.target.node_type, keys)}
     has_times, has_splits = "time" in columns, "split" in columns
-    if has_times:  # a gap stands for the node's own
+    if has_times:  # an empty time means the node's own time
         own = np.where(nodes < 0, NO_TIME, node_times(stored)[nodes])
         columns["time"] = np.where(columns["time"].to_numpy() > NO_TIME, columns["time"], own)
         is_early = columns["time"] < own

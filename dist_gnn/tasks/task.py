@@ -1,4 +1,4 @@
-"""What a task is."""
+"""The base classes of tasks, and of the units that they predict."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -34,12 +34,12 @@ class Unit:
     name: ClassVar[str]  # in the plural
 
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
-        """All that belong to these nodes, in stored order. Their keys may be left out unless `keyed`."""
+        """The examples that belong to these nodes, in stored order. Keys may be left out unless `keyed`."""
         raise NotImplementedError
 
 
 class Task(nn.Module):
-    """The examples, the head that turns their nodes' outputs into theirs, and the objective."""
+    """A task's examples, its objective, and the head that turns nodes' outputs into examples' outputs."""
 
     temperature: Tensor
     unit: ClassVar[Unit]
@@ -87,14 +87,14 @@ class Task(nn.Module):
         raise NotImplementedError
 
     def training_loss(self, outputs: Tensor, examples: Examples) -> Tensor:
-        """The sum over one step's examples."""
+        """The loss, summed over one step's examples."""
         return self.objective.loss(outputs, examples.targets)
 
     def calibrated(self, z: Tensor, examples: Examples) -> Tensor:
         return self(z, examples) / self.temperature
 
     def calibrate(self, outputs: Tensor, examples: Examples, group: Group) -> None:
-        """After training, on the validation examples."""
+        """Fits the temperature to the validation examples, after training."""
         if isinstance(self.objective, Classes):
             self.temperature.fill_(self.objective.temperature(outputs, examples.targets, group))
 
@@ -103,7 +103,7 @@ class Task(nn.Module):
         return type_target(name, graph)
 
     def has_own_times(self, stored: StoredGraph) -> bool:
-        """Whether what `everything` gives may differ in time."""
+        """Whether the examples from `everything` may have different times."""
         return examples_have_times(stored, self.unit.name)
 
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
@@ -148,7 +148,7 @@ class Task(nn.Module):
         return self.in_time(stored, Examples.join(pieces or [nothing]))
 
     def in_time(self, stored: StoredGraph, examples: Examples) -> Examples:
-        """In a graph with time, examples that have none see all of it."""
+        """In a graph with time, gives untimed examples the latest time, so they see the whole graph."""
         is_untimed = stored.manifest.time and not self.objective.labels.has_times
         return examples.at(latest_time(stored)) if is_untimed else examples
 
@@ -156,14 +156,14 @@ class Task(nn.Module):
         return self.prediction_view.default_time(latest_time(stored))
 
     def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
-        """From the training examples, what one epoch trains on, and what its steps may see."""
+        """The training examples that one epoch uses, and the view that its steps may see."""
         return examples, replace(self.training_view, salt=self.salt(epoch))
 
     def salt(self, epoch: int) -> int:
         return int(scramble(torch.tensor(self.config.seed % 2**31 << 31 | epoch)))
 
     def completer(self, stored: StoredGraph, epoch: int) -> Callable[[Examples], Examples]:
-        """Adds to one step's examples what is too large to make for a whole epoch's."""
+        """A function that adds to a step's examples what is too large for an epoch, such as negatives."""
         return lambda examples: examples
 
     def scored_examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
@@ -175,7 +175,7 @@ class Task(nn.Module):
     def scores(
         self, outputs: Tensor, examples: Examples, group: Group, brief: bool = False
     ) -> dict[str, Any]:
-        """Over all workers' examples. `brief` may leave out what costs time and is not the metric."""
+        """The scores over all workers' examples. `brief` may skip slow scores other than the metric."""
         count = group.total(len(examples))
         only = self.metric if brief else None
         found = self.objective.scores(outputs.float().cpu(), examples.targets, group, only) if count else {}

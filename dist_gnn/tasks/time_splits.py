@@ -21,7 +21,7 @@ _SHARES = (0.6, 0.8)
 
 
 def examples_have_times(stored: StoredGraph, unit: str) -> bool:
-    """`unit` is what is trained on: nodes, edges, links or graphs."""
+    """Whether the target's examples have times. `unit` is "nodes", "edges", "links" or "graphs"."""
     given = stored.target.labels
     if unit == "nodes":
         return stored.manifest.timed_types[stored.target.node_type] or bool(given and given.times is not None)
@@ -45,8 +45,8 @@ def _times(stored: StoredGraph, unit: str) -> Iterator[np.ndarray]:
         yield (rows.filter(rows["label"].is_valid()) if labelled else rows)["since"].to_numpy()
 
 
-def _sixty_twenty_twenty(times: np.ndarray) -> tuple[float, float] | None:
-    """As nearly as ties allow. None if all examples have one time."""
+def _default_split_times(times: np.ndarray) -> tuple[float, float] | None:
+    """The times that split the examples 60/20/20, as nearly as ties allow. None if all times are equal."""
     distinct, counts = np.unique(times[times > NO_TIME], return_counts=True)
     if len(distinct) < 2:
         return None
@@ -57,12 +57,15 @@ def _sixty_twenty_twenty(times: np.ndarray) -> tuple[float, float] | None:
 
 
 def with_time_splits(stored: StoredGraph, unit: str, given: Sequence[str] | None = None) -> StoredGraph:
-    """`given` is `train.split_times`."""
+    """The graph with its examples split by time, at `given` (`train.split_times`) or else 60/20/20.
+
+    Without `given`, examples that have no times or have a `split` column keep their splits.
+    """
     has_times = examples_have_times(stored, unit)
     if given is None:
         if not has_times or _has_splits(stored, unit):
             return stored
-        bounds = _sixty_twenty_twenty(np.concatenate([np.empty(0), *_times(stored, unit)]))
+        bounds = _default_split_times(np.concatenate([np.empty(0), *_times(stored, unit)]))
     else:
         bounds = (
             one_time(given[0], stored.manifest, "train.split_times"),

@@ -31,7 +31,7 @@ from dist_gnn.tasks.objectives.objective import Labels, Objective
 log = logging.getLogger("dist_gnn")
 
 MAX_CLASSES = 5000
-_MOST_HEAT = 20  # a temperature lies between this and its inverse
+_MAX_TEMPERATURE = 20  # a temperature lies between this and 1 / this
 _RANKING = ("roc_auc", "average_precision")
 
 
@@ -88,7 +88,7 @@ class Classes(Objective):
         return SeveralClasses if labels.several else Classes
 
     def targets(self, labels: pa.Array) -> Tensor:
-        """A label that the model does not know becomes one class more, which it never predicts."""
+        """Each label's class number. An unknown label gets an extra class, which the model never predicts."""
         places = places_among(labels_like(label_text(labels), self._classes.type), self._classes)
         return torch.tensor(places.fill_null(self.width).to_numpy(), dtype=torch.int64)
 
@@ -100,13 +100,13 @@ class Classes(Objective):
         chances, guesses = outputs.softmax(1).max(1)
         return chances, guesses == targets
 
-    def _smoothed_loss(self, outputs: Tensor, targets: Tensor, doubt: float) -> Tensor:
-        return functional.cross_entropy(outputs, targets, reduction="sum", label_smoothing=doubt)
+    def _smoothed_loss(self, outputs: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        return functional.cross_entropy(outputs, targets, reduction="sum", label_smoothing=smoothing)
 
     def temperature(self, outputs: Tensor, targets: Tensor, group: Group) -> float:
         """The divisor of the logits that fits these examples best. All workers get the same.
 
-        The labels are doubted as in Platt scaling. Otherwise a faultless model would become certain.
+        The labels are smoothed as in Platt scaling. Otherwise a faultless model would become certain.
         """
         from scipy.optimize import minimize_scalar
 
@@ -114,11 +114,11 @@ class Classes(Objective):
             log.warning("train.calibrate needs validation examples, and there are none.")
             return 1.0
 
-        def loss(heat: float) -> float:
-            own = self._smoothed_loss(outputs.double() / math.exp(heat), targets, 1 / (count + 2))
+        def loss(log_temperature: float) -> float:
+            own = self._smoothed_loss(outputs.double() / math.exp(log_temperature), targets, 1 / (count + 2))
             return float(group.sum(own))
 
-        bounds = -math.log(_MOST_HEAT), math.log(_MOST_HEAT)
+        bounds = -math.log(_MAX_TEMPERATURE), math.log(_MAX_TEMPERATURE)
         return math.exp(minimize_scalar(loss, bounds=bounds, method="bounded").x)
 
     def from_votes(self, votes: Tensor) -> Tensor:
@@ -177,8 +177,8 @@ class SeveralClasses(Classes):
     def claims(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         return outputs.sigmoid().flatten(), targets.flatten()
 
-    def _smoothed_loss(self, outputs: Tensor, targets: Tensor, doubt: float) -> Tensor:
-        smoothed = targets.double() * (1 - doubt) + doubt / 2
+    def _smoothed_loss(self, outputs: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        smoothed = targets.double() * (1 - smoothing) + smoothing / 2
         return functional.binary_cross_entropy_with_logits(outputs, smoothed, reduction="sum")
 
     def from_votes(self, votes: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def class_scores(right: Tensor, true: Tensor, guessed: Tensor) -> tuple[float, l
 
 
 def calibration_bins(chances: Tensor, came_true: Tensor, group: Group) -> Tensor:
-    """For each band of chances that has any: how many there are, their sum, and how many came true."""
+    """For each non-empty bin of probabilities: their count, their sum, and how many came true."""
     bands = (chances * _CALIBRATION_BINS).long().clamp_(0, _CALIBRATION_BINS - 1)
     terms = torch.stack([torch.ones_like(chances), chances, came_true.to(chances.dtype)], 1).double()
     sums = group.sum(terms.new_zeros(_CALIBRATION_BINS, 3).index_add_(0, bands, terms))
@@ -34,15 +34,16 @@ def calibration_bins(chances: Tensor, came_true: Tensor, group: Group) -> Tensor
 
 
 def calibration_error(chances: Tensor, came_true: Tensor, group: Group) -> float:
-    """The mean gap between a band's chances and its share that came true (Guo et al., 2017)."""
+    """Expected calibration error: the mean gap between confidence and accuracy (Guo et al., 2017)."""
     counts, expected, observed = calibration_bins(chances, came_true, group).T
     return float((expected - observed).abs().sum() / counts.sum())
 
 
 def ranking_scores(scores: Tensor, positive: Tensor, group: Group) -> tuple[float, float] | None:
-    """ROC AUC and average precision; None without both kinds of example.
+    """ROC AUC and average precision. None unless there are both positives and negatives.
 
-    Only the positives' scores travel, a bounded number at a time. Each worker counts its own below them.
+    Workers exchange only the positives' scores, a bounded number at a time. Each worker then counts how many
+    of its own scores lie below each of those.
     """
     positives = scores[positive].sort().values
     negatives = scores[~positive].sort().values

@@ -1,4 +1,4 @@
-"""What an objective is."""
+"""The base class of objectives, and the summary of labels that they are built from."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -18,7 +18,7 @@ class Labels(BaseModel):
     """What a run keeps about its graph's labels. Figures are those of the training examples."""
 
     classes: list[bool | int | float | str] = []
-    several: bool = False  # whether an example has a list of them
+    several: bool = False  # whether an example has a list of classes
     counts: list[int] = []
     examples: int = 0
     mean: float = 0.0
@@ -29,7 +29,7 @@ class Labels(BaseModel):
 
     @property
     def input_width(self) -> int:
-        """As in `label_columns`."""
+        """The width of a label as a model's input, as `label_columns` encodes it."""
         return len(self.classes) + self.several if self.classes else 2
 
 
@@ -43,7 +43,7 @@ class Objective:
 
     @classmethod
     def survey(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:
-        """From all labels, without nulls, and which of them are for training."""
+        """Summarises the labels. Each batch has labels without nulls, and a mask of the training labels."""
         raise NotImplementedError
 
     @classmethod
@@ -55,15 +55,15 @@ class Objective:
         return name in cls.metrics
 
     def targets(self, labels: pa.Array) -> Tensor:
-        """From stored labels or their text, without nulls."""
+        """The loss's targets, from stored labels or their text. No label may be null."""
         raise NotImplementedError
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The sum over the examples."""
+        """The loss, summed over the examples."""
         raise NotImplementedError
 
     def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
-        """Over all workers' examples. With `only`, the other metrics may be left out."""
+        """The scores over all workers' examples. With `only`, the other metrics may be left out."""
         raise NotImplementedError
 
     def from_votes(self, votes: Tensor) -> Tensor:
