@@ -126,9 +126,9 @@ class TrainConfig(Section):
     calibrate: bool = False
     """Classification: after training, fit a temperature to the validation set."""
     negatives: int = Field(default=1, ge=1)
-    """Link prediction and `embedding`: random pairs for each edge."""
+    """Link prediction and `embedding`: negative samples for each edge."""
     link_loss: Literal["binary", "ranking"] = "binary"
-    """The same tasks: judge each pair alone, or an edge against its random pairs by a softmax."""
+    """The same tasks: judge each pair alone, or an edge against its negative samples by a softmax."""
     inductive: bool | Literal["auto"] = "auto"
     """Hide validation and test nodes or graphs, with their edges, from training. `auto` hides and scores
     [only some of them](models.md#what-training-sees) if too few edges would be left."""

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dist_gnn
+from dist_gnn.events import listening
 from tests.support.history import KINDS, History
 from tests.support.runs import predicted, train
 from tests.support.service import in_process
@@ -224,3 +225,23 @@ def test_a_sampled_request_draws_what_its_update_will(tmp_path):
     dist_gnn.update(tmp_path / "graph", **given)
     stored = dist_gnn.load(tmp_path / "run", fanouts=2).predict(ids=case.ids)
     assert_allclose(numbers(asked), numbers(stored), atol=1e-6)
+
+
+def test_empty_lists_ask_for_nothing(tmp_path):
+    case = Case("timed", "top", tmp_path)
+    assert len(case.loaded.predict(ids=[], top=2)) == 0
+    assert len(case.loaded.predict({"basket": []}, {"follows": []}, ids=["u1"], top=2)) == 2
+    with pytest.raises(dist_gnn.UserError, match="Give new rows"):
+        dist_gnn.predict(tmp_path / "run", tmp_path / "out.parquet", nodes=[], top=2)
+    with pytest.raises(dist_gnn.UserError, match="not in the graph"):
+        case.loaded.predict(ids=["u1", 2**64], top=2)
+
+
+def test_a_ranking_takes_one_pass_for_each_time(tmp_path):
+    case = Case("timed", "top", tmp_path)
+    passes = []
+    with listening(lambda event: passes.append(event.done == 0)):
+        for at in (7, 8, 7, 8):
+            case.loaded.predict(ids=["u1"], top=2, at=at)
+            case.loaded.predict(case.new["user"][:1], case.new["follows"][:1].assign(b="u1"), top=2, at=at)
+    assert sum(passes) == 2

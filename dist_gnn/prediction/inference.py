@@ -135,7 +135,7 @@ class Inference:
 
     def for_ranking(self, sources: Tensor | None, times: Tensor | None) -> AbstractContextManager[Outputs]:
         """The outputs of these sources and of all destinations, at one time."""
-        if self.passes and sources is not None:
+        if self.passes and sources is not None and len(sources):
             time = one_time_of(times)
             if not self.additions:
                 return nullcontext(self.passes.at(time))

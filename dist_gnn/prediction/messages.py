@@ -152,7 +152,7 @@ def answer(predictor: Predictor, body: bytes) -> str:
     nodes = _tables(asked.nodes, "nodes", MAX_NODES, stored.manifest.type_names)
     edges = _tables(asked.edges, "edges", MAX_EDGES, stored.manifest.relation_names)
     if not (nodes or asked.pairs or asked.ids or (edges and not stored.target_type.has_table)):
-        raise UserError("nodes is empty. Send at least one row.")
+        raise UserError("nodes is empty, and so are ids and pairs. Send at least one row.")
     ids = (
         JsonRows("ids", [each if isinstance(each, dict) else {"id": each} for each in asked.ids])
         if asked.ids

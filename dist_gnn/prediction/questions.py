@@ -275,7 +275,9 @@ class QuestionReader:
         unit = self._unit(request)
         nodes, edges = self.tables(request)
         at = None if request.at is None else one_time(request.at, self._stored.manifest, "--at")
-        has_tables = bool(nodes or edges) or request.ids is not None or request.pairs is not None
+        has_tables = any(
+            each is not None for each in (request.nodes, request.edges, request.ids, request.pairs)
+        )
         if request.since is not None:
             self._stored.manifest_at(request.since)
             if has_tables:
@@ -302,7 +304,7 @@ class QuestionReader:
     def read_labelled(self, request: Request) -> Question:
         """New nodes with their labels, for `evaluate`."""
         nodes, edges = self.tables(request)
-        if not nodes and not edges:
+        if request.nodes is None and request.edges is None:
             return Question()
         if not self._task.takes_labels:
             raise UserError(
@@ -321,8 +323,9 @@ class QuestionReader:
         keys, nodes = new.keys, new.nodes
         columns, times = {}, None
         if (source := request.ids) is not None:
-            is_column = isinstance(source, list | tuple | range) or getattr(source, "ndim", None) == 1
-            if is_column and not (len(source) and isinstance(next(iter(source)), dict)):
+            if isinstance(source, list | tuple) and source:
+                source = [each if isinstance(each, dict) else {"id": each} for each in source]
+            elif isinstance(source, list | tuple | range) or getattr(source, "ndim", None) == 1:
                 source = {"id": pa.array(source)}
             rows = self.rows.examples(own, source, "id", with_times=request.at is None)
             found = ids.find(of, rows.columns["id"])

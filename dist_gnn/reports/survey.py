@@ -12,7 +12,8 @@ from dist_gnn.store.target import Target
 from dist_gnn.store.times import first_and_last, timed_tables
 from dist_gnn.tables.schema import NO_SPLIT, NO_TIME, SPLITS, TRAIN, VAL
 from dist_gnn.tables.times import time_text
-from dist_gnn.tasks.data_checks import MAX_CLASSES, are_classes, data_warnings, unlearnable_warnings
+from dist_gnn.tasks.data_checks import are_classes, data_warnings, unlearnable_warnings
+from dist_gnn.tasks.objectives.classes import MAX_CLASSES
 from dist_gnn.tasks.time_splits import examples_have_times, overlap_warnings, with_time_splits
 
 

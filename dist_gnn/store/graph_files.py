@@ -145,7 +145,7 @@ class GraphFiles:
             return current_manifest(content, largest_node)
 
     def _follow_manifest(self) -> None:
-        """Explain a failed read: raise if a commit removed the files, and follow it if it wrote equal ones."""
+        """Explain a failed read: raise if a commit removed the files, unless it wrote equal ones."""
         content = self.snapshot.pointer.read_if_there()
         number = self.manifest.latest.number
         now = self._parsed(content) if content else None

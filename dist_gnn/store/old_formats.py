@@ -31,6 +31,19 @@ _FILES_OF_FORMAT_1 = {
     r"index/graphs\.parquet": ["node", "nodes", "id", "label", "split"],
 }
 
+# Formats 1 and 2 read `4/23/61` as 2061, and the category `1,000` as 1. New rows must be read alike.
+_OLD_READINGS = {
+    "date": (r"^(\w+[-/. ]+\w+[-/., ]+)(3[6-9]|[45]\d|6[0-8])\b", r"\120\2"),
+    "category": (r"^(0|-?[1-9]\d*)[.,]000$", r"\1"),
+}
+
+
+def _keep_old_readings(schema: Json) -> None:
+    for table in (*schema["node_types"], *schema["relations"]):
+        for feature in table["roles"].get("features", ()):
+            feature["rewrite"] = _OLD_READINGS.get(feature["kind"])
+
+
 # Graphs
 
 
@@ -47,6 +60,7 @@ def current_manifest(content: Json, largest_node: Callable[[str], int] = lambda 
             ],
             "versions": [content | {"folder": ""}],
         }
+    _keep_old_readings(content)
     versions = list[Json]()
     for old in content["versions"]:  # format 2 counted by part, and did not say how many numbers were in use
         nodes, edges, training = (
@@ -155,6 +169,8 @@ def current_model_json(content: Json) -> Json:
             "relations": [{"direction": "undirected"}],
             "edge_encoders": [of_edges if width else None],
         }
+    if content["format"] < 3 and content.get("tables"):
+        _keep_old_readings(content["tables"])
     has_untimed_examples = (content.get("tables") or {}).get("time") and not content["labels"].get(
         "has_times"
     )

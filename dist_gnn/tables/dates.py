@@ -5,7 +5,7 @@ A value is split into its day, its clock and its zone. Days and zones repeat, so
 
 import re
 from contextlib import suppress
-from datetime import date
+from datetime import date, datetime
 from functools import lru_cache
 
 import numpy as np
@@ -33,7 +33,7 @@ _PARTS = (
     r"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[,.]? +)?"
     rf"(?P<day>{_FIELD}(?:[-/., ]+{_FIELD}){{1,2}}?)\.?"
     r"(?:(?:[T,:_ ]+| at )(?P<hour>\d\d?)(?::(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<part>\d+))?)?)?"
-    r"[ \x{202f}]?(?P<half>[ap]\.?m\.?)? ?(?P<zone>[-+a-z].*?)??(?P<year> \d{4})?)??$"
+    r"[ \x{202f}]?(?P<half>[ap]\.?m\b\.?)? ?(?P<zone>[-+a-z].*?)??(?P<year> \d{4})?)??$"
 )
 # _SURE text can hardly be anything but a date. _LIKELY text is a date only if its whole column matches.
 _SURE = (
@@ -41,6 +41,7 @@ _SURE = (
     r"|^(19|20)\d\d[-. ]+\d\d?[-. ]+\d|^\d\d?[-. ]+\d\d?[-. ]+(18|19|20|21|99)\d\d"
 )
 _LIKELY = rf"(?i)^(\d\d[-.]\d\d[-.](\d\d){{1,2}}|\d{{4}}[-/]\d\d|{_MONTH}\W+\d{{4}})$"
+_ZONED_YEARS = np.datetime64("1800"), np.datetime64("2200")  # outside these, a date is a placeholder
 _EPOCH = date(1970, 1, 1)
 
 
@@ -88,8 +89,9 @@ def _in_utc(local: np.ndarray, zone: str) -> np.ndarray:
         import pandas as pd
 
         with suppress(KeyError, ValueError):
-            there = pd.DatetimeIndex(local).tz_localize(zone, np.ones(len(local), bool), "shift_forward")
-            return there.tz_convert(None).to_numpy()
+            near = local.clip(*_ZONED_YEARS)
+            there = pd.DatetimeIndex(near).tz_localize(zone, np.ones(len(local), bool), "shift_forward")
+            return np.where(near == local, there.tz_convert(None).to_numpy(), local)
     return np.full_like(local, "NaT")
 
 
@@ -132,7 +134,9 @@ def read_dates(text: pa.Array, order: str) -> pa.Array:
     for place, zone in enumerate(zones.dictionary.to_pylist()):
         is_there = zones.indices.to_numpy() == place
         times[is_there] = _in_utc(times[is_there], zone)
-    return pa.array(times, DATE_TYPE).take(pc.index_in(text, distinct))
+    return pa.array(np.minimum(times, np.datetime64(datetime.max)), DATE_TYPE).take(
+        pc.index_in(text, distinct)
+    )
 
 
 def count_dates(dates: pa.Array) -> dict[str, int]:

@@ -79,6 +79,8 @@ def _as_matrix(column: pa.Array, feature: Feature) -> np.ndarray:
 def as_feature(column: pa.Array, feature: Feature) -> pa.Array:
     """A user's column in its stored type."""
     column = decoded(column)
+    if feature.rewrite and is_text(column):
+        column = pc.replace_substring_regex(column, *feature.rewrite)
     if feature.kind == "list":
         return pa.FixedSizeListArray.from_arrays(_as_matrix(column, feature).reshape(-1), feature.width)
     if feature.kind == "text":

@@ -57,6 +57,12 @@ def refuse_table_flags(flags: Mapping[str, Any]) -> None:
 def schema_of_flags(flags: Mapping[str, Any]) -> SchemaFile:
     if flags["edges"] is None:
         raise UserError("Give an edge table with --edges, or several tables with --schema.")
+    if wrong := [
+        name
+        for name, value in flags.items()
+        if name.endswith("_column") and not isinstance(value, str | int | None)
+    ]:
+        raise UserError(f"--{wrong[0].replace('_', '-')} names one column. Join several into one first.")
     if flags["directed"] and flags["direction"] not in (None, "forward"):
         raise UserError(f"--directed means --direction forward, not {flags['direction']}. Keep one.")
     lists = TableSchema(features=flags["edge_features"], categorical=flags["categorical"], text=flags["text"])

@@ -77,10 +77,13 @@ class LabelReader:
     def __init__(self, table: Table, column: str, decimal: str | None, seen: Evidence | None = None) -> None:
         self._is_untyped = table.is_untyped(column)
         self._are_numbers = False
+        self._truths = list[str]()  # one spelling each of true and false, if the labels are just those
         if self._is_untyped:
             seen = seen or gather_evidence(table, [column], closely=[column])[column]
             self._decimal = decimal or seen.spellings.get("number")
             self._are_numbers = _are_numbers(seen, self._decimal)
+            spellings = {word.lower(): word for word in sorted(seen.few or (), reverse=True)}
+            self._truths = list(spellings.values()) if spellings.keys() == {"true", "false"} else []
         self._are_lists = False
         self._are_one_hot = True
         self._types: set[pa.DataType] = set()
@@ -93,7 +96,7 @@ class LabelReader:
             text = without_nulls(text)
             if self._are_numbers:
                 text = _number_text(text, self._decimal)
-            column = text
+            column = text = _as_known_classes(text, self._truths) if self._truths else text
         text = composed(text)
         if is_list(column):
             self._note_lists(text, column.flatten())

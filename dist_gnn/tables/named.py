@@ -19,9 +19,15 @@ def _is_table(value: Any) -> bool:
     return has_rows or isinstance(value, str | PathLike | Mapping | JsonRows) or hasattr(value, "columns")
 
 
+def _is_empty_list(table: Any) -> bool:
+    return isinstance(table, list) and not table
+
+
 def _pairs(given: Any, names: Sequence[str]) -> list[tuple[str | None, Source]]:
     if isinstance(given, Mapping) and (given.keys() <= set(names) or any(map(_is_table, given.values()))):
-        return [(name, table) for name, table in given.items() if table is not None]
+        return [
+            (name, table) for name, table in given.items() if table is not None and not _is_empty_list(table)
+        ]
     if isinstance(given, list | tuple) and all(isinstance(each, str | PathLike) for each in given):
         return [pair for each in given for pair in _pairs(each, names)]
     if isinstance(given, str):

@@ -1,7 +1,7 @@
 """The pieces of a table: its files, or one object in memory."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -272,6 +272,8 @@ def _unpickle_slice(stream: pa.Buffer) -> _Slice:
 
 
 def memory_piece(source: Any, name: str) -> Piece:
+    if isinstance(source, list) and not (source and isinstance(source[0], Mapping)):
+        raise UserError(f"Cannot read {name}: a list needs at least one row, as a dict by column name.")
     try:
         if isinstance(source, list):  # of rows
             source = pa.Table.from_struct_array(pa.array(source))

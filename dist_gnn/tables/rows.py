@@ -98,7 +98,7 @@ class Rows:
     @property
     def is_numbered(self) -> bool:
         """Whether its ids are only the rows' numbers, counted from 0."""
-        return self.roles.names.get("id") == ROW_NUMBER
+        return self.roles.names.get("id") == ROW_NUMBER and not self.table.stores_row_numbers
 
     def describe(self, row: int) -> str:
         for chunk in self.chunks:
@@ -163,7 +163,7 @@ def _role_names(role: str, stored: Roles) -> tuple[str, ...]:
     taken = [*(each.name for each in stored.features), *stored.names.values()]
     if role != "label":
         taken += stored.unused
-    own = () if name is None or name in (ROW_NUMBER, SAVED_INDEX) else (name,)
+    own = () if name is None or name == SAVED_INDEX else (name,)
     return own if plain(role) in map(plain, taken) else (*own, role)
 
 
@@ -291,7 +291,7 @@ class RowReader:
         """The ids or pairs that a table lists, as for a removal."""
         keys = ["id"] if isinstance(own, NodeType) else ["src", "dst"]
         has_time = with_times and "time" in own.roles.names
-        stored = replace(self._with_time_format(own.roles), features=())
+        stored = replace(self._with_time_format(own.roles), features=(), unused=())
         rows = self._read(source, own.name, stored, keys, ["time"] if has_time else [], optional=["time"])
         if rows.is_numbered:
             rows.table.require("id")

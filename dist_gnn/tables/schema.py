@@ -39,6 +39,7 @@ class Feature:
     doubled: bool = False  # a list in float64, as float32 would round its large numbers together
     text_model: str | None = None  # the model that embeds the text; without a model, words are hashed
     revision: str | None = None  # of that model
+    rewrite: tuple[str, str] | None = None  # a pattern and its replacement, for text before it is read
 
     @property
     def is_vector(self) -> bool:

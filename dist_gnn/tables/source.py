@@ -119,6 +119,11 @@ class Table:
         """The columns of its files that have no header, if there are any."""
         return next((tuple(piece.columns) for piece in self._pieces if not piece.has_header), ())
 
+    @property
+    def stores_row_numbers(self) -> bool:
+        """Whether it has a column called `@row`, which then takes the place of the rows' own numbers."""
+        return any(ROW_NUMBER in piece.columns for piece in self._pieces)
+
     def types(self, column: str) -> set[pa.DataType]:
         """The column's types in those files that have types."""
         return {each for each in self._types[column] if each is not None and not pa.types.is_null(each)}
@@ -195,7 +200,7 @@ class Table:
                 count = len(arrays[0])
                 found = dict(zip(stored, arrays, strict=False))
                 for name in wanted:
-                    if name == ROW_NUMBER:
+                    if name == ROW_NUMBER and name not in found:
                         found[name] = pa.array(np.arange(count) + earlier_rows)
                     elif name not in found:
                         found[name] = computed[plain(name)](row, count)

@@ -111,11 +111,13 @@ def proven_spelling(words: pa.Array, kind: str) -> str | None:
     """The spelling that the words prove, if any: 2,5 needs a decimal comma, but 1,250 proves nothing."""
     if kind == "number" and not pc.any(pc.match_substring_regex(words, "[.,]")).as_py():
         return None
-    failures = [values.null_count for values in _readings(words, kind)]
+    readings = _readings(words, kind)
+    failures = [values.null_count for values in readings]
     best = [
         spelling for spelling, count in zip(READERS[kind], failures, strict=True) if count == min(failures)
     ]
-    return best[0] if len(best) == 1 else None
+    is_mixed = min(failures) > pc.coalesce(*readings).null_count  # any choice then refuses the other rows
+    return best[0] if len(best) == 1 or is_mixed else None
 
 
 def read_values(words: pa.Array, kind: str, spelling: str | None) -> pa.Array:

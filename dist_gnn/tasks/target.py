@@ -20,6 +20,7 @@ from dist_gnn.tables.rows import LabelText
 from dist_gnn.tables.schema import NO_TIME, NodeType, Relation
 from dist_gnn.tables.source import Table
 from dist_gnn.tables.times import time_text
+from dist_gnn.tables.values import is_text, twin_warnings
 
 log = logging.getLogger("dist_gnn")
 
@@ -94,6 +95,9 @@ def read_labels(path: str, stored: StoredGraph) -> GivenLabels:
             f"Keep one row per node{' and time' * has_times}."
         )
     labels = labels_like(rows["label"], readers[0].finish())
+    if is_text(labels):
+        for warning in twin_warnings(labels.unique().drop_null()[:1000].to_pylist(), table.name):
+            log.warning("%s", warning)
     splits = rows["split"].to_numpy() if has_splits else hashed_splits(rows["id"], labels)
     return GivenLabels(
         nodes.astype(np.int32), labels, splits, has_splits, times, bool(table.find("time")) and not has_times

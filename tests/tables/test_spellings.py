@@ -1,5 +1,6 @@
 """Values as other programs write them. Each is read as it was meant, or refused by name."""
 
+import json
 import zipfile
 from datetime import datetime
 
@@ -11,12 +12,15 @@ import pytest
 
 import dist_gnn
 from dist_gnn.files.location import Location
+from dist_gnn.store.old_formats import current_manifest
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.target import Target
 from dist_gnn.tables.encoder import Encoder, Tally
+from dist_gnn.tables.features import as_feature
 from dist_gnn.tables.schema import Feature
 from dist_gnn.tables.times import time_text
 from dist_gnn.tasks.target import read_labels
+from tests.support.manual import ROOT
 from tests.support.runs import mistake, predicted, train
 
 EDGES = pd.DataFrame({"src": [1], "dst": [2]})
@@ -312,3 +316,46 @@ class TestLaterTables:
         dist_gnn.update(graph, remove_nodes={"order": pd.DataFrame({"id": [3]})}, compact=True)
         dist_gnn.update(graph, nodes=today, key="again")
         assert column(graph, "id", of=1) == [0, 1, 2, 4, 5]
+
+
+@pytest.mark.parametrize("values", [["13/01/2024", "01/14/2024"], ["2,5", "2.5"]])
+def test_a_column_has_one_spelling(tmp_path, values):
+    with mistake("row", "as this column's are"):
+        read(tmp_path, values)
+
+
+def test_a_placeholder_in_a_named_zone_is_a_date(tmp_path):
+    values = [f"{day} America/New_York" for day in ("2024-01-31 09:30", "9999-12-31 23:59:59")] + [
+        "9999-12-31 23:59 EST"
+    ]
+    assert read(tmp_path, values) == [
+        datetime(2024, 1, 31, 14, 30),
+        datetime(9999, 12, 31, 23, 59, 59),
+        datetime.max,
+    ]
+
+
+def test_true_and_false_are_two_classes_in_any_letter_case(tmp_path):
+    nodes = write(tmp_path / "nodes.csv", "id,label\n1,True\n2,false\n3,true\n4,False\n")
+    dist_gnn.partition(nodes, EDGES, tmp_path / "graph")
+    assert column(tmp_path / "graph", "label") == ["True", "False"] * 2
+
+
+def test_numbered_rows_with_an_id_of_their_own_are_changed_by_their_number(tmp_path):
+    graph = tmp_path / "graph"
+    dist_gnn.partition({"id": [1, 2, 3], "x": [5, 6, 7]}, EDGES, graph, id_column="@row")
+    dist_gnn.update(graph, nodes=[{"id": 1, "x": 8}])
+    dist_gnn.update(graph, nodes=[{"@row": 1, "x": 0}, {"@row": 0, "x": 1}], remove_nodes=[{"id": 2}])
+    assert (column(graph, "id"), column(graph, "x_x")) == ([0, 1, 3], [1, 0, 8])
+
+
+def test_an_old_graphs_new_rows_are_read_as_its_stored_ones_were():
+    content = json.loads((ROOT / "tests/formats/format-2/graph/manifest.json").read_text())
+    content["node_types"][0]["roles"]["features"] = [
+        {"name": "a", "kind": "date"},
+        {"name": "b", "kind": "category"},
+    ]
+    date, category = current_manifest(content).node_types[0].roles.features
+    dates = as_feature(pa.array(["4/23/61", "4/23/75 10:40", "2024-01-31"]), date).to_pylist()
+    assert [each.year for each in dates] == [2061, 1975, 2024]
+    assert as_feature(pa.array(["1,000", "1,500"]), category).to_pylist() == ["1", "1,500"]
