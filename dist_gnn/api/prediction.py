@@ -237,7 +237,7 @@ def serve(
 
     from dist_gnn.files import Location
     from dist_gnn.prediction.app import TOKEN_VARIABLE, build_app, listening
-    from dist_gnn.prediction.live import Live
+    from dist_gnn.prediction.live import Live, spare_libraries_from_collection
 
     token = token or os.environ.get(TOKEN_VARIABLE)
     if workers:  # a mistake shows before Ray starts
@@ -245,6 +245,7 @@ def serve(
     with listening(host, port, token) as listener:
         host, port = listener.getsockname()[:2]
         if cluster_of(workers, wait).workers == 0:
+            spare_libraries_from_collection()
             app = build_app(Live(run, graph, fanouts), token, follow)
             log.info("Serving on http://%s:%d; /docs describes it.", host, port)
             return uvicorn.Server(

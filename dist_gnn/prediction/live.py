@@ -7,12 +7,15 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, TypeVar
 
 import pyarrow as pa
+import torch
 
 from dist_gnn.errors import Outage, UserError
 from dist_gnn.files import Location, PathLike
+from dist_gnn.kernels.backend import uses_dgl
 from dist_gnn.kernels.hardware import limit_threads, return_freed_memory
 from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.prediction.saved import SavedModel
@@ -34,6 +37,14 @@ _RETRY_SECONDS = 15
 
 def versions_of(predictor: Predictor) -> dict[str, Any]:
     return {"graph_version": predictor.stored.manifest.latest.number, "model": predictor.saved.name}
+
+
+def spare_libraries_from_collection() -> None:
+    """Call this before making a `Live`. A full collection would stall all requests for a quarter second."""
+    for module in ("pandas", "dist_gnn.kernels.compiled"):
+        import_module(module)
+    uses_dgl(torch.device("cpu"))
+    gc.freeze()
 
 
 class Live:

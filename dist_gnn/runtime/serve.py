@@ -30,9 +30,10 @@ class Replica:
         self, run: str, graph: str | None, fanouts: list[int] | None, token: str | None, follow: bool
     ) -> None:
         from dist_gnn.prediction.app import build_app
-        from dist_gnn.prediction.live import Live
+        from dist_gnn.prediction.live import Live, spare_libraries_from_collection
 
         has_gpu()  # raises if torch cannot see the replica's GPU
+        spare_libraries_from_collection()
         self._app = build_app(Live(run, graph, fanouts), token, follow)
 
     def __serve_build_asgi_app__(self) -> Any:

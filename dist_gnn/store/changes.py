@@ -13,6 +13,8 @@ from dist_gnn.pool import Threads
 from dist_gnn.store.graph_files import GraphFiles
 from dist_gnn.store.sorted_arrays import NONE, among, last_of_each, sorted_among, union
 
+Chosen = Callable[[pa.RecordBatch], np.ndarray]  # picks rows, as a mask
+
 _OWN_COLUMNS = {"version": pa.int32(), "removed": pa.bool_(), "part": pa.int64()}
 
 
@@ -26,12 +28,17 @@ def pairs_of(edges: pa.RecordBatch) -> np.ndarray:
 
 
 def changed_rows(
-    files: GraphFiles, table: str, of: int, columns: Sequence[str], after: int = 0
+    files: GraphFiles,
+    table: str,
+    of: int,
+    columns: Sequence[str],
+    after: int = 0,
+    chosen: Chosen | None = None,
 ) -> pa.RecordBatch:
     stored = files.schema(table, of)
     types = _OWN_COLUMNS | {flag_of(name): pa.bool_() for name in stored.names}
     schema = pa.schema({name: types.get(name) or stored.field(name).type for name in columns})
-    return files.changed_rows(table, schema, of, after)
+    return files.changed_rows(table, schema, of, after, chosen)
 
 
 def changed_values(files: GraphFiles, of: int, column: str) -> tuple[np.ndarray, pa.Array]:
@@ -63,16 +70,11 @@ def changed_edges(
     files: GraphFiles,
     of: int,
     columns: Sequence[str],
-    chosen: Callable[[pa.RecordBatch], np.ndarray] | None = None,
+    chosen: Chosen | None = None,
 ) -> tuple[np.ndarray, pa.RecordBatch]:
-    """The pairs that updates touched, and the rows that those pairs have now. Both are sorted.
-
-    `chosen` picks the pairs to look at, as a mask.
-    """
-    rows = changed_rows(
-        files, "edges", of, list(dict.fromkeys(["dst", "src", *columns, "removed", "version"]))
-    )
-    rows = rows if chosen is None else rows.take(np.flatnonzero(chosen(rows)))
+    """The `chosen` pairs that updates touched, and the rows that those pairs have now. Both are sorted."""
+    names = list(dict.fromkeys(["dst", "src", *columns, "removed", "version"]))
+    rows = changed_rows(files, "edges", of, names, chosen=chosen)
     rows = rows.take(pairs_of(rows).argsort(kind="stable"))
     pairs = pairs_of(rows)
     versions = rows["version"].to_numpy()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
+from itertools import chain
 from typing import Any, BinaryIO, Self, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ import pyarrow.parquet as pq
 from dist_gnn.errors import Damaged, UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.files.snapshot import Snapshot, read_whole
+from dist_gnn.pool import Threads
 from dist_gnn.store.manifest import (
     FORMAT,
     MANIFEST,
@@ -242,19 +244,33 @@ class GraphFiles:
             self._verify(name, pa.BufferReader(content), version)
             return content
 
-    def changed_rows(self, table: str, schema: pa.Schema, of: int, after: int = 0) -> pa.RecordBatch:
-        """The rows that updates wrote, oldest first. Only the files `after` that version are read."""
+    def changed_rows(
+        self,
+        table: str,
+        schema: pa.Schema,
+        of: int,
+        after: int = 0,
+        chosen: Callable[[pa.RecordBatch], np.ndarray] | None = None,
+    ) -> pa.RecordBatch:
+        """The rows that updates wrote, oldest first. Only the files `after` that version are read.
+
+        `chosen` picks rows, as a mask.
+        """
         name = change_file(table, of)
-        found = [pa.RecordBatch.from_pylist([], schema)]
-        for version in self.manifest.layers:
-            if version.number > after and name in version.files:
-                file = pq.ParquetFile(
-                    self.remembered((name, version.number), partial(self._change_file, name, version))
-                )
-                rows = file.read([column for column in schema.names if column != "version" or version.merged])
-                if "version" in schema.names and not version.merged:
-                    rows = rows.append_column(
-                        "version", pa.array(np.full(len(rows), version.number, np.int32))
-                    )
-                found += rows.select(schema.names).cast(schema).to_batches()
-        return pa.concat_batches(found)
+        files = [
+            (version, self.remembered((name, version.number), partial(self._change_file, name, version)))
+            for version in self.manifest.layers
+            if version.number > after and name in version.files
+        ]
+
+        def decoded(file: tuple[Version, pa.Buffer]) -> list[pa.RecordBatch]:
+            version, content = file
+            columns = [column for column in schema.names if column != "version" or version.merged]
+            rows = pq.ParquetFile(content).read(columns, use_threads=False)
+            if "version" in schema.names and not version.merged:
+                rows = rows.append_column("version", pa.array(np.full(len(rows), version.number, np.int32)))
+            batches = rows.select(schema.names).cast(schema).to_batches()
+            return [each.take(np.flatnonzero(chosen(each))) for each in batches] if chosen else batches
+
+        found = Threads(pa.cpu_count()).map(decoded, files) if len(files) > 2 else map(decoded, files)
+        return pa.concat_batches([pa.RecordBatch.from_pylist([], schema), *chain.from_iterable(found)])
