@@ -17,6 +17,7 @@ from unittest import mock
 import psutil
 import torch
 from network import LocalCluster, isolate, machines
+from prediction import post, requests, serving, trained
 from workload import (
     SETTINGS,
     WORK,
@@ -31,6 +32,7 @@ from workload import (
     tables,
 )
 
+import dist_gnn
 from dist_gnn.config import build_config
 from dist_gnn.graph.hosting import host_shard
 from dist_gnn.graph.worker import Worker
@@ -47,7 +49,7 @@ ROUNDS = int(os.environ.get("ROUNDS", 5))
 FANOUTS = {"15/10/5": {}, "15/10/-1": {"sampling.exact_outer": True}}
 PRODUCTS = """
 import sys, time, torch
-from dist_gnn.kernels.allocator import keep_freed_memory
+from dist_gnn.kernels.hardware import keep_freed_memory
 from dist_gnn.kernels.linear import linear
 torch.set_num_threads(1)
 keep_freed_memory()
@@ -67,8 +69,13 @@ def config_for(graph, *layers):
     return config
 
 
-def epochs(network, contenders, count):
-    words = sys.executable, Path(__file__).with_name("epochs.py"), json.dumps(contenders), count
+def epochs(network, contenders, count, checkout=None):
+    words = (
+        sys.executable,
+        Path(checkout or Path(__file__).parents[1], "benchmarks/epochs.py"),
+        json.dumps(contenders),
+        count,
+    )
     return json.loads(measured(*words, env=network.environment)[2])
 
 
@@ -109,21 +116,29 @@ def throughput():
 
 def data_path():
     """CPU time of all processes, with a model that does nothing. `BASELINE` may name another checkout."""
-    graph, cpu = stored(tables()), {}
+    cpu, remote = {}, {}
+    graph = stored(tables(), checkout=os.environ.get("BASELINE"))
     divided = {
         f"{name}, edges divided": each | {"cluster.replicate_edges": False} for name, each in FANOUTS.items()
     }
-    turns = [({}, FANOUTS | divided)]
+    narrow = {f"{name}, 8 bits": each | {"model.feature_bits": 8} for name, each in FANOUTS.items()}
+    turns = [({}, FANOUTS | narrow | divided)]
     if baseline := os.environ.get("BASELINE"):
         turns.insert(0, ({"PYTHONPATH": baseline}, {"the baseline, 15/10/5": {}}))
     for variables, settings in turns:
         with mock.patch.dict(os.environ, variables), chdir(WORK), machines(2) as network:
             contenders = {name: (config_for(graph, each), "idle") for name, each in settings.items()}
-            for name, found in epochs(network, contenders, ROUNDS).items():
+            for name, found in epochs(network, contenders, ROUNDS, variables.get("PYTHONPATH")).items():
                 cpu[name] = statistics.median(epoch["cpu"] for epoch in found)
-    heading("", "CPU ms a batch", "over the first row")
+                remote[name] = found[0]["remote_bytes"]
+    heading("", "CPU ms a batch", "over the first row", "remote MB an epoch")
     for name, taken in cpu.items():
-        row(name, f"{1000 * taken:.0f}", f"{taken / next(iter(cpu.values())):.2f}")
+        row(
+            name,
+            f"{1000 * taken:.0f}",
+            f"{taken / next(iter(cpu.values())):.2f}",
+            f"{remote[name] / 1e6:.0f}",
+        )
 
 
 def _bytes_read(plan, is_restart, worker):
@@ -186,14 +201,39 @@ def cache():
         bunched = (500 * torch.randperm(half // 500)[:20, None] + torch.arange(500)).view(-1)
         heading("training nodes", "rows cut", "by the best static cache", "share of its saving")
         for name, seeds in {"spread": spread.int(), "bunched": bunched.int()}.items():
-            expected = visit_rates(
-                graph, SamplingLoad(seeds, 512 / len(seeds), SETTINGS["sampling.fanouts"]), half
-            )
+            load = SamplingLoad(seeds, 512 / len(seeds), SETTINGS["sampling.fanouts"])
+            nodes, rates = visit_rates(graph, load, half, graph.size)
+            expected = torch.zeros(graph.size).index_add_(0, nodes, rates)
             counted, real = accesses(graph, seeds, 600), accesses(graph, seeds, 100)[half:]
             ours, best = (
                 real[rates[half:].topk(half // 5).indices].sum() / real.sum() for rates in (expected, counted)
             )
             row(name, f"{1 / (1 - ours):.2f}×", f"{1 / (1 - best):.2f}×", f"{ours / best:.1%}")
+
+
+def shards():
+    """A new node over HTTP, from one replica and from two shards. Both pass Ray Serve's proxy."""
+    run = trained(tables(), 2)
+    asked = requests(tables(), 600)
+    predictor = dist_gnn.load(run)
+    expected = [predictor.predict(**each).scores[0] for each in asked]
+    folders = [WORK / f"machine-{node}" for node in range(2)]
+    heading("", "MB on the fuller disk", "median ms", "largest difference from `predict`")
+    for flag in ("--workers=1", "--shards=2") * 2:
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        with machines(2) as network, serving(run, flag, env=network.environment) as (_, connect):
+            with connect() as connection:
+                while post(connection, json.dumps(asked[0]))[0] != 200:
+                    time.sleep(0.5)
+                seconds, gap = [], 0
+                for body, scores in zip(map(json.dumps, asked), expected, strict=True):
+                    started = time.perf_counter()
+                    answer = post(connection, body)[1]
+                    seconds.append(time.perf_counter() - started)
+                    gap = max(gap, abs(json.loads(answer)["predictions"][0]["scores"] - scores).max())
+            disk = max(sum(file.stat().st_size for file in folder.rglob("*")) for folder in folders)
+        row(flag, f"{disk / 1e6:.0f}", f"{1000 * statistics.median(seconds[100:]):.1f}", f"{gap:.0e}")
 
 
 def footprint():
@@ -226,4 +266,4 @@ def footprint():
 
 if __name__ == "__main__":
     isolate()
-    run_sections(throughput, data_path, loss, cache, footprint)
+    run_sections(throughput, data_path, loss, cache, shards, footprint)

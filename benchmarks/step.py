@@ -5,6 +5,7 @@ import os
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise, product
@@ -26,10 +27,12 @@ from workload import (
 )
 
 from dist_gnn.config import build_config
+from dist_gnn.files import Location
 from dist_gnn.graph.worker import Worker
-from dist_gnn.kernels.hardware import keep_freed_memory
+from dist_gnn.kernels.hardware import keep_freed_memory, limit_threads
 from dist_gnn.kernels.linear import linear
 from dist_gnn.runtime.supervisor import ALLOCATOR
+from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training.plan import make_plan
 from dist_gnn.training.setup import set_up
@@ -38,6 +41,8 @@ ROUNDS = 3
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_ARENA_MAX": "1"}
 CHEBNET = {"model.name": "chebnet", "model.order": 1}  # three hops, as the others take
 TWO_CHEBNET = {"model.name": "chebnet", "model.layers": 2, "sampling.fanouts": [15, 10, 5, 5]}
+NARROW = {"model.feature_bits": 8}
+LABOR = {"sampling.method": "labor"}
 OUTER = {"sampling.exact_outer": True}
 
 
@@ -50,8 +55,7 @@ def epoch_seconds(graph, settings):
 
 def ours(graph, settings):
     """Per 1,024 seeds: an epoch's last step is smaller."""
-    parts = json.loads((graph / "manifest.json").read_text())["versions"][0]["parts"]
-    return epoch_seconds(graph, settings) * 1024 / sum(part["training_nodes"] for part in parts)
+    return epoch_seconds(graph, settings) * 1024 / StoredGraph(Location(graph)).manifest.latest.training_nodes
 
 
 def peer(python, name, graph, environment):
@@ -104,7 +108,8 @@ def peers():
     contenders = {
         "GraphSAGE": partial(ours, graph, {}),
         "GraphSAGE, 15/10/-1": partial(ours, graph, OUTER),
-        "GraphSAGE, LABOR": partial(ours, graph, {"sampling.method": "labor"}),
+        "GraphSAGE, 8 bits": partial(ours, graph, NARROW),
+        "GraphSAGE, 8 bits, LABOR, 15/10/-1": partial(ours, graph, NARROW | LABOR | OUTER),
         "GCN": partial(ours, graph, {"model.name": "gcn"}),
         "GCN, 15/10/-1": partial(ours, graph, {"model.name": "gcn"} | OUTER),
         "ChebNet": partial(ours, graph, CHEBNET),
@@ -118,9 +123,30 @@ def peers():
         contenders["GraphSAGE, bf16, 15/10/-1"] = partial(ours, graph, {"train.precision": "bf16"} | OUTER)
         contenders["its products alone, bf16"] = partial(products, graph, torch.bfloat16)
     seconds = medians(contenders)
-    heading("fanouts 15/10/5, unless named", "ms a step", "speed over NeighborSampler's 15/10/5")
+    others = [name for name in seconds if name.startswith("DGL")]
+    heading("fanouts 15/10/5, unless named", "ms a step", *(f"speed over {name}" for name in others))
     for name, taken in seconds.items():
-        row(name, f"{1000 * taken:.0f}", f"{seconds['DGL NeighborSampler'] / taken:.2f}×")
+        row(name, f"{1000 * taken:.0f}", *(f"{seconds[other] / taken:.2f}×" for other in others))
+
+
+def threads():
+    """Sampling alone, of 60 batches, as the lanes of a worker take them."""
+    keep_freed_memory()
+    plan = make_plan(build_config(SETTINGS, {"graph": stored(tables()), "output": WORK / "unused"}), False)
+    with set_up(plan, Worker(Scratch(), torch.device("cpu"))) as parts:
+        sampler = parts.feed.training.sampler(parts.hosted.graph(plan.shard_spec.view))
+        seeds = torch.randperm(sampler.graph.size).int().split(1024)
+
+        def sampling(count):
+            with ThreadPoolExecutor(count, initializer=limit_threads) as pool:
+                return (
+                    timed(lambda: list(pool.map(lambda n: sampler.sample(seeds[n], n).edges, range(60)))) / 60
+                )
+
+        seconds = medians({count: partial(sampling, count) for count in (1, 2)})
+    heading("threads", "ms a batch", "speed")
+    for count, taken in seconds.items():
+        row(count, f"{1000 * taken:.1f}", f"{seconds[1] / taken:.2f}×")
 
 
 def chebnet():
@@ -165,11 +191,12 @@ def gpu():
     graph = stored(tables(2_450_000, 31, 100, 0.0804))
     heading("fanouts", "features on the GPU", "precision", "seconds an epoch")
     for fanouts, outer in {"15/10/5": {}, "15/10/-1": OUTER}.items():
-        for share, precision in product((1, 0.25), ("fp32", "bf16")):
+        for share, (precision, bits) in product((1, 0.25), [("fp32", 32), ("bf16", 8)]):
             settings = {"cluster.gpus": 1, "cluster.gpu_features": share, "train.precision": precision}
+            settings |= {"model.feature_bits": bits}
             seconds = epoch_seconds(graph, settings | outer | {"train.epochs": 3})
-            row(fanouts, f"{share:.0%}", precision, f"{seconds:.2f}")
+            row(fanouts, f"{share:.0%}", f"{precision}, {bits}-bit rows", f"{seconds:.2f}")
 
 
 if __name__ == "__main__":
-    run_sections(peers, chebnet, growth, gpu)
+    run_sections(peers, threads, chebnet, growth, gpu)

@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -57,11 +58,26 @@ def large_tables():
     return [large_graph(1_000_000), large_graph()]
 
 
-def stored(source, name="graph", **options):
+def stored(source, name="graph", checkout=None, **options):
+    """An earlier `checkout` writes a graph that both it and today's code can open."""
+    name += "-earlier" * bool(checkout)
     graph = source / name if source.is_relative_to(WORK) else WORK / f"{source.name}-{name}"
     if not (graph / "manifest.json").exists():
-        dist_gnn.partition(source / "nodes.parquet", source / "edges.parquet", graph, **options)
+        words = calling("partition", source / "nodes.parquet", source / "edges.parquet", graph, **options)
+        measured(*words, **running(checkout))
     return graph
+
+
+def running(checkout):
+    """Options for `measured`, so that it runs another checkout's code, with a scratch folder of its own."""
+    if not checkout:
+        return {}
+    WORK.mkdir(parents=True, exist_ok=True)
+    variables = {
+        "PYTHONPATH": str(Path(checkout).absolute()),
+        "DIST_GNN_SCRATCH": str(WORK / "scratch-earlier"),
+    }
+    return {"cwd": WORK, "env": os.environ | variables}
 
 
 def column(graph, table, name):
@@ -87,22 +103,30 @@ def arrays(graph):
     return path
 
 
+def resident_bytes(process, field):
+    """One of Linux's counts of resident memory, over a process and all that it has started."""
+    total = 0
+    with suppress(psutil.NoSuchProcess):
+        for each in (process, *process.children(recursive=True)):
+            with suppress(OSError):
+                lines = Path(f"/proc/{each.pid}/status").read_text().splitlines()
+                total += sum(1024 * int(line.split()[1]) for line in lines if line.startswith(field))
+    return total
+
+
 def private_bytes(process):
     """Anonymous resident memory: mapped files, which the kernel can drop, are not counted."""
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return next(
-        (1024 * int(line.split()[1]) for line in status.splitlines() if line.startswith("RssAnon")), 0
-    )
+    return resident_bytes(process, "RssAnon")
 
 
-def measured(*words, **options):
-    """Run a command. Returns its seconds, its peak private bytes, and its last line of output."""
+def measured(*words, memory="RssAnon", **options):
+    """Run a command. Returns its seconds, its peak `memory` in bytes, and its last line of output."""
     started, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile("w+") as output:
         process = psutil.Popen(list(map(str, words)), stdout=output, **options)
         while process.poll() is None:
-            peak = max(peak, private_bytes(process))
-            time.sleep(0.02)
+            peak = max(peak, resident_bytes(process, memory))
+            time.sleep(0.05)
         if process.returncode:
             sys.exit(f"{words} failed")
         output.seek(0)

@@ -2,6 +2,7 @@
 
 python cluster/try_image.py cluster/Dockerfile
 python cluster/try_image.py cluster/Dockerfile.cuda
+python cluster/try_image.py cluster/Dockerfile.torch
 
 The Python packages are really installed: from pip's configured index, and by micromamba with conda-forge's
 CPU builds for its CUDA ones. The base image is this machine. System packages are only looked up, and no user
@@ -25,7 +26,6 @@ STAND_INS = {
     "apt-get": 'for w; do case $w in -*|update|install) ;; *) apt-cache show "$w" >/dev/null;; esac; done',
     "conda": '[ "$1" = clean ] || exec micromamba --quiet "$@"',
     "useradd": 'for name; do :; done; mkdir -p "$IMAGE/home/$name"',
-    "userdel": "",
     "chown": "",
 }
 MAIN_JOB = """

@@ -65,6 +65,9 @@ class ModelConfig(Section):
     """`fixed_point`: the limit on iterations."""
     eigenvectors: int = Field(default=128, ge=1)
     """`spectral`: how many of the lowest are kept."""
+    feature_bits: Literal[32, 16, 8] | None = None
+    """Round the nodes' features to [this many bits](clusters.md#narrow-features), in training and in
+    prediction. Unset, it is 16 for a graph that was partitioned in float16, and otherwise 32."""
     edge_features: bool = True
     """Give the edges' `features` to `mpnn` and to edge classification."""
     edge_inputs: bool = False
@@ -148,7 +151,7 @@ class ClusterConfig(Section):
     """GPUs per worker. `auto` follows the cluster's `DIST_GNN_GPUS`, or else takes one each where the live
     machines have enough."""
     gpu_features: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
-    """The share of a machine's features that stays on each GPU. `auto` follows free memory."""
+    """The share of a machine's features that each GPU holds. `auto` follows free memory."""
     cpus: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
     """CPUs per worker. `auto` reserves one, and shares a machine's cores evenly among its workers."""
     replicate_edges: bool = True

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ import dist_gnn
 from dist_gnn.events import listening
 from tests.support.history import KINDS, History
 from tests.support.runs import predicted, train
-from tests.support.service import in_process
+from tests.support.service import in_process, shard
 
 TASKS = {
     "classes": {"model.name": "gcn"},
@@ -110,6 +111,8 @@ class Case:
         train(folder / "graph", folder / "run", TASKS[task], {"train.epochs": 1})
         self.loaded = dist_gnn.load(folder / "run")
         self.client = in_process(folder / "run")
+        directory = {}
+        self.shards = [shard(folder / "run", number, 2, directory) for number in range(2)]
 
     def _plain(self, name, rows):
         if "vector" in rows:
@@ -166,8 +169,8 @@ class Case:
         def records(name):
             return json.loads(tables[name].to_json(orient="records", double_precision=15))
 
-        def served():
-            answer = self.client.post("/predict", json=given(records) | options | of_pairs)
+        def served(client):
+            answer = client.post("/predict", json=given(records) | options | of_pairs)
             if answer.status_code == 422:
                 raise dist_gnn.UserError(answer.text)
             return pd.DataFrame(answer.json()["predictions"])
@@ -177,7 +180,8 @@ class Case:
             "update": updated,
             "predict": lambda: predicted(run, out, **given(files.get), **options, **of_pairs),
             "load": lambda: self.loaded.predict(**given(records), **options, **of_pairs),
-            "HTTP": served,
+            "HTTP": partial(served, self.client),
+            "shards": partial(served, self.shards[list(TASKS).index(self.task) % 2]),
         }
 
     def changed(self, changes, random):

@@ -1,10 +1,10 @@
 # kubectl apply -f cluster/kuberay/service.yaml
-# Serves a run at dist-gnn-serve-svc:8000, inside Kubernetes. The secret `store-credentials` holds the
+# Serves a run at dist-gnn-model-serve-svc:8000, inside Kubernetes. The secret `store-credentials` holds the
 # object store's credentials, and the DIST_GNN_TOKEN that clients send.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
-  name: dist-gnn
+  name: dist-gnn-model
 spec:
   serveConfigV2: |
     applications:

@@ -23,7 +23,7 @@ def _opened(run: PathLike, graph: PathLike | None, fanouts: Fanouts, workers: in
 
     predictor = Predictor.open(run, graph, fanouts)
     if workers and predictor.stored.is_blank:
-        raise UserError("--graph none runs in this process. Leave --workers out.")
+        raise UserError("--graph none runs in this process. Leave --workers and --shards out.")
     return predictor
 
 
@@ -219,6 +219,7 @@ def serve(
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
     workers: int = 0,
+    shards: int = 1,
     follow: bool = False,
     wait: float | None = None,
 ) -> None:
@@ -231,6 +232,7 @@ def serve(
         port: The port to listen on.
         token: The bearer token to ask for; DIST_GNN_TOKEN by default.
         workers: The number of Ray Serve replicas; 0 runs in this process.
+        shards: Divide the graph over this many machines of a Ray cluster. Each answers any request.
         follow: Take up new versions of the graph, and new models.
     """
     import uvicorn
@@ -240,6 +242,11 @@ def serve(
     from dist_gnn.prediction.live import Live, spare_libraries_from_collection
 
     token = token or os.environ.get(TOKEN_VARIABLE)
+    if shards < 1:
+        raise UserError(f"--shards is {shards}. Give 1 or more.")
+    if shards > 1 and workers not in (0, shards):
+        raise UserError(f"--shards {shards} starts one replica for each shard. Leave --workers out.")
+    workers = shards if shards > 1 else workers
     if workers:  # a mistake shows before Ray starts
         _opened(run, graph, fanouts, workers)
     with listening(host, port, token) as listener:
@@ -254,4 +261,4 @@ def serve(
     from dist_gnn.runtime.serve import serve_replicas
 
     graph = None if graph is None else Location(graph).uri
-    serve_replicas(workers, wait, host, port, Location(run).uri, graph, fanouts, token, follow)
+    serve_replicas(workers, shards, wait, host, port, Location(run).uri, graph, fanouts, token, follow)

@@ -14,7 +14,7 @@ log = logging.getLogger("dist_gnn")
 
 
 def _small_graph() -> dict[str, bytes]:
-    from dist_gnn.reports.readiness import pack, quietly
+    from dist_gnn.reports.trial import pack, quietly
     from dist_gnn.store.scratch import Scratch
 
     with Scratch().temporary() as folder, quietly():
@@ -34,7 +34,8 @@ def check(
 
     Example: dist-gnn check --graph s3://bucket/graph --output s3://bucket/run
 
-    It trains a small graph exactly on the workers, and compares the losses with one CPU process's.
+    The workers train on a small graph in several ways, and sample. Their results must be one CPU process's.
+    They also measure how fast they sample, gather rows and sum gradients.
     Returns the `machines`, that `trial`, `warnings`, and the `problems` to fix.
 
     Args:
@@ -44,14 +45,9 @@ def check(
     """
     from dist_gnn.config import ClusterConfig
     from dist_gnn.files import Location
-    from dist_gnn.reports.readiness import (
-        compared,
-        describe_machine,
-        marked_places,
-        problems,
-        train_packed,
-        warnings,
-    )
+    from dist_gnn.reports.readiness import describe_machine, marked_places, problems, warnings
+    from dist_gnn.reports.trial import reference
+    from dist_gnn.reports.trial import trial as job
     from dist_gnn.runtime import refuse_uploaded_folder, runner
 
     cluster_of(workers or 0, wait)
@@ -59,9 +55,9 @@ def check(
     if output_at:
         refuse_uploaded_folder(output_at)
     with marked_places(graph_at, output_at) as places, ExitStack() as stack:
-        job = partial(train_packed, _small_graph())
+        files = _small_graph()
         with runner(ClusterConfig(workers=0, gpus=0)) as run:
-            alone = run(job, lambda _: None)
+            expected = run(partial(reference, files), lambda _: None)
         if workers != 0:
             from dist_gnn.runtime.capacity import workers_to_cover_cluster
             from dist_gnn.runtime.session import ray_session
@@ -74,7 +70,7 @@ def check(
         failures = []
         try:
             with runner(cluster_of(workers, wait)) as run:
-                trial = compared(run(job, lambda _: None), alone)
+                trial = run(partial(job, files, expected), lambda _: None)
         except (UserError, RuntimeError) as error:  # the machines may show why
             failures = [str(error)]
         # After the trial, as that is what makes an autoscaler start machines.

@@ -148,6 +148,13 @@ def show_readiness(found: dict[str, Any], as_json: bool) -> None:
                 f"{trial['device'].upper()}. Their losses are within {trial['loss_difference']:.1e} "
                 "of one CPU process's."
             )
+            print(f"  {'tried':<12} {', '.join(trial['tried'])}")
+            for name, rate in trial["rates"].items():
+                verb, _, unit = name.rpartition("_")
+                amount = f"{rate / 1e9:.2f} GB" if unit == "bytes" else f"{rate / 1e6:.1f}M {unit}"
+                print(f"  {verb.replace('_', '-'):<12} {amount} a second")
+            if trial["device"] == "cuda" and trial["workers"] > trial["machines"]:
+                print(f"  {'GPU memory':<12} {'is' if trial['pools_gpus'] else 'cannot be'} pooled")
         if not found["problems"]:
             print("Ready.")
     sys.stdout.flush()

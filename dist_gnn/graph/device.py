@@ -1,17 +1,27 @@
-"""A shard on a GPU: all of it where it fits, and otherwise its edges and its hottest rows."""
+"""A shard on a machine's GPUs: all of it where it fits, and otherwise its edges and its hottest rows.
 
-from collections.abc import Callable
+The very hottest rows are on every GPU. The next are pooled: each is on one GPU, and the others read it there.
+The rest come from the host, through pinned memory.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dist_gnn.graph.gpu_pool import can_pool, exchanged, on_this_machine
 from dist_gnn.graph.interface import NodeRows, NodeTable, RowSource
 from dist_gnn.graph.local import LocalRows, nodes_in, shared
+from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.node_set import NodeSet
+from dist_gnn.kernels.paging import page_in_run
+from dist_gnn.kernels.records import by_type
 from dist_gnn.kernels.relabel import distinct
 
 _SHARE_OF_FREE = 0.7  # the rest is for batches and activations
+_LEAST_REPLICATED = 0.05  # of a GPU's room for rows
 _UPLOAD_VALUES = 1 << 24
 
 
@@ -19,35 +29,34 @@ def room_on(device: torch.device) -> float:
     return _SHARE_OF_FREE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else float("inf")
 
 
-@dataclass(frozen=True)
-class _Resident:
-    values: Tensor  # the last row stands for all cold ones
-    slots: NodeSet | None  # None if every node is here
+def divided(rows: int, room: int, gpus: int) -> tuple[int, int]:
+    """How many rows are on every GPU, and how many are pooled, if each GPU has `room` for so many."""
+    if rows <= room or gpus == 1:
+        return min(rows, room), 0
+    replicated = max(int(_LEAST_REPLICATED * room), (gpus * room - rows) // (gpus - 1))
+    return replicated, min(rows - replicated, gpus * (room - replicated))
 
-    @classmethod
-    def upload(
-        cls, host: RowSource, table: NodeTable, hot: Tensor, graph_size: int, device: torch.device
-    ) -> "_Resident":
-        like = host.read(table, hot[:0]).table
-        width = like.shape[1]
-        values = torch.zeros(len(hot) + 1, width, dtype=like.dtype, device=device)
-        step = max(1, _UPLOAD_VALUES // width)
-        for nodes, rows in zip(hot.split(step), values[:-1].split(step), strict=True):
-            rows.copy_(host.read(table, nodes).as_stored())
-        return cls(values, NodeSet.from_nodes(hot, graph_size).to(device) if len(hot) < graph_size else None)
+
+def _copied(host: RowSource, table: NodeTable, nodes: Tensor, device: torch.device) -> Tensor:
+    """These nodes' rows on the device. One more row follows, since CUDA shares no empty tensor."""
+    like = host.read(table, nodes[:0]).table
+    values = torch.zeros(len(nodes) + 1, like.shape[1], dtype=like.dtype, device=device)
+    step = max(1, _UPLOAD_VALUES // like.shape[1])
+    for chunk, rows in zip(nodes.split(step), values[:-1].split(step), strict=True):
+        rows.copy_(host.read(table, chunk).values())
+    return values
+
+
+class _Tier(NamedTuple):
+    nodes: NodeSet | None  # None if it has every node of the graph
+    pieces: Sequence[Tensor]  # the rows of its nodes are dealt out to these in turn
 
 
 class DeviceRows:
-    """Each table's `hot` rows stay on the device. Others come through pinned memory when read."""
-
-    def __init__(
-        self, host: RowSource, hot: dict[NodeTable, Tensor], graph_size: int, device: torch.device
-    ) -> None:
+    def __init__(self, host: RowSource, tiers: dict[NodeTable, list[_Tier]], device: torch.device) -> None:
         self._host = host
+        self._tiers = tiers
         self._device = device
-        self._resident = {
-            table: _Resident.upload(host, table, own, graph_size, device) for table, own in hot.items()
-        }
 
     def _uploaded(self, table: NodeTable, nodes: Tensor) -> Tensor:
         rows = self._host.read(table, nodes.cpu())
@@ -56,16 +65,27 @@ class DeviceRows:
         return torch.index_select(rows.table, 0, rows.index, out=staged).to(self._device, non_blocking=True)
 
     def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
-        resident = self._resident.get(table)
-        if resident and resident.slots is None:
-            return NodeRows(resident.values, nodes)
+        tiers = self._tiers.get(table, [])
+        if tiers and tiers[0].nodes is None:
+            return NodeRows(tiers[0].pieces[0], nodes)
         nodes, index = distinct(nodes)
-        if not resident or resident.slots is None:
+        if not tiers:
             return NodeRows(self._uploaded(table, nodes), index)
-        slots = resident.slots.places(nodes, absent=len(resident.values) - 1)
-        cold = (slots == len(resident.values) - 1).nonzero()[:, 0]
-        values = resident.values.index_select(0, slots)
-        return NodeRows(values.index_copy_(0, cold, self._uploaded(table, nodes[cold])), index)
+        pieces = list[Tensor]()
+        holders, rows = torch.zeros_like(nodes), nodes  # 0 is the host, and the pieces count from 1
+        for held, own in tiers:
+            places = nodes if held is None else held.places(nodes)
+            holders = torch.where(places < 0, holders, 1 + len(pieces) + places % len(own))
+            rows = torch.where(places < 0, rows, places // len(own))
+            pieces += own
+        (cold, *shares), order = by_type(holders, 1 + len(pieces))
+        values = pieces[0].new_empty(len(nodes), pieces[0].shape[1])
+        staged, *targets = values.split([len(share) for share in (cold, *shares)])
+        for piece, share, target in zip(pieces, shares, targets, strict=True):
+            torch.index_select(piece, 0, rows.index_select(0, share), out=target)
+        if len(cold):
+            staged.copy_(self._uploaded(table, nodes.index_select(0, cold)))
+        return NodeRows(values, order.int().index_select(0, index))
 
 
 @dataclass(frozen=True)
@@ -73,36 +93,61 @@ class Placement:
     device: torch.device
     edges: dict[str, Tensor]  # empty if they stay on the host
     rows: DeviceRows
-    share: float  # of the machine's rows, on the device
+    replicated: int  # rows on each of the machine's GPUs
+    pooled: int  # rows on one of them
 
     @classmethod
     def choose(
         cls,
+        worker: Worker,
         local: LocalRows,
         host: RowSource,
         table: NodeTable,
         cached: Tensor,
-        device: torch.device,
         share: float | None,
         heat: Callable[[], Tensor],
     ) -> "Placement":
-        """The edges go to the device first, then the own rows that `heat` ranks highest, then the `cached`.
+        """The edges go to a device first, then the own rows that `heat` ranks highest, then the `cached`.
 
-        `share` says how many of the own rows; by default, as many as fit.
+        `share` says how many of the own rows a device holds; by default, as many as fit.
+        Every worker calls this.
         """
         shard = local.shard
-        room = room_on(device)
+        device = worker.device
+        gpus = worker.workers_per_machine[worker.machine] if can_pool(worker) else 1
+        room = min(on_this_machine(room_on(device), worker))
         edges = {}
         if shard.training_edges.size <= room:
-            edges = {name: shared(array).to(device) for name, array in shard.training_edges.arrays.items()}
+            arrays = shard.training_edges.arrays
+            edges = {name: page_in_run(shared(array)).to(device) for name, array in arrays.items()}
             room -= shard.training_edges.size
         hot = nodes_in(shard.nodes)
-        rows_that_fit = room / local.row_bytes(table)
-        if share is None:
-            share = min(1.0, rows_that_fit / max(1, len(hot)))
-        if share < 1:
-            hot = hot[heat().topk(int(share * len(hot)), sorted=False).indices]
-        elif len(hot) + len(cached) <= rows_that_fit:
+        fitting = int(min(room / local.row_bytes(table), len(hot) + len(cached)))
+        if share is not None:
+            fitting = int(share * len(hot)) if share < 1 else max(fitting, len(hot))
+        replicated, pooled = divided(len(hot) + len(cached), fitting, gpus)
+        with worker.group.together():
+            if replicated < len(hot):
+                hot = hot[heat().argsort(descending=True, stable=True)]
             hot = torch.cat([hot, cached])
-        rows = DeviceRows(host, local.by_table(table, hot.sort().values), shard.graph_size, device)
-        return cls(device, edges, rows, share)
+            everywhere, in_pool = (
+                local.by_table(table, nodes.sort().values)
+                for nodes in (hot[:replicated], hot[replicated : replicated + pooled])
+            )
+            in_pool = in_pool if pooled else {}
+            pieces = [_copied(host, *each, device) for each in everywhere.items()]
+            own = [
+                _copied(host, each, nodes[worker.local_rank :: gpus], device)
+                for each, nodes in in_pool.items()
+            ]
+
+        def tier(nodes: Tensor, pieces: Sequence[Tensor]) -> _Tier:
+            is_whole = len(nodes) == shard.graph_size and len(pieces) == 1
+            return _Tier(None if is_whole else NodeSet.from_nodes(nodes, shard.graph_size).to(device), pieces)
+
+        tiers = {
+            each: [tier(everywhere[each], [piece])] for each, piece in zip(everywhere, pieces, strict=True)
+        }
+        for each, pool in zip(in_pool, exchanged(own, worker), strict=True):
+            tiers[each].append(tier(in_pool[each], pool))
+        return cls(device, edges, DeviceRows(host, tiers, device), replicated, pooled)

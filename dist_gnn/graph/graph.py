@@ -1,5 +1,6 @@
 """A graph made of edges and rows, each of which may lie on this machine, on others or on a device."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -18,11 +19,16 @@ from dist_gnn.graph.interface import (
     feature_tables,
 )
 from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.narrow import NarrowRows, widened
 from dist_gnn.kernels.records import Spans, TypedRows, by_type
+from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import COUNT, Draw
 from dist_gnn.kernels.segments import offsets, owners
+from dist_gnn.tables.row_format import RowFormat
 
 _HOST = torch.device("cpu")
+
+Inputs = Tensor | NarrowRows | TypedRows
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class Graph:
 
     edges: EdgeSource
     rows: RowSource
+    formats: Mapping[NodeTable, RowFormat]  # of the tables whose rows are narrow
     device: torch.device = _HOST  # of its arguments and answers; the edges may have stayed on the host
     extras: ExtraInputs | None = None  # `inputs` appends them to the features
     clock: Clock | None = None  # if it has times
@@ -115,6 +122,13 @@ class Graph:
     def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
         return self.rows.read(table, nodes)
 
+    def _in_format(self, table: NodeTable, rows: Tensor) -> Tensor | NarrowRows:
+        return NarrowRows(rows, self.formats[table]) if table in self.formats else rows
+
+    def values(self, table: NodeTable, nodes: Tensor) -> Tensor:
+        """These nodes' rows in float32."""
+        return widened(self._in_format(table, self.read(table, nodes).values()))
+
     def _is_typed(self, table: NodeTable) -> bool:
         return table == FEATURES and self.edges.metagraph.node_types > 1
 
@@ -148,30 +162,35 @@ class Graph:
         found = []
         for node_type, (table, share) in enumerate(zip(tables, shares, strict=True)):
             own = nodes.index_select(0, share)
-            rows = self.read(table, own).gathered() if gathers else self.read(table, own).in_float32()
-            table_rows = self._for_some(share)._with_extras(rows.table, node_type, own)
-            found.append(replace(rows, table=table_rows))
+            if gathers:
+                values = self._for_some(share)._with_extras(self.values(table, own), node_type, own)
+                found.append(NodeRows(values, torch.arange(len(own), dtype=torch.int32, device=self.device)))
+            elif table in self.formats:
+                own, index = distinct(own)
+                found.append(NodeRows(self.values(table, own), index))
+            else:
+                found.append(self.read(table, own))
         return TypedRows(
             [rows.table for rows in found],
             types,
             torch.cat([rows.index for rows in found]).index_select(0, places),
         )
 
-    def inputs(self, table: NodeTable, nodes: Tensor) -> Tensor | TypedRows:
+    def inputs(self, table: NodeTable, nodes: Tensor) -> Inputs:
         """These nodes' rows, copied out."""
         if self._is_typed(table):
             return self._typed_rows(nodes, True)
-        values = self.read(table, nodes).values()
-        return self._with_extras(values, 0, nodes) if table == FEATURES else values
+        if table == FEATURES and self.extras:
+            return self._with_extras(self.values(table, nodes), 0, nodes)
+        return self._in_format(table, self.read(table, nodes).values())
 
-    def block_on_table(
-        self, table: NodeTable, nodes: Tensor, found: Neighbours
-    ) -> tuple[Block, Tensor | TypedRows]:
+    def block_on_table(self, table: NodeTable, nodes: Tensor, found: Neighbours) -> tuple[Block, Inputs]:
         """The block of these nodes' edges, and its sources' rows where they lie, without extra inputs."""
         assert self.extras is None or table != FEATURES
         both = torch.cat([nodes, found.sources])
         if self._is_typed(table):
             sources = torch.arange(len(nodes), len(both), dtype=torch.int32, device=self.device)
             return found.block(sources), self._typed_rows(both, False)
-        rows = self.read(table, both).in_float32()
-        return found.block(rows.index[len(nodes) :], own_rows=rows.index[: len(nodes)]), rows.table
+        rows = self.read(table, both)
+        block = found.block(rows.index[len(nodes) :], own_rows=rows.index[: len(nodes)])
+        return block, self._in_format(table, rows.table)

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -69,7 +70,8 @@ class HostedShard:
             edges = OverlayEdges(edges, added.to(edges.device), self.clock and self.clock.hashes)
         if view.muted_edges is not None:
             edges = ThinnedEdges(edges, self.shard_spec.stored.target.relation, view.muted_edges)
-        graph = Graph(edges, placement.rows, placement.device) if placement else Graph(edges, self.rows)
+        graph = Graph(edges, self.rows, spec.formats)
+        graph = replace(graph, rows=placement.rows, device=placement.device) if placement else graph
         return replace(
             graph,
             extras=self.extras and replace(self.extras, salt=view.salt),
@@ -108,7 +110,7 @@ def _peers(worker: Worker, shard: Shard) -> dict[int, Peer]:
     own = (worker.machine, worker.local_rank), worker.serve(shard, worker.scratch)
     addresses = dict(worker.group.gather(own))
     return {
-        machine: Peer(addresses[machine, worker.position % workers])
+        machine: Peer(partial(addresses.get, (machine, worker.position % workers)))
         for machine, workers in enumerate(worker.workers_per_machine)
         if machine != worker.machine
     }

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.records import Spans, Tensors
-from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.kernels.segments import offsets, spans
 from dist_gnn.store.manifest import numbered
@@ -83,35 +82,19 @@ class NodeRows:
     table: Tensor
     index: Tensor
 
-    def as_stored(self) -> Tensor:
-        """The rows, copied out in the table's own type, which may be float16."""
-        return self.table.index_select(0, self.index)
-
     def values(self) -> Tensor:
-        return self.as_stored().float()
-
-    def gathered(self) -> "NodeRows":
-        """The rows, copied into a float32 table of their own."""
-        return NodeRows(
-            self.values(), torch.arange(len(self.index), dtype=torch.int32, device=self.index.device)
-        )
-
-    def in_float32(self) -> "NodeRows":
-        """Kernels cannot aggregate a table of float16, so its rows are gathered and widened, each once."""
-        if self.table.dtype == torch.float32:
-            return self
-        rows, index = distinct(self.index)
-        return NodeRows(NodeRows(self.table, rows).values(), index)
+        """The rows, copied out as they are stored."""
+        return self.table.index_select(0, self.index)
 
 
 class NodeTable(NamedTuple):
-    """Names a table with a row of floats per node. Each machine holds the rows of its own nodes."""
+    """Names a table with a row per node. Each machine holds the rows of its own nodes."""
 
     name: str
     key: str = ""  # of its entry in the scratch folder; the shard's features have none
-    width: int = 0
+    width: int = 0  # as stored
     is_temporary: bool = False  # it lasts for one pass over the graph
-    is_halved: bool = False  # float16; the shard's features follow their encoder
+    dtype: str = "float32"  # as stored; the shard knows the width and dtype of its features
     node_type: int | None = None  # if only the nodes of one type have rows in it
 
 
@@ -131,7 +114,10 @@ class EdgeSource(Protocol):
     size: int  # the number of nodes
     device: torch.device  # where its arguments and answers are
     metagraph: Metagraph
-    largest_span: float  # no span has more edges
+
+    @property
+    def largest_span(self) -> int:
+        """No span has more edges."""
 
     def types(self, nodes: Tensor) -> Tensor:
         """Each node's type, as int8."""

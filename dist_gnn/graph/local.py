@@ -17,6 +17,7 @@ from dist_gnn.graph.interface import FEATURES, Neighbours, NodeRows, NodeTable, 
 from dist_gnn.graph.ranges import Ranges
 from dist_gnn.graph.region import Region
 from dist_gnn.graph.shard import Shard
+from dist_gnn.kernels.paging import page_in, page_in_run, read_at_random
 from dist_gnn.kernels.sample import COUNT, Draw, draw_edges
 from dist_gnn.kernels.segments import ends_until, offsets, owners, spans
 from dist_gnn.store.scratch import Scratch, mapped
@@ -84,7 +85,7 @@ class LocalEdges:
         self._degrees = self._arrays["training_degrees" if hides_nodes else "degrees"]
         self.device = self._indptr.device
         self._empty_row = len(self._degrees) - 1
-        self.largest_span: float = int(shard.edges_for(hides_nodes).arrays["largest_span"][0])
+        self.largest_span = int(shard.edges_for(hides_nodes).arrays["largest_span"][0])
         changes = shard.changed_edges.get(hides_nodes)
         self._removed = None
         if changes and len(removed := changes.arrays["removed"]):
@@ -113,21 +114,24 @@ class LocalEdges:
         rows = self.span_rows(nodes, edge_types)
         sources = self._arrays["sources"]
         halves = rows.long() * 2 if self.hides_nodes else rows
+        page_in(self._degrees, rows)
+        page_in(self._indptr, halves, 2)
         degrees = self._degrees.index_select(0, rows)
         edges: Tensor | slice
         if until is not None or self._removed:
             edges, totals, degrees = self._some_of(halves, draw, nodes, until, degrees)
-        elif draw.fanout < 0 and _is_one_run(
-            halves
-        ):  # as in a pass over the whole graph: nothing is gathered
+        elif draw.fanout < 0 and _is_one_run(halves):  # as in a pass over the graph: nothing is gathered
             indptr = self._indptr[int(halves[0]) : int(halves[-1]) + 2]
             edges = slice(int(indptr[0]), int(indptr[-1]))
             totals = indptr.diff()
         else:
-            edges, totals = draw_edges(self._indptr, sources, self.size, halves, draw, nodes)
+            edges, totals = draw_edges(self._indptr, sources, halves, draw, nodes)
 
         def pick(values: Tensor) -> Tensor:
-            return values[edges] if isinstance(edges, slice) else values.index_select(0, edges)
+            if isinstance(edges, slice):
+                return page_in_run(values, edges)
+            page_in(values, edges)
+            return values.index_select(0, edges)
 
         def of_edges(name: str) -> Tensor | None:
             return pick(self._arrays[name]) if name in self._arrays else None
@@ -148,7 +152,7 @@ class LocalEdges:
             return spans(starts, stops - starts) if draw.fanout else starts[:0]
         indptr = functional.pad(torch.stack([starts, stops], 1).view(-1), (0, 1))  # only even rows are read
         rows = torch.arange(0, 2 * len(starts), 2, device=self.device)
-        return draw_edges(indptr, sources, self.size, rows, draw, nodes)[0]
+        return draw_edges(indptr, sources, rows, draw, nodes)[0]
 
     def _some_of(
         self, rows: Tensor, draw: Draw, nodes: Tensor, until: Tensor | None, degrees: Tensor
@@ -190,7 +194,9 @@ class LocalEdges:
     def degrees(self, nodes: Tensor) -> Tensor:
         if self._removed:
             return self.neighbours(nodes, COUNT, None).degrees
-        return self._degrees.index_select(0, self.span_rows(nodes, None))
+        rows = self.span_rows(nodes, None)
+        page_in(self._degrees, rows)
+        return self._degrees.index_select(0, rows)
 
 
 class OpenTables(Generic[T]):
@@ -238,9 +244,7 @@ class LocalRows:
             rows = self.shard.features.arrays[table.name]
             files = self.files_of(table)
             return shared(rows) if len(files) == 1 else Region(files, rows.shape[1], 1, rows.dtype).lend(0)[0]
-        return shared(
-            mapped(self.path_of(table), np.float16 if table.is_halved else np.float32, (table.width,))
-        )
+        return shared(read_at_random(mapped(self.path_of(table), table.dtype, (table.width,))))
 
     def tables(self, table: NodeTable) -> list[NodeTable]:
         """The features of several types are several tables."""
@@ -280,4 +284,6 @@ class LocalRows:
         return shared(places).index_select(0, rows.clamp_(0, len(places) - 1))
 
     def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
-        return NodeRows(self.values(table), self.rows_of(table, nodes))
+        rows = NodeRows(self.values(table), self.rows_of(table, nodes))
+        page_in(rows.table, rows.index)
+        return rows

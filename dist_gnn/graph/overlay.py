@@ -84,10 +84,13 @@ class OverlayEdges:
         self.size = below.size + len(added.new_types)
         self.device = below.device
         self.metagraph = below.metagraph
-        self.largest_span = below.largest_span + added.sources.shape[0]
         self._below = below
         self._added = added
         self._hashes = hashes
+
+    @property
+    def largest_span(self) -> int:
+        return self._below.largest_span + self._added.sources.shape[0]
 
     def types(self, nodes: Tensor) -> Tensor:
         first = self._below.size
@@ -180,6 +183,7 @@ class Additions:
         return Graph(
             OverlayEdges(graph.edges, self.edges, clock and clock.hashes),
             _NewRows(graph.rows, graph.size, self.rows),
+            graph.formats,
             extras=graph.extras and graph.extras.with_new_nodes(self.keys),
             clock=clock,
         )

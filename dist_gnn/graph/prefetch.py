@@ -1,5 +1,6 @@
 """Working on the next batches while this one is computed."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,7 +16,9 @@ Result = TypeVar("Result")
 
 _AHEAD = 2
 _CORES_PER_LANE = 4  # of a CPU worker, which spends about a quarter of its work on sampling
-_MOST_LANES = 8  # each holds an item in memory
+_MOST_LANES = 8  # of a pass, in which each holds a chunk in memory
+_HOST_BYTES = 2 << 30  # of the batches that are ready or under way
+_SHARE_OF_GPU = 0.1  # the same, on a GPU
 
 
 @cache
@@ -25,14 +28,25 @@ def _side_stream(device: torch.device, lane: int) -> torch.cuda.Stream:
 
 
 def _ahead(
-    pool: ThreadPoolExecutor, work: Callable[[Item], Result], items: Iterable[Item], depth: int = _AHEAD
+    pool: ThreadPoolExecutor,
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    most: int,
+    how_many_fit: Callable[[Result], float] = lambda _: math.inf,
 ) -> Iterator[Result]:
+    """Up to `most` items are ahead of the caller, and no more than fit if all are like the largest so far."""
     pending = deque[Future[Result]]()
+    depth = 1  # until a result shows its size
+    fitting = math.inf
     try:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) > depth:
-                yield pending.popleft().result()
+            while len(pending) > depth:
+                result = pending.popleft().result()
+                fitting = min(fitting, how_many_fit(result))
+                depth = max(1, int(min(most, fitting)))
+                yield result
+                del result
         while pending:
             yield pending.popleft().result()
     finally:
@@ -40,7 +54,11 @@ def _ahead(
 
 
 def _on_side_streams(
-    prepare: Callable[[Item], Result], items: Iterable[Item], device: torch.device, lanes: int
+    prepare: Callable[[Item], Result],
+    items: Iterable[Item],
+    device: torch.device,
+    lanes: int,
+    size: Callable[[Result], int],
 ) -> Iterator[Result]:
     streams = [_side_stream(device, lane) for lane in range(lanes)]
 
@@ -57,7 +75,8 @@ def _on_side_streams(
     in_use = deque[tuple[torch.cuda.Event, Result]]()
     pool = ThreadPoolExecutor(lanes, "prefetch", start_lane)
     try:
-        for result in _ahead(pool, prepare_fully, items, max(_AHEAD, lanes)):
+        room = _SHARE_OF_GPU * torch.cuda.mem_get_info(device)[1]
+        for result in _ahead(pool, prepare_fully, items, max(_AHEAD, lanes), lambda one: room / size(one)):
             yield result
             in_use.append((torch.cuda.current_stream(device).record_event(), result))
             if len(in_use) > 1:
@@ -67,18 +86,24 @@ def _on_side_streams(
 
 
 def prefetched(
-    prepare: Callable[[Item], Result], items: Iterable[Item], device: torch.device, is_remote: bool
+    prepare: Callable[[Item], Result],
+    items: Iterable[Item],
+    device: torch.device,
+    is_remote: bool,
+    size: Callable[[Result], int],
 ) -> Iterator[Result]:
     """`map(prepare, items)`, run ahead on other threads, for use on this device.
 
     If it waits for other machines, several items are under way, so that their round trips overlap.
+    `size` gives a result's bytes, which bound how many are under way.
     """
     cores = torch.get_num_threads()
     wanted = cores if device.type == "cuda" else cores // _CORES_PER_LANE
-    lanes = min(max(wanted, 2 if is_remote else 1), _MOST_LANES)
+    lanes = max(wanted, 2 if is_remote else 1)
     if device.type == "cuda":
-        return _on_side_streams(prepare, items, device, lanes)
-    return _ahead(ThreadPoolExecutor(lanes, "prefetch", limit_threads), prepare, items, max(_AHEAD, lanes))
+        return _on_side_streams(prepare, items, device, lanes, size)
+    pool = ThreadPoolExecutor(lanes, "prefetch", limit_threads)
+    return _ahead(pool, prepare, items, max(_AHEAD, lanes), lambda one: _HOST_BYTES / size(one))
 
 
 def side_by_side(

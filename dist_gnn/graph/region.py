@@ -18,6 +18,8 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
+from dist_gnn.kernels.paging import read_at_random
+
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0x40
 _MOST_SPARE_BYTES = 1 << 38  # addresses only: a page takes memory once it is written
@@ -54,6 +56,7 @@ class Region:
         self._table = np.frombuffer(memory, dtype).reshape(rows, width)
         for path, start in zip(files, self.starts, strict=False):
             _map_at(self._table.ctypes.data + start * row_bytes, path)
+        read_at_random(self._table[: self.starts[1]])  # the other files are small, or all their rows are hot
         self._lent = set[range]()
         self._lock = threading.Lock()
 

@@ -1,6 +1,5 @@
 """The whole graph's edges and rows, seen from one of several machines."""
 
-import math
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from dist_gnn.graph.region import Region
 from dist_gnn.graph.server import Peer
 from dist_gnn.graph.shard import Shard
 from dist_gnn.kernels.node_set import NodeSet
+from dist_gnn.kernels.paging import page_in
 from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import COUNT, Draw
 
@@ -25,11 +25,12 @@ _SPARE_GRAPHS = 64  # so many reads of every remote node may be in use at once
 
 @dataclass(frozen=True)
 class Cache:
-    """Copies of other machines' rows of a table. It holds no edges, so it cannot change a sample."""
+    """Copies of a table's hottest rows, side by side. It holds no edges, so it cannot change a sample."""
 
     path: Path
     nodes: Tensor  # of its rows
     rows: NodeSet  # finds them
+    has_own_rows: bool = False  # besides other machines'
 
 
 class Traffic:
@@ -81,9 +82,12 @@ class RemoteEdges:
         self.size = local.size
         self.device = local.device
         self.metagraph = local.metagraph
-        self.largest_span = math.inf  # other machines' are not known
         self._local = local
         self._machines = machines
+
+    @property
+    def largest_span(self) -> int:
+        return max([self._local.largest_span, *(peer.largest_span for peer in self._machines.peers.values())])
 
     def types(self, nodes: Tensor) -> Tensor:
         return self._local.types(nodes)
@@ -151,11 +155,14 @@ class RemoteRows:
     def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
         region = self._regions.get(table, self._region)
         index = self._local.rows_of(table, nodes)
-        misses = are_remote(self._local.shard, nodes).nonzero()[:, 0]
+        is_missing = are_remote(self._local.shard, nodes)
+        misses = is_missing.nonzero()[:, 0]
         if cache := self._caches.get(table):
-            cached = cache.rows.places(nodes.index_select(0, misses))
-            index.index_copy_(0, misses, cached + region.starts[-2])
-            misses = misses[cached < 0]
+            sought = torch.arange(len(nodes)) if cache.has_own_rows else misses
+            cached = cache.rows.places(nodes.index_select(0, sought))
+            is_cached = cached >= 0
+            index.index_copy_(0, sought[is_cached], cached[is_cached] + region.starts[-2])
+            misses = sought[is_missing.index_select(0, sought) & ~is_cached]
         wanted, repeats = distinct(nodes.index_select(0, misses))
         shares, places = self._machines.shares(wanted)
         values, spare = region.lend(len(wanted))
@@ -169,5 +176,6 @@ class RemoteRows:
         index.index_copy_(0, misses, places.index_select(0, repeats) + spare.start)
         for wait in waits:
             wait()
+        page_in(values, index)
         self._machines.traffic.add(fetched.nbytes)
         return NodeRows(values, index)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.graph import Graph
+from dist_gnn.graph.graph import Graph, Inputs
 from dist_gnn.graph.interface import FEATURES, NodeTable
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.records import Tensors, TypedRows
@@ -23,7 +23,7 @@ class MiniBatch(Tensors):
     places: Tensor  # for each node that was asked for, its place among the seeds
     blocks: list[Block]  # outermost first; the last one ends at the seeds
     sources: Tensor  # the nodes of the first block's sources; of its destinations, if it reads a whole table
-    features: Tensor | TypedRows  # a row for each source of the first block
+    features: Inputs  # a row for each source of the first block
     degrees: Tensor  # of those sources; empty if the model does not read them
     sampling_seconds: float
     fetching_seconds: float
@@ -31,6 +31,17 @@ class MiniBatch(Tensors):
     @property
     def edges(self) -> int:
         return sum(len(block.indices) for block in self.blocks)
+
+    @property
+    def size(self) -> int:
+        """At most about how many bytes it takes. A table that it reads may be its own, or a whole shard."""
+        rows = self.features
+        tables = (
+            rows.tables if isinstance(rows, TypedRows) else [rows if isinstance(rows, Tensor) else rows.table]
+        )
+        read = len(self.sources) + (len(self.blocks[0].indices) if self.blocks else 0)
+        of_edges = sum(block.edge_features.nbytes for block in self.blocks if block.edge_features is not None)
+        return sum(table[:read].nbytes for table in tables) + 16 * (self.edges + read + 1) + of_edges
 
 
 class TooManyEdges(Exception):

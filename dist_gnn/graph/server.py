@@ -5,9 +5,11 @@ import secrets
 import socket
 import threading
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,13 +22,19 @@ from dist_gnn.kernels.hardware import limit_threads
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.store.scratch import Arrays, Scratch
 
+_ONE_WRITE = 1 << 16  # bytes that are copied together, so that the reader wakes only once
+
 
 def send(connection: socket.socket, header: dict[str, Any], arrays: Arrays) -> None:
     layout = {name: (array.dtype.str, array.shape) for name, array in arrays.items()}
     text = json.dumps([header, layout]).encode()
-    connection.sendall(len(text).to_bytes(4) + text)
-    for array in arrays.values():
-        connection.sendall(np.ascontiguousarray(array).reshape(-1).data)
+    pieces: list[Any] = [
+        len(text).to_bytes(4) + text,
+        *(np.ascontiguousarray(each).reshape(-1).data for each in arrays.values()),
+    ]
+    is_small = sum(each.nbytes for each in arrays.values()) < _ONE_WRITE
+    for piece in [b"".join(pieces)] if is_small else pieces:
+        connection.sendall(piece)
 
 
 def fill(connection: socket.socket, target: np.ndarray) -> np.ndarray:
@@ -58,12 +66,27 @@ class Address(NamedTuple):
     secret: bytes  # opens each connection; only the job's workers know it
 
 
+class ShardLost(RuntimeError):
+    """Ray Train starts the workers again after this. An OSError would pass for a fault of the disk."""
+
+
 class Peer:
     """A client of another machine's shard server. Threads may ask at once, each on its own connection."""
 
-    def __init__(self, address: Address) -> None:
-        self._address = address
+    def __init__(self, locate: Callable[[], Address | None], seconds: float = ANSWER_SECONDS) -> None:
+        """`locate` is asked for each new connection, since a server may have been replaced."""
+        self._locate = locate
+        self._seconds = seconds
+        self._host = "another machine"
         self._idle = deque[socket.socket]()
+
+    def ping(self) -> int:
+        """Returns the most edges that any of its spans has."""
+        return int(self._ask({}, {}, {})()["largest_span"][0])
+
+    @cached_property
+    def largest_span(self) -> int:
+        return self.ping()
 
     def neighbours(self, spans: Arrays, draw: Draw, hides_nodes: bool) -> Callable[[], Arrays]:
         """`spans` has `nodes`, and may have `edge_types` and `until`. The answer is a `Neighbours`."""
@@ -73,27 +96,28 @@ class Peer:
         return self._ask({"table": table}, {"nodes": nodes}, {"rows": into})
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
-        """Ray Train starts the workers again after this. An OSError would pass for a fault of the disk."""
         try:
             yield
         except OSError as error:
-            raise RuntimeError(
-                f"The shard server on {self._address.host} gave no answer: {error}."
-            ) from error
+            self.close()
+            raise ShardLost(f"The shard server on {self._host} gave no answer: {error}.") from error
 
     def _connection(self) -> socket.socket:
-        try:
+        with suppress(IndexError):
             return self._idle.pop()
-        except IndexError:
-            connection = socket.create_connection(self._address[:2], ANSWER_SECONDS)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection.sendall(self._address.secret)
-            return connection
+        if (address := self._locate()) is None:
+            raise ConnectionError("it has not started yet")
+        self._host = address.host
+        connection = socket.create_connection(address[:2], self._seconds)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.sendall(address.secret)
+        return connection
 
     def _ask(self, question: dict[str, Any], arrays: Arrays, into: Arrays) -> Callable[[], Arrays]:
         with self._reporting():
@@ -105,7 +129,7 @@ class Peer:
                 header, arrays = receive(connection, into)
             self._idle.append(connection)
             if "error" in header:
-                raise RuntimeError(f"The shard server on {self._address.host} failed.\n{header['error']}")
+                raise RuntimeError(f"The shard server on {self._host} failed.\n{header['error']}")
             return arrays
 
         return wait
@@ -117,11 +141,12 @@ def listen(host: str) -> socket.socket:
 
 
 class ShardServer:
-    """Answers other machines' workers for as long as its process lives."""
+    """Answers other machines' workers until it is closed, or its process ends."""
 
     def __init__(self, host: str) -> None:
         self._listener = listen(host)
         self._address = Address(host, self._listener.getsockname()[1], secrets.token_bytes(32))
+        self._connections = weakref.WeakSet[socket.socket]()
         threading.Thread(target=self._accept, name="shard-server", daemon=True).start()
 
     def open(self, shard: Shard, scratch: Scratch) -> Address:
@@ -130,10 +155,17 @@ class ShardServer:
         self._rows = LocalRows(shard, scratch)
         return self._address
 
+    def close(self) -> None:
+        for each in (self._listener, *self._connections):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)  # wakes the thread that waits on it
+
     def _accept(self) -> None:
-        while True:
-            connection, _ = self._listener.accept()
-            threading.Thread(target=self._converse, args=(connection,), daemon=True).start()
+        with self._listener, suppress(OSError):  # it was closed
+            while True:
+                connection, _ = self._listener.accept()
+                self._connections.add(connection)
+                threading.Thread(target=self._converse, args=(connection,), daemon=True).start()
 
     def _converse(self, connection: socket.socket) -> None:
         with connection, suppress(OSError):  # the worker has gone
@@ -154,9 +186,11 @@ class ShardServer:
                     send(connection, {}, answer)
 
     def _answer(self, question: dict[str, Any], asked: dict[str, Tensor]) -> Arrays:
+        if not question:
+            return {"largest_span": np.array([max(each.largest_span for each in self._edges.values())])}
         nodes = asked["nodes"]
         if "table" in question:
-            return {"rows": self._rows.read(NodeTable(*question["table"]), nodes).as_stored().numpy()}
+            return {"rows": self._rows.read(NodeTable(*question["table"]), nodes).values().numpy()}
         found = self._edges[question["hides_nodes"]].neighbours(
             nodes, Draw(*question["draw"]), asked.get("edge_types"), asked.get("until")
         )

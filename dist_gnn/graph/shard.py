@@ -8,20 +8,37 @@ from typing import Any
 import numpy as np
 
 from dist_gnn.graph.ranges import Ranges
+from dist_gnn.kernels.paging import read_at_random
 from dist_gnn.store.scratch import digest, open_arrays
 from dist_gnn.tables.schema import Metagraph
+
+_SAMPLED = (
+    "features",
+    "sources",
+    "weights",
+    "edge_features",
+    "indptr",
+    "halves",
+    "degrees",
+    "training_degrees",
+)
 
 
 class Mapped:
     """A folder of arrays for some nodes. It is sent to another process as its path."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_sampled: bool = False) -> None:
+        """If it `is_sampled`, its largest arrays are read at random."""
         self.folder = folder
+        self._is_sampled = is_sampled
         self.arrays = open_arrays(folder)
+        for name, array in self.arrays.items():
+            if is_sampled and name.startswith(_SAMPLED):
+                read_at_random(array)
         self.nodes = Ranges.from_runs(range(*run) for run in self.arrays.pop("ranges", np.empty(0)).tolist())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mapped, (self.folder,)
+        return Mapped, (self.folder, self._is_sampled)
 
     @property
     def size(self) -> int:

@@ -2,7 +2,7 @@
 
 | array | shape | holds |
 | --- | --- | --- |
-| features, features_K | (nodes of the type, width) | encoded rows, in float32 or float16 |
+| features, features_K | (nodes of the type, stored width) | encoded rows, in their `RowFormat` |
 | sources, weights, edge_features | (edges, …) | each row's incoming edges, those that training sees first |
 | times, weight_sums | (edges,) | with time, which sorts each row: when an edge came, and the weight so far |
 | halves | (2 rows + 1,) | offsets: entry 2r starts what training sees of row r, and 2r + 1 the rest |
@@ -26,7 +26,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.graph.ranges import Ranges
-from dist_gnn.graph.shard_spec import ShardSpec, feature_type
+from dist_gnn.graph.shard_spec import ShardSpec
 from dist_gnn.store.manifest import numbered
 from dist_gnn.store.node_arrays import node_hashes, node_types
 from dist_gnn.store.scratch import Arrays
@@ -69,16 +69,15 @@ def feature_arrays(spec: ShardSpec, runs: Sequence[Run]) -> Iterator[Arrays]:
     yield from _type_rows(spec, types, runs)
     for node_type, encoder in enumerate(spec.encoders):
         name = numbered("features", node_type)
-        dtype = feature_type(encoder)
-        step = max(1, _ENCODED_VALUES // encoder.width)
-        yield {name: np.empty((0, encoder.width), dtype)}
+        step = max(1, _ENCODED_VALUES // encoder.row_format.stored_width)
+        yield {name: encoder.blank(0)}
         for run in runs:
             if run.earlier is not None:
                 yield {name: run.earlier[name][run.rows(types, node_type)]}
                 continue
             for batch in spec.stored.scan("nodes", encoder.stored_names, run.nodes, node_type):
                 for start in range(0, len(batch), step):
-                    yield {name: encoder.encode(batch.slice(start, step)).astype(dtype, copy=False)}
+                    yield {name: encoder.encode(batch.slice(start, step))}
 
 
 def edge_arrays(spec: ShardSpec, runs: Sequence[Run]) -> Iterator[Arrays]:

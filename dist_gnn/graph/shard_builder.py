@@ -71,7 +71,7 @@ class _Builder:
         build = partial(self._build, nodes)
         earlier = (self.spec.features_key, self.spec.edges_key)  # both halves copy from them
         with self.scratch.kept(f"{self.key}-{nodes.key}", build, size, spares=earlier) as folder:
-            yield Mapped(folder)
+            yield Mapped(folder, is_sampled=True)
 
     def _build(self, nodes: Ranges, folder: Path) -> None:
         runs = []

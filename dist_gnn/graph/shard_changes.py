@@ -45,16 +45,15 @@ def changed_features(spec: ShardSpec, base: Mapped, own: Ranges) -> Iterator[Arr
         nodes = nodes[_are_in(nodes, own)]
         places = rows_in(own, shared(nodes)).numpy()
         is_old = nodes < stored.manifest.base.size
-        values = np.full((len(nodes), encoder.width), encoder.is_constant, np.float32)
+        values = encoder.blank(len(nodes))
         values[is_old] = old[rows[places[is_old]]]
-        for column, columns in encoder.places():
+        for column, inputs in encoder.places():
             changed, latest = given[column.feature.stored_name]
             is_given, sources = among(nodes, changed)
-            encoded = np.zeros((is_given.sum(), column.width), np.float32)
-            column.fill(latest.take(sources[is_given]), encoded)
-            values[is_given, columns] = encoded
-        rows[places] = aligned_rows(len(old), old.itemsize * encoder.width) + np.arange(len(nodes))
-        yield {name: encoder.rounded(values).astype(old.dtype)}
+            place, encoded = encoder.encode_column(column, inputs, latest.take(sources[is_given]))
+            values.view(np.uint8)[is_given, place] = encoded
+        rows[places] = aligned_rows(len(old), encoder.row_format.row_bytes) + np.arange(len(nodes))
+        yield {name: values}
     yield {"rows": rows}
 
 

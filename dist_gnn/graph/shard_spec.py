@@ -7,11 +7,13 @@ from itertools import accumulate
 import numpy as np
 import pyarrow as pa
 
+from dist_gnn.graph.interface import NodeTable, feature_tables
 from dist_gnn.graph.ranges import Ranges
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import digest
 from dist_gnn.store.target import View
 from dist_gnn.tables.encoder import Encoder
+from dist_gnn.tables.row_format import RowFormat
 
 INT32_LIMIT = 2**31
 
@@ -20,10 +22,6 @@ def relation_columns(encoders: Sequence[Encoder | None]) -> list[range]:
     """The edges of all relations have features of one width, in which each relation has its own columns."""
     bounds = list(accumulate((encoder.width if encoder else 0 for encoder in encoders), initial=0))
     return list(map(range, bounds, bounds[1:]))
-
-
-def feature_type(encoder: Encoder) -> np.dtype:
-    return np.dtype(np.float16 if encoder.halved else np.float32)
 
 
 @dataclass(frozen=True)
@@ -67,6 +65,12 @@ class ShardSpec:
         return features
 
     @property
+    def formats(self) -> dict[NodeTable, RowFormat]:
+        """Of the tables of features whose rows are narrow."""
+        tables = zip(feature_tables(self.stored.manifest.metagraph), self.encoders, strict=True)
+        return {table: encoder.row_format for table, encoder in tables if encoder.row_format.is_narrow}
+
+    @property
     def features_key(self) -> str:
         return digest(
             self.stored.manifest.base.fingerprint, *(each.model_dump_json() for each in self.encoders)
@@ -90,7 +94,7 @@ class ShardSpec:
         """About how many bytes these nodes' features take."""
         manifest = self.stored.manifest
         counts = zip(manifest.nodes_by_type, self.encoders, strict=True)
-        total = sum(count * feature_type(encoder).itemsize * encoder.width for count, encoder in counts)
+        total = sum(count * encoder.row_format.row_bytes for count, encoder in counts)
         return total * len(nodes) // manifest.size
 
     def edges_size(self, nodes: Ranges) -> int:

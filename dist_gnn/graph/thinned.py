@@ -17,10 +17,13 @@ class ThinnedEdges:
         self.size = base.size
         self.device = base.device
         self.metagraph = base.metagraph
-        self.largest_span = base.largest_span
         self._base = base
         self._edge_types = base.metagraph.of_relation(relation)
         self._is_muted = is_muted
+
+    @property
+    def largest_span(self) -> int:
+        return self._base.largest_span
 
     def types(self, nodes: Tensor) -> Tensor:
         return self._base.types(nodes)

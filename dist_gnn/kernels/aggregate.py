@@ -8,14 +8,29 @@ from torch import Tensor
 from torch.nn import functional
 
 from dist_gnn.kernels.backend import graph_index, import_dgl, uses_dgl
+from dist_gnn.kernels.narrow import NarrowRows
+from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.segments import owners
 
 
+def _needs_gradient(*values: Tensor | None) -> bool:
+    return any(each is not None and each.requires_grad for each in values)
+
+
 def aggregate(
-    indptr: Tensor, indices: Tensor, x: Tensor, how: Literal["sum", "max"], weights: Tensor | None = None
+    indptr: Tensor,
+    indices: Tensor,
+    x: Tensor | NarrowRows,
+    how: Literal["sum", "max"],
+    weights: Tensor | None = None,
 ) -> Tensor:
     """out[v] = how(weights[e] * x[indices[e]] for e in indptr[v]:indptr[v + 1]), and 0 for an empty row."""
     weights = None if weights is None else weights.to(x.dtype)
+    if isinstance(x, NarrowRows):
+        if how == "sum" and x.sums_in_place:
+            return x.sums(indptr, indices, weights)
+        rows, indices = distinct(indices)
+        x = x.take(rows).widened()
     if len(indices) == 0:
         return x.new_zeros(len(indptr) - 1, x.shape[1]) + x[:0].sum()  # still a function of x
     with torch.autocast(x.device.type, enabled=False):  # DGL would cast a whole feature table
@@ -25,7 +40,8 @@ def aggregate(
             graph = SimpleNamespace(_graph=graph_index(indptr, indices, len(x)))
             out = import_dgl().ops.gspmm(graph, operation, how, x.contiguous(), weights)
             return out if how == "sum" else torch.where(indptr.diff()[:, None] > 0, out, 0)
-        if how == "sum" and not (x.requires_grad or (weights is not None and weights.requires_grad)):
+        # `embedding_bag` makes no row for each edge. Its gradient sums in the precision of `x`.
+        if how == "sum" and (x.dtype == torch.float32 or not _needs_gradient(x, weights)):
             return functional.embedding_bag(
                 indices, x, indptr, mode="sum", per_sample_weights=weights, include_last_offset=True
             )

@@ -32,14 +32,19 @@ def _dgl_runs_on(device_type: str) -> bool:
         import_dgl().graph(([0], [0])).to(device_type)
     except import_dgl().DGLError:  # a CPU-only build beside a GPU
         return False
-    return True
+    return device_type == "cpu" or dgl_is_cuda_build()
 
 
 def dgl_is_cuda_build() -> bool:
-    """Whether DGL was built with CUDA. This works without a GPU."""
+    """Whether DGL was built with CUDA, and for this torch. This works without a GPU.
+
+    DGL's tensor adapter loads only under the torch that it was built for. Without it, DGL ignores torch's
+    CUDA streams, and would race with the batches that are being prepared.
+    """
     if "dgl" not in sys.modules and find_spec("dgl") is None:
         return False
-    return "device_api.cuda" in import_dgl().list_global_func_names()
+    dgl = import_dgl()
+    return "device_api.cuda" in dgl.list_global_func_names() and dgl._ffi.base.is_tensor_adaptor_enabled()
 
 
 def uses_dgl(device: torch.device) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from dist_gnn.errors import UserError
 from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.backend import bipartite, uses_dgl
+from dist_gnn.kernels.narrow import NarrowRows
 from dist_gnn.kernels.records import Spans, Tensors
 from dist_gnn.kernels.relabel import relabel
 from dist_gnn.kernels.segments import offsets, owners
@@ -68,8 +69,10 @@ class Block(Tensors):
         factors = of_spans[owners(offsets(spans.counts), len(self.indices))]
         return factors if self.weights is None else factors * self.weights
 
-    def own(self, x: Tensor) -> Tensor:
+    def own(self, x: Tensor | NarrowRows) -> Tensor:
         """The destinations' rows of a tensor of sources."""
+        if isinstance(x, NarrowRows):
+            return replace(x, table=self.own(x.table)).widened()
         return x[: self.size] if self.own_rows is None else x.index_select(0, self.own_rows)
 
     def sum(self, x: Tensor, factors: Tensor | float = 1.0) -> Tensor:

@@ -1,7 +1,11 @@
 """Loops compiled by numba, for the CPU. Each has a torch form beside its caller."""
 
+from typing import Any
+
 import numpy as np
-from numba import njit
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
 
 from dist_gnn.kernels.hashing import FIRST, SECOND
 
@@ -193,3 +197,70 @@ def draw_repeatably(
             edges[done + step] = starts[row] + (step * np.int64(totals[row]) + random % totals[row]) // count
         done += count
     return edges
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    """Ask the processor for a cache line, without waiting for it."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, integer = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, integer, integer, integer])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), *map(integer, (0, 3, 1))])
+
+    return types.void(types.int64), emit
+
+
+@njit(cache=True, nogil=True, fastmath=True)
+def sum_rows(
+    table: np.ndarray,
+    first: int,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    weights: np.ndarray,
+    normalises: bool,
+    steps: np.ndarray,
+    out: np.ndarray,
+    first_out: int,
+) -> None:
+    """Sums the table's columns from `first` on into those of `out` from `first_out` on, times their steps."""
+    width = len(steps)
+    start = np.int64(table.ctypes.data) + first * table.itemsize
+    for row in range(len(indptr) - 1):
+        total = out[row, first_out : first_out + width]
+        total[:] = 0
+        for edge in range(indptr[row], indptr[row + 1]):
+            later = start + np.int64(indices[min(edge + 16, len(indices) - 1)]) * table.strides[0]
+            for offset in range(0, min(256, width * table.itemsize) + 63, 64):
+                _prefetch(later + offset)
+            values = table[indices[edge], first : first + width]
+            weight = weights[edge] if len(weights) else np.float32(1)
+            if normalises:
+                squares = np.float32(0)
+                for column in range(width):
+                    squares += np.float32(values[column]) * np.float32(values[column])
+                weight /= max(np.sqrt(squares), np.float32(1))
+            for column in range(width):
+                total[column] += weight * np.float32(values[column])
+        for column in range(width):
+            total[column] *= steps[column]
+
+
+@njit(cache=True, nogil=True)
+def text_entries(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    size = np.count_nonzero(counts)
+    indptr = np.zeros(len(counts) + 1, np.int32)
+    places, values = np.empty(size + 1, np.int32), np.empty(size + 1, np.float32)
+    done = 0
+    for row in range(len(counts)):
+        for place in range(counts.shape[1]):  # no branch: the next entry overwrites a zero
+            places[done] = place
+            done += counts[row, place] > 0
+        squares = 0.0
+        for entry in range(indptr[row], done):
+            values[entry] = counts[row, places[entry]]
+            squares += values[entry] ** 2
+        values[indptr[row] : done] /= np.float32(np.sqrt(squares))
+        indptr[row + 1] = done
+    return indptr, places[:size], values[:size]

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dist_gnn.kernels.aggregate import aggregate
+from dist_gnn.kernels.narrow import NarrowRows
+
 _LARGE = 1 << 26  # multiplications
 
 
@@ -31,7 +34,19 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _of_narrow_rows(x: NarrowRows, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A category or a word adds its column of the weights, so no one-hot row is ever made."""
+    numbers, inputs = x.numbers()
+    out = linear(numbers, weight.index_select(1, inputs), bias)
+    columns = weight.T.contiguous()
+    for indptr, places, values in x.entries():
+        out = out + aggregate(indptr, places, columns, "sum", values)
+    return out
+
+
+def linear(x: Tensor | NarrowRows, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if isinstance(x, NarrowRows):
+        return _of_narrow_rows(x, weight, bias)
     is_large = x.is_cpu and x.dtype == torch.float32 and x.dim() == 2 and len(x) * weight.numel() >= _LARGE
     if is_large and torch.backends.mkldnn.is_available() and not _is_autocast():
         return _Linear.apply(x, weight, bias)

@@ -1,7 +1,9 @@
 """Drawing neighbours, uniformly and without replacement, from CSC arrays."""
 
+import mmap
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from dist_gnn.kernels.backend import bipartite, import_dgl, uses_dgl
 from dist_gnn.kernels.hardware import limit_threads
 from dist_gnn.kernels.hashing import scramble
+from dist_gnn.kernels.paging import page_in
 from dist_gnn.kernels.segments import offsets, owners, spans
 
 
@@ -33,27 +36,61 @@ COUNT = Draw(0)
 _SMALL_FANOUT = 32
 
 
+_DGL_THREADS = 61
+_starting = threading.Lock()
+
+
 @cache
-def _dgl_thread() -> ThreadPoolExecutor:
-    """The one thread on which DGL samples. DGL mixes the thread's number into its seed."""
-    return ThreadPoolExecutor(1, "dgl-sampler", limit_threads)
+def _dgl_threads() -> list[ThreadPoolExecutor]:
+    """The threads on which DGL samples.
+
+    DGL numbers threads as they first seed it, and mixes that number into each seed. So these are started in
+    order, and a seed always goes to the same one. A draw then does not depend on how many run at once.
+    """
+    threads = [ThreadPoolExecutor(1, "dgl-sampler", limit_threads) for _ in range(_DGL_THREADS)]
+    for thread in threads:
+        thread.submit(import_dgl().seed, 0).result()
+    return threads
 
 
-def _draw_dgl(indptr: Tensor, indices: Tensor, sources: int, rows: Tensor, fanout: int, seed: int) -> Tensor:
+@lru_cache(8)
+def _zero_pages(size: int) -> Tensor:
+    """Memory that is never written takes no room, and is always in the processor's cache."""
+    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
+
+
+def _zeros(count: int, like: Tensor) -> Tensor:
+    if like.is_cuda:
+        return like.new_zeros(count)
+    return _zero_pages(8 << count.bit_length()).view(like.dtype)[:count]
+
+
+def _draw_dgl(starts: Tensor, totals: Tensor, fanout: int, seed: int) -> Tensor:
+    """DGL draws from rows of the same lengths that lie side by side, so it reads nothing of the shard."""
     dgl = import_dgl()
-    stream = torch.cuda.current_stream(rows.device) if rows.is_cuda else None
+    stream = torch.cuda.current_stream(starts.device) if starts.is_cuda else None
+    indptr = offsets(totals)
+    size = int(indptr[-1])
+    indptr = indptr.int() if size < 2**31 else indptr
+    rows = torch.arange(len(starts), dtype=indptr.dtype, device=starts.device)
 
     def draw() -> Tensor:
         if stream is not None:
             # Set for good. Restoring the thread's default would open a context on GPU 0 from every worker.
-            torch.cuda.set_device(rows.device)
+            torch.cuda.set_device(starts.device)
             torch.cuda.set_stream(stream)
         dgl.seed(seed % 2**31)
-        graph = bipartite(indptr, indices, sources, numbered=False)
-        seeds = {"destination": rows.to(indices.dtype)}
-        return dgl.sampling.sample_neighbors(graph, seeds, fanout, copy_ndata=False).edata[dgl.EID]
+        graph = bipartite(indptr, _zeros(size, indptr), 1, numbered=False)
+        return dgl.sampling.sample_neighbors(graph, {"destination": rows}, fanout, copy_ndata=False).edata[
+            dgl.EID
+        ]
 
-    return _dgl_thread().submit(draw).result()
+    with _starting:
+        thread = _dgl_threads()[seed % _DGL_THREADS]
+    places = thread.submit(draw).result()
+    return places + (starts - indptr[:-1]).repeat_interleave(
+        totals.clamp(max=fanout), output_size=len(places)
+    )
 
 
 def _draw_torch(starts: Tensor, totals: Tensor, fanout: int, seed: int) -> Tensor:
@@ -105,7 +142,7 @@ def draw_repeatably(starts: Tensor, totals: Tensor, nodes: Tensor, fanout: int, 
 
 
 def draw_edges(
-    indptr: Tensor, indices: Tensor, sources: int, rows: Tensor, draw: Draw, nodes: Tensor | None = None
+    indptr: Tensor, indices: Tensor, rows: Tensor, draw: Draw, nodes: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Positions in `indices` of up to `fanout` entries of each row, in row order, and the rows' lengths.
 
@@ -129,9 +166,10 @@ def draw_edges(
     if labor:
         from dist_gnn.kernels.compiled import draw_lowest
 
+        page_in(indices, starts, totals)
         return torch.from_numpy(
             draw_lowest(starts.numpy(), totals.numpy(), indices.numpy(), fanout, seed)
         ), totals
     if not uses_dgl(rows.device):
         return _draw_torch(starts, totals, fanout, seed), totals
-    return _draw_dgl(indptr, indices, sources, rows, fanout, seed), totals
+    return _draw_dgl(starts, totals, fanout, seed), totals

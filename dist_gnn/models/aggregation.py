@@ -21,8 +21,10 @@ class Aggregation(Layer):
         width = layer.get_parameter("linear.weight").shape[1]
         # A wider aggregation begins with the features anyway.
         self._adds_features = (config.residual or config.gate) and width == inputs
-        super().__init__(Shape(inputs, width + inputs * self._adds_features), config)
+        outputs = width + inputs * self._adds_features
+        super().__init__(Shape(inputs, outputs, row_format=layer.shape.row_format), config)
         self.hops = layer.hops
+        self.takes_narrow_rows = layer.takes_narrow_rows
         self._layer = deepcopy(layer)
         self._layer.add_module("linear", nn.Identity())
         buffers = [buffer.tolist() for buffer in layer.buffers()]

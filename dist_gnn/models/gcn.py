@@ -19,6 +19,7 @@ _POWERS = {"symmetric": (-0.5, -0.5), "mean": (0.0, -1.0), "none": (0.0, 0.0)}
 
 class GCN(Layer):
     aggregates_first = True
+    takes_narrow_rows = True
 
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)

@@ -29,6 +29,7 @@ class GraphSAGE(Layer):
         self.linear = Linear(inputs + width, shape.outputs)
         self.reads_table = self.aggregator != "pool"
         self.aggregates_first = self.aggregator in ("mean", "max")
+        self.takes_narrow_rows = self.aggregator == "mean"
         if self.aggregator == "pool":
             self.pool = Linear(inputs, width)
         if self.aggregator == "lstm":

@@ -9,6 +9,7 @@ from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
 from dist_gnn.store.manifest import Manifest
+from dist_gnn.tables.row_format import RowFormat
 from dist_gnn.tables.schema import Metagraph
 
 State = dict[str, Tensor]
@@ -38,6 +39,7 @@ class Shape(NamedTuple):
     ids: tuple[int | None, ...] = ()  # as in `IdEmbeddings`
     has_extras: bool = False  # whether the inputs are more than the stored features
     is_timed: bool = False  # whether blocks have their edges' ages
+    row_format: RowFormat | None = None  # of the stored features, if there is one type and they are narrow
 
 
 class Spectrum(Protocol):
@@ -67,6 +69,11 @@ class Layer(nn.Module):
     """Set this if, when `dense` is false, the only weights are a `self.linear` that is applied last.
 
     As a first layer, such a layer's aggregation is the same at every step, and can be precomputed.
+    """
+    takes_narrow_rows = False
+    """Set this if `h` goes only into `linear` when `dense`, and otherwise into a block's sums and `own`.
+
+    As a first layer, such a layer gets the features as `NarrowRows`, which are never widened as a whole.
     """
     reads_edges: ClassVar[bool] = False
     """Whether blocks must carry the edges' features."""

@@ -21,6 +21,7 @@ from dist_gnn.models.layer import Layer, Sent, Shape, State, scaled
 
 class Polynomial(Layer):
     aggregates_first = True
+    takes_narrow_rows = True
     recurrence = (1, 0)
     """(a, b) in T_k = a M T_(k-1) + b T_(k-2), after T_0 = I and T_1 = M."""
 

@@ -9,15 +9,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dist_gnn.config import ModelConfig
+from dist_gnn.graph.graph import Inputs
 from dist_gnn.graph.sampler import MiniBatch
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
+from dist_gnn.kernels.narrow import NarrowRows, widened
 from dist_gnn.kernels.records import TypedRows, each_table
 from dist_gnn.models.after_layer import AfterLayer
 from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.models.layer import Layer, Sent, State
+from dist_gnn.tables.row_format import RowFormat
 
 _INPUT = "layer_input"  # kept through a layer's hops, for its residual connection
+_WIDEST_SUMMED = 1024  # inputs of categories
 
 
 class NodeOutputs(NamedTuple):
@@ -25,14 +29,20 @@ class NodeOutputs(NamedTuple):
     embeddings: Tensor  # the last layer's input
 
 
-def as_tensor(h: Tensor | TypedRows) -> Tensor:
-    return h.padded() if isinstance(h, TypedRows) else h
+def as_tensor(h: Inputs) -> Tensor:
+    return h.padded() if isinstance(h, TypedRows) else widened(h)
 
 
 class _Hop(NamedTuple):
     layer: Layer
     after: AfterLayer
     number: int  # within its layer
+
+
+def _is_better_projected(layer: Layer, rows: RowFormat) -> bool:
+    """Whether a first layer should apply its weights to sparse rows before it aggregates them."""
+    sums_from_table = layer.reads_table and sum(map(len, rows.categories)) <= _WIDEST_SUMMED
+    return rows.is_sparse and layer.hops > 0 and layer.shape.outputs < rows.width and not sums_from_table
 
 
 class Model(nn.Module):
@@ -74,20 +84,32 @@ class Model(nn.Module):
         self.embedding_hop = self.hops - layers[-1].hops  # the embeddings are the state before this hop
         # whether the features are unchanged
         takes_features = not (config.input_dropout or mapped or has_extras)
-        self.reads_table = layers[0].reads_table and self.embedding_hop > 0 and takes_features
-        self.precomputable_hops = layers[0].hops * (
-            layers[0].aggregates_first and takes_features and not aged_edge_types
+        first = layers[0]
+        narrow = first.shape.row_format
+        takes_narrow_rows = first.takes_narrow_rows and takes_features and not pairs[0][1].needs_input
+        self.has_sparse_inputs = bool(narrow and narrow.is_sparse)
+        self._projects_first = bool(narrow and takes_narrow_rows and _is_better_projected(first, narrow))
+        # whether the first hop may read the features where they lie
+        self.takes_table = not narrow or (takes_narrow_rows and not self._projects_first)
+        self.reads_table = (
+            first.reads_table and self.embedding_hop > 0 and takes_features and self.takes_table
+        )
+        # Aggregates of sparse rows are dense, and would take tens to hundreds of times their room.
+        self.precomputable_hops = first.hops * (
+            first.aggregates_first and takes_features and not aged_edge_types and not self.has_sparse_inputs
         )
         self.tied_to_graph = any(layer.tied_to_graph for layer in layers)
 
-    def embedded(self, features: Tensor | TypedRows) -> Tensor | TypedRows:
+    def embedded(self, features: Any) -> Any:
         """The features, with each id's embedding in place of its row number."""
         return features if self.id_embeddings is None else each_table(features, self.id_embeddings)
 
-    def enter(self, inputs: Tensor | TypedRows) -> Any:
+    def enter(self, inputs: Inputs, is_table: bool = False) -> Any:
         """From `embedded` features to the first layer's input. Only a relational layer gets `TypedRows`."""
+        if isinstance(inputs, NarrowRows) and (is_table or self._projects_first):
+            return inputs
         inputs = each_table(
-            inputs, lambda rows, _: functional.dropout(rows, self._input_dropout, self.training)
+            widened(inputs), lambda rows, _: functional.dropout(rows, self._input_dropout, self.training)
         )
         return (
             inputs.mapped(list(self.type_maps))
@@ -136,10 +158,9 @@ class Model(nn.Module):
         """
         return self.from_inputs(self.embedded(batch.features), batch, with_embeddings)
 
-    def from_inputs(
-        self, inputs: Tensor | TypedRows, batch: MiniBatch, with_embeddings: bool = False
-    ) -> NodeOutputs:
-        state = {"h": self.enter(inputs)}
+    def from_inputs(self, inputs: Inputs, batch: MiniBatch, with_embeddings: bool = False) -> NodeOutputs:
+        is_table = bool(batch.blocks) and batch.blocks[0].own_rows is not None
+        state = {"h": self.enter(inputs, is_table)}
         first_hop = self.hops - len(batch.blocks)
         if first_hop:
             state = {"h": self._after_aggregation(state["h"])}
@@ -149,7 +170,8 @@ class Model(nn.Module):
         for hop, block in enumerate(batch.blocks, first_hop):
             if with_embeddings and hop == self.embedding_hop:
                 embeddings = as_tensor(block.own(state["h"]))
-            sent = self.send(hop, state, degrees, dense=sources < 2 * block.size)
+            dense = sources < 2 * block.size or (hop == 0 and self._projects_first)
+            sent = self.send(hop, state, degrees, dense)
             kept = {name: block.own(values) for name, values in sent.kept.items()}
             state = self.receive(hop, block, replace(sent, kept=kept))
             degrees = block.degrees

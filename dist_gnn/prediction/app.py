@@ -23,6 +23,7 @@ from starlette.routing import Route
 
 from dist_gnn.errors import Damaged, Outage, UserError
 from dist_gnn.graph.sampler import TooManyEdges
+from dist_gnn.graph.server import ShardLost
 from dist_gnn.kernels.hardware import limit_threads
 from dist_gnn.prediction.live import Live, versions_of
 from dist_gnn.prediction.messages import REQUEST_SCHEMA, Answer, answer
@@ -82,6 +83,10 @@ def _in_request_terms(message: str) -> str:
     return re.sub(r"(?<=\. )[^.']*(?<!\S)--[a-z][^.]*\.? ?", "", message).strip()
 
 
+def _shard_missing() -> HTTPException:
+    return HTTPException(503, "A shard of the graph is missing. Try again later.", {"Retry-After": "5"})
+
+
 def _answered(predictor: Predictor, body: bytes) -> Response:
     headers = {f"X-{name.replace('_', '-')}": str(value) for name, value in versions_of(predictor).items()}
     try:
@@ -89,6 +94,9 @@ def _answered(predictor: Predictor, body: bytes) -> Response:
     except (Damaged, Outage) as error:
         log.error("%s", error)
         raise HTTPException(503, "The stored graph cannot be read. Try again later.") from None
+    except ShardLost as error:
+        log.error("%s", error)
+        raise _shard_missing() from None
     except UserError as error:
         raise HTTPException(422, _in_request_terms(str(error))) from None
     except TooManyEdges as limit:
@@ -102,8 +110,10 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         has_ended = threading.Event()
-        if follow:
-            threading.Thread(target=live.follow, args=(has_ended,), name="follow", daemon=True).start()
+        if follow or live.role:
+            threading.Thread(
+                target=live.follow, args=(has_ended, not follow), name="follow", daemon=True
+            ).start()
         yield
         has_ended.set()
 
@@ -115,6 +125,8 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
+        if live.role and not await asyncio.to_thread(live.predictor.reaches_all_shards):
+            raise _shard_missing()
         # Anyone may ask this, so only the log names the files.
         refusal = {"problem": "A new graph or model was refused. The log says why."} if live.problem else {}
         return {"status": "ok"} | versions_of(live.predictor) | refusal

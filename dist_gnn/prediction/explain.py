@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dist_gnn.errors import UserError
 from dist_gnn.graph.sampler import MiniBatch, Sampler, TooManyEdges
+from dist_gnn.kernels.narrow import widened
 from dist_gnn.kernels.records import TypedRows
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.prediction.model_spec import ModelSpec
@@ -37,7 +38,7 @@ def _as_typed(inputs: Tensor | TypedRows) -> TypedRows:
 def _effects(inference: Inference, batch: MiniBatch) -> TypedRows:
     """Each input's effect on the number, or on the likeliest class's logit less the mean of its rivals'."""
     model = inference.network.model
-    inputs = model.embedded(batch.features)
+    inputs = model.embedded(widened(batch.features))
     rows = _as_typed(inputs)
     outputs = model.from_inputs(inputs, batch).outputs[0]
     direction = (torch.arange(len(outputs), device=outputs.device) == outputs.argmax()).float()

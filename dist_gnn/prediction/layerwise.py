@@ -21,6 +21,7 @@ from dist_gnn.graph.prefetch import side_by_side
 from dist_gnn.graph.ranges import Ranges
 from dist_gnn.graph.sampler import derive_seed
 from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.narrow import widened
 from dist_gnn.kernels.relabel import relabel
 from dist_gnn.kernels.sample import COUNT, Draw
 from dist_gnn.models.layer import Sent, State
@@ -119,7 +120,8 @@ class LayerwisePass:
 
         def fetch(nodes: Tensor) -> tuple[Tensor, Block, Any]:
             found = self._graph.neighbours(nodes, draw)
-            if device.type == "cpu" and not (tables.message == FEATURES and self._graph.extras):
+            takes_table = tables.message != FEATURES or (self._model.takes_table and not self._graph.extras)
+            if device.type == "cpu" and takes_table:
                 return nodes, *self._graph.block_on_table(tables.message, nodes, found)
             sources, indices = relabel(nodes, found.sources)  # only these rows are uploaded
             return nodes, found.block(indices), self._graph.inputs(tables.message, sources)
@@ -132,7 +134,7 @@ class LayerwisePass:
             own = {name: values.index_select(0, rows).to(device) for name, values in kept.items()}
             message = message.to(device)
             if tables.message == FEATURES:
-                message = self._model.embedded(message)
+                message = self._model.embedded(widened(message) if block.own_rows is None else message)
             state = self._model.receive(hop, block, Sent(message, own, tables.projected))
             self._send(hop + 1, nodes, state, block.degrees)
             return len(nodes)

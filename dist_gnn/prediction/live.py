@@ -15,6 +15,7 @@ import torch
 
 from dist_gnn.errors import Outage, UserError
 from dist_gnn.files import Location, PathLike
+from dist_gnn.graph.service import ShardRole
 from dist_gnn.kernels.backend import uses_dgl
 from dist_gnn.kernels.hardware import limit_threads, return_freed_memory
 from dist_gnn.prediction.predictor import Predictor
@@ -33,6 +34,7 @@ _POLL_SECONDS = 0.02
 _STORE_POLL_SECONDS = 1  # for an object store
 _STILL_SECONDS = 0.25  # for so long, the files of a run that is being copied must not change
 _RETRY_SECONDS = 15
+_LINGER_SECONDS = 15
 
 
 def versions_of(predictor: Predictor) -> dict[str, Any]:
@@ -51,8 +53,13 @@ class Live:
     """Holds the current predictor. A request takes it once, and so sees one graph and one model."""
 
     def __init__(
-        self, run: PathLike, graph: PathLike | None = None, fanouts: Sequence[int] | int | None = None
+        self,
+        run: PathLike,
+        graph: PathLike | None = None,
+        fanouts: Sequence[int] | int | None = None,
+        role: ShardRole | None = None,
     ) -> None:
+        self.role = role
         self._run = Location(run)
         self._graph = graph
         self._fanouts = fanouts
@@ -63,7 +70,7 @@ class Live:
 
     def _prepared(self, saved: SavedModel, stored: StoredGraph) -> tuple[Predictor, Scratch]:
         scratch = Scratch()
-        predictor = Predictor.on_graph(saved, stored.using(scratch), self._fanouts).resident()
+        predictor = Predictor.on_graph(saved, stored.using(scratch), self._fanouts).resident(self.role)
         predictor.warm_up()
         return predictor, scratch
 
@@ -91,7 +98,19 @@ class Live:
 
         return read_run(self._run, finished)
 
-    def _take_up(self, reads_run: bool) -> None:
+    def _awaits_other_shards(self, successor: Predictor, stamps: tuple[object, object]) -> bool:
+        """Wait until all shards have the successor. False if the graph or the run changes again first."""
+        while not successor.reaches_all_shards():
+            if self._stamps() != stamps:
+                return False
+            time.sleep(_STILL_SECONDS)
+        if self.role:  # the others switch a moment later, and until then they read the old shard
+            timer = threading.Timer(_LINGER_SECONDS, lambda _: None, [self.predictor])
+            timer.daemon = True
+            timer.start()
+        return True
+
+    def _take_up(self, reads_run: bool, stamps: tuple[object, object]) -> None:
         """Switch to the new graph and the new model. If one of them is refused, switch to the other alone."""
         old = self.predictor
         problems = list[str]()
@@ -111,6 +130,9 @@ class Live:
                 continue
             seen.add(_identity(*pair))
             if prepared := tried(lambda: self._prepared(*pair)):  # noqa: B023
+                if not self._awaits_other_shards(prepared[0], stamps):
+                    self._retired.append((weakref.ref(prepared[0]), prepared[1]))
+                    break
                 self._retired.append((weakref.ref(self.predictor), self._scratch))
                 self.predictor, self._scratch = prepared
                 log.info(
@@ -132,22 +154,29 @@ class Live:
         pa.default_memory_pool().release_unused()
         return_freed_memory()
 
-    def follow(self, has_ended: threading.Event) -> None:
-        """Watch for changes. A new version is taken at once, but a run only when its files are still."""
+    def follow(self, has_ended: threading.Event, only_to_catch_up: bool = False) -> None:
+        """Watch for changes. A new version is taken at once, but a run only when its files are still.
+
+        A shard that replaces a lost one opens the latest graph and model, so the others must catch up.
+        """
         limit_threads()
         is_local = self._run.is_local and self.predictor.stored.location.is_local
         taken: tuple[object, object] = None, None
         run = None
         still_at = retry_at = tidy_at = 0.0
-        while not has_ended.wait(_POLL_SECONDS if is_local else _STORE_POLL_SECONDS):
+        while not has_ended.wait(_POLL_SECONDS if is_local and not only_to_catch_up else _STORE_POLL_SECONDS):
             with suppress(UserError, Outage):  # the store will be asked again
                 now = time.monotonic()
                 seen = self._stamps()
                 if seen[1] != run:
                     run, still_at = seen[1], now + _STILL_SECONDS
                 is_due = seen != taken or (self.problem and now > retry_at)
-                if is_due and now >= still_at:
-                    self._take_up(reads_run=run != taken[1] or bool(self.problem))
+                if (
+                    is_due
+                    and now >= still_at
+                    and not (only_to_catch_up and self.predictor.reaches_all_shards())
+                ):
+                    self._take_up(run != taken[1] or bool(self.problem), seen)
                     taken, retry_at = seen, time.monotonic() + _RETRY_SECONDS
                 if self._retired and now > tidy_at:
                     self._tidy()

@@ -226,6 +226,7 @@ class ModelSpec(BaseModel):
         """Untrained, and the same on every worker."""
         widths = tuple(sum(width for _, width in self.input_columns(of)) for of in range(len(self.encoders)))
         columns = tuple(relation_columns(self.message_encoders))
+        stored = next(iter(self.encoders.values()))
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.config.seed)
             task = self.task()
@@ -239,6 +240,7 @@ class ModelSpec(BaseModel):
                 ids=tuple(None if ids is None else len(ids) for ids in self.embedded_ids),
                 has_extras=self.has_extra_inputs,
                 is_timed=bool(self.time),
+                row_format=stored.row_format if stored.row_format.is_narrow and len(widths) == 1 else None,
             )
             return Network(build_model(self.config.model, shape), task)
 

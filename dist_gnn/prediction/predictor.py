@@ -15,6 +15,8 @@ from dist_gnn.files import Location, PathLike
 from dist_gnn.graph.clock import moment
 from dist_gnn.graph.hosting import host_shard
 from dist_gnn.graph.sampler import TooManyEdges
+from dist_gnn.graph.server import ShardLost
+from dist_gnn.graph.service import ShardRole, host_one_shard
 from dist_gnn.graph.shard_spec import ShardSpec
 from dist_gnn.graph.worker import Worker, local_device
 from dist_gnn.prediction.extra_inputs import with_inputs
@@ -100,20 +102,21 @@ class Predictor:
         return QuestionReader(self.saved.model_spec, self.shard_spec, self.view)
 
     @contextmanager
-    def hosted(self, worker: Worker) -> Iterator[Inference]:
+    def hosted(self, worker: Worker, role: ShardRole | None = None) -> Iterator[Inference]:
         """Map the graph and load the model. Every worker calls this."""
         model_spec = self.saved.model_spec
-        with host_shard(self.shard_spec, worker) as hosted:
+        spec = self.shard_spec
+        with host_one_shard(spec, worker, role) if role else host_shard(spec, worker) as hosted:
             hosted = with_inputs(hosted, model_spec)
             network = self.saved.network().for_graph(self.stored, model_spec.format).to(worker.device)
             yield Inference(network, hosted.graph(self.view), hosted, self.fanouts)
 
-    def resident(self) -> "Predictor":
+    def resident(self, role: ShardRole | None = None) -> "Predictor":
         """Open in this process until it is let go. It needs the stored graph's files no longer."""
         stored = self.stored
         stack = ExitStack()
         inference = stack.enter_context(
-            self.hosted(Worker(stored.scratch or Scratch(), local_device("auto")))
+            self.hosted(Worker(stored.scratch or Scratch(), local_device("auto")), role)
         )
         inference = replace(inference, passes=Passes(inference))
         predictor = replace(self, _resident=(self.reader(), inference))
@@ -130,10 +133,19 @@ class Predictor:
         inference = self.asking(Question())
         task = inference.network.task
         times = moment(task.default_time(self.stored))[None] if self.stored.manifest.time else None
-        with suppress(TooManyEdges):
+        with suppress(TooManyEdges, ShardLost):
             inference.batched.outputs_of(torch.zeros(1, dtype=torch.int32), times)
         if isinstance(task, LinkPrediction):
             inference.recommender(inference.batched, None)
+
+    def reaches_all_shards(self) -> bool:
+        assert self._resident
+        try:
+            for peer in self._resident[1].hosted.machines.peers.values():
+                peer.ping()
+        except ShardLost:
+            return False
+        return True
 
     def asking(self, question: Question, is_bounded: bool = False) -> Inference:
         assert self._resident

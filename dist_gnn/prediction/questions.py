@@ -141,7 +141,7 @@ class _NewRows:
         for of, (encoder, nodes) in enumerate(zip(spec.encoders, ids.new, strict=True)):
             places = np.sort(nodes) - ids.first_new
             types[places], index[places] = of, np.arange(len(places))
-            encoded = np.empty((0, encoder.width), np.float32)
+            encoded = encoder.blank(0)
             if len(nodes):
                 columns = {name: self.delta.columns[of].get(name)[1] for name in encoder.stored_names}
                 encoded = encoder.encode(pa.record_batch(columns or {"node": nodes}))

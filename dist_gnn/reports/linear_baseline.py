@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from dist_gnn.graph.graph import Graph
 from dist_gnn.graph.interface import FEATURES
+from dist_gnn.kernels.narrow import widened
 from dist_gnn.kernels.records import TypedRows
 from dist_gnn.kernels.segments import owners
 from dist_gnn.tasks.examples import Examples
@@ -41,7 +42,7 @@ class LinearModel(nn.Module):
 
     def _read(self, nodes: Tensor) -> TypedRows:
         nodes, index = nodes.unique(return_inverse=True)
-        rows = self._graph.inputs(FEATURES, nodes)
+        rows = widened(self._graph.inputs(FEATURES, nodes))
         if isinstance(rows, TypedRows):
             return TypedRows(rows.tables, rows.types[index], rows.index[index])
         return TypedRows([rows], torch.zeros_like(index), index)

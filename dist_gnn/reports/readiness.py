@@ -1,29 +1,21 @@
 """What one machine has, and what it can reach."""
 
-import logging
 import platform
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from dist_gnn.config import build_config
 from dist_gnn.errors import UserError
-from dist_gnn.events import listening
 from dist_gnn.files import Location
 from dist_gnn.files.snapshot import check_probe, probing
-from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.backend import dgl_is_cuda_build
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.training import loop
-from dist_gnn.training.plan import make_plan
 
 _PACKAGES = ("dist-gnn", "torch", "dgl", "ray", "pyarrow", "numpy")
 _SHARED = "Give a path that all machines share, or a URI such as s3://bucket/folder."
@@ -98,71 +90,14 @@ def describe_machine(places: Places) -> dict[str, Any]:
     return facts | {"problems": problems}
 
 
-TOLERANCE = 1e-3  # of a loss; GPUs add in another order
-
-_SETTINGS = {
-    "model.hidden": 32,
-    "model.dropout": 0,
-    "sampling.fanouts": -1,
-    "train.batch_size": 10**6,
-    "train.epochs": 5,
-}
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hide the trial's logs and progress, which users could take for those of their own graph."""
-    log = logging.getLogger("dist_gnn")
-    level = log.level
-    log.setLevel(logging.WARNING)
-    try:
-        with listening(lambda _: None):
-            yield
-    finally:
-        log.setLevel(level)
-
-
-def pack(graph: Path) -> dict[str, bytes]:
-    """A stored graph's files. They travel with the job, so the trial needs no shared storage."""
-    return {str(path.relative_to(graph)): path.read_bytes() for path in graph.rglob("*") if path.is_file()}
-
-
-def train_packed(files: dict[str, bytes], worker: Worker) -> dict[str, Any]:
-    """Train the trial on a packed graph, leaving the scratch folder as it was. Every worker calls this."""
-    with worker.scratch.temporary() as folder, quietly():
-        with worker.scratch.reporting():
-            for name, content in files.items():
-                (folder / "graph" / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / "graph" / name).write_bytes(content)
-        # A machine's workers share its shard, so they all take its first worker's folder for that.
-        first = dict(worker.group.gather(((worker.machine, worker.local_rank), folder)))[worker.machine, 0]
-        plan = make_plan(
-            build_config(_SETTINGS, {"graph": folder / "graph", "output": folder / "run"}), False
-        )
-        with plan.output.claimed(plan.model_spec) as run:
-            result = loop.train(plan, run, replace(worker, scratch=Scratch(first / "scratch")))
-    return {
-        "workers": result["workers"],
-        "machines": result["machines"],
-        "device": worker.device.type,
-        "losses": [entry["loss"] for entry in result["epochs"]],
-    }
-
-
 Facts = dict[str, Any]
-
-
-def compared(trial: Facts, alone: Facts) -> Facts:
-    """The trial, with the largest gap between its losses and those of one CPU process."""
-    gap = float(np.abs(np.subtract(trial["losses"], alone["losses"])).max())
-    return {name: trial[name] for name in ("workers", "machines", "device")} | {"loss_difference": gap}
 
 
 def problems(machines: list[Facts], trial: Facts | None) -> list[str]:
     found = [f"{machine['address']}: {problem}" for machine in machines for problem in machine["problems"]]
-    if trial and not trial["loss_difference"] <= TOLERANCE:  # true of NaN too
+    if trial and trial["wrong"]:
         found.append(
-            f"The workers' losses differ from one CPU process's by {trial['loss_difference']:.2g}. "
+            f"The workers' results differ from one CPU process's in: {'; '.join(trial['wrong'])}. "
             "Give all machines the same versions. On GPUs, try DIST_GNN_KERNELS=torch and NCCL_P2P_DISABLE=1."
         )
     return found
@@ -172,7 +107,7 @@ def warnings(machines: list[Facts]) -> list[str]:
     """What does not stop a job, but may slow or surprise it."""
     described = [machine for machine in machines if "versions" in machine]
     found = [
-        f"{machine['address']} has GPUs but no CUDA build of DGL, so torch's kernels are used there."
+        f"{machine['address']} has GPUs but no CUDA build of DGL for its torch, so torch's kernels run."
         for machine in described
         if machine["gpus"] and not machine["dgl_cuda"]
     ]

@@ -36,6 +36,7 @@ class Capacity:
     has_autoscaler: bool
     starting: int  # machines on their way
     failures: list[str]  # why the autoscaler could not start a machine
+    has_waiting_actors: bool = False  # of any job
 
     @classmethod
     def now(cls) -> "Capacity":
@@ -48,6 +49,7 @@ class Capacity:
             has_autoscaler=any(node.instance_id for node in live),
             starting=len(status.pending_nodes) + sum(launch.count for launch in status.pending_launches),
             failures=[f"{launch.ray_node_type_name}: {launch.details}" for launch in status.failed_launches],
+            has_waiting_actors=bool(status.resource_demands.ray_task_actor_demand),
         )
 
 
@@ -106,10 +108,17 @@ def workers_to_cover_cluster() -> int:
     return on_gpus or sum(machine.get("CPU", 0) >= 1 for machine in machines) or 2
 
 
+def hide_others_gpus() -> None:
+    """Ray shows all of a machine's GPUs to an actor that asked for none. Call this before torch uses CUDA."""
+    if not ray.get_gpu_ids():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def has_gpu() -> bool:
     """Whether Ray gave this process a GPU. Raises if torch cannot see it, rather than run on the CPU."""
     import torch  # the supervisor imports this module, and needs no torch
 
+    hide_others_gpus()
     if not ray.get_gpu_ids():
         return False
     if not torch.cuda.is_available():

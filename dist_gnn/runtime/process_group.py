@@ -45,9 +45,9 @@ def _rendezvous_store(address: str, rank: int, size: int) -> dist.Store:
         )
     listener = listen(address) if rank == 0 else None
     host, port = broadcast_from_rank_zero(listener and listener.getsockname()[:2])
-    return dist.TCPStore(
-        host, port, size, rank == 0, master_listen_fd=listener.detach() if listener else None
-    )
+    handle = listener.detach() if listener else None
+    # From torch 2.4 to 2.7, the default server is libuv's, which refuses a socket that it did not open.
+    return dist.TCPStore(host, port, size, rank == 0, master_listen_fd=handle, use_libuv=False)
 
 
 def connect_gpus(group: Group, device: torch.device, seconds: float) -> None:

@@ -7,6 +7,7 @@ import ray
 from ray._common.utils import get_system_memory
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader
+from ray.experimental import internal_kv
 
 
 def loopback_only() -> AbstractContextManager[object]:
@@ -49,3 +50,12 @@ def expire_resource_requests(seconds: int) -> None:
     from ray.train.v2._internal.execution.scaling_policy import autoscaling_coordinator_client
 
     autoscaling_coordinator_client.AUTOSCALING_REQUESTS_EXPIRE_TIME_S = seconds
+
+
+def publish(key: str, value: bytes) -> None:
+    """Store a value for the whole cluster. It outlives every process but the head."""
+    internal_kv._internal_kv_put(key.encode(), value, overwrite=True, namespace=b"dist-gnn")
+
+
+def look_up(key: str) -> bytes | None:
+    return internal_kv._internal_kv_get(key.encode(), namespace=b"dist-gnn")

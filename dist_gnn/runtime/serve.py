@@ -1,4 +1,4 @@
-"""The HTTP interface on Ray Serve. Each replica maps the whole graph from its machine's scratch folder."""
+"""The HTTP interface on Ray Serve. Each replica maps the whole graph, or one shard of it."""
 
 import logging
 import os
@@ -6,12 +6,14 @@ import signal
 import time
 from typing import Any
 
+import ray
 from ray import serve
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import UserError
 from dist_gnn.prediction.app import TOKEN_VARIABLE
-from dist_gnn.runtime.capacity import ResourceRequest, has_gpu
+from dist_gnn.runtime import ray_internals
+from dist_gnn.runtime.capacity import Capacity, ResourceRequest, has_gpu
 from dist_gnn.runtime.session import ray_session
 from dist_gnn.runtime.waiting import PlacementWatch
 
@@ -21,44 +23,86 @@ _NAME = "dist-gnn"
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
+def _rank() -> int:
+    return serve.get_replica_context().rank.rank
+
+
 @serve.deployment(
     max_ongoing_requests=16, max_queued_requests=64, health_check_period_s=2, logging_config=_QUIET
 )
 @serve.ingress()
 class Replica:
     def __init__(
-        self, run: str, graph: str | None, fanouts: list[int] | None, token: str | None, follow: bool
+        self,
+        run: str,
+        graph: str | None,
+        fanouts: list[int] | None,
+        token: str | None,
+        follow: bool,
+        shards: int,
     ) -> None:
         from dist_gnn.prediction.app import build_app
         from dist_gnn.prediction.live import Live, spare_libraries_from_collection
 
         has_gpu()  # raises if torch cannot see the replica's GPU
         spare_libraries_from_collection()
-        self._app = build_app(Live(run, graph, fanouts), token, follow)
+        self._role = None
+        if shards > 1:
+            from dist_gnn.graph.service import ShardRole
+
+            directory = f"{serve.get_replica_context().app_name}/"
+            self._role = ShardRole(
+                _rank() % shards,
+                shards,
+                ray.util.get_node_ip_address(),
+                lambda key, value: ray_internals.publish(directory + key, value),
+                lambda key: ray_internals.look_up(directory + key),
+            )
+        self._app = build_app(Live(run, graph, fanouts, self._role), token, follow)
+
+    def check_health(self) -> None:
+        """A replacement may start before the lost replica's rank is free, and get that rank only later."""
+        if self._role and self._role.number != _rank() % self._role.count:
+            raise RuntimeError("This replica's rank has changed, so it must start again with another shard.")
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app
 
 
 def application(arguments: dict[str, Any]) -> Any:
-    """The application for a Serve config. Takes `run`, `graph`, `fanouts` and `follow`."""
+    """The application for a Serve config. Takes `run`, `graph`, `fanouts`, `follow` and `shards`."""
     if not (token := os.environ.get(TOKEN_VARIABLE)):
         raise UserError(
             f"Others can reach this service, so it needs a token. Set {TOKEN_VARIABLE} on the cluster."
         )
     served = arguments["run"], arguments.get("graph"), arguments.get("fanouts")
-    return Replica.bind(*served, token, arguments.get("follow", False))  # type: ignore[attr-defined]
+    shards = arguments.get("shards", 1)
+    deployment = Replica.options(num_replicas=shards)  # type: ignore[attr-defined]
+    return deployment.bind(*served, token, arguments.get("follow", False), shards)
 
 
-def _deploy(watch: PlacementWatch, arguments: tuple[Any, ...]) -> None:
+def _are_placed() -> bool:
+    """Whether no replica is waiting for a machine."""
+    return not Capacity.now().has_waiting_actors
+
+
+def _deploy(watch: PlacementWatch, arguments: tuple[Any, ...], shards: int) -> None:
     """Returns once every replica answers."""
-    resources = watch.request.resources
-    deployment = Replica.options(  # type: ignore[attr-defined]
-        num_replicas=watch.request.least,
-        ray_actor_options={"num_gpus": resources.get("GPU", 0)},
-        placement_group_bundles=[resources],
+    request = watch.request
+    gpus = {"num_gpus": request.resources.get("GPU", 0)}
+    placing: dict[str, Any] = {"placement_group_bundles": [request.resources]}
+    if shards > 1:
+        capacity = Capacity.now()
+        machines = (
+            shards if capacity.has_autoscaler else sum(request.room_on([each]) > 0 for each in capacity.total)
+        )
+        placing = {"max_replicas_per_node": -(-shards // max(1, machines))}
+        if machines < shards:
+            log.warning("There are %d shards but only %d machine(s), so some share one.", shards, machines)
+    deployment = Replica.options(num_replicas=request.least, ray_actor_options=gpus, **placing)  # type: ignore[attr-defined]
+    serve.run_many(
+        [serve.RunTarget(deployment.bind(*arguments, shards), _NAME)], wait_for_applications_running=False
     )
-    serve.run_many([serve.RunTarget(deployment.bind(*arguments), _NAME)], wait_for_applications_running=False)
     while (app := serve.status().applications[_NAME]).status != "RUNNING":
         if app.status == "DEPLOY_FAILED":
             causes = "".join(each.message for each in app.deployments.values()) or app.message
@@ -68,10 +112,16 @@ def _deploy(watch: PlacementWatch, arguments: tuple[Any, ...]) -> None:
         time.sleep(0.2)
 
 
-def serve_replicas(count: int, wait: float | None, host: str, port: int, *arguments: Any) -> None:
+def serve_replicas(
+    count: int, shards: int, wait: float | None, host: str, port: int, *arguments: Any
+) -> None:
     """Serve on `count` replicas until interrupted."""
     with ray_session(count):
-        watch = PlacementWatch(ResourceRequest.for_cluster(ClusterConfig(workers=count)), wait)
+        watch = PlacementWatch(
+            ResourceRequest.for_cluster(ClusterConfig(workers=count)),
+            wait,
+            _are_placed if shards > 1 else None,
+        )
         if serve.status().proxies:  # we could neither choose its address nor shut it down
             raise UserError(
                 "Ray Serve already runs on this cluster. "
@@ -82,7 +132,7 @@ def serve_replicas(count: int, wait: float | None, host: str, port: int, *argume
             serve.start(
                 proxy_location="HeadOnly", http_options={"host": host, "port": port}, logging_config=_QUIET
             )
-            _deploy(watch, arguments)
+            _deploy(watch, arguments, shards)
             log.info("Serving on http://%s:%d with %d replica(s); /docs describes it.", host, port, count)
             while True:
                 time.sleep(3600)

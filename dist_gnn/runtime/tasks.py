@@ -17,7 +17,7 @@ from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import Outage, UserError
 from dist_gnn.pool import Item, Result
-from dist_gnn.runtime.capacity import ResourceRequest
+from dist_gnn.runtime.capacity import ResourceRequest, hide_others_gpus
 from dist_gnn.runtime.session import ray_session
 from dist_gnn.runtime.waiting import PlacementWatch
 
@@ -32,6 +32,7 @@ class TaskWorker:
     @ray.method(max_task_retries=-1)
     def prepare(self, module: str) -> None:
         """Import `module`. The call returns only once the worker is placed and alive."""
+        hide_others_gpus()
         import_module(module)
 
     def run(self, function: Callable[[Item], Result], item: Item) -> Result | UserError | Outage:

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
+from dist_gnn.tables.row_format import RowFormat
 from dist_gnn.tables.schema import DAY, Feature
 from dist_gnn.tables.values import composed, places_among
 
@@ -38,7 +40,7 @@ class Moments:
 
 
 MAX_CATEGORIES = 1000
-LARGEST_HALF = 65504
+_WIDEST_DENSE = 256  # inputs of categories and hashed texts
 _USUAL_DEVIATIONS = 10  # from the median day, in median deviations
 _PLACEHOLDER_SPREADS = 3  # where a placeholder date is put, from the mean
 
@@ -110,11 +112,26 @@ class ColumnEncoding(BaseModel):
             return len(self.categories)
         return self.feature.width + self.flags_placeholders + self.flags_gaps
 
+    @property
+    def is_hashed(self) -> bool:
+        return self.feature.kind == "text" and not self.feature.is_vector
+
+    def _category_places(self, column: pa.Array) -> np.ndarray:
+        return places_among(column, pa.array(self.categories, pa.string())).fill_null(-1).to_numpy()
+
+    def as_bytes(self, column: pa.Array) -> np.ndarray:
+        """A category or a hashed text, as a sparse `RowFormat` stores it."""
+        if self.is_hashed:
+            from dist_gnn.tables.text import hashed_bytes  # numba is slow to import
+
+            return hashed_bytes(column, self.feature.width)
+        return (self._category_places(column) + 1).astype("<u2")[:, None].view(np.uint8)
+
     def fill(self, column: pa.Array, out: np.ndarray) -> None:
         if self.feature.kind == "category":
-            places = places_among(column, pa.array(self.categories, pa.string())).fill_null(-1).to_numpy()
+            places = self._category_places(column)
             out[places >= 0, places[places >= 0]] = 1
-        elif self.feature.kind == "text" and not self.feature.is_vector:
+        elif self.is_hashed:
             from dist_gnn.tables.text import hashed  # numba is slow to import
 
             out[:] = hashed(column, self.feature.width)
@@ -175,12 +192,31 @@ class Tally:
 
 class Encoder(BaseModel):
     columns: list[ColumnEncoding]
-    halved: bool = False  # the encoded values are rounded to float16, as shards store them
+    halved: bool = False  # numbers are rounded to float16
+    steps: list[float] | None = None  # numbers are rounded to 8 bits, with these steps
+    is_sparse: bool = False  # categories and hashed texts are not stored as numbers
 
     @classmethod
     def from_tallies(cls, tallies: Sequence[Tally]) -> "Encoder":
         halved = any(tally.feature.halved for tally in tallies)
         return cls(columns=[tally.encoding() for tally in tallies], halved=halved)
+
+    def for_shards(self, halved: bool, steps: list[float] | None = None) -> "Encoder":
+        """The same inputs, stored sparsely where categories and hashed texts make up most of them."""
+        sparse = sum(each.width for each in self.columns if each.is_hashed or each.feature.kind == "category")
+        is_sparse = sparse > max(_WIDEST_DENSE, 2 * (self.width - sparse))
+        return Encoder(columns=self.columns, halved=halved, steps=steps, is_sparse=is_sparse)
+
+    @cached_property
+    def row_format(self) -> RowFormat:
+        sparse = list(self.places()) if self.is_sparse else []
+        return RowFormat(
+            self.width,
+            bits=8 if self.steps is not None else 16 if self.halved else 32,
+            steps=tuple(self.steps or ()),
+            categories=tuple(inputs for each, inputs in sparse if each.feature.kind == "category"),
+            texts=tuple(inputs for each, inputs in sparse if each.is_hashed),
+        )
 
     @property
     def features(self) -> list[Feature]:
@@ -198,20 +234,37 @@ class Encoder(BaseModel):
     def is_constant(self) -> bool:
         return not any(column.width for column in self.columns)
 
-    def encode(self, rows: pa.RecordBatch) -> np.ndarray:
-        """A float32 matrix of shape (rows, width). Without any feature, every node gets a constant 1."""
-        out = np.zeros((len(rows), self.width), np.float32)
-        for column, places in self.places():
-            column.fill(rows[column.feature.stored_name], out[:, places])
-        return out + 1 if self.is_constant else self.rounded(out)
-
-    def places(self) -> Iterator[tuple[ColumnEncoding, slice]]:
-        """Where each column lies in an encoded row."""
+    def places(self) -> Iterator[tuple[ColumnEncoding, range]]:
+        """The columns that make inputs, and those inputs."""
         start = 0
         for column in self.columns:
-            yield column, slice(start, start := start + column.width)
+            if column.width:
+                yield column, range(start, start := start + column.width)
 
-    def rounded(self, rows: np.ndarray) -> np.ndarray:
-        if not self.halved:
-            return rows
-        return rows.clip(-LARGEST_HALF, LARGEST_HALF).astype(np.float16).astype(np.float32)
+    def encode(self, rows: pa.RecordBatch) -> np.ndarray:
+        """The rows in `row_format`. For edges, that is always a float32 matrix of shape (rows, width)."""
+        out = self.blank(len(rows))
+        for column, inputs in self.places():
+            place, encoded = self.encode_column(column, inputs, rows[column.feature.stored_name])
+            out.view(np.uint8)[:, place] = encoded
+        return out
+
+    def blank(self, count: int) -> np.ndarray:
+        """Rows that no column has been written to. Without any feature, every node gets a constant 1."""
+        if self.is_constant:
+            return self.row_format.rounded(np.ones((count, 1), np.float32))
+        return np.zeros((count, self.row_format.stored_width), self.row_format.dtype)
+
+    def encode_column(
+        self, column: ColumnEncoding, inputs: range, values: pa.Array
+    ) -> tuple[slice, np.ndarray]:
+        """Where a column lies in a stored row, and its bytes. Other columns do not affect its rounding."""
+        if place := self.row_format.bytes_of.get(inputs):
+            return place, column.as_bytes(values)
+        numbers = np.zeros((len(values), len(inputs)), np.float32)
+        column.fill(values, numbers)
+        first = int(self.row_format.numbers.searchsorted(inputs.start))
+        numbers = self.row_format.rounded(numbers, first)
+        return slice(first * numbers.itemsize, (first + len(inputs)) * numbers.itemsize), numbers.view(
+            np.uint8
+        )

@@ -65,7 +65,9 @@ def schema_of_flags(flags: Mapping[str, Any]) -> SchemaFile:
         raise UserError(f"--{wrong[0].replace('_', '-')} names one column. Join several into one first.")
     if flags["directed"] and flags["direction"] not in (None, "forward"):
         raise UserError(f"--directed means --direction forward, not {flags['direction']}. Keep one.")
-    lists = TableSchema(features=flags["edge_features"], categorical=flags["categorical"], text=flags["text"])
+    lists = TableSchema(
+        features=flags["edge_features"], categorical=flags["categorical"] or (), text=flags["text"] or ()
+    )
     edge_columns = set(map(plain, lists.features or ()))
 
     def share(names: list[str], is_edges: bool) -> list[str]:

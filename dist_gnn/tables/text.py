@@ -37,11 +37,22 @@ def _count_all(letters: np.ndarray, ends: np.ndarray, out: np.ndarray) -> None:
         start = end
 
 
-def hashed(text: pa.Array, width: int) -> np.ndarray:
-    """Each text as a vector of unit length, or zeros for a gap. Letter case and punctuation are ignored."""
+def _counts(text: pa.Array, width: int) -> np.ndarray:
     words = pc.replace_substring_regex(text.fill_null(""), r"[^\pL\pN\pM]+", " ").to_pylist()
     rows = [f" {unicodedata.normalize('NFKC', row).casefold()} " for row in words]
     letters = np.frombuffer("".join(rows).encode("utf-32-le"), np.uint32)
     counts = np.zeros((len(rows), width), np.float32)
     _count_all(letters, np.cumsum([len(row) for row in rows], dtype=np.int64), counts)
+    return counts
+
+
+def hashed(text: pa.Array, width: int) -> np.ndarray:
+    """Each text as a vector of unit length, or zeros for a gap. Letter case and punctuation are ignored."""
+    counts = _counts(text, width)
     return counts / np.maximum(np.linalg.norm(counts, axis=1, keepdims=True), 1)
+
+
+def hashed_bytes(text: pa.Array, width: int) -> np.ndarray:
+    """The counts behind `hashed`. Those of a text with a count above 255 are scaled down together."""
+    counts = _counts(text, width)
+    return (counts * (255 / counts.max(1, keepdims=True, initial=255))).round().astype(np.uint8)

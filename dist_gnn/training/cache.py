@@ -1,4 +1,8 @@
-"""Choosing and storing the remote nodes that training will ask for most (after SALIENT++, MLSys 2023)."""
+"""Choosing and storing the rows that training will ask for most (after SALIENT++, MLSys 2023).
+
+They are other machines' rows, and the machine's own if those do not fit in memory. The kernel keeps whole
+pages in memory. In a shard, a hot row shares its page with cold rows. In the cache, it does not.
+"""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -22,6 +26,7 @@ from dist_gnn.store.scratch import open_arrays, write_arrays
 
 _CHUNK = 16_384
 _LEAST_RATES = 1 << 20
+_SHARE_OF_MEMORY = 0.5  # for a table; the rest is for edges and workers
 
 
 @dataclass(frozen=True)
@@ -110,7 +115,7 @@ def own_visit_rates(hosted: HostedShard, load: SamplingLoad) -> Tensor:
 
 
 def _hottest_remote(hosted: HostedShard, graph: Graph, load: SamplingLoad, count: int) -> Tensor:
-    """The `count` remote nodes that training visits most, sorted by node.
+    """The `count` remote nodes that training visits most.
 
     If training visits fewer, other remote nodes fill the cache, since validation may read them.
     """
@@ -119,29 +124,44 @@ def _hottest_remote(hosted: HostedShard, graph: Graph, load: SamplingLoad, count
     is_remote = are_remote(hosted.shard, nodes)
     hottest = nodes[is_remote][rates[is_remote].topk(min(count, int(is_remote.sum())), sorted=False).indices]
     others = nodes_in((hosted.shard_spec.all_nodes - own)[:count])
-    return relabel(hottest, others)[0][:count].sort().values
+    return relabel(hottest, others)[0][:count]
+
+
+def cached_counts(hosted: HostedShard, table: NodeTable, fraction: float) -> tuple[int, int]:
+    """How many rows the cache gets: of other machines, and of this one."""
+    own = len(hosted.shard.nodes)
+    remote = min(int(fraction * own), hosted.shard.graph_size - own)
+    room = int(_SHARE_OF_MEMORY * hosted.worker.memory / hosted.local.row_bytes(table))
+    return remote, max(0, room - remote) if own > room else 0
+
+
+def _hottest(hosted: HostedShard, graph: Graph, load: SamplingLoad, remote: int, own: int) -> Tensor:
+    found = [_hottest_remote(hosted, graph, load, remote)] if remote else []
+    if own:
+        found.append(
+            nodes_in(hosted.shard.nodes)[own_visit_rates(hosted, load).topk(own, sorted=False).indices]
+        )
+    return torch.cat(found).sort().values
 
 
 @contextmanager
 def open_cache(
-    hosted: HostedShard, table: NodeTable, fraction: float, load: SamplingLoad
+    hosted: HostedShard, table: NodeTable, remote: int, own: int, load: SamplingLoad
 ) -> Iterator[dict[NodeTable, Cache]]:
-    """Open the cache of remote rows. One worker builds it for its machine, and later runs reuse it."""
+    """Open a cache of so many `remote` and `own` rows. One worker builds it, and later runs reuse it."""
     graph = hosted.graph(hosted.shard_spec.view)
-    own = hosted.shard.nodes
-    count = min(int(fraction * len(own)), graph.size - len(own))
 
     def pieces() -> Iterator[dict[str, np.ndarray]]:
-        for each, nodes in hosted.local.by_table(table, _hottest_remote(hosted, graph, load, count)).items():
+        for each, nodes in hosted.local.by_table(table, _hottest(hosted, graph, load, remote, own)).items():
             found = NodeSet.from_nodes(nodes, graph.size)
             for kind, values in {"nodes": nodes, "starts": found.starts, "offsets": found.offsets}.items():
                 yield {f"{each.name}.{kind}": values.numpy()}
             for chunk in nodes.split(_CHUNK):
-                yield {each.name: graph.read(each, chunk).as_stored().numpy()}
+                yield {each.name: graph.read(each, chunk).values().numpy()}
 
     tables = hosted.local.tables(table)
-    key = hosted.shard.key("cache", table, count, load.key)
-    size = count * (hosted.local.row_bytes(table) + 4) + graph.size * len(tables)
+    key = hosted.shard.key("cache", table, remote, own, load.key)
+    size = (remote + own) * (hosted.local.row_bytes(table) + 4) + graph.size * len(tables)
     with hosted.worker.scratch.kept(key, lambda folder: write_arrays(folder, pieces()), size) as folder:
         arrays = open_arrays(folder)
         caches = {}
@@ -149,5 +169,5 @@ def open_cache(
             nodes, starts, offsets = (
                 shared(arrays[f"{each.name}.{kind}"]) for kind in ("nodes", "starts", "offsets")
             )
-            caches[each] = Cache(folder / each.name, nodes, NodeSet(starts, offsets))
+            caches[each] = Cache(folder / each.name, nodes, NodeSet(starts, offsets), bool(own))
         yield caches

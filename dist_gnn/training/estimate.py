@@ -12,6 +12,7 @@ from dist_gnn.files import Location
 from dist_gnn.files.snapshot import check_probe
 from dist_gnn.graph.interface import FEATURES
 from dist_gnn.graph.worker import Worker
+from dist_gnn.training.cache import cached_counts
 from dist_gnn.training.plan import Plan
 from dist_gnn.training.setup import Parts, set_up
 
@@ -36,8 +37,27 @@ def _disk_bytes(parts: Parts) -> int:
     hosted = parts.hosted
     tables = {FEATURES, parts.feed.training.table, parts.feed.scoring.table}
     sizes = {table: hosted.local.size(table) for table in tables}
-    cached = min(parts.network.task.config.sampling.cache, hosted.worker.machines - 1)
-    return hosted.shard.edges.size + sum(sizes.values()) + int(cached * sizes[parts.feed.training.table])
+    table = parts.feed.training.table
+    cached = sum(cached_counts(hosted, table, parts.network.task.config.sampling.cache))
+    return hosted.shard.edges.size + sum(sizes.values()) + cached * hosted.local.row_bytes(table)
+
+
+def _tiers(parts: Parts) -> dict[str, Any]:
+    """Where this machine's steps find the edges, and how many bytes of rows each tier is the nearest for."""
+    hosted = parts.feed.hosted
+    table = parts.feed.training.table
+    placement = hosted.placement
+    own = len(hosted.shard.nodes)
+    remote, hot = cached_counts(hosted, table, parts.network.task.config.sampling.cache)
+    rows = {"each_gpu": placement.replicated, "pooled_gpus": placement.pooled} if placement else {}
+    rows["memory"] = max(0, (hot or own) + remote - sum(rows.values()))
+    rows["disk"] = own + remote - sum(rows.values())
+    rows["other_machines"] = hosted.shard.graph_size - own - remote
+    return {
+        "edges_on": "each_gpu" if placement and placement.edges else "host",
+        "edge_bytes": hosted.shard.training_edges.size,
+        "row_bytes": {tier: count * hosted.local.row_bytes(table) for tier, count in rows.items()},
+    }
 
 
 def estimate(plan: Plan, probe: Location, worker: Worker) -> dict[str, Any]:
@@ -56,6 +76,7 @@ def estimate(plan: Plan, probe: Location, worker: Worker) -> dict[str, Any]:
         memory = psutil.Process().memory_info()
         private = max(group.gather(memory.rss - getattr(memory, "shared", 0)))
         disk = max(group.gather(_disk_bytes(parts)))
+        tiers = _tiers(parts)
     found = {
         "workers": group.size,
         "machines": worker.machines,
@@ -63,6 +84,7 @@ def estimate(plan: Plan, probe: Location, worker: Worker) -> dict[str, Any]:
         "train_seconds": statistics.median(timings),
         "disk_bytes": disk,
         "memory_bytes": private * max(worker.workers_per_machine),
+        **tiers,
     }
     if worker.device.type == "cuda":
         found["gpu_bytes"] = torch.cuda.max_memory_reserved(worker.device)

@@ -40,7 +40,7 @@ class Feed:
         self.scoring = scoring
         self._task = task
         self._config = task.config
-        self._hosted = hosted
+        self.hosted = hosted
         self._worker = hosted.worker
         self._train = train
 
@@ -50,12 +50,12 @@ class Feed:
         config = self._config
         by_run = {}
         for run, train in self._train.items():
-            by_run[run], view = self._task.epoch(self._hosted.shard_spec.stored, train, epoch)
+            by_run[run], view = self._task.epoch(self.hosted.shard_spec.stored, train, epoch)
         examples = Examples.join(list(by_run.values()))
-        sampler = self.training.sampler(self._hosted.graph(view), config.sampling.method == "labor")
+        sampler = self.training.sampler(self.hosted.graph(view), config.sampling.method == "labor")
         schedule = Schedule.agree(by_run, self._worker, config.train.batch_size, config.seed)
         rows = schedule.epoch(epoch)
-        complete = self._task.completer(self._hosted.shard_spec.stored, epoch)
+        complete = self._task.completer(self.hosted.shard_spec.stored, epoch)
 
         def prepare(step: int) -> Step:
             own = complete(examples[rows[step]])
@@ -64,11 +64,13 @@ class Feed:
             return Step(batch, own.to(self._worker.device), schedule.size(step), seed)
 
         steps = range(schedule.steps)[first_step:stop]
-        return schedule, prefetched(prepare, steps, self._worker.device, self._worker.machines > 1)
+        return schedule, prefetched(
+            prepare, steps, self._worker.device, self._worker.machines > 1, lambda step: step.batch.size
+        )
 
     def validation(self, examples: Examples) -> Iterator[tuple[MiniBatch, Examples]]:
         """The validation batches, which are sampled with the same seed in every epoch."""
-        sampler = self.scoring.sampler(self._hosted.graph(self._task.scoring_view))
+        sampler = self.scoring.sampler(self.hosted.graph(self._task.scoring_view))
         size = max(1, self._config.train.batch_size // self._worker.group.size)
 
         def prepare(start: int) -> tuple[MiniBatch, Examples]:
@@ -77,7 +79,9 @@ class Feed:
             return sampler.sample(own.nodes, seed, times=own.node_times), own.to(self._worker.device)
 
         starts = range(0, max(1, len(examples)), size)
-        return prefetched(prepare, starts, self._worker.device, self._worker.machines > 1)
+        return prefetched(
+            prepare, starts, self._worker.device, self._worker.machines > 1, lambda pair: pair[0].size
+        )
 
 
 class Stopwatch:

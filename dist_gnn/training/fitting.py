@@ -1,8 +1,9 @@
 """Fitting the feature encoders to the rows that training may see."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +16,12 @@ from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 from dist_gnn.store.target import View
 from dist_gnn.tables.encoder import Encoder, Tally
+from dist_gnn.tables.row_format import steps_for
 from dist_gnn.tables.schema import Feature
 
 log = logging.getLogger("dist_gnn")
+
+T = TypeVar("T")
 
 TASK_VALUES = 1 << 26  # about a second's work
 
@@ -30,12 +34,27 @@ def _tallied(features: Sequence[Feature], batches: Iterable[pa.RecordBatch]) -> 
     return tallies
 
 
+def _visible_rows(
+    stored: StoredGraph, view: View, of: int, features: list[Feature], nodes: range
+) -> Iterator[pa.RecordBatch]:
+    visible = ~hidden_nodes(stored, view)
+    for rows in stored.scan("nodes", [feature.stored_name for feature in features], nodes, of):
+        yield rows.filter(visible[rows["node"].to_numpy()])
+
+
 def _tally_nodes(
     stored: StoredGraph, view: View, of: int, features: list[Feature], nodes: range
 ) -> list[Tally]:
-    visible = ~hidden_nodes(stored, view)
-    batches = stored.scan("nodes", [feature.stored_name for feature in features], nodes, of)
-    return _tallied(features, (rows.filter(visible[rows["node"].to_numpy()]) for rows in batches))
+    return _tallied(features, _visible_rows(stored, view, of, features, nodes))
+
+
+def _magnitudes(stored: StoredGraph, view: View, of: int, encoder: Encoder, nodes: range) -> np.ndarray:
+    """The arguments of `steps_for`, over these nodes."""
+    sums = np.zeros((2, len(encoder.row_format.numbers)))
+    for rows in _visible_rows(stored, view, of, encoder.features, nodes):
+        numbers = encoder.encode(rows)[:, : sums.shape[1]]
+        sums += np.einsum("ij,ij->j", numbers, numbers, dtype=np.float64), np.count_nonzero(numbers, axis=0)
+    return sums
 
 
 def _tally_edges(
@@ -58,10 +77,23 @@ class Fitter:
         self._view = view
         self._workers = cache(workers)
 
-    def of_type(self, node_type: int) -> Encoder:
+    def of_type(self, node_type: int, bits: int | None) -> Encoder:
         manifest = self._stored.manifest
-        features = manifest.node_types[node_type].roles.features
-        return self._fitted(_tally_nodes, node_type, features, manifest.nodes_by_type[node_type])
+        rows = manifest.nodes_by_type[node_type]
+        encoder = self._fitted(_tally_nodes, node_type, manifest.node_types[node_type].roles.features, rows)
+        encoder = encoder.for_shards(halved=bits == 16 if bits else encoder.halved)
+        if bits != 8:
+            return encoder
+        measure = partial(_magnitudes, self._stored, self._view, node_type, encoder)
+        sums = np.sum(list(self._by_runs(measure, rows * encoder.row_format.stored_width)), axis=0)
+        return encoder.for_shards(halved=False, steps=steps_for(*sums))
+
+    def _by_runs(self, work: Callable[[range], T], values: int) -> Iterable[T]:
+        """Divide work on so many values over runs of nodes."""
+        nodes = range(self._stored.manifest.size)
+        step = max(1, TASK_VALUES * len(nodes) // max(1, values))
+        runs = [nodes[start : start + step] for start in nodes[::step]]
+        return (self._workers() if len(runs) > 1 else Threads(1)).map(work, runs)
 
     def of_relation(self, relation: int) -> Encoder:
         manifest = self._stored.manifest
@@ -76,11 +108,8 @@ class Fitter:
         tallies = [Tally(feature) for feature in features]
         if to_fit := [tally for tally in tallies if tally.feature.is_fitted]:
             fitted = [tally.feature for tally in to_fit]
-            nodes = range(self._stored.manifest.size)
-            step = max(1, TASK_VALUES * len(nodes) // max(1, rows * sum(each.width for each in fitted)))
-            runs = [nodes[start : start + step] for start in nodes[::step]]
-            pool = self._workers() if len(runs) > 1 else Threads(1)
-            for found in pool.map(partial(tally_of, self._stored, self._view, of, fitted), runs):
+            work = partial(tally_of, self._stored, self._view, of, fitted)
+            for found in self._by_runs(work, rows * sum(each.width for each in fitted)):
                 for tally, partial_tally in zip(to_fit, found, strict=True):
                     tally.absorb(partial_tally)
         return Encoder.from_tallies(tallies)

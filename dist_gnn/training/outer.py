@@ -7,7 +7,7 @@ and kept beside the shard. Steps then sample only the inner hops, and read that 
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from dist_gnn.prediction.layerwise import layerwise
 from dist_gnn.prediction.model_spec import Network
 from dist_gnn.store.scratch import digest, mapped
 from dist_gnn.store.target import View
-from dist_gnn.tables.encoder import LARGEST_HALF
+from dist_gnn.tables.row_format import LARGEST_HALF, RowFormat
 
 log = logging.getLogger("dist_gnn")
 
@@ -38,8 +38,11 @@ class Hops:
     table: NodeTable
     reads_table: bool  # this and `reads_degrees` are passed to `Sampler`
     reads_degrees: bool = True
+    row_format: RowFormat | None = None  # of a precomputed table
 
     def sampler(self, graph: Graph, labor: bool = False) -> Sampler:
+        if self.row_format and self.row_format.is_narrow:
+            graph = replace(graph, formats={self.table: self.row_format})
         return Sampler(
             graph, self.fanouts, self.reads_table, labor, table=self.table, reads_degrees=self.reads_degrees
         )
@@ -67,39 +70,36 @@ def sampled_hops(
     inner = fanouts[: len(fanouts) - precomputable_hops(network)]
     if set(fanouts[len(inner) :]) == {-1}:
         aggregation = Aggregation(model, network.task.config.model)
-        if table := _precomputed(aggregation, hosted, view, stack):
-            return Hops(
-                inner, table, reads_table=False, reads_degrees=bool(inner) and not model.stack[1].reads_table
-            )
+        if found := _precomputed(aggregation, hosted, view, stack):
+            table, row_format = found
+            return Hops(inner, table, False, bool(inner) and not model.stack[1].reads_table, row_format)
     return Hops(fanouts, FEATURES, model.reads_table, model.reads_degrees)
 
 
 def _precomputed(
     aggregation: Aggregation, hosted: HostedShard, view: View, stack: ExitStack
-) -> NodeTable | None:
+) -> tuple[NodeTable, RowFormat] | None:
     """Find or compute the table of the first layer's aggregation. None if a machine has no room for it."""
     spec = hosted.shard_spec
     scratch = hosted.worker.scratch
     group = hosted.worker.group
     width = aggregation.shape.outputs
+    narrow = spec.encoders[0].row_format.repeated(width // aggregation.shape.inputs)
+    made_from = spec.features_key, spec.stored.target.key_for(view), view, aggregation.description
     tables = {
-        halved: NodeTable(
+        each: NodeTable(
             "aggregated",
-            spec.stored.versioned(
-                digest(
-                    spec.features_key, spec.stored.target.key_for(view), view, aggregation.description, halved
-                )
-            ),
-            width,
-            is_halved=halved,
+            spec.stored.versioned(digest(*made_from, each.bits)),
+            each.stored_width,
+            dtype=each.dtype.name,
         )
-        for halved in (spec.encoders[0].halved, False)
+        for each in [narrow, *[RowFormat(width)] * (narrow.bits == 16)]
     }
-    for table in tables.values():
+    for row_format, table in tables.items():
         with group.together():
             found = stack.enter_context(scratch.found(hosted.local.entry(table.key)))
         if not group.any(not found):
-            return table
+            return table, row_format
     size = 4 * width * len(hosted.shard.nodes)
     with group.together():
         for table in tables.values():
@@ -117,26 +117,28 @@ def _precomputed(
     work = layerwise(model, hosted.graph(view), hosted, [-1] * model.hops, activity="precomputing")
     with work as done:
         # A plain sum over a hub's neighbours may be too large for float16.
-        table = tables[spec.encoders[0].halved and not group.any(_overflows_float16(done.outputs_file))]
+        overflows = narrow.bits == 16 and group.any(_overflows_float16(done.outputs_file, width))
+        row_format = RowFormat(width) if overflows else narrow
+        table = tables[row_format]
+        save = partial(_save_table, done.outputs_file, table, row_format)
         with group.together():
-            stack.enter_context(
-                scratch.kept(hosted.local.entry(table.key), partial(_save_table, done.outputs_file, table), 0)
-            )
-    return table
+            stack.enter_context(scratch.kept(hosted.local.entry(table.key), save, 0))
+    return table, row_format
 
 
-def _chunks(file: Path) -> list[np.ndarray]:
-    values = mapped(file, np.float32)
-    return [values[start : start + _CHUNK_VALUES] for start in range(0, len(values), _CHUNK_VALUES)]
+def _chunks(file: Path, width: int) -> list[np.ndarray]:
+    rows = mapped(file, np.float32, (width,))
+    step = 1 + _CHUNK_VALUES // width
+    return [rows[start : start + step] for start in range(0, len(rows), step)]
 
 
-def _overflows_float16(file: Path) -> bool:
-    return any(np.abs(chunk).max() > LARGEST_HALF for chunk in _chunks(file))
+def _overflows_float16(file: Path, width: int) -> bool:
+    return any(np.abs(chunk).max() > LARGEST_HALF for chunk in _chunks(file, width))
 
 
-def _save_table(file: Path, table: NodeTable, folder: Path) -> None:
-    if not table.is_halved:
+def _save_table(file: Path, table: NodeTable, row_format: RowFormat, folder: Path) -> None:
+    if not row_format.is_narrow:
         file.rename(folder / table.name)
         return
-    with open(folder / table.name, "wb") as halved:
-        halved.writelines(chunk.astype(np.float16).data for chunk in _chunks(file))
+    with open(folder / table.name, "wb") as narrow:
+        narrow.writelines(row_format.stored(chunk).data for chunk in _chunks(file, row_format.width))

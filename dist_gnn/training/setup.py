@@ -13,13 +13,13 @@ from dist_gnn.graph.clock import moment
 from dist_gnn.graph.device import Placement
 from dist_gnn.graph.hosting import HostedShard, host_shard
 from dist_gnn.graph.interface import FEATURES, NodeTable
-from dist_gnn.graph.remote import RemoteRows
+from dist_gnn.graph.remote import RemoteRows, are_remote
 from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.hardware import keep_freed_memory
 from dist_gnn.prediction.extra_inputs import with_inputs
 from dist_gnn.prediction.model_spec import ModelSpec, Network
 from dist_gnn.tables.schema import TRAIN
-from dist_gnn.training.cache import SamplingLoad, open_cache, own_visit_rates
+from dist_gnn.training.cache import SamplingLoad, cached_counts, open_cache, own_visit_rates
 from dist_gnn.training.checkpoints import Checkpoint
 from dist_gnn.training.evaluation import Evaluator
 from dist_gnn.training.feed import Feed
@@ -54,20 +54,28 @@ def _initialise(network: Network, hosted: HostedShard, plan: Plan) -> None:
 def _for_sampling(
     hosted: HostedShard, config: Config, table: NodeTable, load: SamplingLoad, stack: ExitStack
 ) -> HostedShard:
-    """Add a cache of other machines' rows of `table` to the shard, and place it on the worker's device."""
+    """Add a cache of `table`'s hottest rows to the shard, and place it on the worker's device."""
     worker = hosted.worker
     cached = torch.empty(0, dtype=torch.int32)
-    if worker.machines > 1 and config.sampling.cache:
-        caches = stack.enter_context(open_cache(hosted, table, config.sampling.cache, load))
-        hosted = replace(hosted, rows=RemoteRows(hosted.local, hosted.machines, caches))
-        cached = torch.cat([cache.nodes for cache in caches.values()])
+    with worker.group.together():
+        if any(counts := cached_counts(hosted, table, config.sampling.cache)):
+            caches = stack.enter_context(open_cache(hosted, table, *counts, load))
+            hosted = replace(hosted, rows=RemoteRows(hosted.local, hosted.machines, caches))
+            cached = torch.cat([cache.nodes for cache in caches.values()])
     share = None if config.cluster.gpu_features == "auto" else config.cluster.gpu_features
     if worker.device.type == "cpu" and share is None:
         return hosted
+    remote = cached[are_remote(hosted.shard, cached)]
     heat = partial(own_visit_rates, hosted, load)
-    placement = Placement.choose(hosted.local, hosted.rows, table, cached, worker.device, share, heat)
-    edges = "and the edges" if placement.edges else "but not the edges"
-    log.info("On the device: %.0f%% of the features, %s.", 100 * placement.share, edges)
+    placement = Placement.choose(worker, hosted.local, hosted.rows, table, remote, share, heat)
+    log.info(
+        "Of the machine's %s rows, %s are on each GPU and %s are pooled. The edges are on the %s.",
+        *(
+            f"{count:,}"
+            for count in (len(hosted.shard.nodes) + len(remote), placement.replicated, placement.pooled)
+        ),
+        "GPU" if placement.edges else "host",
+    )
     return replace(hosted, placement=placement)
 
 
@@ -85,7 +93,8 @@ def _feed(network: Network, hosted: HostedShard, model_spec: ModelSpec, stack: E
         fanouts = fanouts_for(network.model.hops, given, "sampling.eval_fanouts")
     scoring = sampled_hops(network, hosted, task.scoring_view, fanouts, stack)
     if config.sampling.exact_outer and not precomputable_hops(network):
-        log.warning(
+        log.log(
+            logging.INFO if network.model.has_sparse_inputs else logging.WARNING,
             "sampling.exact_outer does not apply, as this run's first layer cannot be precomputed. "
             "All hops are sampled, with the fanouts %s.",
             fanouts_for(network.model.hops, config.sampling.fanouts, "sampling.fanouts"),
@@ -95,8 +104,7 @@ def _feed(network: Network, hosted: HostedShard, model_spec: ModelSpec, stack: E
     schedule = Schedule.agree(train, hosted.worker, config.train.batch_size, config.seed)
     seeds = torch.cat([examples.nodes for examples in train.values()])
     load = SamplingLoad(seeds, 1 / (schedule.steps * schedule.local_workers), training.fanouts)
-    with group.together():
-        hosted = _for_sampling(hosted, config, training.table, load, stack)
+    hosted = _for_sampling(hosted, config, training.table, load, stack)
     if hosted.extras and hosted.placement:
         hosted = replace(hosted, extras=hosted.extras.to(hosted.placement.device))
     return Feed(task, hosted, train, training, scoring)

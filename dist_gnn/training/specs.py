@@ -201,7 +201,7 @@ def new_model_spec(
         source.model_spec.check(stored)
         encoders = list(source.model_spec.encoders.values())
     else:
-        encoders = [fitter.of_type(node_type) for node_type in range(len(manifest.node_types))]
+        encoders = [fitter.of_type(of, config.model.feature_bits) for of in range(len(manifest.node_types))]
     return ModelSpec(
         config=_with_metric(config, labels),
         fingerprint=manifest.fingerprint,

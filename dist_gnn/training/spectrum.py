@@ -97,5 +97,5 @@ class SharedSpectrum:
             )
             values, vectors = eigh(laplacian, subset_by_index=[0, count], overwrite_a=True)
             basis = torch.from_numpy(vectors[:, :count]).float().contiguous()
-            found = torch.from_numpy(values), basis, basis.T @ self._graph.read(FEATURES, nodes).values()
+            found = torch.from_numpy(values), basis, basis.T @ self._graph.values(FEATURES, nodes)
         return next(result for result in self._worker.group.gather(found) if result)

@@ -1,9 +1,14 @@
-"""Writing a run from its workers. All of them call each method, and only rank 0 writes."""
+"""Writing a run from its workers. All of them call each method, and only rank 0 writes.
+
+It writes on a thread of its own, so that no worker waits for the store. One write is under way at a time.
+"""
 
 import json
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -33,6 +38,8 @@ class RunWriter(ExitStack):
         self._checkpoint_seconds = checkpoint_seconds
         self._saved_at = time.monotonic()
         self._saved_best_epoch: int | None = None
+        self._thread = ThreadPoolExecutor(1, "run-writer")
+        self._under_way: Future[None] = self._thread.submit(lambda: None)
         with worker.group.together():
             run.claim.rejoin()
             with run.claim.writing():
@@ -41,15 +48,30 @@ class RunWriter(ExitStack):
         restarts = before.get("restarts", 0) + before.get("running", False)  # the last start never finished
         self.is_restart = bool(restarts)
         self._status = {"workers": worker.group.size, "machines": worker.machines, "restarts": restarts}
-        self._write(lambda: run.commit({STATUS: _json({"running": True} | self._status)}, (RESULT, *LOGS)))
+        status = {STATUS: _json({"running": True} | self._status)}
+        self._write(lambda: partial(run.commit, status, (RESULT, *LOGS)), waits=True)
 
-    def _write(self, write: Callable[[], None]) -> None:
-        """Call `write` on rank 0, if we still hold the output. All workers wait, and raise its errors."""
+    def __exit__(self, *exception: Any) -> bool | None:
+        self._thread.shutdown()  # before the logs are closed
+        return super().__exit__(*exception)
+
+    def _write(self, prepare: Callable[[], Callable[[], None]], waits: bool = False) -> None:
+        """On rank 0, `prepare` copies what is needed, and returns the write.
+
+        All workers raise the errors of the previous write. If this one `waits`, they raise its errors too.
+        """
+
+        def if_still_ours(write: Callable[[], None]) -> None:
+            self._run.claim.check()
+            with self._run.claim.writing():
+                write()
+
         with self._worker.group.together():
             if self._worker.group.rank == 0:
-                self._run.claim.check()
-                with self._run.claim.writing():
-                    write()
+                self._under_way.result()
+                self._under_way = self._thread.submit(if_still_ours, prepare())
+                if waits:
+                    self._under_way.result()
 
     def rewind(self, progress: Progress, learner: Learner) -> None:
         """Undo what was written after the checkpoint that training starts from."""
@@ -59,7 +81,7 @@ class RunWriter(ExitStack):
             if best := self._new_best(progress, learner):
                 self._run.commit(best)
 
-        self._write(write)
+        self._write(lambda: write, waits=True)
         self._saved_at = time.monotonic()
 
     @property
@@ -69,17 +91,23 @@ class RunWriter(ExitStack):
         return is_due and self._worker.group.rank == 0
 
     def checkpoint(self, progress: Progress, learner: Learner) -> None:
-        self._write(lambda: self._save(progress, learner))
+        self._write(lambda: self._saving(progress, learner))
 
     def end_epoch(self, progress: Progress, learner: Learner, is_last: bool) -> None:
         """Log the epoch and send it to `on_epoch`. Checkpoint too, unless one was saved a moment ago."""
 
-        def write() -> None:
-            if is_last or time.monotonic() - self._saved_at >= _SHORTEST_SAVED_EPOCH:
-                self._save(progress, learner)
-            self._logs.add(progress.epochs[-1])
+        def prepare() -> Callable[[], None]:
+            is_due = is_last or time.monotonic() - self._saved_at >= _SHORTEST_SAVED_EPOCH
+            save = self._saving(progress, learner) if is_due else lambda: None
+            entry = progress.epochs[-1]
 
-        self._write(write)
+            def write() -> None:
+                save()
+                self._logs.add(entry)
+
+            return write
+
+        self._write(prepare)
         with self._worker.group.together():
             if self._worker.group.rank == 0:
                 self._worker.send(progress.epochs[-1])
@@ -95,13 +123,14 @@ class RunWriter(ExitStack):
             ending = {WEIGHTS: encoded_weights(weights), STATUS: _json(status), RESULT: _json(result)}
             self._run.commit(self._logs.contents | ending)
 
-        self._write(write)
+        self._write(lambda: write, waits=True)
         return result
 
-    def _save(self, progress: Progress, learner: Learner) -> None:
+    def _saving(self, progress: Progress, learner: Learner) -> Callable[[], None]:
         name, data = encoded(Checkpoint(progress, learner.state()))
-        self._run.commit({name: data} | self._new_best(progress, learner), superseded(self._run.files, name))
         self._saved_at = time.monotonic()
+        files = {name: data} | self._new_best(progress, learner)
+        return partial(self._run.commit, files, superseded(self._run.files, name))
 
     def _new_best(self, progress: Progress, learner: Learner) -> dict[str, bytes]:
         """The file of the best weights, unless it is saved already."""

@@ -1,13 +1,15 @@
 """The GPU's paths: their logic on the CPU, and their results on a GPU, real or simulated."""
 
+import inspect
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from torch.multiprocessing import reductions
 
-from dist_gnn.graph.device import Placement
+from dist_gnn.graph.device import Placement, divided
 from dist_gnn.graph.interface import FEATURES
 from dist_gnn.models import LAYERS
 from dist_gnn.store.target import View
@@ -28,11 +30,12 @@ def test_the_split_follows_free_memory_and_reads_the_right_rows(
 ):
     with opened(awkward, {}) as (_, hosted, _, nodes):
         monkeypatch.setattr("dist_gnn.graph.device.room_on", lambda _: hosted.shard.edges.size + spare)
+        worker = replace(hosted.worker, device=torch.device(device))
         placed = Placement.choose(
-            hosted.local, hosted.rows, FEATURES, nodes[:0], torch.device(device), None, lambda: torch.rand(60)
+            worker, hosted.local, hosted.rows, FEATURES, nodes[:0], None, lambda: torch.rand(60)
         )
         graph, twice = replace(hosted, placement=placed).graph(View()), nodes.repeat(2).to(device)
-    assert (bool(placed.edges), placed.share) == (has_structure, share)
+    assert (bool(placed.edges), placed.replicated) == (has_structure, 60 * share)
     torch.testing.assert_close(
         graph.read(FEATURES, twice).values().cpu(), dense.features(awkward).repeat(2, 1)
     )
@@ -116,3 +119,28 @@ def test_a_sampled_run_on_a_gpu_resumes_as_if_undisturbed(awkward, tmp_path):
         train(awkward.path, tmp_path / "rough", NOISILY, GPU)
     runs = [train(awkward.path, tmp_path / name, NOISILY, GPU) for name in ("rough", "calm")]
     assert_allclose(*map(losses, runs), atol=1e-4)
+
+
+def test_a_pool_holds_all_that_fits_and_repeats_as_much_as_then_has_room():
+    assert divided(80, 100, 4) == (80, 0)
+    assert divided(250, 100, 4) == (50, 200)
+    assert divided(1000, 100, 4) == (5, 380)
+    assert divided(1000, 100, 1) == (100, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("share", "on_each", "pooled"), [(0.4, 6, 54), (0.2, 0, 36)])
+def test_the_gpus_of_a_machine_divide_its_rows_and_read_each_others(
+    awkward, on_machines, tmp_path, share, on_each, pooled
+):
+    settings = EXACTLY | {"sampling.fanouts": 1000, "cluster.gpu_features": share}
+    with on_machines(3, gpus=1):
+        tiers = train(awkward.path, tmp_path / "gpus", settings, dry_run=True)["row_bytes"]
+        on_gpus = train(awkward.path, tmp_path / "gpus", settings)
+    rows = {"each_gpu": on_each, "pooled_gpus": pooled, "memory": 60 - on_each - pooled}
+    assert tiers == {tier: 24 * count for tier, count in rows.items()} | {"disk": 0, "other_machines": 0}
+    assert_allclose(losses(on_gpus), losses(train(awkward.path, tmp_path / "cpu", EXACTLY)), atol=1e-4)
+
+
+def test_torch_still_names_the_device_of_a_shared_tensor_as_the_pool_expects():
+    assert "storage_device" in inspect.signature(reductions.rebuild_cuda_tensor).parameters

@@ -52,7 +52,9 @@ def test_only_distinct_misses_are_fetched_and_reads_in_use_never_overlap(three, 
     cached = torch.tensor([1, 20, 59], dtype=torch.int32)
     features[cached].numpy().tofile(tmp_path / "cache")
     places = NodeSet.from_nodes(cached, 60)
-    machines = Machines(0, OWNED, {machine: Peer(addresses[machine]) for machine in (1, 2)})
+    machines = Machines(
+        0, OWNED, {machine: Peer(partial(addresses.__getitem__, machine)) for machine in (1, 2)}
+    )
     rows = RemoteRows(local, machines, {FEATURES: Cache(tmp_path / "cache", cached, places)})
     dice = np.random.default_rng(0)
     asked = [torch.from_numpy(dice.integers(60, size=size, dtype=np.int32)) for size in range(100)]
@@ -87,7 +89,7 @@ def test_a_region_holds_its_files_and_lends_rows_again_once_nothing_uses_them(tm
 
 
 def test_a_server_answers_nobody_who_lacks_the_secret(three):
-    with closing(Peer(three[2][1]._replace(secret=bytes(32)))) as stranger:
+    with closing(Peer(lambda: three[2][1]._replace(secret=bytes(32)))) as stranger:
         into = np.zeros((1, three[0].shape[1]), np.float32)
         with pytest.raises(RuntimeError, match="gave no answer"):
             stranger.rows(FEATURES, ONE_NODE, into)()
@@ -97,22 +99,21 @@ def test_a_server_answers_nobody_who_lacks_the_secret(three):
 def test_a_server_s_failure_reaches_the_worker_and_the_server_goes_on(three):
     features, _, addresses = three
     into = np.zeros((1, features.shape[1]), np.float32)
-    with closing(Peer(addresses[1])) as asking:
+    with closing(Peer(lambda: addresses[1])) as asking:
         with pytest.raises(RuntimeError, match="FileNotFoundError"):
             asking.rows(NodeTable("gone", "key", 1), ONE_NODE, into)()
         asking.rows(FEATURES, ONE_NODE, into)()
     assert_allclose(into, features[:1])
 
 
-def test_a_silent_server_is_given_up(monkeypatch):
-    monkeypatch.setattr(server, "ANSWER_SECONDS", 0.1)
+def test_a_silent_server_is_given_up():
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(RuntimeError, match="timed out"):
-        Peer(Address(*silent.getsockname(), b"")).rows(FEATURES, ONE_NODE, np.zeros(1))()
+        Peer(lambda: Address(*silent.getsockname(), b""), 0.1).rows(FEATURES, ONE_NODE, np.zeros(1))()
 
 
 def test_the_round_trips_of_two_batches_overlap():
     both = threading.Barrier(2, timeout=30)
-    found = prefetched(lambda item: (both.wait(), item)[1], range(6), torch.device("cpu"), is_remote=True)
+    found = prefetched(lambda item: (both.wait(), item)[1], range(6), torch.device("cpu"), True, lambda _: 1)
     assert list(found) == list(range(6))
 
 
@@ -177,3 +178,12 @@ def test_edges_are_replicated_only_if_they_fit_on_every_machine(
     size = plan.shard_spec.edges_size(plan.shard_spec.all_nodes)
     for memory, fits in [(4 * size, True), (3 * size, False)]:
         assert _gloo_processes.run((1, 1), 0, partial(_has_all_edges, plan, memory), None) == [fits, fits]
+
+
+@pytest.mark.parametrize(("size", "ahead"), [(1, 3), (1 << 30, 2), (1 << 40, 1)])
+def test_fewer_batches_are_under_way_if_they_are_large(monkeypatch, size, ahead):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 12)
+    taken = []
+    items = (taken.append(item) or item for item in range(20))
+    found = prefetched(lambda item: item, items, torch.device("cpu"), False, lambda _: size)
+    assert max(len(taken) - 1 - item for item in found) == ahead

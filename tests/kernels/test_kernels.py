@@ -1,4 +1,5 @@
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -70,10 +71,10 @@ def test_draws_are_uniform_distinct_in_row_order_and_repeatable(kernels, labor):
     indptr, indices = offsets(torch.tensor([2, 0, 10, 3])).int(), torch.arange(15).int()
     rows, seen = torch.tensor([3, 2, 1, 0]).int(), Counter()
     for seed in range(600):
-        edges = draw_edges(indptr, indices, 15, rows, Draw(3, seed, labor))[0].tolist()
+        edges = draw_edges(indptr, indices, rows, Draw(3, seed, labor))[0].tolist()
         assert (sorted(edges[:3]), len(set(edges[3:6])), sorted(edges[6:])) == ([12, 13, 14], 3, [0, 1])
         seen.update(edges[3:6])
-    assert edges == draw_edges(indptr, indices, 15, rows, Draw(3, seed, labor))[0].tolist()
+    assert edges == draw_edges(indptr, indices, rows, Draw(3, seed, labor))[0].tolist()
     assert sorted(seen) == list(range(2, 12))
     assert all(abs(count - 180) < 45 for count in seen.values())  # four standard deviations
 
@@ -120,7 +121,7 @@ def test_labor_is_the_same_in_both_forms_and_reads_fewer_nodes(seed):
     totals = torch.randint(40, (50,))
     indptr, rows = offsets(totals).int(), torch.arange(50).int()
     indices = torch.cat([torch.randperm(100)[:total] for total in totals]).int()
-    plain, labor = (draw_edges(indptr, indices, 100, rows, Draw(3, seed, flag))[0] for flag in (False, True))
+    plain, labor = (draw_edges(indptr, indices, rows, Draw(3, seed, flag))[0] for flag in (False, True))
     assert labor.tolist() == draw_lowest_torch(indptr[:-1], totals, indices, 3, seed).tolist()
     assert len(labor) == len(plain)
     assert len(indices[labor].unique()) < 0.7 * len(indices[plain].unique())
@@ -148,8 +149,8 @@ def test_a_steady_draw_is_uniform_and_ignores_the_other_rows():
     indptr, indices, rows = torch.tensor([0, 7, 16]).int(), torch.arange(16).int(), torch.arange(2).int()
     seen = Counter()
     for seed in range(2000):
-        both, _ = draw_edges(indptr, indices, 16, rows, Draw(3, seed, repeatable=True), rows)
-        alone, _ = draw_edges(indptr, indices, 16, rows[1:], Draw(3, seed, repeatable=True), rows[1:])
+        both, _ = draw_edges(indptr, indices, rows, Draw(3, seed, repeatable=True), rows)
+        alone, _ = draw_edges(indptr, indices, rows[1:], Draw(3, seed, repeatable=True), rows[1:])
         assert both[3:].tolist() == alone.tolist()
         assert len(both.unique()) == 6
         seen.update(both.tolist())
@@ -183,3 +184,16 @@ def test_few_and_many_rows_get_the_same_own_and_mean():
     )
     x = torch.randn(120, 3, generator=random)
     torch.testing.assert_close(block.own_and_mean(x), torch.cat([x[:100], block.mean(x)], 1))
+
+
+def test_draws_are_the_same_on_any_number_of_threads():
+    indptr = torch.arange(0, 40 * 5001, 40).int()
+    indices, rows = torch.zeros(int(indptr[-1])).int(), torch.arange(5000).int()
+
+    def draws(threads):
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(lambda seed: draw_edges(indptr, indices, rows, Draw(5, seed))[0], range(70)))
+
+    alone = draws(1)
+    assert all(map(torch.equal, alone, draws(6)))
+    assert len({tuple(each[:20].tolist()) for each in alone}) == 70

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import dist_gnn
-from dist_gnn.reports import readiness
+from dist_gnn.reports import readiness, trial
 from dist_gnn.runtime.process_group import connect_gpus
 from tests.support.runs import command, mistake
 
@@ -55,9 +55,26 @@ def test_a_missing_graph_is_refused_before_anything_starts(tmp_path):
 
 @pytest.mark.parametrize("loss", [1.01, float("nan")])
 def test_losses_that_differ_are_a_problem(loss):
-    trial = {"workers": 2, "machines": 2, "device": "cuda", "losses": [2.0, loss]}
-    (problem,) = readiness.problems([], readiness.compared(trial, {"losses": [2.0, 1.0]}))
-    assert "losses differ" in problem
+    found = trial.differences({"GCN": [2.0, loss], "bf16": [1.01]}, {"GCN": [2.0, 1.0], "bf16": [1.0]})
+    (problem,) = readiness.problems([], found)
+    assert "training with GCN" in problem and "bf16" not in problem
+
+
+@pytest.mark.gpu
+def test_every_path_of_a_gpu_is_tried_and_timed():
+    found = dist_gnn.check(workers=0)["trial"]
+    assert (found["device"], found["wrong"], len(found["tried"])) == ("cuda", [], 4)
+    assert min(found["rates"][name] for name in ("sampled_edges", "gathered_bytes", "uploaded_bytes")) > 0
+
+
+@pytest.mark.gpu
+def test_a_gpus_sampler_that_repeats_an_edge_is_found(monkeypatch):
+    monkeypatch.setenv("DIST_GNN_KERNELS", "torch")
+    monkeypatch.setattr(
+        "dist_gnn.kernels.sample._draw_torch",
+        lambda starts, totals, fanout, _: starts.repeat_interleave(totals.clamp(max=fanout)),
+    )
+    assert trial._wrong_kernels(torch.device("cuda", 0)) == ["uniform sampling"]
 
 
 @pytest.mark.gpu

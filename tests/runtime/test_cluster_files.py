@@ -73,7 +73,7 @@ def test_the_runtime_environment_is_one():
     assert RuntimeEnv(**load("runtime-env.yaml"))["working_dir"] == "."
 
 
-@pytest.mark.parametrize("name", ["Dockerfile", "Dockerfile.cuda"])
+@pytest.mark.parametrize("name", ["Dockerfile", "Dockerfile.cuda", "Dockerfile.torch"])
 def test_images_copy_only_what_exists(name):
     copied = [
         line.split()[1:-1] for line in (FILES / name).read_text().splitlines() if line.startswith("COPY")
@@ -86,7 +86,7 @@ def steps(image, instruction):
     return " ".join(argument for name, argument in instructions(FILES / image) if name == instruction)
 
 
-@pytest.mark.parametrize("image", ["Dockerfile", "Dockerfile.cuda"])
+@pytest.mark.parametrize("image", ["Dockerfile", "Dockerfile.cuda", "Dockerfile.torch"])
 def test_images_have_what_the_launcher_and_kuberay_use(image):
     run = steps(image, "RUN")
     assert {"wget", "rsync", "openssh-client"} <= set(run.split())  # probes; file mounts; starting workers
@@ -96,9 +96,16 @@ def test_images_have_what_the_launcher_and_kuberay_use(image):
     assert "chown gnn /home/gnn/.ray" in run  # or Docker makes it for the token, as root
 
 
-def test_the_cuda_image_is_shown_the_gpus_and_frees_its_users_id():
-    assert "NVIDIA_VISIBLE_DEVICES=all" in steps("Dockerfile.cuda", "ENV").split()
-    assert "userdel --remove ubuntu && useradd" in steps("Dockerfile.cuda", "RUN")
+@pytest.mark.parametrize("image", ["Dockerfile.cuda", "Dockerfile.torch"])
+def test_a_gpu_image_is_shown_the_gpus_and_finds_gkes_driver(image):
+    assert {"NVIDIA_VISIBLE_DEVICES=all", "LD_LIBRARY_PATH=/usr/local/nvidia/lib64"} <= set(
+        steps(image, "ENV").split()
+    )
+
+
+def test_kuberays_resources_can_all_be_applied_together():
+    names = [yaml.safe_load(path.read_text())["metadata"]["name"] for path in (FILES / "kuberay").iterdir()]
+    assert len(set(names)) == len(names) > 1
 
 
 @pytest.mark.parametrize("name", ["aws.yaml", "gcp.yaml"])

@@ -14,9 +14,10 @@ from tests.support.servers import actors
 from tests.support.service import request, serving
 
 
-def test_the_rayservices_application_builds_only_with_a_token(monkeypatch):
+@pytest.mark.parametrize("name", ["service.yaml", "sharded-service.yaml"])
+def test_the_rayservices_application_builds_only_with_a_token(monkeypatch, name):
     config = yaml.safe_load(
-        yaml.safe_load((ROOT / "cluster/kuberay/service.yaml").read_text())["spec"]["serveConfigV2"]
+        yaml.safe_load((ROOT / "cluster/kuberay" / name).read_text())["spec"]["serveConfigV2"]
     )
     (app,) = ServeDeploySchema(**config).applications
     assert app.import_path == f"{application.__module__}:{application.__name__}"
@@ -51,3 +52,30 @@ def test_ray_serve_replaces_a_killed_replica_and_follows_its_graph(
     assert_allclose(
         [row["scores"] for row in answer["predictions"]], matrix(expected, expected.id), atol=1e-6
     )
+
+
+@pytest.mark.ray
+def test_two_shards_answer_as_predict_does_and_give_503_until_a_lost_one_is_replaced(
+    cluster, on_cluster, trained, generated
+):
+    body = request(generated)
+    expected = dist_gnn.load(trained).predict(
+        generated / "new_nodes.parquet", generated / "new_edges.parquet"
+    )
+
+    def status():
+        answer = client.post("/predict", json=body)
+        if answer.status_code == 200:
+            found = [row["scores"] for row in answer.json()["predictions"]]
+            assert_allclose(found, matrix(expected, expected.id), atol=1e-5)
+        return answer.status_code
+
+    with serving(trained, "--shards=2", env=on_cluster) as client:
+        assert {status() for _ in range(10)} == {200}
+        replicas = actors(cluster, "ServeReplica")
+        assert len({replica.ppid() for replica in replicas}) == 2
+        replicas[0].kill()
+        until(lambda: status() == 503)
+        assert client.get("/health").status_code == 503
+        until(lambda: status() == 200)
+        assert {status() for _ in range(10)} == {200}

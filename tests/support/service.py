@@ -7,6 +7,7 @@ import httpx
 import pandas as pd
 from starlette.testclient import TestClient
 
+from dist_gnn.graph.service import ShardRole
 from dist_gnn.prediction.app import build_app
 from dist_gnn.prediction.live import Live
 from tests.support.processes import until
@@ -48,3 +49,12 @@ def request(generated):
         "nodes": nodes.assign(features=[row.tolist() for row in nodes.features]).to_dict("records"),
         "edges": edges.to_dict("records"),
     }
+
+
+def role(number, count, directory):
+    """Of one shard of a server. Its shards share the `directory`, a dict."""
+    return ShardRole(number, count, "127.0.0.1", directory.__setitem__, directory.get)
+
+
+def shard(run, number, count, directory, graph=None, follow=False):
+    return TestClient(build_app(Live(run, graph, role=role(number, count, directory)), None, follow))

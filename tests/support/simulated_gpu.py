@@ -3,11 +3,13 @@
 A tensor "on the GPU" is a CPU tensor whose storage carries a mark. It reports `cuda` as its device, and an
 operation that CUDA would refuse raises. Each place where the host would wait for the GPU is noted.
 
-This is not a GPU. It cannot show a race between streams, a fault in NCCL or in DGL's CUDA kernels, fused
-Adam, CUDA's autocast rules, memory use or speed.
+This is not a GPU. It cannot show a race between streams, a fault in NCCL, in CUDA's sharing of memory
+or in DGL's CUDA kernels, fused Adam, CUDA's autocast rules, memory use or speed.
 """
 
+import math
 import os
+import tempfile
 import threading
 import traceback
 from contextlib import ExitStack, contextmanager
@@ -18,6 +20,7 @@ import pytest
 import torch
 import torch._dynamo  # Adam imports it, and it must see torch's own functions
 import torch.distributed as dist
+from torch.multiprocessing import reductions
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -62,6 +65,7 @@ class _Stream:
 class SimulatedGpu:
     def __init__(self):
         self.device = torch.device("cuda", 0)
+        self.has_links = True  # between its GPUs
         self.waits = []  # "file:line operation", for each time that dist_gnn made the host wait
 
     def note_wait(self, operation):
@@ -175,11 +179,28 @@ def _cuda_functions(gpu):
         "get_device_capability": lambda _: (9, 0),
         "mem_get_info": lambda _: (16 << 30, 16 << 30),
         "max_memory_reserved": lambda _: 0,
+        "can_device_access_peer": lambda *_: gpu.has_links,
         "Stream": _Stream,
         "Event": _Stream,
         "current_stream": _Stream,
         **dict.fromkeys(["set_stream", "synchronize", "manual_seed", "_lazy_init"], nothing),
     }
+
+
+def _rebuild_cuda_tensor(storage_device, path, shape, dtype):
+    tensor = torch.from_file(path, shared=True, size=math.prod(shape), dtype=dtype).view(shape)
+    _mark(tensor)
+    return tensor
+
+
+def _reduce_tensor(tensor):
+    """In place of CUDA's handle: the tensor moves into a file, which other processes map."""
+    assert _is_marked(tensor) and tensor.numel()
+    file = tempfile.NamedTemporaryFile()  # noqa: SIM115
+    arguments = tensor.device.index, file.name, tuple(tensor.shape), tensor.dtype
+    tensor.set_(_rebuild_cuda_tensor(*arguments).copy_(tensor))
+    tensor.file = file  # others cannot open it once its owner has let it go
+    return _rebuild_cuda_tensor, arguments
 
 
 def _replacements(gpu):
@@ -199,6 +220,7 @@ def _replacements(gpu):
             run(thread)
 
     yield from ((torch.cuda, name, value) for name, value in _cuda_functions(gpu).items())
+    yield reductions, "reduce_tensor", _reduce_tensor
     yield torch, "Generator", HostGenerator
     yield torch.optim.Adam, "__init__", plain_adam
     yield torch.autocast, "__init__", lambda self, _, *args, **kwargs: autocast(self, "cpu", *args, **kwargs)

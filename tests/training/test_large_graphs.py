@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -20,7 +21,7 @@ from dist_gnn.tasks.objectives import metrics
 from dist_gnn.training import fitting
 from dist_gnn.training.schedule import Schedule, permuted
 from tests.support import graphs
-from tests.support.runs import EXACTLY, losses, matrix, predicted, train
+from tests.support.runs import EXACTLY, NOISILY, losses, matrix, predicted, train
 
 
 @pytest.mark.parametrize("total", [1, 2, 17, 1000, 4097])
@@ -132,3 +133,17 @@ def test_in_float16_new_nodes_are_rounded_as_stored_ones_and_large_sums_stay_fin
     summed = EXACTLY | {"model.name": "gcn", "model.norm": "none"}
     exact, sampled = (train(graph, tmp_path / str(k), summed, {"sampling.fanouts": k}) for k in (-1, 60))
     assert_allclose(losses(exact), losses(sampled), rtol=1e-3)
+
+
+def test_where_rows_exceed_memory_the_hottest_are_cached_and_the_losses_stay(awkward, tmp_path, monkeypatch):
+    plain = train(awkward.path, tmp_path / "plain", NOISILY)
+    memory = psutil.virtual_memory()._replace(total=2 * 20 * 24)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    settings = NOISILY | {"cluster.scratch": tmp_path / "scratch"}
+    tiers = train(awkward.path, tmp_path / "short", settings, dry_run=True)["row_bytes"]
+    assert tiers == {"memory": 20 * 24, "disk": 40 * 24, "other_machines": 0}
+    (cache,) = (tmp_path / "scratch").glob("kept-cache*/ready/features")
+    assert (
+        np.fromfile(cache, np.float32).reshape(20, 6)[:, 0].tolist().count(awkward.nodes.features[0][0]) == 1
+    )
+    assert_allclose(losses(train(awkward.path, tmp_path / "short", settings)), losses(plain), atol=1e-6)

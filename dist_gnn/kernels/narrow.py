@@ -1,0 +1,142 @@
+"""Rows in their stored `RowFormat`, and the three things that a first layer does with them."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_gnn.kernels.records import Tensors
+from dist_gnn.kernels.segments import offsets, owners
+from dist_gnn.tables.row_format import EXPONENTS_PER_DOUBLING, RowFormat
+
+
+@lru_cache(64)
+def _constants(row_format: RowFormat, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The numbers' steps and inputs, and each category's first input."""
+    steps = torch.tensor(row_format.steps or [1.0] * len(row_format.numbers))
+    firsts = torch.tensor([inputs.start for inputs in row_format.categories], dtype=torch.int64)
+    return steps.to(device), torch.from_numpy(row_format.numbers).to(device), firsts.to(device)
+
+
+@dataclass(frozen=True)
+class NarrowRows(Tensors):
+    """Stands for a float32 matrix of shape (rows, format.width). The table may be a whole shard's."""
+
+    table: Tensor
+    format: RowFormat
+
+    dtype = torch.float32
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.table), self.format.width
+
+    def take(self, rows: Tensor) -> "NarrowRows":
+        return replace(self, table=self.table.index_select(0, rows))
+
+    def _bytes(self, place: slice) -> Tensor:
+        return self.table.view(torch.uint8)[:, place]
+
+    def numbers(self) -> tuple[Tensor, Tensor]:
+        """The stored numbers in float32, and the input that each of their columns is."""
+        steps, inputs, _ = _constants(self.format, self.table.device)
+        numbers = self.table[:, : len(inputs)].float()
+        if self.format.bits == 8:
+            numbers.mul_(steps)
+        if self.format.has_exponent:
+            numbers.mul_((self.table[:, -1:] / EXPONENTS_PER_DOUBLING).exp2())
+        return numbers, inputs
+
+    def _categories(self) -> tuple[Tensor, Tensor]:
+        """For each row and category: an input, and 1 if that input is set, or else 0."""
+        own = self.format.categories
+        pairs = self._bytes(slice(self.format.bytes_of[own[0]].start, self.format.bytes_of[own[-1]].stop))
+        places = pairs[:, ::2] + 256 * pairs[:, 1::2].long()
+        return _constants(self.format, self.table.device)[2] + (places - 1).clamp_(min=0), (
+            places > 0
+        ).float()
+
+    def widened(self) -> Tensor:
+        numbers, inputs = self.numbers()
+        if not self.format.is_sparse:
+            return numbers
+        out = numbers.new_zeros(self.shape).index_copy_(1, inputs, numbers)
+        if self.format.categories:
+            out.scatter_(1, *self._categories())
+        for text in self.format.texts:
+            counts = out[:, text.start : text.stop].copy_(self._bytes(self.format.bytes_of[text]))
+            counts.div_(counts.norm(dim=1, keepdim=True).clamp_(min=1))
+        return out
+
+    def entries(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """The categories and each text as a sparse matrix: its `indptr`, its inputs and their values."""
+        found = []
+        if self.format.categories:
+            inputs, values = self._categories()
+            indptr = torch.arange(len(self) + 1, dtype=torch.int32, device=inputs.device) * inputs.shape[1]
+            found.append((indptr, inputs.int().reshape(-1), values.reshape(-1)))
+        for text in self.format.texts:
+            indptr, places, values = text_entries(self._bytes(self.format.bytes_of[text]))
+            found.append((indptr, places + text.start, values))
+        return found
+
+    @property
+    def sums_in_place(self) -> bool:
+        """Whether `sums` applies. Our compiled loop reads no float16."""
+        return self.table.is_cpu and self.format.bits != 16 and not self.format.has_exponent
+
+    def sums(self, indptr: Tensor, indices: Tensor, weights: Tensor | None) -> Tensor:
+        """As `aggregate` sums, straight from the table."""
+        from dist_gnn.kernels.compiled import sum_rows
+
+        steps, inputs, _ = _constants(self.format, self.table.device)
+        table = self.table.numpy()
+        edges = (
+            indptr.numpy(),
+            indices.numpy(),
+            np.empty(0, np.float32) if weights is None else weights.numpy(),
+        )
+        numbers = torch.empty(len(indptr) - 1, len(inputs))
+        if len(inputs):
+            sum_rows(table, 0, *edges, False, steps.numpy(), numbers.numpy(), 0)
+        if not self.format.is_sparse:
+            return numbers
+        out = torch.zeros(len(numbers), self.format.width).index_copy_(1, inputs, numbers)
+        for text in self.format.texts:
+            first = self.format.bytes_of[text].start
+            ones = np.ones(len(text), np.float32)
+            sum_rows(table.view(np.uint8), first, *edges, True, ones, out.numpy(), text.start)
+        if self.format.categories:
+            places, values = self.take(indices)._categories()
+            places += self.format.width * owners(indptr, len(indices))[:, None]
+            values = values if weights is None else values * weights[:, None]
+            out.view(-1).index_add_(0, places.reshape(-1), values.reshape(-1))
+        return out
+
+
+def text_entries_torch(counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    rows, places = counts.nonzero().T
+    values = counts[rows, places].float()
+    lengths = values.new_zeros(len(counts)).index_add_(0, rows, values.square()).sqrt_()
+    return offsets(torch.bincount(rows, minlength=len(counts))).int(), places.int(), values / lengths[rows]
+
+
+def text_entries(counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Rows of counts as a sparse matrix whose rows have unit length."""
+    if counts.is_cuda:
+        return text_entries_torch(counts)
+    from dist_gnn.kernels import compiled
+
+    indptr, places, values = map(torch.from_numpy, compiled.text_entries(counts.contiguous().numpy()))
+    return indptr, places, values
+
+
+def widened(rows: Any) -> Any:
+    """`NarrowRows` in float32, and anything else as it is."""
+    return rows.widened() if isinstance(rows, NarrowRows) else rows

@@ -1,0 +1,91 @@
+"""How a node's inputs are stored in a shard. A row keeps this form until it reaches the model's first layer.
+
+    its numbers, at `bits` each | two bytes for each category | a byte for each count of a hashed text
+
+Without `categories` and `texts`, every input is one of the numbers.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+LARGEST_HALF = 65504
+_LARGEST_CODE = 127
+EXPONENTS_PER_DOUBLING = 4
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    width: int  # of the model's input
+    bits: int = 32
+    steps: tuple[float, ...] = ()  # at 8 bits, each number is a whole multiple of its step
+    categories: tuple[range, ...] = ()  # the inputs of each one-hot column; 0 stands for none of them
+    texts: tuple[range, ...] = ()  # the inputs of each hashed text, which has unit length once widened
+    has_exponent: bool = False  # a last byte scales the row's steps, for rows of any size
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(self.categories or self.texts)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether stored rows differ from the model's input."""
+        return self.bits < 32 or self.is_sparse
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype({32: np.float32, 16: np.float16, 8: np.int8}[self.bits])
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """The input that each stored number becomes."""
+        return np.setdiff1d(range(self.width), [i for own in self.categories + self.texts for i in own])
+
+    @cached_property
+    def bytes_of(self) -> dict[range, slice]:
+        """Where each category and each text lies in a row."""
+        start = len(self.numbers) * self.dtype.itemsize
+        sizes = dict.fromkeys(self.categories, 2) | {text: len(text) for text in self.texts}
+        return {inputs: slice(start, start := start + size) for inputs, size in sizes.items()}
+
+    @cached_property
+    def stored_width(self) -> int:
+        """The values of `dtype` in a stored row."""
+        others = sum(place.stop - place.start for place in self.bytes_of.values()) + self.has_exponent
+        return len(self.numbers) - (-others // self.dtype.itemsize)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.stored_width * self.dtype.itemsize
+
+    def rounded(self, numbers: np.ndarray, first: int = 0) -> np.ndarray:
+        """Numbers as they are stored. They are a row's numbers from the `first` on."""
+        if self.bits == 8:
+            codes = numbers / np.array(self.steps[first : first + numbers.shape[1]], np.float32)
+            return codes.round(out=codes).clip(-_LARGEST_CODE, _LARGEST_CODE, out=codes).astype(np.int8)
+        return numbers.clip(-LARGEST_HALF, LARGEST_HALF).astype(np.float16) if self.bits == 16 else numbers
+
+    def repeated(self, count: int) -> "RowFormat":
+        """The format of `count` aggregates of such rows, side by side."""
+        return replace(self, width=count * self.width, steps=count * self.steps, has_exponent=self.bits == 8)
+
+    def stored(self, rows: np.ndarray) -> np.ndarray:
+        """Whole rows of numbers as they are stored."""
+        if not self.has_exponent:
+            return self.rounded(rows)
+        largest = np.abs(rows / np.array(self.steps, np.float32)).max(1, keepdims=True) / _LARGEST_CODE
+        exponents = np.ceil(EXPONENTS_PER_DOUBLING * np.log2(largest.clip(1e-9, 1e9)))
+        codes = self.rounded(rows / np.exp2(exponents / EXPONENTS_PER_DOUBLING))
+        return np.hstack([codes, exponents.astype(np.int8)])
+
+
+def steps_for(squares: np.ndarray, nonzero: np.ndarray) -> list[float]:
+    """Each column's step, from its sum of squares and its count of values that are not zero.
+
+    A step is about a sixteenth of a typical value, so 8 bits reach eight times such a value. It is a power
+    of two, which keeps flags and small counts exact. A column of zeros takes the others' typical value.
+    """
+    overall = squares.sum() / nonzero.sum() if nonzero.any() else 1
+    typical = np.sqrt(np.where(nonzero > 0, squares / nonzero.clip(1), overall))
+    return np.exp2(np.log2(typical / 16).round().clip(-120, 120)).tolist()
