@@ -118,11 +118,9 @@ def data_path():
     """CPU time of all processes, with a model that does nothing. `BASELINE` may name another checkout."""
     cpu, remote = {}, {}
     graph = stored(tables(), checkout=os.environ.get("BASELINE"))
-    divided = {
-        f"{name}, edges divided": each | {"cluster.replicate_edges": False} for name, each in FANOUTS.items()
-    }
+    divided = {"15/10/5, edges divided": {"cluster.replicate_edges": False}}
     narrow = {f"{name}, 8 bits": each | {"model.feature_bits": 8} for name, each in FANOUTS.items()}
-    turns = [({}, FANOUTS | narrow | divided)]
+    turns = [({}, FANOUTS | divided), ({}, narrow)]  # a job's shard servers serve one table of features
     if baseline := os.environ.get("BASELINE"):
         turns.insert(0, ({"PYTHONPATH": baseline}, {"the baseline, 15/10/5": {}}))
     for variables, settings in turns:

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from examples import AUC, graph_of
-from workload import WORK, calling, datasets, heading, measured, row, run_sections
+from step import FASTEST
+from workload import SETTINGS, WORK, calling, datasets, heading, measured, row, run_sections
 
 import dist_gnn
 
@@ -22,9 +23,8 @@ def size(folder):
 
 
 def accuracy():
-    """`graphsage.yaml`, as means of three seeds. The last column is the fastest row of `step.py`."""
+    """`graphsage.yaml`, as means of three seeds."""
     variants = {"32 bits": [], "8 bits": ["model.feature_bits=8"]}
-    variants["8 bits and LABOR"] = [*variants["8 bits"], "sampling.method=labor"]
 
     def score(name, settings, seed):
         words = [f"graph={graph_of(name)}", f"output={WORK / 'narrow'}", f"seed={seed}", "cluster.workers=0"]
@@ -36,6 +36,22 @@ def accuracy():
             statistics.mean(score(name, own + each, seed) for seed in range(3)) for each in variants.values()
         )
         row(name, *(f"{100 * each:.1f}" for each in scores))
+
+
+def fastest():
+    """The benchmark model against the fastest row of `step.py`, for 10 epochs, as means of three seeds."""
+
+    def scores(name, settings):
+        config = SETTINGS | {"graph": graph_of(name), "output": WORK / "fastest", "train.epochs": 10}
+        config |= {"sampling.eval_fanouts": None, "train.lr": 0.003} | settings
+        runs = [dist_gnn.train(config | {"seed": seed}, overwrite=True) for seed in range(3)]
+        return ", ".join(
+            f"{100 * statistics.mean(run[split] for run in runs):.1f}" for split in ("val", "test")
+        )
+
+    heading("val, test", "15/10/5", "8 bits, LABOR, 10/5/-1")
+    for name in ("amazon-photo", "facebook"):
+        row(name, scores(name, {}), scores(name, FASTEST))
 
 
 def _trained(graph, config, *settings):
@@ -79,4 +95,4 @@ def categories():
 
 
 if __name__ == "__main__":
-    run_sections(accuracy, text, categories)
+    run_sections(accuracy, fastest, text, categories)

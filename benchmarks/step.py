@@ -44,6 +44,7 @@ TWO_CHEBNET = {"model.name": "chebnet", "model.layers": 2, "sampling.fanouts": [
 NARROW = {"model.feature_bits": 8}
 LABOR = {"sampling.method": "labor"}
 OUTER = {"sampling.exact_outer": True}
+FASTEST = NARROW | LABOR | OUTER | {"sampling.fanouts": [10, 5, 5]}
 
 
 def epoch_seconds(graph, settings):
@@ -107,11 +108,9 @@ def peers():
     graph = stored(tables())
     contenders = {
         "GraphSAGE": partial(ours, graph, {}),
-        "GraphSAGE, 15/10/-1": partial(ours, graph, OUTER),
-        "GraphSAGE, 8 bits": partial(ours, graph, NARROW),
         "GraphSAGE, 8 bits, LABOR, 15/10/-1": partial(ours, graph, NARROW | LABOR | OUTER),
+        "GraphSAGE, 8 bits, LABOR, 10/5/-1": partial(ours, graph, FASTEST),
         "GCN": partial(ours, graph, {"model.name": "gcn"}),
-        "GCN, 15/10/-1": partial(ours, graph, {"model.name": "gcn"} | OUTER),
         "ChebNet": partial(ours, graph, CHEBNET),
         "GraphSAGE's products alone": partial(products, graph, torch.float32),
         "DGL NeighborSampler": partial(peer, sys.executable, "neighbor_sampler", graph, {}),

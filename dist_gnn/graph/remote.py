@@ -155,14 +155,14 @@ class RemoteRows:
     def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
         region = self._regions.get(table, self._region)
         index = self._local.rows_of(table, nodes)
-        is_missing = are_remote(self._local.shard, nodes)
-        misses = is_missing.nonzero()[:, 0]
+        misses = are_remote(self._local.shard, nodes).nonzero()[:, 0]
         if cache := self._caches.get(table):
-            sought = torch.arange(len(nodes)) if cache.has_own_rows else misses
-            cached = cache.rows.places(nodes.index_select(0, sought))
-            is_cached = cached >= 0
-            index.index_copy_(0, sought[is_cached], cached[is_cached] + region.starts[-2])
-            misses = sought[is_missing.index_select(0, sought) & ~is_cached]
+            cached = cache.rows.places(nodes.index_select(0, misses))
+            if cache.has_own_rows:
+                places = cache.rows.places(nodes)
+                index = torch.where(places < 0, index, places + region.starts[-2])
+            index.index_copy_(0, misses, cached + region.starts[-2])
+            misses = misses[cached < 0]
         wanted, repeats = distinct(nodes.index_select(0, misses))
         shares, places = self._machines.shares(wanted)
         values, spare = region.lend(len(wanted))

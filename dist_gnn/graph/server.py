@@ -54,6 +54,8 @@ def receive(connection: socket.socket, into: Mapping[str, np.ndarray]) -> tuple[
         name: into[name] if name in into else np.empty(shape, dtype)
         for name, (dtype, shape) in layout.items()
     }
+    if any((array.dtype.str, list(array.shape)) != tuple(layout[name]) for name, array in arrays.items()):
+        raise ConnectionError("its rows have another format")
     return header, {name: fill(connection, array) for name, array in arrays.items()}
 
 

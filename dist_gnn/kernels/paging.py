@@ -31,9 +31,9 @@ def read_at_random(values: np.ndarray) -> np.ndarray:
 
 @njit(cache=True, nogil=True)
 def _misses_any(address: int, row_bytes: int, starts: np.ndarray) -> bool:
-    """Tries a few hundred of the rows at most, since a batch that is all in memory must not get slower."""
+    """Tries only a few of the rows, since a batch that is all in memory must not get slower."""
     flag = np.ones(1, np.uint8)
-    for row in starts[:: max(min(len(starts) // 8, 64), len(starts) // 256, 1)]:
+    for row in starts[:: max(min(len(starts) // 8, 64), len(starts) // 128, 1)]:
         if (
             _mincore((address + row_bytes * row) // _PAGE * _PAGE, 1, flag.ctypes.data) == 0
             and not flag[0] & 1

@@ -20,7 +20,8 @@ ALLOCATOR = {
     # Ray trains on a thread that would keep its own arena, and so map every large block afresh.
     "MALLOC_ARENA_MAX": "1",
     # The slivers cut off an aligned block stay in these caches, and keep freed blocks from merging.
-    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+    # One entry stays: DGL allocates for each row that it samples, and its threads would queue for the arena.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=1:glibc.malloc.mxfast=0",
 }
 
 
