@@ -264,3 +264,16 @@ def text_entries(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray
         values[indptr[row] : done] /= np.float32(np.sqrt(squares))
         indptr[row + 1] = done
     return indptr, places[:size], values[:size]
+
+
+@njit(cache=True, nogil=True, fastmath=True)
+def scatter_rows(
+    indptr: np.ndarray, places: np.ndarray, values: np.ndarray, rows: np.ndarray, out: np.ndarray
+) -> None:
+    """Adds the transposed sparse matrix times `rows` to `out`."""
+    for row in range(len(indptr) - 1):
+        own = rows[row]
+        for entry in range(indptr[row], indptr[row + 1]):
+            total, value = out[places[entry]], values[entry]
+            for column in range(len(own)):
+                total[column] += value * own[column]

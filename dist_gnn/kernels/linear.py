@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.narrow import NarrowRows
 
 _LARGE = 1 << 26  # multiplications
@@ -34,13 +33,38 @@ class _Linear(torch.autograd.Function):
         )
 
 
+def _sparse_product(indptr: Tensor, places: Tensor, values: Tensor, columns: Tensor) -> Tensor:
+    return functional.embedding_bag(
+        places, columns, indptr, mode="sum", per_sample_weights=values, include_last_offset=True
+    )
+
+
+class _SparseProduct(torch.autograd.Function):
+    """For the CPU, where torch's and DGL's gradients first sort the entries, and ours needs no order."""
+
+    @staticmethod
+    def forward(ctx: Any, indptr: Tensor, places: Tensor, values: Tensor, columns: Tensor) -> Tensor:
+        ctx.save_for_backward(indptr, places, values)
+        ctx.shape = columns.shape
+        return _sparse_product(indptr, places, values, columns)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        from dist_gnn.kernels.compiled import scatter_rows
+
+        out = torch.zeros(ctx.shape)
+        scatter_rows(*(each.numpy() for each in (*ctx.saved_tensors, gradient.contiguous(), out)))
+        return None, None, None, out
+
+
 def _of_narrow_rows(x: NarrowRows, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A category or a word adds its column of the weights, so no one-hot row is ever made."""
     numbers, inputs = x.numbers()
     out = linear(numbers, weight.index_select(1, inputs), bias)
     columns = weight.T.contiguous()
-    for indptr, places, values in x.entries():
-        out = out + aggregate(indptr, places, columns, "sum", values)
+    sparse_product = _SparseProduct.apply if columns.is_cpu else _sparse_product
+    for entries in x.entries():
+        out = out + sparse_product(*entries, columns)
     return out
 
 
