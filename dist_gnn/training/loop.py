@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dist_gnn.events import Advanced, announce
 from dist_gnn.graph.worker import Worker
+from dist_gnn.kernels.hardware import return_freed_memory
 from dist_gnn.training.feed import Stopwatch
 from dist_gnn.training.output import OpenRun
 from dist_gnn.training.plan import Plan
@@ -34,6 +35,8 @@ def train(plan: Plan, run: OpenRun, worker: Worker) -> dict[str, Any]:
             count = _train_epoch(parts, progress, writer)
             if progress.close_epoch(count, *parts.evaluator.validate(), config.train):
                 parts.learner.keep_as_best()
+            if progress.epochs[-1]["train_seconds"] > 1:  # the heap fragments, and refilling it takes less
+                return_freed_memory()
             log.info("%s", progress.last_epoch_line(parts.network.task.metric))
             writer.end_epoch(progress, parts.learner, is_last=bool(progress.reason_to_stop(config.train)))
         log.info("Stopped: %s.", reason)
