@@ -1,6 +1,6 @@
 """Train graph neural networks on graphs too large for one device. Only the names below are public."""
 
-from dist_gnn.api.graphs import from_dgl, from_pyg, generate, partition
+from dist_gnn.api.graphs import from_dgl, from_pyg, generate, labels, partition, schema
 from dist_gnn.api.inspection import inspect, report, spectrum
 from dist_gnn.api.prediction import evaluate, explain, load, predict, serve
 from dist_gnn.api.readiness import check
@@ -19,10 +19,12 @@ __all__ = [
     "from_pyg",
     "generate",
     "inspect",
+    "labels",
     "load",
     "partition",
     "predict",
     "report",
+    "schema",
     "serve",
     "spectrum",
     "train",

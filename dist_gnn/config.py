@@ -137,6 +137,8 @@ class TrainConfig(Section):
     [only some of them](models.md#what-training-sees) if too few edges would be left."""
     split_times: tuple[Time, Time] | None = None
     """With time: the first time of the validation examples, and that of the test examples."""
+    every: Time | None = None
+    """With a `query`: the time between examples, such as `7 days`. Unset, it is the query's window."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Precision of the training steps. Weights and scoring stay in fp32. So do the steps, with a notice, on
     hardware without bf16."""
@@ -191,6 +193,8 @@ class Config(Section):
     """The type or relation to predict. Unset, it is the only one, or else the only one with labels."""
     labels: str | None = None
     """A table of `id`, `label` and optionally `split` and `time`. It replaces the target's stored labels."""
+    query: str | None = None
+    """What to predict, [as a sentence](questions.md). It replaces `task`, `target` and `labels`."""
     model: ModelConfig = ModelConfig()
     sampling: SamplingConfig = SamplingConfig()
     train: TrainConfig = TrainConfig()
@@ -240,18 +244,21 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
     try:
         return yaml.safe_load(text)
     except yaml.YAMLError as error:
-        raise UserError(f"{source} is not valid YAML: {error}") from error
+        lines = (
+            line for line in str(error).splitlines() if not line.startswith("    ")
+        )  # may quote a password
+        raise UserError(f"{source} is not valid YAML: {' '.join(map(str.strip, lines))}") from None
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
-    """`a.b=value` words as settings. Paths stay as typed; other values are YAML."""
+    """`a.b=value` words as settings. Paths and queries stay as typed; other values are YAML."""
     settings = {}
     for word in overrides:
         key, equals, value = word.partition("=")
         if not equals:
             raise UserError(f"{word!r} is not a setting. Write key=value, such as train.epochs=50.")
-        is_path = key in PATH_KEYS and value != "null"
-        settings[key] = value if is_path else parse_yaml(value, f"The value in {word!r}")
+        is_text = key in (*PATH_KEYS, "query") and value != "null"
+        settings[key] = value if is_text else parse_yaml(value, f"The value in {word!r}")
     return settings
 
 

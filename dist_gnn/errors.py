@@ -3,8 +3,10 @@
 import difflib
 import re
 from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
 
-_SECRETS = re.compile(r"(?<=://)[^/@:\s]*:[^@\s?]*@|(?<=[?&]sig=)[^&\s]*")
+_SECRETS = re.compile(r"(?<=://)[^/@:\s]*:[^@\s?]*@|(?<=[?&]sig=)[^&\s]*|(?<=password=)[^&\s]*")
 _LONGEST_VALUE = 80
 
 
@@ -50,3 +52,11 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     swapped = [option for option in options if sorted(option) == sorted(word)]
     nearest = difflib.get_close_matches(word, swapped or options, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {listed(options, 20)}."
+
+
+def optional(module: str, extra: str, what: str) -> Any:
+    """Import a module that only an optional extra installs."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise UserError(f"{what} needs another package. Run: pip install 'dist-gnn[{extra}]'") from None

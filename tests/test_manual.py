@@ -2,9 +2,10 @@
 
 import re
 import shlex
+import sqlite3
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,17 @@ PAGES = [
     "README.md",
     *(
         f"docs/{name}.md"
-        for name in ("data", "schemas", "clusters", "prediction", "models", "time", "updates")
+        for name in (
+            "data",
+            "schemas",
+            "clusters",
+            "prediction",
+            "models",
+            "sources",
+            "time",
+            "questions",
+            "updates",
+        )
     ),
 ]
 
@@ -64,10 +75,17 @@ def desk(tmp_path_factory, generated):
             }
         ),
         "changed_users": users[5:9][["user"]].assign(age=20),
+        "new_purchases": pd.DataFrame(
+            {"id": [900], "total": 1.0, "buyer": "user-1", "item": 1, "day": "2024-04-07"}
+        ),
         "left": users[88:90][["user"]],
     }
     for name, table in (files | {"pairs": pd.DataFrame({"src": [1], "dst": [2]})}).items():
         table.to_csv(folder / f"{name}.csv", index=False)
+    with closing(sqlite3.connect(folder / "events.sqlite")) as database:
+        files["purchases"].assign(total=np.arange(90.0)).to_sql("purchases", database, index=False)
+        files["products"].to_sql("products", database, index=False)
+        files["users"].to_sql("users", database, index=False)
     for link, target in {"data/demo": generated, "graphs/demo": generated / "graph"}.items():
         (folder / link).parent.mkdir()
         (folder / link).symlink_to(target)

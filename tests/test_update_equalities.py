@@ -15,7 +15,7 @@ def lived(kind, seed, folder, steps=6):
     history = History(kind, seed)
     graph = history.store(folder / "graph", parts=3)
     for step in range(steps):
-        dist_gnn.update(graph, **history.next_update(), compact=history.random.random() < 0.2)
+        dist_gnn.update(graph, **history.next_update(), correct=True, compact=history.random.random() < 0.2)
         if step % 3 == 2:
             fresh = history.store(folder / f"fresh-{step}", parts=1)
             assert content(graph) == content(fresh)

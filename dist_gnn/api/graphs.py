@@ -1,10 +1,10 @@
 """Making graphs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
-from dist_gnn.api import PathLike, TableLike, check_choices, cluster_of, within
+from dist_gnn.api import PathLike, TableLike, Tables, check_choices, cluster_of, within
 from dist_gnn.errors import UserError
 
 if TYPE_CHECKING:
@@ -113,6 +113,7 @@ def partition(
     src_column: str = "src",
     dst_column: str = "dst",
     weight_column: str | None = None,
+    relation_column: str | None = None,
     time_column: str | None = None,
     edge_time_column: str | None = None,
     features: Sequence[str] | str | None = None,
@@ -151,13 +152,14 @@ def partition(
         memory: Memory for sorts and buffers. With --workers, each worker has this much.
         dtype: float16 halves the stored features.
         assignment: A table of id and part that was made elsewhere.
-        id_column: The nodes' ids. @index is pandas' saved index, and @row the row's number.
+        id_column: The nodes' ids; a,b for several columns. @index is pandas' index, and @row counts rows.
         label_column: The nodes' labels; 'label' by default.
         split_column: train, val or test; 'split' by default.
         graph_column: Each node's graph; 'graph' by default.
         src_column: Where edges start.
         dst_column: Where edges end.
         weight_column: The edges' weights; 'weight' by default.
+        relation_column: Each value of this column of the edges becomes a relation of its own.
         time_column: When each node came: dates or numbers.
         edge_time_column: When each edge came.
         features: Use only these feature columns: a,b,c.
@@ -174,12 +176,14 @@ def partition(
     arguments = dict(locals())
 
     from dist_gnn.files import Location
-    from dist_gnn.partitioning.options import MAX_PARTS, Options
+    from dist_gnn.partitioning.options import MAX_PARTS, Options, parse_memory
     from dist_gnn.partitioning.sources import open_sources
     from dist_gnn.runtime import refuse_uploaded_folder
     from dist_gnn.store.reader import StoredGraph
+    from dist_gnn.store.scratch import Scratch
     from dist_gnn.store.summary import describe_graph
     from dist_gnn.store.writer import GraphWriter
+    from dist_gnn.tables.copies import SHARED_COPIES, copied
     from dist_gnn.tables.flags import TABLE_FLAGS, refuse_table_flags, schema_of_flags
     from dist_gnn.tables.schema_file import is_schema_section, read_schema
 
@@ -201,12 +205,78 @@ def partition(
     location = Location(out)
     refuse_uploaded_folder(location)
     writer = GraphWriter.for_partition(location, overwrite)
-    sources = open_sources(described, schema is None, graphs, assignment)
-    with open_stages(location, (options, sources.stamp), memory, scratch, workers, wait) as stages:
-        from dist_gnn.partitioning.partition import partition_tables
+    shared = location / SHARED_COPIES if workers else None
+    with (
+        Scratch(scratch).temporary() as staging,
+        copied(described, staging, parse_memory(memory), shared) as tables,
+    ):
+        sources = open_sources(tables, schema is None, graphs, assignment)
+        with open_stages(location, (options, sources.stamp), memory, scratch, workers, wait) as stages:
+            from dist_gnn.partitioning.partition import partition_tables
 
-        partition_tables(stages, sources, options, writer)
+            partition_tables(stages, sources, options, writer)
     return describe_graph(StoredGraph(writer.location))
+
+
+def schema(source: PathLike, out: PathLike, *, overwrite: bool = False) -> dict[str, Any]:
+    """Draft a schema from a database's keys, or from a folder's files. Comments mark each guess.
+
+    Example: dist-gnn schema postgresql://host/shop --out graph.yaml
+
+    Args:
+        source: A postgresql:// URL, a SQLite or DuckDB file, or a folder of tables.
+        out: The YAML file to write, for `partition --schema`.
+    """
+    from dist_gnn.files import Location
+    from dist_gnn.store.scratch import Scratch
+    from dist_gnn.tables.draft import draft_schema
+
+    file = Location(out)
+    if file.exists() and not overwrite:
+        raise UserError(f"{file} already exists. Add --overwrite to replace it.")
+    with Scratch().temporary() as staging:
+        text, summary = draft_schema(str(source), file.parent, staging)
+    file.write(text.encode())
+    return summary
+
+
+def labels(
+    graph: PathLike,
+    query: str,
+    out: PathLike,
+    *,
+    at: Tables = None,
+    every: str | None = None,
+    split_times: Sequence[str] | str | None = None,
+) -> dict[str, Any]:
+    """Write the examples of a query as a table of id, time, label and split.
+
+    Example: dist-gnn labels graphs/shop --query "PREDICT user.age > 40 FOR EACH user" --out labels.csv
+
+    Args:
+        graph: A stored graph.
+        query: What to predict, as in the config.
+        out: A Parquet or CSV file.
+        at: Only the examples at this time, without splits. It may be repeated.
+        every: As train.every.
+        split_times: As train.split_times: first val,first test.
+    """
+    from dist_gnn.api.prediction import check_replaceable
+    from dist_gnn.files import Location
+    from dist_gnn.store.query_labels import asking, describe_labels, label_tables
+    from dist_gnn.store.reader import StoredGraph
+    from dist_gnn.store.scratch import Scratch
+    from dist_gnn.tables.output import TableWriter
+
+    check_replaceable(Location(out), [])
+    writer = TableWriter(Location(out), {"classes": "[]", "query": query})
+    times = None if at is None else list(at) if isinstance(at, Iterable) and not isinstance(at, str) else [at]
+    bounds = split_times.split(",") if isinstance(split_times, str) else split_times
+    stored = asking(StoredGraph(Location(graph)), query, every, bounds, times)
+    with Scratch().temporary() as staging, writer.writing(staging):
+        for rows in label_tables(stored):
+            writer.write(rows)
+    return describe_labels(stored)
 
 
 def from_dgl(graph: Any) -> tuple[Any, Any]:

@@ -33,6 +33,7 @@ def evaluate(
     split: Literal["test", "val", "train", "all"] = "test",
     nodes: Tables = None,
     edges: Tables = None,
+    at: Any = None,
     baselines: bool = False,
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
@@ -45,6 +46,7 @@ def evaluate(
 
     Args:
         split: The stored examples to score.
+        at: For a run with a query: score the examples at this time, whose window has closed.
         baselines: Also score a linear model and a vote of the neighbours, and say whether the run beats them.
     """
     from dist_gnn.prediction import jobs
@@ -52,6 +54,7 @@ def evaluate(
     from dist_gnn.reports.baselines import beside_baselines
     from dist_gnn.runtime import runner
     from dist_gnn.tables.schema import NO_SPLIT, SPLITS
+    from dist_gnn.tables.times import one_time
 
     splits = {name: [code] for code, name in enumerate(SPLITS)} | {"all": [NO_SPLIT, *range(len(SPLITS))]}
     check_choices(evaluate, {"split": split})
@@ -59,7 +62,14 @@ def evaluate(
     question = predictor.reader().read_labelled(Request(nodes, edges))
     for warning in question.warnings:
         log.warning("%s", warning)
-    predictor = predictor if question.asked and not baselines else predictor.with_labels()
+    if at is not None and (question.asked or split != "test"):
+        raise UserError(
+            "--at scores all stored entities at that time. Leave out --split, --nodes and --edges."
+        )
+    predictor = predictor if question.asked and not baselines else predictor.with_labels(at)
+    splits_begin = predictor.saved.model_spec.query_splits
+    if at is not None and splits_begin and one_time(at, predictor.stored.manifest, "--at") < splits_begin[1]:
+        log.warning("The model was trained or chosen on labels from after %s, so this score flatters it.", at)
     if (
         predictor.saved.model_spec.config.model.label_inputs
         and split in ("train", "all")
@@ -85,7 +95,7 @@ def evaluate(
     return scores
 
 
-def _check_replaceable(out: "Location", inputs: Sequence[TableLike | None]) -> None:
+def check_replaceable(out: "Location", inputs: Sequence[TableLike | None]) -> None:
     from dist_gnn.runtime import refuse_uploaded_folder
     from dist_gnn.store.run_folder import is_run_file
     from dist_gnn.store.writer import is_graph_file
@@ -97,6 +107,9 @@ def _check_replaceable(out: "Location", inputs: Sequence[TableLike | None]) -> N
         return
     if not (target.info().is_file or target.is_folder()):
         raise UserError(f"{out} is a device. Give --out a file name, ending in .parquet or .csv.")
+    from dist_gnn.tables.source import Selected
+
+    inputs = [table.source if isinstance(table, Selected) else table for table in inputs]
     paths = [str(table) for table in inputs if isinstance(table, str | os.PathLike)]
     files = [file.resolved() for path in paths for file in data_files(path).values()]
     if any(target.uri in (file.uri, file.parent.uri) for file in files):
@@ -149,7 +162,7 @@ def predict(
     predictor = _opened(run, graph, fanouts, workers)
     request = Request(nodes, edges, ids, pairs, embeddings, top, at, since)
     reader = predictor.reader()
-    _check_replaceable(
+    check_replaceable(
         target, [*(table for named in reader.tables(request) for _, table in named), ids, pairs]
     )
     is_folder = str(out).partition("?")[0].endswith("/") or target.is_folder()
@@ -161,7 +174,11 @@ def predict(
         raise UserError("With --graph none, nothing is stored. Give the rows in --nodes and --edges.")
 
     def checked(rows: int) -> int:
-        if not rows and question.asked is None and (top, at, since) == (None, None, None):
+        if (
+            not rows
+            and question.asked is None
+            and (top, at, since, predictor.stored.target.query) == (None,) * 4
+        ):
             raise UserError(f"{predictor.stored.location} has no edges to predict. Give --pairs.")
         return rows
 

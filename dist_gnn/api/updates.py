@@ -1,7 +1,9 @@
 """Changing graphs."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from dist_gnn.api import PathLike, Tables, within
@@ -18,6 +20,9 @@ def update(
     edges: Tables = None,
     remove_nodes: Tables = None,
     remove_edges: Tables = None,
+    schema: PathLike | Mapping[str, Any] | None = None,
+    at: Any = None,
+    correct: bool = False,
     key: str | None = None,
     drop_unknown: bool = False,
     compact: bool = False,
@@ -40,6 +45,9 @@ def update(
         edges: New edges; or RELATION=TABLE.
         remove_nodes: A table of ids; or TYPE=TABLE.
         remove_edges: A table of pairs; or RELATION=TABLE.
+        schema: A schema whose `table` or `sql` keys give the new rows, in place of --nodes and --edges.
+        at: In a graph with time: when the changes to stored rows became known.
+        correct: In a graph with time: rewrite the past, instead of adding versions of rows.
         key: A name for this update. A name that the graph has seen is skipped.
         drop_unknown: Skip rows that name unknown ids.
         compact: Partition the graph again, and erase its earlier versions.
@@ -47,18 +55,25 @@ def update(
         memory: With --compact: as in `partition`.
     """
     from dist_gnn.files import Location
-    from dist_gnn.partitioning.options import MAX_PARTS
+    from dist_gnn.partitioning.options import MAX_PARTS, parse_memory
     from dist_gnn.store import retries
     from dist_gnn.store.graph_files import split_version
     from dist_gnn.store.manifest import GRAPH_INDEX
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.store.scratch import Scratch
     from dist_gnn.store.summary import describe_graph
-    from dist_gnn.store.update import apply_update, read_update
+    from dist_gnn.store.update import Update, apply_update, read_update
     from dist_gnn.store.writer import GraphWriter
+    from dist_gnn.tables.copies import copied
+    from dist_gnn.tables.schema_file import read_schema
+    from dist_gnn.tables.times import one_time
 
     tables = nodes, edges, remove_nodes, remove_edges
-    has_tables = any(table is not None for table in tables)
+    has_tables = any(table is not None for table in (*tables, schema))
+    if schema is not None and not (nodes is None and edges is None):
+        raise UserError("--schema takes the place of --nodes and --edges. Leave those out.")
+    if correct and at is not None:
+        raise UserError("--correct holds for all times, so it takes no --at. Keep one.")
     if not (has_tables or compact):
         raise UserError("Give --nodes, --edges, --remove-nodes, --remove-edges or --compact.")
     if not compact and (parts or workers):
@@ -74,14 +89,30 @@ def update(
         raise UserError(f"{location} holds many graphs, which updates do not cover. Partition it again.")
     within("--parts", parts, 1, min(MAX_PARTS, stored.manifest.nodes))
     GraphWriter(stored.snapshot).sweep()  # a killed command may have committed, but not yet erased
+    known_from = None if at is None else one_time(at, stored.manifest, "--at")
+
+    def read() -> Update:
+        if schema is None:
+            found = read_update(stored, *tables, drop_unknown)
+        else:
+            with (
+                Scratch(scratch).temporary() as staging,
+                copied(read_schema(schema, is_whole=False), staging, parse_memory(memory)) as own,
+            ):
+                sections = (
+                    {name: each.table for name, each in section.items()} for section in (own.nodes, own.edges)
+                )
+                found = read_update(stored, next(sections), next(sections), *tables[2:], drop_unknown)
+        return replace(found, at=known_from, corrects=correct)
+
     applied = retries.with_key(stored.manifest, key)
     if applied:
         request = None
         with suppress(UserError):  # a retry's tables may be gone
-            request = read_update(stored, *tables, drop_unknown) if has_tables else None
+            request = read() if has_tables else None
         retries.report_skipped_key(applied, request)
     elif has_tables:
-        request = read_update(stored, *tables, drop_unknown)
+        request = read()
         record = retries.record_of(stored.manifest, request, key)
         applied = None if key else retries.copied_update(stored.manifest, record)
         if not applied:

@@ -12,7 +12,7 @@ from dist_gnn.api import Fanouts, Tables, as_flag, choices_of
 from dist_gnn.cli.console import showing_progress
 from dist_gnn.errors import UserError
 
-_POSITIONAL = ("run", "runs", "path", "config", "overrides")
+_POSITIONAL = ("run", "runs", "path", "config", "overrides", "source")
 _SHARED_HELP = {  # unless a function's docstring has its own
     "run": "The output folder of `train`.",
     "nodes": "A table of new nodes; TYPE=TABLE for each of several types.",

@@ -24,9 +24,11 @@ def _line(template: str) -> Printer:
 
 _PRINTERS: dict[str, Printer] = {
     "generate": _line("Wrote the tables of {nodes:,} nodes to {out}"),
+    "schema": _facts,
     "partition": _facts,
     "update": _facts,
     "inspect": _facts,
+    "labels": _facts,
     "train": _facts,
     "evaluate": _facts,
     "predict": _line("Wrote {result:,} predictions to {out}"),

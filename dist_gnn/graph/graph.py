@@ -1,6 +1,6 @@
 """A graph made of edges and rows, each of which may lie on this machine, on others or on a device."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dist_gnn.graph.clock import Clock
 from dist_gnn.graph.extras import ExtraInputs
+from dist_gnn.graph.history import History
 from dist_gnn.graph.interface import (
     FEATURES,
     EdgeSource,
@@ -42,6 +43,7 @@ class Graph:
     extras: ExtraInputs | None = None  # `inputs` appends them to the features
     clock: Clock | None = None  # if it has times
     at: Tensor | None = None  # one time for all nodes, or one for each that a call names
+    histories: Sequence[History | None] = ()  # by type, if it has times
 
     def as_of(self, at: Tensor | None) -> "Graph":
         """Later edges are gone, and ages count up to then."""
@@ -133,6 +135,10 @@ class Graph:
         return table == FEATURES and self.edges.metagraph.node_types > 1
 
     def _with_extras(self, features: Tensor, node_type: int, nodes: Tensor) -> Tensor:
+        if self.histories and (history := self.histories[node_type]):
+            at = self._at(nodes)
+            assert at is not None
+            features = history.as_of(features, nodes, at)
         if self.extras is None:
             return features
         columns = [features]
@@ -180,7 +186,7 @@ class Graph:
         """These nodes' rows, copied out."""
         if self._is_typed(table):
             return self._typed_rows(nodes, True)
-        if table == FEATURES and self.extras:
+        if table == FEATURES and (self.extras or self.histories):
             return self._with_extras(self.values(table, nodes), 0, nodes)
         return self._in_format(table, self.read(table, nodes).values())
 

@@ -1,7 +1,7 @@
 """A machine's shard, open and served to the others: a worker's way to the whole graph."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +13,7 @@ from dist_gnn.graph.clock import Clock
 from dist_gnn.graph.device import Placement
 from dist_gnn.graph.extras import ExtraInputs
 from dist_gnn.graph.graph import Graph
+from dist_gnn.graph.history import History
 from dist_gnn.graph.interface import EdgeSource, RowSource
 from dist_gnn.graph.local import LocalEdges, LocalRows, shared
 from dist_gnn.graph.overlay import AddedEdges, OverlayEdges
@@ -41,6 +42,7 @@ class HostedShard:
     placement: Placement | None = None  # if the shard is on a device
     extras: ExtraInputs | None = None  # on that device
     clock: Clock | None = None
+    histories: Sequence[History | None] = ()
 
     @property
     def shard(self) -> Shard:
@@ -76,6 +78,7 @@ class HostedShard:
             graph,
             extras=self.extras and replace(self.extras, salt=view.salt),
             clock=self.clock and replace(self.clock, is_strict=view.hides_simultaneous_edges),
+            histories=self.histories,
         )
 
 

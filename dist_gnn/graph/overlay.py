@@ -3,7 +3,7 @@
 A node's neighbours are its span in the graph below, followed by its span in the overlay.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -177,6 +177,8 @@ class Additions:
     edges: AddedEdges
     times: np.ndarray  # of the new nodes, as are the hashes
     hashes: np.ndarray
+    guards: Sequence[Sequence[np.ndarray]]  # of each type: the new nodes' times in each of its guards
+    versions: Mapping[int, pa.RecordBatch]  # later ones, by type
 
     def over(self, graph: Graph) -> Graph:
         clock = graph.clock and graph.clock.with_new_nodes(self.times, self.hashes)
@@ -186,4 +188,8 @@ class Additions:
             graph.formats,
             extras=graph.extras and graph.extras.with_new_nodes(self.keys),
             clock=clock,
+            histories=[
+                each and each.with_new_rows(self.guards[of], self.versions.get(of))
+                for of, each in enumerate(graph.histories)
+            ],
         )

@@ -13,6 +13,7 @@ from dist_gnn.partitioning.ranking import rank_nodes
 from dist_gnn.partitioning.shuffle import BucketFile, Shuffle, in_pieces, packed, write_buckets
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.partitioning.stages import Stages
+from dist_gnn.store.history import later_rows
 from dist_gnn.store.manifest import AppliedUpdate, Manifest, Version
 from dist_gnn.store.node_arrays import node_times, node_types
 from dist_gnn.store.reader import StoredGraph, split_codes
@@ -54,6 +55,21 @@ def _node_pieces(
     return pieces, text
 
 
+def _version_pieces(
+    spill: Spill, stored: StoredGraph, of: int, size: int, ranks: np.ndarray
+) -> list[NodePiece]:
+    roles = stored.manifest.node_types[of].roles
+    pieces = list[NodePiece]()
+    done = 0
+    for rows in in_pieces(later_rows(stored, of, [each.stored_name for each in roles.features]), size):
+        name = f"{of}-later-{len(pieces)}"
+        spill.save(f"ranks-{name}", ranks[rows["node"].to_numpy()])
+        places = pa.array(np.arange(done, done := done + len(rows)))
+        rows = rows.rename_columns({"known_from": "time"}).append_column("place", places)
+        pieces.append(NodePiece.saved(spill, name, roles, rows))
+    return pieces
+
+
 def _read(stages: Stages, stored: StoredGraph, parts: int) -> Read:
     manifest = stored.manifest
     spill = stages.spill
@@ -76,6 +92,9 @@ def _read(stages: Stages, stored: StoredGraph, parts: int) -> Read:
             [ranks[:0], *(piece.ranks(spill) for piece in nodes.pieces)]
         )
     spill.save("join-ranks", ranks)
+    types = [
+        replace(own, versions=_version_pieces(spill, stored, of, size, ranks)) for of, own in enumerate(types)
+    ]
     if any(manifest.timed_types):
         times = np.empty(manifest.nodes)
         times[ranks[is_alive]] = node_times(stored)[is_alive]

@@ -96,12 +96,10 @@ class _Join:
 def _entries(join: _Join, table: Table, seen: _Summary) -> Iterator[pa.RecordBatch]:
     schema = entry_schema(join.roles)
     ends = ("src", "link" if join.is_link else "dst")
-    roles = (
-        replace(join.roles, names=dict(zip(ends, table.identity, strict=True)))
-        if join.is_link
-        else join.roles
-    )
+    names = {ends[1] if role == "dst" else role: name for role, name in join.roles.names.items()}
+    roles = replace(join.roles, names=names)
     for chunk in table.chunks(used_columns(table, roles)):
+        chunk = chunk.exploded(roles.names["link"])[1] if join.is_link else chunk
         columns = convert(chunk, roles, seen.labels.read if seen.labels else as_text, join.drop_unknown)
         keys = [columns.pop(end) for end in ends]
         src, dst = map(Ranks.find, join.ranks, map(keys_like, keys, join.key_types))

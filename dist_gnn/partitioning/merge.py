@@ -41,9 +41,10 @@ def _reverse_splits(ends: np.ndarray, splits: np.ndarray) -> np.ndarray:
 
 
 def _merge_relation(
-    spill: Spill, shuffle: Shuffle, roles: Roles, directed: bool, merge: str, bucket: int
+    spill: Spill, shuffle: Shuffle, roles: Roles, relation: Relation, bucket: int
 ) -> tuple[np.ndarray, dict[str, pa.Array], dict[str, np.ndarray]]:
     """The distinct ends, their columns, and some edges whose repeats disagree."""
+    directed, merge = relation.direction != "undirected", relation.merge
     entries = shuffle.bucket(spill, bucket, entry_schema(roles))
     ends = entries["ends"].to_numpy()
     is_first = np.ones(len(ends), bool)
@@ -54,7 +55,8 @@ def _merge_relation(
         order[repeats.rows] = repeats.descending(-entries["time"].to_numpy()[repeats.rows, None])
         entries = entries.take(order)
         times = entries["time"].to_numpy()
-        is_first[1:] |= times[1:] != times[:-1]
+        if not relation.is_link:  # a link keeps only its first time
+            is_first[1:] |= times[1:] != times[:-1]
     ends = ends[is_first]
     columns, conflicts = (
         merged_columns(entries, is_first, merge) if entries.num_columns > 1 or merge == "sum" else ({}, {})
@@ -66,9 +68,7 @@ def _merge_relation(
     return ends, columns, {name: _example_edges(found, directed) for name, found in conflicts.items()}
 
 
-def _merge_bucket(
-    spill: Spill, relations: Sequence[tuple[Shuffle, Roles, bool, str]], bucket: int
-) -> _Bucket:
+def _merge_bucket(spill: Spill, relations: Sequence[tuple[Shuffle, Roles, Relation]], bucket: int) -> _Bucket:
     """Merges a bucket's repeats, and saves each relation's columns and all relations' neighbours.
 
     If there is only one relation, its columns are in the neighbours' order, so its `ends` are not saved.
@@ -106,8 +106,7 @@ def merge_edges(
 ) -> Merged:
     """Merges repeated edges in every bucket. `all_roles` describes each relation's entry columns."""
     relations = [
-        (own.entries, roles, shape.direction != "undirected", shape.merge)
-        for shape, roles, own in zip(shapes, all_roles, joined, strict=True)
+        (own.entries, roles, shape) for shape, roles, own in zip(shapes, all_roles, joined, strict=True)
     ]
     cuts = joined[0].entries.cuts
     indptr = np.zeros(cuts[-1] + 1, np.int64)

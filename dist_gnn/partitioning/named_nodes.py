@@ -70,6 +70,7 @@ def _bucket_named(
     def batches() -> Iterator[pa.RecordBatch]:
         nonlocal has_text
         for chunk in column.table.chunks([]):
+            chunk = chunk.exploded(column.name)[1] if column.is_link else chunk
             with chunk.column(column.name) as values:
                 keys = (link_keys(values) if column.is_link else as_keys(values, True)).unique().drop_null()
             is_gap = are_gaps(keys) & column.is_link

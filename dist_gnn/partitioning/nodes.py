@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -20,7 +20,7 @@ from dist_gnn.tables.outliers import Magnitudes
 from dist_gnn.tables.rows import convert, used_columns
 from dist_gnn.tables.schema import NO_SPLIT, Roles, plain
 from dist_gnn.tables.source import Table
-from dist_gnn.tables.values import as_integers, as_keys, as_text, is_text
+from dist_gnn.tables.values import as_integers, as_keys, as_text, is_list, is_text
 
 log = logging.getLogger("dist_gnn")
 
@@ -65,6 +65,7 @@ class TypeNodes:
     label_type: ArrowType
     text_bytes: int  # of all rows
     pieces: list[NodePiece]
+    versions: list[NodePiece] = field(default_factory=list)  # later rows, with their `time` and `place`
 
     def __len__(self) -> int:
         return sum(piece.rows for piece in self.pieces)
@@ -132,7 +133,7 @@ def _check_for_total(table: Table, last_id: str, others_are_numbers: bool) -> No
 
 def may_be_integers(table: Table, column: str) -> bool:
     """Whether the column's types allow integer ids. Ids that a file types as text stay text."""
-    kinds = table.types(column)
+    kinds = [kind.value_type if is_list(pa.nulls(0, kind)) else kind for kind in table.types(column)]
     return all(
         not pa.types.is_nested(kind) and pa.types.is_integer(as_keys(pa.nulls(0, kind)).type)
         for kind in kinds
@@ -182,7 +183,7 @@ def read_nodes(
     size = stages.piece_bytes(table.rows * _row_bytes(roles))
     portions = table.portions(used_columns(table, roles), max(1, size // _row_bytes(roles)))
     blank = _Summary(
-        labels, [Magnitudes(feature) for feature in roles.features if feature.kind == "number"], []
+        labels, [Magnitudes(feature) for feature in roles.inputs if feature.kind == "number"], []
     )
     seen = deepcopy(blank)
     for found in stages.map(_read_portion, list(enumerate(portions)), node_type, roles, blank, size):

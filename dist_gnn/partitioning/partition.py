@@ -26,6 +26,7 @@ from dist_gnn.partitioning.roles import edge_roles, node_roles
 from dist_gnn.partitioning.sources import EdgeSource, NodeSource, Sources, in_terms_of
 from dist_gnn.partitioning.stages import Stages
 from dist_gnn.partitioning.times import common_kind, save_times
+from dist_gnn.partitioning.versions import rank_versions, with_versions
 from dist_gnn.partitioning.write import write_files
 from dist_gnn.store.manifest import MAX_NODES, Manifest, Version
 from dist_gnn.store.writer import GraphWriter
@@ -52,7 +53,8 @@ def _read_type(stages: Stages, node_type: int, sources: Sources, options: Option
             nodes = read_nodes(
                 stages, node_type, source.table, *node_roles(source.table, source.schema, options)
             )
-    if options.add_unknown or not source.table:
+            nodes = with_versions(stages, nodes, source.table.name)
+    if options.add_unknown or source.schema.add_unknown or not source.table:
         nodes = add_named_nodes(stages, node_type, source.name, nodes, sources.edges)
     return nodes
 
@@ -62,7 +64,7 @@ def _read(stages: Stages, sources: Sources, options: Options) -> Read:
     of_edges = []
     for source in sources.edges:
         with in_terms_of(source.key):
-            of_edges.append(edge_roles(source, options))
+            of_edges.append(edge_roles(source, options, types[source.types[0]]))
     names = [(source.table or sources.edges[0].table).name for source in sources.nodes]
     count = sum(map(len, types))
     if not count:
@@ -70,6 +72,7 @@ def _read(stages: Stages, sources: Sources, options: Options) -> Read:
     if count > MAX_NODES:
         raise UserError(f"There are {count:,} nodes; a graph holds at most {MAX_NODES:,}.")
     rank_nodes(stages, types, names)
+    rank_versions(stages, types)
     tables = [source.table for source in sources.nodes] + [source.table for source in sources.edges]
     time = common_kind(list(zip(tables, [*(nodes.roles for nodes in types), *of_edges], strict=True)))
     if any("time" in nodes.roles.names for nodes in types):
@@ -107,7 +110,7 @@ def _node_type(source: NodeSource, nodes: TypeNodes, options: Options) -> NodeTy
         key_type="integer" if pa.types.is_integer(nodes.key_type) else "text",
         roles=nodes.roles,
         has_table=source.table is not None,
-        adds_unknown=options.add_unknown or source.table is None,
+        adds_unknown=options.add_unknown or source.schema.add_unknown or source.table is None,
     )
 
 
@@ -124,6 +127,7 @@ def _relation(source: EdgeSource, roles: Roles, type_names: list[str], options: 
         merge=merge,
         roles=roles,
         is_link=source.is_link,
+        shared_table=source.shared_table,
     )
 
 
@@ -177,4 +181,6 @@ def store_joined(
     with stages.timed("writing files"), writer.writing() as folder:
         version = write_files(stages, folder, read.types, columns, numbering, rows, read.has_graphs, dropped)
         writer.commit(manifest_of(version))
-    stages.remove([file for each in (*rows.nodes, *rows.edges) for file in each.shuffle.files])
+    stages.remove(
+        [file for each in (*rows.nodes, *rows.edges, *rows.history.values()) for file in each.shuffle.files]
+    )

@@ -67,7 +67,8 @@ def _save_ranks(spill: Spill, nodes: TypeNodes, table_name: str, own: _Sorted, r
     if len(repeated := np.flatnonzero(is_repeat[1:] & ~is_repeat[:-1])):
         raise UserError(
             f"{table_name} has {len(repeated):,} duplicate ids in column {nodes.roles.names['id']!r}: "
-            f"{listed(sorted(keys_of(spill, [nodes], ranks[repeated[:6]])))}. Keep one row per node."
+            f"{listed(sorted(keys_of(spill, [nodes], ranks[repeated[:6]])))}. Keep one row per node"
+            + (" and time." if nodes.roles.time_kind else ".")
         )
 
 

@@ -55,6 +55,7 @@ class Sorted:
 class SortedRows:
     nodes: list[Sorted]  # by type
     edges: list[Sorted]
+    history: dict[int, Sorted]  # of the types that have later versions
 
 
 def _bucket_nodes(
@@ -72,6 +73,13 @@ def _bucket_nodes(
     columns |= {"time": spill.mapped("times", np.float64).take(ranks)} if "time" in nodes.roles.names else {}
     rows = pa.record_batch(columns | piece.features(spill))
     return write_buckets(spill, f"sorted-nodes-{piece.name}", rows, cuts), rows.schema
+
+
+def _bucket_versions(spill: Spill, cuts: list[int], piece: NodePiece) -> tuple[BucketFile, pa.Schema]:
+    keys = piece.keys(spill)
+    order = packed(spill.mapped("numbers", np.int32).take(piece.ranks(spill)), keys["place"].to_numpy())
+    rows = pa.record_batch({"node": order, "known_from": keys["time"]} | piece.features(spill))
+    return write_buckets(spill, f"sorted-history-{piece.name}", rows, cuts), rows.schema
 
 
 def _numbered_edges(spill: Spill, relation: int, span: Span) -> pa.RecordBatch:
@@ -133,6 +141,8 @@ def sort_rows(
     spill = stages.spill
     so_far = np.zeros(adjacency.nodes + 1, np.int64)
     np.take([nodes.row_bytes for nodes in types], spill.load("node-types", np.int8), out=so_far[1:])
+    for nodes, piece in ((own, each) for own in types for each in own.versions):
+        np.add.at(so_far[1:], spill.mapped("numbers", np.int32).take(piece.ranks(spill)), nodes.row_bytes)
     np.cumsum(so_far, out=so_far)
     node_cuts = _cuts(so_far, numbering.bounds, stages.piece_bytes(int(so_far[-1])))
     so_far[1:][spill.load("numbers", np.int32)] = adjacency.degrees(spill) * max(map(entry_bytes, edge_roles))
@@ -148,4 +158,14 @@ def sort_rows(
             )
             for of, edge_type in enumerate(edge_types)
         ],
+        {
+            of: _sorted(
+                spill,
+                f"sorted-history-{of}",
+                node_cuts,
+                list(stages.map(_bucket_versions, own.versions, node_cuts)),
+            )
+            for of, own in enumerate(types)
+            if own.versions
+        },
     )

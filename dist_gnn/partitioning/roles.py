@@ -1,21 +1,23 @@
 """Giving each column its role, and telling the user. Kinds and spellings are decided from all values."""
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError, listed
+from dist_gnn.partitioning.nodes import TypeNodes
 from dist_gnn.partitioning.options import Options
 from dist_gnn.partitioning.sources import EdgeSource
 from dist_gnn.tables.evidence import Evidence, gather_evidence, usual_spelling, written_spelling
 from dist_gnn.tables.features import describe_features
 from dist_gnn.tables.labels import LabelReader
 from dist_gnn.tables.masks import MASKS, mask_columns, split_columns
+from dist_gnn.tables.profile import ID_LIKE_NAME
 from dist_gnn.tables.rows import TIME_LIKE_NAME, used_columns
 from dist_gnn.tables.schema import Feature, Roles, plain
 from dist_gnn.tables.schema_file import NodeSchema, TableSchema
@@ -28,7 +30,6 @@ log = logging.getLogger("dist_gnn")
 
 RESERVED = ("time", "type")
 HASHED_WIDTH = 1024
-_ID_LIKE_NAME = re.compile(r"(^|[\W_])(?i:id|key)$|[a-z](Id|ID|Key)$")
 _GLANCED_ROWS = 1000
 
 
@@ -112,6 +113,27 @@ def _spelling(
     return options.spellings.get(kind) or own or usual_spelling(alike, kind)
 
 
+def _with_guards(table: Table, given: NodeSchema, roles: Roles, options: Options) -> Roles:
+    """Adds each column of times in `known_at`, and marks the features that wait for it."""
+    features = {each.name: each for each in roles.features}
+    for name, guarded in given.known_at.items():
+        name = table.require(name, "--known_at")
+        own = _with_times(table, Roles({"time": name}), options) if len(first_values(table, name)) else roles
+        guard = Feature(name, own.time_kind or "date", spelling=own.time_spelling, is_guard=True)
+        for column in (table.require(each, "--known_at") for each in guarded):
+            if column in map(table.find, given.links) or column == roles.names.get("time"):
+                raise UserError(
+                    f"--known_at has {column!r}, but only features can come late. "
+                    "Give a late link as a table of `edges` with its own `time`."
+                )
+            if column in features and features[column].known_at:
+                raise UserError(f"--known_at has {column!r} twice. Give it one column of times.")
+            if column in features:
+                features[column] = replace(features[column], known_at=guard.stored_name)
+        features[name] = guard
+    return replace(roles, features=tuple(features.values()))
+
+
 def node_roles(table: Table, given: NodeSchema, options: Options) -> tuple[Roles, LabelReader | None]:
     schema = _with_table_names(table, given)
     links = [table.require(name, "--link-column") for name in given.links]
@@ -122,25 +144,35 @@ def node_roles(table: Table, given: NodeSchema, options: Options) -> tuple[Roles
     if picked is None:
         # A column called `id` or `label` is no feature, even if another column has that role.
         reserved = {*RESERVED, *MASKS, *asked}
+        parts = [part for name in (names["id"], *links) for part in table.parts(name)]
         free = [name for name in table.columns if name not in names.values()]
-        free = [n for n in free if n in schema.categorical or not (plain(n) in reserved or n in links)]
+        free = [
+            n for n in free if n in schema.categorical or not (plain(n) in reserved or n in links + parts)
+        ]
         ready = [name for name in free if plain(name) == "features" and name not in schema.exclude]
         picked = [*ready, *schema.categorical] if ready else free
     label = names.get("label")
+    picked = [name for name in picked if name not in map(table.find, given.known_at)]
     features, evidence = _features(table, schema, picked, label, options)
     if not features:
         log.warning("%s has no feature columns, so every node gets a constant feature.", table.name)
     decimal = _spelling(label, "number", features, evidence, options)
     roles = Roles(names, features, table.given_header, tuple(options.spellings), decimal)
     roles = roles if given.time_from else _with_times(table, roles, options)
+    roles = _with_guards(table, given, roles, options)
     _describe(table, schema, roles, links, [*picked, *schema.exclude])
     roles = replace(roles, unused=tuple(sorted({*table.columns} - {*used_columns(table, roles), *links})))
     return roles, LabelReader(table, label, decimal, evidence.get(label)) if label else None
 
 
-def edge_roles(source: EdgeSource, options: Options) -> Roles:
+def edge_roles(source: EdgeSource, options: Options, of_sources: TypeNodes) -> Roles:
     table = source.table
     ends = dict(zip(("src", "dst"), source.columns, strict=True))
+    if source.is_link and of_sources.versions:  # a link exists from the first version that has it
+        own = of_sources.roles
+        return Roles(
+            ends | {"time": own.names["time"]}, time_kind=own.time_kind, time_spelling=own.time_spelling
+        )
     if source.is_link:
         return Roles(ends)
     schema = _with_table_names(table, source.schema)
@@ -155,7 +187,8 @@ def edge_roles(source: EdgeSource, options: Options) -> Roles:
     decimal = options.decimal or ("weight" in names and written_spelling(table, names["weight"], "number"))
     roles = Roles(names, features, table.given_header, tuple(options.spellings), decimal or None)
     roles = _with_times(table, roles, options)
-    _describe(table, schema, roles, [], [*picked, *schema.exclude])
+    if source.shared_table is None or source.shared_table[2] == table.selected_values[0]:  # once for a table
+        _describe(table, schema, roles, [], [*picked, *schema.exclude])
     return replace(roles, unused=tuple(sorted({*table.columns} - {*used_columns(table, roles)})))
 
 
@@ -173,15 +206,13 @@ def _is_like_an_id(name: str, column: pa.Array) -> bool:
     numbers = as_integers(text).drop_null().to_numpy()
     if 2 * len(numbers) <= len(text):
         return False
-    return bool(_ID_LIKE_NAME.search(name)) or (len(numbers) >= 50 and set(np.diff(numbers)) == {1})
+    return bool(ID_LIKE_NAME.search(name)) or (len(numbers) >= 50 and set(np.diff(numbers)) == {1})
 
 
 def _warn_of_unused_times(table: Table, roles: Roles, unread: Mapping[str, pa.Array]) -> None:
     kinds = {name: kind_of(decoded(column[:_GLANCED_ROWS]).drop_null()) for name, column in unread.items()}
     found = [name for name, kind in kinds.items() if kind == "date" or (kind and TIME_LIKE_NAME.search(name))]
-    found += [
-        each.name for each in roles.features if each.kind == "date" and TIME_LIKE_NAME.search(each.name)
-    ]
+    found += [each.name for each in roles.inputs if each.kind == "date" and TIME_LIKE_NAME.search(each.name)]
     if found:
         log.warning(
             "%s: %s looks like a time, but is not used as one, so a model may see the future. "
@@ -198,13 +229,15 @@ def _describe(table: Table, schema: TableSchema, roles: Roles, links: list[str],
     groups |= {"split": split_columns(table, roles.names.get("split")), "link": links}
     for feature in roles.features:
         kind = f"list of {feature.width}" if feature.kind == "list" else feature.kind
-        groups.setdefault(f"feature ({kind})", []).append(feature.name)
-    used = {*used_columns(table, roles), *links}
+        kind += ", known later" * bool(feature.known_at)
+        groups.setdefault("known_at" if feature.is_guard else f"feature ({kind})", []).append(feature.name)
+    groups["relation"] = [table.require(name) for name in [getattr(schema, "relation", None)] if name]
+    used = {*used_columns(table, roles), *links, *groups["relation"], *chain(*map(table.parts, links))}
     groups["unused"] = [name for name in table.columns if name not in used]
     lines = [f"  {role}: {listed(names, 30)}" for role, names in groups.items() if names]
     log.info("\n".join([f"Columns of {table.name}", *lines]))
 
-    numbers = [] if schema.features else [each.name for each in roles.features if each.kind == "number"]
+    numbers = [] if schema.features else [each.name for each in roles.inputs if each.kind == "number"]
     unread = [name for name in groups["unused"] if name not in judged and table.is_in_every_file(name)]
     first = next(table.chunks([*numbers, *unread]), None) if numbers or unread else None
     if "time" not in roles.names:

@@ -3,20 +3,20 @@
 import logging
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dist_gnn.errors import UserError
 from dist_gnn.tables.pieces import second_name
 from dist_gnn.tables.schema import Direction, plain
-from dist_gnn.tables.schema_file import EdgeSchema, NodeSchema, SchemaFile
-from dist_gnn.tables.source import Source, Table, stamp_of
+from dist_gnn.tables.schema_file import MAX_RELATIONS, EdgeSchema, NodeSchema, SchemaFile
+from dist_gnn.tables.source import Selected, Selection, Source, Table, relation_values, stamp_of
 
 log = logging.getLogger("dist_gnn")
 
 _FLAG = re.compile(
-    r"(?<![\w/-])--(?:(?:edge-)?(\w+)-column|(?:node|edge)-(header)|(features|exclude|categorical|text))\b"
+    r"(?<![\w/-])--(?:(?:edge-)?(\w+)-column|(?:node|edge)-(header)|(features|exclude|categorical|text|known_at))\b"
 )
 
 
@@ -65,6 +65,7 @@ class EdgeSource:
     types: tuple[int, int]
     direction: Direction
     is_link: bool
+    shared_table: tuple[str, str, str] | None = None  # as in `Relation`
 
 
 @dataclass(frozen=True)
@@ -98,14 +99,14 @@ def _link_source(name: str, column: str, schema: SchemaFile) -> EdgeSource:
     return EdgeSource(f"{name}.{column}", key, EdgeSchema(), table, columns, types, "both", is_link=True)
 
 
-def _edge_source(name: str, key: str, schema: SchemaFile) -> EdgeSource:
+def _edge_source(name: str, key: str, schema: SchemaFile, selection: Selection | None = None) -> EdgeSource:
     own = schema.edges[name]
     (src_column, src), (dst_column, dst) = (schema.end(name, role) for role in ("src", "dst"))
     with in_terms_of(key):
         if plain(src_column) == plain(dst_column):  # the file's header may have that name twice
             dst_column = second_name(src_column)
         table = Table(
-            own.table,
+            Selected(own.table, selection) if selection else own.table,
             f"the {name} table",
             {src_column: "--src-column", dst_column: "--dst-column"},
             own.header,
@@ -117,6 +118,34 @@ def _edge_source(name: str, key: str, schema: SchemaFile) -> EdgeSource:
         direction = "both"
     own = own.model_copy(update={"table": None})
     return EdgeSource(name, key, own, table, columns, types, direction, is_link=False)
+
+
+def _edge_sources(name: str, key: str, schema: SchemaFile, taken: Collection[str]) -> list[EdgeSource]:
+    """One relation, or one for each value of the `relation` column.
+
+    A value that is `taken` gets a longer name.
+    """
+    whole = _edge_source(name, key, schema)
+    if whole.schema.relation is None:
+        return [whole]
+    values = set[str]()
+    with in_terms_of(key):
+        column = whole.table.require(whole.schema.relation, "--relation-column")
+        for chunk in whole.table.chunks([column]):
+            with chunk.column(column) as own:
+                values.update(relation_values(own).unique().to_pylist())
+            if len(values) > MAX_RELATIONS:
+                raise UserError(
+                    f"--relation-column {column!r} has over {MAX_RELATIONS} values. Make it a feature."
+                )
+    return [
+        replace(
+            _edge_source(name, key, schema, Selection(column, value, sorted(values))),
+            name=f"{name}.{value}" if value in taken else value,
+            shared_table=(name, column, value),
+        )
+        for value in sorted(values)
+    ] or [whole]
 
 
 def open_sources(
@@ -134,10 +163,10 @@ def open_sources(
         _node_source(name, "" if from_flags else f"nodes.{name}", schema.nodes[name])
         for name in sorted(schema.nodes)
     ]
-    edges = [_edge_source(name, "" if from_flags else f"edges.{name}", schema) for name in schema.edges]
-    edges += [
-        _link_source(name, column, schema) for name, own in schema.nodes.items() for column in own.links
-    ]
+    edges = [_link_source(name, column, schema) for name, own in schema.nodes.items() for column in own.links]
+    for name in sorted(schema.edges):
+        taken = {*schema.edges, *(source.name for source in edges)}
+        edges += _edge_sources(name, "" if from_flags else f"edges.{name}", schema, taken)
     return Sources(
         nodes,
         sorted(edges, key=lambda source: source.name),

@@ -49,6 +49,13 @@ def common_kind(tables: Sequence[tuple[Table | None, Roles]]) -> TimeKind | None
             column = f"{roles.names['time']!r} of {table.name}"
             kinds[roles.time_kind] = column
             zones[is_zoned(first_values(table, roles.names["time"]))] = column
+    has_times = bool(kinds)
+    for table, guard in ((table, guard) for table, roles in tables if table for guard in roles.guards):
+        if not has_times:
+            raise UserError(
+                f"{table.name} has `known_at`, but the graph has no times. Give a table a `time`."
+            )
+        kinds["date" if guard.kind == "date" else "number"] = f"{guard.name!r} of {table.name}"
     if len(kinds) > 1:
         raise UserError(
             f"The times in {kinds['date']} are dates, and those in {kinds['number']} are numbers. "

@@ -84,15 +84,21 @@ def _write(task: _Task, name: str, groups: Iterator[pa.RecordBatch]) -> None:
             file.write_batch(group)
 
 
-def _write_nodes(of: int, nodes: TypeNodes, rows: Sorted, part: int, own: range, task: _Task) -> _Counts:
+def _write_nodes(
+    table: str, of: int, nodes: TypeNodes, rows: Sorted, part: int, own: range, task: _Task
+) -> _Counts:
     size = int(np.clip(_NODE_GROUP_VALUES // (1 + _feature_values(nodes.roles)), 256, 1 << 17))
     size = min(size, max(256, _NODE_GROUP_TEXT // max(1, nodes.text_bytes_a_row)))
 
     def stored(group: pa.RecordBatch) -> pa.RecordBatch:
         group = group.set_column(0, "node", pa.array(group["node"].to_numpy() >> 32))
-        return group.set_column(3, "split", split_names(group["split"].to_numpy()))
+        return (
+            group.set_column(3, "split", split_names(group["split"].to_numpy()))
+            if table == "nodes"
+            else group
+        )
 
-    _write(task, part_file(part, "nodes", of), map(stored, _groups(task.spill, rows, own, size)))
+    _write(task, part_file(part, table, of), map(stored, _groups(task.spill, rows, own, size)))
     return _Counts()
 
 
@@ -189,7 +195,14 @@ def write_files(
     ]
     slow = [partial(_write_keys, of, nodes, stages.memory) for of, nodes in enumerate(types)]
     others = [
-        partial(_write_nodes, of, nodes, rows.nodes[of], *p) for p in parts for of, nodes in enumerate(types)
+        partial(_write_nodes, "nodes", of, nodes, rows.nodes[of], *p)
+        for p in parts
+        for of, nodes in enumerate(types)
+    ]
+    others += [
+        partial(_write_nodes, "history", of, types[of], own, *p)
+        for p in parts
+        for of, own in rows.history.items()
     ]
     others.append(partial(_write_indices, len(types) > 1, has_graphs))
     counts, files = zip(*stages.map(_run, [*slow, *of_edges, *others], folder), strict=True)

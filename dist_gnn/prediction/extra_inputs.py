@@ -8,6 +8,7 @@ import torch
 
 from dist_gnn.graph.clock import ByNode, Clock
 from dist_gnn.graph.extras import ExtraInputs, KnownLabels, NodeValues
+from dist_gnn.graph.history import History
 from dist_gnn.graph.hosting import HostedShard
 from dist_gnn.prediction.model_spec import ModelSpec
 from dist_gnn.store.key_index import key_index
@@ -65,4 +66,8 @@ def with_inputs(hosted: HostedShard, model_spec: ModelSpec, training: bool = Fal
             model_spec.timed_types,
             draws_latest,
         )
-        return replace(hosted, extras=_extra_inputs(model_spec, stored, training), clock=clock)
+        encoders = enumerate(model_spec.encoders.values() if kind else ())
+        histories = [History.stored(stored, of, encoder) for of, encoder in encoders]
+        return replace(
+            hosted, extras=_extra_inputs(model_spec, stored, training), clock=clock, histories=histories
+        )

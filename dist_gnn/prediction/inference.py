@@ -226,11 +226,11 @@ class Inference:
         if moved := moved_since(stored, question, len(self.fanouts), worker):
             batches = (moved.among(batch, has_own_times) for batch in batches)
         if not stored.manifest.time:
-            return batches, None
+            return (batch.passing(stored) for batch in batches), None
         latest = task.default_time(stored)
         at = latest if question.at is None and not has_own_times else question.at
         times = torch.tensor([NO_TIME, latest] if at is None else [at], dtype=torch.float64)
-        return (batch.predicted_at(at, latest) for batch in batches), times
+        return (batch.predicted_at(at, latest).passing(stored) for batch in batches), times
 
     @contextmanager
     def answers(self, question: Question) -> Iterator[Iterator[pa.Table]]:

@@ -150,7 +150,8 @@ def answer(predictor: Predictor, body: bytes) -> str:
     asked = _parsed(body)
     stored = predictor.stored
     nodes = _tables(asked.nodes, "nodes", MAX_NODES, stored.manifest.type_names)
-    edges = _tables(asked.edges, "edges", MAX_EDGES, stored.manifest.relation_names)
+    shared = [own.shared_table[0] for own in stored.manifest.relations if own.shared_table]
+    edges = _tables(asked.edges, "edges", MAX_EDGES, [*stored.manifest.relation_names, *shared])
     if not (nodes or asked.pairs or asked.ids or (edges and not stored.target_type.has_table)):
         raise UserError("nodes is empty, and so are ids and pairs. Send at least one row.")
     ids = (

@@ -18,16 +18,17 @@ from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
 from dist_gnn.models.stack import Model
 from dist_gnn.store.old_formats import current_model_json, numbered_by_part
+from dist_gnn.store.query_labels import read_query
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.run_folder import MODEL_JSON, RunFiles
-from dist_gnn.store.target import Target, View
+from dist_gnn.store.target import QueryLabels, Target, View
 from dist_gnn.tables.encoder import Encoder
+from dist_gnn.tables.query import Query, model_inputs
 from dist_gnn.tables.schema import (
     Feature,
     Metagraph,
     Relation,
     RelationShape,
-    Roles,
     Schema,
     TimeKind,
     metagraph_of,
@@ -70,14 +71,17 @@ def _content_checksum(content: dict[str, Any]) -> int:
 def _kinds(features: Iterable[Feature]) -> dict[str, str]:
     def kind(each: Feature) -> str:
         model = f", from {each.text_model} at {each.revision}" * bool(each.text_model)
-        return f"a {each.kind} of width {each.width}{model}"
+        return (
+            f"a {each.kind} of width {each.width}{model}"
+            + f", known at {(each.known_at or '')[2:]}" * bool(each.known_at)
+        )
 
     return {plain(each.name): kind(each) for each in features}
 
 
-def _check_columns(stored: StoredGraph, whose: str, encoder: Encoder, roles: Roles) -> None:
+def _check_columns(stored: StoredGraph, whose: str, encoder: Encoder, features: Iterable[Feature]) -> None:
     wanted = _kinds(encoder.features)
-    found = _kinds(roles.features)
+    found = _kinds(features)
     if differing := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
         name = differing[0]
         raise UserError(
@@ -90,7 +94,8 @@ def _check_columns(stored: StoredGraph, whose: str, encoder: Encoder, roles: Rol
 def _timing(tables: Schema | None) -> str:
     if not tables or not tables.time:
         return "no times"
-    names = [each.name for each in tables.tables if "time" in each.roles.names]
+    own = [each for each in tables.tables if not (isinstance(each, Relation) and each.is_link)]
+    names = [each.name for each in own if "time" in each.roles.names]
     return f"{tables.time}s as the times of {', '.join(names)}"
 
 
@@ -139,6 +144,7 @@ class ModelSpec(BaseModel):
     embedded_ids: list[list[str] | None] = []  # by node type, as text, in the order of their vectors
     tables: Schema | None = None  # the graph's, if the run has stored it
     split_times: tuple[float, float] | None = None  # as in `Target`
+    query_splits: tuple[float, float] | None = None  # where a query's `val` and `test` begin
     held_out_up_to: int | None = None  # as in `Target`
     fitted_until: float | None = None  # the last training example's time; if they have none, that of all
     warnings: list[str] = []  # what was found in the graph that spoils the scores
@@ -180,7 +186,7 @@ class ModelSpec(BaseModel):
 
     @property
     def has_extra_inputs(self) -> bool:
-        return self.config.model.has_extra_inputs or self.has_degree_inputs or any(self.timed_types)
+        return self.config.model.has_extra_inputs or self.has_degree_inputs or bool(self.time)
 
     @property
     def has_degree_inputs(self) -> bool:
@@ -202,6 +208,8 @@ class ModelSpec(BaseModel):
     def has_labels_of(self, stored: StoredGraph) -> bool:
         """Whether the `labels` that were read for the run's own graph are those that it was trained on."""
         labels = stored.target.labels
+        if isinstance(labels, QueryLabels):  # they follow from the graph
+            return True
         if labels and numbered_by_part(self.format, stored.manifest):
             labels = labels.renumbered(stored.dense_numbers(self.format))
         return self.labels_fingerprint == (labels and labels.fingerprint)
@@ -244,6 +252,9 @@ class ModelSpec(BaseModel):
             )
             return Network(build_model(self.config.model, shape), task)
 
+    def query(self, stored: StoredGraph) -> Query | None:
+        return None if self.config.query is None else read_query(self.config.query, stored)
+
     def check(self, stored: StoredGraph) -> None:
         """Refuse a graph whose types, relations or feature columns are not the model's."""
         manifest = stored.manifest
@@ -260,15 +271,17 @@ class ModelSpec(BaseModel):
                 f"{stored.location} has {_timing(manifest)}, but the model's graph had "
                 f"{_timing(self.tables)}. Partition it with the same columns of times."
             )
-        for encoder, own in zip(self.encoders.values(), manifest.node_types, strict=True):
-            _check_columns(stored, f" for {own.name}" * (not manifest.is_plain), encoder, own.roles)
+        query = self.query(stored)
+        for of, (encoder, own) in enumerate(zip(self.encoders.values(), manifest.node_types, strict=True)):
+            features = model_inputs(manifest, of, query)
+            _check_columns(stored, f" for {own.name}" * (not manifest.is_plain), encoder, features)
         for edge_encoder, relation in zip(self.edge_encoders, manifest.relations, strict=True):
             if edge_encoder:
                 _check_columns(
                     stored,
                     " for edges" if manifest.is_plain else f" for {relation.name}",
                     edge_encoder,
-                    relation.roles,
+                    relation.roles.features,
                 )
 
     def shard_spec(self, stored: StoredGraph, view: View) -> ShardSpec:
@@ -280,10 +293,11 @@ class ModelSpec(BaseModel):
             stored.target.labels,
             self.split_times,
             self.held_out_up_to,
+            self.query(stored),
         )
         stored = stored.targeting(target)
         task = self.task()
-        knows_splits = self.config.labels is None or stored.target.labels is not None
+        knows_splits = not (self.config.labels or self.config.query) or stored.target.labels is not None
         # The shard that training left serves the scoring view too.
         built_for = task.training_view if view == task.scoring_view and knows_splits else view
         return ShardSpec(

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pyarrow as pa
 import torch
@@ -24,9 +25,10 @@ from dist_gnn.prediction.inference import Inference, Passes
 from dist_gnn.prediction.questions import Question, QuestionReader
 from dist_gnn.prediction.saved import SavedModel
 from dist_gnn.store.key_index import key_index
+from dist_gnn.store.query_labels import asking
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.target import View
+from dist_gnn.store.target import QueryLabels, View
 from dist_gnn.store.times import latest_time
 from dist_gnn.tasks.links import LinkPrediction
 from dist_gnn.tasks.target import read_labels
@@ -80,10 +82,21 @@ class Predictor:
     def stored(self) -> StoredGraph:
         return self.shard_spec.stored
 
-    def with_labels(self) -> "Predictor":
-        """Ready to score stored nodes against the config's `labels`, if it has them."""
+    def with_labels(self, at: Any = None) -> "Predictor":
+        """Ready to score stored nodes against the config's `labels` or `query`, if it has one."""
         model_spec = self.saved.model_spec
         stored = self.stored
+        if query := model_spec.config.query:
+            stored = asking(stored, query, model_spec.config.train.every, at=None if at is None else [at])
+            asked = stored.target.labels
+            assert isinstance(asked, QueryLabels)
+            asked = replace(asked, split_times=model_spec.query_splits)
+            stored = stored.targeting(replace(stored.target, labels=asked))
+            return replace(self, shard_spec=model_spec.shard_spec(stored, self.view))
+        if at is not None:
+            raise UserError(
+                "--at needs a run that was trained from a `query`, which can make labels for any time."
+            )
         if (path := model_spec.config.labels) is None or stored.target.labels or stored.is_blank:
             return self
         labels = read_labels(self.saved.located(path).uri, stored)

@@ -3,7 +3,7 @@
 New rows go through the same reader and the same `Delta` as an update's, and are then laid over the graph.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from dist_gnn.graph.shard_spec import ShardSpec
 from dist_gnn.kernels.records import TypedRows
 from dist_gnn.models import layer_type
 from dist_gnn.prediction.model_spec import ModelSpec
-from dist_gnn.store.delta import Delta, row_reader
+from dist_gnn.store.delta import Delta, ReadFeatures, row_reader
 from dist_gnn.store.node_arrays import key_hashes, node_hashes, node_times
 from dist_gnn.store.sorted_arrays import LOW_HALF, NONE
 from dist_gnn.store.target import View
@@ -32,11 +32,11 @@ from dist_gnn.store.times import (
     with_since,
 )
 from dist_gnn.tables.labels import later_labels
-from dist_gnn.tables.named import Named, by_name
+from dist_gnn.tables.named import Named, by_name, edges_by_name
 from dist_gnn.tables.rows import LabelText, Rows, joined
 from dist_gnn.tables.schema import DAY, NO_TIME
 from dist_gnn.tables.source import Source, Table
-from dist_gnn.tables.times import one_time, time_text
+from dist_gnn.tables.times import guard_times, one_time, time_text
 from dist_gnn.tables.values import as_integers
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.examples import Examples, KeyedExamples
@@ -95,17 +95,21 @@ class _NewRows:
             (of, reader.rows.nodes(of, source, roles.get(of, ()), reader.labels)) for of, source in nodes
         ]
         read = [number for number, encoder in enumerate(reader.spec.edge_encoders) if encoder]
-        self.delta = Delta(stored, read_features=read)
+        self.delta = Delta(
+            stored, read=ReadFeatures(read, [each.stored_names for each in reader.spec.encoders])
+        )
         added = self.delta.add(
             tables, [(number, reader.rows.edges(number, source)) for number, source in edges]
         )
-        self.keys = list[pa.Array]()  # these three are of the target type's rows
+        self.keys = list[pa.Array]()  # these four are of the target type's rows
         self.nodes = NONE
+        self.times = np.empty(0)  # a later version's differs from its node's
         self.column = [pa.array([], pa.string())] if role else []
         for (of, rows), (keys, own) in zip(tables, added, strict=True):
             if of == target:
                 self.keys.append(keys if rows.is_numbered else self.written(rows, "id", of))
                 self.nodes = np.append(self.nodes, own)
+                self.times = np.append(self.times, rows.columns.get("time", np.full(len(own), NO_TIME)))
                 if role and role not in rows.columns:
                     rows.table.require(role)
                 self.column += [rows.columns[role]] if role else []
@@ -113,11 +117,11 @@ class _NewRows:
     def written(self, rows: Rows, role: str, node_type: int) -> pa.Array:
         return rows.as_written(role, self.delta.ids.types[node_type].key_type == "integer")
 
-    def _new_values(self, name: str, gap: float) -> np.ndarray:
+    def _new_times(self, name: str, gap: float, types: Iterable[int]) -> np.ndarray:
         ids = self.delta.ids
         values = np.full(ids.size - ids.first_new, gap)
-        for nodes, own in (columns.get(name) for columns in self.delta.columns):
-            values[nodes - ids.first_new] = own
+        for nodes, own in (self.delta.columns[of].get(name) for of in types):
+            values[nodes - ids.first_new] = guard_times(own)
         return values
 
     def _edges(self, times: ByNode | None) -> list[tuple[int, pa.RecordBatch]]:
@@ -157,6 +161,11 @@ class _NewRows:
             AddedEdges(**{name: shared(array) for name, array in arrays.items()}),
             np.empty(0) if times is None else times.new,
             hashes,
+            [
+                [self._new_times(each.stored_name, np.inf, [of]) for each in own.roles.guards]
+                for of, own in enumerate(ids.types)
+            ],
+            self.delta.versions,
         )
 
     def question(
@@ -173,9 +182,10 @@ class _NewRows:
         warnings = delta.ids.warnings
         of_nodes = None
         if self._stored.manifest.time:
-            of_nodes = ByNode(node_times(self._stored), self._new_values("time", NO_TIME))
-            edges = (change.after for change in delta.changes.values())
-            new = [of_nodes.new, *(rows["time"].to_numpy() for rows in edges if "time" in rows.schema.names)]
+            of_nodes = ByNode(
+                node_times(self._stored), self._new_times("time", NO_TIME, range(len(delta.columns)))
+            )
+            new = list(delta.new_times())
             came = of_nodes[examples.nodes.numpy()]
             times = np.full(len(examples), self._reader.view.default_time(self._reader.latest(new)))
             for wish in (came if has_own else None, given, self._at):
@@ -251,7 +261,7 @@ class QuestionReader:
         relation = target.relation if self._task.unit.name == "edges" else manifest.only_relation
         return (
             by_name(request.nodes, "--nodes", manifest.type_names, target.node_type),
-            by_name(request.edges, "--edges", manifest.relation_names, relation),
+            edges_by_name(request.edges, "--edges", manifest, relation),
         )
 
     def _unit(self, request: Request) -> str:
@@ -313,7 +323,7 @@ class QuestionReader:
             )
         new = _NewRows(self, nodes, edges, "label", None)
         return new.question(
-            Examples.from_columns(new.nodes), {}, has_own=True, labels=pa.concat_arrays(new.column)
+            Examples.from_columns(new.nodes), {}, new.times, has_own=True, labels=pa.concat_arrays(new.column)
         )
 
     def _about_nodes(self, new: _NewRows, request: Request) -> Question:
@@ -321,7 +331,9 @@ class QuestionReader:
         of, own = self._stored.target.node_type, self._stored.target_type
         ids = new.delta.ids
         keys, nodes = new.keys, new.nodes
-        columns, times = {}, None
+        query = self._stored.target.query
+        has_own = self._task is not LinkPrediction and not (query and query.horizon)
+        columns, times = {}, new.times if has_own else np.full(len(nodes), NO_TIME)
         if (source := request.ids) is not None:
             if isinstance(source, list | tuple) and source:
                 source = [each if isinstance(each, dict) else {"id": each} for each in source]
@@ -337,7 +349,7 @@ class QuestionReader:
                     )
                 written = rows.as_written("time", self._stored.manifest.time == "number")
                 columns["time"] = pa.concat_arrays([pa.nulls(len(nodes), written.type), written])
-                times = np.append(np.full(len(nodes), NO_TIME), rows.columns["time"])
+                times = np.append(times, rows.columns["time"])
             typed = ids.typed(of, rows.columns["id"])
             keys, nodes = [*keys, rows.columns["id"] if typed.null_count else typed], np.append(nodes, found)
         elif not keys and not own.has_table:  # the new nodes that edges name
@@ -350,8 +362,8 @@ class QuestionReader:
         return new.question(
             Examples.from_columns(nodes),
             {"id": joined(keys)} | columns,
-            times,
-            self._task is not LinkPrediction,
+            np.append(times, np.full(len(nodes) - len(times), NO_TIME)),
+            has_own,
         )
 
     def _about_pairs(self, new: _NewRows, source: Source, with_times: bool) -> Question:

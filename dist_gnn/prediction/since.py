@@ -10,6 +10,7 @@ import torch
 from dist_gnn.graph.worker import Worker
 from dist_gnn.prediction.questions import Question
 from dist_gnn.store.changes import changed_since
+from dist_gnn.store.history import revision_times
 from dist_gnn.store.node_arrays import node_times
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.times import latest_time, scan_edges
@@ -57,9 +58,11 @@ def _within_reach(stored: StoredGraph, mask: np.ndarray, hops: int, worker: Work
 
 
 def _with_ages(stored: StoredGraph, worker: Worker) -> np.ndarray:
-    """The nodes that have a time, or an edge with one."""
+    """The nodes that have a time, a later version, a late value, or an edge with a time."""
     mask = node_times(stored) > NO_TIME
     with worker.group.together():
+        for nodes, _ in revision_times(stored):
+            mask[nodes] = True
         for rows in _edges(stored, worker):
             mask[rows["dst"].to_numpy()[rows["since"].to_numpy() > NO_TIME]] = True
     return _united(mask, worker)

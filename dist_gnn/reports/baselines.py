@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dist_gnn.graph.clock import moment
 from dist_gnn.graph.extras import label_columns
 from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
@@ -50,7 +52,10 @@ def _linear(inference: Inference, train: Examples) -> LinearModel:
     nodes = min(_MOST_FITTED, _MAX_VALUES // max(encoder.width for encoder in spec.encoders))
     complete = task.completer(spec.stored, 0)
     train, val = (complete(_sample(inference, own, nodes)) for own in (train, _own_examples(inference, VAL)))
-    model = LinearModel(task, replace(inference.graph, extras=None), train)
+    graph = replace(inference.graph, extras=None)
+    model = LinearModel(
+        task, graph.as_of(moment(task.default_time(spec.stored)) if graph.clock else None), train
+    )
     model.fit(train, val)
     return model
 
@@ -123,8 +128,9 @@ def _scores(inference: Inference, examples: Examples, splits: Collection[int]) -
         popularity = score(lambda some: counts[some.nodes.view(-1, width)[:, 1:]])
         return {"linear": score(linear.outputs), "popularity": popularity}
     at = inference.ranking_time(examples)
+    vectors = partial(linear.vectors, times=None if at is None else moment(at))
     recommenders = {
-        "linear": inference.recommender_of(linear.vectors, linear.vectors, at),
+        "linear": inference.recommender_of(vectors, vectors, at),
         "popularity": inference.recommender_of(
             lambda nodes: torch.ones(len(nodes), 1), lambda nodes: counts[nodes, None], at
         ),

@@ -31,7 +31,7 @@ class LinearModel(nn.Module):
         self._graph = graph  # without extra inputs
         self._objective = task.objective
         self._is_link = isinstance(task, PairTraining)
-        tables = self._read(train.nodes).tables
+        tables = self._read(train.nodes, train.node_times).tables
         self._scales = [1 / (float(rows.square().sum() / max(1, len(rows))) ** 0.5 or 1) for rows in tables]
         width = _LINK_WIDTH if self._is_link else task.objective.width
         with torch.random.fork_rng([]):
@@ -40,9 +40,12 @@ class LinearModel(nn.Module):
         self.maps = nn.ModuleList(self._maps)
         self.own = nn.Parameter(torch.zeros(train.features.shape[1], width))
 
-    def _read(self, nodes: Tensor) -> TypedRows:
-        nodes, index = nodes.unique(return_inverse=True)
-        rows = widened(self._graph.inputs(FEATURES, nodes))
+    def _read(self, nodes: Tensor, times: Tensor | None = None) -> TypedRows:
+        if times is None:
+            nodes, index = nodes.unique(return_inverse=True)
+        else:
+            index = torch.arange(len(nodes))
+        rows = widened(self._graph.as_of(times).inputs(FEATURES, nodes))
         if isinstance(rows, TypedRows):
             return TypedRows(rows.tables, rows.types[index], rows.index[index])
         return TypedRows([rows], torch.zeros_like(index), index)
@@ -63,18 +66,18 @@ class LinearModel(nn.Module):
         return sums / examples.sizes[:, None] + examples.features @ self.own
 
     @torch.no_grad()
-    def vectors(self, nodes: Tensor) -> Tensor:
-        return self._mapped(self._read(nodes))
+    def vectors(self, nodes: Tensor, times: Tensor | None) -> Tensor:
+        return self._mapped(self._read(nodes, times))
 
     @torch.no_grad()
     def outputs(self, examples: Examples) -> Tensor:
-        return self._outputs(self._read(examples.nodes), examples)
+        return self._outputs(self._read(examples.nodes, examples.node_times), examples)
 
     @torch.enable_grad()
     def fit(self, train: Examples, val: Examples) -> None:
         """Fit by L-BFGS with ever weaker penalties, and keep the fit with the lowest validation loss."""
         objective = self._objective
-        rows = self._read(train.nodes)
+        rows = self._read(train.nodes, train.node_times)
         weights = [each for name, each in self.named_parameters() if "bias" not in name]
         fits = []
         for penalty in _PENALTIES:

@@ -173,6 +173,7 @@ def changed_since(files: GraphFiles, version: int) -> np.ndarray:
     found = [NONE]
     for table, columns, types in (
         ("nodes", ["node"], files.manifest.node_types),
+        ("history", ["node"], files.manifest.node_types),
         ("edges", ["dst", "src"], files.manifest.edge_types),
     ):
         for of in range(len(types)):

@@ -4,9 +4,10 @@ An update is a delta that is committed. A request to predict new rows is a delta
 and refuse the same rows. A request only adds: it names no stored id as new, and no edge of two stored nodes.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,14 +16,16 @@ import pyarrow.compute as pc
 from dist_gnn.errors import UserError, listed, shown
 from dist_gnn.store.delta_edges import EdgeChange, RelationDelta
 from dist_gnn.store.delta_nodes import NodeColumns, NodeIds
+from dist_gnn.store.delta_versions import LaterRows
 from dist_gnn.store.node_arrays import node_times
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.repeats import entry_schema
-from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, among
-from dist_gnn.store.times import time_span
+from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, among, timed_keys
+from dist_gnn.store.times import end_of_today, latest_among, latest_time, time_span
 from dist_gnn.tables.masks import hashed_splits
 from dist_gnn.tables.rows import RowReader, Rows, link_role, used_columns
 from dist_gnn.tables.schema import NO_TIME, Roles, plain
+from dist_gnn.tables.times import guard_times
 
 Tables = Sequence[tuple[int, Rows]]
 """Each with the number of its type or relation."""
@@ -50,16 +53,33 @@ def _require(rows: Rows, needed: dict[str, str], subject: str) -> None:
         )
 
 
+class ReadFeatures(NamedTuple):
+    """What a request's model reads."""
+
+    relations: Collection[int]
+    columns: Sequence[Collection[str]]  # of each type, by their stored names
+
+
 class Delta:
     def __init__(
-        self, stored: StoredGraph, drops_unknown: bool = False, read_features: Collection[int] | None = None
+        self,
+        stored: StoredGraph,
+        drops_unknown: bool = False,
+        read: ReadFeatures | None = None,
+        at: float | None = None,
+        corrects: bool = False,
     ) -> None:
-        """A request gives `read_features`: the relations whose features its model reads."""
+        """A request gives `read`. `at` and `corrects` are an update's --at and --correct."""
         self.stored = stored
-        self.is_request = read_features is not None
+        self.is_request = read is not None
+        self._read = read
+        self._at = at
+        self._keeps_past = bool(stored.manifest.time) and not corrects
+        self._later = [LaterRows(stored, of) for of in range(len(stored.manifest.node_types))]
+        self.versions = dict[int, pa.RecordBatch]()  # by type, once they are resolved
         self.ids = NodeIds(stored, drops_unknown or stored.manifest.drops_unknown, self.is_request)
         self.columns = [NodeColumns() for _ in self.ids.types]
-        self._read_features = read_features
+        self._read_features = read and read.relations
         self._relations = dict[int, RelationDelta]()
         self.changes = dict[int, EdgeChange]()  # by relation, once it is resolved
 
@@ -102,10 +122,7 @@ class Delta:
                 f"{own.name} has no table: its nodes come and go with their edges. Give those instead."
             )
         keys = pc.add(rows.columns["id"], self.ids.next_row(of)) if rows.is_numbered else rows.columns["id"]
-        if len(keys) > 1 and len((text := self.ids.text(of, keys)).unique()) < len(keys):
-            values, counts = text.value_counts().flatten()
-            repeats = values.filter(pc.greater(counts, 1))[:6].to_pylist()
-            raise UserError(f"{rows.name} has duplicate ids: {listed(repeats)}. Keep one row per node.")
+        is_first = self._first_rows(of, keys, rows)
         nodes = self.ids.find(of, keys)
         if self.is_request:
             rows.refuse("id", nodes >= self.ids.first_new, "is a duplicate. Keep one row per node.")
@@ -114,13 +131,18 @@ class Delta:
                 nodes >= 0,
                 "is already stored in the graph. Give it a new id. To predict it, use --ids.",
             )
-        if (is_new := nodes < 0).any():
+        if (is_new := (nodes < 0) & is_first).any():
             new = keys if is_new.all() else keys.filter(is_new)
-            needed = {each.stored_name: each.name for each in own.roles.features}
+            needed = {
+                each.stored_name: each.name
+                for each in own.roles.inputs
+                if not each.known_at and (self._read is None or each.stored_name in self._read.columns[of])
+            }
             needed |= {link_role(relation): name for relation, name in self.stored.manifest.links(of).items()}
             needed |= {"time": own.roles.names["time"]} if own.roles.time_kind else {}
             _require(rows, needed, f"A new node, such as {shown(new[0].as_py())},")
             nodes[is_new] = self.ids.add(of, new, rows.name)
+            nodes = nodes if is_first.all() else self.ids.find(of, keys)
         columns = {
             name: values
             for name, values in rows.columns.items()
@@ -128,8 +150,36 @@ class Delta:
         }
         if not self.is_request and "label" in columns and "split" not in {*columns, *own.roles.names}:
             columns["split"] = hashed_splits(self.ids.text(of, keys), columns["label"])
+        if self._keeps_past and not is_new.all():
+            versioned = {name: columns.pop(name) for name in list(columns) if name.startswith(("x_", "time"))}
+            self.columns[of].set(
+                nodes[is_new], {name: each.filter(is_new) for name, each in versioned.items()}
+            )
+            self._later[of].add(
+                nodes[~is_new], {name: each.filter(~is_new) for name, each in versioned.items()}
+            )
         self.columns[of].set(nodes, columns)
         return keys, nodes
+
+    def _first_rows(self, of: int, keys: pa.Array, rows: Rows) -> np.ndarray:
+        """Marks each id's earliest row. Only versions, which have different times, may share an id."""
+        is_first = np.ones(len(keys), bool)
+        if len(keys) < 2:
+            return is_first
+        text = self.ids.text(of, keys)
+        has_times = self._keeps_past and "time" in rows.columns
+        identities = timed_keys(
+            text.dictionary_encode().indices.to_numpy(), rows.columns["time"] if has_times else 0
+        )
+        order = identities.argsort()
+        identities = identities[order]
+        if len(repeats := text.take(order[1:][identities[1:] == identities[:-1]]).unique()):
+            raise UserError(
+                f"{rows.name} has duplicate ids: {listed(repeats[:6].to_pylist())}. "
+                f"Keep one row per node{' and time' * has_times}."
+            )
+        is_first[order[1:]] = np.diff(identities.real) > 0
+        return is_first
 
     def _add_edges(self, relation: int, rows: Rows) -> None:
         own = self.stored.manifest.relations[relation]
@@ -154,7 +204,7 @@ class Delta:
         for (of, rows), (keys, sources) in zip(nodes, added, strict=True):
             for relation in self.stored.manifest.links(of):
                 if link_role(relation) in rows.columns:
-                    self.relation(relation).link(sources, keys, rows, link_role(relation))
+                    self.relation(relation).link(sources, keys, rows, link_role(relation), self._keeps_past)
         for relation, rows in edges:
             if len(rows):
                 self._add_edges(relation, rows)
@@ -173,6 +223,26 @@ class Delta:
             self._remove_orphans()
         for own, columns, new in zip(self.ids.types, self.columns, self.ids.new, strict=True):
             columns.fill_gaps(new, own.roles.features)
+        if any(self._later):
+            before = latest_time(self.stored)
+            after = latest_among(
+                [np.array([before]), *self.new_times()], end_of_today(self.stored.manifest.time)
+            )
+            self.versions = {
+                of: later.resolve(self.columns[of], before, after, self._at)
+                for of, later in enumerate(self._later)
+                if later
+            }
+
+    def new_times(self) -> Iterator[np.ndarray]:
+        """All times that the rows bring."""
+        for own, columns, later in zip(self.ids.types, self.columns, self._later, strict=True):
+            for name in ["time", *(each.stored_name for each in own.roles.guards)]:
+                times = guard_times(columns.get(name)[1])
+                yield times[times < np.inf]
+            yield from later.times()
+        edges = (change.after for change in self.changes.values())
+        yield from (rows["time"].to_numpy() for rows in edges if "time" in rows.schema.names)
 
     def _inherit_times(self) -> None:
         """A row takes its link's time anew if that link changed, or if the linked row's time did."""

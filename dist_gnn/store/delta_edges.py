@@ -14,10 +14,12 @@ from dist_gnn.store.changes import find_edges, pairs_of
 from dist_gnn.store.delta_nodes import NodeIds
 from dist_gnn.store.reader import StoredGraph, split_codes
 from dist_gnn.store.repeats import merged_columns
-from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, among, reversed_pairs, union
+from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, among, last_of_each, reversed_pairs, union
+from dist_gnn.store.times import latest_time
 from dist_gnn.tables.labels import label_text
 from dist_gnn.tables.rows import Rows
 from dist_gnn.tables.schema import NO_SPLIT, NO_TIME
+from dist_gnn.tables.times import next_time
 
 
 def _working_form(rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -135,15 +137,30 @@ class RelationDelta:
         self._add(pairs, are_known, rows.columns)
         return pairs
 
-    def link(self, sources: np.ndarray, keys: pa.Array, rows: Rows, role: str) -> None:
-        """These nodes, with these keys, now refer to the ids in a column of their rows."""
+    def link(self, sources: np.ndarray, keys: pa.Array, rows: Rows, role: str, keeps_past: bool) -> None:
+        """These nodes, with these keys, now refer to the ids in a column of their rows.
+
+        Their earlier links go, unless links have times. They do if the type's table had versions.
+        """
         of = self._types[1]
-        targets = self._ids.named(of, rows, role, self._ids.types[of].adds_unknown)
-        self._added = [
-            each.filter(~np.isin(each["ends"].to_numpy() & LOW_HALF, sources)) for each in self._added
-        ]
-        self.relinked = np.append(self.relinked, sources)
-        self._add(targets << 32 | sources, targets >= 0, {"src": keys, "dst": rows.columns[role]})
+        places, links = rows.exploded(role)
+        targets = self._ids.named(of, links, role, self._ids.types[of].adds_unknown)
+        given = {"src": keys if links is rows else keys.take(places), "dst": links.columns[role]}
+        times = rows.columns["time"].to_numpy() if "time" in rows.columns else np.full(len(rows), NO_TIME)
+        are_linked = targets >= 0
+        if "time" in self._schema.names and keeps_past:
+            earliest = next_time(latest_time(self._stored), self._stored.manifest.time)
+            times = np.where(sources < self._ids.first_new, times.clip(min=earliest), times)
+        else:
+            self._added = [
+                each.filter(~np.isin(each["ends"].to_numpy() & LOW_HALF, sources)) for each in self._added
+            ]
+            self.relinked = np.append(self.relinked, sources)
+            if len(rows) > 1:  # of several versions, the last one's
+                order = times.argsort(kind="stable")
+                are_linked &= np.isin(places, order[last_of_each(sources[order])])
+        given |= {"time": pa.array(times[places])} if "time" in self._schema.names else {}
+        self._add(targets << 32 | sources[places], are_linked, given)
 
     def _merged(self, pieces: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
         rows = pa.concat_batches(pieces) if pieces else pa.RecordBatch.from_pylist([], self._schema)
@@ -152,7 +169,7 @@ class RelationDelta:
         rows = rows.take(order)
         is_first = np.zeros(len(rows), bool)
         is_first[:1] = True
-        for values in (each[order] for each in keys):
+        for values in (each[order] for each in (keys[-1:] if self._own.is_link else keys)):
             is_first[1:] |= values[1:] != values[:-1]
         if is_first.all():
             return rows

@@ -155,6 +155,10 @@ class NodeColumns:
         return np.concatenate(nodes)[rows], pa.concat_arrays(values).take(rows)
 
     def fill_gaps(self, new: np.ndarray, features: Sequence[Feature]) -> None:
-        """Give empty features to those of the `new` nodes that only edges named."""
-        if features and len(bare := new[~among(new, self.get(features[0].stored_name)[0])[0]]):
-            self.set(bare, {each.stored_name: gaps(each, len(bare)) for each in features})
+        """Give gaps to the `new` nodes for the features that they lack. Edges may be all that named them."""
+        for each in features if len(new) else ():
+            given = self._given.get(each.stored_name, ())
+            if len(given) == 1 and np.array_equal(given[0][0], new):
+                continue
+            if len(bare := new[~among(new, self.get(each.stored_name)[0])[0]]):
+                self.set(bare, {each.stored_name: gaps(each, len(bare))})

@@ -32,7 +32,7 @@ from dist_gnn.store.old_formats import current_manifest, old_column_names
 
 T = TypeVar("T")
 
-SORTED_BY = {"nodes": "node", "edges": "dst"}
+SORTED_BY = {"nodes": "node", "history": "node", "edges": "dst"}
 _VERSION = re.compile(r"/?@(\d+)/?(?=\?|$)")
 
 
@@ -203,7 +203,10 @@ class GraphFiles:
             self._verify(name, file, self.manifest.base)
 
     def schema(self, table: str, of: int = 0) -> pa.Schema:
-        """The columns of a node type's `nodes`, or of an edge type's `edges`."""
+        """The columns of a node type's `nodes` or `history`, or of an edge type's `edges`."""
+        if table == "history":
+            features = [field for field in self.schema("nodes", of) if field.name.startswith("x_")]
+            return pa.schema([("node", pa.int64()), ("known_from", pa.float64()), *features])
 
         def read() -> pa.Schema:
             names = {old: new for new, old in old_column_names(self.manifest, table).items()}

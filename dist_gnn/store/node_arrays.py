@@ -33,7 +33,7 @@ def mapped_arrays(
     return stored.remembered(name, opened)
 
 
-def _by_node(
+def by_node(
     stored: StoredGraph,
     column: str,
     types: Sequence[int],
@@ -86,7 +86,7 @@ def node_times(stored: StoredGraph) -> np.ndarray:
     timed = np.flatnonzero(stored.manifest.timed_types).tolist()
     if not timed:
         return np.broadcast_to(NO_TIME, stored.manifest.size)
-    return _by_node(stored, "time", timed, np.asarray, np.float64(NO_TIME), "node-times")
+    return by_node(stored, "time", timed, np.asarray, np.float64(NO_TIME), "node-times")
 
 
 def key_hashes(keys: pa.Array) -> np.ndarray:
@@ -98,4 +98,4 @@ def key_hashes(keys: pa.Array) -> np.ndarray:
 def node_hashes(stored: StoredGraph) -> np.ndarray:
     """A hash of each node's key. Random choices that are made from these do not depend on the parts."""
     types = range(len(stored.manifest.node_types))
-    return _by_node(stored, "id", types, key_hashes, np.int64(0), "hashes")
+    return by_node(stored, "id", types, key_hashes, np.int64(0), "hashes")

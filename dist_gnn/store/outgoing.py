@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from dist_gnn.store.node_arrays import mapped_arrays
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.scratch import Arrays
+from dist_gnn.store.scratch import Arrays, joined_arrays
 from dist_gnn.store.sorted_arrays import NONE, among, ranges
 from dist_gnn.store.splits import are_links, edge_splits, nodes_seen_otherwise, split_columns_of_edges
 from dist_gnn.store.target import View
@@ -36,10 +36,6 @@ def _taken(arrays: Arrays, rows: np.ndarray) -> Arrays:
     return {name: values[rows] for name, values in arrays.items()}
 
 
-def _joined(pieces: list[Arrays]) -> Arrays:
-    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
-
-
 def _by_source(stored: StoredGraph) -> Iterator[Arrays]:
     of = stored.target_edge_type
     size = stored.manifest.size
@@ -49,7 +45,7 @@ def _by_source(stored: StoredGraph) -> Iterator[Arrays]:
     yield {"indptr": np.cumsum(indptr, out=indptr)}
     for start, stop in pairwise([*np.searchsorted(indptr, np.arange(0, indptr[-1], _SORTED_EDGES)), size]):
         batches = (_arrays(stored, rows) for rows in scan_edges(stored, _columns(stored), range(size), of))
-        found = _joined(
+        found = joined_arrays(
             [_taken(each, (each["sources"] >= start) & (each["sources"] < stop)) for each in batches]
         )
         yield _taken(found, found.pop("sources").argsort(kind="stable"))
@@ -92,7 +88,7 @@ class Outgoing:
         is_replaced, _ = among(
             old["destinations"].astype(np.int64) << 32 | sources[old["rows"]], self._replaced
         )
-        edges = _joined([_taken(old, ~is_replaced), new])
+        edges = joined_arrays([_taken(old, ~is_replaced), new])
         if self._split_times:
             edges["splits"] = np.searchsorted(self._split_times, edges["times"], side="right").astype(np.int8)
         return edges

@@ -89,9 +89,17 @@ class StoredGraph(GraphFiles):
             self.verify_file(name)
 
     def scan(
-        self, table: str, columns: Sequence[str], nodes: range | None = None, of: int = 0
+        self,
+        table: str,
+        columns: Sequence[str],
+        nodes: range | None = None,
+        of: int = 0,
+        near: np.ndarray | None = None,
     ) -> Iterator[pa.RecordBatch]:
-        """The rows of `nodes`, or their incoming `edges`, of one type, in order, a row group at a time."""
+        """The rows of `nodes`, or their incoming `edges`, of one type, in order, a row group at a time.
+
+        Row groups without any of the sorted nodes `near` may be left out. A node's row is its first version.
+        """
         manifest = self.manifest
         nodes = range(manifest.size) if nodes is None else nodes
         ends = ["src"] * (table == "edges" and manifest.is_updated)
@@ -99,7 +107,7 @@ class StoredGraph(GraphFiles):
         rows = (
             batch
             for part, own in self._by_part(nodes).items()
-            for batch in self.base_rows(table, names, of, part, own)
+            for batch in self.base_rows(table, names, of, part, own, near)
         )
         if not manifest.is_updated:
             return rows

@@ -27,9 +27,10 @@ def _comparable(rows: Rows) -> dict[str, pa.Array]:
 
 
 def fingerprint_of(update: Update) -> str:
-    digest = hashlib.sha256()
-    for kind, tables in vars(update).items():
-        for of, rows in tables:
+    is_usual = update.at is None and not update.corrects
+    digest = hashlib.sha256(b"" if is_usual else repr((update.at, update.corrects)).encode())
+    for kind in ("nodes", "edges", "removed_nodes", "removed_edges"):
+        for of, rows in getattr(update, kind):
             columns = _comparable(rows)
             digest.update(repr((kind, of, list(columns), len(rows))).encode())
             for values in columns.values():

@@ -228,6 +228,14 @@ def write_arrays(folder: Path, pieces: Iterable[Mapping[str, np.ndarray]]) -> No
     (folder / _LAYOUT).write_text(json.dumps(layout))
 
 
+def joined_arrays(pieces: Iterable[Mapping[str, np.ndarray]]) -> Arrays:
+    """What `write_arrays` would write, in memory."""
+    found = dict[str, list[np.ndarray]]()
+    for name, array in (pair for piece in pieces for pair in piece.items()):
+        found.setdefault(name, []).append(array)
+    return {name: np.concatenate(arrays) for name, arrays in found.items()}
+
+
 def open_arrays(folder: Path) -> dict[str, np.ndarray]:
     layout = json.loads((folder / _LAYOUT).read_text())
     return {name: mapped(folder / name, dtype, tuple(shape)) for name, (dtype, shape) in layout.items()}

@@ -45,3 +45,18 @@ def union(*values: np.ndarray) -> np.ndarray:
 def reversed_pairs(pairs: np.ndarray) -> np.ndarray:
     """A pair is an edge's ends as one number, `dst << 32 | src`. Pairs sort as the files' rows do."""
     return (pairs & LOW_HALF) << 32 | pairs >> 32
+
+
+def timed_keys(nodes: np.ndarray, times: np.ndarray | float) -> np.ndarray:
+    """Keys that sort by node and then by time, as NumPy sorts complex numbers."""
+    keys = nodes.astype(np.complex128)
+    keys.imag = times
+    return keys
+
+
+def latest_by(
+    keys: np.ndarray, nodes: np.ndarray, times: np.ndarray | float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each node has one of the sorted `timed_keys` up to its time, and the place of its last."""
+    places = keys.searchsorted(timed_keys(nodes, times), side="right") - 1
+    return (places >= 0) & (keys[places].real == nodes) if len(keys) else places >= 0, places

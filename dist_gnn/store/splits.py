@@ -10,18 +10,20 @@ from dist_gnn.store.changes import changed_since, changed_values, pairs_of, remo
 from dist_gnn.store.manifest import HELD_OUT_INDEX
 from dist_gnn.store.node_arrays import node_hashes, node_times, node_types
 from dist_gnn.store.old_formats import hashed_splits_of_format_1, lacks_reverse_splits, reverse_split_finder
+from dist_gnn.store.query_labels import given_labels
 from dist_gnn.store.reader import StoredGraph, split_codes
 from dist_gnn.store.sorted_arrays import NONE
 from dist_gnn.store.target import View
 from dist_gnn.store.times import scan_edges
 from dist_gnn.tables.schema import NO_SPLIT, VAL
+from dist_gnn.tables.values import decoded
 
 
 def labelled_nodes(
     stored: StoredGraph, columns: Sequence[str], nodes: range | None = None
 ) -> Iterator[tuple[pa.RecordBatch, pa.Array, np.ndarray]]:
     """The rows of the target type among these nodes, with their labels and splits."""
-    given = stored.target.labels
+    given = given_labels(stored)
     for rows in stored.scan("nodes", ["label", "split", *columns], nodes, stored.target.node_type):
         own = rows["node"].to_numpy()
         labels, splits = given.lookup(own) if given else (rows["label"], split_codes(rows["split"]))
@@ -42,7 +44,7 @@ def node_examples(
     stored: StoredGraph, columns: Sequence[str], nodes: range | None = None
 ) -> Iterator[tuple[pa.RecordBatch, pa.Array, np.ndarray, np.ndarray | None]]:
     """`labelled_nodes`, and their times. If `labels` has times, a node comes once for each of its rows."""
-    given = stored.target.labels
+    given = given_labels(stored)
     for rows, labels, splits in labelled_nodes(stored, columns, nodes):
         if not stored.manifest.time:
             yield rows, labels, splits, None
@@ -52,7 +54,7 @@ def node_examples(
         if given and given.times is not None and len(own):
             listed = slice(*np.searchsorted(given.nodes, [own[0], own[-1] + 1]))
             rows = rows.take(np.searchsorted(own, given.nodes[listed]))
-            labels = given.labels[listed]
+            labels = decoded(given.labels[listed])
             splits = given.splits[listed]
             times = given.times[listed]
         if stored.target.split_times:
@@ -63,7 +65,7 @@ def node_examples(
 def hidden_nodes(stored: StoredGraph, view: View) -> np.ndarray:
     """A mask over all node numbers. A removed node does not count as hidden."""
     hidden = np.zeros(stored.manifest.size, bool)
-    if view.hides_held_out_nodes and (given := stored.target.labels):
+    if view.hides_held_out_nodes and (given := given_labels(stored)):
         is_stored = given.nodes < len(hidden)  # a base lacks the nodes that updates added
         hidden[given.nodes[is_stored]] = given.splits[is_stored] >= VAL
     elif view.hides_held_out_nodes:

@@ -8,7 +8,7 @@ from dist_gnn.tables.schema import Roles
 
 
 def _width(roles: Roles) -> int:
-    return sum(feature.width for feature in roles.features)
+    return sum(feature.width for feature in roles.inputs)
 
 
 def _by_type(manifest: Manifest) -> dict[str, list[dict[str, Any]]]:

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dist_gnn.tables.query import Query
 from dist_gnn.tables.schema import NO_SPLIT
+from dist_gnn.tables.values import decoded
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class GivenLabels:
         rows = np.searchsorted(self.nodes, nodes).clip(max=len(self.nodes) - 1)
         is_listed = self.nodes[rows] == nodes
         splits = np.where(is_listed, self.splits[rows], np.int8(NO_SPLIT))
-        return self.labels.take(pa.array(rows, mask=~is_listed)), splits
+        return decoded(self.labels.take(pa.array(rows, mask=~is_listed))), splits
 
     @cached_property
     def fingerprint(self) -> str:
@@ -48,12 +50,23 @@ class GivenLabels:
 
 
 @dataclass(frozen=True)
+class QueryLabels:
+    """Which of a query's examples are wanted. `given_labels` computes them."""
+
+    fingerprint: str  # the query's text
+    every: float | None = None
+    at: tuple[float, ...] | None = None  # only these times, all for the test
+    split_times: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
 class Target:
     node_type: int = 0  # for a task on edges, that of the relation's sources
     relation: int = 0
-    labels: GivenLabels | None = None
+    labels: GivenLabels | QueryLabels | None = None
     split_times: tuple[float, float] | None = None  # where `val` and `test` begin; they replace other splits
     held_out_up_to: int | None = None  # a held-out node whose id has a larger hash counts as unlabelled
+    query: Query | None = None
 
     def key_for(self, view: "View") -> tuple[object, ...]:
         """As much of the target as decides what this view hides."""

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_gnn.store.changes import changed_edges, changed_values, find_edges, pairs_of, removed_nodes
+from dist_gnn.store.history import revision_times, times_in, updated_rows
 from dist_gnn.store.key_index import nodes_by_key
 from dist_gnn.store.node_arrays import mapped_arrays, node_times, node_types
 from dist_gnn.store.reader import StoredGraph
@@ -93,6 +94,7 @@ def timed_tables(stored: StoredGraph) -> list[tuple[NodeType | Relation, str, in
 def _own_times(stored: StoredGraph) -> Iterator[np.ndarray]:
     for _, table, of in timed_tables(stored):
         yield from (rows["time"].to_numpy() for rows in stored.scan(table, ["time"], of=of))
+    yield from (times for _, times in revision_times(stored))
 
 
 def first_and_last(pieces: Iterable[np.ndarray]) -> tuple[float, float]:
@@ -109,6 +111,13 @@ def _changed_times(stored: StoredGraph) -> Iterator[np.ndarray]:
             yield node_times(stored)[changed_values(stored, of, "time")[0]]
         else:
             yield changed_edges(stored, of, ["time"])[1]["time"].to_numpy()
+    for of, own in enumerate(stored.manifest.node_types):
+        guards = [each.stored_name for each in own.roles.guards]
+        batches = [updated_rows(stored, of, guards)]
+        for name in guards:
+            nodes, values = changed_values(stored, of, name)
+            batches.append(pa.record_batch({"node": nodes, name: values}).filter(stored.are_alive()[nodes]))
+        yield from (times for rows in batches for _, times in times_in(rows, own.roles))
 
 
 def time_span(stored: StoredGraph) -> tuple[float, float]:

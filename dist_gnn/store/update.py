@@ -20,13 +20,15 @@ from dist_gnn.store.manifest import MAX_NODES, AppliedUpdate, Manifest, Version,
 from dist_gnn.store.reader import StoredGraph, split_codes, split_names
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.sorted_arrays import among, reversed_pairs, sorted_among, union
+from dist_gnn.store.times import latest_time
 from dist_gnn.store.writer import DataFolder, GraphWriter
 from dist_gnn.tables.labels import labels_like, later_labels
-from dist_gnn.tables.named import by_name
+from dist_gnn.tables.named import Named, by_name, edges_by_name
 from dist_gnn.tables.pieces import ROW_NUMBER
 from dist_gnn.tables.rows import LabelText, RowReader, Rows, used_columns
 from dist_gnn.tables.schema import NO_SPLIT, NO_TIME, TRAIN
 from dist_gnn.tables.source import Source, Table
+from dist_gnn.tables.times import time_text
 
 log = logging.getLogger("dist_gnn")
 
@@ -70,6 +72,8 @@ class Update:
     edges: Tables
     removed_nodes: Tables
     removed_edges: Tables
+    at: float | None = None  # when its changes to stored rows become known
+    corrects: bool = False  # they were always so
 
 
 def read_update(
@@ -83,26 +87,22 @@ def read_update(
         for of, each in enumerate(manifest.node_types)
         if "label" in each.roles.names or len(manifest.node_types) == 1
     ]
-    of_types = manifest.type_names, types[0] if len(types) == 1 else None
-    of_relations = manifest.relation_names, manifest.only_relation
+    of_types = partial(by_name, names=manifest.type_names, default=types[0] if len(types) == 1 else None)
+    of_relations = partial(edges_by_name, schema=manifest, default=manifest.only_relation)
 
-    def all_of(read: Callable[[int, Source], Rows], given: Any, flag: str, names: Any) -> Tables:
-        return [(of, rows) for of, source in by_name(given, flag, *names) if len(rows := read(of, source))]
+    def all_of(read: Callable[[int, Source], Rows], tables: Named) -> Tables:
+        return [(of, rows) for of, source in tables if len(rows := read(of, source))]
 
     return Update(
-        all_of(partial(_new_rows, stored, reader, "nodes"), nodes, "--nodes", of_types),
-        all_of(partial(_new_rows, stored, reader, "edges"), edges, "--edges", of_relations),
+        all_of(partial(_new_rows, stored, reader, "nodes"), of_types(nodes, "--nodes")),
+        all_of(partial(_new_rows, stored, reader, "edges"), of_relations(edges, "--edges")),
         all_of(
             lambda of, source: reader.keys(manifest.node_types[of], source),
-            remove_nodes,
-            "--remove-nodes",
-            of_types,
+            of_types(remove_nodes, "--remove-nodes"),
         ),
         all_of(
             lambda of, source: reader.keys(manifest.relations[of], source, with_times=True),
-            remove_edges,
-            "--remove-edges",
-            of_relations,
+            of_relations(remove_edges, "--remove-edges"),
         ),
     )
 
@@ -204,6 +204,9 @@ def _write(delta: Delta, folder: DataFolder, staging: Path) -> Version:
     counts = _counts(delta)
     files = {("nodes", of): _node_rows(delta, of) for of in range(len(manifest.node_types))}
     files |= {("edges", of): _edge_rows(delta, of) for of in range(len(manifest.edge_types))}
+    for of in range(len(manifest.node_types)):
+        schema = stored.schema("history", of)
+        files["history", of] = delta.versions.get(of, pa.RecordBatch.from_pylist([], schema)).cast(schema)
     kept = _last_unmerged(manifest, sum(map(len, files.values())))
     total = 0
     for (table, of), rows in files.items():
@@ -227,7 +230,13 @@ def _write(delta: Delta, folder: DataFolder, staging: Path) -> Version:
 
 def apply_update(stored: StoredGraph, update: Update, applied: AppliedUpdate, drop_unknown: bool) -> None:
     manifest = stored.manifest
-    delta = Delta(stored, drop_unknown)
+    if update.at is not None and update.at <= (latest := latest_time(stored)):
+        log.warning(
+            "--at is not after the graph's latest time, %s. Changed rows are known from just after that. "
+            "--correct would rewrite the past.",
+            time_text(latest, manifest.time),
+        )
+    delta = Delta(stored, drop_unknown, at=update.at, corrects=update.corrects)
     delta.remove(update.removed_nodes, update.removed_edges)
     delta.add(update.nodes, update.edges)
     delta.resolve()

@@ -10,8 +10,13 @@ from dist_gnn.errors import UserError
 
 
 @contextmanager
-def connect(folder: Path | None = None, memory: int = 2**31) -> Iterator[duckdb.DuckDBPyConnection]:
-    """An in-memory database of one thread, which spills to `folder` and never downloads an extension."""
+def connect(
+    folder: Path | None = None, memory: int = 2**31, file: str | None = None
+) -> Iterator[duckdb.DuckDBPyConnection]:
+    """A database of one thread, which spills to `folder` and never downloads an extension.
+
+    A file is read-only.
+    """
     config = {
         "memory_limit": f"{memory}B",
         "temp_directory": str(folder or ""),
@@ -20,11 +25,12 @@ def connect(folder: Path | None = None, memory: int = 2**31) -> Iterator[duckdb.
         "autoload_known_extensions": "false",
     }
     try:
-        with duckdb.connect(config={**config}) as database:
+        with duckdb.connect(file or ":memory:", read_only=bool(file), config={**config}) as database:
             database.execute("SET enable_progress_bar = false")
             yield database
     except duckdb.OutOfMemoryException as error:
         cause = str(error).splitlines()[0]
         raise UserError(f"{cause}. Raise --memory, or give --scratch a larger disk.") from error
     except duckdb.IOException as error:
-        raise UserError(f"{str(error).splitlines()[0]}. Give --scratch a disk with more room.") from error
+        remedy = "Close other programs that write to it" if file else "Give --scratch a disk with more room"
+        raise UserError(f"{str(error).splitlines()[0]}. {remedy}.") from error

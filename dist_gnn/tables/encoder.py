@@ -184,7 +184,7 @@ class Tally:
         mean = self._moments.mean
         spread = self._moments.spread
         spread = np.where(spread > 1e-12 * np.abs(mean), spread, np.maximum(np.abs(mean), 1))
-        gaps = bool((self._moments.count < self._rows).any())
+        gaps = bool((self._moments.count < self._rows).any() or self.feature.known_at)
         return self._days.encoding(
             ColumnEncoding(feature=self.feature, mean=mean.tolist(), spread=spread.tolist(), flags_gaps=gaps)
         )

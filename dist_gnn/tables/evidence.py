@@ -55,7 +55,7 @@ class Evidence:
         distinct = len(self._hashes)
         if distinct == _SKETCH_SIZE:
             distinct = int(_SKETCH_SIZE * 2.0**64 / float(self._hashes[-1]))
-        return 10 <= self.values < 1.15 * distinct
+        return 10 <= (self.words or self.values) < 1.15 * distinct
 
     def add(self, column: pa.Array, as_words: bool, closely: bool) -> None:
         """Adds some rows. Distinct numbers are counted only with `closely`."""

@@ -89,8 +89,8 @@ def as_feature(column: pa.Array, feature: Feature) -> pa.Array:
             return text
         return pa.FixedSizeListArray.from_arrays(embedded(text, feature).reshape(-1), feature.width)
     if feature.kind == "category":
-        text = as_text(column)  # 3 is one category, whether it came as 3 or as 3.0
-        return pc.coalesce(as_integers(text).cast(pa.string()), text)
+        text = as_text(column) if feature.rewrite else without_nulls(as_text(column))
+        return pc.coalesce(as_integers(text).cast(pa.string()), text)  # 3 and 3.0 are one category
     values = as_kind(column, feature.kind, feature.spelling)
     if feature.kind != "number":
         return values.cast(DATE_TYPE if feature.kind == "date" else pa.bool_(), safe=False)
@@ -145,7 +145,7 @@ def _kind_of_words(name: str, seen: Evidence, is_untyped: bool, is_named: bool) 
     return "list" if always("bare") and len(seen.widths) == 1 and is_vector else "category"
 
 
-def _kind_of(table: Table, name: str, seen: Evidence, is_named: bool) -> Kind:
+def kind_of_column(table: Table, name: str, seen: Evidence, is_named: bool) -> Kind:
     example = seen.example
     if is_spark_vector(example) or is_list(example):
         items = decoded(example.flatten()) if is_list(example) else example  # type: ignore[union-attr]
@@ -180,7 +180,7 @@ def describe_features(
             log.warning("The column %r of %s is empty, so it is left out.", name, table.name)
             continue
         is_declared = name in categorical or any(map(pa.types.is_dictionary, table.types(name)))
-        kind = "category" if is_declared else _kind_of(table, name, seen, is_named)
+        kind = "category" if is_declared else kind_of_column(table, name, seen, is_named)
         if kind == "category" and seen.is_nearly_unique and not is_named:
             log.warning(
                 "The text column %r has nearly a value per row, so it is left out. "

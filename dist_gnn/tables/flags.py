@@ -5,14 +5,14 @@ from typing import Any
 
 from dist_gnn.errors import UserError, listed
 from dist_gnn.tables.schema import plain
-from dist_gnn.tables.schema_file import EdgeSchema, NodeSchema, SchemaFile, TableSchema
+from dist_gnn.tables.schema_file import EdgeSchema, NodeSchema, SchemaFile, TableSchema, joined_names
 
 TABLE_FLAGS = {  # with their defaults
     **dict.fromkeys(
         ["nodes", "edges", "features", "edge_features", "node_header", "edge_header", "direction"]
     ),
     **dict.fromkeys(["label_column", "split_column", "graph_column", "weight_column"]),
-    **dict.fromkeys(["time_column", "edge_time_column"]),
+    **dict.fromkeys(["time_column", "edge_time_column", "relation_column"]),
     **dict.fromkeys(["exclude", "categorical", "text"], ()),
     **{"id_column": "id", "src_column": "src", "dst_column": "dst", "directed": False},
 }
@@ -57,6 +57,10 @@ def refuse_table_flags(flags: Mapping[str, Any]) -> None:
 def schema_of_flags(flags: Mapping[str, Any]) -> SchemaFile:
     if flags["edges"] is None:
         raise UserError("Give an edge table with --edges, or several tables with --schema.")
+    flags = {
+        **flags,
+        **{name: joined_names(flags[name]) for name in ("id_column", "src_column", "dst_column")},
+    }
     if wrong := [
         name
         for name, value in flags.items()
@@ -66,7 +70,7 @@ def schema_of_flags(flags: Mapping[str, Any]) -> SchemaFile:
     if flags["directed"] and flags["direction"] not in (None, "forward"):
         raise UserError(f"--directed means --direction forward, not {flags['direction']}. Keep one.")
     lists = TableSchema(
-        features=flags["edge_features"], categorical=flags["categorical"] or (), text=flags["text"] or ()
+        features=flags["edge_features"], categorical=flags["categorical"] or [], text=flags["text"] or []
     )
     edge_columns = set(map(plain, lists.features or ()))
 
@@ -92,6 +96,7 @@ def schema_of_flags(flags: Mapping[str, Any]) -> SchemaFile:
         src={flags["src_column"]: "node"},
         dst={flags["dst_column"]: "node"},
         weight=flags["weight_column"],
+        relation=flags["relation_column"],
         time=flags["edge_time_column"],
         features=lists.features,
         categorical=share(lists.categorical, True),

@@ -42,7 +42,7 @@ def _as_text(value: Any, is_number: bool) -> str | None:
     return json.dumps(value, default=str)
 
 
-def _as_array(values: list[Any], is_number: bool) -> pa.Array:
+def as_array(values: list[Any], is_number: bool) -> pa.Array:
     """One field's values as a column. Mixed types become text, in which each value keeps its meaning."""
     kinds = {type(value) for value in values if value is not None}
     if len(kinds) <= 1 or (is_number and kinds == {int, float}):
@@ -103,7 +103,7 @@ class JsonRows:
                 raise UserError(
                     f"{self.name}[{nested[0]}]: {field.names[0]!r} is nested. Send a value or a list."
                 )
-            columns[field.names[0]] = _as_array(values, field.is_number)
+            columns[field.names[0]] = as_array(values, field.is_number)
         first_row = {plain(key): value for key, value in self.rows[0].items()} if others else {}
         for name in others[:_SHOWN_OTHERS]:
             value = first_row.get(name)

@@ -1,5 +1,6 @@
 """Which type or relation each of a command's tables is for, as in `--nodes user=users.csv`."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 from dist_gnn.errors import UserError, listed, suggestion
 from dist_gnn.files import Location
 from dist_gnn.tables.json_rows import JsonRows
-from dist_gnn.tables.source import Source
+from dist_gnn.tables.pieces import Copy
+from dist_gnn.tables.schema import Schema
+from dist_gnn.tables.source import Selected, Selection, Source
 
 Named = list[tuple[int, Source]]
 """Tables, each with the number of its type or relation."""
@@ -16,7 +19,9 @@ Named = list[tuple[int, Source]]
 def _is_table(value: Any) -> bool:
     """Whether a mapping's value is a whole table, and not one column."""
     has_rows = isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
-    return has_rows or isinstance(value, str | PathLike | Mapping | JsonRows) or hasattr(value, "columns")
+    return (
+        has_rows or isinstance(value, str | PathLike | Mapping | JsonRows | Copy) or hasattr(value, "columns")
+    )
 
 
 def _is_empty_list(table: Any) -> bool:
@@ -51,4 +56,26 @@ def by_name(given: Any, flag: str, names: Sequence[str], default: int | None) ->
         if name is not None and name not in names:
             raise UserError(f"{flag} has the unknown name {name!r}. {suggestion(str(name), names)}")
         found.append((default or 0, table) if name is None else (names.index(name), table))
+    return found
+
+
+def edges_by_name(given: Any, flag: str, schema: Schema, default: int | None) -> Named:
+    """`by_name`, for edges.
+
+    A table that a `relation` column divides also has a name, and goes to all its relations.
+    """
+    shared = defaultdict[str, dict[int, tuple[str, str]]](dict)
+    for number, own in enumerate(schema.relations):
+        if own.shared_table:
+            shared[own.shared_table[0]][number] = own.shared_table[1:]
+    names = [*schema.relation_names, *shared]
+    if len(shared) == 1 and all(own.is_link or own.shared_table for own in schema.relations):
+        default = len(names) - 1
+    found: Named = []
+    for number, source in by_name(given, flag, names, default):
+        relations = shared[names[number]] if number >= len(schema.relations) else {}
+        values = [value for _, value in relations.values()]
+        found += [(each, Selected(source, Selection(*own, values))) for each, own in relations.items()] or [
+            (number, source)
+        ]
     return found

@@ -14,10 +14,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dist_gnn.errors import UserError
+from dist_gnn.errors import UserError, without_secrets
 from dist_gnn.files import Location
 from dist_gnn.tables.delimited import first_lines, is_quoted, read_cells
 from dist_gnn.tables.header import find_layout
+from dist_gnn.tables.json_lines import is_json_lines, json_schema, read_json
+from dist_gnn.tables.lakes import lake_reader
 from dist_gnn.tables.schema import plain
 
 # Columns that are used only when asked for.
@@ -68,6 +70,13 @@ class Piece:
             first_row += count
 
 
+@dataclass(frozen=True)
+class Copy:
+    """A table of a database or a lake, as it was copied to files."""
+
+    pieces: list[Piece]
+
+
 def runs_of(sizes: Sequence[int], most: int) -> Iterator[range]:
     """Groups consecutive places into runs of at most `most` in size. A larger item is a run alone."""
     start = 0
@@ -109,9 +118,13 @@ def _refuse_table_formats(source: str, folder: Location, names: Iterable[str]) -
     for name in chain(names, log_files):
         for kind, pattern in _TABLE_LOGS.items():
             if pattern.search(name):
+                remedy = (
+                    "Export its current rows as plain Parquet"
+                    if kind == "Hudi"
+                    else "Give the table's own folder"
+                )
                 raise UserError(
-                    f"{source} is in a {kind} table ({name}), whose files also keep removed rows. "
-                    "Export its current rows as plain Parquet."
+                    f"{source} is in a {kind} table ({name}), whose files also keep removed rows. {remedy}."
                 )
 
 
@@ -119,6 +132,8 @@ def data_files(source: str) -> dict[str, Location]:
     """The data files at a path, by relative name. Names that begin with _ or a dot are skipped."""
     root = Location(source)
     pattern = []
+    if lake_reader(source):
+        return {"": root}
     if root.exists() and not root.is_folder():
         if root.name.endswith(".parquet"):
             _refuse_table_formats(source, root.parent, ())
@@ -191,7 +206,7 @@ def _read_groups(file: Location, groups: range, places: list[int]) -> Iterator[l
                 yield [batch[name] for name in wanted]
 
 
-def _parquet_piece(file: Location) -> Piece:
+def parquet_piece(file: Location) -> Piece:
     with _opened_parquet(file) as parquet:
         schema = parquet.schema_arrow
         sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
@@ -236,10 +251,19 @@ def _constant(text: str, _first_row: int, length: int) -> pa.Array:
 
 
 def file_pieces(source: str, required: Sequence[str], header: Sequence[str] | None) -> Iterator[Piece]:
+    if read := lake_reader(source):  # `partition` copies such a table first. Any other must fit in memory
+        yield memory_piece(pa.Table.from_batches(list(read())), without_secrets(source))
+        return
     for relative_path, file in data_files(source).items():
         with file.open() as handle:
             is_parquet = handle.read(4) == b"PAR1" or file.name.endswith(".parquet")
-        piece = _parquet_piece(file) if is_parquet else _text_piece(file, required, header)
+        if is_json_lines(file):
+            schema, rows = json_schema(file)
+            piece: Piece | None = Piece(
+                str(file), schema.names, schema.types, partial(read_json, file, schema), rows
+            )
+        else:
+            piece = parquet_piece(file) if is_parquet else _text_piece(file, required, header)
         if piece is None:
             continue
         # Hive keeps some columns in folder names: `split=train/part-0.parquet`.

@@ -8,6 +8,7 @@ import logging
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -16,12 +17,23 @@ from dist_gnn.errors import UserError
 from dist_gnn.tables.evidence import spelling_of_new_rows
 from dist_gnn.tables.features import as_feature
 from dist_gnn.tables.json_rows import JsonField, JsonRows
+from dist_gnn.tables.keys import key_parts
+from dist_gnn.tables.labels import label_text
 from dist_gnn.tables.masks import mask_columns, read_splits, split_columns
 from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
 from dist_gnn.tables.schema import NO_TIME, NodeType, Relation, Roles, Schema, plain
-from dist_gnn.tables.source import Chunk, Source, Table
+from dist_gnn.tables.source import Chunk, Selected, Source, Table
 from dist_gnn.tables.times import as_times, first_values, kind_of, refuse_other_units, span_of
-from dist_gnn.tables.values import as_integers, as_keys, as_text, as_weights, decoded, is_text, link_keys
+from dist_gnn.tables.values import (
+    as_integers,
+    as_keys,
+    as_text,
+    as_weights,
+    decoded,
+    is_list,
+    is_text,
+    link_keys,
+)
 
 log = logging.getLogger("dist_gnn")
 
@@ -38,7 +50,8 @@ def link_role(relation: int) -> str:
 
 def used_columns(table: Table, roles: Roles) -> list[str]:
     splits = split_columns(table, roles.names.get("split"))
-    return [*roles.names.values(), *splits, *(feature.name for feature in roles.features)]
+    parts = [part for name in roles.names.values() for part in table.parts(name)]
+    return [*roles.names.values(), *parts, *splits, *(feature.name for feature in roles.features)]
 
 
 def convert(
@@ -54,7 +67,7 @@ def convert(
             if role in _KEY_ROLES:
                 columns[role] = as_keys(column, allows_empty_ends and role != "id")
             elif role.startswith("link"):
-                columns[role] = link_keys(column)
+                columns[role] = label_text(column) if is_list(column) else link_keys(column)
             elif role == "split":
                 columns[role] = pa.array(read_splits(chunk, name))
             elif role == "weight":
@@ -106,6 +119,18 @@ class Rows:
                 return chunk.describe(row)
             row -= len(chunk)
         raise IndexError(row)
+
+    def exploded(self, link: str) -> tuple[np.ndarray, "Rows"]:
+        """As `Chunk.exploded`, for a link's role."""
+        name = self.roles.names[link]
+        found = [chunk.exploded(name) for chunk in self.chunks]
+        if all(new is old for (_, new), old in zip(found, self.chunks, strict=True)):
+            return np.arange(len(self)), self
+        starts = accumulate(map(len, self.chunks), initial=0)
+        rows = np.concatenate([own + start for (own, _), start in zip(found, starts, strict=False)])
+        chunks = [chunk for _, chunk in found]
+        keys = joined([convert(chunk, Roles({link: name}))[link] for chunk in chunks])
+        return rows, replace(self, chunks=chunks, columns={link: keys})
 
     def refuse(self, role: str, is_wrong: np.ndarray, problem: str) -> None:
         if is_wrong.any():
@@ -203,9 +228,14 @@ def _json_fields(
             names, is_number, is_optional=role in optional, default=1 if role == "weight" else None
         )
 
-    features = [JsonField((each.name,), each.kind == "number") for each in stored.features]
+    features = [
+        JsonField((each.name,), each.kind == "number", is_optional=bool(each.known_at or each.is_guard))
+        for each in stored.features
+    ]
     fields = [role_field(role) for role in (*keys, *others)] + features
-    return [field for field in fields if field.names]
+    keys_of_several = [name for field in fields for name in field.names if "," in name]
+    parts = [JsonField((part,)) for name in keys_of_several for part in key_parts(name)]
+    return [field for field in (*parts, *fields) if field.names]
 
 
 @dataclass(frozen=True)
@@ -227,11 +257,15 @@ class RowReader:
         optional: Collection[str] = (),
     ) -> Rows:
         what = f"the {what} table"
+        source, selection = (
+            (source.source, source.selection) if isinstance(source, Selected) else (source, None)
+        )
         if isinstance(source, list) and source and isinstance(source[0], Mapping):
             source = JsonRows(what, source)
         if isinstance(source, JsonRows):
-            source = source.piece(_json_fields(stored, keys, others, ["label", "split", "weight", *optional]))
-        table = _open(source, what, keys, stored)
+            fields = _json_fields(stored, keys, others, ["label", "split", "weight", *optional])
+            source = source.piece([*fields, *([JsonField((selection.column,))] if selection else [])])
+        table = _open(Selected(source, selection) if selection else source, what, keys, stored)
         roles = _match(table, stored, keys, others)
         read = labels(table, roles.names["label"]) if labels and "label" in roles.names else as_text
         used = used_columns(table, roles)
@@ -330,9 +364,8 @@ class RowReader:
     def _refuse_unread_times(self, rows: Rows, stored: Roles) -> None:
         """Refuses an unused column that looks like times. Without them, examples would see their future."""
         features = [each.name for each in stored.features]
-        known = set(
-            map(plain, [*stored.names.values(), *stored.unused, *features, *rows.roles.names.values()])
-        )
+        used = used_columns(rows.table, rows.roles)
+        known = set(map(plain, [*stored.names.values(), *stored.unused, *features, *used]))
         for name in rows.table.columns:
             if plain(name) in known or not rows.table.is_in_every_file(name):
                 continue

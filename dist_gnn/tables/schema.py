@@ -40,6 +40,8 @@ class Feature:
     text_model: str | None = None  # the model that embeds the text; without a model, words are hashed
     revision: str | None = None  # of that model
     rewrite: tuple[str, str] | None = None  # a pattern and its replacement, for text before it is read
+    known_at: str | None = None  # the stored name of its guard
+    is_guard: bool = False  # a column of times, until which other features are gaps. It is no input
 
     @property
     def is_vector(self) -> bool:
@@ -75,6 +77,14 @@ class Roles:
     time_kind: TimeKind | None = None  # None if the times come from a link, or all are gaps
     time_spelling: str | None = None
     unused: tuple[str, ...] = ()  # the table's other columns
+
+    @property
+    def inputs(self) -> list[Feature]:
+        return [each for each in self.features if not each.is_guard]
+
+    @property
+    def guards(self) -> list[Feature]:
+        return [each for each in self.features if each.is_guard]
 
 
 class EdgeType(NamedTuple):
@@ -143,6 +153,7 @@ class Relation(RelationShape):
     merge: Literal["max", "sum"]
     roles: Roles
     is_link: bool = False  # a foreign key in the table of `src`
+    shared_table: tuple[str, str, str] | None = None  # its table's name, and the column and value of its rows
 
 
 def metagraph_of(type_names: Sequence[str], relations: Sequence[RelationShape]) -> Metagraph:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, get_args
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from dist_gnn.config import parse_yaml
 from dist_gnn.errors import UserError, shown, suggestion
@@ -23,12 +23,18 @@ _OTHER_NAMES = {  # synonyms of keys, for suggestions that similar spelling woul
     **dict.fromkeys(["tables", "types"], "nodes"),
     **dict.fromkeys(["timestamp", "date", "time_column"], "time"),
     "relations": "edges",
+    "query": "sql",
 }
 
 
 def _names(given: Any) -> Any:
     """Accepts the text `a,b` for a list of names."""
     return [name.strip() for name in given.split(",") if name.strip()] if isinstance(given, str) else given
+
+
+def joined_names(given: Any) -> Any:
+    """Accepts a list of columns for a key."""
+    return ",".join(map(str, given)) if isinstance(given, list | tuple) else given
 
 
 Names = Annotated[list[str], BeforeValidator(_names)]
@@ -40,6 +46,7 @@ class _Section(BaseModel):
 
 class TableSchema(_Section):
     table: Any = None
+    sql: str | None = None
     header: Names | None = None
     label: str | None = None  # a role that is not named takes the column of its own name, if there is one
     split: str | None = None
@@ -49,11 +56,17 @@ class TableSchema(_Section):
     categorical: Names = []
     text: Names = []
 
+    @property
+    def has_rows(self) -> bool:
+        return self.table is not None or self.sql is not None
+
 
 class NodeSchema(TableSchema):
-    id: str = "id"
+    id: Annotated[str, BeforeValidator(joined_names)] = "id"
     graph: str | None = None
     links: dict[str, str] = {}  # column: type
+    known_at: dict[str, Names] = {}  # column of times: the columns that are gaps until then
+    add_unknown: bool = False  # as the flag, for this type alone
 
     @property
     def time_from(self) -> str | None:
@@ -68,11 +81,23 @@ class EdgeSchema(TableSchema):
     dst: dict[str, str] | str | None = None
     weight: str | None = None
     direction: Direction | None = None
+    relation: str | None = None  # each value of this column is a relation of its own
 
 
 class SchemaFile(_Section):
     nodes: dict[str, Annotated[NodeSchema, BeforeValidator(lambda given: {} if given is None else given)]]
     edges: dict[str, EdgeSchema] = {}
+    database: str | None = Field(default=None, repr=False)
+    _folder: str = ""
+
+    @property
+    def folder(self) -> Location:
+        """What its paths are relative to."""
+        return Location(self._folder or ".")
+
+    def is_in_database(self, table: Any) -> bool:
+        """Beside a database, a file is told by a slash in its path."""
+        return self.database is not None and isinstance(table, str) and "/" not in table
 
     def end(self, name: str, role: str) -> tuple[str, str]:
         """The column and the type of a relation's `src` or `dst`."""
@@ -99,6 +124,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
     key = ".".join(path[:3])
     if problem["type"] == "missing":
         return f"The key {key} is missing. Add it."
+    if problem["type"] == "extra_forbidden" and path[::2] == ["edges", "known_at"]:
+        return f"{key}: known_at is for types. List this table under `nodes`, with its two ends as `links`."
     if problem["type"] == "extra_forbidden":
         section = SchemaFile if len(path) == 1 else NodeSchema if path[0] == "nodes" else EdgeSchema
         word = path[-1].lower()
@@ -107,10 +134,9 @@ def _explain(problem: Mapping[str, Any]) -> str:
     reason = problem["msg"]
     if problem["type"] in ("model_type", "dict_type"):
         examples = {"links": "{buyer: user}", "src": "{buyer: user}", "dst": "{item: product}"}
+        examples["known_at"] = "{landed: [delay]}"
         example = "{user: {table: users.csv}}" if len(path) == 1 else "{table: users.csv}"
         reason = f"Write it as a mapping, such as {examples.get(key.split('.')[-1], example)}"
-    if path[-1] == "id" and isinstance(problem["input"], list):
-        reason = "An id is one column. Join these into one, or number the rows with id: '@row'"
     if problem["type"] == "literal_error":
         reason = suggestion(str(problem["input"]), get_args(Direction)).rstrip(".")
     return f"Bad value {shown(problem['input'])} for {key}. {reason}" + "." * (not reason.endswith("?"))
@@ -122,14 +148,14 @@ def _check_names(schema: SchemaFile) -> None:
     types = dict[str, str]()  # by the key that names each
     links = []
     for name, own in schema.nodes.items():
-        if own.table is None and (given := sorted(own.model_fields_set - {"table"})):
+        if not own.has_rows and (given := sorted(own.model_fields_set - {"table", "sql"})):
             raise UserError(
                 f"nodes.{name}.{given[0]} needs nodes.{name}.table. Add it, or write {name}: {{}}."
             )
         types |= {f"nodes.{name}.links.{column}": its_type for column, its_type in own.links.items()}
         links += [f"{name}.{column}" for column in own.links]
     for name, relation in schema.edges.items():
-        if relation.table is None:
+        if not relation.has_rows:
             raise UserError(f"The key edges.{name}.table is missing. Add it.")
         if name in links:
             raise UserError(f"edges.{name} has the name of a link. Rename it.")
@@ -142,7 +168,7 @@ def _check_names(schema: SchemaFile) -> None:
                 f"{its_type}: {{}} under nodes."
             )
     for name, own in schema.nodes.items():
-        if own.table is None and name not in types.values():
+        if not own.has_rows and name not in types.values():
             raise UserError(
                 f"nodes.{name} has no table, and no link or edge names it. Give it one, or drop it."
             )
@@ -185,8 +211,11 @@ def _resolve_path(file: Location, table: Any) -> Any:
     return (file.parent / table).uri if is_relative else table
 
 
-def read_schema(source: Any) -> SchemaFile:
-    """Reads a schema from a YAML file or a mapping. A mapping's tables may also be in memory."""
+def read_schema(source: Any, is_whole: bool = True) -> SchemaFile:
+    """Reads a schema from a YAML file or a mapping. A mapping's tables may also be in memory.
+
+    An update's schema need not be whole, as only its tables are used.
+    """
     file = None if isinstance(source, Mapping) else Location(source)
     if file and not file.info().is_file:
         raise UserError(f"The schema {source} is not a file. Check the path.")
@@ -197,16 +226,24 @@ def read_schema(source: Any) -> SchemaFile:
         if not isinstance(content, Mapping):
             raise UserError("It holds no schema. It needs a key `nodes`, with a type on each line below it.")
         try:
-            schema = SchemaFile.model_validate(content)
+            schema = SchemaFile.model_validate(content if is_whole else {"nodes": {}, **content})
         except ValidationError as error:
             problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
             raise UserError(_explain(problems[0])) from None
-        _check_names(schema)
-        _check_inherited_times(schema)
-        for section in (schema.nodes, schema.edges) if file else ():
+        if is_whole:
+            _check_names(schema)
+            _check_inherited_times(schema)
+        for section in (schema.nodes, schema.edges):
             for name, own in section.items():
-                if file and own.table is not None:
+                if own.table is not None and own.sql is not None:
+                    raise UserError(f"{name} has both `table` and `sql`. Keep one.")
+                if file and own.table is not None and not schema.is_in_database(own.table):
                     section[name] = own.model_copy(update={"table": _resolve_path(file, own.table)})  # type: ignore[assignment]
+        if file:
+            schema = schema.model_copy(
+                update={"database": schema.database and _resolve_path(file, schema.database)}
+            )
+            schema._folder = file.parent.uri
     except UserError as error:
         raise UserError(f"{file or 'The schema'}: {error}") from None
     return schema

@@ -3,20 +3,23 @@
 import difflib
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError, listed, shown, without_secrets
+from dist_gnn.tables.keys import as_key_lists, joined_key, key_part, key_parts
 from dist_gnn.tables.pieces import (
     ROW_NUMBER,
     SAVED_INDEX,
+    Copy,
     Piece,
     column_name,
     data_files,
@@ -26,10 +29,31 @@ from dist_gnn.tables.pieces import (
     second_name,
 )
 from dist_gnn.tables.schema import plain
-from dist_gnn.tables.spelling import BadValue
+from dist_gnn.tables.spelling import BadValue, refuse
+from dist_gnn.tables.values import as_text
 
 Source = Any
 """A path, glob or URI; a pandas DataFrame; or an Arrow table."""
+
+
+class Selection(NamedTuple):
+    """The rows of an edge table that belong to one relation."""
+
+    column: str
+    value: str
+    values: Sequence[str]  # of all relations. Any other value is an error
+
+
+@dataclass(frozen=True)
+class Selected:
+    source: Source
+    selection: Selection
+
+
+def relation_values(column: pa.Array) -> pa.Array:
+    values = pc.utf8_trim_whitespace(as_text(column))
+    refuse(values.is_null(), lambda _: "is empty. It names the row's relation.")
+    return values
 
 
 @dataclass(frozen=True)
@@ -40,13 +64,17 @@ class Chunk:
     file: str
     first_row: int
     table: "Table"
+    places: np.ndarray | None = None  # of its rows, counted from `first_row`, unless they are consecutive
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
     def describe(self, row: int) -> str:
-        values = [(name, self.columns[name][row].as_py()) for name in self.table.identity]
+        values = [
+            (name, self.columns[name][row].as_py()) for name in self.table.identity if name in self.columns
+        ]
         keys = ", ".join(f"{name} {shown(value)}" for name, value in values if value is not None)
+        row = row if self.places is None else int(self.places[row])
         return f"{self.file}, row {self.first_row + row + 1}" + (f" ({keys})" if keys else "")
 
     @contextmanager
@@ -57,6 +85,19 @@ class Chunk:
         except BadValue as bad:
             flags = f" Or add {bad.flags.format(name)}" if bad.flags and self.table.takes_flags else ""
             raise UserError(f"{self.describe(bad.row)}: column {name!r} {bad.problem}{flags}") from None
+
+    def take(self, rows: np.ndarray) -> "Chunk":
+        columns = {name: column.take(rows) for name, column in self.columns.items()}
+        return replace(self, columns=columns, places=rows if self.places is None else self.places[rows])
+
+    def exploded(self, link: str) -> tuple[np.ndarray, "Chunk"]:
+        """A row for each key of a link that may hold lists. Also returns the row that each came from."""
+        lists = None if self.table.parts(link) else as_key_lists(self.columns[link])
+        if lists is None:
+            return np.arange(len(self)), self
+        rows = np.repeat(np.arange(len(self)), pc.list_value_length(lists).fill_null(0))
+        chunk = self.take(rows)
+        return rows, replace(chunk, columns=chunk.columns | {link: lists.flatten()})
 
     def slices(self, rows: int) -> Iterator["Chunk"]:
         for start in range(0, len(self), rows):
@@ -86,17 +127,23 @@ class Table:
     def __init__(
         self, source: Source, what: str, required: dict[str, str], header: Sequence[str] | None = None
     ) -> None:
+        self._selection = source.selection if isinstance(source, Selected) else None
+        source = source.source if isinstance(source, Selected) else source
         required = {column_name(name): flag for name, flag in required.items()}
         self.takes_flags = any(required.values())
         if isinstance(source, str | PathLike):
             self.name = without_secrets(str(source))
-            self._pieces = list(file_pieces(str(source), [*required], header))
+            self._pieces = list(
+                file_pieces(str(source), [part for name in required for part in key_parts(name)], header)
+            )
         else:
-            self._pieces = [source if isinstance(source, Piece) else memory_piece(source, what)]
+            pieces = source.pieces if isinstance(source, Copy) else [source]
+            self._pieces = [each if isinstance(each, Piece) else memory_piece(each, what) for each in pieces]
             self.name = self._pieces[0].name
         if not self._pieces:
             raise UserError(f"{self.name} is empty. It needs a header with {listed(required)}, and rows.")
         self._earlier_rows = 0
+        self._parts = dict[str, list[str]]()  # of the keys of several columns that were asked for
         self._by_plain = {ROW_NUMBER: ROW_NUMBER}
         self._types: dict[str, set[pa.DataType | None]] = {ROW_NUMBER: {pa.int64()}}
         for piece in self._pieces:
@@ -120,6 +167,11 @@ class Table:
         return next((tuple(piece.columns) for piece in self._pieces if not piece.has_header), ())
 
     @property
+    def selected_values(self) -> Sequence[str]:
+        """The values of the column that divides it into relations."""
+        return self._selection.values if self._selection else ()
+
+    @property
     def stores_row_numbers(self) -> bool:
         """Whether it has a column called `@row`, which then takes the place of the rows' own numbers."""
         return any(ROW_NUMBER in piece.columns for piece in self._pieces)
@@ -133,11 +185,25 @@ class Table:
         return None in self._types[column]
 
     def find(self, name: str) -> str | None:
-        return self._by_plain.get(plain(column_name(name)))
+        """The table's name for a column, or for a key of several columns."""
+        found = self._by_plain.get(plain(column_name(name)))
+        if found is None and "," in name and all(parts := list(map(self.find, key_parts(name)))):
+            found = ",".join(map(str, parts))
+            self._parts[found] = list(map(str, parts))
+            self._types[found] = {pa.string()}
+        return found
+
+    def parts(self, name: str) -> list[str]:
+        """The columns of a key of several. Any other column has none."""
+        return self._parts.get(self.find(name) or "", [])
+
+    def _stored(self, columns: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(part for name in columns for part in self.parts(name) or [name]))
 
     def require(self, name: str, flag: str = "") -> str:
         if (found := self.find(name)) is not None:
             return found
+        name = next(part for part in key_parts(name) if self.find(part) is None)
         if twin := next((each for each in self.columns if plain(second_name(each)) == plain(name)), None):
             raise UserError(f"--src-column and --dst-column are both {twin!r}. Name the two ends of an edge.")
         remedy = f"Name the right one with {flag}." if flag else "Add it."
@@ -157,7 +223,7 @@ class Table:
     def _require_in_every_file(self, columns: Sequence[str]) -> None:
         for piece in self._pieces:
             present = _present(piece)
-            if missing := [name for name in columns if plain(name) not in present]:
+            if missing := [name for name in self._stored(columns) if plain(name) not in present]:
                 remedy = "Give all files the same columns."
                 if piece.types is None:
                     remedy += " Each needs its own header"
@@ -188,7 +254,30 @@ class Table:
         return portions
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
-        wanted = list(dict.fromkeys([*self.identity, *columns]))
+        selection = self._selection
+        asked = [*self.identity, *columns, *([self.require(selection.column)] if selection else [])]
+        for chunk in self._stored_chunks(self._stored(asked)):
+            for name in filter(self.parts, dict.fromkeys(asked)):
+                parts = []
+                for part in self.parts(name):
+                    with chunk.column(part) as column:
+                        parts.append(key_part(column))
+                chunk.columns[name] = joined_key(parts)
+            if selection:
+                with chunk.column(asked[-1]) as column:
+                    values = relation_values(column)
+                    refuse(
+                        pc.invert(pc.is_in(values, pa.array(selection.values))),
+                        lambda row, values=values: (  # type: ignore[misc]
+                            f"holds {values[row]}, which is no relation of the graph. "
+                            "Mend it, or partition again."
+                        ),
+                    )
+                chunk = chunk.take(np.flatnonzero(pc.equal(values, selection.value)))
+            if len(chunk):
+                yield chunk
+
+    def _stored_chunks(self, wanted: Sequence[str]) -> Iterator[Chunk]:
         earlier_rows = self._earlier_rows
         self._require_in_every_file(wanted)
         for piece in self._pieces:

@@ -110,3 +110,13 @@ def time_column(times: np.ndarray, kind: TimeKind | None) -> pa.Array:
 def time_text(time: float, kind: TimeKind | None) -> str:
     value = time_column(np.array([time]), kind)[0].as_py()
     return "no time" if value is None else str(value).removesuffix(" 00:00:00").removesuffix(".0")
+
+
+def guard_times(column: pa.Array) -> np.ndarray:
+    """A guard's stored column as times. An empty one is infinite: its values are not yet known."""
+    column = column.cast(pa.int64()) if is_date(column) else column
+    return column.cast(pa.float64(), safe=False).fill_null(np.inf).to_numpy()
+
+
+def next_time(time: float, kind: TimeKind | None) -> float:
+    return time + 1 if kind == "date" else float(np.nextafter(time, np.inf))

@@ -258,15 +258,7 @@ def twin_warnings(words: Iterable[str], what: str) -> list[str]:
 def link_keys(column: pa.Array) -> pa.Array:
     """A foreign key's ids, and null where a row has none. Databases write that as \\N."""
     keys = as_keys(column, allow_empty=True)
-    if not is_text(keys):
-        return keys
-    refuse(
-        pc.match_substring_regex(keys, r"""^(\[(\d+|'.*'|".*"|[^\]]*,.*)?\]|\{[^}]*,.*\})$"""),
-        lambda row: (
-            f"holds the list {keys[row]}, but a link holds one id. Give its items as a table of edges."
-        ),
-    )
-    return without_nulls(keys)
+    return without_nulls(keys) if is_text(keys) else keys
 
 
 def are_gaps(keys: pa.Array) -> np.ndarray:

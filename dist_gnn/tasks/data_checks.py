@@ -12,6 +12,7 @@ from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import node_examples
 from dist_gnn.tables.outliers import Magnitudes
+from dist_gnn.tables.query import model_inputs
 from dist_gnn.tables.schema import Feature, Roles
 from dist_gnn.tasks.objectives.classes import MAX_CLASSES
 
@@ -76,8 +77,8 @@ def _labelled_rows(
 def _leaking_columns(stored: StoredGraph, runs: Sequence[range]) -> list[str]:
     features = [
         each
-        for each in stored.target_type.roles.features
-        if each.width <= _WIDEST_LIST and each.kind != "text"
+        for each in model_inputs(stored.manifest, stored.target.node_type, stored.target.query)
+        if each.width <= _WIDEST_LIST and each.kind != "text" and not each.known_at
     ]
     batches = list(_labelled_rows(stored, features, runs)) if features else []
     if not batches or pa.types.is_list(batches[0]["label"].type):
@@ -102,7 +103,7 @@ def _leaking_columns(stored: StoredGraph, runs: Sequence[range]) -> list[str]:
 
 
 def _outliers(stored: StoredGraph, node_type: int, runs: Sequence[range]) -> list[str]:
-    features = stored.manifest.node_types[node_type].roles.features
+    features = stored.manifest.node_types[node_type].roles.inputs
     columns = [Magnitudes(each) for each in features if each.kind in ("number", "list")]
     for run in runs if columns else ():
         for rows in stored.scan("nodes", [column.feature.stored_name for column in columns], run, node_type):
@@ -112,7 +113,7 @@ def _outliers(stored: StoredGraph, node_type: int, runs: Sequence[range]) -> lis
 
 
 def _has_dates(roles: Roles) -> bool:
-    return any(feature.kind == "date" for feature in roles.features)
+    return any(feature.kind == "date" for feature in roles.inputs)
 
 
 def _untimed_events(manifest: Manifest) -> list[str]:

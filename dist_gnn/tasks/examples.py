@@ -11,6 +11,8 @@ from torch import Tensor
 
 from dist_gnn.kernels.records import Tensors
 from dist_gnn.kernels.segments import offsets, spans
+from dist_gnn.store.query_values import pass_where
+from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tables.schema import NO_SPLIT, NO_TIME
 
 
@@ -107,6 +109,16 @@ class KeyedExamples:
             return replace(self, examples=self.examples.at(np.where(own > NO_TIME, own, latest)))
         existing = self._taken(np.flatnonzero(own <= at))
         return replace(existing, examples=existing.examples.at(at))
+
+    def passing(self, stored: StoredGraph) -> "KeyedExamples":
+        """Those of these stored nodes that pass the WHERE of the target's query, if it has one."""
+        if (query := stored.target.query) is None:
+            return self
+        times = self.examples.times
+        passes = pass_where(
+            stored, query, self.examples.nodes.numpy(), None if times is None else times.numpy()
+        )
+        return self._taken(np.flatnonzero(passes))
 
     def touching(self, are_wanted: np.ndarray) -> "KeyedExamples":
         """The examples that have a wanted node. `are_wanted` has an entry for each of `examples.nodes`."""

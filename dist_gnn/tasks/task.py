@@ -104,7 +104,8 @@ class Task(nn.Module):
 
     def has_own_times(self, stored: StoredGraph) -> bool:
         """Whether the examples from `everything` may have different times."""
-        return examples_have_times(stored, self.unit.name)
+        query = stored.target.query
+        return not (query and query.horizon) and examples_have_times(stored, self.unit.name)
 
     def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         return self.unit.stored(stored, nodes, keyed)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dist_gnn.errors import UserError
+from dist_gnn.store.query_labels import given_labels
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import node_examples, split_edges
 from dist_gnn.store.times import scan_edges
@@ -22,14 +23,14 @@ _SHARES = (0.6, 0.8)
 
 def examples_have_times(stored: StoredGraph, unit: str) -> bool:
     """Whether the target's examples have times. `unit` is "nodes", "edges", "links" or "graphs"."""
-    given = stored.target.labels
+    given = given_labels(stored)
     if unit == "nodes":
         return stored.manifest.timed_types[stored.target.node_type] or bool(given and given.times is not None)
     return unit != "graphs" and stored.manifest.is_timed(stored.target.relation)
 
 
 def _has_splits(stored: StoredGraph, unit: str) -> bool:
-    if given := stored.target.labels:
+    if given := given_labels(stored):
         return given.has_splits
     return "split" in (stored.target_type if unit == "nodes" else stored.target_relation).roles.names
 

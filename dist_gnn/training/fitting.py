@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
@@ -11,11 +12,13 @@ import pyarrow as pa
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError, suggestion
 from dist_gnn.pool import Pool, Threads
+from dist_gnn.store.history import as_known, later_rows
 from dist_gnn.store.key_index import key_reader, nodes_by_key
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 from dist_gnn.store.target import View
 from dist_gnn.tables.encoder import Encoder, Tally
+from dist_gnn.tables.query import model_inputs
 from dist_gnn.tables.row_format import steps_for
 from dist_gnn.tables.schema import Feature
 
@@ -37,9 +40,19 @@ def _tallied(features: Sequence[Feature], batches: Iterable[pa.RecordBatch]) -> 
 def _visible_rows(
     stored: StoredGraph, view: View, of: int, features: list[Feature], nodes: range
 ) -> Iterator[pa.RecordBatch]:
+    """All versions of these nodes that the view shows, with gaps for the values that are known later."""
     visible = ~hidden_nodes(stored, view)
-    for rows in stored.scan("nodes", [feature.stored_name for feature in features], nodes, of):
-        yield rows.filter(visible[rows["node"].to_numpy()])
+    until = np.inf if view.until is None else view.until
+    names = list(
+        dict.fromkeys(name for each in features for name in (each.stored_name, each.known_at) if name)
+    )
+    later = (
+        rows.filter((rows["known_from"].to_numpy() <= until) & (own >= nodes.start) & (own < nodes.stop))
+        for rows in later_rows(stored, of, names)
+        for own in [rows["node"].to_numpy()]
+    )
+    for rows in chain(stored.scan("nodes", names, nodes, of), later):
+        yield as_known(rows.filter(visible[rows["node"].to_numpy()]), features, until)
 
 
 def _tally_nodes(
@@ -80,7 +93,8 @@ class Fitter:
     def of_type(self, node_type: int, bits: int | None) -> Encoder:
         manifest = self._stored.manifest
         rows = manifest.nodes_by_type[node_type]
-        encoder = self._fitted(_tally_nodes, node_type, manifest.node_types[node_type].roles.features, rows)
+        features = model_inputs(manifest, node_type, self._stored.target.query)
+        encoder = self._fitted(_tally_nodes, node_type, features, rows)
         encoder = encoder.for_shards(halved=bits == 16 if bits else encoder.halved)
         if bits != 8:
             return encoder

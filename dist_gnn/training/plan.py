@@ -26,7 +26,7 @@ from dist_gnn.training.checkpoints import latest_checkpoint
 from dist_gnn.training.limits import check_limits, check_size
 from dist_gnn.training.output import RunOutput
 from dist_gnn.training.progress import Progress
-from dist_gnn.training.specs import new_model_spec, resolved, resumed_model_spec, targeted
+from dist_gnn.training.specs import new_model_spec, resolved, resumed_model_spec, targeted, with_query_read
 from dist_gnn.training.transfer import inherited_weights
 
 log = logging.getLogger("dist_gnn")
@@ -53,10 +53,11 @@ def _finished_result(files: RunFiles, config: Config) -> dict[str, Any] | None:
 def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lambda: Threads(1)) -> Plan:
     """Plan a new or a resumed run. `workers` is called only if fitting the encoders needs a pool."""
     check_limits(given)
-    config = resolved(given)
     location = Location(given.output)
-    graph = partial(StoredGraph, Location(given.graph), Scratch(config.cluster.scratch))
+    graph = partial(StoredGraph, Location(given.graph), Scratch(given.cluster.scratch))
     latest = graph()
+    given = with_query_read(given, latest)
+    config = resolved(given)
 
     def plan(model_spec: ModelSpec, stored: StoredGraph, output: RunOutput) -> Plan:
         return Plan(model_spec, model_spec.shard_spec(stored, model_spec.task().training_view), output)

@@ -15,11 +15,13 @@ from dist_gnn.models.layer import Shape
 from dist_gnn.pool import Pool
 from dist_gnn.prediction.model_spec import ModelSpec, messages_read_edges
 from dist_gnn.prediction.saved import SavedModel
+from dist_gnn.store.history import revision_times
 from dist_gnn.store.node_arrays import node_times
 from dist_gnn.store.old_formats import keeps_inductive
+from dist_gnn.store.query_labels import asking, log_labels, read_query, split_bounds
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, visible_edges
-from dist_gnn.store.target import View
+from dist_gnn.store.target import GivenLabels, View
 from dist_gnn.store.times import end_of_today, latest_among
 from dist_gnn.tables.schema import TRAIN, RelationShape, Schema
 from dist_gnn.tables.times import time_text
@@ -57,7 +59,25 @@ def _with_metric(config: Config, labels: Labels) -> Config:
     return build_config(config.model_dump(), {"train.metric": metric})
 
 
+def with_query_read(config: Config, stored: StoredGraph) -> Config:
+    """The config with the `task` and `target` that its query stands for."""
+    if config.query is None:
+        if config.train.every is not None:
+            raise UserError("train.every spaces the examples of a `query`. Add one, or leave it out.")
+        return config
+    query = read_query(config.query, stored)
+    meant = {"task": query.task, "target": stored.manifest.type_names[query.entity], "labels": None}
+    for key, value in meant.items():
+        if getattr(config, key) not in (value, Config.model_fields[key].default):
+            raise UserError(
+                f"The query replaces `{key}`, which is {getattr(config, key)!r}. Remove that setting."
+            )
+    return config.model_copy(update=meant)
+
+
 def targeted(stored: StoredGraph, config: Config) -> StoredGraph:
+    if config.query is not None:
+        return asking(stored, config.query, config.train.every, config.train.split_times)
     task = task_type(config.task)
     stored = stored.targeting(task.target(config.target, stored.manifest))
     if config.labels is not None and not task.takes_labels:
@@ -70,7 +90,7 @@ def targeted(stored: StoredGraph, config: Config) -> StoredGraph:
 
 
 def _labels_fingerprint(stored: StoredGraph) -> str | None:
-    return stored.target.labels.fingerprint if stored.target.labels else None
+    return stored.target.labels.fingerprint if isinstance(stored.target.labels, GivenLabels) else None
 
 
 def _relations_read(config: Config, stored: StoredGraph) -> list[int]:
@@ -116,7 +136,7 @@ def _check_inputs(config: Config, stored: StoredGraph) -> None:
 def _check_time(config: Config, stored: StoredGraph, has_times: bool) -> list[str]:
     """Refuse settings that do not fit the graph's times. Returns warnings of leaks from the future."""
     if not stored.manifest.time:
-        if stored.target.labels and stored.target.labels.has_unread_times:
+        if isinstance(stored.target.labels, GivenLabels) and stored.target.labels.has_unread_times:
             raise UserError(
                 f"{config.labels} has times, but {stored.location} has none, "
                 "so each example would see its future. Partition it with --time-column, --edge-time-column "
@@ -146,6 +166,7 @@ def _check_time(config: Config, stored: StoredGraph, has_times: bool) -> list[st
 def _visible_times(stored: StoredGraph, view: View) -> Iterator[np.ndarray]:
     visible = ~hidden_nodes(stored, view)
     yield node_times(stored)[visible]
+    yield from (times[visible[nodes]] for nodes, times in revision_times(stored))
     for of in range(len(stored.manifest.edge_types)):
         for rows in visible_edges(stored, view, [], range(len(visible)), of):
             yield rows["since"].to_numpy()[visible[rows["src"].to_numpy()] & visible[rows["dst"].to_numpy()]]
@@ -170,6 +191,8 @@ def new_model_spec(
 ) -> ModelSpec:
     task = task_type(config.task)
     layer = layer_type(config.model.name)
+    if config.query:
+        log_labels(stored)
     has_times = examples_have_times(stored, task.trains_on)
     warnings = _check_time(config, stored, has_times)
     labels = task.survey(stored).model_copy(update={"has_times": has_times})
@@ -220,6 +243,7 @@ def new_model_spec(
         embedded_ids=embedded_ids(config.model, stored, view),
         tables=Schema(**dict(manifest)),
         split_times=stored.target.split_times,
+        query_splits=split_bounds(stored),
         held_out_up_to=stored.target.held_out_up_to,
         fitted_until=view.until,
         warnings=warnings,

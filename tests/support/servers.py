@@ -1,6 +1,8 @@
 """A Ray cluster and an S3 server, on loopback."""
 
+import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -98,3 +100,40 @@ def s3_server(folder):
     finally:
         server.kill()
         server.wait()
+
+
+@contextmanager
+def postgresql_server(password):
+    """Yields the URL of an empty database on loopback."""
+    if not shutil.which("initdb"):
+        pytest.skip("PostgreSQL's `initdb` is not on PATH")
+    as_user = ["unshare", "--user", "--map-user=65534"] * (os.geteuid() == 0)  # it refuses to run as root
+    with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+        probe.close()
+        Path(folder, "password").write_text(password)
+        words = [
+            "initdb",
+            "-D",
+            f"{folder}/data",
+            "-U",
+            "shop",
+            "-A",
+            "scram-sha-256",
+            "-E",
+            "UTF8",
+            "--no-sync",
+        ]
+        subprocess.run([*as_user, *words, f"--pwfile={folder}/password"], check=True, capture_output=True)
+        words = ["postgres", "-D", f"{folder}/data", "-h", "127.0.0.1", "-p", str(port), "-k", "", "-F"]
+        with subprocess.Popen([*as_user, *words], stderr=subprocess.DEVNULL) as server:
+            try:
+                until(
+                    lambda: (
+                        subprocess.call(["pg_isready", "-qh", "127.0.0.1", "-p", str(port), "-U", "shop"])
+                        == 0
+                    )
+                )
+                yield f"postgresql://shop:{password}@127.0.0.1:{port}/postgres"
+            finally:
+                server.send_signal(signal.SIGQUIT)

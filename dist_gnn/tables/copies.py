@@ -1,0 +1,82 @@
+"""Copying a schema's databases and lake tables to Parquet, so that every pass sees the same rows."""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dist_gnn.errors import without_secrets
+from dist_gnn.files import Location
+from dist_gnn.tables.lakes import lake_reader
+from dist_gnn.tables.pieces import Copy, Piece, parquet_piece
+from dist_gnn.tables.schema_file import SchemaFile
+from dist_gnn.tables.sql import Database, open_database, reading
+
+SHARED_COPIES = ".dist-gnn-copies"  # in a graph's folder, while workers partition it
+
+
+def copy_of(name: str, batches: Iterable[pa.RecordBatch], folder: Location, staging: Path) -> Copy:
+    """Each run of batches with the same types becomes a file."""
+    pieces = list[Piece]()
+    for schema, same in groupby(batches, lambda rows: rows.schema):
+        file = folder / f"{uuid.uuid4().hex}.parquet"
+        with file.writing(staging, durable=False) as draft, pq.ParquetWriter(draft, schema) as writer:
+            for rows in same:
+                writer.write_batch(rows)
+        pieces.append(replace(parquet_piece(file), name=name, first_row=sum(each.rows for each in pieces)))
+    return Copy(pieces)
+
+
+def copy_of_query(database: Database, name: str, sql: str, folder: Location, staging: Path) -> Copy:
+    """A column of both text and numbers, as SQLite allows, is read as a text file's would be."""
+    copy = copy_of(name, database.batches(sql), folder, staging)
+
+    def untyped(piece: Piece) -> Piece:
+        types = zip(piece.columns, piece.types or (), strict=True)
+        return replace(piece, types=[None if column in database.mixed else kind for column, kind in types])
+
+    return Copy(list(map(untyped, copy.pieces)))
+
+
+@contextmanager
+def copied(
+    schema: SchemaFile, staging: Path, memory: int, shared: Location | None = None
+) -> Iterator[SchemaFile]:
+    """The schema, with copies for such tables. They lie in `shared` if other machines must read them."""
+    folder = shared or Location(staging)
+    sections: dict[str, dict[str, Any]] = {"nodes": dict(schema.nodes), "edges": dict(schema.edges)}
+    with ExitStack() as cleanup:
+        with ExitStack() as stack:
+
+            @cache
+            def database() -> Database:
+                return stack.enter_context(open_database(schema.database, schema.folder, staging, memory))
+
+            @cache
+            def table_of(key: str, table: str | None, sql: str | None) -> Copy | str | None:
+                read = None if sql or schema.is_in_database(table) else lake_reader(str(table))
+                if not (read or sql or schema.is_in_database(table)):
+                    return table
+                cleanup.callback(folder.remove if shared else tuple)
+                if read:
+                    return copy_of(without_secrets(str(table)), read(), folder, staging)
+                source = database()
+                with reading(key or f"The table {table!r}"):
+                    query = sql or source.whole_table(str(table))
+                    return copy_of_query(source, key or f"{table} in {source.name}", query, folder, staging)
+
+            for section, tables in sections.items():
+                for name, own in tables.items():
+                    if own.sql or isinstance(own.table, str | os.PathLike):
+                        key = f"{section}.{name}.sql" if own.sql else ""
+                        table = table_of(key, own.table and str(own.table), own.sql)
+                        tables[name] = own.model_copy(update={"table": table})
+        yield schema.model_copy(update=sections)
