@@ -9,7 +9,8 @@ from workload import WORK, calling, datasets, heading, measured, row
 
 import dist_gnn
 
-QUERY = "PREDICT SUM(purchase.sales_value, 0, 14, days) FOR EACH household WHERE COUNT(purchase.*, -28, 0, days) > 0"
+QUERY = "PREDICT SUM(purchase.sales_value, 0, 14, days) FOR EACH household"
+QUERY += " WHERE COUNT(purchase.*, -28, 0, days) > 0"
 
 
 def graph_of(copies):

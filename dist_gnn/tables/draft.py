@@ -22,9 +22,8 @@ from dist_gnn.tables.source import Source, Table
 from dist_gnn.tables.sql import Key, is_server, open_database, reading, without_password
 
 _BIRTH = re.compile(r"(?i)birth|born|^dob$")
-_OVERWRITTEN = re.compile(
-    r"(?i)updat|modif|last|final|delet|clos|cancel|expir|churn|death|(^|_)(end|due|until)"
-)
+_LATEST = re.compile(r"(?i)(^|_)(updat|modif|last|latest|final|delet|death)")
+_OVERWRITTEN = re.compile(_LATEST.pattern + r"|clos|cancel|expir|churn|(^|_)(end|due|until)")
 _FIRST = re.compile(r"(?i)creat|^(date|time|timestamp|datetime|day|ts)$|timestamp|sched|order|start")
 _CLOCKS = (
     "timestamp",

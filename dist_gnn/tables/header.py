@@ -139,7 +139,7 @@ def find_layout(
     if not top.filled:
         return None
     if re.match(r'\[?\s*{\s*"', "".join(line[:20] for line in lines[top.filled[0] :][:3]).lstrip()):
-        raise UserError(f"{file} is JSON. Save it as Parquet or CSV, or give a glob that leaves it out.")
+        raise UserError(f"{file} is JSON. Name it .jsonl if it has an object on each line, or leave it out.")
     if layout := _own_header(top, file, required, given):
         return layout
     if (first := top.first_row()) is None:

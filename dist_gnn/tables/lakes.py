@@ -54,7 +54,7 @@ def lake_reader(source: str) -> Batches | None:
         return partial(_read, root, _iceberg)
     if not root.is_folder():
         return None
-    if (root / "_delta_log").is_folder():
+    if (root / "_delta_log").is_folder() and (root / "_delta_log").files():
         return partial(_read, root, _delta)
     names = (root / "metadata").files() if (root / "metadata").is_folder() else ()
     versions = {int(found[1]): name for name in names if (found := _METADATA.fullmatch(name))}

@@ -121,7 +121,7 @@ def test_training_over_updates_equals_training_afresh(kind, settings, tmp_path):
     history = History(kind, 3)
     graph = history.store(tmp_path / "graph", parts=2)
     for _ in range(3):
-        dist_gnn.update(graph, **history.next_update())
+        dist_gnn.update(graph, **history.next_update(), correct=True)
     fresh = history.store(tmp_path / "fresh", parts=1)
     ours, theirs = (train(each, tmp_path / f"{each.name}-run", EXACTLY, settings) for each in (graph, fresh))
     assert_allclose(losses(ours), losses(theirs), atol=1e-4)
