@@ -33,7 +33,7 @@ from dist_gnn.tables.values import decoded, is_list, is_number, is_text
 
 log = logging.getLogger("dist_gnn")
 
-_CELLS = 1 << 19  # entities × times, at once
+_CELLS = 1 << 18  # entities × times, at once
 _MOST_TIMES = 100_000
 _MOST_CLASSES = 5000
 _HELD_OUT_SHARE = 0.2  # for validation, and for the test

@@ -26,7 +26,7 @@ from dist_gnn.tables.times import guard_times
 from dist_gnn.tables.values import as_integers, is_date, is_text, places_among
 
 EVENTUALLY = sys.float_info.max  # a label is made from the values that are known in the end
-_MOST_PAIRS = 1 << 20  # of an event and an example, at a time
+_MOST_PAIRS = 1 << 16  # of an event and an example, at a time
 _ORDERS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
 
 Convert = Callable[[pa.Array], np.ndarray]
@@ -127,7 +127,10 @@ def scan_events(
     is_mirrored = events.entity_end == "src" and direction != "forward"
     is_sorted = events.entity_end == "dst" or is_mirrored
     nodes = entities if is_sorted else range(stored.manifest.size)
-    for rows in scan_edges(stored, columns, nodes, edge_types[-1 if is_mirrored else 0]):
+    batches = scan_edges(stored, columns, nodes, edge_types[-1 if is_mirrored else 0])
+    for rows in (
+        each[start : start + _MOST_PAIRS] for each in batches for start in range(0, len(each), _MOST_PAIRS)
+    ):
         rows = rows.rename_columns({"src": "dst", "dst": "src"}) if is_mirrored else rows
         if events.node_type is None:
             times = rows["time" if "time" in rows.schema.names else "since"]

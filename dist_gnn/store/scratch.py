@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike
 
 from dist_gnn.files import reporting
 
-IDLE_ENTRIES = 128  # a graph of many types has dozens of small ones, which must not push its shard out
+IDLE_ENTRIES = 64  # a graph of many types has dozens of small ones, which must not push its shard out
 IDLE_SHARE_OF_DISK = 0.1
 _KEPT = "kept-"
 _TEMPORARY = "temporary-"

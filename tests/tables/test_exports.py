@@ -143,7 +143,7 @@ def test_a_folder_whose_files_differ_or_that_keeps_removed_rows_is_refused(tmp_p
     with mistake("1.parquet lacks 'label'"):
         store(tmp_path, folder)
     (folder / "_delta_log/0.json").write_text("{}")
-    with mistake("Delta Lake"):
+    with mistake("Cannot read"):
         store(tmp_path, folder)
 
 

@@ -166,7 +166,7 @@ def test_no_part_of_a_table_that_keeps_removed_rows_is_read(tmp_path, log, path)
     write(tmp_path / "table" / log, "{}")
     (tmp_path / "table/data/day=1").mkdir(parents=True)
     EDGES.to_parquet(tmp_path / "table/data/day=1/0.parquet")
-    with mistake("removed rows"):
+    with mistake("removed rows" if path or "hoodie" in log else "Cannot read"):
         dist_gnn.partition(edges=tmp_path / "table" / path, out=tmp_path / "graph")
 
 
@@ -193,11 +193,13 @@ def test_quotes_in_unquoted_tab_separated_text_are_letters(tmp_path):
     assert column(tmp_path / "graph", "x_x") == titles
 
 
-@pytest.mark.parametrize("tags", [["[1, 2]", "[2]"], [[1, 2], [2]], [{"a": 1}, {"a": 2}]], ids=str)
-def test_a_link_that_holds_several_ids_is_refused_by_name(tmp_path, tags):
+@pytest.mark.parametrize(
+    "tags", [["[1, 2]", "[2]"], [[1, 2], [2]], ["{1,2}", "2"], ["['a', 'b']", "{b}"]], ids=str
+)
+def test_a_link_that_holds_several_ids_makes_an_edge_for_each(tmp_path, tags):
     post = {"table": pa.table({"id": [1, 2], "tags": tags}), "links": {"tags": "tag"}}
-    with mistake("'tags'", "one"):
-        dist_gnn.partition(schema={"nodes": {"post": post, "tag": None}}, out=tmp_path / "graph")
+    summary = dist_gnn.partition(schema={"nodes": {"post": post, "tag": None}}, out=tmp_path / "graph")
+    assert (summary["nodes"], summary["edges"]) == (4, 6)
 
 
 def test_a_warning_about_a_schemas_table_names_its_keys(tmp_path, caplog):

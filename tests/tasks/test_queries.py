@@ -260,3 +260,14 @@ def test_one_sentence_gives_each_public_table_of_labels(name, datasets, tmp_path
         expected = pd.read_parquet(datasets / file).sort_values(["id", "time"], ignore_index=True)
         found = labels(tmp_path / "graph", f"PREDICT {SENTENCES[file]}", at=expected.time.unique())
         pd.testing.assert_frame_equal(found, expected.drop(columns="split"))
+
+
+@pytest.mark.slow
+def test_one_sentence_gives_f1s_labels(datasets, tmp_path):
+    """MAX of no rows is empty, and so is `false OR empty`. That leaves out the drivers who will not race."""
+    dist_gnn.partition(schema=datasets / "f1/graph.yaml", out=tmp_path / "graph")
+    expected = pd.read_csv(datasets / "f1/driver-dnf.csv", parse_dates=["time"]).sort_values(["id", "time"])
+    query = "PREDICT COUNT(result.* WHERE result.statusId != 1, 0, 30, days) > 0"
+    query += " OR MAX(result.laps, 0, 30, days) < 0 FOR EACH driver"
+    found = labels(tmp_path / "graph", query, at=expected.time.unique())
+    assert found.to_numpy().tolist() == expected.drop(columns="split").to_numpy().tolist()
