@@ -124,7 +124,8 @@ def _checked_rows(table: Table, roles: Roles, labels: LabelReader | None) -> Ite
 
 def _check_for_total(table: Table, last_id: str, others_are_numbers: bool) -> None:
     """Refuses or warns of a last row that looks like a spreadsheet's total."""
-    if plain(last_id).rstrip(":") in ("total", "totals", "grand_total", "sum"):
+    word = last_id.strip("[]").partition(",")[0].strip('"') if table.parts(table.identity[0]) else last_id
+    if plain(word).rstrip(":") in ("total", "totals", "grand_total", "sum"):
         message = f"The last row of {table.name}, {last_id!r}, looks like a total."
         if others_are_numbers:
             raise UserError(f"{message} Remove it.")
