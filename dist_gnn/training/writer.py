@@ -98,15 +98,9 @@ class RunWriter(ExitStack):
 
         def prepare() -> Callable[[], None]:
             is_due = is_last or time.monotonic() - self._saved_at >= _SHORTEST_SAVED_EPOCH
-            save = self._saving(progress, learner) if is_due else lambda: None
-            entry = progress.epochs[-1]
+            return self._saving(progress, learner) if is_due else lambda: None
 
-            def write() -> None:
-                save()
-                self._logs.add(entry)
-
-            return write
-
+        self._write(lambda: partial(self._logs.add, progress.epochs[-1]), waits=True)
         self._write(prepare)
         with self._worker.group.together():
             if self._worker.group.rank == 0:
