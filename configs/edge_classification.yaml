@@ -9,6 +9,7 @@ model:
   dropout: 0
   edge_features: true
 train:
+  metric: auto  # ROC AUC for two classes, and otherwise accuracy
   lr: 0.003
   epochs: 1000  # at most
   patience: auto

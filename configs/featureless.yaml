@@ -11,6 +11,7 @@ model:
   label_inputs: true  # the training nodes' labels
   degree_inputs: true
 train:
+  metric: auto  # ROC AUC for two classes, and otherwise accuracy
   weight_decay: auto
   epochs: 1000  # at most
   patience: auto

@@ -12,6 +12,7 @@ model:
 sampling:
   fanouts: -1
 train:
+  metric: auto  # ROC AUC for two classes, and otherwise accuracy
   batch_size: 32  # graphs
   lr: 0.003
   epochs: 1000  # at most

@@ -10,6 +10,7 @@ model:
 sampling:
   exact_outer: true  # the first layer sees all neighbours, and is computed once
 train:
+  metric: auto  # ROC AUC for two classes, and otherwise accuracy
   batch_size: 1024
   lr: 0.01
   weight_decay: auto

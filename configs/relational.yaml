@@ -13,6 +13,7 @@ model:
 sampling:
   fanouts: null  # 15, 10, 5, … for each relation
 train:
+  metric: auto  # ROC AUC for two classes, and otherwise accuracy
   batch_size: 1024
   lr: 0.01
   weight_decay: auto

@@ -9,11 +9,13 @@ model:
   hidden: 64
   layers: 2
   dropout: 0.3
-  degree_inputs: false
+  dense_layers: 1
+  windows: auto  # counts, sums and means of the neighbours; or lengths, such as [7 days, 28 days]
 sampling:
   method: latest
   fanouts: [10, 3]  # the most recent neighbours, for each relation
 train:
+  metric: auto
   split_times: null  # [first val, first test]; without them and a `split`, 60/20/20 in time order
   batch_size: 512
   lr: 0.005
@@ -22,3 +24,4 @@ train:
   patience: auto
   schedule: plateau
   calibrate: true
+  threshold: auto  # with two classes: the best F1 on the validation set

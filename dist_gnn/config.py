@@ -82,6 +82,11 @@ class ModelConfig(Section):
     """Tasks on nodes: make the training nodes' labels features."""
     degree_inputs: bool = False
     """Make log(1 + degree) a feature, for each relation."""
+    windows: list[Time] | Literal["auto", False] = False
+    """With time: give each node [counts, sums and means](time.md#windows) of its neighbours over windows
+    of these lengths, such as `[7 days, 28 days]`. `auto` picks them from the data."""
+    dense_layers: int = Field(default=0, ge=0, le=16)
+    """Further layers at the end, which read no neighbours."""
     readout: Literal["sum", "mean", "max"] = "mean"
     """Graph tasks: how a graph's nodes are combined."""
     clusters: int = Field(default=0, ge=0, le=1000)
@@ -123,11 +128,15 @@ class TrainConfig(Section):
     patience: Annotated[int, Field(ge=1)] | Literal["auto"] | None = None
     """Epochs without a better validation score before stopping. `auto` waits longer for short epochs."""
     metric: str | None = None
-    """The score that picks the best model. Each task has its default."""
+    """The score that picks the best model. Each task has its default. `auto` is ROC AUC for two classes,
+    and otherwise that default."""
     class_weights: Literal["balanced"] | list[Annotated[float, Field(gt=0)]] | None = None
     """Weights of the classes in the loss, in their sorted order. `balanced` offsets their rarity."""
     calibrate: bool = False
     """Classification: after training, fit a temperature to the validation set."""
+    threshold: Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] | None = None
+    """With two classes: the probability from which the second is predicted. `auto` takes the one with
+    the best F1 on the validation set. Unset, the likelier class is predicted."""
     negatives: int = Field(default=1, ge=1)
     """Link prediction and `embedding`: negative samples for each edge."""
     link_loss: Literal["binary", "ranking"] = "binary"

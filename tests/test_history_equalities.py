@@ -1,5 +1,7 @@
 """An example sees the values that were known by its time, whatever came later."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -47,7 +49,11 @@ def fitted(graph, folder, settings=None):
     labels = pd.DataFrame({"id": range(8)}).merge(pd.DataFrame({"time": [3, 5, 6]}), how="cross")
     labels.assign(label=np.arange(24) % 2, split="train").to_csv(folder.parent / "labels.csv", index=False)
     return train(
-        graph, folder, EXACTLY, {"target": "plane", "labels": folder.parent / "labels.csv"}, settings or {}
+        graph,
+        folder,
+        EXACTLY,
+        {"model.windows": [1, 4], "target": "plane", "labels": folder.parent / "labels.csv"},
+        settings or {},
     )
 
 
@@ -199,3 +205,31 @@ def test_mistakes_name_their_cause(tmp_path):
         store(tmp_path / "a", rows.assign(landed=pd.Timestamp("2024-01-01")))
     with mistake("--correct", "--at"):
         dist_gnn.update(store(tmp_path / "a", rows), nodes={"flight": rows}, at=30, correct=True)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_windows_are_those_of_pandas_and_explain_shows_them(seed, tmp_path):
+    rows = flights(seed)
+    fitted(store(tmp_path / "graph", rows), tmp_path / "run")
+    model = dist_gnn.load(tmp_path / "run")
+    checked = 0
+    for plane, time in [(0, 2), (1, 5), (2, 9), (3, 11)]:
+        own = as_of(rows, time).query("plane == @plane")
+        expected = {
+            "flight: time since the first": time - own.day.min(),
+            "flight: time since the last": time - own.day.max(),
+        }
+        for length in (1, 4):
+            recent = own[own.day > time - length]
+            columns = {"size": recent["size"], "delay": recent.delay, "delay is empty": recent.delay.isna()}
+            columns |= {f"colour = {name}": recent.colour == name for name in ("red", "blue")}
+            expected[f"flight: count in the last {length}"] = len(recent)
+            for (name, values), how in itertools.product(columns.items(), ("sum", "mean")):
+                expected[f"flight: {how} of {name} in the last {length}"] = values.astype(float).agg(how)
+        causes = model.explain(plane, top=1000, at=time)["columns"]
+        for cause in (each for each in causes if each["of"] == "own"):
+            assert cause["value"] == pytest.approx(
+                (expected | {"seats": plane})[cause["column"]], abs=1e-4
+            ), cause
+            checked += 1
+    assert checked > 30

@@ -47,7 +47,7 @@ def evaluate(
     Args:
         split: The stored examples to score.
         at: For a run with a query: score the examples at this time, whose window has closed.
-        baselines: Also score a linear model and a vote of the neighbours, and say whether the run beats them.
+        baselines: Also score simple models, such as boosted trees, and say whether the run beats them.
     """
     from dist_gnn.prediction import jobs
     from dist_gnn.prediction.questions import Request

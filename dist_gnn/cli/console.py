@@ -97,7 +97,7 @@ def show(facts: dict[str, Any], as_json: bool = False) -> None:
         facts["classes"] = list(map(str, facts["classes"]))
     tables = [
         facts.pop(name, None)
-        for name in ("types", "relations", "times", "examples", "per_class", "neighbours", "columns")
+        for name in ("types", "relations", "times", "examples", "per_class", "top", "neighbours", "columns")
     ]
     confusion = facts.pop("confusion", None)
     for warning in facts.pop("warnings", ()):

@@ -19,6 +19,7 @@ from dist_gnn.graph.interface import (
     RowSource,
     feature_tables,
 )
+from dist_gnn.graph.windows import Windows
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.narrow import NarrowRows, widened
 from dist_gnn.kernels.records import Spans, TypedRows, by_type
@@ -44,6 +45,7 @@ class Graph:
     clock: Clock | None = None  # if it has times
     at: Tensor | None = None  # one time for all nodes, or one for each that a call names
     histories: Sequence[History | None] = ()  # by type, if it has times
+    windows: Windows | None = None
 
     def as_of(self, at: Tensor | None) -> "Graph":
         """Later edges are gone, and ages count up to then."""
@@ -146,6 +148,11 @@ class Graph:
             at = self._at(nodes)
             assert at is not None
             columns.append(self.clock.node_ages(at, nodes)[:, None])
+        if self.clock and self.windows and (at := self._at(nodes)) is not None:
+            columns += [
+                own.inputs(found, at, self.clock)
+                for own, found in self.windows.of(node_type, nodes, at, self.clock)
+            ]
         if self.extras.has_degrees:
             columns.append(self._span_degrees(node_type, nodes).log1p())
         columns += self.extras.learned(node_type, nodes)

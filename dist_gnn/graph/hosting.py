@@ -1,9 +1,9 @@
 """A machine's shard, open and served to the others: a worker's way to the whole graph."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -24,6 +24,7 @@ from dist_gnn.graph.shard import Shard
 from dist_gnn.graph.shard_builder import held_nodes, open_shard
 from dist_gnn.graph.shard_spec import ShardSpec
 from dist_gnn.graph.thinned import ThinnedEdges
+from dist_gnn.graph.windows import Windows
 from dist_gnn.graph.worker import Worker
 from dist_gnn.store.target import View
 
@@ -43,6 +44,7 @@ class HostedShard:
     extras: ExtraInputs | None = None  # on that device
     clock: Clock | None = None
     histories: Sequence[History | None] = ()
+    windows: Mapping[bool, Windows] = field(default_factory=dict)  # by whether the view hides nodes
 
     @property
     def shard(self) -> Shard:
@@ -79,6 +81,7 @@ class HostedShard:
             extras=self.extras and replace(self.extras, salt=view.salt),
             clock=self.clock and replace(self.clock, is_strict=view.hides_simultaneous_edges),
             histories=self.histories,
+            windows=self.windows.get(view.hides_nodes and spec.hides_nodes),
         )
 
 

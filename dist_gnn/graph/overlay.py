@@ -16,6 +16,7 @@ from dist_gnn.graph.graph import Graph
 from dist_gnn.graph.interface import EdgeSource, Neighbours, NodeRows, NodeTable, RowSource
 from dist_gnn.graph.local import shared
 from dist_gnn.graph.shard_spec import ShardSpec
+from dist_gnn.graph.windows import Ledgers
 from dist_gnn.kernels.added_edges import TYPE_BITS, added_spans, mixed_draw
 from dist_gnn.kernels.records import Tensors, TypedRows
 from dist_gnn.kernels.relabel import distinct
@@ -179,6 +180,7 @@ class Additions:
     hashes: np.ndarray
     guards: Sequence[Sequence[np.ndarray]]  # of each type: the new nodes' times in each of its guards
     versions: Mapping[int, pa.RecordBatch]  # later ones, by type
+    ledgers: Sequence[Ledgers | None]  # for each of the model's windows
 
     def over(self, graph: Graph) -> Graph:
         clock = graph.clock and graph.clock.with_new_nodes(self.times, self.hashes)
@@ -188,6 +190,7 @@ class Additions:
             graph.formats,
             extras=graph.extras and graph.extras.with_new_nodes(self.keys),
             clock=clock,
+            windows=graph.windows and graph.windows.with_new_edges(self.ledgers),
             histories=[
                 each and each.with_new_rows(self.guards[of], self.versions.get(of))
                 for of, each in enumerate(graph.histories)

@@ -29,6 +29,7 @@ from dist_gnn.graph.ranges import Ranges
 from dist_gnn.graph.shard_spec import ShardSpec
 from dist_gnn.store.manifest import numbered
 from dist_gnn.store.node_arrays import node_hashes, node_types
+from dist_gnn.store.reader import whole_rows
 from dist_gnn.store.scratch import Arrays
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 
@@ -138,20 +139,6 @@ def _copy_edges(earlier: Arrays, rows: slice) -> Iterator[Arrays]:
     yield {"counts": np.diff(halves)}
 
 
-def _whole_rows(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """The same edges, cut so that no node's edges span two batches."""
-    tail = None
-    for batch in batches:
-        batch = batch if tail is None else pa.concat_batches([tail, batch])
-        destinations = batch["dst"].to_numpy()
-        cut = np.searchsorted(destinations, destinations[-1])
-        tail = batch.slice(cut)
-        if cut:
-            yield batch.slice(0, cut)
-    if tail is not None:
-        yield tail
-
-
 def half_rows(edges: pa.RecordBatch, first_node: int, held_out: np.ndarray) -> np.ndarray:
     """Each edge's row in `halves`. Twice a node's row may not fit in 32 bits."""
     sources = edges["src"].to_numpy()
@@ -182,7 +169,7 @@ def _read_edges(
     counts = np.zeros((len(nodes), 2), np.int32)
     degrees = np.zeros((len(nodes), 2), np.float32)
     batches = visible_edges(spec.stored, spec.view, columns, nodes, of)
-    for batch in _whole_rows(batch for batch in batches if len(batch)):
+    for batch in whole_rows(batch for batch in batches if len(batch)):
         rows = half_rows(batch, nodes.start, held_out())
         order = _time_order(spec, batch, rows) if manifest.time else np.argsort(rows, kind="stable")
         weights = batch["weight"].to_numpy() if "weight" in columns else None

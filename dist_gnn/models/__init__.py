@@ -5,7 +5,7 @@ from importlib import import_module
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError, suggestion
 from dist_gnn.models.embeddings import IdEmbeddings
-from dist_gnn.models.layer import Layer, Shape
+from dist_gnn.models.layer import Dense, Layer, Shape
 from dist_gnn.models.stack import Model
 from dist_gnn.tables.schema import Metagraph
 
@@ -46,8 +46,19 @@ def build_model(config: ModelConfig, shape: Shape) -> Model:
     if mapped:
         shape = shape._replace(inputs=config.hidden, type_inputs=())
     embeddings = IdEmbeddings(shape.ids, config.embedding_width) if config.embeddings else None
+    if config.dense_layers:
+        hidden = Shape(config.hidden, config.hidden, last=False)
+        layers = layer.stack(shape._replace(outputs=config.hidden, last=False), config)
+        first = hidden._replace(inputs=config.hidden + layers[-1].shape.inputs * layers[-1].passes_input)
+        shapes = [first, *[hidden] * (config.dense_layers - 1)]
+        layers += [
+            Dense(each, config)
+            for each in (*shapes[:-1], shapes[-1]._replace(outputs=shape.outputs, last=True))
+        ]
+    else:
+        layers = layer.stack(shape, config)
     return Model(
-        layer.stack(shape, config),
+        layers,
         config,
         mapped,
         embeddings,

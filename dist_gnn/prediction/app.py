@@ -26,7 +26,7 @@ from dist_gnn.graph.sampler import TooManyEdges
 from dist_gnn.graph.server import ShardLost
 from dist_gnn.kernels.hardware import limit_threads
 from dist_gnn.prediction.live import Live, versions_of
-from dist_gnn.prediction.messages import REQUEST_SCHEMA, Answer, answer
+from dist_gnn.prediction.messages import REQUEST_SCHEMA, Answer, answer, explanation
 from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.prediction.server_metrics import Metrics
 
@@ -87,10 +87,11 @@ def _shard_missing() -> HTTPException:
     return HTTPException(503, "A shard of the graph is missing. Try again later.", {"Retry-After": "5"})
 
 
-def _answered(predictor: Predictor, body: bytes) -> Response:
+def _answered(predictor: Predictor, body: bytes, path: str) -> Response:
     headers = {f"X-{name.replace('_', '-')}": str(value) for name, value in versions_of(predictor).items()}
     try:
-        return Response(answer(predictor, body), headers=headers, media_type="application/json")
+        reply = explanation if path.endswith("/explain") else answer
+        return Response(reply(predictor, body), headers=headers, media_type="application/json")
     except (Damaged, Outage) as error:
         log.error("%s", error)
         raise HTTPException(503, "The stored graph cannot be read. Try again later.") from None
@@ -163,7 +164,9 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
         waiting += 1
         try:
             body = await _body(request)
-            return await asyncio.wrap_future(pool.submit(_answered, live.predictor, body))
+            return await asyncio.wrap_future(
+                pool.submit(_answered, live.predictor, body, request.scope["path"])
+            )
         finally:
             waiting -= 1
 
@@ -172,6 +175,13 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
     app.post(
         "/predict",
         response_model=Answer,
+        dependencies=[Depends(_BEARER)],
+        openapi_extra={"requestBody": described},
+    )(predict)
+    app.post(
+        "/explain",
+        name="explain",
+        description="Explain the last node that the body asks about.",
         dependencies=[Depends(_BEARER)],
         openapi_extra={"requestBody": described},
     )(predict)

@@ -4,6 +4,7 @@ The inputs of all nodes in its neighbourhood grow together from zero, while the 
 effect is its value times its mean gradient on the way. The effects add up to the change in the output.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,14 +16,19 @@ import torch
 from torch import Tensor
 
 from dist_gnn.errors import UserError
+from dist_gnn.graph.graph import Graph
 from dist_gnn.graph.sampler import MiniBatch, Sampler, TooManyEdges
 from dist_gnn.kernels.narrow import widened
 from dist_gnn.kernels.records import TypedRows
+from dist_gnn.models import layer_type
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.prediction.model_spec import ModelSpec
 from dist_gnn.prediction.questions import Question
 from dist_gnn.store.key_index import key_reader
+from dist_gnn.tables.schema import NO_TIME
+from dist_gnn.tables.times import time_text
 from dist_gnn.tables.values import as_integers
+from dist_gnn.tasks import task_type
 
 _STEPS = 24
 
@@ -36,12 +42,18 @@ def _as_typed(inputs: Tensor | TypedRows) -> TypedRows:
 
 @torch.enable_grad()
 def _effects(inference: Inference, batch: MiniBatch) -> TypedRows:
-    """Each input's effect on the number, or on the likeliest class's logit less the mean of its rivals'."""
+    """Each input's effect on the number, or on the predicted class's logit less the mean of its rivals'."""
     model = inference.network.model
     inputs = model.embedded(widened(batch.features))
     rows = _as_typed(inputs)
     outputs = model.from_inputs(inputs, batch).outputs[0]
-    direction = (torch.arange(len(outputs), device=outputs.device) == outputs.argmax()).float()
+    task = inference.network.task
+    chosen = (
+        (outputs / task.temperature).softmax(0)[1] >= task.threshold
+        if task.has_threshold
+        else outputs.argmax()
+    )
+    direction = (torch.arange(len(outputs), device=outputs.device) == chosen).float()
     if len(outputs) > 1 and not inference.network.task.objective.labels.several:
         direction -= (1 - direction) / (len(outputs) - 1)
     direction *= inference.network.task.objective.labels.spread / inference.network.task.temperature
@@ -68,6 +80,32 @@ def _column_names(model_spec: ModelSpec, node_type: int) -> Iterator[str]:
         yield from (f"{name}[{place}]" if place < lists.get(name, 0) else name for place in range(width))
 
 
+def _own_values(
+    inference: Inference, model_spec: ModelSpec, batch: MiniBatch, at: Tensor | None
+) -> dict[str, Any]:
+    """The explained node's values in the user's terms, by the names of its columns."""
+    of, graph = model_spec.target_type, inference.graph
+    rows = _as_typed(widened(batch.features))
+    inputs = rows.tables[of][rows.index[0]].cpu().numpy()
+    encoder = list(model_spec.encoders.values())[of]
+    values = {each.feature.name: each.decoded(inputs[own.start : own.stop]) for each, own in encoder.places()}
+    if graph.windows and graph.clock and at is not None:
+        for own, found in graph.windows.of(of, batch.seeds, at, graph.clock):
+            numbers = own.values(found, float(at[0]), model_spec.time).tolist()
+            values |= {
+                name: None if math.isnan(each) else round(each, 6)
+                for name, each in zip(own.titles(model_spec.time), numbers, strict=True)
+            }
+    return values
+
+
+def _time_of(graph: Graph, node: int) -> dict[str, str | None]:
+    if graph.clock is None:
+        return {}
+    time = graph.clock.node_times[np.array([node])][0]
+    return {"time": time_text(time, graph.clock.kind) if time > NO_TIME else None}
+
+
 def _key_of(inference: Inference, question: Question, node_type: int, node: int) -> int | str:
     stored = inference.hosted.shard_spec.stored
     if question.additions is None or node < stored.manifest.size:
@@ -82,6 +120,17 @@ def _key_of(inference: Inference, question: Question, node_type: int, node: int)
 
 def _strongest(effects: dict[Any, float], count: int) -> list[tuple[Any, float]]:
     return sorted((pair for pair in effects.items() if pair[1]), key=lambda pair: -abs(pair[1]))[:count]
+
+
+def check_explainable(model_spec: ModelSpec, count: int) -> None:
+    config = model_spec.config
+    if not task_type(config.task).takes_labels or layer_type(config.model.name).tied_to_graph:
+        raise UserError(
+            "explain is for node classification and regression, with any model but spectral. "
+            f"This run is {config.task} with {config.model.name}."
+        )
+    if count < 1:
+        raise UserError(f"--top is {count}. Give 1 or more.")
 
 
 def explain(inference: Inference, model_spec: ModelSpec, question: Question, count: int) -> dict[str, Any]:
@@ -118,6 +167,7 @@ def explain(inference: Inference, model_spec: ModelSpec, question: Question, cou
             ):
                 of_columns[name, whose] += effect
     own = of_nodes.pop((model_spec.target_type, int(batch.seeds[0])))
+    values = _own_values(inference, model_spec, batch, asked.examples.times)
     return prediction.to_pylist()[0] | {
         "classes": model_spec.labels.classes,
         "own_effect": own,
@@ -125,13 +175,19 @@ def explain(inference: Inference, model_spec: ModelSpec, question: Question, cou
             {
                 "id": _key_of(inference, question, of, node),
                 "type": type_names[of],
+                **_time_of(inference.graph, node),
                 "hops": hops[node],
                 "effect": effect,
             }
             for (of, node), effect in _strongest(of_nodes, count)
         ],
         "columns": [
-            {"column": name, "of": whose, "effect": effect}
+            {
+                "column": name,
+                "of": whose,
+                "value": values.get(name) if whose == "own" else None,
+                "effect": effect,
+            }
             for (name, whose), effect in _strongest(of_columns, count)
         ],
     }

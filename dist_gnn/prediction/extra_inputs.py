@@ -10,6 +10,7 @@ from dist_gnn.graph.clock import ByNode, Clock
 from dist_gnn.graph.extras import ExtraInputs, KnownLabels, NodeValues
 from dist_gnn.graph.history import History
 from dist_gnn.graph.hosting import HostedShard
+from dist_gnn.graph.windows import Windows, stored_ledgers
 from dist_gnn.prediction.model_spec import ModelSpec
 from dist_gnn.store.key_index import key_index
 from dist_gnn.store.node_arrays import node_hashes, node_times
@@ -68,6 +69,18 @@ def with_inputs(hosted: HostedShard, model_spec: ModelSpec, training: bool = Fal
         )
         encoders = enumerate(model_spec.encoders.values() if kind else ())
         histories = [History.stored(stored, of, encoder) for of, encoder in encoders]
+        spec = hosted.shard_spec
+        views = {False: spec.view.with_all_nodes()} | ({True: spec.view} if spec.hides_nodes else {})
+        relations = model_spec.windows
+        windows = {
+            hides: Windows(relations, [[stored_ledgers(stored, view, own)] for own in relations])
+            for hides, view in views.items()
+            if relations
+        }
         return replace(
-            hosted, extras=_extra_inputs(model_spec, stored, training), clock=clock, histories=histories
+            hosted,
+            windows=windows,
+            extras=_extra_inputs(model_spec, stored, training),
+            clock=clock,
+            histories=histories,
         )

@@ -65,4 +65,4 @@ def evaluate(
         inference = inference.asking(question)
         with inference.for_scoring(examples) as outputs:
             scores = inference.scores(outputs, examples, splits)
-        return scores | (baselines(inference, examples, splits, scores["score"]) if baselines else {})
+        return (baselines(inference, examples, splits, scores["score"]) if baselines else {}) | scores

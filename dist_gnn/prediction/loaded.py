@@ -6,11 +6,10 @@ from typing import Any
 import pyarrow as pa
 
 from dist_gnn.errors import UserError
-from dist_gnn.prediction.explain import explain
+from dist_gnn.prediction.explain import check_explainable, explain
 from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.prediction.questions import Question, Request
 from dist_gnn.tables.source import Source
-from dist_gnn.tasks import task_type
 
 log = logging.getLogger("dist_gnn")
 
@@ -68,13 +67,6 @@ class LoadedModel:
         at: Any = None,
     ) -> dict[str, Any]:
         """The `top` neighbours and columns that moved a node's prediction. It is stored, or in `nodes`."""
-        config = self._predictor.saved.model_spec.config
-        if not task_type(config.task).takes_labels or self._predictor.reader().is_tied_to_graph:
-            raise UserError(
-                "explain is for node classification and regression, with any model but spectral. "
-                f"This run is {config.task} with {config.model.name}."
-            )
-        if top < 1:
-            raise UserError(f"--top is {top}. Give 1 or more.")
+        check_explainable(self._predictor.saved.model_spec, top)
         question = self._read(Request(nodes, edges, [id], at=at))
         return explain(self._predictor.asking(question), self._predictor.saved.model_spec, question, top)

@@ -12,8 +12,9 @@ from msgspec import Meta
 from pydantic import BaseModel, Field
 
 from dist_gnn.errors import UserError, shown, suggestion
+from dist_gnn.prediction.explain import check_explainable, explain
 from dist_gnn.prediction.predictor import Predictor
-from dist_gnn.prediction.questions import Request
+from dist_gnn.prediction.questions import Question, Request
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tables.json_rows import JsonRows
 from dist_gnn.tables.schema import plain
@@ -144,10 +145,7 @@ def _sent_numbers(asked: Asked, stored: StoredGraph) -> dict[str, dict[str, int]
     }
 
 
-@torch.inference_mode()
-def answer(predictor: Predictor, body: bytes) -> str:
-    """From a request's body to its answer's."""
-    asked = _parsed(body)
+def _question(predictor: Predictor, asked: Asked, top: int | None) -> Question:
     stored = predictor.stored
     nodes = _tables(asked.nodes, "nodes", MAX_NODES, stored.manifest.type_names)
     shared = [own.shared_table[0] for own in stored.manifest.relations if own.shared_table]
@@ -160,9 +158,25 @@ def answer(predictor: Predictor, body: bytes) -> str:
         else None
     )
     pairs = JsonRows("pairs", asked.pairs) if asked.pairs else None
-    question = predictor.reader().read(
-        Request(nodes, edges, ids, pairs, asked.embeddings, asked.top, asked.at)
-    )
+    return predictor.reader().read(Request(nodes, edges, ids, pairs, asked.embeddings, top, asked.at))
+
+
+def explanation(predictor: Predictor, body: bytes) -> str:
+    """Explains the last node that the body asks about. Its `top` is the number of causes."""
+    asked = _parsed(body)
+    count = 10 if asked.top is None else asked.top
+    check_explainable(predictor.saved.model_spec, count)
+    question = _question(predictor, asked, None)
+    found = explain(predictor.asking(question), predictor.saved.model_spec, question, count)
+    return msgspec.json.encode(found).decode()
+
+
+@torch.inference_mode()
+def answer(predictor: Predictor, body: bytes) -> str:
+    """From a request's body to its answer's."""
+    asked = _parsed(body)
+    stored = predictor.stored
+    question = _question(predictor, asked, asked.top)
     table = predictor.answer(question, is_bounded=True)
     rows = table.to_pylist()
     if asked.top is None and pa.string() in table.schema.types[:2]:  # 7 stays a number beside "a"

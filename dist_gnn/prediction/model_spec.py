@@ -14,6 +14,7 @@ from dist_gnn.errors import Damaged, UserError, listed
 from dist_gnn.files.output_folder import FORMAT
 from dist_gnn.graph.sampler import MiniBatch
 from dist_gnn.graph.shard_spec import ShardSpec, relation_columns
+from dist_gnn.graph.windows import RelationWindows
 from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
 from dist_gnn.models.stack import Model
@@ -142,6 +143,7 @@ class ModelSpec(BaseModel):
     target_relation: int = 0
     has_direction_inputs: bool = False  # degrees, which tell a directed link's ends apart in any model
     embedded_ids: list[list[str] | None] = []  # by node type, as text, in the order of their vectors
+    windows: list[RelationWindows] = []
     tables: Schema | None = None  # the graph's, if the run has stored it
     split_times: tuple[float, float] | None = None  # as in `Target`
     query_splits: tuple[float, float] | None = None  # where a query's `val` and `test` begin
@@ -222,6 +224,12 @@ class ModelSpec(BaseModel):
         columns = columns or [("(constant)", 1)]
         if self.time and self.timed_types[node_type]:
             columns.append(("(age)", 1))
+        columns += [
+            (title, 1)
+            for own in self.windows
+            if own.node_type == node_type
+            for title in own.titles(self.time)
+        ]
         if self.has_degree_inputs:
             columns.append(("(degree)", len(self.metagraph.incoming[node_type])))
         if model.label_inputs and node_type == self.target_type:

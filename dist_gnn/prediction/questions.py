@@ -16,6 +16,7 @@ from dist_gnn.graph.clock import ByNode
 from dist_gnn.graph.local import shared
 from dist_gnn.graph.overlay import AddedEdges, Additions, added_arrays
 from dist_gnn.graph.shard_spec import ShardSpec
+from dist_gnn.graph.windows import request_ledgers
 from dist_gnn.kernels.records import TypedRows
 from dist_gnn.models import layer_type
 from dist_gnn.prediction.model_spec import ModelSpec
@@ -95,6 +96,7 @@ class _NewRows:
             (of, reader.rows.nodes(of, source, roles.get(of, ()), reader.labels)) for of, source in nodes
         ]
         read = [number for number, encoder in enumerate(reader.spec.edge_encoders) if encoder]
+        read += [stored.manifest.edge_types[own.edge_type].relation for own in reader.windows]
         self.delta = Delta(
             stored, read=ReadFeatures(read, [each.stored_names for each in reader.spec.encoders])
         )
@@ -154,7 +156,8 @@ class _NewRows:
                 typed = ids.typed(of, ids.new_keys(of))
                 hashes[nodes - ids.first_new] = key_hashes(ids.new_keys(of) if typed.null_count else typed)
         all_hashes = None if times is None else ByNode(node_hashes(self._stored), hashes)
-        arrays = added_arrays(spec, self._edges(times), all_hashes) | {"new_types": types}
+        edges = self._edges(times)
+        arrays = added_arrays(spec, edges, all_hashes) | {"new_types": types}
         return Additions(
             TypedRows(tables, shared(types), shared(index)),
             [(ids.new_keys(of), nodes) for of, nodes in enumerate(ids.new)],
@@ -166,6 +169,7 @@ class _NewRows:
                 for of, own in enumerate(ids.types)
             ],
             self.delta.versions,
+            request_ledgers(self._reader.windows, self.delta, edges),
         )
 
     def question(
@@ -215,6 +219,7 @@ class QuestionReader:
     def __init__(self, model_spec: ModelSpec, spec: ShardSpec, view: View) -> None:
         self.spec = spec
         self.view = view
+        self.windows = model_spec.windows
         self.rows = row_reader(spec.stored)
         self.is_tied_to_graph = layer_type(model_spec.config.model.name).tied_to_graph
         self._model_spec = model_spec

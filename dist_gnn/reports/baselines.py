@@ -1,4 +1,4 @@
-"""What a model should beat: a linear model on the features alone, and a vote of the neighbours' labels."""
+"""What a model should beat: a linear model, boosted trees, and the training labels of nearby nodes."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -7,16 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dist_gnn.graph.clock import moment
 from dist_gnn.graph.extras import label_columns
 from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
-from dist_gnn.kernels.sample import Draw
+from dist_gnn.kernels.sample import ALL, Draw
 from dist_gnn.kernels.segments import offsets, owners
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.reports.linear_baseline import LinearModel
+from dist_gnn.reports.tree_baseline import Trees
 from dist_gnn.store.node_arrays import node_hashes
+from dist_gnn.store.times import latest_time
 from dist_gnn.tables.schema import TRAIN, VAL
 from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.objectives.ranking import cutoff_of
@@ -26,6 +29,9 @@ from dist_gnn.training.progress import is_better
 _MAX_VALUES = 1 << 26  # in the features that the linear model is fitted to, and in the labels that vote
 _MOST_FITTED = 50_000
 _PIECE_NODES = 2048
+_MOST_EDGES = 50_000_000  # that labels are propagated over
+_MOST_ROUNDS = 100
+_SETTLED = 1e-3  # the share of labels that a round may still change
 _PRIOR = 1e-3  # the weight of the mean label in a vote. It settles ties, and decides if nobody votes.
 
 Predict = Callable[[Examples], Tensor]
@@ -43,7 +49,10 @@ def _sample(inference: Inference, own: Examples, nodes: int) -> Examples:
     group = inference.hosted.worker.group
     hashes = shared(node_hashes(inference.hosted.shard_spec.stored))[own.nodes]
     sums = hashes.new_zeros(len(own)).index_add_(0, owners(own.indptr, len(hashes)), hashes)
-    return Examples.join(group.gather(own[scramble(sums) / 2**31 * group.total(len(own.nodes)) < nodes]))
+    sums += 0 if own.times is None else own.times.view(torch.int64)
+    is_chosen = scramble(sums) / 2**31 * group.total(len(own.nodes)) < nodes
+    pieces, keys = zip(*group.gather((own[is_chosen], sums[is_chosen])), strict=True)
+    return Examples.join(pieces)[torch.cat(keys).argsort(stable=True)]
 
 
 def _linear(inference: Inference, train: Examples) -> LinearModel:
@@ -102,6 +111,38 @@ def _vote(inference: Inference, train: Examples) -> Predict:
     return predict
 
 
+def _propagation(inference: Inference, train: Examples) -> Predict | None:
+    """Each node takes the mean of its neighbours' labels, until they settle.
+
+    None if the graph is too large.
+    """
+    objective, stored = inference.network.task.objective, inference.hosted.shard_spec.stored
+    width, size = objective.labels.input_width, inference.graph.size
+    if stored.manifest.edges > _MOST_EDGES or size * width > _MAX_VALUES:
+        return None
+    train = Examples.join(inference.hosted.worker.group.gather(train))
+    graph = inference.graph.as_of(moment(latest_time(stored)) if stored.manifest.time else None)
+    found = graph.neighbours(torch.arange(size, dtype=torch.int32), ALL)
+    block = found.block(found.sources)
+    known = label_columns(train.targets, width)
+    labels = torch.zeros(size, width)
+    for _ in range(_MOST_ROUNDS):
+        before, labels = labels, block.mean(labels.index_copy(0, train.nodes.long(), known))
+        shares = [functional.normalize(each, p=1, eps=1e-30) for each in (before, labels)]
+        if ((shares[0] - shares[1]).abs().sum(1) > 0.05).float().mean() <= _SETTLED:
+            break
+    return lambda examples: objective.from_votes(shares[1][examples.nodes] + 1e-6 * known.mean(0))
+
+
+def _trees(inference: Inference, train: Examples) -> Predict | None:
+    widths = sum(encoder.width for encoder in inference.hosted.shard_spec.encoders)
+    nodes = min(_MOST_FITTED, _MAX_VALUES // (2 * widths))
+    train, val = (_sample(inference, own, nodes) for own in (train, _own_examples(inference, VAL)))
+    if inference.network.task.objective.labels.several or len(train.targets.unique()) < 2:
+        return None
+    return Trees(inference, train, val).outputs
+
+
 def _popularity(inference: Inference, train: Examples) -> Tensor:
     """The number of training edges that end at each node."""
     stored = inference.hosted.shard_spec.stored
@@ -121,7 +162,11 @@ def _scores(inference: Inference, examples: Examples, splits: Collection[int]) -
         return task.scores(outputs, examples, inference.hosted.worker.group, brief=True)["score"]
 
     if not isinstance(task, PairTraining):
-        return {"linear": score(linear.outputs), "neighbours": score(_vote(inference, train))}
+        found: dict[str, Predict | None] = {"linear": linear.outputs, "neighbours": _vote(inference, train)}
+        if task.takes_labels:
+            found["propagation"] = None if task.objective.labels.has_times else _propagation(inference, train)
+            found["trees"] = _trees(inference, train)
+        return {name: score(predict) for name, predict in found.items() if predict}
     counts = _popularity(inference, train)
     if not cutoff_of(task.metric):
         width = int(examples.sizes[0]) if len(examples) else 2
@@ -150,11 +195,13 @@ def beside_baselines(
     titles = {
         "linear": "a linear model on the features alone",
         "neighbours": "a vote of the neighbours' training labels",
+        "propagation": "label propagation",
+        "trees": "boosted trees",
         "popularity": "popularity",
     }
     unbeaten = [
         f"{titles[name]} ({own:.4f})" for name, own in scores.items() if not is_better(score, own, config)
     ]
-    verdict = f"does not beat {', nor '.join(unbeaten)}" if unbeaten else "beats both baselines"
+    verdict = f"does not beat {', nor '.join(unbeaten)}" if unbeaten else "beats every baseline"
     verdict = f"The model ({config.metric} {score:.4f}) {verdict}."
-    return {"baselines": scores, "beats_baselines": not unbeaten, "verdict": verdict}
+    return {"verdict": verdict, "baselines": scores, "beats_baselines": not unbeaten}

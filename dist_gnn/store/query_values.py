@@ -32,7 +32,7 @@ _ORDERS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_
 Convert = Callable[[pa.Array], np.ndarray]
 
 
-def _numbers(column: pa.Array) -> np.ndarray:
+def as_numbers(column: pa.Array) -> np.ndarray:
     column = read_values(column, "number", ".") if is_text(column) else column
     column = column.cast(pa.int64()) if is_date(column) else column
     values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
@@ -44,7 +44,7 @@ def _identities(column: pa.Array) -> np.ndarray:
     return np.where(column.is_valid(), key_hashes(column.cast(pa.string()).fill_null("")) >> 11, np.nan)
 
 
-def _among(words: Sequence[float | str], column: pa.Array) -> np.ndarray:
+def is_among(words: Sequence[float | str], column: pa.Array) -> np.ndarray:
     text = pa.array(words, pa.string())
     choices = pa.concat_arrays([text, as_integers(text).cast(pa.string()).drop_null()])
     return np.where(column.is_valid(), places_among(column.cast(pa.string()), choices).is_valid(), np.nan)
@@ -165,7 +165,7 @@ class RowsAt:
     times: np.ndarray
     edges: pa.RecordBatch | None = None
 
-    def column(self, field: QueryColumn, convert: Convert = _numbers) -> np.ndarray:
+    def column(self, field: QueryColumn, convert: Convert = as_numbers) -> np.ndarray:
         nodes = self.nodes
         if self.edges is not None and field.node_type is None:
             return convert(self.edges[field.name])
@@ -203,7 +203,7 @@ class RowsAt:
         is_sorted = aggregate.events.entity_end == "dst" or not self.stored.manifest.directed
         for rows, events in self.events(aggregate):
             values = (
-                events.column(field, _numbers if field.is_numeric else _identities)
+                events.column(field, as_numbers if field.is_numeric else _identities)
                 if field
                 else np.ones(len(rows))
             )
@@ -226,7 +226,7 @@ class RowsAt:
     def _compared(self, comparison: Comparison) -> np.ndarray:
         value, operator, literals = comparison.value, comparison.operator, comparison.literals
         if isinstance(value, QueryColumn) and not value.is_numeric and operator in ("in", "null"):
-            found = self.column(value, partial(_among, literals))
+            found = self.column(value, partial(is_among, literals))
             return found if operator == "in" else np.isnan(found) * 1.0
         found = self.value(value)
         if operator == "null":

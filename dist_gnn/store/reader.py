@@ -30,6 +30,20 @@ def split_names(codes: np.ndarray) -> pa.Array:
     return pa.array(SPLITS).take(pa.array(codes, mask=codes < 0))
 
 
+def whole_rows(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """The same edges, cut so that no node's edges span two batches."""
+    tail = None
+    for batch in batches:
+        batch = batch if tail is None else pa.concat_batches([tail, batch])
+        destinations = batch["dst"].to_numpy()
+        cut = np.searchsorted(destinations, destinations[-1])
+        tail = batch.slice(cut)
+        if cut:
+            yield batch.slice(0, cut)
+    if tail is not None:
+        yield tail
+
+
 class StoredGraph(GraphFiles):
     is_blank = False  # whether it stands for --graph none
 

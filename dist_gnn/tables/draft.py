@@ -13,13 +13,13 @@ import yaml
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
 from dist_gnn.tables.copies import copy_of_query
-from dist_gnn.tables.encoder import MAX_CATEGORIES
 from dist_gnn.tables.keys import key_parts
 from dist_gnn.tables.pieces import ROW_NUMBER
 from dist_gnn.tables.profile import ID_LIKE_NAME, Column, Profile, ends_edge, stem
 from dist_gnn.tables.schema import plain
 from dist_gnn.tables.source import Source, Table
 from dist_gnn.tables.sql import Key, is_server, open_database, reading, without_password
+from dist_gnn.tables.tally import MAX_CATEGORIES
 
 _BIRTH = re.compile(r"(?i)birth|born|^dob$")
 _LATEST = re.compile(r"(?i)(^|_)(updat|modif|last|latest|final|delet|death)")

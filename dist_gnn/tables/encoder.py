@@ -1,51 +1,33 @@
 """From stored feature columns to a model's input."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
 from dist_gnn.tables.row_format import RowFormat
-from dist_gnn.tables.schema import DAY, Feature
-from dist_gnn.tables.values import composed, places_among
+from dist_gnn.tables.schema import Feature
+from dist_gnn.tables.times import time_text
+from dist_gnn.tables.values import places_among
 
-
-class Moments:
-    def __init__(self, width: int) -> None:
-        self.count, self.mean, self._squares = np.zeros((3, width))
-
-    @classmethod
-    def from_values(cls, values: np.ndarray) -> "Moments":
-        """`values` has the shape (rows, width), and NaN for a gap."""
-        moments = cls(values.shape[1])
-        moments.count += np.isfinite(values).sum(axis=0)
-        moments.mean += np.nansum(values, axis=0) / np.maximum(moments.count, 1)
-        moments._squares += np.nansum((values - moments.mean) ** 2, axis=0)
-        return moments
-
-    def absorb(self, other: "Moments") -> None:
-        """Adds the moments of other rows by Chan's formula, which is numerically stable."""
-        share = other.count / np.maximum(self.count + other.count, 1)
-        self._squares += other._squares + (other.mean - self.mean) ** 2 * self.count * share
-        self.mean += (other.mean - self.mean) * share
-        self.count += other.count
-
-    @property
-    def spread(self) -> np.ndarray:
-        return np.sqrt(self._squares / np.maximum(self.count, 1))
-
-
-MAX_CATEGORIES = 1000
 _WIDEST_DENSE = 256  # inputs of categories and hashed texts
-_USUAL_DEVIATIONS = 10  # from the median day, in median deviations
+
+_USUAL_SPREADS = 5
+
+
 _PLACEHOLDER_SPREADS = 3  # where a placeholder date is put, from the mean
 
 
-def _numbers(column: pa.Array, feature: Feature, dtype: type = np.float64) -> np.ndarray:
+def softened(values: np.ndarray) -> np.ndarray:
+    """Standardised values as they are, up to `_USUAL_SPREADS`. Beyond that, they grow only as a logarithm."""
+    usual = values.clip(-_USUAL_SPREADS, _USUAL_SPREADS)
+    return usual + np.sign(values) * np.log1p(np.abs(values - usual))
+
+
+def stored_numbers(column: pa.Array, feature: Feature, dtype: type = np.float64) -> np.ndarray:
     """A stored column as a matrix of shape (rows, width), with NaN for a gap."""
     if feature.is_vector:
         column = column.flatten()
@@ -53,42 +35,6 @@ def _numbers(column: pa.Array, feature: Feature, dtype: type = np.float64) -> np
         column = column.cast(pa.int64())
     column = column.cast(pa.int8()) if feature.kind == "boolean" else column
     return column.to_numpy(zero_copy_only=False).astype(dtype, copy=False).reshape(-1, feature.width)
-
-
-class DayCounts:
-    """Sums a column of dates by day, to find placeholder dates and the moments of the real dates."""
-
-    def __init__(self) -> None:
-        self.days = np.empty(0)
-        self.sums = np.empty((3, 0))  # per day: the count, and the sums of the time of day and its square
-
-    def absorb(self, days: np.ndarray, sums: np.ndarray) -> None:
-        self.days, places = np.unique(np.append(self.days, days), return_inverse=True)
-        self.sums = np.stack([np.bincount(places, row) for row in np.hstack([self.sums, sums])])
-
-    def add(self, dates: np.ndarray) -> None:
-        days, parts = np.divmod(dates[np.isfinite(dates)] / DAY, 1)
-        self.absorb(days, np.stack([np.ones(len(days)), parts, parts**2]))
-
-    def encoding(self, plain: "ColumnEncoding") -> "ColumnEncoding":
-        """Adds the range of usual dates to `plain`. Dates outside that range are placeholders.
-
-        Each day counts once, so a placeholder is far from the median however many rows have it.
-        """
-        if not len(self.days):
-            return plain
-        median = np.median(self.days)
-        reach = max(_USUAL_DEVIATIONS * np.median(np.abs(self.days - median)), 366)
-        is_usual = np.abs(self.days - median) <= reach
-        changes: dict[str, Any] = {"usual": (float(median - reach) * DAY, float(median + reach + 1) * DAY)}
-        if not is_usual.all():
-            days = self.days[is_usual] - median
-            counts, parts, squares = self.sums[:, is_usual]
-            mean = (counts * days + parts).sum() / counts.sum()
-            variance = (counts * days**2 + 2 * days * parts + squares).sum() / counts.sum() - mean**2
-            spread = np.sqrt(variance) if variance > 1e-12 else 1
-            changes |= {"mean": [float(median + mean) * DAY], "spread": [float(spread) * DAY]}
-        return plain.model_copy(update=changes | {"flags_placeholders": not is_usual.all()})
 
 
 class ColumnEncoding(BaseModel):
@@ -105,12 +51,14 @@ class ColumnEncoding(BaseModel):
     flags_gaps: bool = False  # one more input, set for a gap, where training had any
     usual: tuple[float, float] | None = None  # a date outside it, such as 9999-12-31, is a placeholder
     flags_placeholders: bool = False  # one more input, set for a placeholder, if training had any
+    softens: bool = False  # far values are `softened`
+    cycles: list[float] = []  # a date has a sine and a cosine for each of these periods
 
     @property
     def width(self) -> int:
         if self.feature.kind == "category":
             return len(self.categories)
-        return self.feature.width + self.flags_placeholders + self.flags_gaps
+        return self.feature.width + self.flags_placeholders + 2 * len(self.cycles) + self.flags_gaps
 
     @property
     def is_hashed(self) -> bool:
@@ -136,57 +84,43 @@ class ColumnEncoding(BaseModel):
 
             out[:] = hashed(column, self.feature.width)
         elif not self.feature.is_fitted:
-            out[:] = _numbers(column, self.feature, np.float32)
+            out[:] = stored_numbers(column, self.feature, np.float32)
         else:
-            values = _numbers(column, self.feature)
-            out[:, : self.feature.width] = np.nan_to_num((values - self.mean) / self.spread, nan=0)
+            values = stored_numbers(column, self.feature)
+            scaled = np.nan_to_num((values - self.mean) / self.spread, nan=0)
+            out[:, : self.feature.width] = softened(scaled) if self.softens else scaled
             if self.usual:
                 is_placeholder = ((values < self.usual[0]) | (values > self.usual[1]))[:, 0]
                 out[is_placeholder, 0] = np.sign(out[is_placeholder, 0]) * _PLACEHOLDER_SPREADS
                 out[:, 1 : 1 + self.flags_placeholders] = is_placeholder[:, None]
+                angles = (
+                    2 * np.pi * np.where(is_placeholder[:, None], np.nan, values % self.cycles / self.cycles)
+                )
+                waves = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
+                out[:, 1 + self.flags_placeholders :][:, : waves.shape[1]] = waves
             if self.flags_gaps:
                 out[:, -1] = np.isnan(values).any(axis=1)
 
-
-class Tally:
-    """Statistics of a stored column's rows, from which its encoding is fitted."""
-
-    def __init__(self, feature: Feature) -> None:
-        self.feature = feature
-        self._rows = 0
-        self._categories = Counter[str]()
-        self._moments = Moments(feature.width)
-        self._days = DayCounts()
-
-    def add(self, column: pa.Array) -> None:
-        self._rows += len(column)
-        if self.feature.kind == "category":
-            values, counts = composed(column.drop_null()).value_counts().flatten()
-            self._categories.update(dict(zip(values.to_pylist(), counts.to_pylist(), strict=True)))
-        else:
-            values = _numbers(column, self.feature)
-            self._moments.absorb(Moments.from_values(values))
-            if self.feature.kind == "date":
-                self._days.add(values[:, 0])
-
-    def absorb(self, other: "Tally") -> None:
-        self._rows += other._rows
-        self._categories += other._categories
-        self._moments.absorb(other._moments)
-        self._days.absorb(other._days.days, other._days.sums)
-
-    def encoding(self) -> ColumnEncoding:
-        if not self.feature.is_fitted:
-            return ColumnEncoding(feature=self.feature)
-        if self.feature.kind == "category":
-            commonest = sorted(self._categories, key=lambda value: (-self._categories[value], value))
-            return ColumnEncoding(feature=self.feature, categories=sorted(commonest[:MAX_CATEGORIES]))
-        mean = self._moments.mean
-        spread = self._moments.spread
-        spread = np.where(spread > 1e-12 * np.abs(mean), spread, np.maximum(np.abs(mean), 1))
-        gaps = bool((self._moments.count < self._rows).any() or self.feature.known_at)
-        return self._days.encoding(
-            ColumnEncoding(feature=self.feature, mean=mean.tolist(), spread=spread.tolist(), flags_gaps=gaps)
+    def decoded(self, inputs: np.ndarray) -> str | float | bool | None:
+        """The value that one row's inputs stand for, as nearly as they tell. Texts and lists give None."""
+        kind = self.feature.kind
+        if kind == "category":
+            return self.categories[int(inputs.argmax())] if inputs.any() else None
+        if (
+            kind in ("list", "text")
+            or inputs[1 : 1 + self.flags_placeholders].any()
+            or (self.flags_gaps and inputs[-1])
+        ):
+            return None
+        scaled = float(inputs[0])
+        beyond = max(0, abs(scaled) - _USUAL_SPREADS) * self.softens
+        value = self.mean[0] + self.spread[0] * (scaled + np.sign(scaled) * (np.expm1(beyond) - beyond))
+        if kind == "date":
+            return time_text(round(value / 3600e6) * 3600e6, "date")
+        return (
+            bool(value > 0.5)
+            if kind == "boolean"
+            else round(float(value), 4 - math.floor(math.log10(self.spread[0])))
         )
 
 
@@ -195,11 +129,6 @@ class Encoder(BaseModel):
     halved: bool = False  # numbers are rounded to float16
     steps: list[float] | None = None  # numbers are rounded to 8 bits, with these steps
     is_sparse: bool = False  # categories and hashed texts are not stored as numbers
-
-    @classmethod
-    def from_tallies(cls, tallies: Sequence[Tally]) -> "Encoder":
-        halved = any(tally.feature.halved for tally in tallies)
-        return cls(columns=[tally.encoding() for tally in tallies], halved=halved)
 
     def for_shards(self, halved: bool, steps: list[float] | None = None) -> "Encoder":
         """The same inputs, stored sparsely where categories and hashed texts make up most of them."""

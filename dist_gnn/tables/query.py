@@ -129,3 +129,9 @@ def duration(text: str | float, kind: TimeKind | None, what: str) -> float:
         )
         raise UserError(f"{what} is {shown(text)}. Write a length such as {example}.")
     return float(found[1]) * (units[0] if kind == "date" else 1)
+
+
+def duration_text(length: float, kind: TimeKind | None) -> str:
+    units = {"day": DAY, "hour": DAY / 24, "minute": DAY / 1440} if kind == "date" else {}
+    name, size = next(((name, size) for name, size in units.items() if length >= size), ("", 1))
+    return f"{length / size:g} {name}{'s' * (length != size and bool(name))}".strip()

@@ -23,6 +23,7 @@ from dist_gnn.tables.schema import TRAIN
 from dist_gnn.tables.values import list_array
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.objectives.classes import Classes
+from dist_gnn.tasks.objectives.metrics import best_threshold
 from dist_gnn.tasks.objectives.objective import Labels, Objective
 from dist_gnn.tasks.target import type_target
 from dist_gnn.tasks.time_splits import examples_have_times
@@ -42,6 +43,7 @@ class Task(nn.Module):
     """A task's examples, its objective, and the head that turns nodes' outputs into examples' outputs."""
 
     temperature: Tensor
+    threshold: Tensor
     unit: ClassVar[Unit]
     objective_type: ClassVar[type[Objective]]
     trains_on: ClassVar[str]
@@ -58,12 +60,27 @@ class Task(nn.Module):
         self.config = config
         self.objective = self.objective_type.suiting(labels)(config, labels)
         self.metric = config.train.metric or self.objective.metrics[0]
+        if self.metric == "auto":
+            self.metric = (
+                "roc_auc" if len(labels.classes) == 2 and not labels.several else self.objective.metrics[0]
+            )
         if not self.objective.has_metric(self.metric):
             raise UserError(
                 f"Unknown train.metric {self.metric!r}. {suggestion(self.metric, self.objective.metrics)}"
             )
         is_calibrated = config.train.calibrate and isinstance(self.objective, Classes)
         self.register_buffer("temperature", torch.ones(()), persistent=is_calibrated)
+        given = config.train.threshold
+        self.has_threshold = given is not None and len(labels.classes) == 2 and not labels.several
+        if isinstance(given, float) and not self.has_threshold:
+            raise UserError("train.threshold is for labels of two classes. Leave it out.")
+        threshold = torch.tensor(given if isinstance(given, float) else 0.5, dtype=torch.float64)
+        self.register_buffer("threshold", threshold, persistent=self.has_threshold)
+
+    def _deciding(self) -> Objective:
+        """The objective, with the threshold that the weights hold."""
+        self.objective.threshold = float(self.threshold) if self.has_threshold else None
+        return self.objective
 
     @property
     def width(self) -> int:
@@ -94,9 +111,14 @@ class Task(nn.Module):
         return self(z, examples) / self.temperature
 
     def calibrate(self, outputs: Tensor, examples: Examples, group: Group) -> None:
-        """Fits the temperature to the validation examples, after training."""
-        if isinstance(self.objective, Classes):
-            self.temperature.fill_(self.objective.temperature(outputs, examples.targets, group))
+        """Fits the temperature and the threshold to the validation examples, after training."""
+        if isinstance(self.objective, Classes) and self.config.train.calibrate:
+            self.temperature.fill_(
+                temperature := self.objective.temperature(outputs, examples.targets, group)
+            )
+            outputs = outputs / temperature
+        if self.has_threshold and self.config.train.threshold == "auto":
+            self.threshold.fill_(best_threshold(outputs.softmax(1)[:, 1], examples.targets == 1, group))
 
     @classmethod
     def target(cls, name: str | None, graph: Manifest) -> Target:
@@ -179,12 +201,12 @@ class Task(nn.Module):
         """The scores over all workers' examples. `brief` may skip slow scores other than the metric."""
         count = group.total(len(examples))
         only = self.metric if brief else None
-        found = self.objective.scores(outputs.float().cpu(), examples.targets, group, only) if count else {}
+        found = self._deciding().scores(outputs.float().cpu(), examples.targets, group, only) if count else {}
         return {"metric": self.metric, "score": found.get(self.metric), "count": count} | found
 
     def predictions(self, z: Tensor, examples: Examples) -> dict[str, pa.Array]:
         """The columns that follow the keys."""
-        return self.objective.predictions(self.calibrated(z, examples).cpu())
+        return self._deciding().predictions(self.calibrated(z, examples).cpu())
 
     def prediction_table(self, asked: KeyedExamples, found: NodeOutputs, embeddings: bool) -> pa.Table:
         """The table that users get. `found` has a row for each of the examples' nodes."""

@@ -70,7 +70,7 @@ class Evaluator:
 
         self._task.conclude(self._hosted.shard_spec.stored, outputs_of)
         with inference.for_scoring(Examples.join([self._val, self._test])) as outputs:
-            if self._task.config.train.calibrate:
+            if self._task.config.train.calibrate or self._task.has_threshold:
                 self._task.calibrate(inference.example_outputs(outputs, self._val), self._val, worker.group)
             return {
                 "metric": self._task.metric,

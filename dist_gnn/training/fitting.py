@@ -17,10 +17,11 @@ from dist_gnn.store.key_index import key_reader, nodes_by_key
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 from dist_gnn.store.target import View
-from dist_gnn.tables.encoder import Encoder, Tally
+from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.query import model_inputs
 from dist_gnn.tables.row_format import steps_for
 from dist_gnn.tables.schema import Feature
+from dist_gnn.tables.tally import Tally, encoder_from
 
 log = logging.getLogger("dist_gnn")
 
@@ -126,7 +127,7 @@ class Fitter:
             for found in self._by_runs(work, rows * sum(each.width for each in fitted)):
                 for tally, partial_tally in zip(to_fit, found, strict=True):
                     tally.absorb(partial_tally)
-        return Encoder.from_tallies(tallies)
+        return encoder_from(tallies)
 
 
 def _visible_degrees(stored: StoredGraph, view: View) -> np.ndarray:

@@ -33,6 +33,7 @@ from dist_gnn.tasks.target import read_labels
 from dist_gnn.tasks.task import Task
 from dist_gnn.tasks.time_splits import examples_have_times, overlap_warnings, with_time_splits
 from dist_gnn.training.fitting import Fitter, embedded_ids
+from dist_gnn.training.window_fitting import fitted_windows
 
 log = logging.getLogger("dist_gnn")
 
@@ -112,7 +113,7 @@ def _relations_read(config: Config, stored: StoredGraph) -> list[int]:
     ignored = [
         each.name for number in featured if number not in read for each in relations[number].roles.features
     ]
-    if ignored and model.edge_features:
+    if ignored and model.edge_features and not (model.windows and stored.manifest.time):
         log.warning(
             "This model ignores the edges' columns %s. graphsage reads them with model.edge_inputs=true.",
             listed(ignored),
@@ -172,7 +173,7 @@ def _visible_times(stored: StoredGraph, view: View) -> Iterator[np.ndarray]:
             yield rows["since"].to_numpy()[visible[rows["src"].to_numpy()] & visible[rows["dst"].to_numpy()]]
 
 
-def _last_training_time(task: Task, stored: StoredGraph) -> float | None:
+def last_training_time(task: Task, stored: StoredGraph) -> float | None:
     """The latest time that training sees: the last training example's, or else the last visible row's."""
     if not stored.manifest.time:
         return None
@@ -213,7 +214,7 @@ def new_model_spec(
     for warning in warnings:
         log.warning("%s", warning)
     manifest = stored.manifest
-    view = replace(view, until=_last_training_time(task(config, labels), stored))
+    view = replace(view, until=last_training_time(task(config, labels), stored))
     fitter = Fitter(stored, view, workers)
     read = _relations_read(config, stored)
     # All models but GraphSAGE see a relation's two ways as one, and cannot tell a link from its reverse.
@@ -225,7 +226,13 @@ def new_model_spec(
         encoders = list(source.model_spec.encoders.values())
     else:
         encoders = [fitter.of_type(of, config.model.feature_bits) for of in range(len(manifest.node_types))]
+    windows = (
+        source.model_spec.windows
+        if source
+        else fitted_windows(config.model.windows, stored, view, encoders, fitter.of_relation)
+    )
     return ModelSpec(
+        windows=windows,
         config=_with_metric(config, labels),
         fingerprint=manifest.fingerprint,
         graph_version=manifest.latest.number,

@@ -110,7 +110,8 @@ def test_other_tasks_have_baselines(task, shop, tmp_path):
         graph = tables.store(tmp_path / "graph", graphs=labels).path
     train(graph, tmp_path / "run", {"task": task, "target": "rated" if graph == shop.path else None})
     found = dist_gnn.evaluate(tmp_path / "run", baselines=True)["baselines"]
-    assert list(found) == ["linear", "popularity" if task == "link_prediction" else "neighbours"]
+    others = ["propagation", "trees"] * (task == "node_regression")
+    assert list(found) == ["linear", "popularity" if task == "link_prediction" else "neighbours", *others]
     assert task != "node_regression" or found["linear"] > 0.99 > found["neighbours"]
 
 

@@ -23,7 +23,7 @@ def encoded(folder, **columns):
 @pytest.mark.parametrize(
     ("values", "expected"),
     [
-        ([1, 3, 100, None, None], [[-1, 0], [1, 0], [98, 0], [0, 1], [0, 1]]),
+        ([1, 3, 100, None, None], [[-1, 0], [1, 0], [5 + np.log1p(98 - 5), 0], [0, 1], [0, 1]]),
         (["u", "v", "w", "u", None], [[1, 0], [0, 1], [0, 0], [1, 0], [0, 0]]),
         ([True, False, True, None, False], [[1, 0], [-1, 0], [1, 0], [0, 1], [-1, 0]]),
         (

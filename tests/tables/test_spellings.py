@@ -15,9 +15,9 @@ from dist_gnn.files.location import Location
 from dist_gnn.store.old_formats import current_manifest
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.target import Target
-from dist_gnn.tables.encoder import Encoder, Tally
 from dist_gnn.tables.features import as_feature
 from dist_gnn.tables.schema import Feature
+from dist_gnn.tables.tally import Tally, encoder_from
 from dist_gnn.tables.times import time_text
 from dist_gnn.tasks.target import read_labels
 from tests.support.manual import ROOT
@@ -118,7 +118,7 @@ def test_a_placeholder_date_does_not_flatten_the_others(placeholder):
     dates = pa.array(days + [placeholder] * 1200).cast(pa.timestamp("us"))
     tally = Tally(Feature("x", "date"))
     tally.add(dates)
-    encoded = Encoder.from_tallies([tally]).encode(pa.record_batch({"x_x": dates}))
+    encoded = encoder_from([tally]).encode(pa.record_batch({"x_x": dates}))
     assert (encoded[:900, 0].mean(), encoded[:900, 0].std()) == pytest.approx((0, 1), abs=1e-4)
     assert encoded[:, 1].tolist() == [0] * 900 + [1] * 1200
     assert abs(encoded[-1, 0]) == 3

@@ -11,9 +11,9 @@ import dist_gnn
 from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.linear import linear
 from dist_gnn.kernels.narrow import NarrowRows, text_entries, text_entries_torch
-from dist_gnn.tables.encoder import Encoder, Tally
 from dist_gnn.tables.row_format import RowFormat
 from dist_gnn.tables.schema import Feature
+from dist_gnn.tables.tally import Tally, encoder_from
 from dist_gnn.tables.text import hashed
 from tests.support.graphs import Tables, awkward
 from tests.support.runs import EXACTLY, losses, matrix, models, predicted, train
@@ -53,7 +53,7 @@ def test_stored_rows_widen_to_the_dense_inputs_and_a_first_layer_reads_them_alik
     }
     tallies = [Tally(feature) for feature in given]
     tallies[0].add(pa.array(["a", "b"]))
-    encoder = Encoder.from_tallies(tallies).for_shards(bits == 16, [1 / 16] * 2 if bits == 8 else None)
+    encoder = encoder_from(tallies).for_shards(bits == 16, [1 / 16] * 2 if bits == 8 else None)
     stored = encoder.encode(pa.record_batch({each.stored_name: values for each, values in given.items()}))
     rows = NarrowRows(torch.from_numpy(stored), encoder.row_format)
     one_hot = [[0, 1], [0, 0], [1, 0], [0, 1], [0, 0]]

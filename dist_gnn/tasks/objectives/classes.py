@@ -25,6 +25,7 @@ from dist_gnn.tasks.objectives.metrics import (
     confusion_matrix,
     mean_ranking_scores,
     ranking_scores,
+    top_scores,
 )
 from dist_gnn.tasks.objectives.objective import Labels, Objective
 
@@ -121,6 +122,13 @@ class Classes(Objective):
         bounds = -math.log(_MAX_TEMPERATURE), math.log(_MAX_TEMPERATURE)
         return math.exp(minimize_scalar(loss, bounds=bounds, method="bounded").x)
 
+    def guesses(self, outputs: Tensor) -> Tensor:
+        return (
+            outputs.argmax(1)
+            if self.threshold is None
+            else (outputs.softmax(1)[:, 1] >= self.threshold).long()
+        )
+
     def from_votes(self, votes: Tensor) -> Tensor:
         return votes.clamp(min=1e-12).log()
 
@@ -130,7 +138,7 @@ class Classes(Objective):
 
     def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
         known = self.width
-        matrix = confusion_matrix(targets, outputs.argmax(1), known + 1, group)
+        matrix = confusion_matrix(targets, self.guesses(outputs), known + 1, group)
         macro_f1, figures = class_scores(matrix.diag(), matrix.sum(1), matrix.sum(0))
         total = int(matrix.sum())
         scores: dict[str, Any] = {"accuracy": int(matrix.trace()) / total, "macro_f1": macro_f1}
@@ -145,11 +153,14 @@ class Classes(Objective):
             "majority_baseline": int(matrix.sum(1).max()) / total,
             "unknown_labels": int(matrix[known].sum()),
         }
+        if known == 2 and only is None:
+            scores["top"] = top_scores(outputs.double().softmax(1)[:, 1], targets == 1, group)
+        scores |= {} if self.threshold is None else {"threshold": self.threshold}
         return scores | self._per_class(figures) | {"confusion": matrix[:known, :known].tolist()}
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
         return {
-            "label": self._classes.take(outputs.argmax(1).numpy()),
+            "label": self._classes.take(self.guesses(outputs).numpy()),
             "scores": list_array(outputs.softmax(1).numpy()),
         }
 

@@ -1,7 +1,9 @@
 """Exact scores over examples that are spread among workers."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +11,7 @@ from dist_gnn.graph.worker import Group
 
 GATHERED_SCORES = 1 << 20
 _CALIBRATION_BINS = 15
+_TOP_SHARES = (0.01, 0.05, 0.1)
 
 
 def confusion_matrix(targets: Tensor, guesses: Tensor, size: int, group: Group) -> Tensor:
@@ -73,3 +76,44 @@ def mean_ranking_scores(found: list[tuple[float, float] | None]) -> dict[str, fl
     return {
         name: sum(pair[i] for pair in pairs) / len(pairs) if pairs else None for i, name in enumerate(names)
     }
+
+
+def _from_the_top(
+    chances: Tensor, positive: Tensor, group: Group
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct chances, descending.
+
+    For each: how many examples, and how many positives, have at least it.
+    """
+    scores, truths = (
+        torch.cat(each).numpy() for each in zip(*group.gather((chances.cpu(), positive.cpu())), strict=True)
+    )
+    levels, places = np.unique(-scores, return_inverse=True)
+    return -levels, np.bincount(places).cumsum(), np.bincount(places, truths).cumsum()
+
+
+def top_scores(chances: Tensor, positive: Tensor, group: Group) -> list[dict[str, Any]]:
+    """What acting on the likeliest 1%, 5% and 10% would bring. Ties count as if broken at random."""
+    _, taken, hits = _from_the_top(chances, positive, group)
+    rows = []
+    for share in _TOP_SHARES if hits[-1] else ():
+        count = math.ceil(round(share * taken[-1], 6))
+        found = float(np.interp(count, np.append(0, taken), np.append(0, hits)))
+        rates = {
+            "precision": found / count,
+            "recall": found / hits[-1],
+            "lift": found / count * taken[-1] / hits[-1],
+        }
+        rows.append(
+            {"top": f"{share:.0%}", "examples": count} | {name: float(rate) for name, rate in rates.items()}
+        )
+    return rows
+
+
+def best_threshold(chances: Tensor, positive: Tensor, group: Group) -> float:
+    """The one with the best F1, halfway to the next lower chance. Without positives, a half."""
+    levels, taken, hits = _from_the_top(chances, positive, group)
+    if not hits.any():
+        return 0.5
+    best = int((hits / (taken + hits[-1])).argmax())
+    return float(np.append(levels, 0)[best : best + 2].mean())

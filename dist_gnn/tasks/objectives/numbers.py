@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dist_gnn.errors import UserError
 from dist_gnn.graph.worker import Group
-from dist_gnn.tables.encoder import Moments
 from dist_gnn.tables.labels import label_text, labels_like
+from dist_gnn.tables.tally import Moments
 from dist_gnn.tasks.objectives.objective import ERRORS, Labels, Objective
 
 

@@ -35,6 +35,7 @@ class Labels(BaseModel):
 
 class Objective:
     metrics: ClassVar[tuple[str, ...]]  # the first is the default
+    threshold: float | None = None  # as `train.threshold`, once it is known
 
     def __init__(self, config: Config, labels: Labels) -> None:
         self.config = config
