@@ -65,7 +65,8 @@ def copied(
                 read = None if sql or schema.is_in_database(table) else lake_reader(str(table))
                 if not (read or sql or schema.is_in_database(table)):
                     return table
-                cleanup.callback(folder.remove if shared else tuple)
+                if shared:
+                    cleanup.callback(folder.remove)
                 if read:
                     return copy_of(without_secrets(str(table)), read(), folder, staging)
                 source = database()

@@ -74,7 +74,6 @@ class Query:
     entity: int  # a node type
     target: Expression
     where: Expression | None
-    top: int | None = None  # of a ranking
 
     @property
     def aggregates(self) -> list[Aggregate]:
@@ -99,8 +98,6 @@ class Query:
 
     @property
     def task(self) -> str:
-        if self.top:
-            return "link_prediction"
         has_classes = self.is_condition or (
             isinstance(self.target, QueryColumn) and not self.target.is_numeric
         )
