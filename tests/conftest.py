@@ -23,8 +23,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "on_machines" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
-        if item.get_closest_marker("ray") or "s3" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("servers"))  # one process runs these, and shares them
+        if item.get_closest_marker("ray") or item.get_closest_marker("server") or "s3" in item.fixturenames:
+            # One process runs these. They share servers, and one of them counts the whole host's packets.
+            item.add_marker(pytest.mark.xdist_group("servers"))
 
 
 @pytest.fixture(autouse=True)

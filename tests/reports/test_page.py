@@ -39,6 +39,7 @@ def test_a_browser_shows_every_figure_and_users_labels_as_text(page, tmp_path):
         f"--{flag}"
         for flag in [*flags.split(), *["no-sandbox"] * (os.geteuid() == 0), f"user-data-dir={tmp_path}"]
     ]
+    words.append("--host-resolver-rules=MAP * ~NOTFOUND")  # or it looks up its maker's hosts
     dom = subprocess.run(
         ["chromium", *words, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=90
     ).stdout

@@ -24,7 +24,7 @@ def unroutable_packets():
 def test_a_private_ray_is_silent_stays_on_loopback_and_leaves_nothing_after_ctrl_c(generated, tmp_path):
     run, home = tmp_path / "run", tmp_path / "home"
     home.mkdir()
-    before, packets = {*Path("/dev/shm").iterdir(), *Path("/tmp").glob("dist-gnn-*")}, unroutable_packets()
+    packets = unroutable_packets()
     settings = [f"graph={generated / 'graph'}", f"output={run}", "train.epochs=9999", "train.patience=null"]
     process = psutil.Popen(
         [sys.executable, "-m", "dist_gnn", "train", "configs/graphsage.yaml", *settings],
@@ -35,12 +35,13 @@ def test_a_private_ray_is_silent_stays_on_loopback_and_leaves_nothing_after_ctrl
     )
     try:
         until(lambda: process.poll() is not None or ((run / "metrics.jsonl").exists() and logged(run)))
-        family, addresses = [process, *process.children(recursive=True)], set()
+        family, addresses, files = [process, *process.children(recursive=True)], set(), set()
         for member in family:
             with suppress(psutil.NoSuchProcess):
                 addresses |= {
                     ipaddress.ip_address(socket.laddr.ip) for socket in member.net_connections("tcp")
                 }
+                files |= {file.path for file in [*member.open_files(), *member.memory_maps()]}
     finally:
         os.killpg(process.pid, signal.SIGINT)
     lines = process.communicate(timeout=60)[1].splitlines()
@@ -53,7 +54,11 @@ def test_a_private_ray_is_silent_stays_on_loopback_and_leaves_nothing_after_ctrl
     if set(psutil.net_if_addrs()) == {"lo"}:
         assert unroutable_packets() == packets
     until(lambda: not any(map(is_running, family)), 5)
-    assert {*Path("/dev/shm").iterdir(), *Path("/tmp").glob("dist-gnn-*")} <= before
+    temporary = {Path(*Path(file).parts[:3]) for file in files if file.startswith("/tmp/dist-gnn-")}
+    assert temporary
+    assert not any(
+        map(os.path.exists, [*temporary, *(file for file in files if file.startswith("/dev/shm/"))])
+    )
     assert not (home / ".ray").exists()
 
 
