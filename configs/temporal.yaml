@@ -18,6 +18,7 @@ train:
   metric: auto
   split_times: null  # [first val, first test]; without them and a `split`, 60/20/20 in time order
   batch_size: 512
+  averaging: 0.99  # of the weights, which steadies the validation score
   lr: 0.005
   weight_decay: auto
   epochs: 1000  # at most

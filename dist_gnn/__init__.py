@@ -4,7 +4,7 @@ from dist_gnn.api.graphs import from_dgl, from_pyg, generate, labels, partition,
 from dist_gnn.api.inspection import inspect, report, spectrum
 from dist_gnn.api.prediction import evaluate, explain, load, predict, serve
 from dist_gnn.api.readiness import check
-from dist_gnn.api.training import examples, train
+from dist_gnn.api.training import examples, train, tune
 from dist_gnn.api.updates import update
 from dist_gnn.errors import UserError
 
@@ -28,5 +28,6 @@ __all__ = [
     "serve",
     "spectrum",
     "train",
+    "tune",
     "update",
 ]

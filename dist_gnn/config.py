@@ -43,8 +43,9 @@ class ModelConfig(Section):
     """Dropout between layers."""
     input_dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout on the features."""
-    residual: bool = False
-    """Add each layer's input to its output, through a linear map where their widths differ."""
+    residual: bool | Literal["identity"] = False
+    """Add each layer's input to its output, through a linear map where their widths differ. `identity` is
+    for deep stacks: it maps the features to `hidden` first, and adds the input after ReLU and dropout."""
     gate: bool = False
     """The same, but mix the two by a learned gate."""
     layer_norm: bool = False
@@ -127,6 +128,11 @@ class TrainConfig(Section):
     """Adam's L2 penalty. `auto` shrinks it as the training examples grow in number."""
     patience: Annotated[int, Field(ge=1)] | Literal["auto"] | None = None
     """Epochs without a better validation score before stopping. `auto` waits longer for short epochs."""
+    averaging: float = Field(default=0.0, ge=0, lt=1)
+    """Score and keep a moving average of the weights, which decays by this factor at each step. With 0.99,
+    validation scores jump less from epoch to epoch."""
+    refit: bool = False
+    """Score as usual, and then [train the kept model again](accuracy.md#refit) on all labelled examples."""
     metric: str | None = None
     """The score that picks the best model. Each task has its default. `auto` is ROC AUC for two classes,
     and otherwise that default."""
@@ -208,6 +214,9 @@ class Config(Section):
     sampling: SamplingConfig = SamplingConfig()
     train: TrainConfig = TrainConfig()
     cluster: ClusterConfig = ClusterConfig()
+
+    def changed(self, settings: Mapping[str, Any]) -> "Config":
+        return build_config(self.model_dump(), settings)
 
 
 # Not in the fields above, since a stored run must open with whatever settings it was allowed.

@@ -67,14 +67,20 @@ def evaluate(
             "--at scores all stored entities at that time. Leave out --split, --nodes and --edges."
         )
     predictor = predictor if question.asked and not baselines else predictor.with_labels(at)
-    splits_begin = predictor.saved.model_spec.query_splits
-    if at is not None and splits_begin and one_time(at, predictor.stored.manifest, "--at") < splits_begin[1]:
+    model_spec = predictor.saved.model_spec
+    begins = model_spec.query_splits
+    if model_spec.config.train.refit and not question.asked:
+        if at is None and predictor.stored.manifest.fingerprint == model_spec.fingerprint:
+            raise UserError(
+                f"With train.refit, the model of {run} was trained on all of this graph's labels. "
+                f"`dist-gnn inspect {run}` has the scores from before that. Or give new examples."
+            )
+        log.warning(
+            "With train.refit, the model was trained on all labels of its time. Only later ones test it."
+        )
+    elif at is not None and begins and one_time(at, predictor.stored.manifest, "--at") < begins[1]:
         log.warning("The model was trained or chosen on labels from after %s, so this score flatters it.", at)
-    if (
-        predictor.saved.model_spec.config.model.label_inputs
-        and split in ("train", "all")
-        and not question.asked
-    ):
+    if model_spec.config.model.label_inputs and split in ("train", "all") and not question.asked:
         log.warning("The training labels are this model's inputs, so its score on them means nothing.")
     with runner(cluster_of(workers, wait)) as start:
         scores = start(

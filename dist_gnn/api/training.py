@@ -1,15 +1,35 @@
 """Training."""
 
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dist_gnn.api import PathLike
 from dist_gnn.errors import UserError
 
+if TYPE_CHECKING:
+    from dist_gnn.config import Config
+
 log = logging.getLogger("dist_gnn")
+
+
+def _read_config(config: PathLike | Mapping[str, Any], overrides: Iterable[str]) -> "Config":
+    from dist_gnn.config import build_config, parse_overrides, parse_yaml
+    from dist_gnn.files import Location
+
+    settings = config
+    if not isinstance(config, Mapping):
+        if not Location(config).exists():
+            raise UserError(
+                f"The config {config} does not exist. Give a YAML file; `dist-gnn examples` writes some."
+            )
+        settings = parse_yaml(Location(config).read(), str(config)) or {}
+    if not isinstance(settings, Mapping):
+        raise UserError(f"{config} holds no settings. It needs lines such as `graph: graphs/cora`.")
+    return build_config(settings, parse_overrides(overrides))
 
 
 def train(
@@ -31,46 +51,62 @@ def train(
         overrides: Settings as key=value.
         dry_run: Check everything, and estimate disk, memory and time. Nothing is written.
     """
-    from dist_gnn.config import build_config, parse_overrides, parse_yaml
-    from dist_gnn.files import Location
-
-    settings = config
-    if not isinstance(config, Mapping):
-        if not Location(config).exists():
-            raise UserError(
-                f"The config {config} does not exist. Give a YAML file; `dist-gnn examples` writes some."
-            )
-        settings = parse_yaml(Location(config).read(), str(config)) or {}
-    if not isinstance(settings, Mapping):
-        raise UserError(f"{config} holds no settings. It needs lines such as `graph: graphs/cora`.")
-    checked = build_config(settings, parse_overrides(overrides))
-
-    import pyarrow as pa
+    checked = _read_config(config, overrides)
 
     from dist_gnn.files.snapshot import probing
-    from dist_gnn.runtime import refuse_uploaded_folder, runner, task_pool
+    from dist_gnn.runtime import runner
+    from dist_gnn.runtime.training import planned, run_plan
     from dist_gnn.store.run_folder import RunFolder
-    from dist_gnn.training import loop
     from dist_gnn.training.estimate import estimate
-    from dist_gnn.training.plan import make_plan
+
+    plan = planned(checked, overwrite)
+    output = plan.output.location
+    if dry_run:
+        RunFolder(output).check_store()
+        with runner(plan.model_spec.config.cluster) as start, probing(output) as probe:
+            return start(partial(estimate, plan, probe), print)
+    if result := plan.finished_result:
+        log.info("%s is already finished. Raise train.epochs to go on, or add --overwrite.", output)
+        RunFolder(output).tidy()
+        return result
+    return run_plan(plan, on_epoch)
+
+
+def tune(
+    config: PathLike | Mapping[str, Any], *overrides: str, minutes: float, overwrite: bool = False
+) -> dict[str, Any]:
+    """Search settings and inputs by validation score, and leave the best as a run in `output`.
+
+    Example: dist-gnn tune configs/graphsage.yaml graph=graphs/mine output=runs/mine --minutes 30
+
+    Returns that run's result, with its changed `settings`, all `trials`, and the changes that `helped`.
+
+    Args:
+        config: A YAML file, whose settings are the first trial.
+        overrides: Settings as key=value. The search leaves these as they are.
+        minutes: How long the search may take. The same command resumes it, and more minutes extend it.
+    """
+    began = time.time()
+    if not 0 < minutes < math.inf:
+        raise UserError(f"--minutes is {minutes}. Give a positive number.")
+    checked = _read_config(config, overrides)
+
+    from dist_gnn.config import flatten, parse_overrides
+    from dist_gnn.files import Location
+    from dist_gnn.runtime import has_cluster, refuse_uploaded_folder
+    from dist_gnn.tuning.search import Search
 
     refuse_uploaded_folder(Location(checked.output))
-    with ExitStack() as stack:
-        pool = task_pool(checked.cluster, pa.cpu_count(), "dist_gnn.training.fitting")
-        plan = make_plan(checked, overwrite, partial(stack.enter_context, pool))
-    if not dry_run and (result := plan.finished_result):
-        log.info(
-            "%s is already finished. Raise train.epochs to go on, or add --overwrite.", plan.output.location
-        )
-        RunFolder(plan.output.location).tidy()
-        return result
-    RunFolder(plan.output.location).check_store()
-    with runner(plan.model_spec.config.cluster) as start:
-        if dry_run:
-            with probing(plan.output.location) as probe:
-                return start(partial(estimate, plan, probe), print)
-        with plan.output.claimed(plan.model_spec) as run:
-            return start(partial(loop.train, plan, run), on_epoch or (lambda _: None))
+    checked = checked if has_cluster() else checked.changed({"cluster.workers": 0})
+    search = Search(checked, list(flatten(parse_overrides(overrides))), 60 * minutes, began, overwrite)
+    if has_cluster():
+        from dist_gnn.runtime.ray_tune import run_trials
+
+        run_trials(search.next_job, search.take, checked.cluster)
+    else:
+        while job := search.next_job():
+            search.take(job.run())
+    return search.finish()
 
 
 def examples(out: PathLike = "configs") -> list[str]:

@@ -97,7 +97,18 @@ def show(facts: dict[str, Any], as_json: bool = False) -> None:
         facts["classes"] = list(map(str, facts["classes"]))
     tables = [
         facts.pop(name, None)
-        for name in ("types", "relations", "times", "examples", "per_class", "top", "neighbours", "columns")
+        for name in (
+            "types",
+            "relations",
+            "times",
+            "examples",
+            "per_class",
+            "top",
+            "neighbours",
+            "columns",
+            "trials",
+            "helped",
+        )
     ]
     confusion = facts.pop("confusion", None)
     for warning in facts.pop("warnings", ()):

@@ -30,6 +30,7 @@ _PRINTERS: dict[str, Printer] = {
     "inspect": _facts,
     "labels": _facts,
     "train": _facts,
+    "tune": _facts,
     "evaluate": _facts,
     "predict": _line("Wrote {result:,} predictions to {out}"),
     "explain": _facts,

@@ -1,5 +1,6 @@
 """How a model sees time."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -36,6 +37,7 @@ class Clock:
     node_times: ByNode
     hashes: ByNode  # of the keys; they order the edges of one time
     timed_types: list[bool]
+    cycles: Mapping[int, Sequence[float]]  # as `ModelSpec.time_cycles`
     draws_latest: bool = False
     is_strict: bool = False  # as `View.hides_simultaneous_edges`
 
@@ -53,5 +55,11 @@ class Clock:
         ages = (at - times).float().div_(DAY if self.kind == "date" else 1).clamp_(min=0)
         return ages.log1p_().add_(1).mul_(_AGE_SCALE).nan_to_num_(0, 0)
 
-    def node_ages(self, at: Tensor, nodes: Tensor) -> Tensor:
-        return self.ages(at, torch.from_numpy(self.node_times[nodes.cpu().numpy()]).to(at.device))
+    def node_inputs(self, node_type: int, nodes: Tensor, at: Tensor) -> Tensor:
+        """Each node's age, and then a sine and a cosine of its own time for each of its type's cycles."""
+        times = torch.from_numpy(self.node_times[nodes.cpu().numpy()]).to(at.device)
+        columns = [self.ages(at, times)]
+        for period in self.cycles.get(node_type, ()):
+            angles = (2 * torch.pi / period * (times % period)).float()
+            columns += [angles.sin().nan_to_num_(0), angles.cos().nan_to_num_(0)]
+        return torch.stack(columns, 1)

@@ -1,6 +1,6 @@
 """Inputs that the graph itself knows. They follow a node's features, in this order:
 
-    its age | its windows | its degree by edge type | its known label | the row of its id's vector, or 0
+    its age and cycles | its windows | its degrees | its known label | the row of its id's vector, or 0
 
 That row takes two columns, which the model replaces by the vector.
 """

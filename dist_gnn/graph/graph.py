@@ -137,18 +137,17 @@ class Graph:
         return table == FEATURES and self.edges.metagraph.node_types > 1
 
     def _with_extras(self, features: Tensor, node_type: int, nodes: Tensor) -> Tensor:
+        at = self._at(nodes)
         if self.histories and (history := self.histories[node_type]):
-            at = self._at(nodes)
             assert at is not None
             features = history.as_of(features, nodes, at)
         if self.extras is None:
             return features
         columns = [features]
         if self.clock and self.clock.timed_types[node_type]:
-            at = self._at(nodes)
             assert at is not None
-            columns.append(self.clock.node_ages(at, nodes)[:, None])
-        if self.clock and self.windows and (at := self._at(nodes)) is not None:
+            columns.append(self.clock.node_inputs(node_type, nodes, at))
+        if self.clock and self.windows and at is not None:
             columns += [
                 own.inputs(found, at, self.clock)
                 for own, found in self.windows.of(node_type, nodes, at, self.clock)
@@ -193,9 +192,12 @@ class Graph:
         """These nodes' rows, copied out."""
         if self._is_typed(table):
             return self._typed_rows(nodes, True)
-        if table == FEATURES and (self.extras or self.histories):
-            return self._with_extras(self.values(table, nodes), 0, nodes)
-        return self._in_format(table, self.read(table, nodes).values())
+        rows = self._in_format(table, self.read(table, nodes).values())
+        if table != FEATURES or not (self.extras or self.histories):
+            return rows
+        if isinstance(rows, NarrowRows) and rows.format.is_sparse and not any(self.histories):
+            return replace(rows, extras=self._with_extras(rows.table[:, :0].float(), 0, nodes))
+        return self._with_extras(widened(rows), 0, nodes)
 
     def block_on_table(self, table: NodeTable, nodes: Tensor, found: Neighbours) -> tuple[Block, Inputs]:
         """The block of these nodes' edges, and its sources' rows where they lie, without extra inputs."""

@@ -41,9 +41,11 @@ class RelationWindows(BaseModel):
     def titles(self, kind: TimeKind | None) -> list[str]:
         """A name for each input. The count comes twice, on two scales."""
         names = [f"{self.title}: count"] * 2
-        names += [
-            f"{self.title}: {what} of {each.title}" for what in ("sum", "mean") for each in self.columns
-        ]
+        for what, otherwise in (("sum", "count of distinct times"), ("mean", "distinct times over count")):
+            names += [
+                f"{self.title}: " + (f"{what} of {each.title}" if each.feature else otherwise)
+                for each in self.columns
+            ]
         windowed = [
             f"{name} in the last {duration_text(length, kind)}" for length in self.lengths for name in names
         ]
@@ -137,15 +139,29 @@ def request_ledgers(
     ]
 
 
+def _without_stored_times(own: RelationWindows, stored: Arrays, new: Arrays) -> Arrays:
+    """A request's main ledger, which counts no time as distinct that the node has in the stored ledger."""
+    counts = np.diff(new["indptr"])
+    nodes, times = new["nodes"].repeat(counts), new["times"]
+    _, _, stops = _up_to(stored, nodes, np.column_stack([np.nextafter(times, NO_TIME), times]))
+    is_first = (np.diff(nodes, prepend=-1) != 0) | (times != np.roll(times, 1))
+    repeated = np.append(0, (is_first & (stops[:, 1] > stops[:, 0])).cumsum())
+    surplus = repeated[1:] - repeated[new["indptr"][:-1]].repeat(counts)
+    is_counted = [False, *(each.feature is None for each in own.columns), *[False] * len(own.columns)]
+    return new | {"sums": new["sums"] - np.outer(surplus, is_counted)}
+
+
 @dataclass(frozen=True)
 class Windows:
     relations: Sequence[RelationWindows]
     layers: Sequence[Sequence[Ledgers]]  # for each of those: the stored graph's, and then a request's
 
     def with_new_edges(self, ledgers: Sequence[Ledgers | None]) -> "Windows":
-        return replace(
-            self, layers=[[*old, new] if new else old for old, new in zip(self.layers, ledgers, strict=True)]
-        )
+        layers = [
+            [*old, [_without_stored_times(own, old[0][0], new[0]), *new[1:]]] if new else old
+            for own, old, new in zip(self.relations, self.layers, ledgers, strict=True)
+        ]
+        return replace(self, layers=layers)
 
     def of(
         self, node_type: int, nodes: Tensor, at: Tensor, clock: Clock

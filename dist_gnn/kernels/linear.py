@@ -61,6 +61,8 @@ def _of_narrow_rows(x: NarrowRows, weight: Tensor, bias: Tensor | None) -> Tenso
     """A category or a word adds its column of the weights, so no one-hot row is ever made."""
     numbers, inputs = x.numbers()
     out = linear(numbers, weight.index_select(1, inputs), bias)
+    if x.extras is not None:
+        out = out + linear(x.extras, weight[:, x.format.width :])
     columns = weight.T.contiguous()
     sparse_product = _SparseProduct.apply if columns.is_cpu else _sparse_product
     for entries in x.entries():

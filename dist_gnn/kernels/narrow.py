@@ -27,6 +27,7 @@ class NarrowRows(Tensors):
 
     table: Tensor
     format: RowFormat
+    extras: Tensor | None = None  # further columns in float32. Only `widened` and `linear` read them
 
     dtype = torch.float32
 
@@ -72,7 +73,7 @@ class NarrowRows(Tensors):
         for text in self.format.texts:
             counts = out[:, text.start : text.stop].copy_(self._bytes(self.format.bytes_of[text]))
             counts.div_(counts.norm(dim=1, keepdim=True).clamp_(min=1))
-        return out
+        return out if self.extras is None else torch.cat([out, self.extras], 1)
 
     def entries(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """The categories and each text as a sparse matrix: its `indptr`, its inputs and their values."""

@@ -43,6 +43,8 @@ def build_model(config: ModelConfig, shape: Shape) -> Model:
     mapped = shape.type_inputs
     if is_relational and not (config.residual or config.gate):  # these add the input, so it needs one width
         mapped = ()
+    if config.residual == "identity":
+        mapped = mapped or (shape.inputs,)
     if mapped:
         shape = shape._replace(inputs=config.hidden, type_inputs=())
     embeddings = IdEmbeddings(shape.ids, config.embedding_width) if config.embeddings else None

@@ -10,13 +10,17 @@ from dist_gnn.models.layer import Layer
 
 
 class AfterLayer(nn.Module):
-    """Residual: h′ + P h. Gate: g ⊙ h′ + (1 − g) ⊙ P h, g = σ(G [h′ ‖ P h]). P = I where widths agree."""
+    """Residual: h′ + P h. Gate: g ⊙ h′ + (1 − g) ⊙ P h, g = σ(G [h′ ‖ P h]). P = I where widths agree.
+
+    With `identity`, the sum comes last: dropout(ReLU(LayerNorm(h′))) + P h.
+    """
 
     def __init__(self, layer: Layer, config: ModelConfig) -> None:
         super().__init__()
         inputs, outputs = layer.shape[:2]
         self.last = layer.shape.last
-        self.skips = config.residual or config.gate
+        self.skips = bool(config.residual or config.gate)
+        self.adds_last = config.residual == "identity" and not (config.gate or self.last)
         self.passes_input = layer.passes_input
         self.needs_input = self.skips or (self.passes_input and not self.last)
         self.dropout = config.dropout
@@ -31,9 +35,11 @@ class AfterLayer(nn.Module):
         if self.gate is not None:
             skip = self.project(h)
             out = skip + self.gate(torch.cat([out, skip], 1)).sigmoid() * (out - skip)
-        elif self.skips:
+        elif self.skips and not self.adds_last:
             out = out + self.project(h)
         if self.last:
             return out
         out = relu_dropout(self.norm(out), self.dropout if self.training else 0)
+        if self.adds_last:
+            out = out + self.project(h)
         return torch.cat([h, out], 1) if self.passes_input else out

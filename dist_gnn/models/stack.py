@@ -102,19 +102,26 @@ class Model(nn.Module):
 
     def embedded(self, features: Any) -> Any:
         """The features, with each id's embedding in place of its row number."""
-        return features if self.id_embeddings is None else each_table(features, self.id_embeddings)
+        if self.id_embeddings is None:
+            return features
+        if isinstance(features, NarrowRows):
+            return replace(features, extras=self.id_embeddings(features.extras, 0))
+        return each_table(features, self.id_embeddings)
 
     def enter(self, inputs: Inputs, is_table: bool = False) -> Any:
         """From `embedded` features to the first layer's input. Only a relational layer gets `TypedRows`."""
         if isinstance(inputs, NarrowRows) and (is_table or self._projects_first):
             return inputs
-        inputs = each_table(
-            widened(inputs), lambda rows, _: functional.dropout(rows, self._input_dropout, self.training)
-        )
+        if self._input_dropout or not self.type_maps:
+            inputs = each_table(
+                widened(inputs), lambda rows, _: functional.dropout(rows, self._input_dropout, self.training)
+            )
+        if not self.type_maps:
+            return inputs
         return (
             inputs.mapped(list(self.type_maps))
-            if isinstance(inputs, TypedRows) and self.type_maps
-            else inputs
+            if isinstance(inputs, TypedRows)
+            else self.type_maps[0](inputs)
         )
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:

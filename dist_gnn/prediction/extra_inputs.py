@@ -15,16 +15,15 @@ from dist_gnn.prediction.model_spec import ModelSpec
 from dist_gnn.store.key_index import key_index
 from dist_gnn.store.node_arrays import node_hashes, node_times
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.tables.schema import TRAIN
 from dist_gnn.tables.values import keys_like
 from dist_gnn.tasks.task import Task
 
 
 def known_labels(task: Task, stored: StoredGraph) -> KnownLabels:
-    examples = task.examples(stored, range(stored.manifest.size), [TRAIN])
-    return KnownLabels(
-        NodeValues.from_nodes(examples.nodes, examples.targets), task.objective.labels.input_width
-    )
+    examples = task.examples(stored, range(stored.manifest.size), task.training_splits)
+    labels = task.objective.labels
+    targets = examples.targets.clamp(-labels.far, labels.far) if labels.far else examples.targets
+    return KnownLabels(NodeValues.from_nodes(examples.nodes, targets), labels.input_width)
 
 
 def _id_rows(ids: list[pa.Array | None], stored: StoredGraph) -> NodeValues:
@@ -65,6 +64,7 @@ def with_inputs(hosted: HostedShard, model_spec: ModelSpec, training: bool = Fal
             ByNode(node_times(stored)),
             ByNode(node_hashes(stored)),
             model_spec.timed_types,
+            model_spec.time_cycles,
             draws_latest,
         )
         encoders = enumerate(model_spec.encoders.values() if kind else ())

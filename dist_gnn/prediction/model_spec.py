@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from dist_gnn.store.query_labels import read_query
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.run_folder import MODEL_JSON, RunFiles
 from dist_gnn.store.target import QueryLabels, Target, View
-from dist_gnn.tables.encoder import Encoder
+from dist_gnn.tables.encoder import CYCLES, Encoder
 from dist_gnn.tables.query import Query, model_inputs
 from dist_gnn.tables.schema import (
     Feature,
@@ -62,6 +62,7 @@ class Network(nn.Module):
         return self
 
 
+CALIBRATION = ("task.temperature", "task.threshold")  # the weights that are fitted on validation
 CHECKSUM = "crc32"  # the key, here and in the weights' metadata; a file without it is taken as it is
 
 
@@ -144,6 +145,7 @@ class ModelSpec(BaseModel):
     has_direction_inputs: bool = False  # degrees, which tell a directed link's ends apart in any model
     embedded_ids: list[list[str] | None] = []  # by node type, as text, in the order of their vectors
     windows: list[RelationWindows] = []
+    time_cycles: dict[int, list[float]] = {}  # by node type: the periods, such as a week, of its rows' times
     tables: Schema | None = None  # the graph's, if the run has stored it
     split_times: tuple[float, float] | None = None  # as in `Target`
     query_splits: tuple[float, float] | None = None  # where a query's `val` and `test` begin
@@ -173,6 +175,13 @@ class ModelSpec(BaseModel):
     def encoded(self) -> bytes:
         content = json.loads(self.model_dump_json())
         return json.dumps(content | {CHECKSUM: _content_checksum(content)}).encode()
+
+    def changed(self, settings: Mapping[str, Any]) -> "ModelSpec":
+        return self.model_copy(update={"config": self.config.changed(settings)})
+
+    def before_refit(self) -> "ModelSpec":
+        """That of the model which is scored, and so must not see what is held out."""
+        return self.changed({"train.refit": False})
 
     @property
     def metagraph(self) -> Metagraph:
@@ -224,6 +233,7 @@ class ModelSpec(BaseModel):
         columns = columns or [("(constant)", 1)]
         if self.time and self.timed_types[node_type]:
             columns.append(("(age)", 1))
+        columns += [(f"({CYCLES[period]})", 2) for period in self.time_cycles.get(node_type, ())]
         columns += [
             (title, 1)
             for own in self.windows
@@ -300,7 +310,7 @@ class ModelSpec(BaseModel):
             self.target_relation,
             stored.target.labels,
             self.split_times,
-            self.held_out_up_to,
+            None if self.config.train.refit else self.held_out_up_to,
             self.query(stored),
         )
         stored = stored.targeting(target)

@@ -82,6 +82,10 @@ def _model_figures(run: Location) -> dict[str, Any]:
                 f"The graph {stored.location} has changed since this run was trained on it, "
                 "so the figures that need it are left out."
             )
+        if saved.model_spec.config.train.refit:
+            raise UserError(
+                "With train.refit the kept model has seen the test labels, so it has no test figures."
+            )
         with predictor.hosted(Worker(Scratch(), local_device("auto"))) as inference:
             figures = _test_figures(inference)
             return figures | {"charts": [*figures["charts"], _embedding_chart(inference)]}

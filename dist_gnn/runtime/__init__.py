@@ -1,6 +1,8 @@
 """Where a job runs. Only this package imports Ray, and only once workers are asked for."""
 
 import logging
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -70,3 +72,9 @@ def runner(cluster: ClusterConfig) -> Iterator[Callable[..., Any]]:
         yield run_here
     finally:
         torch.set_num_threads(threads)
+
+
+def has_cluster() -> bool:
+    """Whether a running Ray is given. It does not import Ray."""
+    is_joined = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return is_joined or os.environ.get("RAY_ADDRESS", "") not in ("", "local")

@@ -33,19 +33,21 @@ _EDGES = 1 << 16  # at a time
 class Summed(BaseModel):
     """A number that each edge has, or its source."""
 
-    feature: Feature
-    node_type: int | None  # None for a feature of the edge
+    feature: Feature | None = None  # without one, the number is 1 for a node's first edge of each time
+    node_type: int | None = None  # None for a feature of the edge
     category: str | None = None  # the number is then 1 for this value, and otherwise 0
     counts_gaps: bool = False  # the number is then 1 for a gap
 
     @property
     def title(self) -> str:
+        assert self.feature
         return self.feature.name + (
             " is empty" if self.counts_gaps else f" = {self.category}" if self.category else ""
         )
 
     @property
     def column(self) -> QueryColumn:
+        assert self.feature
         return QueryColumn(
             self.feature.stored_name, self.feature.kind, self.node_type, None, self.feature.known_at
         )
@@ -103,6 +105,7 @@ class RequestSources(Sources):
             rows = self._new[summed.node_type or 0]
             keys = timed_keys(rows["node"].to_numpy(), rows["known_from"].to_numpy())
             _, places = latest_by(keys, nodes[is_new], times[is_new])
+            assert summed.feature
             guard = summed.feature.known_at
             is_known = guard_times(rows[guard])[places] <= times[is_new] if guard else True
             values[is_new] = np.where(
@@ -123,7 +126,14 @@ def _terms(
 ) -> np.ndarray:
     values = np.empty((len(edges), len(columns)))
     for place, each in enumerate(columns):
-        if each.node_type is None:
+        if each.feature is None:
+            own = np.zeros(len(edges))
+            own[
+                np.unique(timed_keys(edges["dst"].to_numpy(), edges["since"].to_numpy()), return_index=True)[
+                    1
+                ]
+            ] = 1
+        elif each.node_type is None:
             own = each.convert(edges[each.feature.stored_name])
         else:
             own = sources.values(each, edges["src"].to_numpy(), times)
@@ -138,7 +148,7 @@ def _entries(nodes: np.ndarray, times: np.ndarray, terms: np.ndarray) -> Arrays:
     order = np.lexsort([times, nodes])
     owners, counts = np.unique(nodes, return_counts=True)
     sums = pd.DataFrame(terms[order]).groupby(nodes[order]).cumsum().to_numpy(np.float64)
-    return {"nodes": owners, "counts": counts, "times": times[order], "sums": sums}
+    return {"nodes": owners, "indptr": counts.cumsum(), "times": times[order], "sums": sums}
 
 
 def _late_entries(
@@ -175,7 +185,7 @@ def ledger_pieces(
             piece = _entries(edges["dst"].to_numpy(), since, _terms(sources, columns, edges, since))
         else:
             piece = _late_entries(sources, columns, edges, length)
-        yield piece | {"indptr": done + piece["counts"].cumsum()}
+        yield piece | {"indptr": done + piece["indptr"]}
         done += len(piece["times"])
 
 
@@ -186,7 +196,7 @@ def stored_ledger(
 
     def batches() -> Iterator[pa.RecordBatch]:
         hidden = hidden_nodes(stored, view)
-        names = [each.feature.stored_name for each in columns if each.node_type is None]
+        names = [each.feature.stored_name for each in columns if each.feature and each.node_type is None]
         for rows in visible_edges(stored, view, names, range(len(hidden)), of):
             rows = rows.filter(~(hidden[rows["src"].to_numpy()] | hidden[rows["dst"].to_numpy()]))
             yield from (rows[start : start + _EDGES] for start in range(0, len(rows), _EDGES))

@@ -9,15 +9,14 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from dist_gnn.tables.row_format import RowFormat
-from dist_gnn.tables.schema import Feature
+from dist_gnn.tables.schema import DAY, Feature
 from dist_gnn.tables.times import time_text
 from dist_gnn.tables.values import places_among
 
 _WIDEST_DENSE = 256  # inputs of categories and hashed texts
 
 _USUAL_SPREADS = 5
-
-
+CYCLES = {365.2425 * DAY: "season", 7 * DAY: "weekday", DAY: "hour"}
 _PLACEHOLDER_SPREADS = 3  # where a placeholder date is put, from the mean
 
 

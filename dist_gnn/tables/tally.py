@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.tables.encoder import ColumnEncoding, Encoder, stored_numbers
+from dist_gnn.tables.encoder import CYCLES, ColumnEncoding, Encoder, stored_numbers
 from dist_gnn.tables.schema import DAY, Feature
 from dist_gnn.tables.values import composed
 
 MAX_CATEGORIES = 1000
 _USUAL_DEVIATIONS = 10  # from the median day, in median deviations
 _TAIL = 0.02  # of the values, at each end
-_CYCLES = (365.2425 * DAY, 7 * DAY, DAY)  # the season, the weekday and the hour
 
 
 class Moments:
@@ -76,16 +75,20 @@ class DayCounts:
             variance = (counts * days**2 + 2 * days * parts + squares).sum() / counts.sum() - mean**2
             spread = np.sqrt(variance) if variance > 1e-12 else 1
             changes |= {"mean": [float(median + mean) * DAY], "spread": [float(spread) * DAY]}
-        # A period is of use if training has seen it twice, and if the dates do not all fall on one point of
-        # it.
-        days, (counts, parts, squares) = self.days[is_usual], self.sums[:, is_usual].sum(axis=1)
+        changes |= {"cycles": self.cycles(is_usual), "flags_placeholders": not is_usual.all()}
+        return plain.model_copy(update=changes)
+
+    def cycles(self, among: np.ndarray | slice = slice(None)) -> list[float]:
+        """The periods that the dates span twice, unless all dates fall on one point of the period."""
+        if not len(days := self.days[among]):
+            return []
+        counts, parts, squares = self.sums[:, among].sum(axis=1)
         varies = [True, np.ptp(days % 7) > 0, squares / counts - (parts / counts) ** 2 > 1e-9]
-        changes["cycles"] = [
+        return [
             period
-            for period, own in zip(_CYCLES, varies, strict=True)
+            for period, own in zip(CYCLES, varies, strict=True)
             if own and np.ptp(days) * DAY >= 2 * period
         ]
-        return plain.model_copy(update=changes | {"flags_placeholders": not is_usual.all()})
 
 
 class SizeCounts:
@@ -111,16 +114,19 @@ class SizeCounts:
             }
         )
 
-    def encoding(self, plain: ColumnEncoding) -> ColumnEncoding:
-        """If the outermost values would squeeze all others together, the scale is that of the others."""
+    def usual(self, spread: float) -> Moments | None:
+        """The moments without the outermost values, if those make `spread` squeeze all others together."""
         bins = [self.bins[size] for size in sorted(self.bins)]
         counts = np.array([each.count[0] for each in bins])
         usual = Moments(1)
         for each, up_to, from_on in zip(bins, counts.cumsum(), counts[::-1].cumsum()[::-1], strict=True):
             if min(up_to, from_on) > _TAIL * counts.sum():
                 usual.absorb(each)
-        is_squeezed = 1e-12 * abs(usual.mean[0]) < usual.spread[0] < plain.spread[0] / 2
-        scale = {"mean": usual.mean.tolist(), "spread": usual.spread.tolist()} if is_squeezed else {}
+        return usual if 1e-12 * abs(usual.mean[0]) < usual.spread[0] < spread / 2 else None
+
+    def encoding(self, plain: ColumnEncoding) -> ColumnEncoding:
+        usual = self.usual(plain.spread[0])
+        scale = {"mean": usual.mean.tolist(), "spread": usual.spread.tolist()} if usual else {}
         return plain.model_copy(update=scale | {"softens": True})
 
 

@@ -51,7 +51,7 @@ class GraphTask(Task):
 
     @property
     def training_view(self) -> View:
-        return View(hides_held_out_graphs=bool(self.config.train.inductive))
+        return View(hides_held_out_graphs=self.is_inductive)
 
 
 class GraphClassification(GraphTask):

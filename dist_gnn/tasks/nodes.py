@@ -40,9 +40,7 @@ class NodeTask(Task):
     @property
     def training_view(self) -> View:
         """Inductive training hides held-out nodes, unless the examples have times that hide their future."""
-        return View(
-            hides_held_out_nodes=bool(self.config.train.inductive) and not self.objective.labels.has_times
-        )
+        return View(hides_held_out_nodes=self.is_inductive and not self.objective.labels.has_times)
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
         return z

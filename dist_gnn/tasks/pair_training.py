@@ -83,7 +83,7 @@ class PairTraining(Task):
     def training_view(self) -> View:
         labels = self.objective.labels
         return View(
-            hides_held_out_edges=not labels.has_times,
+            hides_held_out_edges=not (labels.has_times or self.config.train.refit),
             hides_simultaneous_edges=labels.has_times,
             hides_false_links=labels.false_links,
         )

@@ -19,7 +19,7 @@ from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.target import Target, View
 from dist_gnn.store.times import latest_time
 from dist_gnn.tables.encoder import Encoder
-from dist_gnn.tables.schema import TRAIN
+from dist_gnn.tables.schema import TEST, TRAIN, VAL
 from dist_gnn.tables.values import list_array
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.objectives.classes import Classes
@@ -86,6 +86,14 @@ class Task(nn.Module):
     def width(self) -> int:
         """The width of the model's last layer."""
         return self.config.model.hidden
+
+    @property
+    def training_splits(self) -> list[int]:
+        return [TRAIN, VAL, TEST] if self.config.train.refit else [TRAIN]
+
+    @property
+    def is_inductive(self) -> bool:
+        return bool(self.config.train.inductive) and not self.config.train.refit
 
     @property
     def training_view(self) -> View:

@@ -56,8 +56,8 @@ class Evaluator:
         loss, count = group.sum(torch.tensor([loss, len(self._val)], dtype=torch.float64))
         return scores["score"], float(loss / count) if count and loss.isfinite() else None
 
-    def conclude(self) -> dict[str, Any]:
-        """Finish the task's own fitting, such as clusters or calibration, and return the final scores."""
+    def fit_task(self) -> None:
+        """Let the task fit what needs the trained model's outputs, such as clusters."""
         worker = self._hosted.worker
         inference = self._inference()
 
@@ -69,6 +69,12 @@ class Evaluator:
             return torch.cat([pieces[position] for position in sorted(pieces)])
 
         self._task.conclude(self._hosted.shard_spec.stored, outputs_of)
+
+    def conclude(self) -> dict[str, Any]:
+        """Finish the task's own fitting, calibrate, and return the final scores."""
+        worker = self._hosted.worker
+        self.fit_task()
+        inference = self._inference()
         with inference.for_scoring(Examples.join([self._val, self._test])) as outputs:
             if self._task.config.train.calibrate or self._task.has_threshold:
                 self._task.calibrate(inference.example_outputs(outputs, self._val), self._val, worker.group)

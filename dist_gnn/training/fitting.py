@@ -14,6 +14,7 @@ from dist_gnn.errors import UserError, suggestion
 from dist_gnn.pool import Pool, Threads
 from dist_gnn.store.history import as_known, later_rows
 from dist_gnn.store.key_index import key_reader, nodes_by_key
+from dist_gnn.store.node_arrays import node_times
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 from dist_gnn.store.target import View
@@ -21,7 +22,7 @@ from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.query import model_inputs
 from dist_gnn.tables.row_format import steps_for
 from dist_gnn.tables.schema import Feature
-from dist_gnn.tables.tally import Tally, encoder_from
+from dist_gnn.tables.tally import DayCounts, Tally, encoder_from
 
 log = logging.getLogger("dist_gnn")
 
@@ -128,6 +129,19 @@ class Fitter:
                 for tally, partial_tally in zip(to_fit, found, strict=True):
                     tally.absorb(partial_tally)
         return encoder_from(tallies)
+
+
+def time_cycles(stored: StoredGraph, view: View) -> dict[int, list[float]]:
+    """For each type with dates: which of the season, the weekday and the hour tell its rows apart."""
+    if stored.manifest.time != "date":
+        return {}
+    times, hidden = node_times(stored), hidden_nodes(stored, view)
+    days = {of: DayCounts() for of, is_timed in enumerate(stored.manifest.timed_types) if is_timed}
+    for of, counts in days.items():
+        for rows in stored.scan("nodes", [], of=of):
+            nodes = rows["node"].to_numpy()
+            counts.add(times[nodes[~hidden[nodes]]])
+    return {of: counts.cycles() for of, counts in days.items()}
 
 
 def _visible_degrees(stored: StoredGraph, view: View) -> np.ndarray:

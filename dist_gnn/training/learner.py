@@ -1,6 +1,8 @@
 """The model and its optimiser, kept equal on all workers."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -106,6 +108,11 @@ class Learner:
         self._vote_reader = _VoteReader(self._votes)
         for parameter, gradient in zip(self._parameters.values(), gradients, strict=True):
             parameter.grad = gradient.view_as(parameter)
+        self._decay = settings.averaging
+        self._average = {
+            name: each.detach().clone() for name, each in self._parameters.items() if self._decay
+        }
+        self._steps = 0
         self._loss = torch.zeros(1, dtype=torch.float64, device=worker.device)
         decay = _weight_decay(network.task)
         self._underflows = decay > 0 and worker.device.type == "cpu"
@@ -145,6 +152,7 @@ class Learner:
             self._round_to_zero()
         if self._row_optimizer:
             self._row_optimizer.step(self._optimizer.param_groups[0]["lr"])
+        self._update_average()
         self._loss += self._step_loss
         return vote if self._worker.group.size == 1 else self._vote_reader.any_voted()
 
@@ -155,6 +163,27 @@ class Learner:
             state = self._optimizer.state[parameter]
             for values in (parameter, state["exp_avg"], state["exp_avg_sq"]):
                 values.copy_(values.hardshrink(_NEGLIGIBLE))
+
+    @torch.no_grad()
+    def _update_average(self) -> None:
+        """Early on it forgets faster, so that the random first weights leave no trace."""
+        self._steps += 1
+        for name, average in self._average.items():
+            average.lerp_(self._parameters[name], max(1 - self._decay, 9 / (8 + self._steps)))
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside this block, the network has the weights of `train.averaging`."""
+
+        def swap() -> None:
+            for name, average in self._average.items():
+                self._average[name], self._parameters[name].data = self._parameters[name].data, average
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()
 
     def take_loss(self) -> float:
         """The sum of all workers' losses since the last call. It waits for a GPU, so call it rarely."""
@@ -176,6 +205,9 @@ class Learner:
             "model": self._network.weights(),
             "best": self.best,
             "start": {name: tensor.clone() for name, tensor in self.start.items()},  # may alias `best`
+            "average": {
+                name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self._average.items()
+            },
             "optimizer": moments,
             "row_optimizer": {name: tensor.cpu() for name, tensor in of_rows.items()},
         }
@@ -184,10 +216,13 @@ class Learner:
         self._network.load_state_dict(state["model"])
         self.best = state["best"]
         self.start = state["start"]
+        for name, average in self._average.items():
+            average.copy_(state["average"][name])
         for name, tensor in self._row_optimizer.state.items() if self._row_optimizer else ():
             tensor.copy_(state["row_optimizer"][name])
         moments: dict[int, dict[str, Tensor]] = {}
         for key, tensor in state["optimizer"].items():
             name, _, kind = key.rpartition("/")
             moments.setdefault(list(self._parameters).index(name), {})[kind] = tensor
+        self._steps = int(moments[0]["step"]) if moments else 0
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})

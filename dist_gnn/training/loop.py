@@ -1,6 +1,8 @@
 """The training loop. Every worker runs it, at the start and again after a failure."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +10,8 @@ from torch import Tensor
 from dist_gnn.events import Advanced, announce
 from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.hardware import return_freed_memory
+from dist_gnn.prediction.model_spec import CALIBRATION
+from dist_gnn.training.checkpoints import Checkpoint
 from dist_gnn.training.feed import Stopwatch
 from dist_gnn.training.output import OpenRun
 from dist_gnn.training.plan import Plan
@@ -20,33 +24,71 @@ log = logging.getLogger("dist_gnn")
 
 def train(plan: Plan, run: OpenRun, worker: Worker) -> dict[str, Any]:
     config = plan.model_spec.config
-    writer = RunWriter(run, worker, config.cluster.checkpoint_seconds)
-    checkpoint = writer.checkpoint_found
-    with writer, set_up(plan, worker, checkpoint, writer.is_restart) as parts:
-        if checkpoint:
-            progress = checkpoint.progress
-            log.info("Resuming at epoch %d, step %d.", progress.epoch, progress.step)
-        else:
-            progress = _begin(plan, parts)
-        writer.rewind(progress, parts.learner)
-        log.info("Training with %s.", worker.layout)
-        while not (reason := progress.reason_to_stop(config.train)):
-            parts.learner.set_lr(progress.lr(config.train))
-            count = _train_epoch(parts, progress, writer)
-            if progress.close_epoch(count, *parts.evaluator.validate(), config.train):
-                parts.learner.keep_as_best()
-            if progress.epochs[-1]["train_seconds"] > 1:  # the heap fragments, and refilling it takes less
-                return_freed_memory()
-            log.info("%s", progress.last_epoch_line(parts.network.task.metric))
-            writer.end_epoch(progress, parts.learner, is_last=bool(progress.reason_to_stop(config.train)))
-        log.info("Stopped: %s.", reason)
-        scores = _final_scores(parts, progress) | {
-            "stopped": reason,
-            "hidden": _describe_hidden(plan, parts),
-            "classes": plan.model_spec.labels.classes,
-            "warnings": plan.model_spec.warnings,
-        }
-        return writer.finish(progress, parts.network.weights(), scores)
+    with RunWriter(run, worker, config.cluster.checkpoint_seconds) as writer:
+        checkpoint = writer.checkpoint_found
+        with set_up(plan, worker, checkpoint, writer.is_restart) as parts:
+            progress = checkpoint.progress if checkpoint else _begin(plan, parts)
+            if checkpoint:
+                log.info("Resuming at epoch %d, step %d.", progress.epoch, progress.step)
+            writer.rewind(progress, parts.learner)
+            log.info("Training with %s.", worker.layout)
+            if not progress.reason_to_stop(config.train):
+                checkpoint = None  # more epochs outdate any refit that it holds
+            reason = _train_until_done(parts, progress, writer)
+            if config.train.refit:
+                checkpoint = checkpoint or Checkpoint(progress, parts.learner.state())
+            scores = _final_scores(parts, progress) | {
+                "stopped": reason,
+                "hidden": _describe_hidden(plan, parts),
+                "classes": plan.model_spec.labels.classes,
+                "warnings": plan.model_spec.warnings,
+            }
+            weights = parts.network.weights()
+        if config.train.refit and checkpoint:
+            weights, scores["refit"] = _refit(plan, worker, writer, checkpoint, weights)
+        return writer.finish(progress, weights, scores)
+
+
+def _train_until_done(parts: Parts, progress: Progress, writer: RunWriter) -> str:
+    """Returns why it stopped."""
+    settings, learner = parts.network.task.config.train, parts.learner
+    while not (reason := progress.reason_to_stop(settings)):
+        learner.set_lr(progress.lr(settings))
+        count = _train_epoch(parts, progress, writer, partial(writer.checkpoint, progress, learner))
+        with learner.averaged():
+            if progress.close_epoch(count, *parts.evaluator.validate(), settings):
+                learner.keep_as_best()
+        if progress.epochs[-1]["train_seconds"] > 1:  # the heap fragments, and refilling it takes less
+            return_freed_memory()
+        log.info("%s", progress.last_epoch_line(parts.network.task.metric))
+        writer.end_epoch(progress, learner, is_last=bool(progress.reason_to_stop(settings)))
+    log.info("Stopped: %s.", reason)
+    return reason
+
+
+def _refit(
+    plan: Plan, worker: Worker, writer: RunWriter, scored: Checkpoint, best: dict[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """Train again from the start, on all labelled examples. Returns the weights, and what was done.
+
+    Nothing is left to validate on. So it repeats the epochs up to the best one, at their learning rates,
+    and keeps the temperature and the threshold of the `best` weights.
+    """
+    rates = [entry["lr"] for entry in scored.progress.epochs[: max(1, scored.progress.best_epoch)]]
+    progress = scored.refit.progress if scored.refit else Progress()
+    log.info("Training again on all labelled examples, for %d epoch(s).", len(rates))
+    with set_up(plan, worker, scored.refit, writer.is_restart, is_refit=True) as parts:
+        save = partial(writer.checkpoint_refit, scored, progress, parts.learner)
+        for lr in rates[len(progress.epochs) :]:
+            parts.learner.set_lr(lr)
+            count = _train_epoch(parts, progress, writer, save)
+            progress.close_epoch(count, None, None, plan.model_spec.config.train)
+            log.info("refit %s", progress.last_epoch_line(""))
+            save()
+        with parts.learner.averaged():
+            parts.evaluator.fit_task()
+            weights = parts.network.weights() | {name: best[name] for name in CALIBRATION if name in best}
+    return weights, {"epochs": len(rates)}
 
 
 def _describe_hidden(plan: Plan, parts: Parts) -> str:
@@ -85,7 +127,7 @@ def _final_scores(parts: Parts, progress: Progress) -> dict[str, Any]:
     return best | {"start_val": start["val"]}
 
 
-def _train_epoch(parts: Parts, progress: Progress, writer: RunWriter) -> int:
+def _train_epoch(parts: Parts, progress: Progress, writer: RunWriter, checkpoint: Callable[[], None]) -> int:
     """Take the current epoch's remaining steps. Returns the number of examples in the whole epoch."""
     stopwatch = Stopwatch(parts.hosted.worker.group)
     parts.hosted.machines.traffic.take()  # forget what set-up and validation fetched
@@ -96,7 +138,7 @@ def _train_epoch(parts: Parts, progress: Progress, writer: RunWriter) -> int:
         announce(Advanced(f"epoch {progress.epoch}", progress.step, schedule.steps))
         if is_due and progress.step < schedule.steps:
             _record_totals(parts, progress, stopwatch)
-            writer.checkpoint(progress, parts.learner)
+            checkpoint()
     _record_totals(parts, progress, stopwatch)
     return schedule.total
 

@@ -60,7 +60,8 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
     config = resolved(given)
 
     def plan(model_spec: ModelSpec, stored: StoredGraph, output: RunOutput) -> Plan:
-        return Plan(model_spec, model_spec.shard_spec(stored, model_spec.task().training_view), output)
+        first = model_spec.before_refit()
+        return Plan(model_spec, first.shard_spec(stored, first.task().training_view), output)
 
     def resumed(listing: Listing, replaces: bool) -> Plan:
         """Plan to resume a run, on the version of the graph that the run began on."""
@@ -108,7 +109,8 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
         return output
     stored = targeted(latest, given)
     source = SavedModel.read(Location(given.train.init_from)) if given.train.init_from else None
-    model_spec = new_model_spec(config, stored, source, workers)
+    model_spec = new_model_spec(config.changed({"train.refit": False}), stored, source, workers)
+    model_spec = model_spec.changed({"train.refit": config.train.refit})
     check_size(model_spec)
     weights = inherited_weights(source, model_spec) if source else {}
     return replace(plan(model_spec, stored, output), first_weights=weights)

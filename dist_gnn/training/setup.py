@@ -18,7 +18,6 @@ from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.hardware import keep_freed_memory
 from dist_gnn.prediction.extra_inputs import with_inputs
 from dist_gnn.prediction.model_spec import ModelSpec, Network
-from dist_gnn.tables.schema import TRAIN
 from dist_gnn.training.cache import SamplingLoad, cached_counts, open_cache, own_visit_rates
 from dist_gnn.training.checkpoints import Checkpoint
 from dist_gnn.training.evaluation import Evaluator
@@ -84,7 +83,10 @@ def _feed(network: Network, hosted: HostedShard, model_spec: ModelSpec, stack: E
     config = task.config
     group = hosted.worker.group
     with group.together():
-        train = {run: task.examples(hosted.shard_spec.stored, run, [TRAIN]) for run in hosted.shard.nodes}
+        train = {
+            run: task.examples(hosted.shard_spec.stored, run, task.training_splits)
+            for run in hosted.shard.nodes
+        }
     if not task.objective.labels.has_times:  # pin the time, so that a resumed run sees the same rows
         train = {run: examples.at(model_spec.fitted_until) for run, examples in train.items()}
     fanouts = training_fanouts(network)
@@ -112,7 +114,11 @@ def _feed(network: Network, hosted: HostedShard, model_spec: ModelSpec, stack: E
 
 @contextmanager
 def set_up(
-    plan: Plan, worker: Worker, checkpoint: Checkpoint | None = None, is_restart: bool = False
+    plan: Plan,
+    worker: Worker,
+    checkpoint: Checkpoint | None = None,
+    is_restart: bool = False,
+    is_refit: bool = False,
 ) -> Iterator[Parts]:
     """Build the parts of training. Every worker calls this.
 
@@ -120,20 +126,21 @@ def set_up(
     regard to the shards of earlier runs, so that the same seed gives the same result.
     """
     keep_freed_memory()
-    hosting = host_shard(plan.shard_spec, worker, plan.model_spec.config.cluster.replicate_edges, is_restart)
+    model_spec = plan.model_spec if is_refit else plan.model_spec.before_refit()
+    stored = plan.shard_spec.stored
+    shard_spec = (
+        model_spec.shard_spec(stored, model_spec.task().training_view) if is_refit else plan.shard_spec
+    )
+    hosting = host_shard(shard_spec, worker, model_spec.config.cluster.replicate_edges, is_restart)
     with hosting as hosted, ExitStack() as stack, torch.random.fork_rng([]):
-        hosted = with_inputs(hosted, plan.model_spec, training=True)
-        network = (
-            plan.model_spec.build()
-            .for_graph(plan.shard_spec.stored, plan.model_spec.format)
-            .to(worker.device)
-        )
+        hosted = with_inputs(hosted, model_spec, training=True)
+        network = model_spec.build().for_graph(stored, model_spec.format).to(worker.device)
         learner = Learner(network, worker)
         if checkpoint:
             learner.restore(checkpoint.tensors)
         else:
             _initialise(network, hosted, plan)
-        feed = _feed(network, hosted, plan.model_spec, stack)
+        feed = _feed(network, hosted, model_spec, stack)
         with worker.group.together():
             evaluator = Evaluator(network, hosted, feed)
         yield Parts(hosted, network, learner, feed, evaluator)

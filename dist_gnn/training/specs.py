@@ -32,7 +32,7 @@ from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.target import read_labels
 from dist_gnn.tasks.task import Task
 from dist_gnn.tasks.time_splits import examples_have_times, overlap_warnings, with_time_splits
-from dist_gnn.training.fitting import Fitter, embedded_ids
+from dist_gnn.training.fitting import Fitter, embedded_ids, time_cycles
 from dist_gnn.training.window_fitting import fitted_windows
 
 log = logging.getLogger("dist_gnn")
@@ -57,7 +57,7 @@ def resolved(config: Config) -> Config:
 
 def _with_metric(config: Config, labels: Labels) -> Config:
     metric = task_type(config.task)(config, labels).metric
-    return build_config(config.model_dump(), {"train.metric": metric})
+    return config.changed({"train.metric": metric})
 
 
 def with_query_read(config: Config, stored: StoredGraph) -> Config:
@@ -211,6 +211,11 @@ def new_model_spec(
         warnings += thin_graph_warnings(kept)
     warnings += unlearnable_warnings(labels.classes, labels.counts)
     warnings += data_warnings(stored, sampled_runs(stored), task.takes_labels)
+    if source and source.model_spec.config.train.refit:
+        warnings.append(
+            f"With train.refit, {source.run} was trained on its held-out labels too. "
+            "Where they are held out here again, the scores flatter this model."
+        )
     for warning in warnings:
         log.warning("%s", warning)
     manifest = stored.manifest
@@ -233,6 +238,7 @@ def new_model_spec(
     )
     return ModelSpec(
         windows=windows,
+        time_cycles=source.model_spec.time_cycles if source else time_cycles(stored, view),
         config=_with_metric(config, labels),
         fingerprint=manifest.fingerprint,
         graph_version=manifest.latest.number,
@@ -263,7 +269,7 @@ def resumed_model_spec(
     config = _with_metric(config, model_spec.labels)
     stored_value = model_spec.config.train.inductive
     if config.train.inductive and keeps_inductive(model_spec.format, stored_value, bool(model_spec.time)):
-        config = build_config(config.model_dump(), {"train.inductive": stored_value})  # as it was trained
+        config = config.changed({"train.inductive": stored_value})  # as it was trained
     before = flatten(model_spec.config.model_dump())
     now = flatten(config.model_dump())
     remedy = "Choose another output, or replace the run with --overwrite."

@@ -5,7 +5,7 @@ import logging
 from torch import Tensor
 
 from dist_gnn.errors import UserError
-from dist_gnn.prediction.model_spec import ModelSpec
+from dist_gnn.prediction.model_spec import CALIBRATION, ModelSpec
 from dist_gnn.prediction.saved import SavedModel
 
 log = logging.getLogger("dist_gnn")
@@ -38,11 +38,7 @@ def inherited_weights(source: SavedModel, model_spec: ModelSpec) -> dict[str, Te
     ours = _architecture(model_spec)
     if differing := [f"model.{key}={theirs[key]}" for key in ours if ours[key] != theirs[key]]:
         raise UserError(f"train.init_from needs the same model as {source.run}. Set {' '.join(differing)}.")
-    weights = {
-        name: tensor
-        for name, tensor in source.weights.items()
-        if name not in ("task.temperature", "task.threshold")
-    }
+    weights = {name: tensor for name, tensor in source.weights.items() if name not in CALIBRATION}
     if model_spec.embedded_ids:
         weights[_VECTORS] = _moved_vectors(source, model_spec)
     if _head(source.model_spec) == _head(model_spec):

@@ -144,6 +144,7 @@ def fitted_windows(
             continue
         columns = list(_summed(encoders[edge_type.src], edge_type.src))
         columns = [
+            Summed(),
             *_summed(edge_encoder(edge_type.relation) if relation.roles.features else None, None),
             *columns,
         ]

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -93,6 +94,16 @@ class RunWriter(ExitStack):
     def checkpoint(self, progress: Progress, learner: Learner) -> None:
         self._write(lambda: self._saving(progress, learner))
 
+    def checkpoint_refit(self, scored: Checkpoint, progress: Progress, learner: Learner) -> None:
+        """The checkpoint holds the `scored` training too, so that more epochs can continue that."""
+
+        def prepare() -> Callable[[], None]:
+            if time.monotonic() - self._saved_at < min(_SHORTEST_SAVED_EPOCH, self._checkpoint_seconds):
+                return lambda: None
+            return self._committing(replace(scored, refit=Checkpoint(progress, learner.state())), {})
+
+        self._write(prepare)
+
     def end_epoch(self, progress: Progress, learner: Learner, is_last: bool) -> None:
         """Log the epoch and send it to `on_epoch`. Checkpoint too, unless one was saved a moment ago."""
 
@@ -121,10 +132,12 @@ class RunWriter(ExitStack):
         return result
 
     def _saving(self, progress: Progress, learner: Learner) -> Callable[[], None]:
-        name, data = encoded(Checkpoint(progress, learner.state()))
+        return self._committing(Checkpoint(progress, learner.state()), self._new_best(progress, learner))
+
+    def _committing(self, checkpoint: Checkpoint, others: dict[str, bytes]) -> Callable[[], None]:
+        name, data = encoded(checkpoint)
         self._saved_at = time.monotonic()
-        files = {name: data} | self._new_best(progress, learner)
-        return partial(self._run.commit, files, superseded(self._run.files, name))
+        return partial(self._run.commit, {name: data} | others, superseded(self._run.files, name))
 
     def _new_best(self, progress: Progress, learner: Learner) -> dict[str, bytes]:
         """The file of the best weights, unless it is saved already."""

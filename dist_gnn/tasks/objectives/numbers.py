@@ -1,4 +1,8 @@
-"""A number for each example, by the squared error of its standardised value."""
+"""A number for each example, by the squared error of its standardised value.
+
+A few huge labels would set the scale, and take all of the model's attention. If there are such labels, the
+scale is that of the others, and an error counts only linearly beyond `_FAR` spreads (Huber's loss).
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,12 +11,15 @@ import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dist_gnn.errors import UserError
 from dist_gnn.graph.worker import Group
 from dist_gnn.tables.labels import label_text, labels_like
-from dist_gnn.tables.tally import Moments
+from dist_gnn.tables.tally import Moments, SizeCounts
 from dist_gnn.tasks.objectives.objective import ERRORS, Labels, Objective
+
+_FAR = 100
 
 
 def _values(labels: pa.Array) -> np.ndarray:
@@ -29,15 +36,26 @@ class Numbers(Objective):
 
     @classmethod
     def survey(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:
-        moments = Moments(1)
+        moments, sizes = Moments(1), SizeCounts()
         for labels, training in batches:
-            moments.absorb(Moments.from_values(_values(labels)[training, None]))
-        return Labels(examples=int(moments.count[0]), mean=moments.mean[0], spread=moments.spread[0] or 1.0)
+            values = _values(labels)[training]
+            moments.absorb(Moments.from_values(values[:, None]))
+            sizes.add(values)
+        usual = sizes.usual(moments.spread[0])
+        scale = usual or moments
+        return Labels(
+            examples=int(moments.count[0]),
+            mean=scale.mean[0],
+            spread=scale.spread[0] or 1.0,
+            far=_FAR if usual else None,
+        )
 
     def targets(self, labels: pa.Array) -> Tensor:
         return torch.from_numpy((_values(labels) - self.labels.mean) / self.labels.spread).float()
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if self.labels.far:
+            return 2 * functional.huber_loss(outputs[:, 0], targets, reduction="sum", delta=self.labels.far)
         return (outputs[:, 0] - targets).square().sum()
 
     def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:

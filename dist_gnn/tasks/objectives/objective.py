@@ -23,6 +23,7 @@ class Labels(BaseModel):
     examples: int = 0
     mean: float = 0.0
     spread: float = 1.0
+    far: float | None = None  # in spreads, if some labels are huge: see `numbers`
     directed: bool = False  # whether a pair's label or score depends on the order of its ends
     false_links: bool = False  # whether edges with the label 0 are no links
     has_times: bool = False  # whether each example has a time of its own

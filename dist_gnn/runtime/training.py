@@ -1,0 +1,34 @@
+"""Planning a run and training it, wherever its config says."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from dist_gnn.config import Config
+from dist_gnn.files import Location
+from dist_gnn.runtime import refuse_uploaded_folder, runner, task_pool
+from dist_gnn.store.run_folder import RunFolder
+from dist_gnn.training import loop
+from dist_gnn.training.checkpoints import Checkpoint, encoded
+from dist_gnn.training.plan import Plan, make_plan
+
+
+def planned(config: Config, overwrite: bool) -> Plan:
+    refuse_uploaded_folder(Location(config.output))
+    with ExitStack() as stack:
+        pool = task_pool(config.cluster, pa.cpu_count(), "dist_gnn.training.fitting")
+        return make_plan(config, overwrite, partial(stack.enter_context, pool))
+
+
+def run_plan(
+    plan: Plan, on_epoch: Callable[[dict[str, Any]], None] | None = None, checkpoint: Checkpoint | None = None
+) -> dict[str, Any]:
+    """A new run may start from the `checkpoint` of another run with the same model."""
+    RunFolder(plan.output.location).check_store()
+    with runner(plan.model_spec.config.cluster) as start, plan.output.claimed(plan.model_spec) as run:
+        if checkpoint:
+            run.commit(dict([encoded(checkpoint)]))
+        return start(partial(loop.train, plan, run), on_epoch or (lambda _: None))

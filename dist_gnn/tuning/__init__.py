@@ -1,0 +1,1 @@
+"""Searching for a run's best settings, by validation score."""

@@ -1,0 +1,100 @@
+"""What `tune` tries: changes to the best settings so far, the most promising first."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from dist_gnn.config import Config, ModelConfig, fanouts_for, flatten
+from dist_gnn.models import build_model
+from dist_gnn.models.layer import Shape
+from dist_gnn.store.manifest import Manifest
+from dist_gnn.tasks import task_type
+
+Settings = dict[str, Any]
+
+_SMALL_EDGES = 500_000  # a step of a deep stack reads about the whole graph
+_MOST_HOPS = 4  # on any other graph
+_RESIDUAL = {
+    "model.residual": "identity",
+    "model.layer_norm": True,
+    "model.dense_layers": 1,
+    "train.averaging": 0.99,
+}
+
+
+def _inputs(config: Config, graph: Manifest) -> dict[str, tuple[str, Any]]:
+    """The inputs that this graph and task can have: each one's setting, and the value that turns it on."""
+    has_edge_features = any(relation.roles.features for relation in graph.relations)
+    found = {
+        "known labels": ("model.label_inputs", task_type(config.task).takes_labels and not graph.time),
+        "edge features": ("model.edge_inputs", has_edge_features and config.model.name == "graphsage"),
+        "windows": ("model.windows", bool(graph.time) and (config.model.windows or "auto")),
+        "degrees": ("model.degree_inputs", True),
+        "ids": ("model.embeddings", config.model.embeddings or True),
+    }
+    return {name: (key, value) for name, (key, value) in found.items() if value}
+
+
+def _is_small(graph: Manifest) -> bool:
+    """With time, examples share no neighbours, so no graph is small."""
+    return graph.edges <= _SMALL_EDGES and not graph.time
+
+
+def recipes(config: Config, graph: Manifest) -> Iterator[tuple[str, Settings]]:
+    """Settings that are good together. A deep stack, for one, often gains only with known labels."""
+    inputs = dict(own for name, own in _inputs(config, graph).items() if name != "ids")
+    if graph.time:
+        yield "residual layers, more inputs", _RESIDUAL | inputs
+        return
+    size = {"model.layers": 3, "model.hidden": 128, "model.dropout": 0.5, "sampling.fanouts": [10, 5, 5]}
+    yield "3 residual layers, more inputs", _RESIDUAL | inputs | size | {"train.batch_size": 512}
+    if _is_small(graph):
+        size = {"model.layers": 8, "model.hidden": 32, "model.dropout": 0.0, "sampling.fanouts": -1}
+        yield "8 residual layers, more inputs", _RESIDUAL | inputs | size | {"train.batch_size": 1024}
+
+
+def steps(config: Config, graph: Manifest) -> Iterator[tuple[str, Settings]]:
+    """Changes of one setting each."""
+    model, train = config.model, config.train
+    now = flatten(config.model_dump())
+    for name, (key, value) in _inputs(config, graph).items():
+        yield f"{'no ' * bool(now[key])}{name}", {key: False if now[key] else value}
+    fanouts = fanouts_for(_hops(model), config.sampling.fanouts, "sampling.fanouts")
+    has_room = _is_small(graph) or _hops(model.model_copy(update={"layers": model.layers + 1})) <= _MOST_HOPS
+    values = [
+        ("train.averaging", train.averaging or 0.99),
+        ("model.hidden", min(2 * model.hidden, max(512, model.hidden))),
+        ("model.dropout", round(min(0.7, model.dropout + 0.2), 2)),
+        ("train.lr", float(f"{train.lr / 3:.1g}")),
+        ("model.layers", model.layers + has_room * max(1, model.layers // 2)),
+        ("model.input_dropout", 0.0 if model.input_dropout else 0.3),
+        ("sampling.fanouts", [each if each < 0 else min(2 * each, max(25, each)) for each in fanouts]),
+        ("train.weight_decay", 0.0 if train.weight_decay == 0.0005 else 0.0005),
+        ("model.dropout", round(max(0.0, model.dropout - 0.2), 2)),
+        ("model.layers", max(1, model.layers - 1)),
+        ("model.residual", not model.residual and "identity"),
+        ("model.layer_norm", not model.layer_norm),
+        ("model.dense_layers", 0 if model.dense_layers else 1),
+        ("train.batch_size", max(train.batch_size // 2, min(128, train.batch_size))),
+        ("model.hidden", max(model.hidden // 2, min(16, model.hidden))),
+        ("train.lr", min(2 * train.lr, max(0.02, train.lr))),
+    ]
+    if model.name == "graphsage":
+        values.append(("model.aggregator", "max" if model.aggregator == "mean" else "mean"))
+    for key, value in values:
+        yield f"{key}={value}", {key: value}
+
+
+def _hops(model: ModelConfig) -> int:
+    return build_model(model, Shape(1, 1)).hops
+
+
+def applied(config: Config, change: Settings, fixed: Collection[str]) -> Config:
+    """The config with the change, except for `fixed` keys. Lists of fanouts follow the number of hops."""
+    config = config.changed({key: value for key, value in change.items() if key not in fixed})
+    hops, now = _hops(config.model), flatten(config.model_dump())
+    for key in {"sampling.fanouts", "sampling.eval_fanouts"} - set(fixed):
+        if now[key] is not None or key == "sampling.fanouts":
+            own = now[key] if isinstance(now[key], list) else fanouts_for(hops, now[key], key)
+            config = config.changed({key: (own + own[-1:] * hops)[:hops]})
+    fanouts_for(hops, config.sampling.fanouts, "sampling.fanouts")  # fixed ones may not fit
+    return config
