@@ -224,6 +224,10 @@ def test_windows_are_those_of_pandas_and_explain_shows_them(seed, tmp_path):
             columns = {"size": recent["size"], "delay": recent.delay, "delay is empty": recent.delay.isna()}
             columns |= {f"colour = {name}": recent.colour == name for name in ("red", "blue")}
             expected[f"flight: count in the last {length}"] = len(recent)
+            expected[f"flight: count of distinct times in the last {length}"] = recent.day.nunique()
+            expected[f"flight: distinct times over count in the last {length}"] = recent.day.nunique() / max(
+                1, len(recent)
+            )
             for (name, values), how in itertools.product(columns.items(), ("sum", "mean")):
                 expected[f"flight: {how} of {name} in the last {length}"] = values.astype(float).agg(how)
         causes = model.explain(plane, top=1000, at=time)["columns"]

@@ -31,6 +31,7 @@ PAGES = [
             "clusters",
             "prediction",
             "models",
+            "accuracy",
             "sources",
             "time",
             "questions",

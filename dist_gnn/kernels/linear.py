@@ -1,5 +1,6 @@
 """A linear layer whose large fp32 products on the CPU take the faster of torch's routes."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,14 +60,15 @@ class _SparseProduct(torch.autograd.Function):
 
 def _of_narrow_rows(x: NarrowRows, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A category or a word adds its column of the weights, so no one-hot row is ever made."""
+    dropped = partial(functional.dropout, p=x.dropout)
     numbers, inputs = x.numbers()
-    out = linear(numbers, weight.index_select(1, inputs), bias)
+    out = linear(dropped(numbers), weight.index_select(1, inputs), bias)
     if x.extras is not None:
-        out = out + linear(x.extras, weight[:, x.format.width :])
+        out = out + linear(dropped(x.extras), weight[:, x.format.width :])
     columns = weight.T.contiguous()
     sparse_product = _SparseProduct.apply if columns.is_cpu else _sparse_product
-    for entries in x.entries():
-        out = out + sparse_product(*entries, columns)
+    for indptr, places, values in x.entries():
+        out = out + sparse_product(indptr, places, dropped(values), columns)
     return out
 
 

@@ -28,6 +28,7 @@ class NarrowRows(Tensors):
     table: Tensor
     format: RowFormat
     extras: Tensor | None = None  # further columns in float32. Only `widened` and `linear` read them
+    dropout: float = 0  # that `linear` applies to all columns
 
     dtype = torch.float32
 

@@ -112,10 +112,11 @@ class Model(nn.Module):
         """From `embedded` features to the first layer's input. Only a relational layer gets `TypedRows`."""
         if isinstance(inputs, NarrowRows) and (is_table or self._projects_first):
             return inputs
-        if self._input_dropout or not self.type_maps:
-            inputs = each_table(
-                widened(inputs), lambda rows, _: functional.dropout(rows, self._input_dropout, self.training)
-            )
+        if isinstance(inputs, NarrowRows) and self.type_maps:
+            return self.type_maps[0](replace(inputs, dropout=self._input_dropout * self.training))
+        inputs = each_table(
+            widened(inputs), lambda rows, _: functional.dropout(rows, self._input_dropout, self.training)
+        )
         if not self.type_maps:
             return inputs
         return (

@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from dist_gnn import runtime
 from dist_gnn.config import Config
 from dist_gnn.files import Location
-from dist_gnn.runtime import refuse_uploaded_folder, runner, task_pool
 from dist_gnn.store.run_folder import RunFolder
 from dist_gnn.training import loop
 from dist_gnn.training.checkpoints import Checkpoint, encoded
@@ -17,9 +17,9 @@ from dist_gnn.training.plan import Plan, make_plan
 
 
 def planned(config: Config, overwrite: bool) -> Plan:
-    refuse_uploaded_folder(Location(config.output))
+    runtime.refuse_uploaded_folder(Location(config.output))
     with ExitStack() as stack:
-        pool = task_pool(config.cluster, pa.cpu_count(), "dist_gnn.training.fitting")
+        pool = runtime.task_pool(config.cluster, pa.cpu_count(), "dist_gnn.training.fitting")
         return make_plan(config, overwrite, partial(stack.enter_context, pool))
 
 
@@ -28,7 +28,7 @@ def run_plan(
 ) -> dict[str, Any]:
     """A new run may start from the `checkpoint` of another run with the same model."""
     RunFolder(plan.output.location).check_store()
-    with runner(plan.model_spec.config.cluster) as start, plan.output.claimed(plan.model_spec) as run:
+    with runtime.runner(plan.model_spec.config.cluster) as start, plan.output.claimed(plan.model_spec) as run:
         if checkpoint:
             run.commit(dict([encoded(checkpoint)]))
         return start(partial(loop.train, plan, run), on_epoch or (lambda _: None))

@@ -46,7 +46,8 @@ def recipes(config: Config, graph: Manifest) -> Iterator[tuple[str, Settings]]:
         yield "residual layers, more inputs", _RESIDUAL | inputs
         return
     size = {"model.layers": 3, "model.hidden": 128, "model.dropout": 0.5, "sampling.fanouts": [10, 5, 5]}
-    yield "3 residual layers, more inputs", _RESIDUAL | inputs | size | {"train.batch_size": 512}
+    restraint = {"model.input_dropout": 0.2, "train.weight_decay": 0.0005, "train.batch_size": 512}
+    yield "3 residual layers, more inputs", _RESIDUAL | inputs | size | restraint
     if _is_small(graph):
         size = {"model.layers": 8, "model.hidden": 32, "model.dropout": 0.0, "sampling.fanouts": -1}
         yield "8 residual layers, more inputs", _RESIDUAL | inputs | size | {"train.batch_size": 1024}

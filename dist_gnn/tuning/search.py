@@ -190,9 +190,9 @@ class Search:
             return None
         self._trials[trial.number] = trial
         self._running.add(trial.number)
-        record = best.sign * (best.val or 0) if best and best is not trial else None
+        rival = None if best is trial else best
         return TrialJob(
-            trial, self._config(trial), record, left if trial is paused else share, self._began, deadline
+            trial, self._config(trial), rival, left if trial is paused else share, self._began, deadline
         )
 
     def take(self, trial: Trial) -> None:

@@ -70,7 +70,7 @@ class TrialJob:
 
     trial: Trial
     config: Config  # its `output` is the trial's own run
-    record: float | None  # the best other trial's score, times its sign
+    rival: Trial | None  # the best other trial
     seconds: float  # the most that it may take now
     began: float  # as `time.time()`: when the search would have begun, had it never been interrupted
     deadline: float
@@ -90,9 +90,12 @@ class TrialJob:
         progress = Progress(epochs=epochs, best_epoch=1 + scores.index(max(scores)))
         if progress.reason_to_stop(settings):
             raise _StopError("finished")
-        has_begun = len(epochs) >= _LEAST_EPOCHS and sum(entry["steps"] for entry in epochs) >= _LEAST_STEPS
-        if has_begun and self.record is not None and is_hopeless(scores, self.record):
-            raise _StopError("dropped")
+        if self.rival and self.rival.val is not None:
+            # Deep stacks start slowly, so a trial gets half of the epochs that its rival took.
+            is_early = len(epochs) < max(_LEAST_EPOCHS, self.rival.epochs / 2)
+            is_early |= sum(entry["steps"] for entry in epochs) < _LEAST_STEPS
+            if not is_early and is_hopeless(scores, trial.sign * self.rival.val):
+                raise _StopError("dropped")
 
     def run(self) -> Trial:
         """Train, or go on training, until the trial has finished, is dropped or is out of time."""

@@ -98,3 +98,25 @@ def test_labels_propagate_along_a_chain_and_the_verdict_comes_first(tmp_path):
         pytest.approx(20 / 38),
     )
     assert "label propagation (1.0000)" in next(iter(scores.values()))
+
+
+def test_one_huge_label_spoils_no_other_prediction(tmp_path):
+    x = np.random.default_rng(0).normal(size=600)
+    nodes = pd.DataFrame(
+        {"id": range(600), "x": x, "label": 3 * x, "split": np.resize(["train", "val", "test"], 600)}
+    )
+    nodes.loc[0, "label"] = 1e9
+    dist_gnn.partition(nodes, pd.DataFrame({"src": [1], "dst": [2]}), tmp_path / "graph")
+    settings = {"task": "node_regression", "model.dropout": 0, "train.epochs": 40}
+    assert train(tmp_path / "graph", tmp_path / "run", settings)["test"] > 0.6
+
+
+def test_a_row_shows_the_weekday_and_hour_of_its_own_time(tmp_path):
+    hours = np.random.default_rng(0).integers(24 * 70, size=900)
+    times = pd.Timestamp("2024-01-01") + pd.to_timedelta(hours, "h")
+    nodes = pd.DataFrame({"id": range(900), "at": times, "label": (times.hour >= 12) & (times.weekday < 4)})
+    dist_gnn.partition(nodes, pd.DataFrame({"src": [1], "dst": [2]}), tmp_path / "graph", time_column="at")
+    settings = {"train.metric": "auto", "model.dropout": 0, "train.epochs": 40}
+    assert train(tmp_path / "graph", tmp_path / "run", settings)["test"] > 0.95
+    new = pd.DataFrame({"id": [1000, 1001], "at": pd.to_datetime(["2024-06-04 18:00", "2024-06-08 06:00"])})
+    assert list(dist_gnn.load(tmp_path / "run").predict(nodes=new)["label"]) == [True, False]
