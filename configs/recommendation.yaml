@@ -15,10 +15,10 @@ sampling:
   fanouts: 100
 train:
   link_loss: ranking
-  negatives: 100
+  negatives: 1000
   lr: 0.005
   weight_decay: 0.0001
-  metric: recall@20  # or ndcg@20, for any number up to 1000
+  metric: auto  # recall@20, or map@K for a query; or any recall@K, ndcg@K or map@K
   epochs: 1000  # at most
   patience: auto
   schedule: plateau

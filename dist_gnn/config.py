@@ -86,6 +86,9 @@ class ModelConfig(Section):
     windows: list[Time] | Literal["auto", False] = False
     """With time: give each node [counts, sums and means](time.md#windows) of its neighbours over windows
     of these lengths, such as `[7 days, 28 days]`. `auto` picks them from the data."""
+    repeats: bool | Literal["auto"] = "auto"
+    """[Recommend](recommendations.md#repeats) a source's earlier destinations again, and score them by their
+    past. `auto` does so if over a twentieth of the training edges repeat an earlier pair."""
     dense_layers: int = Field(default=0, ge=0, le=16)
     """Further layers at the end, which read no neighbours."""
     readout: Literal["sum", "mean", "max"] = "mean"
@@ -135,7 +138,7 @@ class TrainConfig(Section):
     """Score as usual, and then [train the kept model again](accuracy.md#refit) on all labelled examples."""
     metric: str | None = None
     """The score that picks the best model. Each task has its default. `auto` is ROC AUC for two classes,
-    and otherwise that default."""
+    recall@20 for links with the `ranking` loss, and otherwise that default."""
     class_weights: Literal["balanced"] | list[Annotated[float, Field(gt=0)]] | None = None
     """Weights of the classes in the loss, in their sorted order. `balanced` offsets their rarity."""
     calibrate: bool = False
@@ -144,7 +147,8 @@ class TrainConfig(Section):
     """With two classes: the probability from which the second is predicted. `auto` takes the one with
     the best F1 on the validation set. Unset, the likelier class is predicted."""
     negatives: int = Field(default=1, ge=1)
-    """Link prediction and `embedding`: negative samples for each edge."""
+    """Link prediction and `embedding`: negative samples for each edge. For
+    [recommendations](recommendations.md#training), a step's sources share at least 100."""
     link_loss: Literal["binary", "ranking"] = "binary"
     """The same tasks: judge each pair alone, or an edge against its negative samples by a softmax."""
     inductive: bool | Literal["auto"] = "auto"

@@ -134,6 +134,7 @@ def predict(
     pairs: TableLike | None = None,
     embeddings: bool = False,
     top: int | None = None,
+    approximate: bool = False,
     at: Any = None,
     since: int | None = None,
     graph: PathLike | None = None,
@@ -153,6 +154,7 @@ def predict(
         pairs: A table of src and dst to score, for tasks on edges.
         embeddings: Add the last hidden layer.
         top: For link prediction: so many destinations for each source.
+        approximate: Find those destinations with an index, which is faster but may miss some.
         since: Only the predictions that can have changed since this version of the graph.
     """
 
@@ -166,7 +168,7 @@ def predict(
 
     target = Location(out)
     predictor = _opened(run, graph, fanouts, workers)
-    request = Request(nodes, edges, ids, pairs, embeddings, top, at, since)
+    request = Request(nodes, edges, ids, pairs, embeddings, top, at, since, approximate)
     reader = predictor.reader()
     check_replaceable(
         target, [*(table for named in reader.tables(request) for _, table in named), ids, pairs]
@@ -183,7 +185,7 @@ def predict(
         if (
             not rows
             and question.asked is None
-            and (top, at, since, predictor.stored.target.query) == (None,) * 4
+            and (question.top, at, since, predictor.stored.target.query) == (None,) * 4
         ):
             raise UserError(f"{predictor.stored.location} has no edges to predict. Give --pairs.")
         return rows

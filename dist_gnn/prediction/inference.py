@@ -5,11 +5,12 @@ This is the one place that chooses between mini-batches and a pass over the whol
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch import Tensor
 from dist_gnn.graph.clock import moment
 from dist_gnn.graph.graph import Graph
 from dist_gnn.graph.hosting import HostedShard
+from dist_gnn.graph.local import shared
 from dist_gnn.graph.overlay import Additions
 from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.sample import ALL
@@ -27,19 +29,33 @@ from dist_gnn.prediction.batches import MAX_EDGES, Batched, EachAtItsTime, Outpu
 from dist_gnn.prediction.layerwise import layerwise
 from dist_gnn.prediction.model_spec import Network
 from dist_gnn.prediction.questions import Question
-from dist_gnn.prediction.recommend import Recommender, Vectors, scored_sources
+from dist_gnn.prediction.ranking_scores import Tally, contests, rounds, simple_scorers
+from dist_gnn.prediction.recommend import Recommender, Scorer
 from dist_gnn.prediction.since import moved_since
+from dist_gnn.prediction.vector_index import VectorIndex
+from dist_gnn.store.key_index import nodes_by_key
+from dist_gnn.store.meetings import NewEdges, destination_type, legs
 from dist_gnn.tables.schema import NO_TIME
 from dist_gnn.tasks.examples import Examples, KeyedExamples
+from dist_gnn.tasks.links import LinkPrediction
 from dist_gnn.tasks.objectives.ranking import cutoff_of
 from dist_gnn.tasks.pair_training import PairTraining
 
 _PIECE_NODES = 16_384
 _KEPT_PASSES = 4
+_MOST_HELD_VALUES = 1 << 26
 
 
 def one_time_of(times: Tensor | None) -> float | None:
     return None if times is None or not len(times) else float(times[0])
+
+
+@dataclass
+class Pass:
+    """The outputs of all sources and destinations at one time, and an index if one was asked for."""
+
+    outputs: Outputs
+    index: VectorIndex | None = None
 
 
 class Passes:
@@ -47,19 +63,27 @@ class Passes:
 
     def __init__(self, inference: "Inference") -> None:
         self._lock = threading.Lock()
+        self._inference = inference
 
         @lru_cache(_KEPT_PASSES)
-        def at(time: float | None) -> Outputs:
+        def at(time: float | None) -> Pass:
             stack = ExitStack()
-            outputs = copy(stack.enter_context(inference.whole_pass(time)))  # the stack holds the original
+            outputs = copy(stack.enter_context(inference.of_both_ends(time)))  # the stack holds the original
             weakref.finalize(outputs, stack.close)
-            return outputs
+            return Pass(outputs)
 
         self._at = at
 
     def at(self, time: float | None) -> Outputs:
         with self._lock:
-            return self._at(time)
+            return self._at(time).outputs
+
+    def index(self, time: float | None) -> VectorIndex:
+        with self._lock:
+            own = self._at(time)
+            inference = self._inference
+            own.index = own.index or inference.recommender(time).index(inference.scorer(own.outputs))
+            return own.index
 
 
 @dataclass(frozen=True)
@@ -125,30 +149,67 @@ class Inference:
         if stored.manifest.directed:  # a shard knows only where messages come from
             return None
         model = self.network.model
-        reads_degrees = model.reads_degrees or bool(self.graph.extras and self.graph.extras.has_degrees)
+        extras = self.graph.extras
+        reads_degrees = model.reads_degrees or bool(self.graph.windows or (extras and extras.has_degrees))
         nodes = additions.edges.ends()[0].int().unique()
         for _ in range(model.hops - 1 + reads_degrees):
             if self.graph.draws_over(MAX_EDGES, nodes, ALL):
                 return None
             nodes = torch.cat([nodes, self.graph.neighbours(nodes, ALL).sources]).unique()
-        return nodes[self.graph.types(nodes) == stored.manifest.edge_types[stored.target_edge_type].dst]
+        return nodes[self.graph.types(nodes) == destination_type(stored)]
 
-    def for_ranking(self, sources: Tensor | None, times: Tensor | None) -> AbstractContextManager[Outputs]:
+    def of_both_ends(self, time: float | None) -> AbstractContextManager[Outputs]:
+        """The outputs of all sources and destinations. Every worker calls this.
+
+        Where these are few among the nodes, as beside a type of events, mini-batches may serve.
+        """
+        stored = self.hosted.shard_spec.stored
+        types = {stored.target.node_type, destination_type(stored)}
+        count = sum(stored.manifest.nodes_by_type[of] for of in types)
+        times = None if time is None else moment(time)[None]
+        if 4 * count > stored.manifest.size or count * self.network.task.width > _MOST_HELD_VALUES:
+            return self.computed(None, times)
+        new = torch.arange(stored.manifest.size, self.graph.size, dtype=torch.int32)
+        nodes = torch.cat([*(shared(nodes_by_key(stored, of)).int() for of in types), new])
+        return replace(self, is_bounded=False).computed(nodes, times)
+
+    def for_ranking(self, sources: Tensor | None, time: float | None) -> AbstractContextManager[Outputs]:
         """The outputs of these sources and of all destinations, at one time."""
         if self.passes and sources is not None and len(sources):
-            time = one_time_of(times)
             if not self.additions:
                 return nullcontext(self.passes.at(time))
             if (reached := self._reached_destinations(self.additions)) is not None and (
                 outputs := try_batches(self._as_of(time), self.hosted, torch.cat([sources, reached]).unique())
             ):
                 return nullcontext(Patched(self.passes.at(time), outputs))
-        return self.computed(None, times)
+        return self.of_both_ends(time)
 
     def for_scoring(self, examples: Examples) -> AbstractContextManager[Outputs]:
         task = self.network.task
-        ranks_all = cutoff_of(task.metric) and not task.objective.labels.has_times
-        return self.computed(None if ranks_all else examples.nodes, examples.times)
+        if not cutoff_of(task.metric):
+            return self.computed(examples.nodes, examples.times)
+        if task.objective.labels.has_times:  # a ranking computes its own vectors, at its own times
+            return nullcontext(EachAtItsTime(self.batched))
+        return self.computed(None, examples.times)
+
+    def _with_pasts(self, examples: Examples) -> Examples:
+        return self.network.task.with_pasts(self.hosted.shard_spec.stored, examples, self._new_edges)
+
+    @cached_property
+    def _new_edges(self) -> NewEdges | None:
+        if self.additions is None or not isinstance(self.network.task, LinkPrediction):
+            return None
+        added, stored = self.additions.edges, self.hosted.shard_spec.stored
+        destinations, edge_types = added.ends()
+        columns = {"src": added.sources, "dst": destinations, "times": added.times}
+        return {
+            leg.relation: {
+                name: values[edge_types == stored.manifest.metagraph.of_relation(leg.relation)[0]].numpy()
+                for name, values in columns.items()
+                if values is not None
+            }
+            for leg in legs(stored)
+        }
 
     @torch.no_grad()
     def example_outputs(self, outputs: Outputs, examples: Examples) -> Tensor:
@@ -156,64 +217,58 @@ class Inference:
         results = []
         for piece in (examples[rows] for rows in examples.slices(_PIECE_NODES)):
             z = outputs.outputs_of(piece.nodes, piece.node_times).outputs
-            results.append(self.network.task.calibrated(z, piece.to(z.device)).cpu())
+            results.append(self.network.task.calibrated(z, self._with_pasts(piece).to(z.device)).cpu())
         return torch.cat(results)
 
-    def recommender(self, outputs: Outputs, at: float | None) -> Recommender:
+    def recommender(self, at: float | None) -> Recommender:
+        return Recommender(self.hosted.shard_spec.stored, self.network.task, at)
+
+    def scorer(self, outputs: Outputs) -> Scorer:
         task = self.network.task
         assert isinstance(task, PairTraining)
 
         def vectors(nodes: Tensor) -> Tensor:
             return outputs.outputs_of(nodes).outputs
 
-        return self.recommender_of(lambda nodes: task.as_source(vectors(nodes)), vectors, at)
-
-    def recommender_of(self, of_sources: Vectors, of_destinations: Vectors, at: float | None) -> Recommender:
-        false_links = self.network.task.objective.labels.false_links
-        return Recommender(self.hosted.shard_spec.stored, of_sources, of_destinations, at, false_links)
-
-    def full_ranking(
-        self, recommender: Recommender, splits: Collection[int], limit: int | None = None
-    ) -> dict[str, Any]:
-        """The scores of a run whose metric ranks all destinations. Every worker calls this."""
-        metric = self.network.task.metric
-        worker = self.hosted.worker
-        sources = scored_sources(self.hosted.shard_spec.stored, splits, worker, limit)
-        found = recommender.scores(sources, splits, cutoff_of(metric) or 1, worker)
-        return found | {"score": found[metric]}
-
-    def ranking_time(self, examples: Examples) -> float | None:
-        """Timed links are ranked at the start of their split, so that none of them is seen."""
-        return (
-            self._over_all_workers(examples.times)[0]
-            if self.network.task.objective.labels.has_times
-            else None
-        )
+        return Scorer(lambda nodes: task.as_source(vectors(nodes)), vectors, task.pair_head)
 
     def ranking(
         self, outputs: Outputs, examples: Examples, splits: Collection[int], limit: int | None = None
     ) -> dict[str, Any]:
-        """The model's `full_ranking`, inside `for_scoring`."""
-        at = self.ranking_time(examples)
-        with nullcontext(outputs) if at is None else self.computed(None, moment(at)[None]) as vectors:
-            return self.full_ranking(self.recommender(vectors, at), splits, limit)
+        """The metrics that rank all destinations. Every worker calls this, inside `for_scoring`.
+
+        Without a `limit` on the sources, the simple baselines stand beside them.
+        """
+        task, stored, worker = self.network.task, self.hosted.shard_spec.stored, self.hosted.worker
+        labels = task.objective.labels
+        own, others = Tally(task, labels.repeats), defaultdict[str, Tally](lambda: Tally(task, False))
+        for ranked in rounds(stored, task, examples, splits, worker, limit):
+            recommender = self.recommender(ranked.at)
+            simple = simple_scorers(stored, task, recommender) if limit is None else {}
+            with self.of_both_ends(ranked.at) if labels.has_times else nullcontext(outputs) as vectors:
+                for context, true in contests(task, recommender, ranked, splits):
+                    own.add(recommender, self.scorer(vectors), context, true)
+                    for name, scorer in simple.items():
+                        others[name].add(recommender, scorer, context, true)
+        baselines = {name: tally.scores(worker)["score"] for name, tally in others.items()}
+        return own.scores(worker) | {"baselines": baselines}
 
     def scores(
         self, outputs: Outputs, examples: Examples, splits: Collection[int], brief: bool = False
     ) -> dict[str, Any]:
         """Score the examples of these splits. Every worker calls this, inside `for_scoring`."""
-        task = self.network.task
-        scores = task.scores(
-            self.example_outputs(outputs, examples), examples, self.hosted.worker.group, brief
-        )
-        if cutoff_of(task.metric):
-            scores |= self.ranking(outputs, examples, splits)
-        return scores
+        task, group = self.network.task, self.hosted.worker.group
+        if cutoff_of(task.metric) and (brief or task.takes_lists):
+            scores = {"metric": task.metric, "score": None, "count": group.total(len(examples))}
+        else:
+            scores = task.scores(self.example_outputs(outputs, examples), examples, group, brief)
+        return scores | (self.ranking(outputs, examples, splits) if cutoff_of(task.metric) else {})
 
     def predictions(self, outputs: Outputs, asked: KeyedExamples) -> Iterator[pa.Table]:
         """The rows that users get, in at least one table."""
         for piece in (asked[rows] for rows in asked.examples.slices(_PIECE_NODES)):
             found = outputs.outputs_of(piece.examples.nodes, piece.examples.node_times)
+            piece = replace(piece, examples=self._with_pasts(piece.examples))
             yield self.network.task.prediction_table(piece, found, self.embeddings)
 
     def _everything(self, question: Question) -> tuple[Iterator[KeyedExamples], Tensor | None]:
@@ -245,12 +300,18 @@ class Inference:
         else:
             batches = [share := share_of(question.asked, self.hosted.worker)]
             nodes, times = share.examples.nodes, question.asked.examples.times
-        with (self.for_ranking if question.top else self.computed)(nodes, times) as outputs:
-            tables = partial(self.predictions, outputs)
-            if question.top:
-                recommender = self.recommender(outputs, one_time_of(times))
-                tables = partial(recommender.tables, count=question.top, additions=self.additions)
-            yield chain.from_iterable(map(tables, batches))
+        if not question.top:
+            with self.computed(nodes, times) as outputs:
+                yield chain.from_iterable(self.predictions(outputs, each) for each in batches)
+            return
+        time = one_time_of(times)
+        with self.for_ranking(nodes, time) as outputs:
+            recommender, scorer, index = self.recommender(time), self.scorer(outputs), None
+            if question.is_approximate:
+                index = self.passes.index(time) if self.passes else recommender.index(scorer)
+            yield chain.from_iterable(
+                recommender.tables(each, scorer, question.top, self._new_edges, index) for each in batches
+            )
 
 
 def share_of(asked: KeyedExamples, worker: Worker) -> KeyedExamples:

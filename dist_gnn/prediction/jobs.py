@@ -65,4 +65,5 @@ def evaluate(
         inference = inference.asking(question)
         with inference.for_scoring(examples) as outputs:
             scores = inference.scores(outputs, examples, splits)
-        return (baselines(inference, examples, splits, scores["score"]) if baselines else {}) | scores
+        verdict = baselines(inference, examples, splits, scores) if baselines else {}
+        return verdict | scores | verdict  # it comes first

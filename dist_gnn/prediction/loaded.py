@@ -43,13 +43,14 @@ class LoadedModel:
         embeddings: bool = False,
         top: int | None = None,
         at: Any = None,
+        approximate: bool = False,
     ) -> Any:
         """Predictions for new `nodes`, stored `ids` or `pairs`, in their order.
 
         Arrow tables give an Arrow table. Anything else gives a pandas DataFrame; `ids` may be a list.
         `nodes` and `edges` may be mappings from the names of types and relations to tables.
         """
-        request = Request(nodes, edges, ids, pairs, embeddings, top, at)
+        request = Request(nodes, edges, ids, pairs, embeddings, top, at, approximate=approximate)
         table = self._predictor.answer(self._read(request))
         given = [*(each for _, each in self._predictor.reader().tables(request)[0]), ids, pairs]
         as_arrow = any(isinstance(each, pa.Table) for each in given)

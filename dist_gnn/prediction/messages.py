@@ -57,6 +57,9 @@ class Asked(msgspec.Struct, forbid_unknown_fields=True):
         None
     )
     embeddings: Annotated[bool, Meta(description="Add each node's `embedding`.")] = False
+    approximate: Annotated[bool, Meta(description="Find the `top` with an index, which may miss some.")] = (
+        False
+    )
 
 
 REQUEST_SCHEMA = msgspec.json.schema(Asked)["$defs"]["Asked"]
@@ -158,7 +161,10 @@ def _question(predictor: Predictor, asked: Asked, top: int | None) -> Question:
         else None
     )
     pairs = JsonRows("pairs", asked.pairs) if asked.pairs else None
-    return predictor.reader().read(Request(nodes, edges, ids, pairs, asked.embeddings, top, asked.at))
+    request = Request(
+        nodes, edges, ids, pairs, asked.embeddings, top, asked.at, approximate=asked.approximate
+    )
+    return predictor.reader().read(request)
 
 
 def explanation(predictor: Predictor, body: bytes) -> str:
@@ -179,7 +185,7 @@ def answer(predictor: Predictor, body: bytes) -> str:
     question = _question(predictor, asked, asked.top)
     table = predictor.answer(question, is_bounded=True)
     rows = table.to_pylist()
-    if asked.top is None and pa.string() in table.schema.types[:2]:  # 7 stays a number beside "a"
+    if question.top is None and pa.string() in table.schema.types[:2]:  # 7 stays a number beside "a"
         for name, numbers in _sent_numbers(asked, stored).items():
             for row in rows if numbers and name in table.schema.names else ():
                 row[name] = numbers.get(row[name], row[name])

@@ -99,7 +99,7 @@ class Predictor:
             )
         if (path := model_spec.config.labels) is None or stored.target.labels or stored.is_blank:
             return self
-        labels = read_labels(self.saved.located(path).uri, stored)
+        labels = read_labels(self.saved.located(path).uri, stored, model_spec.task().takes_lists)
         stored = stored.targeting(replace(stored.target, labels=labels))
         if stored.manifest.fingerprint == model_spec.fingerprint and not model_spec.has_labels_of(stored):
             log.warning("%s has changed since this run was trained on it.", path)
@@ -149,7 +149,7 @@ class Predictor:
         with suppress(TooManyEdges, ShardLost):
             inference.batched.outputs_of(torch.zeros(1, dtype=torch.int32), times)
         if isinstance(task, LinkPrediction):
-            inference.recommender(inference.batched, None)
+            inference.recommender(None)
 
     def reaches_all_shards(self) -> bool:
         assert self._resident

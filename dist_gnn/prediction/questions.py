@@ -34,6 +34,7 @@ from dist_gnn.store.times import (
 )
 from dist_gnn.tables.labels import later_labels
 from dist_gnn.tables.named import Named, by_name, edges_by_name
+from dist_gnn.tables.query import MAX_TOP
 from dist_gnn.tables.rows import LabelText, Rows, joined
 from dist_gnn.tables.schema import DAY, NO_TIME
 from dist_gnn.tables.source import Source, Table
@@ -42,7 +43,6 @@ from dist_gnn.tables.values import as_integers
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.links import LinkPrediction
-from dist_gnn.tasks.objectives.ranking import MAX_TOP
 
 _SLACK = 0.01  # of the data's span: a prediction may lie so far outside it without a warning
 
@@ -59,6 +59,7 @@ class Request:
     top: int | None = None
     at: Any = None
     since: int | None = None  # a version of the graph
+    approximate: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Question:
     top: int | None = None
     at: float | None = None
     since: int | None = None
+    is_approximate: bool = False
     warnings: Sequence[str] = ()
 
 
@@ -226,6 +228,7 @@ class QuestionReader:
         self._stored = spec.stored
         self._task = task_type(model_spec.config.task)
         self._task_name = model_spec.config.task
+        self._ranks = issubclass(self._task, LinkPrediction)
 
     def labels(self, table: Table, name: str) -> LabelText:
         labels = self._model_spec.labels
@@ -263,7 +266,9 @@ class QuestionReader:
     def tables(self, request: Request) -> tuple[Named, Named]:
         """The request's tables of nodes and of edges. A bare table is of the target."""
         manifest, target = self._stored.manifest, self._stored.target
-        relation = target.relation if self._task.unit.name == "edges" else manifest.only_relation
+        relation = (
+            target.relation if self._ranks or self._task.unit.name == "edges" else manifest.only_relation
+        )
         return (
             by_name(request.nodes, "--nodes", manifest.type_names, target.node_type),
             edges_by_name(request.edges, "--edges", manifest, relation),
@@ -272,9 +277,11 @@ class QuestionReader:
     def _unit(self, request: Request) -> str:
         """What the answer has a row for. Refuses options that do not go with it."""
         unit, task = self._task.unit.name, self._task_name
-        if request.top is not None and self._task is not LinkPrediction:
-            raise UserError(f"--top is for link_prediction, and this run's task is {task}.")
-        if self._task is LinkPrediction and (request.embeddings or request.top is not None):
+        if request.top is not None and not self._ranks:
+            raise UserError(f"--top is for link_prediction and rankings, and this run's task is {task}.")
+        if request.approximate and request.top is None:
+            raise UserError("--approximate speeds up --top. Add that, or leave it out.")
+        if self._ranks and (request.embeddings or request.top is not None):
             if request.pairs is not None or (request.top is not None and request.embeddings):
                 raise UserError("Give one of --pairs, --top and --embeddings at a time.")
             if request.top is not None and not 1 <= request.top <= MAX_TOP:
@@ -287,6 +294,8 @@ class QuestionReader:
         return unit
 
     def read(self, request: Request) -> Question:
+        if request.top is None and request.pairs is None and not request.embeddings:
+            request = replace(request, top=self._model_spec.labels.top)
         unit = self._unit(request)
         nodes, edges = self.tables(request)
         at = None if request.at is None else one_time(request.at, self._stored.manifest, "--at")
@@ -314,7 +323,14 @@ class QuestionReader:
                     f"{self._task_name} predicts edges. Say which with --pairs, a table of src and dst."
                 )
             question = self._about_pairs(_NewRows(self, nodes, edges, None, at), pairs, at is None)
-        return replace(question, embeddings=request.embeddings, top=request.top, at=at, since=request.since)
+        return replace(
+            question,
+            embeddings=request.embeddings,
+            top=request.top,
+            at=at,
+            since=request.since,
+            is_approximate=request.approximate,
+        )
 
     def read_labelled(self, request: Request) -> Question:
         """New nodes with their labels, for `evaluate`."""
@@ -337,7 +353,7 @@ class QuestionReader:
         ids = new.delta.ids
         keys, nodes = new.keys, new.nodes
         query = self._stored.target.query
-        has_own = self._task is not LinkPrediction and not (query and query.horizon)
+        has_own = not self._ranks and not (query and query.horizon)
         columns, times = {}, new.times if has_own else np.full(len(nodes), NO_TIME)
         if (source := request.ids) is not None:
             if isinstance(source, list | tuple) and source:

@@ -1,178 +1,209 @@
-"""Each source's best destinations, and the metrics that rank them all. Memory is bounded."""
+"""Each source's best destinations. Memory is bounded."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.extras import chances
 from dist_gnn.graph.local import shared
-from dist_gnn.graph.overlay import Additions
-from dist_gnn.graph.worker import Worker
+from dist_gnn.prediction.vector_index import VectorIndex
 from dist_gnn.store.key_index import key_reader, nodes_by_key, places_by_key
-from dist_gnn.store.node_arrays import node_hashes, node_times
-from dist_gnn.store.outgoing import outgoing
+from dist_gnn.store.meetings import NewEdges, destination_type, first_seen, meetings
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.sorted_arrays import NONE, union
-from dist_gnn.store.splits import split_edges
+from dist_gnn.store.scratch import Arrays
+from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, among, union
 from dist_gnn.tasks.examples import KeyedExamples
+from dist_gnn.tasks.pasts import WIDTH, Pasts, pairs_of, pasts
+from dist_gnn.tasks.task import Task
 
 _SOURCES = 2048
 _SCORES = 1 << 23  # sources × destinations at a time
 _MOST_DESTINATIONS = 1 << 16
 
 Vectors = Callable[[Tensor], Tensor]
-"""From nodes to rows. A pair's logit is the product of its ends' rows."""
-
-
-def _pairs(rows: Tensor, places: Tensor) -> Tensor:
-    """A source's row and a destination's place as one number, which sorts by place."""
-    return places.long() << 32 | rows
+"""From nodes to rows."""
 
 
 @dataclass(frozen=True)
-class _Edges:
-    pairs: Tensor
-    splits: Tensor
-    are_links: Tensor
-    exist: Tensor
+class Scorer:
+    """A pair's logit is the product of its ends' rows. If the pair has a past, `of_pasts` gives it."""
+
+    of_sources: Vectors
+    of_destinations: Vectors
+    of_pasts: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+
+
+class Best(NamedTuple):
+    """A row for each source, best first. Where destinations run out, the logits are -inf."""
+
+    logits: Tensor
+    places: Tensor  # among all destinations, in key order
+
+    def merged(self, other: "Best", count: int) -> "Best":
+        logits, order = torch.cat([self.logits, other.logits], 1).sort(dim=1, descending=True, stable=True)
+        return Best(logits[:, :count], torch.cat([self.places, other.places], 1).gather(1, order[:, :count]))
+
+
+class Context(NamedTuple):
+    """What is known of some sources. Pairs are as in `pairs_of`."""
+
+    sources: np.ndarray
+    known: np.ndarray  # the pairs that have met, ascending
+    pasts: Pasts  # of those among them that may be recommended again
 
 
 class Recommender:
-    def __init__(
-        self,
-        stored: StoredGraph,
-        of_sources: Vectors,
-        of_destinations: Vectors,
-        at: float | None,
-        false_links: bool,
-    ) -> None:
-        """Later destinations and edges than `at` do not exist. `false_links` is as in `Labels`."""
-        self._at = at
-        self._false_links = false_links
+    def __init__(self, stored: StoredGraph, task: Task, at: float | None) -> None:
+        """Destinations and meetings that come after `at` do not exist."""
+        self.at = at
+        self.meetings = meetings(stored)
         self._stored = stored
-        self._of_sources = of_sources
-        self._of_destinations = of_destinations
-        self._outgoing = outgoing(stored)
-        self._node_times = node_times(stored)
-        self._destination_type = stored.manifest.edge_types[stored.target_edge_type].dst
-        self._keys_of = key_reader(stored, self._destination_type)
-        self._destinations = shared(nodes_by_key(stored, self._destination_type))
-        self._places = shared(places_by_key(stored, self._destination_type))
+        self._labels = task.objective.labels
+        self._is_strict = task.training_view.hides_simultaneous_edges
+        self._type = destination_type(stored)
+        self.destinations = shared(nodes_by_key(stored, self._type))
+        self._places = places_by_key(stored, self._type)
+        self._since = first_seen(stored) if stored.manifest.time else None
+        self._keys_of = key_reader(stored, self._type)
 
-    def _edges(self, sources: Tensor) -> _Edges:
-        """These sources' stored edges."""
-        edges = {name: shared(values) for name, values in self._outgoing.edges(sources.numpy()).items()}
-        pairs = _pairs(edges["rows"], self._places[edges["destinations"]])
-        exist = torch.ones(len(pairs), dtype=torch.bool) if self._at is None else edges["times"] <= self._at
-        return _Edges(pairs, edges["splits"], edges["are_links"] | (not self._false_links), exist)
+    def exist(self, destinations: Tensor) -> Tensor:
+        if self.at is None or self._since is None:
+            return torch.ones(len(destinations), dtype=torch.bool)
+        return shared(self._since[destinations.numpy()] <= self.at)
 
-    def _with_nodes(self, rows: Tensor, nodes: Tensor) -> Tensor:
-        """`_pairs` of those nodes that are stored destinations."""
-        places = self._places
-        found = torch.where(nodes < len(places), places[nodes.clamp(max=len(places) - 1)], -1)
-        return _pairs(rows, found)[found >= 0]
+    def are_links(self, met: Arrays) -> np.ndarray:
+        return met["are_links"] if self._labels.false_links else np.ones(len(met["rows"]), bool)
 
-    def _new_pairs(self, sources: Tensor, additions: Additions) -> Tensor:
-        added = additions.edges
-        destinations, edge_types = added.ends()
-        is_target = edge_types == self._stored.target_edge_type
-        if added.times is not None and self._at is not None:
-            is_target &= added.times <= self._at
-        rows, edges = (sources[:, None] == added.sources[is_target]).nonzero().T
-        return self._with_nodes(rows, destinations[is_target][edges])
+    def are_seen(self, met: Arrays) -> np.ndarray:
+        """Which of these meetings the model sees, by their times."""
+        if self.at is None:
+            return np.ones(len(met["rows"]), bool)
+        return met["times"] < self.at if self._is_strict else met["times"] <= self.at
+
+    def slices(self, sources: np.ndarray) -> Iterator[slice]:
+        """At least one."""
+        for some in self.meetings.slices(sources):
+            starts = range(some.start, max(some.stop, some.start + 1), _SOURCES)
+            yield from (slice(start, min(start + _SOURCES, some.stop)) for start in starts)
+
+    def context(self, sources: np.ndarray, met: Arrays, are_known: np.ndarray) -> Context:
+        """Of the sources' meetings, only those that `are_known` count."""
+        labels = self._labels
+        if labels.scores_pairs and self.at is not None:
+            are_past = are_known & self.are_seen(met) & self.are_links(met)
+            past = pasts(met, are_past, np.full(len(sources), self.at), labels.time_unit)
+            known = past.pairs
+        else:
+            known = union(pairs_of(met["rows"], met["destinations"])[are_known])
+            again = known if labels.repeats else NONE
+            past = Pasts(again, np.zeros((len(again), WIDTH), np.float32))
+        destinations = past.pairs & LOW_HALF
+        may_return = (destinations < len(self._places)) & (destinations != sources[past.pairs >> 32])
+        return Context(sources, known, Pasts(past.pairs[may_return], past.inputs[may_return]))
+
+    def _barred(self, context: Context) -> tuple[Tensor, Tensor]:
+        """The rows and places of the known pairs, and of each source with itself, sorted by place."""
+        pairs = np.append(context.known, pairs_of(np.arange(len(context.sources)), context.sources))
+        pairs = pairs[pairs & LOW_HALF < len(self._places)]
+        places, order = shared(self._places[pairs & LOW_HALF]).long().sort()
+        return shared(pairs >> 32)[order][places >= 0], places[places >= 0]
+
+    def _of_all(self, scorer: Scorer, z: Tensor, context: Context, count: int) -> Best:
+        rows, places = self._barred(context)
+        best = Best(z[:, :0], z[:, :0].long())
+        step = min(_MOST_DESTINATIONS, _SCORES // max(1, len(z)))
+        for start in range(0, len(self.destinations), step):
+            destinations = self.destinations[start : start + step]
+            logits = z @ scorer.of_destinations(destinations).T
+            if not (exist := self.exist(destinations)).all():
+                logits[:, ~exist.to(z.device)] = -torch.inf
+            own = slice(*torch.searchsorted(places, torch.tensor([start, start + step])).tolist())
+            logits[rows[own].to(z.device), places[own].to(z.device) - start] = -torch.inf
+            logits, columns = logits.topk(min(count, logits.shape[1]))
+            best = best.merged(Best(logits, columns + start), count)
+        return Best(best.logits.cpu(), best.places.cpu())
+
+    def _of_shortlists(
+        self, scorer: Scorer, z: Tensor, context: Context, count: int, index: VectorIndex
+    ) -> Best:
+        """The index only nominates. The logits are exact."""
+        barred = np.sort(pairs_of(*(each.numpy() for each in self._barred(context))))
+        sizes = np.bincount(barred >> 32, minlength=len(z))
+        logits, places = [], []
+        for row, vector in enumerate(z):
+            own = index.shortlist(vector, count + int(sizes[row]))
+            places.append(shared(own[~among(row << 32 | own, barred)[0]]))
+            logits.append((scorer.of_destinations(self.destinations[places[-1]]) @ vector).cpu())
+        rows = torch.arange(len(z)).repeat_interleave(torch.tensor(list(map(len, places))))
+        return _best_of(len(z), rows, torch.cat(logits), torch.cat(places), count)
+
+    def _of_past(self, scorer: Scorer, z: Tensor, context: Context, count: int) -> Best:
+        pairs, inputs = context.pasts
+        rows, nodes = shared(pairs >> 32), shared(pairs & LOW_HALF).int()
+        logits = [torch.empty(0)]
+        for start in range(0, len(pairs), _MOST_DESTINATIONS):
+            own = slice(start, start + _MOST_DESTINATIONS)
+            sources, destinations = z[rows[own].to(z.device)], scorer.of_destinations(nodes[own])
+            if scorer.of_pasts:
+                found = scorer.of_pasts(sources, destinations, shared(inputs[own]).to(z.device))
+            else:
+                found = (sources * destinations).sum(1)
+            logits.append(found.cpu().float())
+        return _best_of(len(z), rows, torch.cat(logits), shared(self._places[nodes.numpy()]).long(), count)
 
     @torch.no_grad()
-    def _best(self, sources: Tensor, count: int, barred: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits and places, best first. Where destinations run out, the logits are -inf."""
-        barred = torch.cat([barred, self._with_nodes(torch.arange(len(sources)), sources)]).sort().values
-        z = self._of_sources(sources)
-        best = z.new_empty(len(sources), 0)
-        places = best.long()
-        step = min(_MOST_DESTINATIONS, _SCORES // max(1, len(sources)))
-        for start in range(0, len(self._destinations), step):
-            destinations = self._destinations[start : start + step]
-            logits = z @ self._of_destinations(destinations).T
-            if self._at is not None:
-                is_later = torch.from_numpy(self._node_times[destinations.numpy()] > self._at)
-                logits.masked_fill_(is_later.to(z.device), -torch.inf)
-            first, stop = torch.searchsorted(barred, torch.tensor([start, start + step]) << 32).tolist()
-            pairs = barred[first:stop].to(z.device)
-            logits[pairs & 0xFFFFFFFF, (pairs >> 32) - start] = -torch.inf
-            logits, columns = logits.topk(min(count, logits.shape[1]))
-            best, order = torch.cat([best, logits], 1).sort(dim=1, descending=True, stable=True)
-            best = best[:, :count]
-            places = torch.cat([places, columns + start], 1).gather(1, order[:, :count])
-        return best.cpu(), places.cpu()
+    def best(
+        self, scorer: Scorer, context: Context, count: int, index: VectorIndex | None = None
+    ) -> tuple[Best, Best]:
+        """The best destinations that each source has met before, and the best of all others."""
+        z = scorer.of_sources(shared(context.sources))
+        if index and len(z):
+            others = self._of_shortlists(scorer, z, context, count, index)
+        else:
+            others = self._of_all(scorer, z, context, count)
+        return self._of_past(scorer, z, context, count), others
 
-    def tables(self, asked: KeyedExamples, count: int, additions: Additions | None) -> Iterator[pa.Table]:
+    def index(self, scorer: Scorer) -> VectorIndex:
+        places = self.exist(self.destinations).nonzero()[:, 0]
+        return VectorIndex(places, lambda some: scorer.of_destinations(self.destinations[some]))
+
+    def tables(
+        self,
+        asked: KeyedExamples,
+        scorer: Scorer,
+        count: int,
+        new: NewEdges | None,
+        index: VectorIndex | None,
+    ) -> Iterator[pa.Table]:
         """The best `count` destinations of each source, in at least one table."""
-        for piece in (asked[rows] for rows in asked.examples.slices(_SOURCES)):
-            sources = piece.examples.nodes
-            edges = self._edges(sources)
-            barred = [
-                edges.pairs[edges.exist],
-                *([self._new_pairs(sources, additions)] if additions else []),
-            ]
-            logits, places = self._best(sources, count, torch.cat(barred))
+        for piece in (asked[rows] for rows in self.slices(asked.examples.nodes.numpy())):
+            sources = piece.examples.nodes.numpy()
+            met = self.meetings.of(sources, new)
+            are_known = np.ones(len(met["rows"]), bool) if self.at is None else met["times"] <= self.at
+            again, others = self.best(scorer, self.context(sources, met, are_known), count, index)
+            logits, places = again.merged(others, count)
             rows, ranks = (logits > -torch.inf).nonzero().T
             yield pa.table(
                 {
                     "src": piece.keys["id"].take(rows.numpy()),
-                    "dst": self._keys_of(pa.array(self._destinations[places[rows, ranks]].numpy())),
+                    "dst": self._keys_of(pa.array(self.destinations[places[rows, ranks]].numpy())),
                     "score": logits[rows, ranks].double().sigmoid().numpy(),
                     "rank": ranks.numpy() + 1,
                 }
             )
 
-    def _sums(self, sources: Tensor, splits: Collection[int], cutoffs: list[int]) -> Tensor:
-        """How many of the sources have edges in these splits, and their recalls and NDCGs added up."""
-        edges = self._edges(sources)
-        barred = edges.pairs[edges.splits < min(splits)]
-        wanted = edges.pairs[torch.isin(edges.splits, torch.tensor(list(splits))) & edges.are_links].unique()
-        wanted = wanted[~torch.isin(wanted, barred)]
-        counts = torch.bincount(wanted & 0xFFFFFFFF, minlength=len(sources))
-        logits, places = self._best(sources, max(cutoffs), barred)
-        hits = torch.isin(_pairs(torch.arange(len(sources))[:, None], places), wanted) & (logits > -torch.inf)
-        hits = hits[counts > 0].double()
-        counts = counts[counts > 0]
-        gains = 1 / torch.arange(2, max(cutoffs) + 2).double().log2()
-        terms = [torch.ones_like(counts)]
-        for cutoff in cutoffs:
-            top = hits[:, :cutoff]
-            ideal = gains.cumsum(0)[counts.clamp(max=cutoff) - 1]
-            terms += [top.sum(1) / counts, top @ gains[: top.shape[1]] / ideal]
-        return torch.stack(terms).sum(1)
 
-    def scores(
-        self, sources: Tensor, splits: Collection[int], cutoff: int, worker: Worker
-    ) -> dict[str, float | None]:
-        """Recall and NDCG over all workers. Every worker calls this, with its `scored_sources`."""
-        cutoffs = sorted({cutoff, 10, 20})
-        sums = worker.group.sum(sum(self._sums(some, splits, cutoffs) for some in sources.split(_SOURCES)))  # type: ignore[arg-type]
-        names = [f"{name}@{each}" for each in cutoffs for name in ("recall", "ndcg")]
-        means = (sums[1:] / sums[0]).tolist() if sums[0] else [None] * len(names)
-        return dict(zip(names, means, strict=True)) | {"sources": int(sums[0])}
-
-
-def scored_sources(stored: StoredGraph, splits: Collection[int], worker: Worker, limit: int | None) -> Tensor:
-    """This worker's share of the sources that have edges in these splits; of about `limit` of them."""
-    nodes = worker.span(stored.manifest.size)
-
-    def read() -> np.ndarray:
-        edges = split_edges(stored, [], nodes, stored.target_edge_type)
-        return union(
-            NONE, *(union(rows["src"].to_numpy()[np.isin(own, list(splits))]) for rows, own in edges)
-        )
-
-    own = stored.remembered(
-        ("sources", stored.target.relation, stored.target.split_times, tuple(splits), nodes), read
-    )
-    sources = torch.from_numpy(np.unique(np.concatenate(worker.group.gather(own)))).int()
-    if limit is not None:
-        sources = sources[chances(node_hashes(stored), sources, 0) * len(sources) < limit]
-    share = worker.span(len(sources))
-    return sources[share.start : share.stop]
+def _best_of(size: int, rows: Tensor, logits: Tensor, places: Tensor, count: int) -> Best:
+    """From some scored pairs of `size` sources. Of equal logits, the first in key order wins."""
+    order = shared(np.lexsort([places.numpy(), -logits.numpy(), rows.numpy()]))
+    rows = rows[order]
+    ranks = torch.arange(len(rows)) - torch.searchsorted(rows, rows)
+    kept = ranks < count
+    best = Best(torch.full((size, count), -torch.inf), torch.zeros(size, count, dtype=torch.int64))
+    for found, values in zip(best, (logits, places), strict=True):
+        found[rows[kept], ranks[kept]] = values[order[kept]]
+    return best

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,19 +17,24 @@ from dist_gnn.kernels.hashing import scramble
 from dist_gnn.kernels.sample import ALL, Draw
 from dist_gnn.kernels.segments import offsets, owners
 from dist_gnn.prediction.inference import Inference
+from dist_gnn.prediction.ranking_scores import Tally, contests, rounds
+from dist_gnn.prediction.recommend import Scorer
 from dist_gnn.reports.linear_baseline import LinearModel
 from dist_gnn.reports.tree_baseline import Trees
+from dist_gnn.store.meetings import meetings
 from dist_gnn.store.node_arrays import node_hashes
 from dist_gnn.store.times import latest_time
 from dist_gnn.tables.schema import TRAIN, VAL
 from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.objectives.ranking import cutoff_of
 from dist_gnn.tasks.pair_training import PairTraining
+from dist_gnn.tasks.pasts import WIDTH, pair_inputs, recency
 from dist_gnn.training.progress import is_better
 
 _MAX_VALUES = 1 << 26  # in the features that the linear model is fitted to, and in the labels that vote
 _MOST_FITTED = 50_000
 _PIECE_NODES = 2048
+_MOST_NEGATIVES = 20
 _MOST_EDGES = 50_000_000  # that labels are propagated over
 _MOST_ROUNDS = 100
 _SETTLED = 1e-3  # the share of labels that a round may still change
@@ -59,8 +65,12 @@ def _linear(inference: Inference, train: Examples) -> LinearModel:
     task = inference.network.task
     spec = inference.hosted.shard_spec
     nodes = min(_MOST_FITTED, _MAX_VALUES // max(encoder.width for encoder in spec.encoders))
-    complete = task.completer(spec.stored, 0)
-    train, val = (complete(_sample(inference, own, nodes)) for own in (train, _own_examples(inference, VAL)))
+    val = _own_examples(inference, VAL)
+    if isinstance(task, PairTraining):
+        complete = task.with_negatives(spec.stored, 0, min(_MOST_NEGATIVES, task.config.train.negatives))
+        train, val = (complete(_sample(inference, own, nodes)) for own in (train, val))
+    else:
+        train, val = (_sample(inference, own, nodes) for own in (train, val))
     graph = replace(inference.graph, extras=None)
     model = LinearModel(
         task, graph.as_of(moment(task.default_time(spec.stored)) if graph.clock else None), train
@@ -150,10 +160,23 @@ def _popularity(inference: Inference, train: Examples) -> Tensor:
     return inference.hosted.worker.group.sum(torch.bincount(ends, minlength=stored.manifest.size)).float()
 
 
+def _ranking_score(
+    inference: Inference, linear: LinearModel, examples: Examples, splits: Collection[int]
+) -> float | None:
+    task, worker = inference.network.task, inference.hosted.worker
+    tally = Tally(task, kinds_apart=False)
+    for ranked in rounds(inference.hosted.shard_spec.stored, task, examples, splits, worker, None):
+        recommender = inference.recommender(ranked.at)
+        vectors = partial(linear.vectors, times=None if ranked.at is None else moment(ranked.at))
+        for context, true in contests(task, recommender, ranked, splits):
+            tally.add(recommender, Scorer(vectors, vectors), context, true)
+    return tally.scores(worker)["score"]
+
+
 def _scores(inference: Inference, examples: Examples, splits: Collection[int]) -> dict[str, float | None]:
     task = inference.network.task
     train = _own_examples(inference, TRAIN)
-    if not inference.hosted.worker.group.total(len(train)):
+    if task.takes_lists or not inference.hosted.worker.group.total(len(train)):
         return {}
     linear = _linear(inference, train)
 
@@ -167,28 +190,36 @@ def _scores(inference: Inference, examples: Examples, splits: Collection[int]) -
             found["propagation"] = None if task.objective.labels.has_times else _propagation(inference, train)
             found["trees"] = _trees(inference, train)
         return {name: score(predict) for name, predict in found.items() if predict}
+    if cutoff_of(task.metric):  # the other baselines came with the model's scores
+        return {"linear": _ranking_score(inference, linear, examples, splits)}
     counts = _popularity(inference, train)
-    if not cutoff_of(task.metric):
-        width = int(examples.sizes[0]) if len(examples) else 2
-        popularity = score(lambda some: counts[some.nodes.view(-1, width)[:, 1:]])
-        return {"linear": score(linear.outputs), "popularity": popularity}
-    at = inference.ranking_time(examples)
-    vectors = partial(linear.vectors, times=None if at is None else moment(at))
-    recommenders = {
-        "linear": inference.recommender_of(vectors, vectors, at),
-        "popularity": inference.recommender_of(
-            lambda nodes: torch.ones(len(nodes), 1), lambda nodes: counts[nodes, None], at
-        ),
-    }
-    return {name: inference.full_ranking(each, splits)["score"] for name, each in recommenders.items()}
+    width = int(examples.sizes[0]) if len(examples) else 2
+
+    def popularity(some: Examples) -> Tensor:
+        return counts[some.nodes.view(-1, width)[:, 1:]]
+
+    def history(some: Examples) -> Tensor:
+        labels, stored = task.objective.labels, inference.hosted.shard_spec.stored
+        nodes, times = (
+            some.nodes.view(-1, width).numpy(),
+            np.asarray([] if some.times is None else some.times),
+        )
+        inputs = pair_inputs(meetings(stored), nodes, times, labels.time_unit, labels.false_links, None)
+        own = shared(inputs).unflatten(1, (-1, WIDTH))
+        return torch.where(own.any(2), 1 + recency(own), popularity(some) / (1 + counts.max()))
+
+    scores = {"linear": score(linear.outputs), "popularity": score(popularity)}
+    return scores | ({"history": score(history)} if task.objective.labels.has_times else {})
 
 
 def beside_baselines(
-    inference: Inference, examples: Examples, splits: Collection[int], score: float | None
+    inference: Inference, examples: Examples, splits: Collection[int], found: dict[str, Any]
 ) -> dict[str, Any]:
-    """`baselines`, `beats_baselines` and a `verdict` on the model's `score`. Every worker calls this."""
+    """`baselines`, `beats_baselines` and a `verdict` on the model's scores. Every worker calls this."""
     config = inference.network.task.config.train
-    scores = {name: own for name, own in _scores(inference, examples, splits).items() if own is not None}
+    score = found["score"]
+    scores = _scores(inference, examples, splits) | found.get("baselines", {})
+    scores = {name: own for name, own in scores.items() if own is not None}
     if score is None or not scores:
         verdict = "There are no baselines: they need the graph's training examples, and a score to compare."
         return {"baselines": {}, "beats_baselines": None, "verdict": verdict}
@@ -198,6 +229,7 @@ def beside_baselines(
         "propagation": "label propagation",
         "trees": "boosted trees",
         "popularity": "popularity",
+        "history": "each source's own recent destinations",
     }
     unbeaten = [
         f"{titles[name]} ({own:.4f})" for name, own in scores.items() if not is_better(score, own, config)

@@ -68,7 +68,7 @@ def _test_figures(inference: Inference) -> dict[str, Any]:
     charts = []
     if isinstance(task.objective, Classes):
         charts = [each(task.objective, outputs, examples.targets) for each in (calibration, precision_recall)]
-    return scores | beside_baselines(inference, examples, [TEST], scores["score"]) | {"charts": charts}
+    return scores | beside_baselines(inference, examples, [TEST], scores) | {"charts": charts}
 
 
 def _model_figures(run: Location) -> dict[str, Any]:

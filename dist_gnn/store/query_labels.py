@@ -76,7 +76,7 @@ def asking(
         )
     spacing = None if every is None else duration(every, manifest.time, "train.every")
     labels = QueryLabels(query.text, spacing, times, (bounds[0], bounds[1]) if bounds else None)
-    return stored.targeting(Target(query.entity, labels=labels, query=query))
+    return stored.targeting(Target(query.entity, query.relation, labels=labels, query=query))
 
 
 def _has_times(stored: StoredGraph, query: Query) -> bool:
@@ -142,8 +142,12 @@ def _of_windows(stored: StoredGraph, query: Query, grid: np.ndarray) -> Iterator
             nodes, times = nodes[exist], times[exist]
             passes = pass_where(stored, query, nodes, times)
             nodes, times = nodes[passes], times[passes]
-            values = RowsAt(stored, nodes, times).value(query.target)
-            yield {"nodes": nodes, "times": times, "closes": times + query.horizon, "values": values}
+            found = {"nodes": nodes, "times": times, "closes": times + query.horizon}
+            if query.ranking:  # a value is the size of a list, and an empty list is no example
+                sizes, listed = RowsAt(stored, nodes, times).lists(query.ranking)
+                yield found | {"values": np.where(sizes, sizes, np.nan), "listed": listed}
+            else:
+                yield found | {"values": RowsAt(stored, nodes, times).value(query.target)}
 
 
 def _of_columns(stored: StoredGraph, query: Query, classes: pa.Array | None) -> Iterator[Arrays]:
@@ -218,7 +222,8 @@ def _examples(stored: StoredGraph, query: Query, asked: QueryLabels) -> tuple[Ar
         else:
             found = _of_columns(stored, query, classes)
         for piece in found:
-            piece = {name: values[~np.isnan(piece["values"])] for name, values in piece.items()}
+            is_example = ~np.isnan(piece["values"])
+            piece |= {name: values[is_example] for name, values in piece.items() if name != "listed"}
             yield piece | {"values": piece["values"].astype(dtype)}
 
     today = (
@@ -274,6 +279,9 @@ def given_labels(stored: StoredGraph) -> GivenLabels | None:
 
         name = f"splits-{digest(query, asked, bounds, len(examples['nodes']), examples['times'][-1])}"
         values = pa.array(examples["values"])
+        if query.ranking:
+            offsets = np.append(0, examples["values"].cumsum()).astype(np.int64)
+            values = pa.LargeListArray.from_arrays(offsets, examples["listed"])
         return GivenLabels(
             examples["nodes"],
             values if classes is None else pa.DictionaryArray.from_arrays(values, classes),
@@ -299,7 +307,7 @@ def _labelled(stored: StoredGraph) -> Iterator[pa.RecordBatch]:
 def label_tables(stored: StoredGraph) -> Iterator[pa.Table]:
     """What `dist-gnn labels` writes."""
     keys = key_reader(stored, stored.target.node_type)
-    asked, kind = stored.target.labels, stored.manifest.time
+    asked, query, kind = stored.target.labels, stored.target.query, stored.manifest.time
     has_splits = not (isinstance(asked, QueryLabels) and asked.at)
     are_whole = kind == "number" and not any(
         (rows["time"].to_numpy() % 1).any() for rows in _labelled(stored) if "time" in rows.schema.names
@@ -311,6 +319,10 @@ def label_tables(stored: StoredGraph) -> Iterator[pa.Table]:
                 rows["time"].cast(pa.int64()) if are_whole else time_column(rows["time"].to_numpy(), kind)
             )
         columns["label"] = rows["label"]
+        if query and query.ranking and query.ranking.field:
+            offsets = np.append(0, rows["label"].value_lengths().to_numpy().cumsum()).astype(np.int32)
+            listed = key_reader(stored, query.ranking.field.node_type or 0)(rows["label"].flatten())
+            columns["label"] = pa.ListArray.from_arrays(offsets, listed)
         yield pa.table(columns | ({"split": split_names(rows["split"].to_numpy())} if has_splits else {}))
 
 
@@ -332,7 +344,8 @@ def describe_labels(stored: StoredGraph) -> dict[str, Any]:
             else [{"values": None, "counts": len(rows)}]
         )
         counts[split].update({each["values"]: each["counts"] for each in found})
-        sums[split] += 0 if has_classes else rows["label"].to_numpy().sum()
+        values = rows["label"].value_lengths() if query.ranking else rows["label"]
+        sums[split] += 0 if has_classes else values.to_numpy().sum()
         times[split] = np.union1d(times[split], rows["time"] if "time" in rows.schema.names else NONE)
     examples = []
     for name, own, total, at in zip(SPLITS, counts, sums, times, strict=True):
@@ -355,12 +368,13 @@ def log_labels(stored: StoredGraph) -> None:
     """Say what was understood, and refuse examples that nothing can be learned from."""
     found = describe_labels(stored)
     lines = [f"The query is {found['task'].replace('_', ' ')} for each {found['target']}."]
+    mean_of = " destinations" * (found["task"] == "ranking") + " on average"
     for row in found["examples"]:
         when = f" at {row['times']:,} time(s) from {row['first']} to {row['last']}" if "times" in row else ""
         shares = ", ".join(f"{share:.1%} {name}" for name, share in row.get("shares", {}).items())
         lines.append(
             f"  {row['split']:<5} {row['examples']:>9,} examples{when}: "
-            f"{shares or format(row['mean'], '.4g') + ' on average'}"
+            f"{shares or format(row['mean'], '.4g') + mean_of}"
         )
     log.info("\n".join(lines))
     training = next((row for row in found["examples"] if row["split"] == "train"), None)

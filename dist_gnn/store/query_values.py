@@ -14,10 +14,12 @@ import pyarrow as pa
 
 from dist_gnn.errors import UserError
 from dist_gnn.store.history import first_guard_times, has_versions, later_rows
+from dist_gnn.store.key_index import nodes_by_key, places_by_key
 from dist_gnn.store.node_arrays import by_node, key_hashes, mapped_arrays, node_times
+from dist_gnn.store.outgoing import Leg, outgoing
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Arrays, digest, joined_arrays
-from dist_gnn.store.sorted_arrays import NONE, latest_by, ranges, timed_keys
+from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, latest_by, ranges, timed_keys, union
 from dist_gnn.store.times import scan_edges
 from dist_gnn.tables.query import Aggregate, Comparison, Events, Expression, Query, QueryColumn, values_in
 from dist_gnn.tables.schema import NO_TIME
@@ -194,6 +196,24 @@ class RowsAt:
                     )
                     rows, times, own = rows[passes], times[passes], own.filter(passes)
                 yield rows, RowsAt(self.stored, own["src"].to_numpy(), times, own)
+
+    def lists(self, aggregate: Aggregate) -> tuple[np.ndarray, np.ndarray]:
+        """LIST_DISTINCT: the size of each entity's list, and all lists' nodes. A list is in key order."""
+        field = aggregate.field
+        assert field and field.node_type is not None and field.via is not None
+        places = places_by_key(self.stored, field.node_type)
+        pairs = [NONE]
+        for rows, events in self.events(aggregate):
+            if isinstance(field.via, str):
+                assert events.edges is not None
+                nodes = events.edges[field.via].to_numpy()
+            else:
+                links = outgoing(self.stored, Leg(field.via)).edges(events.nodes)
+                rows, nodes = rows[links["rows"]], links["destinations"]
+            pairs.append(union(rows << 32 | places[nodes]))
+        found = union(*pairs)
+        nodes = nodes_by_key(self.stored, field.node_type)[found & LOW_HALF]
+        return np.bincount(found >> 32, minlength=len(self.nodes)), nodes.astype(np.int32)
 
     def _aggregate(self, aggregate: Aggregate) -> np.ndarray:
         function, field = aggregate.function, aggregate.field

@@ -9,6 +9,8 @@ from dist_gnn.errors import UserError, shown
 from dist_gnn.tables.schema import DAY, Feature, Schema, TimeKind
 
 UNITS = {"hours": DAY / 24, "days": DAY, "weeks": 7 * DAY}
+DEFAULT_TOP = 10
+MAX_TOP = 1000
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,20 @@ class Query:
     entity: int  # a node type
     target: Expression
     where: Expression | None
+    top: int | None = None  # of a ranking
+
+    @property
+    def ranking(self) -> Aggregate | None:
+        """The LIST_DISTINCT that is predicted."""
+        return self.target if self.top and isinstance(self.target, Aggregate) else None
+
+    @property
+    def relation(self) -> int:
+        """Of a ranking: the link or relation that leads to the destinations. Otherwise 0."""
+        if not (self.ranking and self.ranking.field):
+            return 0
+        via = self.ranking.field.via
+        return via if isinstance(via, int) else self.ranking.events.relation
 
     @property
     def aggregates(self) -> list[Aggregate]:
@@ -98,6 +114,8 @@ class Query:
 
     @property
     def task(self) -> str:
+        if self.ranking:
+            return "ranking"
         has_classes = self.is_condition or (
             isinstance(self.target, QueryColumn) and not self.target.is_numeric
         )

@@ -12,7 +12,18 @@ from typing import Any, NamedTuple
 import lark
 
 from dist_gnn.errors import UserError, suggestion
-from dist_gnn.tables.query import UNITS, Aggregate, Comparison, Events, Expression, Logic, Query, QueryColumn
+from dist_gnn.tables.query import (
+    DEFAULT_TOP,
+    MAX_TOP,
+    UNITS,
+    Aggregate,
+    Comparison,
+    Events,
+    Expression,
+    Logic,
+    Query,
+    QueryColumn,
+)
 from dist_gnn.tables.schema import DAY, NodeType, Relation, Schema, plain
 from dist_gnn.tables.times import one_time
 
@@ -207,6 +218,11 @@ class _Resolver:
         field = None if name.type == "STAR" else self._field(name, scope)
         if field and function in ("SUM", "AVG", "MIN", "MAX") and field.kind not in ("number", "boolean"):
             raise self._error(name, f"{function} needs numbers, and this column's kind is {field.kind}.")
+        own = events.entity_end if events.node_type is None else events.relation
+        others = [column for column, (_, via) in scope.refers_to.items() if via != own]
+        if function == "LIST_DISTINCT" and field and field.via in (None, own):
+            advice = f"such as {_text(table)}.{others[0]}" if others else "and this table has none"
+            raise self._error(name, f"LIST_DISTINCT needs a link to what is recommended, {advice}.")
         if unit and self._schema.time != "date":
             raise self._error(unit, "The graph's times are numbers, so a window has no unit. Leave it out.")
         units = UNITS | {name[:-1]: size for name, size in UNITS.items()}
@@ -270,7 +286,7 @@ class _Resolver:
         return Logic("not", (found,)) if str(mark).lower() in ("not", "!=", "<>") else found
 
     def query(self, tree: Any) -> Query:
-        target, rank, _, entity, key, where = tree.children
+        target, rank, top, entity, key, where = tree.children
         self._entity = self._schema.type_names.index(
             self._choice(entity, self._schema.type_names, "The graph has no type")
         )
@@ -291,9 +307,13 @@ class _Resolver:
             raise self._error(
                 word, "Only numbers and categories can be predicted. Compare this column with a value."
             )
-        if rank or (isinstance(label, Aggregate) and label.function == "list_distinct"):
-            raise self._error(rank or word, "Rankings are not supported. Use task=link_prediction.")
-        return query
+        if not (isinstance(label, Aggregate) and label.function == "list_distinct"):
+            if rank:
+                raise self._error(rank, "Only a list can be ranked. Write LIST_DISTINCT(table.link, …).")
+            return query
+        if top and not (top.isdecimal() and 1 <= int(top[:100]) <= MAX_TOP):
+            raise self._error(top, f"TOP needs a whole number from 1 to {MAX_TOP}.")
+        return replace(query, top=int(top or DEFAULT_TOP))
 
 
 def parse_query(text: str, schema: Schema, label_kind: Callable[[int], str]) -> Query:

@@ -13,6 +13,7 @@ TASKS = {
     "link_prediction": "links.LinkPrediction",
     "node_classification": "nodes.NodeClassification",
     "node_regression": "nodes.NodeRegression",
+    "ranking": "rankings.Rankings",
 }
 
 

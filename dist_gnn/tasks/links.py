@@ -1,11 +1,12 @@
 """Link prediction: a score for any pair of nodes."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import ClassVar
 
+import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -14,20 +15,28 @@ from dist_gnn.errors import UserError
 from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.models.stack import NodeOutputs
+from dist_gnn.store.meetings import NewEdges, meetings
 from dist_gnn.store.node_arrays import node_hashes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.target import View
+from dist_gnn.store.times import first_and_last
 from dist_gnn.tables.encoder import Encoder
+from dist_gnn.tables.schema import TRAIN
 from dist_gnn.tables.values import list_array
 from dist_gnn.tasks.edges import EdgeUnit
 from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.nodes import NodeUnit
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.pair_training import PairTraining
+from dist_gnn.tasks.pasts import WIDTH, pair_inputs, repeated_share
+from dist_gnn.tasks.slates import SlateMaker, Slates
+from dist_gnn.tasks.task import Unit
 
 log = logging.getLogger("dist_gnn")
 
 _SEEN_SHARE = 0.15  # of the edges that an epoch does not mute
+_REPEATED_SHARE = 1 / 20
+_TIME_UNITS = 32  # in the span of the training examples
 
 
 def _marks_false_links(stored: StoredGraph) -> bool:
@@ -50,7 +59,7 @@ class GivenPairs(EdgeUnit):
 class LinkPrediction(PairTraining):
     """Scores pairs of nodes. With --top or --embeddings, the examples are the relation's source nodes."""
 
-    unit = GivenPairs()
+    unit: ClassVar[Unit] = GivenPairs()
 
     def __init__(self, config: Config, labels: Labels, edge_encoder: Encoder | None = None) -> None:
         """A dot product is symmetric, so a directed pair's source first goes through a linear map."""
@@ -60,28 +69,102 @@ class LinkPrediction(PairTraining):
             self.source_map = nn.Linear(self.width, self.width)
             nn.init.eye_(self.source_map.weight)
             nn.init.zeros_(self.source_map.bias)
+        self._maker: SlateMaker | None = None  # a task trains on one graph
+
+    def _chosen_metric(self, given: str | None) -> str:
+        is_ranked = given == "auto" and self.config.train.link_loss == "ranking"
+        return "recall@20" if is_ranked else super()._chosen_metric(given)
+
+    @property
+    def is_binary(self) -> bool:
+        return self.config.train.link_loss == "binary"
 
     def as_source(self, z: Tensor) -> Tensor:
         return self.source_map(z)
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
-        """In training on directed pairs, a last column has the logit of each edge's reverse."""
         logits = super().forward(z, examples)
-        if not (self.training and self.objective.labels.directed):
+        if self.pair_head is None or not len(examples):
             return logits
-        source, destination = z.unflatten(0, (len(examples), -1))[:, :2].unbind(1)
-        return torch.cat([logits, (self.as_source(destination) * source).sum(1, keepdim=True)], 1)
+        z = z.unflatten(0, (len(examples), -1))
+        inputs = examples.features.unflatten(1, (-1, WIDTH))
+        sources = self.as_source(z[:, :1]).expand_as(z[:, 1:])
+        return torch.where(inputs.any(2), self.pair_head(sources, z[:, 1:], inputs), logits)
 
-    def training_loss(self, outputs: Tensor, examples: Examples) -> Tensor:
-        """For directed pairs, also ranks each edge above its reverse, which random pairs hardly teach.
+    def with_pasts(self, stored: StoredGraph, examples: Examples, new: NewEdges | None = None) -> Examples:
+        labels = self.objective.labels
+        if self.pair_head is None or examples.times is None or len(examples.nodes) <= len(examples):
+            return examples
+        nodes, times = examples.nodes.view(len(examples), -1).numpy(), examples.times.numpy()
+        inputs = pair_inputs(meetings(stored), nodes, times, labels.time_unit, labels.false_links, new)
+        return replace(examples, features=shared(inputs))
+
+    def _reversal(self, sources: Tensor, destinations: Tensor) -> Tensor | float:
+        """A loss that ranks each directed edge above its reverse, which random pairs hardly teach.
 
         Only the difference of the two logits counts. If edges run both ways, the two terms cancel.
         """
         if not self.objective.labels.directed:
-            return super().training_loss(outputs, examples)
-        is_target = examples.targets.sum(1) == 0
-        reversal = functional.softplus(outputs[:, -1] - outputs[:, 0]).sum()
-        return super().training_loss(outputs[is_target, :-1], examples) + reversal
+            return 0.0
+        gaps = self.as_source(destinations) * sources - self.as_source(sources) * destinations
+        return functional.softplus(gaps.float().sum(1)).sum()
+
+    def training_loss(self, z: Tensor, examples: Examples | Slates) -> Tensor:
+        if isinstance(examples, Examples):
+            logits = self(z, examples).float()[examples.targets.sum(1) == 0]
+            ends = z.unflatten(0, (len(examples), -1))[:, :2].unbind(1)
+            return self.objective.loss(logits, examples.targets) + self._reversal(*ends)
+        outputs, destinations, *of_shared = examples.split(z)
+        vectors = self.as_source(outputs)
+        sources = vectors.index_select(0, examples.rows)
+        own = (sources * destinations).float().sum(1)
+        if self.pair_head:
+            met = examples.met
+            of_pasts = self.pair_head(
+                sources.index_select(0, met), destinations.index_select(0, met), examples.inputs
+            )
+            own = own.index_copy(0, met, of_pasts.float())
+        by_period = zip(vectors.split(list(map(len, examples.shared_weights))), of_shared, strict=True)
+        loss = examples.loss(own, [(some @ random.T).float() for some, random in by_period], self.is_binary)
+        count = len(examples.true_weights)
+        return loss + self._reversal(outputs.index_select(0, examples.rows[:count]), destinations[:count])
+
+    def _slate_maker(self, stored: StoredGraph) -> SlateMaker | None:
+        """None if each edge is to have its own random destinations, which needs no edges by source."""
+        labels, splits = self.objective.labels, self.training_splits
+        if self.is_binary and not labels.scores_pairs:
+            return None
+        parts = [*stored.manifest.parts, stored.manifest.new_nodes]
+        training = (self.examples(stored, part, splits) for part in parts)
+        self._maker = self._maker or SlateMaker(stored, labels, self.training_view, splits, training)
+        return self._maker
+
+    def periods(self, stored: StoredGraph) -> np.ndarray:
+        maker = self._slate_maker(stored)
+        return maker.periods if maker else super().periods(stored)
+
+    def completer(self, stored: StoredGraph, epoch: int) -> Callable[[Examples, int], Examples | Slates]:
+        if (maker := self._slate_maker(stored)) is None:
+            return super().completer(stored, epoch)
+        salt = self.salt(epoch) << 31
+        return lambda examples, step: maker.make(examples, self.config.train.negatives, salt + step)
+
+    def fitted_labels(self, stored: StoredGraph) -> Labels:
+        labels, given = self.objective.labels, self.config.model.repeats
+        if not labels.has_times:  # without times, no pair comes twice
+            return labels.model_copy(update={"repeats": given is True})
+        parts = [*stored.manifest.parts, stored.manifest.new_nodes]
+        found = (self.examples(stored, part, [TRAIN]).times for part in parts)
+        first, last = first_and_last(times.numpy() for times in found if times is not None)
+        if given == "auto":
+            share = repeated_share(meetings(stored), last, labels.false_links)
+            given = share > _REPEATED_SHARE
+            log.info(
+                "%.1f%% of the training events repeat a pair, so a source's earlier destinations are %s.",
+                *(100 * share, "recommended too" if given else "left out"),
+            )
+        unit = (last - first) / _TIME_UNITS if last > first else 1.0
+        return labels.model_copy(update={"repeats": given, "time_unit": unit})
 
     def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
         """For directed pairs, adds some unmuted edges. They have target 1, and only outrank their reverses.

@@ -9,12 +9,14 @@ Edges with times need none of that: each is a target in every epoch, and sees on
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
+from dist_gnn.config import Config
 from dist_gnn.errors import UserError
 from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
@@ -25,11 +27,14 @@ from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import are_links, split_edges
 from dist_gnn.store.target import Target, View
 from dist_gnn.store.times import in_time_order
+from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.schema import NO_TIME, TRAIN
 from dist_gnn.tasks.edges import single_edges
 from dist_gnn.tasks.examples import Examples
-from dist_gnn.tasks.objectives.objective import Labels
+from dist_gnn.tasks.objectives.objective import Labels, Objective
 from dist_gnn.tasks.objectives.ranking import Ranking
+from dist_gnn.tasks.pasts import PairHead
+from dist_gnn.tasks.slates import Slates
 from dist_gnn.tasks.target import relation_target
 from dist_gnn.tasks.task import Task
 
@@ -75,9 +80,13 @@ def pair_logits(z: Tensor, examples: int, as_source: Callable[[Tensor], Tensor] 
 class PairTraining(Task):
     """What link prediction and the `embedding` task share."""
 
-    objective_type = Ranking
+    objective_type: ClassVar[type[Objective]] = Ranking
     trains_on = "links"
     mutes_edges = True
+
+    def __init__(self, config: Config, labels: Labels, edge_encoder: Encoder | None = None) -> None:
+        super().__init__(config, labels)
+        self.pair_head = PairHead(self.width) if labels.scores_pairs else None
 
     @property
     def training_view(self) -> View:
@@ -140,10 +149,13 @@ class PairTraining(Task):
         targets = examples[is_target(*examples.nodes.view(-1, 2).T)]
         return targets, replace(self.training_view, muted_edges=is_target, salt=salt)
 
-    def completer(self, stored: StoredGraph, epoch: int) -> Callable[[Examples], Examples]:
-        return partial(
-            _Negatives.for_graph(stored).added, count=self.config.train.negatives, salt=self.salt(epoch)
-        )
+    def with_negatives(self, stored: StoredGraph, epoch: int, count: int) -> Callable[[Examples], Examples]:
+        """A function that gives each edge random destinations of its own."""
+        return partial(_Negatives.for_graph(stored).added, count=count, salt=self.salt(epoch))
+
+    def completer(self, stored: StoredGraph, epoch: int) -> Callable[[Examples, int], Examples | Slates]:
+        with_negatives = self.with_negatives(stored, epoch, self.config.train.negatives)
+        return lambda examples, step: with_negatives(examples)
 
     def scored_examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
         negatives = _Negatives.for_graph(stored, _NEGATIVE_POOL)

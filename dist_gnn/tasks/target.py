@@ -11,6 +11,7 @@ from dist_gnn.errors import UserError, listed, suggestion
 from dist_gnn.store.delta import row_reader
 from dist_gnn.store.delta_nodes import NodeIds
 from dist_gnn.store.manifest import Manifest
+from dist_gnn.store.meetings import destination_type
 from dist_gnn.store.node_arrays import node_times
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.target import GivenLabels, Target
@@ -50,7 +51,21 @@ def relation_target(name: str | None, graph: Manifest, by_labels: bool) -> Targe
     return Target(graph.type_names.index(graph.relations[relation].src), relation)
 
 
-def read_labels(path: str, stored: StoredGraph) -> GivenLabels:
+def _destination_lists(text: pa.Array, stored: StoredGraph, ids: NodeIds, table: Table) -> pa.Array:
+    """From lists of ids to lists of nodes. An empty list is no label."""
+    lists = labels_like(text, pa.list_(pa.string()))
+    of = destination_type(stored)
+    nodes = ids.find(of, lists.flatten())
+    if len(unknown := lists.flatten().filter(nodes < 0).unique()):
+        raise UserError(
+            f"{table.name} lists ids that no {stored.manifest.type_names[of]} has: "
+            f"{listed(unknown[:6].to_pylist())}. Remove them, or check `target`."
+        )
+    sizes = lists.value_lengths().fill_null(0).to_numpy()
+    return pa.LargeListArray.from_arrays(np.append(0, sizes.cumsum()), nodes, mask=pa.array(sizes == 0))
+
+
+def read_labels(path: str, stored: StoredGraph, are_lists: bool = False) -> GivenLabels:
     """Reads the `labels` table. Without a `split` column, ids are split by hash, as in `partition`."""
     of_type = stored.target_type
     readers = []
@@ -94,7 +109,10 @@ def read_labels(path: str, stored: StoredGraph) -> GivenLabels:
             f"{table.name} has duplicate ids: {listed(repeats[:6].to_pylist())}. "
             f"Keep one row per node{' and time' * has_times}."
         )
-    labels = labels_like(rows["label"], readers[0].finish())
+    if are_lists:
+        labels = _destination_lists(rows["label"], stored, ids, table)
+    else:
+        labels = labels_like(rows["label"], readers[0].finish())
     if is_text(labels):
         for warning in twin_warnings(labels.unique().drop_null()[:1000].to_pylist(), table.name):
             log.warning("%s", warning)

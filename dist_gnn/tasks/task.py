@@ -15,6 +15,7 @@ from dist_gnn.graph.worker import Group
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.models.stack import NodeOutputs
 from dist_gnn.store.manifest import Manifest
+from dist_gnn.store.meetings import NewEdges
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.target import Target, View
 from dist_gnn.store.times import latest_time
@@ -25,6 +26,7 @@ from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.metrics import best_threshold
 from dist_gnn.tasks.objectives.objective import Labels, Objective
+from dist_gnn.tasks.slates import Slates
 from dist_gnn.tasks.target import type_target
 from dist_gnn.tasks.time_splits import examples_have_times
 
@@ -52,6 +54,8 @@ class Task(nn.Module):
     """Whether the head takes an edge's features."""
     takes_labels: ClassVar[bool] = False
     """Whether the config may have `labels`."""
+    takes_lists: ClassVar[bool] = False
+    """Whether it may have `labels` that list destinations."""
     mutes_edges: ClassVar[bool] = False
     """Whether `epoch` gives a view of its own, so that nothing can be precomputed."""
 
@@ -59,23 +63,25 @@ class Task(nn.Module):
         super().__init__()
         self.config = config
         self.objective = self.objective_type.suiting(labels)(config, labels)
-        self.metric = config.train.metric or self.objective.metrics[0]
-        if self.metric == "auto":
-            self.metric = (
-                "roc_auc" if len(labels.classes) == 2 and not labels.several else self.objective.metrics[0]
-            )
+        self.metric = self._chosen_metric(config.train.metric)
         if not self.objective.has_metric(self.metric):
             raise UserError(
                 f"Unknown train.metric {self.metric!r}. {suggestion(self.metric, self.objective.metrics)}"
             )
-        is_calibrated = config.train.calibrate and isinstance(self.objective, Classes)
-        self.register_buffer("temperature", torch.ones(()), persistent=is_calibrated)
+        self.is_calibrated = config.train.calibrate and isinstance(self.objective, Classes)
+        self.register_buffer("temperature", torch.ones(()), persistent=self.is_calibrated)
         given = config.train.threshold
         self.has_threshold = given is not None and len(labels.classes) == 2 and not labels.several
         if isinstance(given, float) and not self.has_threshold:
             raise UserError("train.threshold is for labels of two classes. Leave it out.")
         threshold = torch.tensor(given if isinstance(given, float) else 0.5, dtype=torch.float64)
         self.register_buffer("threshold", threshold, persistent=self.has_threshold)
+
+    def _chosen_metric(self, given: str | None) -> str:
+        labels = self.objective.labels
+        if given == "auto" and len(labels.classes) == 2 and not labels.several:
+            return "roc_auc"
+        return given if given and given != "auto" else self.objective.metrics[0]
 
     def _deciding(self) -> Objective:
         """The objective, with the threshold that the weights hold."""
@@ -111,16 +117,16 @@ class Task(nn.Module):
         """From a row for each of `examples.nodes` to a row for each example."""
         raise NotImplementedError
 
-    def training_loss(self, outputs: Tensor, examples: Examples) -> Tensor:
-        """The loss, summed over one step's examples."""
-        return self.objective.loss(outputs, examples.targets)
+    def training_loss(self, z: Tensor, examples: Any) -> Tensor:
+        """The loss, summed over one step's examples as `completer` gave them. `z` is as in `forward`."""
+        return self.objective.loss(self(z, examples).float(), examples.targets)
 
     def calibrated(self, z: Tensor, examples: Examples) -> Tensor:
         return self(z, examples) / self.temperature
 
     def calibrate(self, outputs: Tensor, examples: Examples, group: Group) -> None:
         """Fits the temperature and the threshold to the validation examples, after training."""
-        if isinstance(self.objective, Classes) and self.config.train.calibrate:
+        if isinstance(self.objective, Classes) and self.is_calibrated:
             self.temperature.fill_(
                 temperature := self.objective.temperature(outputs, examples.targets, group)
             )
@@ -166,6 +172,10 @@ class Task(nn.Module):
 
         return cls.objective_type.survey(labelled())
 
+    def fitted_labels(self, stored: StoredGraph) -> Labels:
+        """The `survey`, with what depends on the config too."""
+        return self.objective.labels
+
     def labelled(self, keyed: KeyedExamples, splits: Collection[int]) -> Examples:
         rows = np.flatnonzero(np.isin(keyed.splits, list(splits)) & np.asarray(keyed.labels.is_valid()))
         return replace(
@@ -193,9 +203,17 @@ class Task(nn.Module):
     def salt(self, epoch: int) -> int:
         return int(scramble(torch.tensor(self.config.seed % 2**31 << 31 | epoch)))
 
-    def completer(self, stored: StoredGraph, epoch: int) -> Callable[[Examples], Examples]:
-        """A function that adds to a step's examples what is too large for an epoch, such as negatives."""
-        return lambda examples: examples
+    def periods(self, stored: StoredGraph) -> np.ndarray:
+        """If a step is to take examples of about one time: the times at which such periods start."""
+        return np.empty(0)
+
+    def completer(self, stored: StoredGraph, epoch: int) -> Callable[[Examples, int], Examples | Slates]:
+        """A function that adds to one step's examples what is too large for an epoch, such as negatives."""
+        return lambda examples, step: examples
+
+    def with_pasts(self, stored: StoredGraph, examples: Examples, new: NewEdges | None = None) -> Examples:
+        """These examples to score or predict, with what the head reads of their past."""
+        return examples
 
     def scored_examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
         return self.examples(stored, nodes, splits)

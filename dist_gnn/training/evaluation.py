@@ -41,17 +41,15 @@ class Evaluator:
 
     @torch.no_grad()
     def validate(self) -> tuple[float | None, float | None]:
-        """The score and the mean loss."""
+        """The score and the mean loss. A metric that ranks all destinations comes without a loss."""
         group = self._hosted.worker.group
         self._network.eval()
         if cutoff_of(self._task.metric):
             inference = self._inference()
             with inference.for_scoring(self._val) as vectors:
-                outputs = inference.example_outputs(vectors, self._val)
-                scores = inference.ranking(vectors, self._val, [VAL], _RANKED_SOURCES)
-        else:
-            outputs = torch.cat([self._network(*step) for step in self._feed.validation(self._val)])
-            scores = self._task.scores(outputs, self._val, group, brief=True)
+                return inference.ranking(vectors, self._val, [VAL], _RANKED_SOURCES)["score"], None
+        outputs = torch.cat([self._network(*step) for step in self._feed.validation(self._val)])
+        scores = self._task.scores(outputs, self._val, group, brief=True)
         loss = self._task.objective.loss(outputs.cpu(), self._val.targets).double()
         loss, count = group.sum(torch.tensor([loss, len(self._val)], dtype=torch.float64))
         return scores["score"], float(loss / count) if count and loss.isfinite() else None
@@ -76,12 +74,19 @@ class Evaluator:
         self.fit_task()
         inference = self._inference()
         with inference.for_scoring(Examples.join([self._val, self._test])) as outputs:
-            if self._task.config.train.calibrate or self._task.has_threshold:
+            if self._task.is_calibrated or self._task.has_threshold:
                 self._task.calibrate(inference.example_outputs(outputs, self._val), self._val, worker.group)
+            val = inference.scores(outputs, self._val, [VAL], brief=True)
+            test = inference.scores(outputs, self._test, [TEST], brief=True)
             return {
                 "metric": self._task.metric,
-                "val": inference.scores(outputs, self._val, [VAL], brief=True)["score"],
-                "test": inference.scores(outputs, self._test, [TEST], brief=True)["score"],
+                "val": val["score"],
+                "test": test["score"],
+                **{
+                    f"{split}_baselines": scores["baselines"]
+                    for split, scores in (("val", val), ("test", test))
+                    if "baselines" in scores
+                },
                 "scored": {
                     "val": worker.group.total(len(self._val)),
                     "test": worker.group.total(len(self._test)),

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,15 +11,16 @@ from dist_gnn.graph.prefetch import prefetched
 from dist_gnn.graph.sampler import MiniBatch, derive_seed
 from dist_gnn.graph.worker import Group
 from dist_gnn.tasks.examples import Examples
+from dist_gnn.tasks.slates import Slates
 from dist_gnn.tasks.task import Task
 from dist_gnn.training.outer import Hops
-from dist_gnn.training.schedule import Schedule
+from dist_gnn.training.schedule import Periods, Schedule
 
 
 @dataclass(frozen=True)
 class Step:
     batch: MiniBatch
-    examples: Examples
+    examples: Examples | Slates
     total: int  # examples on all workers
     seed: int
 
@@ -54,11 +55,13 @@ class Feed:
         examples = Examples.join(list(by_run.values()))
         sampler = self.training.sampler(self.hosted.graph(view), config.sampling.method == "labor")
         schedule = Schedule.agree(by_run, self._worker, config.train.batch_size, config.seed)
+        if len(starts := self._task.periods(self.hosted.shard_spec.stored)):
+            schedule = replace(schedule, periods=Periods.agree(by_run, starts, self._worker.group))
         rows = schedule.epoch(epoch)
         complete = self._task.completer(self.hosted.shard_spec.stored, epoch)
 
         def prepare(step: int) -> Step:
-            own = complete(examples[rows[step]])
+            own = complete(examples[rows[step]], step)
             seed = derive_seed(config.seed, epoch, step, self._worker.position)
             batch = sampler.sample(own.nodes, seed, times=own.node_times)
             return Step(batch, own.to(self._worker.device), schedule.size(step), seed)
@@ -74,7 +77,7 @@ class Feed:
         size = max(1, self._config.train.batch_size // self._worker.group.size)
 
         def prepare(start: int) -> tuple[MiniBatch, Examples]:
-            own = examples[start : start + size]
+            own = self._task.with_pasts(self.hosted.shard_spec.stored, examples[start : start + size])
             seed = derive_seed(self._config.seed, start, self._worker.position)
             return sampler.sample(own.nodes, seed, times=own.node_times), own.to(self._worker.device)
 

@@ -14,6 +14,7 @@ from dist_gnn.errors import UserError, suggestion
 from dist_gnn.pool import Pool, Threads
 from dist_gnn.store.history import as_known, later_rows
 from dist_gnn.store.key_index import key_reader, nodes_by_key
+from dist_gnn.store.meetings import legs
 from dist_gnn.store.node_arrays import node_times
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, visible_edges
@@ -160,7 +161,12 @@ def embedded_ids(config: ModelConfig, stored: StoredGraph, view: View) -> list[l
     if not config.embeddings:
         return []
     names = stored.manifest.type_names
-    chosen = names if config.embeddings is True else config.embeddings
+    *events, _ = legs(stored)  # a ranking's events are new at every prediction
+    useless = [stored.manifest.relations[leg.relation].src for leg in events]
+    useless = [name for name in useless if name != stored.target_type.name]
+    chosen = (
+        [name for name in names if name not in useless] if config.embeddings is True else config.embeddings
+    )
     if unknown := [name for name in chosen if name not in names]:
         raise UserError(
             f"model.embeddings has the unknown type {unknown[0]!r}. {suggestion(unknown[0], names)}"

@@ -141,8 +141,9 @@ class Learner:
         self._buffer.zero_()
         if len(step.examples):
             with torch.autocast(device.type, torch.bfloat16, enabled=self._bf16):
-                outputs = self._network(step.batch, step.examples)
-            loss = self._network.task.training_loss(outputs, step.examples)
+                loss = self._network.task.training_loss(
+                    self._network.model(step.batch).outputs, step.examples
+                )
             (loss / step.total).backward()
             self._step_loss.copy_(loss.detach())
         self._votes.fill_(vote)

@@ -37,9 +37,10 @@ def trend_of(epochs: Sequence[dict[str, Any]], lower_is_better: bool) -> Trend:
     stalled = 0
     plateaus = 0
     for entry in epochs:
-        costs = {"loss": entry["loss"] if entry.get("val_loss") is None else entry["val_loss"]}
+        costs = {} if entry.get("val_loss") is None else {"loss": entry["val_loss"]}
         if entry["val"] is not None:
             costs["val"] = entry["val"] if lower_is_better else -entry["val"]
+        costs = costs or {"loss": entry["loss"]}
         gains = {
             name: cost
             for name, cost in costs.items()

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from dist_gnn.graph.ranges import Ranges
-from dist_gnn.graph.worker import Worker
+from dist_gnn.graph.worker import Group, Worker
 from dist_gnn.kernels.hashing import scramble
+from dist_gnn.store.sorted_arrays import NONE, ranges
+from dist_gnn.tasks.examples import Examples
 
 _MAX_SHUFFLED = 1 << 20  # up to this many examples, each worker shuffles them all
 _ROUNDS = 6
@@ -34,6 +36,42 @@ def permuted(numbers: Tensor, total: int, keys: Sequence[int]) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Periods:
+    """Shuffles the periods, and the examples within each, so that a step has examples of about one time."""
+
+    sizes: np.ndarray  # of each period, on all machines
+    own: np.ndarray  # the period of each of this machine's examples
+    numbers: np.ndarray  # of those examples within their periods
+
+    @classmethod
+    def agree(cls, examples: Mapping[range, Examples], starts: np.ndarray, group: Group) -> "Periods":
+        """Every worker calls this. `starts` has the periods' first times."""
+        by_run = {
+            run.start: starts.searchsorted(found.times.numpy(), side="right") - 1
+            for run, found in examples.items()
+            if found.times is not None and len(found)
+        }
+        reports = group.gather({run: np.bincount(own, minlength=len(starts)) for run, own in by_run.items()})
+        sizes, numbers = np.zeros(len(starts), np.int64), [NONE]
+        for run, counts in sorted({run: own for report in reports for run, own in report.items()}.items()):
+            if run in by_run:
+                numbers.append(ranges(sizes, counts)[by_run[run].argsort(kind="stable").argsort()])
+            sizes += counts
+        return cls(sizes, np.concatenate([NONE, *by_run.values()]), np.concatenate(numbers))
+
+    def places(self, random: np.random.Generator) -> Tensor:
+        order = random.permutation(len(self.sizes))
+        firsts = (self.sizes[order].cumsum() - self.sizes[order])[order.argsort()]
+        keys = random.integers(2**31, size=_ROUNDS).tolist()
+        places = torch.from_numpy(firsts[self.own])
+        counts = np.bincount(self.own, minlength=len(self.sizes))
+        for period, rows in enumerate(np.split(self.own.argsort(kind="stable"), counts.cumsum()[:-1])):
+            if len(rows):
+                places[rows] += permuted(torch.from_numpy(self.numbers[rows]), int(self.sizes[period]), keys)
+        return places
+
+
+@dataclass(frozen=True)
 class Schedule:
     """Divides an epoch into steps. All workers derive the same shuffled order of all examples."""
 
@@ -43,6 +81,7 @@ class Schedule:
     local_workers: int
     batch_size: int
     seed: int
+    periods: Periods | None = None
 
     @classmethod
     def agree(
@@ -75,6 +114,8 @@ class Schedule:
 
     def _places(self, epoch: int) -> Tensor:
         random = np.random.default_rng([self.seed, epoch])
+        if self.periods:
+            return self.periods.places(random)
         if self.total <= _MAX_SHUFFLED:
             places = np.arange(self.total, dtype=np.min_scalar_type(-self.total - 1))
             random.shuffle(places)

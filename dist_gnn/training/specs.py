@@ -68,6 +68,8 @@ def with_query_read(config: Config, stored: StoredGraph) -> Config:
         return config
     query = read_query(config.query, stored)
     meant = {"task": query.task, "target": stored.manifest.type_names[query.entity], "labels": None}
+    if query.ranking and config.task == "link_prediction":  # so that one config serves both
+        config = config.model_copy(update={"task": query.task})
     for key, value in meant.items():
         if getattr(config, key) not in (value, Config.model_fields[key].default):
             raise UserError(
@@ -81,12 +83,13 @@ def targeted(stored: StoredGraph, config: Config) -> StoredGraph:
         return asking(stored, config.query, config.train.every, config.train.split_times)
     task = task_type(config.task)
     stored = stored.targeting(task.target(config.target, stored.manifest))
-    if config.labels is not None and not task.takes_labels:
+    if config.labels is not None and not (task.takes_labels or task.takes_lists):
         raise UserError(
             f"`labels` is for tasks on nodes. For {config.task}, partition the labels with the graph."
         )
     if config.labels is not None:
-        stored = stored.targeting(replace(stored.target, labels=read_labels(config.labels, stored)))
+        labels = read_labels(config.labels, stored, task.takes_lists)
+        stored = stored.targeting(replace(stored.target, labels=labels))
     return with_time_splits(stored, task.trains_on, config.train.split_times)
 
 
@@ -160,7 +163,7 @@ def _check_time(config: Config, stored: StoredGraph, has_times: bool) -> list[st
         texts = (time_text(each, stored.manifest.time) for each in bounds)
         log.info("Validation begins at %s, and the test at %s.", *texts)
     else:
-        return overlap_warnings(stored, task_type(config.task).takes_labels, "the examples")[1]
+        return overlap_warnings(stored, task_type(config.task).trains_on == "nodes", "the examples")[1]
     return []
 
 
@@ -197,6 +200,9 @@ def new_model_spec(
     has_times = examples_have_times(stored, task.trains_on)
     warnings = _check_time(config, stored, has_times)
     labels = task.survey(stored).model_copy(update={"has_times": has_times})
+    labels = task(config, labels).fitted_labels(stored)
+    if source and labels.scores_pairs and source.model_spec.labels.scores_pairs:
+        labels = labels.model_copy(update={"time_unit": source.model_spec.labels.time_unit})
     view = task(config, labels).training_view
     if layer.tied_to_graph and (view != View() or source):
         raise UserError(

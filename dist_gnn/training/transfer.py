@@ -14,13 +14,15 @@ _VECTORS = "model.id_embeddings.vectors"
 
 
 def _architecture(model_spec: ModelSpec) -> dict[str, object]:
-    return model_spec.config.model.model_dump(exclude={"dropout", "input_dropout", "max_embeddings"})
+    return model_spec.config.model.model_dump(
+        exclude={"dropout", "input_dropout", "max_embeddings", "repeats"}
+    )
 
 
 def _head(model_spec: ModelSpec) -> tuple[object, ...]:
     target = model_spec.target_type, model_spec.target_relation
     widths = [each and each.width for each in model_spec.edge_encoders]
-    return model_spec.config.task, target, model_spec.labels.classes, widths
+    return model_spec.config.task, target, model_spec.labels.classes, model_spec.labels.scores_pairs, widths
 
 
 def _moved_vectors(source: SavedModel, model_spec: ModelSpec) -> Tensor:

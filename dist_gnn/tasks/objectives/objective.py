@@ -27,6 +27,14 @@ class Labels(BaseModel):
     directed: bool = False  # whether a pair's label or score depends on the order of its ends
     false_links: bool = False  # whether edges with the label 0 are no links
     has_times: bool = False  # whether each example has a time of its own
+    repeats: bool = False  # whether a source's earlier destinations are recommended again
+    time_unit: float = 1.0  # the ages of a source's meetings are measured in it
+    top: int | None = None  # of a ranking: how many destinations are asked for
+
+    @property
+    def scores_pairs(self) -> bool:
+        """Whether a pair's score depends on its own past."""
+        return self.repeats and self.has_times
 
     @property
     def input_width(self) -> int:

@@ -10,24 +10,24 @@ from torch.nn import functional
 
 from dist_gnn.errors import UserError
 from dist_gnn.graph.worker import Group
+from dist_gnn.tables.query import MAX_TOP
 from dist_gnn.tasks.objectives.metrics import mean_ranking_scores, ranking_scores
 from dist_gnn.tasks.objectives.objective import Objective
 
 _HITS = {f"hits@{k}": k for k in (1, 3, 10)}
 _SAMPLED = ("roc_auc", "mrr", *_HITS)
-MAX_TOP = 1000
 
 
 def cutoff_of(metric: str) -> int | None:
-    """The K of recall@K or ndcg@K. These rank all destinations, so `scores` cannot give them."""
-    match = re.fullmatch(r"(?:recall|ndcg)@(\d{1,100})", metric)
+    """The K of recall@K, ndcg@K or map@K. These rank all destinations, so `scores` cannot give them."""
+    match = re.fullmatch(r"(?:recall|ndcg|map)@(\d{1,100})", metric)
     if match and not 1 <= int(match[1]) <= MAX_TOP:
         raise UserError(f"train.metric is {metric!r}, but its number must be from 1 to {MAX_TOP}.")
     return int(match[1]) if match else None
 
 
 class Ranking(Objective):
-    metrics = (*_SAMPLED, "recall@20", "ndcg@20")
+    metrics = (*_SAMPLED, "recall@20", "ndcg@20", "map@20")
 
     @classmethod
     def has_metric(cls, name: str) -> bool:
@@ -51,3 +51,13 @@ class Ranking(Objective):
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
         return {"score": pa.array(outputs[:, 0].double().sigmoid().numpy())}
+
+
+class Lists(Ranking):
+    """A list of true destinations against all others. There are no sampled metrics."""
+
+    metrics = ("map@10", "recall@10", "ndcg@10")
+
+    @classmethod
+    def has_metric(cls, name: str) -> bool:
+        return cutoff_of(name) is not None
