@@ -9,15 +9,18 @@ model:
   hidden: 64
   layers: 1
   dropout: 0
-  embeddings: true
+  embeddings: auto
   degree_inputs: true
+  windows: auto  # with times: how much each destination was chosen lately
+  repeats: auto  # true: also recommend what a source has had before
 sampling:
-  fanouts: 100
+  fanouts: 20
 train:
   link_loss: ranking
   negatives: 1000
-  lr: 0.005
-  weight_decay: 0.0001
+  lr: 0.01
+  averaging: 0.99
+  weight_decay: 0.0003
   metric: auto  # recall@20, or map@K for a query; or any recall@K, ndcg@K or map@K
   epochs: 1000  # at most
   patience: auto

@@ -73,8 +73,9 @@ class ModelConfig(Section):
     """Give the edges' `features` to `mpnn` and to edge classification."""
     edge_inputs: bool = False
     """`graphsage`: make the edges' features part of the messages."""
-    embeddings: bool | list[str] = False
-    """Learn a vector for each id of these node types, or of all."""
+    embeddings: bool | Literal["auto"] | list[str] = False
+    """Learn a vector for each id of these node types, or of all. `auto` is all, but where repeats are
+    recommended it is only the types without features."""
     embedding_width: int = Field(default=64, ge=1)
     """The width of those vectors."""
     max_embeddings: int = Field(default=1_000_000, ge=1, le=10_000_000)

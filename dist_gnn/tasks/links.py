@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -35,6 +36,7 @@ from dist_gnn.tasks.task import Unit
 log = logging.getLogger("dist_gnn")
 
 _SEEN_SHARE = 0.15  # of the edges that an epoch does not mute
+_PRODUCT_SCALE = 0.1  # beside a pair head, whose start large products would drown
 _REPEATED_SHARE = 1 / 20
 _TIME_UNITS = 32  # in the span of the training examples
 
@@ -80,7 +82,7 @@ class LinkPrediction(PairTraining):
         return self.config.train.link_loss == "binary"
 
     def as_source(self, z: Tensor) -> Tensor:
-        return self.source_map(z)
+        return self.source_map(z * _PRODUCT_SCALE if self.pair_head else z)
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
         logits = super().forward(z, examples)

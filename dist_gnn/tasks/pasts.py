@@ -132,5 +132,5 @@ class PairHead(nn.Module):
     def forward(self, sources: Tensor, destinations: Tensor, inputs: Tensor) -> Tensor:
         """It starts out near the `history` baseline."""
         hidden = self.of_pair(inputs - 0.5) + self.of_ends(torch.cat([sources, destinations], -1))
-        learned = self.rest(hidden)[..., 0] + self.of_product * (sources * destinations).sum(-1)
+        learned = 3 * self.rest(hidden)[..., 0] + self.of_product * (sources * destinations).sum(-1)
         return learned + 4 + 2 * recency(inputs)

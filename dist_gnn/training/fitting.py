@@ -14,7 +14,7 @@ from dist_gnn.errors import UserError, suggestion
 from dist_gnn.pool import Pool, Threads
 from dist_gnn.store.history import as_known, later_rows
 from dist_gnn.store.key_index import key_reader, nodes_by_key
-from dist_gnn.store.meetings import legs
+from dist_gnn.store.meetings import destination_type, legs
 from dist_gnn.store.node_arrays import node_times
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, visible_edges
@@ -156,17 +156,19 @@ def _visible_degrees(stored: StoredGraph, view: View) -> np.ndarray:
     return degrees
 
 
-def embedded_ids(config: ModelConfig, stored: StoredGraph, view: View) -> list[list[str] | None]:
+def embedded_ids(
+    config: ModelConfig, stored: StoredGraph, view: View, scores_pairs: bool
+) -> list[list[str] | None]:
     """For each node type, the ids that get an embedding, in key order. Each needs a visible edge."""
     if not config.embeddings:
         return []
     names = stored.manifest.type_names
-    *events, _ = legs(stored)  # a ranking's events are new at every prediction
-    useless = [stored.manifest.relations[leg.relation].src for leg in events]
-    useless = [name for name in useless if name != stored.target_type.name]
-    chosen = (
-        [name for name in names if name not in useless] if config.embeddings is True else config.embeddings
-    )
+    chosen = config.embeddings if isinstance(config.embeddings, list) else names
+    if config.embeddings == "auto" and scores_pairs:  # a pair's past says more, and ids go stale
+        chosen = [each.name for each in stored.manifest.node_types if not each.roles.features]
+    if not isinstance(config.embeddings, list) and len(legs(stored)) > 1:  # the next events will be new ones
+        ends = names[stored.target.node_type], names[destination_type(stored)]
+        chosen = [name for name in chosen if name in ends or name != stored.target_relation.src]
     if unknown := [name for name in chosen if name not in names]:
         raise UserError(
             f"model.embeddings has the unknown type {unknown[0]!r}. {suggestion(unknown[0], names)}"

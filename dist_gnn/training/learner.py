@@ -1,8 +1,9 @@
 """The model and its optimiser, kept equal on all workers."""
 
 import logging
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -28,22 +29,38 @@ def _sum_by_row(rows: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
 class RowAdam:
     """Sparse Adam for the id embeddings: a step updates only the rows that some worker read."""
 
-    def __init__(self, embeddings: IdEmbeddings, weight_decay: float, group: Group) -> None:
+    def __init__(self, embeddings: IdEmbeddings, weight_decay: float, group: Group, averages: bool) -> None:
         self._embeddings = embeddings
         self._weight_decay = weight_decay
         self._group = group
         vectors = embeddings.vectors
         self.state = {name: torch.zeros_like(vectors) for name in ("mean", "square")}
         self.state["steps"] = torch.zeros_like(vectors[:, :1])  # each row has its own step count
+        if averages:  # a row's average is brought up to date only when the row changes
+            self.state["average"] = vectors.clone()
+            self.state["faded_then"] = torch.zeros_like(vectors[:, :1], dtype=torch.float64)
+            self.state["faded"] = vectors.new_zeros(
+                1, dtype=torch.float64
+            )  # the log of the product of all steps' decays
+
+    def average(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        """The moving average of these rows, for `train.averaging`."""
+        kept = (self.state["faded"] - self.state["faded_then"][rows]).exp().float()
+        return self._embeddings.vectors[rows].lerp(self.state["average"][rows], kept)
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
+    def step(self, lr: float, decay: float) -> None:
+        """`decay` is that of the moving average."""
         vectors = self._embeddings.vectors
         rows, gradients = _sum_by_row(*self._embeddings.take_gradients())
         if self._group.size > 1:
             pieces = self._group.gather((rows.cpu().numpy(), gradients.cpu().numpy()))
             joined = (torch.cat(list(map(torch.from_numpy, own))) for own in zip(*pieces, strict=True))
             rows, gradients = _sum_by_row(*(values.to(vectors.device) for values in joined))
+        if "average" in self.state:
+            self.state["average"].index_copy_(0, rows, self.average(rows))
+            self.state["faded_then"].index_copy_(0, rows, self.state["faded"].expand(len(rows), 1))
+            self.state["faded"] += math.log(max(decay, 1e-9))
         gradients = gradients + self._weight_decay * vectors[rows]
         mean = self.state["mean"][rows].lerp_(gradients, 1 - _BETAS[0])
         square = self.state["square"][rows].lerp_(gradients.square(), 1 - _BETAS[1])
@@ -117,7 +134,9 @@ class Learner:
         decay = _weight_decay(network.task)
         self._underflows = decay > 0 and worker.device.type == "cpu"
         embeddings = network.model.id_embeddings
-        self._row_optimizer = None if embeddings is None else RowAdam(embeddings, decay, worker.group)
+        self._row_optimizer = (
+            None if embeddings is None else RowAdam(embeddings, decay, worker.group, bool(self._decay))
+        )
         self._optimizer = torch.optim.Adam(
             self._parameters.values(),
             lr=settings.lr,
@@ -151,9 +170,12 @@ class Learner:
         self._optimizer.step()
         if self._underflows:
             self._round_to_zero()
+        self._steps += 1
+        decay = min(self._decay, 1 - 9 / (8 + self._steps))  # so the random first weights leave no trace
         if self._row_optimizer:
-            self._row_optimizer.step(self._optimizer.param_groups[0]["lr"])
-        self._update_average()
+            self._row_optimizer.step(self._optimizer.param_groups[0]["lr"], decay)
+        for name, average in self._average.items():
+            average.lerp_(self._parameters[name].detach(), 1 - decay)
         self._loss += self._step_loss
         return vote if self._worker.group.size == 1 else self._vote_reader.any_voted()
 
@@ -165,13 +187,6 @@ class Learner:
             for values in (parameter, state["exp_avg"], state["exp_avg_sq"]):
                 values.copy_(values.hardshrink(_NEGLIGIBLE))
 
-    @torch.no_grad()
-    def _update_average(self) -> None:
-        """Early on it forgets faster, so that the random first weights leave no trace."""
-        self._steps += 1
-        for name, average in self._average.items():
-            average.lerp_(self._parameters[name], max(1 - self._decay, 9 / (8 + self._steps)))
-
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Inside this block, the network has the weights of `train.averaging`."""
@@ -181,10 +196,13 @@ class Learner:
                 self._average[name], self._parameters[name].data = self._parameters[name].data, average
 
         swap()
-        try:
+        embeddings = self._network.model.id_embeddings
+        with ExitStack() as stack:
+            stack.callback(swap)
+            if self._decay and embeddings and self._row_optimizer:
+                stack.callback(setattr, embeddings, "vectors", embeddings.vectors)
+                embeddings.vectors = self._row_optimizer.average()
             yield
-        finally:
-            swap()
 
     def take_loss(self) -> float:
         """The sum of all workers' losses since the last call. It waits for a GPU, so call it rarely."""

@@ -259,7 +259,7 @@ def new_model_spec(
         target_type=stored.target.node_type,
         target_relation=stored.target.relation,
         has_direction_inputs=source.model_spec.has_direction_inputs if source else needs_degrees,
-        embedded_ids=embedded_ids(config.model, stored, view),
+        embedded_ids=embedded_ids(config.model, stored, view, labels.scores_pairs),
         tables=Schema(**dict(manifest)),
         split_times=stored.target.split_times,
         query_splits=split_bounds(stored),
