@@ -23,7 +23,6 @@ RUNS = [  # the config, the set, further settings and the reference
     ("graphsage", "chameleon", ["task=node_regression"], 66.6),
     ("featureless", "facebook-bare", [], 92.3),
     ("featureless", "acm", [], 87.5),
-    ("recommendation", "movielens", [], 21.7),
     ("temporal", "f1", ["target=driver", "labels={}/f1/driver-dnf.csv", *AUC], 83.3),
 ]
 

@@ -106,3 +106,24 @@ def test_the_embeddings_of_link_prediction_give_its_scores(awkward, trained, tmp
     assert pairs.isdisjoint(map(frozenset, zip(awkward.edges.src, awkward.edges.dst, strict=True)))
     with mistake("--top", "link_prediction"):
         dist_gnn.predict(trained, tmp_path / "no.csv", top=2)
+
+
+def test_an_index_finds_nearly_the_exact_top_with_exact_scores(tmp_path):
+    random = np.random.default_rng(0)
+    nodes = {
+        name: {"table": pd.DataFrame({"id": range(count), "features": list(random.normal(size=(count, 16)))})}
+        for name, count in {"user": 20, "item": 5000}.items()
+    }
+    edges = pd.DataFrame({"src": random.integers(20, size=400), "dst": random.integers(5000, size=400)})
+    schema = {"nodes": nodes, "edges": {"rated": {"table": edges, "src": "user", "dst": "item"}}}
+    dist_gnn.partition(schema=schema, out=tmp_path / "graph")
+    train(tmp_path / "graph", run := tmp_path / "run", SETTINGS | {"model.hidden": 16, "train.epochs": 1})
+    exact = predicted(run, tmp_path / "exact.parquet", top=10)
+    found = predicted(run, tmp_path / "found.parquet", top=10, approximate=True)
+    both = exact.merge(found, on=["src", "dst"])
+    assert len(found) == 200 and len(both) >= 190 and found.merge(edges).empty
+    np.testing.assert_allclose(both.score_x, both.score_y, atol=1e-5)
+    answer = in_process(run).post("/predict", json={"ids": [7], "top": 10, "approximate": True}).json()
+    assert [row["dst"] for row in answer["predictions"]] == list(found[found.src == 7].dst)
+    with mistake("--approximate", "--top"):
+        dist_gnn.load(run).predict(pairs=edges, approximate=True)
