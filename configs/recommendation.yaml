@@ -1,5 +1,6 @@
 # Ranks all destinations for each source. Afterwards: dist-gnn predict runs/mine --top 10 --out top.csv
 # dist-gnn train configs/recommendation.yaml graph=graphs/mine output=runs/mine
+# With times, add: "query=PREDICT LIST_DISTINCT(purchase.product, 0, 7, days) RANK TOP 10 FOR EACH user"
 graph: graphs/demo
 output: runs/recommendation
 task: link_prediction
@@ -18,10 +19,9 @@ sampling:
 train:
   link_loss: ranking
   negatives: 1000
-  lr: 0.01
-  averaging: 0.99
-  weight_decay: 0.0003
+  lr: 0.02
+  averaging: 0.99  # of the weights. With it, a constant rate does better than `plateau`
+  weight_decay: 0.0005
   metric: auto  # recall@20, or map@K for a query; or any recall@K, ndcg@K or map@K
   epochs: 1000  # at most
   patience: auto
-  schedule: plateau

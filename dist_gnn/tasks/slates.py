@@ -100,16 +100,26 @@ class SlateMaker:
         self._meetings = meetings(stored)
         self._hashes = node_hashes(stored)
         self._since = first_seen(stored) if stored.manifest.time else None
-        counts, times = np.zeros(stored.manifest.size, np.int32), [np.empty(0)]
+        self._examples, counts = np.zeros((2, stored.manifest.size), np.int32)  # of sources; of destinations
+        times = [np.empty(0)]
         for examples in training:
-            np.add.at(counts, true_destinations(examples)[2], 1)
+            sources, _, destinations = true_destinations(examples)
+            np.add.at(self._examples, sources, 1)
+            np.add.at(counts, destinations, 1)
             times += [examples.times.numpy()] if labels.has_times and examples.times is not None else []
+        self._mean_weight = np.sqrt(self._examples).sum() / max(1, self._examples.sum())
         self.periods = _period_starts(np.concatenate(times))
         self._pool = nodes_by_key(stored, destination_type(stored))
         if self._since is not None:
             self._pool = self._pool[self._since[self._pool].argsort(kind="stable")]
             self._pool_times = self._since[self._pool]
         self._popularity = np.append(0, counts[self._pool].cumsum())
+
+    def _example_weights(self, sources: np.ndarray, true_rows: np.ndarray) -> np.ndarray:
+        """The metrics are means over sources, so a source with many true destinations gets less for each."""
+        if self._labels.top:
+            return 1 / np.bincount(true_rows, minlength=len(sources)).clip(1, self._labels.top)
+        return self._examples[sources].clip(min=1) ** -0.5 / self._mean_weight
 
     def _random(self, count: int, time: float, salt: int) -> tuple[np.ndarray, np.ndarray]:
         """Sorted destinations that exist by then, and their log weights. Half are drawn by popularity."""
@@ -205,14 +215,14 @@ class SlateMaker:
             of_shared = [np.full(len(each), time) for (each, _), time in zip(draws, periods, strict=True)]
             of_rival = np.maximum(starts[rival_rows], self._since[columns[2]])
             node_times = shared(np.concatenate([times, times[true_rows], of_rival, *of_shared]))
-        counts = np.bincount(true_rows, minlength=len(sources)).clip(1, self._labels.top or 1)
+        true_weights = (examples.targets.sum(1) == 0) * shared(self._example_weights(sources, true_rows))
         inputs = np.concatenate([true["inputs"], rivals["inputs"]])
         met = np.flatnonzero(inputs.any(1))
         return Slates(
             shared(np.concatenate(columns).astype(np.int32)),
             node_times,
             shared(np.append(true_rows, rival_rows)),
-            ((examples.targets.sum(1) == 0) / shared(counts)).float()[true_rows],
+            true_weights.float()[true_rows],
             shared(rivals["weights"]).float(),
             shared_weights,
             shared(met),

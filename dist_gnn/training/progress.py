@@ -13,7 +13,7 @@ from dist_gnn.tasks.objectives.objective import ERRORS
 _PLATEAU_STEPS = 50  # a plateau is the epochs that hold this many steps, plus one
 _PLATEAUS = 3  # this many plateaus in a row end a run whose patience is `auto`
 _MOST_HALVINGS = 6
-_LEAST_GAIN = {"val": 0.0005, "loss": 0.005}  # as a share of the best value so far
+_LEAST_GAIN = {"val": 0.0005, "loss": 0.005, "alone": 0.0025}  # as a share of the best value so far
 
 
 class Trend(NamedTuple):
@@ -32,14 +32,18 @@ class Trend(NamedTuple):
 
 def trend_of(epochs: Sequence[dict[str, Any]], lower_is_better: bool) -> Trend:
     """How long validation has stalled. Without validation examples, the training loss is used."""
-    length = 1 + math.ceil(_PLATEAU_STEPS / max(1, epochs[0]["steps"])) if epochs else 1
+    if not epochs:
+        return Trend(0, 1, 0)
+    # A score without a loss beside it jumps and creeps, so it gets longer, and must gain more.
+    is_alone = epochs[0]["val"] is not None and epochs[0].get("val_loss") is None
+    length = 1 + math.ceil(_PLATEAU_STEPS * (1.5 if is_alone else 1) / max(1, epochs[0]["steps"]))
     records = dict[str, float]()
     stalled = 0
     plateaus = 0
     for entry in epochs:
         costs = {} if entry.get("val_loss") is None else {"loss": entry["val_loss"]}
         if entry["val"] is not None:
-            costs["val"] = entry["val"] if lower_is_better else -entry["val"]
+            costs["alone" if is_alone else "val"] = entry["val"] if lower_is_better else -entry["val"]
         costs = costs or {"loss": entry["loss"]}
         gains = {
             name: cost

@@ -3,9 +3,15 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import dist_gnn
+from dist_gnn.graph.extras import row_columns
+from dist_gnn.graph.worker import Worker
+from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.prediction import recommend
+from dist_gnn.store.scratch import Scratch
+from dist_gnn.training.learner import RowAdam
 from tests.support.runs import mistake, predicted, train
 from tests.support.service import in_process
 
@@ -106,6 +112,18 @@ def test_the_embeddings_of_link_prediction_give_its_scores(awkward, trained, tmp
     assert pairs.isdisjoint(map(frozenset, zip(awkward.edges.src, awkward.edges.dst, strict=True)))
     with mistake("--top", "link_prediction"):
         dist_gnn.predict(trained, tmp_path / "no.csv", top=2)
+
+
+def test_the_average_of_id_vectors_is_that_of_all_steps():
+    embeddings = IdEmbeddings([6], 2)
+    optimizer = RowAdam(embeddings, 0, Worker(Scratch(), torch.device("cpu")).group, averages=True)
+    expected = embeddings.vectors.clone()
+    for step, decay in enumerate([0, 0.3, 0.5, 0.9, 0.9, 0.9, 0.9]):
+        embeddings(row_columns(torch.tensor([1 + step % 2, 1 + step % 5])), 0).square().sum().backward()
+        optimizer.step(0.1, decay)
+        expected.lerp_(embeddings.vectors, 1 - decay)
+    assert not torch.allclose(expected, embeddings.vectors, atol=0.01)
+    torch.testing.assert_close(optimizer.average(), expected)
 
 
 def test_an_index_finds_nearly_the_exact_top_with_exact_scores(tmp_path):

@@ -89,7 +89,15 @@ def test_an_aggregate_of_any_size_keeps_its_digits_at_8_bits():
     assert (np.abs(found - rows).max(1) < np.abs(rows).max(1) / 200).all()
 
 
-@models("graphsage", "gcn", "gcn,norm=mean", "chebnet", "graphsage,aggregator=max", "gcn,residual=true")
+@models(
+    "graphsage",
+    "gcn",
+    "gcn,norm=mean",
+    "chebnet",
+    "graphsage,aggregator=max",
+    "gcn,residual=true",
+    "graphsage,residual=identity,label_inputs=true,embeddings=true",
+)
 def test_sparse_rows_train_and_predict_as_dense_ones(tmp_path, monkeypatch, model):
     for kind in ("categories", "both"):
         graph = store(with_columns(kind), tmp_path / kind)
