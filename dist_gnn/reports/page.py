@@ -62,12 +62,14 @@ def _test_figures(inference: Inference) -> dict[str, Any]:
         return {"charts": []}
     with inference.for_scoring(examples) as vectors:
         scores = inference.scores(vectors, examples, [TEST])
-        outputs = inference.example_outputs(vectors, examples)
+        charts = []
+        if isinstance(task.objective, Classes):
+            outputs = inference.example_outputs(vectors, examples)
+            charts = [
+                each(task.objective, outputs, examples.targets) for each in (calibration, precision_recall)
+            ]
     if len(scores.get("confusion", ())) > _MAX_CLASSES:
         del scores["confusion"]
-    charts = []
-    if isinstance(task.objective, Classes):
-        charts = [each(task.objective, outputs, examples.targets) for each in (calibration, precision_recall)]
     return scores | beside_baselines(inference, examples, [TEST], scores) | {"charts": charts}
 
 

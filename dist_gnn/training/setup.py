@@ -125,8 +125,9 @@ def set_up(
     After a restart, each machine keeps the nodes that it already has. A new run divides the nodes without
     regard to the shards of earlier runs, so that the same seed gives the same result.
     """
-    keep_freed_memory()
     model_spec = plan.model_spec if is_refit else plan.model_spec.before_refit()
+    if not model_spec.labels.scores_pairs:  # sources' pasts vary so much in size that a kept heap only grows
+        keep_freed_memory()
     stored = plan.shard_spec.stored
     shard_spec = (
         model_spec.shard_spec(stored, model_spec.task().training_view) if is_refit else plan.shard_spec

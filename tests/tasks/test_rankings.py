@@ -193,6 +193,17 @@ def test_any_layout_trains_and_scores_as_one_process(shop, on_machines, tmp_path
     assert spread["test_baselines"] == pytest.approx(alone["test_baselines"])
 
 
+def test_a_recommender_is_reported_estimated_refitted_and_fine_tuned(shop, tmp_path):
+    _, settings, graph, run = shop
+    dist_gnn.report(run, out=tmp_path / "report.html")
+    assert "test of the baseline: history" in (tmp_path / "report.html").read_text()
+    assert train(graph, tmp_path / "dry", settings, dry_run=True)["train_seconds"] > 0
+    more = {"train.init_from": str(run), "train.refit": True, "train.epochs": 1, "train.calibrate": True}
+    result = train(graph, tmp_path / "next", settings | more)
+    assert result["start_val"] == pytest.approx(dist_gnn.inspect(run)["val"])
+    assert len(dist_gnn.load(tmp_path / "next").predict(ids=[1], top=2)) == 2
+
+
 def test_a_crashed_run_resumes_to_the_same_weights(shop, tmp_path):
     _, settings, graph, _ = shop
     settings = settings | NOISILY | {"train.batch_size": 64, "train.averaging": 0.9, "train.epochs": 3}
