@@ -13,7 +13,7 @@ from dist_gnn.tasks.objectives.objective import ERRORS
 _PLATEAU_STEPS = 50  # a plateau is the epochs that hold this many steps, plus one
 _PLATEAUS = 3  # this many plateaus in a row end a run whose patience is `auto`
 _MOST_HALVINGS = 6
-_LEAST_GAIN = {"val": 0.0005, "loss": 0.005, "alone": 0.0025}  # as a share of the best value so far
+_LEAST_GAIN = {"val": 0.0005, "loss": 0.005, "alone": 0.01}  # as a share of the best value so far
 
 
 class Trend(NamedTuple):

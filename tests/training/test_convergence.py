@@ -73,3 +73,9 @@ def test_weights_that_only_decay_never_become_subnormal(awkward, tmp_path):
     settings = {"model.layers": 1, "train.weight_decay": 0.01, "train.batch_size": 1, "train.epochs": 25}
     train(tmp_path / "graph", tmp_path / "run", settings)
     assert weights(tmp_path / "run")["model.layers.0.linear.weight"][:, 0].abs().min() == 0
+
+
+def test_a_score_without_a_loss_that_only_creeps_ends_the_run():
+    creeping = [{"steps": 25, "loss": 1 / n, "val_loss": None, "val": 0.2 + n / 10**4} for n in range(1, 14)]
+    assert not trend_of(creeping[:-1], False).has_converged
+    assert trend_of(creeping, False).has_converged
