@@ -85,9 +85,15 @@ def desk(tmp_path_factory, generated):
     for name, table in (files | {"pairs": pd.DataFrame({"src": [1], "dst": [2]})}).items():
         table.to_csv(folder / f"{name}.csv", index=False)
     with closing(sqlite3.connect(folder / "events.sqlite")) as database:
-        files["purchases"].assign(total=np.arange(90.0)).to_sql("purchases", database, index=False)
-        files["products"].to_sql("products", database, index=False)
-        files["users"].to_sql("users", database, index=False)
+        database.executescript(
+            "CREATE TABLE users (user TEXT PRIMARY KEY, age INT, country TEXT, churned BOOLEAN);"
+            "CREATE TABLE products (id INT PRIMARY KEY, title TEXT);"
+            "CREATE TABLE purchases (id INT PRIMARY KEY, total REAL, buyer TEXT REFERENCES users,"
+            " item INT REFERENCES products, day TIMESTAMP);"
+        )
+        tables = files | {"purchases": files["purchases"].assign(total=np.arange(90.0))}
+        for name in ("users", "products", "purchases"):
+            tables[name].to_sql(name, database, index=False, if_exists="append")
     for link, target in {"data/demo": generated, "graphs/demo": generated / "graph"}.items():
         (folder / link).parent.mkdir()
         (folder / link).symlink_to(target)
