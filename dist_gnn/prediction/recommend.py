@@ -61,14 +61,13 @@ class Recommender:
         """Destinations and meetings that come after `at` do not exist."""
         self.at = at
         self.meetings = meetings(stored)
-        self._stored = stored
         self._labels = task.objective.labels
         self._is_strict = task.training_view.hides_simultaneous_edges
-        self._type = destination_type(stored)
-        self.destinations = shared(nodes_by_key(stored, self._type))
-        self._places = places_by_key(stored, self._type)
+        node_type = destination_type(stored)
+        self.destinations = shared(nodes_by_key(stored, node_type))
+        self._places = places_by_key(stored, node_type)
         self._since = first_seen(stored) if stored.manifest.time else None
-        self._keys_of = key_reader(stored, self._type)
+        self._keys_of = key_reader(stored, node_type)
 
     def exist(self, destinations: Tensor) -> Tensor:
         if self.at is None or self._since is None:

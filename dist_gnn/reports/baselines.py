@@ -65,12 +65,10 @@ def _linear(inference: Inference, train: Examples) -> LinearModel:
     task = inference.network.task
     spec = inference.hosted.shard_spec
     nodes = min(_MOST_FITTED, _MAX_VALUES // max(encoder.width for encoder in spec.encoders))
-    val = _own_examples(inference, VAL)
+    train, val = (_sample(inference, own, nodes) for own in (train, _own_examples(inference, VAL)))
     if isinstance(task, PairTraining):
         complete = task.with_negatives(spec.stored, 0, min(_MOST_NEGATIVES, task.config.train.negatives))
-        train, val = (complete(_sample(inference, own, nodes)) for own in (train, val))
-    else:
-        train, val = (_sample(inference, own, nodes) for own in (train, val))
+        train, val = complete(train), complete(val)
     graph = replace(inference.graph, extras=None)
     model = LinearModel(
         task, graph.as_of(moment(task.default_time(spec.stored)) if graph.clock else None), train
