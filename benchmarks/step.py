@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise, product
+from itertools import pairwise
 
 import torch
 from workload import (
@@ -182,20 +182,5 @@ def growth():
         )
 
 
-def gpu():
-    """On a graph shaped like ogbn-products."""
-    if not torch.cuda.is_available():
-        print("\nThere is no GPU here.")
-        return
-    graph = stored(tables(2_450_000, 31, 100, 0.0804))
-    heading("fanouts", "features on the GPU", "precision", "seconds an epoch")
-    for fanouts, outer in {"15/10/5": {}, "15/10/-1": OUTER}.items():
-        for share, (precision, bits) in product((1, 0.25), [("fp32", 32), ("bf16", 8)]):
-            settings = {"cluster.gpus": 1, "cluster.gpu_features": share, "train.precision": precision}
-            settings |= {"model.feature_bits": bits}
-            seconds = epoch_seconds(graph, settings | outer | {"train.epochs": 3})
-            row(fanouts, f"{share:.0%}", f"{precision}, {bits}-bit rows", f"{seconds:.2f}")
-
-
 if __name__ == "__main__":
-    run_sections(peers, threads, chebnet, growth, gpu)
+    run_sections(peers, threads, chebnet, growth)

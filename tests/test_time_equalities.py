@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 import dist_gnn
 from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.sample import Draw
-from dist_gnn.kernels.segments import ends_until, ends_until_torch
+from dist_gnn.kernels.segments import ends_until
 from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.store.scratch import Scratch
 from tests.support import stored
@@ -123,20 +123,15 @@ def test_draws_and_degrees_come_from_exactly_the_past(graph, monkeypatch, kernel
             assert_allclose(ages, expected[np.argsort(own.since.to_numpy())][-3:], rtol=1e-5)
 
 
-def test_both_binary_searches_agree_with_numpy():
+def test_the_binary_search_agrees_with_numpy():
     random = np.random.default_rng(0)
     spans = [np.sort(random.integers(6, size=size)) for size in random.integers(40, size=200) ** 2 // 40]
     indptr = torch.tensor([0, *map(len, spans)]).cumsum(0).int()
     until = random.integers(-1, 7, size=len(spans))
     expected = [np.searchsorted(span, time, side="right") for span, time in zip(spans, until, strict=True)]
-    for search in (ends_until, ends_until_torch):
-        ends = search(
-            torch.tensor(np.concatenate(spans)).double(),
-            indptr[:-1],
-            indptr[1:],
-            torch.tensor(until).double(),
-        )
-        assert (ends - indptr[:-1]).tolist() == expected
+    times = torch.tensor(np.concatenate(spans)).double()
+    ends = ends_until(times, indptr[:-1], indptr[1:], torch.tensor(until).double())
+    assert (ends - indptr[:-1]).tolist() == expected
 
 
 def test_labels_that_only_the_future_gives_away_stay_at_chance(tmp_path):

@@ -2,6 +2,9 @@
 
 The very hottest rows are on every GPU. The next are pooled: each is on one GPU, and the others read it there.
 The rest come from the host, through pinned memory.
+
+Only a plain graph without times has its edges on a GPU. Spans, times and windows take hundreds of small steps
+for a batch, each of which would be a launch, and many of which would wait for the last one's size.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +20,7 @@ from dist_gnn.graph.local import LocalRows, nodes_in, shared
 from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.node_set import NodeSet
 from dist_gnn.kernels.paging import page_in_run
-from dist_gnn.kernels.records import by_type
+from dist_gnn.kernels.records import by_type, moved
 from dist_gnn.kernels.relabel import distinct
 
 _SHARE_OF_FREE = 0.7  # the rest is for batches and activations
@@ -50,10 +53,19 @@ def _copied(host: RowSource, table: NodeTable, nodes: Tensor, device: torch.devi
 class _Tier(NamedTuple):
     nodes: NodeSet | None  # None if it has every node of the graph
     pieces: Sequence[Tensor]  # the rows of its nodes are dealt out to these in turn
+    is_whole: bool  # its one piece has every row of the table
 
 
 class DeviceRows:
-    def __init__(self, host: RowSource, tiers: dict[NodeTable, list[_Tier]], device: torch.device) -> None:
+    def __init__(
+        self,
+        host: RowSource,
+        tiers: dict[NodeTable, list[_Tier]],
+        device: torch.device,
+        sampling: torch.device,
+    ) -> None:
+        """The rows are on `device`. Nodes are looked up on `sampling`, which has the edges."""
+        self._sampling = sampling
         self._host = host
         self._tiers = tiers
         self._device = device
@@ -66,14 +78,15 @@ class DeviceRows:
 
     def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
         tiers = self._tiers.get(table, [])
-        if tiers and tiers[0].nodes is None:
-            return NodeRows(tiers[0].pieces[0], nodes)
-        nodes, index = distinct(nodes)
+        if tiers and tiers[0].is_whole:
+            held, (piece,), _ = tiers[0]
+            return NodeRows(piece, nodes if held is None else held.places(moved(nodes, self._sampling)))
+        nodes, index = distinct(moved(nodes, self._sampling))
         if not tiers:
             return NodeRows(self._uploaded(table, nodes), index)
         pieces = list[Tensor]()
         holders, rows = torch.zeros_like(nodes), nodes  # 0 is the host, and the pieces count from 1
-        for held, own in tiers:
+        for held, own, _ in tiers:
             places = nodes if held is None else held.places(nodes)
             holders = torch.where(places < 0, holders, 1 + len(pieces) + places % len(own))
             rows = torch.where(places < 0, rows, places // len(own))
@@ -82,7 +95,7 @@ class DeviceRows:
         values = pieces[0].new_empty(len(nodes), pieces[0].shape[1])
         staged, *targets = values.split([len(share) for share in (cold, *shares)])
         for piece, share, target in zip(pieces, shares, targets, strict=True):
-            torch.index_select(piece, 0, rows.index_select(0, share), out=target)
+            torch.index_select(piece, 0, moved(rows.index_select(0, share), self._device), out=target)
         if len(cold):
             staged.copy_(self._uploaded(table, nodes.index_select(0, cold)))
         return NodeRows(values, order.int().index_select(0, index))
@@ -117,8 +130,8 @@ class Placement:
         gpus = worker.workers_per_machine[worker.machine] if can_pool(worker) else 1
         room = min(on_this_machine(room_on(device), worker))
         edges = {}
-        if shard.training_edges.size <= room:
-            arrays = shard.training_edges.arrays
+        arrays = shard.training_edges.arrays
+        if shard.training_edges.size <= room and shard.metagraph.is_plain and "times" not in arrays:
             edges = {name: page_in_run(shared(array)).to(device) for name, array in arrays.items()}
             room -= shard.training_edges.size
         hot = nodes_in(shard.nodes)
@@ -141,13 +154,17 @@ class Placement:
                 for each, nodes in in_pool.items()
             ]
 
+        sampling = device if edges else torch.device("cpu")
+        is_whole = replicated == shard.graph_size
+
         def tier(nodes: Tensor, pieces: Sequence[Tensor]) -> _Tier:
-            is_whole = len(nodes) == shard.graph_size and len(pieces) == 1
-            return _Tier(None if is_whole else NodeSet.from_nodes(nodes, shard.graph_size).to(device), pieces)
+            if is_whole and len(nodes) == shard.graph_size:
+                return _Tier(None, pieces, is_whole)
+            return _Tier(NodeSet.from_nodes(nodes, shard.graph_size).to(sampling), pieces, is_whole)
 
         tiers = {
             each: [tier(everywhere[each], [piece])] for each, piece in zip(everywhere, pieces, strict=True)
         }
         for each, pool in zip(in_pool, exchanged(own, worker), strict=True):
             tiers[each].append(tier(in_pool[each], pool))
-        return cls(device, edges, DeviceRows(host, tiers, device), replicated, pooled)
+        return cls(device, edges, DeviceRows(host, tiers, device, sampling), replicated, pooled)

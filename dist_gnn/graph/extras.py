@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
-from dist_gnn.kernels.records import Tensors
+from dist_gnn.kernels.records import Tensors, moved
 
 WITHHELD_TARGETS = 0.5  # of the predicted type's labels and ids, in each epoch
 WITHHELD_IDS = 0.1  # of other ids
@@ -72,9 +72,9 @@ def rows_in_columns(columns: Tensor) -> Tensor:
     return columns[:, 0].long() * _ROW_BASE + columns[:, 1].long()
 
 
-def chances(hashes: np.ndarray, nodes: Tensor, salt: int) -> Tensor:
+def chances(hashes: np.ndarray | Tensor, nodes: Tensor, salt: int) -> Tensor:
     """A number from 0 to 1 for each node, which follows from its key's hash and the salt."""
-    return scramble(shared(hashes)[nodes.cpu()].to(nodes.device) - salt) / 2**31
+    return scramble((hashes if isinstance(hashes, Tensor) else shared(hashes))[nodes] - salt) / 2**31
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class ExtraInputs(Tensors):
     labels: KnownLabels | None
     ids: Sequence[pa.Array | None]  # of each type that has vectors, as text; their rows count on from 1
     id_rows: NodeValues
-    hashes: np.ndarray | None = None  # of all nodes' keys; only training needs them
+    hashes: Tensor | None = None  # of all nodes' keys; only training needs them
     salt: int | None = None  # of an epoch, which then withholds some labels and ids
 
     def with_new_nodes(self, keys: Sequence[tuple[pa.Array, np.ndarray]]) -> "ExtraInputs":
@@ -105,6 +105,7 @@ class ExtraInputs(Tensors):
     def learned(self, node_type: int, nodes: Tensor) -> list[Tensor]:
         """The columns for the labels and ids of some nodes of one type. `Graph` gives the others."""
         is_predicted = node_type == self.predicted_type
+        nodes = moved(nodes, self.id_rows.nodes.device)
         withheld = []
         if self.labels is not None and is_predicted:
             withheld.append(self.labels.columns(nodes))

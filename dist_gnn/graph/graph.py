@@ -22,7 +22,7 @@ from dist_gnn.graph.interface import (
 from dist_gnn.graph.windows import Windows
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.narrow import NarrowRows, widened
-from dist_gnn.kernels.records import Spans, TypedRows, by_type
+from dist_gnn.kernels.records import Spans, TypedRows, by_type, moved
 from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import COUNT, Draw
 from dist_gnn.kernels.segments import offsets, owners
@@ -40,7 +40,7 @@ class Graph:
     edges: EdgeSource
     rows: RowSource
     formats: Mapping[NodeTable, RowFormat]  # of the tables whose rows are narrow
-    device: torch.device = _HOST  # of its arguments and answers; the edges may have stayed on the host
+    device: torch.device = _HOST  # of its arguments and answers, except that rows are where `rows` has them
     extras: ExtraInputs | None = None  # `inputs` appends them to the features
     clock: Clock | None = None  # if it has times
     at: Tensor | None = None  # one time for all nodes, or one for each that a call names
@@ -75,7 +75,7 @@ class Graph:
         return self.edges.size
 
     def types(self, nodes: Tensor) -> Tensor:
-        return self.edges.types(nodes.to(self.edges.device)).to(self.device)
+        return moved(self.edges.types(moved(nodes, self.edges.device)), self.device)
 
     def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
         """Some or all incoming edges of each node. The fanout holds for each edge type."""
@@ -92,7 +92,7 @@ class Graph:
         incoming = self.edges.metagraph.incoming
         indptr = offsets(torch.tensor([len(own) for own in incoming]))
         values = torch.tensor([of for own in incoming for of in own], dtype=torch.int32)
-        return indptr.to(self.edges.device), values.to(self.edges.device)
+        return indptr, values
 
     def _of_all_spans(self, nodes: Tensor, draw: Draw) -> Neighbours:
         types = self.edges.types(nodes)
@@ -121,7 +121,7 @@ class Graph:
         """Weighted in-degrees, over all edge types."""
         if self.clock or not self.edges.metagraph.is_plain:
             return self.neighbours(nodes, COUNT).degrees
-        return self.edges.degrees(nodes.to(self.edges.device)).to(self.device)
+        return moved(self.edges.degrees(moved(nodes, self.edges.device)), self.device)
 
     def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
         return self.rows.read(table, nodes)
@@ -143,7 +143,7 @@ class Graph:
             features = history.as_of(features, nodes, at)
         if self.extras is None:
             return features
-        columns = [features]
+        columns = []
         if self.clock and self.clock.timed_types[node_type]:
             assert at is not None
             columns.append(self.clock.node_inputs(node_type, nodes, at))
@@ -155,17 +155,16 @@ class Graph:
         if self.extras.has_degrees:
             columns.append(self._span_degrees(node_type, nodes).log1p())
         columns += self.extras.learned(node_type, nodes)
-        return torch.cat(columns, 1) if len(columns) > 1 else features
+        return torch.cat([features, *moved(columns, features.device)], 1) if columns else features
 
     def _span_degrees(self, node_type: int, nodes: Tensor) -> Tensor:
         """A column for each edge type that ends at their type."""
         if self.edges.metagraph.is_plain:
             return self.degrees(nodes)[:, None]
         incoming = torch.tensor(self.edges.metagraph.incoming[node_type], dtype=torch.int32)
-        places = torch.arange(len(nodes), device=self.device).repeat_interleave(len(incoming))
-        edge_types = incoming.to(self.edges.device).repeat(len(nodes))
-        found = self._for_some(places)._of_spans(nodes[places].to(self.edges.device), COUNT, edge_types)
-        return found.degrees.to(self.device).view(len(nodes), len(incoming))
+        places = torch.arange(len(nodes)).repeat_interleave(len(incoming))
+        found = self._for_some(places)._of_spans(nodes.cpu()[places], COUNT, incoming.repeat(len(nodes)))
+        return found.degrees.view(len(nodes), len(incoming))
 
     def _typed_rows(self, nodes: Tensor, gathers: bool) -> TypedRows:
         types = self.types(nodes)
@@ -185,7 +184,7 @@ class Graph:
         return TypedRows(
             [rows.table for rows in found],
             types,
-            torch.cat([rows.index for rows in found]).index_select(0, places),
+            torch.cat([moved(rows.index, self.device) for rows in found]).index_select(0, places),
         )
 
     def inputs(self, table: NodeTable, nodes: Tensor) -> Inputs:
@@ -207,5 +206,9 @@ class Graph:
             sources = torch.arange(len(nodes), len(both), dtype=torch.int32, device=self.device)
             return found.block(sources), self._typed_rows(both, False)
         rows = self.read(table, both)
-        block = found.block(rows.index[len(nodes) :], own_rows=rows.index[: len(nodes)])
+        if table in self.formats and rows.table.is_cuda:  # a step widens these, so it must know which
+            read, index = distinct(rows.index)
+            rows = NodeRows(NodeRows(rows.table, read).values(), index)
+        index = moved(rows.index, self.device)
+        block = found.block(index[len(nodes) :], own_rows=index[: len(nodes)])
         return block, self._in_format(table, rows.table)

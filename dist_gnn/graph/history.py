@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dist_gnn.graph.clock import ByNode
 from dist_gnn.kernels.narrow import NarrowRows
+from dist_gnn.kernels.records import moved
 from dist_gnn.store.history import first_guard_times, has_versions, later_rows
 from dist_gnn.store.node_arrays import mapped_arrays
 from dist_gnn.store.reader import StoredGraph
@@ -75,7 +76,7 @@ class History:
         )
 
     def _widened(self, rows: np.ndarray, device: torch.device) -> Tensor:
-        return NarrowRows(torch.from_numpy(rows).to(device), self.encoder.row_format).widened()
+        return NarrowRows(moved(torch.from_numpy(rows), device), self.encoder.row_format).widened()
 
     def as_of(self, features: Tensor, nodes: Tensor, at: Tensor) -> Tensor:
         """Changes these nodes' first versions, in place, to what was known `at` each one's time."""
@@ -87,17 +88,18 @@ class History:
         for versions in self.versions:
             is_later, places = latest_by(versions["keys"], own, times)
             rows = versions["places"][places[is_later]]
-            features[torch.from_numpy(is_later).to(device)] = self._widened(versions["rows"][rows], device)
+            later = moved(torch.from_numpy(np.flatnonzero(is_later)), device)
+            features.index_copy_(0, later, self._widened(versions["rows"][rows], device))
             for number, guard_time in enumerate(known):
                 guard_time[is_later] = versions["guards"][rows, number]
         are_late = {
-            guard.stored_name: torch.from_numpy(guard_time > times).to(device)
+            guard.stored_name: moved(torch.from_numpy(guard_time > times), device)
             for guard, guard_time in zip(self.roles.guards, known, strict=True)
         }
         for column, inputs in self.encoder.places():
             if guard := column.feature.known_at:
                 place = slice(inputs.start, inputs.stop)
-                gap = self._gaps[:, place].to(device)
+                gap = moved(self._gaps[:, place], device)
                 features[:, place] = torch.where(are_late[guard][:, None], gap, features[:, place])
         return features
 

@@ -41,7 +41,7 @@ class HostedShard:
     local: LocalRows
     rows: RowSource  # all machines', on the host
     placement: Placement | None = None  # if the shard is on a device
-    extras: ExtraInputs | None = None  # on that device
+    extras: ExtraInputs | None = None  # on that device, if the edges are
     clock: Clock | None = None
     histories: Sequence[History | None] = ()
     windows: Mapping[bool, Windows] = field(default_factory=dict)  # by whether the view hides nodes
@@ -149,7 +149,7 @@ def host_shard(
         except torch.cuda.OutOfMemoryError as error:
             raise UserError(
                 "The GPU ran out of memory. Lower train.batch_size, sampling.fanouts, cluster.gpu_features "
-                "or model.hidden, or set train.precision=bf16. In prediction, give --fanouts."
+                "or model.hidden. In prediction, give --fanouts."
             ) from error
         except (MemoryError, RuntimeError) as error:
             if not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.records import Spans, Tensors
+from dist_gnn.kernels.records import Spans, Tensors, moved
 from dist_gnn.kernels.sample import Draw
 from dist_gnn.kernels.segments import offsets, spans
 from dist_gnn.store.manifest import numbered
@@ -77,14 +77,17 @@ class Neighbours(Tensors):
 
 @dataclass(frozen=True)
 class NodeRows:
-    """The i-th node that was asked for has the row `table[index[i]]`. The table may be a whole shard's."""
+    """The i-th node that was asked for has the row `table[index[i]]`. The table may be a whole shard's.
+
+    The table may lie on a GPU while the index lies on the host.
+    """
 
     table: Tensor
     index: Tensor
 
     def values(self) -> Tensor:
         """The rows, copied out as they are stored."""
-        return self.table.index_select(0, self.index)
+        return self.table.index_select(0, moved(self.index, self.table.device))
 
 
 class NodeTable(NamedTuple):

@@ -17,13 +17,14 @@ Result = TypeVar("Result")
 _AHEAD = 2
 _CORES_PER_LANE = 4  # of a CPU worker, which spends about a quarter of its work on sampling
 _MOST_LANES = 8  # of a pass, in which each holds a chunk in memory
+_GPU_LANES = 2  # where a GPU samples: they only launch kernels, and more would fight for Python's lock
+_STREAMS = 4  # each keeps a pool of memory of its own
 _HOST_BYTES = 2 << 30  # of the batches that are ready or under way
 _SHARE_OF_GPU = 0.1  # the same, on a GPU
 
 
 @cache
-def _side_stream(device: torch.device, lane: int) -> torch.cuda.Stream:
-    """Made once: each stream has a memory pool of its own."""
+def _side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
@@ -60,7 +61,7 @@ def _on_side_streams(
     lanes: int,
     size: Callable[[Result], int],
 ) -> Iterator[Result]:
-    streams = [_side_stream(device, lane) for lane in range(lanes)]
+    streams = [_side_stream(device, lane % _STREAMS) for lane in range(lanes)]
 
     def start_lane() -> None:
         limit_threads()
@@ -91,6 +92,7 @@ def prefetched(
     device: torch.device,
     is_remote: bool,
     size: Callable[[Result], int],
+    samples_on_gpu: bool = False,
 ) -> Iterator[Result]:
     """`map(prepare, items)`, run ahead on other threads, for use on this device.
 
@@ -98,10 +100,10 @@ def prefetched(
     `size` gives a result's bytes, which bound how many are under way.
     """
     cores = torch.get_num_threads()
-    wanted = cores if device.type == "cuda" else cores // _CORES_PER_LANE
-    lanes = max(wanted, 2 if is_remote else 1)
     if device.type == "cuda":
+        lanes = _GPU_LANES if samples_on_gpu else max(cores, 2 if is_remote else 1)
         return _on_side_streams(prepare, items, device, lanes, size)
+    lanes = max(cores // _CORES_PER_LANE, 2 if is_remote else 1)
     pool = ThreadPoolExecutor(lanes, "prefetch", limit_threads)
     return _ahead(pool, prepare, items, max(_AHEAD, lanes), lambda one: _HOST_BYTES / size(one))
 

@@ -1,8 +1,8 @@
 """From seeds to a mini-batch."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -62,18 +62,24 @@ class Sampler:
     repeatable: bool = False  # as in `Draw`
     table: NodeTable = FEATURES
     reads_degrees: bool = True  # of the outermost nodes, which may take a round trip
+    prepare: Callable[[MiniBatch], MiniBatch] = lambda batch: batch  # a model's own work on the structure
 
     def sample(
         self, wanted: Tensor, seed: int, max_edges: int | None = None, times: Tensor | None = None
     ) -> MiniBatch:
-        """The batch that computes these nodes, each as of its time, on the graph's device."""
+        """The batch that computes these nodes, each as of its time, on the graph's device.
+
+        Its structure is built where the edges are. If that is the host, no hop waits for a GPU.
+        """
+        device = self.graph.edges.device
+        if device != self.graph.device:
+            on_host = replace(self, graph=replace(self.graph, device=device))
+            return on_host.sample(wanted, seed, max_edges, times).to(self.graph.device)
         started = time.perf_counter()
-        device = self.graph.device
         moments = None
         if self.graph.clock and self.graph.at is None:
             # One node at two times is two nodes of the batch. The upper half of its key names the time.
             moments, slots = (torch.empty(0).double() if times is None else times).unique(return_inverse=True)
-            moments = moments.to(device, non_blocking=True)
             wanted = slots << 32 | wanted
 
         def as_of(keys: Tensor) -> tuple[Graph, Tensor]:
@@ -110,6 +116,6 @@ class Sampler:
         reads_degrees = self.reads_degrees and not self.reads_table
         degrees = graph.degrees(nodes) if reads_degrees else torch.empty(0, device=device)
         fetched = time.perf_counter()
-        return MiniBatch(
-            seeds, places, blocks, nodes, features, degrees, sampled - started, fetched - sampled
+        return self.prepare(
+            MiniBatch(seeds, places, blocks, nodes, features, degrees, sampled - started, fetched - sampled)
         )

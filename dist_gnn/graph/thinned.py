@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from dist_gnn.graph.interface import EdgeSource, Neighbours
@@ -36,8 +35,8 @@ class ThinnedEdges:
         is_muted = self._is_muted(found.sources, nodes[rows])
         if edge_types is not None:
             is_muted &= ((edge_types >= self._edge_types[0]) & (edge_types <= self._edge_types[-1]))[rows]
-        kept = (~is_muted).nonzero()[:, 0]
-        return found.keeping(kept, torch.bincount(rows[kept], minlength=len(nodes)).int())
+        counts = found.counts.index_add(0, rows, is_muted.int(), alpha=-1)
+        return found.keeping((~is_muted).nonzero()[:, 0], counts)
 
     def degrees(self, nodes: Tensor) -> Tensor:
         return self._base.degrees(nodes)

@@ -52,6 +52,14 @@ class Group:
             dist.all_gather_object(values, value, group=self._host)
         return values
 
+    def gather_rows(self, rows: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        """All workers' rows, on their device. `sizes` says how many each has."""
+        padded = torch.cat([rows, rows.new_zeros(max(sizes) - len(rows), *rows.shape[1:])])
+        found = [torch.empty_like(padded) for _ in sizes]
+        if len(padded):
+            dist.all_gather(found, padded, group=self._device if rows.is_cuda else self._host)
+        return [each[:size] for each, size in zip(found, sizes, strict=True)]
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """Wait for all at the end. One worker's `UserError` becomes everyone's, so none is left waiting."""

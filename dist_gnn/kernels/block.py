@@ -40,6 +40,7 @@ class Block(Tensors):
     own_rows: Tensor | None = None  # (size,) int32
     spans: Spans | None = None  # unless the graph is plain
     ages: Tensor | None = None  # (edges,), in a graph with time
+    prepared: Any = None  # what its layer's `prepare` made of it, if that ran ahead of the step
 
     @property
     def size(self) -> int:

@@ -1,8 +1,9 @@
-"""Settings of the processor and its memory: the allocator, threads and bf16."""
+"""Settings of the processor and its memory: the allocator, threads and precision."""
 
 import ctypes
 import platform
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -31,6 +32,19 @@ def limit_threads(count: int = 1) -> None:
     """Run the calling thread's torch and DGL kernels on `count` threads; other threads are not affected."""
     torch.get_num_threads()  # torch sets a thread's count at first use, and would undo the next line
     ctypes.CDLL(torch._C.__file__).omp_set_num_threads(count)
+
+
+@contextmanager
+def tf32() -> Iterator[None]:
+    """Inside this block, a GPU's fp32 products round their inputs to 10 bits and run on its tensor cores."""
+    matmul = torch.backends.cuda.matmul
+    name, value = ("fp32_precision", "tf32") if hasattr(matmul, "fp32_precision") else ("allow_tf32", True)
+    before = getattr(matmul, name)
+    setattr(matmul, name, value)
+    try:
+        yield
+    finally:
+        setattr(matmul, name, before)
 
 
 def has_bf16(device: torch.device) -> bool:

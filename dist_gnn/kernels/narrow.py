@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_gnn.kernels.records import Tensors
+from dist_gnn.kernels.records import Tensors, moved
 from dist_gnn.kernels.segments import offsets, owners
 from dist_gnn.tables.row_format import EXPONENTS_PER_DOUBLING, RowFormat
 
@@ -29,6 +29,7 @@ class NarrowRows(Tensors):
     format: RowFormat
     extras: Tensor | None = None  # further columns in float32. Only `widened` and `linear` read them
     dropout: float = 0  # that `linear` applies to all columns
+    known_entries: list[tuple[Tensor, Tensor, Tensor]] | None = None  # `entries`, if found ahead of the step
 
     dtype = torch.float32
 
@@ -40,7 +41,9 @@ class NarrowRows(Tensors):
         return len(self.table), self.format.width
 
     def take(self, rows: Tensor) -> "NarrowRows":
-        return replace(self, table=self.table.index_select(0, rows))
+        return replace(
+            self, table=self.table.index_select(0, moved(rows, self.table.device)), known_entries=None
+        )
 
     def _bytes(self, place: slice) -> Tensor:
         return self.table.view(torch.uint8)[:, place]
@@ -78,6 +81,8 @@ class NarrowRows(Tensors):
 
     def entries(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """The categories and each text as a sparse matrix: its `indptr`, its inputs and their values."""
+        if self.known_entries is not None:
+            return self.known_entries
         found = []
         if self.format.categories:
             inputs, values = self._categories()
@@ -126,7 +131,7 @@ def text_entries_torch(counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     rows, places = counts.nonzero().T
     values = counts[rows, places].float()
     lengths = values.new_zeros(len(counts)).index_add_(0, rows, values.square()).sqrt_()
-    return offsets(torch.bincount(rows, minlength=len(counts))).int(), places.int(), values / lengths[rows]
+    return offsets(counts.count_nonzero(1)).int(), places.int(), values / lengths[rows]
 
 
 def text_entries(counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,36 +2,45 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+Value = TypeVar("Value")
+
+
+def moved(value: Value, device: torch.device) -> Value:
+    """A tensor on the device, or every tensor of a list or a record."""
+    found: Any = value
+    if isinstance(value, Tensor):
+        found = value.to(device, non_blocking=device.type == "cuda")  # only an upload need not wait
+    elif isinstance(value, Tensors):
+        found = value.to(device)
+    elif isinstance(value, list):
+        found = [moved(item, device) for item in value]
+    return found
+
 
 @dataclass(frozen=True)
 class Tensors:
     def to(self, device: torch.device) -> Self:
-        """A copy with every tensor on the device, also those in lists and inner records."""
-
-        def moved(value: Any) -> Any:
-            if isinstance(value, list):
-                return [moved(item) for item in value]
-            if isinstance(value, torch.Tensor):
-                return value.to(device, non_blocking=device.type == "cuda")  # only an upload need not wait
-            return value.to(device) if isinstance(value, Tensors) else value
-
-        return replace(self, **{field.name: moved(getattr(self, field.name)) for field in fields(self)})
+        return replace(self, **{each.name: moved(getattr(self, each.name), device) for each in fields(self)})
 
 
 def by_type(types: Tensor, count: int) -> tuple[Sequence[Tensor], Tensor]:
     """Group indices by type. Returns each type's indices, and the permutation that undoes the grouping."""
     if types.is_cpu:  # NumPy sorts bytes by counting them
         order = torch.from_numpy(types.char().numpy().argsort(kind="stable"))
-    else:
-        order = types.argsort(stable=True)
+        sizes = torch.bincount(types, minlength=count)
+    else:  # where `bincount` would wait once more
+        ascending, order = types.int().sort(stable=True)
+        sizes = torch.searchsorted(
+            ascending, torch.arange(count + 1, dtype=torch.int32, device=types.device)
+        ).diff()
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-    return order.split(torch.bincount(types, minlength=count).tolist()), places
+    return order.split(sizes.tolist()), places
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class TypedRows(Tensors):
 
     def mapped(self, functions: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
         """Map each type's table to one width with that type's function, and return a row for each node."""
-        starts = torch.tensor([0, *map(len, self.tables)]).cumsum(0).to(self.index.device, non_blocking=True)
+        starts = moved(torch.tensor([0, *map(len, self.tables)]).cumsum(0), self.index.device)
         joined = torch.cat([function(table) for function, table in zip(functions, self.tables, strict=True)])
         return joined.index_select(0, starts[self.types.long()] + self.index)
 

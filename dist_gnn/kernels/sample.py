@@ -100,9 +100,8 @@ def _draw_torch(starts: Tensor, totals: Tensor, fanout: int, seed: int) -> Tenso
     slots = torch.arange(fanout, device=device)[:, None]
     tops = (totals - fanout).clamp_(min=0) + slots
     picks = torch.randint(2**62, tops.shape, generator=generator, device=device) % (tops + 1)
-    for slot in range(1, fanout):
-        taken = (picks[:slot] == picks[slot]).any(0)
-        picks[slot] = torch.where(taken, tops[slot], picks[slot])
+    for slot, (pick, top) in enumerate(zip(picks[1:], tops[1:], strict=True), 1):
+        torch.where((picks[:slot] == pick).any(0), top, pick, out=pick)
     return (picks + starts).T[(slots < totals).T]
 
 

@@ -39,5 +39,4 @@ class IdEmbeddings(nn.Module):
         self._read = []
         rows = torch.cat([self.vectors[:0, 0].long(), *(own for own, _ in pieces)])
         gradients = torch.cat([self.vectors[:0], *(own for _, own in pieces)])
-        is_moved = (rows > 0) & gradients.any(1)
-        return rows[is_moved], gradients[is_moved]
+        return rows, gradients

@@ -8,6 +8,8 @@
 h is (nodes, inputs) and h′ is (nodes, outputs).
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
@@ -15,6 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear, linear
+from dist_gnn.kernels.records import Tensors
 from dist_gnn.models.layer import Layer, Sent, Shape, State
 
 
@@ -35,6 +38,9 @@ class GraphSAGE(Layer):
         if self.aggregator == "lstm":
             self.lstm = nn.LSTM(inputs, width)
 
+    def prepare(self, block: Block, index: Tensor | None) -> "Sequences | None":
+        return Sequences.from_block(block) if self.aggregator == "lstm" else None
+
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         h = state["h"]
         if self.aggregator == "pool":
@@ -51,19 +57,33 @@ class GraphSAGE(Layer):
             return {"h": self.linear(block.own_and_mean(sent.message))}
         own = sent.kept["h"] if self.aggregator == "pool" else block.own(sent.message)
         if self.aggregator == "lstm":
-            others = last_output(self.lstm, block, sent.message)
+            others = (block.prepared or Sequences.from_block(block)).last_output(self.lstm, sent.message)
         else:
             others = block.max(sent.message)
         return {"h": self.linear(torch.cat([own, others], 1))}
 
 
-def last_output(lstm: nn.LSTM, block: Block, h: Tensor) -> Tensor:
-    out = h.new_zeros(block.size, lstm.hidden_size)
-    if len(block.indices) == 0:
-        return out
-    longest_first = block.counts.argsort(descending=True, stable=True)
-    steps = torch.arange(len(block.indices), device=h.device) - block.indptr[block.destinations]
-    by_step = (steps * block.size + longest_first.argsort()[block.destinations]).argsort()
-    packed = PackedSequence(h.index_select(0, block.indices[by_step]), torch.bincount(steps).cpu())
-    last = lstm(packed)[1][0][0]
-    return out.index_copy(0, longest_first[: len(last)], last.to(h.dtype))
+@dataclass(frozen=True)
+class Sequences(Tensors):
+    """Each destination's neighbours, packed for an LSTM."""
+
+    sources: Tensor  # step by step
+    sizes: list[int]  # of each step
+    longest_first: Tensor  # the destinations
+
+    @classmethod
+    def from_block(cls, block: Block) -> "Sequences":
+        longest_first = block.counts.argsort(descending=True, stable=True)
+        steps = (
+            torch.arange(len(block.indices), device=longest_first.device) - block.indptr[block.destinations]
+        )
+        by_step = (steps * block.size + longest_first.argsort()[block.destinations]).argsort()
+        ended = torch.bincount(block.counts.cpu()).cumsum(0)[:-1]
+        return cls(block.indices[by_step], (block.size - ended).tolist(), longest_first)
+
+    def last_output(self, lstm: nn.LSTM, h: Tensor) -> Tensor:
+        out = h.new_zeros(len(self.longest_first), lstm.hidden_size)
+        if not self.sizes:
+            return out
+        last = lstm(PackedSequence(h.index_select(0, self.sources), torch.tensor(self.sizes)))[1][0][0]
+        return out.index_copy(0, self.longest_first[: len(last)], last.to(h.dtype))

@@ -1,7 +1,7 @@
 """What a layer is."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -100,6 +100,13 @@ class Layer(nn.Module):
 
     def calibrate(self, spectrum: Spectrum) -> None:
         """Read what the layer needs from the training graph's spectrum. Called once, before training."""
+
+    def prepare(self, block: Block, index: Tensor | None) -> Any:
+        """Work on a block's structure alone, which `receive` finds in `block.prepared`.
+
+        Training does it while it prefetches. Elsewhere `block.prepared` is None, and `receive` calls this.
+        `index` is that of the layer's input, if the input is `TypedRows`.
+        """
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         """`hop` counts from 0 within this layer. `state` and `degrees` have a row per source.

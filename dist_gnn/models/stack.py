@@ -100,6 +100,22 @@ class Model(nn.Module):
         )
         self.tied_to_graph = any(layer.tied_to_graph for layer in layers)
 
+    def prepare(self, batch: MiniBatch) -> MiniBatch:
+        """Do ahead of a step all that reads a size back from a GPU, so that the step never waits for one."""
+        features = batch.features
+        if (
+            isinstance(features, NarrowRows)
+            and features.format.is_sparse
+            and (self._projects_first or self.type_maps)
+        ):
+            features = replace(features, known_entries=features.entries())
+        index = features.index if isinstance(features, TypedRows) and not self.type_maps else None
+        blocks = [
+            replace(block, prepared=self._hops[hop].layer.prepare(block, index if hop == 0 else None))
+            for hop, block in enumerate(batch.blocks, self.hops - len(batch.blocks))
+        ]
+        return replace(batch, blocks=blocks, features=features)
+
     def embedded(self, features: Any) -> Any:
         """The features, with each id's embedding in place of its row number."""
         if self.id_embeddings is None:

@@ -10,6 +10,7 @@ from dist_gnn.graph.clock import ByNode, Clock
 from dist_gnn.graph.extras import ExtraInputs, KnownLabels, NodeValues
 from dist_gnn.graph.history import History
 from dist_gnn.graph.hosting import HostedShard
+from dist_gnn.graph.local import shared
 from dist_gnn.graph.windows import Windows, stored_ledgers
 from dist_gnn.prediction.model_spec import ModelSpec
 from dist_gnn.store.key_index import key_index
@@ -49,7 +50,9 @@ def _extra_inputs(model_spec: ModelSpec, stored: StoredGraph, training: bool) ->
         labels=known_labels(task, stored) if config.label_inputs else None,
         ids=ids,
         id_rows=_id_rows(ids, stored),
-        hashes=node_hashes(stored) if training else None,
+        hashes=shared(node_hashes(stored))
+        if training and (config.label_inputs or model_spec.embedded_ids)
+        else None,
     )
 
 

@@ -113,11 +113,8 @@ class LinkPrediction(PairTraining):
 
     def training_loss(self, z: Tensor, examples: Examples | Slates) -> Tensor:
         if isinstance(examples, Examples):
-            if not self.objective.labels.directed:  # all are targets, and picking rows would stall a GPU
-                return super().training_loss(z, examples)
-            logits = self(z, examples).float()[examples.targets.sum(1) == 0]
             ends = z.unflatten(0, (len(examples), -1))[:, :2].unbind(1)
-            return self.objective.loss(logits, examples.targets) + self._reversal(*ends)
+            return super().training_loss(z, examples) + self._reversal(*ends)
         outputs, destinations, *of_shared = examples.split(z)
         vectors = self.as_source(outputs)
         sources = vectors.index_select(0, examples.rows)

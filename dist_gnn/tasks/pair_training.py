@@ -8,7 +8,7 @@ Edges with times need none of that: each is a target in every epoch, and sees on
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import ClassVar
 
 import numpy as np
@@ -87,6 +87,7 @@ class PairTraining(Task):
     def __init__(self, config: Config, labels: Labels, edge_encoder: Encoder | None = None) -> None:
         super().__init__(config, labels)
         self.pair_head = PairHead(self.width) if labels.scores_pairs else None
+        self._hashes: Callable[[torch.device], Tensor] | None = None  # of the one graph that it trains on
 
     @property
     def training_view(self) -> View:
@@ -140,11 +141,11 @@ class PairTraining(Task):
         if self.objective.labels.has_times:
             return super().epoch(stored, examples, epoch)
         salt = self.salt(epoch)
-        hashes = shared(node_hashes(stored))
+        hashes_on = self._hashes = self._hashes or cache(shared(node_hashes(stored)).to)
 
         def is_target(sources: Tensor, destinations: Tensor) -> Tensor:
-            of_pairs = hashes[sources.cpu()] + hashes[destinations.cpu()]
-            return scramble(of_pairs.to(sources.device) - salt) < int(TARGET_SHARE * 2**31)
+            hashes = hashes_on(sources.device)
+            return scramble(hashes[sources] + hashes[destinations] - salt) < int(TARGET_SHARE * 2**31)
 
         targets = examples[is_target(*examples.nodes.view(-1, 2).T)]
         return targets, replace(self.training_view, muted_edges=is_target, salt=salt)

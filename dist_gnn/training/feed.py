@@ -1,14 +1,14 @@
 """A worker's supply of mini-batches."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
 from dist_gnn.graph.hosting import HostedShard
-from dist_gnn.graph.prefetch import prefetched
-from dist_gnn.graph.sampler import MiniBatch, derive_seed
+from dist_gnn.graph.prefetch import Result, prefetched
+from dist_gnn.graph.sampler import MiniBatch, Sampler, derive_seed
 from dist_gnn.graph.worker import Group
 from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.slates import Slates
@@ -67,9 +67,7 @@ class Feed:
             return Step(batch, own.to(self._worker.device), schedule.size(step), seed)
 
         steps = range(schedule.steps)[first_step:stop]
-        return schedule, prefetched(
-            prepare, steps, self._worker.device, self._worker.machines > 1, lambda step: step.batch.size
-        )
+        return schedule, self._prefetched(prepare, steps, sampler, lambda step: step.batch.size)
 
     def validation(self, examples: Examples) -> Iterator[tuple[MiniBatch, Examples]]:
         """The validation batches, which are sampled with the same seed in every epoch."""
@@ -82,9 +80,13 @@ class Feed:
             return sampler.sample(own.nodes, seed, times=own.node_times), own.to(self._worker.device)
 
         starts = range(0, max(1, len(examples)), size)
-        return prefetched(
-            prepare, starts, self._worker.device, self._worker.machines > 1, lambda pair: pair[0].size
-        )
+        return self._prefetched(prepare, starts, sampler, lambda pair: pair[0].size)
+
+    def _prefetched(
+        self, prepare: Callable[[int], Result], items: range, sampler: Sampler, size: Callable[[Result], int]
+    ) -> Iterator[Result]:
+        on_gpu = sampler.graph.edges.device.type == "cuda"
+        return prefetched(prepare, items, self._worker.device, self._worker.machines > 1, size, on_gpu)
 
 
 class Stopwatch:

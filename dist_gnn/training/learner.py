@@ -1,75 +1,20 @@
 """The model and its optimiser, kept equal on all workers."""
 
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.worker import Group, Worker
-from dist_gnn.kernels.hardware import has_bf16
-from dist_gnn.models.embeddings import IdEmbeddings
+from dist_gnn.graph.worker import Worker
+from dist_gnn.kernels.hardware import has_bf16, tf32
 from dist_gnn.prediction.model_spec import Network
 from dist_gnn.tasks.task import Task
 from dist_gnn.training.feed import Step
+from dist_gnn.training.row_adam import RowAdam
 
 log = logging.getLogger("dist_gnn")
-
-_BETAS = (0.9, 0.999)
-_EPSILON = 1e-8
-
-
-def _sum_by_row(rows: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
-    rows, places = rows.unique(return_inverse=True)
-    return rows, gradients.new_zeros(len(rows), gradients.shape[1]).index_add_(0, places, gradients)
-
-
-class RowAdam:
-    """Sparse Adam for the id embeddings: a step updates only the rows that some worker read."""
-
-    def __init__(self, embeddings: IdEmbeddings, weight_decay: float, group: Group, averages: bool) -> None:
-        self._embeddings = embeddings
-        self._weight_decay = weight_decay
-        self._group = group
-        vectors = embeddings.vectors
-        self.state = {name: torch.zeros_like(vectors) for name in ("mean", "square")}
-        self.state["steps"] = torch.zeros_like(vectors[:, :1])  # each row has its own step count
-        if averages:  # a row's average is brought up to date only when the row changes
-            self.state["average"] = vectors.clone()
-            self.state["faded_then"] = torch.zeros_like(vectors[:, :1], dtype=torch.float64)
-            self.state["faded"] = vectors.new_zeros(
-                1, dtype=torch.float64
-            )  # the log of the product of all steps' decays
-
-    def average(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        """The moving average of these rows, for `train.averaging`."""
-        kept = (self.state["faded"] - self.state["faded_then"][rows]).exp().float()
-        return self._embeddings.vectors[rows].lerp(self.state["average"][rows], kept)
-
-    @torch.no_grad()
-    def step(self, lr: float, decay: float) -> None:
-        """`decay` is that of the moving average."""
-        vectors = self._embeddings.vectors
-        rows, gradients = _sum_by_row(*self._embeddings.take_gradients())
-        if self._group.size > 1:
-            pieces = self._group.gather((rows.cpu().numpy(), gradients.cpu().numpy()))
-            joined = (torch.cat(list(map(torch.from_numpy, own))) for own in zip(*pieces, strict=True))
-            rows, gradients = _sum_by_row(*(values.to(vectors.device) for values in joined))
-        if "average" in self.state:
-            self.state["average"].index_copy_(0, rows, self.average(rows))
-            self.state["faded_then"].index_copy_(0, rows, self.state["faded"].expand(len(rows), 1))
-            self.state["faded"] += math.log(max(decay, 1e-9))
-        gradients = gradients + self._weight_decay * vectors[rows]
-        mean = self.state["mean"][rows].lerp_(gradients, 1 - _BETAS[0])
-        square = self.state["square"][rows].lerp_(gradients.square(), 1 - _BETAS[1])
-        steps = self.state["steps"][rows] + 1
-        for name, values in {"mean": mean, "square": square, "steps": steps}.items():
-            self.state[name].index_copy_(0, rows, values)
-        spread = (square / (1 - _BETAS[1] ** steps)).sqrt_() + _EPSILON
-        vectors.index_add_(0, rows, mean / (1 - _BETAS[0] ** steps) / spread, alpha=-lr)
-
 
 _DECAY_TIMES_EXAMPLES = 0.1  # as under a fixed prior on the weights
 _MOST_DECAY = 5e-4
@@ -159,11 +104,11 @@ class Learner:
         self._network.train()
         self._buffer.zero_()
         if len(step.examples):
-            with torch.autocast(device.type, torch.bfloat16, enabled=self._bf16):
-                loss = self._network.task.training_loss(
-                    self._network.model(step.batch).outputs, step.examples
-                )
-            (loss / step.total).backward()
+            with tf32():
+                with torch.autocast(device.type, torch.bfloat16, enabled=self._bf16):
+                    outputs = self._network.model(step.batch).outputs
+                    loss = self._network.task.training_loss(outputs, step.examples)
+                (loss / step.total).backward()
             self._step_loss.copy_(loss.detach())
         self._votes.fill_(vote)
         self._worker.group.sum(self._buffer)
@@ -174,8 +119,9 @@ class Learner:
         decay = min(self._decay, 1 - 9 / (8 + self._steps))  # so the random first weights leave no trace
         if self._row_optimizer:
             self._row_optimizer.step(self._optimizer.param_groups[0]["lr"], decay)
-        for name, average in self._average.items():
-            average.lerp_(self._parameters[name].detach(), 1 - decay)
+        if self._average:
+            weights = [each.detach() for each in self._parameters.values()]
+            torch._foreach_lerp_(list(self._average.values()), weights, 1 - decay)
         self._loss += self._step_loss
         return vote if self._worker.group.size == 1 else self._vote_reader.any_voted()
 
@@ -186,6 +132,14 @@ class Learner:
             state = self._optimizer.state[parameter]
             for values in (parameter, state["exp_avg"], state["exp_avg_sq"]):
                 values.copy_(values.hardshrink(_NEGLIGIBLE))
+
+    def agree_on_buffers(self) -> None:
+        """Average the workers' buffers, such as BatchNorm's statistics. Every worker calls this."""
+        embeddings = self._network.model.id_embeddings
+        group = self._worker.group
+        for buffer in self._network.buffers() if group.size > 1 else ():
+            if embeddings is None or buffer is not embeddings.vectors:
+                buffer.copy_(group.sum(buffer.to(torch.float64, copy=True)) / group.size)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

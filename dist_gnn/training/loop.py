@@ -137,14 +137,18 @@ def _train_epoch(parts: Parts, progress: Progress, writer: RunWriter, checkpoint
         progress.step += 1
         announce(Advanced(f"epoch {progress.epoch}", progress.step, schedule.steps))
         if is_due and progress.step < schedule.steps:
-            _record_totals(parts, progress, stopwatch)
+            _settle(parts, progress, stopwatch)
             checkpoint()
-    _record_totals(parts, progress, stopwatch)
+    _settle(parts, progress, stopwatch)
     return schedule.total
 
 
-def _record_totals(parts: Parts, progress: Progress, stopwatch: Stopwatch) -> None:
-    """Add all workers' loss, seconds and fetched bytes since the last call to the epoch's sums."""
+def _settle(parts: Parts, progress: Progress, stopwatch: Stopwatch) -> None:
+    """Add all workers' loss, seconds and fetched bytes since the last call to the epoch's sums.
+
+    Afterwards all workers have the same model, so any of them may score or save it.
+    """
+    parts.learner.agree_on_buffers()
     progress.add(loss=parts.learner.take_loss(), **stopwatch.lap())
     progress.add(remote_bytes=parts.hosted.worker.group.total(parts.hosted.machines.traffic.take()))
 

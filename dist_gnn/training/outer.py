@@ -5,7 +5,7 @@ and kept beside the shard. Steps then sample only the inner hops, and read that 
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +17,7 @@ from dist_gnn.config import fanouts_for
 from dist_gnn.graph.graph import Graph
 from dist_gnn.graph.hosting import HostedShard
 from dist_gnn.graph.interface import FEATURES, NodeTable
-from dist_gnn.graph.sampler import Sampler
+from dist_gnn.graph.sampler import MiniBatch, Sampler
 from dist_gnn.models.aggregation import Aggregation
 from dist_gnn.prediction.layerwise import layerwise
 from dist_gnn.prediction.model_spec import Network
@@ -36,15 +36,22 @@ class Hops:
 
     fanouts: Sequence[int]
     table: NodeTable
-    reads_table: bool  # this and `reads_degrees` are passed to `Sampler`
-    reads_degrees: bool = True
+    reads_table: bool  # this and the next two are passed to `Sampler`
+    reads_degrees: bool
+    prepare: Callable[[MiniBatch], MiniBatch]
     row_format: RowFormat | None = None  # of a precomputed table
 
     def sampler(self, graph: Graph, labor: bool = False) -> Sampler:
         if self.row_format and self.row_format.is_narrow:
             graph = replace(graph, formats={self.table: self.row_format})
         return Sampler(
-            graph, self.fanouts, self.reads_table, labor, table=self.table, reads_degrees=self.reads_degrees
+            graph,
+            self.fanouts,
+            self.reads_table,
+            labor,
+            table=self.table,
+            reads_degrees=self.reads_degrees,
+            prepare=self.prepare,
         )
 
 
@@ -72,8 +79,9 @@ def sampled_hops(
         aggregation = Aggregation(model, network.task.config.model)
         if found := _precomputed(aggregation, hosted, view, stack):
             table, row_format = found
-            return Hops(inner, table, False, bool(inner) and not model.stack[1].reads_table, row_format)
-    return Hops(fanouts, FEATURES, model.reads_table, model.reads_degrees)
+            reads_degrees = bool(inner) and not model.stack[1].reads_table
+            return Hops(inner, table, False, reads_degrees, model.prepare, row_format)
+    return Hops(fanouts, FEATURES, model.reads_table, model.reads_degrees, model.prepare)
 
 
 def _precomputed(

@@ -107,7 +107,7 @@ def _feed(network: Network, hosted: HostedShard, model_spec: ModelSpec, stack: E
     seeds = torch.cat([examples.nodes for examples in train.values()])
     load = SamplingLoad(seeds, 1 / (schedule.steps * schedule.local_workers), training.fanouts)
     hosted = _for_sampling(hosted, config, training.table, load, stack)
-    if hosted.extras and hosted.placement:
+    if hosted.extras and hosted.placement and hosted.placement.edges:
         hosted = replace(hosted, extras=hosted.extras.to(hosted.placement.device))
     return Feed(task, hosted, train, training, scoring)
 

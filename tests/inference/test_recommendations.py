@@ -11,7 +11,7 @@ from dist_gnn.graph.worker import Worker
 from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.prediction import recommend
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.training.learner import RowAdam
+from dist_gnn.training.row_adam import RowAdam
 from tests.support.runs import mistake, predicted, train
 from tests.support.service import in_process
 

@@ -197,3 +197,20 @@ def test_draws_are_the_same_on_any_number_of_threads():
     alone = draws(1)
     assert all(map(torch.equal, alone, draws(6)))
     assert len({tuple(each[:20].tolist()) for each in alone}) == 70
+
+
+@pytest.mark.parametrize(("how", "dtype"), [("max", torch.float32), ("sum", torch.bfloat16)])
+def test_torchs_aggregation_makes_no_row_for_each_edge(monkeypatch, how, dtype):
+    monkeypatch.setenv("DIST_GNN_KERNELS", "torch")
+    x = torch.randn(50, 256, dtype=dtype, requires_grad=True)
+    indices = torch.randint(50, (5000,)).int()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        aggregate(torch.arange(0, 5001, 100).int(), indices, x, how).sum().backward()
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < len(indices) * x[0].nbytes / 4
+
+
+def test_the_gradient_of_a_hubs_row_survives_bf16(monkeypatch):
+    monkeypatch.setenv("DIST_GNN_KERNELS", "torch")
+    x = torch.ones(1, 4, dtype=torch.bfloat16, requires_grad=True)
+    aggregate(torch.arange(3001).int(), torch.zeros(3000).int(), x, "sum").sum().backward()
+    assert x.grad.tolist() == [pytest.approx([3000] * 4, rel=0.01)]

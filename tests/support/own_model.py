@@ -25,3 +25,11 @@ class Transposed(Sage):
     def __init__(self, inputs, outputs, config):
         super().__init__(inputs, outputs, config)
         self[0].fc_self.weight = torch.nn.Parameter(torch.randn(inputs, config.hidden).T)
+
+
+class Normalised(Sage):
+    """BatchNorm keeps statistics that no gradient carries between workers."""
+
+    def __init__(self, inputs, outputs, config):
+        super().__init__(inputs, outputs, config)
+        self[0].norm = torch.nn.BatchNorm1d(config.hidden)

@@ -1,7 +1,8 @@
 """A stand-in for a CUDA device, so that the GPU's code paths run where there is none.
 
 A tensor "on the GPU" is a CPU tensor whose storage carries a mark. It reports `cuda` as its device, and an
-operation that CUDA would refuse raises. Each place where the host would wait for the GPU is noted.
+operation that CUDA would refuse raises. Each launch, and each place where the host would wait for the GPU,
+is noted. Autograd's own launches are out of sight.
 
 This is not a GPU. It cannot show a race between streams, a fault in NCCL, in CUDA's sharing of memory
 or in DGL's CUDA kernels, fused Adam, CUDA's autocast rules, memory use or speed.
@@ -9,11 +10,14 @@ or in DGL's CUDA kernels, fused Adam, CUDA's autocast rules, memory use or speed
 
 import math
 import os
+import re
+import sys
 import tempfile
 import threading
 import traceback
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -31,6 +35,7 @@ _READS_BACK = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__"
 _READS_BACK |= {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 # CUDA lets these take host tensors beside device ones.
 _MAY_MIX = {"copy_", "lstm", "_has_compatible_shallow_copy_type", "__set__"}
+_fused = threading.local()  # Adam's many operations here are one launch on a GPU
 
 
 def _tensors(*values):
@@ -62,20 +67,31 @@ class _Stream:
         return self
 
 
+class Note(NamedTuple):
+    place: str  # "file:line operation"
+    is_prefetched: bool  # or else on the training thread
+
+
+def _note(notes, operation):
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if f"{os.sep}dist_gnn{os.sep}" in (file := frame.f_code.co_filename):
+            is_prefetched = threading.current_thread().name.startswith("prefetch")
+            return notes.append(Note(f"{Path(file).name}:{line} {operation}", is_prefetched))
+
+
 class SimulatedGpu:
     def __init__(self):
         self.device = torch.device("cuda", 0)
         self.has_links = True  # between its GPUs
-        self.waits = []  # "file:line operation", for each time that dist_gnn made the host wait
+        self.waits = []
+        self.launches = []  # operations that write on the GPU, uploads included
 
     def note_wait(self, operation):
-        ours = [
-            (frame.f_code.co_filename, line)
-            for frame, line in traceback.walk_stack(None)
-            if f"{os.sep}dist_gnn{os.sep}" in frame.f_code.co_filename
-        ]
-        if ours:
-            self.waits.append(f"{Path(ours[0][0]).name}:{ours[0][1]} {operation}")
+        _note(self.waits, operation)
+
+    def note_launch(self, operation):
+        if not getattr(_fused, "is_running", False):
+            _note(self.launches, operation)
 
     def set_device(self, device):
         self.device = device
@@ -107,6 +123,9 @@ class _Rules(TorchFunctionMode):
                 self._gpu.note_wait("copy")
         kwargs.pop("pin_memory", None)
         result = function(*args, **kwargs)
+        is_new = not all(map(_is_marked, _tensors(result))) and "empty" not in name
+        if on_gpu and (is_new or "out" in kwargs or re.search("[^_]_$|^__(i[a-z]+|setitem)__$", name)):
+            self._gpu.note_launch(name)
         if on_gpu and name not in ("copy_", "__setitem__"):
             for tensor in _tensors(result):
                 if not any(tensor is given for given in inputs):
@@ -135,7 +154,8 @@ class _Rules(TorchFunctionMode):
                 self._gpu.note_wait("copy")
             elif not to_gpu:
                 raise RuntimeError("A non-blocking copy to the host may be read before it has arrived.")
-        if to_gpu:
+        if to_gpu and not _is_marked(result):
+            self._gpu.note_launch(name)
             _mark(result)
         return result
 
@@ -214,6 +234,8 @@ def _replacements(gpu):
 
     def plain_adam(self, *args, **kwargs):
         adam(self, *args, **kwargs | {"fused": None, "foreach": False})
+        self.register_step_pre_hook(lambda *_: setattr(_fused, "is_running", True))
+        self.register_step_post_hook(lambda *_: setattr(_fused, "is_running", False))
 
     def run_under_rules(thread):
         with _Rules(gpu):

@@ -155,3 +155,11 @@ def test_a_layer_with_a_transposed_weight_trains_and_resumes(awkward, tmp_path):
     train(awkward.path, tmp_path / "run", model, {"train.epochs": 2})
     resumed, calm = (train(awkward.path, tmp_path / name, model) for name in ("run", "calm"))
     assert list(losses(resumed)) == list(losses(calm))
+
+
+def test_batch_norm_on_two_workers_scores_as_the_saved_model_does(generated, on_machines, tmp_path):
+    settings = {"model.name": "tests.support.own_model:Normalised", "train.epochs": 1}
+    with on_machines(1, 1):
+        result = train(generated / "graph", tmp_path, settings, {"train.batch_size": 512})
+    assert weights(tmp_path)["model.layers.0.module.norm.running_mean"].any()
+    assert dist_gnn.evaluate(tmp_path)["score"] == result["test"]

@@ -55,7 +55,7 @@ class Classes(Objective):
 
     def _weights_for(self, outputs: Tensor) -> Tensor | None:
         if self._weights is not None:
-            self._weights = self._weights.to(outputs.device)
+            self._weights = self._weights.to(outputs.device, non_blocking=outputs.is_cuda)
         return self._weights
 
     @classmethod

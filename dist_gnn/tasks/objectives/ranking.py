@@ -34,9 +34,12 @@ class Ranking(Objective):
         return name in _SAMPLED or cutoff_of(name) is not None
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """An example whose `targets` are not 0 adds nothing."""
         if self.config.train.link_loss == "ranking":
-            return -outputs.log_softmax(1)[:, 0].sum()
-        return (functional.softplus(-outputs[:, 0]) + functional.softplus(outputs[:, 1:]).mean(1)).sum()
+            losses = -outputs.log_softmax(1)[:, 0]
+        else:
+            losses = functional.softplus(-outputs[:, 0]) + functional.softplus(outputs[:, 1:]).mean(1)
+        return (losses * (targets.sum(1) == 0)).sum()
 
     def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
         true = outputs[:, :1]
