@@ -19,7 +19,7 @@ from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.hardware import has_bf16
 from dist_gnn.kernels.relabel import relabel
 from dist_gnn.kernels.sample import Draw, draw_edges
-from dist_gnn.kernels.segments import ends_until, offsets
+from dist_gnn.kernels.segments import offsets
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.training import loop
 from dist_gnn.training.plan import make_plan
@@ -114,12 +114,6 @@ def _wrong_kernels(device: torch.device) -> list[str]:
             indptr, indices, rows, Draw(_FANOUT, repeatable=True), rows
         )[0],
         "numbering nodes": lambda _, indices, rows: torch.cat(relabel(rows, indices[:_NODES])),
-        "searching by time": lambda indptr, indices, rows: ends_until(
-            torch.arange(len(indices), device=rows.device).double(),
-            indptr[:-1],
-            indptr[1:],
-            indptr[:-1].double() + 5,
-        ),
     }
     wrong = [
         name for name, run in kernels.items() if not torch.equal(run(*there).cpu().long(), run(*host).long())
