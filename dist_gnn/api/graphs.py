@@ -279,15 +279,58 @@ def labels(
     return describe_labels(stored)
 
 
-def from_dgl(graph: Any) -> tuple[Any, Any]:
-    """The `nodes` and `edges` of a DGL graph, for `partition`: two tables, or a schema's two sections."""
+def from_dgl(
+    graph: Any,
+    *,
+    features: Sequence[str] | str | None = None,
+    label: str | None = None,
+    time: str | None = None,
+    edge_features: Sequence[str] | str | None = None,
+    edge_label: str | None = None,
+    edge_time: str | None = None,
+    weight: str | None = None,
+    relation: str | None = None,
+    train: str | None = None,
+    val: str | None = None,
+    test: str | None = None,
+    exclude: Sequence[str] | str = (),
+) -> tuple[Any, Any]:
+    """The `nodes` and `edges` of a DGL graph, for `partition`: two tables, or a schema's two sections.
+
+    Tensors with the usual names are read. The arguments name others, and a warning names those left over.
+    """
+    names = dict(locals())
+
     from dist_gnn.tables.libraries import dgl_tables
+    from dist_gnn.tables.tensors import reading_tensors
 
-    return dgl_tables(graph)
+    del names["graph"]
+    with reading_tensors(names) as reader:
+        return dgl_tables(graph, reader)
 
 
-def from_pyg(data: Any) -> tuple[Any, Any]:
-    """The same, of a PyTorch Geometric `Data` or `HeteroData`."""
+def from_pyg(
+    data: Any,
+    *,
+    features: Sequence[str] | str | None = None,
+    label: str | None = None,
+    time: str | None = None,
+    edge_features: Sequence[str] | str | None = None,
+    edge_label: str | None = None,
+    edge_time: str | None = None,
+    weight: str | None = None,
+    relation: str | None = None,
+    train: str | None = None,
+    val: str | None = None,
+    test: str | None = None,
+    exclude: Sequence[str] | str = (),
+) -> tuple[Any, Any]:
+    """The same, of a PyTorch Geometric `Data`, `HeteroData` or `TemporalData`."""
+    names = dict(locals())
+
     from dist_gnn.tables.libraries import pyg_tables
+    from dist_gnn.tables.tensors import reading_tensors
 
-    return pyg_tables(data)
+    del names["data"]
+    with reading_tensors(names) as reader:
+        return pyg_tables(data, reader)

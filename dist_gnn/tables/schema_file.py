@@ -1,11 +1,13 @@
 """A graph's tables and what their columns mean. `partition`'s flags are the schema of a plain graph."""
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, get_args
 
+import pyarrow as pa
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from dist_gnn.config import parse_yaml
 from dist_gnn.errors import UserError, shown, suggestion
@@ -14,6 +16,7 @@ from dist_gnn.tables.schema import Direction, plain
 
 MAX_TYPES = 100
 MAX_RELATIONS = 1000
+_OWN_KEYS = b"dist_gnn.schema"  # in an Arrow table's metadata
 _OTHER_NAMES = {  # synonyms of keys, for suggestions that similar spelling would not find
     **dict.fromkeys(["file", "path", "files"], "table"),
     **dict.fromkeys(["key", "primary_key", "id_column"], "id"),
@@ -37,6 +40,11 @@ def joined_names(given: Any) -> Any:
     return ",".join(map(str, given)) if isinstance(given, list | tuple) else given
 
 
+def with_schema_keys(table: pa.Table, keys: Mapping[str, str]) -> pa.Table:
+    """A table that brings some keys of its schema along. The user's own keys and flags win."""
+    return table.replace_schema_metadata({_OWN_KEYS: json.dumps(keys)})
+
+
 Names = Annotated[list[str], BeforeValidator(_names)]
 
 
@@ -55,6 +63,20 @@ class TableSchema(_Section):
     exclude: Names = []
     categorical: Names = []
     text: Names = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_keys_of_table(cls, given: Any) -> Any:
+        table = given.get("table") if isinstance(given, Mapping) else None
+        if not isinstance(table, pa.Table):
+            return given
+        keys = json.loads((table.schema.metadata or {}).get(_OWN_KEYS, "{}"))
+        columns = set(table.column_names) - set(_names(given.get("exclude")) or ())
+        return dict(given) | {
+            key: value
+            for key, value in keys.items()
+            if key in cls.model_fields and given.get(key) is None and (key == "direction" or value in columns)
+        }
 
     @property
     def has_rows(self) -> bool:
