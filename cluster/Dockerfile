@@ -8,7 +8,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE /opt/dist-gnn/
 RUN pip install --no-cache-dir -c /opt/dist-gnn/constraints.txt torch --index-url https://download.pytorch.org/whl/cpu
 COPY dist_gnn /opt/dist-gnn/dist_gnn
 COPY configs /opt/dist-gnn/configs
-RUN pip install --no-cache-dir -c /opt/dist-gnn/constraints.txt '/opt/dist-gnn[cloud,text]'
+RUN pip install --no-cache-dir -c /opt/dist-gnn/constraints.txt '/opt/dist-gnn[cloud,delta,iceberg,index,postgres,text]'
 
 # The launcher mounts the token under HOME. Only the id of the machines' SSH user may read it.
 ARG USER_ID=1000

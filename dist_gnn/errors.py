@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
-_SECRETS = re.compile(r"(?<=://)[^/@:\s]*:[^@\s?]*@|(?<=[?&]sig=)[^&\s]*|(?<=password=)[^&\s]*")
+_SECRETS = re.compile(
+    r"(?<=://)[^/@:\s]*:[^@\s?]*@|(?<=[?&]sig=)[^&\s]*|(?<=password=)[^&\s]*|(?<=_secret=)[^&\s]*"
+)
 _LONGEST_VALUE = 80
 
 

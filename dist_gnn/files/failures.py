@@ -45,7 +45,8 @@ def retried(action: str, where: object, call: Callable[[], T]) -> T:
             try:
                 return call()
             except OSError as error:
-                if not _TRANSIENT.search(str(error)):
+                # NFS reports a stale handle when another machine has just replaced the file.
+                if error.errno != errno.ESTALE and not _TRANSIENT.search(str(error)):
                     raise
                 waited = time.monotonic() - started
                 if waited >= retry_seconds():

@@ -148,8 +148,10 @@ class Location:
         if self.is_local:
             return fs.LocalFileSystem(), self.uri
         parts = urlsplit(self.uri)
-        system, root = _remote(parts._replace(path="/").geturl())
-        return system, root.rstrip("/") + unquote(parts.path).rstrip("/")
+        # A URI of Azure may name its container in the path, and Arrow opens none without it.
+        head = "/".join(parts.path.split("/")[:2]) if parts.scheme in ("abfs", "abfss") else ""
+        system, root = _remote(parts._replace(path=head or "/").geturl())
+        return system, root.rstrip("/") + unquote(parts.path.removeprefix(head)).rstrip("/")
 
     @property
     def name(self) -> str:
@@ -185,8 +187,11 @@ class Location:
         return file if self.is_local else pa.PythonFile(_RemoteFile(file, self), "r")
 
     def read(self) -> bytes:
-        with self.open() as file, reporting("read", self):
-            return file.read()
+        def attempt() -> bytes:
+            with self.open() as file:
+                return file.read()
+
+        return retried("read", self, attempt)
 
     def read_if_there(self) -> bytes | None:
         """The content of a small file, or None if it is missing. Others may replace the file meanwhile."""
@@ -222,6 +227,14 @@ class Location:
         from dist_gnn.files.object_store import ObjectStore
 
         return ObjectStore(self.uri, getattr(self.opened[0], "region", None))
+
+    def storage_options(self) -> tuple[str, dict[str, str]]:
+        """A plain URI, and its keys, endpoint and region as options, for `deltalake`."""
+        from dist_gnn.files.object_store import storage_options
+
+        if self.is_local:
+            return self.uri, {}
+        return storage_options(self.uri, getattr(self.opened[0], "region", None))
 
     @contextmanager
     def _draft(self) -> Iterator[Path]:
@@ -283,7 +296,7 @@ class Location:
 
     def _make_parent(self) -> None:
         system, path = self.opened
-        if system.type_name not in ("s3", "gcs"):  # object stores need no folders
+        if system.type_name not in ("s3", "gcs", "abfs"):  # object stores need no folders
             system.create_dir(path.rpartition("/")[0])
 
     def write(self, data: bytes) -> None:

@@ -1,73 +1,134 @@
 """What Arrow cannot ask of an object store: a conditional write, and a delete that touches nothing else."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode, urlsplit
 
 import obstore
 from obstore import exceptions
-from obstore.store import GCSStore, S3Store, from_url
+from obstore.store import from_url
 
 from dist_gnn.errors import Outage, UserError, without_secrets
 from dist_gnn.files.failures import retry_seconds
 
+_AZURE = ("abfs", "abfss")
+_GOOGLE_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 
-def _s3_credentials(key: str | None, secret: str | None) -> dict[str, Any]:
-    """The URI's credentials, or else those that AWS's default chain finds. obstore alone skips ~/.aws."""
-    if key and secret:
-        return {"access_key_id": unquote(key), "secret_access_key": unquote(secret)}
-    from botocore.session import Session
-    from obstore.auth.boto3 import Boto3CredentialProvider
 
-    session = Session()
-    if session.get_credentials() is None:
-        return {"skip_signature": True}
-    return {"credential_provider": Boto3CredentialProvider(session, ttl=timedelta(minutes=10))}
+def _azure_address(parts: SplitResult, query: Mapping[str, str]) -> tuple[str, str, dict[str, str]]:
+    path = unquote(parts.path)
+    host = parts.netloc.rpartition("@")[2]
+    name, _, domain = host.partition(".")
+    if domain == "blob.core.windows.net":  # account.blob.…/container/path
+        account, authority = name, f".{domain}"
+    elif domain == "dfs.core.windows.net":  # container@account.dfs.…/path
+        account, authority, path = name, ".blob.core.windows.net", f"{parts.username}{path}"
+    elif domain or parts.port:  # account@host/container/path
+        account, authority = parts.username or "", host
+    else:  # account@container/path
+        account, authority, path = parts.username or "", ".blob.core.windows.net", host + path
+    authority = query.get("blob_storage_authority", authority)
+    scheme = "http" if query.get("enable_tls", "true").lower() in ("false", "0") else "https"
+    server = account + authority if authority.startswith(".") else f"{authority}/{account}"
+    options = {"account_name": account, "endpoint": f"{scheme}://{server}"}
+    options |= {key: query[key] for key in ("tenant_id", "client_id", "client_secret") if key in query}
+    if "sig" in query:
+        options["sas_key"] = urlencode({key: value for key, value in query.items() if key.startswith("s")})
+    if query.get("credential_kind") == "anonymous":
+        options["skip_signature"] = "true"
+    if query.get("credential_kind") == "cli":
+        options["use_azure_cli"] = "true"
+    container, _, path = path.strip("/").partition("/")
+    return f"az://{container}", path, options
+
+
+def _address(uri: str, region: str | None) -> tuple[str, str, dict[str, str]]:
+    """The bucket, the path and the options that a URI gives, in the form that `pyarrow.fs` takes."""
+    parts = urlsplit(uri)
+    query = dict(parse_qsl(parts.query))
+    if parts.scheme in _AZURE:
+        return _azure_address(parts, query)
+    scheme = "gs" if parts.scheme == "gcs" else parts.scheme
+    options = {"region": region or "us-east-1"} if scheme == "s3" else {}
+    if endpoint := query.get("endpoint_override"):
+        endpoint = endpoint if "://" in endpoint else f"{query.get('scheme', 'https')}://{endpoint}"
+        options["endpoint" if scheme == "s3" else "base_url"] = endpoint
+    if scheme == "s3" and parts.username and parts.password:
+        options |= {"access_key_id": unquote(parts.username), "secret_access_key": unquote(parts.password)}
+    if scheme == "gs" and parts.username == "anonymous":
+        options["skip_signature"] = "true"
+    return f"{scheme}://{parts.netloc.rpartition('@')[2]}", unquote(parts.path).strip("/"), options
+
+
+def _credential_provider(bucket: str, options: Mapping[str, str]) -> Callable[[], Any] | None:
+    """The vendor's own chain of credentials. obstore alone skips ~/.aws, and Google's federated ones."""
+    if bucket.startswith("s3:") and "access_key_id" not in options:
+        from botocore.session import Session
+        from obstore.auth.boto3 import Boto3CredentialProvider
+
+        session = Session()
+        return (
+            Boto3CredentialProvider(session, ttl=timedelta(minutes=10)) if session.get_credentials() else None
+        )
+    if bucket.startswith("gs:") and "skip_signature" in options:  # a write would still fetch a token
+        return lambda: {"token": "anonymous", "expires_at": None}
+    if bucket.startswith("gs:"):
+        import google.auth
+        from google.auth.exceptions import GoogleAuthError, TransportError
+        from obstore.auth.google import GoogleCredentialProvider
+
+        try:
+            provider = GoogleCredentialProvider(google.auth.default(_GOOGLE_SCOPES)[0])
+            provider()  # later, obstore would report a refusal as an outage
+        except TransportError as error:
+            raise Outage(f"Could not fetch Google's credentials for {bucket}: {error}") from None
+        except GoogleAuthError as error:
+            raise UserError(f"Google's credentials for {bucket} do not work: {error}") from None
+        return provider
+    return None
 
 
 @lru_cache
-def _bucket(root: str, region: str | None, seconds: float) -> Any:
-    """The obstore bucket for a URI in the form that `pyarrow.fs` takes."""
-    parts = urlsplit(root)
-    query = dict(parse_qsl(parts.query))
-    settings: dict[str, Any] = {
-        "client_options": {"allow_http": True},
-        "retry_config": {"max_retries": 1000, "retry_timeout": timedelta(seconds=seconds)},
-    }
-    if endpoint := query.get("endpoint_override"):
-        endpoint = endpoint if "://" in endpoint else f"{query.get('scheme', 'https')}://{endpoint}"
-        settings["endpoint" if parts.scheme == "s3" else "base_url"] = endpoint
-    name = parts.netloc.rpartition("@")[2]
-    if parts.scheme == "s3":
-        credentials = _s3_credentials(parts.username, parts.password)
-        return S3Store(name, region=region or "us-east-1", **credentials, **settings)
-    if parts.scheme in ("gs", "gcs"):
-        if parts.username == "anonymous":  # with `skip_signature`, a write would still fetch a token
-            settings["credential_provider"] = lambda: {"token": "anonymous", "expires_at": None}
-        return GCSStore(name, **settings)
-    return from_url(root, **settings)
+def _bucket(bucket: str, options: tuple[tuple[str, str], ...], seconds: float) -> Any:
+    settings: dict[str, Any] = dict(options)
+    if provider := _credential_provider(bucket, settings):
+        settings.pop("skip_signature", None)
+        settings["credential_provider"] = provider
+    elif bucket.startswith("s3:") and "access_key_id" not in settings:
+        settings["skip_signature"] = True
+    retry_config: Any = {"max_retries": 1000, "retry_timeout": timedelta(seconds=seconds)}
+    return from_url(bucket, client_options={"allow_http": True}, retry_config=retry_config, **settings)
+
+
+def storage_options(uri: str, region: str | None) -> tuple[str, dict[str, str]]:
+    """A plain URI and its options, for libraries that are built on the same Rust crate as obstore."""
+    bucket, path, options = _address(uri, region)
+    if bucket.startswith("s3:") and "access_key_id" not in options:
+        provider = _credential_provider(bucket, options)
+        found = provider() if provider else {"skip_signature": "true"}
+        options |= {key: value for key, value in found.items() if isinstance(value, str)}
+    return f"{bucket}/{quote(path)}", options | {"allow_http": "true"}
 
 
 class ObjectStore:
     """The objects in one folder."""
 
     def __init__(self, folder: str, region: str | None) -> None:
-        parts = urlsplit(folder)
         self._folder = without_secrets(folder)
-        self._prefix = unquote(parts.path).strip("/")
+        bucket, self._prefix, options = _address(folder, region)
         try:
-            self._bucket = _bucket(parts._replace(path="").geturl(), region, retry_seconds())
+            self._bucket = _bucket(bucket, tuple(options.items()), retry_seconds())
         except exceptions.BaseError as error:
             raise self._unsafe(str(error).splitlines()[0]) from None
 
     def _unsafe(self, why: str) -> UserError:
         return UserError(
             f"Cannot write safely to {self._folder}: {why}. Two commands could then destroy each other's "
-            "work. Use a disk, or a store that honours conditional writes, as S3 and GCS do."
+            "work. Use a disk, or a store that honours conditional writes, as S3, GCS and Azure do."
         )
 
     def _key(self, name: str) -> str:

@@ -19,6 +19,7 @@ from typing import TypeVar
 
 from dist_gnn.errors import Conflict, Outage, UserError
 from dist_gnn.files.location import Location
+from dist_gnn.files.mounts import refuse_mounted_bucket
 
 T = TypeVar("T")
 
@@ -58,9 +59,11 @@ class Snapshot:
         return re.search(rf"\b{self._mark}[0-9a-f]{{8}}\b", name) is not None
 
     def check_store(self) -> None:
-        """Refuse an object store on which a commit would not be safe."""
+        """Refuse a place in which a commit would not be safe."""
+        if self.folder.is_local:
+            return refuse_mounted_bucket(self.folder.uri)
         bucket = re.sub(r"(://[^/?]*)[^?]*", r"\1", self.folder.uri)
-        if not self.folder.is_local and bucket not in _checked_stores:
+        if bucket not in _checked_stores:
             self.folder.store.check_conditions(f".probe-{self.tag()}")
             _checked_stores.add(bucket)
 

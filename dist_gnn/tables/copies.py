@@ -13,10 +13,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dist_gnn.errors import without_secrets
+from dist_gnn.errors import UserError, without_secrets
 from dist_gnn.files import Location
-from dist_gnn.tables.lakes import lake_reader
-from dist_gnn.tables.pieces import Copy, Piece, parquet_piece
+from dist_gnn.tables.database import connect
+from dist_gnn.tables.lakes import lake_at, with_empty_first
+from dist_gnn.tables.pieces import ROW_NUMBER, Copy, Piece, parquet_piece
 from dist_gnn.tables.schema_file import SchemaFile
 from dist_gnn.tables.sql import Database, open_database, reading
 
@@ -46,6 +47,27 @@ def copy_of_query(database: Database, name: str, sql: str, folder: Location, sta
     return Copy(list(map(untyped, copy.pieces)))
 
 
+def _sorted(batches: Iterator[pa.RecordBatch], staging: Path, memory: int) -> Iterator[pa.RecordBatch]:
+    schema = next(batches).schema
+    with connect(staging, memory) as database:
+        rows = database.from_arrow(pa.RecordBatchReader.from_batches(schema, batches)).order("ALL")
+        yield from with_empty_first(rows.to_arrow_reader(1 << 14).cast(schema))
+
+
+def _refuse_references(schema: SchemaFile, name: str) -> None:
+    """For a type whose rows are numbered but have no order. No other table can know their numbers."""
+    keys = [f"nodes.{other}.links" for other, own in schema.nodes.items() if name in own.links.values()]
+    for other, own in schema.edges.items():
+        for end in (own.src, own.dst):
+            if end is None or name in (end.values() if isinstance(end, dict) else [end]):
+                keys.append(f"edges.{other}")
+    if keys:
+        raise UserError(
+            f"The ids of {name} are {ROW_NUMBER}, but its table has no order of rows, so the numbers in "
+            f"{keys[0]} would name the wrong ones. Give it a column of ids, or use `sql` with ORDER BY."
+        )
+
+
 @contextmanager
 def copied(
     schema: SchemaFile, staging: Path, memory: int, shared: Location | None = None
@@ -61,23 +83,34 @@ def copied(
                 return stack.enter_context(open_database(schema.database, schema.folder, staging, memory))
 
             @cache
-            def table_of(key: str, table: str | None, sql: str | None) -> Copy | str | None:
-                read = None if sql or schema.is_in_database(table) else lake_reader(str(table))
-                if not (read or sql or schema.is_in_database(table)):
+            def table_of(
+                key: str, table: str | None, sql: str | None, numbered: str | None
+            ) -> Copy | str | None:
+                """`numbered` names the type whose ids count the rows. Rows without an order get one."""
+                lake = None if sql or schema.is_in_database(table) else lake_at(str(table))
+                if not (lake or sql or schema.is_in_database(table)):
                     return table
                 if shared:
                     cleanup.callback(folder.remove)
-                if read:
-                    return copy_of(without_secrets(str(table)), read(), folder, staging)
+                if lake:
+                    batches = lake.batches()
+                    if numbered and lake.is_delta:
+                        _refuse_references(schema, numbered)
+                        batches = _sorted(batches, staging, memory)
+                    return copy_of(without_secrets(str(table)), batches, folder, staging)
                 source = database()
                 with reading(key or f"The table {table!r}"):
                     query = sql or source.whole_table(str(table))
+                    if numbered and (in_order := source.in_order(query)) != query:
+                        _refuse_references(schema, numbered)
+                        query = in_order
                     return copy_of_query(source, key or f"{table} in {source.name}", query, folder, staging)
 
             for section, tables in sections.items():
                 for name, own in tables.items():
                     if own.sql or isinstance(own.table, str | os.PathLike):
                         key = f"{section}.{name}.sql" if own.sql else ""
-                        table = table_of(key, own.table and str(own.table), own.sql)
+                        numbered = name if section == "nodes" and own.id == ROW_NUMBER else None
+                        table = table_of(key, own.table and str(own.table), own.sql, numbered)
                         tables[name] = own.model_copy(update={"table": table})
         yield schema.model_copy(update=sections)

@@ -26,7 +26,7 @@ from dist_gnn.tables.header import LINES_SEARCHED, Layout
 
 # Both count characters.
 _BLOCK = 8 << 20
-_LONGEST_ROW = 16 << 20
+LONGEST_ROW = 16 << 20
 _COMPRESSIONS = {"gzip": rb"\x1f\x8b", "bz2": rb"BZh\d1AY", "zstd": rb"\x28\xb5\x2f\xfd"}
 _QUOTED = r'"(?:[^"]++|"")*+"'
 _QUOTED_BY_SPARK = r'"(?:[^"\\]++|\\[\s\S])*+"'
@@ -66,7 +66,7 @@ def first_lines(file: Location) -> list[str]:
     with _opened(file) as text:
         lines: list[str] = []
         size = 0
-        while len(lines) < LINES_SEARCHED and size < _LONGEST_ROW and (line := text.readline(_LONGEST_ROW)):
+        while len(lines) < LINES_SEARCHED and size < LONGEST_ROW and (line := text.readline(LONGEST_ROW)):
             lines.append(line)
             size += len(line)
         return lines
@@ -117,7 +117,7 @@ def is_quoted(file: Location, layout: Layout) -> bool:
     with _opened(file) as source:
         for _ in range(layout.skip):
             source.readline()
-        while text := source.read(_BLOCK) + source.readline(_LONGEST_ROW):
+        while text := source.read(_BLOCK) + source.readline(LONGEST_ROW):
             for line in text.split("\n") if '"' in text else ():
                 if '"' in line and line.count("\t") != len(layout.names) - 1:
                     return True
@@ -134,12 +134,12 @@ def _blocks(file: Location, layout: Layout) -> Iterator[tuple[int, str]]:
             source.readline()
         line = layout.skip + 1
         left = ""
-        while text := left + (fresh := source.read(_BLOCK) + source.readline(_LONGEST_ROW)):
+        while text := left + (fresh := source.read(_BLOCK) + source.readline(LONGEST_ROW)):
             if not text.endswith("\n"):
                 if source.read(1):
                     place = line + text.count("\n")
                     raise UserError(
-                        f"{file}, line {place} is over {_LONGEST_ROW >> 20} MB. Save it as Parquet."
+                        f"{file}, line {place} is over {LONGEST_ROW >> 20} MB. Save it as Parquet."
                     )
                 text += "\n"
             end, is_standard = (
@@ -150,7 +150,7 @@ def _blocks(file: Location, layout: Layout) -> Iterator[tuple[int, str]]:
                 end, is_standard = quoting.whole_rows(text)
             if end:
                 yield line, text[:end] if is_standard else quoting.standard(text[:end])
-            elif not fresh or len(text) > _LONGEST_ROW:
+            elif not fresh or len(text) > LONGEST_ROW:
                 raise UserError(
                     f"{file}, line {line} has a quote that is not closed at the end of its cell: "
                     f"{shown(text[: text.index(chr(10))])}. Mend it: a quote inside a quoted cell is doubled."

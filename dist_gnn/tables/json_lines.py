@@ -5,6 +5,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,18 @@ import pyarrow as pa
 
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
+from dist_gnn.tables.delimited import LONGEST_ROW
 
 _NAME = re.compile(r"(?i)\.(jsonl|ndjson|json)(\.gz|\.bz2|\.zst)?$")
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]")
 _BATCH_BYTES = 4 << 20
 _TYPES = {
     "int": pa.int64(),
     "float": pa.float64(),
     "float int": pa.float64(),
+    "float long": pa.float64(),
+    "float int long": pa.float64(),
     "bool": pa.bool_(),
     "": pa.null(),
 }
@@ -32,17 +37,26 @@ def is_json_lines(file: Location) -> bool:
 def _batches(file: Location) -> Iterator[list[dict[str, Any]]]:
     compression = _COMPRESSIONS.get(Path(file.name).suffix.lower())
     number = 0
+    size = 0
+    rows = []
     with io.BufferedReader(pa.input_stream(file.open(), compression)) as stream:
         try:
-            while lines := stream.readlines(_BATCH_BYTES):
-                rows = []
-                for line in lines:
-                    number += 1
-                    if line.strip():
-                        rows.append(json.loads(line))
-                        if not isinstance(rows[-1], dict):
-                            raise ValueError("it is no object")
-                yield rows
+            for number, line in enumerate(iter(partial(stream.readline, LONGEST_ROW + 1), b""), 1):
+                if len(line) > LONGEST_ROW:
+                    raise UserError(
+                        f"{file}, line {number} is over {LONGEST_ROW >> 20} MB. "
+                        "Write one object on each line, or save the table as Parquet."
+                    )
+                if line.strip():
+                    rows.append(json.loads(line))
+                    if not isinstance(rows[-1], dict):
+                        raise ValueError("it is no object")
+                    if _SURROGATE.search(line):
+                        json.dumps(rows[-1], ensure_ascii=False).encode()  # fails on half a character
+                if (size := size + len(line)) >= _BATCH_BYTES:
+                    yield rows
+                    rows, size = [], 0
+            yield rows
         except (ValueError, OSError, RecursionError) as error:
             raise UserError(
                 f"{file}, line {number}, is not JSON Lines ({getattr(error, 'msg', error)}). "
@@ -51,7 +65,9 @@ def _batches(file: Location) -> Iterator[list[dict[str, Any]]]:
 
 
 def _kind(value: Any) -> str:
-    return "str" if type(value) is int and abs(value) >= 2**63 else type(value).__name__
+    if type(value) is int and abs(value) >= 2**63:
+        return "long" if abs(value) < 1e308 else "str"
+    return type(value).__name__
 
 
 def _type_of(kinds: set[str]) -> pa.DataType:
@@ -81,6 +97,8 @@ def _typed(value: Any, kind: pa.DataType) -> Any:
         return None
     if pa.types.is_list(kind):
         return [_typed(item, kind.value_type) for item in value]
+    if kind == pa.float64():  # Arrow refuses to round a large integer
+        return float(value)
     return json.dumps(value) if kind == pa.string() and not isinstance(value, str) else value
 
 
@@ -91,6 +109,6 @@ def read_json(file: Location, schema: pa.Schema, places: list[int]) -> Iterator[
             values = [row.get(field.name) for row in rows]
             try:
                 columns.append(pa.array(values, field.type))
-            except (pa.ArrowException, TypeError):
+            except (pa.ArrowException, TypeError, OverflowError):
                 columns.append(pa.array([_typed(value, field.type) for value in values], field.type))
         yield columns

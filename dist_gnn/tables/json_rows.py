@@ -47,6 +47,8 @@ def as_array(values: list[Any], is_number: bool) -> pa.Array:
     kinds = {type(value) for value in values if value is not None}
     if len(kinds) <= 1 or (is_number and kinds == {int, float}):
         with suppress(pa.ArrowException, OverflowError, TypeError, ValueError):
+            if kinds == {int, float}:  # Arrow refuses to round a large integer
+                return pa.array([value if value is None else float(value) for value in values], pa.float64())
             return pa.array(values, _TYPES.get(kinds.pop()) if len(kinds) == 1 else None)
     return pa.array([_as_text(value, is_number) for value in values], pa.string())
 

@@ -1,13 +1,12 @@
 """Keys of several columns, and cells that hold a list of keys."""
 
-import json
 import re
 from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.tables.values import as_integers, as_keys, decoded, is_list, is_text, without_nulls
+from dist_gnn.tables.values import as_integers, as_keys, decoded, is_list, is_text, unquoted, without_nulls
 
 _LIST = r"""^(\[(\d+|'.*'|".*"|[^\]]*,.*)?\]|\{.*\})$"""  # as JSON, Python and PostgreSQL write them
 _GUID = r"^\{[0-9a-fA-F-]{36}\}$"
@@ -35,7 +34,7 @@ def joined_key(parts: Sequence[pa.Array]) -> pa.Array:
 
 def _items(cell: str) -> list[str]:
     found = _ITEM.findall(cell[1:-1])
-    return [json.loads(quoted, strict=False) if quoted else single or bare for quoted, single, bare in found]
+    return [unquoted(quoted) if quoted else single or bare for quoted, single, bare in found]
 
 
 def as_key_lists(column: pa.Array) -> pa.Array | None:

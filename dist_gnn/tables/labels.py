@@ -26,6 +26,7 @@ from dist_gnn.tables.values import (
     is_list,
     is_text,
     twin_warnings,
+    unquoted,
     without_nulls,
 )
 
@@ -46,7 +47,7 @@ def label_text(column: pa.Array) -> pa.Array:
 def _parse_list(label: str) -> list[str]:
     if not label.startswith("["):
         return [label]
-    return [json.loads(quoted) if quoted else single or bare for quoted, single, bare in _ITEM.findall(label)]
+    return [unquoted(quoted) if quoted else single or bare for quoted, single, bare in _ITEM.findall(label)]
 
 
 def _as_lists(text: pa.Array) -> pa.Array:

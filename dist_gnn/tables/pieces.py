@@ -19,7 +19,7 @@ from dist_gnn.files import Location
 from dist_gnn.tables.delimited import first_lines, is_quoted, read_cells
 from dist_gnn.tables.header import find_layout
 from dist_gnn.tables.json_lines import is_json_lines, json_schema, read_json
-from dist_gnn.tables.lakes import lake_reader
+from dist_gnn.tables.lakes import Lake, lake_at
 from dist_gnn.tables.schema import plain
 
 # Columns that are used only when asked for.
@@ -132,7 +132,7 @@ def data_files(source: str) -> dict[str, Location]:
     """The data files at a path, by relative name. Names that begin with _ or a dot are skipped."""
     root = Location(source)
     pattern = []
-    if lake_reader(source):
+    if lake_at(source):
         return {"": root}
     if root.exists() and not root.is_folder():
         if root.name.endswith(".parquet"):
@@ -250,9 +250,27 @@ def _constant(text: str, _first_row: int, length: int) -> pa.Array:
     return pa.repeat(pa.scalar(None if text == "__HIVE_DEFAULT_PARTITION__" else text, pa.string()), length)
 
 
+def _read_lake(lake: Lake, places: list[int]) -> Iterator[list[pa.Array]]:
+    return ([rows.column(place) for place in places] for rows in lake.batches())
+
+
+def _lake_piece(lake: Lake, name: str, required: Sequence[str]) -> Piece:
+    """For a table that was not copied first, as a schema's tables are."""
+    batches = lake.batches()
+    schema = next(batches).schema
+    if not lake.is_delta:
+        names = list(map(column_name, schema.names))
+        return Piece(name, names, schema.types, partial(_read_lake, lake), sum(map(len, batches)))
+    if ROW_NUMBER in required and ROW_NUMBER not in schema.names:
+        raise UserError(
+            f"{name} is a Delta table, whose rows have no order to count. Give it a column of ids."
+        )
+    return memory_piece(pa.Table.from_batches(batches, schema), name)  # so that each pass has the same order
+
+
 def file_pieces(source: str, required: Sequence[str], header: Sequence[str] | None) -> Iterator[Piece]:
-    if read := lake_reader(source):  # `partition` copies such a table first. Any other must fit in memory
-        yield memory_piece(pa.Table.from_batches(list(read())), without_secrets(source))
+    if lake := lake_at(source):
+        yield _lake_piece(lake, without_secrets(source), required)
         return
     for relative_path, file in data_files(source).items():
         with file.open() as handle:

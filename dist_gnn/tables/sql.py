@@ -72,6 +72,10 @@ class Database:
         if not kinds:
             yield pa.record_batch([pa.nulls(0)] * len(names), names)
 
+    def in_order(self, sql: str) -> str:
+        """The query, sorted if its rows could otherwise come in another order each time."""
+        return sql
+
     def whole_table(self, name: str) -> str:
         """The SQL for all of a table. Its spelling comes from the database, and never from the user."""
         tables = self.tables()
@@ -111,6 +115,14 @@ class PostgreSQL(Database):
 
     def _cursor(self) -> Any:
         return self.connection.cursor("rows")  # with a name, the server keeps the rows until they are fetched
+
+    def in_order(self, sql: str) -> str:
+        code = re.sub(r"""(?s)'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/""", lambda text: " " * len(text[0]), sql)
+        for found in re.finditer(r"(?i)\border\s+by\b", code):
+            if code.count("(", 0, found.start()) == code.count(")", 0, found.start()):
+                return sql
+        # As text, since some types have no order, such as json.
+        return f'SELECT * FROM ({sql[: len(code.partition(";")[0])]}\n) "@" ORDER BY "@"::text COLLATE "C"'
 
     def tables(self) -> dict[str, str]:
         sql = (
@@ -154,7 +166,7 @@ class DuckDB(Database):
         statements = self.connection.extract_statements(sql)
         if [each.type for each in statements] != [duckdb.StatementType.SELECT]:  # COPY could write a file
             raise UserError("It must be one SELECT.")
-        return with_empty_first(self.connection.execute(statements[0]).to_arrow_reader(1 << 14))
+        return with_empty_first(self.connection.sql(statements[0]).to_arrow_reader(1 << 14))
 
 
 def is_server(database: str) -> bool:
@@ -218,6 +230,7 @@ def open_database(database: str | None, folder: Location, staging: Path, memory:
         with closing(
             sqlite3.connect(f"{Path(file.uri).as_uri()}?mode=ro", uri=True, isolation_level=None)
         ) as own:
+            own.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # ATTACH and VACUUM INTO make files even so
             own.execute("PRAGMA query_only = true")
             own.execute("BEGIN")
             yield SQLite(str(file), own)
@@ -226,6 +239,7 @@ def open_database(database: str | None, folder: Location, staging: Path, memory:
     else:
         with connect(staging, memory, file.uri if file else None) as connection:
             connection.execute("SET file_search_path = ?", [folder.uri])
+            connection.execute("SET lock_configuration = true")  # a SELECT can turn on logs, which are files
             connection.execute("BEGIN")
             yield DuckDB(str(file or "the files"), connection)
 

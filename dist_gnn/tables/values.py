@@ -1,5 +1,7 @@
 """Turning a column of ids, splits or weights, however it is typed, into its stored form."""
 
+import json
+import re
 import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
@@ -101,8 +103,15 @@ def decoded(column: pa.Array) -> pa.Array:
     return column.cast(pa.string()) if is_text(column) or pa.types.is_null(kind) else column
 
 
+_CHARACTER = r"(?i:d[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|(?!d[89a-f])[\da-f]{4})"  # not half a surrogate pair
+_ESCAPE = re.compile(rf'(\\["\\/bfnrt]|\\u{_CHARACTER})|\\')
 SPLIT_WORDS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
 SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation", "dev"], VAL)
+
+
+def unquoted(item: str) -> str:
+    """A list's item in double quotes. A backslash that starts no escape of JSON stands for itself."""
+    return json.loads(_ESCAPE.sub(lambda found: found[1] or r"\\", item), strict=False)
 
 
 def as_text(column: pa.Array) -> pa.Array:

@@ -1,8 +1,13 @@
 """Databases, lakes and JSON Lines give the graph that files give."""
 
+import gzip
 import json
+import re
+import shutil
 import sqlite3
 import sys
+import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import deltalake
@@ -17,6 +22,9 @@ from numpy.testing import assert_allclose
 from pyiceberg.catalog.sql import SqlCatalog
 
 import dist_gnn
+from dist_gnn.files import Location
+from dist_gnn.tables.json_rows import as_array
+from dist_gnn.tables.source import Table
 from tests.support import servers
 from tests.support.history import content
 from tests.support.processes import until
@@ -99,9 +107,7 @@ def write(kind, path, rows):
         return path
     if kind == "iceberg":
         path.mkdir()
-        catalog = SqlCatalog("lake", uri=f"sqlite:///{path}/catalog.db", warehouse=path.as_uri())
-        catalog.create_namespace("shop")
-        own = catalog.create_table("shop.rows", table.schema)
+        own = iceberg_catalog(path).create_table("shop.rows", table.schema)
         own.append(table[:1])
         own.overwrite(table)
         return own.location().removeprefix("file://")
@@ -119,6 +125,163 @@ def test_every_kind_of_file_gives_the_same_graph_and_the_same_update(kind, expec
     graph_of(tmp_path / "graph", help_desk({"table": accounts}, {"table": TICKETS[:1]}))
     dist_gnn.update(tmp_path / "graph", nodes={"ticket": tickets})
     assert content(tmp_path / "graph") == expected
+
+
+def iceberg_catalog(folder, warehouse=None, **properties):
+    catalog = SqlCatalog(
+        "lake", uri=f"sqlite:///{folder}/catalog.db", warehouse=warehouse or folder.as_uri(), **properties
+    )
+    catalog.create_namespace("shop")
+    return catalog
+
+
+def numbers(start, stop):
+    return pa.table({"n": range(start, stop)})
+
+
+def rows_of(source):
+    return [n for chunk in Table(source, "", {}).chunks(["n"]) for n in chunk.columns["n"].to_pylist()]
+
+
+def test_an_iceberg_folder_is_refused_while_its_current_metadata_is_in_doubt(tmp_path):
+    catalog = iceberg_catalog(tmp_path)
+    folder = tmp_path / "shop/rows"
+    table = catalog.create_table(
+        "shop.rows", numbers(0, 1).schema, properties={"write.metadata.previous-versions-max": 1}
+    )
+    for start in range(3):
+        table.append(numbers(start, start + 1))
+    assert rows_of(folder) == [0, 1, 2]
+    catalog.drop_table("shop.rows")
+    table = catalog.create_table("shop.rows", numbers(0, 1).schema)
+    table.append(numbers(10, 11))
+    with mistake("two tables", "metadata_location"):
+        rows_of(folder)
+    assert rows_of(table.metadata_location) == [10]
+    for start in range(11, 14):
+        table.append(numbers(start, start + 1))
+    assert rows_of(folder) == [10, 11, 12, 13]
+    shutil.copy(table.metadata_location.removeprefix("file://"), folder / "metadata/00004-lost.metadata.json")
+    with mistake("00004-lost", "commit fails"):
+        rows_of(folder)
+
+
+def test_an_iceberg_table_is_read_a_file_at_a_time(tmp_path):
+    table = iceberg_catalog(tmp_path).create_table("shop.rows", numbers(0, 1).schema)
+    for _ in range(8):
+        table.append(numbers(0, 100_000))
+    before = pa.total_allocated_bytes()
+    for _ in Table(tmp_path / "shop/rows", "", {}).chunks(["n"]):
+        time.sleep(0.02)  # for any thread that reads ahead
+        assert pa.total_allocated_bytes() - before < 4 * 800_000
+
+
+@pytest.mark.parametrize("has_keys", [True, False])
+def test_a_lake_is_read_with_the_keys_and_the_endpoint_of_its_uri(has_keys, s3, tmp_path, monkeypatch):
+    endpoint = "http://" + re.search(r"endpoint_override=([^&]+)", s3(""))[1]
+    options = {"endpoint": endpoint, "region": "us-east-1"}
+    folder = f"lakes-{has_keys}"
+    deltalake.write_deltalake(tmp_path / "delta", numbers(0, 3))
+    for name in Location(tmp_path / "delta").files():
+        Location(s3(f"{folder}/delta/{name}")).write((tmp_path / "delta" / name).read_bytes())
+    catalog = iceberg_catalog(
+        tmp_path, f"s3://bucket/{folder}", **{f"s3.{key}": value for key, value in options.items()}
+    )
+    catalog.create_table("shop.rows", numbers(0, 1).schema).append(numbers(0, 3))
+    if has_keys:
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    for name in ("delta", "shop/rows"):
+        assert rows_of(s3(f"{folder}/{name}").replace("://", "://test:hunter2@" if has_keys else "://")) == [
+            0,
+            1,
+            2,
+        ]
+
+
+@pytest.mark.parametrize("kind", ["delta", pytest.param("postgresql", marks=pytest.mark.server)])
+def test_rows_without_an_order_are_numbered_by_their_content(kind, request, tmp_path):
+    def schema(own, **others):
+        return {"nodes": {"visit": own | {"id": "@row", "links": {"page": "page"}}, "page": {}}} | others
+
+    visits = pd.DataFrame({"page": ["a", "b", "c"], "at": pd.to_datetime([3, 1, 2], unit="D", utc=True)})
+    expected = graph_of(tmp_path / "graph", schema({"table": visits}))
+    if kind == "delta":
+        own, others = {"table": tmp_path / "visits"}, {}
+        for row in (1, 2, 0):
+            deltalake.write_deltalake(
+                own["table"], visits[row : row + 1].reset_index(drop=True), mode="append"
+            )
+    else:
+        own, others = {"table": "visits"}, {"database": request.getfixturevalue(kind)}
+        with psycopg.connect(others["database"]) as connection:
+            connection.execute("CREATE TABLE visits (page TEXT, at TIMESTAMPTZ)")
+            connection.cursor().executemany(
+                "INSERT INTO visits VALUES (%s, %s)", visits.values[::-1].tolist()
+            )
+        windowed = {
+            "sql": "SELECT page, max(at) OVER (PARTITION BY page ORDER BY at) AS at FROM visits; -- order by"
+        }
+        assert graph_of(tmp_path / "graph", schema(windowed, **others)) == expected
+    assert graph_of(tmp_path / "graph", schema(own, **others)) == expected
+    others["edges"] = {
+        "next": {"table": pd.DataFrame({"src": [0], "dst": [1]}), "src": "visit", "dst": "visit"}
+    }
+    with mistake("no order", "edges.next"):
+        graph_of(tmp_path / "graph", schema(own, **others))
+    if kind == "postgresql":
+        graph_of(tmp_path / "graph", schema({"sql": "SELECT * FROM visits ORDER BY at"}, **others))
+
+
+@pytest.mark.parametrize(
+    ("library", "sql"),
+    [
+        (sqlite3, "ATTACH 'made' AS other"),
+        (sqlite3, "VACUUM INTO 'made'"),
+        (duckdb, "ATTACH 'made' AS other"),
+        (duckdb, "FROM enable_logging(storage = 'file', storage_path = 'made')"),
+        (duckdb, "FROM query($$FROM enable_logging(storage = 'file', storage_path = 'made')$$)"),
+        (duckdb, "FROM enable_profiling(format = 'json', save_location = 'made.json')"),
+        (duckdb, "FROM read_duckdb('made')"),
+    ],
+)
+def test_sql_makes_no_file(library, sql, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fill(library.connect("desk.db"), "?", False)
+    with mistake("nodes.account.sql"):
+        graph_of(tmp_path / "graph", help_desk({"sql": sql}, {"table": "tickets"}, database="desk.db"))
+    assert not list(tmp_path.glob("made*"))
+
+
+def test_a_backslash_that_starts_no_escape_stands_for_itself(tmp_path):
+    cells = [r'["a\d"]', r'["\ud800", "\u00e9\ud83d\ude00"]', '["a\tb"]']
+    nodes = tmp_path / "posts.csv"
+    pd.DataFrame({"id": range(3), "tags": cells, "label": cells}).to_csv(nodes, index=False)
+    graph_of(tmp_path / "graph", {"nodes": {"post": {"table": nodes, "links": {"tags": "tag"}}, "tag": {}}})
+    items = [[r"a\d"], [r"\ud800", "é😀"], ["a\tb"]]
+    stored = pd.concat(map(pd.read_parquet, tmp_path.rglob("nodes*.parquet")))
+    assert {item for own in items for item in own} <= set(stored.id)
+    assert sorted(map(list, stored.label.dropna())) == sorted(items)
+
+
+@pytest.mark.parametrize("large", [2**53 + 1, 2**64])
+def test_a_large_integer_among_fractions_is_a_number(large, tmp_path):
+    (tmp_path / "n.jsonl").write_text(f'{{"n": 1.5}}\n{{"n": {large}}}\n')
+    assert rows_of(tmp_path / "n.jsonl") == [1.5, float(large)]
+    assert as_array([1.5, large], is_number=True).to_pylist() == [1.5, float(large)]
+
+
+def test_a_line_of_json_is_refused_if_it_is_too_long_or_no_text(tmp_path):
+    (tmp_path / "n.jsonl.gz").write_bytes(gzip.compress(b'{"n": 1}\n{"n": [' + b"0," * (32 << 20), 1))
+    tracemalloc.start()
+    try:
+        with mistake("line 2 is over 16 MB"):
+            rows_of(tmp_path / "n.jsonl.gz")
+        assert tracemalloc.get_traced_memory()[1] < 48 << 20
+    finally:
+        tracemalloc.stop()
+    (tmp_path / "n.jsonl").write_text('{"n": "\\ud83d\\ude00"}\n{"n": "\\ud83d"}')
+    with mistake("line 2", "surrogates"):
+        rows_of(tmp_path / "n.jsonl")
 
 
 def fill(connection, mark, lists):

@@ -90,7 +90,7 @@ def steps(image, instruction):
 def test_images_have_what_the_launcher_and_kuberay_use(image):
     run = steps(image, "RUN")
     assert {"wget", "rsync", "openssh-client"} <= set(run.split())  # probes; file mounts; starting workers
-    assert "/opt/dist-gnn[cloud" in run
+    assert "/opt/dist-gnn[cloud,delta,iceberg,index,postgres" in run
     # The launcher reads HOME from the image's variables, and falls back to /root.
     assert "HOME=/home/gnn" in steps(image, "ENV").split()
     assert "chown gnn /home/gnn/.ray" in run  # or Docker makes it for the token, as root

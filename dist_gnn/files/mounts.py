@@ -1,0 +1,31 @@
+"""Buckets that are mounted as folders. Their renames are not atomic, and each mount caches its listings."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+from dist_gnn.errors import UserError
+
+# By a word in a mount's type or source: the URI that reaches the bucket itself.
+_SCHEMES = {
+    "gcsfuse": "gs://",
+    "mountpoint-s3": "s3://",
+    "s3fs": "s3://",
+    "goofys": "s3://",
+    "geesefs": "s3://",
+    "blobfuse": "abfs://",
+    "rclone": "s3://, gs:// or abfs://",
+}
+
+
+def refuse_mounted_bucket(folder: str) -> None:
+    path = Path(os.path.realpath(folder))
+    above = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    for mount in sorted(above, key=lambda mount: len(mount.mountpoint))[-1:]:
+        for tool, scheme in _SCHEMES.items():
+            if "fuse" in mount.fstype and (tool in mount.fstype or mount.device.startswith(tool)):
+                raise UserError(
+                    f"Cannot write safely to {folder}: it is in a bucket that {tool} has mounted, where two "
+                    f"commands could destroy each other's work. Give the bucket's own URI, with {scheme}."
+                )
