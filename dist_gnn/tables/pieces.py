@@ -282,7 +282,7 @@ def file_pieces(source: str, required: Sequence[str], header: Sequence[str] | No
             )
         else:
             piece = parquet_piece(file) if is_parquet else _text_piece(file, required, header)
-        if piece is None:
+        if piece is None or not piece.columns:
             continue
         # Hive keeps some columns in folder names: `split=train/part-0.parquet`.
         for folder in relative_path.split("/")[:-1]:
