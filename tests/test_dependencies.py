@@ -86,6 +86,9 @@ def test_every_import_is_declared():
 def test_every_import_works_without_extras():
     """A library may import what it does not require, as obstore does with boto3."""
     plain = installed_by(PROJECT["dependencies"]) | {"dist-gnn"}
+    # Ray bundles some packages, and puts them on the path when it is imported.
+    bundled = metadata.distribution("ray").locate_file("ray/thirdparty_files")
+    plain |= {canonicalize_name(each.name) for each in metadata.distributions(path=[str(bundled)])}
     hidden = [name for name, held in providers().items() if not held & plain and name != "dist_gnn"]
     assert {"deltalake", "pytest", "torch_geometric"} <= set(hidden)
     modules = sorted({module for file in SOURCES if file not in NEEDS_EXTRA for module in imports(file)})
