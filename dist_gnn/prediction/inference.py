@@ -278,7 +278,7 @@ class Inference:
         of_nodes = question.embeddings or question.top is not None
         batches = task.everything(stored, worker.span(stored.manifest.size), of_nodes)
         has_own_times = bool(stored.manifest.time) and task.has_own_times(stored)
-        if moved := moved_since(stored, question, len(self.fanouts), worker):
+        if moved := moved_since(self.hosted, task, question, len(self.fanouts)):
             batches = (moved.among(batch, has_own_times) for batch in batches)
         if not stored.manifest.time:
             return (batch.passing(stored) for batch in batches), None

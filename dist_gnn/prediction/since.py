@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from dist_gnn.graph.hosting import HostedShard
 from dist_gnn.graph.worker import Worker
 from dist_gnn.prediction.questions import Question
 from dist_gnn.store.changes import changed_since
@@ -16,21 +17,39 @@ from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.times import latest_time, scan_edges
 from dist_gnn.tables.schema import NO_TIME
 from dist_gnn.tasks.examples import KeyedExamples
+from dist_gnn.tasks.task import Task
 
 
 @dataclass(frozen=True)
 class Moved:
-    """Two masks over all nodes."""
+    """Two masks over all nodes, and the version that they count from."""
 
     changed: np.ndarray  # within the model's reach of a changed row or edge
     aged: np.ndarray  # within its reach of a row with a time, if the graph's latest time has moved
+    then: StoredGraph
+    task: Task
+    at: float | None  # as --at
+
+    def _covered_then(self, stored: KeyedExamples, has_own_times: bool) -> np.ndarray:
+        """The nodes of those of these unchanged examples that passed the query's WHERE in that version."""
+        if self.then.manifest.time:
+            latest = self.task.default_time(self.then)
+            stored = stored.predicted_at(latest if self.at is None and not has_own_times else self.at, latest)
+        return stored.passing(self.then).examples.nodes.numpy()
 
     def among(self, stored: KeyedExamples, has_own_times: bool) -> KeyedExamples:
         """An example with a time of its own is always predicted at that time, so it does not age."""
         nodes = stored.examples.nodes.numpy()
         times = stored.examples.node_times
         ages = times.numpy() == NO_TIME if has_own_times and times is not None else True
-        return stored.touching(self.changed[nodes] | (self.aged[nodes] & ages))
+        are_wanted = self.changed[nodes] | (self.aged[nodes] & ages)
+        if _has_where(self.then) and not are_wanted.all():  # it may read rows that the model does not
+            are_wanted |= ~np.isin(nodes, self._covered_then(stored.touching(~are_wanted), has_own_times))
+        return stored.touching(are_wanted)
+
+
+def _has_where(stored: StoredGraph) -> bool:
+    return bool(stored.target.query and stored.target.query.where)
 
 
 def _edges(stored: StoredGraph, worker: Worker) -> Iterator[pa.RecordBatch]:
@@ -74,20 +93,26 @@ def _has_time_moved(stored: StoredGraph, version: int) -> bool:
     return latest_time(then, then.manifest.latest.made_at) != latest_time(stored)
 
 
-def moved_since(stored: StoredGraph, question: Question, hops: int, worker: Worker) -> Moved | None:
+def moved_since(hosted: HostedShard, task: Task, question: Question, hops: int) -> Moved | None:
     """The nodes that --since covers, or None for all of them. Every worker calls this."""
     if question.since is None:
         return None
+    stored, worker = hosted.shard_spec.stored, hosted.worker
     with worker.group.together():
+        then = stored.at_version(question.since)
         changed = np.zeros(stored.manifest.size, bool)
         changed[changed_since(stored, question.since)] = True
         ages = bool(stored.manifest.time) and question.at is None and _has_time_moved(stored, question.since)
+        # That version's own time has moved with the calendar, so whom WHERE covered then is not known.
+        is_unsure = ages and _has_where(stored) and _has_time_moved(then, question.since)
     ages = worker.group.any(ages)
+    if worker.group.any(is_unsure):
+        return None
     if question.top and (ages or question.since < stored.manifest.latest.number):
         return None  # any destination may enter a ranking
     aged = _with_ages(stored, worker) if ages else np.zeros_like(changed)
-    # A node's time is its edges' time too, so a new one changes its neighbours' degrees.
-    further = any(stored.manifest.timed_types)
-    return Moved(
-        _within_reach(stored, changed, hops + further, worker), _within_reach(stored, aged, hops, worker)
-    )
+    # A row can be part of its neighbours' inputs: their windows sum its values, and its time is that of
+    # its edges, which their degrees count.
+    further = bool(hosted.windows) or any(stored.manifest.timed_types)
+    changed = _within_reach(stored, changed, hops + further, worker)
+    return Moved(changed, _within_reach(stored, aged, hops, worker), then, task, question.at)
