@@ -2,12 +2,15 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from typing import Any
 
 _SECRETS = re.compile(r"(?<=://)[^/@:\s]*:[^@\s?]*@|(?<=[?&]sig=)[^&\s]*|(?<=password=)[^&\s]*")
 _LONGEST_VALUE = 80
+_QUOTED = re.compile(  # as `repr` writes text, or as `shown` or a limit on the message cuts it short
+    rf"""(?<!\w)(['"])(?:(?!\1)[^\\]|\\.)*?(?:\1|\\?$|\\?…(?<=['"].{{{_LONGEST_VALUE - 1}}}…))"""
+)
 
 
 def without_secrets(text: str) -> str:
@@ -24,6 +27,10 @@ class UserError(Exception):
 
 class Damaged(UserError):
     """Something that we stored is no longer what we wrote. No request is to blame."""
+
+
+class Missing(UserError):
+    """A table's path leads to nothing."""
 
 
 class Conflict(UserError):
@@ -44,6 +51,17 @@ def listed(values: Iterable[object], limit: int = 5) -> str:
     """The first few values, for a message."""
     items = list(values)
     return ", ".join(map(shown, items[:limit])) + (", …" if len(items) > limit else "")
+
+
+def reworded(message: str, reword: Callable[[str], str]) -> str:
+    """The message in other words. `reword` never sees the values that it quotes, which stay as written."""
+    values = list[str]()
+
+    def hidden(value: re.Match[str]) -> str:
+        values.append(value[0])
+        return f"'\0{len(values) - 1}'"
+
+    return re.sub(r"'\0(\d+)'", lambda place: values[int(place[1])], reword(_QUOTED.sub(hidden, message)))
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from dist_gnn.errors import UserError
+from dist_gnn.errors import UserError, reworded
 from dist_gnn.tables.pieces import second_name
 from dist_gnn.tables.schema import Direction, plain
 from dist_gnn.tables.schema_file import MAX_RELATIONS, EdgeSchema, NodeSchema, SchemaFile
@@ -16,7 +16,9 @@ from dist_gnn.tables.source import Selected, Selection, Source, Table, relation_
 log = logging.getLogger("dist_gnn")
 
 _FLAG = re.compile(
-    r"(?<![\w/-])--(?:(?:edge-)?(\w+)-column|(?:node|edge)-(header)|(features|exclude|categorical|text|known_at))\b"
+    r"(?<![\w/-])--(?:(?:edge-)?(\w+)-column|(?:node|edge)-(header)|(features|exclude|categorical|text|known_at))"
+    r"(?!\w|[-./]\w)"  # or it begins a file's name
+    r"( --\S+)?"  # its value, which is a column's name
 )
 
 
@@ -25,14 +27,14 @@ def in_terms_of(key: str) -> Iterator[None]:
     """Rewords the block's errors and warnings to name the schema's keys under `key`, instead of flags."""
     thread = threading.get_ident()
 
-    def reworded(message: str) -> str:
+    def with_keys(message: str) -> str:
         message = message.replace(" or --edge-header", "").replace(", or `time` in a schema", "")
         message = message.replace("--link-column", f"{key}.links")
-        return _FLAG.sub(lambda flag: f"{key}.{flag[flag.lastindex or 0]}", message)
+        return _FLAG.sub(lambda flag: f"{key}.{flag[1] or flag[2] or flag[3]}{flag[4] or ''}", message)
 
     def reword_warning(record: logging.LogRecord) -> bool:
         if key and record.thread == thread:
-            record.msg, record.args = reworded(record.getMessage()), ()
+            record.msg, record.args = reworded(record.getMessage(), with_keys), ()
         return True
 
     log.addFilter(reword_warning)
@@ -41,7 +43,7 @@ def in_terms_of(key: str) -> Iterator[None]:
     except UserError as error:
         if not key:
             raise
-        message = reworded(str(error))
+        message = reworded(str(error), with_keys)
         raise UserError(message if key in message else f"{key}: {message}") from None
     finally:
         log.removeFilter(reword_warning)

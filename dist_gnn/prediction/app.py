@@ -21,7 +21,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
-from dist_gnn.errors import Damaged, Outage, UserError
+from dist_gnn.errors import Damaged, Outage, UserError, reworded
 from dist_gnn.graph.sampler import TooManyEdges
 from dist_gnn.graph.server import ShardLost
 from dist_gnn.kernels.hardware import limit_threads
@@ -78,7 +78,7 @@ async def _body(request: Request) -> bytes:
 
 def _in_request_terms(message: str) -> str:
     """The readers also serve the command line. A request has fields, and no flags."""
-    message = re.sub(r"(?<!\S)--(nodes|edges|pairs|top|embeddings|at)\b", r'"\1"', message[:_LONGEST_MESSAGE])
+    message = re.sub(r"(?<!\S)--(nodes|edges|pairs|top|embeddings|at)\b", r'"\1"', message)
     message = re.sub(r"^the (node|edge|pair) table", r"\1s", message)
     return re.sub(r"(?<=\. )[^.']*(?<!\S)--[a-z][^.]*\.? ?", "", message).strip()
 
@@ -99,7 +99,7 @@ def _answered(predictor: Predictor, body: bytes, path: str) -> Response:
         log.error("%s", error)
         raise _shard_missing() from None
     except UserError as error:
-        raise HTTPException(422, _in_request_terms(str(error))) from None
+        raise HTTPException(422, reworded(str(error)[:_LONGEST_MESSAGE], _in_request_terms)) from None
     except TooManyEdges as limit:
         log.warning("A request's neighbourhood was too large. Serving with --fanouts would bound it.")
         raise HTTPException(

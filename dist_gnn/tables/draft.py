@@ -226,7 +226,7 @@ def draft_schema(source: str, base: Location, staging: Path) -> tuple[str, dict[
         try:
             table = Table(rows, name, {})
         except UserError as error:
-            left_out[name] = " ".join(str(error).split())
+            left_out[name] = " ".join(str(error).splitlines())
             continue
         if {"id", "label"} <= set(map(plain, table.columns)) <= {"id", "time", "label", "split"} and len(
             tables

@@ -269,7 +269,7 @@ class Table:
                     refuse(
                         pc.invert(pc.is_in(values, pa.array(selection.values))),
                         lambda row, values=values: (  # type: ignore[misc]
-                            f"holds {values[row]}, which is no relation of the graph. "
+                            f"holds {shown(values[row].as_py())}, which is no relation of the graph. "
                             "Mend it, or partition again."
                         ),
                     )
