@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 from dist_gnn.api import PathLike, Tables, within
 from dist_gnn.api.graphs import open_stages
-from dist_gnn.errors import UserError
+from dist_gnn.errors import Conflict, Missing, UserError
 
 log = logging.getLogger("dist_gnn")
 
@@ -48,7 +48,7 @@ def update(
         schema: A schema whose `table` or `sql` keys give the new rows, in place of --nodes and --edges.
         at: In a graph with time: when the changes to stored rows became known.
         correct: In a graph with time: rewrite the past, instead of adding versions of rows.
-        key: A name for this update. A name that the graph has seen is skipped.
+        key: A name for this update. A retry under the same name is skipped.
         drop_unknown: Skip rows that name unknown ids.
         compact: Partition the graph again, and erase its earlier versions.
         parts: With --compact: another number of parts.
@@ -60,7 +60,7 @@ def update(
     from dist_gnn.store.graph_files import split_version
     from dist_gnn.store.manifest import GRAPH_INDEX
     from dist_gnn.store.reader import StoredGraph
-    from dist_gnn.store.scratch import Scratch
+    from dist_gnn.store.scratch import Scratch, digest
     from dist_gnn.store.summary import describe_graph
     from dist_gnn.store.update import Update, apply_update, read_update
     from dist_gnn.store.writer import GraphWriter
@@ -84,53 +84,64 @@ def update(
     if key is not None and not str(key).strip():
         raise UserError("--key is empty. Give the update a name, such as its date.")
     key = None if key is None else str(key)
-    stored = StoredGraph(location, Scratch(scratch))
-    if GRAPH_INDEX in stored.manifest.base.files:
-        raise UserError(f"{location} holds many graphs, which updates do not cover. Partition it again.")
-    within("--parts", parts, 1, min(MAX_PARTS, stored.manifest.nodes))
-    GraphWriter(stored.snapshot).sweep()  # a killed command may have committed, but not yet erased
-    known_from = None if at is None else one_time(at, stored.manifest, "--at")
+    rival = Conflict(f"Another command is compacting {location}, so this one changed nothing.")
+    with Scratch(scratch).alone(digest("compact", str(location)), rival) if compact else nullcontext():
+        stored = StoredGraph(location, Scratch(scratch))
+        if GRAPH_INDEX in stored.manifest.base.files:
+            raise UserError(f"{location} holds many graphs, which updates do not cover. Partition it again.")
+        within("--parts", parts, 1, min(MAX_PARTS, stored.manifest.nodes))
+        GraphWriter(stored.snapshot).sweep()  # a killed command may have committed, but not yet erased
+        known_from = None if at is None else one_time(at, stored.manifest, "--at")
 
-    def read() -> Update:
-        if schema is None:
-            found = read_update(stored, *tables, drop_unknown)
-        else:
-            with (
-                Scratch(scratch).temporary() as staging,
-                copied(read_schema(schema, is_whole=False), staging, parse_memory(memory)) as own,
-            ):
-                sections = (
-                    {name: each.table for name, each in section.items()} for section in (own.nodes, own.edges)
+        def read() -> Update:
+            if schema is None:
+                found = read_update(stored, *tables, drop_unknown)
+            else:
+                with (
+                    Scratch(scratch).temporary() as staging,
+                    copied(read_schema(schema, is_whole=False), staging, parse_memory(memory)) as own,
+                ):
+                    sections = (
+                        {name: each.table for name, each in section.items()}
+                        for section in (own.nodes, own.edges)
+                    )
+                    found = read_update(stored, next(sections), next(sections), *tables[2:], drop_unknown)
+            return replace(found, at=known_from, corrects=correct)
+
+        applied = retries.with_key(stored.manifest, key)
+        if applied:
+            request = None
+            with suppress(Missing):  # a retry's tables may be gone
+                request = read() if has_tables else None
+            retries.check_retry(applied, request)
+        elif has_tables:
+            request = read()
+            record = retries.record_of(stored.manifest, request, key)
+            if schema is not None:
+                from dist_gnn.store.whole_tables import refuse_whole_tables  # pandas is slow to import
+
+                refuse_whole_tables(stored, request)
+            applied = None if key else retries.copied_update(stored.manifest, record)
+            if not applied:
+                apply_update(stored, request, applied := record, drop_unknown)
+                stored = StoredGraph(location, stored.scratch)
+        manifest = stored.manifest
+        if compact and (has_tables or not applied):
+            from dist_gnn.partitioning import compaction
+            from dist_gnn.partitioning.stages import SHARED_SPILL
+
+            parts = parts or min(len(manifest.parts), manifest.nodes)
+            if manifest.base.number == manifest.latest.number > 1 and parts == len(manifest.parts):
+                log.warning(
+                    "Version %d is compact already, so compacting is skipped.", manifest.latest.number
                 )
-                found = read_update(stored, next(sections), next(sections), *tables[2:], drop_unknown)
-        return replace(found, at=known_from, corrects=correct)
-
-    applied = retries.with_key(stored.manifest, key)
-    if applied:
-        request = None
-        with suppress(UserError):  # a retry's tables may be gone
-            request = read() if has_tables else None
-        retries.report_skipped_key(applied, request)
-    elif has_tables:
-        request = read()
-        record = retries.record_of(stored.manifest, request, key)
-        applied = None if key else retries.copied_update(stored.manifest, record)
-        if not applied:
-            apply_update(stored, request, applied := record, drop_unknown)
-            stored = StoredGraph(location, stored.scratch)
-    manifest = stored.manifest
-    if compact and (has_tables or not applied):
-        from dist_gnn.partitioning import compaction
-        from dist_gnn.partitioning.stages import SHARED_SPILL
-
-        parts = parts or min(len(manifest.parts), manifest.nodes)
-        if manifest.base.number == manifest.latest.number > 1 and parts == len(manifest.parts):
-            log.warning("Version %d is compact already, so compacting is skipped.", manifest.latest.number)
-            (location / SHARED_SPILL).remove()  # the command that compacted it may have been killed
-        else:
-            with open_stages(
-                location, (manifest.fingerprint, parts), memory, scratch, workers, wait
-            ) as stages:
-                compaction.compact(stages, stored.using(None), parts, None if has_tables else key)
-        compaction.forget_erased_ids(StoredGraph(location), Scratch(scratch))
+                (location / SHARED_SPILL).remove()  # the command that compacted it may have been killed
+            else:
+                with open_stages(
+                    location, (manifest.fingerprint, parts), memory, scratch, workers, wait
+                ) as stages:
+                    compaction.compact(
+                        stages, stored.using(None) if workers else stored, parts, None if has_tables else key
+                    )
+            compaction.erase_copies(StoredGraph(location), Scratch(scratch))
     return describe_graph(StoredGraph(location)) | ({"made_version": applied.version} if applied else {})

@@ -70,18 +70,18 @@ class ShardSpec:
         tables = zip(feature_tables(self.stored.manifest.metagraph), self.encoders, strict=True)
         return {table: encoder.row_format for table, encoder in tables if encoder.row_format.is_narrow}
 
+    def _key(self, *details: object) -> str:
+        """It spells out the base's fingerprint, by which --compact finds what to erase."""
+        return f"{self.stored.manifest.base.fingerprint}-{digest(*details)}"
+
     @property
     def features_key(self) -> str:
-        return digest(
-            self.stored.manifest.base.fingerprint, *(each.model_dump_json() for each in self.encoders)
-        )
+        return self._key(*(each.model_dump_json() for each in self.encoders))
 
     @property
     def edges_key(self) -> str:
         encoders = [each and each.model_dump_json() for each in self.edge_encoders]
-        return digest(
-            self.stored.manifest.base.fingerprint, self.view, self.stored.target.key_for(self.view), *encoders
-        )
+        return self._key(self.view, self.stored.target.key_for(self.view), *encoders)
 
     def index_type(self, nodes: Ranges) -> type[np.signedinteger]:
         """The type of the offsets and sources of these nodes' edges. DGL wants one type for both."""

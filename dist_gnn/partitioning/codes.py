@@ -13,6 +13,8 @@ from numba import njit
 
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.store.codes import codes_of
+from dist_gnn.tables.rows import found_loosely
+from dist_gnn.tables.values import keys_like
 
 _BLOCK = 1024  # look-ups go through each step together, so that their cache misses overlap
 
@@ -72,6 +74,10 @@ class Ranks:
         self.spill.save(f"join-directory-{self.node_type}", _directory(codes))
         if not self.is_only_type:
             self.spill.save(f"join-ranks-{self.node_type}", np.append(ranks, np.int32(-1)))
+
+    def named(self, keys: pa.Array, key_type: pa.DataType) -> np.ndarray:
+        """The rank of each id that an edge or a link names, or -1."""
+        return found_loosely(lambda each: self.find(keys_like(each, key_type)), keys)
 
     def find(self, keys: pa.Array) -> np.ndarray:
         """The rank of each key, or -1. The keys have the nodes' type, and may be null."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +19,7 @@ from dist_gnn.store.manifest import AppliedUpdate, Manifest, Version
 from dist_gnn.store.node_arrays import node_times, node_types
 from dist_gnn.store.reader import StoredGraph, split_codes
 from dist_gnn.store.repeats import entry_schema
-from dist_gnn.store.scratch import Scratch
+from dist_gnn.store.scratch import Scratch, scratch_folder
 from dist_gnn.store.splits import split_edges
 from dist_gnn.store.writer import GraphWriter
 from dist_gnn.tables.labels import label_text
@@ -159,13 +160,14 @@ def compact(stages: Stages, stored: StoredGraph, parts: int, key: str | None) ->
         number = manifest.latest.number + 1
         applied = [] if key is None else [AppliedUpdate(version=number, key=key)]
         compacted = manifest.with_versions([version.model_copy(update={"number": number})], *applied)
-        erased = [each.fingerprint for each in manifest.versions]
+        erased = [*manifest.erased, *(each.fingerprint for each in manifest.versions)]
         return compacted.model_copy(update={"erased": erased})
 
     store_joined(stages, read, joined, manifest, writer, manifest_of)
 
 
-def forget_erased_ids(stored: StoredGraph, scratch: Scratch) -> None:
-    """Remove this machine's copies of the erased versions' ids, unless a running job uses them."""
-    erased = set(stored.manifest.erased) - {stored.manifest.fingerprint}
-    scratch.discard(key for key in scratch.kept_keys() if any(each in key for each in erased))
+def erase_copies(stored: StoredGraph, scratch: Scratch) -> None:
+    """Remove what this machine made from the erased versions: their shards, ids and tables."""
+    erased = set(stored.manifest.erased) - {each.fingerprint for each in stored.manifest.versions}
+    for folder in filter(Path.exists, {scratch.root, scratch_folder()}):  # runs may not have had --scratch
+        Scratch(folder).erase(erased)

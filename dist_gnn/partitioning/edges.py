@@ -24,7 +24,7 @@ from dist_gnn.tables.labels import LabelReader
 from dist_gnn.tables.rows import convert, used_columns
 from dist_gnn.tables.schema import Roles
 from dist_gnn.tables.source import Chunk, Table
-from dist_gnn.tables.values import are_gaps, as_text, keys_like
+from dist_gnn.tables.values import are_gaps, as_text
 
 log = logging.getLogger("dist_gnn")
 
@@ -102,7 +102,7 @@ def _entries(join: _Join, table: Table, seen: _Summary) -> Iterator[pa.RecordBat
         chunk = chunk.exploded(roles.names["link"])[1] if join.is_link else chunk
         columns = convert(chunk, roles, seen.labels.read if seen.labels else as_text, join.drop_unknown)
         keys = [columns.pop(end) for end in ends]
-        src, dst = map(Ranks.find, join.ranks, map(keys_like, keys, join.key_types))
+        src, dst = map(Ranks.named, join.ranks, keys, join.key_types)
         is_known = np.minimum(src, dst) >= 0
         is_kept = is_known & (src != dst)
         known = int(np.count_nonzero(is_known))

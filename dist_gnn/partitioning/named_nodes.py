@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.errors import listed
 from dist_gnn.partitioning.nodes import NodePiece, TypeNodes, bare_rows, may_be_integers
 from dist_gnn.partitioning.shuffle import BucketFile, Shuffle, in_pieces, packed, write_buckets
 from dist_gnn.partitioning.sources import EdgeSource, in_terms_of
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.partitioning.stages import Stages
 from dist_gnn.store.codes import codes_of
+from dist_gnn.tables.rows import gap_word_warning, unlisted_keys
 from dist_gnn.tables.source import Table
 from dist_gnn.tables.values import are_gaps, as_integers, as_keys, keys_like, link_keys
 
@@ -49,7 +49,8 @@ class _Bucketing:
 
     def rows(self, keys: pa.Array, is_listed: bool) -> pa.RecordBatch:
         text = keys.cast(pa.string())
-        alike = pc.coalesce(as_integers(text).cast(pa.string()), text)  # 7 and 7.0 must share a bucket
+        trimmed = pc.utf8_trim_whitespace(text)  # " 7", 7 and 7.0 must share a bucket
+        alike = pc.coalesce(as_integers(trimmed).cast(pa.string()), trimmed)
         buckets = codes_of(alike)[:, 0] % np.uint64(self.buckets)
         return pa.record_batch([packed(buckets, 0), text, np.full(len(text), is_listed)], schema=_SCHEMA)
 
@@ -92,8 +93,8 @@ def _unlisted(
 ) -> tuple[list[NodePiece], int]:
     rows = shuffle.bucket(spill, bucket, _SCHEMA)
     keys = keys_like(rows["id"], nodes.key_type)
-    named = keys.filter(pc.invert(rows["is_listed"])).unique().drop_null()
-    text = named.filter(pc.invert(pc.is_in(named, keys.filter(rows["is_listed"])))).cast(pa.string())
+    is_listed = rows["is_listed"]
+    text = unlisted_keys(keys.filter(pc.invert(is_listed)), keys.filter(is_listed)).cast(pa.string())
     step = max(1, size // nodes.row_bytes)
     pieces = [
         NodePiece.saved(
@@ -134,11 +135,7 @@ def add_named_nodes(
         are_integers &= not has_text
         gap_words |= words
     if gap_words and not are_integers and not len(listed_nodes):
-        log.warning(
-            "%s is a %s like any other. If it means none, leave those cells empty.",
-            listed(sorted(gap_words)),
-            name,
-        )
+        log.warning("%s", gap_word_warning(gap_words, name))
     nodes = replace(listed_nodes, key_type=pa.int64() if are_integers else pa.string())
     shuffle = Shuffle.from_pieces(stages.spill, bucketing.prefix, bucketing.cuts, bucket_files)
     pieces, sizes = zip(*stages.map(_unlisted, range(bucketing.buckets), shuffle, nodes, size), strict=True)

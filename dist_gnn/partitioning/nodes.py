@@ -10,15 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.errors import UserError
 from dist_gnn.partitioning.shuffle import in_pieces
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.partitioning.stages import ArrowType, Stages
 from dist_gnn.tables.features import gaps
 from dist_gnn.tables.labels import LabelReader
 from dist_gnn.tables.outliers import Magnitudes
-from dist_gnn.tables.rows import convert, used_columns
-from dist_gnn.tables.schema import NO_SPLIT, Roles, plain
+from dist_gnn.tables.rows import convert, total_warnings, used_columns
+from dist_gnn.tables.schema import NO_SPLIT, Roles
 from dist_gnn.tables.source import Table
 from dist_gnn.tables.values import as_integers, as_keys, as_text, is_list, is_text
 
@@ -122,16 +121,6 @@ def _checked_rows(table: Table, roles: Roles, labels: LabelReader | None) -> Ite
             yield pa.record_batch(unlabelled | columns)
 
 
-def _check_for_total(table: Table, last_id: str, others_are_numbers: bool) -> None:
-    """Refuses or warns of a last row that looks like a spreadsheet's total."""
-    word = last_id.strip("[]").partition(",")[0].strip('"') if table.parts(table.identity[0]) else last_id
-    if plain(word).rstrip(":") in ("total", "totals", "grand_total", "sum"):
-        message = f"The last row of {table.name}, {last_id!r}, looks like a total."
-        if others_are_numbers:
-            raise UserError(f"{message} Remove it.")
-        log.warning("%s It becomes a node unless you remove it.", message)
-
-
 def may_be_integers(table: Table, column: str) -> bool:
     """Whether the column's types allow integer ids. Ids that a file types as text stay text."""
     kinds = [kind.value_type if is_list(pa.nulls(0, kind)) else kind for kind in table.types(column)]
@@ -190,9 +179,9 @@ def read_nodes(
     for found in stages.map(_read_portion, list(enumerate(portions)), node_type, roles, blank, size):
         seen.absorb(found)
     count = sum(piece.rows for piece in seen.pieces)
-    _check_for_total(table, seen.last_id, table.is_untyped(roles.names["id"]) and seen.text_ids == 1 < count)
+    total = total_warnings(table, seen.last_id, seen.text_ids == 1 < count)
     label_type = seen.labels.finish() if seen.labels else pa.string()
-    for warning in chain(*(each.warnings() for each in filter(None, [seen.labels, *seen.magnitudes]))):
+    for warning in chain(total, *(each.warnings() for each in filter(None, [seen.labels, *seen.magnitudes]))):
         log.warning("%s", warning)
     are_integers = not seen.text_ids and may_be_integers(table, roles.names["id"])
     return TypeNodes(

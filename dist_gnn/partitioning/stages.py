@@ -68,7 +68,10 @@ class Stages:
                 self._results = record["results"]
                 kept = record["paths"]
         spill.inherited.update({name: folder for folder, name in (path.split("/") for path in kept)})
-        spill.location.remove_files(sizes.keys() - {*kept, _RECORD})  # with an earlier command's claim
+        # An earlier command's claim goes first. If it missed a file sooner, it would remove the whole spill.
+        claims = {path for path in sizes if path.endswith(spill.claim.name)}
+        spill.location.remove_files(claims)
+        spill.location.remove_files(sizes.keys() - {*claims, *kept, _RECORD})
         spill.claim.write(b"")
 
     def piece_bytes(self, total: int) -> int:
@@ -126,8 +129,8 @@ def _title(name: str) -> str:
 def _check_claim(spill: Spill) -> None:
     if not spill.claim.exists():
         raise UserError(
-            f"Not every machine can reach {spill.location}, or another `partition` has taken it over. "
-            "Give each graph its own --out on a shared file system, or a URI such as s3://bucket/graph."
+            f"Not every machine can reach {spill.location}, or another `partition` or --compact has taken "
+            "it over. Give each graph its own --out on a shared file system, or a URI such as s3://bucket/graph."
         )
 
 

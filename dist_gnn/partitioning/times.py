@@ -18,7 +18,6 @@ from dist_gnn.tables.rows import convert
 from dist_gnn.tables.schema import NO_TIME, Roles, TimeKind
 from dist_gnn.tables.source import Table
 from dist_gnn.tables.times import first_values, is_zoned, refuse_other_units, span_of
-from dist_gnn.tables.values import keys_like
 
 log = logging.getLogger("dist_gnn")
 
@@ -77,7 +76,7 @@ def _own_times(spill: Spill, piece: NodePiece) -> tuple[np.ndarray, np.ndarray]:
 def _linked_ranks(
     spill: Spill, node_type: int, kind: pa.DataType, piece: NodePiece
 ) -> tuple[np.ndarray, ...]:
-    others = Ranks(spill, node_type, is_only_type=False).find(keys_like(piece.keys(spill)["time"], kind))
+    others = Ranks(spill, node_type, is_only_type=False).named(piece.keys(spill)["time"], kind)
     return piece.ranks(spill)[others >= 0], others[others >= 0]
 
 

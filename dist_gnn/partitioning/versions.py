@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.errors import UserError
 from dist_gnn.partitioning.codes import Ranks
 from dist_gnn.partitioning.nodes import NodePiece, TypeNodes
 from dist_gnn.partitioning.spill import Spill
 from dist_gnn.partitioning.stages import Stages
 from dist_gnn.store.codes import codes_of
+from dist_gnn.tables.rows import check_versions
 from dist_gnn.tables.schema import NO_TIME, Roles
 from dist_gnn.tables.values import keys_like
 
@@ -51,13 +51,7 @@ def with_versions(stages: Stages, nodes: TypeNodes, table_name: str) -> TypeNode
     order = np.lexsort([times, *codes.T])
     codes, times, labels = codes[order], times[order], labels[order]
     is_later = (codes[1:] == codes[:-1]).all(axis=1) & (times[1:] > times[:-1])
-    if (is_later & (labels[1:] != labels[:-1])).any():
-        column = nodes.roles.names["label"]
-        raise UserError(
-            f"In {table_name}, rows with the same id differ in {column!r}. They are versions of one node, "
-            "which has one label. "
-            f"Add --exclude {column}, and give id, time and label as the config's `labels`."
-        )
+    check_versions(table_name, nodes.roles, is_later, labels)
     places = np.zeros(len(order), np.uint32)  # 0 for a first row. Otherwise they sort a node's versions
     places[order[1:]] = is_later * np.arange(1, len(order))
     shares = np.split(places, np.cumsum([piece.rows for piece in nodes.pieces])[:-1])

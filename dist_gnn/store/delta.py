@@ -23,7 +23,7 @@ from dist_gnn.store.repeats import entry_schema
 from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, among, timed_keys
 from dist_gnn.store.times import end_of_today, latest_among, latest_time, time_span
 from dist_gnn.tables.masks import hashed_splits
-from dist_gnn.tables.rows import RowReader, Rows, link_role, used_columns
+from dist_gnn.tables.rows import RowReader, Rows, check_versions, link_role, total_warnings, used_columns
 from dist_gnn.tables.schema import NO_TIME, Roles, plain
 from dist_gnn.tables.times import guard_times
 
@@ -133,6 +133,9 @@ class Delta:
             )
         if (is_new := (nodes < 0) & is_first).any():
             new = keys if is_new.all() else keys.filter(is_new)
+            if is_new[-1]:
+                are_numbers = own.key_type == "integer"
+                self.ids.warnings += total_warnings(rows.table, str(keys[-1].as_py()), are_numbers)
             needed = {
                 each.stored_name: each.name
                 for each in own.roles.inputs
@@ -158,7 +161,12 @@ class Delta:
             self._later[of].add(
                 nodes[~is_new], {name: each.filter(~is_new) for name, each in versioned.items()}
             )
-        self.columns[of].set(nodes, columns)
+        if is_first.all():
+            self.columns[of].set(nodes, columns)
+        else:  # the label and the split are left, which have no versions
+            self.columns[of].set(
+                nodes[is_first], {name: each.filter(is_first) for name, each in columns.items()}
+            )
         return keys, nodes
 
     def _first_rows(self, of: int, keys: pa.Array, rows: Rows) -> np.ndarray:
@@ -178,7 +186,11 @@ class Delta:
                 f"{rows.name} has duplicate ids: {listed(repeats[:6].to_pylist())}. "
                 f"Keep one row per node{' and time' * has_times}."
             )
-        is_first[order[1:]] = np.diff(identities.real) > 0
+        is_later = np.diff(identities.real) == 0
+        if "label" in rows.columns and is_later.any():
+            labels = rows.columns["label"].fill_null("").to_numpy(zero_copy_only=False)
+            check_versions(rows.name, rows.roles, is_later, labels[order])
+        is_first[order[1:]] = ~is_later
         return is_first
 
     def _add_edges(self, relation: int, rows: Rows) -> None:

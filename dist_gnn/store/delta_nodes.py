@@ -1,6 +1,7 @@
 """The nodes of a `Delta`: which ids are stored, new or removed, and the values that their rows bring."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,9 @@ from dist_gnn.store.key_index import key_index
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.sorted_arrays import NONE, among, last_of_each, union
 from dist_gnn.tables.features import gaps
-from dist_gnn.tables.rows import Rows
+from dist_gnn.tables.rows import Rows, found_loosely, gap_word_warning, unlisted_keys
 from dist_gnn.tables.schema import Feature
-from dist_gnn.tables.values import are_gaps, as_integers, is_text, keys_like
+from dist_gnn.tables.values import are_gaps, as_integers, keys_like
 
 
 class NodeIds:
@@ -64,6 +65,10 @@ class NodeIds:
             nodes[missing] = [new.get(word, -1) for word in words]
         return nodes
 
+    def find_named(self, of: int, keys: pa.Array) -> np.ndarray:
+        """`find`, for the ids that edges or links name."""
+        return found_loosely(partial(self.find, of), keys)
+
     def _take_text_ids(self, of: int, keys: pa.Array) -> None:
         """A type that has never had a node takes the kind of its first ids."""
         is_empty = not any(each.nodes_by_type[of] for each in self._stored.manifest.versions)
@@ -102,23 +107,23 @@ class NodeIds:
     def named(self, of: int, rows: Rows, role: str, may_add: bool, may_drop: bool = True) -> np.ndarray:
         """The nodes that a column refers to. A gap in a link is -1, as is an unknown id that is dropped."""
         keys = rows.columns[role]
-        nodes = self.find(of, keys)
+        nodes = self.find_named(of, keys)
         if (nodes >= 0).all():
             return nodes
-        if is_text(keys):  # the stored ids may have come from a text file, which trims them
-            nodes = np.where(nodes < 0, self.find(of, pc.utf8_trim_whitespace(keys)), nodes)
         is_unknown = (nodes < 0) & np.asarray(keys.is_valid())
         if role.startswith("link"):
             is_gap = are_gaps(keys)
             self._take_text_ids(of, keys.filter(~is_gap))
             if self.types[of].has_table or self.types[of].key_type == "integer":  # otherwise, NA is a name
                 is_unknown &= ~is_gap
+            elif words := keys.filter(is_unknown & is_gap).unique().to_pylist():
+                self.warnings.append(gap_word_warning(words, self.types[of].name))
         if not is_unknown.any():
             return nodes
         unknown = self.text(of, keys.filter(is_unknown)).unique()
         if may_add:
-            self.add(of, unknown, rows.name)
-            return np.where(is_unknown, self.find(of, keys), nodes)
+            self.add(of, unlisted_keys(unknown, unknown[:0]), rows.name)
+            return np.where(is_unknown, self.find_named(of, keys), nodes)
         found = f"{len(unknown):,} unknown ids of {self.types[of].name}: {listed(unknown[:6].to_pylist())}."
         if not (self._drops_unknown and may_drop):
             remedy = (

@@ -94,6 +94,7 @@ class AppliedUpdate(BaseModel):
     version: int
     key: str | None = None  # from --key
     request: str | None = None  # a hash of its tables
+    rows: str | None = None  # the same in any order of rows, if it has a key
     added: str | None = None  # a hash of the weights that it added up, in any order of rows
 
 
@@ -102,7 +103,7 @@ class Manifest(Schema):
     needs: list[str] = []  # parts of the format that a reader must know to open this graph
     versions: list[Version] = Field(min_length=1)  # the base, and then each update
     applied: list[AppliedUpdate] = []
-    erased: list[str] = []  # fingerprints of the versions that the last compaction erased
+    erased: list[str] = []  # fingerprints of the versions that compactions erased
     replaced_format_1: bool = False  # so files with that format's names may be left over
 
     @property

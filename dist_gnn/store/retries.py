@@ -2,8 +2,10 @@
 
 import hashlib
 import logging
+import zlib
 from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from dist_gnn.errors import UserError, shown
@@ -42,6 +44,25 @@ def fingerprint_of(update: Update) -> str:
     return digest.hexdigest()[:20]
 
 
+def _cells(values: pa.Array) -> list[object]:
+    if not is_list(values):
+        return values.to_pylist()
+    return list(map(zlib.crc32, np.ascontiguousarray(values.flatten().to_numpy()).reshape(len(values), -1)))
+
+
+def _unordered_fingerprint(update: Update) -> str:
+    """A database may give a retry the same rows in another order."""
+    lines = list[str]()
+    for kind in ("nodes", "edges", "removed_nodes", "removed_edges"):
+        for of, rows in getattr(update, kind):
+            columns = _comparable(rows)
+            names = sorted(columns.keys() - ({"id"} if rows.is_numbered else set()))
+            table = repr((kind, of, names))
+            cells = ([table] * len(rows), *(_cells(columns[name]) for name in names))
+            lines += (hashlib.sha256(repr(row).encode()).hexdigest()[:20] for row in zip(*cells, strict=True))
+    return hashlib.sha256(repr((update.at, update.corrects, sorted(lines))).encode()).hexdigest()[:20]
+
+
 def _rows(tables: Tables, number: int, names: Sequence[str]) -> list[tuple[object, ...]]:
     own = [_comparable(rows) for of, rows in tables if of == number]
     present = [[columns[name].to_pylist() for name in names if name in columns] for columns in own]
@@ -69,9 +90,12 @@ def _added_again(manifest: Manifest, update: Update) -> str | None:
 
 def record_of(manifest: Manifest, request: Update, key: str | None) -> AppliedUpdate:
     """What the graph will remember of this update, as its next version."""
-    added = _added_again(manifest, request)
     return AppliedUpdate(
-        version=manifest.latest.number + 1, key=key, request=fingerprint_of(request), added=added
+        version=manifest.latest.number + 1,
+        key=key,
+        request=fingerprint_of(request),
+        rows=None if key is None else _unordered_fingerprint(request),
+        added=_added_again(manifest, request),
     )
 
 
@@ -79,14 +103,19 @@ def with_key(manifest: Manifest, key: str | None) -> AppliedUpdate | None:
     return next((each for each in manifest.applied if key is not None and each.key == key), None)
 
 
-def report_skipped_key(earlier: AppliedUpdate, request: Update | None) -> None:
-    differs = request is not None and fingerprint_of(request) != earlier.request
-    log.warning(
-        "The update with the key %s made version %d, so this one is skipped.%s",
-        shown(earlier.key),
-        earlier.version,
-        " But its tables differ from that update's! If they are new, give another --key." * differs,
-    )
+def check_retry(earlier: AppliedUpdate, request: Update | None) -> None:
+    """Refuses an update that has an earlier one's key, unless it is that update again."""
+    made = f"The update with the key {shown(earlier.key)} made version {earlier.version}"
+    if (
+        request
+        and fingerprint_of(request) != earlier.request
+        and _unordered_fingerprint(request) != earlier.rows
+    ):
+        raise UserError(
+            f"{made}, but this one differs from it, in its rows, --at or --correct. Nothing was changed. "
+            "If this update is new, give it another --key."
+        )
+    log.warning("%s, so this one is skipped.", made)
 
 
 def copied_update(manifest: Manifest, update: AppliedUpdate) -> AppliedUpdate | None:

@@ -24,6 +24,7 @@ IDLE_ENTRIES = 64  # a graph of many types has dozens of small ones, which must 
 IDLE_SHARE_OF_DISK = 0.1
 _KEPT = "kept-"
 _TEMPORARY = "temporary-"
+_ERASED = ".dist-gnn-erased"  # has a file for each word whose entries go as soon as they are idle
 _MARK = ".dist-gnn"  # in each entry; the folder may hold other people's files too
 
 
@@ -53,10 +54,13 @@ def _locked(folder: Path, mode: int) -> Iterator[None]:
         os.close(handle)
 
 
+def scratch_folder(given: str | os.PathLike[str] | None = None) -> Path:
+    return Path(given or os.environ.get("DIST_GNN_SCRATCH") or "~/.cache/dist-gnn").expanduser().absolute()
+
+
 class Scratch:
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        base = Path(folder or os.environ.get("DIST_GNN_SCRATCH") or "~/.cache/dist-gnn")
-        self.root = base.expanduser().absolute()
+        self.root = scratch_folder(folder)
         self.used = set[str]()  # the keys that were asked of this object
         with self.reporting():
             self.root.mkdir(parents=True, exist_ok=True)
@@ -78,6 +82,11 @@ class Scratch:
             yield
         finally:
             os.close(handle)
+            if any(each.name in folder.name for each in self._erased_words()):
+                self.sweep()
+
+    def _erased_words(self) -> list[Path]:
+        return list(self.root.glob(f"{_ERASED}/*"))
 
     def path_of_temporary(self, name: str) -> Path:
         return self.root / f"{_TEMPORARY}{name}"
@@ -92,6 +101,16 @@ class Scratch:
                 yield folder
         finally:
             self.sweep()
+
+    @contextmanager
+    def alone(self, name: str, refusal: Exception) -> Iterator[None]:
+        """Lets one command at a time into the block. Any other gets the `refusal`."""
+        with self.temporary(name) as folder, open(folder / "lock", "w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise refusal from None
+            yield
 
     def path_of_kept(self, key: str) -> Path:
         return self.root / f"{_KEPT}{key}" / "ready"
@@ -176,6 +195,16 @@ class Scratch:
                 ):
                     shutil.rmtree(entry)
 
+    def erase(self, words: Iterable[str]) -> None:
+        """Remove the entries whose keys hold one of these words. One in use goes with its last user."""
+        with self.reporting():
+            with _locked(self.root, fcntl.LOCK_EX):
+                (self.root / _ERASED).mkdir(exist_ok=True)
+                keys = " ".join(self.kept_keys())
+                for word in (word for word in words if word in keys):
+                    (self.root / _ERASED / word).touch()
+            self.sweep()
+
     def discard_other_versions(self, key: str) -> None:
         name, is_versioned, rest = key.partition("@")
         own = f"{name}@{rest.partition('-')[0]}"
@@ -189,12 +218,16 @@ class Scratch:
         with _locked(self.root, fcntl.LOCK_EX):
             entries = [*self.root.glob(f"{_TEMPORARY}*"), *self.root.glob(f"{_KEPT}*")]
             idle = []
+            erased = self._erased_words()
             for entry in sorted(filter(_is_ours, entries), key=lambda path: path.stat().st_mtime):
                 with suppress(BlockingIOError), _locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    if (entry / "ready").exists():
+                    if (entry / "ready").exists() and not any(each.name in entry.name for each in erased):
                         idle.append((entry, sum(f.stat().st_size for f in (entry / "ready").rglob("*"))))
                     else:
                         shutil.rmtree(entry)
+            keys = " ".join(self.kept_keys()) if erased else ""
+            for each in (each for each in erased if each.name not in keys):
+                each.unlink()
             while idle:
                 disk = shutil.disk_usage(self.root)
                 # Size alone evicts only for a newcomer, so that one large shard outlives its run.

@@ -6,7 +6,7 @@ All rows are checked before a file is written.
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,15 @@ from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.sorted_arrays import among, reversed_pairs, sorted_among, union
 from dist_gnn.store.times import latest_time
 from dist_gnn.store.writer import DataFolder, GraphWriter
-from dist_gnn.tables.labels import labels_like, later_labels
+from dist_gnn.tables.labels import class_warnings, labels_like, later_labels
 from dist_gnn.tables.named import Named, by_name, edges_by_name
+from dist_gnn.tables.outliers import Magnitudes
 from dist_gnn.tables.pieces import ROW_NUMBER
 from dist_gnn.tables.rows import LabelText, RowReader, Rows, used_columns
 from dist_gnn.tables.schema import NO_SPLIT, NO_TIME, TRAIN
 from dist_gnn.tables.source import Source, Table
 from dist_gnn.tables.times import time_text
+from dist_gnn.tables.values import twin_warnings
 
 log = logging.getLogger("dist_gnn")
 
@@ -45,15 +47,34 @@ def _stored_classes(stored: StoredGraph, table: str, of: int) -> list[str]:
     )
 
 
+def _warnings(rows: Rows, classes: Callable[[], list[str]]) -> list[str]:
+    """What `partition` would say of these rows' values. It has spoken of the stored `classes` already."""
+    found = []
+    for each in (Magnitudes(feature) for feature in rows.roles.inputs if feature.kind == "number"):
+        each.add(rows.columns[each.feature.stored_name])
+        found += each.warnings()
+    if "label" in rows.columns and (known := set(classes())):
+        new = set(rows.columns["label"].unique().drop_null().to_pylist()) - known
+        twins = twin_warnings(known | new, "The label column")
+        found += class_warnings(new) + twins * (twins != twin_warnings(known, "The label column"))
+    return found
+
+
 def _new_rows(stored: StoredGraph, reader: RowReader, table: str, number: int, source: Source) -> Rows:
     manifest = stored.manifest
     is_nodes = table == "nodes"
     roles = (manifest.node_types if is_nodes else manifest.relations)[number].roles
     of = number if is_nodes else manifest.metagraph.of_relation(number)[0]
 
+    def label_type() -> pa.DataType:
+        return stored.schema(table, of).field("label").type
+
+    @cache
+    def classes() -> list[str]:
+        return _stored_classes(stored, table, of) if label_type() == pa.string() else []
+
     def labels(own: Table, name: str) -> LabelText:
-        label_type = stored.schema(table, of).field("label").type
-        return later_labels(own, name, roles, label_type, partial(_stored_classes, stored, table, of))
+        return later_labels(own, name, roles, label_type(), classes)
 
     wanted = [role for role in ("label", "split") if role in roles.names or (is_nodes and role == "split")]
     rows = (reader.nodes if is_nodes else reader.edges)(number, source, wanted, labels)
@@ -61,6 +82,8 @@ def _new_rows(stored: StoredGraph, reader: RowReader, table: str, number: int, s
         log.info("%s: %s is not used.", rows.name, listed(unused))
         if len(rows.columns) == 1:
             log.warning("%s has none of the columns that the graph stores, apart from its ids.", rows.name)
+    for warning in _warnings(rows, classes):
+        log.warning("%s: %s", rows.name, warning)
     return rows
 
 

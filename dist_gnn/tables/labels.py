@@ -222,7 +222,8 @@ def later_labels(
     """
     if label_type == pa.string():
         known = classes()
-        return lambda column: _as_known_classes(composed(without_nulls(label_text(decoded(column)))), known)
+        cleaned = without_nulls if table.is_untyped(name) else decoded
+        return lambda column: _as_known_classes(composed(cleaned(label_text(decoded(column)))), known)
     decimal = roles.decimal
     if "number" not in roles.flagged:
         decimal = spelling_of_new_rows(table, name, "number", decimal)

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dist_gnn.errors import UserError, without_secrets
+from dist_gnn.errors import Missing, UserError, without_secrets
 from dist_gnn.files import Location
 from dist_gnn.tables.delimited import first_lines, is_quoted, read_cells
 from dist_gnn.tables.header import find_layout
@@ -143,7 +143,7 @@ def data_files(source: str) -> dict[str, Location]:
         steps = path.split("/")
         first_glob = next((i for i, step in enumerate(steps) if re.search(r"[*?\[]", step)), None)
         if first_glob is None:
-            raise UserError(f"{source} does not exist. Check the path.")
+            raise Missing(f"{source} does not exist. Check the path.")
         root = Location("/".join(steps[:first_glob]) + "/" + mark + query)
         pattern = steps[first_glob:]
     present = root.files()
@@ -155,7 +155,7 @@ def data_files(source: str) -> dict[str, Location]:
     top_folders = {name.partition("/")[0] for name in files}
     _refuse_table_formats(source, root, (name for name in present if name.partition("/")[0] in top_folders))
     if not files:
-        raise UserError(f"There are no data files at {source}. Check the path.")
+        raise Missing(f"There are no data files at {source}. Check the path.")
     return files
 
 

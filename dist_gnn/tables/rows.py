@@ -12,8 +12,9 @@ from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from dist_gnn.errors import UserError
+from dist_gnn.errors import UserError, listed
 from dist_gnn.tables.evidence import spelling_of_new_rows
 from dist_gnn.tables.features import as_feature
 from dist_gnn.tables.json_rows import JsonField, JsonRows
@@ -82,6 +83,62 @@ def convert(
         with chunk.column(feature.name) as column:
             columns[feature.stored_name] = as_feature(column, feature)
     return columns
+
+
+def found_loosely(find: Callable[[pa.Array], np.ndarray], keys: pa.Array) -> np.ndarray:
+    """What `find` gives for the ids that edges or links name, which is -1 for an unknown id.
+
+    Such an id is tried again without the spaces around it, as a text file would have dropped the node's.
+    """
+    found = find(keys)
+    if is_text(keys) and len(missing := np.flatnonzero(found < 0)):
+        found[missing] = find(pc.utf8_trim_whitespace(keys.take(missing)))
+    return found
+
+
+def unlisted_keys(named: pa.Array, known: pa.Array) -> pa.Array:
+    """The distinct ids that need a node of their own, so that `found_loosely` finds all that are `named`."""
+    keys = named.unique().drop_null()
+    keys = keys.filter(pc.invert(pc.is_in(keys, known)))
+    if not is_text(keys):
+        return keys
+    trimmed = pc.utf8_trim_whitespace(keys)
+    if trimmed.equals(keys):
+        return keys
+    return keys.filter(
+        pc.or_(pc.equal(trimmed, keys), pc.invert(pc.is_in(trimmed, pa.concat_arrays([keys, known]))))
+    )
+
+
+def gap_word_warning(words: Collection[str], type_name: str) -> str:
+    return (
+        f"{listed(sorted(words))} is a {type_name} like any other. If it means none, leave those cells empty."
+    )
+
+
+def total_warnings(table: Table, last_id: str, others_are_numbers: bool) -> list[str]:
+    """Refuses or warns of a last row that looks like a spreadsheet's total."""
+    word = last_id.strip("[]").partition(",")[0].strip('"') if table.parts(table.identity[0]) else last_id
+    if plain(word).rstrip(":") not in ("total", "totals", "grand_total", "sum"):
+        return []
+    message = f"The last row of {table.name}, {last_id!r}, looks like a total."
+    if others_are_numbers and table.is_untyped(table.identity[0]):
+        raise UserError(f"{message} Remove it.")
+    return [f"{message} It becomes a node unless you remove it."]
+
+
+def check_versions(table_name: str, roles: Roles, is_later: np.ndarray, labels: np.ndarray) -> None:
+    """A node's versions must agree in their label. Its split is that of its earliest row.
+
+    The rows are sorted by id and time. `is_later` marks those after the first that follow a row of their id.
+    """
+    if (is_later & (labels[1:] != labels[:-1])).any():
+        column = roles.names["label"]
+        raise UserError(
+            f"In {table_name}, rows with the same id differ in {column!r}. They are versions of one node, "
+            f"which has one label. Mend them. Or partition with --exclude {column}, "
+            "and give id, time and label as the config's `labels`."
+        )
 
 
 def joined(pieces: Sequence[pa.Array]) -> pa.Array:

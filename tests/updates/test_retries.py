@@ -1,5 +1,6 @@
 """An update counts once, however often it is sent."""
 
+import sqlite3
 import subprocess
 import sys
 
@@ -42,12 +43,53 @@ def test_a_late_retry_is_skipped_with_its_key_and_refused_without(summed, compac
     version = dist_gnn.update(summed, edges=edge(3), compact=compact)["version"]
     retried = dist_gnn.update(summed, edges=edge(5), key="A")
     assert (retried["version"], retried["made_version"]) == (version, 2)
-    assert "'A' made version 2" in caplog.text and "differ" not in caplog.text
-    dist_gnn.update(summed, edges=edge(77), key="A")
-    assert "tables differ" in caplog.text
+    assert "'A' made version 2" in caplog.text
     with mistake("--key", "version 3"):
         dist_gnn.update(summed, edges=edge(2))
     assert weight_in(summed) == 11
+
+
+def test_a_key_is_refused_with_any_other_rows_than_it_had(summed, tmp_path):
+    rows = pd.concat([edge(5), edge(2).assign(dst="c")])
+    dist_gnn.update(summed, edges=rows, key="A")
+    for other in ({"edges": rows[:1]}, {"edges": rows, "remove_nodes": {"id": ["e"]}}):
+        with mistake("'A'", "version 2", "another --key"):
+            dist_gnn.update(summed, **other, key="A")
+    with mistake("positive"):
+        dist_gnn.update(summed, edges=edge(-1), key="A")
+    for retry in (rows[::-1], tmp_path / "archived.csv"):
+        assert dist_gnn.update(summed, edges=retry, key="A")["version"] == 2
+
+
+@pytest.mark.parametrize("columns", ["buyer, item", "buyer, item, total, day"])
+def test_a_whole_table_without_a_key_is_refused_and_its_new_rows_are_taken(columns, tmp_path):
+    database, graph = sqlite3.connect(tmp_path / "shop.sqlite"), tmp_path / "graph"
+
+    def sell(numbers):
+        rows = pd.DataFrame({"n": numbers})
+        rows = rows.assign(buyer=rows.n % 7, item=rows.n % 11, total=rows.n / 2, day=rows.n // 10)
+        rows.to_sql("sales", database, if_exists="append")
+
+    def schema(where, **described):
+        own = {"sql": f"SELECT {columns} FROM sales WHERE {where}", **described}
+        return {"database": str(tmp_path / "shop.sqlite"), "nodes": {"sale": own}}
+
+    sell(range(30))
+    links, time = {"buyer": "user", "item": "item"}, "day" if "day" in columns else None
+    whole = schema("true", id="@row", links=links, time=time)
+    dist_gnn.partition(schema=whole | {"nodes": whole["nodes"] | {"user": {}, "item": {}}}, out=graph)
+    sell(range(30, 70))
+    for where in ("true", "n >= 8 ORDER BY n DESC"):
+        with mistake("--sync", "sale"):
+            dist_gnn.update(graph, schema=schema(where), key="tuesday")
+    assert dist_gnn.update(graph, schema=schema("n >= 30"), key="tuesday")["nodes"] == 70 + 7 + 11
+
+
+def test_a_whole_table_of_summed_edges_is_refused(summed):
+    with mistake("--sync"):
+        dist_gnn.update(summed, schema={"edges": {"edge": {"table": pd.concat([edge(0.5), edge(0.5)])}}})
+    dist_gnn.update(summed, schema={"edges": {"edge": {"table": edge(5)}}})
+    assert weight_in(summed) == 6
 
 
 def test_a_copy_is_known_in_any_order_of_rows(summed):

@@ -1,5 +1,6 @@
 """Versions, retries, rivals, kills and compaction."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,10 @@ import pandas as pd
 import pytest
 
 import dist_gnn
+from dist_gnn.events import listening
 from dist_gnn.files import Location
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.scratch import Scratch
 from tests.support import graphs
 from tests.support.history import History, content
 from tests.support.runs import command, crashing_after, losses, mistake, predicted, train
@@ -155,6 +158,37 @@ def test_a_running_job_is_disturbed_by_neither_updates_nor_compacting(graph, tmp
 
     busy = train(graph, tmp_path / "busy", on_epoch=meddle)
     assert [*losses(busy), busy["test"]] == [*losses(calm), calm["test"]]
+
+
+def test_of_two_compactions_on_one_machine_the_first_wins_and_the_second_says_so(graph):
+    dist_gnn.update(graph, nodes=NEW)
+    refusals = []
+
+    def rival(event):
+        if "merging" in event.activity and not refusals:
+            with pytest.raises(dist_gnn.UserError, match="Another command is compacting") as caught:
+                dist_gnn.update(graph, remove_nodes=ids("a"), compact=True)
+            refusals.append(caught)
+
+    with listening(rival):
+        result = dist_gnn.update(graph, compact=True)
+    assert refusals and (result["version"], result["nodes"]) == (3, 6)
+
+
+@pytest.mark.parametrize("is_in_use", [False, True])
+def test_compacting_erases_all_that_scratch_has_of_earlier_versions(graph, is_in_use, tmp_path, monkeypatch):
+    monkeypatch.setenv("DIST_GNN_SCRATCH", str(tmp_path / "scratch"))
+    dist_gnn.update(graph, nodes=NEW)
+    settings = {"sampling.exact_outer": True, "train.epochs": 2}
+
+    def erase(_=None):
+        dist_gnn.update(graph, remove_nodes=ids("c"), compact=True, key="c", scratch=tmp_path / "other")
+
+    train(graph, tmp_path / "run", settings, on_epoch=erase if is_in_use else None)
+    assert is_in_use or Scratch().kept_keys()
+    if not is_in_use:
+        erase()
+    assert [file for _, _, files in os.walk(tmp_path / "scratch") for file in files] == []
 
 
 @pytest.mark.parametrize("compact", [False, pytest.param(True, marks=pytest.mark.slow)])
