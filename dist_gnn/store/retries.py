@@ -5,7 +5,6 @@ import logging
 import zlib
 from collections.abc import Sequence
 
-import numpy as np
 import pyarrow as pa
 
 from dist_gnn.errors import UserError, shown
@@ -47,7 +46,7 @@ def fingerprint_of(update: Update) -> str:
 def _cells(values: pa.Array) -> list[object]:
     if not is_list(values):
         return values.to_pylist()
-    return list(map(zlib.crc32, np.ascontiguousarray(values.flatten().to_numpy()).reshape(len(values), -1)))
+    return [zlib.crc32(row.tobytes()) for row in values.flatten().to_numpy().reshape(len(values), -1)]
 
 
 def _unordered_fingerprint(update: Update) -> str:
