@@ -12,7 +12,7 @@ import pyarrow as pa
 from dist_gnn.errors import UserError
 from dist_gnn.store.delta_nodes import NodeIds
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.sorted_arrays import among
+from dist_gnn.store.sorted_arrays import LOW_HALF, among
 from dist_gnn.store.update import Update
 from dist_gnn.tables.features import sort_keys
 from dist_gnn.tables.rows import Rows, link_role
@@ -47,7 +47,8 @@ def _node_contents(stored: StoredGraph, ids: NodeIds, of: int, rows: Rows) -> li
         owners = np.append(among(edges["src"].to_numpy(), old["node"].to_numpy())[1], len(old) + places)
         given = ids.find_named(stored.manifest.ends(relation)[1], links.columns[role])
         targets = np.append(edges["dst"].to_numpy(), given)
-        np.add.at(hashes, owners[targets >= 0], _hashes(targets[targets >= 0] + (relation << 32)))
+        pairs = np.unique((owners << 32 | targets)[targets >= 0])  # a list may repeat an id
+        np.add.at(hashes, pairs >> 32, _hashes(relation << 32 | pairs & LOW_HALF))
     return np.split(hashes, [len(old)])
 
 
