@@ -163,6 +163,7 @@ def predict(
     from dist_gnn.prediction.questions import Request
     from dist_gnn.runtime import runner
     from dist_gnn.store.scratch import Scratch
+    from dist_gnn.store.strays import has_late_strays, stray_warnings
     from dist_gnn.tables.output import TableWriter
     from dist_gnn.tables.output_folder import PredictionFolder, finish, keep_if_whole
 
@@ -176,7 +177,8 @@ def predict(
     is_folder = str(out).partition("?")[0].endswith("/") or target.is_folder()
     writer = None if is_folder else TableWriter(target, predictor.saved.metadata())
     question = reader.read(request)
-    for warning in question.warnings:
+    strays = stray_warnings(predictor.stored) if at is None and has_late_strays(predictor.stored) else []
+    for warning in (*strays, *question.warnings):
         log.warning("%s", warning)
     if question.asked is None and predictor.stored.is_blank:
         raise UserError("With --graph none, nothing is stored. Give the rows in --nodes and --edges.")

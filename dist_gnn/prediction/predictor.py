@@ -26,10 +26,10 @@ from dist_gnn.prediction.questions import Question, QuestionReader
 from dist_gnn.prediction.saved import SavedModel
 from dist_gnn.store.key_index import key_index
 from dist_gnn.store.query_labels import asking
+from dist_gnn.store.query_times import default_time
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from dist_gnn.store.target import QueryLabels, View
-from dist_gnn.store.times import latest_time
 from dist_gnn.tasks.links import LinkPrediction
 from dist_gnn.tasks.target import read_labels
 
@@ -138,7 +138,7 @@ class Predictor:
             index = key_index(stored, node_type)
             index.find(pa.array([0]).cast(index.type))  # loads its compiled search
         if stored.manifest.time:
-            latest_time(stored)
+            default_time(stored)
         return predictor
 
     def warm_up(self) -> None:

@@ -21,20 +21,15 @@ from dist_gnn.kernels.records import TypedRows
 from dist_gnn.models import layer_type
 from dist_gnn.prediction.model_spec import ModelSpec
 from dist_gnn.store.delta import Delta, ReadFeatures, row_reader
+from dist_gnn.store.history import times_in
 from dist_gnn.store.node_arrays import key_hashes, node_hashes, node_times
+from dist_gnn.store.query_times import NewTimes, lag_warnings, query_time
 from dist_gnn.store.sorted_arrays import LOW_HALF, NONE
 from dist_gnn.store.target import View
-from dist_gnn.store.times import (
-    end_of_today,
-    first_and_last,
-    latest_among,
-    latest_time,
-    time_span,
-    with_since,
-)
+from dist_gnn.store.times import latest_time, past_span, with_since
 from dist_gnn.tables.labels import later_labels
 from dist_gnn.tables.named import Named, by_name, edges_by_name
-from dist_gnn.tables.query import MAX_TOP
+from dist_gnn.tables.query import MAX_TOP, Events
 from dist_gnn.tables.rows import LabelText, Rows, joined
 from dist_gnn.tables.schema import DAY, NO_TIME
 from dist_gnn.tables.source import Source, Table
@@ -140,6 +135,28 @@ class _NewRows:
                 ends.reverse()
         return found
 
+    def _read_times(self, times: ByNode) -> NewTimes:
+        """The new times of the tables that the query reads."""
+        query, delta = self._stored.target.query, self.delta
+        if query is None:
+            return {}
+        changed = [times[delta.ids.new[query.entity]]]
+        for of, own in enumerate(delta.ids.types):
+            guards = (guard_times(delta.columns[of].get(each.stored_name)[1]) for each in own.roles.guards)
+            changed += [each[each < np.inf] for each in guards]
+            changed += (
+                [each for _, each in times_in(delta.versions[of], own.roles)] if of in delta.versions else []
+            )
+        found: dict[Events | None, list[np.ndarray]] = {None: changed}
+        edges = dict(self._edges(times))
+        for events in query.events:
+            rows = edges.get(self._stored.manifest.metagraph.of_relation(events.relation)[0])
+            if rows is not None and events.node_type is not None:
+                found[events] = [times[rows["src"].to_numpy()]]
+            elif rows is not None:
+                found[events] = [rows["time" if "time" in rows.schema.names else "since"].to_numpy()]
+        return found
+
     def _additions(self, times: ByNode | None) -> Additions:
         ids = self.delta.ids
         spec = self._reader.spec
@@ -193,11 +210,18 @@ class _NewRows:
             )
             new = list(delta.new_times())
             came = of_nodes[examples.nodes.numpy()]
-            times = np.full(len(examples), self._reader.view.default_time(self._reader.latest(new)))
+            latest, read = latest_time(self._stored, new=new), self._read_times(of_nodes)
+            rows = np.repeat(np.arange(len(examples)), examples.sizes.numpy())
+            times = np.full(
+                len(examples), self._reader.view.default_time(query_time(self._stored, latest, None, read))
+            )
+            np.maximum.at(times, rows, came)  # a stray is predicted once it exists
             for wish in (came if has_own else None, given, self._at):
                 times = times if wish is None else np.where(wish > NO_TIME, wish, times)
-            self._refuse_early(np.repeat(np.arange(len(times)), examples.sizes.numpy()), times, came)
+            self._refuse_early(rows, times, came)
             warnings = [*warnings, *self._reader.warnings_about(times, new)]
+            if self._at is None and (given is None or (given == NO_TIME).any()):
+                warnings += lag_warnings(self._stored, latest, read)
             examples = examples.at(times)
         additions = self._additions(of_nodes) if delta.ids.size > delta.ids.first_new else None
         return Question(KeyedExamples.asked(examples, labels, **keys), additions, warnings=warnings)
@@ -237,16 +261,10 @@ class QuestionReader:
             return later_labels(table, name, roles, None, list)
         return later_labels(table, name, roles, pa.string(), lambda: list(map(str, labels.classes)))
 
-    def latest(self, new: Sequence[np.ndarray] = ()) -> float:
-        """The latest time in the graph and among these new rows' times that is not after today."""
-        return latest_among(
-            [np.array([latest_time(self._stored)]), *new], end_of_today(self._stored.manifest.time)
-        )
-
     def warnings_about(self, asked: np.ndarray, new: Sequence[np.ndarray] = ()) -> list[str]:
         """A model has seen nothing like a graph that has been silent for long, or that is still empty."""
         kind = self._stored.manifest.time
-        first, last = min(time_span(self._stored)[0], first_and_last(new)[0]), self.latest(new)
+        first, last = past_span(self._stored, new=new)
         if not len(asked) or last == NO_TIME:
             return []
         slack = _SLACK * (last - first)
@@ -308,8 +326,13 @@ class QuestionReader:
                 raise UserError(
                     "--since chooses among what is stored. Leave out --nodes, --edges, --ids and --pairs."
                 )
-        if not has_tables:
-            question = Question(warnings=[] if at is None else self.warnings_about(np.array([at])))
+        if not has_tables and at is not None:
+            question = Question(warnings=self.warnings_about(np.array([at])))
+        elif not has_tables:
+            stored = self._stored
+            question = Question(
+                warnings=lag_warnings(stored, latest_time(stored)) if stored.manifest.time else []
+            )
         elif unit == "nodes":
             question = self._about_nodes(_NewRows(self, nodes, edges, None, at), request)
         elif unit == "graphs":
@@ -356,7 +379,9 @@ class QuestionReader:
         has_own = not self._ranks and not (query and query.horizon)
         columns, times = {}, new.times if has_own else np.full(len(nodes), NO_TIME)
         if (source := request.ids) is not None:
+            source = source.tolist() if isinstance(source, torch.Tensor) else source
             if isinstance(source, list | tuple) and source:
+                source = [each.tolist() if isinstance(each, torch.Tensor) else each for each in source]
                 source = [each if isinstance(each, dict) else {"id": each} for each in source]
             elif isinstance(source, list | tuple | range) or getattr(source, "ndim", None) == 1:
                 source = {"id": pa.array(source)}

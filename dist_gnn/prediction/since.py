@@ -12,8 +12,9 @@ from dist_gnn.prediction.questions import Question
 from dist_gnn.store.changes import changed_since
 from dist_gnn.store.history import revision_times
 from dist_gnn.store.node_arrays import node_times
+from dist_gnn.store.query_times import default_time
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.times import latest_time, scan_edges
+from dist_gnn.store.times import scan_edges
 from dist_gnn.tables.schema import NO_TIME
 from dist_gnn.tasks.examples import KeyedExamples
 
@@ -71,7 +72,7 @@ def _with_ages(stored: StoredGraph, worker: Worker) -> np.ndarray:
 def _has_time_moved(stored: StoredGraph, version: int) -> bool:
     """Rows that were dated ahead when that version was made may have come into the past since."""
     then = stored.at_version(version)
-    return latest_time(then, then.manifest.latest.made_at) != latest_time(stored)
+    return default_time(then, then.manifest.latest.made_at) != default_time(stored)
 
 
 def moved_since(stored: StoredGraph, question: Question, hops: int, worker: Worker) -> Moved | None:

@@ -21,7 +21,7 @@ from dist_gnn.store.node_arrays import node_times
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.repeats import entry_schema
 from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, among, timed_keys
-from dist_gnn.store.times import end_of_today, latest_among, latest_time, time_span
+from dist_gnn.store.times import latest_time, time_span
 from dist_gnn.tables.masks import hashed_splits
 from dist_gnn.tables.rows import RowReader, Rows, link_role, used_columns
 from dist_gnn.tables.schema import NO_TIME, Roles, plain
@@ -225,9 +225,7 @@ class Delta:
             columns.fill_gaps(new, own.roles.features)
         if any(self._later):
             before = latest_time(self.stored)
-            after = latest_among(
-                [np.array([before]), *self.new_times()], end_of_today(self.stored.manifest.time)
-            )
+            after = max(before, latest_time(self.stored, new=self.new_times()))
             self.versions = {
                 of: later.resolve(self.columns[of], before, after, self._at)
                 for of, later in enumerate(self._later)

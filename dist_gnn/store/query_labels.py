@@ -4,6 +4,7 @@ Each machine computes them from the stored graph into its scratch folder, and ma
 """
 
 import logging
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -16,25 +17,29 @@ import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError
 from dist_gnn.store.history import later_rows
-from dist_gnn.store.key_index import key_reader
+from dist_gnn.store.key_index import key_reader, nodes_by_key
 from dist_gnn.store.node_arrays import mapped_arrays, node_times
-from dist_gnn.store.query_values import EVENTUALLY, RowsAt, pass_where, scan_events
+from dist_gnn.store.query_literals import check_literals
+from dist_gnn.store.query_times import example_times, labelled_until
+from dist_gnn.store.query_values import EVENTUALLY, RowsAt, pass_where
 from dist_gnn.store.reader import StoredGraph, split_codes, split_names
-from dist_gnn.store.scratch import Arrays, digest
+from dist_gnn.store.scratch import Arrays, Scratch, digest
 from dist_gnn.store.sorted_arrays import NONE
+from dist_gnn.store.strays import stray_warnings
 from dist_gnn.store.target import GivenLabels, QueryLabels, Target
-from dist_gnn.store.times import end_of_today, first_and_last, latest_among, latest_time, time_span
+from dist_gnn.store.timeline import Timeline
 from dist_gnn.tables.masks import hashed_splits
 from dist_gnn.tables.query import Query, QueryColumn, duration
 from dist_gnn.tables.query_parser import parse_query
-from dist_gnn.tables.schema import NO_SPLIT, NO_TIME, SPLITS, TEST
+from dist_gnn.tables.schema import NO_SPLIT, NO_TIME, SPLITS, TEST, TimeKind
 from dist_gnn.tables.times import one_time, time_column, time_text
 from dist_gnn.tables.values import decoded, is_list, is_number, is_text
 
 log = logging.getLogger("dist_gnn")
 
 _CELLS = 1 << 18  # entities × times, at once
-_MOST_TIMES = 100_000
+_MOST_EXAMPLES = 10**9
+_EXAMPLE_BYTES = 33  # its node, time, close, value and split
 _MOST_CLASSES = 5000
 _HELD_OUT_SHARE = 0.2  # for validation, and for the test
 
@@ -68,9 +73,9 @@ def asking(
             "train.split_times needs examples with times, and two times: the first val and the first test."
         )
     times = None if at is None else tuple(sorted({one_time(each, manifest, "--at") for each in at}))
-    if times and times[-1] + query.horizon > (latest := latest_time(stored)):
+    if times and times[-1] + query.horizon > (latest := labelled_until(stored, query)):
         raise UserError(
-            f"The window at {time_text(times[-1], manifest.time)} has not closed: the graph ends at "
+            f"The window at {time_text(times[-1], manifest.time)} has not closed: the rows end at "
             f"{time_text(latest, manifest.time)}. "
             f"Ask for {time_text(latest - query.horizon, manifest.time)} or earlier."
         )
@@ -83,31 +88,23 @@ def _has_times(stored: StoredGraph, query: Query) -> bool:
     return bool(query.horizon) or stored.manifest.timed_types[query.entity]
 
 
-def example_times(stored: StoredGraph, query: Query, every: float | None) -> np.ndarray:
-    """Back from the last time whose window is complete.
-
-    A table that ends before the graph does sets that time.
-    """
-    kind = stored.manifest.time
-    first, last = np.inf, np.inf
-    for events in {each.events for each in query.aggregates}:
-        ends = [
-            (first_and_last([times])[0], latest_among([times], end_of_today(kind)))
-            for rows in scan_events(stored, events, range(stored.manifest.size))
-            for times in [rows["at"].to_numpy()]
-        ]
-        first = min([first, *(start for start, _ in ends)])
-        last = min(last, latest_among([np.array([stop for _, stop in ends])], end_of_today(kind)))
-    every = every or query.horizon - min(each.start for each in query.aggregates)
-    if last - query.horizon < first:
-        raise UserError("The rows that the query counts span less than its window. Shorten the window.")
-    count = int((last - query.horizon - first) / every) + 1
-    if count > _MOST_TIMES:
+def _check_size(stored: StoredGraph, query: Query, grid: np.ndarray) -> None:
+    """Refuses more examples than can be trained on or stored, before any is written."""
+    scratch = stored.scratch or Scratch()
+    count = stored.manifest.nodes_by_type[query.entity] * len(grid)
+    if count <= min(_MOST_EXAMPLES, shutil.disk_usage(scratch.root).free / _EXAMPLE_BYTES):
+        return
+    entities = np.sort(nodes_by_key(stored, query.entity))
+    cells = np.unique(np.random.default_rng(0).integers(len(entities) * len(grid), size=_CELLS // 64))
+    found = _at_cells(stored, query, entities[cells // len(grid)], grid[cells % len(grid)])
+    count = round(count * np.count_nonzero(~np.isnan(found["values"])) / len(cells))
+    if count > _MOST_EXAMPLES or not scratch.makes_room(count * _EXAMPLE_BYTES):
         raise UserError(
-            f"From {time_text(first, kind)} on, there would be examples at {count:,} times, and the limit is "
-            f"{_MOST_TIMES:,}. Space them out with train.every."
+            f"The query would make about {count:,} examples at {len(grid):,} times, which take "
+            f"{count * _EXAMPLE_BYTES / 1e9:,.1f} GB of disk. The limit is {_MOST_EXAMPLES:,} examples, and "
+            f"{scratch.root} has {shutil.disk_usage(scratch.root).free / 1e9:,.1f} GB free. "
+            "Space them out with train.every, or narrow them with WHERE."
         )
-    return last - query.horizon - every * np.arange(count)[::-1]
 
 
 def _classes(stored: StoredGraph, query: Query) -> pa.Array | None:
@@ -132,22 +129,26 @@ def _class_numbers(classes: Sequence[str], column: pa.Array) -> np.ndarray:
     )
 
 
+def _at_cells(stored: StoredGraph, query: Query, nodes: np.ndarray, times: np.ndarray) -> Arrays:
+    """The labels of those of these sorted entities that exist and pass WHERE at their times."""
+    exist = node_times(stored)[nodes] <= times
+    nodes, times = nodes[exist], times[exist]
+    passes = pass_where(stored, query, nodes, times)
+    nodes, times = nodes[passes], times[passes]
+    found = {"nodes": nodes, "times": times, "closes": times + query.horizon}
+    if query.ranking:  # a value is the size of a list, and an empty list is no example
+        sizes, listed = RowsAt(stored, nodes, times).lists(query.ranking)
+        return found | {"values": np.where(sizes, sizes, np.nan), "listed": listed}
+    return found | {"values": RowsAt(stored, nodes, times).value(query.target)}
+
+
 def _of_windows(stored: StoredGraph, query: Query, grid: np.ndarray) -> Iterator[Arrays]:
+    _check_size(stored, query, grid)
     step = max(1, _CELLS // len(grid))
     for rows in stored.scan("nodes", [], of=query.entity):
         for start in range(0, len(rows), step):
             entities = rows["node"].to_numpy()[start : start + step]
-            nodes, times = entities.repeat(len(grid)), np.tile(grid, len(entities))
-            exist = node_times(stored)[nodes] <= times
-            nodes, times = nodes[exist], times[exist]
-            passes = pass_where(stored, query, nodes, times)
-            nodes, times = nodes[passes], times[passes]
-            found = {"nodes": nodes, "times": times, "closes": times + query.horizon}
-            if query.ranking:  # a value is the size of a list, and an empty list is no example
-                sizes, listed = RowsAt(stored, nodes, times).lists(query.ranking)
-                yield found | {"values": np.where(sizes, sizes, np.nan), "listed": listed}
-            else:
-                yield found | {"values": RowsAt(stored, nodes, times).value(query.target)}
+            yield _at_cells(stored, query, entities.repeat(len(grid)), np.tile(grid, len(entities)))
 
 
 def _of_columns(stored: StoredGraph, query: Query, classes: pa.Array | None) -> Iterator[Arrays]:
@@ -181,11 +182,36 @@ def _pieces(arrays: Arrays) -> Iterator[Arrays]:
         yield {name: values[start : start + _CELLS] for name, values in arrays.items()}
 
 
-def _default_bounds(examples: Arrays, horizon: float) -> tuple[float, float]:
-    """The first times of val and test. Of the examples that the gaps leave, each gets about a fifth."""
-    found = [np.unique(piece["times"], return_counts=True) for piece in _pieces(examples)]
-    times, places = np.unique(np.concatenate([own for own, _ in found]), return_inverse=True)
-    before = np.append(0, np.bincount(places, np.concatenate([counts for _, counts in found])).cumsum())
+def _by_time(examples: Arrays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The examples' distinct times, the number of examples at each, and whether their labels differ."""
+    found = pa.concat_tables(
+        pa.table({"times": piece["times"], "values": piece["values"].astype(float)})
+        .group_by("times")
+        .aggregate([("values", each) for each in ("count", "min", "max")])
+        for piece in _pieces(examples)
+    )
+    totals = [("values_count", "sum"), ("values_min", "min"), ("values_max", "max")]
+    found = found.group_by("times").aggregate(totals).sort_by("times")
+    counts, least, most = (found[f"{name}_{how}"].to_numpy() for name, how in totals)
+    return found["times"].to_numpy(), counts, least < most
+
+
+def _default_bounds(examples: Arrays, query: Query, kind: TimeKind | None) -> tuple[float, float]:
+    """The first times of val and test."""
+    times, counts, differ = _by_time(examples)
+    if not query.horizon:
+        are_usual = Timeline.of(kind, (piece["times"] for piece in _pieces(examples))).are_usual(times)
+        return _fifths(times[are_usual], counts[are_usual], 0)
+    bounds = _fifths(times, counts, query.horizon)
+    splits = np.searchsorted(bounds, times[differ], side="right")
+    if len(splits) >= len(SPLITS) > len(set(splits)) and not query.ranking:  # one lies in a quiet gap
+        return _fifths(times[differ], counts[differ], query.horizon)
+    return bounds
+
+
+def _fifths(times: np.ndarray, counts: np.ndarray, horizon: float) -> tuple[float, float]:
+    """Of the examples that the gaps between the splits leave, val and test each get about a fifth."""
+    before = np.append(0, counts.cumsum())
 
     def stop_before(first: int) -> int:
         """The end of the examples whose windows close by the time at `first`."""
@@ -212,26 +238,17 @@ def _default_bounds(examples: Arrays, horizon: float) -> tuple[float, float]:
 def _examples(stored: StoredGraph, query: Query, asked: QueryLabels) -> tuple[Arrays, pa.Array | None]:
     classes = stored.remembered(("classes", query.text), lambda: _classes(stored, query))
     dtype = bool if query.is_condition else np.float64 if classes is None else np.int32
+    grid = np.array(asked.at or example_times(stored, query, asked.every)) if query.horizon else NONE
 
     def pieces(stored: StoredGraph) -> Iterator[Arrays]:
         yield {"nodes": NONE}
-        if query.horizon:
-            found = _of_windows(
-                stored, query, np.array(asked.at) if asked.at else example_times(stored, query, asked.every)
-            )
-        else:
-            found = _of_columns(stored, query, classes)
+        found = _of_windows(stored, query, grid) if query.horizon else _of_columns(stored, query, classes)
         for piece in found:
             is_example = ~np.isnan(piece["values"])
             piece |= {name: values[is_example] for name, values in piece.items() if name != "listed"}
             yield piece | {"values": piece["values"].astype(dtype)}
 
-    today = (
-        end_of_today(stored.manifest.time)
-        if query.horizon and time_span(stored)[1] > latest_time(stored)
-        else None
-    )
-    examples = mapped_arrays(stored, f"examples-{digest(query, asked.every, asked.at, today)}", pieces)
+    examples = mapped_arrays(stored, f"examples-{digest(query, grid.tobytes())}", pieces)
     if not len(examples["nodes"]):
         cause = " A row whose label is known by its own time is none." * any(
             each.known_at for each in query.fields
@@ -251,7 +268,9 @@ def split_bounds(stored: StoredGraph) -> tuple[float, float] | None:
     examples, _ = _examples(stored, query, asked)
     if asked.split_times or "splits" in examples:
         return asked.split_times
-    return stored.remembered(("bounds", asked), lambda: _default_bounds(examples, query.horizon))
+    return stored.remembered(
+        ("bounds", asked), lambda: _default_bounds(examples, query, stored.manifest.time)
+    )
 
 
 def given_labels(stored: StoredGraph) -> GivenLabels | None:
@@ -308,6 +327,10 @@ def label_tables(stored: StoredGraph) -> Iterator[pa.Table]:
     """What `dist-gnn labels` writes."""
     keys = key_reader(stored, stored.target.node_type)
     asked, query, kind = stored.target.labels, stored.target.query, stored.manifest.time
+    assert query
+    check_literals(stored, query)
+    for warning in stray_warnings(stored):
+        log.warning("%s", warning)
     has_splits = not (isinstance(asked, QueryLabels) and asked.at)
     are_whole = kind == "number" and not any(
         (rows["time"].to_numpy() % 1).any() for rows in _labelled(stored) if "time" in rows.schema.names
@@ -319,7 +342,7 @@ def label_tables(stored: StoredGraph) -> Iterator[pa.Table]:
                 rows["time"].cast(pa.int64()) if are_whole else time_column(rows["time"].to_numpy(), kind)
             )
         columns["label"] = rows["label"]
-        if query and query.ranking and query.ranking.field:
+        if query.ranking and query.ranking.field:
             offsets = np.append(0, rows["label"].value_lengths().to_numpy().cumsum()).astype(np.int32)
             listed = key_reader(stored, query.ranking.field.node_type or 0)(rows["label"].flatten())
             columns["label"] = pa.ListArray.from_arrays(offsets, listed)
@@ -366,6 +389,8 @@ def describe_labels(stored: StoredGraph) -> dict[str, Any]:
 
 def log_labels(stored: StoredGraph) -> None:
     """Say what was understood, and refuse examples that nothing can be learned from."""
+    assert stored.target.query
+    check_literals(stored, stored.target.query)
     found = describe_labels(stored)
     lines = [f"The query is {found['task'].replace('_', ' ')} for each {found['target']}."]
     mean_of = " destinations" * (found["task"] == "ranking") + " on average"

@@ -219,7 +219,7 @@ class RowsAt:
         function, field = aggregate.function, aggregate.field
         counts, sums, sizes = np.zeros((3, len(self.nodes)))
         extremes = np.full(len(self.nodes), np.nan)
-        distinct = timed_keys(NONE, 0)
+        pairs, waiting = [timed_keys(NONE, 0)], 0  # of an example and a value; the first has no repeats
         is_sorted = aggregate.events.entity_end == "dst" or not self.stored.manifest.directed
         for rows, events in self.events(aggregate):
             values = (
@@ -229,16 +229,20 @@ class RowsAt:
             )
             rows, values = rows[values == values], values[values == values]
             if function == "count_distinct" and len(rows):
-                distinct = np.unique(np.append(distinct, timed_keys(rows, values)))
+                pairs.append(timed_keys(rows, values))
+                waiting += len(rows)
+                if waiting < len(pairs[0]):  # sorting them all for each batch would take quadratic time
+                    continue
+                distinct = np.unique(np.concatenate(pairs))
                 done = distinct.real.searchsorted(self.nodes.searchsorted(self.nodes[rows[-1]])) * is_sorted
                 np.add.at(counts, distinct[:done].real.astype(int), 1)
-                distinct = distinct[done:]
+                pairs, waiting = [distinct[done:]], 0
             elif function in ("min", "max"):
                 (np.fmin if function == "min" else np.fmax).at(extremes, rows, values)
             else:
                 for total, terms in ((counts, 1), (sums, values), (sizes, np.abs(values))):
                     np.add.at(total, rows, terms)
-        np.add.at(counts, distinct.real.astype(int), 1)
+        np.add.at(counts, np.unique(np.concatenate(pairs)).real.astype(int), 1)
         if function in ("sum", "avg"):
             return _rounded(sums, sizes) / (1 if function == "sum" else np.where(counts, counts, np.nan))
         return extremes if function in ("min", "max") else counts

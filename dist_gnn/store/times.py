@@ -1,7 +1,7 @@
 """When nodes and edges came. An edge exists from the latest of its own time and its ends'."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,12 @@ from dist_gnn.store.node_arrays import mapped_arrays, node_times, node_types
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Arrays
 from dist_gnn.store.sorted_arrays import NONE, among, union
+from dist_gnn.store.timeline import Timeline
 from dist_gnn.tables.schema import DAY, NO_TIME, NodeType, Relation, TimeKind
+
+Times = Callable[[StoredGraph], Iterator[np.ndarray]]
+
+_PIECE = 1 << 20
 
 
 def in_time_order(stored: StoredGraph, node_type: int) -> tuple[np.ndarray, np.ndarray]:
@@ -120,28 +125,45 @@ def _changed_times(stored: StoredGraph) -> Iterator[np.ndarray]:
         yield from (times for rows in batches for _, times in times_in(rows, own.roles))
 
 
-def time_span(stored: StoredGraph) -> tuple[float, float]:
-    """The graph's first and last time. The first may be that of a row which an update removed."""
+def _kept(stored: StoredGraph, name: str, make: Callable[[StoredGraph], Timeline]) -> Timeline:
+    def opened() -> Timeline:
+        arrays = mapped_arrays(stored, f"timeline-{name}", lambda own: iter([{"all": make(own).stretches.T}]))
+        return Timeline(stored.manifest.time, arrays["all"].T)
 
-    def pieces(stored: StoredGraph) -> Iterator[Arrays]:
+    return stored.remembered(("timeline", name), opened)
+
+
+def kept_timeline(stored: StoredGraph, name: str, times: Times) -> Timeline:
+    """The timeline of these times. Each machine scans them once."""
+    return _kept(stored, name, lambda stored: Timeline.of(stored.manifest.time, times(stored)))
+
+
+def table_timeline(stored: StoredGraph, table: str, of: int) -> Timeline:
+    """Of one of the `timed_tables`."""
+    return kept_timeline(
+        stored,
+        f"{table}-{of}",
+        lambda own: (rows["time"].to_numpy() for rows in own.scan(table, ["time"], of=of)),
+    )
+
+
+def graph_timeline(stored: StoredGraph) -> Timeline:
+    """Of all the graph's times. Before its last time, it may still hold rows that an update removed."""
+
+    def make(stored: StoredGraph) -> Timeline:
         if stored.manifest.is_updated:
-            old, new = time_span(stored.base), first_and_last(_changed_times(stored))
-            if new[1] >= old[1]:  # the usual case; otherwise an update may have removed the last row
-                yield {"span": np.array([min(old[0], new[0]), new[1]])}
-                return
-        yield {"span": np.array(first_and_last(_own_times(stored)))}
+            new = Timeline.of(stored.manifest.time, _changed_times(stored))
+            both = graph_timeline(stored.base) + new
+            if new.span[1] == both.span[1] == both.usual[1]:  # the usual case: no removed row can matter
+                return both
+        return Timeline.of(stored.manifest.time, _own_times(stored))
 
-    first, last = mapped_arrays(stored, "time-span", pieces)["span"].tolist()
-    return first, last
+    return _kept(stored, "graph", make)
 
 
-def _distinct_times(stored: StoredGraph) -> np.ndarray:
-    """All the graph's times. They are mapped, so that a server has them when the files are gone."""
-
-    def pieces(stored: StoredGraph) -> Iterator[Arrays]:
-        return ({"times": np.unique(times)} for times in _own_times(stored))
-
-    return mapped_arrays(stored, "own-times", pieces)["times"]
+def time_span(stored: StoredGraph) -> tuple[float, float]:
+    """The graph's first and last time, without its strays."""
+    return graph_timeline(stored).usual
 
 
 def end_of_today(kind: TimeKind | None, now: float | None = None) -> float:
@@ -150,22 +172,41 @@ def end_of_today(kind: TimeKind | None, now: float | None = None) -> float:
     return (now // DAY + 1) * DAY - 1 if kind == "date" else np.inf
 
 
-def latest_among(pieces: Iterable[np.ndarray], limit: float) -> float:
-    """The latest time that is not after `limit`, so that a date such as 9999-12-31 moves nobody's prediction.
+def past_timeline(
+    stored: StoredGraph, name: str, times: Times, now: float | None = None, new: Sequence[np.ndarray] = ()
+) -> Timeline:
+    """The `kept_timeline` and the `new` times, up to today. Rows that are dated ahead have not happened yet.
 
-    If all are after it, as in made-up data, the latest of all.
+    If all but strays are after today, as in made-up data, none is left out.
     """
-    past = overall = NO_TIME
-    for times in pieces:
-        past = times.max(initial=past, where=times <= limit)
-        overall = times.max(initial=overall)
-    return float(past if past > NO_TIME else overall)
+    kind = stored.manifest.time
+    limit = end_of_today(kind, now)
+
+    def until_today() -> Timeline:
+        # They are mapped, so that a server has them tomorrow, when the files may be gone.
+        kept = mapped_arrays(
+            stored, f"times-{name}", lambda stored: ({"times": piece} for piece in times(stored))
+        )["times"]
+        pieces = (kept[start : start + _PIECE] for start in range(0, len(kept), _PIECE))
+        return Timeline.of(kind, (piece[piece <= limit] for piece in pieces))
+
+    whole = past = kept_timeline(stored, name, times)
+    if whole.span[1] > limit:
+        past = stored.remembered(("past", name, limit), until_today)
+    added = np.concatenate([np.empty(0), *new])
+    if past is whole and (added <= limit).all():
+        return whole.with_times([added])
+    whole = whole.with_times([added])
+    return whole if whole.usual[0] > limit else past.with_times([added[added <= limit]])
 
 
-def latest_time(stored: StoredGraph, now: float | None = None) -> float:
-    """The graph's latest time that is not after today."""
-    limit = end_of_today(stored.manifest.time, now)
-    last = time_span(stored)[1]
-    if last <= limit:
-        return last
-    return stored.remembered(("latest", limit), lambda: latest_among([_distinct_times(stored)], limit))
+def past_span(
+    stored: StoredGraph, now: float | None = None, new: Iterable[np.ndarray] = ()
+) -> tuple[float, float]:
+    """The first and last time of the graph and of these `new` rows. Strays and the future are left out."""
+    graph_timeline(stored)  # it has a shortcut after updates
+    return past_timeline(stored, "graph", _own_times, now, list(new)).usual
+
+
+def latest_time(stored: StoredGraph, now: float | None = None, new: Iterable[np.ndarray] = ()) -> float:
+    return past_span(stored, now, new)[1]

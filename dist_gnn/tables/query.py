@@ -1,5 +1,6 @@
 """A question, with its names resolved against a graph's schema. `query_parser` makes one from text."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -96,6 +97,15 @@ class Query:
         return [each for each in values_in(self.target) if isinstance(each, Aggregate)]
 
     @property
+    def events(self) -> dict[Events, float]:
+        """All that is counted, in the label or after WHERE, and the length of its shortest window."""
+        found = dict[Events, float]()
+        for each in (*values_in(self.target), *values_in(self.where)):
+            if isinstance(each, Aggregate):
+                found[each.events] = min(each.stop - each.start, found.get(each.events, math.inf))
+        return found
+
+    @property
     def fields(self) -> list[QueryColumn]:
         """The entity's columns that the label is made from."""
         return [each for each in values_in(self.target) if isinstance(each, QueryColumn)]
@@ -138,7 +148,7 @@ def duration(text: str | float, kind: TimeKind | None, what: str) -> float:
     """Such as `7 days`, `12h` or `2 weeks`. A bare number is days, or the unit of numeric times."""
     found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", str(text).lower())
     units = [size for name, size in UNITS.items() if found and name.startswith(found[2] or "days")]
-    if not (found and float(found[1]) > 0 and units) or (found[2] and kind != "date"):
+    if not (found and 0 < float(found[1]) < 2**53 and units) or (found[2] and kind != "date"):
         example = (
             "7 days. The units are hours, days and weeks" if kind == "date" else "7, as the times are numbers"
         )

@@ -233,8 +233,12 @@ class _Resolver:
             if self._schema.time == "date"
             else 1
         )
-        if float(start) >= float(stop) or math.isinf(float(stop)):
+        if float(start) >= float(stop):
             raise self._error(stop, "A window must end after it starts.")
+        if math.isinf(float(stop) * size):
+            raise self._error(stop, "This is too far off. Shorten the window.")
+        if self._schema.time == "date" and (float(stop) - float(start)) * size < 1:
+            raise self._error(stop, "Times count to the microsecond. Lengthen the window.")
         if looks == "ahead" and float(start) < 0:
             raise self._error(start, "What is predicted must lie ahead. Start its window at 0 or later.")
         if looks == "back" and float(stop) > 0:
@@ -265,6 +269,8 @@ class _Resolver:
         return text
 
     def _condition(self, tree: Any, scope: _Scope, looks: str) -> Expression:
+        while tree.data == "negation" and tree.children[0].data == "negation":  # they cancel out
+            tree = tree.children[0].children[0]
         if tree.data in ("any", "all", "negation"):
             operator: Any = {"any": "or", "all": "and", "negation": "not"}[tree.data]
             return Logic(operator, tuple(self._condition(each, scope, looks) for each in tree.children))
@@ -283,6 +289,10 @@ class _Resolver:
             "null" if tree.data == "nullness" else str(mark) if mark in ("<", "<=", ">", ">=") else "in"
         )
         found = Comparison(value, operator, tuple(self._literal(word, value, operator) for word in words))
+        if operator == "null" and isinstance(value, Aggregate) and value.function.startswith("count"):
+            raise self._error(_first_word(subject), "A count is never empty. Compare it with 0.")
+        if operator == "null" and isinstance(value, Aggregate):  # as in SQL, though a sum of no rows is 0
+            found = Comparison(replace(value, function="count"), "in", (0.0,))
         return Logic("not", (found,)) if str(mark).lower() in ("not", "!=", "<>") else found
 
     def query(self, tree: Any) -> Query:

@@ -7,19 +7,25 @@ import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
-from dist_gnn.errors import listed
+from dist_gnn.errors import UserError, listed, shown
 from dist_gnn.store.manifest import Manifest
+from dist_gnn.store.query_times import lag_warnings
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import node_examples
+from dist_gnn.store.strays import stray_warnings
+from dist_gnn.store.times import first_and_last, latest_time
 from dist_gnn.tables.outliers import Magnitudes
 from dist_gnn.tables.query import model_inputs
-from dist_gnn.tables.schema import Feature, Roles
+from dist_gnn.tables.schema import SPLITS, Feature, Roles
+from dist_gnn.tables.times import time_text
 from dist_gnn.tasks.objectives.classes import MAX_CLASSES
+from dist_gnn.tasks.task import Task
 
 _COMPARED_ROWS = 20_000
 _WIDEST_LIST = 256
 _SAMPLED_NODES = 200_000
 _SAMPLED_RUNS = 4
+_TINY_SPLIT = 10  # fewer labels may be equal by chance
 
 
 def sampled_runs(stored: StoredGraph) -> list[range]:
@@ -134,6 +140,8 @@ def _untimed_events(manifest: Manifest) -> list[str]:
 def data_warnings(stored: StoredGraph, runs: Sequence[range], predicts_nodes: bool = True) -> list[str]:
     """All warnings about the data, judged from the nodes in `runs`."""
     warnings = [each for of in range(len(stored.manifest.node_types)) for each in _outliers(stored, of, runs)]
+    warnings += stray_warnings(stored)
+    warnings += lag_warnings(stored, latest_time(stored)) if stored.manifest.time else []
     if predicts_nodes and (leaking := _leaking_columns(stored, runs)):
         warnings.append(
             f"The column {listed(leaking)} gives the label away. "
@@ -144,6 +152,56 @@ def data_warnings(stored: StoredGraph, runs: Sequence[range], predicts_nodes: bo
             f"The rows of {listed(events)} look like events, but have no time. So every example sees all of "
             "them, later ones too. Give them a `time` in the schema; it may name a link."
         )
+    return warnings
+
+
+def _equal_labels(
+    task: type[Task], stored: StoredGraph
+) -> dict[str, tuple[object, int, tuple[float, float]]]:
+    """For each split whose labels are all equal: that label, their number, and their first and last time."""
+    found = dict[str, tuple[object, int, tuple[float, float]]]()
+    undecided = dict(enumerate(SPLITS))
+    for batch in task.unit.stored(stored, range(stored.manifest.size)):
+        for code, name in list(undecided.items()):
+            rows = np.flatnonzero((batch.splits == code) & np.asarray(batch.labels.is_valid()))
+            if not len(rows):
+                continue
+            labels = batch.labels.take(rows)
+            label, count, span = found.pop(name, (labels[0].as_py(), 0, (np.inf, -np.inf)))
+            if labels[0].as_py() != label or not labels[1:].equals(labels[:-1]):
+                del undecided[code]
+                continue
+            times = np.empty(0) if batch.examples.times is None else batch.examples.times.numpy()[rows]
+            found[name] = (
+                label,
+                count + len(rows),
+                first_and_last([np.array(span if span[0] <= span[1] else ()), times]),
+            )
+        if not undecided:
+            break
+    return {name: found[name] for name in SPLITS if name in found}
+
+
+def equal_label_warnings(task: type[Task], stored: StoredGraph) -> list[str]:
+    """Refuses a split that can neither teach nor score a model. A tiny one only gets a warning."""
+    if not (task.takes_labels or task.trains_on in ("edges", "graphs")):
+        return []
+    warnings = []
+    for name, (label, count, (first, last)) in _equal_labels(task, stored).items():
+        problem = f"All {count:,} examples of the split {name!r} have the label {shown(label)}"
+        remedy = "Check the labels and the `split` column."
+        if first <= last:
+            problem += ", from {} to {}".format(
+                *(time_text(each, stored.manifest.time) for each in (first, last))
+            )
+            remedy = (
+                "Check whether rows are missing from those times, or move the splits with train.split_times."
+            )
+        remedy += " Or check the query's comparisons and windows." * bool(stored.target.query)
+        problem += f", so they can {'teach' if name == 'train' else 'score'} no model. {remedy}"
+        if count >= _TINY_SPLIT:
+            raise UserError(problem)
+        warnings += [problem] * (count > 1)
     return warnings
 
 

@@ -20,7 +20,7 @@ from dist_gnn.store.meetings import NewEdges, meetings
 from dist_gnn.store.node_arrays import node_hashes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.target import View
-from dist_gnn.store.times import first_and_last
+from dist_gnn.store.timeline import Timeline
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.schema import TRAIN
 from dist_gnn.tables.values import list_array
@@ -159,7 +159,9 @@ class LinkPrediction(PairTraining):
             return labels.model_copy(update={"repeats": given is True})
         parts = [*stored.manifest.parts, stored.manifest.new_nodes]
         found = (self.examples(stored, part, [TRAIN]).times for part in parts)
-        first, last = first_and_last(times.numpy() for times in found if times is not None)
+        first, last = Timeline.of(
+            stored.manifest.time, (each.numpy() for each in found if each is not None)
+        ).usual
         if given == "auto":
             share = repeated_share(meetings(stored), last, labels.false_links)
             given = share > _REPEATED_SHARE

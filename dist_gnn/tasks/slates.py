@@ -25,7 +25,8 @@ from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Arrays, joined_arrays
 from dist_gnn.store.sorted_arrays import LOW_HALF, among, ranges
 from dist_gnn.store.target import View
-from dist_gnn.tables.schema import NO_TIME
+from dist_gnn.store.timeline import Timeline
+from dist_gnn.tables.schema import NO_TIME, TimeKind
 from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.pasts import pairs_of, pasts, recency
@@ -108,7 +109,7 @@ class SlateMaker:
             np.add.at(counts, destinations, 1)
             times += [examples.times.numpy()] if labels.has_times and examples.times is not None else []
         self._mean_weight = np.sqrt(self._examples).sum() / max(1, self._examples.sum())
-        self.periods = _period_starts(np.concatenate(times))
+        self.periods = _period_starts(np.concatenate(times), stored.manifest.time)
         self._pool = nodes_by_key(stored, destination_type(stored))
         if self._since is not None:
             self._pool = self._pool[self._since[self._pool].argsort(kind="stable")]
@@ -230,7 +231,12 @@ class SlateMaker:
         )
 
 
-def _period_starts(times: np.ndarray) -> np.ndarray:
+def _period_starts(times: np.ndarray, kind: TimeKind | None) -> np.ndarray:
     """Some of these times, with about equally many of the others between them. The first is among them."""
     count = np.clip(len(times) // _PERIOD_EXAMPLES, *_PERIODS)
-    return np.unique(np.sort(times)[np.arange(count) * len(times) // count]) if len(times) else times
+    if not len(times):
+        return times
+    first = Timeline.of(kind, [times]).usual[0]  # or a stray would set the time of a whole period
+    return np.unique(
+        np.append(np.sort(times)[np.arange(count) * len(times) // count], min(first, times.max()))
+    )

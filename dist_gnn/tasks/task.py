@@ -16,6 +16,7 @@ from dist_gnn.kernels.hashing import scramble
 from dist_gnn.models.stack import NodeOutputs
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.meetings import NewEdges
+from dist_gnn.store.query_times import default_time
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.target import Target, View
 from dist_gnn.store.times import latest_time
@@ -194,7 +195,7 @@ class Task(nn.Module):
         return examples.at(latest_time(stored)) if is_untimed else examples
 
     def default_time(self, stored: StoredGraph) -> float:
-        return self.prediction_view.default_time(latest_time(stored))
+        return self.prediction_view.default_time(default_time(stored))
 
     def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
         """The training examples that one epoch uses, and the view that its steps may see."""

@@ -12,6 +12,7 @@ from dist_gnn.errors import UserError
 from dist_gnn.store.query_labels import given_labels
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import node_examples, split_edges
+from dist_gnn.store.timeline import Timeline
 from dist_gnn.store.times import scan_edges
 from dist_gnn.tables.schema import NO_TIME, SPLITS
 from dist_gnn.tables.times import one_time, time_text
@@ -48,7 +49,7 @@ def _times(stored: StoredGraph, unit: str) -> Iterator[np.ndarray]:
 
 def _default_split_times(times: np.ndarray) -> tuple[float, float] | None:
     """The times that split the examples 60/20/20, as nearly as ties allow. None if all times are equal."""
-    distinct, counts = np.unique(times[times > NO_TIME], return_counts=True)
+    distinct, counts = np.unique(times, return_counts=True)
     if len(distinct) < 2:
         return None
     earlier = (counts.cumsum() - counts) / counts.sum()
@@ -66,7 +67,8 @@ def with_time_splits(stored: StoredGraph, unit: str, given: Sequence[str] | None
     if given is None:
         if not has_times or _has_splits(stored, unit):
             return stored
-        bounds = _default_split_times(np.concatenate([np.empty(0), *_times(stored, unit)]))
+        times = np.concatenate([np.empty(0), *_times(stored, unit)])
+        bounds = _default_split_times(times[Timeline.of(stored.manifest.time, [times]).are_usual(times)])
     else:
         bounds = (
             one_time(given[0], stored.manifest, "train.split_times"),

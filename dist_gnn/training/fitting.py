@@ -19,6 +19,7 @@ from dist_gnn.store.node_arrays import node_times
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 from dist_gnn.store.target import View
+from dist_gnn.store.times import table_timeline
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.query import model_inputs
 from dist_gnn.tables.row_format import steps_for
@@ -141,7 +142,8 @@ def time_cycles(stored: StoredGraph, view: View) -> dict[int, list[float]]:
     for of, counts in days.items():
         for rows in stored.scan("nodes", [], of=of):
             nodes = rows["node"].to_numpy()
-            counts.add(times[nodes[~hidden[nodes]]])
+            own = times[nodes[~hidden[nodes]]]
+            counts.add(own[table_timeline(stored, "nodes", of).are_usual(own)])
     return {of: counts.cycles() for of, counts in days.items()}
 
 

@@ -22,11 +22,12 @@ from dist_gnn.store.query_labels import asking, log_labels, read_query, split_bo
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 from dist_gnn.store.target import GivenLabels, View
-from dist_gnn.store.times import end_of_today, latest_among
+from dist_gnn.store.timeline import Timeline
+from dist_gnn.store.times import latest_time
 from dist_gnn.tables.schema import TRAIN, RelationShape, Schema
 from dist_gnn.tables.times import time_text
 from dist_gnn.tasks import task_type
-from dist_gnn.tasks.data_checks import data_warnings, sampled_runs, unlearnable_warnings
+from dist_gnn.tasks.data_checks import data_warnings, equal_label_warnings, sampled_runs, unlearnable_warnings
 from dist_gnn.tasks.inductive import kept_edges, thin_graph_warnings, with_enough_edges
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.target import read_labels
@@ -181,13 +182,13 @@ def last_training_time(task: Task, stored: StoredGraph) -> float | None:
     if not stored.manifest.time:
         return None
     if not task.objective.labels.has_times:
-        last = latest_among(_visible_times(stored, task.training_view), end_of_today(stored.manifest.time))
-        return max(-sys.float_info.max, last)
+        latest = latest_time(stored)
+        found = _visible_times(stored, task.training_view)
+        return max(float(each.max(initial=-sys.float_info.max, where=each <= latest)) for each in found)
     parts = [*stored.manifest.parts, stored.manifest.new_nodes]
-    found = (task.examples(stored, part, [TRAIN]).times for part in parts)
-    return max(
-        [-sys.float_info.max, *(float(times.max()) for times in found if times is not None and len(times))]
-    )
+    own = (task.examples(stored, part, [TRAIN]).times for part in parts)
+    timeline = Timeline.of(stored.manifest.time, (times.numpy() for times in own if times is not None))
+    return max(-sys.float_info.max, timeline.usual[1])
 
 
 def new_model_spec(
@@ -200,6 +201,7 @@ def new_model_spec(
     has_times = examples_have_times(stored, task.trains_on)
     warnings = _check_time(config, stored, has_times)
     labels = task.survey(stored).model_copy(update={"has_times": has_times})
+    warnings += equal_label_warnings(task, stored)
     labels = task(config, labels).fitted_labels(stored)
     if source and labels.scores_pairs and source.model_spec.labels.scores_pairs:
         labels = labels.model_copy(update={"time_unit": source.model_spec.labels.time_unit})

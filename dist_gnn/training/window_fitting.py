@@ -16,9 +16,10 @@ from dist_gnn.store.node_arrays import node_hashes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Arrays
 from dist_gnn.store.target import View
+from dist_gnn.store.timeline import Timeline
 from dist_gnn.tables.encoder import Encoder
 from dist_gnn.tables.query import duration, duration_text
-from dist_gnn.tables.schema import DAY, NO_TIME, TimeKind
+from dist_gnn.tables.schema import DAY, TimeKind
 
 log = logging.getLogger("dist_gnn")
 
@@ -75,7 +76,8 @@ def _sampled_times(stored: StoredGraph, ledger: Arrays, until: float) -> dict[in
     found = {
         int(ledger["nodes"][row]): ledger["times"][firsts[row] : ledger["indptr"][row + 1]] for row in rows
     }
-    found = {node: np.unique(times[(times > NO_TIME) & (times <= until)]) for node, times in found.items()}
+    timeline = Timeline.of(stored.manifest.time, [np.concatenate([np.empty(0), *found.values()])])
+    found = {node: np.unique(own[timeline.are_usual(own) & (own <= until)]) for node, own in found.items()}
     return {node: times for node, times in found.items() if len(times)}
 
 

@@ -1,0 +1,101 @@
+"""Where in time some rows lie, and which few of them are strays that lie far from all others.
+
+A typo or a placeholder makes a stray. Whatever needs a first or a last time takes it from `usual`.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dist_gnn.tables.schema import DAY, NO_TIME, TimeKind
+
+_MOST_STRETCHES = 4096
+_EXPONENTS = range(-200, 64)
+_PAUSES = 5  # a stray lies beyond a gap of so many pauses
+
+
+def _joined(stretches: np.ndarray) -> np.ndarray:
+    """Joins the stretches within each cell of the finest grid that leaves few enough of them.
+
+    The cells are a power of two wide. So the result does not depend on the order in which rows came.
+    """
+    firsts, lasts, counts = stretches[:, stretches[0].argsort(kind="stable")]
+
+    def starts(exponent: int) -> np.ndarray:
+        return np.flatnonzero(np.diff(np.floor(firsts / 2.0**exponent), prepend=-np.inf))
+
+    def fits(exponent: int) -> bool:
+        are_whole = np.floor(firsts / 2.0**exponent) == np.floor(lasts / 2.0**exponent)
+        return bool(are_whole.all()) and len(starts(exponent)) <= _MOST_STRETCHES
+
+    cuts = starts(_EXPONENTS[bisect_left(_EXPONENTS, True, key=fits)])
+    return np.stack([firsts[cuts], np.maximum.reduceat(lasts, cuts), np.add.reduceat(counts, cuts)])
+
+
+def _pause(gaps: np.ndarray) -> float:
+    """The third-longest gap: a weekend or a closed season recurs, and an outage does not."""
+    return float(np.sort(gaps)[-3:][0]) if len(gaps) else 0.0
+
+
+@dataclass(frozen=True)
+class Timeline:
+    kind: TimeKind | None
+    stretches: np.ndarray  # (3, stretches), in order: the first time, the last time and the number of rows
+
+    @classmethod
+    def of(cls, kind: TimeKind | None, pieces: Iterable[np.ndarray]) -> "Timeline":
+        return cls(kind, np.empty((3, 0))).with_times(pieces)
+
+    def with_times(self, pieces: Iterable[np.ndarray]) -> "Timeline":
+        found = self
+        for piece in pieces:
+            times, counts = np.unique(piece[piece > NO_TIME], return_counts=True)
+            found += Timeline(self.kind, np.stack([times, times, counts]))
+        return found
+
+    def __add__(self, other: "Timeline") -> "Timeline":
+        if not other.stretches.size:
+            return self
+        return Timeline(self.kind, _joined(np.hstack([self.stretches, other.stretches])))
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The first and the last time, strays included. Without any, infinity and NO_TIME."""
+        return float(self.stretches[0].min(initial=np.inf)), float(self.stretches[1].max(initial=NO_TIME))
+
+    @cached_property
+    def usual(self) -> tuple[float, float]:
+        """The `span` without the strays."""
+        if not self.stretches.size:
+            return self.span
+        firsts, lasts, counts = self.stretches
+        return -self._end(-lasts[::-1], -firsts[::-1], counts[::-1]), self._end(firsts, lasts, counts)
+
+    def are_usual(self, times: np.ndarray) -> np.ndarray:
+        return (times >= self.usual[0]) & (times <= self.usual[1])
+
+    @cached_property
+    def pause(self) -> float:
+        """How long it is normal to wait for the next row, judged by the later half of the rows."""
+        firsts, lasts, counts = self.stretches[:, self.are_usual(self.stretches[0])]
+        return _pause((firsts[1:] - lasts[:-1])[counts.cumsum()[1:] > counts.sum() / 2])
+
+    def _end(self, firsts: np.ndarray, lasts: np.ndarray, counts: np.ndarray) -> float:
+        """The last time before the first gap that is far too long for the few rows beyond it."""
+        total = counts.sum()
+        handful = max(min(total // 20, 5), min(total // 300, 25))
+        beyond = total - counts.cumsum()[:-1]
+        gaps = firsts[1:] - lasts[:-1]
+        # The middle nine tenths hold no stray.
+        span = lasts[np.sum(beyond > total / 20)] - firsts[np.sum(total - beyond <= total / 20)]
+        least = 7 * DAY if self.kind == "date" else span / 50 or np.inf
+        # The further out they are, the more there may be: a placeholder such as 1970 comes in numbers.
+        most = np.maximum(handful, total * np.minimum(gaps / max(span, least) / 1000, 1 / 20))
+        for place in np.flatnonzero((gaps > least) & (beyond <= most)):
+            # Only this end's half sets the pause, as the rows may have become much denser or sparser.
+            if gaps[place] > _PAUSES * _pause(gaps[:place][beyond[:place] <= total / 2]):
+                return float(lasts[place])
+        return float(lasts[-1])
