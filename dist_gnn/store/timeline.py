@@ -36,8 +36,8 @@ def _joined(stretches: np.ndarray) -> np.ndarray:
 
 
 def _pause(gaps: np.ndarray) -> float:
-    """The third-longest gap: a weekend or a closed season recurs, and an outage does not."""
-    return float(np.sort(gaps)[-3:][0]) if len(gaps) else 0.0
+    """The second-longest gap: a weekend or a closed season recurs, and an outage does not."""
+    return float(np.sort(gaps)[-2:][0]) if len(gaps) else 0.0
 
 
 @dataclass(frozen=True)

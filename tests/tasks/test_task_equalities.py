@@ -123,7 +123,7 @@ def scrambled(case):
         )
     held_out = edges.split.isin(["val", "test"])
     if case.name == "edge_classification":
-        return graphs.Tables(nodes, edges.assign(label=edges.label.mask(held_out, 0)))
+        return graphs.Tables(nodes, edges.assign(label=edges.label.mask(held_out, edges.label.shift(1))))
     if case.name in ("link_prediction", "embedding"):
         return graphs.Tables(nodes, edges[~held_out])
     hidden = nodes.split.isin(["val", "test"])

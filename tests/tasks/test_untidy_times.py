@@ -210,4 +210,4 @@ def test_count_distinct_takes_time_in_proportion_to_one_entitys_events(tmp_path)
         return time.process_time() - start
 
     seconds(1)
-    assert seconds(60) < 2.5 * 10 * seconds(6)
+    assert seconds(30) < 2 * 10 * seconds(3)
