@@ -22,7 +22,6 @@ from dist_gnn.store.graph_files import split_version
 from dist_gnn.store.old_formats import schema_of_format_1
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.run_folder import MODEL_JSON, WEIGHTS, RunFiles, read_run
-from dist_gnn.tables.features import gaps
 
 log = logging.getLogger("dist_gnn")
 
@@ -95,8 +94,7 @@ class SavedModel:
             encoders = next(iter(self.model_spec.encoders.values())), self.model_spec.edge_encoders[0]
             columns = (each.features if each else () for each in encoders)
             tables = self.model_spec.tables or schema_of_format_1(self.run, *columns)
-            features = tables.node_types[0].roles.features
-            return blank_graph(tables, {each.stored_name: gaps(each, 1) for each in features})
+            return blank_graph(tables)
         if given is not None:
             return StoredGraph(Location(given))
         stored = StoredGraph(self.graph_location())

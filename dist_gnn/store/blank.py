@@ -12,12 +12,13 @@ from dist_gnn.store.manifest import HELD_OUT_INDEX, MANIFEST, TYPE_INDEX, Manife
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch, digest
 from dist_gnn.store.writer import DataFolder
+from dist_gnn.tables.features import gaps
 from dist_gnn.tables.schema import NO_TIME, Schema
 
 Columns = dict[str, pa.Array]
 
 
-def _write(tables: Schema, features: Columns, path: Path) -> None:
+def _write(tables: Schema, path: Path) -> None:
     """No array may be empty, so there is one node. The index of keys lacks it, and nothing can name it."""
     folder = DataFolder(Location(path))
 
@@ -30,6 +31,7 @@ def _write(tables: Schema, features: Columns, path: Path) -> None:
     gap = pa.nulls(1, pa.string())
     for of, own in enumerate(tables.node_types):
         key = node.cast(own.arrow_key_type)
+        features = {each.stored_name: gaps(each, 1) for each in own.roles.features}
         save(
             part_file(0, "nodes", of),
             {"node": node, "id": key, "label": gap, "split": gap, "time": never} | features,
@@ -54,12 +56,9 @@ def _write(tables: Schema, features: Columns, path: Path) -> None:
     (path / MANIFEST).write_text(Manifest(**dict(tables), versions=[version]).model_dump_json())
 
 
-def blank_graph(tables: Schema, features: Columns) -> StoredGraph:
-    """`features` has one row of the first type's stored columns."""
+def blank_graph(tables: Schema) -> StoredGraph:
     scratch = Scratch()
-    with scratch.kept(
-        f"blank-{digest(tables.model_dump_json())}", partial(_write, tables, features), 0
-    ) as path:
+    with scratch.kept(f"blank-graph-{digest(tables.model_dump_json())}", partial(_write, tables), 0) as path:
         stored = StoredGraph(Location(path), scratch)
     stored.is_blank = True
     return stored

@@ -181,6 +181,14 @@ def test_odd_queries_get_an_answer_or_a_message(clean):
         labels(graph, SPENDS, every="9" * 400)
 
 
+def test_windows_over_a_second_type_need_no_stored_graph(clean):
+    new = {"user": USERS[:1].assign(id=77), "order": orders([1, 5, 9], 900, user=77)}
+    alone, beside = (
+        dist_gnn.load(clean / "run", graph=graph).predict(new, at="2024-01-11") for graph in ("none", None)
+    )
+    assert_allclose(scores(alone), scores(beside), atol=1e-6)
+
+
 def test_ids_may_be_a_tensor(clean):
     model = dist_gnn.load(clean / "run")
     for ids in (torch.tensor([5, 2]), list(torch.tensor([5, 2]))):
