@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import textwrap
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -111,10 +112,15 @@ def show(facts: dict[str, Any], as_json: bool = False) -> None:
         )
     ]
     confusion = facts.pop("confusion", None)
+    failures = {f"restart {n}": each for n, each in enumerate(facts.pop("restart_causes", ()), 1)}
+    failures |= {"stopped": facts.pop("failure")} if "failure" in facts else {}
     for warning in facts.pop("warnings", ()):
         print(f"warning: {warning}", file=sys.stderr)
     for name, value in facts.items():
         print(f"{name.replace('_', ' '):<{max(map(len, facts))}}  {_text(value)}")
+    for name, failure in failures.items():
+        print(f"\n{name}, at {failure['time'][:19]} UTC: {failure['cause']}")
+        print(textwrap.indent(failure["traceback"], "  "))
     for rows in filter(None, tables):
         print()
         cells = (list(row.values()) for row in rows[:50])

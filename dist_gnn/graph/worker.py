@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dist_gnn.errors import UserError
+from dist_gnn.failures import Failure
 from dist_gnn.graph.server import Address
 from dist_gnn.graph.shard import Shard
 from dist_gnn.store.scratch import Scratch
@@ -86,6 +87,7 @@ class Worker:
     local_rank: int = 0  # among its machine's workers
     serve: Callable[[Shard, Scratch], Address] | None = None  # hands a shard to this worker's shard server
     memory: int = field(default_factory=lambda: psutil.virtual_memory().total)  # the machine's, in bytes
+    failures: Sequence[Failure] = ()  # that ended the job's earlier starts
 
     @property
     def machines(self) -> int:

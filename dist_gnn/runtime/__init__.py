@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
 from typing import Any
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import Outage, UserError
+from dist_gnn.failures import Failure
 from dist_gnn.files import Location
 from dist_gnn.pool import Pool, Threads
 
@@ -60,12 +60,14 @@ def runner(cluster: ClusterConfig) -> Iterator[Callable[..., Any]]:
     torch.set_num_threads(threads if cluster.cpus == "auto" else cluster.cpus)
 
     def run_here(job: Callable[[Worker], Any], receive: Callable[[Any], None]) -> Any:
-        for failures in count():
+        failures = list[Failure]()
+        while True:
             try:
-                return job(Worker(scratch, device, receive))
+                return job(Worker(scratch, device, receive, failures=failures))
             except Outage as outage:
-                if failures == cluster.max_failures:
+                if len(failures) == cluster.max_failures:
                     raise
+                failures.append(Failure.of(outage))
                 log.warning("%s Starting again.", outage)
 
     try:

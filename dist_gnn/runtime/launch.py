@@ -10,8 +10,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dist_gnn.config import ClusterConfig
-from dist_gnn.errors import Outage, UserError
 from dist_gnn.events import Advanced, announce
+from dist_gnn.failures import Failure
 from dist_gnn.graph.worker import Worker
 from dist_gnn.runtime.capacity import ResourceRequest
 from dist_gnn.runtime.session import ray_session
@@ -38,15 +38,14 @@ def _run(
                         log.handle(message)
                 elif isinstance(message, Advanced):
                     announce(message)
+                elif isinstance(message, Failure):
+                    log.warning("The workers start again. %s", message)
                 elif not isinstance(message, Finished):
                     receive(message)
                 elif message.error is None:
                     return message.result
-                elif isinstance(message.error, UserError | Outage):
-                    raise message.error
                 else:
-                    allowed = f"{cluster.max_failures} restart(s) allowed"
-                    raise RuntimeError(f"The workers failed, with {allowed}.\n{message.error}")
+                    raise message.error
             ray.get(ray.wait([fitting], timeout=0)[0])  # raises if the supervisor itself failed
             watch.check()
     finally:

@@ -1,5 +1,6 @@
 """Every use of a private name of Ray's. `tests/runtime/test_ray_internals.py` tries each on a real Ray."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from unittest.mock import patch
 
@@ -50,6 +51,26 @@ def expire_resource_requests(seconds: int) -> None:
     from ray.train.v2._internal.execution.scaling_policy import autoscaling_coordinator_client
 
     autoscaling_coordinator_client.AUTOSCALING_REQUESTS_EXPIRE_TIME_S = seconds
+
+
+def on_restart(tell: Callable[[Exception | None], object]) -> object:
+    """A callback of Train's. It tells of each restart once: its error, or None if an elastic job resizes.
+
+    The public `after_exception` misses resizes and drained machines, and may repeat an error.
+    """
+    from ray.train.v2._internal.execution.callback import ControllerCallback
+    from ray.train.v2._internal.execution.controller.state import ResizingState, RestartingState
+
+    class OnRestart(ControllerCallback):
+        def after_controller_state_update(self, previous_state: object, current_state: object) -> None:
+            if current_state is previous_state:  # an elastic job is waiting for room
+                return
+            if isinstance(current_state, RestartingState):
+                tell(current_state.training_failed_error)
+            elif isinstance(current_state, ResizingState):
+                tell(None)
+
+    return OnRestart()
 
 
 def publish(key: str, value: bytes) -> None:

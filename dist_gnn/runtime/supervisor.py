@@ -6,13 +6,14 @@ the controller imports torch: the job passes through both as bytes.
 
 import queue
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
 
 from dist_gnn.config import ClusterConfig
-from dist_gnn.errors import Outage
+from dist_gnn.failures import Failure, WorkersFailed
+from dist_gnn.runtime import ray_internals
 from dist_gnn.runtime.capacity import ResourceRequest
 
 # Allocator settings that complete `keep_freed_memory`. glibc reads them only when a process starts.
@@ -54,10 +55,49 @@ def failure_config(cluster: ClusterConfig) -> Any:
     return FailureConfig(cluster.max_failures, max_preemption_failures=-1 if cluster.max_failures else 0)
 
 
+def _worker_errors(error: Exception) -> dict[int, Exception]:
+    return getattr(error, "worker_failures", {})
+
+
+def _failure(error: Exception | None) -> Failure:
+    """Why Train ended the workers. The others fail because of a lost worker, or of the first to raise."""
+    from ray.train.v2.api.exceptions import PreemptionError
+
+    if error is None:
+        return Failure("The cluster has room for another number of workers.")
+    if isinstance(error, PreemptionError):
+        return Failure("A machine was preempted or drained.", str(error))
+    errors = _worker_errors(error)
+    lost = [
+        Failure(f"Worker {rank} was lost: it was killed, or its machine is gone.", str(each))
+        for rank, each in errors.items()
+        if not isinstance(each, WorkersFailed)
+    ]
+    raised = [each.failure for each in errors.values() if isinstance(each, WorkersFailed)]
+    first, *others = [*lost, *sorted(raised, key=lambda each: each.time)] or [Failure.of(error)]
+    return replace(first, traceback="\nAlso: ".join([first.traceback, *(each.cause for each in others)]))
+
+
+def _last_error(error: Exception, cluster: ClusterConfig) -> Exception:
+    for each in _worker_errors(error).values():
+        if isinstance(each, WorkersFailed) and each.outage:
+            return each.outage
+    allowed = f"{cluster.max_failures} restart(s) allowed"
+    return WorkersFailed(_failure(error), f"The workers failed, with {allowed}.")
+
+
 @ray.remote(num_cpus=0, max_concurrency=256)
 class Supervisor:
     def __init__(self) -> None:
         self._messages = queue.Queue[Any](16)  # a full queue holds back workers that send predictions
+        self._failures = list[Failure]()
+
+    def restarting(self, error: Exception | None) -> None:
+        self._failures.append(_failure(error))
+        self.post(self._failures[-1])
+
+    def failures(self) -> list[Failure]:
+        return self._failures
 
     def post(self, message: object) -> None:
         self._messages.put(message)
@@ -93,12 +133,13 @@ class Supervisor:
                 run_config=RunConfig(
                     storage_path=unused,
                     failure_config=failure_config(cluster),
+                    callbacks=[
+                        ray_internals.on_restart(lambda why: ray.get(supervisor.restarting.remote(why)))
+                    ],
                     worker_runtime_env={"env_vars": ALLOCATOR},
                 ),
             )
             try:
                 trainer.fit()
             except TrainingFailedError as error:
-                causes = getattr(error, "worker_failures", {}).values()
-                outages = [cause for cause in causes if isinstance(cause, Outage)]
-                self.post(Finished(error=outages[0] if outages else RuntimeError(str(error))))
+                self.post(Finished(error=_last_error(error, cluster)))

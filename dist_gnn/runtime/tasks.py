@@ -70,9 +70,9 @@ class _RayPool:
                         self._running[worker.run.remote(function, items[place])] = worker, place
                     if wanted in results:
                         break
-                    for place in self._collect(results):
+                    for place, error in self._collect(results).items():
                         losses[place] += 1
-                        _report_loss(losses[place])
+                        _report_loss(losses[place], error)
                         heapq.heappush(waiting, place)
                 if isinstance(result := results.pop(wanted), UserError | Outage):
                     raise result
@@ -81,10 +81,10 @@ class _RayPool:
             if self._running:
                 self.close()
 
-    def _collect(self, results: dict[int, Any]) -> list[int]:
-        """Waits a moment for a worker. Returns the places of any tasks that were lost."""
+    def _collect(self, results: dict[int, Any]) -> dict[int, Exception]:
+        """Waits a moment for a worker. Returns why any tasks were lost, by their places."""
         self._watch.check()
-        lost = []
+        lost = {}
         for call in ray.wait([*self._running, *self._preparing], timeout=1)[0]:
             if call in self._preparing:
                 worker = self._preparing.pop(call)
@@ -98,8 +98,8 @@ class _RayPool:
             try:
                 results[place] = ray.get(call)
                 self._idle.append(worker)
-            except _LOST:
-                lost.append(place)
+            except _LOST as error:
+                lost[place] = error
                 self._preparing[worker.prepare.remote(self._module)] = worker
         return lost
 
@@ -111,12 +111,13 @@ class _RayPool:
             self._running.clear()
 
 
-def _report_loss(attempts: int) -> None:
+def _report_loss(attempts: int, error: Exception) -> None:
     if attempts == _ATTEMPTS:
         raise Outage(
             f"A task lost its worker {attempts} times. If it ran out of memory, lower --memory or --workers."
+            f"\n{error}"
         )
-    log.warning("A worker was lost. Its task is run again.")
+    log.warning("A worker was lost. Its task is run again. %s", error)
 
 
 @contextmanager

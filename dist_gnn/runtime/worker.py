@@ -3,16 +3,19 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import psutil
 import ray
+import ray.train
 import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dist_gnn.config import ClusterConfig
-from dist_gnn.errors import UserError
+from dist_gnn.errors import Outage, UserError
 from dist_gnn.events import Advanced, listening
+from dist_gnn.failures import Failure, WorkersFailed
 from dist_gnn.graph.server import Address, ShardServer
 from dist_gnn.graph.shard import Shard
 from dist_gnn.graph.worker import Worker
@@ -115,7 +118,7 @@ def _join_workers(cluster: ClusterConfig, send: Callable[[object], None]) -> Wor
 def work(job: Any, cluster: ClusterConfig, supervisor: Any) -> None:
     post = _DriverChannel(supervisor)
     try:
-        worker = _join_workers(cluster, post.send)
+        worker = replace(_join_workers(cluster, post.send), failures=ray.get(supervisor.failures.remote()))
         is_first = worker.group.rank == 0
         log = logging.getLogger("dist_gnn")
         log.propagate = False
@@ -127,3 +130,7 @@ def work(job: Any, cluster: ClusterConfig, supervisor: Any) -> None:
             post.send(Finished(result))
     except UserError as error:  # starting again would not help
         post.send(Finished(error=error))
+    except (Exception, SystemExit) as error:
+        where = f"worker {ray.train.get_context().get_world_rank()}, on {ray.util.get_node_ip_address()}"
+        outage = error if isinstance(error, Outage) else None
+        raise WorkersFailed(Failure.of(error, where), outage=outage) from error

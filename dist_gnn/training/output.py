@@ -1,13 +1,16 @@
 """The `output` of one call of `train`: claiming it, and committing the run's files to it."""
 
+import json
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from functools import partial
 
 import yaml
 
+from dist_gnn.errors import Outage, UserError
+from dist_gnn.failures import Failure
 from dist_gnn.files import Location
 from dist_gnn.files.output_folder import Claim, Files, Listing
 from dist_gnn.prediction.model_spec import ModelSpec
@@ -18,6 +21,7 @@ from dist_gnn.store.run_folder import (
     LOGS,
     MODEL_JSON,
     RESULT,
+    STATUS,
     SUCCESSOR,
     RunFiles,
     RunFolder,
@@ -81,7 +85,13 @@ class RunOutput:
         with RunFolder(self.location).claimed(partial(self._begin, model_spec)) as claim:
             if self.replaces:
                 log.info("The run in %s stays as it is until this one has finished.", self.location)
-            yield OpenRun(claim, self.replaces)
+            run = OpenRun(claim, self.replaces)
+            try:
+                yield run
+            except Exception as error:
+                with suppress(UserError, Outage):  # the store may be what failed
+                    run.record(Failure.of(error))
+                raise
 
 
 @dataclass(frozen=True)
@@ -106,6 +116,13 @@ class OpenRun:
     @property
     def logs_folder(self) -> Location:
         return self.files.run / SUCCESSOR if self._is_successor else self.files.run
+
+    def record(self, failure: Failure) -> None:
+        """Keep what ended the command, for `inspect`. It becomes the cause of the next restart."""
+        self.claim.rejoin()
+        if RESULT not in self.files:
+            status = self.files.parsed(STATUS) | {"failure": asdict(failure)}
+            self.commit({STATUS: json.dumps(status, indent=1).encode()})
 
     def commit(self, contents: Mapping[str, bytes], dropped: Collection[str] = ()) -> None:
         """Commit `contents`. The commit that adds a successor's result also replaces the earlier run."""

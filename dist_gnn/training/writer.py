@@ -22,6 +22,7 @@ from dist_gnn.training.learner import Learner
 from dist_gnn.training.logs import Logs
 from dist_gnn.training.output import OpenRun
 from dist_gnn.training.progress import Progress
+from dist_gnn.training.restarts import restarts_so_far
 
 _SHORTEST_SAVED_EPOCH = 0.25  # seconds
 
@@ -46,9 +47,9 @@ class RunWriter(ExitStack):
             with run.claim.writing():
                 before = run.files.parsed(STATUS)
                 self.checkpoint_found = latest_checkpoint(run.files)
-        restarts = before.get("restarts", 0) + before.get("running", False)  # the last start never finished
-        self.is_restart = bool(restarts)
-        self._status = {"workers": worker.group.size, "machines": worker.machines, "restarts": restarts}
+        restarts = restarts_so_far(before, worker.failures)
+        self.is_restart = bool(restarts["restarts"])
+        self._status = {"workers": worker.group.size, "machines": worker.machines} | restarts
         status = {STATUS: _json({"running": True} | self._status)}
         self._write(lambda: partial(run.commit, status, (RESULT, *LOGS)), waits=True)
 

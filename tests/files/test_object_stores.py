@@ -34,6 +34,7 @@ def test_a_lasting_outage_is_no_mistake_and_costs_one_restart(s3, awkward, tmp_p
     with failing_proxy(s3, Spell("PUT", "epoch-0000002", 6.5)) as uri:
         result = train(awkward.path, uri("lasting/run"), NOISILY, {"train.epochs": 2})
     assert result["restarts"] == 1
+    assert result["restart_causes"][0]["cause"].startswith("Outage")
     assert_allclose(losses(result), losses(train(awkward.path, tmp_path / "calm", NOISILY))[:2])
 
 

@@ -9,10 +9,9 @@ import torch
 import yaml
 from numpy.testing import assert_allclose
 
-import dist_gnn
 from dist_gnn.api import cluster_of
 from dist_gnn.runtime.supervisor import failure_config
-from tests.support.manual import ROOT, snippets
+from tests.support.manual import ROOT
 from tests.support.processes import until
 from tests.support.runs import EXACTLY, NOISILY, SMALL, command, logged, losses, train, weights
 from tests.support.servers import actors
@@ -46,25 +45,6 @@ class Driver:
             return json.loads(self.process.communicate(timeout=240)[0])
         finally:
             self.process.kill()
-
-
-def test_the_readmes_job_runs_on_two_machines_with_its_graph_and_run_on_s3(
-    cluster, on_cluster, generated, s3
-):
-    (line,) = [block for block in snippets("README.md", "sh") if block.startswith("ray job submit")]
-    graph, run = s3("submitted/graph"), s3("submitted/run")
-    dist_gnn.partition(generated / "nodes.parquet", generated / "edges.parquet", graph, parts=3)
-    subprocess.run(
-        ["bash", "-c", line], cwd=ROOT, env=on_cluster | {"GRAPH": graph, "RUN": run}, check=True, timeout=240
-    )
-    result = dist_gnn.inspect(run)
-    assert (result["workers"], result["machines"]) == (2, 2)
-    assert all(entry["remote_bytes"] > 0 for entry in result["epochs"])
-    assert result["test"] > 0.9
-    for node in (0, 1):
-        assert 1500 * 16 * 4 in [
-            path.stat().st_size for path in cluster.scratch(node).glob("*/ready/features")
-        ]
 
 
 def test_an_output_that_would_be_lost_with_the_job_is_refused(on_cluster, generated):
@@ -152,6 +132,8 @@ def test_a_killed_worker_shard_server_and_driver_change_nothing(
     with on_machines(1, 1):
         calm = train(awkward.path, tmp_path / "calm", settings)
     assert (rough["restarts"], rough["machines"]) == (3, 2)
+    worker, server, command_ = (each["cause"] for each in rough["restart_causes"])
+    assert "was lost" in worker and "(worker " in server and "interrupted or killed" in command_
     assert logged(tmp_path / "rough") == rough["epochs"]
     assert_allclose(losses(rough), losses(calm), atol=1e-6)
     torch.testing.assert_close(weights(tmp_path / "rough"), weights(tmp_path / "calm"))

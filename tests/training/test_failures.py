@@ -8,6 +8,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import dist_gnn
+from dist_gnn.cli.console import show
 from dist_gnn.store.scratch import IDLE_ENTRIES, Scratch
 from tests.support import stored
 from tests.support.runs import EXACTLY, NOISILY, crashing_after, logged, losses, mistake, train, weights
@@ -135,3 +136,17 @@ def test_a_run_that_was_trimmed_to_its_model_keeps_it(awkward, tmp_path):
         train(awkward.path, tmp_path, {"train.epochs": 9})
     assert dist_gnn.inspect(tmp_path)["status"] == "finished"
     torch.testing.assert_close(weights(tmp_path), before)
+
+
+def test_the_error_that_ended_a_command_is_kept_and_becomes_the_cause_of_the_restart(five, tmp_path, capsys):
+    def stumble(entry):
+        raise KeyError("s3://me:hunter2@bucket")
+
+    with pytest.raises(KeyError):
+        train(five.path, tmp_path, on_epoch=stumble)
+    stopped = dist_gnn.inspect(tmp_path)
+    assert (stopped["status"], stopped["failure"]["cause"]) == ("interrupted", "KeyError: 's3://bucket'")
+    assert train(five.path, tmp_path)["restart_causes"] == [stopped["failure"]]
+    show(dist_gnn.inspect(tmp_path))
+    printed = capsys.readouterr().out
+    assert "restart 1, at" in printed and "in stumble" in printed and "hunter2" not in printed

@@ -1,0 +1,38 @@
+"""Why a job stopped or started again, as text that any process can read and a run can keep."""
+
+import traceback
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from dist_gnn.errors import Outage, without_secrets
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+    traceback: str = ""
+    time: str = field(default_factory=lambda: datetime.now(UTC).isoformat())
+
+    @classmethod
+    def of(cls, error: BaseException, where: str = "") -> "Failure":
+        if isinstance(error, WorkersFailed):
+            return error.failure
+        cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+        text = "".join(traceback.format_exception(error)).rstrip()
+        return cls(without_secrets(f"{cause} ({where})" if where else cause), without_secrets(text))
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.traceback}".rstrip()
+
+
+class WorkersFailed(RuntimeError):
+    """Stands for a worker's exception, whose class another process may be unable to import or unpickle."""
+
+    def __init__(self, failure: Failure, summary: str = "", outage: Outage | None = None) -> None:
+        super().__init__(failure, summary, outage)
+        self.failure = failure
+        self.summary = summary
+        self.outage = outage  # the exception itself, if it was one
+
+    def __str__(self) -> str:
+        return f"{self.summary} {self.failure}".lstrip()
