@@ -23,7 +23,7 @@ SETTINGS = {
     "model.hidden": 256,
     "model.dropout": 0.5,
     "sampling.fanouts": [15, 10, 5],
-    "sampling.eval_fanouts": 1,  # scoring is not what is timed
+    "sampling.eval_fanouts": 1,  # validation is not what is timed
     "train.batch_size": 1024,
     "train.inductive": False,  # peers train on the whole graph
     "cluster.workers": 0,

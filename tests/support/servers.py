@@ -33,12 +33,12 @@ def free_ports(count):
 
 
 @contextmanager
-def two_nodes():
+def two_nodes(python=sys.executable):
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         port, dashboard = free_ports(2)
         cluster = LocalCluster(Path(folder), port=port, dashboard_port=dashboard)
         script = [
-            sys.executable,
+            python,
             ROOT / "cluster/local.py",
             f"--folder={folder}",
             f"--port={port}",
