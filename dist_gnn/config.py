@@ -110,13 +110,18 @@ class SamplingConfig(Section):
     """Take all neighbours in the first layer's hops, whatever `fanouts` says of them, if those hops can be
     [precomputed](clusters.md#an-exact-outermost-hop). Otherwise they are sampled as usual."""
     eval_fanouts: Fanouts | None = None
-    """Fanouts for validation and the final scores. Unset, validation uses `fanouts` and the final
-    scores are exact, unless the graph has time."""
+    """Fanouts for the validation after each epoch. Unset, they are `fanouts`. The final scores, the
+    temperature and the threshold use the same neighbours as `evaluate` and `predict`."""
     method: Literal["neighbour", "labor", "latest"] = "neighbour"
     """`labor` makes the nodes of a hop prefer the same neighbours, so fewer are read. With [time](time.md),
     `latest` draws the most recent ones."""
     cache: float = Field(default=0.2, ge=0)
     """Other machines' nodes kept locally, as a fraction of a machine's own."""
+
+    @property
+    def prediction_fanouts(self) -> Fanouts | None:
+        """All neighbours, unless the model was trained on the latest ones, whose number is a part of it."""
+        return self.fanouts if self.method == "latest" else -1
 
 
 class TrainConfig(Section):
@@ -251,7 +256,8 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-KEYS = list(flatten(Config(graph="-", output="-").model_dump()))
+DEFAULTS = flatten(Config(graph="-", output="-").model_dump())
+KEYS = list(DEFAULTS)
 _SECTIONS = {key.split(".")[0] for key in KEYS if "." in key}
 _OTHER_NAMES = {  # as other tools call them; spelling alone would not find these
     "learning_rate": "train.lr",

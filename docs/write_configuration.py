@@ -16,6 +16,10 @@ a config for each core model and each task.
 Resuming a run may change `cluster.*`, `sampling.cache`, `train.epochs` and `train.patience`. Any other
 change, or a graph whose content has changed, is an error. `--overwrite` starts again.
 
+A setting that does not apply to the run's model, task or graph gets a notice, so one config can serve
+several. `train.class_weights`, `model.label_inputs` and the like are refused instead: the model would lack
+what you asked for.
+
 A model has at most 200M parameters.
 
 | key | default | meaning |

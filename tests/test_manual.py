@@ -1,4 +1,4 @@
-"""The manual's commands and snippets, run in its order. Ray's have their own tests, in tests/runtime."""
+"""The manual's commands and snippets, run in its order. Ray's and MLflow's have tests of their own."""
 
 import re
 import shlex
@@ -143,7 +143,7 @@ def test_every_command_and_snippet_runs(desk):
     for language, block in (pair for name in PAGES for pair in blocks(name)):
         if block.startswith("# ") and block.split()[1].endswith((".yaml", ".py")):
             (desk / block.split()[1]).write_text(block)
-        elif language == "python" and "ray import tune" not in block:
+        elif language == "python" and not ("ray import tune" in block or "mlflow" in block):
             exec(block, {})
         elif language == "sh" and not needs_datasets(block):
             ran += run_block(block)

@@ -65,10 +65,9 @@ class Predictor:
             )
         saved.check(stored)
         view = network.task.prediction_view
-        sampling = saved.model_spec.config.sampling
-        if fanouts is None and sampling.method == "latest":  # they are part of the model
-            fanouts = sampling.fanouts
-        given = -1 if fanouts is None else fanouts if isinstance(fanouts, int) else list(fanouts)
+        given = saved.model_spec.config.sampling.prediction_fanouts
+        if fanouts is not None:
+            given = fanouts if isinstance(fanouts, int) else list(fanouts)
         shard_spec = saved.model_spec.shard_spec(stored, view)
         predictor = cls(saved, shard_spec, view, fanouts_for(network.model.hops, given, "--fanouts"))
         return predictor.with_labels() if saved.model_spec.config.model.label_inputs else predictor

@@ -80,6 +80,8 @@ def read_labels(path: str, stored: StoredGraph, are_lists: bool = False) -> Give
     table = given.table
     if not readers:
         table.require("label")
+    if weights := [name for name in table.columns if "weight" in name.lower()]:
+        log.warning("%s: %s is not read, so every example counts the same.", table.name, listed(weights))
     if not len(given):
         raise UserError(f"The labels in {table.name} have no rows. Add some.")
     ids = NodeIds(stored, drops_unknown=False, is_request=True)

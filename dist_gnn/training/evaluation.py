@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dist_gnn.config import fanouts_for
+from dist_gnn.config import Fanouts, fanouts_for
 from dist_gnn.graph.hosting import HostedShard
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.prediction.model_spec import Network
@@ -31,9 +31,9 @@ class Evaluator:
             for split in (VAL, TEST)
         )
 
-    def _inference(self) -> Inference:
-        sampling = self._task.config.sampling
-        fanouts = sampling.eval_fanouts or (sampling.fanouts if self._hosted.clock else -1)
+    def _inference(self, fanouts: Fanouts | None = None) -> Inference:
+        """By default it computes what `evaluate` and `predict` will."""
+        fanouts = fanouts or self._task.config.sampling.prediction_fanouts
         by_hop = fanouts_for(self._network.model.hops, fanouts, "sampling.eval_fanouts")
         return Inference(
             self._network.eval(), self._hosted.graph(self._task.scoring_view), self._hosted, by_hop
@@ -45,7 +45,10 @@ class Evaluator:
         group = self._hosted.worker.group
         self._network.eval()
         if cutoff_of(self._task.metric):
-            inference = self._inference()
+            sampling = self._task.config.sampling
+            inference = self._inference(
+                sampling.eval_fanouts or (sampling.fanouts if self._hosted.clock else -1)
+            )
             with inference.for_scoring(self._val) as vectors:
                 return inference.ranking(vectors, self._val, [VAL], _RANKED_SOURCES)["score"], None
         outputs = torch.cat([self._network(*step) for step in self._feed.validation(self._val)])

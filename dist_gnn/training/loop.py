@@ -38,7 +38,7 @@ def train(plan: Plan, run: OpenRun, worker: Worker) -> dict[str, Any]:
             if config.train.refit:
                 checkpoint = checkpoint or Checkpoint(progress, parts.learner.state())
             scores = _final_scores(parts, progress) | {
-                "stopped": reason,
+                "stopped": plan.stopped or reason,
                 "hidden": _describe_hidden(plan, parts),
                 "classes": plan.model_spec.labels.classes,
                 "warnings": plan.model_spec.warnings,

@@ -40,6 +40,7 @@ class Plan:
     first_weights: dict[str, Tensor] = field(default_factory=dict)  # from `train.init_from`
 
     finished_result: dict[str, Any] | None = None  # if this config leaves nothing more to do
+    stopped: str | None = None  # why training ended, if the config is only a record of that
 
 
 def _finished_result(files: RunFiles, config: Config) -> dict[str, Any] | None:
@@ -109,7 +110,7 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
         return output
     stored = targeted(latest, given)
     source = SavedModel.read(Location(given.train.init_from)) if given.train.init_from else None
-    model_spec = new_model_spec(config.changed({"train.refit": False}), stored, source, workers)
+    model_spec = new_model_spec(given.changed({"train.refit": False}), stored, source, workers)
     model_spec = model_spec.changed({"train.refit": config.train.refit})
     check_size(model_spec)
     weights = inherited_weights(source, model_spec) if source else {}

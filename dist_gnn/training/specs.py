@@ -33,6 +33,7 @@ from dist_gnn.tasks.target import read_labels
 from dist_gnn.tasks.task import Task
 from dist_gnn.tasks.time_splits import examples_have_times, overlap_warnings, with_time_splits
 from dist_gnn.training.fitting import Fitter, embedded_ids, time_cycles
+from dist_gnn.training.scopes import check_scopes
 from dist_gnn.training.window_fitting import fitted_windows
 
 log = logging.getLogger("dist_gnn")
@@ -63,8 +64,6 @@ def _with_metric(config: Config, labels: Labels) -> Config:
 def with_query_read(config: Config, stored: StoredGraph) -> Config:
     """The config with the `task` and `target` that its query stands for."""
     if config.query is None:
-        if config.train.every is not None:
-            raise UserError("train.every spaces the examples of a `query`. Add one, or leave it out.")
         return config
     query = read_query(config.query, stored)
     meant = {"task": query.task, "target": stored.manifest.type_names[query.entity], "labels": None}
@@ -102,8 +101,6 @@ def _relations_read(config: Config, stored: StoredGraph) -> list[int]:
     model = config.model
     relations = stored.manifest.relations
     featured = [number for number, relation in enumerate(relations) if relation.roles.features]
-    if model.edge_inputs and not (model.name == "graphsage" or layer_type(model.name).reads_edges):
-        raise UserError(f"model.edge_inputs is for graphsage, and {model.name} takes none. Leave it out.")
     if model.edge_inputs and not featured:
         raise UserError(
             f"model.edge_inputs is on, but the edges of {stored.location} have no features. "
@@ -126,8 +123,6 @@ def _relations_read(config: Config, stored: StoredGraph) -> list[int]:
 
 def _check_inputs(config: Config, stored: StoredGraph) -> None:
     model = config.model
-    if model.label_inputs and not task_type(config.task).takes_labels:
-        raise UserError(f"model.label_inputs is for tasks on nodes, and {config.task} is none. Leave it out.")
     if model.has_extra_inputs and layer_type(model.name).tied_to_graph:
         raise UserError(f"{model.name} takes no ids, labels or degrees as inputs. Use chebnet.")
     if not (model.has_extra_inputs or any(each.roles.features for each in stored.manifest.node_types)):
@@ -135,6 +130,23 @@ def _check_inputs(config: Config, stored: StoredGraph) -> None:
             "The nodes have no features, so this model can hardly tell them apart. configs/featureless.yaml "
             "learns from their ids, degrees and known labels."
         )
+
+
+def _check_whole_graph(config: Config, view: View) -> None:
+    """Refuse a model that is tied to its graph, unless it sees all of it and starts afresh."""
+    if not layer_type(config.model.name).tied_to_graph:
+        return
+    if view.hides_nodes:
+        reason = "no held-out node can be hidden from it. Set train.inductive=false, or use chebnet"
+    elif view != View():
+        reason = (
+            f"no edge can be hidden from it. {config.task} must hide the edges that it scores: use chebnet"
+        )
+    elif config.train.init_from:
+        reason = "it cannot start from another run. Leave train.init_from out, or use chebnet"
+    else:
+        return
+    raise UserError(f"{config.model.name} is built from the whole graph's eigenvectors, so {reason}.")
 
 
 def _check_time(config: Config, stored: StoredGraph, has_times: bool) -> list[str]:
@@ -191,10 +203,10 @@ def last_training_time(task: Task, stored: StoredGraph) -> float | None:
 
 
 def new_model_spec(
-    config: Config, stored: StoredGraph, source: SavedModel | None, workers: Callable[[], Pool]
+    given: Config, stored: StoredGraph, source: SavedModel | None, workers: Callable[[], Pool]
 ) -> ModelSpec:
+    config = resolved(given)
     task = task_type(config.task)
-    layer = layer_type(config.model.name)
     if config.query:
         log_labels(stored)
     has_times = examples_have_times(stored, task.trains_on)
@@ -204,12 +216,8 @@ def new_model_spec(
     if source and labels.scores_pairs and source.model_spec.labels.scores_pairs:
         labels = labels.model_copy(update={"time_unit": source.model_spec.labels.time_unit})
     view = task(config, labels).training_view
-    if layer.tied_to_graph and (view != View() or source):
-        raise UserError(
-            f"{config.model.name} is built from the whole graph's eigenvectors, so nothing can be hidden "
-            "from it or carried over. Set train.inductive=false and leave train.init_from out, "
-            "or use chebnet."
-        )
+    _check_whole_graph(config, view)
+    check_scopes(given, task(config, labels), stored.manifest)
     _check_inputs(config, stored)
     if view.hides_held_out_nodes:
         is_auto = config.train.inductive == "auto"

@@ -22,7 +22,7 @@ from dist_gnn.training.checkpoints import latest_checkpoint
 from dist_gnn.training.output import RunOutput
 from dist_gnn.training.specs import resolved, with_query_read
 from dist_gnn.tuning import moves
-from dist_gnn.tuning.trial import ENDLESS, PAUSED, Trial, TrialJob, quiet
+from dist_gnn.tuning.trial import DROPPED, ENDLESS, FINISHED, PAUSED, Trial, TrialJob, quiet
 
 log = logging.getLogger("dist_gnn")
 
@@ -199,6 +199,8 @@ class Search:
         """Take a job's result."""
         self._trials[trial.number] = trial
         self._running.remove(trial.number)
+        for failure in trial.failures:
+            log.warning("Trial %d started again. %s", trial.number, failure)
         best = self._best
         if best is None and trial.parent is None:
             raise UserError(
@@ -265,4 +267,10 @@ class Search:
             update={"config": resolved(self._final_config(best).changed(metric))}
         )
         checkpoint = read_run(Location(config.output), latest_checkpoint)
-        return run_plan(replace(plan, model_spec=model_spec, output=output), checkpoint=checkpoint)
+        stopped = f"tune's --minutes ran out at epoch {best.epochs}; give more of them to go on"
+        if best.ended == DROPPED:
+            stopped = f"tune dropped it at epoch {best.epochs}, when another trial was ahead"
+        plan = replace(plan, model_spec=model_spec, output=output)
+        return run_plan(
+            plan if best.ended == FINISHED else replace(plan, stopped=stopped), checkpoint=checkpoint
+        )

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel
@@ -13,15 +14,17 @@ from pydantic import BaseModel
 from dist_gnn.config import Config, TrainConfig
 from dist_gnn.errors import UserError
 from dist_gnn.events import Advanced, announce, listening
+from dist_gnn.failures import Failure
 from dist_gnn.files import Location
 from dist_gnn.runtime.training import planned, run_plan
+from dist_gnn.store.run_folder import STATUS, read_run
 from dist_gnn.tasks.objectives.objective import ERRORS
 from dist_gnn.training.logs import logged_epochs
 from dist_gnn.training.progress import Progress
 
 log = logging.getLogger("dist_gnn")
 
-PAUSED = "out of time"
+FINISHED, DROPPED, PAUSED = "finished", "dropped", "out of time"
 ENDLESS = {"train.epochs": 10**9, "train.patience": None, "train.refit": False}
 _LEAST_EPOCHS = 4  # before a trial can be dropped
 _LEAST_STEPS = 100
@@ -41,6 +44,7 @@ class Trial(BaseModel):
     epochs: int = 0
     seconds: float = 0
     ended: str | None = None
+    failures: list[str] = []  # that made its workers start again, in its last job
     clock: float = 0  # the seconds that the whole search had taken when this was written
 
 
@@ -89,13 +93,23 @@ class TrialJob:
         trial.val, trial.epochs = trial.sign * max(scores), len(epochs)
         progress = Progress(epochs=epochs, best_epoch=1 + scores.index(max(scores)))
         if progress.reason_to_stop(settings):
-            raise _StopError("finished")
+            raise _StopError(FINISHED)
         if self.rival and self.rival.val is not None:
             # Deep stacks start slowly, so a trial gets half of the epochs that its rival took.
             is_early = len(epochs) < max(_LEAST_EPOCHS, self.rival.epochs / 2)
             is_early |= sum(entry["steps"] for entry in epochs) < _LEAST_STEPS
             if not is_early and is_hopeless(scores, trial.sign * self.rival.val):
-                raise _StopError("dropped")
+                raise _StopError(DROPPED)
+
+    def _failures_since(self, start: float) -> list[str]:
+        """A trial trains quietly and its run may be deleted, so the search must tell of its restarts."""
+        status = read_run(Location(self.config.output), lambda files: files.parsed(STATUS))
+        failures = (Failure(**each) for each in status.get("restart_causes", ()))
+        return [
+            str(each)
+            for each in failures
+            if each.traceback and datetime.fromisoformat(each.time).timestamp() > start
+        ]
 
     def run(self) -> Trial:
         """Train, or go on training, until the trial has finished, is dropped or is out of time."""
@@ -135,6 +149,7 @@ class TrialJob:
             if trial.parent is None:
                 raise
             trial.val, trial.ended = None, f"failed: {error}"
+        trial.failures = self._failures_since(started)
         trial.seconds = before + time.time() - started
         self.save()
         return trial

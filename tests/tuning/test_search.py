@@ -95,3 +95,10 @@ def test_a_trial_is_dropped_only_if_its_pace_cannot_reach_the_record():
     assert is_hopeless([0.5, 0.7, 0.72, 0.71], 0.8)
     assert not is_hopeless([0.5, 0.5, 0.6, 0.7], 0.8)
     assert not is_hopeless([0.9, 0.7, 0.6, 0.5], 0.8)
+
+
+def test_a_trial_that_the_clock_cut_short_says_so(searched, tmp_path):
+    endless = CONFIG | {"train.epochs": 10**6}
+    result = dist_gnn.tune(endless, *searched[1], f"output={tmp_path}", minutes=0.06)
+    assert "--minutes ran out" in result["stopped"] == dist_gnn.inspect(tmp_path)["stopped"]
+    assert "train.epochs ended it at epoch 12" in searched[2]["stopped"]
