@@ -77,16 +77,29 @@ class _Restarts(tune.Callback):
         log.warning("A trial lost its process or its machine, and starts again. %s", trial.get_error())
 
 
+class _FirstError(tune.Stopper):
+    """Ends the search, and keeps why. Tune would take a searcher's exception for a trial's, and hide it."""
+
+    error: Exception | None = None
+
+    def __call__(self, trial_id: str, result: dict) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return self.error is not None
+
+
 class _Searcher(tune.search.Searcher):
     def __init__(self, next_job: Callable[[], Any], take: Callable[[Any], None], room: _Room) -> None:
         super().__init__()
         self._room = room
+        self.stopper = _FirstError()
         self._next_job = next_job
         self._take = take
         self._running = set[str]()
 
     def suggest(self, trial_id: str) -> Any:
-        if not self._room.holds_more_than(len(self._running)):
+        if self.stopper.error or not self._room.holds_more_than(len(self._running)):
             return None
         if (job := self._next_job()) is None:
             return None if self._running else self.FINISHED
@@ -95,11 +108,14 @@ class _Searcher(tune.search.Searcher):
 
     def on_trial_complete(self, trial_id: str, result: dict | None = None, error: bool = False) -> None:
         self._running.remove(trial_id)
-        if error or not result:
-            raise Outage("A trial lost its machine too often. Run the same command again to go on.")
-        if isinstance(found := ray.cloudpickle.loads(result["result"]), Exception):
-            raise found
-        self._take(found)
+        try:
+            if error or not result:
+                raise Outage("A trial lost its machine too often. Run the same command again to go on.")
+            if isinstance(found := ray.cloudpickle.loads(result["result"]), Exception):
+                raise found
+            self._take(found)
+        except Exception as problem:
+            self.stopper.error = self.stopper.error or problem
 
     def save(self, checkpoint_path: str) -> None:
         """The search keeps its own records."""
@@ -118,14 +134,19 @@ def run_trials(next_job: Callable[[], Any], take: Callable[[Any], None], cluster
         )  # Tune refuses an empty request
         logging.getLogger("ray.tune").setLevel(logging.ERROR)
         with closing(_Room(request)) as room:
+            searcher = _Searcher(next_job, take, room)
             tune.run(
                 _trainable,
                 resources_per_trial=tune.PlacementGroupFactory([resources]),
-                search_alg=_Searcher(next_job, take, room),
+                search_alg=searcher,
+                stop=searcher.stopper,
                 num_samples=-1,
                 callbacks=[_Restarts()],
                 max_failures=cluster.max_failures,
                 storage_path=folder,
                 trial_dirname_creator=lambda trial: trial.trial_id,
                 verbose=0,
+                raise_on_failed_trial=False,
             )
+        if searcher.stopper.error:
+            raise searcher.stopper.error

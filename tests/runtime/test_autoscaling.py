@@ -12,7 +12,6 @@ import dist_gnn
 from tests.support.launcher import launched_cluster
 from tests.support.manual import ROOT, snippets
 from tests.support.runs import command, matrix, predicted
-from tests.support.searches import CONFIG, FIXED, clubs
 from tests.support.service import request, serving
 
 pytestmark = pytest.mark.ray
@@ -29,15 +28,6 @@ def launched():
 
 def count(cluster, resource):
     return int(sum(machine.get(resource, 0) for machine in cluster.machines()))
-
-
-def test_tune_on_an_empty_cluster_starts_machines_for_several_trials(launched, tmp_path):
-    assert count(launched, "CPU") == 0
-    (config := tmp_path / "config.yaml").write_text(json.dumps(CONFIG))
-    words = [f"graph={clubs(tmp_path / 'graph')}", f"output={tmp_path / 'run'}", *FIXED, "--minutes=9"]
-    ended = command("tune", config, *words, "model.degree_inputs=false", env=launched.environment)
-    assert ended.returncode == 0, ended.stderr
-    assert count(launched, "CPU") > 1
 
 
 def test_a_submitted_train_starts_machines_and_brings_the_users_own_layers(launched, generated, tmp_path):

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import dist_gnn
+from tests.support.launcher import launched_cluster
 from tests.support.searches import CONFIG, FIXED, clubs
 
 pytestmark = pytest.mark.ray
@@ -30,3 +31,30 @@ def test_a_search_on_a_cluster_leaves_its_best_trial_as_the_run(on_cluster, tmp_
     assert result["settings"] == {"model.label_inputs": True}
     assert [each["ended"] for each in result["trials"]] == ["finished"] * 2
     assert dist_gnn.evaluate(tmp_path / "run")["score"] == result["test"] > 0.9
+
+
+def test_trials_on_an_empty_cluster_get_machines_to_run_at_once_and_a_failure_shows_its_traceback(tmp_path):
+    """Each trial waits for the other, and a machine holds only one."""
+    code = """if True:
+        import os, time
+        from dist_gnn.config import ClusterConfig
+        from dist_gnn.runtime.ray_tune import run_trials
+
+        class Job:
+            def __init__(self, name):
+                self.file = os.path.abspath(name)
+
+            def run(self):
+                open(self.file, "w").close()
+                while len(os.listdir(os.path.dirname(self.file))) < 2:
+                    time.sleep(0.2)
+                return 1 / 0
+
+        jobs = map(Job, "ab")
+        try:
+            run_trials(lambda: next(jobs, None), print, ClusterConfig(workers=0, cpus=2, gpus=0))
+        except RuntimeError as error:
+            print(error)"""
+    with launched_cluster() as cluster:
+        printed = cluster.python(code, cwd=tmp_path)
+    assert "A trial failed. ZeroDivisionError" in printed and ", in run\n" in printed

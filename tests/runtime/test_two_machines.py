@@ -132,8 +132,8 @@ def test_a_killed_worker_shard_server_and_driver_change_nothing(
     with on_machines(1, 1):
         calm = train(awkward.path, tmp_path / "calm", settings)
     assert (rough["restarts"], rough["machines"]) == (3, 2)
-    worker, server, command_ = (each["cause"] for each in rough["restart_causes"])
-    assert "was lost" in worker and "(worker " in server and "interrupted or killed" in command_
+    worker, server, killed = (each["cause"] for each in rough["restart_causes"])
+    assert "was lost" in worker and "(worker " in server and "interrupted or killed" in killed
     assert logged(tmp_path / "rough") == rough["epochs"]
     assert_allclose(losses(rough), losses(calm), atol=1e-6)
     torch.testing.assert_close(weights(tmp_path / "rough"), weights(tmp_path / "calm"))

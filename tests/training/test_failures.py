@@ -140,7 +140,8 @@ def test_a_run_that_was_trimmed_to_its_model_keeps_it(awkward, tmp_path):
 
 def test_the_error_that_ended_a_command_is_kept_and_becomes_the_cause_of_the_restart(five, tmp_path, capsys):
     def stumble(entry):
-        raise KeyError("s3://me:hunter2@bucket")
+        if entry["epoch"] == 4:  # the last epoch always has a checkpoint
+            raise KeyError("s3://me:hunter2@bucket")
 
     with pytest.raises(KeyError):
         train(five.path, tmp_path, on_epoch=stumble)
