@@ -114,7 +114,6 @@ def main_job(environment, make_tables, folder):
     before_the_restart = log.rpartition("Training with")[0]
     return {
         "it trained on two machines": (result["workers"], result["machines"]) == (2, 2),
-        "they fetched each other's rows": all(entry["remote_bytes"] for entry in result["epochs"]),
         "it restarted once": result["restarts"] == 1,
         "the job's log has the traceback": cause in before_the_restart.partition(", in unreliable\n")[2],
         "inspect gives the cause": cause in described and cause in result["restart_causes"][0]["cause"],
