@@ -99,6 +99,6 @@ def test_a_trial_is_dropped_only_if_its_pace_cannot_reach_the_record():
 
 def test_a_trial_that_the_clock_cut_short_says_so(searched, tmp_path):
     endless = CONFIG | {"train.epochs": 10**6}
-    result = dist_gnn.tune(endless, *searched[1], f"output={tmp_path}", minutes=0.06)
+    result = dist_gnn.tune(endless, *searched[1], f"output={tmp_path}", minutes=0.08)
     assert "--minutes ran out" in result["stopped"] == dist_gnn.inspect(tmp_path)["stopped"]
     assert "train.epochs ended it at epoch 12" in searched[2]["stopped"]
