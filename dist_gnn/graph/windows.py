@@ -14,7 +14,8 @@ from dist_gnn.graph.clock import Clock
 from dist_gnn.graph.local import shared
 from dist_gnn.kernels.segments import ends_until
 from dist_gnn.store.delta import Delta
-from dist_gnn.store.ledgers import RequestSources, Summed, ledger_pieces, stored_ledger
+from dist_gnn.store.far_sums import FarSums
+from dist_gnn.store.ledgers import RequestSources, Summed, add_far, ledger_pieces, stored_ledger
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Arrays, joined_arrays
 from dist_gnn.store.sorted_arrays import among
@@ -105,16 +106,21 @@ def totals(
     times = np.column_stack([until, at[:, None] - np.array(own.lengths)])
     sums = np.zeros((len(nodes), len(own.lengths), 1 + 2 * len(own.columns)))
     ends = np.tile([np.inf, NO_TIME], (len(nodes), 1))
+    far, each_window = FarSums(sums.size), np.eye(len(own.lengths))
     for main, *late in layers:
         found, starts, stops = _up_to(main, nodes, times)
         sums += found[:, :1] - found[:, 1:]
+        add_far(far, main, nodes, times, np.vstack([each_window.sum(0), -each_window]))
         rows = np.flatnonzero(stops[:, 0] > starts[:, 0])
         ends[rows, 0] = np.minimum(ends[rows, 0], main["times"][starts[rows, 0]])
         ends[rows, 1] = np.maximum(ends[rows, 1], main["times"][stops[rows, 0] - 1])
         for window, ledger in enumerate(late):
             if len(ledger["nodes"]):
-                sums[:, window] += _up_to(ledger, nodes, times[:, :1])[0][:, 0]
-    return Totals(sums, np.where(ends == np.inf, NO_TIME, ends))
+                for side, column in enumerate([0, 1 + window]):  # what came, and what has left
+                    asked = 2 * nodes.astype(np.int64) + side, times[:, [column]]
+                    sums[:, window] += _up_to(ledger, *asked)[0][:, 0]
+                    add_far(far, ledger, *asked, each_window[[window]])
+    return Totals(far.plus(sums), np.where(ends == np.inf, NO_TIME, ends))
 
 
 def stored_ledgers(stored: StoredGraph, view: View, own: RelationWindows) -> Ledgers:

@@ -4,7 +4,11 @@ A ledger has the arrays `nodes`, `indptr`, `times` and `sums`. An entry's terms 
 and for each column whether it has a value.
 
 The main ledger has each edge at its own time, with the values known then. A value that comes or changes later
-enters a ledger of each window's own, and leaves it again when the edge leaves that window.
+is in a ledger of each window's own, twice. Under the number 2 * node, the change is at the time when it came.
+Under 2 * node + 1, it is taken back at the edge's time, so that it leaves the window together with its edge.
+
+Far values are not in `sums`. Their digits have running sums of their own, in `far_sums`. There is one run for
+each node, term and place that has any. `far_runs` numbers those, and `far_keys` has each entry's run and time.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,12 +19,13 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from dist_gnn.store.delta import Delta
+from dist_gnn.store.far_sums import PLACES, FarSums, far_digits, near
 from dist_gnn.store.history import revision_times, times_in
 from dist_gnn.store.node_arrays import mapped_arrays
 from dist_gnn.store.query_values import Convert, as_numbers, is_among, node_values
 from dist_gnn.store.reader import StoredGraph, whole_rows
 from dist_gnn.store.scratch import Arrays, digest, joined_arrays
-from dist_gnn.store.sorted_arrays import NONE, latest_by, ranges, timed_keys
+from dist_gnn.store.sorted_arrays import NONE, latest_by, ranges, running_sums, timed_keys
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 from dist_gnn.store.target import View
 from dist_gnn.tables.query import QueryColumn
@@ -141,14 +146,41 @@ def _terms(
     return np.hstack([np.ones((len(edges), 1)), np.nan_to_num(values), ~np.isnan(values)])
 
 
-def _entries(nodes: np.ndarray, times: np.ndarray, terms: np.ndarray) -> Arrays:
-    """Each node's sums start afresh, so that no other node's values cost them digits."""
-    import pandas as pd
-
+def _entries(nodes: np.ndarray, times: np.ndarray, *terms: np.ndarray) -> Arrays:
+    """An entry adds its row of each of the `terms`."""
     order = np.lexsort([times, nodes])
     owners, counts = np.unique(nodes, return_counts=True)
-    sums = pd.DataFrame(terms[order]).groupby(nodes[order]).cumsum().to_numpy(np.float64)
-    return {"nodes": owners, "indptr": counts.cumsum(), "times": times[order], "sums": sums}
+    sums = running_sums(nodes[order], np.sum([near(each) for each in terms], 0)[order])
+    cells, places, digits = map(np.concatenate, zip(*map(far_digits, terms), strict=True))
+    rows, columns = np.divmod(cells, sums.shape[1])
+    runs = (nodes[rows].astype(np.int64) * sums.shape[1] + columns) * PLACES + places
+    far = np.lexsort([times[rows], runs])
+    return {"nodes": owners, "indptr": counts.cumsum(), "times": times[order], "sums": sums} | {
+        "far_runs": np.unique(runs),
+        "far_keys": timed_keys(runs, times[rows])[far],
+        "far_sums": running_sums(runs[far], digits[far]),
+    }
+
+
+def add_far(sums: FarSums, ledger: Arrays, nodes: np.ndarray, times: np.ndarray, signs: np.ndarray) -> None:
+    """Adds each node's far values up to each of its `times`, to sums of shape (nodes, windows, terms).
+
+    `signs` has shape (times, windows).
+    """
+    if not len(ledger["far_runs"]):
+        return
+    width = ledger["sums"].shape[1]
+    starts, stops = (
+        ledger["far_runs"].searchsorted((nodes.astype(np.int64) + end) * width * PLACES) for end in (0, 1)
+    )
+    rows = np.arange(len(nodes)).repeat(stops - starts)
+    runs = ledger["far_runs"][ranges(starts, stops - starts)]
+    for own, signed in zip(times.T, signs, strict=True):
+        is_there, last = latest_by(ledger["far_keys"], runs, own[rows])
+        digits = np.where(is_there, ledger["far_sums"][last], 0)
+        for window in np.flatnonzero(signed):
+            cells = (rows * len(signed) + window) * width + runs // PLACES % width
+            sums.add(cells, runs % PLACES, signed[window] * digits)
 
 
 def _late_entries(
@@ -164,9 +196,13 @@ def _late_entries(
     rows, times = changes.real.astype(np.int64), changes.imag
     before = np.where(np.diff(rows, prepend=-1) > 0, since[rows], np.roll(times, 1))
     own = edges.take(rows)
-    terms = _terms(sources, columns, own, times) - _terms(sources, columns, own, before)
+    new, old = (_terms(sources, columns, own, each) for each in (times, before))
+    nodes = 2 * own["dst"].to_numpy().astype(np.int64)
     return _entries(
-        np.tile(own["dst"].to_numpy(), 2), np.append(times, since[rows] + length), np.vstack([terms, -terms])
+        np.append(nodes, nodes + 1),
+        np.append(times, since[rows]),
+        np.vstack([new, -new]),
+        np.vstack([-old, old]),
     )
 
 
@@ -203,7 +239,7 @@ def stored_ledger(
 
     if length is not None and not any(map(len, Sources(stored).revisions())):
         return joined_arrays(ledger_pieces(Sources(stored), columns, (), length))
-    name = f"ledger-{digest(view, stored.target.key_for(view), of, columns, length)}"
+    name = f"running-sums-{digest(view, stored.target.key_for(view), of, columns, length)}"
     return mapped_arrays(
         stored, name, lambda _: ledger_pieces(Sources(stored), columns, whole_rows(batches()), length)
     )

@@ -12,6 +12,14 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.arange(stops[-1] if len(stops) else 0) + (starts - stops + counts).repeat(counts)
 
 
+def running_sums(owners: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """In float64. Each owner's sums start afresh, so that no other's values cost them digits."""
+    import pandas as pd
+
+    sums = pd.DataFrame(terms, dtype=np.float64).groupby(owners).cumsum()
+    return sums.to_numpy(np.float64).reshape(terms.shape)
+
+
 def among(values: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Whether each value is among the sorted `known` ones, and where."""
     if not len(known):
