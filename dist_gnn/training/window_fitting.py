@@ -11,6 +11,7 @@ import numpy as np
 
 from dist_gnn.errors import UserError
 from dist_gnn.graph.windows import RelationWindows, Totals, stored_ledgers, totals
+from dist_gnn.store.far_sums import near
 from dist_gnn.store.ledgers import Summed, stored_ledger
 from dist_gnn.store.node_arrays import node_hashes
 from dist_gnn.store.reader import StoredGraph
@@ -93,7 +94,7 @@ def _auto_lengths(times: Collection[np.ndarray], kind: TimeKind | None) -> list[
 
 def _large(values: np.ndarray) -> float:
     """A size that few of the values exceed, so that no outlier sets it."""
-    sizes = np.abs(values[np.abs(values) > 1e-9 * np.nanmax(np.abs(values), initial=0)])
+    sizes = np.abs(values[np.abs(values) > 1e-9 * np.abs(near(values)).max(initial=0)])
     return float(np.quantile(sizes, 0.9)) if len(sizes) else 1.0
 
 
