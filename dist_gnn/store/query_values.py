@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_gnn.errors import UserError
+from dist_gnn.store.far_sums import FarSums, far_digits, near
 from dist_gnn.store.history import first_guard_times, has_versions, later_rows
 from dist_gnn.store.key_index import nodes_by_key, places_by_key
 from dist_gnn.store.node_arrays import by_node, key_hashes, mapped_arrays, node_times
@@ -218,6 +219,7 @@ class RowsAt:
     def _aggregate(self, aggregate: Aggregate) -> np.ndarray:
         function, field = aggregate.function, aggregate.field
         counts, sums, sizes = np.zeros((3, len(self.nodes)))
+        far = FarSums(len(self.nodes))
         extremes = np.full(len(self.nodes), np.nan)
         distinct = timed_keys(NONE, 0)
         is_sorted = aggregate.events.entity_end == "dst" or not self.stored.manifest.directed
@@ -228,6 +230,10 @@ class RowsAt:
                 else np.ones(len(rows))
             )
             rows, values = rows[values == values], values[values == values]
+            if function in ("sum", "avg"):
+                cells, places, digits = far_digits(values)
+                far.add(rows[cells], places, digits)
+                values = near(values)
             if function == "count_distinct" and len(rows):
                 distinct = np.unique(np.append(distinct, timed_keys(rows, values)))
                 done = distinct.real.searchsorted(self.nodes.searchsorted(self.nodes[rows[-1]])) * is_sorted
@@ -240,6 +246,8 @@ class RowsAt:
                     np.add.at(total, rows, terms)
         np.add.at(counts, distinct.real.astype(int), 1)
         if function in ("sum", "avg"):
+            sums = far.plus(sums)
+            sizes = np.maximum(sizes, np.abs(sums))
             return _rounded(sums, sizes) / (1 if function == "sum" else np.where(counts, counts, np.nan))
         return extremes if function in ("min", "max") else counts
 
