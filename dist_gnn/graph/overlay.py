@@ -23,7 +23,7 @@ from dist_gnn.kernels.relabel import distinct
 from dist_gnn.kernels.sample import COUNT, Draw
 from dist_gnn.kernels.segments import ends_until, offsets, owners, spans
 from dist_gnn.store.scratch import Arrays
-from dist_gnn.store.sorted_arrays import NONE
+from dist_gnn.store.sorted_arrays import NONE, running_sums
 
 _NO_SPAN = 2**62
 
@@ -37,7 +37,7 @@ class AddedEdges(Tensors):
     indptr: Tensor
     sources: Tensor
     weights: Tensor | None = None
-    weight_sums: Tensor | None = None  # float64: the weight before each edge, and then the total
+    weight_sums: Tensor | None = None  # float64: a 0, and then each span's weight up to each edge
     features: Tensor | None = None
     times: Tensor | None = None  # since when each exists; they sort each span
 
@@ -73,7 +73,7 @@ def added_arrays(spec: ShardSpec, edges: Sequence[tuple[int, pa.RecordBatch]], h
     order = slice(None) if is_sorted else np.lexsort(keys)
     columns = {name: values[order] for name, values in columns.items()}
     if manifest.weighted:
-        columns["weight_sums"] = np.append(0, columns["weights"].cumsum(dtype=np.float64))
+        columns["weight_sums"] = np.append(0, running_sums(numbers[order], columns["weights"]))
     numbers = np.append(numbers[order], _NO_SPAN)
     firsts = np.flatnonzero(numbers != np.append(-1, numbers[:-1]))
     return columns | {"spans": numbers[firsts], "indptr": np.append(firsts, firsts[-1])}
@@ -121,7 +121,9 @@ class OverlayEdges:
         found = Neighbours(
             mixed.counts,
             mixed.totals,
-            mixed.totals.float() if sums is None else below.degrees + (sums[stops] - sums[starts]).float(),
+            mixed.totals.float()
+            if sums is None
+            else below.degrees + (sums[stops] * (stops > starts)).float(),
             both(below.sources, added.sources),
             both(below.weights, added.weights),
             both(below.features, added.features),

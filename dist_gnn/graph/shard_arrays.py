@@ -31,6 +31,7 @@ from dist_gnn.store.manifest import numbered
 from dist_gnn.store.node_arrays import node_hashes, node_types
 from dist_gnn.store.reader import whole_rows
 from dist_gnn.store.scratch import Arrays
+from dist_gnn.store.sorted_arrays import running_sums
 from dist_gnn.store.splits import hidden_nodes, visible_edges
 
 _OF_EDGES = {"sources", "weights", "edge_features", "times", "weight_sums"}
@@ -153,12 +154,6 @@ def _time_order(spec: ShardSpec, edges: pa.RecordBatch, rows: np.ndarray) -> np.
     return pc.sort_indices(keys, [(name, "ascending") for name in keys.schema.names]).to_numpy()
 
 
-def _running_sums(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    import pandas as pd
-
-    return pd.Series(weights, dtype=np.float64).groupby(rows).cumsum().to_numpy(np.float32)
-
-
 def _read_edges(
     spec: ShardSpec, of: int, nodes: range, is_end: np.ndarray, held_out: Callable[[], np.ndarray]
 ) -> Iterator[Arrays]:
@@ -181,7 +176,11 @@ def _read_edges(
         if manifest.weighted:
             weights = np.ones(len(batch), np.float32) if weights is None else weights[order]
             yield {"weights": weights}
-            yield {"weight_sums": _running_sums(weights, rows[order])} if manifest.time else {}
+            yield (
+                {"weight_sums": running_sums(rows[order], weights).astype(np.float32)}
+                if manifest.time
+                else {}
+            )
         if manifest.time:
             yield {"times": batch["since"].to_numpy()[order]}
         step = _ENCODED_VALUES // max(1, spec.edge_width) + 1
