@@ -7,8 +7,8 @@ The main ledger has each edge at its own time, with the values known then. A val
 is in a ledger of each window's own, twice. Under the number 2 * node, the change is at the time when it came.
 Under 2 * node + 1, it is taken back at the edge's time, so that it leaves the window together with its edge.
 
-Far values are not in `sums`. Their digits have running sums of their own, in `far_sums`. There is one run for
-each node, term and place that has any. `far_runs` numbers those, and `far_keys` has each entry's run and time.
+Far values are not in `sums`. Their digits have running sums of their own, in `far_sums`: a run for each node,
+term and place that has any. `far_runs` numbers the runs, and `far_keys` has each entry's run and time.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
