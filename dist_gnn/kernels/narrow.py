@@ -43,7 +43,9 @@ class NarrowRows(Tensors):
         return replace(self, table=self.table.index_select(0, rows))
 
     def _bytes(self, place: slice) -> Tensor:
-        return self.table.view(torch.uint8)[:, place]
+        # NumPy gives an array without rows strides of 0, which `view` refuses.
+        table = self.table if len(self) else self.table.new_empty(self.table.shape)
+        return table.view(torch.uint8)[:, place]
 
     def numbers(self) -> tuple[Tensor, Tensor]:
         """The stored numbers in float32, and the input that each of their columns is."""
