@@ -101,7 +101,7 @@ def totals(
 ) -> Totals:
     """The windows go back from `at`.
 
-    `until` is the latest time that is seen, which is `at` or just before.
+    `until` is the latest time of an edge that is seen, which is `at` or just before.
     """
     times = np.column_stack([until, at[:, None] - np.array(own.lengths)])
     sums = np.zeros((len(nodes), len(own.lengths), 1 + 2 * len(own.columns)))
@@ -116,8 +116,8 @@ def totals(
         ends[rows, 1] = np.maximum(ends[rows, 1], main["times"][stops[rows, 0] - 1])
         for window, ledger in enumerate(late):
             if len(ledger["nodes"]):
-                for side, column in enumerate([0, 1 + window]):  # what came, and what has left
-                    asked = 2 * nodes.astype(np.int64) + side, times[:, [column]]
+                for side, time in enumerate([at, times[:, 1 + window]]):  # what came, and what has left
+                    asked = 2 * nodes.astype(np.int64) + side, time[:, None]
                     sums[:, window] += _up_to(ledger, *asked)[0][:, 0]
                     add_far(far, ledger, *asked, each_window[[window]])
     return Totals(far.plus(sums), np.where(ends == np.inf, NO_TIME, ends))

@@ -52,8 +52,9 @@ def test_window_sums_are_those_of_fsum_whatever_came_and_changed_before(sees_its
             continue
         found = totals(own, [stored_ledgers(graph, View(), own)], np.full(50, buyer["node"]), at, until)
         for time, seen, sums in zip(at, until, found.sums[:, :, 1], strict=True):
-            known = rows[(rows.buyer == buyer["id"]) & (rows.day <= seen)].groupby("id")
-            expected = [math.fsum(known.total.last()[known.day.min() > time - days]) for days in (3, 8)]
+            known = rows[(rows.buyer == buyer["id"]) & (rows.day <= time)].groupby("id")
+            firsts, values = known.day.min(), known.total.last()
+            expected = [math.fsum(values[(firsts > time - days) & (firsts <= seen)]) for days in (3, 8)]
             assert list(sums) == pytest.approx(expected, rel=1e-12, abs=1e-9)
 
 
