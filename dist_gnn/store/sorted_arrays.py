@@ -14,6 +14,8 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 def running_sums(owners: np.ndarray, terms: np.ndarray) -> np.ndarray:
     """In float64. Each owner's sums start afresh, so that no other's values cost them digits."""
+    if not len(terms):
+        return np.empty(terms.shape)
     import pandas as pd
 
     sums = pd.DataFrame(terms, dtype=np.float64).groupby(owners).cumsum()
