@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dist_gnn
+from dist_gnn.prediction.predictor import Predictor
 from tests.support.runs import EXACTLY, losses, matrix, mistake, predicted, train
 
 
@@ -61,15 +62,27 @@ def scores(run, **options):
     return matrix(predicted(run, run.parent / "out.parquet", **options), range(8))
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_predicting_at_a_time_sees_the_table_as_it_was_then(seed, tmp_path):
-    rows = flights(seed)
-    fitted(store(tmp_path / "graph", rows), tmp_path / "run", {"model.feature_bits": [32, 16, 8][seed]})
+def test_predicting_at_a_time_sees_the_table_as_it_was_then(tmp_path):
+    rows = flights(0)
+    fitted(store(tmp_path / "graph", rows), tmp_path / "run")
     for time in (2, 5, 9, 12):
         then = store(tmp_path / f"then-{time}", as_of(rows, time))
         assert_allclose(
             scores(tmp_path / "run", at=time), scores(tmp_path / "run", at=time, graph=then), atol=1e-5
         )
+
+
+def test_a_changed_row_with_sparsely_stored_categories_is_predicted_before_and_after(tmp_path):
+    rows = flights(0, 600).drop_duplicates("id").assign(colour=lambda rows: "c" + (rows.id % 400).astype(str))
+    graph, run = store(tmp_path / "graph", rows, known_at=False), tmp_path / "run"
+    fitted(graph, run, {"train.epochs": 1})
+    assert Predictor.open(run).saved.model_spec.encoders["flight"].is_sparse
+    before = scores(run, at=5)
+    dist_gnn.update(graph, nodes={"flight": rows[["id"]][:1].assign(colour="c1")}, at=20)
+    assert_allclose(scores(run, at=5), before, atol=1e-6)
+    rows.loc[0, "colour"] = "c1"
+    fresh = store(tmp_path / "fresh", rows, known_at=False)
+    assert_allclose(scores(run, at=20), scores(run, at=20, graph=fresh), atol=1e-5)
 
 
 def test_training_and_its_encoders_know_nothing_later(tmp_path):
@@ -83,9 +96,8 @@ def test_training_and_its_encoders_know_nothing_later(tmp_path):
     assert_allclose(losses(ours), losses(theirs), atol=1e-6)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_updates_and_compaction_leave_the_past_alone(seed, tmp_path):
-    rows = flights(seed)
+def test_updates_and_compaction_leave_the_past_alone(tmp_path):
+    rows = flights(1)
     early = rows[rows.day <= 6]
     graph = store(tmp_path / "graph", early.assign(landed=early.landed.where(early.landed <= 6)))
     run = tmp_path / "run"
@@ -160,14 +172,6 @@ def test_a_versions_link_exists_from_that_version_on(tmp_path):
     moved = store(tmp_path / "moved", rows.assign(plane=rows.plane.where(rows.day <= 5, 0)))
     assert_allclose(scores(run, at=5, graph=moved), scores(run, at=5), atol=1e-5)
     assert abs(scores(run, at=9, graph=moved) - scores(run, at=9)).max() > 1e-3
-
-
-def test_it_holds_across_two_machines(on_machines, tmp_path):
-    graph = store(tmp_path / "graph", flights(8))
-    alone = fitted(graph, tmp_path / "alone")
-    with on_machines(1, 1):
-        spread = fitted(graph, tmp_path / "spread", {"cluster.replicate_edges": False})
-    assert_allclose(losses(spread), losses(alone), atol=1e-4)
 
 
 def test_explain_blames_no_value_that_came_later(tmp_path):

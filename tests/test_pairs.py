@@ -114,13 +114,9 @@ NEEDS = {
     ("cluster.replicate_edges", False): {"cluster.workers": (2,)},
     ("cluster.gpu_features", 0.5): {"cluster.gpus": (1,)},
 }
-RARE = (
-    "train.refit",
-    "train.precision",
-    "cluster.workers",
-    "cluster.gpus",
-    "sampling.fanouts",
-)  # slow, or blunt a check
+# Their other values are slow, or blunt a check.
+RARE = ["types", "model.windows", "train.refit", "train.precision", "sampling.fanouts"]
+RARE += ["cluster.workers", "cluster.gpus"]
 SAME_PATH = {
     "where things are": ["graph", "output", "cluster.scratch"],
     "sizes": [

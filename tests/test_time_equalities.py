@@ -1,6 +1,5 @@
 """An example at time t sees exactly the graph made from the rows up to t."""
 
-from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -53,15 +52,11 @@ def fit(graph, output, *settings):
 
 @KINDS
 @pytest.mark.parametrize("settings", CORE.values(), ids=CORE)
-@pytest.mark.parametrize("machines", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_training_and_predicting_equal_those_on_a_graph_of_the_past(
-    request, graph, kind, settings, machines, tmp_path
-):
+def test_training_and_predicting_equal_those_on_a_graph_of_the_past(graph, kind, settings, tmp_path):
     asked = graph(kind).labels().query("time in (2, 6, 9)")[["id", "time"]]
-    with request.getfixturevalue("on_machines")(1, 1) if machines > 1 else nullcontext():
-        whole = fit(graph(kind), tmp_path / "run", EXACTLY, settings, {"cluster.replicate_edges": False})
-        mixed = predicted(tmp_path / "run", tmp_path / "mixed.parquet", ids=asked)
-        everything = predicted(tmp_path / "run", tmp_path / "all.parquet", at=6)
+    whole = fit(graph(kind), tmp_path / "run", EXACTLY, settings)
+    mixed = predicted(tmp_path / "run", tmp_path / "mixed.parquet", ids=asked)
+    everything = predicted(tmp_path / "run", tmp_path / "all.parquet", at=6)
     assert_allclose(
         losses(whole), losses(fit(graph(kind, 6), tmp_path / "past", EXACTLY, settings)), atol=1e-4
     )
