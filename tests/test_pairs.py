@@ -161,7 +161,7 @@ def test_every_setting_is_a_factor_or_is_said_to_leave_the_path_alone():
 
 def test_every_possible_pair_of_values_is_in_a_case():
     def needed(chosen):
-        """The values that are left for each factor, once all that follows from `NEEDS` has."""
+        """The values that `NEEDS` leaves to each factor."""
         left = {name: {chosen[name]} if name in chosen else set(values) for name, values in FACTORS.items()}
         for (name, value), needs in [*NEEDS.items()] * 2:
             for other, allowed in needs.items() if left[name] == {value} else ():
@@ -341,9 +341,7 @@ def test_the_equalities_hold(number, request, monkeypatch, tmp_path):
     trial, settings = Trial(world, tmp_path, tmp_path / "run", *graphs), settings_of(world, tmp_path)
 
     machines = nullcontext()
-    if os.environ.get("SOLO"):
-        settings["cluster.workers"] = 0
-    elif case["cluster.workers"]:
+    if case["cluster.workers"]:
         machines = request.getfixturevalue("on_machines")(1, 1, gpus=case["cluster.gpus"])
     with machines, any_gpu() if case["cluster.gpus"] else nullcontext():
         result = train(trial.graph, trial.run, settings)
@@ -356,7 +354,7 @@ def test_the_equalities_hold(number, request, monkeypatch, tmp_path):
         check_a_pass_equals_batches_of_the_fresh_graph(trial, whole)
     if case["updates"] == "added":
         check_a_request_equals_the_stored_rows(trial)
-    if not case["train.refit"] and not os.environ.get("WAIT"):  # a refitted model has seen the test set
+    if not case["train.refit"]:  # a refitted model has seen the test set
         assert dist_gnn.evaluate(trial.run)["score"] == pytest.approx(result["test"], abs=5e-3)
 
     changed, changes = world.as_of(DAYS).with_other_values(random, CHANGED)
@@ -364,5 +362,5 @@ def test_the_equalities_hold(number, request, monkeypatch, tmp_path):
     if changes.tables:
         version = dist_gnn.update(trial.graph, **changes.given(), **trial.at(DAYS))["made_version"]
     check_a_prediction_sees_what_was_known_by_its_time(trial, changed)
-    if version and whole is not None and "id" in whole and not os.environ.get("WAIT"):
+    if version and whole is not None and "id" in whole:
         check_since_gives_every_prediction_that_changed(trial, version - 1)

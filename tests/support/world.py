@@ -1,4 +1,4 @@
-"""Tables of any shape that tests/test_pairs.py draws, and what pandas makes of their changes and their past."""
+"""The tables of a case of tests/test_pairs.py. Their changes and their past are worked out by pandas."""
 
 from dataclasses import dataclass, replace
 
