@@ -314,8 +314,12 @@ def check_a_prediction_sees_what_was_known_by_its_time(trial, changed):
     assert_same(trial.answers(trial.graph, known, day), trial.answers(then, known, day))
 
 
-def check_since_gives_every_prediction_that_changed(trial, version):
-    before = values(trial.everything(graph=f"{trial.graph}@{version}"))
+def check_since_gives_every_prediction_that_changed(trial, random):
+    """A correction moves no time, so that no node is listed only because it has aged."""
+    before = values(trial.everything())
+    _, changes = trial.world.with_other_values(random, [40], is_late=False)
+    change = {"user": changes.given()["nodes"]["user"]}
+    version = dist_gnn.update(trial.graph, nodes=change, correct=bool(trial.at(0)))["made_version"] - 1
     assert_same(before | values(trial.everything(since=version)), values(trial.everything()))
 
 
@@ -358,9 +362,8 @@ def test_the_equalities_hold(number, request, monkeypatch, tmp_path):
         assert dist_gnn.evaluate(trial.run)["score"] == pytest.approx(result["test"], abs=5e-3)
 
     changed, changes = world.as_of(DAYS).with_other_values(random, CHANGED)
-    version = None
     if changes.tables:
-        version = dist_gnn.update(trial.graph, **changes.given(), **trial.at(DAYS))["made_version"]
+        dist_gnn.update(trial.graph, **changes.given(), **trial.at(DAYS))
     check_a_prediction_sees_what_was_known_by_its_time(trial, changed)
-    if version and whole is not None and "id" in whole:
-        check_since_gives_every_prediction_that_changed(trial, version - 1)
+    if "user" in changes.tables and whole is not None and "id" in whole:
+        check_since_gives_every_prediction_that_changed(trial, random)

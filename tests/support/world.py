@@ -70,15 +70,17 @@ class World:
         return rows.join(_features(self.case, random, len(rows), name == "user"))
 
     def _edges(self, name, random, count=220):
-        """User 0 is a hub, and the last users have no edges."""
-        rows = pd.DataFrame({"a": random.integers(41, size=count) * (random.random(count) < 0.85)})
-        rows["b"] = random.integers(41 if name == "follows" else SIZES["product"], size=count)
+        """User 0 is a hub, a path leads from user 40 down to user 35, and later users have no edges."""
+        rows = pd.DataFrame({"a": random.integers(36, size=count) * (random.random(count) < 0.85)})
+        rows["b"] = random.integers(36 if name == "follows" else SIZES["product"], size=count)
+        if name == "follows":
+            rows.loc[count - 5 :, ["a", "b"]] = [(user + 1, user) for user in range(35, 40)]
         rows["stars"] = random.normal(size=count)
         rows["label"] = np.where((rows.a + rows.b) % 3, "good", "bad")
         if self.case["weights"] != "none":
             rows["weight"] = random.integers(1, 9, count) / 4
         if self.case["times"] in ("edges", "both"):
-            rows["day"] = random.integers(DAYS, size=count)
+            rows["day"] = np.where(rows.a < 36, random.integers(DAYS, size=count), DAYS - 1)
         return rows
 
     def _late(self, rows):
