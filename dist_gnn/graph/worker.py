@@ -39,7 +39,7 @@ class Group:
         return tensor
 
     def total(self, count: int) -> int:
-        return int(self.sum(torch.tensor(int(count))))
+        return int(count if self.size == 1 else self.sum(torch.tensor(int(count))))
 
     def any(self, holds: bool) -> bool:
         return self.total(holds) > 0

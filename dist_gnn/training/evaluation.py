@@ -20,16 +20,18 @@ _RANKED_SOURCES = 5000  # the most sources that validation ranks against all des
 class Evaluator:
     """Scores the model. Every worker must call the same methods, in the same order."""
 
-    def __init__(self, network: Network, hosted: HostedShard, feed: Feed) -> None:
+    def __init__(self, network: Network, hosted: HostedShard, feed: Feed, scores: bool = True) -> None:
+        """Unless it `scores`, it reads no examples, and only `fit_task` may be called."""
         self._network = network
         self._task = network.task
         self._hosted = hosted
         self._feed = feed
         stored = hosted.shard_spec.stored
-        self._val, self._test = (
-            Examples.join([self._task.scored_examples(stored, run, [split]) for run in hosted.share])
-            for split in (VAL, TEST)
-        )
+        if scores:
+            self._val, self._test = (
+                Examples.join([self._task.scored_examples(stored, run, [split]) for run in hosted.share])
+                for split in (VAL, TEST)
+            )
 
     def _inference(self, fanouts: Fanouts | None = None) -> Inference:
         """By default it computes what `evaluate` and `predict` will."""

@@ -16,7 +16,7 @@ from dist_gnn.training.feed import Stopwatch
 from dist_gnn.training.output import OpenRun
 from dist_gnn.training.plan import Plan
 from dist_gnn.training.progress import Progress, is_better
-from dist_gnn.training.setup import Parts, set_up
+from dist_gnn.training.setup import Parts, SetUp, prepared_refit, set_up
 from dist_gnn.training.writer import RunWriter
 
 log = logging.getLogger("dist_gnn")
@@ -24,7 +24,10 @@ log = logging.getLogger("dist_gnn")
 
 def train(plan: Plan, run: OpenRun, worker: Worker) -> dict[str, Any]:
     config = plan.model_spec.config
-    with RunWriter(run, worker, config.cluster.checkpoint_seconds) as writer:
+    with (
+        RunWriter(run, worker, config.cluster.checkpoint_seconds) as writer,
+        prepared_refit(plan, worker, writer.is_restart) as set_up_refit,
+    ):
         checkpoint = writer.checkpoint_found
         with set_up(plan, worker, checkpoint, writer.is_restart) as parts:
             progress = checkpoint.progress if checkpoint else _begin(plan, parts)
@@ -44,8 +47,8 @@ def train(plan: Plan, run: OpenRun, worker: Worker) -> dict[str, Any]:
                 "warnings": plan.model_spec.warnings,
             }
             weights = parts.network.weights()
-        if config.train.refit and checkpoint:
-            weights, scores["refit"] = _refit(plan, worker, writer, checkpoint, weights)
+        if set_up_refit and checkpoint:
+            weights, scores["refit"] = _refit(plan, set_up_refit, writer, checkpoint, weights)
         return writer.finish(progress, weights, scores)
 
 
@@ -67,7 +70,7 @@ def _train_until_done(parts: Parts, progress: Progress, writer: RunWriter) -> st
 
 
 def _refit(
-    plan: Plan, worker: Worker, writer: RunWriter, scored: Checkpoint, best: dict[str, Tensor]
+    plan: Plan, set_up_refit: SetUp, writer: RunWriter, scored: Checkpoint, best: dict[str, Tensor]
 ) -> tuple[dict[str, Tensor], dict[str, int]]:
     """Train again from the start, on all labelled examples. Returns the weights, and what was done.
 
@@ -77,7 +80,7 @@ def _refit(
     rates = [entry["lr"] for entry in scored.progress.epochs[: max(1, scored.progress.best_epoch)]]
     progress = scored.refit.progress if scored.refit else Progress()
     log.info("Training again on all labelled examples, for %d epoch(s).", len(rates))
-    with set_up(plan, worker, scored.refit, writer.is_restart, is_refit=True) as parts:
+    with set_up_refit(scored.refit) as parts:
         save = partial(writer.checkpoint_refit, scored, progress, parts.learner)
         for lr in rates[len(progress.epochs) :]:
             parts.learner.set_lr(lr)

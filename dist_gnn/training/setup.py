@@ -1,8 +1,8 @@
 """Building the parts that training needs, each once."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,10 +14,12 @@ from dist_gnn.graph.device import Placement
 from dist_gnn.graph.hosting import HostedShard, host_shard
 from dist_gnn.graph.interface import FEATURES, NodeTable
 from dist_gnn.graph.remote import RemoteRows, are_remote
+from dist_gnn.graph.shard_spec import ShardSpec
 from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.hardware import keep_freed_memory
 from dist_gnn.prediction.extra_inputs import with_inputs
 from dist_gnn.prediction.model_spec import ModelSpec, Network
+from dist_gnn.tasks.examples import Examples
 from dist_gnn.training.cache import SamplingLoad, cached_counts, open_cache, own_visit_rates
 from dist_gnn.training.checkpoints import Checkpoint
 from dist_gnn.training.evaluation import Evaluator
@@ -38,6 +40,19 @@ class Parts:
     learner: Learner
     feed: Feed
     evaluator: Evaluator
+
+
+SetUp = Callable[[Checkpoint | None], AbstractContextManager[Parts]]
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """All that training needs of the stored graph."""
+
+    model_spec: ModelSpec
+    hosted: HostedShard
+    network: Network
+    train: dict[range, Examples]  # by each range of nodes that this machine owns
 
 
 def _initialise(network: Network, hosted: HostedShard, plan: Plan) -> None:
@@ -78,15 +93,15 @@ def _for_sampling(
     return replace(hosted, placement=placement)
 
 
-def _feed(network: Network, hosted: HostedShard, model_spec: ModelSpec, stack: ExitStack) -> Feed:
+def _feed(
+    network: Network,
+    hosted: HostedShard,
+    model_spec: ModelSpec,
+    train: dict[range, Examples],
+    stack: ExitStack,
+) -> Feed:
     task = network.task
     config = task.config
-    group = hosted.worker.group
-    with group.together():
-        train = {
-            run: task.examples(hosted.shard_spec.stored, run, task.training_splits)
-            for run in hosted.shard.nodes
-        }
     if not task.objective.labels.has_times:  # pin the time, so that a resumed run sees the same rows
         train = {run: examples.at(model_spec.fitted_until) for run, examples in train.items()}
     fanouts = training_fanouts(network)
@@ -113,35 +128,72 @@ def _feed(network: Network, hosted: HostedShard, model_spec: ModelSpec, stack: E
 
 
 @contextmanager
-def set_up(
-    plan: Plan,
-    worker: Worker,
-    checkpoint: Checkpoint | None = None,
-    is_restart: bool = False,
-    is_refit: bool = False,
-) -> Iterator[Parts]:
-    """Build the parts of training. Every worker calls this.
+def _loaded(
+    model_spec: ModelSpec, shard_spec: ShardSpec, worker: Worker, is_restart: bool
+) -> Iterator[_Loaded]:
+    """After a restart, each machine keeps the nodes that it already has.
 
-    After a restart, each machine keeps the nodes that it already has. A new run divides the nodes without
-    regard to the shards of earlier runs, so that the same seed gives the same result.
+    A new run divides the nodes without regard to the shards of earlier runs, so that the same seed gives the
+    same result.
     """
-    model_spec = plan.model_spec if is_refit else plan.model_spec.before_refit()
     if not model_spec.labels.scores_pairs:  # sources' pasts vary so much in size that a kept heap only grows
         keep_freed_memory()
-    stored = plan.shard_spec.stored
-    shard_spec = (
-        model_spec.shard_spec(stored, model_spec.task().training_view) if is_refit else plan.shard_spec
-    )
-    hosting = host_shard(shard_spec, worker, model_spec.config.cluster.replicate_edges, is_restart)
-    with hosting as hosted, ExitStack() as stack, torch.random.fork_rng([]):
+    with host_shard(shard_spec, worker, model_spec.config.cluster.replicate_edges, is_restart) as hosted:
         hosted = with_inputs(hosted, model_spec, training=True)
-        network = model_spec.build().for_graph(stored, model_spec.format).to(worker.device)
+        stored = hosted.shard_spec.stored
+        network = model_spec.build().for_graph(stored, model_spec.format)
+        task = network.task
+        with worker.group.together():
+            train = {run: task.examples(stored, run, task.training_splits) for run in hosted.shard.nodes}
+            task.completer(stored, 0)  # a task reads on first use what its steps need
+        yield _Loaded(model_spec, hosted, network, train)
+
+
+@contextmanager
+def _parts(plan: Plan, loaded: _Loaded, checkpoint: Checkpoint | None) -> Iterator[Parts]:
+    hosted, worker = loaded.hosted, loaded.hosted.worker
+    with ExitStack() as stack, torch.random.fork_rng([]):
+        network = loaded.network.to(worker.device)
         learner = Learner(network, worker)
         if checkpoint:
             learner.restore(checkpoint.tensors)
         else:
             _initialise(network, hosted, plan)
-        feed = _feed(network, hosted, model_spec, stack)
+        feed = _feed(network, hosted, loaded.model_spec, loaded.train, stack)
         with worker.group.together():
-            evaluator = Evaluator(network, hosted, feed)
+            evaluator = Evaluator(network, hosted, feed, scores=not loaded.model_spec.config.train.refit)
         yield Parts(hosted, network, learner, feed, evaluator)
+
+
+@contextmanager
+def set_up(
+    plan: Plan, worker: Worker, checkpoint: Checkpoint | None = None, is_restart: bool = False
+) -> Iterator[Parts]:
+    """Build the parts of training. Every worker calls this."""
+    with (
+        _loaded(plan.model_spec.before_refit(), plan.shard_spec, worker, is_restart) as loaded,
+        _parts(plan, loaded, checkpoint) as parts,
+    ):
+        yield parts
+
+
+@contextmanager
+def prepared_refit(plan: Plan, worker: Worker, is_restart: bool) -> Iterator[SetUp | None]:
+    """The `set_up` of `train.refit`, if the run has one. Every worker calls this.
+
+    It reads the stored graph now, as --compact may have erased that by the time that the refit begins.
+    """
+    model_spec = plan.model_spec
+    if not model_spec.config.train.refit:
+        yield None
+        return
+    shard_spec = model_spec.shard_spec(plan.shard_spec.stored, model_spec.task().training_view)
+    with _loaded(model_spec, shard_spec, worker, is_restart) as loaded:
+
+        def set_up_refit(checkpoint: Checkpoint | None) -> AbstractContextManager[Parts]:
+            if worker.machines > 1 and worker.serve:  # its server has had the first training's shard since
+                worker.serve(loaded.hosted.shard, worker.scratch)
+                worker.group.barrier()
+            return _parts(plan, loaded, checkpoint)
+
+        yield set_up_refit

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
 from tests.support import graphs
 from tests.support.history import History, content
-from tests.support.runs import command, crashing_after, losses, mistake, predicted, train
+from tests.support.runs import command, crashing_after, losses, mistake, predicted, train, weights
 
 NEW = pd.DataFrame({"id": ["f"], "features": [[1.0, 2.0, 3.0]], "label": ["x"], "split": ["train"]})
 
@@ -158,6 +159,22 @@ def test_a_running_job_is_disturbed_by_neither_updates_nor_compacting(graph, tmp
 
     busy = train(graph, tmp_path / "busy", on_epoch=meddle)
     assert [*losses(busy), busy["test"]] == [*losses(calm), calm["test"]]
+
+
+@pytest.mark.parametrize(("task", "machines"), [("node_classification", 1), ("link_prediction", 2)])
+def test_a_refit_is_not_disturbed_by_compacting(awkward, task, machines, tmp_path, on_machines):
+    graph = shutil.copytree(awkward.path, tmp_path / "graph")
+    settings = {"task": task, "train.refit": True, "train.epochs": 2, "cluster.workers": 2 * (machines - 1)}
+
+    def erase(_):
+        dist_gnn.update(graph, remove_nodes=awkward.nodes[:1][["id"]], compact=True, key="once")
+
+    with on_machines(1, 1) if machines > 1 else nullcontext():
+        train(graph, tmp_path / "busy", settings, on_epoch=erase)
+        train(awkward.path, tmp_path / "calm", settings)
+    assert dist_gnn.inspect(graph)["version"] == 3
+    for name, values in weights(tmp_path / "calm").items():
+        np.testing.assert_allclose(weights(tmp_path / "busy")[name], values, atol=1e-6)
 
 
 def test_of_two_compactions_on_one_machine_the_first_wins_and_the_second_says_so(graph):
