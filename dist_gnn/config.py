@@ -110,8 +110,8 @@ class SamplingConfig(Section):
     """Take all neighbours in the first layer's hops, whatever `fanouts` says of them, if those hops can be
     [precomputed](clusters.md#an-exact-outermost-hop). Otherwise they are sampled as usual."""
     eval_fanouts: Fanouts | None = None
-    """Fanouts for the validation after each epoch. Unset, they are `fanouts`. The final scores, the
-    temperature and the threshold use the same neighbours as `evaluate` and `predict`."""
+    """Fanouts for the validation after each epoch. Unset, they are `fanouts`, but a ranking without time
+    takes all. The final scores, the temperature and the threshold use the neighbours that `predict` uses."""
     method: Literal["neighbour", "labor", "latest"] = "neighbour"
     """`labor` makes the nodes of a hop prefer the same neighbours, so fewer are read. With [time](time.md),
     `latest` draws the most recent ones."""
@@ -166,7 +166,7 @@ class TrainConfig(Section):
     """With a `query`: the time between examples, such as `7 days`. Unset, it is the query's window."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Precision of the training steps. Weights and scoring stay in fp32. So do the steps, with a notice, on
-    hardware without bf16."""
+    hardware without bf16. On a GPU, `fp32` steps use [TF32](gpus.md#precision)."""
     init_from: str | None = None
     """Another run, whose best model and feature encoder this one starts from."""
 
@@ -184,7 +184,7 @@ class ClusterConfig(Section):
     replicate_edges: bool = True
     """Keep all edges on each machine if they fit, so that sampling needs no round trip."""
     max_failures: int = Field(default=3, ge=-1)
-    """Restarts after a lost worker or machine before giving up; -1 never gives up."""
+    """Restarts after an exception, a lost worker or a lost machine before giving up; -1 never gives up."""
     wait_seconds: Annotated[float, Field(ge=0)] | None = None
     """How long to wait for room on the cluster. Unset, it is 15 minutes, but a cluster that is too small and
     has no autoscaler is refused at once, or three minutes after it loses a machine."""

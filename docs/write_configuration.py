@@ -17,8 +17,8 @@ Resuming a run may change `cluster.*`, `sampling.cache`, `train.epochs` and `tra
 change, or a graph whose content has changed, is an error. `--overwrite` starts again.
 
 A setting that does not apply to the run's model, task or graph gets a notice, so one config can serve
-several. `train.class_weights`, `model.label_inputs` and the like are refused instead: the model would lack
-what you asked for.
+several. Four settings are refused instead, since the model would lack what you asked for:
+`train.class_weights`, `train.every`, `model.label_inputs` and `model.edge_inputs`.
 
 A model has at most 200M parameters.
 

@@ -53,7 +53,6 @@ def _copied(host: RowSource, table: NodeTable, nodes: Tensor, device: torch.devi
 class _Tier(NamedTuple):
     nodes: NodeSet | None  # None if it has every node of the graph
     pieces: Sequence[Tensor]  # the rows of its nodes are dealt out to these in turn
-    is_whole: bool  # its one piece has every row of the table
 
 
 class DeviceRows:
@@ -63,8 +62,13 @@ class DeviceRows:
         tiers: dict[NodeTable, list[_Tier]],
         device: torch.device,
         sampling: torch.device,
+        is_whole: bool,
     ) -> None:
-        """The rows are on `device`. Nodes are looked up on `sampling`, which has the edges."""
+        """The rows are on `device`. Nodes are looked up on `sampling`, which has the edges.
+
+        `is_whole` says that each table's first piece has all its rows.
+        """
+        self._is_whole = is_whole
         self._sampling = sampling
         self._host = host
         self._tiers = tiers
@@ -78,15 +82,15 @@ class DeviceRows:
 
     def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
         tiers = self._tiers.get(table, [])
-        if tiers and tiers[0].is_whole:
-            held, (piece,), _ = tiers[0]
+        if tiers and self._is_whole:
+            held, (piece,) = tiers[0]
             return NodeRows(piece, nodes if held is None else held.places(moved(nodes, self._sampling)))
         nodes, index = distinct(moved(nodes, self._sampling))
         if not tiers:
             return NodeRows(self._uploaded(table, nodes), index)
         pieces = list[Tensor]()
         holders, rows = torch.zeros_like(nodes), nodes  # 0 is the host, and the pieces count from 1
-        for held, own, _ in tiers:
+        for held, own in tiers:
             places = nodes if held is None else held.places(nodes)
             holders = torch.where(places < 0, holders, 1 + len(pieces) + places % len(own))
             rows = torch.where(places < 0, rows, places // len(own))
@@ -119,10 +123,12 @@ class Placement:
         cached: Tensor,
         share: float | None,
         heat: Callable[[], Tensor],
+        beside_edges: int = 0,
     ) -> "Placement":
         """The edges go to a device first, then the own rows that `heat` ranks highest, then the `cached`.
 
         `share` says how many of the own rows a device holds; by default, as many as fit.
+        `beside_edges` counts the bytes of whatever else goes where the edges go.
         Every worker calls this.
         """
         shard = local.shard
@@ -131,9 +137,10 @@ class Placement:
         room = min(on_this_machine(room_on(device), worker))
         edges = {}
         arrays = shard.training_edges.arrays
-        if shard.training_edges.size <= room and shard.metagraph.is_plain and "times" not in arrays:
+        needed = shard.training_edges.size + beside_edges
+        if needed <= room and shard.metagraph.is_plain and "times" not in arrays:
             edges = {name: page_in_run(shared(array)).to(device) for name, array in arrays.items()}
-            room -= shard.training_edges.size
+            room -= needed
         hot = nodes_in(shard.nodes)
         fitting = int(min(room / local.row_bytes(table), len(hot) + len(cached)))
         if share is not None:
@@ -159,12 +166,12 @@ class Placement:
 
         def tier(nodes: Tensor, pieces: Sequence[Tensor]) -> _Tier:
             if is_whole and len(nodes) == shard.graph_size:
-                return _Tier(None, pieces, is_whole)
-            return _Tier(NodeSet.from_nodes(nodes, shard.graph_size).to(sampling), pieces, is_whole)
+                return _Tier(None, pieces)
+            return _Tier(NodeSet.from_nodes(nodes, shard.graph_size).to(sampling), pieces)
 
         tiers = {
             each: [tier(everywhere[each], [piece])] for each, piece in zip(everywhere, pieces, strict=True)
         }
         for each, pool in zip(in_pool, exchanged(own, worker), strict=True):
             tiers[each].append(tier(in_pool[each], pool))
-        return cls(device, edges, DeviceRows(host, tiers, device, sampling), replicated, pooled)
+        return cls(device, edges, DeviceRows(host, tiers, device, sampling, is_whole), replicated, pooled)

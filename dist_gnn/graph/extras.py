@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
 from dist_gnn.kernels.records import Tensors, moved
 
@@ -72,9 +71,9 @@ def rows_in_columns(columns: Tensor) -> Tensor:
     return columns[:, 0].long() * _ROW_BASE + columns[:, 1].long()
 
 
-def chances(hashes: np.ndarray | Tensor, nodes: Tensor, salt: int) -> Tensor:
+def chances(hashes: Tensor, nodes: Tensor, salt: int) -> Tensor:
     """A number from 0 to 1 for each node, which follows from its key's hash and the salt."""
-    return scramble((hashes if isinstance(hashes, Tensor) else shared(hashes))[nodes] - salt) / 2**31
+    return scramble(hashes[nodes] - salt) / 2**31
 
 
 @dataclass(frozen=True)

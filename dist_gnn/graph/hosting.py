@@ -31,6 +31,10 @@ from dist_gnn.store.target import View
 # The most that all edges may take of a machine. What is free varies, so a restart would choose otherwise.
 _EDGES_SHARE_OF_MEMORY = 0.25
 _EDGES_SHARE_OF_DISK = 0.1
+_EXACT_SCORING = (
+    "Prediction and the final scores take all neighbours. To take fewer, give `predict` --fanouts, or in a "
+    "graph with times train with sampling.method=latest."
+)
 
 
 @dataclass(frozen=True)
@@ -149,13 +153,13 @@ def host_shard(
         except torch.cuda.OutOfMemoryError as error:
             raise UserError(
                 "The GPU ran out of memory. Lower train.batch_size, sampling.fanouts, cluster.gpu_features "
-                "or model.hidden. In prediction, give --fanouts."
+                "or model.hidden. " + _EXACT_SCORING
             ) from error
         except (MemoryError, RuntimeError) as error:
             if not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
                 raise
             raise UserError(
                 "A worker ran out of memory. Lower train.batch_size, train.negatives, sampling.fanouts or "
-                "model.hidden. In prediction, give --fanouts."
+                "model.hidden. " + _EXACT_SCORING
             ) from error
         worker.group.barrier()  # others may still be asking

@@ -35,16 +35,18 @@ def limit_threads(count: int = 1) -> None:
 
 
 @contextmanager
-def tf32() -> Iterator[None]:
+def tf32(device: torch.device) -> Iterator[None]:
     """Inside this block, a GPU's fp32 products round their inputs to 10 bits and run on its tensor cores."""
     matmul = torch.backends.cuda.matmul
-    name, value = ("fp32_precision", "tf32") if hasattr(matmul, "fp32_precision") else ("allow_tf32", True)
-    before = getattr(matmul, name)
-    setattr(matmul, name, value)
+    # Once the newer `fp32_precision` is set, torch refuses to read `allow_tf32`.
+    if device.type != "cuda" or getattr(matmul, "fp32_precision", None) == "tf32" or matmul.allow_tf32:
+        yield
+        return
+    matmul.allow_tf32 = True
     try:
         yield
     finally:
-        setattr(matmul, name, before)
+        matmul.allow_tf32 = False
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -305,10 +306,13 @@ class ModelSpec(BaseModel):
     def shard_spec(self, stored: StoredGraph, view: View) -> ShardSpec:
         """How to map a graph for the model, with this view."""
         self.check(stored)
+        labels = stored.target.labels
+        if isinstance(labels, QueryLabels):  # a run keeps its splits, whatever the defaults would give now
+            labels = replace(labels, split_times=self.query_splits)
         target = Target(
             self.target_type,
             self.target_relation,
-            stored.target.labels,
+            labels,
             self.split_times,
             None if self.config.train.refit else self.held_out_up_to,
             self.query(stored),

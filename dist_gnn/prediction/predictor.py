@@ -29,7 +29,7 @@ from dist_gnn.store.query_labels import asking
 from dist_gnn.store.query_times import default_time
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.target import QueryLabels, View
+from dist_gnn.store.target import View
 from dist_gnn.tasks.links import LinkPrediction
 from dist_gnn.tasks.target import read_labels
 
@@ -87,10 +87,6 @@ class Predictor:
         stored = self.stored
         if query := model_spec.config.query:
             stored = asking(stored, query, model_spec.config.train.every, at=None if at is None else [at])
-            asked = stored.target.labels
-            assert isinstance(asked, QueryLabels)
-            asked = replace(asked, split_times=model_spec.query_splits)
-            stored = stored.targeting(replace(stored.target, labels=asked))
             return replace(self, shard_spec=model_spec.shard_spec(stored, self.view))
         if at is not None:
             raise UserError(

@@ -53,7 +53,7 @@ def _sources_of_links(
     )
     sources = torch.from_numpy(np.unique(np.concatenate(worker.group.gather(own)))).int()
     if limit is not None:
-        sources = sources[chances(node_hashes(stored), sources, 0) * len(sources) < limit]
+        sources = sources[chances(shared(node_hashes(stored)), sources, 0) * len(sources) < limit]
     share = worker.span(len(sources))
     return sources[share.start : share.stop]
 
@@ -82,7 +82,7 @@ def rounds(
     for time in times:
         some = examples[shared(own == time)]
         if limit is not None:
-            some = some[chances(node_hashes(stored), some.nodes[some.indptr[:-1]], 0) * size < limit]
+            some = some[chances(shared(node_hashes(stored)), some.nodes[some.indptr[:-1]], 0) * size < limit]
         sources, rows, destinations = true_destinations(some)
         yield Round(float(time), sources, union(pairs_of(rows, destinations)))
 

@@ -58,6 +58,8 @@ def _check(stored: StoredGraph, expression: Expression | None, relation: int, is
     elif isinstance(expression, Aggregate):
         _check(stored, expression.where, expression.events.relation, False)
     elif isinstance(expression, Comparison) and isinstance(expression.value, Aggregate):
+        if expression.operator == "null":  # only a count is left so by the parser
+            raise UserError("A count is never empty, so IS NULL is never true of it. Compare it with 0.")
         _check(stored, expression.value, relation, False)
     elif isinstance(expression, Comparison) and expression.operator == "in":
         field = expression.value

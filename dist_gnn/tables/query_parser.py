@@ -289,9 +289,8 @@ class _Resolver:
             "null" if tree.data == "nullness" else str(mark) if mark in ("<", "<=", ">", ">=") else "in"
         )
         found = Comparison(value, operator, tuple(self._literal(word, value, operator) for word in words))
-        if operator == "null" and isinstance(value, Aggregate) and value.function.startswith("count"):
-            raise self._error(_first_word(subject), "A count is never empty. Compare it with 0.")
-        if operator == "null" and isinstance(value, Aggregate):  # as in SQL, though a sum of no rows is 0
+        if operator == "null" and isinstance(value, Aggregate) and not value.function.startswith("count"):
+            # As in SQL, though a sum of no rows is 0.
             found = Comparison(replace(value, function="count"), "in", (0.0,))
         return Logic("not", (found,)) if str(mark).lower() in ("not", "!=", "<>") else found
 

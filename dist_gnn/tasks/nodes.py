@@ -6,6 +6,7 @@ import pyarrow as pa
 from torch import Tensor
 
 from dist_gnn.graph.extras import WITHHELD_TARGETS, chances
+from dist_gnn.graph.local import shared
 from dist_gnn.store.node_arrays import node_hashes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.splits import node_examples
@@ -50,7 +51,7 @@ class NodeTask(Task):
         examples, view = super().epoch(stored, examples, epoch)
         if self.config.model.label_inputs:
             examples = examples[
-                chances(node_hashes(stored), examples.nodes, self.salt(epoch)) < WITHHELD_TARGETS
+                chances(shared(node_hashes(stored)), examples.nodes, self.salt(epoch)) < WITHHELD_TARGETS
             ]
         return examples, view
 

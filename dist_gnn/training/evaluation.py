@@ -21,12 +21,13 @@ class Evaluator:
     """Scores the model. Every worker must call the same methods, in the same order."""
 
     def __init__(self, network: Network, hosted: HostedShard, feed: Feed, scores: bool = True) -> None:
-        """Unless it `scores`, it reads no examples, and only `fit_task` may be called."""
+        """Unless it `scores`, it reads no examples."""
         self._network = network
         self._task = network.task
         self._hosted = hosted
         self._feed = feed
         stored = hosted.shard_spec.stored
+        self._val = self._test = Examples.from_columns(torch.empty(0))
         if scores:
             self._val, self._test = (
                 Examples.join([self._task.scored_examples(stored, run, [split]) for run in hosted.share])

@@ -104,7 +104,7 @@ class Learner:
         self._network.train()
         self._buffer.zero_()
         if len(step.examples):
-            with tf32():
+            with tf32(device):
                 with torch.autocast(device.type, torch.bfloat16, enabled=self._bf16):
                     outputs = self._network.model(step.batch).outputs
                     loss = self._network.task.training_loss(outputs, step.examples)

@@ -67,11 +67,12 @@ class RowAdam:
             self.state["average"].index_copy_(0, rows, self.average(rows))
             self.state["faded_then"].index_copy_(0, rows, self.state["faded"].expand(len(rows), 1))
             self.state["faded"] += math.log(max(decay, 1e-9))
-        gradients = gradients + self._weight_decay * vectors[rows]
+        before = vectors[rows]
+        gradients = gradients + self._weight_decay * before
         mean = self.state["mean"][rows].lerp_(gradients, 1 - _BETAS[0])
         square = self.state["square"][rows].lerp_(gradients.square(), 1 - _BETAS[1])
         steps = self.state["steps"][rows] + 1
         for name, values in {"mean": mean, "square": square, "steps": steps}.items():
             self.state[name].index_copy_(0, rows, values)
         spread = (square / (1 - _BETAS[1] ** steps)).sqrt_() + _EPSILON
-        vectors.index_add_(0, rows, mean / (1 - _BETAS[0] ** steps) / spread, alpha=-lr)
+        vectors.index_copy_(0, rows, before.add_(mean / (1 - _BETAS[0] ** steps) / spread, alpha=-lr))

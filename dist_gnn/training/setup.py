@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from dist_gnn.config import Config, fanouts_for
+from dist_gnn.config import fanouts_for
 from dist_gnn.graph.clock import moment
 from dist_gnn.graph.device import Placement
 from dist_gnn.graph.hosting import HostedShard, host_shard
@@ -20,6 +20,7 @@ from dist_gnn.kernels.hardware import keep_freed_memory
 from dist_gnn.prediction.extra_inputs import with_inputs
 from dist_gnn.prediction.model_spec import ModelSpec, Network
 from dist_gnn.tasks.examples import Examples
+from dist_gnn.tasks.task import Task
 from dist_gnn.training.cache import SamplingLoad, cached_counts, open_cache, own_visit_rates
 from dist_gnn.training.checkpoints import Checkpoint
 from dist_gnn.training.evaluation import Evaluator
@@ -66,10 +67,11 @@ def _initialise(network: Network, hosted: HostedShard, plan: Plan) -> None:
 
 
 def _for_sampling(
-    hosted: HostedShard, config: Config, table: NodeTable, load: SamplingLoad, stack: ExitStack
+    hosted: HostedShard, task: Task, table: NodeTable, load: SamplingLoad, stack: ExitStack
 ) -> HostedShard:
     """Add a cache of `table`'s hottest rows to the shard, and place it on the worker's device."""
     worker = hosted.worker
+    config = task.config
     cached = torch.empty(0, dtype=torch.int32)
     with worker.group.together():
         if any(counts := cached_counts(hosted, table, config.sampling.cache)):
@@ -81,7 +83,9 @@ def _for_sampling(
         return hosted
     remote = cached[are_remote(hosted.shard, cached)]
     heat = partial(own_visit_rates, hosted, load)
-    placement = Placement.choose(worker, hosted.local, hosted.rows, table, remote, share, heat)
+    hash_tables = task.mutes_edges + bool(hosted.extras and hosted.extras.hashes is not None)
+    hash_bytes = hash_tables * 8 * hosted.shard.graph_size
+    placement = Placement.choose(worker, hosted.local, hosted.rows, table, remote, share, heat, hash_bytes)
     log.info(
         "Of the machine's %s rows, %s are on each GPU and %s are pooled. The edges are on the %s.",
         *(
@@ -121,7 +125,7 @@ def _feed(
     schedule = Schedule.agree(train, hosted.worker, config.train.batch_size, config.seed)
     seeds = torch.cat([examples.nodes for examples in train.values()])
     load = SamplingLoad(seeds, 1 / (schedule.steps * schedule.local_workers), training.fanouts)
-    hosted = _for_sampling(hosted, config, training.table, load, stack)
+    hosted = _for_sampling(hosted, task, training.table, load, stack)
     if hosted.extras and hosted.placement and hosted.placement.edges:
         hosted = replace(hosted, extras=hosted.extras.to(hosted.placement.device))
     return Feed(task, hosted, train, training, scoring)

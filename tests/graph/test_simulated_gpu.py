@@ -128,3 +128,15 @@ def typed_and_timed(tmp_path_factory):
 )
 def test_types_and_time_take_no_wait_and_few_launches(typed_and_timed, tmp_path, name, settings, most):
     assert check_steps(typed_and_timed.path, tmp_path, example(name), {"target": "user"}, settings) <= most
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_only_a_gpus_steps_use_tf32(awkward, tmp_path, gpus):
+    seen = set()
+
+    def note(module, _):
+        seen.add((module.training, torch.backends.cuda.matmul.allow_tf32))
+
+    with simulated_gpu(), torch.nn.modules.module.register_module_forward_pre_hook(note):
+        train(awkward.path, tmp_path, {"cluster.gpus": gpus, "train.epochs": 1})
+    assert seen == {(True, gpus == 1), (False, False)}

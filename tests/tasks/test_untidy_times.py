@@ -1,6 +1,7 @@
 """Stray times, tables that lag, and labels that nothing can be learned from."""
 
 import json
+import shutil
 import time
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import dist_gnn
+from dist_gnn.prediction.model_spec import CHECKSUM
 from tests.support.runs import mistake, predicted, train
 
 START, DAY = pd.Timestamp("2024-01-01"), pd.Timedelta(days=1)
@@ -219,3 +221,20 @@ def test_count_distinct_takes_time_in_proportion_to_one_entitys_events(tmp_path)
 
     seconds(1)
     assert seconds(30) < 2 * 10 * seconds(3)
+
+
+def test_a_run_resumes_with_the_splits_that_it_stored(clean, tmp_path):
+    """An earlier release may have chosen other default splits."""
+    times = ["2024-02-20", "2024-03-20"]
+    first = train(clean / "graph", tmp_path / "run", SETTINGS, {"train.split_times": times})
+    assert first["scored"] != json.loads((clean / "run/result.json").read_text())["scored"]
+    old = shutil.copytree(
+        tmp_path / "run", tmp_path / "old", ignore=shutil.ignore_patterns("snap*", "files-*")
+    )
+    spec = json.loads((old / "model.json").read_text())
+    del spec[CHECKSUM]
+    spec["config"]["train"]["split_times"] = None
+    spec["config"]["output"] = str(old)
+    (old / "model.json").write_text(json.dumps(spec))
+    resumed = train(clean / "graph", old, SETTINGS, {"train.epochs": 2})
+    assert (resumed["scored"], resumed["epochs"][0]) == (first["scored"], first["epochs"][0])
