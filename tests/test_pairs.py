@@ -356,7 +356,8 @@ def test_the_equalities_hold(number, request, monkeypatch, tmp_path):
     check_training_equals_the_plainest_way(trial, settings, result)
     if whole is not None:
         check_a_pass_equals_batches_of_the_fresh_graph(trial, whole)
-    if case["updates"] == "added":
+    reads_all_labels = case["train.refit"] and case["model.label_inputs"]  # and a request brings none
+    if case["updates"] == "added" and not reads_all_labels:
         check_a_request_equals_the_stored_rows(trial)
     if not case["train.refit"]:  # a refitted model has seen the test set
         assert dist_gnn.evaluate(trial.run)["score"] == pytest.approx(result["test"], abs=5e-3)
