@@ -38,6 +38,10 @@ def _seal(folder: Path) -> str:
     return repr([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()])
 
 
+def _size(folder: str | Path) -> int:
+    return sum(_size(each.path) if each.is_dir() else each.stat().st_size for each in os.scandir(folder))
+
+
 def _is_sealed(entry: Path) -> bool:
     ready = entry / "ready"
     seal = entry / "seal"
@@ -222,7 +226,7 @@ class Scratch:
             for entry in sorted(filter(_is_ours, entries), key=lambda path: path.stat().st_mtime):
                 with suppress(BlockingIOError), _locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
                     if (entry / "ready").exists() and not any(each.name in entry.name for each in erased):
-                        idle.append((entry, sum(f.stat().st_size for f in (entry / "ready").rglob("*"))))
+                        idle.append((entry, _size(entry / "ready") if room else 0))
                     else:
                         shutil.rmtree(entry)
             keys = " ".join(self.kept_keys()) if erased else ""
