@@ -91,7 +91,9 @@ def query_time(
     if query is None or not query.horizon:
         return latest
     timelines = _timelines(stored, query, now, new or {})
-    last = max(each.usual[1] for each in timelines.values())
+    # A change or a new entity among the counted rows is no stray, however long ago the other entities came.
+    together = sum((timelines[each].without_strays() for each in query.events), timelines[None])
+    last = max(each.usual[1] for each in (*timelines.values(), together))
     last = min(last, latest) if last > NO_TIME else latest
     return min([last, *_lagging(query, timelines, last).values()])
 

@@ -77,10 +77,13 @@ class Timeline:
     def are_usual(self, times: np.ndarray) -> np.ndarray:
         return (times >= self.usual[0]) & (times <= self.usual[1])
 
+    def without_strays(self) -> "Timeline":
+        return Timeline(self.kind, self.stretches[:, self.are_usual(self.stretches[0])])
+
     @cached_property
     def pause(self) -> float:
         """How long it is normal to wait for the next row, judged by the later half of the rows."""
-        firsts, lasts, counts = self.stretches[:, self.are_usual(self.stretches[0])]
+        firsts, lasts, counts = self.without_strays().stretches
         return _pause((firsts[1:] - lasts[:-1])[counts.cumsum()[1:] > counts.sum() / 2])
 
     def _end(self, firsts: np.ndarray, lasts: np.ndarray, counts: np.ndarray) -> float:
@@ -92,9 +95,12 @@ class Timeline:
         # The middle nine tenths hold no stray.
         span = lasts[np.sum(beyond > total / 20)] - firsts[np.sum(total - beyond <= total / 20)]
         least = 7 * DAY if self.kind == "date" else span / 50 or np.inf
-        # The further out they are, the more there may be: a placeholder such as 1970 comes in numbers.
-        most = np.maximum(handful, total * np.minimum(gaps / max(span, least) / 1000, 1 / 20))
-        for place in np.flatnonzero((gaps > least) & (beyond <= most)):
+        for place in np.flatnonzero((gaps > least) & (beyond <= total / 20)):
+            # The further out they are, the more there may be: a placeholder such as 1970 comes in numbers.
+            distances = firsts[place + 1 :] - lasts[place]
+            most = np.maximum(handful, total * distances / max(span, least) / 1000)
+            if (counts[place + 1 :].cumsum() > most).any():
+                continue
             # Only this end's half sets the pause, as the rows may have become much denser or sparser.
             if gaps[place] > _PAUSES * _pause(gaps[:place][beyond[:place] <= total / 2]):
                 return float(lasts[place])

@@ -45,6 +45,15 @@ def test_a_year_that_is_mistyped_early_in_the_year_is_a_stray():
     assert Timeline.of("date", [times, np.array([START + 380 * DAY])]).usual == (START, START + 365 * DAY)
 
 
+def test_placeholders_far_out_do_not_hide_a_nearer_typo():
+    times = START + DAY * (np.arange(3000) % 120)
+    years = START - 365 * DAY * np.arange(1, 21)
+    for strays in ([0] * 40 + [years[0]], [YEAR_9999] * 40 + [START + 400 * DAY], years):
+        assert Timeline.of("date", [times, np.array(strays)]).usual == (START, START + 119 * DAY)
+    pilot = years[0] + DAY * (np.arange(60) % 10)
+    assert Timeline.of("date", [times, pilot, np.zeros(80)]).usual[0] == years[0]
+
+
 def test_the_first_row_after_a_weekend_or_a_closed_season_is_no_stray():
     for period, active in ((7, 5), (365, 180)):
         days = np.arange(8 * period)

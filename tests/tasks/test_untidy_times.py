@@ -128,6 +128,21 @@ def test_the_default_time_follows_the_tables_that_the_query_reads(tickets, tmp_p
         dist_gnn.evaluate(run, at="2024-05-10")
 
 
+def test_a_change_is_seen_although_all_entities_came_long_ago(tmp_path):
+    users = {"table": USERS.assign(joined=START - DAY * (USERS.id + 1), age=USERS.id), "time": "joined"}
+    nodes = {"user": users, "order": {"table": ORDERS, "time": "day", "links": {"user": "user"}}}
+    graph, run = tmp_path / "graph", tmp_path / "run"
+    dist_gnn.partition(schema={"nodes": nodes}, out=graph, parts=1)
+    train(graph, run, SETTINGS)
+    before = scores(dist_gnn.load(run).predict(ids=[1]))
+    dist_gnn.update(graph, nodes={"user": pd.DataFrame({"id": [1], "age": [99]})})
+    model = dist_gnn.load(run)
+    assert_allclose(
+        scores(model.predict(ids=[1])), scores(model.predict(ids=[1], at="2024-04-29T00:00:01")), atol=1e-5
+    )
+    assert not np.allclose(scores(model.predict(ids=[1])), before)
+
+
 @pytest.mark.parametrize("split", ["train", "val", "test"])
 def test_a_split_whose_labels_are_all_equal_is_refused(split, clean, tmp_path):
     rows = pd.DataFrame({"id": range(39), "split": ["train", "val", "test"] * 13, "label": np.arange(39) % 2})
