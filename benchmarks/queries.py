@@ -3,9 +3,10 @@
 import json
 import os
 import tempfile
+import time
 
 import pandas as pd
-from workload import WORK, calling, datasets, heading, measured, row
+from workload import WORK, calling, datasets, heading, measured, row, run_sections
 
 import dist_gnn
 
@@ -33,7 +34,23 @@ def graph_of(copies):
     return folder / "graph"
 
 
-if __name__ == "__main__":
+def distinct():
+    """One user has all events, and each has a code of its own."""
+    query = "PREDICT COUNT_DISTINCT(event.code, 0, 1000) FOR EACH user"
+    heading("one entity's events", "seconds")
+    for count in (1000, 100_000, 1_000_000):  # the first loads the kernels
+        events = pd.DataFrame({"id": range(count), "user": 0})
+        events = events.assign(code=events.id * 1.5, time=events.id * 10_000 / count)
+        event = {"table": events, "time": "time", "links": {"user": "user"}}
+        with tempfile.TemporaryDirectory(dir=WORK) as folder:
+            dist_gnn.partition(schema={"nodes": {"user": {}, "event": event}}, out=f"{folder}/graph")
+            started = time.perf_counter()
+            dist_gnn.labels(f"{folder}/graph", query, f"{folder}/labels.parquet")
+        if count > 1000:
+            row(f"{count:,}", f"{time.perf_counter() - started:.2f}")
+
+
+def spending():
     heading("purchases", "examples", "seconds, with start-up", "peak private GB")
     for copies in (1, 10):
         graph = graph_of(copies)
@@ -42,3 +59,7 @@ if __name__ == "__main__":
             seconds, peak, found = measured(*words, env=os.environ | {"DIST_GNN_SCRATCH": scratch})
         examples = sum(each["examples"] for each in json.loads(found)["examples"])
         row(f"{copies} × journey's", f"{examples:,}", f"{seconds:.1f}", f"{peak / 1e9:.2f}")
+
+
+if __name__ == "__main__":
+    run_sections(spending, distinct)

@@ -114,7 +114,8 @@ def check_retry(earlier: AppliedUpdate, request: Update | None) -> None:
             f"{made}, but this one differs from it, in its rows, --at or --correct. Nothing was changed. "
             "If this update is new, give it another --key."
         )
-    log.warning("%s, so this one is skipped.", made)
+    unread = "" if request else " Its tables are missing, so their rows were not compared."
+    log.warning("%s, so this one is skipped.%s", made, unread)
 
 
 def copied_update(manifest: Manifest, update: AppliedUpdate) -> AppliedUpdate | None:

@@ -14,6 +14,7 @@ from dist_gnn.tables.schema import DAY, NO_TIME, TimeKind
 
 _MOST_STRETCHES = 4096
 _EXPONENTS = range(-200, 64)
+_ROWS_PER_STRAY = 250  # at a distance of one span, one row in so many may be a stray
 _PAUSES = 5  # a stray lies beyond a gap of so many pauses
 
 
@@ -98,7 +99,7 @@ class Timeline:
         for place in np.flatnonzero((gaps > least) & (beyond <= total / 20)):
             # The further out they are, the more there may be: a placeholder such as 1970 comes in numbers.
             distances = firsts[place + 1 :] - lasts[place]
-            most = np.maximum(handful, total * distances / max(span, least) / 1000)
+            most = np.maximum(handful, total * distances / max(span, least) / _ROWS_PER_STRAY)
             if (counts[place + 1 :].cumsum() > most).any():
                 continue
             # Only this end's half sets the pause, as the rows may have become much denser or sparser.

@@ -158,5 +158,6 @@ def duration(text: str | float, kind: TimeKind | None, what: str) -> float:
 
 def duration_text(length: float, kind: TimeKind | None) -> str:
     units = {"day": DAY, "hour": DAY / 24, "minute": DAY / 1440} if kind == "date" else {}
-    name, size = next(((name, size) for name, size in units.items() if length >= size), ("", 1))
+    smallest = ("second", DAY / 86_400) if kind == "date" else ("", 1)
+    name, size = next(((name, size) for name, size in units.items() if length >= size), smallest)
     return f"{length / size:g} {name}{'s' * (length != size and bool(name))}".strip()

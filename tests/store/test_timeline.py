@@ -45,6 +45,12 @@ def test_a_year_that_is_mistyped_early_in_the_year_is_a_stray():
     assert Timeline.of("date", [times, np.array([START + 380 * DAY])]).usual == (START, START + 365 * DAY)
 
 
+@pytest.mark.parametrize("days", [np.arange(12) * 10, np.full(30, 60)])
+def test_many_rows_with_next_years_date_are_strays(days):
+    times = START + DAY * (np.arange(3000) % 120)
+    assert Timeline.of("date", [times, START + DAY * (366 + days)]).usual == (START, START + 119 * DAY)
+
+
 def test_placeholders_far_out_do_not_hide_a_nearer_typo():
     times = START + DAY * (np.arange(3000) % 120)
     years = START - 365 * DAY * np.arange(1, 21)

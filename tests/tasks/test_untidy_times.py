@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 
 import numpy as np
 import pandas as pd
@@ -223,19 +222,10 @@ def test_too_many_examples_are_refused_before_any_is_written(tmp_path):
         labels(tmp_path / "graph", SPENDS, every="0.03 hours")
 
 
-def test_count_distinct_takes_time_in_proportion_to_one_entitys_events(tmp_path):
-    """Each event counts for each example whose window holds it, so a small table is much work."""
+def test_count_distinct_is_right_for_many_long_windows_of_one_entity(tmp_path):
     rows = pd.DataFrame({"id": range(50_000), "day": range(50_000), "user": 0}).eval("code = id * 1.5")
-    graph = store(tmp_path / "graph", rows)
-
-    def seconds(times):
-        query = "PREDICT COUNT_DISTINCT(order.code, 0, 49900) FOR EACH user WHERE id = 0"
-        start = time.process_time()
-        assert list(labels(graph, query, at=range(times)).label) == [49_900] * times
-        return time.process_time() - start
-
-    seconds(1)
-    assert seconds(30) < 2 * 10 * seconds(3)
+    query = "PREDICT COUNT_DISTINCT(order.code, 0, 49900) FOR EACH user WHERE id = 0"
+    assert list(labels(store(tmp_path / "graph", rows), query, at=range(30)).label) == [49_900] * 30
 
 
 def test_a_run_resumes_with_the_splits_that_it_stored(clean, tmp_path):
