@@ -124,6 +124,9 @@ def check_scopes(given: Config, task: Task, graph: Manifest) -> None:
             if settings[key] == DEFAULTS[key] or scope.holds(run):
                 continue
             if scope.is_refused:
-                raise UserError(f"{key} is for {scope.meant_for}, so this run cannot use it. Leave it out.")
+                raise UserError(
+                    f"{key} is for {scope.meant_for}, so this run cannot use it. Leave it out. "
+                    f"The run is {task.config.task} with {task.config.model.name}."
+                )
             level = logging.INFO if settings[key] == "auto" else logging.WARNING  # `auto` asked for no more
             log.log(level, "%s has no effect on this run. It is for %s.", key, scope.meant_for)

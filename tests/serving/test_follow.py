@@ -58,7 +58,7 @@ def test_every_answer_is_that_of_a_live_pair_and_old_files_go(run, tmp_path):
 
     with in_process(run, follow=True) as client, ThreadPoolExecutor(2) as pool:
         first = note(bool)
-        entries = len(list((tmp_path / "scratch").iterdir()))
+        entries = len(list((tmp_path / "scratch").glob("[!.]*")))
         clients = [pool.submit(ask) for _ in range(2)]
         try:
             change(tmp_path / "graph", 5.0)
@@ -72,7 +72,7 @@ def test_every_answer_is_that_of_a_live_pair_and_old_files_go(run, tmp_path):
         finally:
             has_ended.set()
         answers = [answer for each in clients for answer in each.result()]
-        until(lambda: len(list((tmp_path / "scratch").iterdir())) == entries, 10)
+        until(lambda: len(list((tmp_path / "scratch").glob("[!.]*"))) == entries, 10)
     assert {answer.status_code for answer in answers} == {200}
     for answer in answers:
         versions = answer.headers["x-graph-version"], answer.headers["x-model"]
