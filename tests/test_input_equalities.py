@@ -86,7 +86,8 @@ def test_a_resumed_run_equals_an_unbroken_one(shop, tmp_path):
 def test_held_out_nodes_change_no_loss(awkward, tmp_path):
     is_held_out = awkward.nodes.split.isin(["val", "test"])
     rest, _ = awkward.without(awkward.nodes.id[is_held_out])
-    scrambled = Tables(awkward.nodes.assign(label=awkward.nodes.label.mask(is_held_out, "bee")), rest.edges)
+    labels = awkward.nodes.label.mask(is_held_out, np.random.default_rng(0).choice(["ant", "bee"], 60))
+    scrambled = Tables(awkward.nodes.assign(label=labels), rest.edges)
     runs = [
         train(tables.path, tmp_path / str(number), EXACTLY, ALL)
         for number, tables in enumerate([awkward, scrambled.store(tmp_path / "graph")])

@@ -91,7 +91,8 @@ def desk(tmp_path_factory, generated):
             "CREATE TABLE purchases (id INT PRIMARY KEY, total REAL, buyer TEXT REFERENCES users,"
             " item INT REFERENCES products, day TIMESTAMP);"
         )
-        tables = files | {"purchases": files["purchases"].assign(total=np.arange(90.0))}
+        buyers = np.resize(users.user[:20], 90)  # who come back, so that a query's labels differ
+        tables = files | {"purchases": files["purchases"].assign(total=np.arange(90.0), buyer=buyers)}
         for name in ("users", "products", "purchases"):
             tables[name].to_sql(name, database, index=False, if_exists="append")
     for link, target in {"data/demo": generated, "graphs/demo": generated / "graph"}.items():
