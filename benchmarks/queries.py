@@ -43,6 +43,7 @@ def distinct():
         events = events.assign(code=events.id * 1.5, time=events.id * 10_000 / count)
         event = {"table": events, "time": "time", "links": {"user": "user"}}
         with tempfile.TemporaryDirectory(dir=WORK) as folder:
+            os.environ["DIST_GNN_SCRATCH"] = f"{folder}/scratch"  # where no earlier run left the labels
             dist_gnn.partition(schema={"nodes": {"user": {}, "event": event}}, out=f"{folder}/graph")
             started = time.perf_counter()
             dist_gnn.labels(f"{folder}/graph", query, f"{folder}/labels.parquet")

@@ -104,7 +104,7 @@ class Layer(nn.Module):
     def prepare(self, block: Block, index: Tensor | None) -> Any:
         """Work on a block's structure alone, which `receive` finds in `block.prepared`.
 
-        Training does it while it prefetches. Elsewhere `block.prepared` is None, and `receive` calls this.
+        Training on a GPU does it while it prefetches. Elsewhere `block.prepared` is None.
         `index` is that of the layer's input, if the input is `TypedRows`.
         """
 

@@ -44,15 +44,11 @@ class Hops:
     def sampler(self, graph: Graph, labor: bool = False) -> Sampler:
         if self.row_format and self.row_format.is_narrow:
             graph = replace(graph, formats={self.table: self.row_format})
-        return Sampler(
-            graph,
-            self.fanouts,
-            self.reads_table,
-            labor,
-            table=self.table,
-            reads_degrees=self.reads_degrees,
-            prepare=self.prepare,
+        sampler = Sampler(
+            graph, self.fanouts, self.reads_table, labor, table=self.table, reads_degrees=self.reads_degrees
         )
+        # On a CPU nothing waits for a size, and the step has more cores for that work than prefetching has.
+        return replace(sampler, prepare=self.prepare) if graph.device.type == "cuda" else sampler
 
 
 def precomputable_hops(network: Network) -> int:
