@@ -100,10 +100,11 @@ def prefetched(
     `size` gives a result's bytes, which bound how many are under way.
     """
     cores = torch.get_num_threads()
+    fewest = 2 if is_remote else 1
     if device.type == "cuda":
-        lanes = _GPU_LANES if samples_on_gpu else max(cores, 2 if is_remote else 1)
+        lanes = _GPU_LANES if samples_on_gpu else max(cores, fewest)
         return _on_side_streams(prepare, items, device, lanes, size)
-    lanes = max(cores // _CORES_PER_LANE, 2 if is_remote else 1)
+    lanes = max(cores // _CORES_PER_LANE, fewest)
     pool = ThreadPoolExecutor(lanes, "prefetch", limit_threads)
     return _ahead(pool, prepare, items, max(_AHEAD, lanes), lambda one: _HOST_BYTES / size(one))
 

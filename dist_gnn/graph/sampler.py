@@ -12,7 +12,7 @@ from torch import Tensor
 from dist_gnn.graph.graph import Graph, Inputs
 from dist_gnn.graph.interface import FEATURES, NodeTable
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.records import Tensors, TypedRows
+from dist_gnn.kernels.records import Tensors, TypedRows, moved
 from dist_gnn.kernels.relabel import distinct, relabel
 from dist_gnn.kernels.sample import Draw
 
@@ -86,7 +86,7 @@ class Sampler:
             return self.graph.as_of(None if moments is None else moments[keys >> 32]), keys.int()
 
         # Repeats are removed on the host: on a GPU, that would wait for their count.
-        keys, places = (found.to(device, non_blocking=True) for found in distinct(wanted))
+        keys, places = (moved(found, device) for found in distinct(wanted))
         graph, seeds = as_of(keys)
         nodes = seeds
         blocks = list[Block]()

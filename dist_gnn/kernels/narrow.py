@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_gnn.kernels.records import Tensors, moved
+from dist_gnn.kernels.records import Tensors
 from dist_gnn.kernels.segments import offsets, owners
 from dist_gnn.tables.row_format import EXPONENTS_PER_DOUBLING, RowFormat
 
@@ -41,9 +41,7 @@ class NarrowRows(Tensors):
         return len(self.table), self.format.width
 
     def take(self, rows: Tensor) -> "NarrowRows":
-        return replace(
-            self, table=self.table.index_select(0, moved(rows, self.table.device)), known_entries=None
-        )
+        return replace(self, table=self.table.index_select(0, rows), known_entries=None)
 
     def _bytes(self, place: slice) -> Tensor:
         # NumPy gives an array without rows strides of 0, which `view` refuses.

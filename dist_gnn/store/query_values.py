@@ -153,12 +153,6 @@ def _pairs(firsts: np.ndarray, counts: np.ndarray) -> Iterator[tuple[np.ndarray,
         )
 
 
-def _distinct(pieces: list[np.ndarray]) -> np.ndarray:
-    """Sorted, and without repeats. `np.unique` would hash them, and gain nothing from the sorted pieces."""
-    keys = np.sort(np.concatenate(pieces), kind="stable")
-    return np.append(keys[:1], keys[1:][keys[1:] != keys[:-1]])
-
-
 def _rounded(sums: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Drops the digits that depend on the order of adding, so that 0.1 + 0.2 is 0.3."""
     scale = 10 ** (12 - np.ceil(np.log10(sizes.clip(min=1e-200))))
@@ -245,7 +239,7 @@ class RowsAt:
                 waiting += len(rows)
                 if waiting < len(pairs[0]):  # sorting them all for each batch would take quadratic time
                     continue
-                distinct = _distinct(pairs)
+                distinct = union(*pairs)
                 done = distinct.real.searchsorted(self.nodes.searchsorted(self.nodes[rows[-1]])) * is_sorted
                 np.add.at(counts, distinct[:done].real.astype(int), 1)
                 pairs, waiting = [distinct[done:]], 0
@@ -254,7 +248,7 @@ class RowsAt:
             else:
                 for total, terms in ((counts, 1), (sums, values), (sizes, np.abs(values))):
                     np.add.at(total, rows, terms)
-        np.add.at(counts, _distinct(pairs).real.astype(int), 1)
+        np.add.at(counts, union(*pairs).real.astype(int), 1)
         if function in ("sum", "avg"):
             sums = far.plus(sums)
             sizes = np.maximum(sizes, np.abs(sums))

@@ -16,6 +16,7 @@ from torch.nn import functional
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError
 from dist_gnn.graph.worker import Group
+from dist_gnn.kernels.records import moved
 from dist_gnn.kernels.segments import offsets
 from dist_gnn.tables.labels import class_warnings, label_text, labels_like
 from dist_gnn.tables.values import is_list, list_array, places_among
@@ -55,7 +56,7 @@ class Classes(Objective):
 
     def _weights_for(self, outputs: Tensor) -> Tensor | None:
         if self._weights is not None:
-            self._weights = self._weights.to(outputs.device, non_blocking=outputs.is_cuda)
+            self._weights = moved(self._weights, outputs.device)
         return self._weights
 
     @classmethod
