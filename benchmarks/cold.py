@@ -74,9 +74,9 @@ def needed_bytes(config):
     import torch
 
     from dist_gnn.config import build_config
-    from dist_gnn.graph.worker import Worker
-    from dist_gnn.store.scratch import Scratch
-    from dist_gnn.training.plan import make_plan
+    from dist_gnn.files.scratch import Scratch
+    from dist_gnn.loader.worker import Worker
+    from dist_gnn.training.planning.plan import make_plan
     from dist_gnn.training.setup import set_up
 
     with set_up(make_plan(build_config(config), True), Worker(Scratch(), torch.device("cpu"))) as parts:

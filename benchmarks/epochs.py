@@ -16,10 +16,10 @@ import psutil
 
 from dist_gnn.config import build_config
 from dist_gnn.events import Advanced, announce
-from dist_gnn.graph.worker import Worker
+from dist_gnn.files.scratch import Scratch
+from dist_gnn.loader.worker import Worker
 from dist_gnn.runtime import runner
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.training.plan import make_plan
+from dist_gnn.training.planning.plan import make_plan
 from dist_gnn.training.setup import set_up
 
 

@@ -14,9 +14,9 @@ from workload import SETTINGS, WORK, datasets, heading, measured, row, run_secti
 
 import dist_gnn
 from dist_gnn.config import build_config
-from dist_gnn.graph.worker import Worker, local_device
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.training.plan import make_plan
+from dist_gnn.files.scratch import Scratch
+from dist_gnn.loader.worker import Worker, local_device
+from dist_gnn.training.planning.plan import make_plan
 from dist_gnn.training.setup import set_up
 
 CONFIGS = Path(__file__).absolute().parents[1] / "configs"

@@ -34,15 +34,15 @@ from workload import (
 
 import dist_gnn
 from dist_gnn.config import build_config
-from dist_gnn.graph.hosting import host_shard
-from dist_gnn.graph.worker import Worker
+from dist_gnn.files.scratch import Scratch
 from dist_gnn.kernels.backend import import_dgl
-from dist_gnn.kernels.sample import Draw
+from dist_gnn.kernels.sampling.neighbours import Draw
+from dist_gnn.loader.hosting import host_shard
+from dist_gnn.loader.remote.cache import SamplingLoad, visit_rates
+from dist_gnn.loader.worker import Worker
 from dist_gnn.runtime import runner
 from dist_gnn.runtime.ray_internals import forget_token
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.training.cache import SamplingLoad, visit_rates
-from dist_gnn.training.plan import make_plan
+from dist_gnn.training.planning.plan import make_plan
 from dist_gnn.training.setup import set_up
 
 ROUNDS = int(os.environ.get("ROUNDS", 5))

@@ -33,12 +33,12 @@ from workload import (
 )
 
 import dist_gnn
-from dist_gnn.graph.hosting import host_shard
-from dist_gnn.graph.sampler import Sampler
-from dist_gnn.graph.worker import Worker
+from dist_gnn.files.scratch import Scratch
+from dist_gnn.loader.hosting import host_shard
+from dist_gnn.loader.sampler import Sampler
+from dist_gnn.loader.worker import Worker
 from dist_gnn.prediction.predictor import Predictor
-from dist_gnn.prediction.questions import Request
-from dist_gnn.store.scratch import Scratch
+from dist_gnn.prediction.requests import Request
 
 
 def trained(source, layers):

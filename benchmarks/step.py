@@ -28,13 +28,13 @@ from workload import (
 
 from dist_gnn.config import build_config
 from dist_gnn.files import Location
-from dist_gnn.graph.worker import Worker
+from dist_gnn.files.scratch import Scratch
 from dist_gnn.kernels.hardware import keep_freed_memory, limit_threads
 from dist_gnn.kernels.linear import linear
-from dist_gnn.runtime.supervisor import ALLOCATOR
+from dist_gnn.loader.worker import Worker
+from dist_gnn.runtime.workers.supervisor import ALLOCATOR
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.training.plan import make_plan
+from dist_gnn.training.planning.plan import make_plan
 from dist_gnn.training.setup import set_up
 
 ROUNDS = 3

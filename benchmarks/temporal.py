@@ -10,9 +10,9 @@ from workload import SETTINGS, WORK, heading, row, run_sections, stored, tables
 
 import dist_gnn
 from dist_gnn.config import build_config
-from dist_gnn.graph.worker import Worker
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.training.plan import make_plan
+from dist_gnn.files.scratch import Scratch
+from dist_gnn.loader.worker import Worker
+from dist_gnn.training.planning.plan import make_plan
 from dist_gnn.training.setup import set_up
 
 ROUNDS = 3

@@ -32,10 +32,10 @@ from workload import (
 )
 
 import dist_gnn
-from dist_gnn.graph.shard_builder import open_shard
+from dist_gnn.files.scratch import Scratch
+from dist_gnn.loader.shard.builder import open_shard
 from dist_gnn.prediction.predictor import Predictor
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.tables.values import list_array
+from dist_gnn.tables.cells.values import list_array
 
 SHARE = 0.001
 

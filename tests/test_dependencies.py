@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 from tests.support.manual import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-NEEDS_EXTRA = {"tables/text_model.py": "text"}  # other files reach their extras through `optional`
+NEEDS_EXTRA = {"tables/cells/text_model.py": "text"}  # other files reach their extras through `optional`
 SOURCES = {
     str(file.relative_to(ROOT / "dist_gnn")): file.read_text() for file in ROOT.glob("dist_gnn/**/*.py")
 }

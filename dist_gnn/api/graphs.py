@@ -9,7 +9,7 @@ from dist_gnn.errors import UserError
 
 if TYPE_CHECKING:
     from dist_gnn.files import Location
-    from dist_gnn.partitioning.stages import Stages
+    from dist_gnn.store.partition.stages import Stages
 
 
 @contextmanager
@@ -20,15 +20,15 @@ def open_stages(
     import pyarrow as pa
 
     from dist_gnn import __version__
-    from dist_gnn.partitioning.options import LEAST_TASK_MEMORY, parse_memory
-    from dist_gnn.partitioning.stages import Stages, open_spill
+    from dist_gnn.files.scratch import digest
     from dist_gnn.runtime import task_pool
-    from dist_gnn.store.scratch import digest
+    from dist_gnn.store.partition.options import LEAST_TASK_MEMORY, parse_memory
+    from dist_gnn.store.partition.stages import Stages, open_spill
 
     budget = parse_memory(memory)
     threads = min(pa.cpu_count(), budget // LEAST_TASK_MEMORY)
     with (
-        task_pool(cluster_of(workers, wait), threads, "dist_gnn.partitioning.partition") as pool,
+        task_pool(cluster_of(workers, wait), threads, "dist_gnn.store.partition.pipeline") as pool,
         open_spill(out, None if scratch is None else str(scratch), is_shared=workers > 0) as spill,
     ):
         yield Stages(pool, spill, budget if workers else budget // threads, digest(__version__, question))
@@ -63,7 +63,7 @@ def generate(
         seed: Seeds everything.
     """
     from dist_gnn.files import Location
-    from dist_gnn.partitioning.generate import Recipe, generate_tables
+    from dist_gnn.store.partition.generate import Recipe, generate_tables
 
     within("--nodes", nodes, 1, 2**31 - 2)
     within("--train-fraction", train_fraction, 0, 1)
@@ -176,16 +176,16 @@ def partition(
     arguments = dict(locals())
 
     from dist_gnn.files import Location
-    from dist_gnn.partitioning.options import MAX_PARTS, Options, parse_memory
-    from dist_gnn.partitioning.sources import open_sources
+    from dist_gnn.files.scratch import Scratch
     from dist_gnn.runtime import refuse_uploaded_folder
+    from dist_gnn.store.partition.options import MAX_PARTS, Options, parse_memory
+    from dist_gnn.store.partition.reading.sources import open_sources
     from dist_gnn.store.reader import StoredGraph
-    from dist_gnn.store.scratch import Scratch
     from dist_gnn.store.summary import describe_graph
     from dist_gnn.store.writer import GraphWriter
-    from dist_gnn.tables.copies import SHARED_COPIES, copied
-    from dist_gnn.tables.flags import TABLE_FLAGS, refuse_table_flags, schema_of_flags
-    from dist_gnn.tables.schema_file import is_schema_section, read_schema
+    from dist_gnn.tables.formats.copies import SHARED_COPIES, copied
+    from dist_gnn.tables.schema.file import is_schema_section, read_schema
+    from dist_gnn.tables.schema.flags import TABLE_FLAGS, refuse_table_flags, schema_of_flags
 
     within("--parts", parts, 1, MAX_PARTS)
     check_choices(partition, arguments)
@@ -212,7 +212,7 @@ def partition(
     ):
         sources = open_sources(tables, schema is None, graphs, assignment)
         with open_stages(location, (options, sources.stamp), memory, scratch, workers, wait) as stages:
-            from dist_gnn.partitioning.partition import partition_tables
+            from dist_gnn.store.partition.pipeline import partition_tables
 
             partition_tables(stages, sources, options, writer)
     return describe_graph(StoredGraph(writer.location))
@@ -228,8 +228,8 @@ def schema(source: PathLike, out: PathLike, *, overwrite: bool = False) -> dict[
         out: The YAML file to write, for `partition --schema`.
     """
     from dist_gnn.files import Location
-    from dist_gnn.store.scratch import Scratch
-    from dist_gnn.tables.draft import draft_schema
+    from dist_gnn.files.scratch import Scratch
+    from dist_gnn.tables.schema.draft import draft_schema
 
     file = Location(out)
     if file.exists() and not overwrite:
@@ -263,9 +263,9 @@ def labels(
     """
     from dist_gnn.api.prediction import check_replaceable
     from dist_gnn.files import Location
-    from dist_gnn.store.query_labels import asking, describe_labels, label_tables
+    from dist_gnn.files.scratch import Scratch
+    from dist_gnn.loader.examples.queries.labels import asking, describe_labels, label_tables
     from dist_gnn.store.reader import StoredGraph
-    from dist_gnn.store.scratch import Scratch
     from dist_gnn.tables.output import TableWriter
 
     check_replaceable(Location(out), [])
@@ -301,8 +301,8 @@ def from_dgl(
     """
     names = dict(locals())
 
-    from dist_gnn.tables.libraries import dgl_tables
-    from dist_gnn.tables.tensors import reading_tensors
+    from dist_gnn.tables.formats.libraries import dgl_tables
+    from dist_gnn.tables.formats.tensors import reading_tensors
 
     del names["graph"]
     with reading_tensors(names) as reader:
@@ -328,8 +328,8 @@ def from_pyg(
     """The same, of a PyTorch Geometric `Data`, `HeteroData` or `TemporalData`."""
     names = dict(locals())
 
-    from dist_gnn.tables.libraries import pyg_tables
-    from dist_gnn.tables.tensors import reading_tensors
+    from dist_gnn.tables.formats.libraries import pyg_tables
+    from dist_gnn.tables.formats.tensors import reading_tensors
 
     del names["data"]
     with reading_tensors(names) as reader:

@@ -50,11 +50,11 @@ def evaluate(
         baselines: Also score simple models, such as boosted trees, and say whether the run beats them.
     """
     from dist_gnn.prediction import jobs
-    from dist_gnn.prediction.questions import Request
-    from dist_gnn.reports.baselines import beside_baselines
+    from dist_gnn.prediction.requests import Request
+    from dist_gnn.reports.baselines.comparison import beside_baselines
     from dist_gnn.runtime import runner
-    from dist_gnn.tables.schema import NO_SPLIT, SPLITS
-    from dist_gnn.tables.times import one_time
+    from dist_gnn.tables.cells.times import one_time
+    from dist_gnn.tables.schema.definition import NO_SPLIT, SPLITS
 
     splits = {name: [code] for code, name in enumerate(SPLITS)} | {"all": [NO_SPLIT, *range(len(SPLITS))]}
     check_choices(evaluate, {"split": split})
@@ -102,10 +102,10 @@ def evaluate(
 
 
 def check_replaceable(out: "Location", inputs: Sequence[TableLike | None]) -> None:
+    from dist_gnn.run.folder import is_run_file
     from dist_gnn.runtime import refuse_uploaded_folder
-    from dist_gnn.store.run_folder import is_run_file
     from dist_gnn.store.writer import is_graph_file
-    from dist_gnn.tables.pieces import data_files
+    from dist_gnn.tables.formats.pieces import data_files
 
     target = out.resolved()
     refuse_uploaded_folder(target)
@@ -159,13 +159,13 @@ def predict(
     """
 
     from dist_gnn.files import Location
+    from dist_gnn.files.scratch import Scratch
+    from dist_gnn.loader.examples.strays import has_late_strays, stray_warnings
     from dist_gnn.prediction import jobs
-    from dist_gnn.prediction.questions import Request
+    from dist_gnn.prediction.requests import Request
     from dist_gnn.runtime import runner
-    from dist_gnn.store.scratch import Scratch
-    from dist_gnn.store.strays import has_late_strays, stray_warnings
     from dist_gnn.tables.output import TableWriter
-    from dist_gnn.tables.output_folder import PredictionFolder, finish, keep_if_whole
+    from dist_gnn.tables.prediction_folder import PredictionFolder, finish, keep_if_whole
 
     target = Location(out)
     predictor = _opened(run, graph, fanouts, workers)
@@ -265,8 +265,8 @@ def serve(
     import uvicorn
 
     from dist_gnn.files import Location
-    from dist_gnn.prediction.app import TOKEN_VARIABLE, build_app, listening
-    from dist_gnn.prediction.live import Live, spare_libraries_from_collection
+    from dist_gnn.prediction.serving.app import TOKEN_VARIABLE, build_app, listening
+    from dist_gnn.prediction.serving.live import Live, spare_libraries_from_collection
 
     token = token or os.environ.get(TOKEN_VARIABLE)
     if shards < 1:

@@ -14,8 +14,8 @@ log = logging.getLogger("dist_gnn")
 
 
 def _small_graph() -> dict[str, bytes]:
+    from dist_gnn.files.scratch import Scratch
     from dist_gnn.reports.trial import pack, quietly
-    from dist_gnn.store.scratch import Scratch
 
     with Scratch().temporary() as folder, quietly():
         generate(2000, folder, features=16, classes=4, community_size=100)

@@ -54,9 +54,9 @@ def train(
     checked = _read_config(config, overrides)
 
     from dist_gnn.files.snapshot import probing
+    from dist_gnn.run.folder import RunFolder
     from dist_gnn.runtime import runner
     from dist_gnn.runtime.training import planned, run_plan
-    from dist_gnn.store.run_folder import RunFolder
     from dist_gnn.training.estimate import estimate
 
     plan = planned(checked, overwrite)
@@ -94,13 +94,13 @@ def tune(
     from dist_gnn.config import flatten, parse_overrides
     from dist_gnn.files import Location
     from dist_gnn.runtime import has_cluster, refuse_uploaded_folder
-    from dist_gnn.tuning.search import Search
+    from dist_gnn.runtime.tuning.search import Search
 
     refuse_uploaded_folder(Location(checked.output))
     checked = checked if has_cluster() else checked.changed({"cluster.workers": 0})
     search = Search(checked, list(flatten(parse_overrides(overrides))), 60 * minutes, began, overwrite)
     if has_cluster():
-        from dist_gnn.runtime.ray_tune import run_trials
+        from dist_gnn.runtime.tuning.ray_tune import run_trials
 
         run_trials(search.next_job, search.take, checked.cluster)
     else:

@@ -55,18 +55,18 @@ def update(
         memory: With --compact: as in `partition`.
     """
     from dist_gnn.files import Location
-    from dist_gnn.partitioning.options import MAX_PARTS, parse_memory
-    from dist_gnn.store import retries
+    from dist_gnn.files.scratch import Scratch, digest
     from dist_gnn.store.graph_files import split_version
     from dist_gnn.store.manifest import GRAPH_INDEX
+    from dist_gnn.store.partition.options import MAX_PARTS, parse_memory
     from dist_gnn.store.reader import StoredGraph
-    from dist_gnn.store.scratch import Scratch, digest
     from dist_gnn.store.summary import describe_graph
-    from dist_gnn.store.update import Update, apply_update, read_update
+    from dist_gnn.store.updates import retries
+    from dist_gnn.store.updates.update import Update, apply_update, read_update
     from dist_gnn.store.writer import GraphWriter
-    from dist_gnn.tables.copies import copied
-    from dist_gnn.tables.schema_file import read_schema
-    from dist_gnn.tables.times import one_time
+    from dist_gnn.tables.cells.times import one_time
+    from dist_gnn.tables.formats.copies import copied
+    from dist_gnn.tables.schema.file import read_schema
 
     tables = nodes, edges, remove_nodes, remove_edges
     has_tables = any(table is not None for table in (*tables, schema))
@@ -118,7 +118,9 @@ def update(
             request = read()
             record = retries.record_of(stored.manifest, request, key)
             if schema is not None:
-                from dist_gnn.store.whole_tables import refuse_whole_tables  # pandas is slow to import
+                from dist_gnn.store.updates.whole_tables import (
+                    refuse_whole_tables,  # pandas is slow to import
+                )
 
                 refuse_whole_tables(stored, request)
             applied = None if key else retries.copied_update(stored.manifest, record)
@@ -127,8 +129,8 @@ def update(
                 stored = StoredGraph(location, stored.scratch)
         manifest = stored.manifest
         if compact and (has_tables or not applied):
-            from dist_gnn.partitioning import compaction
-            from dist_gnn.partitioning.stages import SHARED_SPILL
+            from dist_gnn.store.partition import compaction
+            from dist_gnn.store.partition.stages import SHARED_SPILL
 
             parts = parts or min(len(manifest.parts), manifest.nodes)
             if manifest.base.number == manifest.latest.number > 1 and parts == len(manifest.parts):

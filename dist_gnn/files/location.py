@@ -20,7 +20,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from dist_gnn.errors import Conflict, UserError, without_secrets
-from dist_gnn.files.failures import reporting, retried
+from dist_gnn.files.outages import reporting, retried
 
 if TYPE_CHECKING:
     from dist_gnn.files.object_store import ObjectStore

@@ -13,7 +13,7 @@ from obstore import exceptions
 from obstore.store import from_url
 
 from dist_gnn.errors import Outage, UserError, without_secrets
-from dist_gnn.files.failures import retry_seconds
+from dist_gnn.files.outages import retry_seconds
 
 _AZURE = ("abfs", "abfss")
 _GOOGLE_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]

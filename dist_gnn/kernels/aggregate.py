@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from dist_gnn.kernels.backend import graph_index, import_dgl, uses_dgl
 from dist_gnn.kernels.narrow import NarrowRows
-from dist_gnn.kernels.relabel import distinct
+from dist_gnn.kernels.sampling.relabel import distinct
 
 
 def _needs_gradient(*values: Tensor | None) -> bool:

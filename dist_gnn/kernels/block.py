@@ -12,7 +12,7 @@ from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.backend import bipartite, uses_dgl
 from dist_gnn.kernels.narrow import NarrowRows
 from dist_gnn.kernels.records import Spans, Tensors
-from dist_gnn.kernels.relabel import relabel
+from dist_gnn.kernels.sampling.relabel import relabel
 from dist_gnn.kernels.segments import offsets, owners
 
 _FEW_ROWS = 32

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.records import Tensors
+from dist_gnn.kernels.row_format import EXPONENTS_PER_DOUBLING, RowFormat
 from dist_gnn.kernels.segments import offsets, owners
-from dist_gnn.tables.row_format import EXPONENTS_PER_DOUBLING, RowFormat
 
 
 @lru_cache(64)

@@ -11,7 +11,7 @@ from torch import Tensor
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.records import by_type
 from dist_gnn.kernels.segments import offsets, spans
-from dist_gnn.tables.schema import Metagraph
+from dist_gnn.tables.schema.definition import Metagraph
 
 
 class Term(NamedTuple):

@@ -7,30 +7,30 @@ from dist_gnn.errors import UserError, suggestion
 from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.models.layer import Dense, Layer, Shape
 from dist_gnn.models.stack import Model
-from dist_gnn.tables.schema import Metagraph
+from dist_gnn.tables.schema.definition import Metagraph
 
 LAYERS = {
-    "chebnet": "chebnet.ChebNet",
-    "dcnn": "diffusion.DCNN",
-    "dgc": "diffusion.DGC",
-    "fixed_point": "fixed_point.FixedPoint",
-    "gat": "gat.GAT",
-    "gcn": "gcn.GCN",
-    "gin": "gin.GIN",
-    "graphsage": "graphsage.GraphSAGE",
-    "monet": "monet.MoNet",
-    "mpnn": "mpnn.MPNN",
-    "nn4g": "nn4g.NN4G",
-    "polynomial": "polynomial.Polynomial",
-    "spatial": "spatial.Spatial",
-    "spectral": "spectral.Spectral",
+    "chebnet": "layers.chebnet.ChebNet",
+    "dcnn": "layers.diffusion.DCNN",
+    "dgc": "layers.diffusion.DGC",
+    "fixed_point": "layers.fixed_point.FixedPoint",
+    "gat": "layers.gat.GAT",
+    "gcn": "layers.gcn.GCN",
+    "gin": "layers.gin.GIN",
+    "graphsage": "layers.graphsage.GraphSAGE",
+    "monet": "layers.monet.MoNet",
+    "mpnn": "layers.mpnn.MPNN",
+    "nn4g": "layers.nn4g.NN4G",
+    "polynomial": "layers.polynomial.Polynomial",
+    "spatial": "layers.spatial.Spatial",
+    "spectral": "layers.spectral.Spectral",
 }
 
 
 def layer_type(name: str) -> type[Layer]:
     if name not in LAYERS and ":" not in name:
         raise UserError(f"Unknown model.name {name!r}. {suggestion(name, LAYERS)}")
-    module, _, title = LAYERS.get(name, "custom.UsersLayer").partition(".")
+    module, _, title = LAYERS.get(name, "custom.UsersLayer").rpartition(".")
     return getattr(import_module(f"{__name__}.{module}"), title)
 
 
@@ -39,7 +39,7 @@ def build_model(config: ModelConfig, shape: Shape) -> Model:
     layer = layer_type(config.name)
     is_relational = config.name == "graphsage" and (shape.metagraph is not None or config.edge_inputs)
     if is_relational:
-        layer = import_module(f"{__name__}.relational").RelationalSAGE
+        layer = import_module(f"{__name__}.layers.relational").RelationalSAGE
     mapped = shape.type_inputs
     if is_relational and not (config.residual or config.gate):  # these add the input, so it needs one width
         mapped = ()

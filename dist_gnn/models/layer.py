@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
+from dist_gnn.kernels.row_format import RowFormat
 from dist_gnn.store.manifest import Manifest
-from dist_gnn.tables.row_format import RowFormat
-from dist_gnn.tables.schema import Metagraph
+from dist_gnn.tables.schema.definition import Metagraph
 
 State = dict[str, Tensor]
 """Named tensors with a row per node. A layer gets {"h": its input} and gives {"h": its output}.

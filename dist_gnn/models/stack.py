@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dist_gnn.config import ModelConfig
-from dist_gnn.graph.graph import Inputs
-from dist_gnn.graph.sampler import MiniBatch
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
 from dist_gnn.kernels.narrow import NarrowRows, widened
 from dist_gnn.kernels.records import TypedRows, each_table
+from dist_gnn.kernels.row_format import RowFormat
+from dist_gnn.loader.graph import Inputs
+from dist_gnn.loader.sampler import MiniBatch
 from dist_gnn.models.after_layer import AfterLayer
 from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.models.layer import Layer, Sent, State
-from dist_gnn.tables.row_format import RowFormat
 
 _INPUT = "layer_input"  # kept through a layer's hops, for its residual connection
 _WIDEST_SUMMED = 1024  # inputs of categories

@@ -8,9 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.graph import Graph
-from dist_gnn.graph.hosting import HostedShard
-from dist_gnn.graph.sampler import MiniBatch, Sampler, TooManyEdges
+from dist_gnn.loader.graph import Graph
+from dist_gnn.loader.hosting import HostedShard
+from dist_gnn.loader.sampler import MiniBatch, Sampler, TooManyEdges
 from dist_gnn.models.stack import Model, NodeOutputs
 
 MAX_EDGES = 2_000_000

@@ -16,18 +16,18 @@ import torch
 from torch import Tensor
 
 from dist_gnn.errors import UserError
-from dist_gnn.graph.graph import Graph
-from dist_gnn.graph.sampler import MiniBatch, Sampler, TooManyEdges
 from dist_gnn.kernels.narrow import widened
 from dist_gnn.kernels.records import TypedRows
+from dist_gnn.loader.graph import Graph
+from dist_gnn.loader.sampler import MiniBatch, Sampler, TooManyEdges
 from dist_gnn.models import layer_type
 from dist_gnn.prediction.inference import Inference
-from dist_gnn.prediction.model_spec import ModelSpec
-from dist_gnn.prediction.questions import Question
-from dist_gnn.store.key_index import key_reader
-from dist_gnn.tables.schema import NO_TIME
-from dist_gnn.tables.times import time_text
-from dist_gnn.tables.values import as_integers
+from dist_gnn.prediction.requests import Question
+from dist_gnn.run.spec import ModelSpec
+from dist_gnn.store.indexes.keys import key_reader
+from dist_gnn.tables.cells.times import time_text
+from dist_gnn.tables.cells.values import as_integers
+from dist_gnn.tables.schema.definition import NO_TIME
 from dist_gnn.tasks import task_type
 
 _STEPS = 24

@@ -18,28 +18,28 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.clock import moment
-from dist_gnn.graph.graph import Graph
-from dist_gnn.graph.hosting import HostedShard
-from dist_gnn.graph.local import shared
-from dist_gnn.graph.overlay import Additions
-from dist_gnn.graph.worker import Worker
-from dist_gnn.kernels.sample import ALL
+from dist_gnn.kernels.sampling.neighbours import ALL
+from dist_gnn.loader.examples.examples import Examples, KeyedExamples
+from dist_gnn.loader.examples.interactions import NewEdges, destination_type, legs
+from dist_gnn.loader.graph import Graph
+from dist_gnn.loader.hosting import HostedShard
+from dist_gnn.loader.inputs.clock import moment
+from dist_gnn.loader.overlay import Additions
+from dist_gnn.loader.shard.local import shared
+from dist_gnn.loader.worker import Worker
 from dist_gnn.prediction.batches import MAX_EDGES, Batched, EachAtItsTime, Outputs, Patched, try_batches
 from dist_gnn.prediction.layerwise import layerwise
-from dist_gnn.prediction.model_spec import Network
-from dist_gnn.prediction.questions import Question
-from dist_gnn.prediction.ranking_scores import Tally, contests, rounds, simple_scorers
-from dist_gnn.prediction.recommend import Recommender, Scorer
+from dist_gnn.prediction.requests import Question
 from dist_gnn.prediction.since import moved_since
-from dist_gnn.prediction.vector_index import VectorIndex
-from dist_gnn.store.key_index import nodes_by_key
-from dist_gnn.store.meetings import NewEdges, destination_type, legs
-from dist_gnn.tables.schema import NO_TIME
-from dist_gnn.tasks.examples import Examples, KeyedExamples
+from dist_gnn.run.spec import Network
+from dist_gnn.store.indexes.keys import nodes_by_key
+from dist_gnn.tables.schema.definition import NO_TIME
 from dist_gnn.tasks.links import LinkPrediction
 from dist_gnn.tasks.objectives.ranking import cutoff_of
 from dist_gnn.tasks.pair_training import PairTraining
+from dist_gnn.tasks.recommend.scores import Tally, contests, rounds, simple_scorers
+from dist_gnn.tasks.recommend.top_k import Recommender, Scorer
+from dist_gnn.tasks.recommend.vector_index import VectorIndex
 
 _PIECE_NODES = 16_384
 _KEPT_PASSES = 4

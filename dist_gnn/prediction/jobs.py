@@ -5,12 +5,12 @@ from itertools import chain, islice
 from typing import Any
 
 from dist_gnn.files.output_folder import Claim
-from dist_gnn.graph.worker import Worker
+from dist_gnn.loader.worker import Worker
 from dist_gnn.prediction.inference import share_of
 from dist_gnn.prediction.predictor import Predictor
-from dist_gnn.prediction.questions import Question
-from dist_gnn.tables import output_folder
-from dist_gnn.tables.schema import NO_SPLIT
+from dist_gnn.prediction.requests import Question
+from dist_gnn.tables import prediction_folder as output_folder
+from dist_gnn.tables.schema.definition import NO_SPLIT
 
 
 def predict(predictor: Predictor, question: Question, worker: Worker) -> None:

@@ -13,20 +13,20 @@ import torch
 from torch import Tensor
 
 from dist_gnn.events import Advanced, announce
-from dist_gnn.graph.graph import Graph
-from dist_gnn.graph.hosting import HostedShard
-from dist_gnn.graph.interface import FEATURES, NodeTable
-from dist_gnn.graph.local import nodes_in, rows_in, shared
-from dist_gnn.graph.prefetch import side_by_side
-from dist_gnn.graph.ranges import Ranges
-from dist_gnn.graph.sampler import derive_seed
+from dist_gnn.files.scratch import mapped
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.narrow import widened
-from dist_gnn.kernels.relabel import relabel
-from dist_gnn.kernels.sample import COUNT, Draw
+from dist_gnn.kernels.sampling.neighbours import COUNT, Draw
+from dist_gnn.kernels.sampling.relabel import relabel
+from dist_gnn.loader.graph import Graph
+from dist_gnn.loader.hosting import HostedShard
+from dist_gnn.loader.prefetch import side_by_side
+from dist_gnn.loader.sampler import derive_seed
+from dist_gnn.loader.shard.local import nodes_in, rows_in, shared
+from dist_gnn.loader.shard.ranges import Ranges
+from dist_gnn.loader.sources import FEATURES, NodeTable
 from dist_gnn.models.layer import Sent, State
 from dist_gnn.models.stack import Model, NodeOutputs, as_tensor
-from dist_gnn.store.scratch import mapped
 
 _CHUNK_VALUES = 1 << 22  # nodes × width
 _EDGES_PER_NODE = 16

@@ -8,7 +8,7 @@ import pyarrow as pa
 from dist_gnn.errors import UserError
 from dist_gnn.prediction.explain import check_explainable, explain
 from dist_gnn.prediction.predictor import Predictor
-from dist_gnn.prediction.questions import Question, Request
+from dist_gnn.prediction.requests import Question, Request
 from dist_gnn.tables.source import Source
 
 log = logging.getLogger("dist_gnn")

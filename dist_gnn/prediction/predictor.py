@@ -13,25 +13,25 @@ import torch
 from dist_gnn.config import fanouts_for
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location, PathLike
-from dist_gnn.graph.clock import moment
-from dist_gnn.graph.hosting import host_shard
-from dist_gnn.graph.sampler import TooManyEdges
-from dist_gnn.graph.server import ShardLost
-from dist_gnn.graph.service import ShardRole, host_one_shard
-from dist_gnn.graph.shard_spec import ShardSpec
-from dist_gnn.graph.worker import Worker, local_device
-from dist_gnn.prediction.extra_inputs import with_inputs
+from dist_gnn.files.scratch import Scratch
+from dist_gnn.loader.examples.labels import read_labels
+from dist_gnn.loader.examples.queries.labels import asking
+from dist_gnn.loader.examples.queries.times import default_time
+from dist_gnn.loader.examples.target import TargetedGraph, View
+from dist_gnn.loader.hosting import host_shard
+from dist_gnn.loader.inputs.clock import moment
+from dist_gnn.loader.remote.server import ShardLost
+from dist_gnn.loader.remote.service import ShardRole, host_one_shard
+from dist_gnn.loader.sampler import TooManyEdges
+from dist_gnn.loader.shard.spec import ShardSpec
+from dist_gnn.loader.worker import Worker, local_device
 from dist_gnn.prediction.inference import Inference, Passes
-from dist_gnn.prediction.questions import Question, QuestionReader
-from dist_gnn.prediction.saved import SavedModel
-from dist_gnn.store.key_index import key_index
-from dist_gnn.store.query_labels import asking
-from dist_gnn.store.query_times import default_time
+from dist_gnn.prediction.requests import Question, QuestionReader
+from dist_gnn.run.extra_inputs import with_inputs
+from dist_gnn.run.saved import SavedModel
+from dist_gnn.store.indexes.keys import key_index
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.target import View
 from dist_gnn.tasks.links import LinkPrediction
-from dist_gnn.tasks.target import read_labels
 
 log = logging.getLogger("dist_gnn")
 
@@ -68,7 +68,7 @@ class Predictor:
         given = saved.model_spec.config.sampling.prediction_fanouts
         if fanouts is not None:
             given = fanouts if isinstance(fanouts, int) else list(fanouts)
-        shard_spec = saved.model_spec.shard_spec(stored, view)
+        shard_spec = saved.model_spec.shard_spec(TargetedGraph(stored), view)
         predictor = cls(saved, shard_spec, view, fanouts_for(network.model.hops, given, "--fanouts"))
         return predictor.with_labels() if saved.model_spec.config.model.label_inputs else predictor
 
@@ -78,7 +78,7 @@ class Predictor:
         return replace(self, shard_spec=model_spec.shard_spec(self.stored, view), view=view)
 
     @property
-    def stored(self) -> StoredGraph:
+    def stored(self) -> TargetedGraph:
         return self.shard_spec.stored
 
     def with_labels(self, at: Any = None) -> "Predictor":
@@ -95,7 +95,7 @@ class Predictor:
         if (path := model_spec.config.labels) is None or stored.target.labels or stored.is_blank:
             return self
         labels = read_labels(self.saved.located(path).uri, stored, model_spec.task().takes_lists)
-        stored = stored.targeting(replace(stored.target, labels=labels))
+        stored = stored.with_target(labels=labels)
         if stored.manifest.fingerprint == model_spec.fingerprint and not model_spec.has_labels_of(stored):
             log.warning("%s has changed since this run was trained on it.", path)
         if labels.has_unread_times:

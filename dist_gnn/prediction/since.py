@@ -7,17 +7,17 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dist_gnn.graph.hosting import HostedShard
-from dist_gnn.graph.worker import Worker
-from dist_gnn.prediction.questions import Question
+from dist_gnn.loader.examples.examples import KeyedExamples
+from dist_gnn.loader.examples.queries.times import default_time
+from dist_gnn.loader.examples.target import TargetedGraph
+from dist_gnn.loader.hosting import HostedShard
+from dist_gnn.loader.worker import Worker
+from dist_gnn.prediction.requests import Question
 from dist_gnn.store.changes import changed_since
 from dist_gnn.store.history import revision_times
-from dist_gnn.store.node_arrays import node_times
-from dist_gnn.store.query_times import default_time
-from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.indexes.node_arrays import node_times
 from dist_gnn.store.times import scan_edges
-from dist_gnn.tables.schema import NO_TIME
-from dist_gnn.tasks.examples import KeyedExamples
+from dist_gnn.tables.schema.definition import NO_TIME
 from dist_gnn.tasks.task import Task
 
 
@@ -27,7 +27,7 @@ class Moved:
 
     changed: np.ndarray  # within the model's reach of a changed row or edge
     aged: np.ndarray  # within its reach of a row with a time, if the graph's latest time has moved
-    then: StoredGraph
+    then: TargetedGraph
     task: Task
     at: float | None  # as --at
 
@@ -49,11 +49,11 @@ class Moved:
         return stored.touching(are_wanted)
 
 
-def _has_where(stored: StoredGraph) -> bool:
+def _has_where(stored: TargetedGraph) -> bool:
     return bool(stored.target.query and stored.target.query.where)
 
 
-def _edges(stored: StoredGraph, worker: Worker) -> Iterator[pa.RecordBatch]:
+def _edges(stored: TargetedGraph, worker: Worker) -> Iterator[pa.RecordBatch]:
     """The worker's share."""
     for of in range(len(stored.manifest.edge_types)):
         yield from scan_edges(stored, ["src"], worker.span(stored.manifest.size), of)
@@ -64,7 +64,7 @@ def _united(mask: np.ndarray, worker: Worker) -> np.ndarray:
     return worker.group.sum(torch.from_numpy(mask).int()).numpy() > 0 if worker.group.size > 1 else mask
 
 
-def _within_reach(stored: StoredGraph, mask: np.ndarray, hops: int, worker: Worker) -> np.ndarray:
+def _within_reach(stored: TargetedGraph, mask: np.ndarray, hops: int, worker: Worker) -> np.ndarray:
     """These nodes, and all that their messages get to in so many hops."""
     for _ in range(hops):
         if not mask.any() or mask.all():
@@ -77,7 +77,7 @@ def _within_reach(stored: StoredGraph, mask: np.ndarray, hops: int, worker: Work
     return mask
 
 
-def _with_ages(stored: StoredGraph, worker: Worker) -> np.ndarray:
+def _with_ages(stored: TargetedGraph, worker: Worker) -> np.ndarray:
     """The nodes that have a time, a later version, a late value, or an edge with a time."""
     mask = node_times(stored) > NO_TIME
     with worker.group.together():
@@ -88,7 +88,7 @@ def _with_ages(stored: StoredGraph, worker: Worker) -> np.ndarray:
     return _united(mask, worker)
 
 
-def _has_time_moved(stored: StoredGraph, version: int) -> bool:
+def _has_time_moved(stored: TargetedGraph, version: int) -> bool:
     """Rows that were dated ahead when that version was made may have come into the past since."""
     then = stored.at_version(version)
     return default_time(then, then.manifest.latest.made_at) != default_time(stored)

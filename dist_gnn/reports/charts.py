@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from dist_gnn.graph.worker import Group
+from dist_gnn.loader.worker import Group
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.metrics import calibration_bins
 

@@ -9,6 +9,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 from dist_gnn.errors import UserError
+from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.reports.survey import node_labels
 from dist_gnn.store.reader import StoredGraph
 
@@ -31,13 +32,13 @@ class GraphSpectrum:
         numbers = stored.dense_numbers()
         self.ids: list[Any] = [None] * manifest.nodes
         for of, name in enumerate(manifest.type_names):
-            for rows in stored.scan("nodes", ["id"], of=of):
+            for rows in stored.scan("nodes", ["id"], type_index=of):
                 for node, key in zip(numbers[rows["node"]].tolist(), rows["id"].to_pylist(), strict=True):
                     self.ids[node] = (name, key) if len(manifest.node_types) > 1 else key
         pieces = [(np.empty(0), np.empty(0, int), np.empty(0, int))]
         for of in range(len(manifest.edge_types)):
             is_weighted = "weight" in stored.schema("edges", of).names
-            for rows in stored.scan("edges", ["src", *["weight"] * is_weighted], of=of):
+            for rows in stored.scan("edges", ["src", *["weight"] * is_weighted], type_index=of):
                 weights = rows["weight"].to_numpy() if is_weighted else np.ones(len(rows))
                 pieces.append((weights, numbers[rows["dst"]], numbers[rows["src"]]))
         weights, *ends = map(np.concatenate, zip(*pieces, strict=True))
@@ -103,7 +104,7 @@ def _extremes(spectrum: GraphSpectrum, components: np.ndarray) -> tuple[list[flo
 def describe_spectrum(stored: StoredGraph) -> dict[str, Any]:
     """Smoothness is fᵀ (D − A) f among the labelled nodes, where a class is one-hot."""
     spectrum = GraphSpectrum(stored)
-    labels, classes = node_labels(stored)
+    labels, classes = node_labels(TargetedGraph(stored))
     labels = labels[stored.are_alive()]
     count, components = connected_components(spectrum._adjacency, directed=False)
     lowest, highest = _extremes(spectrum, components)

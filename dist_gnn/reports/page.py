@@ -12,20 +12,20 @@ from jinja2 import Environment, PackageLoader
 from dist_gnn.config import flatten
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
-from dist_gnn.graph.worker import Worker, local_device
+from dist_gnn.files.scratch import Scratch
+from dist_gnn.loader.examples.splits import labelled_nodes
+from dist_gnn.loader.worker import Worker, local_device
 from dist_gnn.prediction.inference import Inference
-from dist_gnn.prediction.model_spec import ModelSpec
 from dist_gnn.prediction.predictor import Predictor
-from dist_gnn.prediction.saved import SavedModel
-from dist_gnn.reports.baselines import beside_baselines
+from dist_gnn.reports.baselines.comparison import beside_baselines
 from dist_gnn.reports.charts import COLOURS, Chart, calibration, curves, precision_recall, scatter
 from dist_gnn.reports.summary import describe_run
-from dist_gnn.store.key_index import sample_of_nodes
+from dist_gnn.run.folder import read_run
+from dist_gnn.run.saved import SavedModel
+from dist_gnn.run.spec import ModelSpec
+from dist_gnn.store.indexes.keys import sample_of_nodes
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.run_folder import read_run
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.splits import labelled_nodes
-from dist_gnn.tables.schema import TEST
+from dist_gnn.tables.schema.definition import TEST
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.objective import ERRORS
 

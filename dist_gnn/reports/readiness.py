@@ -12,10 +12,10 @@ import torch
 
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
+from dist_gnn.files.scratch import Scratch
 from dist_gnn.files.snapshot import check_probe, probing
 from dist_gnn.kernels.backend import dgl_is_cuda_build
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.scratch import Scratch
 
 _PACKAGES = ("dist-gnn", "torch", "dgl", "ray", "pyarrow", "numpy")
 _SHARED = "Give a path that all machines share, or a URI such as s3://bucket/folder."

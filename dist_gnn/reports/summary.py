@@ -8,8 +8,8 @@ from dist_gnn.config import parse_yaml
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
 from dist_gnn.files.output_folder import Listing
-from dist_gnn.store.run_folder import CONFIG, MODEL_JSON, RESULT, STATUS, SUCCESSOR, RunFiles, RunFolder
-from dist_gnn.training.logs import logged_epochs
+from dist_gnn.run.folder import CONFIG, MODEL_JSON, RESULT, STATUS, SUCCESSOR, RunFiles, RunFolder
+from dist_gnn.training.recording.logs import logged_epochs
 
 _QUIET_SECONDS = 600
 _ACTIVITIES = ("sampling", "fetching", "computing", "waiting")

@@ -5,23 +5,25 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dist_gnn.loader.examples.splits import labelled_nodes, node_examples
+from dist_gnn.loader.examples.target import Target, TargetedGraph
+from dist_gnn.loader.examples.time_splits import examples_have_times, overlap_warnings, with_time_splits
 from dist_gnn.store.manifest import GRAPH_INDEX
 from dist_gnn.store.reader import StoredGraph, split_codes
-from dist_gnn.store.splits import labelled_nodes, node_examples
-from dist_gnn.store.target import Target
 from dist_gnn.store.times import first_and_last, timed_tables
-from dist_gnn.tables.schema import NO_SPLIT, NO_TIME, SPLITS, TRAIN, VAL
-from dist_gnn.tables.times import time_text
+from dist_gnn.tables.cells.times import time_text
+from dist_gnn.tables.schema.definition import NO_SPLIT, NO_TIME, SPLITS, TRAIN, VAL
 from dist_gnn.tasks.data_checks import are_classes, data_warnings, unlearnable_warnings
 from dist_gnn.tasks.objectives.classes import MAX_CLASSES
-from dist_gnn.tasks.time_splits import examples_have_times, overlap_warnings, with_time_splits
 
 
-def describe_times(stored: StoredGraph) -> tuple[list[dict[str, Any]], list[str]]:
+def describe_times(stored: TargetedGraph) -> tuple[list[dict[str, Any]], list[str]]:
     """The first and last time of each timed table and of its splits, and warnings of leaks."""
     manifest = stored.manifest
     spans = {
-        id(own): first_and_last(rows["time"].to_numpy() for rows in stored.scan(table, ["time"], of=of))
+        id(own): first_and_last(
+            rows["time"].to_numpy() for rows in stored.scan(table, ["time"], type_index=of)
+        )
         for own, table, of in timed_tables(stored)
     }
     rows = []
@@ -36,7 +38,7 @@ def describe_times(stored: StoredGraph) -> tuple[list[dict[str, Any]], list[str]
     targets += [("links", Target(relation=of)) for of in range(len(manifest.relations))]
     for (unit, target), own in zip(targets, manifest.tables, strict=True):
         add(own.name, "all", *spans.get(id(own), (NO_TIME, NO_TIME)))
-        targeted = stored.targeting(target)
+        targeted = TargetedGraph(stored, target)
         is_predicted = own.roles.names.keys() & {"label", "split"} or (
             unit == "links" and "time" in own.roles.names
         )
@@ -49,7 +51,7 @@ def describe_times(stored: StoredGraph) -> tuple[list[dict[str, Any]], list[str]
     return rows, warnings
 
 
-def node_labels(stored: StoredGraph) -> tuple[np.ndarray, list[Any] | None]:
+def node_labels(stored: TargetedGraph) -> tuple[np.ndarray, list[Any] | None]:
     """Each node's label, or NaN, and the classes.
 
     For classification, a label is an index into the classes. For regression, the classes are None.
@@ -68,13 +70,13 @@ def node_labels(stored: StoredGraph) -> tuple[np.ndarray, list[Any] | None]:
     return values, encoded.dictionary.to_pylist()
 
 
-def with_labelled_target(stored: StoredGraph) -> StoredGraph:
+def with_labelled_target(stored: StoredGraph) -> TargetedGraph:
     """The graph, with the first node type that has labels as its target."""
     have_labels = ["label" in each.roles.names for each in stored.manifest.node_types]
-    return with_time_splits(stored.targeting(Target(int(np.argmax(have_labels)))), "nodes")
+    return with_time_splits(TargetedGraph(stored, Target(int(np.argmax(have_labels)))), "nodes")
 
 
-def survey(stored: StoredGraph) -> dict[str, Any]:
+def survey(stored: TargetedGraph) -> dict[str, Any]:
     labels, classes = node_labels(stored)
     splits = np.full(len(labels), NO_SPLIT, np.int8)
     for rows, _, own, _ in node_examples(stored, []):
@@ -83,7 +85,7 @@ def survey(stored: StoredGraph) -> dict[str, Any]:
     touched = np.zeros(len(labels), bool)
     alike = compared = visible = 0
     edge_types = range(len(stored.manifest.edge_types))
-    for rows in (rows for of in edge_types for rows in stored.scan("edges", ["src"], of=of)):
+    for rows in (rows for of in edge_types for rows in stored.scan("edges", ["src"], type_index=of)):
         sources = rows["src"].to_numpy()
         destinations = rows["dst"].to_numpy()
         np.add.at(degrees, destinations, 1)

@@ -14,15 +14,15 @@ from torch import Tensor
 
 from dist_gnn.config import build_config
 from dist_gnn.events import listening
-from dist_gnn.graph.gpu_pool import can_pool, on_this_machine
-from dist_gnn.graph.worker import Worker
+from dist_gnn.files.scratch import Scratch
 from dist_gnn.kernels.hardware import has_bf16
-from dist_gnn.kernels.relabel import relabel
-from dist_gnn.kernels.sample import Draw, draw_edges
+from dist_gnn.kernels.sampling.neighbours import Draw, draw_edges
+from dist_gnn.kernels.sampling.relabel import relabel
 from dist_gnn.kernels.segments import offsets
-from dist_gnn.store.scratch import Scratch
+from dist_gnn.loader.gpu.pool import can_pool, on_this_machine
+from dist_gnn.loader.worker import Worker
 from dist_gnn.training import loop
-from dist_gnn.training.plan import make_plan
+from dist_gnn.training.planning.plan import make_plan
 
 Facts = dict[str, Any]
 

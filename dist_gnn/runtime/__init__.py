@@ -44,15 +44,15 @@ def task_pool(cluster: ClusterConfig, threads: int, module: str) -> Iterator[Poo
 def runner(cluster: ClusterConfig) -> Iterator[Callable[..., Any]]:
     """Gives `run(job, receive)`, which calls `job(worker)` on each worker. `receive` gets what they send."""
     if cluster.workers != 0:
-        from dist_gnn.runtime.launch import cluster_runner
+        from dist_gnn.runtime.workers.launch import cluster_runner
 
         with cluster_runner(cluster) as run:
             yield run
         return
     import torch
 
-    from dist_gnn.graph.worker import Worker, local_device
-    from dist_gnn.store.scratch import Scratch
+    from dist_gnn.files.scratch import Scratch
+    from dist_gnn.loader.worker import Worker, local_device
 
     device = local_device(cluster.gpus)
     scratch = Scratch(cluster.scratch)

@@ -11,7 +11,7 @@ from ray import serve
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import UserError
-from dist_gnn.prediction.app import TOKEN_VARIABLE
+from dist_gnn.prediction.serving.app import TOKEN_VARIABLE
 from dist_gnn.runtime import ray_internals
 from dist_gnn.runtime.capacity import Capacity, ResourceRequest, has_gpu
 from dist_gnn.runtime.session import ray_session
@@ -41,14 +41,14 @@ class Replica:
         follow: bool,
         shards: int,
     ) -> None:
-        from dist_gnn.prediction.app import build_app
-        from dist_gnn.prediction.live import Live, spare_libraries_from_collection
+        from dist_gnn.prediction.serving.app import build_app
+        from dist_gnn.prediction.serving.live import Live, spare_libraries_from_collection
 
         has_gpu()  # raises if torch cannot see the replica's GPU
         spare_libraries_from_collection()
         self._role = None
         if shards > 1:
-            from dist_gnn.graph.service import ShardRole
+            from dist_gnn.loader.remote.service import ShardRole
 
             directory = f"{serve.get_replica_context().app_name}/"
             self._role = ShardRole(

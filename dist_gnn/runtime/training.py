@@ -10,16 +10,16 @@ import pyarrow as pa
 from dist_gnn import runtime
 from dist_gnn.config import Config
 from dist_gnn.files import Location
-from dist_gnn.store.run_folder import RunFolder
+from dist_gnn.run.folder import RunFolder
 from dist_gnn.training import loop
-from dist_gnn.training.checkpoints import Checkpoint, encoded
-from dist_gnn.training.plan import Plan, make_plan
+from dist_gnn.training.planning.plan import Plan, make_plan
+from dist_gnn.training.recording.checkpoints import Checkpoint, encoded
 
 
 def planned(config: Config, overwrite: bool) -> Plan:
     runtime.refuse_uploaded_folder(Location(config.output))
     with ExitStack() as stack:
-        pool = runtime.task_pool(config.cluster, pa.cpu_count(), "dist_gnn.training.fitting")
+        pool = runtime.task_pool(config.cluster, pa.cpu_count(), "dist_gnn.loader.features.fitting")
         return make_plan(config, overwrite, partial(stack.enter_context, pool))
 
 

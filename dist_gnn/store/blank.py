@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from dist_gnn.files import Location
-from dist_gnn.store.key_index import write_index
+from dist_gnn.files.scratch import Scratch, digest
+from dist_gnn.store.indexes.keys import write_index
 from dist_gnn.store.manifest import HELD_OUT_INDEX, MANIFEST, TYPE_INDEX, Manifest, Part, Version, part_file
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.scratch import Scratch, digest
 from dist_gnn.store.writer import DataFolder
-from dist_gnn.tables.features import gaps
-from dist_gnn.tables.schema import NO_TIME, Schema
+from dist_gnn.tables.cells.features import gaps
+from dist_gnn.tables.schema.definition import NO_TIME, Schema
 
 Columns = dict[str, pa.Array]
 

@@ -11,15 +11,15 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
+from dist_gnn.files.scratch import digest
 from dist_gnn.store.changes import changed_rows, changed_values, flag_of, removed_nodes
+from dist_gnn.store.indexes.node_arrays import by_node
 from dist_gnn.store.manifest import change_file, part_file
-from dist_gnn.store.node_arrays import by_node
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.scratch import digest
 from dist_gnn.store.sorted_arrays import among, last_of_each
-from dist_gnn.tables.features import gaps
-from dist_gnn.tables.schema import NO_TIME, Feature, Roles
-from dist_gnn.tables.times import guard_times
+from dist_gnn.tables.cells.features import gaps
+from dist_gnn.tables.cells.times import guard_times
+from dist_gnn.tables.schema.definition import NO_TIME, Feature, Roles
 
 
 def _base_parts(stored: StoredGraph, of: int) -> list[int]:
@@ -77,7 +77,7 @@ def latest_rows(stored: StoredGraph, of: int, nodes: np.ndarray) -> pa.RecordBat
     columns = schema.names[2:]
     first = (
         rows.add_column(1, "known_from", pa.array(np.full(len(rows), NO_TIME)))
-        for rows in stored.scan("nodes", columns, of=of, near=nodes)
+        for rows in stored.scan("nodes", columns, type_index=of, near=nodes)
     )
     batches = chain(first, later_rows(stored, of, columns, nodes)) if len(nodes) else ()
     wanted = (rows.filter(among(rows["node"].to_numpy(), nodes)[0]).cast(schema) for rows in batches)
@@ -113,6 +113,6 @@ def revision_times(stored: StoredGraph) -> Iterator[tuple[np.ndarray, np.ndarray
     for of, own in enumerate(stored.manifest.node_types):
         guards = [each.stored_name for each in own.roles.guards]
         for rows in chain(
-            stored.scan("nodes", guards, of=of) if guards else (), later_rows(stored, of, guards)
+            stored.scan("nodes", guards, type_index=of) if guards else (), later_rows(stored, of, guards)
         ):
             yield from times_in(rows, own.roles)

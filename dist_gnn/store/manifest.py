@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from pydantic import BaseModel, Field
 
-from dist_gnn.tables.schema import Schema
+from dist_gnn.tables.schema.definition import Schema
 
 FORMAT = 3
 MAX_NODES = 2**31 - 2

@@ -18,7 +18,16 @@ from dist_gnn.errors import UserError
 from dist_gnn.files import Location
 from dist_gnn.store.manifest import FORMAT, Manifest
 from dist_gnn.store.sorted_arrays import among, reversed_pairs
-from dist_gnn.tables.schema import EDGE_SPLITS, NO_SPLIT, VAL, Feature, NodeType, Relation, Roles, Schema
+from dist_gnn.tables.schema.definition import (
+    EDGE_SPLITS,
+    NO_SPLIT,
+    VAL,
+    Feature,
+    NodeType,
+    Relation,
+    Roles,
+    Schema,
+)
 
 log = logging.getLogger("dist_gnn")
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from itertools import chain
+from typing import Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -10,13 +11,12 @@ import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
+from dist_gnn.files.scratch import Scratch
 from dist_gnn.store.changes import changed_rows, current_edges, current_nodes, new_nodes, removed_nodes
 from dist_gnn.store.graph_files import SORTED_BY, GraphFiles, row_groups
 from dist_gnn.store.manifest import FORMAT, GRAPH_INDEX, part_file
 from dist_gnn.store.old_formats import numbered_by_part, numbers_of_format_2
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.target import Target
-from dist_gnn.tables.schema import NO_SPLIT, SPLITS, NodeType, Relation
+from dist_gnn.tables.schema.definition import NO_SPLIT, SPLITS
 
 
 def split_codes(splits: pa.Array) -> np.ndarray:
@@ -52,31 +52,12 @@ class StoredGraph(GraphFiles):
     ) -> None:
         super().__init__(location, version)
         self.scratch = scratch  # for files that are made from it; None is the default folder
-        self.target = Target()
 
-    def using(self, scratch: Scratch | None) -> "StoredGraph":
+    def using(self, scratch: Scratch | None) -> Self:
         """The same graph, on the machine that has this scratch folder."""
         stored = copy(self)
         stored.scratch = scratch
         return stored
-
-    def targeting(self, target: Target) -> "StoredGraph":
-        stored = copy(self)
-        stored.target = target
-        return stored
-
-    @property
-    def target_type(self) -> NodeType:
-        return self.manifest.node_types[self.target.node_type]
-
-    @property
-    def target_relation(self) -> Relation:
-        return self.manifest.relations[self.target.relation]
-
-    @property
-    def target_edge_type(self) -> int:
-        """The one that has the target relation's edges as they were given."""
-        return self.manifest.metagraph.of_relation(self.target.relation)[0]
 
     def _by_part(self, nodes: range) -> dict[int, range]:
         shares = (
@@ -107,7 +88,7 @@ class StoredGraph(GraphFiles):
         table: str,
         columns: Sequence[str],
         nodes: range | None = None,
-        of: int = 0,
+        type_index: int = 0,
         near: np.ndarray | None = None,
     ) -> Iterator[pa.RecordBatch]:
         """The rows of `nodes`, or their incoming `edges`, of one type, in order, a row group at a time.
@@ -121,13 +102,13 @@ class StoredGraph(GraphFiles):
         rows = (
             batch
             for part, own in self._by_part(nodes).items()
-            for batch in self.base_rows(table, names, of, part, own, near)
+            for batch in self.base_rows(table, names, type_index, part, own, near)
         )
         if not manifest.is_updated:
             return rows
         if table == "edges":
-            return current_edges(self, names, of, nodes, rows)
-        return chain(current_nodes(self, of, rows), new_nodes(self, names, of, nodes))
+            return current_edges(self, names, type_index, nodes, rows)
+        return chain(current_nodes(self, type_index, rows), new_nodes(self, names, type_index, nodes))
 
     def versioned(self, key: str) -> str:
         """A key for the scratch folder, whose entry replaces those of this graph's other versions."""
@@ -159,3 +140,6 @@ class StoredGraph(GraphFiles):
             )
         with self.parquet(GRAPH_INDEX) as file:
             return file.read().combine_chunks().to_batches()[0]
+
+
+AnyGraph = TypeVar("AnyGraph", bound=StoredGraph)

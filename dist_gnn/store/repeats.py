@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.tables.features import gaps, sort_keys
-from dist_gnn.tables.schema import Roles
+from dist_gnn.tables.cells.features import gaps, sort_keys
+from dist_gnn.tables.schema.definition import Roles
 
 
 @dataclass(frozen=True)

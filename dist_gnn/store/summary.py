@@ -4,7 +4,7 @@ from typing import Any
 
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.tables.schema import Roles
+from dist_gnn.tables.schema.definition import Roles
 
 
 def _width(roles: Roles) -> int:

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dist_gnn.tables.schema import DAY, NO_TIME, TimeKind
+from dist_gnn.tables.schema.definition import DAY, NO_TIME, TimeKind
 
 _MOST_STRETCHES = 4096
 _EXPONENTS = range(-200, 64)

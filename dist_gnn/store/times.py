@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dist_gnn.files.scratch import Arrays
 from dist_gnn.store.changes import changed_edges, changed_values, find_edges, pairs_of, removed_nodes
 from dist_gnn.store.history import revision_times, times_in, updated_rows
-from dist_gnn.store.key_index import nodes_by_key
-from dist_gnn.store.node_arrays import mapped_arrays, node_times, node_types
+from dist_gnn.store.indexes.keys import nodes_by_key
+from dist_gnn.store.indexes.node_arrays import mapped_arrays, node_times, node_types
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.scratch import Arrays
 from dist_gnn.store.sorted_arrays import NONE, among, union
 from dist_gnn.store.timeline import Timeline
-from dist_gnn.tables.schema import DAY, NO_TIME, NodeType, Relation, TimeKind
+from dist_gnn.tables.schema.definition import DAY, NO_TIME, NodeType, Relation, TimeKind
 
 Times = Callable[[StoredGraph], Iterator[np.ndarray]]
 
@@ -98,7 +98,7 @@ def timed_tables(stored: StoredGraph) -> list[tuple[NodeType | Relation, str, in
 
 def _own_times(stored: StoredGraph) -> Iterator[np.ndarray]:
     for _, table, of in timed_tables(stored):
-        yield from (rows["time"].to_numpy() for rows in stored.scan(table, ["time"], of=of))
+        yield from (rows["time"].to_numpy() for rows in stored.scan(table, ["time"], type_index=of))
     yield from (times for _, times in revision_times(stored))
 
 
@@ -143,7 +143,7 @@ def table_timeline(stored: StoredGraph, table: str, of: int) -> Timeline:
     return kept_timeline(
         stored,
         f"{table}-{of}",
-        lambda own: (rows["time"].to_numpy() for rows in own.scan(table, ["time"], of=of)),
+        lambda own: (rows["time"].to_numpy() for rows in own.scan(table, ["time"], type_index=of)),
     )
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from dist_gnn.errors import UserError, listed, suggestion
 from dist_gnn.files import Location
-from dist_gnn.tables.json_rows import JsonRows
-from dist_gnn.tables.pieces import Copy
-from dist_gnn.tables.schema import Schema
+from dist_gnn.tables.formats.json_rows import JsonRows
+from dist_gnn.tables.formats.pieces import Copy
+from dist_gnn.tables.schema.definition import Schema
 from dist_gnn.tables.source import Selected, Selection, Source
 
 Named = list[tuple[int, Source]]

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location, reporting
-from dist_gnn.tables.labels import label_text
+from dist_gnn.tables.cells.labels import label_text
 
 log = logging.getLogger("dist_gnn")
 

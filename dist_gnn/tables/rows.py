@@ -15,17 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError, listed
-from dist_gnn.tables.evidence import spelling_of_new_rows
-from dist_gnn.tables.features import as_feature
-from dist_gnn.tables.json_rows import JsonField, JsonRows
-from dist_gnn.tables.keys import key_parts
-from dist_gnn.tables.labels import label_text
-from dist_gnn.tables.masks import mask_columns, read_splits, split_columns
-from dist_gnn.tables.pieces import ROW_NUMBER, SAVED_INDEX
-from dist_gnn.tables.schema import NO_TIME, NodeType, Relation, Roles, Schema, plain
-from dist_gnn.tables.source import Chunk, Selected, Source, Table
-from dist_gnn.tables.times import as_times, first_values, kind_of, refuse_other_units, span_of
-from dist_gnn.tables.values import (
+from dist_gnn.tables.cells.features import as_feature
+from dist_gnn.tables.cells.keys import key_parts
+from dist_gnn.tables.cells.labels import label_text
+from dist_gnn.tables.cells.splits import mask_columns, read_splits, split_columns
+from dist_gnn.tables.cells.times import as_times, first_values, kind_of, refuse_other_units, span_of
+from dist_gnn.tables.cells.values import (
     as_integers,
     as_keys,
     as_text,
@@ -35,6 +30,11 @@ from dist_gnn.tables.values import (
     is_text,
     link_keys,
 )
+from dist_gnn.tables.formats.json_rows import JsonField, JsonRows
+from dist_gnn.tables.formats.pieces import ROW_NUMBER, SAVED_INDEX
+from dist_gnn.tables.schema.definition import NO_TIME, NodeType, Relation, Roles, Schema, plain
+from dist_gnn.tables.schema.evidence import spelling_of_new_rows
+from dist_gnn.tables.source import Chunk, Selected, Source, Table
 
 log = logging.getLogger("dist_gnn")
 

@@ -15,8 +15,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError, listed, shown, without_secrets
-from dist_gnn.tables.keys import as_key_lists, joined_key, key_part, key_parts
-from dist_gnn.tables.pieces import (
+from dist_gnn.tables.cells.keys import as_key_lists, joined_key, key_part, key_parts
+from dist_gnn.tables.cells.parsing import BadValue, refuse
+from dist_gnn.tables.cells.values import as_text
+from dist_gnn.tables.formats.pieces import (
     ROW_NUMBER,
     SAVED_INDEX,
     Copy,
@@ -28,9 +30,7 @@ from dist_gnn.tables.pieces import (
     runs_of,
     second_name,
 )
-from dist_gnn.tables.schema import plain
-from dist_gnn.tables.spelling import BadValue, refuse
-from dist_gnn.tables.values import as_text
+from dist_gnn.tables.schema.definition import plain
 
 Source = Any
 """A path, glob or URI; a pandas DataFrame; or an Arrow table."""

@@ -13,12 +13,12 @@ TASKS = {
     "link_prediction": "links.LinkPrediction",
     "node_classification": "nodes.NodeClassification",
     "node_regression": "nodes.NodeRegression",
-    "ranking": "rankings.Rankings",
+    "ranking": "recommend.rankings.Rankings",
 }
 
 
 def task_type(name: str) -> type[Task]:
     if name not in TASKS:
         raise UserError(f"Unknown task {name!r}. {suggestion(name, TASKS)}")
-    module, _, title = TASKS[name].partition(".")
+    module, _, title = TASKS[name].rpartition(".")
     return getattr(import_module(f"{__name__}.{module}"), title)

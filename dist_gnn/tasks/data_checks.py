@@ -8,16 +8,16 @@ import pyarrow as pa
 from scipy import sparse
 
 from dist_gnn.errors import UserError, listed, shown
+from dist_gnn.loader.examples.queries.query import model_inputs
+from dist_gnn.loader.examples.queries.times import lag_warnings
+from dist_gnn.loader.examples.splits import node_examples
+from dist_gnn.loader.examples.strays import stray_warnings
+from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.store.manifest import Manifest
-from dist_gnn.store.query_times import lag_warnings
-from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.splits import node_examples
-from dist_gnn.store.strays import stray_warnings
 from dist_gnn.store.times import first_and_last, latest_time
-from dist_gnn.tables.outliers import Magnitudes
-from dist_gnn.tables.query import model_inputs
-from dist_gnn.tables.schema import SPLITS, Feature, Roles
-from dist_gnn.tables.times import time_text
+from dist_gnn.tables.cells.outliers import Magnitudes
+from dist_gnn.tables.cells.times import time_text
+from dist_gnn.tables.schema.definition import SPLITS, Feature, Roles
 from dist_gnn.tasks.objectives.classes import MAX_CLASSES
 from dist_gnn.tasks.task import Task
 
@@ -28,7 +28,7 @@ _SAMPLED_RUNS = 4
 _TINY_SPLIT = 10  # fewer labels may be equal by chance
 
 
-def sampled_runs(stored: StoredGraph) -> list[range]:
+def sampled_runs(stored: TargetedGraph) -> list[range]:
     """All nodes of a small graph, or some runs of a large one's, so that training starts promptly."""
     nodes = range(stored.manifest.size)
     if len(nodes) <= _SAMPLED_NODES:
@@ -67,7 +67,7 @@ def _leaks_label(column: pd.Series, labels: pd.Series, are_classes: bool) -> boo
 
 
 def _labelled_rows(
-    stored: StoredGraph, features: Sequence[Feature], runs: Sequence[range]
+    stored: TargetedGraph, features: Sequence[Feature], runs: Sequence[range]
 ) -> Iterator[pa.RecordBatch]:
     """An even sample of at most about `_COMPARED_ROWS` labelled rows, with the target's labels."""
     count = sum(
@@ -80,7 +80,7 @@ def _labelled_rows(
             yield rows.select(names).take(chosen).append_column("label", labels.take(chosen))
 
 
-def _leaking_columns(stored: StoredGraph, runs: Sequence[range]) -> list[str]:
+def _leaking_columns(stored: TargetedGraph, runs: Sequence[range]) -> list[str]:
     features = [
         each
         for each in model_inputs(stored.manifest, stored.target.node_type, stored.target.query)
@@ -108,7 +108,7 @@ def _leaking_columns(stored: StoredGraph, runs: Sequence[range]) -> list[str]:
     return found
 
 
-def _outliers(stored: StoredGraph, node_type: int, runs: Sequence[range]) -> list[str]:
+def _outliers(stored: TargetedGraph, node_type: int, runs: Sequence[range]) -> list[str]:
     features = stored.manifest.node_types[node_type].roles.inputs
     columns = [Magnitudes(each) for each in features if each.kind in ("number", "list")]
     for run in runs if columns else ():
@@ -137,7 +137,7 @@ def _untimed_events(manifest: Manifest) -> list[str]:
     return found + [each.name for each in untimed if _has_dates(each.roles)]
 
 
-def data_warnings(stored: StoredGraph, runs: Sequence[range], predicts_nodes: bool = True) -> list[str]:
+def data_warnings(stored: TargetedGraph, runs: Sequence[range], predicts_nodes: bool = True) -> list[str]:
     """All warnings about the data, judged from the nodes in `runs`."""
     warnings = [each for of in range(len(stored.manifest.node_types)) for each in _outliers(stored, of, runs)]
     warnings += stray_warnings(stored)
@@ -156,7 +156,7 @@ def data_warnings(stored: StoredGraph, runs: Sequence[range], predicts_nodes: bo
 
 
 def _equal_labels(
-    task: type[Task], stored: StoredGraph
+    task: type[Task], stored: TargetedGraph
 ) -> dict[str, tuple[object, int, tuple[float, float]]]:
     """For each split whose labels are all equal: that label, their number, and their first and last time."""
     found = dict[str, tuple[object, int, tuple[float, float]]]()
@@ -182,7 +182,7 @@ def _equal_labels(
     return {name: found[name] for name in SPLITS if name in found}
 
 
-def equal_label_warnings(task: type[Task], stored: StoredGraph) -> list[str]:
+def equal_label_warnings(task: type[Task], stored: TargetedGraph) -> list[str]:
     """Refuses a split that can neither teach nor score a model. A tiny one only gets a warning."""
     if not (task.takes_labels or task.trains_on in ("edges", "graphs")):
         return []

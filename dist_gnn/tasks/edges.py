@@ -9,23 +9,22 @@ import torch
 from torch import Tensor, nn
 
 from dist_gnn.config import Config
-from dist_gnn.store.key_index import key_reader
+from dist_gnn.loader.examples.examples import Examples, KeyedExamples
+from dist_gnn.loader.examples.labels import relation_target
+from dist_gnn.loader.examples.splits import split_edges
+from dist_gnn.loader.examples.target import Target, TargetedGraph
+from dist_gnn.loader.features.encoder import Encoder
+from dist_gnn.store.indexes.keys import key_reader
+from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.store.manifest import Manifest
-from dist_gnn.store.node_arrays import node_hashes
-from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.splits import split_edges
-from dist_gnn.store.target import Target
-from dist_gnn.tables.encoder import Encoder
-from dist_gnn.tables.times import time_column
-from dist_gnn.tasks.examples import Examples, KeyedExamples
+from dist_gnn.tables.cells.times import time_column
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.objective import Labels
-from dist_gnn.tasks.target import relation_target
 from dist_gnn.tasks.task import Task, Unit
 
 
 def single_edges(
-    stored: StoredGraph, nodes: range, columns: list[str], both_ways: bool
+    stored: TargetedGraph, nodes: range, columns: list[str], both_ways: bool
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
     """Like `split_edges` of the target, but gives an undirected edge once, directed by its ends' hashes."""
     hashes = node_hashes(stored) if stored.target_relation.direction == "undirected" else None
@@ -38,7 +37,7 @@ def single_edges(
 
 
 def _stored_edges(
-    stored: StoredGraph, nodes: range, keyed: bool, encoder: Encoder | None
+    stored: TargetedGraph, nodes: range, keyed: bool, encoder: Encoder | None
 ) -> Iterator[KeyedExamples]:
     has_labels = "label" in stored.target_relation.roles.names
     columns = [*["label"] * has_labels, *(encoder.stored_names if encoder else ())]
@@ -58,7 +57,7 @@ def _stored_edges(
 class EdgeUnit(Unit):
     name = "edges"
 
-    def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+    def stored(self, stored: TargetedGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         return _stored_edges(stored, nodes, keyed, None)
 
 
@@ -82,7 +81,7 @@ class EdgeClassification(Task):
         )
 
     @classmethod
-    def survey(cls, stored: StoredGraph) -> Labels:
+    def survey(cls, stored: TargetedGraph) -> Labels:
         directed = stored.target_relation.direction != "undirected"
         return super().survey(stored).model_copy(update={"directed": directed})
 
@@ -90,7 +89,7 @@ class EdgeClassification(Task):
     def target(cls, name: str | None, graph: Manifest) -> Target:
         return relation_target(name, graph, by_labels=True)
 
-    def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+    def stored(self, stored: TargetedGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         return _stored_edges(stored, nodes, keyed, self._encoder)
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:

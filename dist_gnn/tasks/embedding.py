@@ -13,13 +13,12 @@ from torch.nn import functional
 
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError, listed
-from dist_gnn.store.key_index import sample_of_nodes
+from dist_gnn.loader.examples.examples import Examples
+from dist_gnn.loader.examples.target import Target, TargetedGraph, View
+from dist_gnn.loader.features.encoder import Encoder
+from dist_gnn.store.indexes.keys import sample_of_nodes
 from dist_gnn.store.manifest import Manifest
-from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.target import Target, View
-from dist_gnn.tables.encoder import Encoder
-from dist_gnn.tables.values import list_array
-from dist_gnn.tasks.examples import Examples
+from dist_gnn.tables.cells.values import list_array
 from dist_gnn.tasks.nodes import NodeUnit
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.pair_training import PairTraining
@@ -52,7 +51,7 @@ class Embedding(PairTraining):
             )
         return Target(graph.type_names.index(name), own[0])
 
-    def conclude(self, stored: StoredGraph, outputs_of: Callable[[Tensor], Tensor]) -> None:
+    def conclude(self, stored: TargetedGraph, outputs_of: Callable[[Tensor], Tensor]) -> None:
         if not len(self.centres):
             return
         nodes = torch.from_numpy(sample_of_nodes(stored, stored.target.node_type, _CLUSTERED))

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from dist_gnn.config import Config
 from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.segments import spans
-from dist_gnn.store.reader import StoredGraph, split_codes
-from dist_gnn.store.target import View
-from dist_gnn.tables.encoder import Encoder
-from dist_gnn.tasks.examples import Examples, KeyedExamples
+from dist_gnn.loader.examples.examples import Examples, KeyedExamples
+from dist_gnn.loader.examples.target import TargetedGraph, View
+from dist_gnn.loader.features.encoder import Encoder
+from dist_gnn.store.reader import split_codes
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.numbers import Numbers
 from dist_gnn.tasks.objectives.objective import Labels
@@ -22,7 +22,7 @@ from dist_gnn.tasks.task import Task, Unit
 class GraphUnit(Unit):
     name = "graphs"
 
-    def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+    def stored(self, stored: TargetedGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         """The graphs whose first node is in `nodes`."""
         graphs = stored.graphs()
         first, last = np.searchsorted(graphs["node"].to_numpy(), [nodes.start, nodes.stop])

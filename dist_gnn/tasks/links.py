@@ -13,24 +13,23 @@ from torch.nn import functional
 
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError
-from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
+from dist_gnn.loader.examples.examples import Examples, KeyedExamples
+from dist_gnn.loader.examples.interactions import NewEdges, meetings
+from dist_gnn.loader.examples.target import TargetedGraph, View
+from dist_gnn.loader.features.encoder import Encoder
+from dist_gnn.loader.shard.local import shared
 from dist_gnn.models.stack import NodeOutputs
-from dist_gnn.store.meetings import NewEdges, meetings
-from dist_gnn.store.node_arrays import node_hashes
-from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.target import View
+from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.store.timeline import Timeline
-from dist_gnn.tables.encoder import Encoder
-from dist_gnn.tables.schema import TRAIN
-from dist_gnn.tables.values import list_array
+from dist_gnn.tables.cells.values import list_array
+from dist_gnn.tables.schema.definition import TRAIN
 from dist_gnn.tasks.edges import EdgeUnit
-from dist_gnn.tasks.examples import Examples, KeyedExamples
 from dist_gnn.tasks.nodes import NodeUnit
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.pair_training import PairTraining
-from dist_gnn.tasks.pasts import WIDTH, pair_inputs, repeated_share
-from dist_gnn.tasks.slates import SlateMaker, Slates
+from dist_gnn.tasks.recommend.candidates import SlateMaker, Slates
+from dist_gnn.tasks.recommend.history import WIDTH, pair_inputs, repeated_share
 from dist_gnn.tasks.task import Unit
 
 log = logging.getLogger("dist_gnn")
@@ -41,17 +40,17 @@ _REPEATED_SHARE = 1 / 20
 _TIME_UNITS = 32  # in the span of the training examples
 
 
-def _marks_false_links(stored: StoredGraph) -> bool:
+def _marks_false_links(stored: TargetedGraph) -> bool:
     """Whether the edges' labels are 0 and 1, or false and true."""
     labels: set[str] = set()
     has_labels = "label" in stored.target_relation.roles.names
-    for rows in stored.scan("edges", ["label"], of=stored.target_edge_type) if has_labels else ():
+    for rows in stored.scan("edges", ["label"], type_index=stored.target_edge_type) if has_labels else ():
         labels |= {str(label).lower() for label in rows["label"].drop_null().unique()[:3].to_pylist()}
     return labels in ({"0", "1"}, {"false", "true"})
 
 
 class GivenPairs(EdgeUnit):
-    def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+    def stored(self, stored: TargetedGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         raise UserError(
             "Link prediction scores the pairs that you give. Add --pairs, a table of src and dst, "
             "or --top K for each source's best destinations."
@@ -93,7 +92,7 @@ class LinkPrediction(PairTraining):
         sources = self.as_source(z[:, :1]).expand_as(z[:, 1:])
         return torch.where(inputs.any(2), self.pair_head(sources, z[:, 1:], inputs), logits)
 
-    def with_pasts(self, stored: StoredGraph, examples: Examples, new: NewEdges | None = None) -> Examples:
+    def with_pasts(self, stored: TargetedGraph, examples: Examples, new: NewEdges | None = None) -> Examples:
         labels = self.objective.labels
         if self.pair_head is None or examples.times is None or len(examples.nodes) <= len(examples):
             return examples
@@ -130,7 +129,7 @@ class LinkPrediction(PairTraining):
         count = len(examples.true_weights)
         return loss + self._reversal(outputs.index_select(0, examples.rows[:count]), destinations[:count])
 
-    def _slate_maker(self, stored: StoredGraph) -> SlateMaker | None:
+    def _slate_maker(self, stored: TargetedGraph) -> SlateMaker | None:
         """None if each edge is to have its own random destinations, which needs no edges by source."""
         labels, splits = self.objective.labels, self.training_splits
         if self.is_binary and not labels.scores_pairs:
@@ -140,17 +139,17 @@ class LinkPrediction(PairTraining):
         self._maker = self._maker or SlateMaker(stored, labels, self.training_view, splits, training)
         return self._maker
 
-    def periods(self, stored: StoredGraph) -> np.ndarray:
+    def periods(self, stored: TargetedGraph) -> np.ndarray:
         maker = self._slate_maker(stored)
         return maker.periods if maker else super().periods(stored)
 
-    def completer(self, stored: StoredGraph, epoch: int) -> Callable[[Examples, int], Examples | Slates]:
+    def completer(self, stored: TargetedGraph, epoch: int) -> Callable[[Examples, int], Examples | Slates]:
         if (maker := self._slate_maker(stored)) is None:
             return super().completer(stored, epoch)
         salt = self.salt(epoch) << 31
         return lambda examples, step: maker.make(examples, self.config.train.negatives, salt + step)
 
-    def fitted_labels(self, stored: StoredGraph) -> Labels:
+    def fitted_labels(self, stored: TargetedGraph) -> Labels:
         labels, given = self.objective.labels, self.config.model.repeats
         if not labels.has_times:  # without times, no pair comes twice
             return labels.model_copy(update={"repeats": given is True})
@@ -169,7 +168,7 @@ class LinkPrediction(PairTraining):
         unit = (last - first) / _TIME_UNITS if last > first else 1.0
         return labels.model_copy(update={"repeats": given, "time_unit": unit})
 
-    def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
+    def epoch(self, stored: TargetedGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
         """For directed pairs, adds some unmuted edges. They have target 1, and only outrank their reverses.
 
         Predictions see every stored edge, so the model must also learn the direction of an edge that it sees.
@@ -185,7 +184,7 @@ class LinkPrediction(PairTraining):
         )
         return replace(examples, targets=is_seen[:, None].float())[is_muted | is_seen], view
 
-    def has_own_times(self, stored: StoredGraph) -> bool:
+    def has_own_times(self, stored: TargetedGraph) -> bool:
         return False
 
     def prediction_table(self, asked: KeyedExamples, found: NodeOutputs, embeddings: bool) -> pa.Table:
@@ -195,13 +194,13 @@ class LinkPrediction(PairTraining):
             return pa.table(asked.keys | {name: list_array(z.cpu().numpy()) for name, z in vectors.items()})
         return super().prediction_table(asked, found, embeddings)
 
-    def everything(self, stored: StoredGraph, nodes: range, of_nodes: bool) -> Iterator[KeyedExamples]:
+    def everything(self, stored: TargetedGraph, nodes: range, of_nodes: bool) -> Iterator[KeyedExamples]:
         if not of_nodes:
             return super().everything(stored, nodes, of_nodes)
         return NodeUnit().stored(stored, nodes, keyed=True)
 
     @classmethod
-    def survey(cls, stored: StoredGraph) -> Labels:
+    def survey(cls, stored: TargetedGraph) -> Labels:
         false_links = _marks_false_links(stored)
         if false_links:
             log.warning(

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 import pyarrow as pa
 from torch import Tensor
 
-from dist_gnn.graph.extras import WITHHELD_TARGETS, chances
-from dist_gnn.graph.local import shared
-from dist_gnn.store.node_arrays import node_hashes
-from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.splits import node_examples
-from dist_gnn.store.target import View
-from dist_gnn.tasks.examples import Examples, KeyedExamples
+from dist_gnn.loader.examples.examples import Examples, KeyedExamples
+from dist_gnn.loader.examples.splits import node_examples
+from dist_gnn.loader.examples.target import TargetedGraph, View
+from dist_gnn.loader.inputs.extras import WITHHELD_TARGETS, chances
+from dist_gnn.loader.shard.local import shared
+from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.numbers import Numbers
 from dist_gnn.tasks.task import Task, Unit
@@ -20,7 +19,7 @@ from dist_gnn.tasks.task import Task, Unit
 class NodeUnit(Unit):
     name = "nodes"
 
-    def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+    def stored(self, stored: TargetedGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         key_names = ["id"] if keyed else []
         for rows, labels, splits, times in node_examples(stored, key_names, nodes):
             keys: dict[str, pa.Array] = {name: rows[name] for name in key_names}
@@ -46,7 +45,7 @@ class NodeTask(Task):
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
         return z
 
-    def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
+    def epoch(self, stored: TargetedGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
         """With `model.label_inputs`, an epoch trains only on the nodes whose own label it withholds."""
         examples, view = super().epoch(stored, examples, epoch)
         if self.config.model.label_inputs:

@@ -18,24 +18,23 @@ from torch import Tensor
 
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError
-from dist_gnn.graph.local import shared
 from dist_gnn.kernels.hashing import scramble
-from dist_gnn.store.key_index import nodes_by_key, sample_of_nodes
+from dist_gnn.loader.examples.examples import Examples
+from dist_gnn.loader.examples.labels import relation_target
+from dist_gnn.loader.examples.splits import are_links, split_edges
+from dist_gnn.loader.examples.target import Target, TargetedGraph, View
+from dist_gnn.loader.features.encoder import Encoder
+from dist_gnn.loader.shard.local import shared
+from dist_gnn.store.indexes.keys import nodes_by_key, sample_of_nodes
+from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.store.manifest import Manifest
-from dist_gnn.store.node_arrays import node_hashes
-from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.splits import are_links, split_edges
-from dist_gnn.store.target import Target, View
 from dist_gnn.store.times import in_time_order
-from dist_gnn.tables.encoder import Encoder
-from dist_gnn.tables.schema import NO_TIME, TRAIN
+from dist_gnn.tables.schema.definition import NO_TIME, TRAIN
 from dist_gnn.tasks.edges import single_edges
-from dist_gnn.tasks.examples import Examples
 from dist_gnn.tasks.objectives.objective import Labels, Objective
 from dist_gnn.tasks.objectives.ranking import Ranking
-from dist_gnn.tasks.pasts import PairHead
-from dist_gnn.tasks.slates import Slates
-from dist_gnn.tasks.target import relation_target
+from dist_gnn.tasks.recommend.candidates import Slates
+from dist_gnn.tasks.recommend.history import PairHead
 from dist_gnn.tasks.task import Task
 
 TARGET_SHARE = 0.3
@@ -50,7 +49,7 @@ class _Negatives:
     times: np.ndarray | None = None  # of the pool, ascending: only nodes that exist already are drawn
 
     @classmethod
-    def for_graph(cls, stored: StoredGraph, most: int | None = None) -> "_Negatives":
+    def for_graph(cls, stored: TargetedGraph, most: int | None = None) -> "_Negatives":
         node_type = stored.manifest.edge_types[stored.target_edge_type].dst
         if stored.manifest.timed_types[node_type]:
             return cls(node_hashes(stored), *in_time_order(stored, node_type))
@@ -115,7 +114,7 @@ class PairTraining(Task):
         return relation_target(name, graph, by_labels=False)
 
     @classmethod
-    def survey(cls, stored: StoredGraph) -> Labels:
+    def survey(cls, stored: TargetedGraph) -> Labels:
         edges = split_edges(stored, [], range(stored.manifest.size), stored.target_edge_type)
         count = sum(int((splits == TRAIN).sum()) for _, splits in edges)
         if not count:
@@ -125,7 +124,7 @@ class PairTraining(Task):
             )
         return Labels(examples=count)
 
-    def examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
+    def examples(self, stored: TargetedGraph, nodes: range, splits: Collection[int]) -> Examples:
         pieces = [Examples.from_columns(np.empty((0, 2)))]
         has_labels = self.objective.labels.false_links and "label" in stored.target_relation.roles.names
         edges = single_edges(stored, nodes, ["label"] if has_labels else [], both_ways=True)
@@ -137,7 +136,7 @@ class PairTraining(Task):
                 pieces[-1] = pieces[-1].at(since)[torch.from_numpy(since > NO_TIME)]
         return self.in_time(stored, Examples.join(pieces))
 
-    def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
+    def epoch(self, stored: TargetedGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
         if self.objective.labels.has_times:
             return super().epoch(stored, examples, epoch)
         salt = self.salt(epoch)
@@ -150,14 +149,14 @@ class PairTraining(Task):
         targets = examples[is_target(*examples.nodes.view(-1, 2).T)]
         return targets, replace(self.training_view, muted_edges=is_target, salt=salt)
 
-    def with_negatives(self, stored: StoredGraph, epoch: int, count: int) -> Callable[[Examples], Examples]:
+    def with_negatives(self, stored: TargetedGraph, epoch: int, count: int) -> Callable[[Examples], Examples]:
         """A function that gives each edge random destinations of its own."""
         return partial(_Negatives.for_graph(stored).added, count=count, salt=self.salt(epoch))
 
-    def completer(self, stored: StoredGraph, epoch: int) -> Callable[[Examples, int], Examples | Slates]:
+    def completer(self, stored: TargetedGraph, epoch: int) -> Callable[[Examples, int], Examples | Slates]:
         with_negatives = self.with_negatives(stored, epoch, self.config.train.negatives)
         return lambda examples, step: with_negatives(examples)
 
-    def scored_examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
+    def scored_examples(self, stored: TargetedGraph, nodes: range, splits: Collection[int]) -> Examples:
         negatives = _Negatives.for_graph(stored, _NEGATIVE_POOL)
         return negatives.added(self.examples(stored, nodes, splits), SCORED_NEGATIVES, 1 << 31)

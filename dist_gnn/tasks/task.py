@@ -11,25 +11,24 @@ from torch import Tensor, nn
 
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError, suggestion
-from dist_gnn.graph.worker import Group
 from dist_gnn.kernels.hashing import scramble
+from dist_gnn.loader.examples.examples import Examples, KeyedExamples
+from dist_gnn.loader.examples.interactions import NewEdges
+from dist_gnn.loader.examples.labels import type_target
+from dist_gnn.loader.examples.queries.times import default_time
+from dist_gnn.loader.examples.target import Target, TargetedGraph, View
+from dist_gnn.loader.examples.time_splits import examples_have_times
+from dist_gnn.loader.features.encoder import Encoder
+from dist_gnn.loader.worker import Group
 from dist_gnn.models.stack import NodeOutputs
 from dist_gnn.store.manifest import Manifest
-from dist_gnn.store.meetings import NewEdges
-from dist_gnn.store.query_times import default_time
-from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.target import Target, View
 from dist_gnn.store.times import latest_time
-from dist_gnn.tables.encoder import Encoder
-from dist_gnn.tables.schema import TEST, TRAIN, VAL
-from dist_gnn.tables.values import list_array
-from dist_gnn.tasks.examples import Examples, KeyedExamples
+from dist_gnn.tables.cells.values import list_array
+from dist_gnn.tables.schema.definition import TEST, TRAIN, VAL
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.metrics import best_threshold
 from dist_gnn.tasks.objectives.objective import Labels, Objective
-from dist_gnn.tasks.slates import Slates
-from dist_gnn.tasks.target import type_target
-from dist_gnn.tasks.time_splits import examples_have_times
+from dist_gnn.tasks.recommend.candidates import Slates
 
 
 class Unit:
@@ -37,7 +36,7 @@ class Unit:
 
     name: ClassVar[str]  # in the plural
 
-    def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+    def stored(self, stored: TargetedGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         """The examples that belong to these nodes, in stored order. Keys may be left out unless `keyed`."""
         raise NotImplementedError
 
@@ -139,20 +138,20 @@ class Task(nn.Module):
     def target(cls, name: str | None, graph: Manifest) -> Target:
         return type_target(name, graph)
 
-    def has_own_times(self, stored: StoredGraph) -> bool:
+    def has_own_times(self, stored: TargetedGraph) -> bool:
         """Whether the examples from `everything` may have different times."""
         query = stored.target.query
         return not (query and query.horizon) and examples_have_times(stored, self.unit.name)
 
-    def stored(self, stored: StoredGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+    def stored(self, stored: TargetedGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
         return self.unit.stored(stored, nodes, keyed)
 
-    def everything(self, stored: StoredGraph, nodes: range, of_nodes: bool) -> Iterator[KeyedExamples]:
+    def everything(self, stored: TargetedGraph, nodes: range, of_nodes: bool) -> Iterator[KeyedExamples]:
         """What `predict` covers if it is given no table. `of_nodes` stands for --top or --embeddings."""
         return self.stored(stored, nodes, keyed=True)
 
     @classmethod
-    def survey(cls, stored: StoredGraph) -> Labels:
+    def survey(cls, stored: TargetedGraph) -> Labels:
         """Check that the graph can be trained on, and describe its labels."""
 
         def labelled() -> Iterator[tuple[pa.Array, np.ndarray]]:
@@ -173,7 +172,7 @@ class Task(nn.Module):
 
         return cls.objective_type.survey(labelled())
 
-    def fitted_labels(self, stored: StoredGraph) -> Labels:
+    def fitted_labels(self, stored: TargetedGraph) -> Labels:
         """The `survey`, with what depends on the config too."""
         return self.objective.labels
 
@@ -184,42 +183,42 @@ class Task(nn.Module):
             targets=self.objective.targets(keyed.labels.take(rows)),
         )
 
-    def examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
+    def examples(self, stored: TargetedGraph, nodes: range, splits: Collection[int]) -> Examples:
         pieces = [self.labelled(found, splits) for found in self.stored(stored, nodes)]
         nothing = self.labelled(KeyedExamples.asked(Examples.from_columns(np.empty(0))), splits)
         return self.in_time(stored, Examples.join(pieces or [nothing]))
 
-    def in_time(self, stored: StoredGraph, examples: Examples) -> Examples:
+    def in_time(self, stored: TargetedGraph, examples: Examples) -> Examples:
         """In a graph with time, gives untimed examples the latest time, so they see the whole graph."""
         is_untimed = stored.manifest.time and not self.objective.labels.has_times
         return examples.at(latest_time(stored)) if is_untimed else examples
 
-    def default_time(self, stored: StoredGraph) -> float:
+    def default_time(self, stored: TargetedGraph) -> float:
         return self.prediction_view.default_time(default_time(stored))
 
-    def epoch(self, stored: StoredGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
+    def epoch(self, stored: TargetedGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
         """The training examples that one epoch uses, and the view that its steps may see."""
         return examples, replace(self.training_view, salt=self.salt(epoch))
 
     def salt(self, epoch: int) -> int:
         return int(scramble(torch.tensor(self.config.seed % 2**31 << 31 | epoch)))
 
-    def periods(self, stored: StoredGraph) -> np.ndarray:
+    def periods(self, stored: TargetedGraph) -> np.ndarray:
         """If a step is to take examples of about one time: the times at which such periods start."""
         return np.empty(0)
 
-    def completer(self, stored: StoredGraph, epoch: int) -> Callable[[Examples, int], Examples | Slates]:
+    def completer(self, stored: TargetedGraph, epoch: int) -> Callable[[Examples, int], Examples | Slates]:
         """A function that adds to one step's examples what is too large for an epoch, such as negatives."""
         return lambda examples, step: examples
 
-    def with_pasts(self, stored: StoredGraph, examples: Examples, new: NewEdges | None = None) -> Examples:
+    def with_pasts(self, stored: TargetedGraph, examples: Examples, new: NewEdges | None = None) -> Examples:
         """These examples to score or predict, with what the head reads of their past."""
         return examples
 
-    def scored_examples(self, stored: StoredGraph, nodes: range, splits: Collection[int]) -> Examples:
+    def scored_examples(self, stored: TargetedGraph, nodes: range, splits: Collection[int]) -> Examples:
         return self.examples(stored, nodes, splits)
 
-    def conclude(self, stored: StoredGraph, outputs_of: Callable[[Tensor], Tensor]) -> None:
+    def conclude(self, stored: TargetedGraph, outputs_of: Callable[[Tensor], Tensor]) -> None:
         """After training: fit anything that needs the best model's outputs, such as clusters."""
 
     def scores(

@@ -10,10 +10,10 @@ import torch
 
 from dist_gnn.files import Location
 from dist_gnn.files.snapshot import check_probe
-from dist_gnn.graph.interface import FEATURES
-from dist_gnn.graph.worker import Worker
-from dist_gnn.training.cache import cached_counts
-from dist_gnn.training.plan import Plan
+from dist_gnn.loader.remote.cache import cached_counts
+from dist_gnn.loader.sources import FEATURES
+from dist_gnn.loader.worker import Worker
+from dist_gnn.training.planning.plan import Plan
 from dist_gnn.training.setup import Parts, set_up
 
 _WARMING_STEPS = 4

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from dist_gnn.config import Fanouts, fanouts_for
-from dist_gnn.graph.hosting import HostedShard
+from dist_gnn.loader.examples.examples import Examples
+from dist_gnn.loader.hosting import HostedShard
 from dist_gnn.prediction.inference import Inference
-from dist_gnn.prediction.model_spec import Network
-from dist_gnn.tables.schema import TEST, VAL
-from dist_gnn.tasks.examples import Examples
+from dist_gnn.run.spec import Network
+from dist_gnn.tables.schema.definition import TEST, VAL
 from dist_gnn.tasks.objectives.ranking import cutoff_of
 from dist_gnn.training.feed import Feed
 

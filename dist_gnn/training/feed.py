@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from dist_gnn.graph.hosting import HostedShard
-from dist_gnn.graph.prefetch import Result, prefetched
-from dist_gnn.graph.sampler import MiniBatch, Sampler, derive_seed
-from dist_gnn.graph.worker import Group
-from dist_gnn.tasks.examples import Examples
-from dist_gnn.tasks.slates import Slates
+from dist_gnn.loader.examples.examples import Examples
+from dist_gnn.loader.hosting import HostedShard
+from dist_gnn.loader.prefetch import Result, prefetched
+from dist_gnn.loader.sampler import MiniBatch, Sampler, derive_seed
+from dist_gnn.loader.schedule import Periods, Schedule
+from dist_gnn.loader.worker import Group
+from dist_gnn.tasks.recommend.candidates import Slates
 from dist_gnn.tasks.task import Task
 from dist_gnn.training.outer import Hops
-from dist_gnn.training.schedule import Periods, Schedule
 
 
 @dataclass(frozen=True)

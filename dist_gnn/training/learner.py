@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.hardware import has_bf16, tf32
-from dist_gnn.prediction.model_spec import Network
+from dist_gnn.loader.worker import Worker
+from dist_gnn.run.spec import Network
 from dist_gnn.tasks.task import Task
 from dist_gnn.training.feed import Step
 from dist_gnn.training.row_adam import RowAdam

@@ -8,16 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from dist_gnn.events import Advanced, announce
-from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.hardware import return_freed_memory
-from dist_gnn.prediction.model_spec import CALIBRATION
-from dist_gnn.training.checkpoints import Checkpoint
+from dist_gnn.loader.worker import Worker
+from dist_gnn.run.spec import CALIBRATION
 from dist_gnn.training.feed import Stopwatch
-from dist_gnn.training.output import OpenRun
-from dist_gnn.training.plan import Plan
-from dist_gnn.training.progress import Progress, is_better
+from dist_gnn.training.planning.plan import Plan
+from dist_gnn.training.recording.checkpoints import Checkpoint
+from dist_gnn.training.recording.output import OpenRun
+from dist_gnn.training.recording.progress import Progress, is_better
+from dist_gnn.training.recording.writer import RunWriter
 from dist_gnn.training.setup import Parts, SetUp, prepared_refit, set_up
-from dist_gnn.training.writer import RunWriter
 
 log = logging.getLogger("dist_gnn")
 

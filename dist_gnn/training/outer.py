@@ -14,16 +14,16 @@ from pathlib import Path
 import numpy as np
 
 from dist_gnn.config import fanouts_for
-from dist_gnn.graph.graph import Graph
-from dist_gnn.graph.hosting import HostedShard
-from dist_gnn.graph.interface import FEATURES, NodeTable
-from dist_gnn.graph.sampler import MiniBatch, Sampler
+from dist_gnn.files.scratch import digest, mapped
+from dist_gnn.kernels.row_format import LARGEST_HALF, RowFormat
+from dist_gnn.loader.examples.target import View
+from dist_gnn.loader.graph import Graph
+from dist_gnn.loader.hosting import HostedShard
+from dist_gnn.loader.sampler import MiniBatch, Sampler
+from dist_gnn.loader.sources import FEATURES, NodeTable
 from dist_gnn.models.aggregation import Aggregation
 from dist_gnn.prediction.layerwise import layerwise
-from dist_gnn.prediction.model_spec import Network
-from dist_gnn.store.scratch import digest, mapped
-from dist_gnn.store.target import View
-from dist_gnn.tables.row_format import LARGEST_HALF, RowFormat
+from dist_gnn.run.spec import Network
 
 log = logging.getLogger("dist_gnn")
 

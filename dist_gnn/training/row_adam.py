@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.worker import Group
+from dist_gnn.loader.worker import Group
 from dist_gnn.models.embeddings import IdEmbeddings
 
 _BETAS = (0.9, 0.999)

@@ -9,26 +9,26 @@ from functools import partial
 import torch
 
 from dist_gnn.config import fanouts_for
-from dist_gnn.graph.clock import moment
-from dist_gnn.graph.device import Placement
-from dist_gnn.graph.hosting import HostedShard, host_shard
-from dist_gnn.graph.interface import FEATURES, NodeTable
-from dist_gnn.graph.remote import RemoteRows, are_remote
-from dist_gnn.graph.shard_spec import ShardSpec
-from dist_gnn.graph.worker import Worker
 from dist_gnn.kernels.hardware import keep_freed_memory
-from dist_gnn.prediction.extra_inputs import with_inputs
-from dist_gnn.prediction.model_spec import ModelSpec, Network
-from dist_gnn.tasks.examples import Examples
+from dist_gnn.loader.examples.examples import Examples
+from dist_gnn.loader.gpu.placement import Placement
+from dist_gnn.loader.hosting import HostedShard, host_shard
+from dist_gnn.loader.inputs.clock import moment
+from dist_gnn.loader.remote.cache import SamplingLoad, cached_counts, open_cache, own_visit_rates
+from dist_gnn.loader.remote.client import RemoteRows, are_remote
+from dist_gnn.loader.schedule import Schedule
+from dist_gnn.loader.shard.spec import ShardSpec
+from dist_gnn.loader.sources import FEATURES, NodeTable
+from dist_gnn.loader.worker import Worker
+from dist_gnn.run.extra_inputs import with_inputs
+from dist_gnn.run.spec import ModelSpec, Network
 from dist_gnn.tasks.task import Task
-from dist_gnn.training.cache import SamplingLoad, cached_counts, open_cache, own_visit_rates
-from dist_gnn.training.checkpoints import Checkpoint
 from dist_gnn.training.evaluation import Evaluator
 from dist_gnn.training.feed import Feed
 from dist_gnn.training.learner import Learner
 from dist_gnn.training.outer import precomputable_hops, sampled_hops, training_fanouts
-from dist_gnn.training.plan import Plan
-from dist_gnn.training.schedule import Schedule
+from dist_gnn.training.planning.plan import Plan
+from dist_gnn.training.recording.checkpoints import Checkpoint
 from dist_gnn.training.spectrum import SharedSpectrum
 
 log = logging.getLogger("dist_gnn")

@@ -8,13 +8,13 @@ import torch
 from scipy.linalg import eigh, eigvalsh_tridiagonal
 from torch import Tensor
 
-from dist_gnn.graph.graph import Graph
-from dist_gnn.graph.hosting import HostedShard
-from dist_gnn.graph.interface import FEATURES, NodeTable
-from dist_gnn.graph.local import nodes_in
 from dist_gnn.kernels.block import zero_to_one
 from dist_gnn.kernels.hashing import scramble
-from dist_gnn.kernels.sample import ALL
+from dist_gnn.kernels.sampling.neighbours import ALL
+from dist_gnn.loader.graph import Graph
+from dist_gnn.loader.hosting import HostedShard
+from dist_gnn.loader.shard.local import nodes_in
+from dist_gnn.loader.sources import FEATURES, NodeTable
 from dist_gnn.store.changes import removed_nodes
 
 _LANCZOS_STEPS = 300

@@ -20,9 +20,9 @@ import dist_gnn
 from dist_gnn.errors import Conflict
 from dist_gnn.files import Location
 from dist_gnn.files.snapshot import Snapshot, read_whole
-from dist_gnn.prediction.saved import SavedModel
+from dist_gnn.run.folder import RESULT, RunFolder, read_run
+from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.run_folder import RESULT, RunFolder, read_run
 from tests.support import graphs
 from tests.support.races import stage_on
 from tests.support.runs import mistake, train

@@ -5,23 +5,23 @@ from unittest import mock
 import pytest
 import torch
 
-from dist_gnn.graph.sampler import Sampler
-from dist_gnn.kernels import added_edges
 from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.backend import import_dgl
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.dropout import relu_dropout
 from dist_gnn.kernels.linear import linear
-from dist_gnn.kernels.relabel import relabel, relabel_torch
-from dist_gnn.kernels.sample import (
+from dist_gnn.kernels.sampling import added_edges
+from dist_gnn.kernels.sampling.neighbours import (
     Draw,
     draw_edges,
     draw_lowest_torch,
     draw_repeatably,
     draw_repeatably_torch,
 )
+from dist_gnn.kernels.sampling.relabel import relabel, relabel_torch
 from dist_gnn.kernels.segments import offsets
-from dist_gnn.store.target import View
+from dist_gnn.loader.examples.target import View
+from dist_gnn.loader.sampler import Sampler
 from tests.support import dense
 from tests.support.batches import opened
 from tests.support.runs import train

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from dist_gnn.graph.local import shared
+from dist_gnn.files.scratch import mapped
 from dist_gnn.kernels.paging import page_in, page_in_run, read_at_random
-from dist_gnn.store.scratch import mapped
+from dist_gnn.loader.shard.local import shared
 
 
 def in_memory(table):

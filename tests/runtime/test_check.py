@@ -9,7 +9,7 @@ import torch
 
 import dist_gnn
 from dist_gnn.reports import readiness, trial
-from dist_gnn.runtime.process_group import connect_gpus
+from dist_gnn.runtime.workers.process_group import connect_gpus
 from tests.support.runs import command, mistake
 
 
@@ -71,7 +71,7 @@ def test_every_path_of_a_gpu_is_tried_and_timed():
 def test_a_gpus_sampler_that_repeats_an_edge_is_found(monkeypatch):
     monkeypatch.setenv("DIST_GNN_KERNELS", "torch")
     monkeypatch.setattr(
-        "dist_gnn.kernels.sample._draw_torch",
+        "dist_gnn.kernels.sampling.neighbours._draw_torch",
         lambda starts, totals, fanout, _: starts.repeat_interleave(totals.clamp(max=fanout)),
     )
     assert trial._wrong_kernels(torch.device("cuda", 0)) == ["uniform sampling"]

@@ -10,7 +10,7 @@ import yaml
 from numpy.testing import assert_allclose
 
 from dist_gnn.api import cluster_of
-from dist_gnn.runtime.supervisor import failure_config
+from dist_gnn.runtime.workers.supervisor import failure_config
 from tests.support.manual import ROOT
 from tests.support.processes import until
 from tests.support.runs import EXACTLY, NOISILY, SMALL, command, logged, losses, train, weights

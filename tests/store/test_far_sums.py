@@ -8,11 +8,11 @@ import pytest
 
 import dist_gnn
 from dist_gnn.files import Location
-from dist_gnn.graph.windows import RelationWindows, stored_ledgers, totals
+from dist_gnn.loader.examples.target import View
+from dist_gnn.loader.inputs.windows.prefix_sums import Summed
+from dist_gnn.loader.inputs.windows.sums import RelationWindows, stored_ledgers, totals
 from dist_gnn.prediction.predictor import Predictor
-from dist_gnn.store.ledgers import Summed
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.target import View
 from tests.support.runs import EXACTLY, matrix, train
 
 
@@ -47,7 +47,7 @@ def test_window_sums_are_those_of_fsum_whatever_came_and_changed_before(sees_its
     )
     at = np.arange(50.0)
     until = at if sees_its_own_time else np.nextafter(at, -np.inf)
-    for buyer in next(iter(graph.scan("nodes", ["id"], of=user))).to_pylist():
+    for buyer in next(iter(graph.scan("nodes", ["id"], type_index=user))).to_pylist():
         if buyer["id"] >= 4:
             continue
         found = totals(own, [stored_ledgers(graph, View(), own)], np.full(50, buyer["node"]), at, until)

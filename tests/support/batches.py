@@ -7,12 +7,12 @@ import pyarrow as pa
 import torch
 
 from dist_gnn.config import build_config
-from dist_gnn.graph.hosting import host_shard
-from dist_gnn.graph.worker import Worker
-from dist_gnn.store.key_index import key_index
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.store.target import View
-from dist_gnn.training.plan import make_plan
+from dist_gnn.files.scratch import Scratch
+from dist_gnn.loader.examples.target import View
+from dist_gnn.loader.hosting import host_shard
+from dist_gnn.loader.worker import Worker
+from dist_gnn.store.indexes.keys import key_index
+from dist_gnn.training.planning.plan import make_plan
 from dist_gnn.training.spectrum import SharedSpectrum
 from tests.support.shop import TYPES, Shop
 

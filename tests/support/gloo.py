@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from dist_gnn.errors import UserError
-from dist_gnn.graph.server import ShardServer
-from dist_gnn.graph.worker import Group, Worker, local_device
-from dist_gnn.store.scratch import Scratch
+from dist_gnn.files.scratch import Scratch
+from dist_gnn.loader.remote.server import ShardServer
+from dist_gnn.loader.worker import Group, Worker, local_device
 from tests.support.simulated_gpu import any_gpu
 
 

@@ -6,9 +6,9 @@ import pyarrow as pa
 
 import dist_gnn
 from dist_gnn.files import Location
-from dist_gnn.store.key_index import key_index, nodes_by_key
+from dist_gnn.loader.examples.splits import split_edges
+from dist_gnn.store.indexes.keys import key_index, nodes_by_key
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.splits import split_edges
 
 FOLLOWS = {"src": {"a": "user"}, "dst": {"b": "user"}, "features": ["stars"]}
 TYPED = {
@@ -160,7 +160,7 @@ def content(path):
     for of, own in enumerate(manifest.node_types):
         rows = [
             row
-            for rows in stored.scan("nodes", stored.schema("nodes", of).names, of=of)
+            for rows in stored.scan("nodes", stored.schema("nodes", of).names, type_index=of)
             for row in rows.to_pylist()
         ]
         by_key = sorted((row["id"], row["node"]) for row in rows)

@@ -7,9 +7,9 @@ import httpx
 import pandas as pd
 from starlette.testclient import TestClient
 
-from dist_gnn.graph.service import ShardRole
-from dist_gnn.prediction.app import build_app
-from dist_gnn.prediction.live import Live
+from dist_gnn.loader.remote.service import ShardRole
+from dist_gnn.prediction.serving.app import build_app
+from dist_gnn.prediction.serving.live import Live
 from tests.support.processes import until
 from tests.support.servers import free_ports
 

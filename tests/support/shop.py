@@ -141,7 +141,7 @@ def shop(seed=0):
 
 
 def graphsage(shop, weights, config):
-    """Each type's outputs, by the formula in `models/relational.py`."""
+    """Each type's outputs, by the formula in `models/layers/relational.py`."""
     h = {name: shop.features(name) for name in TYPES}
     for layer in range(config.layers):
         w = within(weights, f"layers.{layer}.")

@@ -7,10 +7,10 @@ counts 0 or 1.
 
 import torch
 
-from dist_gnn.graph.worker import Worker
+from dist_gnn.files.scratch import Scratch
+from dist_gnn.loader.worker import Worker
 from dist_gnn.prediction.predictor import Predictor
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.tables.schema import SPLITS
+from dist_gnn.tables.schema.definition import SPLITS
 
 ROUNDING = 1e-6
 

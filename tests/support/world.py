@@ -1,4 +1,4 @@
-"""The tables of a case of tests/test_pairs.py. Their changes and their past are worked out by pandas."""
+"""The tables of a case of test_pairs.py. Their changes and their past are worked out by pandas."""
 
 from dataclasses import dataclass, replace
 

@@ -4,8 +4,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dist_gnn
-from dist_gnn.graph.interface import FEATURES
-from dist_gnn.store.target import View
+from dist_gnn.loader.examples.target import View
+from dist_gnn.loader.sources import FEATURES
 from tests.support import graphs
 from tests.support.batches import opened
 from tests.support.runs import matrix, predicted, train

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dist_gnn
-from dist_gnn.tables import text_model as text_models
-from dist_gnn.tables.text import hashed
+from dist_gnn.tables.cells import text_model as text_models
+from dist_gnn.tables.cells.text import hashed
 from tests.support import graphs, stored
 from tests.support.runs import matrix, mistake, predicted, train
 

@@ -7,12 +7,12 @@ from sklearn import metrics
 
 import dist_gnn
 from dist_gnn.config import build_config
-from dist_gnn.graph.hosting import host_shard
-from dist_gnn.graph.worker import Worker
-from dist_gnn.kernels.sample import ALL
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.tables.schema import TRAIN
-from dist_gnn.training.plan import make_plan
+from dist_gnn.files.scratch import Scratch
+from dist_gnn.kernels.sampling.neighbours import ALL
+from dist_gnn.loader.hosting import host_shard
+from dist_gnn.loader.worker import Worker
+from dist_gnn.tables.schema.definition import TRAIN
+from dist_gnn.training.planning.plan import make_plan
 from tests.support import dense, graphs, stored
 from tests.support.runs import EXACTLY, losses, matrix, mistake, predicted, train, weights
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dist_gnn
-from dist_gnn.training.progress import trend_of
+from dist_gnn.training.recording.progress import trend_of
 from tests.support.runs import NOISILY, crashing_after, losses, matrix, predicted, train, weights
 
 AUTO = {"train.patience": "auto", "train.schedule": "plateau", "train.weight_decay": "auto"}

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import dist_gnn
 from dist_gnn.cli.console import show
-from dist_gnn.store.scratch import IDLE_ENTRIES, Scratch
+from dist_gnn.files.scratch import IDLE_ENTRIES, Scratch
 from tests.support import stored
 from tests.support.runs import EXACTLY, NOISILY, crashing_after, logged, losses, mistake, train, weights
 

@@ -12,14 +12,14 @@ from numpy.testing import assert_allclose
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from dist_gnn.files import Location
-from dist_gnn.graph.ranges import Ranges
-from dist_gnn.kernels.node_set import NodeSet
-from dist_gnn.store.key_index import sample_of_nodes
-from dist_gnn.store.node_arrays import node_hashes
+from dist_gnn.kernels.sampling.node_set import NodeSet
+from dist_gnn.loader.features import fitting
+from dist_gnn.loader.schedule import Schedule, permuted
+from dist_gnn.loader.shard.ranges import Ranges
+from dist_gnn.store.indexes.keys import sample_of_nodes
+from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tasks.objectives import metrics
-from dist_gnn.training import fitting
-from dist_gnn.training.schedule import Schedule, permuted
 from tests.support import graphs
 from tests.support.runs import EXACTLY, NOISILY, losses, matrix, predicted, train
 
@@ -55,7 +55,7 @@ def test_a_node_set_finds_its_nodes_places(count):
 
 def test_a_sample_takes_the_lowest_hashes_however_many_are_scanned_at_once(awkward, monkeypatch):
     stored = StoredGraph(Location(awkward.path))
-    monkeypatch.setattr("dist_gnn.store.key_index._SCANNED", 7)
+    monkeypatch.setattr("dist_gnn.store.indexes.keys._SCANNED", 7)
     for count in (1, 10, 99):
         assert sample_of_nodes(stored, 0, count).tolist() == node_hashes(stored).argsort()[:count].tolist()
 

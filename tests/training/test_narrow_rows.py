@@ -11,10 +11,10 @@ import dist_gnn
 from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.linear import linear
 from dist_gnn.kernels.narrow import NarrowRows, text_entries, text_entries_torch
-from dist_gnn.tables.row_format import RowFormat
-from dist_gnn.tables.schema import Feature
-from dist_gnn.tables.tally import Tally, encoder_from
-from dist_gnn.tables.text import hashed
+from dist_gnn.kernels.row_format import RowFormat
+from dist_gnn.loader.features.statistics import Tally, encoder_from
+from dist_gnn.tables.cells.text import hashed
+from dist_gnn.tables.schema.definition import Feature
 from tests.support.graphs import Tables, awkward
 from tests.support.runs import EXACTLY, losses, matrix, models, predicted, train
 
@@ -103,7 +103,7 @@ def test_sparse_rows_train_and_predict_as_dense_ones(tmp_path, monkeypatch, mode
         graph = store(with_columns(kind), tmp_path / kind)
         found = []
         for widest in (256, 10**6):
-            monkeypatch.setattr("dist_gnn.tables.encoder._WIDEST_DENSE", widest)
+            monkeypatch.setattr("dist_gnn.loader.features.encoder._WIDEST_DENSE", widest)
             run = tmp_path / f"{kind}-{widest}"
             result = train(graph, run, EXACTLY, model, {"train.epochs": 2, "train.lr": 0.001})
             found.append((losses(result), np.stack(predicted(run, tmp_path / "all.parquet").scores)))

@@ -9,15 +9,15 @@ from numpy.testing import assert_allclose
 
 import dist_gnn
 from dist_gnn.config import build_config
-from dist_gnn.graph.interface import FEATURES
-from dist_gnn.graph.sampler import Sampler
-from dist_gnn.graph.worker import Worker
-from dist_gnn.store.scratch import Scratch
-from dist_gnn.training.plan import make_plan
+from dist_gnn.files.scratch import Scratch
+from dist_gnn.loader.sampler import Sampler
+from dist_gnn.loader.sources import FEATURES
+from dist_gnn.loader.worker import Worker
+from dist_gnn.training.planning.plan import make_plan
 from dist_gnn.training.setup import set_up
+from tests.equalities.test_plain import CORE, models
 from tests.support import graphs
 from tests.support.runs import EXACTLY, NOISILY, SMALL, crashing_after, losses, train, weights
-from tests.test_equalities import CORE, models
 
 OUTER = {"sampling.exact_outer": True}
 

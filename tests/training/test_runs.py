@@ -8,10 +8,10 @@ import yaml
 from numpy.testing import assert_allclose
 
 import dist_gnn
-from dist_gnn.graph.local import nodes_in
-from dist_gnn.graph.ranges import Ranges
 from dist_gnn.kernels.hardware import has_bf16
-from dist_gnn.training.schedule import Schedule
+from dist_gnn.loader.schedule import Schedule
+from dist_gnn.loader.shard.local import nodes_in
+from dist_gnn.loader.shard.ranges import Ranges
 from tests.support import graphs
 from tests.support.runs import EXACTLY, NOISILY, logged, losses, mistake, train, weights
 

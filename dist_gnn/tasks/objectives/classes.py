@@ -15,11 +15,11 @@ from torch.nn import functional
 
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError
-from dist_gnn.graph.worker import Group
 from dist_gnn.kernels.records import moved
 from dist_gnn.kernels.segments import offsets
-from dist_gnn.tables.labels import class_warnings, label_text, labels_like
-from dist_gnn.tables.values import is_list, list_array, places_among
+from dist_gnn.loader.worker import Group
+from dist_gnn.tables.cells.labels import class_warnings, label_text, labels_like
+from dist_gnn.tables.cells.values import is_list, list_array, places_among
 from dist_gnn.tasks.objectives.metrics import (
     calibration_error,
     class_scores,

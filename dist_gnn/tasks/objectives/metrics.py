@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_gnn.graph.worker import Group
+from dist_gnn.loader.worker import Group
 
 GATHERED_SCORES = 1 << 20
 _CALIBRATION_BINS = 15

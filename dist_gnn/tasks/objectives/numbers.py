@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dist_gnn.errors import UserError
-from dist_gnn.graph.worker import Group
-from dist_gnn.tables.labels import label_text, labels_like
-from dist_gnn.tables.tally import Moments, SizeCounts
+from dist_gnn.loader.features.statistics import Moments, SizeCounts
+from dist_gnn.loader.worker import Group
+from dist_gnn.tables.cells.labels import label_text, labels_like
 from dist_gnn.tasks.objectives.objective import ERRORS, Labels, Objective
 
 _FAR = 100

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from dist_gnn.config import Config
-from dist_gnn.graph.worker import Group
+from dist_gnn.loader.worker import Group
 
 ERRORS = ("rmse", "mae")  # for these, lower is better
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from dist_gnn.errors import UserError
-from dist_gnn.graph.worker import Group
-from dist_gnn.tables.query import MAX_TOP
+from dist_gnn.loader.examples.queries.query import MAX_TOP
+from dist_gnn.loader.worker import Group
 from dist_gnn.tasks.objectives.metrics import mean_ranking_scores, ranking_scores
 from dist_gnn.tasks.objectives.objective import Objective
 

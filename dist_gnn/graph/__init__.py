@@ -1,1 +1,0 @@
-"""The `Graph` interface and its forms."""

@@ -1,0 +1,1 @@
+"""Drawing neighbours, and numbering the nodes that were drawn."""

@@ -1,0 +1,1 @@
+"""What is predicted: the target, its labels and splits, and what each example may see."""

@@ -1,0 +1,123 @@
+"""Reading the config's `target` and `labels`."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dist_gnn.errors import UserError, listed, suggestion
+from dist_gnn.loader.examples.interactions import destination_type
+from dist_gnn.loader.examples.target import GivenLabels, Target, TargetedGraph
+from dist_gnn.store.indexes.node_arrays import node_times
+from dist_gnn.store.manifest import Manifest
+from dist_gnn.store.updates.delta import row_reader
+from dist_gnn.store.updates.delta_nodes import NodeIds
+from dist_gnn.tables.cells.labels import LabelReader, labels_like
+from dist_gnn.tables.cells.splits import hashed_splits
+from dist_gnn.tables.cells.times import time_text
+from dist_gnn.tables.cells.values import is_text, twin_warnings
+from dist_gnn.tables.rows import LabelText
+from dist_gnn.tables.schema.definition import NO_TIME, NodeType, Relation
+from dist_gnn.tables.source import Table
+
+log = logging.getLogger("dist_gnn")
+
+
+def _chosen(name: str | None, choices: Sequence[NodeType | Relation], what: str, by_labels: bool) -> int:
+    names = [each.name for each in choices]
+    if name in names:
+        return names.index(name)
+    if name is not None:
+        raise UserError(
+            f"target is {name!r}, but this task needs one of the graph's {what}. {suggestion(name, names)}"
+        )
+    labelled = [place for place, each in enumerate(choices) if by_labels and "label" in each.roles.names]
+    if len(choices) > 1 and len(labelled) != 1:
+        raise UserError(
+            f"The graph has several {what}: {listed(names, 20)}. Say which to predict with target=NAME."
+        )
+    return labelled[0] if labelled else 0
+
+
+def type_target(name: str | None, graph: Manifest) -> Target:
+    return Target(node_type=_chosen(name, graph.node_types, "types", by_labels=True))
+
+
+def relation_target(name: str | None, graph: Manifest, by_labels: bool) -> Target:
+    relation = _chosen(name, graph.relations, "relations", by_labels)
+    return Target(graph.type_names.index(graph.relations[relation].src), relation)
+
+
+def _destination_lists(text: pa.Array, stored: TargetedGraph, ids: NodeIds, table: Table) -> pa.Array:
+    """From lists of ids to lists of nodes. An empty list is no label."""
+    lists = labels_like(text, pa.list_(pa.string()))
+    of = destination_type(stored)
+    nodes = ids.find(of, lists.flatten())
+    if len(unknown := lists.flatten().filter(nodes < 0).unique()):
+        raise UserError(
+            f"{table.name} lists ids that no {stored.manifest.type_names[of]} has: "
+            f"{listed(unknown[:6].to_pylist())}. Remove them, or check `target`."
+        )
+    sizes = lists.value_lengths().fill_null(0).to_numpy()
+    return pa.LargeListArray.from_arrays(np.append(0, sizes.cumsum()), nodes, mask=pa.array(sizes == 0))
+
+
+def read_labels(path: str, stored: TargetedGraph, are_lists: bool = False) -> GivenLabels:
+    """Reads the `labels` table. Without a `split` column, ids are split by hash, as in `partition`."""
+    of_type = stored.target_type
+    readers = []
+
+    def label_text(table: Table, name: str) -> LabelText:
+        readers.append(
+            LabelReader(table, name, of_type.roles.decimal if "number" in of_type.roles.flagged else None)
+        )
+        return readers[0].read
+
+    given = row_reader(stored).examples(of_type, path, "label", labels=label_text)
+    table = given.table
+    if not readers:
+        table.require("label")
+    if weights := [name for name in table.columns if "weight" in name.lower()]:
+        log.warning("%s: %s is not read, so every example counts the same.", table.name, listed(weights))
+    if not len(given):
+        raise UserError(f"The labels in {table.name} have no rows. Add some.")
+    ids = NodeIds(stored, drops_unknown=False, is_request=True)
+    keys = given.columns["id"]
+    nodes = ids.find(stored.target.node_type, keys)
+    columns: dict[str, Any] = given.columns | {"node": nodes, "id": ids.text(stored.target.node_type, keys)}
+    has_times, has_splits = "time" in columns, "split" in columns
+    if has_times:  # an empty time means the node's own time
+        own = np.where(nodes < 0, NO_TIME, node_times(stored)[nodes])
+        columns["time"] = np.where(columns["time"].to_numpy() > NO_TIME, columns["time"], own)
+        is_early = columns["time"] < own
+        came = time_text(own[is_early.argmax()], stored.manifest.time)
+        given.refuse("time", is_early, f"is before that node exists, at {came}. Drop the row.")
+    rows = pa.record_batch(columns).sort_by([(name, "ascending") for name in ["node", *["time"] * has_times]])
+    if len(unknown := rows["id"].filter(rows["node"].to_numpy() < 0)):
+        examples = listed(unknown[:6].to_pylist())
+        found = f"{table.name} labels {len(unknown):,} ids that no {of_type.name} has: {examples}."
+        if stored.manifest.latest.number == 1 or len(unknown) == len(rows):
+            raise UserError(f"{found} Remove those rows, or check `target`.")
+        log.warning("%s An update may have removed them, so they are skipped.", found)
+        rows = rows[len(unknown) :]
+    nodes = rows["node"].to_numpy()
+    times = rows["time"].to_numpy() if has_times else None
+    is_repeat = (np.diff(nodes) == 0) & (times is None or times[1:] == times[:-1])
+    if len(repeats := rows["id"][1:].filter(is_repeat).unique()):
+        raise UserError(
+            f"{table.name} has duplicate ids: {listed(repeats[:6].to_pylist())}. "
+            f"Keep one row per node{' and time' * has_times}."
+        )
+    if are_lists:
+        labels = _destination_lists(rows["label"], stored, ids, table)
+    else:
+        labels = labels_like(rows["label"], readers[0].finish())
+    if is_text(labels):
+        for warning in twin_warnings(labels.unique().drop_null()[:1000].to_pylist(), table.name):
+            log.warning("%s", warning)
+    splits = rows["split"].to_numpy() if has_splits else hashed_splits(rows["id"], labels)
+    return GivenLabels(
+        nodes.astype(np.int32), labels, splits, has_splits, times, bool(table.find("time")) and not has_times
+    )

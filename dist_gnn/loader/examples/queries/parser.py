@@ -1,0 +1,351 @@
+"""From the text of a question to a `Query`. Each error points at a word."""
+
+import math
+import re
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import lark
+
+from dist_gnn.errors import UserError, suggestion
+from dist_gnn.loader.examples.queries.query import (
+    DEFAULT_TOP,
+    MAX_TOP,
+    UNITS,
+    Aggregate,
+    Comparison,
+    Events,
+    Expression,
+    Logic,
+    Query,
+    QueryColumn,
+)
+from dist_gnn.tables.cells.times import one_time
+from dist_gnn.tables.schema.definition import DAY, NodeType, Relation, Schema, plain
+
+_GRAMMAR = r"""
+start: "PREDICT"i any [RANK "TOP"i NUMBER] "FOR"i "EACH"i name ["." name] ["WHERE"i any]
+?any: all ("OR"i all)*
+?all: one ("AND"i one)*
+?one: "NOT"i one -> negation
+    | "(" any ")"
+    | value
+    | value OPERATOR literal -> comparison
+    | value [NOT] "IN"i "(" literal ("," literal)* ")" -> membership
+    | value "IS"i [NOT] "NULL"i -> nullness
+?value: column | aggregate
+column: name ["." (name | STAR)]
+aggregate: name "(" column ["WHERE"i any] "," NUMBER "," NUMBER ["," name] ")"
+?name: NAME | QUOTED
+?literal: NUMBER | STRING | QUOTED | NAME
+RANK: "RANK"i
+NOT: "NOT"i
+STAR: "*"
+OPERATOR: /<=|>=|<>|!=|==?|<|>/
+NUMBER.2: /[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|-inf\b/i
+NAME: /[^\W\d]\w*/
+QUOTED: /"([^"]|"")*"|`[^`]*`/
+STRING: /'([^']|'')*'/
+%ignore /\s+/
+"""
+FUNCTIONS = ("COUNT", "COUNT_DISTINCT", "SUM", "AVG", "MIN", "MAX", "LIST_DISTINCT")
+_LONGEST = 10_000
+_MOST_DEPTH = 50
+_WORDS = {
+    "NAME": "a name",
+    "QUOTED": "a name",
+    "NUMBER": "a number",
+    "STRING": "'text'",
+    "OPERATOR": "a comparison",
+}
+_WORDS |= {"$END": "the end", "COMMA": "a comma", "DOT": "a dot", "LPAR": "(", "RPAR": ")", "STAR": "*"}
+
+
+@cache
+def _parser() -> lark.Lark:
+    return lark.Lark(_GRAMMAR, parser="lalr")
+
+
+def _text(word: Any) -> str:
+    mark = word[0]
+    return word[1:-1].replace(2 * mark, mark) if word.type in ("QUOTED", "STRING") else str(word)
+
+
+def _first_word(tree: Any) -> Any:
+    return next(tree.scan_values(lambda each: each is not None))
+
+
+def _pointing(text: str, start: int, length: int, problem: str) -> UserError:
+    first = max(0, start - 70)
+    return UserError(
+        f"{problem}\n  {text[first : start + length + 30]}\n  {' ' * (start - first)}{'^' * max(1, length)}"
+    )
+
+
+class _Scope(NamedTuple):
+    """The row that a condition is about, and the rows that it refers to."""
+
+    table: NodeType | Relation
+    node_type: int | None
+    refers_to: dict[str, tuple[int, Any]]  # by column: a node type, and the `via` that leads there
+
+
+class _Resolver:
+    def __init__(self, text: str, schema: Schema, label_kind: Callable[[int], str]) -> None:
+        self._text = text
+        self._schema = schema
+        self._label_kind = label_kind
+        self._entity = 0
+
+    def _error(self, word: Any, problem: str) -> UserError:
+        return _pointing(self._text, word.start_pos, len(word), problem)
+
+    def _choice(self, word: Any, choices: Collection[str], what: str, advice: str = "") -> str:
+        given = _text(word)
+        found = [given] if given in choices else [each for each in choices if plain(each) == plain(given)]
+        if not found:
+            nearest = get_close_matches(plain(given), list(map(plain, choices)), n=1)
+            given = next((each for each in choices if [plain(each)] == nearest), given)
+            raise self._error(word, f"{what} {_text(word)!r}. {advice or suggestion(given, choices)}")
+        return found[0]
+
+    def _of_type(self, node_type: int) -> _Scope:
+        links = {
+            name: (self._schema.ends(number)[1], number)
+            for number, name in self._schema.links(node_type).items()
+        }
+        return _Scope(self._schema.node_types[node_type], node_type, links)
+
+    def _id(self, node_type: int, via: Any) -> QueryColumn:
+        return QueryColumn(
+            "id",
+            "integer id" if self._schema.node_types[node_type].key_type == "integer" else "id",
+            node_type,
+            via,
+        )
+
+    def _fields(self, scope: _Scope) -> dict[str, QueryColumn]:
+        roles, of = scope.table.roles, scope.node_type
+        fields = {}
+        if of is not None:
+            fields = dict.fromkeys(["id", roles.names["id"]], self._id(of, None))
+        if of is not None and "label" in roles.names:
+            fields[roles.names["label"]] = QueryColumn("label", self._label_kind(of), of)
+        if of is None and "weight" in roles.names:
+            fields[roles.names["weight"]] = QueryColumn("weight", "number", of)
+        if roles.time_kind:
+            fields[roles.names["time"]] = QueryColumn("time", "time", of)
+        for each in roles.features:
+            fields[each.name] = QueryColumn(
+                each.stored_name, "list" if each.is_vector else each.kind, of, None, each.known_at
+            )
+        return fields | {name: self._id(*target) for name, target in scope.refers_to.items()}
+
+    def _field(self, word: Any, scope: _Scope, via: Any = None) -> QueryColumn:
+        fields = {name: each for name, each in self._fields(scope).items() if via is None or each.via is None}
+        is_unused = plain(_text(word)) in map(plain, scope.table.roles.unused)
+        advice = (
+            "The graph does not store it. Make it a feature in the schema, and partition again." * is_unused
+        )
+        field = fields[self._choice(word, fields, f"{scope.table.name} has no column", advice)]
+        if field.kind == "list":
+            raise self._error(word, "This column holds vectors. A query needs single values.")
+        return field if via is None else replace(field, via=via)
+
+    def _column(self, tree: Any, scope: _Scope) -> QueryColumn:
+        table, word = tree.children
+        if word is None:
+            return self._field(table, scope)
+        types = [of for of, _ in scope.refers_to.values()]
+        others = {
+            self._schema.type_names[of]: (of, via)
+            for of, via in scope.refers_to.values()
+            if types.count(of) == 1
+        }
+        name = self._choice(
+            table, [scope.table.name, *others], f"A row of {scope.table.name} cannot name the table"
+        )
+        if name == scope.table.name:
+            return self._field(word, scope)
+        return self._field(word, self._of_type(others[name][0]), others[name][1])
+
+    def _events(self, word: Any) -> tuple[Events, _Scope]:
+        schema = self._schema
+        name = self._choice(word, [*schema.type_names, *schema.relation_names], "The graph has no table")
+        entity = schema.type_names[self._entity]
+        relations = list(enumerate(schema.relations))
+        found = [
+            n for n, own in relations if own.is_link and name in (own.name, own.src) and own.dst == entity
+        ]
+        found = found or [
+            n for n, own in relations if not own.is_link and name == own.name and entity in (own.src, own.dst)
+        ]
+        if not found:
+            raise self._error(word, f"{name} has no link to {entity}. Aggregate a table that has one.")
+        if len(found) > 1:
+            names = " or ".join(f'"{schema.relation_names[number]}"' for number in found)
+            raise self._error(
+                word, f"{name} has several links to {entity}. Write {names} instead, with the quotes."
+            )
+        own = schema.relations[found[0]]
+        src, dst = schema.ends(found[0])
+        if not (schema.timed_types[src] if own.is_link else schema.is_timed(found[0])):
+            raise self._error(
+                word, f"{name} has no times. Give it a `time` in the schema, and partition again."
+            )
+        if own.is_link:
+            return Events(found[0], "dst", src), self._of_type(src)
+        ends = {own.roles.names["src"]: (src, "src"), own.roles.names["dst"]: (dst, "dst")}
+        return Events(found[0], "src" if src == self._entity else "dst", None), _Scope(own, None, ends)
+
+    def _aggregate(self, tree: Any, looks: str) -> Aggregate:
+        word, column, where, start, stop, unit = tree.children
+        function = self._choice(word, FUNCTIONS, "There is no aggregate")
+        if looks == "at a row":
+            raise self._error(word, "An aggregate cannot stand inside another.")
+        table, name = column.children
+        events, scope = self._events(table)
+        if name is None or (name.type == "STAR" and function != "COUNT"):
+            raise self._error(
+                name or table,
+                f"{function} needs a table and a column, such as {_text(table)}.amount."
+                + " Or write .* for all rows." * (function == "COUNT"),
+            )
+        field = None if name.type == "STAR" else self._field(name, scope)
+        if field and function in ("SUM", "AVG", "MIN", "MAX") and field.kind not in ("number", "boolean"):
+            raise self._error(name, f"{function} needs numbers, and this column's kind is {field.kind}.")
+        own = events.entity_end if events.node_type is None else events.relation
+        others = [column for column, (_, via) in scope.refers_to.items() if via != own]
+        if function == "LIST_DISTINCT" and field and field.via in (None, own):
+            advice = f"such as {_text(table)}.{others[0]}" if others else "and this table has none"
+            raise self._error(name, f"LIST_DISTINCT needs a link to what is recommended, {advice}.")
+        if unit and self._schema.time != "date":
+            raise self._error(unit, "The graph's times are numbers, so a window has no unit. Leave it out.")
+        units = UNITS | {name[:-1]: size for name, size in UNITS.items()}
+        size = (
+            units[self._choice(unit, units, "There is no unit")]
+            if unit
+            else DAY
+            if self._schema.time == "date"
+            else 1
+        )
+        if float(start) >= float(stop):
+            raise self._error(stop, "A window must end after it starts.")
+        if math.isinf(float(stop) * size):
+            raise self._error(stop, "This is too far off. Shorten the window.")
+        if self._schema.time == "date" and (float(stop) - float(start)) * size < 1:
+            raise self._error(stop, "Times count to the microsecond. Lengthen the window.")
+        if looks == "ahead" and float(start) < 0:
+            raise self._error(start, "What is predicted must lie ahead. Start its window at 0 or later.")
+        if looks == "back" and float(stop) > 0:
+            raise self._error(stop, "WHERE may look only at the past. End its window at 0 or earlier.")
+        condition = where and self._condition(where, scope, "at a row")
+        return Aggregate(function.lower(), events, field, condition, float(start) * size, float(stop) * size)
+
+    def _value(self, tree: Any, scope: _Scope, looks: str) -> QueryColumn | Aggregate:
+        return self._column(tree, scope) if tree.data == "column" else self._aggregate(tree, looks)
+
+    def _literal(self, word: Any, value: QueryColumn | Aggregate, operator: str) -> float | str:
+        kind = value.kind if isinstance(value, QueryColumn) else "number"
+        text = _text(word)
+        if word.type == "NAME" and text.lower() not in ("true", "false"):
+            advice = (
+                "Write IS NULL" if text.lower() == "null" else f"Write text in single quotes, as '{text}'"
+            )
+            raise self._error(word, f"A comparison needs a number, true, false or text. {advice}.")
+        if kind == "date" or (kind == "time" and self._schema.time == "date"):
+            try:
+                return one_time(text, self._schema.model_copy(update={"time": "date"}), "This")
+            except UserError as error:
+                raise self._error(word, str(error)) from None
+        if kind in ("number", "boolean", "time") or operator != "in":
+            if word.type in ("STRING", "QUOTED"):
+                raise self._error(word, "This comparison needs a number.")
+            return float(text.lower() == "true" if word.type == "NAME" else text)
+        return text
+
+    def _condition(self, tree: Any, scope: _Scope, looks: str) -> Expression:
+        while tree.data == "negation" and tree.children[0].data == "negation":  # they cancel out
+            tree = tree.children[0].children[0]
+        if tree.data in ("any", "all", "negation"):
+            operator: Any = {"any": "or", "all": "and", "negation": "not"}[tree.data]
+            return Logic(operator, tuple(self._condition(each, scope, looks) for each in tree.children))
+        if tree.data in ("column", "aggregate"):
+            value = self._value(tree, scope, looks)
+            if not (isinstance(value, QueryColumn) and value.kind == "boolean"):
+                raise self._error(
+                    _first_word(tree), "This is neither true nor false. Compare it, such as with > 0."
+                )
+            return value
+        subject, mark, *words = tree.children
+        value = self._value(subject, scope, looks)
+        if isinstance(value, Aggregate) and value.function == "list_distinct":
+            raise self._error(_first_word(subject), "A list cannot be compared. Use COUNT_DISTINCT.")
+        operator = (
+            "null" if tree.data == "nullness" else str(mark) if mark in ("<", "<=", ">", ">=") else "in"
+        )
+        found = Comparison(value, operator, tuple(self._literal(word, value, operator) for word in words))
+        if operator == "null" and isinstance(value, Aggregate) and not value.function.startswith("count"):
+            # As in SQL, though a sum of no rows is 0.
+            found = Comparison(replace(value, function="count"), "in", (0.0,))
+        return Logic("not", (found,)) if str(mark).lower() in ("not", "!=", "<>") else found
+
+    def query(self, tree: Any) -> Query:
+        target, rank, top, entity, key, where = tree.children
+        self._entity = self._schema.type_names.index(
+            self._choice(entity, self._schema.type_names, "The graph has no type")
+        )
+        scope = self._of_type(self._entity)
+        if key:
+            self._choice(key, [scope.table.roles.names["id"], "id"], f"The id of {scope.table.name} is not")
+        is_value = target.data in ("column", "aggregate")
+        label = (self._value if is_value else self._condition)(target, scope, "ahead")
+        query = Query(self._text, self._entity, label, where and self._condition(where, scope, "back"))
+        word = _first_word(target)
+        if query.aggregates and query.fields:
+            raise self._error(word, "Predict either aggregates or columns. Put the columns after WHERE.")
+        if any(each.via is not None or each.name in ("id", "time") for each in query.fields):
+            raise self._error(
+                word, f"Only a feature or the label of {scope.table.name} itself can be predicted."
+            )
+        if isinstance(label, QueryColumn) and label.kind in ("date", "text"):
+            raise self._error(
+                word, "Only numbers and categories can be predicted. Compare this column with a value."
+            )
+        if not (isinstance(label, Aggregate) and label.function == "list_distinct"):
+            if rank:
+                raise self._error(rank, "Only a list can be ranked. Write LIST_DISTINCT(table.link, …).")
+            return query
+        if top and not (top.isdecimal() and 1 <= int(top[:100]) <= MAX_TOP):
+            raise self._error(top, f"TOP needs a whole number from 1 to {MAX_TOP}.")
+        return replace(query, top=int(top or DEFAULT_TOP))
+
+
+def parse_query(text: str, schema: Schema, label_kind: Callable[[int], str]) -> Query:
+    """`label_kind` gives the kind of a node type's stored labels."""
+    text = re.sub(r"[\n\r\t]", " ", text).strip().removesuffix(";")
+    if (
+        len(text) > _LONGEST
+        or max(accumulate((each == "(") - (each == ")") for each in text), default=0) > _MOST_DEPTH
+    ):
+        raise UserError(f"A query has at most {_LONGEST:,} characters, and {_MOST_DEPTH} levels of brackets.")
+    try:
+        return _Resolver(text, schema, label_kind).query(_parser().parse(text))
+    except lark.UnexpectedInput as error:
+        word = getattr(error, "token", None)
+        expected = getattr(error, "accepts", None) or getattr(error, "allowed", ())
+        is_end = word is not None and word.type == "$END"
+        choices = " or ".join(sorted({_WORDS.get(each, each) for each in expected}))
+        found = (
+            "ends too early"
+            if is_end
+            else f"cannot have {str(word or text[error.pos_in_stream or 0])!r} here"
+        )
+        start = len(text) if is_end else error.pos_in_stream or 0
+        raise _pointing(text, start, len(word or " "), f"The query {found}. It needs {choices}.") from None
+    except RecursionError:
+        raise UserError("The query is nested too deeply. Simplify it.") from None

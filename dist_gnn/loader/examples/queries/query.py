@@ -1,0 +1,163 @@
+"""A question, with its names resolved against a graph's schema. `query_parser` makes one from text."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from dist_gnn.errors import UserError, shown
+from dist_gnn.tables.schema.definition import DAY, Feature, Schema, TimeKind
+
+UNITS = {"hours": DAY / 24, "days": DAY, "weeks": 7 * DAY}
+DEFAULT_TOP = 10
+MAX_TOP = 1000
+
+
+@dataclass(frozen=True)
+class QueryColumn:
+    """A column of the current row, or of a row that it refers to."""
+
+    name: str  # as stored
+    kind: str  # a `Kind`, or "id" for text that is a key, or "integer id"
+    node_type: int | None  # None for a column of an edge
+    via: int | Literal["src", "dst"] | None = None  # the link, or the edge's end, that leads to its row
+    known_at: str | None = None
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.kind in ("number", "boolean", "date", "time")
+
+
+@dataclass(frozen=True)
+class Events:
+    """The rows that belong to an entity: a relation's edges, or the rows that a link leads from."""
+
+    relation: int
+    entity_end: Literal["src", "dst"]
+    node_type: int | None  # of those rows; None for edges
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    function: str  # in lower case
+    events: Events
+    field: QueryColumn | None  # None for *
+    where: "Expression | None"
+    start: float  # the window at t is (t + start, t + stop]
+    stop: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    value: QueryColumn | Aggregate
+    operator: str  # <, <=, >, >=, "in" or "null"
+    literals: tuple[float | str, ...]
+
+
+@dataclass(frozen=True)
+class Logic:
+    operator: Literal["and", "or", "not"]
+    operands: tuple["Expression", ...]
+
+
+Expression = QueryColumn | Aggregate | Comparison | Logic
+
+
+def values_in(expression: Expression | None) -> Iterator[QueryColumn | Aggregate]:
+    if isinstance(expression, Logic):
+        yield from (value for each in expression.operands for value in values_in(each))
+    elif expression:
+        yield expression.value if isinstance(expression, Comparison) else expression
+
+
+@dataclass(frozen=True)
+class Query:
+    text: str
+    entity: int  # a node type
+    target: Expression
+    where: Expression | None
+    top: int | None = None  # of a ranking
+
+    @property
+    def ranking(self) -> Aggregate | None:
+        """The LIST_DISTINCT that is predicted."""
+        return self.target if self.top and isinstance(self.target, Aggregate) else None
+
+    @property
+    def relation(self) -> int:
+        """Of a ranking: the link or relation that leads to the destinations. Otherwise 0."""
+        if not (self.ranking and self.ranking.field):
+            return 0
+        via = self.ranking.field.via
+        return via if isinstance(via, int) else self.ranking.events.relation
+
+    @property
+    def aggregates(self) -> list[Aggregate]:
+        return [each for each in values_in(self.target) if isinstance(each, Aggregate)]
+
+    @property
+    def events(self) -> dict[Events, float]:
+        """All that is counted, in the label or after WHERE, and the length of its shortest window."""
+        found = dict[Events, float]()
+        for each in (*values_in(self.target), *values_in(self.where)):
+            if isinstance(each, Aggregate):
+                found[each.events] = min(each.stop - each.start, found.get(each.events, math.inf))
+        return found
+
+    @property
+    def fields(self) -> list[QueryColumn]:
+        """The entity's columns that the label is made from."""
+        return [each for each in values_in(self.target) if isinstance(each, QueryColumn)]
+
+    @property
+    def horizon(self) -> float:
+        """How far ahead a label looks. It is 0 for a column of the entity."""
+        return max((each.stop for each in self.aggregates), default=0.0)
+
+    @property
+    def is_condition(self) -> bool:
+        target = self.target
+        return isinstance(target, Comparison | Logic) or (
+            isinstance(target, QueryColumn) and target.kind == "boolean"
+        )
+
+    @property
+    def task(self) -> str:
+        if self.ranking:
+            return "ranking"
+        has_classes = self.is_condition or (
+            isinstance(self.target, QueryColumn) and not self.target.is_numeric
+        )
+        return "node_classification" if has_classes else "node_regression"
+
+
+def model_inputs(schema: Schema, node_type: int, query: Query | None) -> list[Feature]:
+    """A type's features, without those that the query predicts.
+
+    Those stay if an example sees them only later.
+    """
+    features = schema.node_types[node_type].roles.inputs
+    if query is None or query.entity != node_type:
+        return features
+    hidden = {each.name for each in query.fields if not (each.known_at and schema.timed_types[node_type])}
+    return [each for each in features if each.stored_name not in hidden]
+
+
+def duration(text: str | float, kind: TimeKind | None, what: str) -> float:
+    """Such as `7 days`, `12h` or `2 weeks`. A bare number is days, or the unit of numeric times."""
+    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", str(text).lower())
+    units = [size for name, size in UNITS.items() if found and name.startswith(found[2] or "days")]
+    if not (found and 0 < float(found[1]) < 2**53 and units) or (found[2] and kind != "date"):
+        example = (
+            "7 days. The units are hours, days and weeks" if kind == "date" else "7, as the times are numbers"
+        )
+        raise UserError(f"{what} is {shown(text)}. Write a length such as {example}.")
+    return float(found[1]) * (units[0] if kind == "date" else 1)
+
+
+def duration_text(length: float, kind: TimeKind | None) -> str:
+    units = {"day": DAY, "hour": DAY / 24, "minute": DAY / 1440} if kind == "date" else {}
+    smallest = ("second", DAY / 86_400) if kind == "date" else ("", 1)
+    name, size = next(((name, size) for name, size in units.items() if length >= size), smallest)
+    return f"{length / size:g} {name}{'s' * (length != size and bool(name))}".strip()

@@ -1,0 +1,128 @@
+"""The times that a query goes by: those of its examples, and that of a prediction that names none."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from dist_gnn.errors import UserError
+from dist_gnn.files.scratch import digest
+from dist_gnn.loader.examples.queries.query import Events, Query, duration_text
+from dist_gnn.loader.examples.queries.values import scan_events
+from dist_gnn.loader.examples.target import TargetedGraph
+from dist_gnn.store.history import revision_times
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.timeline import Timeline
+from dist_gnn.store.times import latest_time, past_timeline
+from dist_gnn.tables.cells.times import time_text
+from dist_gnn.tables.schema.definition import NO_TIME
+
+_MOST_TIMES = 100_000
+_EMPTY_SHARE = 0.25  # of a window: so much of it may lie after its table's last row
+
+NewTimes = Mapping[Events | None, Sequence[np.ndarray]]
+"""A request's times for each of `Query.events`. None stands for the entities, and all changed values."""
+
+
+def _times(events: Events | None, entity: int, stored: TargetedGraph) -> Iterator[np.ndarray]:
+    if events:
+        yield from (
+            rows["at"].to_numpy() for rows in scan_events(stored, events, range(stored.manifest.size))
+        )
+        return
+    if stored.manifest.timed_types[entity]:
+        yield from (rows["time"].to_numpy() for rows in stored.scan("nodes", ["time"], type_index=entity))
+    yield from (times for _, times in revision_times(stored))
+
+
+def _timeline(
+    stored: TargetedGraph,
+    query: Query,
+    events: Events | None,
+    now: float | None = None,
+    new: Sequence[np.ndarray] = (),
+) -> Timeline:
+    name = digest(events, query.entity)
+    return past_timeline(stored, name, partial(_times, events, query.entity), now, new)
+
+
+def example_times(stored: TargetedGraph, query: Query, every: float | None) -> np.ndarray:
+    """Back from the last time whose window is complete. The counted table that ends first sets that time."""
+    spans = [_timeline(stored, query, each.events).usual for each in query.aggregates]
+    first, last = (min(ends) for ends in zip(*spans, strict=True))
+    every = every or query.horizon - min(each.start for each in query.aggregates)
+    if last - query.horizon < first:
+        raise UserError("The rows that the query counts span less than its window. Shorten the window.")
+    steps = (last - query.horizon - first) / every
+    if steps >= _MOST_TIMES:
+        kind = stored.manifest.time
+        raise UserError(
+            f"From {time_text(first, kind)} to {time_text(last, kind)}, examples that are "
+            f"{duration_text(every, kind)} apart would be at over {_MOST_TIMES:,} times, which is the limit. "
+            "Space them out with train.every."
+        )
+    return last - query.horizon - every * np.arange(int(steps) + 1)[::-1]
+
+
+def _lagging(query: Query, timelines: Mapping[Events | None, Timeline], time: float) -> dict[Events, float]:
+    """The last times of the counted tables that have been silent for too long by then."""
+    return {
+        events: last
+        for events, window in query.events.items()
+        if (last := timelines[events].usual[1]) > NO_TIME
+        and time - last >= timelines[events].pause
+        and time - last > _EMPTY_SHARE * window
+    }
+
+
+def _timelines(
+    stored: TargetedGraph, query: Query, now: float | None, new: NewTimes
+) -> dict[Events | None, Timeline]:
+    return {each: _timeline(stored, query, each, now, new.get(each, ())) for each in (None, *query.events)}
+
+
+def query_time(
+    stored: TargetedGraph, latest: float, now: float | None = None, new: NewTimes | None = None
+) -> float:
+    """The graph's `latest` time, or an earlier one at which the tables that the target's query reads end.
+
+    After a table's last row, its windows would run empty, as if everybody had stopped.
+    """
+    query = stored.target.query
+    if query is None or not query.horizon:
+        return latest
+    timelines = _timelines(stored, query, now, new or {})
+    # A change or a new entity among the counted rows is no stray, however long ago the other entities came.
+    together = sum((timelines[each].without_strays() for each in query.events), timelines[None])
+    last = max(each.usual[1] for each in (*timelines.values(), together))
+    last = min(last, latest) if last > NO_TIME else latest
+    return min([last, *_lagging(query, timelines, last).values()])
+
+
+def default_time(stored: TargetedGraph, now: float | None = None) -> float:
+    """The time of the stored graph's predictions, if they name none."""
+    return query_time(stored, latest_time(stored, now), now)
+
+
+def labelled_until(stored: StoredGraph, query: Query) -> float:
+    """The time by which a label's window must close: the graph's latest, unless a counted table lags."""
+    latest = latest_time(stored)
+    lagging = _lagging(query, _timelines(stored, query, None, {}), latest)
+    return min(lagging.get(each.events, latest) for each in query.aggregates)
+
+
+def lag_warnings(stored: TargetedGraph, latest: float, new: NewTimes | None = None) -> list[str]:
+    """Names the counted tables that end well before the graph's `latest` time."""
+    query, manifest = stored.target.query, stored.manifest
+    if query is None or not query.horizon:
+        return []
+    found = []
+    for events, last in _lagging(query, _timelines(stored, query, None, new or {}), latest).items():
+        own = manifest.relations[events.relation]
+        name = own.src if own.is_link else own.name
+        found.append(
+            f"The table {name} lags: it ends at {time_text(last, manifest.time)}, "
+            f"and the graph at {time_text(latest, manifest.time)}. Predictions are made at "
+            f"{time_text(query_time(stored, latest, None, new), manifest.time)}. Update it, or give --at."
+        )
+    return found

@@ -1,0 +1,145 @@
+"""What a run predicts in a graph: which type or relation, and with which labels."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dist_gnn.loader.examples.queries.query import Query
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.tables.cells.values import decoded
+from dist_gnn.tables.schema.definition import NO_SPLIT, NodeType, Relation
+
+
+@dataclass(frozen=True)
+class GivenLabels:
+    """The config's `labels`, which replace the stored labels and splits. An unlisted node has neither."""
+
+    nodes: np.ndarray  # ascending, and not empty; with times, they may repeat
+    labels: pa.Array
+    splits: np.ndarray
+    has_splits: bool  # whether the user gave them
+    times: np.ndarray | None = None
+    has_unread_times: bool = False  # the table has them, but the graph has none
+
+    def lookup(self, nodes: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+        """These nodes' first labels and splits."""
+        rows = np.searchsorted(self.nodes, nodes).clip(max=len(self.nodes) - 1)
+        is_listed = self.nodes[rows] == nodes
+        splits = np.where(is_listed, self.splits[rows], np.int8(NO_SPLIT))
+        return decoded(self.labels.take(pa.array(rows, mask=~is_listed))), splits
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self.nodes.tobytes() + self.splits.tobytes())
+        digest.update(b"" if self.times is None else self.times.tobytes())
+        for start in range(0, len(self.labels), 1 << 20):
+            digest.update(repr(self.labels[start : start + (1 << 20)].to_pylist()).encode())
+        return digest.hexdigest()[:20]
+
+    def renumbered(self, numbers: np.ndarray) -> "GivenLabels":
+        order = numbers[self.nodes].argsort(kind="stable")
+        times = None if self.times is None else self.times[order]
+        return GivenLabels(
+            numbers[self.nodes][order], self.labels.take(order), self.splits[order], self.has_splits, times
+        )
+
+
+@dataclass(frozen=True)
+class QueryLabels:
+    """Which of a query's examples are wanted. `given_labels` computes them."""
+
+    fingerprint: str  # the query's text
+    every: float | None = None
+    at: tuple[float, ...] | None = None  # only these times, all for the test
+    split_times: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    node_type: int = 0  # for a task on edges, that of the relation's sources
+    relation: int = 0
+    labels: GivenLabels | QueryLabels | None = None
+    split_times: tuple[float, float] | None = None  # where `val` and `test` begin; they replace other splits
+    held_out_up_to: int | None = None  # a held-out node whose id has a larger hash counts as unlabelled
+    query: Query | None = None
+
+    def key_for(self, view: "View") -> tuple[object, ...]:
+        """As much of the target as decides what this view hides."""
+        of_nodes = self.node_type, self.labels and self.labels.fingerprint, self.held_out_up_to
+        of_edges = self.relation, view.hides_held_out_edges and self.split_times
+        return view.hides_held_out_nodes and of_nodes, (
+            view.hides_held_out_edges or view.hides_false_links
+        ) and of_edges
+
+
+class TargetedGraph(StoredGraph):
+    """A stored graph, together with what is predicted in it."""
+
+    def __init__(self, stored: StoredGraph, target: Target | None = None) -> None:
+        self.__dict__.update(stored.__dict__)  # shares its open files and its cached look-ups
+        self.target = target or Target()
+
+    def with_target(self, **changes: Any) -> "TargetedGraph":
+        """The same graph, with some fields of its `Target` replaced."""
+        return TargetedGraph(self, replace(self.target, **changes))
+
+    @property
+    def target_type(self) -> NodeType:
+        return self.manifest.node_types[self.target.node_type]
+
+    @property
+    def target_relation(self) -> Relation:
+        return self.manifest.relations[self.target.relation]
+
+    @property
+    def target_edge_type(self) -> int:
+        """The one that has the target relation's edges as they were given."""
+        return self.manifest.metagraph.of_relation(self.target.relation)[0]
+
+
+@dataclass(frozen=True)
+class View:
+    """`View()` is the whole stored graph. Each field takes something away.
+
+    "Held out" means in the validation or test split, be that a column or a hash of the ids. Whatever is
+    hidden sends no message, adds to no degree and enters no feature statistic. A hidden node keeps its
+    number, but no edge leads to it.
+    """
+
+    hides_held_out_nodes: bool = False
+    """Those of the target type. Their edges are hidden too. Nodes without a split stay visible."""
+    hides_held_out_graphs: bool = False
+    """All nodes of those graphs are hidden."""
+    hides_held_out_edges: bool = False
+    """Those of the target relation. They are hidden in both directions."""
+    hides_false_links: bool = False
+    """These are edges whose label is 0 or false."""
+    until: float | None = None
+    """Nodes and edges that came later are hidden. It is for fitting: an example brings its own time."""
+
+    hides_simultaneous_edges: bool = False
+    """An example sees only the edges that came strictly before its time."""
+
+    muted_edges: Callable[[Any, Any], Any] | None = None
+    """From tensors of the target relation's sources and destinations to a mask. These edges still add to
+    degrees, but they send no message: they count as not drawn.
+    Link prediction mutes the edges that an epoch predicts."""
+    salt: int | None = field(default=None, compare=False, repr=False)
+    """Of one epoch. It picks the nodes whose known labels and id embeddings are withheld."""
+
+    @property
+    def hides_nodes(self) -> bool:
+        return self.hides_held_out_nodes or self.hides_held_out_graphs
+
+    def default_time(self, latest: float) -> float:
+        """The time of a prediction that names none. It sees the rows of the `latest` time too."""
+        return math.nextafter(latest, math.inf) if self.hides_simultaneous_edges else latest
+
+    def with_all_nodes(self) -> "View":
+        return replace(self, hides_held_out_nodes=False, hides_held_out_graphs=False)

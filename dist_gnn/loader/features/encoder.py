@@ -1,0 +1,198 @@
+"""From stored feature columns to a model's input."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from pydantic import BaseModel
+
+from dist_gnn.kernels.row_format import RowFormat
+from dist_gnn.tables.cells.times import time_text
+from dist_gnn.tables.cells.values import places_among
+from dist_gnn.tables.schema.definition import DAY, Feature
+
+_WIDEST_DENSE = 256  # inputs of categories and hashed texts
+
+_USUAL_SPREADS = 5
+CYCLES = {365.2425 * DAY: "season", 7 * DAY: "weekday", DAY: "hour"}
+_PLACEHOLDER_SPREADS = 3  # where a placeholder date is put, from the mean
+
+
+def softened(values: np.ndarray) -> np.ndarray:
+    """Standardised values as they are, up to `_USUAL_SPREADS`. Beyond that, they grow only as a logarithm."""
+    usual = values.clip(-_USUAL_SPREADS, _USUAL_SPREADS)
+    return usual + np.sign(values) * np.log1p(np.abs(values - usual))
+
+
+def stored_numbers(column: pa.Array, feature: Feature, dtype: type = np.float64) -> np.ndarray:
+    """A stored column as a matrix of shape (rows, width), with NaN for a gap."""
+    if feature.is_vector:
+        column = column.flatten()
+    elif feature.kind == "date":
+        column = column.cast(pa.int64())
+    column = column.cast(pa.int8()) if feature.kind == "boolean" else column
+    return column.to_numpy(zero_copy_only=False).astype(dtype, copy=False).reshape(-1, feature.width)
+
+
+class ColumnEncoding(BaseModel):
+    """How one feature column becomes a model's inputs.
+
+    A category becomes one-hot, and a text becomes a vector of unit length. Other kinds are standardised,
+    and a gap gets the mean.
+    """
+
+    feature: Feature
+    categories: list[str] = []
+    mean: list[float] = []
+    spread: list[float] = []
+    flags_gaps: bool = False  # one more input, set for a gap, where training had any
+    usual: tuple[float, float] | None = None  # a date outside it, such as 9999-12-31, is a placeholder
+    flags_placeholders: bool = False  # one more input, set for a placeholder, if training had any
+    softens: bool = False  # far values are `softened`
+    cycles: list[float] = []  # a date has a sine and a cosine for each of these periods
+
+    @property
+    def width(self) -> int:
+        if self.feature.kind == "category":
+            return len(self.categories)
+        return self.feature.width + self.flags_placeholders + 2 * len(self.cycles) + self.flags_gaps
+
+    @property
+    def is_hashed(self) -> bool:
+        return self.feature.kind == "text" and not self.feature.is_vector
+
+    def _category_places(self, column: pa.Array) -> np.ndarray:
+        return places_among(column, pa.array(self.categories, pa.string())).fill_null(-1).to_numpy()
+
+    def as_bytes(self, column: pa.Array) -> np.ndarray:
+        """A category or a hashed text, as a sparse `RowFormat` stores it."""
+        if self.is_hashed:
+            from dist_gnn.tables.cells.text import hashed_bytes  # numba is slow to import
+
+            return hashed_bytes(column, self.feature.width)
+        return (self._category_places(column) + 1).astype("<u2")[:, None].view(np.uint8)
+
+    def fill(self, column: pa.Array, out: np.ndarray) -> None:
+        if self.feature.kind == "category":
+            places = self._category_places(column)
+            out[places >= 0, places[places >= 0]] = 1
+        elif self.is_hashed:
+            from dist_gnn.tables.cells.text import hashed  # numba is slow to import
+
+            out[:] = hashed(column, self.feature.width)
+        elif not self.feature.is_fitted:
+            out[:] = stored_numbers(column, self.feature, np.float32)
+        else:
+            values = stored_numbers(column, self.feature)
+            scaled = np.nan_to_num((values - self.mean) / self.spread, nan=0)
+            out[:, : self.feature.width] = softened(scaled) if self.softens else scaled
+            if self.usual:
+                is_placeholder = ((values < self.usual[0]) | (values > self.usual[1]))[:, 0]
+                out[is_placeholder, 0] = np.sign(out[is_placeholder, 0]) * _PLACEHOLDER_SPREADS
+                out[:, 1 : 1 + self.flags_placeholders] = is_placeholder[:, None]
+                angles = (
+                    2 * np.pi * np.where(is_placeholder[:, None], np.nan, values % self.cycles / self.cycles)
+                )
+                waves = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
+                out[:, 1 + self.flags_placeholders :][:, : waves.shape[1]] = waves
+            if self.flags_gaps:
+                out[:, -1] = np.isnan(values).any(axis=1)
+
+    def decoded(self, inputs: np.ndarray) -> str | float | bool | None:
+        """The value that one row's inputs stand for, as nearly as they tell. Texts and lists give None."""
+        kind = self.feature.kind
+        if kind == "category":
+            return self.categories[int(inputs.argmax())] if inputs.any() else None
+        if (
+            kind in ("list", "text")
+            or inputs[1 : 1 + self.flags_placeholders].any()
+            or (self.flags_gaps and inputs[-1])
+        ):
+            return None
+        scaled = float(inputs[0])
+        beyond = max(0, abs(scaled) - _USUAL_SPREADS) * self.softens
+        value = self.mean[0] + self.spread[0] * (scaled + np.sign(scaled) * (np.expm1(beyond) - beyond))
+        if kind == "date":
+            return time_text(round(value / 3600e6) * 3600e6, "date")
+        return (
+            bool(value > 0.5)
+            if kind == "boolean"
+            else round(float(value), 4 - math.floor(math.log10(self.spread[0])))
+        )
+
+
+class Encoder(BaseModel):
+    columns: list[ColumnEncoding]
+    halved: bool = False  # numbers are rounded to float16
+    steps: list[float] | None = None  # numbers are rounded to 8 bits, with these steps
+    is_sparse: bool = False  # categories and hashed texts are not stored as numbers
+
+    def for_shards(self, halved: bool, steps: list[float] | None = None) -> "Encoder":
+        """The same inputs, stored sparsely where categories and hashed texts make up most of them."""
+        sparse = sum(each.width for each in self.columns if each.is_hashed or each.feature.kind == "category")
+        is_sparse = sparse > max(_WIDEST_DENSE, 2 * (self.width - sparse))
+        return Encoder(columns=self.columns, halved=halved, steps=steps, is_sparse=is_sparse)
+
+    @cached_property
+    def row_format(self) -> RowFormat:
+        sparse = list(self.places()) if self.is_sparse else []
+        return RowFormat(
+            self.width,
+            bits=8 if self.steps is not None else 16 if self.halved else 32,
+            steps=tuple(self.steps or ()),
+            categories=tuple(inputs for each, inputs in sparse if each.feature.kind == "category"),
+            texts=tuple(inputs for each, inputs in sparse if each.is_hashed),
+        )
+
+    @property
+    def features(self) -> list[Feature]:
+        return [column.feature for column in self.columns]
+
+    @property
+    def stored_names(self) -> list[str]:
+        return [feature.stored_name for feature in self.features]
+
+    @property
+    def width(self) -> int:
+        return max(1, sum(column.width for column in self.columns))
+
+    @property
+    def is_constant(self) -> bool:
+        return not any(column.width for column in self.columns)
+
+    def places(self) -> Iterator[tuple[ColumnEncoding, range]]:
+        """The columns that make inputs, and those inputs."""
+        start = 0
+        for column in self.columns:
+            if column.width:
+                yield column, range(start, start := start + column.width)
+
+    def encode(self, rows: pa.RecordBatch) -> np.ndarray:
+        """The rows in `row_format`. For edges, that is always a float32 matrix of shape (rows, width)."""
+        out = self.blank(len(rows))
+        for column, inputs in self.places():
+            place, encoded = self.encode_column(column, inputs, rows[column.feature.stored_name])
+            out.view(np.uint8)[:, place] = encoded
+        return out
+
+    def blank(self, count: int) -> np.ndarray:
+        """Rows that no column has been written to. Without any feature, every node gets a constant 1."""
+        if self.is_constant:
+            return self.row_format.rounded(np.ones((count, 1), np.float32))
+        return np.zeros((count, self.row_format.stored_width), self.row_format.dtype)
+
+    def encode_column(
+        self, column: ColumnEncoding, inputs: range, values: pa.Array
+    ) -> tuple[slice, np.ndarray]:
+        """Where a column lies in a stored row, and its bytes. Other columns do not affect its rounding."""
+        if place := self.row_format.bytes_of.get(inputs):
+            return place, column.as_bytes(values)
+        numbers = np.zeros((len(values), len(inputs)), np.float32)
+        column.fill(values, numbers)
+        first = int(self.row_format.numbers.searchsorted(inputs.start))
+        numbers = self.row_format.rounded(numbers, first)
+        return slice(first * numbers.itemsize, (first + len(inputs)) * numbers.itemsize), numbers.view(
+            np.uint8
+        )

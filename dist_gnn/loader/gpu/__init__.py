@@ -1,0 +1,1 @@
+"""Keeping a shard's rows and edges in GPU memory."""

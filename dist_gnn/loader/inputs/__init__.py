@@ -1,0 +1,1 @@
+"""Input columns that come from the graph itself, and follow a node's features."""

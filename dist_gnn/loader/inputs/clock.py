@@ -1,0 +1,65 @@
+"""How a model sees time."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_gnn.tables.schema.definition import DAY, NO_TIME, TimeKind
+
+_AGE_SCALE = 0.25  # brings an age of years near the size of a standardised feature
+
+
+def moment(time: float) -> Tensor:
+    """A time as a tensor that holds for all nodes."""
+    return torch.tensor(time, dtype=torch.float64)
+
+
+@dataclass(frozen=True)
+class ByNode:
+    """A value for each node. The stored nodes' are a mapped array on the host."""
+
+    stored: np.ndarray
+    new: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+    def __getitem__(self, nodes: np.ndarray) -> np.ndarray:
+        values = self.stored[nodes.clip(max=len(self.stored) - 1)]
+        is_new = nodes >= len(self.stored)
+        values[is_new] = self.new[nodes[is_new] - len(self.stored)]
+        return values
+
+
+@dataclass(frozen=True)
+class Clock:
+    kind: TimeKind
+    node_times: ByNode
+    hashes: ByNode  # of the keys; they order the edges of one time
+    timed_types: list[bool]
+    cycles: Mapping[int, Sequence[float]]  # as `ModelSpec.time_cycles`
+    draws_latest: bool = False
+    is_strict: bool = False  # as `View.hides_simultaneous_edges`
+
+    def horizon(self, at: Tensor) -> Tensor:
+        """The latest time of an edge that is seen."""
+        return at.nextafter(torch.full_like(at, NO_TIME)) if self.is_strict else at
+
+    def with_new_nodes(self, times: np.ndarray, hashes: np.ndarray) -> "Clock":
+        return replace(
+            self, node_times=replace(self.node_times, new=times), hashes=replace(self.hashes, new=hashes)
+        )
+
+    def ages(self, at: Tensor, times: Tensor) -> Tensor:
+        """Ages as a model's inputs: 1 + log(1 + age), scaled. A row without a time gets 0."""
+        ages = (at - times).float().div_(DAY if self.kind == "date" else 1).clamp_(min=0)
+        return ages.log1p_().add_(1).mul_(_AGE_SCALE).nan_to_num_(0, 0)
+
+    def node_inputs(self, node_type: int, nodes: Tensor, at: Tensor) -> Tensor:
+        """Each node's age, and then a sine and a cosine of its own time for each of its type's cycles."""
+        times = torch.from_numpy(self.node_times[nodes.cpu().numpy()]).to(at.device)
+        columns = [self.ages(at, times)]
+        for period in self.cycles.get(node_type, ()):
+            angles = (2 * torch.pi / period * (times % period)).float()
+            columns += [angles.sin().nan_to_num_(0), angles.cos().nan_to_num_(0)]
+        return torch.stack(columns, 1)

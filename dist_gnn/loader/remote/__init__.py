@@ -1,0 +1,1 @@
+"""Reading and caching other machines' shards, and serving this machine's."""

@@ -1,0 +1,1 @@
+"""A machine's share of a graph, as memory-mapped arrays."""

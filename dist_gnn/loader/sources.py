@@ -1,0 +1,142 @@
+"""What a graph is made from: sources of edges and of rows. Nodes are int32 tensors of global numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.records import Spans, Tensors, moved
+from dist_gnn.kernels.sampling.neighbours import Draw
+from dist_gnn.kernels.segments import offsets, spans
+from dist_gnn.store.manifest import numbered
+from dist_gnn.tables.schema.definition import Metagraph
+
+
+@dataclass(frozen=True)
+class Neighbours(Tensors):
+    """Incoming edges of some nodes, grouped by node. From an `EdgeSource`, each node stands for one span."""
+
+    counts: Tensor  # (nodes,) edges given here
+    totals: Tensor  # (nodes,) visible edges, given or not
+    degrees: Tensor  # (nodes,) the weight of all visible edges
+    sources: Tensor  # (edges,)
+    weights: Tensor | None = None  # (edges,); None when all are 1
+    features: Tensor | None = None  # (edges, width); None unless the model reads them
+    spans: Spans | None = None  # from a `Graph` that is not plain
+    times: Tensor | None = None  # (edges,) float64: from an `EdgeSource` that was given `until`
+    ages: Tensor | None = None  # (edges,): what a `Graph` makes of those
+
+    def keeping(self, edges: Tensor, counts: Tensor, rows: Tensor | slice = slice(None)) -> "Neighbours":
+        """Only these edges, of which each of the nodes at `rows` has `counts`."""
+        sources, weights, features, times = (
+            None if values is None else values.index_select(0, edges)
+            for values in (self.sources, self.weights, self.features, self.times)
+        )
+        assert sources is not None
+        return Neighbours(
+            counts, self.totals[rows], self.degrees[rows], sources, weights, features, times=times
+        )
+
+    def take(self, rows: Tensor) -> "Neighbours":
+        counts = self.counts[rows]
+        return self.keeping(spans(offsets(self.counts)[rows], counts), counts, rows)
+
+    @staticmethod
+    def join(pieces: Sequence["Neighbours"]) -> "Neighbours":
+        weights = None
+        if any(piece.weights is not None for piece in pieces):
+            ones = [piece.degrees.new_ones(len(piece.sources)) for piece in pieces]
+            weights = torch.cat(
+                [one if p.weights is None else p.weights for p, one in zip(pieces, ones, strict=True)]
+            )
+        fields: dict[str, Any] = {
+            name: torch.cat([getattr(piece, name) for piece in pieces])
+            for name in ("counts", "totals", "degrees", "sources", "features", "times")
+            if getattr(pieces[0], name) is not None
+        }
+        return Neighbours(**fields, weights=weights)
+
+    def block(self, indices: Tensor, own_rows: Tensor | None = None) -> Block:
+        """These edges as a block, with the sources found at `indices`."""
+        indptr = offsets(self.counts).int()
+        return Block(
+            indptr,
+            indices,
+            self.totals,
+            self.degrees,
+            self.weights,
+            self.features,
+            own_rows,
+            self.spans,
+            self.ages,
+        )
+
+
+@dataclass(frozen=True)
+class NodeRows:
+    """The i-th node that was asked for has the row `table[index[i]]`. The table may be a whole shard's.
+
+    The table may lie on a GPU while the index lies on the host.
+    """
+
+    table: Tensor
+    index: Tensor
+
+    def values(self) -> Tensor:
+        """The rows, copied out as they are stored."""
+        return self.table.index_select(0, moved(self.index, self.table.device))
+
+
+class NodeTable(NamedTuple):
+    """Names a table with a row per node. Each machine holds the rows of its own nodes."""
+
+    name: str
+    key: str = ""  # of its entry in the scratch folder; the shard's features have none
+    width: int = 0  # as stored
+    is_temporary: bool = False  # it lasts for one pass over the graph
+    dtype: str = "float32"  # as stored; the shard knows the width and dtype of its features
+    node_type: int | None = None  # if only the nodes of one type have rows in it
+
+
+FEATURES = NodeTable("features")
+"""Of a graph with one type of node. `Graph.inputs` also takes it for the features of several."""
+
+
+def feature_tables(metagraph: Metagraph) -> list[NodeTable]:
+    if metagraph.node_types == 1:
+        return [FEATURES]
+    return [NodeTable(numbered("features", of), node_type=of) for of in range(metagraph.node_types)]
+
+
+class EdgeSource(Protocol):
+    """One `View` of a graph's edges. A span is a node's incoming edges of one type."""
+
+    size: int  # the number of nodes
+    device: torch.device  # where its arguments and answers are
+    metagraph: Metagraph
+
+    @property
+    def largest_span(self) -> int:
+        """No span has more edges."""
+
+    def types(self, nodes: Tensor) -> Tensor:
+        """Each node's type, as int8."""
+
+    def neighbours(
+        self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
+    ) -> Neighbours:
+        """Some or all edges of each span. A plain graph needs no `edge_types`. Nodes past `size` have none.
+
+        `until` has a time for each span. Later edges are then left out, of its totals and degrees too.
+        """
+
+    def degrees(self, nodes: Tensor) -> Tensor:
+        """Weighted in-degrees, in a plain graph."""
+
+
+class RowSource(Protocol):
+    def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
+        """Nodes may repeat."""

@@ -1,0 +1,1 @@
+"""One layer in each file. `models/__init__.py` lists them."""

@@ -1,1 +1,0 @@
-"""Users' tables to a stored graph."""

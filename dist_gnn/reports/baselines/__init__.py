@@ -1,0 +1,1 @@
+"""The simple models that a run should beat."""

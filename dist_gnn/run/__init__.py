@@ -1,0 +1,1 @@
+"""A run's spec, its saved model and its folder."""

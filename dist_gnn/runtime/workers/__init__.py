@@ -1,0 +1,1 @@
+"""Starting Ray Train's workers, and joining them in a process group."""

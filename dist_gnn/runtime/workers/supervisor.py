@@ -1,0 +1,145 @@
+"""The actor that runs Ray Train and relays the workers' messages to the driver.
+
+It owns Train's controller, which owns the workers, so killing it ends the whole job. Neither it nor
+the controller imports torch: the job passes through both as bytes.
+"""
+
+import queue
+import tempfile
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+
+from dist_gnn.config import ClusterConfig
+from dist_gnn.failures import Failure, WorkersFailed
+from dist_gnn.runtime import ray_internals
+from dist_gnn.runtime.capacity import ResourceRequest
+
+# Allocator settings that complete `keep_freed_memory`. glibc reads them only when a process starts.
+ALLOCATOR = {
+    # Ray trains on a thread that would keep its own arena, and so map every large block afresh.
+    "MALLOC_ARENA_MAX": "1",
+    # The slivers cut off an aligned block stay in these caches, and keep freed blocks from merging.
+    # One entry stays: DGL allocates for each row that it samples, and its threads would queue for the arena.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=1:glibc.malloc.mxfast=0",
+}
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The last message: what the job returned, or else why it did not."""
+
+    result: Any = None
+    error: Exception | None = None
+
+
+ENVIRONMENT = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": "40",  # a machine that vanishes closes no socket
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",  # then it counts the machines again, and retries
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+}
+
+
+def _work(arguments: dict[str, Any]) -> None:
+    from dist_gnn.runtime.workers.worker import work
+
+    work(**arguments)
+
+
+def failure_config(cluster: ClusterConfig) -> Any:
+    """Restart freely after a machine is drained, unless `max_failures` is 0, which forbids all restarts."""
+    from ray.train import FailureConfig
+
+    return FailureConfig(cluster.max_failures, max_preemption_failures=-1 if cluster.max_failures else 0)
+
+
+def _worker_errors(error: Exception) -> dict[int, Exception]:
+    return getattr(error, "worker_failures", {})
+
+
+def _failure(error: Exception | None) -> Failure:
+    """Why Train ended the workers. The others fail because of a lost worker, or of the first to raise."""
+    from ray.train.v2.api.exceptions import PreemptionError
+
+    if error is None:
+        return Failure("The cluster has room for another number of workers.")
+    if isinstance(error, PreemptionError):
+        return Failure("A machine was preempted or drained.", str(error))
+    errors = _worker_errors(error)
+    lost = [
+        Failure(f"Worker {rank} was lost: it was killed, or its machine is gone.", str(each))
+        for rank, each in errors.items()
+        if not isinstance(each, WorkersFailed)
+    ]
+    raised = [each.failure for each in errors.values() if isinstance(each, WorkersFailed)]
+    first, *others = [*lost, *sorted(raised, key=lambda each: each.time)] or [Failure.of(error)]
+    return replace(first, traceback="\nAlso: ".join([first.traceback, *(each.cause for each in others)]))
+
+
+def _last_error(error: Exception, cluster: ClusterConfig) -> Exception:
+    for each in _worker_errors(error).values():
+        if isinstance(each, WorkersFailed) and each.outage:
+            return each.outage
+    allowed = f"{cluster.max_failures} restart(s) allowed"
+    return WorkersFailed(_failure(error), f"The workers failed, with {allowed}.")
+
+
+@ray.remote(num_cpus=0, max_concurrency=256)
+class Supervisor:
+    def __init__(self) -> None:
+        self._messages = queue.Queue[Any](16)  # a full queue holds back workers that send predictions
+        self._failures = list[Failure]()
+
+    def restarting(self, error: Exception | None) -> None:
+        self._failures.append(_failure(error))
+        self.post(self._failures[-1])
+
+    def failures(self) -> list[Failure]:
+        return self._failures
+
+    def post(self, message: object) -> None:
+        self._messages.put(message)
+
+    def collect(self, seconds: float) -> list[object]:
+        try:
+            first = self._messages.get(timeout=seconds)
+        except queue.Empty:
+            return []
+        return [first, *(self._messages.get() for _ in range(self._messages.qsize()))]
+
+    def fit(self, job: list[Any], cluster: ClusterConfig, request: ResourceRequest) -> None:
+        from ray.train import RunConfig, ScalingConfig, TrainingFailedError
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+        from dist_gnn.runtime.workers.backend import SharedGpus
+
+        supervisor = ray.get_runtime_context().current_actor
+        with tempfile.TemporaryDirectory() as unused:  # checkpoints are ours, and go straight to the output
+            trainer = DataParallelTrainer(
+                _work,
+                train_loop_config={"job": job[0], "cluster": cluster, "supervisor": supervisor},
+                backend_config=SharedGpus(),
+                scaling_config=ScalingConfig(
+                    num_workers=request.most
+                    if request.least == request.most
+                    else (request.least, request.most),
+                    use_gpu=request.uses_gpus,
+                    resources_per_worker=request.resources,
+                    # GPUs on one machine share a shard and a fast link. CPU workers gain cores by spreading.
+                    placement_strategy="PACK" if request.uses_gpus else "SPREAD",
+                ),
+                run_config=RunConfig(
+                    storage_path=unused,
+                    failure_config=failure_config(cluster),
+                    callbacks=[
+                        ray_internals.on_restart(lambda why: ray.get(supervisor.restarting.remote(why)))
+                    ],
+                    worker_runtime_env={"env_vars": ALLOCATOR},
+                ),
+            )
+            try:
+                trainer.fit()
+            except TrainingFailedError as error:
+                self.post(Finished(error=_last_error(error, cluster)))

@@ -1,0 +1,1 @@
+"""Look-ups that are derived from a stored graph, and kept in the scratch folder."""

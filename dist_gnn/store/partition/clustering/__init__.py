@@ -1,0 +1,1 @@
+"""Deciding which part each node belongs to."""

@@ -1,0 +1,59 @@
+"""The merged edges as symmetric rows, by rank, in a file for each bucket."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from dist_gnn.store.partition.spill import Spill
+
+TURNS = 4
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive ranks of one bucket."""
+
+    bucket: int
+    offset: int  # of the bucket's first entry
+    start: int
+    stop: int
+
+    def rows(self, spill: Spill) -> tuple[np.ndarray, np.ndarray]:
+        """The span's rows as CSR: `indptr`, from 0, and each row's neighbours in ascending order."""
+        indptr = spill.load("indptr", np.int64, self.start, self.stop + 1) - self.offset
+        neighbours = spill.load(f"neighbours-{self.bucket}", np.int32, indptr[0], indptr[-1])
+        return indptr - indptr[0], neighbours
+
+
+@dataclass(frozen=True)
+class Adjacency:
+    cuts: list[int]  # bucket b holds the ranks from cuts[b] up to cuts[b + 1]
+    offsets: list[int]  # the entries before each cut
+
+    @property
+    def nodes(self) -> int:
+        return self.cuts[-1]
+
+    @property
+    def entries(self) -> int:
+        return self.offsets[-1]
+
+    def degrees(self, spill: Spill) -> np.ndarray:
+        return np.diff(spill.load("indptr", np.int64))
+
+    def spans(self, start: int, stop: int) -> list[Span]:
+        return [
+            Span(bucket, self.offsets[bucket], max(start, first), min(stop, last))
+            for bucket, (first, last) in enumerate(pairwise(self.cuts))
+            if max(start, first) < min(stop, last)
+        ]
+
+    def turns(self) -> list[list[Span]]:
+        """Divides the ranks into turns, whose bounds depend only on the number of nodes.
+
+        A turn's nodes choose their moves at once, from what earlier turns left. So any number of tasks may
+        share a turn, with the same result. If all nodes chose at once, neighbours would swap for ever.
+        """
+        bounds = sorted({self.nodes * turn // TURNS for turn in range(TURNS + 1)})
+        return [self.spans(start, stop) for start, stop in pairwise(bounds)]

@@ -1,0 +1,223 @@
+"""Choosing parts: METIS on the graph of communities, then moves that cut less or balance better."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numba import njit
+from scipy import sparse
+
+from dist_gnn.store.partition.clustering.adjacency import Adjacency, Span
+from dist_gnn.store.partition.clustering.communities import contract
+from dist_gnn.store.partition.clustering.metis import metis
+from dist_gnn.store.partition.spill import Spill
+from dist_gnn.store.partition.stages import Stages
+from dist_gnn.tables.schema.definition import TRAIN
+
+# How far a part's nodes, edges and training nodes may stray from the mean before that is penalised,
+# and how much each excess counts.
+_SLACK = np.array([0.03, 0.15, 0.10])
+_IMPORTANCE = np.array([30.0, 1.0, 1.0])
+
+
+def community_limit(nodes: int, parts: int) -> int:
+    """The most nodes in a community: few enough that METIS can balance the parts with whole communities."""
+    return max(1, min(nodes // (parts * 64), 20_000))
+
+
+@njit(inline="always")
+def _imbalance_change(
+    loads: np.ndarray, part: int, load: np.ndarray, sign: float, means: np.ndarray
+) -> float:
+    """How much worse a part's balance gets by taking (+1) or losing (-1) a load."""
+    change = 0.0
+    for kind in range(3):
+        # Only nodes have a lower bound: a part that is light on the rest slows nobody.
+        before = loads[part, kind] - means[kind]
+        after = loads[part, kind] + sign * load[kind] - means[kind]
+        if kind == 0:
+            before = abs(before)
+            after = abs(after)
+        free = max(_SLACK[kind] * means[kind], 0.5)
+        change += (
+            _IMPORTANCE[kind] * (max(after - free, 0) ** 2 - max(before - free, 0) ** 2) / means[kind] ** 2
+        )
+    return change
+
+
+@njit(inline="always")
+def _best_move(
+    ties: np.ndarray, own: int, load: np.ndarray, loads: np.ndarray, means: np.ndarray, price: float
+) -> tuple[int, float]:
+    """The part in which a vertex lowers cut + price × imbalance most, and by how much."""
+    best = own
+    most = 1e-9
+    leaving = -ties[own] - price * _imbalance_change(loads, own, load, -1.0, means)
+    for part in range(len(loads) if loads[own, 0] > load[0] else 0):
+        if part != own and (ties[part] > 0 or leaving > 0):
+            gain = leaving + ties[part] - price * _imbalance_change(loads, part, load, 1.0, means)
+            if gain > most:
+                best = part
+                most = gain
+    return best, most
+
+
+@njit(cache=True, nogil=True)
+def _sweep(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    weights: np.ndarray,
+    parts_of_indices: np.ndarray,
+    order: np.ndarray,
+    sizes: np.ndarray,
+    parts: np.ndarray,
+    loads: np.ndarray,
+    price: float,
+) -> float:
+    """Make each vertex's best move, in this order, and return the gain."""
+    means = np.maximum(loads.sum(axis=0) / len(loads), 1.0)
+    ties = np.zeros(len(loads))
+    total = 0.0
+    for vertex in order:
+        ties[:] = 0
+        for edge in range(indptr[vertex], indptr[vertex + 1]):
+            ties[parts_of_indices[indices[edge]]] += weights[edge]
+        own = parts[vertex]
+        best, gain = _best_move(ties, own, sizes[vertex], loads, means, price)
+        if best != own:
+            for kind in range(3):
+                loads[own, kind] -= sizes[vertex, kind]
+                loads[best, kind] += sizes[vertex, kind]
+            parts[vertex] = best
+            total += gain
+    return total
+
+
+@njit(cache=True, nogil=True)
+def _movers(
+    indptr: np.ndarray,
+    neighbours: np.ndarray,
+    first: int,
+    training: np.ndarray,
+    parts: np.ndarray,
+    loads: np.ndarray,
+    price: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes that would gain by moving, and their ties.
+
+    A mover's row has its rank, its number of ties, and how many more edges its move would cut.
+    A tie's row has a part, and the number of the mover's edges to that part.
+    """
+    means = np.maximum(loads.sum(axis=0) / len(loads), 1.0)
+    around = np.empty(len(neighbours), np.int16)
+    for edge in range(len(neighbours)):  # apart from the counting, so that these cache misses overlap
+        around[edge] = parts[neighbours[edge]]
+    movers = np.empty((len(training), 3), np.int32)
+    all_ties = np.empty((len(neighbours), 2), np.int32)  # most of these two arrays is never touched
+    ties = np.zeros(len(loads), np.int32)
+    load = np.ones(3)
+    found = 0
+    used = 0
+    for row in range(len(training)):
+        ties[:] = 0
+        for edge in range(indptr[row], indptr[row + 1]):
+            ties[around[edge]] += 1
+        load[1] = indptr[row + 1] - indptr[row]
+        load[2] = training[row]
+        own = parts[first + row]
+        best, _ = _best_move(ties, own, load, loads, means, price)
+        if best != own:
+            before = used
+            for part in range(len(ties)):
+                if ties[part]:
+                    all_ties[used, 0] = part
+                    all_ties[used, 1] = ties[part]
+                    used += 1
+            movers[found, 0] = first + row
+            movers[found, 1] = used - before
+            movers[found, 2] = ties[own] - ties[best]
+            found += 1
+    return movers[:found].copy(), all_ties[:used].copy()
+
+
+def _movers_of_span(
+    spill: Spill, state: str, loads: np.ndarray, price: float, span: Span
+) -> tuple[np.ndarray, np.ndarray]:
+    training = spill.load("splits", np.int8, span.start, span.stop) == TRAIN
+    return _movers(
+        *span.rows(spill), span.start, training, spill.mapped(state, np.int16), loads.copy(), price
+    )
+
+
+def _sums(groups: np.ndarray, columns: Iterable[np.ndarray | None], count: int) -> np.ndarray:
+    """Each group's sums of nodes, edges and training nodes. A column that is None counts 1 for each row."""
+    return np.stack([np.bincount(groups, column, count) for column in columns], axis=1).astype(float)
+
+
+def _place_communities(stages: Stages, adjacency: Adjacency, sizes: np.ndarray, count: int) -> np.ndarray:
+    coarse, share = contract(stages, adjacency, len(sizes))
+    edges_a_part = max(adjacency.entries, adjacency.nodes) / count
+    arrays = coarse.indptr.astype(np.int64), coarse.indices.astype(np.int32), coarse.data
+    order = np.arange(len(sizes))
+
+    def improved(guess: np.ndarray) -> tuple[float, np.ndarray]:
+        parts = guess.astype(np.int16)
+        loads = _sums(parts, sizes.T, count)
+        for price in np.geomspace(0.01, 10, 12) * edges_a_part * share:  # cheap moves first
+            _sweep(*arrays, parts, order, sizes, parts, loads, price)
+        return coarse.data[np.repeat(parts, np.diff(coarse.indptr)) != parts[coarse.indices]].sum(), parts
+
+    return min(map(improved, _first_guesses(coarse, sizes[:, 0], count)), key=lambda tried: tried[0])[1]
+
+
+def _move_nodes(
+    stages: Stages,
+    adjacency: Adjacency,
+    degrees: np.ndarray,
+    training: np.ndarray,
+    parts: np.ndarray,
+    count: int,
+) -> None:
+    """Refines `parts` in place. Tasks find the nodes to move, and the driver moves them, best cut first."""
+    loads = _sums(parts, [None, degrees, training], count)
+    edges_a_part = max(adjacency.entries, adjacency.nodes) / count
+    every_part = np.arange(count, dtype=np.int16)
+    for sweep, price in enumerate(np.geomspace(1, 100, 10) * edges_a_part):
+        gain = 0.0
+        for turn, spans in enumerate(adjacency.turns()):
+            name = f"moving-{sweep}-{turn}"
+            stages.spill.save(name, parts)
+            found = stages.map(_movers_of_span, spans, name, loads, price)
+            movers, ties = map(np.concatenate, zip(*found, strict=True))
+            stages.spill.remove([name])
+            ranks, lengths, cuts = movers.T
+            sizes = np.column_stack([np.ones(len(ranks)), degrees[ranks], training[ranks]])
+            indptr = np.append(0, lengths.cumsum())
+            order = cuts.argsort(kind="stable")
+            mover_parts = parts[ranks]
+            gain += _sweep(indptr, *ties.T.copy(), every_part, order, sizes, mover_parts, loads, price)
+            parts[ranks] = mover_parts
+        if gain < 2e-4 * adjacency.entries and (loads <= loads.mean(axis=0) * (1 + 1.3 * _SLACK)).all():
+            break
+
+
+def choose_parts(stages: Stages, adjacency: Adjacency, count: int, keep_whole: bool) -> np.ndarray:
+    """Each rank's part. With `keep_whole`, no community is split."""
+    if count == 1:
+        return np.zeros(adjacency.nodes, np.int16)
+    communities = stages.spill.load("communities", np.int32)
+    degrees = adjacency.degrees(stages.spill)
+    training = stages.spill.load("splits", np.int8) == TRAIN
+    sizes = _sums(communities, [None, degrees, training], 0)
+    parts = _place_communities(stages, adjacency, sizes, count)[communities]
+    if not keep_whole:
+        _move_nodes(stages, adjacency, degrees, training, parts, count)
+    return parts
+
+
+def _first_guesses(graph: sparse.csr_matrix, sizes: np.ndarray, count: int) -> np.ndarray:
+    """Starting assignments of communities to parts, one in each row."""
+    if len(sizes) < 4 * count or graph.nnz == 0:  # too little for METIS
+        return ((np.cumsum(sizes) - sizes) * count // sizes.sum())[None]
+    tries = int(np.clip(2_000_000 // graph.nnz, 1, 12))
+    arrays = [each.astype(np.int64) for each in (graph.indptr, graph.indices, graph.data, sizes)]
+    return np.frombuffer(metis(arrays, count, tries), np.int64).reshape(tries, -1)

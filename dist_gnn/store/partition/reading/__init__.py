@@ -1,0 +1,1 @@
+"""The first stages of partitioning: reading tables, and joining edges to nodes."""

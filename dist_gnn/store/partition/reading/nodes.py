@@ -1,0 +1,189 @@
+"""Reading and checking the node table, into pieces in the spill."""
+
+import logging
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dist_gnn.store.partition.shuffle import in_pieces
+from dist_gnn.store.partition.spill import Spill
+from dist_gnn.store.partition.stages import ArrowType, Stages
+from dist_gnn.tables.cells.features import gaps
+from dist_gnn.tables.cells.labels import LabelReader
+from dist_gnn.tables.cells.outliers import Magnitudes
+from dist_gnn.tables.cells.values import as_integers, as_keys, as_text, is_list, is_text
+from dist_gnn.tables.rows import convert, total_warnings, used_columns
+from dist_gnn.tables.schema.definition import NO_SPLIT, Roles
+from dist_gnn.tables.source import Table
+
+log = logging.getLogger("dist_gnn")
+
+_CHUNK_VALUES = 8 << 20
+
+
+@dataclass(frozen=True)
+class NodePiece:
+    """Some checked rows of one type, in two files."""
+
+    name: str
+    rows: int
+
+    def keys(self, spill: Spill) -> pa.RecordBatch:
+        """The columns other than features: `id`, `label`, `split`, and any `graph` and `time`.
+
+        If the nodes take their time from a link, `time` holds the linked ids.
+        """
+        return spill.load_rows(f"keys-{self.name}")
+
+    def features(self, spill: Spill) -> dict[str, pa.Array]:
+        rows = spill.load_rows(f"features-{self.name}")
+        return dict(zip(rows.schema.names, rows.columns, strict=True))
+
+    def ranks(self, spill: Spill) -> np.ndarray:
+        return spill.load(f"ranks-{self.name}", np.int32)
+
+    @classmethod
+    def saved(cls, spill: Spill, name: str, roles: Roles, rows: pa.RecordBatch) -> "NodePiece":
+        features = [feature.stored_name for feature in roles.features]
+        spill.save_rows(f"keys-{name}", rows.drop_columns(features))
+        spill.save_rows(f"features-{name}", rows.select(features))
+        return cls(name, len(rows))
+
+
+@dataclass(frozen=True)
+class TypeNodes:
+    """All nodes of one type, as pieces in the spill."""
+
+    roles: Roles
+    key_type: ArrowType
+    label_type: ArrowType
+    text_bytes: int  # of all rows
+    pieces: list[NodePiece]
+    versions: list[NodePiece] = field(default_factory=list)  # later rows, with their `time` and `place`
+
+    def __len__(self) -> int:
+        return sum(piece.rows for piece in self.pieces)
+
+    @property
+    def text_bytes_a_row(self) -> int:
+        return self.text_bytes // max(1, len(self))
+
+    @property
+    def row_bytes(self) -> int:
+        return _row_bytes(self.roles) + self.text_bytes_a_row
+
+
+def bare_rows(roles: Roles, keys: pa.Array) -> pa.RecordBatch:
+    """The rows of nodes that have only an id."""
+    count = len(keys)
+    columns = {"label": pa.nulls(count, pa.string()), "split": np.full(count, NO_SPLIT, np.int8), "id": keys}
+    if "graph" in roles.names:
+        columns["graph"] = pa.nulls(count, pa.string())
+    if "time" in roles.names:
+        columns["time"] = pa.nulls(count, pa.float64() if roles.time_kind else pa.string())
+    return pa.record_batch(columns | {each.stored_name: gaps(each, count) for each in roles.features})
+
+
+def text_bytes(rows: pa.RecordBatch) -> int:
+    return sum(pc.sum(pc.binary_length(column)).as_py() or 0 for column in rows.columns if is_text(column))
+
+
+def feature_bytes(roles: Roles) -> int:
+    return sum(f.width * (8 if f.doubled else 4) if f.is_vector else 8 for f in roles.features)
+
+
+def _row_bytes(roles: Roles) -> int:
+    """A row's bytes in memory, apart from its text."""
+    return 32 + feature_bytes(roles)
+
+
+def _checked_rows(table: Table, roles: Roles, labels: LabelReader | None) -> Iterator[pa.RecordBatch]:
+    """The table's converted rows. If `roles` has no `time_kind`, `time` holds the ids of a link instead."""
+    rows = max(16, _CHUNK_VALUES // (1 + sum(feature.width for feature in roles.features)))
+    names = {
+        "link" if role == "time" and not roles.time_kind else role: name for role, name in roles.names.items()
+    }
+    for read in table.chunks(used_columns(table, roles)):
+        for chunk in read.slices(rows):  # in slices, because sparse vectors grow when expanded
+            columns = convert(chunk, replace(roles, names=names), labels.read if labels else as_text)
+            columns["id"] = columns["id"].cast(pa.string())
+            if "link" in columns:
+                columns["time"] = columns.pop("link").cast(pa.string())
+            unlabelled = {
+                "label": pa.nulls(len(chunk), pa.string()),
+                "split": np.full(len(chunk), NO_SPLIT, np.int8),
+            }
+            yield pa.record_batch(unlabelled | columns)
+
+
+def may_be_integers(table: Table, column: str) -> bool:
+    """Whether the column's types allow integer ids. Ids that a file types as text stay text."""
+    kinds = [kind.value_type if is_list(pa.nulls(0, kind)) else kind for kind in table.types(column)]
+    return all(
+        not pa.types.is_nested(kind) and pa.types.is_integer(as_keys(pa.nulls(0, kind)).type)
+        for kind in kinds
+    )
+
+
+@dataclass
+class _Summary:
+    """The pieces and statistics from some portions of a node table."""
+
+    labels: LabelReader | None
+    magnitudes: list[Magnitudes]
+    pieces: list[NodePiece]
+    text_ids: int = 0  # counted at least as far as 2
+    text_bytes: int = 0
+    last_id: str = ""
+
+    def absorb(self, later: "_Summary") -> None:
+        if self.labels and later.labels:
+            self.labels.absorb(later.labels)
+        for ours, theirs in zip(self.magnitudes, later.magnitudes, strict=True):
+            ours.absorb(theirs)
+        self.pieces += later.pieces
+        self.text_ids += later.text_ids
+        self.text_bytes += later.text_bytes
+        self.last_id = later.last_id or self.last_id
+
+
+def _read_portion(
+    spill: Spill, node_type: int, roles: Roles, blank: _Summary, size: int, portion: tuple[int, Table]
+) -> _Summary:
+    number, table = portion
+    seen = deepcopy(blank)
+    for rows in in_pieces(_checked_rows(table, roles, seen.labels), size):
+        seen.pieces.append(NodePiece.saved(spill, f"{node_type}-{number}-{len(seen.pieces)}", roles, rows))
+        seen.text_ids += as_integers(rows["id"]).null_count if seen.text_ids < 2 else 0
+        seen.text_bytes += text_bytes(rows)
+        seen.last_id = rows["id"][-1].as_py()
+        for each in seen.magnitudes:
+            each.add(rows[each.feature.stored_name])
+    return seen
+
+
+def read_nodes(
+    stages: Stages, node_type: int, table: Table, roles: Roles, labels: LabelReader | None
+) -> TypeNodes:
+    size = stages.piece_bytes(table.rows * _row_bytes(roles))
+    portions = table.portions(used_columns(table, roles), max(1, size // _row_bytes(roles)))
+    blank = _Summary(
+        labels, [Magnitudes(feature) for feature in roles.inputs if feature.kind == "number"], []
+    )
+    seen = deepcopy(blank)
+    for found in stages.map(_read_portion, list(enumerate(portions)), node_type, roles, blank, size):
+        seen.absorb(found)
+    count = sum(piece.rows for piece in seen.pieces)
+    total = total_warnings(table, seen.last_id, seen.text_ids == 1 < count)
+    label_type = seen.labels.finish() if seen.labels else pa.string()
+    for warning in chain(total, *(each.warnings() for each in filter(None, [seen.labels, *seen.magnitudes]))):
+        log.warning("%s", warning)
+    are_integers = not seen.text_ids and may_be_integers(table, roles.names["id"])
+    return TypeNodes(
+        roles, pa.int64() if are_integers else pa.string(), label_type, seen.text_bytes, seen.pieces
+    )

@@ -1,0 +1,139 @@
+"""Telling a retry from a new update, so that nothing is counted twice and nothing is skipped by mistake."""
+
+import hashlib
+import logging
+import zlib
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from dist_gnn.errors import UserError, shown
+from dist_gnn.store.manifest import AppliedUpdate, Manifest
+from dist_gnn.store.updates.delta import Tables
+from dist_gnn.store.updates.update import Update
+from dist_gnn.tables.cells.values import is_list
+from dist_gnn.tables.rows import Rows
+
+log = logging.getLogger("dist_gnn")
+
+
+def _comparable(rows: Rows) -> dict[str, pa.Array]:
+    """The columns with their ids as text, so that a file's format makes no difference."""
+    return {
+        name: values.cast(pa.string()) if name in ("id", "src", "dst") or name.startswith("link") else values
+        for name, values in sorted(
+            rows.columns.items(), key=lambda pair: pair[0].startswith(("link", "weight"))
+        )
+    }
+
+
+def fingerprint_of(update: Update) -> str:
+    is_usual = update.at is None and not update.corrects
+    digest = hashlib.sha256(b"" if is_usual else repr((update.at, update.corrects)).encode())
+    for kind in ("nodes", "edges", "removed_nodes", "removed_edges"):
+        for of, rows in getattr(update, kind):
+            columns = _comparable(rows)
+            digest.update(repr((kind, of, list(columns), len(rows))).encode())
+            for values in columns.values():
+                digest.update(
+                    values.flatten().to_numpy().tobytes()
+                    if is_list(values)
+                    else repr(values.to_pylist()).encode()
+                )
+    return digest.hexdigest()[:20]
+
+
+def _cells(values: pa.Array) -> list[object]:
+    if not is_list(values):
+        return values.to_pylist()
+    return [zlib.crc32(row.tobytes()) for row in values.flatten().to_numpy().reshape(len(values), -1)]
+
+
+def _unordered_fingerprint(update: Update) -> str:
+    """A database may give a retry the same rows in another order."""
+    lines = list[str]()
+    for kind in ("nodes", "edges", "removed_nodes", "removed_edges"):
+        for of, rows in getattr(update, kind):
+            columns = _comparable(rows)
+            names = sorted(columns.keys() - ({"id"} if rows.is_numbered else set()))
+            table = repr((kind, of, names))
+            cells = ([table] * len(rows), *(_cells(columns[name]) for name in names))
+            lines += (hashlib.sha256(repr(row).encode()).hexdigest()[:20] for row in zip(*cells, strict=True))
+    return hashlib.sha256(repr((update.at, update.corrects, sorted(lines))).encode()).hexdigest()[:20]
+
+
+def _rows(tables: Tables, number: int, names: Sequence[str]) -> list[tuple[object, ...]]:
+    own = [_comparable(rows) for of, rows in tables if of == number]
+    present = [[columns[name].to_pylist() for name in names if name in columns] for columns in own]
+    return [row for lists in present for row in zip(*lists, strict=True)]
+
+
+def _added_again(manifest: Manifest, update: Update) -> str | None:
+    """A hash of the rows that a second copy would add again: summed weights, and rows without ids.
+
+    None if there are none. Weights do not add up if all their pairs are removed first.
+    """
+    removals = [(of, rows) for of, rows in update.removed_edges if "time" not in rows.columns]
+    added: list[object] = []
+    for number in (number for number, each in enumerate(manifest.relations) if each.merge == "sum"):
+        edges = _rows(update.edges, number, ("src", "dst", "time", "weight"))
+        if not {row[:2] for row in edges} <= set(_rows(removals, number, ("src", "dst"))):
+            added.append((number, sorted(edges)))
+    for of, rows in update.nodes:
+        if rows.is_numbered:
+            added.append(
+                (of, sorted(map(repr, _rows([(of, rows)], of, sorted(rows.columns.keys() - {"id"})))))
+            )
+    return hashlib.sha256(repr(added).encode()).hexdigest()[:20] if added else None
+
+
+def record_of(manifest: Manifest, request: Update, key: str | None) -> AppliedUpdate:
+    """What the graph will remember of this update, as its next version."""
+    return AppliedUpdate(
+        version=manifest.latest.number + 1,
+        key=key,
+        request=fingerprint_of(request),
+        rows=None if key is None else _unordered_fingerprint(request),
+        added=_added_again(manifest, request),
+    )
+
+
+def with_key(manifest: Manifest, key: str | None) -> AppliedUpdate | None:
+    return next((each for each in manifest.applied if key is not None and each.key == key), None)
+
+
+def check_retry(earlier: AppliedUpdate, request: Update | None) -> None:
+    """Refuses an update that has an earlier one's key, unless it is that update again."""
+    made = f"The update with the key {shown(earlier.key)} made version {earlier.version}"
+    if (
+        request
+        and fingerprint_of(request) != earlier.request
+        and _unordered_fingerprint(request) != earlier.rows
+    ):
+        raise UserError(
+            f"{made}, but this one differs from it, in its rows, --at or --correct. Nothing was changed. "
+            "If this update is new, give it another --key."
+        )
+    unread = "" if request else " Its tables are missing, so their rows were not compared."
+    log.warning("%s, so this one is skipped.%s", made, unread)
+
+
+def copied_update(manifest: Manifest, update: AppliedUpdate) -> AppliedUpdate | None:
+    """The last update, if this update without a key is a harmless copy of it.
+
+    A copy that would add up is refused, as it may be a retry or be new.
+    """
+    earlier = [each for each in manifest.applied if each.request]
+    copies = [each for each in earlier if each.request == update.request or each.added == update.added]
+    if update.added and copies:
+        raise UserError(
+            f"This update has the same rows as the one that made version {copies[-1].version}, "
+            "and they would be added again. If it is a retry, there is nothing to do. "
+            "If it is new, name it with --key NAME."
+        )
+    if not earlier or earlier[-1].request != update.request:
+        return None
+    log.warning(
+        "This update is identical to the one that made version %d, so it is skipped.", earlier[-1].version
+    )
+    return earlier[-1]

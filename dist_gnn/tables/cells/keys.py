@@ -1,0 +1,57 @@
+"""Keys of several columns, and cells that hold a list of keys."""
+
+import re
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dist_gnn.tables.cells.values import (
+    as_integers,
+    as_keys,
+    decoded,
+    is_list,
+    is_text,
+    unquoted,
+    without_nulls,
+)
+
+_LIST = r"""^(\[(\d+|'.*'|".*"|[^\]]*,.*)?\]|\{.*\})$"""  # as JSON, Python and PostgreSQL write them
+_GUID = r"^\{[0-9a-fA-F-]{36}\}$"
+_ITEM = re.compile(r"""\s*(?:("(?:[^"\\]|\\.)*")|'([^']*)'|([^,]*[^,\s]))""")
+
+
+def key_parts(name: str) -> list[str]:
+    """A key of several columns is named by them all: `tenant,account`."""
+    return [part.strip() for part in name.split(",")]
+
+
+def key_part(column: pa.Array) -> pa.Array:
+    """One column of a key, as JSON. 7 is the same whether it came as a number or as text."""
+    text = without_nulls(as_keys(column, allow_empty=True).cast(pa.string()))
+    escaped = pc.replace_substring_regex(text, r'(["\\])', r"\\\1")
+    return pc.coalesce(
+        as_integers(text).cast(pa.string()), pc.binary_join_element_wise('"', escaped, '"', "")
+    )
+
+
+def joined_key(parts: Sequence[pa.Array]) -> pa.Array:
+    """Such as `["acme",7]`. It is empty if any of its parts is."""
+    return pc.binary_join_element_wise("[", pc.binary_join_element_wise(*parts, ","), "]", "")
+
+
+def _items(cell: str) -> list[str]:
+    found = _ITEM.findall(cell[1:-1])
+    return [unquoted(quoted) if quoted else single or bare for quoted, single, bare in found]
+
+
+def as_key_lists(column: pa.Array) -> pa.Array | None:
+    """The column as lists of keys. None if no cell is a list."""
+    column = decoded(column)
+    if not is_text(column):
+        return column if is_list(column) else None
+    are_lists = pc.and_not(pc.match_substring_regex(column, _LIST), pc.match_substring_regex(column, _GUID))
+    if not are_lists.true_count:
+        return None
+    cells = zip(column.to_pylist(), are_lists.to_pylist(), strict=True)
+    return pa.array([_items(cell) if is_many else [cell] for cell, is_many in cells], pa.list_(pa.string()))

@@ -1,0 +1,122 @@
+"""Columns of times: dates, timestamps or numbers. A timestamp without a zone is taken as UTC."""
+
+from collections.abc import Mapping
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dist_gnn.errors import UserError, shown
+from dist_gnn.tables.cells.dates import DATE_TYPE, has_zone
+from dist_gnn.tables.cells.parsing import BadValue, proven_spelling, refuse, unreadable, without_gaps
+from dist_gnn.tables.cells.values import as_kind, as_text, decoded, is_date, is_number, is_text
+from dist_gnn.tables.schema.definition import NO_TIME, Schema, TimeKind
+from dist_gnn.tables.source import Table
+
+_LARGEST = 2**53  # float64 tells whole numbers apart up to here
+# The last second of 9999. float64 would round a later time into the year 10000.
+_LAST_DATE = 253_402_300_799e6
+_UNIT_RATIO = 50  # 20240131 is 85 times less than the same day in seconds
+_LEAST_CLOCK = 1000  # smaller times may be a count from the start
+_GLANCED_ROWS = 1000
+
+
+def first_values(table: Table, name: str) -> pa.Array:
+    """The column's first few values that are not gaps."""
+    for chunk in table.chunks([name]):
+        column = decoded(chunk.columns[name])
+        if len(values := (without_gaps(column) if is_text(column) else column).drop_null()):
+            return values[:_GLANCED_ROWS]
+    return pa.array([], pa.string())
+
+
+def kind_of(values: pa.Array) -> TimeKind | None:
+    """Whether most of the values are dates or numbers. None if they are neither."""
+    if not is_text(values):
+        return "date" if is_date(values) else "number" if is_number(values) else None
+    kinds: tuple[TimeKind, ...] = "number", "date"
+    return next((kind for kind in kinds if 2 * len(unreadable(values, kind)) < len(values)), None)
+
+
+def is_zoned(values: pa.Array) -> bool | None:
+    """Whether these times name their zone. None unless they have a time of day."""
+    if pa.types.is_timestamp(values.type):
+        return values.type.tz is not None
+    return has_zone(values) if is_text(values) else None
+
+
+def refuse_other_units(spans: Mapping[str, tuple[float, float]]) -> None:
+    """Refuse numbers that cannot be times of one clock, such as seconds beside milliseconds.
+
+    `spans` has the first and the last time of each table, by a name for the message.
+    """
+    for (early, (_, end)), (late, (start, _)) in permutations(spans.items(), 2):
+        if end >= _LEAST_CLOCK and max(_UNIT_RATIO * end, 10**6) <= start < np.inf:
+            raise UserError(
+                f"The times in {early} end at {end:.0f}, and those in {late} begin at {start:.0f}. "
+                "They do not overlap, so they must be in different units. Convert one of them."
+            )
+
+
+def span_of(times: np.ndarray) -> tuple[float, float]:
+    """The first and the last time. Zero often stands for an unknown time, so it is left out."""
+    known = times[times > 0]
+    return float(known.min(initial=np.inf)), float(known.max(initial=NO_TIME))
+
+
+def as_times(column: pa.Array, kind: TimeKind, spelling: str | None) -> np.ndarray:
+    try:
+        values = as_kind(column, kind, spelling)
+    except BadValue as bad:
+        value = as_text(column)[bad.row : bad.row + 1]
+        if kind_of(without_gaps(value)) == kind:
+            raise
+        example = "2024-01-31 or 2024-01-31T09:30Z" if kind == "date" else "1234.5"
+        problem = f"holds {shown(value[0].as_py())}, which cannot be compared with the other times."
+        raise BadValue(bad.row, f"{problem} They are {kind}s, such as {example}.") from None
+    if kind == "date":
+        values = values.cast(DATE_TYPE, safe=False).cast(pa.int64())
+    times = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    refuse(
+        (np.abs(times) > _LARGEST) & (kind == "number"),
+        lambda row: f"holds {values[row]}, which is too large to compare exactly. Use a coarser unit.",
+    )
+    return np.where(np.isnan(times), NO_TIME, np.minimum(times, _LAST_DATE))
+
+
+def one_time(value: Any, schema: Schema, what: str) -> float:
+    """The time in a flag or a setting. A date may be spelled as the graph's are."""
+    kind = schema.time
+    if kind is None:
+        raise UserError(f"{what} needs a graph with times. Partition it with --time-column, or `time`.")
+    text = pa.array([str(value)])
+    spelling = "." if kind == "number" else proven_spelling(text, kind) or schema.time_roles.time_spelling
+    try:
+        (time,) = as_times(text, kind, spelling)
+    except BadValue as bad:
+        raise UserError(f"{what} {bad.problem}") from None
+    if time == NO_TIME:
+        raise UserError(f"{what} is {shown(value)}, which is no time. Give a {kind}.")
+    return float(time)
+
+
+def time_column(times: np.ndarray, kind: TimeKind | None) -> pa.Array:
+    """Stored times as a column for users: timestamps or numbers, with null for no time."""
+    column = pa.array(times, pa.float64(), mask=times == NO_TIME)
+    return column.cast(pa.int64(), safe=False).cast(DATE_TYPE) if kind == "date" else column
+
+
+def time_text(time: float, kind: TimeKind | None) -> str:
+    value = time_column(np.array([time]), kind)[0].as_py()
+    return "no time" if value is None else str(value).removesuffix(" 00:00:00").removesuffix(".0")
+
+
+def guard_times(column: pa.Array) -> np.ndarray:
+    """A guard's stored column as times. An empty one is infinite: its values are not yet known."""
+    column = column.cast(pa.int64()) if is_date(column) else column
+    return column.cast(pa.float64(), safe=False).fill_null(np.inf).to_numpy()
+
+
+def next_time(time: float, kind: TimeKind | None) -> float:
+    return time + 1 if kind == "date" else float(np.nextafter(time, np.inf))

@@ -1,0 +1,163 @@
+"""Where a text file's rows start, and what their columns are called."""
+
+import csv
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from dist_gnn.errors import UserError, listed
+from dist_gnn.tables.schema.definition import plain
+
+log = logging.getLogger("dist_gnn")
+
+LINES_SEARCHED = 100
+_SEPARATORS = ",;\t| "
+_COMMENT = re.compile(r"[#%]+ *")
+_NUMBER = re.compile(r"[+-]?\d[\d.,]*(e[+-]?\d+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    skip: int  # lines before the first row
+    names: list[str]
+    has_header: bool = True
+    is_quoted: bool = True  # otherwise a quote is a letter like any other
+
+
+class _FirstLines:
+    """The first lines of a file."""
+
+    def __init__(self, lines: list[str]) -> None:
+        csv.field_size_limit(2**31 - 1)
+        self.lines = lines
+        self.filled = [i for i, line in enumerate(lines) if line.strip(_SEPARATORS + "\n")]
+        self.uncommented = [i for i in self.filled if not _COMMENT.match(lines[i])]
+
+    def as_header(self, line: int, separator: str) -> Layout:
+        """The layout if this line is the header. A quoted name may go on over several lines."""
+        lines = (text.strip(" \n") + "\n" for text in self.lines[line:])
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        names = [cell.strip() for cell in next(reader)]
+        return Layout(separator, line + reader.line_num, names)
+
+    def cells(self, line: int, separator: str) -> list[str]:
+        return self.as_header(line, separator).names
+
+    def widest(self, line: int) -> Layout:
+        """The layout that cuts this line into most cells. Spaces count only where nothing else does."""
+        *others, by_spaces = (self.as_header(line, separator) for separator in _SEPARATORS)
+        best = max(others, key=lambda layout: len(layout.names))
+        return by_spaces if len(best.names) == 1 < len(by_spaces.names) else best
+
+    def possible_headers(self) -> Iterator[Layout]:
+        """Candidate headers: the first line that is no comment, the comments above, then the lines below."""
+        first = self.uncommented[0] if self.uncommented else len(self.lines)
+        comments = [line for line in reversed(self.filled) if line < first]
+        for line in [*self.uncommented[:1], *comments, *self.uncommented[1:]]:
+            for separator in _SEPARATORS:
+                layout = self.as_header(line, separator)
+                names = layout.names
+                below = [i for i in self.uncommented if i >= layout.skip][:2]
+                if line in comments:
+                    bare = _COMMENT.sub("", names[0], 1)
+                    readings = [names, [bare, *names[1:]]]
+                    if not bare:
+                        readings.append(names[1:])
+                else:
+                    readings = [names]
+                # Any sentence may hold a column's name. Only the rows below can tell it from a header.
+                is_sure = separator != " " and line not in comments
+                for reading in readings:
+                    if is_sure or all(len(self.cells(i, separator)) == len(reading) for i in below):
+                        yield Layout(separator, layout.skip, reading)
+
+    def looks_like_names(self, line: int, separator: str) -> bool:
+        """Whether the line looks like a header: it has no number, but stands above a column of numbers."""
+        cells = self.cells(line, separator)
+        rows = [self.cells(i, separator) for i in self.filled if i > line]
+        if not rows or not all(cells) or any(map(_NUMBER.fullmatch, cells)):
+            return False
+        return any(all(map(_NUMBER.fullmatch, column)) for column in zip(*rows, strict=False))
+
+    def first_row(self) -> int | None:
+        """Where a file without a header begins. `#a b` may be a row, but `# a b` is a comment."""
+        if self.lines[0].startswith("%%MatrixMarket"):  # its first line of numbers gives the sizes
+            return self.uncommented[1] if len(self.uncommented) > 1 else None
+        rows = [i for i in self.filled if not re.match(r"[#%][\s#%]", self.lines[i] + "\n")]
+        if not rows:
+            return None
+        model = self.widest(self.uncommented[0] if self.uncommented else rows[-1])
+        return next(
+            (
+                i
+                for i in rows
+                if i in self.uncommented
+                or (
+                    len(self.cells(i, model.separator)) == len(model.names)
+                    and not self.looks_like_names(i, model.separator)
+                )
+            ),
+            None,
+        )
+
+
+def _expand(header: Sequence[str], cells: list[str], file: str) -> list[str]:
+    """A name for each cell; `...` stands for as many as are left."""
+    names = list(header)
+    if "..." in names and len(cells) >= len(names) - 1:
+        at = names.index("...")
+        names[at : at + 1] = [f"column{at + i}" for i in range(len(cells) - len(names) + 1)]
+    if len(cells) < len(names) or any(cells[len(names) :]):
+        raise UserError(f"{file} has {len(cells)} columns, but the header given names {listed(header)}.")
+    return names
+
+
+def _own_header(
+    top: _FirstLines, file: str, required: Sequence[str], given: Sequence[str] | None
+) -> Layout | None:
+    wanted = set(map(plain, required))
+    for layout in top.possible_headers() if wanted else ():
+        names = set(map(plain, layout.names))
+        above = [i for i in top.uncommented if i < layout.skip - 1 - "".join(layout.names).count("\n")]
+        if wanted <= names and not (above and given and not names <= set(map(plain, given))):
+            if any(len([*filter(None, top.cells(i, layout.separator))]) == len(names) > 1 for i in above):
+                log.warning("%s has its header in line %d. The lines above are skipped.", file, layout.skip)
+            return layout
+    return None
+
+
+def find_layout(
+    lines: list[str], file: str, required: Sequence[str], given: Sequence[str] | None
+) -> Layout | None:
+    """Finds a file's layout. The header is the line that names the `required` columns.
+
+    A file without a header gets the `given` names. Returns None if the file has neither a header nor rows.
+    """
+    top = _FirstLines(lines)
+    if not top.filled:
+        return None
+    if re.match(r'\[?\s*{\s*"', "".join(line[:20] for line in lines[top.filled[0] :][:3]).lstrip()):
+        raise UserError(f"{file} is JSON. Name it .jsonl if it has an object on each line, or leave it out.")
+    if layout := _own_header(top, file, required, given):
+        return layout
+    if (first := top.first_row()) is None:
+        return None
+    row = top.widest(first)
+    if given is None and not required and all(map(_NUMBER.fullmatch, row.names)):
+        given = ["..."]
+    elif (
+        given is None and len(required) == len(row.names) and all(c.lstrip("-").isdigit() for c in row.names)
+    ):
+        given = required  # a bare list of ids or of edges, as SNAP publishes them
+    if given is None:
+        return max(map(top.widest, top.uncommented[:5] or [first]), key=lambda layout: len(layout.names))
+    if len(set(row.names)) < len(row.names) and top.looks_like_names(first, row.separator):
+        first = row.skip  # the file's own header cannot tell its columns apart
+    elif top.looks_like_names(first, row.separator):
+        raise UserError(
+            f"Line {first + 1} of {file} looks like a header ({listed(row.names)}), though other names were "
+            "given. Use its own names, or remove that line."
+        )
+    return Layout(row.separator, first, _expand(given, row.names, file), has_header=False)

@@ -1,0 +1,243 @@
+"""A graph's schema: its types, its relations, and the role and spelling of each of their columns.
+
+`partition` finds the schema, and the graph stores it. Every later table is read by it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Literal, NamedTuple
+
+import pyarrow as pa
+from pydantic import BaseModel, Field
+
+Kind = Literal["number", "boolean", "date", "category", "list", "text"]
+
+Direction = Literal["undirected", "forward", "both"]
+
+TimeKind = Literal["date", "number"]
+NO_TIME = float("-inf")  # times are float64: microseconds since 1970 in UTC, or the user's numbers
+MAX_CATEGORIES = 1000  # that a column is encoded with
+DAY = 86_400e6
+
+SPLITS = ("train", "val", "test")
+TRAIN = 0
+VAL = 1
+TEST = 2
+NO_SPLIT = -1
+EDGE_SPLITS = (TRAIN,) * 8 + (VAL, TEST)  # of edges without a `split`, by their hash
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A feature column. `spelling` is how its text was written: a decimal mark, or the order of a date."""
+
+    name: str
+    kind: Kind
+    width: int = 1
+    spelling: str | None = None
+    halved: bool = False  # lists in float16 and numbers in float32, instead of float32 and float64
+    doubled: bool = False  # a list in float64, as float32 would round its large numbers together
+    text_model: str | None = None  # the model that embeds the text; without a model, words are hashed
+    revision: str | None = None  # of that model
+    rewrite: tuple[str, str] | None = None  # a pattern and its replacement, for text before it is read
+    known_at: str | None = None  # the stored name of its guard
+    is_guard: bool = False  # a column of times, until which other features are gaps. It is no input
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether it is stored as a list of `width` numbers."""
+        return self.kind == "list" or self.text_model is not None
+
+    @property
+    def as_is(self) -> bool:
+        """Whether it is a list called `features`, which is neither filled nor scaled."""
+        return self.kind == "list" and plain(self.name) == "features"
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether its encoding depends on the training rows."""
+        return not self.as_is and self.kind != "text"
+
+    @property
+    def stored_name(self) -> str:
+        """The column's name in the store. The prefix keeps users' names apart from the store's own."""
+        return f"x_{plain(self.name)}"
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The user's column name for each role (`id`, `label`, `src`, …) that a table has, and its features."""
+
+    names: dict[str, str] = field(default_factory=dict)
+    features: tuple[Feature, ...] = ()
+    # How the table was read, so that new rows are read the same way.
+    header: tuple[str, ...] = ()  # the column names of files that have no header
+    flagged: tuple[str, ...] = ()  # the kinds whose spelling the user gave
+    decimal: str | None = None  # of labels and weights
+    time_kind: TimeKind | None = None  # None if the times come from a link, or all are gaps
+    time_spelling: str | None = None
+    unused: tuple[str, ...] = ()  # the table's other columns
+
+    @property
+    def inputs(self) -> list[Feature]:
+        return [each for each in self.features if not each.is_guard]
+
+    @property
+    def guards(self) -> list[Feature]:
+        return [each for each in self.features if each.is_guard]
+
+
+class EdgeType(NamedTuple):
+    """One direction of a relation's edges. A relation that goes both ways has a second, reversed type."""
+
+    relation: int
+    src: int  # the node types of its ends
+    dst: int
+    is_reversed: bool = False
+
+
+@dataclass(frozen=True)
+class Metagraph:
+    """Which types of node there are, and which types of edge join them. Both are numbered from 0."""
+
+    node_types: int = 1
+    edge_types: tuple[EdgeType, ...] = (EdgeType(0, 0, 0),)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.node_types == len(self.edge_types) == 1
+
+    @cached_property
+    def incoming(self) -> list[list[int]]:
+        """For each node type, the edge types that end at it."""
+        numbered = list(enumerate(self.edge_types))
+        return [[of for of, each in numbered if each.dst == dst] for dst in range(self.node_types)]
+
+    def of_relation(self, relation: int) -> list[int]:
+        """A relation's edge types: the given direction, and then the reverse if there is one."""
+        return [of for of, each in enumerate(self.edge_types) if each.relation == relation]
+
+
+@lru_cache(1024)
+def plain(name: str) -> str:
+    """A column name without the differences that people do not mean: letter case and spacing."""
+    return "_".join(name.casefold().split())
+
+
+class NodeType(BaseModel):
+    name: str = "node"
+    key_type: Literal["integer", "text"]
+    roles: Roles
+    has_table: bool = True
+    adds_unknown: bool = False  # an id that only an edge names is a node too
+    next_row: int = 0  # with `id: "@row"`: no id below this is given out again
+
+    @property
+    def arrow_key_type(self) -> pa.DataType:
+        return pa.int64() if self.key_type == "integer" else pa.string()
+
+
+class RelationShape(BaseModel):
+    """All that a model knows of a relation."""
+
+    name: str = "edge"
+    src: str = "node"  # the types of its ends
+    dst: str = "node"
+    direction: Direction
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.src} to {self.dst}, {self.direction})"
+
+
+class Relation(RelationShape):
+    merge: Literal["max", "sum"]
+    roles: Roles
+    is_link: bool = False  # a foreign key in the table of `src`
+    shared_table: tuple[str, str, str] | None = None  # its table's name, and the column and value of its rows
+
+
+def metagraph_of(type_names: Sequence[str], relations: Sequence[RelationShape]) -> Metagraph:
+    found = []
+    for number, relation in enumerate(relations):
+        src = type_names.index(relation.src)
+        dst = type_names.index(relation.dst)
+        found.append(EdgeType(number, src, dst))
+        if relation.direction == "both":
+            found.append(EdgeType(number, dst, src, is_reversed=True))
+    return Metagraph(len(type_names), tuple(found))
+
+
+class Schema(BaseModel):
+    node_types: list[NodeType] = Field(min_length=1)
+    relations: list[Relation] = Field(min_length=1)
+    time: TimeKind | None = None  # what the `time` columns hold
+    drops_unknown: bool = False  # as --drop-unknown
+
+    @property
+    def type_names(self) -> list[str]:
+        return [each.name for each in self.node_types]
+
+    @property
+    def relation_names(self) -> list[str]:
+        return [each.name for each in self.relations]
+
+    @cached_property
+    def metagraph(self) -> Metagraph:
+        return metagraph_of(self.type_names, self.relations)
+
+    @property
+    def edge_types(self) -> tuple[EdgeType, ...]:
+        return self.metagraph.edge_types
+
+    @property
+    def is_plain(self) -> bool:
+        return self.metagraph.is_plain
+
+    @property
+    def tables(self) -> list[NodeType | Relation]:
+        return [*self.node_types, *self.relations]
+
+    @property
+    def only_relation(self) -> int | None:
+        """The graph's only relation, or None. Links are ignored, unless a link is the only relation."""
+        found = [
+            number
+            for number, each in enumerate(self.relations)
+            if not each.is_link or len(self.relations) == 1
+        ]
+        return found[0] if len(found) == 1 else None
+
+    def ends(self, relation: int) -> tuple[int, int]:
+        """The node types of a relation's sources and destinations."""
+        own = self.relations[relation]
+        return self.type_names.index(own.src), self.type_names.index(own.dst)
+
+    def links(self, node_type: int) -> dict[int, str]:
+        """The relations that are foreign keys of this type, and their columns."""
+        name = self.node_types[node_type].name
+        relations = enumerate(self.relations)
+        return {
+            number: own.roles.names["dst"] for number, own in relations if own.is_link and own.src == name
+        }
+
+    @property
+    def timed_types(self) -> list[bool]:
+        return ["time" in each.roles.names for each in self.node_types]
+
+    @property
+    def time_roles(self) -> Roles:
+        """The roles of a table that shows the graph's time spelling. Empty roles if the tables disagree."""
+        spelled = [each.roles for each in self.tables if each.roles.time_spelling]
+        return spelled[0] if len({roles.time_spelling for roles in spelled}) == 1 else Roles()
+
+    def is_timed(self, relation: int) -> bool:
+        """Whether a relation's edges have times, either their own or from their ends."""
+        has_own = "time" in self.relations[relation].roles.names
+        return has_own or any(self.timed_types[end] for end in self.ends(relation))
+
+    def gives_time(self, relation: int) -> bool:
+        """Whether the relation is a link through which its source nodes get their time."""
+        own = self.relations[relation]
+        roles = self.node_types[self.type_names.index(own.src)].roles
+        return own.is_link and roles.names.get("time") == own.roles.names["dst"]

@@ -1,0 +1,1 @@
+"""Recommendations: ranking all destinations for each source."""

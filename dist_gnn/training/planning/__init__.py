@@ -1,0 +1,1 @@
+"""What is decided and checked before any worker starts."""

@@ -1,0 +1,299 @@
+"""The `ModelSpec` of a run: fitted to the graph for a new run, and checked against it for a resumed one."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from dist_gnn.config import Config, build_config, fanouts_for, flatten
+from dist_gnn.errors import UserError, listed
+from dist_gnn.files import Location
+from dist_gnn.loader.examples.inductive import kept_edges, thin_graph_warnings, with_enough_edges
+from dist_gnn.loader.examples.labels import read_labels
+from dist_gnn.loader.examples.queries.labels import asking, log_labels, read_query, split_bounds
+from dist_gnn.loader.examples.splits import hidden_nodes, visible_edges
+from dist_gnn.loader.examples.target import GivenLabels, TargetedGraph, View
+from dist_gnn.loader.examples.time_splits import examples_have_times, overlap_warnings, with_time_splits
+from dist_gnn.loader.features.fitting import Fitter, embedded_ids, time_cycles
+from dist_gnn.loader.inputs.windows.fitting import fitted_windows
+from dist_gnn.models import build_model, layer_type
+from dist_gnn.models.layer import Shape
+from dist_gnn.pool import Pool
+from dist_gnn.run.saved import SavedModel
+from dist_gnn.run.spec import ModelSpec, messages_read_edges
+from dist_gnn.store.history import revision_times
+from dist_gnn.store.indexes.node_arrays import node_times
+from dist_gnn.store.old_formats import keeps_inductive
+from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.timeline import Timeline
+from dist_gnn.store.times import latest_time
+from dist_gnn.tables.cells.times import time_text
+from dist_gnn.tables.schema.definition import TRAIN, RelationShape, Schema
+from dist_gnn.tasks import task_type
+from dist_gnn.tasks.data_checks import data_warnings, equal_label_warnings, sampled_runs, unlearnable_warnings
+from dist_gnn.tasks.objectives.objective import Labels
+from dist_gnn.tasks.task import Task
+from dist_gnn.training.planning.scopes import check_scopes
+
+log = logging.getLogger("dist_gnn")
+
+# A resumed run may change these. Graph and labels are compared by content; a copied run has a new output.
+_MAY_CHANGE = ("cluster.", "sampling.cache", "train.epochs", "train.patience", "graph", "labels", "output")
+
+
+def resolved(config: Config) -> Config:
+    """The config with its default fanouts filled in, and with absolute paths that hold no secret."""
+    hops = build_model(config.model, Shape(1, 1)).hops
+    settings = flatten(config.model_dump())
+    for key in ("graph", "output", "labels", "train.init_from"):
+        settings[key] = settings[key] and str(Location(settings[key]))
+    if config.cluster.scratch and not config.cluster.scratch.startswith("~"):  # each machine has its own home
+        settings["cluster.scratch"] = str(Location(config.cluster.scratch))
+    settings["sampling.fanouts"] = fanouts_for(hops, config.sampling.fanouts, "sampling.fanouts")
+    if (given := config.sampling.eval_fanouts) is not None:
+        settings["sampling.eval_fanouts"] = fanouts_for(hops, given, "sampling.eval_fanouts")
+    return build_config(settings)
+
+
+def _with_metric(config: Config, labels: Labels) -> Config:
+    metric = task_type(config.task)(config, labels).metric
+    return config.changed({"train.metric": metric})
+
+
+def with_query_read(config: Config, stored: StoredGraph) -> Config:
+    """The config with the `task` and `target` that its query stands for."""
+    if config.query is None:
+        return config
+    query = read_query(config.query, stored)
+    meant = {"task": query.task, "target": stored.manifest.type_names[query.entity], "labels": None}
+    if query.ranking and config.task == "link_prediction":  # so that one config serves both
+        config = config.model_copy(update={"task": query.task})
+    for key, value in meant.items():
+        if getattr(config, key) not in (value, Config.model_fields[key].default):
+            raise UserError(
+                f"The query replaces `{key}`, which is {getattr(config, key)!r}. Remove that setting."
+            )
+    return config.model_copy(update=meant)
+
+
+def targeted(stored: StoredGraph, config: Config) -> TargetedGraph:
+    if config.query is not None:
+        return asking(stored, config.query, config.train.every, config.train.split_times)
+    task = task_type(config.task)
+    stored = TargetedGraph(stored, task.target(config.target, stored.manifest))
+    if config.labels is not None and not (task.takes_labels or task.takes_lists):
+        raise UserError(
+            f"`labels` is for tasks on nodes. For {config.task}, partition the labels with the graph."
+        )
+    if config.labels is not None:
+        labels = read_labels(config.labels, stored, task.takes_lists)
+        stored = stored.with_target(labels=labels)
+    return with_time_splits(stored, task.trains_on, config.train.split_times)
+
+
+def _labels_fingerprint(stored: TargetedGraph) -> str | None:
+    return stored.target.labels.fingerprint if isinstance(stored.target.labels, GivenLabels) else None
+
+
+def _relations_read(config: Config, stored: TargetedGraph) -> list[int]:
+    """The relations whose edge features the model or the task reads. Warns of features that go unread."""
+    model = config.model
+    relations = stored.manifest.relations
+    featured = [number for number, relation in enumerate(relations) if relation.roles.features]
+    if model.edge_inputs and not featured:
+        raise UserError(
+            f"model.edge_inputs is on, but the edges of {stored.location} have no features. "
+            "Partition it with --edge-features, or `features` in the schema."
+        )
+    if messages_read_edges(model):
+        return featured
+    is_classified = task_type(config.task).reads_edges and model.edge_features
+    read = [number for number in featured if is_classified and number == stored.target.relation]
+    ignored = [
+        each.name for number in featured if number not in read for each in relations[number].roles.features
+    ]
+    if ignored and model.edge_features and not (model.windows and stored.manifest.time):
+        log.warning(
+            "This model ignores the edges' columns %s. graphsage reads them with model.edge_inputs=true.",
+            listed(ignored),
+        )
+    return read
+
+
+def _check_inputs(config: Config, stored: TargetedGraph) -> None:
+    model = config.model
+    if model.has_extra_inputs and layer_type(model.name).tied_to_graph:
+        raise UserError(f"{model.name} takes no ids, labels or degrees as inputs. Use chebnet.")
+    if not (model.has_extra_inputs or any(each.roles.features for each in stored.manifest.node_types)):
+        log.warning(
+            "The nodes have no features, so this model can hardly tell them apart. configs/featureless.yaml "
+            "learns from their ids, degrees and known labels."
+        )
+
+
+def _check_whole_graph(config: Config, view: View) -> None:
+    """Refuse a model that is tied to its graph, unless it sees all of it and starts afresh."""
+    if not layer_type(config.model.name).tied_to_graph:
+        return
+    if view.hides_nodes:
+        reason = "no held-out node can be hidden from it. Set train.inductive=false, or use chebnet"
+    elif view != View():
+        reason = (
+            f"no edge can be hidden from it. {config.task} must hide the edges that it scores: use chebnet"
+        )
+    elif config.train.init_from:
+        reason = "it cannot start from another run. Leave train.init_from out, or use chebnet"
+    else:
+        return
+    raise UserError(f"{config.model.name} is built from the whole graph's eigenvectors, so {reason}.")
+
+
+def _check_time(config: Config, stored: TargetedGraph, has_times: bool) -> list[str]:
+    """Refuse settings that do not fit the graph's times. Returns warnings of leaks from the future."""
+    if not stored.manifest.time:
+        if isinstance(stored.target.labels, GivenLabels) and stored.target.labels.has_unread_times:
+            raise UserError(
+                f"{config.labels} has times, but {stored.location} has none, "
+                "so each example would see its future. Partition it with --time-column, --edge-time-column "
+                "or `time`. Or drop the labels' column 'time'."
+            )
+        if config.sampling.method == "latest":
+            raise UserError(
+                f"sampling.method=latest needs times, and {stored.location} has none. "
+                "Partition it with --time-column or --edge-time-column, or `time` in the schema."
+            )
+        return []
+    if config.model.label_inputs:
+        raise UserError(
+            "model.label_inputs would leak in a graph with time: a label may describe the days after its "
+            "own time. Set it to false."
+        )
+    if not has_times:
+        log.warning("The examples have no times, so each sees the graph up to its latest row.")
+    elif bounds := stored.target.split_times:
+        texts = (time_text(each, stored.manifest.time) for each in bounds)
+        log.info("Validation begins at %s, and the test at %s.", *texts)
+    else:
+        return overlap_warnings(stored, task_type(config.task).trains_on == "nodes", "the examples")[1]
+    return []
+
+
+def _visible_times(stored: TargetedGraph, view: View) -> Iterator[np.ndarray]:
+    visible = ~hidden_nodes(stored, view)
+    yield node_times(stored)[visible]
+    yield from (times[visible[nodes]] for nodes, times in revision_times(stored))
+    for of in range(len(stored.manifest.edge_types)):
+        for rows in visible_edges(stored, view, [], range(len(visible)), of):
+            yield rows["since"].to_numpy()[visible[rows["src"].to_numpy()] & visible[rows["dst"].to_numpy()]]
+
+
+def last_training_time(task: Task, stored: TargetedGraph) -> float | None:
+    """The latest time that training sees: the last training example's, or else the last visible row's."""
+    if not stored.manifest.time:
+        return None
+    if not task.objective.labels.has_times:
+        latest = latest_time(stored)
+        found = _visible_times(stored, task.training_view)
+        return max(float(each.max(initial=-sys.float_info.max, where=each <= latest)) for each in found)
+    parts = [*stored.manifest.parts, stored.manifest.new_nodes]
+    own = (task.examples(stored, part, [TRAIN]).times for part in parts)
+    timeline = Timeline.of(stored.manifest.time, (times.numpy() for times in own if times is not None))
+    return max(-sys.float_info.max, timeline.usual[1])
+
+
+def new_model_spec(
+    given: Config, stored: TargetedGraph, source: SavedModel | None, workers: Callable[[], Pool]
+) -> ModelSpec:
+    config = resolved(given)
+    task = task_type(config.task)
+    if config.query:
+        log_labels(stored)
+    has_times = examples_have_times(stored, task.trains_on)
+    warnings = _check_time(config, stored, has_times)
+    labels = task.survey(stored).model_copy(update={"has_times": has_times})
+    warnings += equal_label_warnings(task, stored)
+    labels = task(config, labels).fitted_labels(stored)
+    if source and labels.scores_pairs and source.model_spec.labels.scores_pairs:
+        labels = labels.model_copy(update={"time_unit": source.model_spec.labels.time_unit})
+    view = task(config, labels).training_view
+    _check_whole_graph(config, view)
+    check_scopes(given, task(config, labels), stored.manifest)
+    _check_inputs(config, stored)
+    if view.hides_held_out_nodes:
+        is_auto = config.train.inductive == "auto"
+        stored, kept = with_enough_edges(stored) if is_auto else (stored, kept_edges(stored))
+        warnings += thin_graph_warnings(kept)
+    warnings += unlearnable_warnings(labels.classes, labels.counts)
+    warnings += data_warnings(stored, sampled_runs(stored), task.takes_labels)
+    if source and source.model_spec.config.train.refit:
+        warnings.append(
+            f"With train.refit, {source.run} was trained on its held-out labels too. "
+            "Where they are held out here again, the scores flatter this model."
+        )
+    for warning in warnings:
+        log.warning("%s", warning)
+    manifest = stored.manifest
+    view = replace(view, until=last_training_time(task(config, labels), stored))
+    fitter = Fitter(stored, view, workers)
+    read = _relations_read(config, stored)
+    # All models but GraphSAGE see a relation's two ways as one, and cannot tell a link from its reverse.
+    is_blind_to_direction = stored.target_relation.direction == "both" and config.model.name != "graphsage"
+    needs_degrees = task.trains_on == "links" and labels.directed and is_blind_to_direction
+    edge_encoders = [None] * len(manifest.relations) if source is None else source.model_spec.edge_encoders
+    if source:
+        source.model_spec.check(stored)
+        encoders = list(source.model_spec.encoders.values())
+    else:
+        encoders = [fitter.of_type(of, config.model.feature_bits) for of in range(len(manifest.node_types))]
+    windows = (
+        source.model_spec.windows
+        if source
+        else fitted_windows(config.model.windows, stored, view, encoders, fitter.of_relation)
+    )
+    return ModelSpec(
+        windows=windows,
+        time_cycles=source.model_spec.time_cycles if source else time_cycles(stored, view),
+        config=_with_metric(config, labels),
+        fingerprint=manifest.fingerprint,
+        graph_version=manifest.latest.number,
+        labels=labels,
+        labels_fingerprint=_labels_fingerprint(stored),
+        encoders=dict(zip(manifest.type_names, encoders, strict=True)),
+        relations=[RelationShape(**dict(relation)) for relation in manifest.relations],
+        edge_encoders=[
+            (inherited or fitter.of_relation(number)) if number in read else None
+            for number, inherited in enumerate(edge_encoders)
+        ],
+        target_type=stored.target.node_type,
+        target_relation=stored.target.relation,
+        has_direction_inputs=source.model_spec.has_direction_inputs if source else needs_degrees,
+        embedded_ids=embedded_ids(config.model, stored, view, labels.scores_pairs),
+        tables=Schema(**dict(manifest)),
+        split_times=stored.target.split_times,
+        query_splits=split_bounds(stored),
+        held_out_up_to=stored.target.held_out_up_to,
+        fitted_until=view.until,
+        warnings=warnings,
+    )
+
+
+def resumed_model_spec(
+    output: Location, model_spec: ModelSpec, config: Config, stored: TargetedGraph
+) -> ModelSpec:
+    config = _with_metric(config, model_spec.labels)
+    stored_value = model_spec.config.train.inductive
+    if config.train.inductive and keeps_inductive(model_spec.format, stored_value, bool(model_spec.time)):
+        config = config.changed({"train.inductive": stored_value})  # as it was trained
+    before = flatten(model_spec.config.model_dump())
+    now = flatten(config.model_dump())
+    remedy = "Choose another output, or replace the run with --overwrite."
+    if changed := [key for key in now if now[key] != before[key] and not key.startswith(_MAY_CHANGE)]:
+        changes = "; ".join(f"{key} was {before[key]!r} and is now {now[key]!r}" for key in changed)
+        raise UserError(f"{output} holds a run with other settings: {changes}. {remedy}")
+    if model_spec.fingerprint != stored.manifest.fingerprint:
+        raise UserError(f"The graph {stored.location} has changed since {output} was trained on it. {remedy}")
+    if not model_spec.has_labels_of(stored):
+        raise UserError(f"The `labels` have changed since {output} was trained on them. {remedy}")
+    return model_spec.model_copy(update={"config": config})

@@ -1,0 +1,59 @@
+"""`train.init_from`: the weights that a new run takes over from another."""
+
+import logging
+
+from torch import Tensor
+
+from dist_gnn.errors import UserError
+from dist_gnn.run.saved import SavedModel
+from dist_gnn.run.spec import CALIBRATION, ModelSpec
+
+log = logging.getLogger("dist_gnn")
+
+_VECTORS = "model.id_embeddings.vectors"
+
+
+def _architecture(model_spec: ModelSpec) -> dict[str, object]:
+    return model_spec.config.model.model_dump(
+        exclude={"dropout", "input_dropout", "max_embeddings", "repeats"}
+    )
+
+
+def _head(model_spec: ModelSpec) -> tuple[object, ...]:
+    target = model_spec.target_type, model_spec.target_relation
+    widths = [each and each.width for each in model_spec.edge_encoders]
+    return model_spec.config.task, target, model_spec.labels.classes, model_spec.labels.scores_pairs, widths
+
+
+def _moved_vectors(source: SavedModel, model_spec: ModelSpec) -> Tensor:
+    """The source's id embeddings, in the new run's order. An id that is new starts at zero."""
+
+    def keys(of: ModelSpec) -> list[tuple[int, str]]:
+        return [(node_type, key) for node_type, own in enumerate(of.embedded_ids) for key in own or ()]
+
+    rows = {key: row for row, key in enumerate(keys(source.model_spec), 1)}
+    return source.weights[_VECTORS][[0, *(rows.get(key, 0) for key in keys(model_spec))]]
+
+
+def inherited_weights(source: SavedModel, model_spec: ModelSpec) -> dict[str, Tensor]:
+    theirs = _architecture(source.model_spec)
+    ours = _architecture(model_spec)
+    if differing := [f"model.{key}={theirs[key]}" for key in ours if ours[key] != theirs[key]]:
+        raise UserError(f"train.init_from needs the same model as {source.run}. Set {' '.join(differing)}.")
+    weights = {name: tensor for name, tensor in source.weights.items() if name not in CALIBRATION}
+    if model_spec.embedded_ids:
+        weights[_VECTORS] = _moved_vectors(source, model_spec)
+    if _head(source.model_spec) == _head(model_spec):
+        return weights
+    log.warning(
+        "The task or the classes differ from those of %s, so the last layer starts afresh.", source.run
+    )
+    network = model_spec.build()
+    last = len(network.model.stack) - 1
+    fresh = network.state_dict()
+    return {
+        name: tensor
+        for name, tensor in weights.items()
+        if not name.startswith(("task.", f"model.layers.{last}.", f"model.joints.{last}."))
+        if name in fresh and tensor.shape == fresh[name].shape
+    }
