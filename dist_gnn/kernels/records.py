@@ -11,7 +11,7 @@ from torch.nn import functional
 Value = TypeVar("Value")
 
 
-def moved(value: Value, device: torch.device) -> Value:
+def to_device(value: Value, device: torch.device) -> Value:
     """A tensor on the device, or every tensor of a list or a record."""
     found: Any = value
     if isinstance(value, Tensor):
@@ -19,14 +19,16 @@ def moved(value: Value, device: torch.device) -> Value:
     elif isinstance(value, Tensors):
         found = value.to(device)
     elif isinstance(value, list):
-        found = [moved(item, device) for item in value]
+        found = [to_device(item, device) for item in value]
     return found
 
 
 @dataclass(frozen=True)
 class Tensors:
     def to(self, device: torch.device) -> Self:
-        return replace(self, **{each.name: moved(getattr(self, each.name), device) for each in fields(self)})
+        return replace(
+            self, **{each.name: to_device(getattr(self, each.name), device) for each in fields(self)}
+        )
 
 
 def by_type(types: Tensor, count: int) -> tuple[Sequence[Tensor], Tensor]:
@@ -59,7 +61,7 @@ class TypedRows(Tensors):
 
     def mapped(self, functions: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
         """Map each type's table to one width with that type's function, and return a row for each node."""
-        starts = moved(torch.tensor([0, *map(len, self.tables)]).cumsum(0), self.index.device)
+        starts = to_device(torch.tensor([0, *map(len, self.tables)]).cumsum(0), self.index.device)
         joined = torch.cat([function(table) for function, table in zip(functions, self.tables, strict=True)])
         return joined.index_select(0, starts[self.types.long()] + self.index)
 

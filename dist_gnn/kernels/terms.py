@@ -14,17 +14,17 @@ from dist_gnn.kernels.segments import offsets, spans
 from dist_gnn.tables.schema.definition import Metagraph
 
 
-class Term(NamedTuple):
+class RelationBlock(NamedTuple):
     src: int
     dst: int
     edge_type: int | None  # None: each node's one edge comes from itself
 
 
 @dataclass(frozen=True)
-class Terms:
+class RelationBlocks:
     """A block's terms, sorted by source type. Each term has a row for each destination of its type."""
 
-    terms: list[Term]  # without those that have no rows
+    terms: list[RelationBlock]  # without those that have no rows
     sizes: list[int]
     places: Tensor  # each destination's row, once the rows of all types are concatenated
     _stacked: Block
@@ -32,7 +32,7 @@ class Terms:
     _bounds: list[int]  # where each term's edges start and stop
 
     @classmethod
-    def from_block(cls, block: Block, metagraph: Metagraph, index: Tensor | None) -> "Terms":
+    def from_block(cls, block: Block, metagraph: Metagraph, index: Tensor | None) -> "RelationBlocks":
         """Split a block into terms. `index`, if given, maps each source row to its row in a table."""
         device = block.indices.device
         steps = torch.arange(block.size, dtype=torch.int32, device=device)
@@ -40,10 +40,12 @@ class Terms:
         firsts = block.spans.firsts if block.spans else steps.long()
         counts = block.spans.counts if block.spans else block.counts
         of_type, places = by_type(types, metagraph.node_types)
-        rows = {Term(dst, dst, None): len(counts) + own for dst, own in enumerate(of_type) if len(own)}
+        rows = {
+            RelationBlock(dst, dst, None): len(counts) + own for dst, own in enumerate(of_type) if len(own)
+        }
         for dst, incoming in enumerate(metagraph.incoming):
             for slot, of in enumerate(incoming if len(of_type[dst]) else ()):
-                rows[Term(metagraph.edge_types[of].src, dst, of)] = firsts[of_type[dst]] + slot
+                rows[RelationBlock(metagraph.edge_types[of].src, dst, of)] = firsts[of_type[dst]] + slot
         terms = sorted(rows, key=lambda term: term.src)
         sizes = [len(rows[term]) for term in terms]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.narrow import NarrowRows, widened
-from dist_gnn.kernels.records import Spans, TypedRows, by_type, moved
+from dist_gnn.kernels.records import Spans, TypedRows, by_type, to_device
 from dist_gnn.kernels.row_format import RowFormat
 from dist_gnn.kernels.sampling.neighbours import COUNT, Draw
 from dist_gnn.kernels.sampling.relabel import distinct
@@ -75,7 +75,7 @@ class Graph:
         return self.edges.size
 
     def types(self, nodes: Tensor) -> Tensor:
-        return moved(self.edges.types(moved(nodes, self.edges.device)), self.device)
+        return to_device(self.edges.types(to_device(nodes, self.edges.device)), self.device)
 
     def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
         """Some or all incoming edges of each node. The fanout holds for each edge type."""
@@ -121,7 +121,7 @@ class Graph:
         """Weighted in-degrees, over all edge types."""
         if self.clock or not self.edges.metagraph.is_plain:
             return self.neighbours(nodes, COUNT).degrees
-        return moved(self.edges.degrees(moved(nodes, self.edges.device)), self.device)
+        return to_device(self.edges.degrees(to_device(nodes, self.edges.device)), self.device)
 
     def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
         return self.rows.read(table, nodes)
@@ -155,7 +155,7 @@ class Graph:
         if self.extras.has_degrees:
             columns.append(self._span_degrees(node_type, nodes).log1p())
         columns += self.extras.learned(node_type, nodes)
-        return torch.cat([features, *moved(columns, features.device)], 1) if columns else features
+        return torch.cat([features, *to_device(columns, features.device)], 1) if columns else features
 
     def _span_degrees(self, node_type: int, nodes: Tensor) -> Tensor:
         """A column for each edge type that ends at their type."""
@@ -184,7 +184,7 @@ class Graph:
         return TypedRows(
             [rows.table for rows in found],
             types,
-            torch.cat([moved(rows.index, self.device) for rows in found]).index_select(0, places),
+            torch.cat([to_device(rows.index, self.device) for rows in found]).index_select(0, places),
         )
 
     def inputs(self, table: NodeTable, nodes: Tensor) -> Inputs:
@@ -209,6 +209,6 @@ class Graph:
         if table in self.formats and rows.table.is_cuda:  # a step widens these, so it must know which
             read, index = distinct(rows.index)
             rows = NodeRows(NodeRows(rows.table, read).values(), index)
-        index = moved(rows.index, self.device)
+        index = to_device(rows.index, self.device)
         block = found.block(index[len(nodes) :], own_rows=index[: len(nodes)])
         return block, self._in_format(table, rows.table)

@@ -17,7 +17,7 @@ class ThinnedEdges:
         self.device = base.device
         self.metagraph = base.metagraph
         self._base = base
-        self._edge_types = base.metagraph.of_relation(relation)
+        self._edge_types = base.metagraph.edge_types_of(relation)
         self._is_muted = is_muted
 
     @property

@@ -19,7 +19,7 @@ from dist_gnn.kernels.sampling.neighbours import COUNT, Draw
 from dist_gnn.kernels.sampling.relabel import distinct
 from dist_gnn.kernels.segments import ends_until, offsets, owners, spans
 from dist_gnn.loader.graph import Graph
-from dist_gnn.loader.inputs.windows.sums import Ledgers
+from dist_gnn.loader.inputs.windows.sums import PrefixSums
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.loader.shard.spec import ShardSpec
 from dist_gnn.loader.sources import EdgeSource, Neighbours, NodeRows, NodeTable, RowSource
@@ -180,9 +180,11 @@ class Additions:
     edges: AddedEdges
     times: np.ndarray  # of the new nodes, as are the hashes
     hashes: np.ndarray
-    guards: Sequence[Sequence[np.ndarray]]  # of each type: the new nodes' times in each of its guards
+    known_at_columns: Sequence[
+        Sequence[np.ndarray]
+    ]  # of each type: the new nodes' times in each of its guards
     versions: Mapping[int, pa.RecordBatch]  # later ones, by type
-    ledgers: Sequence[Ledgers | None]  # for each of the model's windows
+    ledgers: Sequence[PrefixSums | None]  # for each of the model's windows
 
     def over(self, graph: Graph) -> Graph:
         clock = graph.clock and graph.clock.with_new_nodes(self.times, self.hashes)
@@ -194,7 +196,7 @@ class Additions:
             clock=clock,
             windows=graph.windows and graph.windows.with_new_edges(self.ledgers),
             histories=[
-                each and each.with_new_rows(self.guards[of], self.versions.get(of))
+                each and each.with_new_rows(self.known_at_columns[of], self.versions.get(of))
                 for of, each in enumerate(graph.histories)
             ],
         )

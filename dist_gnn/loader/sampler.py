@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.records import Tensors, TypedRows, moved
+from dist_gnn.kernels.records import Tensors, TypedRows, to_device
 from dist_gnn.kernels.sampling.neighbours import Draw
 from dist_gnn.kernels.sampling.relabel import distinct, relabel
 from dist_gnn.loader.graph import Graph, Inputs
@@ -86,7 +86,7 @@ class Sampler:
             return self.graph.as_of(None if moments is None else moments[keys >> 32]), keys.int()
 
         # Repeats are removed on the host: on a GPU, that would wait for their count.
-        keys, places = (moved(found, device) for found in distinct(wanted))
+        keys, places = (to_device(found, device) for found in distinct(wanted))
         graph, seeds = as_of(keys)
         nodes = seeds
         blocks = list[Block]()

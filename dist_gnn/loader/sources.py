@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.records import Spans, Tensors, moved
+from dist_gnn.kernels.records import Spans, Tensors, to_device
 from dist_gnn.kernels.sampling.neighbours import Draw
 from dist_gnn.kernels.segments import offsets, spans
 from dist_gnn.store.manifest import numbered
@@ -87,7 +87,7 @@ class NodeRows:
 
     def values(self) -> Tensor:
         """The rows, copied out as they are stored."""
-        return self.table.index_select(0, moved(self.index, self.table.device))
+        return self.table.index_select(0, to_device(self.index, self.table.device))
 
 
 class NodeTable(NamedTuple):

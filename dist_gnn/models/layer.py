@@ -98,7 +98,7 @@ class Layer(nn.Module):
     def check(self, graph: Manifest) -> None:
         """Refuse a graph that this layer cannot be trained on."""
 
-    def calibrate(self, spectrum: Spectrum) -> None:
+    def fit_spectrum(self, spectrum: Spectrum) -> None:
         """Read what the layer needs from the training graph's spectrum. Called once, before training."""
 
     def prepare(self, block: Block, index: Tensor | None) -> Any:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from dist_gnn.kernels.sampling.neighbours import ALL
 from dist_gnn.loader.examples.examples import Examples, KeyedExamples
-from dist_gnn.loader.examples.interactions import NewEdges, destination_type, legs
+from dist_gnn.loader.examples.interactions import NewEdges, destination_type, steps_to_destination
 from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.hosting import HostedShard
 from dist_gnn.loader.inputs.clock import moment
@@ -193,7 +193,7 @@ class Inference:
         return self.computed(None, examples.times)
 
     def _with_pasts(self, examples: Examples) -> Examples:
-        return self.network.task.with_pasts(self.hosted.shard_spec.stored, examples, self._new_edges)
+        return self.network.task.with_history(self.hosted.shard_spec.stored, examples, self._new_edges)
 
     @cached_property
     def _new_edges(self) -> NewEdges | None:
@@ -204,11 +204,11 @@ class Inference:
         columns = {"src": added.sources, "dst": destinations, "times": added.times}
         return {
             leg.relation: {
-                name: values[edge_types == stored.manifest.metagraph.of_relation(leg.relation)[0]].numpy()
+                name: values[edge_types == stored.manifest.metagraph.edge_types_of(leg.relation)[0]].numpy()
                 for name, values in columns.items()
                 if values is not None
             }
-            for leg in legs(stored)
+            for leg in steps_to_destination(stored)
         }
 
     @torch.no_grad()

@@ -18,7 +18,7 @@ from dist_gnn.loader.examples.queries.query import MAX_TOP, Events
 from dist_gnn.loader.examples.queries.times import NewTimes, lag_warnings, query_time
 from dist_gnn.loader.examples.target import View
 from dist_gnn.loader.inputs.clock import ByNode
-from dist_gnn.loader.inputs.windows.sums import request_ledgers
+from dist_gnn.loader.inputs.windows.sums import request_prefix_sums
 from dist_gnn.loader.overlay import AddedEdges, Additions, added_arrays
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.loader.shard.spec import ShardSpec
@@ -27,10 +27,10 @@ from dist_gnn.run.spec import ModelSpec
 from dist_gnn.store.history import times_in
 from dist_gnn.store.indexes.node_arrays import key_hashes, node_hashes, node_times
 from dist_gnn.store.sorted_arrays import LOW_HALF, NONE
-from dist_gnn.store.times import latest_time, past_span, with_since
+from dist_gnn.store.times import latest_time, past_time_range, with_since
 from dist_gnn.store.updates.delta import Delta, ReadFeatures, row_reader
 from dist_gnn.tables.cells.labels import later_labels
-from dist_gnn.tables.cells.times import guard_times, one_time, time_text
+from dist_gnn.tables.cells.times import known_at_times, one_time, time_text
 from dist_gnn.tables.cells.values import as_integers
 from dist_gnn.tables.named import Named, by_name, edges_by_name
 from dist_gnn.tables.rows import LabelText, Rows, joined
@@ -120,7 +120,7 @@ class _NewRows:
         ids = self.delta.ids
         values = np.full(ids.size - ids.first_new, gap)
         for nodes, own in (self.delta.columns[of].get(name) for of in types):
-            values[nodes - ids.first_new] = guard_times(own)
+            values[nodes - ids.first_new] = known_at_times(own)
         return values
 
     def _edges(self, times: ByNode | None) -> list[tuple[int, pa.RecordBatch]]:
@@ -129,7 +129,7 @@ class _NewRows:
         for relation, change in self.delta.changes.items():
             others = dict(zip(change.after.schema.names[1:], change.after.columns[1:], strict=True))
             ends = [change.ends >> 32, change.ends & LOW_HALF]
-            for of in self._stored.manifest.metagraph.of_relation(relation):
+            for of in self._stored.manifest.metagraph.edge_types_of(relation):
                 rows = pa.record_batch({"dst": ends[0], "src": ends[1]} | others)
                 found.append((of, rows if times is None else with_since(rows, times)))
                 ends.reverse()
@@ -142,7 +142,10 @@ class _NewRows:
             return {}
         changed = [times[delta.ids.new[query.entity]]]
         for of, own in enumerate(delta.ids.types):
-            guards = (guard_times(delta.columns[of].get(each.stored_name)[1]) for each in own.roles.guards)
+            guards = (
+                known_at_times(delta.columns[of].get(each.stored_name)[1])
+                for each in own.roles.known_at_columns
+            )
             changed += [each[each < np.inf] for each in guards]
             changed += (
                 [each for _, each in times_in(delta.versions[of], own.roles)] if of in delta.versions else []
@@ -150,7 +153,7 @@ class _NewRows:
         found: dict[Events | None, list[np.ndarray]] = {None: changed}
         edges = dict(self._edges(times))
         for events in query.events:
-            rows = edges.get(self._stored.manifest.metagraph.of_relation(events.relation)[0])
+            rows = edges.get(self._stored.manifest.metagraph.edge_types_of(events.relation)[0])
             if rows is not None and events.node_type is not None:
                 found[events] = [times[rows["src"].to_numpy()]]
             elif rows is not None:
@@ -184,11 +187,11 @@ class _NewRows:
             np.empty(0) if times is None else times.new,
             hashes,
             [
-                [self._new_times(each.stored_name, np.inf, [of]) for each in own.roles.guards]
+                [self._new_times(each.stored_name, np.inf, [of]) for each in own.roles.known_at_columns]
                 for of, own in enumerate(ids.types)
             ],
             self.delta.versions,
-            request_ledgers(self._reader.windows, self.delta, edges),
+            request_prefix_sums(self._reader.windows, self.delta, edges),
         )
 
     def question(
@@ -264,7 +267,7 @@ class QuestionReader:
     def warnings_about(self, asked: np.ndarray, new: Sequence[np.ndarray] = ()) -> list[str]:
         """A model has seen nothing like a graph that has been silent for long, or that is still empty."""
         kind = self._stored.manifest.time
-        first, last = past_span(self._stored, new=new)
+        first, last = past_time_range(self._stored, new=new)
         if not len(asked) or last == NO_TIME:
             return []
         slack = _SLACK * (last - first)

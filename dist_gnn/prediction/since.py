@@ -22,7 +22,7 @@ from dist_gnn.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class Moved:
+class ChangedNodes:
     """Two masks over all nodes, and the version that they count from."""
 
     changed: np.ndarray  # within the model's reach of a changed row or edge
@@ -94,7 +94,7 @@ def _has_time_moved(stored: TargetedGraph, version: int) -> bool:
     return default_time(then, then.manifest.latest.made_at) != default_time(stored)
 
 
-def moved_since(hosted: HostedShard, task: Task, question: Question, hops: int) -> Moved | None:
+def moved_since(hosted: HostedShard, task: Task, question: Question, hops: int) -> ChangedNodes | None:
     """The nodes that --since covers, or None for all of them. Every worker calls this."""
     if question.since is None:
         return None
@@ -116,4 +116,4 @@ def moved_since(hosted: HostedShard, task: Task, question: Question, hops: int) 
     # its edges, which their degrees count.
     further = bool(hosted.windows) or any(stored.manifest.timed_types)
     changed = _within_reach(stored, changed, hops + further, worker)
-    return Moved(changed, _within_reach(stored, aged, hops, worker), then, task, question.at)
+    return ChangedNodes(changed, _within_reach(stored, aged, hops, worker), then, task, question.at)

@@ -11,7 +11,7 @@ from dist_gnn.loader.features.history import History
 from dist_gnn.loader.hosting import HostedShard
 from dist_gnn.loader.inputs.clock import ByNode, Clock
 from dist_gnn.loader.inputs.extras import ExtraInputs, KnownLabels, NodeValues
-from dist_gnn.loader.inputs.windows.sums import Windows, stored_ledgers
+from dist_gnn.loader.inputs.windows.sums import Windows, stored_prefix_sums
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.run.spec import ModelSpec
 from dist_gnn.store.indexes.keys import key_index
@@ -76,7 +76,7 @@ def with_inputs(hosted: HostedShard, model_spec: ModelSpec, training: bool = Fal
         views = {False: spec.view.with_all_nodes()} | ({True: spec.view} if spec.hides_nodes else {})
         relations = model_spec.windows
         windows = {
-            hides: Windows(relations, [[stored_ledgers(stored, view, own)] for own in relations])
+            hides: Windows(relations, [[stored_prefix_sums(stored, view, own)] for own in relations])
             for hides, view in views.items()
             if relations
         }

@@ -11,7 +11,7 @@ from dist_gnn.errors import Damaged, UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.files.output_folder import Files, Listing, OutputFolder
 from dist_gnn.files.snapshot import TAG
-from dist_gnn.store.old_formats import moved_files
+from dist_gnn.run.migration import moved_files
 
 T = TypeVar("T")
 

@@ -17,10 +17,10 @@ from torch import Tensor
 from dist_gnn.errors import Damaged, UserError
 from dist_gnn.files import Location, PathLike
 from dist_gnn.run.folder import MODEL_JSON, WEIGHTS, RunFiles, read_run
+from dist_gnn.run.migration import schema_of_format_1
 from dist_gnn.run.spec import CHECKSUM, ModelSpec, Network, check_edge_rules
 from dist_gnn.store.blank import blank_graph
 from dist_gnn.store.graph_files import split_version
-from dist_gnn.store.old_formats import schema_of_format_1
 from dist_gnn.store.reader import StoredGraph
 
 log = logging.getLogger("dist_gnn")

@@ -25,7 +25,7 @@ from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
 from dist_gnn.models.stack import Model
 from dist_gnn.run.folder import MODEL_JSON, RunFiles
-from dist_gnn.store.old_formats import current_model_json, numbered_by_part
+from dist_gnn.run.migration import current_model_json, dense_numbers, numbered_by_part
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tables.schema.definition import (
     Feature,
@@ -59,7 +59,7 @@ class Network(nn.Module):
         """A layer that is tied to its graph has a row for each node, and none for a removed one."""
         for layer in self.model.stack:
             if layer.tied_to_graph and stored.manifest.is_updated:
-                layer.rows = torch.from_numpy(stored.dense_numbers(run_format))
+                layer.rows = torch.from_numpy(dense_numbers(stored, run_format))
         return self
 
 
@@ -223,7 +223,7 @@ class ModelSpec(BaseModel):
         if isinstance(labels, QueryLabels):  # they follow from the graph
             return True
         if labels and numbered_by_part(self.format, stored.manifest):
-            labels = labels.renumbered(stored.dense_numbers(self.format))
+            labels = labels.renumbered(dense_numbers(stored, self.format))
         return self.labels_fingerprint == (labels and labels.fingerprint)
 
     def input_columns(self, node_type: int) -> list[tuple[str, int]]:

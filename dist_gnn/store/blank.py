@@ -12,7 +12,7 @@ from dist_gnn.store.indexes.keys import write_index
 from dist_gnn.store.manifest import HELD_OUT_INDEX, MANIFEST, TYPE_INDEX, Manifest, Part, Version, part_file
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.writer import DataFolder
-from dist_gnn.tables.cells.features import gaps
+from dist_gnn.tables.cells.features import null_column
 from dist_gnn.tables.schema.definition import NO_TIME, Schema
 
 Columns = dict[str, pa.Array]
@@ -31,7 +31,7 @@ def _write(tables: Schema, path: Path) -> None:
     gap = pa.nulls(1, pa.string())
     for of, own in enumerate(tables.node_types):
         key = node.cast(own.arrow_key_type)
-        features = {each.stored_name: gaps(each, 1) for each in own.roles.features}
+        features = {each.stored_name: null_column(each, 1) for each in own.roles.features}
         save(
             part_file(0, "nodes", of),
             {"node": node, "id": key, "label": gap, "split": gap, "time": never} | features,

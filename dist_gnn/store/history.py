@@ -17,8 +17,8 @@ from dist_gnn.store.indexes.node_arrays import by_node
 from dist_gnn.store.manifest import change_file, part_file
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.sorted_arrays import among, last_of_each
-from dist_gnn.tables.cells.features import gaps
-from dist_gnn.tables.cells.times import guard_times
+from dist_gnn.tables.cells.features import null_column
+from dist_gnn.tables.cells.times import known_at_times
 from dist_gnn.tables.schema.definition import NO_TIME, Feature, Roles
 
 
@@ -89,29 +89,29 @@ def as_known(rows: pa.RecordBatch, features: Sequence[Feature], until: float) ->
     """The rows, with gaps for the values that are known only after `until`. They need their guards."""
     for feature in (each for each in features if each.known_at):
         name = feature.stored_name
-        chosen = np.where(guard_times(rows[feature.known_at]) <= until, np.arange(len(rows)), len(rows))
-        values = pa.concat_arrays([rows[name], gaps(feature, 1).cast(rows[name].type)]).take(chosen)
+        chosen = np.where(known_at_times(rows[feature.known_at]) <= until, np.arange(len(rows)), len(rows))
+        values = pa.concat_arrays([rows[name], null_column(feature, 1).cast(rows[name].type)]).take(chosen)
         rows = rows.set_column(rows.schema.get_field_index(name), name, values)
     return rows
 
 
-def first_guard_times(stored: StoredGraph, of: int, guard: str) -> np.ndarray:
+def first_known_at_times(stored: StoredGraph, of: int, guard: str) -> np.ndarray:
     """A guard's time in each node's first version. `guard` is its stored name."""
-    return by_node(stored, guard, [of], guard_times, np.float64(np.inf), f"known-{digest(of, guard)}")
+    return by_node(stored, guard, [of], known_at_times, np.float64(np.inf), f"known-{digest(of, guard)}")
 
 
 def times_in(rows: pa.RecordBatch, roles: Roles) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The nodes and times at which these rows' values become known."""
-    for name in ["known_from", *(each.stored_name for each in roles.guards)]:
+    for name in ["known_from", *(each.stored_name for each in roles.known_at_columns)]:
         if name in rows.schema.names:
-            times = guard_times(rows[name])
+            times = known_at_times(rows[name])
             yield rows["node"].to_numpy()[times < np.inf], times[times < np.inf]
 
 
 def revision_times(stored: StoredGraph) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """All nodes and times at which a later version or a late value becomes known."""
     for of, own in enumerate(stored.manifest.node_types):
-        guards = [each.stored_name for each in own.roles.guards]
+        guards = [each.stored_name for each in own.roles.known_at_columns]
         for rows in chain(
             stored.scan("nodes", guards, type_index=of) if guards else (), later_rows(stored, of, guards)
         ):

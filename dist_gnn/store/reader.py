@@ -12,10 +12,9 @@ import pyarrow.compute as pc
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
 from dist_gnn.files.scratch import Scratch
-from dist_gnn.store.changes import changed_rows, current_edges, current_nodes, new_nodes, removed_nodes
+from dist_gnn.store.changes import current_edges, current_nodes, new_nodes, removed_nodes
 from dist_gnn.store.graph_files import SORTED_BY, GraphFiles, row_groups
-from dist_gnn.store.manifest import FORMAT, GRAPH_INDEX, part_file
-from dist_gnn.store.old_formats import numbered_by_part, numbers_of_format_2
+from dist_gnn.store.manifest import GRAPH_INDEX, part_file
 from dist_gnn.tables.schema.definition import NO_SPLIT, SPLITS
 
 
@@ -120,16 +119,9 @@ class StoredGraph(GraphFiles):
         mask[removed_nodes(self)] = False
         return mask
 
-    def dense_numbers(self, run_format: int = FORMAT) -> np.ndarray:
-        """Numbers without gaps, as a run of this format has them. Ignore a removed node's number."""
-        if not numbered_by_part(run_format, self.manifest):
-            return (self.are_alive().cumsum() - 1).clip(min=0).astype(np.int32)
-        types = range(len(self.manifest.node_types))
-        return numbers_of_format_2(
-            self.manifest,
-            self.are_alive(),
-            [changed_rows(self, "nodes", of, ["node", "part"]) for of in types],
-        )
+    def dense_numbers(self) -> np.ndarray:
+        """Each node's number if the removed nodes are not counted. A removed node's entry means nothing."""
+        return (self.are_alive().cumsum() - 1).clip(min=0).astype(np.int32)
 
     def graphs(self) -> pa.RecordBatch:
         """Each graph's first `node`, number of `nodes`, `id`, `label` and `split`."""

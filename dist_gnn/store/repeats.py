@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.tables.cells.features import gaps, sort_keys
+from dist_gnn.tables.cells.features import null_column, sort_keys
 from dist_gnn.tables.schema.definition import Roles
 
 
@@ -81,4 +81,4 @@ def entry_schema(roles: Roles) -> pa.Schema:
     """The columns in which a relation's edges are merged. Labels are text there, and splits are codes."""
     types = {"weight": pa.float32(), "label": pa.string(), "split": pa.int8(), "time": pa.float64()}
     columns = {"ends": pa.int64()} | {name: kind for name, kind in types.items() if name in roles.names}
-    return pa.schema(columns | {each.stored_name: gaps(each, 0).type for each in roles.features})
+    return pa.schema(columns | {each.stored_name: null_column(each, 0).type for each in roles.features})

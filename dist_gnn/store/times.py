@@ -90,7 +90,7 @@ def timed_tables(stored: StoredGraph) -> list[tuple[NodeType | Relation, str, in
         (own, "nodes", of) for of, own in enumerate(manifest.node_types)
     ]
     found += [
-        (own, "edges", manifest.metagraph.of_relation(number)[0])
+        (own, "edges", manifest.metagraph.edge_types_of(number)[0])
         for number, own in enumerate(manifest.relations)
     ]
     return [each for each in found if "time" in each[0].roles.names]
@@ -117,7 +117,7 @@ def _changed_times(stored: StoredGraph) -> Iterator[np.ndarray]:
         else:
             yield changed_edges(stored, of, ["time"])[1]["time"].to_numpy()
     for of, own in enumerate(stored.manifest.node_types):
-        guards = [each.stored_name for each in own.roles.guards]
+        guards = [each.stored_name for each in own.roles.known_at_columns]
         batches = [updated_rows(stored, of, guards)]
         for name in guards:
             nodes, values = changed_values(stored, of, name)
@@ -161,7 +161,7 @@ def graph_timeline(stored: StoredGraph) -> Timeline:
     return _kept(stored, "graph", make)
 
 
-def time_span(stored: StoredGraph) -> tuple[float, float]:
+def time_range(stored: StoredGraph) -> tuple[float, float]:
     """The graph's first and last time, without its strays."""
     return graph_timeline(stored).usual
 
@@ -200,7 +200,7 @@ def past_timeline(
     return whole if whole.usual[0] > limit else past.with_times([added[added <= limit]])
 
 
-def past_span(
+def past_time_range(
     stored: StoredGraph, now: float | None = None, new: Iterable[np.ndarray] = ()
 ) -> tuple[float, float]:
     """The first and last time of the graph and of these `new` rows. Strays and the future are left out."""
@@ -209,4 +209,4 @@ def past_span(
 
 
 def latest_time(stored: StoredGraph, now: float | None = None, new: Iterable[np.ndarray] = ()) -> float:
-    return past_span(stored, now, new)[1]
+    return past_time_range(stored, now, new)[1]

@@ -19,7 +19,7 @@ from dist_gnn.tables.cells.features import as_feature
 from dist_gnn.tables.cells.keys import key_parts
 from dist_gnn.tables.cells.labels import label_text
 from dist_gnn.tables.cells.splits import mask_columns, read_splits, split_columns
-from dist_gnn.tables.cells.times import as_times, first_values, kind_of, refuse_other_units, span_of
+from dist_gnn.tables.cells.times import as_times, first_values, kind_of, refuse_other_units, time_range_of
 from dist_gnn.tables.cells.values import (
     as_integers,
     as_keys,
@@ -110,7 +110,7 @@ def unlisted_keys(named: pa.Array, known: pa.Array) -> pa.Array:
     )
 
 
-def gap_word_warning(words: Collection[str], type_name: str) -> str:
+def null_word_warning(words: Collection[str], type_name: str) -> str:
     return (
         f"{listed(sorted(words))} is a {type_name} like any other. If it means none, leave those cells empty."
     )
@@ -300,7 +300,7 @@ class RowReader:
     """Reads the tables that come after `partition`. A `Delta` then checks for the columns that it needs."""
 
     schema: Schema
-    time_span: Callable[[], tuple[float, float]]  # the graph's first and last time
+    time_range: Callable[[], tuple[float, float]]  # the graph's first and last time
     drops_unknown: bool = False
 
     def _read(
@@ -332,8 +332,8 @@ class RowReader:
         pieces = [convert(chunk, roles, read, allows_empty_ends) for chunk in chunks or [no_rows]]
         columns = {name: joined([piece[name] for piece in pieces]) for name in pieces[0]}
         if "time" in columns and roles.time_kind == "number":
-            span = span_of(columns["time"].to_numpy())
-            refuse_other_units({table.name: span, "the graph": self.time_span()})
+            span = time_range_of(columns["time"].to_numpy())
+            refuse_other_units({table.name: span, "the graph": self.time_range()})
         return Rows(table, roles, chunks, columns)
 
     def _with_time_format(self, stored: Roles) -> Roles:

@@ -28,7 +28,7 @@ _SAMPLED_RUNS = 4
 _TINY_SPLIT = 10  # fewer labels may be equal by chance
 
 
-def sampled_runs(stored: TargetedGraph) -> list[range]:
+def sampled_ranges(stored: TargetedGraph) -> list[range]:
     """All nodes of a small graph, or some runs of a large one's, so that training starts promptly."""
     nodes = range(stored.manifest.size)
     if len(nodes) <= _SAMPLED_NODES:

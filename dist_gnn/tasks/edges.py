@@ -81,9 +81,9 @@ class EdgeClassification(Task):
         )
 
     @classmethod
-    def survey(cls, stored: TargetedGraph) -> Labels:
+    def summarise_labels(cls, stored: TargetedGraph) -> Labels:
         directed = stored.target_relation.direction != "undirected"
-        return super().survey(stored).model_copy(update={"directed": directed})
+        return super().summarise_labels(stored).model_copy(update={"directed": directed})
 
     @classmethod
     def target(cls, name: str | None, graph: Manifest) -> Target:

@@ -28,7 +28,7 @@ from dist_gnn.tasks.edges import EdgeUnit
 from dist_gnn.tasks.nodes import NodeUnit
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.pair_training import PairTraining
-from dist_gnn.tasks.recommend.candidates import SlateMaker, Slates
+from dist_gnn.tasks.recommend.candidates import Candidates, CandidateSampler
 from dist_gnn.tasks.recommend.history import WIDTH, pair_inputs, repeated_share
 from dist_gnn.tasks.task import Unit
 
@@ -70,7 +70,7 @@ class LinkPrediction(PairTraining):
             self.source_map = nn.Linear(self.width, self.width)
             nn.init.eye_(self.source_map.weight)
             nn.init.zeros_(self.source_map.bias)
-        self._maker: SlateMaker | None = None  # a task trains on one graph
+        self._maker: CandidateSampler | None = None  # a task trains on one graph
 
     def _chosen_metric(self, given: str | None) -> str:
         is_ranked = given == "auto" and self.config.train.link_loss == "ranking"
@@ -92,7 +92,9 @@ class LinkPrediction(PairTraining):
         sources = self.as_source(z[:, :1]).expand_as(z[:, 1:])
         return torch.where(inputs.any(2), self.pair_head(sources, z[:, 1:], inputs), logits)
 
-    def with_pasts(self, stored: TargetedGraph, examples: Examples, new: NewEdges | None = None) -> Examples:
+    def with_history(
+        self, stored: TargetedGraph, examples: Examples, new: NewEdges | None = None
+    ) -> Examples:
         labels = self.objective.labels
         if self.pair_head is None or examples.times is None or len(examples.nodes) <= len(examples):
             return examples
@@ -110,7 +112,7 @@ class LinkPrediction(PairTraining):
         gaps = self.as_source(destinations) * sources - self.as_source(sources) * destinations
         return functional.softplus(gaps.float().sum(1)).sum()
 
-    def training_loss(self, z: Tensor, examples: Examples | Slates) -> Tensor:
+    def training_loss(self, z: Tensor, examples: Examples | Candidates) -> Tensor:
         if isinstance(examples, Examples):
             ends = z.unflatten(0, (len(examples), -1))[:, :2].unbind(1)
             return super().training_loss(z, examples) + self._reversal(*ends)
@@ -129,21 +131,23 @@ class LinkPrediction(PairTraining):
         count = len(examples.true_weights)
         return loss + self._reversal(outputs.index_select(0, examples.rows[:count]), destinations[:count])
 
-    def _slate_maker(self, stored: TargetedGraph) -> SlateMaker | None:
+    def _slate_maker(self, stored: TargetedGraph) -> CandidateSampler | None:
         """None if each edge is to have its own random destinations, which needs no edges by source."""
         labels, splits = self.objective.labels, self.training_splits
         if self.is_binary and not labels.scores_pairs:
             return None
         parts = [*stored.manifest.parts, stored.manifest.new_nodes]
         training = (self.examples(stored, part, splits) for part in parts)
-        self._maker = self._maker or SlateMaker(stored, labels, self.training_view, splits, training)
+        self._maker = self._maker or CandidateSampler(stored, labels, self.training_view, splits, training)
         return self._maker
 
     def periods(self, stored: TargetedGraph) -> np.ndarray:
         maker = self._slate_maker(stored)
         return maker.periods if maker else super().periods(stored)
 
-    def completer(self, stored: TargetedGraph, epoch: int) -> Callable[[Examples, int], Examples | Slates]:
+    def completer(
+        self, stored: TargetedGraph, epoch: int
+    ) -> Callable[[Examples, int], Examples | Candidates]:
         if (maker := self._slate_maker(stored)) is None:
             return super().completer(stored, epoch)
         salt = self.salt(epoch) << 31
@@ -200,7 +204,7 @@ class LinkPrediction(PairTraining):
         return NodeUnit().stored(stored, nodes, keyed=True)
 
     @classmethod
-    def survey(cls, stored: TargetedGraph) -> Labels:
+    def summarise_labels(cls, stored: TargetedGraph) -> Labels:
         false_links = _marks_false_links(stored)
         if false_links:
             log.warning(
@@ -209,4 +213,8 @@ class LinkPrediction(PairTraining):
             )
         relation = stored.target_relation
         directed = relation.direction != "undirected" and relation.src == relation.dst
-        return super().survey(stored).model_copy(update={"false_links": false_links, "directed": directed})
+        return (
+            super()
+            .summarise_labels(stored)
+            .model_copy(update={"false_links": false_links, "directed": directed})
+        )

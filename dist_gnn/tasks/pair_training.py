@@ -33,7 +33,7 @@ from dist_gnn.tables.schema.definition import NO_TIME, TRAIN
 from dist_gnn.tasks.edges import single_edges
 from dist_gnn.tasks.objectives.objective import Labels, Objective
 from dist_gnn.tasks.objectives.ranking import Ranking
-from dist_gnn.tasks.recommend.candidates import Slates
+from dist_gnn.tasks.recommend.candidates import Candidates
 from dist_gnn.tasks.recommend.history import PairHead
 from dist_gnn.tasks.task import Task
 
@@ -114,7 +114,7 @@ class PairTraining(Task):
         return relation_target(name, graph, by_labels=False)
 
     @classmethod
-    def survey(cls, stored: TargetedGraph) -> Labels:
+    def summarise_labels(cls, stored: TargetedGraph) -> Labels:
         edges = split_edges(stored, [], range(stored.manifest.size), stored.target_edge_type)
         count = sum(int((splits == TRAIN).sum()) for _, splits in edges)
         if not count:
@@ -153,7 +153,9 @@ class PairTraining(Task):
         """A function that gives each edge random destinations of its own."""
         return partial(_Negatives.for_graph(stored).added, count=count, salt=self.salt(epoch))
 
-    def completer(self, stored: TargetedGraph, epoch: int) -> Callable[[Examples, int], Examples | Slates]:
+    def completer(
+        self, stored: TargetedGraph, epoch: int
+    ) -> Callable[[Examples, int], Examples | Candidates]:
         with_negatives = self.with_negatives(stored, epoch, self.config.train.negatives)
         return lambda examples, step: with_negatives(examples)
 

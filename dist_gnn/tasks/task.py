@@ -28,7 +28,7 @@ from dist_gnn.tables.schema.definition import TEST, TRAIN, VAL
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.metrics import best_threshold
 from dist_gnn.tasks.objectives.objective import Labels, Objective
-from dist_gnn.tasks.recommend.candidates import Slates
+from dist_gnn.tasks.recommend.candidates import Candidates
 
 
 class Unit:
@@ -151,7 +151,7 @@ class Task(nn.Module):
         return self.stored(stored, nodes, keyed=True)
 
     @classmethod
-    def survey(cls, stored: TargetedGraph) -> Labels:
+    def summarise_labels(cls, stored: TargetedGraph) -> Labels:
         """Check that the graph can be trained on, and describe its labels."""
 
         def labelled() -> Iterator[tuple[pa.Array, np.ndarray]]:
@@ -170,7 +170,7 @@ class Task(nn.Module):
                     * cls.takes_labels
                 )
 
-        return cls.objective_type.survey(labelled())
+        return cls.objective_type.summarise_labels(labelled())
 
     def fitted_labels(self, stored: TargetedGraph) -> Labels:
         """The `survey`, with what depends on the config too."""
@@ -207,11 +207,15 @@ class Task(nn.Module):
         """If a step is to take examples of about one time: the times at which such periods start."""
         return np.empty(0)
 
-    def completer(self, stored: TargetedGraph, epoch: int) -> Callable[[Examples, int], Examples | Slates]:
+    def completer(
+        self, stored: TargetedGraph, epoch: int
+    ) -> Callable[[Examples, int], Examples | Candidates]:
         """A function that adds to one step's examples what is too large for an epoch, such as negatives."""
         return lambda examples, step: examples
 
-    def with_pasts(self, stored: TargetedGraph, examples: Examples, new: NewEdges | None = None) -> Examples:
+    def with_history(
+        self, stored: TargetedGraph, examples: Examples, new: NewEdges | None = None
+    ) -> Examples:
         """These examples to score or predict, with what the head reads of their past."""
         return examples
 

@@ -14,14 +14,14 @@ from dist_gnn.loader.remote.cache import cached_counts
 from dist_gnn.loader.sources import FEATURES
 from dist_gnn.loader.worker import Worker
 from dist_gnn.training.planning.plan import Plan
-from dist_gnn.training.setup import Parts, set_up
+from dist_gnn.training.setup import TrainingParts, set_up
 
 _WARMING_STEPS = 4
 _TIMED_STEPS = 12
 _TIMED_SECONDS = 2
 
 
-def _try_epoch(parts: Parts, epoch: int, stop: int) -> tuple[int, float]:
+def _try_epoch(parts: TrainingParts, epoch: int, stop: int) -> tuple[int, float]:
     """Take an epoch's first `stop` steps. Returns the whole epoch's steps and estimated seconds."""
     started = time.perf_counter()
     schedule, steps = parts.feed.epoch(epoch, stop=stop)
@@ -33,7 +33,7 @@ def _try_epoch(parts: Parts, epoch: int, stop: int) -> tuple[int, float]:
     return schedule.steps, (time.perf_counter() - started) * schedule.total / max(1, examples)
 
 
-def _disk_bytes(parts: Parts) -> int:
+def _disk_bytes(parts: TrainingParts) -> int:
     hosted = parts.hosted
     tables = {FEATURES, parts.feed.training.table, parts.feed.scoring.table}
     sizes = {table: hosted.local.size(table) for table in tables}
@@ -42,7 +42,7 @@ def _disk_bytes(parts: Parts) -> int:
     return hosted.shard.edges.size + sum(sizes.values()) + cached * hosted.local.row_bytes(table)
 
 
-def _tiers(parts: Parts) -> dict[str, Any]:
+def _tiers(parts: TrainingParts) -> dict[str, Any]:
     """Where this machine's steps find the edges, and how many bytes of rows each tier is the nearest for."""
     hosted = parts.feed.hosted
     table = parts.feed.training.table

@@ -12,7 +12,7 @@ from dist_gnn.loader.prefetch import Result, prefetched
 from dist_gnn.loader.sampler import MiniBatch, Sampler, derive_seed
 from dist_gnn.loader.schedule import Periods, Schedule
 from dist_gnn.loader.worker import Group
-from dist_gnn.tasks.recommend.candidates import Slates
+from dist_gnn.tasks.recommend.candidates import Candidates
 from dist_gnn.tasks.task import Task
 from dist_gnn.training.outer import Hops
 
@@ -20,7 +20,7 @@ from dist_gnn.training.outer import Hops
 @dataclass(frozen=True)
 class Step:
     batch: MiniBatch
-    examples: Examples | Slates
+    examples: Examples | Candidates
     total: int  # examples on all workers
     seed: int
 
@@ -75,7 +75,7 @@ class Feed:
         size = max(1, self._config.train.batch_size // self._worker.group.size)
 
         def prepare(start: int) -> tuple[MiniBatch, Examples]:
-            own = self._task.with_pasts(self.hosted.shard_spec.stored, examples[start : start + size])
+            own = self._task.with_history(self.hosted.shard_spec.stored, examples[start : start + size])
             seed = derive_seed(self._config.seed, start, self._worker.position)
             return sampler.sample(own.nodes, seed, times=own.node_times), own.to(self._worker.device)
 

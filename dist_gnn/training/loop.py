@@ -17,7 +17,7 @@ from dist_gnn.training.recording.checkpoints import Checkpoint
 from dist_gnn.training.recording.output import OpenRun
 from dist_gnn.training.recording.progress import Progress, is_better
 from dist_gnn.training.recording.writer import RunWriter
-from dist_gnn.training.setup import Parts, SetUp, prepared_refit, set_up
+from dist_gnn.training.setup import SetUp, TrainingParts, prepared_refit, set_up
 
 log = logging.getLogger("dist_gnn")
 
@@ -52,7 +52,7 @@ def train(plan: Plan, run: OpenRun, worker: Worker) -> dict[str, Any]:
         return writer.finish(progress, weights, scores)
 
 
-def _train_until_done(parts: Parts, progress: Progress, writer: RunWriter) -> str:
+def _train_until_done(parts: TrainingParts, progress: Progress, writer: RunWriter) -> str:
     """Returns why it stopped."""
     settings, learner = parts.network.task.config.train, parts.learner
     while not (reason := progress.reason_to_stop(settings)):
@@ -94,7 +94,7 @@ def _refit(
     return weights, {"epochs": len(rates)}
 
 
-def _describe_hidden(plan: Plan, parts: Parts) -> str:
+def _describe_hidden(plan: Plan, parts: TrainingParts) -> str:
     """What training did not see, in words."""
     task = parts.network.task
     if task.objective.labels.has_times:
@@ -106,7 +106,7 @@ def _describe_hidden(plan: Plan, parts: Parts) -> str:
     return "only the held-out labels"
 
 
-def _final_scores(parts: Parts, progress: Progress) -> dict[str, Any]:
+def _final_scores(parts: TrainingParts, progress: Progress) -> dict[str, Any]:
     """Load the weights that the run keeps, and return their final scores.
 
     These are the best epoch's weights. A fine-tuned run keeps its starting weights instead, unless the best
@@ -130,7 +130,9 @@ def _final_scores(parts: Parts, progress: Progress) -> dict[str, Any]:
     return best | {"start_val": start["val"]}
 
 
-def _train_epoch(parts: Parts, progress: Progress, writer: RunWriter, checkpoint: Callable[[], None]) -> int:
+def _train_epoch(
+    parts: TrainingParts, progress: Progress, writer: RunWriter, checkpoint: Callable[[], None]
+) -> int:
     """Take the current epoch's remaining steps. Returns the number of examples in the whole epoch."""
     stopwatch = Stopwatch(parts.hosted.worker.group)
     parts.hosted.machines.traffic.take()  # forget what set-up and validation fetched
@@ -146,7 +148,7 @@ def _train_epoch(parts: Parts, progress: Progress, writer: RunWriter, checkpoint
     return schedule.total
 
 
-def _settle(parts: Parts, progress: Progress, stopwatch: Stopwatch) -> None:
+def _settle(parts: TrainingParts, progress: Progress, stopwatch: Stopwatch) -> None:
     """Add all workers' loss, seconds and fetched bytes since the last call to the epoch's sums.
 
     Afterwards all workers have the same model, so any of them may score or save it.
@@ -156,7 +158,7 @@ def _settle(parts: Parts, progress: Progress, stopwatch: Stopwatch) -> None:
     progress.add(remote_bytes=parts.hosted.worker.group.total(parts.hosted.machines.traffic.take()))
 
 
-def _begin(plan: Plan, parts: Parts) -> Progress:
+def _begin(plan: Plan, parts: TrainingParts) -> Progress:
     progress = Progress(start_val=parts.evaluator.validate()[0] if plan.first_weights else None)
     if progress.start_val is not None:
         log.info("The starting model has val %s %.4f.", parts.network.task.metric, progress.start_val)

@@ -35,7 +35,7 @@ log = logging.getLogger("dist_gnn")
 
 
 @dataclass(frozen=True)
-class Parts:
+class TrainingParts:
     hosted: HostedShard
     network: Network
     learner: Learner
@@ -43,7 +43,7 @@ class Parts:
     evaluator: Evaluator
 
 
-SetUp = Callable[[Checkpoint | None], AbstractContextManager[Parts]]
+SetUp = Callable[[Checkpoint | None], AbstractContextManager[TrainingParts]]
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _initialise(network: Network, hosted: HostedShard, plan: Plan) -> None:
     graph = replace(hosted.graph(network.task.training_view), at=None if until is None else moment(until))
     spectrum = SharedSpectrum(graph, hosted)
     for layer in network.model.stack:
-        layer.calibrate(spectrum)
+        layer.fit_spectrum(spectrum)
 
 
 def _for_sampling(
@@ -154,7 +154,7 @@ def _loaded(
 
 
 @contextmanager
-def _parts(plan: Plan, loaded: _Loaded, checkpoint: Checkpoint | None) -> Iterator[Parts]:
+def _parts(plan: Plan, loaded: _Loaded, checkpoint: Checkpoint | None) -> Iterator[TrainingParts]:
     hosted, worker = loaded.hosted, loaded.hosted.worker
     with ExitStack() as stack, torch.random.fork_rng([]):
         network = loaded.network.to(worker.device)
@@ -166,13 +166,13 @@ def _parts(plan: Plan, loaded: _Loaded, checkpoint: Checkpoint | None) -> Iterat
         feed = _feed(network, hosted, loaded.model_spec, loaded.train, stack)
         with worker.group.together():
             evaluator = Evaluator(network, hosted, feed, scores=not loaded.model_spec.config.train.refit)
-        yield Parts(hosted, network, learner, feed, evaluator)
+        yield TrainingParts(hosted, network, learner, feed, evaluator)
 
 
 @contextmanager
 def set_up(
     plan: Plan, worker: Worker, checkpoint: Checkpoint | None = None, is_restart: bool = False
-) -> Iterator[Parts]:
+) -> Iterator[TrainingParts]:
     """Build the parts of training. Every worker calls this."""
     with (
         _loaded(plan.model_spec.before_refit(), plan.shard_spec, worker, is_restart) as loaded,
@@ -194,7 +194,7 @@ def prepared_refit(plan: Plan, worker: Worker, is_restart: bool) -> Iterator[Set
     shard_spec = model_spec.shard_spec(plan.shard_spec.stored, model_spec.task().training_view)
     with _loaded(model_spec, shard_spec, worker, is_restart) as loaded:
 
-        def set_up_refit(checkpoint: Checkpoint | None) -> AbstractContextManager[Parts]:
+        def set_up_refit(checkpoint: Checkpoint | None) -> AbstractContextManager[TrainingParts]:
             if worker.machines > 1 and worker.serve:  # its server has had the first training's shard since
                 worker.serve(loaded.hosted.shard, worker.scratch)
                 worker.group.barrier()

@@ -10,7 +10,7 @@ import dist_gnn
 from dist_gnn.files import Location
 from dist_gnn.loader.examples.target import View
 from dist_gnn.loader.inputs.windows.prefix_sums import Summed
-from dist_gnn.loader.inputs.windows.sums import RelationWindows, stored_ledgers, totals
+from dist_gnn.loader.inputs.windows.sums import RelationWindows, stored_prefix_sums, totals
 from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.store.reader import StoredGraph
 from tests.support.runs import EXACTLY, matrix, train
@@ -50,7 +50,7 @@ def test_window_sums_are_those_of_fsum_whatever_came_and_changed_before(sees_its
     for buyer in next(iter(graph.scan("nodes", ["id"], type_index=user))).to_pylist():
         if buyer["id"] >= 4:
             continue
-        found = totals(own, [stored_ledgers(graph, View(), own)], np.full(50, buyer["node"]), at, until)
+        found = totals(own, [stored_prefix_sums(graph, View(), own)], np.full(50, buyer["node"]), at, until)
         for time, seen, sums in zip(at, until, found.sums[:, :, 1], strict=True):
             known = rows[(rows.buyer == buyer["id"]) & (rows.day <= time)].groupby("id")
             firsts, values = known.day.min(), known.total.last()

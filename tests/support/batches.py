@@ -31,5 +31,5 @@ def opened(tables, settings, device="cpu"):
     with host_shard(plan.shard_spec, worker) as hosted:
         model = plan.model_spec.build().model
         for layer in model.stack:
-            layer.calibrate(SharedSpectrum(hosted.graph(View()), hosted))
+            layer.fit_spectrum(SharedSpectrum(hosted.graph(View()), hosted))
         yield model, hosted, plan.model_spec.config, nodes

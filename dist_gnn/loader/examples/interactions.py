@@ -16,7 +16,7 @@ from dist_gnn.loader.examples.splits import (
 from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.store.indexes.keys import nodes_by_key
 from dist_gnn.store.indexes.node_arrays import mapped_arrays, node_times
-from dist_gnn.store.indexes.outgoing import Leg, Outgoing, outgoing, taken
+from dist_gnn.store.indexes.outgoing import Outgoing, RelationStep, outgoing, taken
 from dist_gnn.store.sorted_arrays import NONE, ranges
 from dist_gnn.store.times import scan_edges
 from dist_gnn.tables.schema.definition import NO_SPLIT, NO_TIME
@@ -27,7 +27,7 @@ NewEdges = Mapping[int, Arrays]
 """A request's edges by relation, as `src`, `dst` and any `times`."""
 
 
-def legs(stored: TargetedGraph) -> list[Leg]:
+def steps_to_destination(stored: TargetedGraph) -> list[RelationStep]:
     """The way from a source to its destinations."""
     manifest, target = stored.manifest, stored.target
     start = manifest.ends(target.relation)[0]
@@ -38,12 +38,12 @@ def legs(stored: TargetedGraph) -> list[Leg]:
         links = manifest.links(start) if start != target.node_type else ()
         first = [n for n in links if n != target.relation and manifest.ends(n)[1] == target.node_type]
     if first:
-        return [Leg(first[0], is_reversed=True), Leg(target.relation)]
-    return [Leg(target.relation, is_reversed=start != target.node_type)]
+        return [RelationStep(first[0], is_reversed=True), RelationStep(target.relation)]
+    return [RelationStep(target.relation, is_reversed=start != target.node_type)]
 
 
 def destination_type(stored: TargetedGraph) -> int:
-    last = legs(stored)[-1]
+    last = steps_to_destination(stored)[-1]
     return stored.manifest.ends(last.relation)[0 if last.is_reversed else 1]
 
 
@@ -86,14 +86,14 @@ def _with_splits(stored: TargetedGraph) -> Outgoing:
     view = View(hides_held_out_edges=True)
     return Outgoing(
         stored,
-        Leg(stored.target.relation),
+        RelationStep(stored.target.relation),
         [*split_columns_of_edges(stored, of), *["label"] * has_labels],
         read,
         nodes_seen_otherwise(stored, view) if stored.manifest.is_updated else NONE,
     )
 
 
-def _new_edges(sources: np.ndarray, leg: Leg, new: Arrays) -> Arrays:
+def _new_edges(sources: np.ndarray, leg: RelationStep, new: Arrays) -> Arrays:
     starts, ends = (new["dst"], new["src"]) if leg.is_reversed else (new["src"], new["dst"])
     order = starts.argsort(kind="stable")
     firsts, stops = (starts[order].searchsorted(sources, side) for side in ("left", "right"))
@@ -102,11 +102,11 @@ def _new_edges(sources: np.ndarray, leg: Leg, new: Arrays) -> Arrays:
     return found | {"rows": rows, "splits": np.full(len(rows), NO_SPLIT, np.int8), "are_links": rows >= 0}
 
 
-class Meetings:
+class Interactions:
     def __init__(self, stored: TargetedGraph) -> None:
         self.sources = nodes_by_key(stored, stored.target.node_type)
-        self._legs = legs(stored)
-        if self._legs == [Leg(stored.target.relation)]:
+        self._legs = steps_to_destination(stored)
+        if self._legs == [RelationStep(stored.target.relation)]:
             self._edges = [stored.remembered(("splits by source", *self._legs), lambda: _with_splits(stored))]
         else:
             self._edges = [outgoing(stored, leg) for leg in self._legs]
@@ -145,6 +145,8 @@ class Meetings:
         return (self.of(self.sources[rows]) for rows in self.slices(self.sources))
 
 
-def meetings(stored: TargetedGraph) -> Meetings:
+def meetings(stored: TargetedGraph) -> Interactions:
     target = stored.target
-    return stored.remembered(("meetings", *legs(stored), target.split_times), lambda: Meetings(stored))
+    return stored.remembered(
+        ("meetings", *steps_to_destination(stored), target.split_times), lambda: Interactions(stored)
+    )

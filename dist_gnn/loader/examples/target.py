@@ -100,7 +100,7 @@ class TargetedGraph(StoredGraph):
     @property
     def target_edge_type(self) -> int:
         """The one that has the target relation's edges as they were given."""
-        return self.manifest.metagraph.of_relation(self.target.relation)[0]
+        return self.manifest.metagraph.edge_types_of(self.target.relation)[0]
 
 
 @dataclass(frozen=True)

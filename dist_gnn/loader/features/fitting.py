@@ -12,7 +12,7 @@ import pyarrow as pa
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError, suggestion
 from dist_gnn.kernels.row_format import steps_for
-from dist_gnn.loader.examples.interactions import destination_type, legs
+from dist_gnn.loader.examples.interactions import destination_type, steps_to_destination
 from dist_gnn.loader.examples.queries.query import model_inputs
 from dist_gnn.loader.examples.splits import hidden_nodes, visible_edges
 from dist_gnn.loader.examples.target import TargetedGraph, View
@@ -93,7 +93,7 @@ class Fitter:
         self._view = view
         self._workers = cache(workers)
 
-    def of_type(self, node_type: int, bits: int | None) -> Encoder:
+    def type_encoder(self, node_type: int, bits: int | None) -> Encoder:
         manifest = self._stored.manifest
         rows = manifest.nodes_by_type[node_type]
         features = model_inputs(manifest, node_type, self._stored.target.query)
@@ -112,9 +112,9 @@ class Fitter:
         runs = [nodes[start : start + step] for start in nodes[::step]]
         return (self._workers() if len(runs) > 1 else Threads(1)).map(work, runs)
 
-    def of_relation(self, relation: int) -> Encoder:
+    def relation_encoder(self, relation: int) -> Encoder:
         manifest = self._stored.manifest
-        of = manifest.metagraph.of_relation(relation)[0]
+        of = manifest.metagraph.edge_types_of(relation)[0]
         return self._fitted(
             _tally_edges, of, manifest.relations[relation].roles.features, manifest.edges_by_type[of]
         )
@@ -167,7 +167,9 @@ def embedded_ids(
     chosen = config.embeddings if isinstance(config.embeddings, list) else names
     if config.embeddings == "auto" and scores_pairs:  # a pair's past says more, and ids go stale
         chosen = [each.name for each in stored.manifest.node_types if not each.roles.features]
-    if not isinstance(config.embeddings, list) and len(legs(stored)) > 1:  # the next events will be new ones
+    if (
+        not isinstance(config.embeddings, list) and len(steps_to_destination(stored)) > 1
+    ):  # the next events will be new ones
         ends = names[stored.target.node_type], names[destination_type(stored)]
         chosen = [name for name in chosen if name in ends or name != stored.target_relation.src]
     if unknown := [name for name in chosen if name not in names]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.paging import page_in_run
-from dist_gnn.kernels.records import by_type, moved
+from dist_gnn.kernels.records import by_type, to_device
 from dist_gnn.kernels.sampling.node_set import NodeSet
 from dist_gnn.kernels.sampling.relabel import distinct
 from dist_gnn.loader.gpu.pool import can_pool, exchanged, on_this_machine
@@ -84,8 +84,8 @@ class DeviceRows:
         tiers = self._tiers.get(table, [])
         if tiers and self._is_whole:
             held, (piece,) = tiers[0]
-            return NodeRows(piece, nodes if held is None else held.places(moved(nodes, self._sampling)))
-        nodes, index = distinct(moved(nodes, self._sampling))
+            return NodeRows(piece, nodes if held is None else held.places(to_device(nodes, self._sampling)))
+        nodes, index = distinct(to_device(nodes, self._sampling))
         if not tiers:
             return NodeRows(self._uploaded(table, nodes), index)
         pieces = list[Tensor]()
@@ -99,7 +99,7 @@ class DeviceRows:
         values = pieces[0].new_empty(len(nodes), pieces[0].shape[1])
         staged, *targets = values.split([len(share) for share in (cold, *shares)])
         for piece, share, target in zip(pieces, shares, targets, strict=True):
-            torch.index_select(piece, 0, moved(rows.index_select(0, share), self._device), out=target)
+            torch.index_select(piece, 0, to_device(rows.index_select(0, share), self._device), out=target)
         if len(cold):
             staged.copy_(self._uploaded(table, nodes.index_select(0, cold)))
         return NodeRows(values, order.int().index_select(0, index))

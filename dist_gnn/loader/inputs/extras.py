@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dist_gnn.kernels.hashing import scramble
-from dist_gnn.kernels.records import Tensors, moved
+from dist_gnn.kernels.records import Tensors, to_device
 
 WITHHELD_TARGETS = 0.5  # of the predicted type's labels and ids, in each epoch
 WITHHELD_IDS = 0.1  # of other ids
@@ -104,7 +104,7 @@ class ExtraInputs(Tensors):
     def learned(self, node_type: int, nodes: Tensor) -> list[Tensor]:
         """The columns for the labels and ids of some nodes of one type. `Graph` gives the others."""
         is_predicted = node_type == self.predicted_type
-        nodes = moved(nodes, self.id_rows.nodes.device)
+        nodes = to_device(nodes, self.id_rows.nodes.device)
         withheld = []
         if self.labels is not None and is_predicted:
             withheld.append(self.labels.columns(nodes))

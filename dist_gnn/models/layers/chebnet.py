@@ -32,7 +32,7 @@ class ChebNet(Polynomial):
                 "model.lambda_max=auto needs an undirected graph, but this one is directed. Use 2."
             )
 
-    def calibrate(self, spectrum: Spectrum) -> None:
+    def fit_spectrum(self, spectrum: Spectrum) -> None:
         self.lambda_max.fill_(spectrum.lambda_max if self._asked == "auto" else self._asked)
 
     def operator(self) -> tuple[Tensor | float, Tensor | float]:

@@ -24,7 +24,7 @@ from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
 from dist_gnn.kernels.records import Tensors, TypedRows
 from dist_gnn.kernels.sampling.relabel import distinct
-from dist_gnn.kernels.terms import Term, Terms
+from dist_gnn.kernels.terms import RelationBlock, RelationBlocks
 from dist_gnn.models.layer import Layer, Sent, Shape, State
 from dist_gnn.models.layers.graphsage import Sequences
 from dist_gnn.tables.schema.definition import Metagraph
@@ -34,7 +34,7 @@ from dist_gnn.tables.schema.definition import Metagraph
 class _Part(Tensors):
     """Some consecutive terms of a block."""
 
-    terms: list[Term]
+    terms: list[RelationBlock]
     sizes: list[int]
     block: Block
     rows: Tensor | None = None  # of the table, if the block reads only a copy of these
@@ -52,7 +52,7 @@ class _Part(Tensors):
 class _Parts(Tensors):
     aggregated: list[_Part]
     messaged: list[_Part]  # the terms whose edges have features
-    places: Tensor  # as in `Terms`
+    places: Tensor  # as in `RelationBlocks`
 
 
 class _EdgeMessages(nn.Module):
@@ -94,7 +94,7 @@ class RelationalSAGE(Layer):
             widths[edge_type.dst] += width
         self.linears = nn.ModuleList(Linear(width, shape.outputs) for width in widths)
 
-    def _part(self, terms: Terms, numbers: list[int]) -> _Part:
+    def _part(self, terms: RelationBlocks, numbers: list[int]) -> _Part:
         """The terms whose aggregates one kernel makes."""
         block = terms.block(numbers)
         own = [terms.terms[number] for number in numbers]
@@ -106,10 +106,10 @@ class RelationalSAGE(Layer):
         return part.compact()
 
     def prepare(self, block: Block, index: Tensor | None) -> _Parts | None:
-        """Terms on the same table share a kernel, so the table's gradient is made once."""
+        """RelationBlocks on the same table share a kernel, so the table's gradient is made once."""
         if not block.size:
             return None
-        terms = Terms.from_block(block, self.metagraph, index)
+        terms = RelationBlocks.from_block(block, self.metagraph, index)
 
         def kernel(number: int) -> int:
             return number if self.learned else 0 if index is None else terms.terms[number].src

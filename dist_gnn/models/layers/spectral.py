@@ -71,7 +71,7 @@ class Spectral(Layer):
                 f"model.eigenvectors is {self.count}, but there are {graph.nodes} nodes. Lower it."
             )
 
-    def calibrate(self, spectrum: Spectrum) -> None:
+    def fit_spectrum(self, spectrum: Spectrum) -> None:
         values, basis, features = spectrum.fourier_features(self.count, self.rows)
         groups = (values.diff(prepend=values[:1]) > 1e-6).cumsum(0)
         if not groups[-1]:

@@ -14,7 +14,7 @@ from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.features.fitting import Fitter
 from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.inputs.windows.fitting import fitted_windows
-from dist_gnn.loader.inputs.windows.sums import Windows, stored_ledgers
+from dist_gnn.loader.inputs.windows.sums import Windows, stored_prefix_sums
 from dist_gnn.loader.sources import FEATURES
 from dist_gnn.pool import Threads
 from dist_gnn.prediction.inference import Inference
@@ -32,8 +32,10 @@ def _windows(inference: Inference) -> Windows | None:
         return graph.windows
     view = replace(task.scoring_view, until=last_training_time(task, spec.stored))
     fitter = Fitter(spec.stored, view, lambda: Threads(1))
-    relations = fitted_windows("auto", spec.stored, view, spec.encoders, fitter.of_relation)
-    return Windows(relations, [[stored_ledgers(spec.stored, task.scoring_view, own)] for own in relations])
+    relations = fitted_windows("auto", spec.stored, view, spec.encoders, fitter.relation_encoder)
+    return Windows(
+        relations, [[stored_prefix_sums(spec.stored, task.scoring_view, own)] for own in relations]
+    )
 
 
 class Trees:

@@ -17,7 +17,7 @@ _SORTED_EDGES = 1 << 24  # in memory at once; each such share takes a pass over 
 
 
 @dataclass(frozen=True)
-class Leg:
+class RelationStep:
     """One step along a relation. A reversed one goes from its `dst` to its `src`."""
 
     relation: int
@@ -34,13 +34,13 @@ class Outgoing:
     def __init__(
         self,
         stored: AnyGraph,
-        leg: Leg,
+        leg: RelationStep,
         columns: Sequence[str] = (),
         read: Callable[[AnyGraph, pa.RecordBatch], Arrays] = lambda *_: {},
         stale: np.ndarray = NONE,
     ) -> None:
         """`read` makes further arrays from the `columns`. The base's are outdated at `stale` nodes."""
-        self._of = stored.manifest.metagraph.of_relation(leg.relation)[0]
+        self._of = stored.manifest.metagraph.edge_types_of(leg.relation)[0]
         self._start, self._end = ("dst", "src") if leg.is_reversed else ("src", "dst")
         self._columns = ["src", *columns]
         self._read: Callable[..., Arrays] = read
@@ -109,5 +109,5 @@ class Outgoing:
         return joined_arrays([taken(old, np.flatnonzero(~among(pairs, self._replaced)[0])), new])
 
 
-def outgoing(stored: StoredGraph, leg: Leg) -> Outgoing:
+def outgoing(stored: StoredGraph, leg: RelationStep) -> Outgoing:
     return stored.remembered(leg, lambda: Outgoing(stored, leg))

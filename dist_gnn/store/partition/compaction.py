@@ -111,7 +111,7 @@ def _bucket_edges(
     schema = entry_schema(_with_split(own.roles))
     names = [name for name in schema.names if name not in ("ends", "split")]
     ranks = spill.mapped("join-ranks", np.int32)
-    of = stored.manifest.metagraph.of_relation(relation)[0]
+    of = stored.manifest.metagraph.edge_types_of(relation)[0]
 
     def batches() -> Iterator[pa.RecordBatch]:
         for rows in scan_edges(stored, [*split_columns_of_edges(stored, of), *names], nodes, of):
@@ -138,7 +138,7 @@ def _join(
     cuts = bucket_cuts(types, total // size)
     joined = []
     for number, own in enumerate(manifest.relations):
-        of = manifest.metagraph.of_relation(number)[0]
+        of = manifest.metagraph.edge_types_of(number)[0]
         found = stages.map(_bucket_edges, _runs(stored), stored, number, cuts, size)
         entries = Shuffle.from_pieces(
             stages.spill, f"entries-{number}", cuts, [each for own in found for each in own]

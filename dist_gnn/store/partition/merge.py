@@ -11,7 +11,7 @@ from dist_gnn.store.partition.clustering.adjacency import Adjacency
 from dist_gnn.store.partition.reading.edges import Joined
 from dist_gnn.store.partition.reading.nodes import TypeNodes
 from dist_gnn.store.partition.reading.ranking import keys_of
-from dist_gnn.store.partition.shuffle import Shuffle, halves
+from dist_gnn.store.partition.shuffle import Shuffle, unpacked
 from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import Stages
 from dist_gnn.store.repeats import Repeats, entry_schema, merged_columns
@@ -62,7 +62,7 @@ def _merge_relation(
         merged_columns(entries, is_first, merge) if entries.num_columns > 1 or merge == "sum" else ({}, {})
     )
     if directed:
-        columns["is_mirror"] = (halves(ends)[1] & 1) == 1
+        columns["is_mirror"] = (unpacked(ends)[1] & 1) == 1
         if "split" in columns and "time" not in columns:
             columns["reverse_split"] = _reverse_splits(ends, columns["split"].to_numpy())
     return ends, columns, {name: _example_edges(found, directed) for name, found in conflicts.items()}
@@ -83,7 +83,7 @@ def _merge_bucket(spill: Spill, relations: Sequence[tuple[Shuffle, Roles, Relati
         all_conflicts |= {(number, name): edges for name, edges in conflicts.items() if len(edges)}
     if len(relations) > 1:
         ends = np.sort(np.concatenate(all_ends))
-    spill.save(f"neighbours-{bucket}", halves(ends)[1] >> 1)
+    spill.save(f"neighbours-{bucket}", unpacked(ends)[1] >> 1)
     cuts = relations[0][0].cuts
     ranks = np.arange(cuts[bucket], cuts[bucket + 1] + 1)
     degrees = np.diff(np.searchsorted(ends, ranks << 32)).astype(np.uint32)
@@ -92,7 +92,7 @@ def _merge_bucket(spill: Spill, relations: Sequence[tuple[Shuffle, Roles, Relati
 
 def _example_edges(ends: np.ndarray, directed: bool) -> np.ndarray:
     """A few distinct edges for a message, as (edges, 2) ranks of their sources and destinations."""
-    dst, low = halves(ends)
+    dst, low = unpacked(ends)
     is_once = (low & 1) == 0 if directed else low >> 1 < dst
     return np.column_stack([low >> 1, dst])[is_once][:6]
 

@@ -26,7 +26,7 @@ class Options:
     text_model: str | None
 
     @property
-    def spellings(self) -> dict[str, str]:
+    def formats(self) -> dict[str, str]:
         """The decimal mark and the order of dates, if the user gave them."""
         return {kind: given for kind, given in {"number": self.decimal, "date": self.dates}.items() if given}
 

@@ -11,7 +11,7 @@ from dist_gnn.store.partition.clustering.adjacency import Adjacency, Span
 from dist_gnn.store.partition.reading.edges import entry_bytes
 from dist_gnn.store.partition.reading.graphs import placed
 from dist_gnn.store.partition.reading.nodes import NodePiece, TypeNodes, bare_rows
-from dist_gnn.store.partition.shuffle import BucketFile, Shuffle, halves, order_of, packed, write_buckets
+from dist_gnn.store.partition.shuffle import BucketFile, Shuffle, order_of, packed, unpacked, write_buckets
 from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import ArrowType, Stages
 from dist_gnn.tables.cells.labels import labels_like
@@ -86,7 +86,7 @@ def _numbered_edges(spill: Spill, relation: int, span: Span) -> pa.RecordBatch:
     numbers = spill.mapped("numbers", np.int32)
     rows = spill.load_rows(f"columns-{relation}-{span.bucket}")
     if "ends" in rows.schema.names:
-        ranks, low = halves(rows["ends"].to_numpy())
+        ranks, low = unpacked(rows["ends"].to_numpy())
         return rows.set_column(0, "ends", pa.array(packed(numbers[ranks], numbers[low >> 1])))
     indptr, neighbours = span.rows(spill)
     ends = packed(numbers[span.start : span.stop].repeat(np.diff(indptr)), numbers[neighbours])

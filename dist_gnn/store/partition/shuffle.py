@@ -23,7 +23,7 @@ def packed(high: np.ndarray, low: np.ndarray | int) -> np.ndarray:
     return pairs.view("<i8")[:, 0]
 
 
-def halves(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def unpacked(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Undoes `packed`: the high and the low numbers, without a copy."""
     pairs = keys.view("<u4")
     return pairs[1::2], pairs[::2]

@@ -18,12 +18,12 @@ from dist_gnn.store.indexes.node_arrays import node_times
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.repeats import entry_schema
 from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, among, timed_keys
-from dist_gnn.store.times import latest_time, time_span
+from dist_gnn.store.times import latest_time, time_range
 from dist_gnn.store.updates.delta_edges import EdgeChange, RelationDelta
 from dist_gnn.store.updates.delta_nodes import NodeColumns, NodeIds
 from dist_gnn.store.updates.delta_versions import LaterRows
 from dist_gnn.tables.cells.splits import hashed_splits
-from dist_gnn.tables.cells.times import guard_times
+from dist_gnn.tables.cells.times import known_at_times
 from dist_gnn.tables.rows import RowReader, Rows, check_versions, link_role, total_warnings, used_columns
 from dist_gnn.tables.schema.definition import NO_TIME, Roles, plain
 
@@ -33,7 +33,7 @@ Tables = Sequence[tuple[int, Rows]]
 
 def row_reader(stored: StoredGraph, drops_unknown: bool = False) -> RowReader:
     return RowReader(
-        stored.manifest, lambda: time_span(stored), drops_unknown or stored.manifest.drops_unknown
+        stored.manifest, lambda: time_range(stored), drops_unknown or stored.manifest.drops_unknown
     )
 
 
@@ -86,7 +86,7 @@ class Delta:
     def _edge_schema(self, relation: int) -> pa.Schema:
         roles = self.stored.manifest.relations[relation].roles
         if self._read_features is None:
-            stored = self.stored.schema("edges", self.stored.manifest.metagraph.of_relation(relation)[0])
+            stored = self.stored.schema("edges", self.stored.manifest.metagraph.edge_types_of(relation)[0])
             return entry_schema(replace(roles, names=dict.fromkeys(stored.names, "")))
         names = {role: name for role, name in roles.names.items() if role in ("weight", "time")}
         return entry_schema(Roles(names, roles.features if relation in self._read_features else ()))
@@ -247,8 +247,8 @@ class Delta:
     def new_times(self) -> Iterator[np.ndarray]:
         """All times that the rows bring."""
         for own, columns, later in zip(self.ids.types, self.columns, self._later, strict=True):
-            for name in ["time", *(each.stored_name for each in own.roles.guards)]:
-                times = guard_times(columns.get(name)[1])
+            for name in ["time", *(each.stored_name for each in own.roles.known_at_columns)]:
+                times = known_at_times(columns.get(name)[1])
                 yield times[times < np.inf]
             yield from later.times()
         edges = (change.after for change in self.changes.values())

@@ -63,7 +63,7 @@ class RelationDelta:
         self._stored = stored
         self._own = stored.manifest.relations[relation]
         self._types = stored.manifest.ends(relation)
-        self._edge_type = stored.manifest.metagraph.of_relation(relation)[0]
+        self._edge_type = stored.manifest.metagraph.edge_types_of(relation)[0]
         self._ids = ids
         self._schema = schema
         self._added = list[pa.RecordBatch]()

@@ -12,9 +12,9 @@ from dist_gnn.errors import UserError, listed
 from dist_gnn.store.indexes.keys import key_index
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.sorted_arrays import NONE, among, last_of_each, union
-from dist_gnn.tables.cells.features import gaps
-from dist_gnn.tables.cells.values import are_gaps, as_integers, keys_like
-from dist_gnn.tables.rows import Rows, found_loosely, gap_word_warning, unlisted_keys
+from dist_gnn.tables.cells.features import null_column
+from dist_gnn.tables.cells.values import are_null_keys, as_integers, keys_like
+from dist_gnn.tables.rows import Rows, found_loosely, null_word_warning, unlisted_keys
 from dist_gnn.tables.schema.definition import Feature
 
 
@@ -112,12 +112,12 @@ class NodeIds:
             return nodes
         is_unknown = (nodes < 0) & np.asarray(keys.is_valid())
         if role.startswith("link"):
-            is_gap = are_gaps(keys)
+            is_gap = are_null_keys(keys)
             self._take_text_ids(of, keys.filter(~is_gap))
             if self.types[of].has_table or self.types[of].key_type == "integer":  # otherwise, NA is a name
                 is_unknown &= ~is_gap
             elif words := keys.filter(is_unknown & is_gap).unique().to_pylist():
-                self.warnings.append(gap_word_warning(words, self.types[of].name))
+                self.warnings.append(null_word_warning(words, self.types[of].name))
         if not is_unknown.any():
             return nodes
         unknown = self.text(of, keys.filter(is_unknown)).unique()
@@ -166,4 +166,4 @@ class NodeColumns:
             if len(given) == 1 and np.array_equal(given[0][0], new):
                 continue
             if len(bare := new[~among(new, self.get(each.stored_name)[0])[0]]):
-                self.set(bare, {each.stored_name: gaps(each, len(bare))})
+                self.set(bare, {each.stored_name: null_column(each, len(bare))})

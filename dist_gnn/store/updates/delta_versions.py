@@ -11,7 +11,7 @@ from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.sorted_arrays import NONE, among, union
 from dist_gnn.store.updates.delta_nodes import NodeColumns
 from dist_gnn.tables.cells.features import sort_keys
-from dist_gnn.tables.cells.times import guard_times, next_time
+from dist_gnn.tables.cells.times import known_at_times, next_time
 from dist_gnn.tables.schema.definition import NO_TIME
 
 
@@ -50,16 +50,18 @@ class LaterRows:
         Returns the nodes that were filled in, for each column.
         """
         filled = dict[str, np.ndarray]()
-        for guard in (each.stored_name for each in self._roles.guards):
+        for guard in (each.stored_name for each in self._roles.known_at_columns):
             is_first = latest["known_from"].to_numpy() == NO_TIME  # or an earlier version may have been seen
-            waiting = latest["node"].to_numpy()[is_first & (guard_times(latest[guard]) > before)]
+            waiting = latest["node"].to_numpy()[is_first & (known_at_times(latest[guard]) > before)]
             names = [
                 each.stored_name
                 for each in self._roles.features
                 if guard in (each.known_at, each.stored_name)
             ]
             for rows in (rows for rows in self._given if guard in rows.schema.names):
-                waiting = np.setdiff1d(waiting, rows["node"].to_numpy()[guard_times(rows[guard]) <= before])
+                waiting = np.setdiff1d(
+                    waiting, rows["node"].to_numpy()[known_at_times(rows[guard]) <= before]
+                )
             for rows in (rows.filter(among(rows["node"].to_numpy(), waiting)[0]) for rows in self._given):
                 columns.set(
                     rows["node"].to_numpy(), {name: rows[name] for name in names if name in rows.schema.names}

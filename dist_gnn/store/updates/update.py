@@ -64,7 +64,7 @@ def _new_rows(stored: StoredGraph, reader: RowReader, table: str, number: int, s
     manifest = stored.manifest
     is_nodes = table == "nodes"
     roles = (manifest.node_types if is_nodes else manifest.relations)[number].roles
-    of = number if is_nodes else manifest.metagraph.of_relation(number)[0]
+    of = number if is_nodes else manifest.metagraph.edge_types_of(number)[0]
 
     def label_type() -> pa.DataType:
         return stored.schema(table, of).field("label").type

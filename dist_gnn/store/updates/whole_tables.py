@@ -39,7 +39,7 @@ def _node_contents(stored: StoredGraph, ids: NodeIds, of: int, rows: Rows) -> li
     for relation in stored.manifest.links(of):
         if (role := link_role(relation)) not in rows.columns:
             continue
-        edge_type = stored.manifest.metagraph.of_relation(relation)[0]
+        edge_type = stored.manifest.metagraph.edge_types_of(relation)[0]
         edges = _whole(
             stored.scan("edges", ["src"], type_index=edge_type),
             stored.schema("edges", edge_type),
@@ -57,7 +57,7 @@ def _node_contents(stored: StoredGraph, ids: NodeIds, of: int, rows: Rows) -> li
 def _edge_contents(stored: StoredGraph, ids: NodeIds, relation: int, rows: Rows) -> list[np.ndarray]:
     """The same of edges, with the given ones summed."""
     manifest = stored.manifest
-    of = manifest.metagraph.of_relation(relation)[0]
+    of = manifest.metagraph.edge_types_of(relation)[0]
     keys = ["src", "dst", *["time"] * ("time" in rows.columns)]
     old = _whole(
         stored.scan("edges", [*keys, "weight"], type_index=of), stored.schema("edges", of), [*keys, "weight"]
@@ -96,6 +96,6 @@ def refuse_whole_tables(stored: StoredGraph, update: Update) -> None:
             _refuse_if_stored(rows, manifest.type_names[of], *_node_contents(stored, ids, of, rows))
     for number, rows in update.edges:
         own = manifest.relations[number]
-        is_long = 4 * len(rows) > manifest.edges_by_type[manifest.metagraph.of_relation(number)[0]] > 0
+        is_long = 4 * len(rows) > manifest.edges_by_type[manifest.metagraph.edge_types_of(number)[0]] > 0
         if own.merge == "sum" and is_long and number not in dict(update.removed_edges):
             _refuse_if_stored(rows, own.name, *_edge_contents(stored, ids, number, rows))

@@ -100,7 +100,7 @@ def as_feature(column: pa.Array, feature: Feature) -> pa.Array:
     return pc.if_else(pc.is_nan(stored), None, stored)
 
 
-def gaps(feature: Feature, rows: int) -> pa.Array:
+def null_column(feature: Feature, rows: int) -> pa.Array:
     """The stored column of nodes that no table describes."""
     if feature.as_is:
         zeros = np.zeros(rows * feature.width, np.float16 if feature.halved else np.float32)

@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError, listed, shown
-from dist_gnn.tables.cells.parsing import parse, read_values, refuse, without_gaps
+from dist_gnn.tables.cells.parsing import parse, read_values, refuse, with_null_words_removed
 from dist_gnn.tables.cells.values import (
-    are_gaps,
+    are_null_keys,
     as_integers,
     as_text,
     composed,
@@ -60,7 +60,7 @@ def _are_numbers(seen: Evidence, decimal: str | None) -> bool:
     """Whether the labels are numbers, and not codes such as 007, or 1.1 beside 1.10."""
     if seen.fits["number"] < seen.words or seen.has_codes:
         return False
-    words = without_gaps(pa.array(sorted(seen.few or ()), pa.string()))
+    words = with_null_words_removed(pa.array(sorted(seen.few or ()), pa.string()))
     numbers = read_values(words, "number", decimal).drop_null().to_pylist()
     fractions = [number for number in numbers if number % 1]
     return len(set(fractions)) == len(fractions) and all(map(math.isfinite, numbers))
@@ -81,7 +81,7 @@ class LabelReader:
         self._truths = list[str]()  # one spelling each of true and false, if the labels are just those
         if self._is_untyped:
             seen = seen or gather_evidence(table, [column], closely=[column])[column]
-            self._decimal = decimal or seen.spellings.get("number")
+            self._decimal = decimal or seen.formats.get("number")
             self._are_numbers = _are_numbers(seen, self._decimal)
             spellings = {word.lower(): word for word in sorted(seen.few or (), reverse=True)}
             self._truths = list(spellings.values()) if spellings.keys() == {"true", "false"} else []
@@ -121,7 +121,7 @@ class LabelReader:
         column = decoded(column)
         distinct = as_text(column).unique().drop_null()
         self._distinct.update(distinct[: max(0, _MAX_DISTINCT - len(self._distinct))].to_pylist())
-        words = without_gaps(distinct).drop_null()
+        words = with_null_words_removed(distinct).drop_null()
         if pa.types.is_boolean(column.type):
             self._types.add(pa.bool_())
         elif is_text(column) and not (self._are_numbers or (self._is_untyped and self._are_lists)):
@@ -233,7 +233,7 @@ def later_labels(
     def read(column: pa.Array) -> pa.Array:
         text = reader.read(column)
         labels = labels_like(text, label_type)
-        is_wrong = np.asarray(labels.is_null()) & ~are_gaps(text)
+        is_wrong = np.asarray(labels.is_null()) & ~are_null_keys(text)
         if is_list(labels):
             with_wrong_item = labels.value_parent_indices().filter(labels.flatten().is_null())
             is_wrong[np.asarray(with_wrong_item)] = True

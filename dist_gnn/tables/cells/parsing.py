@@ -38,7 +38,7 @@ def refuse(wrong: pa.Array | np.ndarray, problem: Callable[[int], str], flags: s
         raise BadValue(row, problem(row), flags)
 
 
-def without_gaps(text: pa.Array) -> pa.Array:
+def with_null_words_removed(text: pa.Array) -> pa.Array:
     """Trimmed, and null for the words that stand for a missing value."""
     text = pc.utf8_trim_whitespace(text)
     return pc.if_else(pc.is_in(pc.utf8_lower(text), _GAPS), None, text)
@@ -142,7 +142,7 @@ def parse(text: pa.Array, kind: str, spelling: str | None) -> pa.Array:
     """As `read_values`, but each value must be of this kind, or a gap."""
     if kind == "number" and spelling != "," and (numbers := plain_numbers(text)) is not None:
         return numbers
-    words = without_gaps(text)
+    words = with_null_words_removed(text)
     values = read_values(words, kind, spelling)
     if values.null_count == words.null_count:
         return values

@@ -9,7 +9,13 @@ import pyarrow as pa
 
 from dist_gnn.errors import UserError, shown
 from dist_gnn.tables.cells.dates import DATE_TYPE, has_zone
-from dist_gnn.tables.cells.parsing import BadValue, proven_spelling, refuse, unreadable, without_gaps
+from dist_gnn.tables.cells.parsing import (
+    BadValue,
+    proven_spelling,
+    refuse,
+    unreadable,
+    with_null_words_removed,
+)
 from dist_gnn.tables.cells.values import as_kind, as_text, decoded, is_date, is_number, is_text
 from dist_gnn.tables.schema.definition import NO_TIME, Schema, TimeKind
 from dist_gnn.tables.source import Table
@@ -26,7 +32,7 @@ def first_values(table: Table, name: str) -> pa.Array:
     """The column's first few values that are not gaps."""
     for chunk in table.chunks([name]):
         column = decoded(chunk.columns[name])
-        if len(values := (without_gaps(column) if is_text(column) else column).drop_null()):
+        if len(values := (with_null_words_removed(column) if is_text(column) else column).drop_null()):
             return values[:_GLANCED_ROWS]
     return pa.array([], pa.string())
 
@@ -59,7 +65,7 @@ def refuse_other_units(spans: Mapping[str, tuple[float, float]]) -> None:
             )
 
 
-def span_of(times: np.ndarray) -> tuple[float, float]:
+def time_range_of(times: np.ndarray) -> tuple[float, float]:
     """The first and the last time. Zero often stands for an unknown time, so it is left out."""
     known = times[times > 0]
     return float(known.min(initial=np.inf)), float(known.max(initial=NO_TIME))
@@ -70,7 +76,7 @@ def as_times(column: pa.Array, kind: TimeKind, spelling: str | None) -> np.ndarr
         values = as_kind(column, kind, spelling)
     except BadValue as bad:
         value = as_text(column)[bad.row : bad.row + 1]
-        if kind_of(without_gaps(value)) == kind:
+        if kind_of(with_null_words_removed(value)) == kind:
             raise
         example = "2024-01-31 or 2024-01-31T09:30Z" if kind == "date" else "1234.5"
         problem = f"holds {shown(value[0].as_py())}, which cannot be compared with the other times."
@@ -112,7 +118,7 @@ def time_text(time: float, kind: TimeKind | None) -> str:
     return "no time" if value is None else str(value).removesuffix(" 00:00:00").removesuffix(".0")
 
 
-def guard_times(column: pa.Array) -> np.ndarray:
+def known_at_times(column: pa.Array) -> np.ndarray:
     """A guard's stored column as times. An empty one is infinite: its values are not yet known."""
     column = column.cast(pa.int64()) if is_date(column) else column
     return column.cast(pa.float64(), safe=False).fill_null(np.inf).to_numpy()

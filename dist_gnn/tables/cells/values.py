@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import listed, shown
-from dist_gnn.tables.cells.parsing import BadValue, parse, refuse, without_gaps
+from dist_gnn.tables.cells.parsing import BadValue, parse, refuse, with_null_words_removed
 from dist_gnn.tables.schema.definition import NO_SPLIT, TEST, TRAIN, VAL
 
 _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
@@ -204,7 +204,7 @@ def keys_like(keys: pa.Array, key_type: pa.DataType) -> pa.Array:
 
 
 def as_splits(column: pa.Array) -> np.ndarray:
-    words = pc.utf8_lower(without_gaps(as_text(column)))
+    words = pc.utf8_lower(with_null_words_removed(as_text(column)))
     places = pc.index_in(words, pa.array(list(SPLIT_WORDS)))
     refuse(
         pc.and_(words.is_valid(), places.is_null()),
@@ -270,6 +270,6 @@ def link_keys(column: pa.Array) -> pa.Array:
     return without_nulls(keys) if is_text(keys) else keys
 
 
-def are_gaps(keys: pa.Array) -> np.ndarray:
+def are_null_keys(keys: pa.Array) -> np.ndarray:
     """Which keys are empty, or a word such as NA. Such a link means no edge, unless a node has that id."""
-    return np.asarray((without_gaps(keys) if is_text(keys) else keys).is_null())
+    return np.asarray((with_null_words_removed(keys) if is_text(keys) else keys).is_null())

@@ -84,7 +84,7 @@ class Roles:
         return [each for each in self.features if not each.is_guard]
 
     @property
-    def guards(self) -> list[Feature]:
+    def known_at_columns(self) -> list[Feature]:
         return [each for each in self.features if each.is_guard]
 
 
@@ -114,7 +114,7 @@ class Metagraph:
         numbered = list(enumerate(self.edge_types))
         return [[of for of, each in numbered if each.dst == dst] for dst in range(self.node_types)]
 
-    def of_relation(self, relation: int) -> list[int]:
+    def edge_types_of(self, relation: int) -> list[int]:
         """A relation's edge types: the given direction, and then the reverse if there is one."""
         return [of for of, each in enumerate(self.edge_types) if each.relation == relation]
 

@@ -16,7 +16,7 @@ from dist_gnn.tables.cells.parsing import (
     proven_spelling,
     read_values,
     unreadable,
-    without_gaps,
+    with_null_words_removed,
 )
 from dist_gnn.tables.cells.values import (
     as_text,
@@ -38,7 +38,7 @@ _BARE = rf"(?i)^{_ITEM}([,;|\s]+{_ITEM})+$"
 
 def split_lists(text: pa.Array) -> pa.Array:
     """The items of text such as `[1, 2]`, `{1,2}` or `1 2`."""
-    return pc.split_pattern_regex(pc.utf8_trim(without_gaps(text), "[]{}(), \n"), r"[,;|\s]+")
+    return pc.split_pattern_regex(pc.utf8_trim(with_null_words_removed(text), "[]{}(), \n"), r"[,;|\s]+")
 
 
 class Evidence:
@@ -50,7 +50,7 @@ class Evidence:
         self.words = 0  # values in text, apart from those that stand for a gap
         self.fits = Counter[str]()  # words that are a number, boolean, date, bracketed list or bare list
         self.misfits = dict[str, str]()  # for each kind, a word that is not of that kind
-        self.spellings = dict[str, str | None]()  # by kind. Rows in another spelling are refused later
+        self.formats = dict[str, str | None]()  # by kind. Rows in another spelling are refused later
         self.has_points = False  # whether a list without brackets has a decimal point
         self.widths = Counter[int]()
         self.largest = 0.0  # the largest magnitude in any list
@@ -83,7 +83,7 @@ class Evidence:
         sizes, counts = widths(lists).drop_null().value_counts().flatten()
         self.widths.update(dict(zip(sizes.to_pylist(), counts.to_pylist(), strict=True)))
         items = decoded(lists.flatten()) if is_list(lists) else lists.field("values").flatten()
-        items = plain_numbers(without_gaps(items)) if is_text(items) else items
+        items = plain_numbers(with_null_words_removed(items)) if is_text(items) else items
         if (
             items is not None
             and is_number(items)
@@ -96,7 +96,7 @@ class Evidence:
     def _add_text(self, text: pa.Array, is_written: bool, closely: bool) -> None:
         numbers = plain_numbers(text)
         if numbers is None:
-            words = without_gaps(text).drop_null()
+            words = with_null_words_removed(text).drop_null()
             self._classify(words)
         else:
             is_gap = pc.is_nan(numbers)
@@ -105,8 +105,8 @@ class Evidence:
             self.fits["boolean"] += pc.is_in(words, pa.array(["0", "1"])).true_count
         self.words += len(words)
         for kind, form in {"number": "number", "date": "likely date"}.items() if is_written else ():
-            if self.fits[form] and not self.spellings.get(kind):
-                self.spellings[kind] = proven_spelling(words, kind)
+            if self.fits[form] and not self.formats.get(kind):
+                self.formats[kind] = proven_spelling(words, kind)
         if closely or numbers is None:
             self._count_distinct(text.unique())
 
@@ -163,18 +163,18 @@ def gather_evidence(table: Table, names: Sequence[str], closely: Sequence[str] =
     return found
 
 
-def usual_spelling(evidence: Sequence[Evidence], kind: str) -> str | None:
+def usual_format(evidence: Sequence[Evidence], kind: str) -> str | None:
     """The spelling that a table's columns of this kind prove. None if they prove none, or disagree."""
     of_kind = [each for each in evidence if 2 * each.fits[kind] > each.words]
-    proven = {each.spellings.get(kind) for each in of_kind} - {None}
+    proven = {each.formats.get(kind) for each in of_kind} - {None}
     return proven.pop() if len(proven) == 1 else None
 
 
-def written_spelling(table: Table, name: str, kind: str) -> str | None:
+def written_format(table: Table, name: str, kind: str) -> str | None:
     """How a column spells numbers or dates. Reading stops at the first value that settles it."""
     for chunk in table.chunks([name]) if not _is_judged_by_type(table, name) else ():
         column = decoded(chunk.columns[name])
-        if is_text(column) and (spelling := proven_spelling(without_gaps(column), kind)):
+        if is_text(column) and (spelling := proven_spelling(with_null_words_removed(column), kind)):
             return spelling
     return None
 
@@ -190,7 +190,7 @@ def spelling_of_new_rows(table: Table, name: str, kind: str, known: str | None) 
     possible = list(READERS[kind])
     for chunk in table.chunks([name]):
         if is_text(column := decoded(chunk.columns[name])):
-            words = without_gaps(column).drop_null()
+            words = with_null_words_removed(column).drop_null()
             alone = read_values(words, kind, known)
             readings = {spelling: read_values(words, kind, spelling) for spelling in possible}
             possible = [

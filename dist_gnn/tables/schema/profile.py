@@ -11,8 +11,8 @@ from pandas.util import hash_array
 from dist_gnn.errors import UserError
 from dist_gnn.tables.cells.features import kind_of_column
 from dist_gnn.tables.cells.keys import as_key_lists, key_part
-from dist_gnn.tables.cells.parsing import BadValue, without_gaps
-from dist_gnn.tables.cells.values import are_gaps, decoded, is_text, link_keys
+from dist_gnn.tables.cells.parsing import BadValue, with_null_words_removed
+from dist_gnn.tables.cells.values import are_null_keys, decoded, is_text, link_keys
 from dist_gnn.tables.schema.definition import Kind, plain
 from dist_gnn.tables.schema.evidence import Evidence, gather_evidence
 from dist_gnn.tables.source import Table
@@ -73,7 +73,9 @@ class Profile:
             self.rows += len(chunk)
             for name, own in self.columns.items():
                 values = decoded(chunk.columns[name])
-                own.filled += len((without_gaps(values) if is_text(values) else values).drop_null())
+                own.filled += len(
+                    (with_null_words_removed(values) if is_text(values) else values).drop_null()
+                )
                 if name in keys or ((own.kind in ("category", None) or own.is_mixed) and own.is_whole):
                     self._add_keys(own, values)
                     own.is_whole &= name in keys or len(own.hashes) <= _MOST_VALUES
@@ -84,7 +86,7 @@ class Profile:
             lists = as_key_lists(values)
             own.has_lists |= lists is not None
             keys = link_keys(values if lists is None else lists.flatten()).unique()
-            text = key_part(keys.filter(~are_gaps(keys))).to_numpy(zero_copy_only=False)
+            text = key_part(keys.filter(~are_null_keys(keys))).to_numpy(zero_copy_only=False)
             own.hashes = np.union1d(own.hashes, hash_array(text, categorize=False))
         except (BadValue, pa.ArrowException):
             own.is_whole = False

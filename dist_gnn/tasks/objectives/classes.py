@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError
-from dist_gnn.kernels.records import moved
+from dist_gnn.kernels.records import to_device
 from dist_gnn.kernels.segments import offsets
 from dist_gnn.loader.worker import Group
 from dist_gnn.tables.cells.labels import class_warnings, label_text, labels_like
@@ -56,11 +56,11 @@ class Classes(Objective):
 
     def _weights_for(self, outputs: Tensor) -> Tensor | None:
         if self._weights is not None:
-            self._weights = moved(self._weights, outputs.device)
+            self._weights = to_device(self._weights, outputs.device)
         return self._weights
 
     @classmethod
-    def survey(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:
+    def summarise_labels(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:
         counts = Counter[Any]()
         examples = 0
         several = False

@@ -35,7 +35,7 @@ class Numbers(Objective):
     metrics = ("r2", *ERRORS)
 
     @classmethod
-    def survey(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:
+    def summarise_labels(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:
         moments, sizes = Moments(1), SizeCounts()
         for labels, training in batches:
             values = _values(labels)[training]

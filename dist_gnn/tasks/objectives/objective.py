@@ -52,7 +52,7 @@ class Objective:
         self.width = max(1, len(labels.classes))
 
     @classmethod
-    def survey(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:
+    def summarise_labels(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:
         """Summarises the labels. Each batch has labels without nulls, and a mask of the training labels."""
         raise NotImplementedError
 

@@ -38,7 +38,7 @@ _NEVER = -1e4  # the log weight of a destination that is no negative
 
 
 @dataclass(frozen=True)
-class Slates(Tensors):
+class Candidates(Tensors):
     """`nodes` has the sources, their true destinations, their rivals, and each period's random ones."""
 
     nodes: Tensor
@@ -84,7 +84,7 @@ def true_destinations(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.nd
     return nodes[starts], np.arange(len(examples)).repeat(counts), nodes[ranges(starts + 1, counts)]
 
 
-class SlateMaker:
+class CandidateSampler:
     def __init__(
         self,
         stored: TargetedGraph,
@@ -171,7 +171,7 @@ class SlateMaker:
         }
         return {"pairs": true, "inputs": past.lookup(true)}, rivals, spared
 
-    def make(self, examples: Examples, negatives: int, salt: int) -> Slates:
+    def make(self, examples: Examples, negatives: int, salt: int) -> Candidates:
         """An example whose `targets` are not 0 adds nothing to the loss."""
         if examples.times is not None:
             examples = examples[examples.times.argsort(stable=True)]
@@ -218,7 +218,7 @@ class SlateMaker:
         true_weights = (examples.targets.sum(1) == 0) * shared(self._example_weights(sources, true_rows))
         inputs = np.concatenate([true["inputs"], rivals["inputs"]])
         met = np.flatnonzero(inputs.any(1))
-        return Slates(
+        return Candidates(
             shared(np.concatenate(columns).astype(np.int32)),
             node_times,
             shared(np.append(true_rows, rival_rows)),

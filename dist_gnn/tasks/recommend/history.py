@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dist_gnn.files.scratch import Arrays
-from dist_gnn.loader.examples.interactions import Meetings, NewEdges
+from dist_gnn.loader.examples.interactions import Interactions, NewEdges
 from dist_gnn.store.sorted_arrays import NONE, among, timed_keys
 
 _HALF_LIVES = (0.5, 2, 8, 32)  # in units of `Labels.time_unit`
@@ -87,7 +87,7 @@ def pasts(met: Arrays, are_past: np.ndarray, times: np.ndarray, unit: float) -> 
 
 
 def pair_inputs(
-    meetings: Meetings,
+    meetings: Interactions,
     nodes: np.ndarray,
     times: np.ndarray,
     unit: float,
@@ -105,7 +105,7 @@ def pair_inputs(
     return np.concatenate(found).reshape(len(nodes), WIDTH * (nodes.shape[1] - 1))
 
 
-def repeated_share(meetings: Meetings, until: float, false_links: bool) -> float:
+def repeated_share(meetings: Interactions, until: float, false_links: bool) -> float:
     """The share of the meetings up to then whose pair had met before."""
     repeated = total = 0
     for met in meetings.everything():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dist_gnn.errors import UserError
 from dist_gnn.loader.examples.examples import Examples, KeyedExamples
-from dist_gnn.loader.examples.interactions import destination_type, legs
+from dist_gnn.loader.examples.interactions import destination_type, steps_to_destination
 from dist_gnn.loader.examples.labels import relation_target
 from dist_gnn.loader.examples.queries.labels import given_labels
 from dist_gnn.loader.examples.queries.query import DEFAULT_TOP
@@ -55,14 +55,16 @@ class Rankings(LinkPrediction):
         return replace(target, node_type=graph.ends(others[0])[1])
 
     @classmethod
-    def survey(cls, stored: TargetedGraph) -> Labels:
+    def summarise_labels(cls, stored: TargetedGraph) -> Labels:
         given, manifest, query = given_labels(stored), stored.manifest, stored.target.query
         if given is None or given.times is None or not manifest.is_timed(stored.target.relation):
             raise UserError(
                 "A ranking needs events with times, and a `query` or `labels` with times. "
                 "Otherwise, use task=link_prediction."
             )
-        is_undirected = len(legs(stored)) == 1 and stored.target_relation.direction == "undirected"
+        is_undirected = (
+            len(steps_to_destination(stored)) == 1 and stored.target_relation.direction == "undirected"
+        )
         return Labels(
             examples=int((given.splits == TRAIN).sum()),
             directed=destination_type(stored) == stored.target.node_type and not is_undirected,

@@ -21,18 +21,23 @@ from dist_gnn.loader.inputs.windows.fitting import fitted_windows
 from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
 from dist_gnn.pool import Pool
+from dist_gnn.run.migration import keeps_inductive
 from dist_gnn.run.saved import SavedModel
 from dist_gnn.run.spec import ModelSpec, messages_read_edges
 from dist_gnn.store.history import revision_times
 from dist_gnn.store.indexes.node_arrays import node_times
-from dist_gnn.store.old_formats import keeps_inductive
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.timeline import Timeline
 from dist_gnn.store.times import latest_time
 from dist_gnn.tables.cells.times import time_text
 from dist_gnn.tables.schema.definition import TRAIN, RelationShape, Schema
 from dist_gnn.tasks import task_type
-from dist_gnn.tasks.data_checks import data_warnings, equal_label_warnings, sampled_runs, unlearnable_warnings
+from dist_gnn.tasks.data_checks import (
+    data_warnings,
+    equal_label_warnings,
+    sampled_ranges,
+    unlearnable_warnings,
+)
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.task import Task
 from dist_gnn.training.planning.scopes import check_scopes
@@ -212,7 +217,7 @@ def new_model_spec(
         log_labels(stored)
     has_times = examples_have_times(stored, task.trains_on)
     warnings = _check_time(config, stored, has_times)
-    labels = task.survey(stored).model_copy(update={"has_times": has_times})
+    labels = task.summarise_labels(stored).model_copy(update={"has_times": has_times})
     warnings += equal_label_warnings(task, stored)
     labels = task(config, labels).fitted_labels(stored)
     if source and labels.scores_pairs and source.model_spec.labels.scores_pairs:
@@ -226,7 +231,7 @@ def new_model_spec(
         stored, kept = with_enough_edges(stored) if is_auto else (stored, kept_edges(stored))
         warnings += thin_graph_warnings(kept)
     warnings += unlearnable_warnings(labels.classes, labels.counts)
-    warnings += data_warnings(stored, sampled_runs(stored), task.takes_labels)
+    warnings += data_warnings(stored, sampled_ranges(stored), task.takes_labels)
     if source and source.model_spec.config.train.refit:
         warnings.append(
             f"With train.refit, {source.run} was trained on its held-out labels too. "
@@ -246,11 +251,13 @@ def new_model_spec(
         source.model_spec.check(stored)
         encoders = list(source.model_spec.encoders.values())
     else:
-        encoders = [fitter.of_type(of, config.model.feature_bits) for of in range(len(manifest.node_types))]
+        encoders = [
+            fitter.type_encoder(of, config.model.feature_bits) for of in range(len(manifest.node_types))
+        ]
     windows = (
         source.model_spec.windows
         if source
-        else fitted_windows(config.model.windows, stored, view, encoders, fitter.of_relation)
+        else fitted_windows(config.model.windows, stored, view, encoders, fitter.relation_encoder)
     )
     return ModelSpec(
         windows=windows,
@@ -263,7 +270,7 @@ def new_model_spec(
         encoders=dict(zip(manifest.type_names, encoders, strict=True)),
         relations=[RelationShape(**dict(relation)) for relation in manifest.relations],
         edge_encoders=[
-            (inherited or fitter.of_relation(number)) if number in read else None
+            (inherited or fitter.relation_encoder(number)) if number in read else None
             for number, inherited in enumerate(edge_encoders)
         ],
         target_type=stored.target.node_type,

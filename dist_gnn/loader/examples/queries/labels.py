@@ -73,7 +73,7 @@ def asking(
             "train.split_times needs examples with times, and two times: the first val and the first test."
         )
     times = None if at is None else tuple(sorted({one_time(each, manifest, "--at") for each in at}))
-    if times and times[-1] + query.horizon > (latest := labelled_until(stored, query)):
+    if times and times[-1] + query.horizon > (latest := labelled_until(TargetedGraph(stored), query)):
         raise UserError(
             f"The window at {time_text(times[-1], manifest.time)} has not closed: the rows end at "
             f"{time_text(latest, manifest.time)}. "

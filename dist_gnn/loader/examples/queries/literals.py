@@ -29,7 +29,7 @@ def _columns(stored: TargetedGraph, field: QueryColumn, relation: int) -> Iterat
     """The column's values in all versions. `relation` is for a column of edges."""
     if (of := field.node_type) is None:
         batches = stored.scan(
-            "edges", [field.name], type_index=stored.manifest.metagraph.of_relation(relation)[0]
+            "edges", [field.name], type_index=stored.manifest.metagraph.edge_types_of(relation)[0]
         )
     else:
         later = later_rows(stored, of, [field.name]) if field.name.startswith("x_") else ()

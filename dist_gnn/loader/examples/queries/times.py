@@ -11,7 +11,6 @@ from dist_gnn.loader.examples.queries.query import Events, Query, duration_text
 from dist_gnn.loader.examples.queries.values import scan_events
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.store.history import revision_times
-from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.timeline import Timeline
 from dist_gnn.store.times import latest_time, past_timeline
 from dist_gnn.tables.cells.times import time_text
@@ -104,7 +103,7 @@ def default_time(stored: TargetedGraph, now: float | None = None) -> float:
     return query_time(stored, latest_time(stored, now), now)
 
 
-def labelled_until(stored: StoredGraph, query: Query) -> float:
+def labelled_until(stored: TargetedGraph, query: Query) -> float:
     """The time by which a label's window must close: the graph's latest, unless a counted table lags."""
     latest = latest_time(stored)
     lagging = _lagging(query, _timelines(stored, query, None, {}), latest)

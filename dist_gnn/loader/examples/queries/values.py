@@ -23,16 +23,16 @@ from dist_gnn.loader.examples.queries.query import (
     QueryColumn,
     values_in,
 )
-from dist_gnn.store.history import first_guard_times, has_versions, later_rows
+from dist_gnn.store.history import first_known_at_times, has_versions, later_rows
 from dist_gnn.store.indexes.far_sums import FarSums, far_digits, near
 from dist_gnn.store.indexes.keys import nodes_by_key, places_by_key
 from dist_gnn.store.indexes.node_arrays import by_node, key_hashes, mapped_arrays, node_times
-from dist_gnn.store.indexes.outgoing import Leg, outgoing
+from dist_gnn.store.indexes.outgoing import RelationStep, outgoing
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, latest_by, ranges, timed_keys, union
 from dist_gnn.store.times import scan_edges
 from dist_gnn.tables.cells.parsing import read_values
-from dist_gnn.tables.cells.times import guard_times
+from dist_gnn.tables.cells.times import known_at_times
 from dist_gnn.tables.cells.values import as_integers, is_date, is_text, places_among
 from dist_gnn.tables.schema.definition import NO_TIME
 
@@ -69,7 +69,7 @@ def _link_targets(stored: StoredGraph, relation: int) -> np.ndarray:
         for nodes in (*manifest.parts, manifest.new_nodes):
             targets = np.full(len(nodes), -1, np.int32)
             count = 0
-            for rows in stored.scan("edges", ["src"], nodes, manifest.metagraph.of_relation(relation)[1]):
+            for rows in stored.scan("edges", ["src"], nodes, manifest.metagraph.edge_types_of(relation)[1]):
                 targets[rows["dst"].to_numpy() - nodes.start] = rows["src"].to_numpy()
                 count += len(rows)
             if count > np.count_nonzero(targets >= 0):
@@ -96,7 +96,7 @@ def node_values(
     name = f"values-{digest(of, field.name, how)}"
     values = by_node(stored, field.name, [of], convert, np.float64(np.nan), name)[nodes]
     known = (
-        first_guard_times(stored, of, field.known_at)[nodes]
+        first_known_at_times(stored, of, field.known_at)[nodes]
         if field.known_at
         else np.full(len(nodes), NO_TIME)
     )
@@ -106,7 +106,9 @@ def node_values(
             {
                 "keys": timed_keys(rows["node"].to_numpy(), rows["known_from"].to_numpy()),
                 "values": convert(rows[field.name]),
-                "known": guard_times(rows[field.known_at]) if field.known_at else np.full(len(rows), NO_TIME),
+                "known": known_at_times(rows[field.known_at])
+                if field.known_at
+                else np.full(len(rows), NO_TIME),
             }
             for rows in later_rows(stored, of, [field.name, *filter(None, [field.known_at])])
         )
@@ -133,7 +135,7 @@ def scan_events(
 
     They come by entity if the graph has them so.
     """
-    edge_types = stored.manifest.metagraph.of_relation(events.relation)
+    edge_types = stored.manifest.metagraph.edge_types_of(events.relation)
     direction = stored.manifest.relations[events.relation].direction
     is_mirrored = events.entity_end == "src" and direction != "forward"
     is_sorted = events.entity_end == "dst" or is_mirrored
@@ -217,7 +219,7 @@ class RowsAt:
                 assert events.edges is not None
                 nodes = events.edges[field.via].to_numpy()
             else:
-                links = outgoing(self.stored, Leg(field.via)).edges(events.nodes)
+                links = outgoing(self.stored, RelationStep(field.via)).edges(events.nodes)
                 rows, nodes = rows[links["rows"]], links["destinations"]
             pairs.append(union(rows << 32 | places[nodes]))
         found = union(*pairs)

@@ -15,7 +15,7 @@ from dist_gnn.loader.examples.queries.query import duration, duration_text
 from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.loader.features.encoder import Encoder
 from dist_gnn.loader.inputs.windows.prefix_sums import Summed, stored_ledger
-from dist_gnn.loader.inputs.windows.sums import RelationWindows, Totals, stored_ledgers, totals
+from dist_gnn.loader.inputs.windows.sums import RelationWindows, Totals, stored_prefix_sums, totals
 from dist_gnn.store.indexes.far_sums import near
 from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.store.timeline import Timeline
@@ -166,7 +166,7 @@ def fitted_windows(
             at = np.array([each[len(each) // 2] for each in times.values()])
             found.append(
                 _with_scales(
-                    own, totals(own, [stored_ledgers(stored, view, own)], np.array(list(times)), at, at)
+                    own, totals(own, [stored_prefix_sums(stored, view, own)], np.array(list(times)), at, at)
                 )
             )
             texts = ", ".join(duration_text(length, manifest.time) for length in own.lengths)

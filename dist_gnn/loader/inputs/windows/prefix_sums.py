@@ -30,7 +30,7 @@ from dist_gnn.store.indexes.node_arrays import mapped_arrays
 from dist_gnn.store.reader import whole_rows
 from dist_gnn.store.sorted_arrays import NONE, latest_by, ranges, running_sums, timed_keys
 from dist_gnn.store.updates.delta import Delta
-from dist_gnn.tables.cells.times import guard_times
+from dist_gnn.tables.cells.times import known_at_times
 from dist_gnn.tables.schema.definition import NO_TIME, Feature
 
 _EDGES = 1 << 16  # at a time
@@ -113,7 +113,7 @@ class RequestSources(Sources):
             _, places = latest_by(keys, nodes[is_new], times[is_new])
             assert summed.feature
             guard = summed.feature.known_at
-            is_known = guard_times(rows[guard])[places] <= times[is_new] if guard else True
+            is_known = known_at_times(rows[guard])[places] <= times[is_new] if guard else True
             values[is_new] = np.where(
                 is_known, summed.convert(rows[summed.feature.stored_name])[places], np.nan
             )

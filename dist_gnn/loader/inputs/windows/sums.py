@@ -97,12 +97,12 @@ def _up_to(ledger: Arrays, nodes: np.ndarray, times: np.ndarray) -> tuple[np.nda
     return sums.reshape(*times.shape, sums.shape[1]), starts.reshape(times.shape), stops.reshape(times.shape)
 
 
-Ledgers = Sequence[Arrays]
+PrefixSums = Sequence[Arrays]
 """The main ledger of an edge type, and then that of each window."""
 
 
 def totals(
-    own: RelationWindows, layers: Sequence[Ledgers], nodes: np.ndarray, at: np.ndarray, until: np.ndarray
+    own: RelationWindows, layers: Sequence[PrefixSums], nodes: np.ndarray, at: np.ndarray, until: np.ndarray
 ) -> Totals:
     """The windows go back from `at`.
 
@@ -128,15 +128,15 @@ def totals(
     return Totals(far.plus(sums), np.where(ends == np.inf, NO_TIME, ends))
 
 
-def stored_ledgers(stored: TargetedGraph, view: View, own: RelationWindows) -> Ledgers:
+def stored_prefix_sums(stored: TargetedGraph, view: View, own: RelationWindows) -> PrefixSums:
     return [
         stored_ledger(stored, view, own.edge_type, own.columns, length) for length in [None, *own.lengths]
     ]
 
 
-def request_ledgers(
+def request_prefix_sums(
     relations: Sequence[RelationWindows], delta: Delta, edges: Sequence[tuple[int, pa.RecordBatch]]
-) -> list[Ledgers | None]:
+) -> list[PrefixSums | None]:
     """`edges` has the request's new edges of each edge type."""
     sources, by_type = RequestSources(delta), {of: rows for of, rows in edges if len(rows)}
     return [
@@ -165,9 +165,9 @@ def _without_stored_times(own: RelationWindows, stored: Arrays, new: Arrays) -> 
 @dataclass(frozen=True)
 class Windows:
     relations: Sequence[RelationWindows]
-    layers: Sequence[Sequence[Ledgers]]  # for each of those: the stored graph's, and then a request's
+    layers: Sequence[Sequence[PrefixSums]]  # for each of those: the stored graph's, and then a request's
 
-    def with_new_edges(self, ledgers: Sequence[Ledgers | None]) -> "Windows":
+    def with_new_edges(self, ledgers: Sequence[PrefixSums | None]) -> "Windows":
         layers = [
             [*old, [_without_stored_times(own, old[0][0], new[0]), *new[1:]]] if new else old
             for own, old, new in zip(self.relations, self.layers, ledgers, strict=True)

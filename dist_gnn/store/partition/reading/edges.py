@@ -21,7 +21,7 @@ from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import ArrowType, Stages
 from dist_gnn.store.repeats import entry_schema
 from dist_gnn.tables.cells.labels import LabelReader
-from dist_gnn.tables.cells.values import are_gaps, as_text
+from dist_gnn.tables.cells.values import are_null_keys, as_text
 from dist_gnn.tables.rows import convert, used_columns
 from dist_gnn.tables.schema.definition import Roles
 from dist_gnn.tables.source import Chunk, Table
@@ -106,7 +106,7 @@ def _entries(join: _Join, table: Table, seen: _Summary) -> Iterator[pa.RecordBat
         is_known = np.minimum(src, dst) >= 0
         is_kept = is_known & (src != dst)
         known = int(np.count_nonzero(is_known))
-        is_gap = (dst < 0) & are_gaps(keys[1]) if join.is_link else np.False_
+        is_gap = (dst < 0) & are_null_keys(keys[1]) if join.is_link else np.False_
         rows = len(chunk) - int(np.count_nonzero(is_gap))
         seen.rows += rows
         seen.unknown += rows - known

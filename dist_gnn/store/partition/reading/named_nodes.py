@@ -17,8 +17,8 @@ from dist_gnn.store.partition.reading.sources import EdgeSource, in_terms_of
 from dist_gnn.store.partition.shuffle import BucketFile, Shuffle, in_pieces, packed, write_buckets
 from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import Stages
-from dist_gnn.tables.cells.values import are_gaps, as_integers, as_keys, keys_like, link_keys
-from dist_gnn.tables.rows import gap_word_warning, unlisted_keys
+from dist_gnn.tables.cells.values import are_null_keys, as_integers, as_keys, keys_like, link_keys
+from dist_gnn.tables.rows import null_word_warning, unlisted_keys
 from dist_gnn.tables.source import Table
 
 log = logging.getLogger("dist_gnn")
@@ -74,7 +74,7 @@ def _bucket_named(
             chunk = chunk.exploded(column.name)[1] if column.is_link else chunk
             with chunk.column(column.name) as values:
                 keys = (link_keys(values) if column.is_link else as_keys(values, True)).unique().drop_null()
-            is_gap = are_gaps(keys) & column.is_link
+            is_gap = are_null_keys(keys) & column.is_link
             has_text |= as_integers(keys.filter(~is_gap)).null_count > 0
             gap_words.update(keys.filter(is_gap).to_pylist())
             yield bucketing.rows(keys.filter(~is_gap) if skips_gaps else keys, is_listed=False)
@@ -135,7 +135,7 @@ def add_named_nodes(
         are_integers &= not has_text
         gap_words |= words
     if gap_words and not are_integers and not len(listed_nodes):
-        log.warning("%s", gap_word_warning(gap_words, name))
+        log.warning("%s", null_word_warning(gap_words, name))
     nodes = replace(listed_nodes, key_type=pa.int64() if are_integers else pa.string())
     shuffle = Shuffle.from_pieces(stages.spill, bucketing.prefix, bucketing.cuts, bucket_files)
     pieces, sizes = zip(*stages.map(_unlisted, range(bucketing.buckets), shuffle, nodes, size), strict=True)

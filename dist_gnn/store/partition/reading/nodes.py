@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from dist_gnn.store.partition.shuffle import in_pieces
 from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import ArrowType, Stages
-from dist_gnn.tables.cells.features import gaps
+from dist_gnn.tables.cells.features import null_column
 from dist_gnn.tables.cells.labels import LabelReader
 from dist_gnn.tables.cells.outliers import Magnitudes
 from dist_gnn.tables.cells.values import as_integers, as_keys, as_text, is_list, is_text
@@ -86,7 +86,7 @@ def bare_rows(roles: Roles, keys: pa.Array) -> pa.RecordBatch:
         columns["graph"] = pa.nulls(count, pa.string())
     if "time" in roles.names:
         columns["time"] = pa.nulls(count, pa.float64() if roles.time_kind else pa.string())
-    return pa.record_batch(columns | {each.stored_name: gaps(each, count) for each in roles.features})
+    return pa.record_batch(columns | {each.stored_name: null_column(each, count) for each in roles.features})
 
 
 def text_bytes(rows: pa.RecordBatch) -> int:

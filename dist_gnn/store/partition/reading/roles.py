@@ -21,7 +21,7 @@ from dist_gnn.tables.cells.times import first_values, kind_of
 from dist_gnn.tables.cells.values import as_integers, as_text, decoded, is_text
 from dist_gnn.tables.rows import TIME_LIKE_NAME, used_columns
 from dist_gnn.tables.schema.definition import Feature, Roles, plain
-from dist_gnn.tables.schema.evidence import Evidence, gather_evidence, usual_spelling, written_spelling
+from dist_gnn.tables.schema.evidence import Evidence, gather_evidence, usual_format, written_format
 from dist_gnn.tables.schema.file import NodeSchema, TableSchema
 from dist_gnn.tables.schema.profile import ID_LIKE_NAME
 from dist_gnn.tables.source import Table
@@ -49,7 +49,7 @@ def _with_times(table: Table, roles: Roles, options: Options) -> Roles:
             f"{table.name}: column {name!r} holds {listed(values[:3].to_pylist())}, but times are dates or "
             "numbers. Mend it, or name another."
         )
-    spelling = options.spellings.get(kind) or written_spelling(table, name, kind)
+    spelling = options.formats.get(kind) or written_format(table, name, kind)
     return replace(roles, time_kind=kind, time_spelling=spelling)
 
 
@@ -108,9 +108,9 @@ def _spelling(
     evidence: Mapping[str, Evidence],
     options: Options,
 ) -> str | None:
-    own = evidence[name].spellings.get(kind) if name and name in evidence else None
+    own = evidence[name].formats.get(kind) if name and name in evidence else None
     alike = [evidence[feature.name] for feature in features if feature.kind == kind]
-    return options.spellings.get(kind) or own or usual_spelling(alike, kind)
+    return options.formats.get(kind) or own or usual_format(alike, kind)
 
 
 def _with_guards(table: Table, given: NodeSchema, roles: Roles, options: Options) -> Roles:
@@ -157,7 +157,7 @@ def node_roles(table: Table, given: NodeSchema, options: Options) -> tuple[Roles
     if not features:
         log.warning("%s has no feature columns, so every node gets a constant feature.", table.name)
     decimal = _spelling(label, "number", features, evidence, options)
-    roles = Roles(names, features, table.given_header, tuple(options.spellings), decimal)
+    roles = Roles(names, features, table.given_header, tuple(options.formats), decimal)
     roles = roles if given.time_from else _with_times(table, roles, options)
     roles = _with_guards(table, given, roles, options)
     _describe(table, schema, roles, links, [*picked, *schema.exclude])
@@ -184,8 +184,8 @@ def edge_roles(source: EdgeSource, options: Options, of_sources: TypeNodes) -> R
     features, _ = _features(table, schema, picked, names.get("label"), replace(options, halved=False))
     if schema.features is None and any(plain(f.name) == "features" and not f.as_is for f in features):
         raise UserError(f"{table.name}: column 'features' must hold lists of numbers. Mend or rename it.")
-    decimal = options.decimal or ("weight" in names and written_spelling(table, names["weight"], "number"))
-    roles = Roles(names, features, table.given_header, tuple(options.spellings), decimal or None)
+    decimal = options.decimal or ("weight" in names and written_format(table, names["weight"], "number"))
+    roles = Roles(names, features, table.given_header, tuple(options.formats), decimal or None)
     roles = _with_times(table, roles, options)
     if source.shared_table is None or source.shared_table[2] == table.selected_values[0]:  # once for a table
         _describe(table, schema, roles, [], [*picked, *schema.exclude])

@@ -14,7 +14,7 @@ from dist_gnn.store.partition.reading.nodes import NodePiece, TypeNodes
 from dist_gnn.store.partition.reading.sources import NodeSource
 from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import Stages
-from dist_gnn.tables.cells.times import first_values, is_zoned, refuse_other_units, span_of
+from dist_gnn.tables.cells.times import first_values, is_zoned, refuse_other_units, time_range_of
 from dist_gnn.tables.rows import convert
 from dist_gnn.tables.schema.definition import NO_TIME, Roles, TimeKind
 from dist_gnn.tables.source import Table
@@ -30,8 +30,10 @@ def _check_units(tables: Sequence[tuple[Table, Roles]]) -> None:
         for table, roles in tables:
             only_time = replace(roles, names={"time": roles.names["time"]}, features=())
             read = islice(table.chunks([roles.names["time"]]), chunks)
-            ends = [span_of(convert(chunk, only_time)["time"].to_numpy()) for chunk in read]
-            found[f"{roles.names['time']!r} of {table.name}"] = span_of(np.array(ends)[np.isfinite(ends)])
+            ends = [time_range_of(convert(chunk, only_time)["time"].to_numpy()) for chunk in read]
+            found[f"{roles.names['time']!r} of {table.name}"] = time_range_of(
+                np.array(ends)[np.isfinite(ends)]
+            )
         return found
 
     try:
@@ -49,7 +51,9 @@ def common_kind(tables: Sequence[tuple[Table | None, Roles]]) -> TimeKind | None
             kinds[roles.time_kind] = column
             zones[is_zoned(first_values(table, roles.names["time"]))] = column
     has_times = bool(kinds)
-    for table, guard in ((table, guard) for table, roles in tables if table for guard in roles.guards):
+    for table, guard in (
+        (table, guard) for table, roles in tables if table for guard in roles.known_at_columns
+    ):
         if not has_times:
             raise UserError(
                 f"{table.name} has `known_at`, but the graph has no times. Give a table a `time`."
