@@ -67,7 +67,7 @@ class ModelConfig(Section):
     eigenvectors: int = Field(default=128, ge=1)
     """`spectral`: how many of the lowest are kept."""
     feature_bits: Literal[32, 16, 8] | None = None
-    """Round the nodes' features to [this many bits](clusters.md#narrow-features), in training and in
+    """Round the nodes' features to [this many bits](training.md#narrow-features), in training and in
     prediction. Unset, it is 16 for a graph that was partitioned in float16, and otherwise 32."""
     edge_features: bool = True
     """Give the edges' `features` to `mpnn` and to edge classification."""
@@ -108,7 +108,7 @@ class SamplingConfig(Section):
     The default is 15, 10, 5, 5, … for as many hops as the model has."""
     exact_outer: bool = False
     """Take all neighbours in the first layer's hops, whatever `fanouts` says of them, if those hops can be
-    [precomputed](clusters.md#an-exact-outermost-hop). Otherwise they are sampled as usual."""
+    [precomputed](training.md#an-exact-outermost-hop). Otherwise they are sampled as usual."""
     eval_fanouts: Fanouts | None = None
     """Fanouts for the validation after each epoch. Unset, they are `fanouts`, but a ranking without time
     takes all. The final scores, the temperature and the threshold use the neighbours that `predict` uses."""
@@ -132,7 +132,7 @@ class TrainConfig(Section):
     lr: float = Field(default=0.01, gt=0)
     """Adam's learning rate."""
     schedule: Literal["constant", "plateau"] = "constant"
-    """`plateau` halves the learning rate [whenever validation stalls](clusters.md#when-training-stops)."""
+    """`plateau` halves the learning rate [whenever validation stalls](training.md#when-training-stops)."""
     weight_decay: Annotated[float, Field(ge=0)] | Literal["auto"] = 0.0
     """Adam's L2 penalty. `auto` shrinks it as the training examples grow in number."""
     patience: Annotated[int, Field(ge=1)] | Literal["auto"] | None = None
@@ -141,7 +141,7 @@ class TrainConfig(Section):
     """Score and keep a moving average of the weights, which decays by this factor at each step. With 0.99,
     validation scores jump less from epoch to epoch."""
     refit: bool = False
-    """Score as usual, and then [train the kept model again](accuracy.md#refit) on all labelled examples."""
+    """Score as usual, and then [train the kept model again](tuning.md#refit) on all labelled examples."""
     metric: str | None = None
     """The score that picks the best model. Each task has its default. `auto` is ROC AUC for two classes,
     recall@20 for links with the `ranking` loss, and otherwise that default."""
@@ -166,7 +166,7 @@ class TrainConfig(Section):
     """With a `query`: the time between examples, such as `7 days`. Unset, it is the query's window."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Precision of the training steps. Weights and scoring stay in fp32. So do the steps, with a notice, on
-    hardware without bf16. On a GPU, `fp32` steps use [TF32](gpus.md#precision)."""
+    hardware without bf16. On a GPU, `fp32` steps use [TF32](../internals/gpus.md#precision)."""
     init_from: str | None = None
     """Another run, whose best model and feature encoder this one starts from."""
 
@@ -219,7 +219,7 @@ class Config(Section):
     labels: str | None = None
     """A table of `id`, `label` and optionally `split` and `time`. It replaces the target's stored labels."""
     query: str | None = None
-    """What to predict, [as a sentence](questions.md). It replaces `task`, `target` and `labels`."""
+    """What to predict, [as a sentence](queries.md). It replaces `task`, `target` and `labels`."""
     model: ModelConfig = ModelConfig()
     sampling: SamplingConfig = SamplingConfig()
     train: TrainConfig = TrainConfig()

@@ -1,4 +1,4 @@
-"""python docs/write_configuration.py > docs/configuration.md"""
+"""python docs/write_configuration.py > docs/reference/configuration.md"""
 
 import json
 from collections.abc import Iterator

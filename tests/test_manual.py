@@ -24,17 +24,17 @@ from tests.support.service import serving
 PAGES = [
     "README.md",
     *(
-        f"docs/{name}.md"
+        f"docs/reference/{name}.md"
         for name in (
-            "data",
+            "tables",
             "schemas",
-            "clusters",
+            "training",
             "prediction",
             "models",
-            "accuracy",
+            "tuning",
             "sources",
             "time",
-            "questions",
+            "queries",
             "recommendations",
             "updates",
         )
@@ -186,7 +186,7 @@ def test_every_example_config_trains_and_every_task_has_one(desk):
 
 
 def test_the_configuration_page_is_current():
-    assert (ROOT / "docs/configuration.md").read_text() == page() + "\n"
+    assert (ROOT / "docs/reference/configuration.md").read_text() == page() + "\n"
 
 
 @pytest.mark.parametrize("name", get_command(app).commands)
@@ -197,7 +197,7 @@ def test_each_commands_help_has_an_example_that_parses(name):
 
 
 def test_links_lead_somewhere():
-    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "cluster/README.md"]:
+    for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), ROOT / "cluster/README.md"]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", path.read_text()):
             assert (path.parent / target).exists(), (path, target)
 

@@ -16,7 +16,7 @@ from tests.support.service import in_process
 
 LISTED = Path(__file__).with_name("public_surface.txt")
 MANUAL = "\n".join(
-    path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "cluster/README.md"]
+    path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), ROOT / "cluster/README.md"]
 )
 
 

@@ -1,4 +1,4 @@
-"""The files of a run. docs/formats.md lists them."""
+"""The files of a run. docs/reference/formats.md lists them."""
 
 import json
 import re

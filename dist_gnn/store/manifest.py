@@ -1,6 +1,6 @@
 """`manifest.json`: what a stored graph holds. It is the pointer that commits the graph's files.
 
-docs/formats.md describes the files.
+docs/reference/formats.md describes the files.
 """
 
 import hashlib

@@ -1,6 +1,6 @@
 """Graphs of earlier formats, turned into today's records as they are opened.
 
-docs/formats.md says how each format differs.
+docs/reference/formats.md says how each format differs.
 """
 
 import re

@@ -30,7 +30,9 @@ def unused(caplog, graph, output, settings):
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_model_names_the_settings_that_the_manual_gives_to_other_models(awkward, tmp_path, caplog, name):
     rows = [
-        line.split("|") for line in (ROOT / "docs/models.md").read_text().splitlines() if line[:3] == "| `"
+        line.split("|")
+        for line in (ROOT / "docs/reference/models.md").read_text().splitlines()
+        if line[:3] == "| `"
     ]
     (own,) = [cells[3] for cells in rows if f"`{name}`" in cells[1]]
     settings = {f"model.{key}": value for key, value in OWN.items()}
