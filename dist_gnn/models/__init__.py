@@ -1,4 +1,4 @@
-"""One layer per file. A new model is one more line below."""
+"""The registry of layers, and `build_model`. A new model is a file in `layers/` and a line in `LAYERS`."""
 
 from importlib import import_module
 
@@ -28,42 +28,50 @@ LAYERS = {
 
 
 def layer_type(name: str) -> type[Layer]:
+    """The layer class for a `model.name`, which is a key of `LAYERS` or a user's `module:Class`."""
     if name not in LAYERS and ":" not in name:
         raise UserError(f"Unknown model.name {name!r}. {suggestion(name, LAYERS)}")
-    module, _, title = LAYERS.get(name, "custom.UsersLayer").rpartition(".")
-    return getattr(import_module(f"{__name__}.{module}"), title)
+    module, _, class_name = LAYERS.get(name, "custom.UsersLayer").rpartition(".")
+    return getattr(import_module(f"{__name__}.{module}"), class_name)
 
 
 def build_model(config: ModelConfig, shape: Shape) -> Model:
-    """GraphSAGE tells relations apart. Other models see their union, and each type mapped to one width."""
-    layer = layer_type(config.name)
+    """An untrained model, whose initial weights are drawn from torch's global generator.
+
+    GraphSAGE tells relations apart. Other models see the union of all relations.
+    """
+    layer_class = layer_type(config.name)
     is_relational = config.name == "graphsage" and (shape.metagraph is not None or config.edge_inputs)
     if is_relational:
-        layer = import_module(f"{__name__}.layers.relational").RelationalSAGE
-    mapped = shape.type_inputs
-    if is_relational and not (config.residual or config.gate):  # these add the input, so it needs one width
-        mapped = ()
-    if config.residual == "identity":
-        mapped = mapped or (shape.inputs,)
-    if mapped:
+        layer_class = import_module(f"{__name__}.layers.relational").RelationalSAGE
+    mapped_widths = _mapped_widths(config, shape, is_relational)
+    if mapped_widths:
         shape = shape._replace(inputs=config.hidden, type_inputs=())
-    embeddings = IdEmbeddings(shape.ids, config.embedding_width) if config.embeddings else None
-    if config.dense_layers:
-        hidden = Shape(config.hidden, config.hidden, last=False)
-        layers = layer.stack(shape._replace(outputs=config.hidden, last=False), config)
-        first = hidden._replace(inputs=config.hidden + layers[-1].shape.inputs * layers[-1].passes_input)
-        shapes = [first, *[hidden] * (config.dense_layers - 1)]
-        layers += [
-            Dense(each, config)
-            for each in (*shapes[:-1], shapes[-1]._replace(outputs=shape.outputs, last=True))
-        ]
-    else:
-        layers = layer.stack(shape, config)
-    return Model(
-        layers,
-        config,
-        mapped,
-        embeddings,
-        shape.has_extras,
-        shape.is_timed * len((shape.metagraph or Metagraph()).edge_types),
-    )
+    id_embeddings = IdEmbeddings(shape.ids, config.embedding_width) if config.embeddings else None
+    layers = _layers(layer_class, config, shape)
+    aged_edge_types = len((shape.metagraph or Metagraph()).edge_types) if shape.is_timed else 0
+    return Model(layers, config, mapped_widths, id_embeddings, shape.has_extras, aged_edge_types)
+
+
+def _mapped_widths(config: ModelConfig, shape: Shape, is_relational: bool) -> tuple[int, ...]:
+    """Each node type's input width, if the inputs must be mapped to the hidden width. Otherwise empty."""
+    if config.residual == "identity":  # it adds the input as it is, so even a single type needs the map
+        return shape.type_inputs or (shape.inputs,)
+    adds_input = config.residual or config.gate
+    if is_relational and not adds_input:  # the layer has weights for each type's width
+        return ()
+    return shape.type_inputs
+
+
+def _layers(layer_class: type[Layer], config: ModelConfig, shape: Shape) -> list[Layer]:
+    """The graph layers, followed by `model.dense_layers` dense ones."""
+    if not config.dense_layers:
+        return layer_class.stack(shape, config)
+    layers = layer_class.stack(shape._replace(outputs=config.hidden, last=False), config)
+    width = config.hidden
+    if layers[-1].passes_input:
+        width += layers[-1].shape.inputs
+    for _ in range(config.dense_layers - 1):
+        layers.append(Dense(Shape(width, config.hidden, last=False), config))
+        width = config.hidden
+    return [*layers, Dense(Shape(width, shape.outputs), config)]

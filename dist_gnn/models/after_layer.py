@@ -13,6 +13,7 @@ class AfterLayer(nn.Module):
     """Residual: h′ + P h. Gate: g ⊙ h′ + (1 − g) ⊙ P h, g = σ(G [h′ ‖ P h]). P = I where widths agree.
 
     With `identity`, the sum comes last: dropout(ReLU(LayerNorm(h′))) + P h.
+    h is (nodes, inputs). h′, the layer's output, is (nodes, outputs).
     """
 
     def __init__(self, layer: Layer, config: ModelConfig) -> None:
@@ -24,14 +25,17 @@ class AfterLayer(nn.Module):
         self.passes_input = layer.passes_input
         self.needs_input = self.skips or (self.passes_input and not self.last)
         self.dropout = config.dropout
-        self.project = (
-            Linear(inputs, outputs, bias=False) if self.skips and inputs != outputs else nn.Identity()
-        )
+        self.project: nn.Module = nn.Identity()
+        if self.skips and inputs != outputs:
+            self.project = Linear(inputs, outputs, bias=False)
         self.gate = Linear(2 * outputs, outputs) if config.gate else None
         self.norm = nn.LayerNorm(outputs) if config.layer_norm and not self.last else nn.Identity()
 
     def forward(self, out: Tensor, h: Tensor) -> Tensor:
-        """`out` is the layer's output. `h`, its input, is read only if `needs_input`."""
+        """The next layer's input, from this layer's output `out` and its input `h`.
+
+        `h` is read only if `needs_input`.
+        """
         if self.gate is not None:
             skip = self.project(h)
             out = skip + self.gate(torch.cat([out, skip], 1)).sigmoid() * (out - skip)

@@ -13,7 +13,10 @@ from dist_gnn.models.stack import Model
 
 
 class Aggregation(Layer):
-    """Outputs the input of the first layer's `linear`, after the raw features if a skip needs them."""
+    """A layer whose output is the input of the first layer's `linear`.
+
+    If a residual connection or a gate needs the features, they come first in each row.
+    """
 
     def __init__(self, model: Model, config: ModelConfig) -> None:
         layer = model.stack[0]
@@ -21,7 +24,7 @@ class Aggregation(Layer):
         width = layer.get_parameter("linear.weight").shape[1]
         # A wider aggregation begins with the features anyway.
         self._adds_features = (config.residual or config.gate) and width == inputs
-        outputs = width + inputs * self._adds_features
+        outputs = inputs + width if self._adds_features else width
         super().__init__(Shape(inputs, outputs, row_format=layer.shape.row_format), config)
         self.hops = layer.hops
         self.takes_narrow_rows = layer.takes_narrow_rows
@@ -32,12 +35,17 @@ class Aggregation(Layer):
         """Equal descriptions give equal outputs."""
 
     def as_model(self) -> Model:
+        """A model of this layer alone, which whole-graph prediction can run."""
         return Model([self], ModelConfig())
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         sent = self._layer.send(hop, state, degrees, dense=False)
-        return replace(sent, kept=sent.kept | {"features": state["h"]}) if self._adds_features else sent
+        if not self._adds_features:
+            return sent
+        return replace(sent, kept=sent.kept | {"features": state["h"]})
 
     def receive(self, hop: int, block: Block, sent: Sent) -> State:
         state = self._layer.receive(hop, block, sent)
-        return {"h": torch.cat([sent.kept["features"], state["h"]], 1)} if self._adds_features else state
+        if not self._adds_features:
+            return state
+        return {"h": torch.cat([sent.kept["features"], state["h"]], 1)}

@@ -17,26 +17,26 @@ from dist_gnn.kernels.block import Block
 from dist_gnn.models.layer import Layer, Sent, Shape, State
 
 
-def _find(name: str) -> Callable[..., nn.ModuleList]:
+def _import_class(name: str) -> Callable[..., nn.ModuleList]:
     import_dgl()  # so that the user's own `import dgl` works
-    module, _, title = name.partition(":")
+    module, _, class_name = name.partition(":")
     try:
-        found = getattr(import_module(module), title)
+        model_class = getattr(import_module(module), class_name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise UserError(
             f"Cannot import model.name {name!r}: {error}. Install it, or run from its folder."
         ) from error
-    if (
-        not (isinstance(found, type) and issubclass(found, nn.ModuleList))
-        or found.forward is not nn.Module.forward
-    ):
+    is_module_list = isinstance(model_class, type) and issubclass(model_class, nn.ModuleList)
+    if not is_module_list or model_class.forward is not nn.Module.forward:
         raise UserError(
             f"{name} must be a torch.nn.ModuleList without a forward: its layers are called one by one."
         )
-    return found
+    return model_class
 
 
 class UsersLayer(Layer):
+    """h′ = module(block, h), where h is (sources, inputs) and h′ is flattened to (destinations, outputs)."""
+
     reads_table = True
 
     def __init__(self, inputs: int, last: bool, config: ModelConfig, module: nn.Module) -> None:
@@ -50,7 +50,7 @@ class UsersLayer(Layer):
 
     @classmethod
     def stack(cls, shape: Shape, config: ModelConfig) -> list[Layer]:
-        modules = _find(config.name)(shape.inputs, shape.outputs, config)
+        modules = _import_class(config.name)(shape.inputs, shape.outputs, config)
         layers = list[Layer]()
         width = shape.inputs
         for module in modules:

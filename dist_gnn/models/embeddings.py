@@ -11,7 +11,10 @@ _INITIAL_STD = 0.1
 
 
 class IdEmbeddings(nn.Module):
-    """The vectors are a buffer, so that no step makes a gradient for all of them."""
+    """One table of vectors for all node types, of shape (1 + ids, width).
+
+    The table is a buffer and not a parameter, so that no step makes a gradient for every row.
+    """
 
     vectors: Tensor
 
@@ -35,8 +38,11 @@ class IdEmbeddings(nn.Module):
 
     def take_gradients(self) -> tuple[Tensor, Tensor]:
         """The rows that were read since the last call, with repeats, and their gradients."""
-        pieces = [(rows, vectors.grad) for rows, vectors in self._read if vectors.grad is not None]
+        rows = [self.vectors[:0, 0].long()]
+        gradients = [self.vectors[:0]]
+        for read_rows, vectors in self._read:
+            if vectors.grad is not None:
+                rows.append(read_rows)
+                gradients.append(vectors.grad)
         self._read = []
-        rows = torch.cat([self.vectors[:0, 0].long(), *(own for own, _ in pieces)])
-        gradients = torch.cat([self.vectors[:0], *(own for _, own in pieces)])
-        return rows, gradients
+        return torch.cat(rows), torch.cat(gradients)

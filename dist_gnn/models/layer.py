@@ -1,4 +1,4 @@
-"""What a layer is."""
+"""The `Layer` interface, and the records that pass through it."""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -29,14 +29,16 @@ class Sent:
 
 
 class Shape(NamedTuple):
+    """The widths of a model or of one layer, and what else it must know of the graph to be built."""
+
     inputs: int
     outputs: int
     edges: int = 0  # the width of an edge's features
-    last: bool = True
+    last: bool = True  # whether the outputs are the model's, which get no ReLU or dropout
     metagraph: Metagraph | None = None  # None for a plain graph
     type_inputs: tuple[int, ...] = ()  # each node type's input width, if there are several types
     edge_columns: tuple[range, ...] = ()  # each relation's columns of the edge features
-    ids: tuple[int | None, ...] = ()  # as in `IdEmbeddings`
+    ids: tuple[int | None, ...] = ()  # each node type's count of embedded ids, or None
     has_extras: bool = False  # whether the inputs are more than the stored features
     is_timed: bool = False  # whether blocks have their edges' ages
     row_format: RowFormat | None = None  # of the stored features, if there is one type and they are narrow
@@ -80,7 +82,7 @@ class Layer(nn.Module):
     passes_input: ClassVar[bool] = False
     """Whether the next layer gets this layer's input as well as its output."""
     tied_to_graph: ClassVar[bool] = False
-    """Whether its weights mean nothing on another graph, or for a new node."""
+    """Whether the layer's weights mean nothing on another graph, or for a new node."""
 
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__()
@@ -92,7 +94,8 @@ class Layer(nn.Module):
         layers = list[Layer]()
         for _ in range(config.layers - 1):
             layers.append(cls(shape._replace(outputs=config.hidden, last=False), config))
-            shape = shape._replace(inputs=config.hidden + shape.inputs * cls.passes_input, type_inputs=())
+            inputs = shape.inputs + config.hidden if cls.passes_input else config.hidden
+            shape = shape._replace(inputs=inputs, type_inputs=())
         return [*layers, cls(shape, config)]
 
     def check(self, graph: Manifest) -> None:
@@ -105,24 +108,28 @@ class Layer(nn.Module):
         """Work on a block's structure alone, which `receive` finds in `block.prepared`.
 
         Training on a GPU does it while it prefetches. Elsewhere `block.prepared` is None.
-        `index` is that of the layer's input, if the input is `TypedRows`.
+        If the layer's input is `TypedRows`, `index` has each source's row in its type's table.
         """
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
-        """`hop` counts from 0 within this layer. `state` and `degrees` have a row per source.
+        """The sources' messages for one hop, and what the nodes keep for `receive`.
 
+        `hop` counts from 0 within this layer. `state` and `degrees` have a row per source.
         `dense` says that there are about as many destinations as sources. It then saves work to apply the
         weights first, if they make the message narrower.
         """
         return Sent(state["h"])
 
     def receive(self, hop: int, block: Block, sent: Sent) -> State:
-        """`sent.message` has a row per source. `sent.kept` and the result have a row per destination."""
+        """The destinations' state after one hop along the block's edges.
+
+        `sent.message` has a row per source. `sent.kept` and the result have a row per destination.
+        """
         raise NotImplementedError
 
 
 class Dense(Layer):
-    """h′ = W h + b, for models whose own layers give only a hidden state."""
+    """h′ = W h + b, where h is (nodes, inputs) and h′ is (nodes, outputs). It reads no edges."""
 
     hops = 0
 

@@ -13,15 +13,14 @@ from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
 from dist_gnn.kernels.narrow import NarrowRows, widened
 from dist_gnn.kernels.records import TypedRows, each_table
-from dist_gnn.kernels.row_format import RowFormat
 from dist_gnn.loader.graph import Inputs
 from dist_gnn.loader.sampler import MiniBatch
 from dist_gnn.models.after_layer import AfterLayer
 from dist_gnn.models.embeddings import IdEmbeddings
+from dist_gnn.models.first_layer import InputMode, choose_input_mode
 from dist_gnn.models.layer import Layer, Sent, State
 
 _INPUT = "layer_input"  # kept through a layer's hops, for its residual connection
-_WIDEST_SUMMED = 1024  # inputs of categories
 
 
 class NodeOutputs(NamedTuple):
@@ -30,6 +29,7 @@ class NodeOutputs(NamedTuple):
 
 
 def as_tensor(h: Inputs) -> Tensor:
+    """A float matrix with a row for each node, whichever form the rows have."""
     return h.padded() if isinstance(h, TypedRows) else widened(h)
 
 
@@ -39,12 +39,6 @@ class _Hop(NamedTuple):
     number: int  # within its layer
 
 
-def _is_better_projected(layer: Layer, rows: RowFormat) -> bool:
-    """Whether a first layer should apply its weights to sparse rows before it aggregates them."""
-    sums_from_table = layer.reads_table and sum(map(len, rows.categories)) <= _WIDEST_SUMMED
-    return rows.is_sparse and layer.hops > 0 and layer.shape.outputs < rows.width and not sums_from_table
-
-
 class Model(nn.Module):
     """Training, whole-graph prediction and serving all go through `send`, `receive` and `finish`."""
 
@@ -52,62 +46,94 @@ class Model(nn.Module):
         self,
         layers: Sequence[Layer],
         config: ModelConfig,
-        mapped: Sequence[int] = (),
+        mapped_widths: Sequence[int] = (),
         id_embeddings: IdEmbeddings | None = None,
         has_extras: bool = False,
         aged_edge_types: int = 0,
     ) -> None:
-        """`mapped` has each node type's input width, if each type needs a map to the first layer's width.
+        """`mapped_widths` has each node type's input width, if the types must be mapped to one width.
 
-        With time, the model knows how old a node's edges are: each layer adds a linear map of their mean
-        age, for each of the `aged_edge_types`.
+        In a graph with time, each layer adds a linear map of the mean age of a node's edges.
+        `aged_edge_types` counts the edge types that have such a mean.
         """
         super().__init__()
-        self.type_maps = nn.ModuleList(Linear(width, layers[0].shape.inputs) for width in mapped)
+        first = layers[0]
+        # Stored weights have these modules' names, and a seed's initial weights follow their order.
+        self.type_maps = nn.ModuleList(Linear(width, first.shape.inputs) for width in mapped_widths)
         self.id_embeddings = id_embeddings
-        self.input_width = max([layers[0].shape.inputs, *mapped])
-        pairs = [(layer, AfterLayer(layer, config)) for layer in layers]
-        self.stack = list(layers)
+        after_layers = [AfterLayer(layer, config) for layer in layers]
         self.layers = nn.ModuleList(layers)
-        self.joints = nn.ModuleList(after for _, after in pairs)  # stored weights have this name
-        self._hops = [_Hop(layer, after, number) for layer, after in pairs for number in range(layer.hops)]
-        self._hopless = [(layer, after) for layer, after in pairs if not layer.hops]
-        self.age_maps = nn.ModuleList(
-            Linear(aged_edge_types, layer.shape.outputs, bias=False)
-            for layer in layers
-            if aged_edge_types and layer.hops
-        )
+        self.joints = nn.ModuleList(after_layers)
+        self.age_maps = nn.ModuleList()
+        for layer in layers:
+            if aged_edge_types and layer.hops:
+                self.age_maps.append(Linear(aged_edge_types, layer.shape.outputs, bias=False))
+
+        self.stack = list(layers)
+        """The same as `layers`, with the type of its items known."""
+        self._hops: list[_Hop] = []
+        self._hopless: list[tuple[Layer, AfterLayer]] = []
+        for layer, after in zip(layers, after_layers, strict=True):
+            self._hops += [_Hop(layer, after, number) for number in range(layer.hops)]
+            if not layer.hops:
+                self._hopless.append((layer, after))
+        self.hops = len(self._hops)
+        self.embedding_hop = self.hops - layers[-1].hops
+        """The embeddings are the state before this hop."""
+
         self._aged_edge_types = aged_edge_types
         self._input_dropout = config.input_dropout
-        self.hops = len(self._hops)
-        self.reads_degrees = not layers[0].reads_table  # of a batch's outermost nodes
-        self.embedding_hop = self.hops - layers[-1].hops  # the embeddings are the state before this hop
-        # whether the features are unchanged
-        takes_features = not (config.input_dropout or mapped or has_extras)
-        first = layers[0]
-        narrow = first.shape.row_format
-        takes_narrow_rows = first.takes_narrow_rows and takes_features and not pairs[0][1].needs_input
-        self.has_sparse_inputs = bool(narrow and narrow.is_sparse)
-        self._projects_first = bool(narrow and takes_narrow_rows and _is_better_projected(first, narrow))
-        # whether the first hop may read the features where they lie
-        self.takes_table = not narrow or (takes_narrow_rows and not self._projects_first)
-        self.reads_table = (
-            first.reads_table and self.embedding_hop > 0 and takes_features and self.takes_table
+        self.input_width = max([first.shape.inputs, *mapped_widths])
+        self.input_mode = choose_input_mode(
+            first,
+            is_transformed=bool(config.input_dropout or mapped_widths or has_extras),
+            has_skip=after_layers[0].needs_input,
         )
-        # Aggregates of sparse rows are dense, and would take tens to hundreds of times their room.
-        self.precomputable_hops = first.hops * (
-            first.aggregates_first and takes_features and not aged_edge_types and not self.has_sparse_inputs
+
+    @property
+    def takes_table(self) -> bool:
+        """Whether a first hop that sends the features unchanged can sum them in the format of the shard."""
+        return self.input_mode is InputMode.STORED or self.stack[0].shape.row_format is None
+
+    @property
+    def reads_table(self) -> bool:
+        """Whether a batch may hand the first layer a shard's whole feature table, in place of copied rows."""
+        features_are_embeddings = self.embedding_hop == 0
+        return (
+            self.input_mode is InputMode.STORED and self.stack[0].reads_table and not features_are_embeddings
         )
-        self.tied_to_graph = any(layer.tied_to_graph for layer in layers)
+
+    @property
+    def reads_degrees(self) -> bool:
+        """Whether the first layer needs the degrees of a batch's outermost nodes."""
+        return not self.stack[0].reads_table
+
+    @property
+    def has_sparse_inputs(self) -> bool:
+        """Whether the features are stored as categories and counts of words, and not one number an input."""
+        row_format = self.stack[0].shape.row_format
+        return row_format is not None and row_format.is_sparse
+
+    @property
+    def precomputable_hops(self) -> int:
+        """The first layer's hops, if its aggregation can be computed once before training. Otherwise 0."""
+        first = self.stack[0]
+        if not first.aggregates_first or self.input_mode is InputMode.TRANSFORMED or self._aged_edge_types:
+            return 0
+        if self.has_sparse_inputs:  # their aggregates are dense, and take tens to hundreds of times the room
+            return 0
+        return first.hops
+
+    @property
+    def tied_to_graph(self) -> bool:
+        """Whether the weights mean nothing on another graph, or for a new node."""
+        return any(layer.tied_to_graph for layer in self.stack)
 
     def prepare(self, batch: MiniBatch) -> MiniBatch:
-        """Do ahead of a step all that reads a size back from a GPU, so that the step never waits for one."""
+        """The batch, with all work done that reads a size back from a GPU. The step then never waits."""
         features = batch.features
-        if (
-            isinstance(features, NarrowRows)
-            and features.format.is_sparse
-            and (self._projects_first or self.type_maps)
-        ):
+        is_multiplied = self.input_mode is InputMode.PROJECTED or bool(self.type_maps)
+        if isinstance(features, NarrowRows) and features.format.is_sparse and is_multiplied:
             features = replace(features, known_entries=features.entries())
         index = features.index if isinstance(features, TypedRows) and not self.type_maps else None
         blocks = [
@@ -125,35 +151,37 @@ class Model(nn.Module):
         return each_table(features, self.id_embeddings)
 
     def enter(self, inputs: Inputs, is_table: bool = False) -> Any:
-        """From `embedded` features to the first layer's input. Only a relational layer gets `TypedRows`."""
-        if isinstance(inputs, NarrowRows) and (is_table or self._projects_first):
-            return inputs
-        if isinstance(inputs, NarrowRows) and self.type_maps:
-            return self.type_maps[0](replace(inputs, dropout=self._input_dropout * self.training))
+        """The first layer's input, from `embedded` features. Only a relational layer gets `TypedRows`."""
+        if isinstance(inputs, NarrowRows):
+            if is_table or self.input_mode is InputMode.PROJECTED:
+                return inputs
+            if self.type_maps:
+                dropout = self._input_dropout if self.training else 0.0
+                return self.type_maps[0](replace(inputs, dropout=dropout))
         inputs = each_table(
             widened(inputs), lambda rows, _: functional.dropout(rows, self._input_dropout, self.training)
         )
         if not self.type_maps:
             return inputs
-        return (
-            inputs.mapped(list(self.type_maps))
-            if isinstance(inputs, TypedRows)
-            else self.type_maps[0](inputs)
-        )
+        if isinstance(inputs, TypedRows):
+            return inputs.mapped(list(self.type_maps))
+        return self.type_maps[0](inputs)
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
+        """What nodes in this `state` send in one hop. `hop` counts from the model's first, at 0."""
         layer, after, number = self._hops[hop]
-        own = {name: values for name, values in state.items() if name != _INPUT}
-        sent = layer.send(number, own, degrees, dense)
+        layer_state = {name: values for name, values in state.items() if name != _INPUT}
+        sent = layer.send(number, layer_state, degrees, dense)
         if not after.needs_input:
             return sent
         return replace(sent, kept=sent.kept | {_INPUT: state["h" if number == 0 else _INPUT]})
 
     def receive(self, hop: int, block: Block, sent: Sent) -> State:
+        """The destinations' state after one hop. A layer's last hop also applies its `AfterLayer`."""
         layer, after, number = self._hops[hop]
-        own = dict(sent.kept)
-        carried = {_INPUT: own.pop(_INPUT)} if after.needs_input else {}
-        state = layer.receive(number, block, replace(sent, kept=own))
+        kept = dict(sent.kept)
+        carried = {_INPUT: kept.pop(_INPUT)} if after.needs_input else {}
+        state = layer.receive(number, block, replace(sent, kept=kept))
         if number + 1 < layer.hops:
             return state | carried
         h = state["h"]
@@ -183,6 +211,7 @@ class Model(nn.Module):
         return self.from_inputs(self.embedded(batch.features), batch, with_embeddings)
 
     def from_inputs(self, inputs: Inputs, batch: MiniBatch, with_embeddings: bool = False) -> NodeOutputs:
+        """The same as `forward`, from features that are already `embedded`."""
         is_table = bool(batch.blocks) and batch.blocks[0].own_rows is not None
         state = {"h": self.enter(inputs, is_table)}
         first_hop = self.hops - len(batch.blocks)
@@ -194,7 +223,7 @@ class Model(nn.Module):
         for hop, block in enumerate(batch.blocks, first_hop):
             if with_embeddings and hop == self.embedding_hop:
                 embeddings = as_tensor(block.own(state["h"]))
-            dense = sources < 2 * block.size or (hop == 0 and self._projects_first)
+            dense = sources < 2 * block.size or (hop == 0 and self.input_mode is InputMode.PROJECTED)
             sent = self.send(hop, state, degrees, dense)
             kept = {name: block.own(values) for name, values in sent.kept.items()}
             state = self.receive(hop, block, replace(sent, kept=kept))

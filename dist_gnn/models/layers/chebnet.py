@@ -23,17 +23,17 @@ class ChebNet(Polynomial):
 
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
-        self._asked = config.lambda_max
+        self._setting = config.lambda_max
         self.register_buffer("lambda_max", torch.tensor(2.0))
 
     def check(self, graph: Manifest) -> None:
-        if self._asked == "auto" and graph.directed:
+        if self._setting == "auto" and graph.directed:
             raise UserError(
                 "model.lambda_max=auto needs an undirected graph, but this one is directed. Use 2."
             )
 
     def fit_spectrum(self, spectrum: Spectrum) -> None:
-        self.lambda_max.fill_(spectrum.lambda_max if self._asked == "auto" else self._asked)
+        self.lambda_max.fill_(spectrum.lambda_max if self._setting == "auto" else self._setting)
 
     def operator(self) -> tuple[Tensor | float, Tensor | float]:
         return 2 / self.lambda_max - 1, -2 / self.lambda_max

@@ -17,7 +17,7 @@ from dist_gnn.models.layer import Layer, Sent, Shape, State
 
 
 class DCNN(Layer):
-    summed = False
+    summed = False  # whether the terms are summed, and not concatenated
 
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
@@ -36,7 +36,7 @@ class DCNN(Layer):
         return self._combined([self.steps(h)])
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
-        """`moving` holds the terms that are still diffusing. Its first term is complete, and is kept."""
+        """Keep the term P^hop H W_hop, which is complete, and send the later terms one more hop."""
         moving = state["moving"] if hop else self.steps(state["h"])
         arrived = {f"term{k}": state[f"term{k}"] for k in range(hop)}
         return Sent(moving[:, self.width :], arrived | {f"term{hop}": moving[:, : self.width]})

@@ -18,16 +18,16 @@ from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear, linear
 from dist_gnn.models.layer import Dense, Layer, Sent, Shape, State
 
-CONTRACTION = 0.5
+CONTRACTION = 0.5  # μ
 
 
 class FixedPoint(Layer):
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
         self.hops = min(config.max_hops, 2 + int(math.log(config.tolerance, CONTRACTION)))
-        self.own = Linear(shape.inputs, shape.outputs)
-        self.others = Linear(shape.inputs, shape.outputs, bias=False)
-        self.state = nn.Linear(shape.outputs, shape.outputs, bias=False)
+        self.own = Linear(shape.inputs, shape.outputs)  # U and b
+        self.others = Linear(shape.inputs, shape.outputs, bias=False)  # V
+        self.state = nn.Linear(shape.outputs, shape.outputs, bias=False)  # W
 
     @classmethod
     def stack(cls, shape: Shape, config: ModelConfig) -> list[Layer]:
@@ -38,14 +38,14 @@ class FixedPoint(Layer):
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         if hop == 0:
-            constants = {"others": self.others(state["h"]), "own": self.own(state["h"])}
-            return Sent(constants["others"], constants)
+            constants = {"neighbour": self.others(state["h"]), "root": self.own(state["h"])}
+            return Sent(constants["neighbour"], constants)
         excess = (self.state.weight.abs().sum(1, keepdim=True) / CONTRACTION).clamp(min=1)
-        message = state["others"] + linear(state["h"], self.state.weight / excess)
-        return Sent(message, {"others": state["others"], "own": state["own"]})
+        message = state["neighbour"] + linear(state["h"], self.state.weight / excess)
+        return Sent(message, {"neighbour": state["neighbour"], "root": state["root"]})
 
     def receive(self, hop: int, block: Block, sent: Sent) -> State:
-        h = torch.tanh(sent.kept["own"] + block.mean(sent.message))
+        h = torch.tanh(sent.kept["root"] + block.mean(sent.message))
         if hop + 1 == self.hops:
             return {"h": h.clone()}  # ReLU overwrites it, and tanh's gradient needs it
         return sent.kept | {"h": h}

@@ -41,22 +41,23 @@ class GAT(Layer):
     def receive(self, hop: int, block: Block, sent: Sent) -> State:
         sizes = [self.heads * self.width, self.heads]
         messages, at_destination = block.ends(sent.message, sent.kept["score"])
-        others, at_source = messages.split(sizes, 1)
-        own, at_self = block.own(sent.message).split(sizes, 1)
-        edges = functional.leaky_relu((at_source + at_destination).float(), 0.2)
-        loops = functional.leaky_relu((at_self + sent.kept["score"]).float(), 0.2)
+        neighbours, at_source = messages.split(sizes, 1)
+        root, at_self = block.own(sent.message).split(sizes, 1)
+        edge_scores = functional.leaky_relu((at_source + at_destination).float(), 0.2)
+        loop_scores = functional.leaky_relu((at_self + sent.kept["score"]).float(), 0.2)
         # A softmax over each node's edges and its self-loop, shifted by their highest score.
-        rows = block.destinations[:, None].expand_as(edges)
-        top = loops.detach().scatter_reduce(0, rows, edges.detach(), "amax")
-        edges = (edges - top[block.destinations]).exp()
-        loops = (loops - top).exp()
-        sums = block.plain_sum(self._weighted(others, edges)) + self._weighted(own, loops)
-        heads = self._by_head(sums) / (block.plain_sum(edges) + loops)[:, :, None]
+        rows = block.destinations[:, None].expand_as(edge_scores)
+        top = loop_scores.detach().scatter_reduce(0, rows, edge_scores.detach(), "amax")
+        edge_weights = (edge_scores - top[block.destinations]).exp()
+        loop_weights = (loop_scores - top).exp()
+        sums = block.plain_sum(self._weighted(neighbours, edge_weights)) + self._weighted(root, loop_weights)
+        heads = self._by_head(sums) / (block.plain_sum(edge_weights) + loop_weights)[:, :, None]
         return {"h": (heads.mean(1) if self.shape.last else heads.flatten(1)) + self.bias}
 
     def _by_head(self, z: Tensor) -> Tensor:
         return z.unflatten(1, (self.heads, self.width))
 
     def _weighted(self, z: Tensor, attention: Tensor) -> Tensor:
+        """Each head's columns of `z` times that head's attention, after dropout."""
         attention = functional.dropout(attention, self.dropout, self.training)
         return (self._by_head(z) * attention[:, :, None].to(z.dtype)).flatten(1)

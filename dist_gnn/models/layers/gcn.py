@@ -13,7 +13,7 @@ from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear, linear
 from dist_gnn.models.layer import Layer, Sent, Shape, State, scaled
 
-# Of the degree at the source, and at the destination.
+# For each norm: the power of the source's degree, and the power of the destination's.
 _POWERS = {"symmetric": (-0.5, -0.5), "mean": (0.0, -1.0), "none": (0.0, 0.0)}
 
 

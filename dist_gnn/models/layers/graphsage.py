@@ -46,44 +46,47 @@ class GraphSAGE(Layer):
         if self.aggregator == "pool":
             return Sent(self.pool(h).relu(), {"h": h})
         if self.aggregator == "mean" and dense and self.shape.outputs < self.shape.inputs:
-            own, others = self.linear.weight.split(self.widths, 1)
-            return Sent(linear(h, others), {"own": linear(h, own, self.linear.bias)}, projected=True)
+            root_weight, neighbour_weight = self.linear.weight.split(self.widths, 1)
+            message = linear(h, neighbour_weight)
+            return Sent(message, {"root": linear(h, root_weight, self.linear.bias)}, projected=True)
         return Sent(h)
 
     def receive(self, hop: int, block: Block, sent: Sent) -> State:
         if sent.projected:
-            return {"h": sent.kept["own"] + block.mean(sent.message)}
+            return {"h": sent.kept["root"] + block.mean(sent.message)}
         if self.aggregator == "mean":
             return {"h": self.linear(block.own_and_mean(sent.message))}
-        own = sent.kept["h"] if self.aggregator == "pool" else block.own(sent.message)
+        root = sent.kept["h"] if self.aggregator == "pool" else block.own(sent.message)
         if self.aggregator == "lstm":
-            others = (block.prepared or Sequences.from_block(block)).last_output(self.lstm, sent.message)
+            aggregated = (block.prepared or Sequences.from_block(block)).last_output(self.lstm, sent.message)
         else:
-            others = block.max(sent.message)
-        return {"h": self.linear(torch.cat([own, others], 1))}
+            aggregated = block.max(sent.message)
+        return {"h": self.linear(torch.cat([root, aggregated], 1))}
 
 
 @dataclass(frozen=True)
 class Sequences(Tensors):
     """Each destination's neighbours, packed for an LSTM."""
 
-    sources: Tensor  # step by step
-    sizes: list[int]  # of each step
-    longest_first: Tensor  # the destinations
+    sources: Tensor  # every destination's first neighbour, then every second one, and so on
+    sizes: list[int]  # for each step of the LSTM, the destinations that still have a neighbour
+    longest_first: Tensor  # the destinations, by falling count of neighbours
 
     @classmethod
     def from_block(cls, block: Block) -> "Sequences":
         longest_first = block.counts.argsort(descending=True, stable=True)
-        steps = (
-            torch.arange(len(block.indices), device=longest_first.device) - block.indptr[block.destinations]
-        )
+        edges = torch.arange(len(block.indices), device=longest_first.device)
+        steps = edges - block.indptr[block.destinations]
         by_step = (steps * block.size + longest_first.argsort()[block.destinations]).argsort()
         ended = torch.bincount(block.counts.cpu()).cumsum(0)[:-1]
         return cls(block.indices[by_step], (block.size - ended).tolist(), longest_first)
 
     def last_output(self, lstm: nn.LSTM, h: Tensor) -> Tensor:
+        """The LSTM's output after each destination's last neighbour, or zeros if there is no neighbour."""
         out = h.new_zeros(len(self.longest_first), lstm.hidden_size)
         if not self.sizes:
             return out
-        last = lstm(PackedSequence(h.index_select(0, self.sources), torch.tensor(self.sizes)))[1][0][0]
+        packed = PackedSequence(h.index_select(0, self.sources), torch.tensor(self.sizes))
+        _, (hidden, _) = lstm(packed)
+        last = hidden[0]
         return out.index_copy(0, self.longest_first[: len(last)], last.to(h.dtype))

@@ -19,8 +19,8 @@ from dist_gnn.models.layer import Layer, Sent, Shape, State
 class MoNet(Layer):
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
-        self.own = Linear(shape.inputs, shape.outputs)
-        self.others = Linear(shape.inputs, config.heads * shape.outputs, bias=False)
+        self.own = Linear(shape.inputs, shape.outputs)  # W_0 and b
+        self.others = Linear(shape.inputs, config.heads * shape.outputs, bias=False)  # each W_k
         self.coordinates = nn.Linear(2, 2)
         self.centres = nn.Parameter(0.3 * torch.randn(config.heads, 2))
         self.sharpness = nn.Parameter(torch.ones(config.heads, 2))
@@ -28,12 +28,12 @@ class MoNet(Layer):
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         h = state["h"]
         message = torch.cat([self.others(h), zero_to_one(degrees).rsqrt()[:, None]], 1)
-        return Sent(message, {"own": self.own(h)})
+        return Sent(message, {"root": self.own(h)})
 
     def receive(self, hop: int, block: Block, sent: Sent) -> State:
         messages, at_destination = block.ends(sent.message, zero_to_one(block.degrees).rsqrt()[:, None])
         values, at_source = messages.split([self.others.out_features, 1], 1)
-        places = self.coordinates(torch.cat([at_source, at_destination], 1)).tanh()
-        kernels = (-0.5 * ((places[:, None] - self.centres) * self.sharpness).square().sum(2)).exp()
+        coordinates = self.coordinates(torch.cat([at_source, at_destination], 1)).tanh()
+        kernels = (-0.5 * ((coordinates[:, None] - self.centres) * self.sharpness).square().sum(2)).exp()
         by_kernel = values.unflatten(1, (len(self.centres), self.shape.outputs))
-        return {"h": sent.kept["own"] + block.by_edge.mean((by_kernel * kernels[:, :, None]).sum(1))}
+        return {"h": sent.kept["root"] + block.by_edge.mean((by_kernel * kernels[:, :, None]).sum(1))}

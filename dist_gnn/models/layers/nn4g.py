@@ -19,8 +19,8 @@ class NN4G(Layer):
 
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
-        self.own = Linear(shape.inputs, shape.outputs)
-        self.others = Linear(shape.inputs, shape.outputs, bias=False)
+        self.own = Linear(shape.inputs, shape.outputs)  # b, and W's columns for s_v
+        self.others = Linear(shape.inputs, shape.outputs, bias=False)  # W's columns for the sum
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         return Sent(self.others(state["h"]), state)

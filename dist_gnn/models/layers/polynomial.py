@@ -52,15 +52,14 @@ class Polynomial(Layer):
         return Sent(scaled(moving, zero_to_one(degrees).rsqrt()), state, projected)
 
     def receive(self, hop: int, block: Block, sent: Sent) -> State:
-        return (
-            self._next_sum(self.hops - hop, block, sent)
-            if sent.projected
-            else self._next_term(hop, block, sent)
-        )
+        if sent.projected:
+            return self._next_sum(self.hops - hop, block, sent)
+        return self._next_term(hop, block, sent)
 
-    def _times_operator(self, block: Block, message: Tensor, own: Tensor) -> Tensor:
+    def _times_operator(self, block: Block, message: Tensor, root: Tensor) -> Tensor:
+        """The destinations' rows of M X. `message` is D^-1/2 X, and `root` has their rows of X."""
         p, q = self.operator()
-        return block.sum(message, q * zero_to_one(block.degrees).rsqrt()) + p * own
+        return block.sum(message, q * zero_to_one(block.degrees).rsqrt()) + p * root
 
     def _next_term(self, k: int, block: Block, sent: Sent) -> State:
         """T_(k+1) H from the two terms before it."""

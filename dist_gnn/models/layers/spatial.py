@@ -22,9 +22,11 @@ class Spatial(Layer):
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__(shape, config)
         self.norm = config.norm
-        width = shape.outputs + (self.norm == "learned")  # a last column for a·h or e·h
-        self.own = Linear(shape.inputs, width)
-        self.others = Linear(shape.inputs, width, bias=False)
+        width = shape.outputs
+        if self.norm == "learned":
+            width += 1  # a last column for a·h or e·h
+        self.own = Linear(shape.inputs, width)  # W_0 and b
+        self.others = Linear(shape.inputs, width, bias=False)  # W_1
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         message = self.others(state["h"])
@@ -33,15 +35,15 @@ class Spatial(Layer):
         return Sent(message, state)
 
     def receive(self, hop: int, block: Block, sent: Sent) -> State:
-        own = self.own(sent.kept["h"])
+        root = self.own(sent.kept["h"])
         per_neighbour = 1 / zero_to_one(block.totals)
         if self.norm == "learned":
-            messages, at_destination = block.ends(sent.message, own[:, -1:])
+            messages, at_destination = block.ends(sent.message, root[:, -1:])
             gated = messages[:, :-1] * torch.sigmoid(messages[:, -1:] + at_destination)
-            return {"h": own[:, :-1] + block.by_edge.sum(gated, per_neighbour)}
+            return {"h": root[:, :-1] + block.by_edge.sum(gated, per_neighbour)}
         factors: dict[str, Tensor | float] = {
             "mean": per_neighbour,
             "symmetric": zero_to_one(block.degrees).rsqrt(),
             "none": 1.0,
         }
-        return {"h": own + block.sum(sent.message, factors[self.norm])}
+        return {"h": root + block.sum(sent.message, factors[self.norm])}

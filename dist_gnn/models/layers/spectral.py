@@ -2,6 +2,7 @@
 
     h′_j = U diag(θ_j) Uᵀ (H W)_j + b_j,   for each output column j
 
+H is (nodes, inputs), θ is (k, hidden) and H′ is (nodes, hidden).
 U is (nodes, k): the lowest eigenvectors of L = I − D^-1/2 A D^-1/2. There are `model.layers` such filters,
 and a dense layer reads the last. The model keeps U and Uᵀ X, so it holds the one graph that it knows.
 A repeated eigenvalue's vectors are arbitrary, so they share their θ, and are left out if k splits them.
@@ -25,9 +26,9 @@ MAX_NODES = 10_000
 class Spectral(Layer):
     hops = 0
     tied_to_graph = True
-    basis: Tensor
-    spectrum: Tensor
-    groups: Tensor
+    basis: Tensor  # U
+    spectrum: Tensor  # Uᵀ X
+    groups: Tensor  # each eigenvector's row of θ, which equal eigenvalues share
     rows: Tensor | None  # each node's row of the basis, if that is not its number
 
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
@@ -61,10 +62,10 @@ class Spectral(Layer):
                 "The spectral model takes one type of node and one undirected relation. Use chebnet."
             )
         if graph.directed or graph.nodes > MAX_NODES:
+            direction = " and is directed" if graph.directed else ""
             raise UserError(
                 "The spectral model decomposes the whole Laplacian, so it needs an undirected graph of "
-                f"at most {MAX_NODES:,} nodes; this one has {graph.nodes:,}"
-                f"{' and is directed' * graph.directed}. Use chebnet."
+                f"at most {MAX_NODES:,} nodes; this one has {graph.nodes:,}{direction}. Use chebnet."
             )
         if self.count >= graph.nodes:
             raise UserError(
