@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 GNN := $(BIN)/dist-gnn
 
-.PHONY: install demo test test-fast check
+.PHONY: install demo test test-slow test-fast check docs
 
 install: .venv/installed
 
@@ -24,14 +24,22 @@ demo: install
 	@echo "  dist-gnn partition --help    # for tables of your own"
 
 # Idle OpenMP threads would spin on the core that the other test process needs.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder --durations 25
+
 test: install
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadgroup
+	$(PYTEST) -m 'not slow'
+
+test-slow: install
+	$(PYTEST) -m slow
 
 test-fast: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m 'not (ray or server or slow)'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal --durations 25 -m 'not (ray or server or slow)'
 
 check: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/mkdocs build --strict

@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+import uuid
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -12,20 +14,39 @@ from tests.support.gloo import GlooGroup
 from tests.support.runs import train
 from tests.support.simulated_gpu import any_gpu
 
+STARTUP = Path(__file__).parent / "support/startup"
+
 
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would every command that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the collector need not visit torch's objects again
+
+
+def _starts_servers(item):
+    return bool(item.get_closest_marker("ray") or item.get_closest_marker("server"))
+
+
+def _group(item):
+    """The name that tests share if they must run in one process."""
+    # One test counts the whole host's packets, so no server may run beside it. That test is not slow.
+    counts_packets = item.config.option.markexpr != "slow"
+    if "shared_cluster" in item.fixturenames or (counts_packets and _starts_servers(item)):
+        return "servers"
+    return item.path.stem  # a file's fixtures are then made once
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "on_machines" in item.fixturenames:
-            item.add_marker(pytest.mark.slow)
-        if item.get_closest_marker("ray") or item.get_closest_marker("server") or "s3" in item.fixturenames:
-            # One process runs these. They share servers, and one of them counts the whole host's packets.
-            item.add_marker(pytest.mark.xdist_group("servers"))
+        if "s3" in item.fixturenames:
+            item.add_marker(pytest.mark.server)
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+    # The longest groups start first, so that no process is left to finish one alone.
+    items.sort(key=lambda item: (not item.get_closest_marker("ray"), not _starts_servers(item)))
 
 
 @pytest.fixture(autouse=True)
@@ -35,12 +56,22 @@ def _gpu_where_marked(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_environment(tmp_path_factory):
+def _environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DIST_GNN_SCRATCH", str(tmp_path_factory.mktemp("scratch")))
         for name, value in servers.S3_KEYS.items():
             patch.setenv(name, value)
         patch.delenv("RAY_ADDRESS", raising=False)
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each process compiles the package
+        patch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _empty_scratch(_environment, tmp_path_factory):
+    """Each new entry sweeps its scratch folder, so one folder for all tests would slow them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DIST_GNN_SCRATCH", str(tmp_path_factory.getbasetemp() / "scratches" / uuid.uuid4().hex))
         yield
 
 
@@ -110,6 +141,7 @@ def _gloo_processes(tmp_path_factory):
 @pytest.fixture
 def on_machines(_gloo_processes):
     """`with on_machines(2, 1):` runs jobs on two workers of one machine and one of another, without Ray."""
+    _gloo_processes.empty_scratch()
     return _gloo_processes.standing_in
 
 

@@ -14,7 +14,7 @@ from tests.support.manual import ROOT, snippets
 from tests.support.runs import command, matrix, predicted
 from tests.support.service import request, serving
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 ON_CPUS = {"DIST_GNN_GPUS": ""}  # the config's own is 1
 

@@ -14,6 +14,7 @@ from tests.support.runs import command, mistake
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_machines_are_listed_and_one_that_cannot_reach_the_graph_or_the_output_is_named(
     cluster, on_cluster, five, tmp_path
 ):

@@ -7,7 +7,7 @@ import pytest
 import dist_gnn
 from tests.support.manual import snippets
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 
 def test_the_tune_example_finds_the_better_learning_rate(on_cluster, generated, tmp_path):

@@ -9,7 +9,7 @@ from tests.support.processes import until
 from tests.support.runs import command
 from tests.support.servers import actors
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 
 def test_workers_on_s3_outlive_a_task_a_driver_and_a_machine(cluster, on_cluster, generated, s3):

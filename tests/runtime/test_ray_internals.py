@@ -35,6 +35,7 @@ assert dict(os.environ) == before
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_two_private_rays_in_a_row_are_on_loopback_and_keep_notices_off_stdout():
     ended = subprocess.run([sys.executable, "-c", SESSIONS], capture_output=True, text=True, timeout=240)
     assert ended.returncode == 0, ended.stderr

@@ -28,6 +28,7 @@ def test_the_rayservices_application_builds_only_with_a_token(monkeypatch, name)
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_ray_serve_replaces_a_killed_replica_and_follows_its_graph(
     cluster, on_cluster, trained, generated, tmp_path
 ):
@@ -55,6 +56,7 @@ def test_ray_serve_replaces_a_killed_replica_and_follows_its_graph(
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_two_shards_answer_as_predict_does_and_give_503_until_a_lost_one_is_replaced(
     cluster, on_cluster, trained, generated
 ):

@@ -6,7 +6,7 @@ import dist_gnn
 from tests.support.launcher import SHARING_A_HOST, host, stand_ins
 from tests.support.manual import ROOT
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 SLURM = {
     "scontrol": "printf 'node2\\nnode3\\n'",

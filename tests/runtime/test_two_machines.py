@@ -16,7 +16,7 @@ from tests.support.processes import until
 from tests.support.runs import EXACTLY, NOISILY, SMALL, command, logged, losses, train, weights
 from tests.support.servers import actors
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 
 class Driver:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import shutil
 import traceback
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -43,9 +44,8 @@ def _serve(rank, size, folder, pipe):
         job, workers_per_machine, gpus = pipe.recv()
         try:
             with any_gpu() if gpus else nullcontext():
-                group = Group(
-                    groups[sum(workers_per_machine)], groups[sum(workers_per_machine)]
-                )  # gloo can sum CUDA tensors too
+                gloo = groups[sum(workers_per_machine)]
+                group = Group(gloo, gloo)  # gloo can sum CUDA tensors too
                 result = pickle.loads(job)(
                     _worker(group, workers_per_machine, folder, pipe, local_device(gpus), server)
                 )
@@ -76,6 +76,10 @@ class GlooGroup:
         for process in self._processes:
             process.kill()
             process.join()
+
+    def empty_scratch(self):
+        for machine in self.folder.glob("machine-*"):
+            shutil.rmtree(machine)
 
     def run(self, workers_per_machine, gpus, job, receive):
         pipes, outcomes = self._pipes[: sum(workers_per_machine)], {}

@@ -16,7 +16,6 @@ import tempfile
 import threading
 import traceback
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -26,7 +25,6 @@ import torch._dynamo  # Adam imports it, and it must see torch's own functions
 import torch.distributed as dist
 from torch.multiprocessing import reductions
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 HOST = torch.device("cpu")
 
@@ -39,7 +37,16 @@ _fused = threading.local()  # Adam's many operations here are one launch on a GP
 
 
 def _tensors(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    """The tensors among the values, at any depth of lists, tuples and dicts."""
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, (list, tuple)):
+            tensors += _tensors(*value)
+        elif isinstance(value, dict):
+            tensors += _tensors(*value.values())
+    return tensors
 
 
 def _is_marked(tensor):
@@ -76,7 +83,7 @@ def _note(notes, operation):
     for frame, line in traceback.walk_stack(sys._getframe()):
         if f"{os.sep}dist_gnn{os.sep}" in (file := frame.f_code.co_filename):
             is_prefetched = threading.current_thread().name.startswith("prefetch")
-            return notes.append(Note(f"{Path(file).name}:{line} {operation}", is_prefetched))
+            return notes.append(Note(f"{os.path.basename(file)}:{line} {operation}", is_prefetched))
 
 
 class SimulatedGpu:
@@ -123,11 +130,14 @@ class _Rules(TorchFunctionMode):
                 self._gpu.note_wait("copy")
         kwargs.pop("pin_memory", None)
         result = function(*args, **kwargs)
-        is_new = not all(map(_is_marked, _tensors(result))) and "empty" not in name
-        if on_gpu and (is_new or "out" in kwargs or re.search("[^_]_$|^__(i[a-z]+|setitem)__$", name)):
+        if not on_gpu:
+            return result
+        outputs = _tensors(result)
+        is_new = not all(map(_is_marked, outputs)) and "empty" not in name
+        if is_new or "out" in kwargs or re.search("[^_]_$|^__(i[a-z]+|setitem)__$", name):
             self._gpu.note_launch(name)
-        if on_gpu and name not in ("copy_", "__setitem__"):
-            for tensor in _tensors(result):
+        if name not in ("copy_", "__setitem__"):
+            for tensor in outputs:
                 if not any(tensor is given for given in inputs):
                     _mark(tensor)
         return result
@@ -175,13 +185,13 @@ class _Rules(TorchFunctionMode):
 
     def _check_indexing(self, name, tensor, index, value=None):
         indices = _tensors(index)
-        if not _is_marked(tensor) and any(each.dim() and _is_marked(each) for each in indices):
+        if not _is_marked(tensor) and any(part.dim() and _is_marked(part) for part in indices):
             raise RuntimeError("A host tensor was indexed with a CUDA tensor: two devices.")
         is_tensor = isinstance(value, torch.Tensor)
         value_apart = name == "__setitem__" and not (is_tensor and _is_marked(value) == _is_marked(tensor))
         if indices and value_apart and is_tensor and value.dim():
             raise RuntimeError("An indexed assignment was given tensors on two devices.")
-        sized_by_values = any(each.dtype == torch.bool or not _is_marked(each) for each in indices)
+        sized_by_values = any(part.dtype == torch.bool or not _is_marked(part) for part in indices)
         if sized_by_values or (value_apart and (indices or is_tensor)):
             self._gpu.note_wait(name)
 

@@ -8,7 +8,7 @@ import dist_gnn
 from tests.support.launcher import launched_cluster
 from tests.support.searches import CONFIG, FIXED, clubs
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 
 def test_a_search_on_a_cluster_leaves_its_best_trial_as_the_run(on_cluster, tmp_path):
