@@ -183,7 +183,7 @@ def partition(
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.store.summary import describe_graph
     from dist_gnn.store.writer import GraphWriter
-    from dist_gnn.tables.formats.copies import SHARED_COPIES, copied
+    from dist_gnn.tables.databases.copies import SHARED_COPIES, copied
     from dist_gnn.tables.schema.file import is_schema_section, read_schema
     from dist_gnn.tables.schema.flags import TABLE_FLAGS, refuse_table_flags, schema_of_flags
 
@@ -301,8 +301,8 @@ def from_dgl(
     """
     names = dict(locals())
 
-    from dist_gnn.tables.formats.libraries import dgl_tables
-    from dist_gnn.tables.formats.tensors import reading_tensors
+    from dist_gnn.tables.libraries.graphs import dgl_tables
+    from dist_gnn.tables.libraries.tensors import reading_tensors
 
     del names["graph"]
     with reading_tensors(names) as reader:
@@ -328,8 +328,8 @@ def from_pyg(
     """The same, of a PyTorch Geometric `Data`, `HeteroData` or `TemporalData`."""
     names = dict(locals())
 
-    from dist_gnn.tables.formats.libraries import pyg_tables
-    from dist_gnn.tables.formats.tensors import reading_tensors
+    from dist_gnn.tables.libraries.graphs import pyg_tables
+    from dist_gnn.tables.libraries.tensors import reading_tensors
 
     del names["data"]
     with reading_tensors(names) as reader:

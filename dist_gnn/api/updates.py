@@ -65,7 +65,7 @@ def update(
     from dist_gnn.store.updates.update import Update, apply_update, read_update
     from dist_gnn.store.writer import GraphWriter
     from dist_gnn.tables.cells.times import one_time
-    from dist_gnn.tables.formats.copies import copied
+    from dist_gnn.tables.databases.copies import copied
     from dist_gnn.tables.schema.file import read_schema
 
     tables = nodes, edges, remove_nodes, remove_edges

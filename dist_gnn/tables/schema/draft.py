@@ -13,9 +13,9 @@ import yaml
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
 from dist_gnn.tables.cells.keys import key_parts
-from dist_gnn.tables.formats.copies import copy_of_query
+from dist_gnn.tables.databases.copies import copy_of_query
+from dist_gnn.tables.databases.sql import Key, is_server, open_database, reading, without_password
 from dist_gnn.tables.formats.pieces import ROW_NUMBER
-from dist_gnn.tables.formats.sql import Key, is_server, open_database, reading, without_password
 from dist_gnn.tables.schema.definition import MAX_CATEGORIES, plain
 from dist_gnn.tables.schema.profile import ID_LIKE_NAME, Column, Profile, ends_edge, stem
 from dist_gnn.tables.source import Source, Table

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError
-from dist_gnn.tables.formats.tensors import OF_EDGES, OF_NODES, TensorReader, are_indices, as_numpy
+from dist_gnn.tables.libraries.tensors import OF_EDGES, OF_NODES, TensorReader, are_indices, as_numpy
 from dist_gnn.tables.schema.file import with_schema_keys
 
 _PYG_STRUCTURE = ("edge_index", "ptr", "src", "dst")

@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 
 from dist_gnn.errors import UserError, without_secrets
 from dist_gnn.files import Location
+from dist_gnn.tables.databases.sql import Database, open_database, reading
 from dist_gnn.tables.formats.duckdb_connection import connect
 from dist_gnn.tables.formats.lakes import lake_at, with_empty_first
 from dist_gnn.tables.formats.pieces import ROW_NUMBER, Copy, Piece, parquet_piece
-from dist_gnn.tables.formats.sql import Database, open_database, reading
 from dist_gnn.tables.schema.file import SchemaFile
 
 SHARED_COPIES = ".dist-gnn-copies"  # in a graph's folder, while workers partition it

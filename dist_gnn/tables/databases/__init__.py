@@ -1,0 +1,1 @@
+"""Reading tables from SQL databases, and copying them to Parquet."""

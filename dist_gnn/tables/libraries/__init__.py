@@ -1,0 +1,1 @@
+"""Graphs of DGL and PyTorch Geometric as tables."""
