@@ -105,7 +105,7 @@ def check_replaceable(out: "Location", inputs: Sequence[TableLike | None]) -> No
     from dist_gnn.run.folder import is_run_file
     from dist_gnn.runtime import refuse_uploaded_folder
     from dist_gnn.store.writer import is_graph_file
-    from dist_gnn.tables.formats.pieces import data_files
+    from dist_gnn.tables.formats.registry import data_files
 
     target = out.resolved()
     refuse_uploaded_folder(target)

@@ -18,18 +18,18 @@ from dist_gnn.errors import UserError, listed, shown, without_secrets
 from dist_gnn.tables.cells.keys import as_key_lists, joined_key, key_part, key_parts
 from dist_gnn.tables.cells.parsing import BadValue, refuse
 from dist_gnn.tables.cells.values import as_text
+from dist_gnn.tables.formats.memory import memory_piece
 from dist_gnn.tables.formats.pieces import (
     ROW_NUMBER,
     SAVED_INDEX,
     Copy,
+    Expected,
     Piece,
     column_name,
-    data_files,
-    file_pieces,
-    memory_piece,
-    runs_of,
+    consecutive_groups,
     second_name,
 )
+from dist_gnn.tables.formats.registry import data_files, file_pieces
 from dist_gnn.tables.schema.definition import plain
 
 Source = Any
@@ -133,9 +133,8 @@ class Table:
         self.takes_flags = any(required.values())
         if isinstance(source, str | PathLike):
             self.name = without_secrets(str(source))
-            self._pieces = list(
-                file_pieces(str(source), [part for name in required for part in key_parts(name)], header)
-            )
+            keys = [part for name in required for part in key_parts(name)]
+            self._pieces = list(file_pieces(str(source), Expected(keys, header)))
         else:
             pieces = source.pieces if isinstance(source, Copy) else [source]
             self._pieces = [each if isinstance(each, Piece) else memory_piece(each, what) for each in pieces]
@@ -245,7 +244,7 @@ class Table:
             rows = self.rows  # text must be read to be counted
         portions = []
         earlier_rows = 0
-        for places in runs_of([piece.rows for piece in pieces], rows):
+        for places in consecutive_groups([piece.rows for piece in pieces], rows):
             portion = copy(self)
             portion._pieces = pieces[places.start : places.stop]
             portion._earlier_rows = earlier_rows

@@ -23,7 +23,7 @@ from pyiceberg.catalog.sql import SqlCatalog
 
 import dist_gnn
 from dist_gnn.files import Location
-from dist_gnn.tables.formats.json_rows import as_array
+from dist_gnn.tables.formats.python_values import as_array
 from dist_gnn.tables.source import Table
 from tests.support import servers
 from tests.support.history import content

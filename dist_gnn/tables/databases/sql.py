@@ -4,7 +4,7 @@ import re
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +16,8 @@ import pyarrow as pa
 from dist_gnn.errors import UserError, optional, suggestion
 from dist_gnn.files import Location
 from dist_gnn.tables.formats.duckdb_connection import connect
-from dist_gnn.tables.formats.json_rows import as_array
 from dist_gnn.tables.formats.lakes import with_empty_first
+from dist_gnn.tables.formats.python_values import as_array
 from dist_gnn.tables.schema.definition import plain
 
 _BATCH_BYTES = 4 << 20  # in Arrow. As Python's objects, the rows take about ten times that
@@ -38,16 +38,19 @@ def _quoted(name: str) -> str:
 
 
 class Database:
+    """An open database. Each subclass knows how its kind lists tables and keys."""
+
     def __init__(self, name: str, connection: Any) -> None:
         self.name = name
         self.connection = connection
         self.mixed = set[str]()  # the last query's columns that hold both text and numbers
 
     def tables(self) -> dict[str, str]:
-        """Each table's and view's name, and how SQL spells it."""
+        """How SQL writes each table and view, by its name."""
         raise NotImplementedError
 
     def keys(self) -> list[Key]:
+        """The declared primary and foreign keys."""
         raise NotImplementedError
 
     def _cursor(self) -> Any:
@@ -55,7 +58,7 @@ class Database:
 
     def batches(self, sql: str) -> Iterator[pa.RecordBatch]:
         """The query's rows, in at least one batch. The batches' types may differ."""
-        kinds = defaultdict[str, set[type]](set)
+        types = defaultdict[str, set[type]](set)
         count = 256
         with closing(self._cursor()) as cursor:
             cursor.execute(sql)
@@ -65,11 +68,14 @@ class Database:
             while rows := cursor.fetchmany(count):
                 columns = list(map(list, zip(*rows, strict=True)))
                 for name, values in zip(names, columns, strict=True):
-                    kinds[name].update(map(type, values))
-                yield (batch := pa.record_batch([as_array(values, True) for values in columns], names))
+                    types[name].update(map(type, values))
+                batch = pa.record_batch([as_array(values, is_number=True) for values in columns], names)
+                yield batch
                 count = max(1, min(4 * count, _BATCH_BYTES * len(rows) // max(1, batch.nbytes)))
-        self.mixed = {name for name, own in kinds.items() if str in own and own & {int, float}}
-        if not kinds:
+        self.mixed = {
+            name for name, value_types in types.items() if str in value_types and value_types & {int, float}
+        }
+        if not types:
             yield pa.record_batch([pa.nulls(0)] * len(names), names)
 
     def in_order(self, sql: str) -> str:
@@ -77,12 +83,12 @@ class Database:
         return sql
 
     def whole_table(self, name: str) -> str:
-        """The SQL for all of a table. Its spelling comes from the database, and never from the user."""
+        """A query for all of a table. The name in the query comes from the database, never from the user."""
         tables = self.tables()
-        found = [name] if name in tables else [each for each in tables if plain(each) == plain(name)]
-        if not found:
+        matches = [name] if name in tables else [table for table in tables if plain(table) == plain(name)]
+        if not matches:
             raise UserError(f"{self.name} has no table {name!r}. {suggestion(name, tables)}")
-        return f"SELECT * FROM {tables[found[0]]}"
+        return f"SELECT * FROM {tables[matches[0]]}"
 
 
 class SQLite(Database):
@@ -91,16 +97,16 @@ class SQLite(Database):
         return {name: _quoted(name) for (name,) in self.connection.execute(sql)}
 
     def keys(self) -> list[Key]:
-        found = []
+        keys = []
         for table in self.tables():
             sql = "SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk"
             if primary := [name for (name,) in self.connection.execute(sql, [table])]:
-                found.append(Key(table, primary, None, []))
+                keys.append(Key(table, primary, None, []))
             sql = 'SELECT id, "table", "from", "to" FROM pragma_foreign_key_list(?) ORDER BY id DESC, seq'
             for (_, parent), rows in groupby(self.connection.execute(sql, [table]), lambda row: row[:2]):
-                *_, own, theirs = zip(*rows, strict=True)
-                found.append(Key(table, list(own), parent, list(filter(None, theirs))))
-        return found
+                *_, columns, parent_columns = zip(*rows, strict=True)
+                keys.append(Key(table, list(columns), parent, list(filter(None, parent_columns))))
+        return keys
 
 
 class PostgreSQL(Database):
@@ -118,8 +124,8 @@ class PostgreSQL(Database):
 
     def in_order(self, sql: str) -> str:
         code = re.sub(r"""(?s)'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/""", lambda text: " " * len(text[0]), sql)
-        for found in re.finditer(r"(?i)\border\s+by\b", code):
-            if code.count("(", 0, found.start()) == code.count(")", 0, found.start()):
+        for order_by in re.finditer(r"(?i)\border\s+by\b", code):
+            if code.count("(", 0, order_by.start()) == code.count(")", 0, order_by.start()):
                 return sql
         # As text, since some types have no order, such as json.
         return f'SELECT * FROM ({sql[: len(code.partition(";")[0])]}\n) "@" ORDER BY "@"::text COLLATE "C"'
@@ -152,11 +158,11 @@ class DuckDB(Database):
         return {name: ".".join(map(_quoted, path)) for name, *path in rows.fetchall()}
 
     def keys(self) -> list[Key]:
-        own, parent = (
+        child, parent = (
             self._NAME.format("schema_name", table) for table in ("table_name", "referenced_table")
         )
         rows = self.connection.sql(
-            f"SELECT {own}, constraint_column_names, {parent}, referenced_column_names FROM "
+            f"SELECT {child}, constraint_column_names, {parent}, referenced_column_names FROM "
             "duckdb_constraints()"
             " WHERE constraint_type IN ('PRIMARY KEY', 'FOREIGN KEY')"
         )
@@ -164,7 +170,9 @@ class DuckDB(Database):
 
     def batches(self, sql: str) -> Iterator[pa.RecordBatch]:
         statements = self.connection.extract_statements(sql)
-        if [each.type for each in statements] != [duckdb.StatementType.SELECT]:  # COPY could write a file
+        if [statement.type for statement in statements] != [
+            duckdb.StatementType.SELECT
+        ]:  # COPY could write a file
             raise UserError("It must be one SELECT.")
         return with_empty_first(self.connection.sql(statements[0]).to_arrow_reader(1 << 14))
 
@@ -174,10 +182,9 @@ def is_server(database: str) -> bool:
 
 
 def without_password(database: str) -> str:
-    """A server's URL as it may be stored. It keeps the user's name."""
-    return re.sub(r"(?<=[?&])password=[^&]*&?", "", re.sub(r"(://[^:/@]*):.*@", r"\1@", database)).rstrip(
-        "?&"
-    )
+    """A server's URL as it may be stored: with the user's name, but without the password."""
+    url = re.sub(r"(://[^:/@]*):.*@", r"\1@", database)
+    return re.sub(r"(?<=[?&])password=[^&]*&?", "", url).rstrip("?&")
 
 
 @contextmanager
@@ -213,35 +220,42 @@ def _postgresql(url: str) -> Iterator[Database]:
 
 
 @contextmanager
-def open_database(database: str | None, folder: Location, staging: Path, memory: int) -> Iterator[Database]:
-    """Without a `database`, DuckDB reads files by their paths from `folder`."""
-    if database and is_server(database):
-        with _postgresql(database) as opened:
-            yield opened
-        return
-    file = Location(database) if database else None
-    start = b""
-    if file:
-        if not (file.is_local and file.info().is_file):
-            raise UserError(f"{file} is neither a postgresql:// URL nor a local SQLite or DuckDB file.")
-        with file.open() as handle:
-            start = handle.read(16)
-    if file and start.startswith(b"SQLite format 3"):
-        with closing(
-            sqlite3.connect(f"{Path(file.uri).as_uri()}?mode=ro", uri=True, isolation_level=None)
-        ) as own:
-            own.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # ATTACH and VACUUM INTO make files even so
-            own.execute("PRAGMA query_only = true")
-            own.execute("BEGIN")
-            yield SQLite(str(file), own)
-    elif file and start[8:12] != b"DUCK":
-        raise UserError(f"{file} is neither a SQLite nor a DuckDB file. Check the path.")
-    else:
-        with connect(staging, memory, file.uri if file else None) as connection:
-            connection.execute("SET file_search_path = ?", [folder.uri])
-            connection.execute("SET lock_configuration = true")  # a SELECT can turn on logs, which are files
-            connection.execute("BEGIN")
-            yield DuckDB(str(file or "the files"), connection)
+def _sqlite(file: Location) -> Iterator[Database]:
+    uri = f"{Path(file.uri).as_uri()}?mode=ro"
+    with closing(sqlite3.connect(uri, uri=True, isolation_level=None)) as connection:
+        connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # ATTACH and VACUUM INTO make files even so
+        connection.execute("PRAGMA query_only = true")
+        connection.execute("BEGIN")
+        yield SQLite(str(file), connection)
+
+
+@contextmanager
+def _duckdb(file: Location | None, folder: Location, staging: Path, memory: int) -> Iterator[Database]:
+    with connect(staging, memory, file.uri if file else None) as connection:
+        connection.execute("SET file_search_path = ?", [folder.uri])
+        connection.execute("SET lock_configuration = true")  # a SELECT can turn on logs, which are files
+        connection.execute("BEGIN")
+        yield DuckDB(str(file or "the files"), connection)
+
+
+def open_database(
+    database: str | None, folder: Location, staging: Path, memory: int
+) -> AbstractContextManager[Database]:
+    """Opens a server's URL or a database file. Without either, DuckDB reads the files in `folder`."""
+    if not database:
+        return _duckdb(None, folder, staging, memory)
+    if is_server(database):
+        return _postgresql(database)
+    file = Location(database)
+    if not (file.is_local and file.info().is_file):
+        raise UserError(f"{file} is neither a postgresql:// URL nor a local SQLite or DuckDB file.")
+    with file.open() as handle:
+        start = handle.read(16)
+    if start.startswith(b"SQLite format 3"):
+        return _sqlite(file)
+    if start[8:12] == b"DUCK":
+        return _duckdb(file, folder, staging, memory)
+    raise UserError(f"{file} is neither a SQLite nor a DuckDB file. Check the path.")
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""One reader for each kind of file, database or object that can hold a table."""
+"""One reader for each kind of file or object that can hold a table. `registry` lists the files' formats."""

@@ -13,6 +13,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import reduce
 from typing import IO, Any, TextIO
 
@@ -22,17 +23,30 @@ import pyarrow.csv
 
 from dist_gnn.errors import UserError, listed, shown
 from dist_gnn.files import Location
-from dist_gnn.tables.formats.header import LINES_SEARCHED, Layout
+from dist_gnn.tables.formats.header import LINES_SEARCHED, Layout, find_layout
+from dist_gnn.tables.formats.pieces import (
+    ROW_NUMBER,
+    SAVED_INDEX,
+    Expected,
+    FileFormat,
+    Piece,
+    column_name,
+    second_name,
+)
+from dist_gnn.tables.schema.definition import plain
 
 # Both count characters.
 _BLOCK = 8 << 20
 LONGEST_ROW = 16 << 20
+_PLAIN_LINE_BYTES = 8  # a low guess, from which a file's rows are estimated
+_COMPRESSED_LINE_BYTES = 3
 _COMPRESSIONS = {"gzip": rb"\x1f\x8b", "bz2": rb"BZh\d1AY", "zstd": rb"\x28\xb5\x2f\xfd"}
 _QUOTED = r'"(?:[^"]++|"")*+"'
 _QUOTED_BY_SPARK = r'"(?:[^"\\]++|\\[\s\S])*+"'
 
 
 def _unzipped(file: Location, raw: pa.NativeFile) -> IO[bytes]:
+    """The only file in a zip archive."""
     archive = zipfile.ZipFile(raw)
     names = [name for name in archive.namelist() if not re.search(r"(^|/)[_.]|/$", name)]
     if "[Content_Types].xml" in names or "mimetype" in names:
@@ -44,6 +58,7 @@ def _unzipped(file: Location, raw: pa.NativeFile) -> IO[bytes]:
 
 @contextmanager
 def _opened(file: Location) -> Iterator[TextIO]:
+    """The file as text, decompressed if its first bytes call for that."""
     try:
         with file.open() as raw:
             start = raw.read(16)
@@ -62,7 +77,8 @@ def _opened(file: Location) -> Iterator[TextIO]:
         raise UserError(f"Cannot read {file}: {error}. Export it again.") from error
 
 
-def first_lines(file: Location) -> list[str]:
+def _first_lines(file: Location) -> list[str]:
+    """The lines in which the header is looked for."""
     with _opened(file) as text:
         lines: list[str] = []
         size = 0
@@ -96,16 +112,16 @@ class _Quoting:
     def standard(self, text: str) -> str:
         """Removes the spaces around cells, and turns escaped quotes into doubled ones."""
 
-        def rewrite(found: re.Match[str]) -> str:
-            cell = found[1].strip(" \t")
+        def rewrite(match: re.Match[str]) -> str:
+            cell = match[1].strip(" \t")
             if self._uses_backslashes and cell.startswith('"'):
                 cell = re.sub(r'\\(["\\])', lambda escape: escape[1].replace('"', '""'), cell)
-            return cell + found[2]
+            return cell + match[2]
 
         return self._cells.sub(rewrite, text)
 
 
-def is_quoted(file: Location, layout: Layout) -> bool:
+def _is_quoted(file: Location, layout: Layout) -> bool:
     """Whether quotes enclose cells. They do not in the tab-separated text of IMDb and many databases.
 
     In such a file, each line with a quote is a whole row, and some quotes enclose no cell.
@@ -118,7 +134,9 @@ def is_quoted(file: Location, layout: Layout) -> bool:
         for _ in range(layout.skip):
             source.readline()
         while text := source.read(_BLOCK) + source.readline(LONGEST_ROW):
-            for line in text.split("\n") if '"' in text else ():
+            if '"' not in text:
+                continue
+            for line in text.split("\n"):
                 if '"' in line and line.count("\t") != len(layout.names) - 1:
                     return True
                 if '"' in line and not has_stray_quote:
@@ -133,8 +151,8 @@ def _blocks(file: Location, layout: Layout) -> Iterator[tuple[int, str]]:
         for _ in range(layout.skip):
             source.readline()
         line = layout.skip + 1
-        left = ""
-        while text := left + (fresh := source.read(_BLOCK) + source.readline(LONGEST_ROW)):
+        unfinished = ""
+        while text := unfinished + (fresh := source.read(_BLOCK) + source.readline(LONGEST_ROW)):
             if not text.endswith("\n"):
                 if source.read(1):
                     place = line + text.count("\n")
@@ -142,9 +160,9 @@ def _blocks(file: Location, layout: Layout) -> Iterator[tuple[int, str]]:
                         f"{file}, line {place} is over {LONGEST_ROW >> 20} MB. Save it as Parquet."
                     )
                 text += "\n"
-            end, is_standard = (
-                quoting.whole_rows(text) if layout.is_quoted and '"' in text else (len(text), True)
-            )
+            end, is_standard = len(text), True
+            if layout.is_quoted and '"' in text:
+                end, is_standard = quoting.whole_rows(text)
             if end < len(text) and '\\"' in text and spark_quoting.whole_rows(text)[0] > end:
                 quoting = spark_quoting
                 end, is_standard = quoting.whole_rows(text)
@@ -156,11 +174,11 @@ def _blocks(file: Location, layout: Layout) -> Iterator[tuple[int, str]]:
                     f"{shown(text[: text.index(chr(10))])}. Mend it: a quote inside a quoted cell is doubled."
                 )
             line = line + text.count("\n", 0, end)
-            left = text[end:]
+            unfinished = text[end:]
 
 
 def _parse(text: str, layout: Layout) -> pa.Table | Any:
-    """The cells, or else the first row that has too many or too few."""
+    """The text's cells as a table, or else Arrow's record of the first row with too many or too few."""
     ragged = []
 
     def judge(row: Any) -> str:
@@ -197,32 +215,33 @@ def _without_spare_separators(text: str, layout: Layout) -> str:
 
 
 def _cells(file: Location, layout: Layout, line: int, text: str) -> pa.Table:
-    if not isinstance(found := _parse(text, layout), pa.Table):
+    """The cells of a block of rows, which begins at `line`. A ragged row is refused."""
+    if not isinstance(parsed := _parse(text, layout), pa.Table):
         text = _without_spare_separators(text, layout)
-        found = _parse(text, layout)
-    if not isinstance(found, pa.Table):
-        line += text.count("\n", 0, f"\n{text}".find(f"\n{found.text}\n"))
-        compared = "more" if found.actual_columns > len(layout.names) else "fewer"
+        parsed = _parse(text, layout)
+    if not isinstance(parsed, pa.Table):
+        line += text.count("\n", 0, f"\n{text}".find(f"\n{parsed.text}\n"))
+        compared = "more" if parsed.actual_columns > len(layout.names) else "fewer"
         raise UserError(
             f"{file}, line {line} has {compared} cells "
-            f"than the header's {len(layout.names)}: {shown(found.text)}. "
+            f"than the header's {len(layout.names)}: {shown(parsed.text)}. "
             f"Mend it, or quote cells that hold {layout.separator!r}."
         )
-    if '"' in text and text.count("\n") > len(found):
-        _refuse_swallowed_rows(file, layout, line, text, found)
-    return found
+    if '"' in text and text.count("\n") > len(parsed):
+        _refuse_swallowed_rows(file, layout, line, text, parsed)
+    return parsed
 
 
 def _refuse_swallowed_rows(file: Location, layout: Layout, line: int, text: str, cells: pa.Table) -> None:
     """Refuses a cell that looks like several rows. Two stray quotes make one cell of the rows between."""
-    each = len(layout.names) - 1
+    separators_per_row = len(layout.names) - 1
     for column in cells.columns:
         breaks = pc.count_substring(column, "\n")
         marks = pc.count_substring(column, layout.separator)
-        fits = pc.and_(pc.equal(marks, pc.multiply(breaks, each)), pc.greater(marks, 3))
+        fits = pc.and_(pc.equal(marks, pc.multiply(breaks, separators_per_row)), pc.greater(marks, 3))
         for cell in column.filter(fits).to_pylist():
             inner = cell.split("\n")[1:-1]
-            if inner and all(row.count(layout.separator) == each for row in inner):
+            if inner and all(row.count(layout.separator) == separators_per_row for row in inner):
                 line += text.count("\n", 0, text.find('"' + cell.replace('"', '""')))
                 raise UserError(
                     f"{file}, line {line} opens a quote that takes in {len(inner) + 1} more lines, which "
@@ -230,7 +249,16 @@ def _refuse_swallowed_rows(file: Location, layout: Layout, line: int, text: str,
                 )
 
 
-def read_cells(file: Location, layout: Layout, ids: Collection[int]) -> Iterator[list[pa.Array]]:
+def _are_empty_or_header(columns: list[pa.Array], names: list[str]) -> pa.Array:
+    """Which rows have nothing in their cells, or repeat the header."""
+    is_empty = pc.coalesce(*columns).is_null()
+    if len(columns) == 1 or not pc.equal(columns[-1], names[-1]).true_count:
+        return is_empty
+    holds_name = (pc.equal(column.fill_null(""), name) for column, name in zip(columns, names, strict=True))
+    return pc.or_(is_empty, reduce(pc.and_, holds_name))
+
+
+def _read_cells(file: Location, layout: Layout, ids: Collection[int]) -> Iterator[list[pa.Array]]:
     """Batches of columns of trimmed text, null where empty. Quoted `ids` keep their spaces."""
     for line, text in _blocks(file, layout):
         if text.isspace():
@@ -242,8 +270,30 @@ def read_cells(file: Location, layout: Layout, ids: Collection[int]) -> Iterator
             column = column if has_quotes and place in ids else pc.utf8_trim_whitespace(column)
             is_empty = pc.equal(column, "")
             columns.append(pc.if_else(is_empty, None, column) if is_empty.true_count else column)
-        skipped = pc.coalesce(*columns).is_null()
-        if len(columns) > 1 and pc.equal(columns[-1], layout.names[-1]).true_count:
-            same = (pc.equal(c.fill_null(""), name) for c, name in zip(columns, layout.names, strict=True))
-            skipped = pc.or_(skipped, reduce(pc.and_, same))
+        skipped = _are_empty_or_header(columns, layout.names)
         yield [column.filter(pc.invert(skipped)) for column in columns] if skipped.true_count else columns
+
+
+def _open(file: Location, expected: Expected) -> Piece | None:
+    """A text file as a piece, or None if the file has neither a header nor rows."""
+    second_names = [name for name in expected.keys if name in map(second_name, expected.keys)]
+    in_header = [name for name in expected.keys if name not in (ROW_NUMBER, SAVED_INDEX, *second_names)]
+    if (layout := find_layout(_first_lines(file), str(file), in_header, expected.header)) is None:
+        return None
+    layout = replace(layout, is_quoted=_is_quoted(file, layout))
+    names = list(map(column_name, layout.names))
+    for place, name in enumerate(names):
+        if name in names[:place] and plain(second_name(name)) in map(plain, second_names):
+            names[place] = second_name(name)
+    ids = [place for place, name in enumerate(names) if plain(name) in map(plain, expected.keys)]
+
+    def read(places: list[int]) -> Iterator[list[pa.Array]]:
+        for columns in _read_cells(file, layout, ids):
+            yield [columns[place] for place in places]
+
+    is_compressed = file.name.endswith((".gz", ".bz2", ".zst", ".zip"))
+    rows = file.info().size // (_COMPRESSED_LINE_BYTES if is_compressed else _PLAIN_LINE_BYTES)
+    return Piece(str(file), names, None, read, rows, has_header=layout.has_header)
+
+
+FORMAT = FileFormat((".csv", ".tsv"), _open)

@@ -13,9 +13,9 @@ from dist_gnn.errors import UserError
 def connect(
     folder: Path | None = None, memory: int = 2**31, file: str | None = None
 ) -> Iterator[duckdb.DuckDBPyConnection]:
-    """A database of one thread, which spills to `folder` and never downloads an extension.
+    """A DuckDB connection of one thread, which spills to `folder` and never downloads an extension.
 
-    A file is read-only.
+    The database is in memory, or is `file`, opened read-only.
     """
     config = {
         "memory_limit": f"{memory}B",

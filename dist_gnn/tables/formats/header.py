@@ -14,11 +14,14 @@ log = logging.getLogger("dist_gnn")
 LINES_SEARCHED = 100
 _SEPARATORS = ",;\t| "
 _COMMENT = re.compile(r"[#%]+ *")
+_JSON_START = re.compile(r'\[?\s*{\s*"')
 _NUMBER = re.compile(r"[+-]?\d[\d.,]*(e[+-]?\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How a text file is cut into rows and named columns."""
+
     separator: str
     skip: int  # lines before the first row
     names: list[str]
@@ -27,7 +30,7 @@ class Layout:
 
 
 class _FirstLines:
-    """The first lines of a file."""
+    """The first lines of a file, each of which can be tried as a header or as a row."""
 
     def __init__(self, lines: list[str]) -> None:
         csv.field_size_limit(2**31 - 1)
@@ -89,21 +92,16 @@ class _FirstLines:
         if not rows:
             return None
         model = self.widest(self.uncommented[0] if self.uncommented else rows[-1])
-        return next(
-            (
-                i
-                for i in rows
-                if i in self.uncommented
-                or (
-                    len(self.cells(i, model.separator)) == len(model.names)
-                    and not self.looks_like_names(i, model.separator)
-                )
-            ),
-            None,
-        )
+        for line in rows:
+            if line in self.uncommented:
+                return line
+            has_row_width = len(self.cells(line, model.separator)) == len(model.names)
+            if has_row_width and not self.looks_like_names(line, model.separator):
+                return line
+        return None
 
 
-def _expand(header: Sequence[str], cells: list[str], file: str) -> list[str]:
+def _expanded(header: Sequence[str], cells: list[str], file: str) -> list[str]:
     """A name for each cell; `...` stands for as many as are left."""
     names = list(header)
     if "..." in names and len(cells) >= len(names) - 1:
@@ -114,17 +112,25 @@ def _expand(header: Sequence[str], cells: list[str], file: str) -> list[str]:
     return names
 
 
-def _own_header(
+def _header_in_file(
     top: _FirstLines, file: str, required: Sequence[str], given: Sequence[str] | None
 ) -> Layout | None:
+    """The layout under the first possible header that names all `required` columns, or None."""
     wanted = set(map(plain, required))
-    for layout in top.possible_headers() if wanted else ():
+    if not wanted:
+        return None
+    for layout in top.possible_headers():
         names = set(map(plain, layout.names))
-        above = [i for i in top.uncommented if i < layout.skip - 1 - "".join(layout.names).count("\n")]
-        if wanted <= names and not (above and given and not names <= set(map(plain, given))):
-            if any(len([*filter(None, top.cells(i, layout.separator))]) == len(names) > 1 for i in above):
-                log.warning("%s has its header in line %d. The lines above are skipped.", file, layout.skip)
-            return layout
+        if not wanted <= names:
+            continue
+        header_line = layout.skip - 1 - "".join(layout.names).count("\n")
+        above = [line for line in top.uncommented if line < header_line]
+        if above and given and not names <= set(map(plain, given)):
+            continue  # a row of a file without a header, which happens to hold those names
+        filled_cells = (sum(map(bool, top.cells(line, layout.separator))) for line in above)
+        if len(names) > 1 and len(names) in filled_cells:
+            log.warning("%s has its header in line %d. The lines above are skipped.", file, layout.skip)
+        return layout
     return None
 
 
@@ -138,18 +144,18 @@ def find_layout(
     top = _FirstLines(lines)
     if not top.filled:
         return None
-    if re.match(r'\[?\s*{\s*"', "".join(line[:20] for line in lines[top.filled[0] :][:3]).lstrip()):
+    start = "".join(line[:20] for line in lines[top.filled[0] :][:3]).lstrip()
+    if _JSON_START.match(start):
         raise UserError(f"{file} is JSON. Name it .jsonl if it has an object on each line, or leave it out.")
-    if layout := _own_header(top, file, required, given):
+    if layout := _header_in_file(top, file, required, given):
         return layout
     if (first := top.first_row()) is None:
         return None
     row = top.widest(first)
+    are_integers = all(cell.lstrip("-").isdigit() for cell in row.names)
     if given is None and not required and all(map(_NUMBER.fullmatch, row.names)):
         given = ["..."]
-    elif (
-        given is None and len(required) == len(row.names) and all(c.lstrip("-").isdigit() for c in row.names)
-    ):
+    elif given is None and len(required) == len(row.names) and are_integers:
         given = required  # a bare list of ids or of edges, as SNAP publishes them
     if given is None:
         return max(map(top.widest, top.uncommented[:5] or [first]), key=lambda layout: len(layout.names))
@@ -160,4 +166,4 @@ def find_layout(
             f"Line {first + 1} of {file} looks like a header ({listed(row.names)}), though other names were "
             "given. Use its own names, or remove that line."
         )
-    return Layout(row.separator, first, _expand(given, row.names, file), has_header=False)
+    return Layout(row.separator, first, _expanded(given, row.names, file), has_header=False)

@@ -3,7 +3,7 @@
 import gzip
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,8 +12,10 @@ import pyarrow as pa
 
 from dist_gnn.errors import UserError, optional
 from dist_gnn.files import Location
+from dist_gnn.tables.formats.lakes import Lake, reading_lake
+from dist_gnn.tables.formats.pieces import Piece, column_name
 
-METADATA = re.compile(r"v?(\d+)[^/]*\.metadata\.json(\.gz)?")
+_METADATA = re.compile(r"v?(\d+)[^/]*\.metadata\.json(\.gz)?")
 
 
 def _content(file: Location) -> bytes:
@@ -21,12 +23,12 @@ def _content(file: Location) -> bytes:
     return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
 
 
-def current_metadata(folder: Location) -> Location:
+def _current_metadata(folder: Location) -> Location:
     """The file with the highest number, unless the folder gives a reason to doubt it.
 
     A dropped table leaves its files behind, and so does a commit that failed. Only the catalog knows.
     """
-    numbers = {name: int(found[1]) for name in folder.files() if (found := METADATA.fullmatch(name))}
+    numbers = {name: int(match[1]) for name in folder.files() if (match := _METADATA.fullmatch(name))}
     last, *others = sorted(numbers, key=numbers.__getitem__, reverse=True)
 
     def doubt(reason: str) -> UserError:
@@ -42,7 +44,7 @@ def current_metadata(folder: Location) -> Location:
     ancestors = set[str]()
     for name in others:
         # Each file lists its last hundred ancestors or so. So few files are read.
-        ancestors.update(each["metadata-file"].rpartition("/")[2] for each in other.get("metadata-log", ()))
+        ancestors.update(entry["metadata-file"].rpartition("/")[2] for entry in other.get("metadata-log", ()))
         if name in ancestors:
             continue
         other = json.loads(_content(folder / name))
@@ -51,13 +53,13 @@ def current_metadata(folder: Location) -> Location:
         if other.get("table-uuid") != newest.get("table-uuid") and (is_tie or is_later):
             raise doubt(f"{last} and {name} belong to two tables, as when one is dropped and made again")
         if is_tie:
-            raise doubt(f"{last} and {name} are rivals, as when a commit fails")
+            raise doubt(f"{last} and {name} have one number, as when a commit fails")
     return folder / last
 
 
 @dataclass(frozen=True)
 class _Files:
-    """As pyiceberg's `FileIO`. The metadata's paths lack the keys and the endpoint of the user's URI."""
+    """Opens files for pyiceberg, with the keys and the endpoint of the user's URI, which its paths lack."""
 
     metadata: Location
 
@@ -68,30 +70,75 @@ class _Files:
         else:
             parts = urlsplit(path)
             system, inside = self.metadata.opened[0], parts.netloc.partition("@")[0] + parts.path
-        return optional("pyiceberg.io.pyarrow", "iceberg", "An Iceberg table").PyArrowFile(
-            path, inside, system
-        )
+        return _pyiceberg("io.pyarrow").PyArrowFile(path, inside, system)
 
 
-def iceberg_reader(file: Location) -> pa.RecordBatchReader:
-    """The rows of this metadata's snapshot, the oldest first."""
-    tables, arrow = (
-        optional(f"pyiceberg.{name}", "iceberg", "An Iceberg table") for name in ("table", "io.pyarrow")
-    )
-    metadata = tables.metadata.TableMetadataUtil.parse_raw(_content(file).decode())
-    files = _Files(file)
-    scan = tables.DataScan(metadata, files)
-    snapshot = scan.snapshot()
-    ages = {
-        entry.data_file.file_path: entry.sequence_number or 0
-        for manifest in (snapshot.manifests(files) if snapshot else ())
-        for entry in manifest.fetch_manifest_entry(files)
-    }
+def _pyiceberg(module: str) -> Any:
+    return optional(f"pyiceberg.{module}", "iceberg", "An Iceberg table")
 
-    def batches() -> Iterator[pa.RecordBatch]:
-        reader = arrow.ArrowScan(metadata, files, scan.projection(), scan.row_filter)
-        for task in sorted(scan.plan_files(), key=lambda task: ages[task.file.file_path]):
-            yield from reader.to_record_batches([task])  # given all tasks, it would read all ahead
 
-    schema = arrow.schema_to_pyarrow(scan.projection())
-    return pa.RecordBatchReader.from_batches(schema, (rows.cast(schema) for rows in batches()))
+class _Scan:
+    """The data files of the snapshot that a file of metadata names."""
+
+    def __init__(self, metadata_file: Location) -> None:
+        tables, arrow = _pyiceberg("table"), _pyiceberg("io.pyarrow")
+        metadata = tables.metadata.TableMetadataUtil.parse_raw(_content(metadata_file).decode())
+        self._files = _Files(metadata_file)
+        self._scan = tables.DataScan(metadata, self._files)
+        self._reader = arrow.ArrowScan(metadata, self._files, self._scan.projection(), self._scan.row_filter)
+        self.schema = arrow.schema_to_pyarrow(self._scan.projection())
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """The rows, the oldest first."""
+        snapshot = self._scan.snapshot()
+        if snapshot is None:
+            return
+        ages = {
+            entry.data_file.file_path: entry.sequence_number or 0
+            for manifest in snapshot.manifests(self._files)
+            for entry in manifest.fetch_manifest_entry(self._files)
+        }
+        for task in sorted(self._scan.plan_files(), key=lambda task: ages[task.file.file_path]):
+            for rows in self._reader.to_record_batches([task]):  # given all tasks, it would read all ahead
+                yield rows.cast(self.schema)
+
+    def count_rows(self) -> int:
+        """The number of rows, from the manifests. Only a data file that has deletes is read."""
+        rows = 0
+        for task in self._scan.plan_files():
+            if task.delete_files:
+                rows += sum(map(len, self._reader.to_record_batches([task])))
+            else:
+                rows += task.file.record_count
+        return rows
+
+
+class IcebergTable(Lake):
+    """An Iceberg table, whose `location` is its current file of metadata."""
+
+    is_ordered = True
+
+    def reader(self) -> pa.RecordBatchReader:
+        scan = _Scan(self.location)
+        return pa.RecordBatchReader.from_batches(scan.schema, scan.batches())
+
+    def piece(self, name: str, keys: Sequence[str]) -> Piece:
+        schema = next(self.batches()).schema
+        with reading_lake(self.location):
+            rows = _Scan(self.location).count_rows()
+        return Piece(name, list(map(column_name, schema.names)), schema.types, self._read, rows)
+
+    def _read(self, places: list[int]) -> Iterator[list[pa.Array]]:
+        for rows in self.batches():
+            yield [rows.column(place) for place in places]
+
+
+def find_lake(path: Location) -> Lake | None:
+    """The Iceberg table whose folder or file of metadata this is, or None."""
+    if _METADATA.fullmatch(path.name):
+        return IcebergTable(path)
+    folder = path / "metadata"
+    if not (path.is_folder() and folder.is_folder() and any(map(_METADATA.fullmatch, folder.files()))):
+        return None
+    with reading_lake(path):
+        return IcebergTable(_current_metadata(folder))

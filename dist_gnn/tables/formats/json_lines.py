@@ -14,12 +14,14 @@ import pyarrow as pa
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
 from dist_gnn.tables.formats.delimited import LONGEST_ROW
+from dist_gnn.tables.formats.pieces import Expected, FileFormat, Piece
+from dist_gnn.tables.formats.python_values import array_of_type
 
 _NAME = re.compile(r"(?i)\.(jsonl|ndjson|json)(\.gz|\.bz2|\.zst)?$")
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]")
 _BATCH_BYTES = 4 << 20
-_TYPES = {
+_TYPES = {  # by the kinds of a field's values, in alphabetical order
     "int": pa.int64(),
     "float": pa.float64(),
     "float int": pa.float64(),
@@ -30,11 +32,8 @@ _TYPES = {
 }
 
 
-def is_json_lines(file: Location) -> bool:
-    return bool(_NAME.search(file.name))
-
-
 def _batches(file: Location) -> Iterator[list[dict[str, Any]]]:
+    """The file's objects, a few megabytes at a time."""
     compression = _COMPRESSIONS.get(Path(file.name).suffix.lower())
     number = 0
     size = 0
@@ -65,6 +64,7 @@ def _batches(file: Location) -> Iterator[list[dict[str, Any]]]:
 
 
 def _kind(value: Any) -> str:
+    """The name of a value's type. An integer that is too large for int64 is a `long`."""
     if type(value) is int and abs(value) >= 2**63:
         return "long" if abs(value) < 1e308 else "str"
     return type(value).__name__
@@ -74,41 +74,34 @@ def _type_of(kinds: set[str]) -> pa.DataType:
     return _TYPES.get(" ".join(sorted(kinds - {"NoneType"})), pa.string())
 
 
-def json_schema(file: Location) -> tuple[pa.Schema, int]:
+def _schema_and_rows(file: Location) -> tuple[pa.Schema, int]:
     """The fields' types, and the number of rows. A field of mixed types is text."""
-    kinds, of_items = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
+    kinds = defaultdict[str, set[str]](set)
+    item_kinds = defaultdict[str, set[str]](set)
     count = 0
     for rows in _batches(file):
         count += len(rows)
-        for name, value in (pair for row in rows for pair in row.items()):
-            kinds[name].add(_kind(value))
-            if isinstance(value, list):
-                of_items[name].update(map(_kind, value))
-    are_lists = {name for name, own in kinds.items() if own - {"NoneType"} == {"list"}}
-    types = {
-        name: pa.list_(_type_of(of_items[name])) if name in are_lists else _type_of(kinds[name])
-        for name in kinds
-    }
+        for row in rows:
+            for name, value in row.items():
+                kinds[name].add(_kind(value))
+                if isinstance(value, list):
+                    item_kinds[name].update(map(_kind, value))
+    types = {}
+    for name, value_kinds in kinds.items():
+        is_list = value_kinds - {"NoneType"} == {"list"}
+        types[name] = pa.list_(_type_of(item_kinds[name])) if is_list else _type_of(value_kinds)
     return pa.schema(types), count
 
 
-def _typed(value: Any, kind: pa.DataType) -> Any:
-    if value is None:
-        return None
-    if pa.types.is_list(kind):
-        return [_typed(item, kind.value_type) for item in value]
-    if kind == pa.float64():  # Arrow refuses to round a large integer
-        return float(value)
-    return json.dumps(value) if kind == pa.string() and not isinstance(value, str) else value
-
-
-def read_json(file: Location, schema: pa.Schema, places: list[int]) -> Iterator[list[pa.Array]]:
+def _read(file: Location, schema: pa.Schema, places: list[int]) -> Iterator[list[pa.Array]]:
+    fields = [schema.field(place) for place in places]
     for rows in _batches(file):
-        columns = []
-        for field in map(schema.field, places):
-            values = [row.get(field.name) for row in rows]
-            try:
-                columns.append(pa.array(values, field.type))
-            except (pa.ArrowException, TypeError, OverflowError):
-                columns.append(pa.array([_typed(value, field.type) for value in values], field.type))
-        yield columns
+        yield [array_of_type([row.get(field.name) for row in rows], field.type) for field in fields]
+
+
+def _open(file: Location, _: Expected) -> Piece:
+    schema, rows = _schema_and_rows(file)
+    return Piece(str(file), schema.names, schema.types, partial(_read, file, schema), rows)
+
+
+FORMAT = FileFormat((".jsonl", ".ndjson"), _open, lambda name, _: bool(_NAME.search(name)))

@@ -1,23 +1,18 @@
 """Rows as JSON gives them: a list of objects, in which each value has a type of its own."""
 
-import json
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from dist_gnn.errors import UserError
 from dist_gnn.tables.formats.pieces import Piece
+from dist_gnn.tables.formats.python_values import as_array
 from dist_gnn.tables.schema.definition import plain
 
 _ABSENT = object()
 _SHOWN_OTHERS = 12
-# Arrow is slow to infer a type.
-_TYPES: dict[type, pa.DataType] = {int: pa.int64(), float: pa.float64(), str: pa.string()}
 
 
 class JsonField(NamedTuple):
@@ -27,30 +22,6 @@ class JsonField(NamedTuple):
     is_number: bool = False
     is_optional: bool = False  # otherwise all rows must have the field if any row does
     default: float | None = None
-
-
-def _as_text(value: Any, is_number: bool) -> str | None:
-    if value is None or isinstance(value, str):
-        return value
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return str(int(value))
-    if is_number and isinstance(value, float) and math.isfinite(value):
-        sign, digits, exponent = Decimal(repr(value)).as_tuple()  # the same under either decimal mark
-        return f"{'-' * sign}{''.join(map(str, digits))}e{exponent}"
-    if is_number and isinstance(value, bool):
-        return str(int(value))
-    return json.dumps(value, default=str)
-
-
-def as_array(values: list[Any], is_number: bool) -> pa.Array:
-    """One field's values as a column. Mixed types become text, in which each value keeps its meaning."""
-    kinds = {type(value) for value in values if value is not None}
-    if len(kinds) <= 1 or (is_number and kinds == {int, float}):
-        with suppress(pa.ArrowException, OverflowError, TypeError, ValueError):
-            if kinds == {int, float}:  # Arrow refuses to round a large integer
-                return pa.array([value if value is None else float(value) for value in values], pa.float64())
-            return pa.array(values, _TYPES.get(kinds.pop()) if len(kinds) == 1 else None)
-    return pa.array([_as_text(value, is_number) for value in values], pa.string())
 
 
 def _is_nested(value: Any) -> bool:
@@ -65,21 +36,27 @@ def _valid_utf8(text: str) -> str:
 
 @dataclass(frozen=True)
 class JsonRows:
+    """A list of rows whose columns are picked later, once the reader knows which fields it wants."""
+
     name: str  # for messages
     rows: Sequence[Mapping[str, Any]]
 
     def _by_field(self, fields: Sequence[JsonField]) -> tuple[list[list[Any]], list[str]]:
-        """Each field's values, and the names that no field has."""
+        """Each field's values, and the rows' names that belong to no field."""
         places = {plain(name): place for place, field in enumerate(fields) for name in field.names}
-        ranks = {plain(name): rank for field in fields for rank, name in enumerate(field.names)}
+        preferences = {
+            plain(name): preference for field in fields for preference, name in enumerate(field.names)
+        }
         keys = dict.fromkeys(key for row in self.rows for key in row)
         names = {key: plain(key) for key in keys}
         known_keys = [key for key in keys if names[key] in places]
-        known_keys.sort(key=lambda key: -ranks[names[key]])  # a field's first name is read last, so it wins
-        found = [[_ABSENT] * len(self.rows) for _ in fields]
+        known_keys.sort(
+            key=lambda key: -preferences[names[key]]
+        )  # a field's first name is read last, so it wins
+        by_field = [[_ABSENT] * len(self.rows) for _ in fields]
         for key in known_keys:
             twins = [other for other in keys if other != key and names[other] == names[key]]
-            values = found[places[names[key]]]
+            values = by_field[places[names[key]]]
             for place, row in enumerate(self.rows):
                 if key in row:
                     values[place] = row[key]
@@ -87,18 +64,20 @@ class JsonRows:
                         raise UserError(
                             f"{self.name}[{place}] has a field twice, in different letter case. Keep one."
                         )
-        return found, [name for name in dict.fromkeys(names.values()) if name not in places]
+        return by_field, [name for name in dict.fromkeys(names.values()) if name not in places]
 
     def piece(self, fields: Sequence[JsonField]) -> Piece:
         """A column for each field that some row has. Unknown names get columns too, for error messages."""
-        found, others = self._by_field(fields)
+        by_field, unknown_names = self._by_field(fields)
         columns = {}
-        for field, values in zip(fields, found, strict=True):
+        for field, values in zip(fields, by_field, strict=True):
             absent = [place for place, value in enumerate(values) if value is _ABSENT]
             if len(absent) == len(values):
                 continue
             if absent and not field.is_optional:
-                raise UserError(f"{self.name}[{absent[0]}] has no {field.names[0]!r}. Add it; null is a gap.")
+                raise UserError(
+                    f"{self.name}[{absent[0]}] has no {field.names[0]!r}. Add it; null is a missing value."
+                )
             for place in absent:
                 values[place] = field.default
             if nested := [place for place, value in enumerate(values) if _is_nested(value)]:
@@ -106,8 +85,8 @@ class JsonRows:
                     f"{self.name}[{nested[0]}]: {field.names[0]!r} is nested. Send a value or a list."
                 )
             columns[field.names[0]] = as_array(values, field.is_number)
-        first_row = {plain(key): value for key, value in self.rows[0].items()} if others else {}
-        for name in others[:_SHOWN_OTHERS]:
+        first_row = {plain(key): value for key, value in self.rows[0].items()} if unknown_names else {}
+        for name in unknown_names[:_SHOWN_OTHERS]:
             value = first_row.get(name)
             text = _valid_utf8(str(value)[:100]) if isinstance(value, str | int | float) else None
             columns[_valid_utf8(name)] = pa.repeat(pa.scalar(text, pa.string()), len(self.rows))
@@ -116,4 +95,4 @@ class JsonRows:
         def read(places: list[int]) -> Iterator[list[pa.Array]]:
             yield [arrays[place] for place in places]
 
-        return Piece(self.name, list(columns), [each.type for each in arrays], read, len(self.rows))
+        return Piece(self.name, list(columns), [array.type for array in arrays], read, len(self.rows))

@@ -1,29 +1,34 @@
-"""Delta Lake and Iceberg tables, read at their current snapshot by their makers' libraries."""
+"""What Delta Lake and Iceberg tables share: a log names their current files, and a library reads those."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from typing import ClassVar
 
 import pyarrow as pa
 
-from dist_gnn.errors import Outage, UserError, optional
+from dist_gnn.errors import Outage, UserError
 from dist_gnn.files import Location
-from dist_gnn.tables.formats.iceberg import METADATA, current_metadata, iceberg_reader
+from dist_gnn.tables.formats.pieces import Piece
 
 
 def with_empty_first(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    """The reader's batches after an empty one, so that even a table without rows shows its columns."""
     return chain([pa.RecordBatch.from_pylist([], reader.schema)], reader)
 
 
 def _without_views(kind: pa.DataType) -> pa.DataType:
+    """The type with plain text and bytes. Arrow can neither filter views nor write them to Parquet."""
     if pa.types.is_list(kind):
         return pa.list_(_without_views(kind.value_type))
     return {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}.get(kind, kind)
 
 
 @contextmanager
-def _reading(table: Location) -> Iterator[None]:
+def reading_lake(table: Location) -> Iterator[None]:
+    """Reports a failure of the format's library as the user's error."""
     try:
         yield
     except (UserError, Outage):
@@ -34,37 +39,24 @@ def _reading(table: Location) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Lake:
-    location: Location  # a Delta table's folder, or an Iceberg table's file of metadata
-    is_delta: bool  # its rows come in another order each time
+class Lake(ABC):
+    """A table at its current snapshot. Each module in `registry.LAKE_FORMATS` finds one with `find_lake`."""
+
+    location: Location
+
+    is_ordered: ClassVar[bool]  # whether every read gives the rows in the same order
+
+    @abstractmethod
+    def reader(self) -> pa.RecordBatchReader:
+        """The rows, as the format's own library reads them."""
+
+    @abstractmethod
+    def piece(self, name: str, keys: Sequence[str]) -> Piece:
+        """The table as a piece, for reading it without a copy. The columns `keys` identify a row."""
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """The table's rows, after an empty batch that has its columns."""
-        with _reading(self.location):
-            if self.is_delta:
-                uri, options = self.location.storage_options()
-                table = optional("deltalake", "delta", "A Delta table").DeltaTable(
-                    uri, storage_options=options
-                )
-                reader = pa.RecordBatchReader.from_stream(table.scan())
-            else:
-                reader = iceberg_reader(self.location)
-            for rows in with_empty_first(reader):  # Arrow can neither filter views nor write them to Parquet
-                yield rows.cast(
-                    pa.schema(field.with_type(_without_views(field.type)) for field in rows.schema)
-                )
-
-
-def lake_at(source: str) -> Lake | None:
-    """None unless the path is such a table's folder, or one of an Iceberg table's files of metadata."""
-    root = Location(source)
-    if METADATA.fullmatch(root.name):
-        return Lake(root, is_delta=False)
-    if not root.is_folder():
-        return None
-    if (root / "_delta_log").is_folder() and (root / "_delta_log").files():
-        return Lake(root, is_delta=True)
-    if (root / "metadata").is_folder() and any(map(METADATA.fullmatch, (root / "metadata").files())):
-        with _reading(root):
-            return Lake(current_metadata(root / "metadata"), is_delta=False)
-    return None
+        with reading_lake(self.location):
+            for rows in with_empty_first(self.reader()):
+                fields = (field.with_type(_without_views(field.type)) for field in rows.schema)
+                yield rows.cast(pa.schema(fields))
