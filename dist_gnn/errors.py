@@ -56,7 +56,7 @@ def listed(values: Iterable[object], limit: int = 5) -> str:
 
 
 def reworded(message: str, reword: Callable[[str], str]) -> str:
-    """The message in other words. `reword` never sees the values that it quotes, which stay as written."""
+    """The message after `reword`, which never sees the quoted values in it, so those stay as written."""
     values = list[str]()
 
     def hidden(value: re.Match[str]) -> str:
@@ -75,7 +75,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def optional(module: str, extra: str, what: str) -> Any:
-    """Import a module that only an optional extra installs."""
+    """Imports a module that only an optional `extra` installs. `what` needs it, for the message."""
     try:
         return import_module(module)
     except ImportError:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Advanced:
+    """An activity has done `done` of its `total` steps."""
+
     activity: str  # such as "epoch 3"
     done: int
     total: int
@@ -18,6 +20,7 @@ _listener: ContextVar[Callable[[Advanced], None] | None] = ContextVar("listener"
 
 @contextmanager
 def listening(listener: Callable[[Advanced], None]) -> Iterator[None]:
+    """Calls `listener` with each event that is announced during the block."""
     token = _listener.set(listener)
     try:
         yield
@@ -26,5 +29,6 @@ def listening(listener: Callable[[Advanced], None]) -> Iterator[None]:
 
 
 def announce(event: Advanced) -> None:
+    """Tells the current listener of an event, if there is a listener."""
     if listener := _listener.get():
         listener(event)

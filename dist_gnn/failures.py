@@ -9,12 +9,15 @@ from dist_gnn.errors import Outage, without_secrets
 
 @dataclass(frozen=True)
 class Failure:
+    """An error's first line, its traceback and its time, without secrets."""
+
     cause: str
     traceback: str = ""
     time: str = field(default_factory=lambda: datetime.now(UTC).isoformat())
 
     @classmethod
     def of(cls, error: BaseException, where: str = "") -> "Failure":
+        """The failure that an exception stands for. `where` names the worker or machine."""
         if isinstance(error, WorkersFailed):
             return error.failure
         cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]

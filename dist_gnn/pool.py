@@ -13,6 +13,8 @@ _thread = threading.local()
 
 
 class Pool(Protocol):
+    """Runs tasks, several at a time."""
+
     @property
     def size(self) -> int:
         """How many tasks run at once."""
@@ -25,13 +27,15 @@ class Pool(Protocol):
 
 
 def stop_if_abandoned() -> None:
-    """A long task calls this now and then, so that Ctrl-C or another task's error need not wait for it."""
+    """Raises if nobody waits for this task any more, as after Ctrl-C. A long task calls it now and then."""
     if hasattr(_thread, "abandoned") and _thread.abandoned.is_set():
         raise CancelledError
 
 
 @dataclass(frozen=True)
 class Threads:
+    """A `Pool` of this process's threads."""
+
     size: int
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Generator[Result, None, None]:

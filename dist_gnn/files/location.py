@@ -33,6 +33,7 @@ _ATTEMPTS = 20
 
 @lru_cache
 def _remote(root: str) -> tuple[fs.FileSystem, str]:
+    """The file system of a bucket's URI, and the bucket's path inside it."""
     if root.startswith(("gs:", "gcs:")) and "retry_limit_seconds" not in root:
         root += "&" if "?" in root else "?"
         root += "retry_limit_seconds=1"  # we retry; Arrow would do so in silence for 15 minutes
@@ -43,7 +44,7 @@ def _remote(root: str) -> tuple[fs.FileSystem, str]:
 
 
 def _fill(data: bytes, draft: Path) -> None:
-    with draft.open("r+b") as file:  # a draft that a rival removed must not be made again
+    with draft.open("r+b") as file:  # a draft that another writer removed must not be made again
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
@@ -78,7 +79,8 @@ class _RemoteFile(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size())[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size()}
+        self._position = origins[whence] + offset
         return self._position
 
     def _read(self, size: int) -> bytes:
@@ -131,7 +133,7 @@ class Location:
         return Location(parts._replace(path=parts.path.rstrip("/").rpartition("/")[0]).geturl())
 
     def resolved(self) -> "Location":
-        """With symbolic links followed."""
+        """This location with symbolic links followed."""
         return Location(os.path.realpath(self.uri)) if self.is_local else self
 
     def with_keys_of(self, other: "Location") -> "Location":
@@ -171,10 +173,13 @@ class Location:
         """All files in this folder, by relative name. Folders are left out: GCS lists only some of them."""
         system, path = self.opened
         selector = fs.FileSelector(path, allow_not_found=True, recursive=True)
-        found = sorted(retried("list", self, lambda: system.get_file_info(selector)), key=lambda i: i.path)
-        return {info.path[len(path) :].lstrip("/"): info for info in found if info.is_file}
+        infos = sorted(
+            retried("list", self, lambda: system.get_file_info(selector)), key=lambda entry: entry.path
+        )
+        return {info.path[len(path) :].lstrip("/"): info for info in infos if info.is_file}
 
     def open(self) -> pa.NativeFile:
+        """The file, open for reading. On a store, each read is retried during an outage."""
         system, path = self.opened
 
         def attempt() -> pa.NativeFile:
@@ -211,6 +216,7 @@ class Location:
         return retried("read", self, attempt)
 
     def _read_sized(self, size: int) -> bytes:
+        """The object's content. Raises `_Changed` unless it had this size throughout."""
         try:
             content = self.read()
         except UserError:
@@ -290,8 +296,8 @@ class Location:
         self._make_parent()
         file = pa.BufferReader(source) if isinstance(source, bytes) else pa.memory_map(str(source))
         with file, system.open_output_stream(path, compression=None) as target:
-            while piece := file.read_buffer(_UPLOAD_BYTES):
-                target.write(piece)
+            while block := file.read_buffer(_UPLOAD_BYTES):
+                target.write(block)
                 target.flush()
 
     def _make_parent(self) -> None:

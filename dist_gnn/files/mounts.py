@@ -20,12 +20,15 @@ _SCHEMES = {
 
 
 def refuse_mounted_bucket(folder: str) -> None:
+    """Refuses a folder whose nearest mount is a bucket."""
     path = Path(os.path.realpath(folder))
     above = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
-    for mount in sorted(above, key=lambda mount: len(mount.mountpoint))[-1:]:
-        for tool, scheme in _SCHEMES.items():
-            if "fuse" in mount.fstype and (tool in mount.fstype or mount.device.startswith(tool)):
-                raise UserError(
-                    f"Cannot write safely to {folder}: it is in a bucket that {tool} has mounted, where two "
-                    f"commands could destroy each other's work. Give the bucket's own URI, with {scheme}."
-                )
+    if not above:
+        return
+    mount = sorted(above, key=lambda mount: len(mount.mountpoint))[-1]
+    for tool, scheme in _SCHEMES.items():
+        if "fuse" in mount.fstype and (tool in mount.fstype or mount.device.startswith(tool)):
+            raise UserError(
+                f"Cannot write safely to {folder}: it is in a bucket that {tool} has mounted, where two "
+                f"commands could destroy each other's work. Give the bucket's own URI, with {scheme}."
+            )

@@ -20,6 +20,7 @@ _GOOGLE_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 
 
 def _azure_address(parts: SplitResult, query: Mapping[str, str]) -> tuple[str, str, dict[str, str]]:
+    """The container, the path and obstore's options, from any form of Azure URI that Arrow opens."""
     path = unquote(parts.path)
     host = parts.netloc.rpartition("@")[2]
     name, _, domain = host.partition(".")
@@ -47,7 +48,7 @@ def _azure_address(parts: SplitResult, query: Mapping[str, str]) -> tuple[str, s
 
 
 def _address(uri: str, region: str | None) -> tuple[str, str, dict[str, str]]:
-    """The bucket, the path and the options that a URI gives, in the form that `pyarrow.fs` takes."""
+    """The bucket, the path and obstore's options, from a URI in the form that `pyarrow.fs` takes."""
     parts = urlsplit(uri)
     query = dict(parse_qsl(parts.query))
     if parts.scheme in _AZURE:
@@ -109,8 +110,8 @@ def storage_options(uri: str, region: str | None) -> tuple[str, dict[str, str]]:
     bucket, path, options = _address(uri, region)
     if bucket.startswith("s3:") and "access_key_id" not in options:
         provider = _credential_provider(bucket, options)
-        found = provider() if provider else {"skip_signature": "true"}
-        options |= {key: value for key, value in found.items() if isinstance(value, str)}
+        credentials = provider() if provider else {"skip_signature": "true"}
+        options |= {key: value for key, value in credentials.items() if isinstance(value, str)}
     return f"{bucket}/{quote(path)}", options | {"allow_http": "true"}
 
 
@@ -147,6 +148,7 @@ class ObjectStore:
             raise UserError(f"Cannot write {self._folder}: {why}. Check the path and access.") from None
 
     def _put(self, name: str, content: bytes, condition: Any) -> bool:
+        """Writes an object if the `condition` holds, and returns whether it held."""
         with suppress(exceptions.AlreadyExistsError, exceptions.PreconditionError):
             obstore.put(self._bucket, self._key(name), content, mode=condition, use_multipart=False)
             return True
@@ -157,11 +159,11 @@ class ObjectStore:
         with self._reporting():
             if old is None:
                 return self._put(name, new, "create")
-            found = obstore.get(self._bucket, self._key(name))
-            version = {
-                kind: value for kind, value in found.meta.items() if kind in ("e_tag", "version") and value
+            current = obstore.get(self._bucket, self._key(name))
+            condition = {
+                kind: value for kind, value in current.meta.items() if kind in ("e_tag", "version") and value
             }
-            return found.bytes() == old and self._put(name, new, version)
+            return current.bytes() == old and self._put(name, new, condition)
 
     def check_conditions(self, probe: str) -> None:
         """Refuse a store that ignores the conditions of writes. The test writes an object named `probe`."""

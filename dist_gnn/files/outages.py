@@ -37,7 +37,7 @@ def retry_seconds() -> float:
 
 
 def retried(action: str, where: object, call: Callable[[], T]) -> T:
-    """`call()`, tried again for a minute while a store is failing."""
+    """The result of `call()`, which is tried again for a minute while a store is failing."""
     started = time.monotonic()
     pause = 0.1
     with reporting(action, where):

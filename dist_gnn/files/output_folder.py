@@ -16,6 +16,7 @@ from pydantic import BaseModel, field_validator
 
 from dist_gnn.errors import Conflict, Damaged, Outage, UserError
 from dist_gnn.files.location import Location
+from dist_gnn.files.ownership import unshared_output
 from dist_gnn.files.snapshot import Snapshot, read_whole, sweep
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ Files = dict[str, str]
 
 
 class Listing(BaseModel):
+    """What an output folder's pointer holds: who is writing, and where each file lies."""
+
     format: int = FORMAT
     commit: str = ""  # random, so that no two are alike
     claims: int = 0  # how many commands have written here
@@ -48,6 +51,8 @@ class Listing(BaseModel):
 
 @dataclass(frozen=True)
 class OutputFolder:
+    """A folder with a `Listing` as its pointer. A subclass says which files are its command's."""
+
     location: Location
 
     COMMAND: ClassVar[str]
@@ -62,9 +67,11 @@ class OutputFolder:
         return self.location / self.POINTER
 
     def listing_without_pointer(self) -> Listing:
+        """The listing of a folder that has no pointer yet."""
         return Listing()
 
     def listing_in(self, snapshot: Snapshot) -> Listing:
+        """The listing that a snapshot of the pointer holds. A damaged or newer listing is refused."""
         if snapshot.content is None:
             return self.listing_without_pointer()
         try:
@@ -80,32 +87,38 @@ class OutputFolder:
         return listing
 
     def read(self, read: Callable[[Listing], T]) -> T:
-        """`read(listing)`, which sees the files of one commit."""
+        """Calls `read` with one commit's listing, and again if a later commit removed its files."""
         return read_whole(self.pointer, lambda snapshot: read(self.listing_in(snapshot)))
 
     def listing(self) -> Listing:
         return self.read(lambda listing: listing)
 
     def check_store(self) -> None:
-        """Call this before starting workers, so that a store is refused at once."""
+        """Refuses a store in which a commit would not be safe. Call it before starting workers."""
         Snapshot(self.pointer, None).check_store()
 
     def in_use(self, listing: Listing) -> set[str]:
+        """The paths that a sweep must keep."""
         return listing.paths
 
+    def _is_ours(self, name: str) -> bool:
+        is_draft_of_copy = name.endswith(".draft") and any(
+            name.startswith(f".{copy}.") for copy in self.COPIED
+        )
+        return is_draft_of_copy or bool(self.OWN.fullmatch(name))
+
     def sweep(self) -> None:
+        """Removes the command's files that the listing no longer names."""
+
         def unused(snapshot: Snapshot, names: Collection[str]) -> Collection[str]:
             if snapshot.content is None:
                 return ()
-            drafts = tuple(f".{name}." for name in self.COPIED)
-            own = (
-                n for n in names if self.OWN.fullmatch(n) or (n.startswith(drafts) and n.endswith(".draft"))
-            )
-            return set(own) - self.in_use(self.listing_in(snapshot))
+            return set(filter(self._is_ours, names)) - self.in_use(self.listing_in(snapshot))
 
         sweep(self.pointer, unused)
 
     def copies_to_make(self, listing: Listing) -> Iterable[str]:
+        """The names of the files that should have a copy under a fixed name."""
         return self.COPIED
 
     def copy_out(self, changed: Collection[str] | None = None, since: Snapshot | None = None) -> None:
@@ -125,6 +138,8 @@ class OutputFolder:
             changed = since = None
 
     def _copy(self, listing: Listing, changed: Collection[str] | None) -> None:
+        """Renews or removes each stale copy. Without `changed`, contents are compared to find those."""
+
         def is_stale(name: str) -> bool:
             if changed is not None:
                 return name in changed
@@ -136,7 +151,9 @@ class OutputFolder:
         if not (stale := list(filter(is_stale, self.copies_to_make(listing)))):
             return
         marker = self.COPIED[-1]
-        self.location.remove_files(dict.fromkeys([marker, *(n for n in stale if n not in listing.files)]))
+        unlisted = [name for name in stale if name not in listing.files]
+        # The marker goes first and comes back last, so that it never stands beside a mix of copies.
+        self.location.remove_files(dict.fromkeys([marker, *unlisted]))
         for name in dict.fromkeys([*stale, marker]):
             if name in listing.files:
                 (self.location / listing.files[name]).copy_to(self.location / name)
@@ -189,10 +206,7 @@ class Claim:
         snapshot = Snapshot.read(self.folder.pointer)
         listing = self.folder.listing_in(snapshot) if snapshot.content else Listing()
         if listing.claims < self.number:
-            raise UserError(
-                f"Not every machine can reach the output {self.folder.location}. "
-                "Give a folder on a shared file system, or a URI such as s3://bucket/folder."
-            )
+            raise unshared_output(self.folder.location)
         if listing.writer != self.writer:
             raise Conflict(
                 f"Another `{self.folder.COMMAND}` has taken over the output {self.folder.location}, "
@@ -220,6 +234,7 @@ class Claim:
             raise
 
     def commit(self, listing: Listing) -> None:
+        """Makes this listing the folder's, updates the copies, and removes the files that it replaced."""
         before = self.listing
         listing = listing.model_copy(update={"commit": uuid.uuid4().hex})
         self.snapshot = self.snapshot.commit(listing.model_dump_json(indent=1).encode())

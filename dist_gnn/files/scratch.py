@@ -33,16 +33,17 @@ def _is_ours(entry: Path) -> bool:
 
 
 def _seal(folder: Path) -> str:
-    """Changes with any write to these files."""
+    """A text that changes with any write to the folder's files."""
     stats = {path.name: path.stat() for path in sorted(folder.iterdir())}
     return repr([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()])
 
 
 def _size(folder: str | Path) -> int:
-    return sum(_size(each.path) if each.is_dir() else each.stat().st_size for each in os.scandir(folder))
+    return sum(_size(entry.path) if entry.is_dir() else entry.stat().st_size for entry in os.scandir(folder))
 
 
 def _is_sealed(entry: Path) -> bool:
+    """Whether the entry is finished, and none of its files has been touched since."""
     ready = entry / "ready"
     seal = entry / "seal"
     return ready.exists() and seal.exists() and seal.read_bytes() == _seal(ready).encode()
@@ -59,10 +60,13 @@ def _locked(folder: Path, mode: int) -> Iterator[None]:
 
 
 def scratch_folder(given: str | os.PathLike[str] | None = None) -> Path:
+    """The folder given, or else DIST_GNN_SCRATCH, or else the user's cache."""
     return Path(given or os.environ.get("DIST_GNN_SCRATCH") or "~/.cache/dist-gnn").expanduser().absolute()
 
 
 class Scratch:
+    """A machine's scratch folder. Each entry is a subfolder: temporary, or kept under a key for reuse."""
+
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.root = scratch_folder(folder)
         self.used = set[str]()  # the keys that were asked of this object
@@ -76,6 +80,7 @@ class Scratch:
 
     @contextmanager
     def _held(self, folder: Path) -> Iterator[None]:
+        """Makes an entry if it is missing, and keeps sweeps from removing it during the block."""
         with self.reporting(), _locked(self.root, fcntl.LOCK_EX):  # no sweep between making and locking
             folder.mkdir(exist_ok=True)
             handle = os.open(folder, os.O_RDONLY)
@@ -86,7 +91,7 @@ class Scratch:
             yield
         finally:
             os.close(handle)
-            if any(each.name in folder.name for each in self._erased_words()):
+            if any(word.name in folder.name for word in self._erased_words()):
                 self.sweep()
 
     def _erased_words(self) -> list[Path]:
@@ -125,7 +130,9 @@ class Scratch:
         with ExitStack() as stack:
             folders = []
             with self.reporting(), _locked(self.root, fcntl.LOCK_EX):
-                for entry in sorted(path for each in prefixes for path in self.root.glob(f"{_KEPT}{each}*")):
+                for entry in sorted(
+                    path for prefix in prefixes for path in self.root.glob(f"{_KEPT}{prefix}*")
+                ):
                     with suppress(FileNotFoundError):  # it is being built again
                         if _is_sealed(entry):
                             stack.enter_context(_locked(entry, fcntl.LOCK_SH))
@@ -151,30 +158,34 @@ class Scratch:
         self.used.add(key)
         ready = self.path_of_kept(key)
         entry = ready.parent
-        draft = entry / "draft"
-        seal = entry / "seal"
         with self._held(entry):
             with self.reporting(), open(entry / "builder", "w") as builder:
                 fcntl.flock(builder, fcntl.LOCK_EX)
                 if not _is_sealed(entry):
-                    shutil.rmtree(ready, ignore_errors=True)
-                    shutil.rmtree(draft, ignore_errors=True)
-                    self.discard_other_versions(key)
-                    with self.found(*spares):
-                        fits = self.makes_room(size)
-                    if not fits:
-                        self.sweep(size)
-                    draft.mkdir()
-                    try:
-                        build(draft)
-                        for path in filter(Path.is_file, draft.iterdir()):
-                            with path.open("rb") as file:
-                                os.fsync(file.fileno())
-                        draft.rename(ready)
-                        seal.write_bytes(_seal(ready).encode())
-                    finally:
-                        shutil.rmtree(draft, ignore_errors=True)
+                    self._build(key, build, size, spares)
             yield ready
+
+    def _build(self, key: str, build: Callable[[Path], object], size: int, spares: Sequence[str]) -> None:
+        """Makes room for an entry, builds it in a draft, and seals it."""
+        ready = self.path_of_kept(key)
+        draft = ready.parent / "draft"
+        shutil.rmtree(ready, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
+        self.discard_other_versions(key)
+        with self.found(*spares):
+            fits = self.makes_room(size)
+        if not fits:
+            self.sweep(size)
+        draft.mkdir()
+        try:
+            build(draft)
+            for path in filter(Path.is_file, draft.iterdir()):
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            draft.rename(ready)
+            (ready.parent / "seal").write_bytes(_seal(ready).encode())
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
     @contextmanager
     def lasting(self, key: str) -> Iterator[Path]:
@@ -205,33 +216,35 @@ class Scratch:
             with _locked(self.root, fcntl.LOCK_EX):
                 (self.root / _ERASED).mkdir(exist_ok=True)
                 keys = " ".join(self.kept_keys())
-                for word in (word for word in words if word in keys):
-                    (self.root / _ERASED / word).touch()
+                for word in words:
+                    if word in keys:
+                        (self.root / _ERASED / word).touch()
             self.sweep()
 
     def discard_other_versions(self, key: str) -> None:
+        """For a key `NAME@VERSION-…`, removes the idle entries of NAME's other versions."""
         name, is_versioned, rest = key.partition("@")
-        own = f"{name}@{rest.partition('-')[0]}"
-        others = (
-            each for each in self.kept_keys() if each.startswith(f"{name}@") and not each.startswith(own)
-        )
-        self.discard(others if is_versioned else ())
+        if is_versioned:
+            same_version = f"{name}@{rest.partition('-')[0]}"
+            same_name = [other for other in self.kept_keys() if other.startswith(f"{name}@")]
+            self.discard(other for other in same_name if not other.startswith(same_version))
 
     def sweep(self, room: int = 0) -> None:
-        """Remove unused temporaries, and the oldest idle entries past the limits or in `room`'s way."""
+        """Removes unused temporaries, and the oldest idle entries past the limits or in `room`'s way."""
         with _locked(self.root, fcntl.LOCK_EX):
             entries = [*self.root.glob(f"{_TEMPORARY}*"), *self.root.glob(f"{_KEPT}*")]
             idle = []
             erased = self._erased_words()
             for entry in sorted(filter(_is_ours, entries), key=lambda path: path.stat().st_mtime):
                 with suppress(BlockingIOError), _locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    if (entry / "ready").exists() and not any(each.name in entry.name for each in erased):
+                    if (entry / "ready").exists() and not any(word.name in entry.name for word in erased):
                         idle.append((entry, _size(entry / "ready") if room else 0))
                     else:
                         shutil.rmtree(entry)
             keys = " ".join(self.kept_keys()) if erased else ""
-            for each in (each for each in erased if each.name not in keys):
-                each.unlink()
+            for word in erased:
+                if word.name not in keys:
+                    word.unlink()
             while idle:
                 disk = shutil.disk_usage(self.root)
                 # Size alone evicts only for a newcomer, so that one large shard outlives its run.
@@ -254,26 +267,31 @@ def mapped(path: Path, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> np.
     return np.asarray(np.memmap(path, dtype, "r", shape=(rows, *row_shape)))
 
 
-def write_arrays(folder: Path, pieces: Iterable[Mapping[str, np.ndarray]]) -> None:
-    """Append each piece's arrays to the files of their names. Plain writes report a full disk; maps crash."""
+def write_arrays(folder: Path, chunks: Iterable[Mapping[str, np.ndarray]]) -> None:
+    """Appends each chunk's arrays to the files of their names.
+
+    The writes are plain ones, which report a full disk. A write to a memory map would crash.
+    """
     layout = {}
-    for piece in pieces:
-        for name, array in piece.items():
+    for chunk in chunks:
+        for name, array in chunk.items():
             layout[name] = (array.dtype.str, array.shape[1:])
             with open(folder / name, "ab") as file:
                 file.write(np.ascontiguousarray(array).data)
     (folder / _LAYOUT).write_text(json.dumps(layout))
 
 
-def joined_arrays(pieces: Iterable[Mapping[str, np.ndarray]]) -> Arrays:
-    """What `write_arrays` would write, in memory."""
-    found = dict[str, list[np.ndarray]]()
-    for name, array in (pair for piece in pieces for pair in piece.items()):
-        found.setdefault(name, []).append(array)
-    return {name: np.concatenate(arrays) for name, arrays in found.items()}
+def joined_arrays(chunks: Iterable[Mapping[str, np.ndarray]]) -> Arrays:
+    """The chunks' arrays, concatenated by name in memory."""
+    by_name = dict[str, list[np.ndarray]]()
+    for chunk in chunks:
+        for name, array in chunk.items():
+            by_name.setdefault(name, []).append(array)
+    return {name: np.concatenate(arrays) for name, arrays in by_name.items()}
 
 
 def open_arrays(folder: Path) -> dict[str, np.ndarray]:
+    """The arrays that `write_arrays` wrote to a folder, mapped read-only."""
     layout = json.loads((folder / _LAYOUT).read_text())
     return {name: mapped(folder / name, dtype, tuple(shape)) for name, (dtype, shape) in layout.items()}
 
@@ -282,5 +300,5 @@ _LAYOUT_VERSION = 7
 
 
 def digest(*parts: object) -> str:
-    """A key for the scratch folder."""
+    """A key for the scratch folder: a hash of these values."""
     return hashlib.sha256(repr((_LAYOUT_VERSION, *parts)).encode()).hexdigest()[:24]

@@ -20,6 +20,7 @@ from typing import TypeVar
 from dist_gnn.errors import Conflict, Outage, UserError
 from dist_gnn.files.location import Location
 from dist_gnn.files.mounts import refuse_mounted_bucket
+from dist_gnn.files.ownership import unshared_output
 
 T = TypeVar("T")
 
@@ -68,7 +69,10 @@ class Snapshot:
             _checked_stores.add(bucket)
 
     def commit(self, content: bytes) -> "Snapshot":
-        """Raises `Conflict` if another writer was first. After an `Outage`, the commit may still land."""
+        """Replaces the pointer's content, and returns the new snapshot.
+
+        Raises `Conflict` if another writer was first. After an `Outage`, the commit may still land.
+        """
         self.check_store()
         try:
             if self.pointer.swap(self.content, content):
@@ -90,7 +94,7 @@ def read_whole(pointer: Location, read: Callable[[Snapshot], T]) -> T:
     while True:
         snapshot = Snapshot.read(pointer)
         try:
-            found = read(snapshot)
+            result = read(snapshot)
         except UserError as error:
             if str(error) == last_error or snapshot.is_current():
                 raise
@@ -98,7 +102,7 @@ def read_whole(pointer: Location, read: Callable[[Snapshot], T]) -> T:
         else:
             # Files that no pointer lists may have changed during the read.
             if snapshot.content is not None or snapshot.is_current():
-                return found
+                return result
 
 
 def sweep(pointer: Location, unused: Callable[[Snapshot, Collection[str]], Collection[str]]) -> None:
@@ -130,11 +134,7 @@ def probing(folder: Location) -> Iterator[Location]:
 
 
 def check_probe(probe: Location) -> None:
-    """On another machine: is this the folder that the driver sees, and can it be written?"""
+    """Checks, on another machine, that it sees the driver's probe and can write to that folder."""
     if not probe.exists():
-        raise UserError(
-            f"Not every machine can reach the output {probe.parent}: "
-            "it is not the folder that the driver sees. "
-            "Give a path that all machines share, or a URI such as s3://bucket/folder."
-        )
+        raise unshared_output(probe.parent)
     probe.write(b"")

@@ -28,17 +28,22 @@ def _is_empty_list(table: Any) -> bool:
     return isinstance(table, list) and not table
 
 
+def _first_step_exists(path: str) -> bool:
+    return Location(path.partition("/")[0]).exists()
+
+
 def _pairs(given: Any, names: Sequence[str]) -> list[tuple[str | None, Source]]:
+    """The tables in a flag's value, each with the name given for it, or None."""
     if isinstance(given, Mapping) and (given.keys() <= set(names) or any(map(_is_table, given.values()))):
         return [
             (name, table) for name, table in given.items() if table is not None and not _is_empty_list(table)
         ]
-    if isinstance(given, list | tuple) and all(isinstance(each, str | PathLike) for each in given):
-        return [pair for each in given for pair in _pairs(each, names)]
+    if isinstance(given, list | tuple) and all(isinstance(item, str | PathLike) for item in given):
+        return [pair for item in given for pair in _pairs(item, names)]
     if isinstance(given, str):
         name, is_pair, path = given.partition("=")
-        is_misspelt = is_pair and "/" not in name and not Location(given.partition("/")[0]).exists()
-        if (is_pair and name in names) or (is_misspelt and not set(name) & set("*?[")):
+        # An unknown name is reported as such, unless the text may be a path or a glob: `day=1/*.csv`.
+        if is_pair and (name in names or not (set(name) & set("/*?[") or _first_step_exists(given))):
             return [(name, path)]
     return [] if given is None else [(None, given)]
 
@@ -49,33 +54,37 @@ def by_name(given: Any, flag: str, names: Sequence[str], default: int | None) ->
     A table without a name is for the type or relation numbered `default`.
     """
     kind = "type" if "nodes" in flag else "relation"
-    found = []
+    tables = []
     for name, table in _pairs(given, names):
         if name is None and default is None:
             raise UserError(f"Say which {kind} {flag} holds, by name: one of {listed(names, 20)}.")
         if name is not None and name not in names:
             raise UserError(f"{flag} has the unknown name {name!r}. {suggestion(str(name), names)}")
-        found.append((default or 0, table) if name is None else (names.index(name), table))
-    return found
+        number = (default or 0) if name is None else names.index(name)
+        tables.append((number, table))
+    return tables
 
 
 def edges_by_name(given: Any, flag: str, schema: Schema, default: int | None) -> Named:
-    """`by_name`, for edges.
+    """Reads a flag's tables of edges, each with the number of its relation.
 
-    A table that a `relation` column divides also has a name, and goes to all its relations.
+    A table that a `relation` column divides has a name too. Each relation gets only its own rows.
     """
-    shared = defaultdict[str, dict[int, tuple[str, str]]](dict)
-    for number, own in enumerate(schema.relations):
-        if own.shared_table:
-            shared[own.shared_table[0]][number] = own.shared_table[1:]
-    names = [*schema.relation_names, *shared]
-    if len(shared) == 1 and all(own.is_link or own.shared_table for own in schema.relations):
+    divided = defaultdict[str, dict[int, tuple[str, str]]](dict)  # by table and relation: column and value
+    for number, relation in enumerate(schema.relations):
+        if relation.shared_table:
+            table_name, column, value = relation.shared_table
+            divided[table_name][number] = column, value
+    names = [*schema.relation_names, *divided]
+    if len(divided) == 1 and all(relation.is_link or relation.shared_table for relation in schema.relations):
         default = len(names) - 1
-    found: Named = []
+    tables: Named = []
     for number, source in by_name(given, flag, names, default):
-        relations = shared[names[number]] if number >= len(schema.relations) else {}
+        if number < len(schema.relations):
+            tables.append((number, source))
+            continue
+        relations = divided[names[number]]
         values = [value for _, value in relations.values()]
-        found += [(each, Selected(source, Selection(*own, values))) for each, own in relations.items()] or [
-            (number, source)
-        ]
-    return found
+        for relation_number, (column, value) in relations.items():
+            tables.append((relation_number, Selected(source, Selection(column, value, values))))
+    return tables

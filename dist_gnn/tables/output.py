@@ -1,4 +1,4 @@
-"""Writing predictions."""
+"""Writing a table of predictions or labels as one Parquet or text file."""
 
 import json
 import logging
@@ -38,7 +38,7 @@ def _flat(rows: pa.Table) -> pa.Table:
 
 
 def _without_formulas(rows: pa.Table) -> tuple[pa.Table, int]:
-    """Text that a spreadsheet would run gets a leading '. Also returns the number of such cells."""
+    """The rows with a ' before any text that a spreadsheet would run, and the number of such cells."""
     count = 0
     for place, field in enumerate(rows.schema):
         kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
@@ -100,6 +100,7 @@ class TableWriter:
             )
 
     def _file(self, number: int) -> Location:
+        """Where the file with this number goes, when the rows are too many for one object."""
         stem, dot, suffixes = self._target.name.partition(".")
         return self._target.parent / f"{stem}-{number}-of-{len(self._drafts)}{dot}{suffixes}"
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from dist_gnn.errors import UserError, listed
 from dist_gnn.files.output_folder import Claim, Listing, OutputFolder
+from dist_gnn.files.ownership import refuse_file, refuse_foreign_files
 from dist_gnn.files.snapshot import TAG
 from dist_gnn.tables.output import TableWriter
 
@@ -22,7 +23,7 @@ FILE_BYTES = 256 << 20
 
 
 class PredictionFolder(OutputFolder):
-    """The folder that `predict` writes. Its own files begin with a dot, so Parquet readers skip them."""
+    """The folder that `predict` writes. Its other files begin with a dot, so Parquet readers skip them."""
 
     COMMAND = "predict"
     POINTER = ".snapshot.json"
@@ -32,18 +33,16 @@ class PredictionFolder(OutputFolder):
     COPIED = (SUCCESS,)
 
     def check_usable(self) -> None:
-        if self.location.exists() and not self.location.is_folder():
-            raise UserError(f"{self.location} is a file. Leave out the last /, or name a new folder.")
-        names = [name for name in self.location.files() if not name.startswith(".") and name != SUCCESS]
-        if foreign := [name for name in names if not self.OWN.fullmatch(name)]:
-            raise UserError(
-                f"{self.location} holds other files ({listed(foreign)}). Give --out a new folder."
-            )
+        """Refuses a folder that holds anything but an earlier prediction's files."""
+        refuse_file(self.location, "Leave out the last /, or name a new folder.")
+        refuse_foreign_files(self.location, self._predicted_files)
+
+    def _predicted_files(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name == SUCCESS or self.OWN.fullmatch(name)]
 
     def listing_without_pointer(self) -> Listing:
         """Lists the files by their names, for a folder from a release that wrote no pointer."""
-        names = [name for name in self.location.files() if name == SUCCESS or self.OWN.fullmatch(name)]
-        return Listing(files={name: name for name in names})
+        return Listing(files={name: name for name in self._predicted_files(self.location.files())})
 
 
 def keep_if_whole(claim: Claim) -> Listing:

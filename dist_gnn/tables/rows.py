@@ -33,7 +33,7 @@ from dist_gnn.tables.cells.values import (
 from dist_gnn.tables.formats.json_rows import JsonField, JsonRows
 from dist_gnn.tables.formats.pieces import ROW_NUMBER, SAVED_INDEX
 from dist_gnn.tables.schema.definition import NO_TIME, NodeType, Relation, Roles, Schema, plain
-from dist_gnn.tables.schema.evidence import spelling_of_new_rows
+from dist_gnn.tables.schema.evidence import format_of_new_rows
 from dist_gnn.tables.source import Chunk, Selected, Source, Table
 
 log = logging.getLogger("dist_gnn")
@@ -46,10 +46,12 @@ LabelText = Callable[[pa.Array], pa.Array]
 
 
 def link_role(relation: int) -> str:
+    """The role under which `convert` gives the column of this relation's foreign key."""
     return f"link_{relation}"
 
 
 def used_columns(table: Table, roles: Roles) -> list[str]:
+    """The table's columns that must be read for these roles and features."""
     splits = split_columns(table, roles.names.get("split"))
     parts = [part for name in roles.names.values() for part in table.parts(name)]
     return [*roles.names.values(), *parts, *splits, *(feature.name for feature in roles.features)]
@@ -86,18 +88,21 @@ def convert(
 
 
 def found_loosely(find: Callable[[pa.Array], np.ndarray], keys: pa.Array) -> np.ndarray:
-    """What `find` gives for the ids that edges or links name, which is -1 for an unknown id.
+    """The result of `find` for the ids that edges or links name, with -1 for an unknown id.
 
-    Such an id is tried again without the spaces around it, as a text file would have dropped the node's.
+    An unknown id is tried again without the spaces around it, since a text file drops those of a node's id.
     """
-    found = find(keys)
-    if is_text(keys) and len(missing := np.flatnonzero(found < 0)):
-        found[missing] = find(pc.utf8_trim_whitespace(keys.take(missing)))
-    return found
+    nodes = find(keys)
+    if is_text(keys) and len(missing := np.flatnonzero(nodes < 0)):
+        nodes[missing] = find(pc.utf8_trim_whitespace(keys.take(missing)))
+    return nodes
 
 
 def unlisted_keys(named: pa.Array, known: pa.Array) -> pa.Array:
-    """The distinct ids that need a node of their own, so that `found_loosely` finds all that are `named`."""
+    """The distinct `named` ids that are not `known`, and so need new nodes.
+
+    An id with spaces around it needs none if the same id without them is known or named.
+    """
     keys = named.unique().drop_null()
     keys = keys.filter(pc.invert(pc.is_in(keys, known)))
     if not is_text(keys):
@@ -118,7 +123,9 @@ def null_word_warning(words: Collection[str], type_name: str) -> str:
 
 def total_warnings(table: Table, last_id: str, others_are_numbers: bool) -> list[str]:
     """Refuses or warns of a last row that looks like a spreadsheet's total."""
-    word = last_id.strip("[]").partition(",")[0].strip('"') if table.parts(table.identity[0]) else last_id
+    word = last_id
+    if table.parts(table.identity[0]):  # a key of several columns, such as ["Total",7]
+        word = last_id.strip("[]").partition(",")[0].strip('"')
     if plain(word).rstrip(":") not in ("total", "totals", "grand_total", "sum"):
         return []
     message = f"The last row of {table.name}, {last_id!r}, looks like a total."
@@ -128,9 +135,10 @@ def total_warnings(table: Table, last_id: str, others_are_numbers: bool) -> list
 
 
 def check_versions(table_name: str, roles: Roles, is_later: np.ndarray, labels: np.ndarray) -> None:
-    """A node's versions must agree in their label. Its split is that of its earliest row.
+    """Refuses a node whose revisions differ in their label.
 
-    The rows are sorted by id and time. `is_later` marks those after the first that follow a row of their id.
+    The rows are sorted by id and time. For each row but the first, `is_later` says whether the row before it
+    has the same id.
     """
     if (is_later & (labels[1:] != labels[:-1])).any():
         column = roles.names["label"]
@@ -141,12 +149,12 @@ def check_versions(table_name: str, roles: Roles, is_later: np.ndarray, labels: 
         )
 
 
-def joined(pieces: Sequence[pa.Array]) -> pa.Array:
-    """Concatenates a column's pieces. If their types differ, all become text."""
-    if len(pieces) == 1:
-        return pieces[0]
-    is_mixed = len({piece.type for piece in pieces}) > 1
-    return pa.concat_arrays([as_text(piece) for piece in pieces] if is_mixed else pieces)
+def joined(arrays: Sequence[pa.Array]) -> pa.Array:
+    """Concatenates the chunks of a column. If their types differ, all become text."""
+    if len(arrays) == 1:
+        return arrays[0]
+    is_mixed = len({array.type for array in arrays}) > 1
+    return pa.concat_arrays([as_text(array) for array in arrays] if is_mixed else arrays)
 
 
 @dataclass(frozen=True)
@@ -154,7 +162,7 @@ class Rows:
     """A whole table in memory, with its columns as `convert` gives them."""
 
     table: Table
-    roles: Roles  # with this table's own names and spellings
+    roles: Roles  # with this table's own names and formats
     chunks: list[Chunk]
     columns: dict[str, pa.Array]
 
@@ -167,10 +175,11 @@ class Rows:
 
     @property
     def is_numbered(self) -> bool:
-        """Whether its ids are only the rows' numbers, counted from 0."""
+        """Whether the table's ids are only its rows' numbers, counted from 0."""
         return self.roles.names.get("id") == ROW_NUMBER and not self.table.stores_row_numbers
 
     def describe(self, row: int) -> str:
+        """A row's file, number and ids, for a message."""
         for chunk in self.chunks:
             if row < len(chunk):
                 return chunk.describe(row)
@@ -178,18 +187,21 @@ class Rows:
         raise IndexError(row)
 
     def exploded(self, link: str) -> tuple[np.ndarray, "Rows"]:
-        """As `Chunk.exploded`, for a link's role."""
+        """For a link that may hold lists: each key's row number, and a table with a row for each key."""
         name = self.roles.names[link]
-        found = [chunk.exploded(name) for chunk in self.chunks]
-        if all(new is old for (_, new), old in zip(found, self.chunks, strict=True)):
+        exploded = [chunk.exploded(name) for chunk in self.chunks]
+        chunks = [chunk for _, chunk in exploded]
+        if all(new is old for new, old in zip(chunks, self.chunks, strict=True)):
             return np.arange(len(self)), self
         starts = accumulate(map(len, self.chunks), initial=0)
-        rows = np.concatenate([own + start for (own, _), start in zip(found, starts, strict=False)])
-        chunks = [chunk for _, chunk in found]
+        rows = np.concatenate(
+            [in_chunk + start for (in_chunk, _), start in zip(exploded, starts, strict=False)]
+        )
         keys = joined([convert(chunk, Roles({link: name}))[link] for chunk in chunks])
         return rows, replace(self, chunks=chunks, columns={link: keys})
 
     def refuse(self, role: str, is_wrong: np.ndarray, problem: str) -> None:
+        """Raises a `UserError` that names the first row that `is_wrong`, its column and the `problem`."""
         if is_wrong.any():
             place = self.describe(int(is_wrong.argmax()))
             raise UserError(f"{place}: column {self.roles.names[role]!r} {problem}")
@@ -208,11 +220,11 @@ class Rows:
 
 def _open(source: Source, what: str, keys: Sequence[str], stored: Roles) -> Table:
     """Opens a later table. Its key columns may have their stored names, or be `id`, `src` and `dst`."""
-    own = [stored.names.get(role, role) for role in keys]
-    choices = [own, list(keys)]
-    if own[0] in (ROW_NUMBER, SAVED_INDEX):
+    stored_names = [stored.names.get(role, role) for role in keys]
+    choices = [stored_names, list(keys)]
+    if stored_names[0] in (ROW_NUMBER, SAVED_INDEX):
         # Every table has row numbers, so look for `id` first, unless the stored table left its `id` unused.
-        choices = [own] if "id" in map(plain, stored.unused) else [list(keys), own]
+        choices = [stored_names] if "id" in map(plain, stored.unused) else [list(keys), stored_names]
     label_columns = stored.names.get("label"), stored.names.get("split")
     unlabelled = [name for name in stored.header if name not in label_columns]
     headers: list[Sequence[str] | None] = [stored.header, unlabelled, None] if stored.header else [None]
@@ -226,12 +238,13 @@ def _open(source: Source, what: str, keys: Sequence[str], stored: Roles) -> Tabl
     raise errors[0]
 
 
-def _spelling(
+def _format_of_column(
     table: Table, column: str | None, kind: str | None, known: str | None, roles: Roles
 ) -> str | None:
+    """The format of a later table's column. A format that the user gave with a flag stays."""
     if column is None or kind is None or (known and kind in roles.flagged):
         return known
-    return spelling_of_new_rows(table, column, kind, known)
+    return format_of_new_rows(table, column, kind, known)
 
 
 def _role_names(role: str, stored: Roles) -> tuple[str, ...]:
@@ -242,42 +255,50 @@ def _role_names(role: str, stored: Roles) -> tuple[str, ...]:
     name = stored.names.get(role)
     if name is not None and role.startswith("link"):
         return (name,)
-    taken = [*(each.name for each in stored.features), *stored.names.values()]
+    taken = [*(feature.name for feature in stored.features), *stored.names.values()]
     if role != "label":
         taken += stored.unused
-    own = () if name is None or name == SAVED_INDEX else (name,)
-    return own if plain(role) in map(plain, taken) else (*own, role)
+    stored_name = () if name is None or name == SAVED_INDEX else (name,)
+    return stored_name if plain(role) in map(plain, taken) else (*stored_name, role)
 
 
 def _match(table: Table, stored: Roles, keys: Sequence[str], others: Sequence[str]) -> Roles:
-    """The roles and features that this table has, under its own names and in its own spellings."""
+    """The roles and features that this table has, with the table's own column names and formats."""
     names = dict(zip(keys, table.identity, strict=True))
     for role in others:
         choices = _role_names(role, stored)
         if role == "label":  # a column called `label` wins over the stored name
             choices = choices[::-1]
-        found = [name for name in map(table.find, choices) if name]
+        present = [name for name in map(table.find, choices) if name]
         if role == "split":
-            found += mask_columns(table)
-        if found:
-            names[role] = found[0]
+            present += mask_columns(table)
+        if present:
+            names[role] = present[0]
     features = tuple(
-        replace(each, name=name, spelling=_spelling(table, name, each.kind, each.spelling, stored))
-        for each in stored.features
-        if (name := table.find(each.name))
+        replace(
+            feature,
+            name=name,
+            spelling=_format_of_column(table, name, feature.kind, feature.spelling, stored),
+        )
+        for feature in stored.features
+        if (name := table.find(feature.name))
     )
     return replace(
         stored,
         names=names,
         features=features,
-        decimal=_spelling(table, names.get("weight"), "number", stored.decimal, stored),
-        time_spelling=_spelling(table, names.get("time"), stored.time_kind, stored.time_spelling, stored),
+        decimal=_format_of_column(table, names.get("weight"), "number", stored.decimal, stored),
+        time_spelling=_format_of_column(
+            table, names.get("time"), stored.time_kind, stored.time_spelling, stored
+        ),
     )
 
 
 def _json_fields(
     stored: Roles, keys: Sequence[str], others: Sequence[str], optional: Collection[str]
 ) -> list[JsonField]:
+    """The fields to take from rows that came as JSON: these roles, and all features."""
+
     def role_field(role: str) -> JsonField:
         is_number = role == "weight" or (role == "time" and stored.time_kind == "number")
         names = _role_names(role, stored) or ((role,) if role in keys else ())
@@ -286,12 +307,14 @@ def _json_fields(
         )
 
     features = [
-        JsonField((each.name,), each.kind == "number", is_optional=bool(each.known_at or each.is_guard))
-        for each in stored.features
+        JsonField(
+            (feature.name,), feature.kind == "number", is_optional=bool(feature.known_at or feature.is_guard)
+        )
+        for feature in stored.features
     ]
     fields = [role_field(role) for role in (*keys, *others)] + features
-    keys_of_several = [name for field in fields for name in field.names if "," in name]
-    parts = [JsonField((part,)) for name in keys_of_several for part in key_parts(name)]
+    composite_keys = [name for field in fields for name in field.names if "," in name]
+    parts = [JsonField((part,)) for name in composite_keys for part in key_parts(name)]
     return [field for field in (*parts, *fields) if field.names]
 
 
@@ -313,15 +336,18 @@ class RowReader:
         labels: Callable[[Table, str], LabelText] | None = None,
         optional: Collection[str] = (),
     ) -> Rows:
+        """Reads a whole table. It must have the roles `keys`, and may have the roles `others`."""
         what = f"the {what} table"
-        source, selection = (
-            (source.source, source.selection) if isinstance(source, Selected) else (source, None)
-        )
+        selection = None
+        if isinstance(source, Selected):
+            source, selection = source.source, source.selection
         if isinstance(source, list) and source and isinstance(source[0], Mapping):
             source = JsonRows(what, source)
         if isinstance(source, JsonRows):
             fields = _json_fields(stored, keys, others, ["label", "split", "weight", *optional])
-            source = source.piece([*fields, *([JsonField((selection.column,))] if selection else [])])
+            if selection:
+                fields.append(JsonField((selection.column,)))
+            source = source.piece(fields)
         table = _open(Selected(source, selection) if selection else source, what, keys, stored)
         roles = _match(table, stored, keys, others)
         read = labels(table, roles.names["label"]) if labels and "label" in roles.names else as_text
@@ -329,15 +355,15 @@ class RowReader:
         chunks = list(table.chunks(used))
         allows_empty_ends = self.drops_unknown and "weight" in others  # true of edges, but not of pairs
         no_rows = Chunk(dict.fromkeys(used, pa.nulls(0)), table.name, 0, table)
-        pieces = [convert(chunk, roles, read, allows_empty_ends) for chunk in chunks or [no_rows]]
-        columns = {name: joined([piece[name] for piece in pieces]) for name in pieces[0]}
+        converted = [convert(chunk, roles, read, allows_empty_ends) for chunk in chunks or [no_rows]]
+        columns = {name: joined([by_role[name] for by_role in converted]) for name in converted[0]}
         if "time" in columns and roles.time_kind == "number":
-            span = time_range_of(columns["time"].to_numpy())
-            refuse_other_units({table.name: span, "the graph": self.time_range()})
+            time_range = time_range_of(columns["time"].to_numpy())
+            refuse_other_units({table.name: time_range, "the graph": self.time_range()})
         return Rows(table, roles, chunks, columns)
 
     def _with_time_format(self, stored: Roles) -> Roles:
-        """The roles with the graph's kind of time. A table with no time spelling takes the graph's."""
+        """The roles with the graph's kind of time. A table with no format for times takes the graph's."""
         usual = stored if stored.time_spelling else self.schema.time_roles
         return replace(
             stored,
@@ -354,13 +380,13 @@ class RowReader:
         labels: Callable[[Table, str], LabelText] | None = None,
     ) -> Rows:
         """Reads nodes' ids, times, links and features. `roles` may add "label", "split" and "graph"."""
-        own = self.schema.node_types[node_type]
+        definition = self.schema.node_types[node_type]
         links = {link_role(relation): name for relation, name in self.schema.links(node_type).items()}
-        has_time = own.roles.names.get("time") not in (None, *links.values())
-        stored = self._with_time_format(own.roles) if has_time else own.roles
+        has_time = definition.roles.names.get("time") not in (None, *links.values())
+        stored = self._with_time_format(definition.roles) if has_time else definition.roles
         stored = replace(stored, names=stored.names | links)
         others = [*roles, "time", *links] if has_time else [*roles, *links]
-        return self._read(source, own.name, stored, ["id"], others, labels)
+        return self._read(source, definition.name, stored, ["id"], others, labels)
 
     def edges(
         self,
@@ -370,27 +396,29 @@ class RowReader:
         labels: Callable[[Table, str], LabelText] | None = None,
     ) -> Rows:
         """Reads edges' ends, times, weights and features. `roles` may add "label" and "split"."""
-        own = self.schema.relations[relation]
-        has_time = "time" in own.roles.names
-        stored = self._with_time_format(own.roles) if has_time else own.roles
+        definition = self.schema.relations[relation]
+        has_time = "time" in definition.roles.names
+        stored = self._with_time_format(definition.roles) if has_time else definition.roles
         others = [*roles, "time"] if has_time else [*roles]
-        if not own.is_link:
+        if not definition.is_link:
             others.append("weight")
-        return self._read(source, own.name, stored, ["src", "dst"], others, labels)
+        return self._read(source, definition.name, stored, ["src", "dst"], others, labels)
 
-    def keys(self, own: NodeType | Relation, source: Source, with_times: bool = False) -> Rows:
+    def keys(self, definition: NodeType | Relation, source: Source, with_times: bool = False) -> Rows:
         """The ids or pairs that a table lists, as for a removal."""
-        keys = ["id"] if isinstance(own, NodeType) else ["src", "dst"]
-        has_time = with_times and "time" in own.roles.names
-        stored = replace(self._with_time_format(own.roles), features=(), unused=())
-        rows = self._read(source, own.name, stored, keys, ["time"] if has_time else [], optional=["time"])
+        keys = ["id"] if isinstance(definition, NodeType) else ["src", "dst"]
+        has_time = with_times and "time" in definition.roles.names
+        stored = replace(self._with_time_format(definition.roles), features=(), unused=())
+        rows = self._read(
+            source, definition.name, stored, keys, ["time"] if has_time else [], optional=["time"]
+        )
         if rows.is_numbered:
             rows.table.require("id")
         return rows
 
     def examples(
         self,
-        own: NodeType | Relation,
+        definition: NodeType | Relation,
         source: Source,
         what: str,
         with_times: bool = True,
@@ -398,13 +426,13 @@ class RowReader:
         labels: Callable[[Table, str], LabelText] | None = None,
     ) -> Rows:
         """Reads the ids or pairs to predict or train on, with their times if there is a column `time`."""
-        keys = ["id"] if isinstance(own, NodeType) else ["src", "dst"]
-        kept = [*keys, "label"] if isinstance(own, NodeType) else [*keys, "time"]
+        keys = ["id"] if isinstance(definition, NodeType) else ["src", "dst"]
+        kept = [*keys, "label"] if isinstance(definition, NodeType) else [*keys, "time"]
         stored = replace(
-            self._with_time_format(own.roles),
-            names={role: name for role, name in own.roles.names.items() if role in kept},
-            features=own.roles.features if with_features else (),
-            header=() if labels else own.roles.header,
+            self._with_time_format(definition.roles),
+            names={role: name for role, name in definition.roles.names.items() if role in kept},
+            features=definition.roles.features if with_features else (),
+            header=() if labels else definition.roles.header,
             unused=(),
         )
         with_times = with_times and bool(self.schema.time)
@@ -415,12 +443,12 @@ class RowReader:
         if rows.is_numbered:
             rows.table.require("id")
         if with_times and "time" not in rows.columns:
-            self._refuse_unread_times(rows, own.roles)
+            self._refuse_unread_times(rows, definition.roles)
         return rows
 
     def _refuse_unread_times(self, rows: Rows, stored: Roles) -> None:
         """Refuses an unused column that looks like times. Without them, examples would see their future."""
-        features = [each.name for each in stored.features]
+        features = [feature.name for feature in stored.features]
         used = used_columns(rows.table, rows.roles)
         known = set(map(plain, [*stored.names.values(), *stored.unused, *features, *used]))
         for name in rows.table.columns:

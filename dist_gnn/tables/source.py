@@ -46,11 +46,14 @@ class Selection(NamedTuple):
 
 @dataclass(frozen=True)
 class Selected:
+    """A table of which only one relation's rows are read."""
+
     source: Source
     selection: Selection
 
 
 def relation_values(column: pa.Array) -> pa.Array:
+    """A `relation` column as trimmed text. An empty cell is refused."""
     values = pc.utf8_trim_whitespace(as_text(column))
     refuse(values.is_null(), lambda _: "is empty. It names the row's relation.")
     return values
@@ -64,12 +67,13 @@ class Chunk:
     file: str
     first_row: int
     table: "Table"
-    places: np.ndarray | None = None  # of its rows, counted from `first_row`, unless they are consecutive
+    places: np.ndarray | None = None  # each row's distance from `first_row`. None for 0, 1, 2, …
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
     def describe(self, row: int) -> str:
+        """A row's file, number and ids, for a message."""
         values = [
             (name, self.columns[name][row].as_py()) for name in self.table.identity if name in self.columns
         ]
@@ -79,7 +83,7 @@ class Chunk:
 
     @contextmanager
     def column(self, name: str) -> Iterator[pa.Array]:
-        """A column to convert; a bad value in it is reported with its place."""
+        """Yields a column to convert. A `BadValue` in the block becomes a `UserError` that names its row."""
         try:
             yield self.columns[name]
         except BadValue as bad:
@@ -91,7 +95,7 @@ class Chunk:
         return replace(self, columns=columns, places=rows if self.places is None else self.places[rows])
 
     def exploded(self, link: str) -> tuple[np.ndarray, "Chunk"]:
-        """A row for each key of a link that may hold lists. Also returns the row that each came from."""
+        """For a link that may hold lists: each key's row number, and a chunk with a row for each key."""
         lists = None if self.table.parts(link) else as_key_lists(self.columns[link])
         if lists is None:
             return np.arange(len(self)), self
@@ -117,6 +121,28 @@ def _present(piece: Piece) -> set[str]:
     return set(map(plain, [*piece.columns, *piece.computed, ROW_NUMBER]))
 
 
+def _composite_key(chunk: Chunk, names: Sequence[str]) -> pa.Array:
+    parts = []
+    for name in names:
+        with chunk.column(name) as column:
+            parts.append(key_part(column))
+    return joined_key(parts)
+
+
+def _selected_rows(chunk: Chunk, name: str, selection: Selection) -> Chunk:
+    """The rows whose column `name` holds the selected relation. A value that is no relation is refused."""
+    with chunk.column(name) as column:
+        values = relation_values(column)
+        refuse(
+            pc.invert(pc.is_in(values, pa.array(selection.values))),
+            lambda row: (
+                f"holds {shown(values[row].as_py())}, which is no relation of the graph. "
+                "Mend it, or partition again."
+            ),
+        )
+    return chunk.take(np.flatnonzero(pc.equal(values, selection.value)))
+
+
 class Table:
     """A user's table, read in chunks. Column names match in any letter case or spacing, and in any order.
 
@@ -137,12 +163,14 @@ class Table:
             self._pieces = list(file_pieces(str(source), Expected(keys, header)))
         else:
             pieces = source.pieces if isinstance(source, Copy) else [source]
-            self._pieces = [each if isinstance(each, Piece) else memory_piece(each, what) for each in pieces]
+            self._pieces = [
+                piece if isinstance(piece, Piece) else memory_piece(piece, what) for piece in pieces
+            ]
             self.name = self._pieces[0].name
         if not self._pieces:
             raise UserError(f"{self.name} is empty. It needs a header with {listed(required)}, and rows.")
         self._earlier_rows = 0
-        self._parts = dict[str, list[str]]()  # of the keys of several columns that were asked for
+        self._parts = dict[str, list[str]]()  # the columns of each key of several that was asked for
         self._by_plain = {ROW_NUMBER: ROW_NUMBER}
         self._types: dict[str, set[pa.DataType | None]] = {ROW_NUMBER: {pa.int64()}}
         for piece in self._pieces:
@@ -157,27 +185,31 @@ class Table:
             raise UserError(f"{piece.name} has more than one column called {listed(twice)}. Rename them.")
         types = dict(zip(piece.columns, piece.types or [None] * len(piece.columns), strict=True))
         types |= {name: None for name in piece.computed if plain(name) not in counts}
-        for name, its_type in types.items():
-            self._types.setdefault(self._by_plain.setdefault(plain(name), name), set()).add(its_type)
+        for name, data_type in types.items():
+            self._types.setdefault(self._by_plain.setdefault(plain(name), name), set()).add(data_type)
 
     @property
     def given_header(self) -> tuple[str, ...]:
-        """The columns of its files that have no header, if there are any."""
+        """The column names that the user gave for files without a header. Empty if all files have one."""
         return next((tuple(piece.columns) for piece in self._pieces if not piece.has_header), ())
 
     @property
     def selected_values(self) -> Sequence[str]:
-        """The values of the column that divides it into relations."""
+        """All values of the column that divides the table into relations."""
         return self._selection.values if self._selection else ()
 
     @property
     def stores_row_numbers(self) -> bool:
-        """Whether it has a column called `@row`, which then takes the place of the rows' own numbers."""
+        """Whether the table has a column called `@row`, which takes the place of the rows' numbers."""
         return any(ROW_NUMBER in piece.columns for piece in self._pieces)
 
     def types(self, column: str) -> set[pa.DataType]:
         """The column's types in those files that have types."""
-        return {each for each in self._types[column] if each is not None and not pa.types.is_null(each)}
+        return {
+            data_type
+            for data_type in self._types[column]
+            if data_type is not None and not pa.types.is_null(data_type)
+        }
 
     def is_untyped(self, column: str) -> bool:
         """Whether some file has no type for the column, as in CSV."""
@@ -185,25 +217,27 @@ class Table:
 
     def find(self, name: str) -> str | None:
         """The table's name for a column, or for a key of several columns."""
-        found = self._by_plain.get(plain(column_name(name)))
-        if found is None and "," in name and all(parts := list(map(self.find, key_parts(name)))):
-            found = ",".join(map(str, parts))
-            self._parts[found] = list(map(str, parts))
-            self._types[found] = {pa.string()}
-        return found
+        column = self._by_plain.get(plain(column_name(name)))
+        if column is None and "," in name and all(parts := list(map(self.find, key_parts(name)))):
+            column = ",".join(map(str, parts))
+            self._parts[column] = list(map(str, parts))
+            self._types[column] = {pa.string()}
+        return column
 
     def parts(self, name: str) -> list[str]:
-        """The columns of a key of several. Any other column has none."""
+        """The columns of a key that has several. Empty for any other name."""
         return self._parts.get(self.find(name) or "", [])
 
     def _stored(self, columns: Iterable[str]) -> list[str]:
+        """These columns, with each key of several columns replaced by its parts."""
         return list(dict.fromkeys(part for name in columns for part in self.parts(name) or [name]))
 
     def require(self, name: str, flag: str = "") -> str:
-        if (found := self.find(name)) is not None:
-            return found
+        """The table's name for a column. If it has none, the error suggests `flag` for naming another."""
+        if (column := self.find(name)) is not None:
+            return column
         name = next(part for part in key_parts(name) if self.find(part) is None)
-        if twin := next((each for each in self.columns if plain(second_name(each)) == plain(name)), None):
+        if twin := next((other for other in self.columns if plain(second_name(other)) == plain(name)), None):
             raise UserError(f"--src-column and --dst-column are both {twin!r}. Name the two ends of an edge.")
         remedy = f"Name the right one with {flag}." if flag else "Add it."
         if flag == "--id-column":
@@ -225,10 +259,8 @@ class Table:
             if missing := [name for name in self._stored(columns) if plain(name) not in present]:
                 remedy = "Give all files the same columns."
                 if piece.types is None:
-                    remedy += " Each needs its own header"
-                    remedy += (
-                        ", unless --node-header or --edge-header gives one." if self.takes_flags else "."
-                    )
+                    unless = ", unless --node-header or --edge-header gives one" if self.takes_flags else ""
+                    remedy += f" Each needs its own header{unless}."
                 raise UserError(f"{piece.name} lacks {listed(missing)}, which another file has. {remedy}")
 
     @property
@@ -237,42 +269,35 @@ class Table:
         return sum(piece.rows for piece in self._pieces)
 
     def portions(self, columns: Sequence[str], rows: int) -> list["Table"]:
-        """Divides the table into tasks of about `rows` rows. A text file or a row group stays whole."""
+        """Divides the table into tables of about `rows` rows, one for each task.
+
+        A text file or a row group stays whole.
+        """
         self._require_in_every_file(columns)
-        pieces = [each for piece in self._pieces for each in piece.divided(rows)]
+        pieces = [smaller for piece in self._pieces for smaller in piece.divided(rows)]
         if ROW_NUMBER in columns and any(piece.types is None for piece in pieces):
             rows = self.rows  # text must be read to be counted
-        portions = []
+        tables = []
         earlier_rows = 0
         for places in consecutive_groups([piece.rows for piece in pieces], rows):
-            portion = copy(self)
-            portion._pieces = pieces[places.start : places.stop]
-            portion._earlier_rows = earlier_rows
-            earlier_rows += portion.rows
-            portions.append(portion)
-        return portions
+            table = copy(self)
+            table._pieces = pieces[places.start : places.stop]
+            table._earlier_rows = earlier_rows
+            earlier_rows += table.rows
+            tables.append(table)
+        return tables
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
-        selection = self._selection
-        asked = [*self.identity, *columns, *([self.require(selection.column)] if selection else [])]
+        """The table's rows in order, with these columns and those that identify a row. No chunk is empty."""
+        asked = [*self.identity, *columns]
+        if self._selection:
+            asked.append(self.require(self._selection.column))
+        composite_keys = list(filter(self.parts, dict.fromkeys(asked)))
         for chunk in self._stored_chunks(self._stored(asked)):
-            for name in filter(self.parts, dict.fromkeys(asked)):
-                parts = []
-                for part in self.parts(name):
-                    with chunk.column(part) as column:
-                        parts.append(key_part(column))
-                chunk.columns[name] = joined_key(parts)
-            if selection:
-                with chunk.column(asked[-1]) as column:
-                    values = relation_values(column)
-                    refuse(
-                        pc.invert(pc.is_in(values, pa.array(selection.values))),
-                        lambda row, values=values: (  # type: ignore[misc]
-                            f"holds {shown(values[row].as_py())}, which is no relation of the graph. "
-                            "Mend it, or partition again."
-                        ),
-                    )
-                chunk = chunk.take(np.flatnonzero(pc.equal(values, selection.value)))
+            for name in composite_keys:
+                chunk.columns[name] = _composite_key(chunk, self.parts(name))
+            if self._selection:
+                chunk = _selected_rows(chunk, asked[-1], self._selection)
             if len(chunk):
                 yield chunk
 
@@ -286,13 +311,13 @@ class Table:
             row = piece.first_row
             for arrays in piece.read([places[plain(name)] for name in stored] or [0]):
                 count = len(arrays[0])
-                found = dict(zip(stored, arrays, strict=False))
+                columns = dict(zip(stored, arrays, strict=False))
                 for name in wanted:
-                    if name == ROW_NUMBER and name not in found:
-                        found[name] = pa.array(np.arange(count) + earlier_rows)
-                    elif name not in found:
-                        found[name] = computed[plain(name)](row, count)
+                    if name == ROW_NUMBER and name not in columns:
+                        columns[name] = pa.array(np.arange(count) + earlier_rows)
+                    elif name not in columns:
+                        columns[name] = computed[plain(name)](row, count)
                 if count:
-                    yield Chunk(found, piece.name, row, self)
+                    yield Chunk(columns, piece.name, row, self)
                 row += count
                 earlier_rows += count

@@ -46,6 +46,10 @@ _EPOCH = date(1970, 1, 1)
 
 
 def _year_month_day(fields: list[str], order: str) -> tuple[str, str, str] | None:
+    """A day's fields as year, month and day, or None if they cannot be in this `order`.
+
+    A month's name or a year of four digits settles the order by itself.
+    """
     if len(fields) == 2:  # a month stands for its first day
         year, month = fields if fields[0].isdigit() and len(fields[0]) == 4 else fields[::-1]
         return (year, month, "1") if len(year) == 4 else None
@@ -64,15 +68,17 @@ def _year_month_day(fields: list[str], order: str) -> tuple[str, str, str] | Non
 
 @lru_cache(1 << 16)
 def _day_number(text: str, order: str) -> int | None:
-    """Days since 1970."""
+    """The day as days since 1970, or None if the text is no day in this `order`."""
     fields = re.findall(r"\d+|[a-z]{3,}", text.lower())
     is_decimal = re.fullmatch(r"\d+[., ]+\d+", text)
-    found = None if is_decimal or not 2 <= len(fields) <= 3 else _year_month_day(fields, order)
-    if found is None or len(found[0]) not in (2, 4):
+    if is_decimal or not 2 <= len(fields) <= 3:
+        return None
+    ordered = _year_month_day(fields, order)
+    if ordered is None or len(ordered[0]) not in (2, 4):
         return None
     with suppress(ValueError):
-        year, month, day = (_MONTH_NUMBERS.get(field) or int(field) for field in found)
-        if len(found[0]) == 2:
+        year, month, day = (_MONTH_NUMBERS.get(field) or int(field) for field in ordered)
+        if len(ordered[0]) == 2:
             year = LAST_SHORT_YEAR - (LAST_SHORT_YEAR - year) % 100
         return (date(year, month, day) - _EPOCH).days
     return None
@@ -102,15 +108,15 @@ def _clock(parts: pa.StructArray) -> tuple[np.ndarray, np.ndarray]:
         return pc.utf8_lpad(text, 1, "0").cast(pa.int64()).to_numpy()
 
     hour, minute, second = (number(parts.field(name)) for name in ("hour", "minute", "second"))
-    part = number(pc.utf8_rpad(pc.utf8_slice_codeunits(parts.field("part"), 0, 6), 6, "0"))
+    microseconds = number(pc.utf8_rpad(pc.utf8_slice_codeunits(parts.field("part"), 0, 6), 6, "0"))
     is_am, is_pm = (np.asarray(pc.starts_with(parts.field("half"), half, ignore_case=True)) for half in "ap")
     is_possible = (hour <= np.where(is_am | is_pm, 12, 23)) & (minute < 60) & (second <= 60)
-    hour = np.where(is_am | is_pm, hour % 12 + 12 * is_pm, hour)
-    return ((hour * 60 + minute) * 60 + second) * 10**6 + part, is_possible
+    hour = np.where(is_am | is_pm, hour % 12 + np.where(is_pm, 12, 0), hour)
+    return ((hour * 60 + minute) * 60 + second) * 10**6 + microseconds, is_possible
 
 
 def _iso_dates(text: pa.Array) -> pa.Array | None:
-    """The fast path. Returns None unless all values are in ISO 8601."""
+    """The text as timestamps if every value is in ISO 8601, which Arrow reads fast. Otherwise None."""
     for kind in (DATE_TYPE, pa.timestamp("us", "UTC")):
         with suppress(pa.ArrowInvalid):
             text[:16].cast(kind)  # a cast that fails is slow, so most fail here
@@ -140,9 +146,9 @@ def read_dates(text: pa.Array, order: str) -> pa.Array:
 
 
 def count_dates(dates: pa.Array) -> dict[str, int]:
-    """Counts the values that surely are dates, and the values that are at least likely to be.
+    """Of text that can be read as dates, counts what surely is a date and what is at least likely to be.
 
-    All values can be read as dates. But a version such as `3.2.10` is in neither count.
+    A software version such as `3.2.10` is in neither count.
     """
     is_sure = pc.match_substring_regex(dates, _SURE)
     is_likely = pc.or_(is_sure, pc.match_substring_regex(dates, _LIKELY))

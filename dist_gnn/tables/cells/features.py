@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError, shown
 from dist_gnn.tables.cells.dates import DATE_TYPE
+from dist_gnn.tables.cells.lists import split_numbers
 from dist_gnn.tables.cells.parsing import BadValue, parse, refuse
 from dist_gnn.tables.cells.text_model import embedded
 from dist_gnn.tables.cells.values import (
@@ -28,7 +29,7 @@ from dist_gnn.tables.cells.values import (
     without_nulls,
 )
 from dist_gnn.tables.schema.definition import Feature, Kind, plain
-from dist_gnn.tables.schema.evidence import Evidence, split_lists
+from dist_gnn.tables.schema.evidence import Evidence
 from dist_gnn.tables.source import Table
 
 log = logging.getLogger("dist_gnn")
@@ -37,7 +38,8 @@ _LARGEST_EXACT_FLOAT32 = 2**24
 
 
 def _as_matrix(column: pa.Array, feature: Feature) -> np.ndarray:
-    column = split_lists(column) if is_text(column) else column
+    """A column of lists as a matrix in the feature's stored type, with NaN for an empty cell."""
+    column = split_numbers(column) if is_text(column) else column
     if not (is_list(column) or is_spark_vector(column)):
         raise BadValue(0, f"holds {shown(column[0].as_py())}, but a list of numbers is needed.")
     lengths = widths(column)
@@ -109,50 +111,52 @@ def null_column(feature: Feature, rows: int) -> pa.Array:
 
 
 def sort_keys(columns: Sequence[pa.Array]) -> np.ndarray:
-    """A matrix whose rows sort as the rows of these stored columns do. A gap sorts first."""
+    """A matrix whose rows sort as the rows of these stored columns do. A null sorts first."""
     keys = [np.empty((len(columns[0]), 0))]
     for column in columns:
         if is_list(column):
             values = column.flatten().to_numpy(zero_copy_only=False).astype(np.float64)
             keys.append(np.nan_to_num(values, nan=-np.inf).reshape(len(column), -1 if len(column) else 0))
         else:
-            ranks = pc.rank(column, tiebreaker="dense").to_numpy()
-            keys.append(np.where(column.is_valid(), ranks, 0)[:, None])
+            positions = pc.rank(column, tiebreaker="dense").to_numpy()
+            keys.append(np.where(column.is_valid(), positions, 0)[:, None])
     return np.hstack(keys)
 
 
-def _kind_of_words(name: str, seen: Evidence, is_untyped: bool, is_named: bool) -> Kind:
+def _kind_of_words(name: str, evidence: Evidence, is_untyped: bool, is_named: bool) -> Kind:
     """The kind of a text column. Mostly numbers means numbers, so that a typo is reported as an error."""
 
     def mostly(*forms: str) -> bool:
-        return 2 * sum(seen.fits[form] for form in forms) > seen.words
+        return 2 * sum(evidence.fits[form] for form in forms) > evidence.words
 
     def always(form: str) -> bool:
-        return seen.fits[form] == seen.words > 0
+        return evidence.fits[form] == evidence.words > 0
 
     if mostly("bracketed") or (
         plain(name) == "features" and mostly("bracketed", "bare") and not always("number")
     ):
         return "list"
     # Typed text such as "90210" is a category, unless it would make a category of each row.
-    if mostly("number") if is_untyped else always("number") and seen.is_nearly_unique and not seen.has_codes:
+    is_measured = always("number") and evidence.is_nearly_unique and not evidence.has_codes
+    if (is_untyped and mostly("number")) or (not is_untyped and is_measured):
         return "number"
     if is_untyped and always("boolean"):
         return "boolean"
     if mostly("date") or always("likely date"):
         return "date"
-    is_vector = seen.has_points or name.endswith("[]") or (is_named and seen.is_nearly_unique)
-    return "list" if always("bare") and len(seen.widths) == 1 and is_vector else "category"
+    is_vector = evidence.has_points or name.endswith("[]") or (is_named and evidence.is_nearly_unique)
+    return "list" if always("bare") and len(evidence.widths) == 1 and is_vector else "category"
 
 
-def kind_of_column(table: Table, name: str, seen: Evidence, is_named: bool) -> Kind:
-    example = seen.example
+def kind_of_column(table: Table, name: str, evidence: Evidence, is_named: bool) -> Kind:
+    """The kind of feature that a column holds. `is_named` says that the user asked for the column."""
+    example = evidence.example
     if is_spark_vector(example) or is_list(example):
         items = decoded(example.flatten()) if is_list(example) else example  # type: ignore[union-attr]
-        if not is_text(items) or seen.largest or plain(name) == "features":
+        if not is_text(items) or evidence.largest or plain(name) == "features":
             return "list"
     elif is_text(example):
-        return _kind_of_words(name, seen, table.is_untyped(name), is_named)
+        return _kind_of_words(name, evidence, table.is_untyped(name), is_named)
     elif is_number(example) or is_date(example):
         return "number" if is_number(example) else "date"
     elif table.types(name) == {pa.bool_()}:
@@ -163,40 +167,41 @@ def kind_of_column(table: Table, name: str, seen: Evidence, is_named: bool) -> K
 
 def describe_features(
     table: Table,
-    evidence: Mapping[str, Evidence],
+    evidence_by_column: Mapping[str, Evidence],
     *,
     named: Collection[str] = (),
     categorical: Collection[str] = (),
     halved: bool = False,
 ) -> list[Feature]:
-    """Each column's feature, without its spelling. A useless column is left out, unless it is `named`."""
+    """Each column's feature, without its format. A useless column is left out, unless it is `named`."""
     features = []
     mixed = {}
-    for name, seen in evidence.items():
+    for name, evidence in evidence_by_column.items():
         is_named = name in named or name in categorical
-        if not seen.values and name in named:
+        if not evidence.values and name in named:
             raise UserError(f"The column {name!r} of {table.name} is empty. Take it out of --features.")
-        if not seen.values:
+        if not evidence.values:
             log.warning("The column %r of %s is empty, so it is left out.", name, table.name)
             continue
         is_declared = name in categorical or any(map(pa.types.is_dictionary, table.types(name)))
-        kind = "category" if is_declared else kind_of_column(table, name, seen, is_named)
-        if kind == "category" and seen.is_nearly_unique and not is_named:
+        kind = "category" if is_declared else kind_of_column(table, name, evidence, is_named)
+        if kind == "category" and evidence.is_nearly_unique and not is_named:
             log.warning(
                 "The text column %r has nearly a value per row, so it is left out. "
                 "--text reads it as language, and --categorical as categories.",
                 name,
             )
             continue
-        if kind in ("number", "date") and kind in seen.misfits:
-            mixed[name] = f"{name!r} holds {shown(seen.misfits[kind])} among {kind}s"
-        for warning in twin_warnings(seen.few or (), f"The column {name!r}") if kind == "category" else ():
-            log.warning("%s", warning)
-        width = max(1, max(seen.widths, key=lambda w: (seen.widths[w], w))) if kind == "list" else 1
+        if kind in ("number", "date") and kind in evidence.misfits:
+            mixed[name] = f"{name!r} holds {shown(evidence.misfits[kind])} among {kind}s"
+        if kind == "category":
+            for warning in twin_warnings(evidence.few_words, f"The column {name!r}"):
+                log.warning("%s", warning)
+        width = evidence.usual_width if kind == "list" else 1
         if width > MAX_WIDTH:
             raise UserError(f"{table.name}: column {name!r} has over {MAX_WIDTH:,} numbers a row. Use fewer.")
         is_scaled_list = kind == "list" and plain(name) != "features"
-        doubled = is_scaled_list and seen.largest > _LARGEST_EXACT_FLOAT32 and not halved
+        doubled = is_scaled_list and evidence.largest > _LARGEST_EXACT_FLOAT32 and not halved
         features.append(
             Feature(name, kind, width, halved=halved and kind in ("list", "number"), doubled=doubled)
         )

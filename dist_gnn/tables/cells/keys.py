@@ -1,28 +1,26 @@
 """Keys of several columns, and cells that hold a list of keys."""
 
-import re
 from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dist_gnn.tables.cells.lists import KEY_ITEM, list_items
 from dist_gnn.tables.cells.values import (
     as_integers,
     as_keys,
     decoded,
     is_list,
     is_text,
-    unquoted,
     without_nulls,
 )
 
 _LIST = r"""^(\[(\d+|'.*'|".*"|[^\]]*,.*)?\]|\{.*\})$"""  # as JSON, Python and PostgreSQL write them
 _GUID = r"^\{[0-9a-fA-F-]{36}\}$"
-_ITEM = re.compile(r"""\s*(?:("(?:[^"\\]|\\.)*")|'([^']*)'|([^,]*[^,\s]))""")
 
 
 def key_parts(name: str) -> list[str]:
-    """A key of several columns is named by them all: `tenant,account`."""
+    """The columns in a key's name. A key of several columns is named by them all: `tenant,account`."""
     return [part.strip() for part in name.split(",")]
 
 
@@ -36,13 +34,8 @@ def key_part(column: pa.Array) -> pa.Array:
 
 
 def joined_key(parts: Sequence[pa.Array]) -> pa.Array:
-    """Such as `["acme",7]`. It is empty if any of its parts is."""
+    """The parts of a key as one text, such as `["acme",7]`. A key with a null part is null."""
     return pc.binary_join_element_wise("[", pc.binary_join_element_wise(*parts, ","), "]", "")
-
-
-def _items(cell: str) -> list[str]:
-    found = _ITEM.findall(cell[1:-1])
-    return [unquoted(quoted) if quoted else single or bare for quoted, single, bare in found]
 
 
 def as_key_lists(column: pa.Array) -> pa.Array | None:
@@ -54,4 +47,5 @@ def as_key_lists(column: pa.Array) -> pa.Array | None:
     if not are_lists.true_count:
         return None
     cells = zip(column.to_pylist(), are_lists.to_pylist(), strict=True)
-    return pa.array([_items(cell) if is_many else [cell] for cell, is_many in cells], pa.list_(pa.string()))
+    lists = [list_items(cell[1:-1], KEY_ITEM) if is_many else [cell] for cell, is_many in cells]
+    return pa.array(lists, pa.list_(pa.string()))

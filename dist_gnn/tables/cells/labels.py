@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -13,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError, listed, shown
+from dist_gnn.tables.cells.lists import LABEL_ITEM, list_items
 from dist_gnn.tables.cells.parsing import parse, read_values, refuse, with_null_words_removed
 from dist_gnn.tables.cells.values import (
     are_null_keys,
@@ -23,21 +23,19 @@ from dist_gnn.tables.cells.values import (
     is_list,
     is_text,
     twin_warnings,
-    unquoted,
     without_nulls,
 )
 from dist_gnn.tables.schema.definition import Roles
-from dist_gnn.tables.schema.evidence import Evidence, gather_evidence, spelling_of_new_rows
+from dist_gnn.tables.schema.distinct import SAMPLE_SIZE, DistinctValues
+from dist_gnn.tables.schema.evidence import Evidence, format_of_new_rows, gather_evidence
 from dist_gnn.tables.source import Table
 
-# A list's items, as JSON, Python and NumPy print them.
-_ITEM = re.compile(r"""("(?:[^"\\]|\\.)*")|'([^']*)'|([^\s,\[\]]+)""")
-_MAX_DISTINCT = 1000  # labels that a reader keeps for its warnings
 _ONE_HOT = (["0", "1"], ["0.0", "1.0"], ["0.", "1."], ["false", "true"], ["False", "True"])
 _NAME_THE_CLASSES = "List the classes' names, not a 0 or 1 for each (one-hot)."
 
 
 def label_text(column: pa.Array) -> pa.Array:
+    """The labels as text. A list of labels becomes JSON."""
     if not is_list(column):
         return as_text(column)
     dump = partial(json.dumps, default=str, ensure_ascii=False)
@@ -45,29 +43,28 @@ def label_text(column: pa.Array) -> pa.Array:
 
 
 def _parse_list(label: str) -> list[str]:
-    if not label.startswith("["):
-        return [label]
-    return [unquoted(quoted) if quoted else single or bare for quoted, single, bare in _ITEM.findall(label)]
+    return list_items(label, LABEL_ITEM) if label.startswith("[") else [label]
 
 
 def _as_lists(text: pa.Array) -> pa.Array:
+    """Labels as text, turned into lists. A single label becomes a list of one."""
     distinct = text.unique().drop_null()
     lists = pa.array(map(_parse_list, distinct.to_pylist()), pa.list_(pa.string()))
     return lists.take(pc.index_in(text, distinct))
 
 
-def _are_numbers(seen: Evidence, decimal: str | None) -> bool:
+def _are_numbers(evidence: Evidence, decimal: str | None) -> bool:
     """Whether the labels are numbers, and not codes such as 007, or 1.1 beside 1.10."""
-    if seen.fits["number"] < seen.words or seen.has_codes:
+    if evidence.fits["number"] < evidence.words or evidence.has_codes:
         return False
-    words = with_null_words_removed(pa.array(sorted(seen.few or ()), pa.string()))
+    words = with_null_words_removed(pa.array(sorted(evidence.few_words), pa.string()))
     numbers = read_values(words, "number", decimal).drop_null().to_pylist()
     fractions = [number for number in numbers if number % 1]
     return len(set(fractions)) == len(fractions) and all(map(math.isfinite, numbers))
 
 
 def _number_text(text: pa.Array, decimal: str | None) -> pa.Array:
-    """Numbers in the plain spelling. Integers keep all their digits."""
+    """The numbers written plainly, such as 1234.5. Integers keep all their digits."""
     digits = pc.if_else(pc.match_substring_regex(text, r"^-?\d+$"), text, None)
     return pc.coalesce(digits, as_text(parse(text, "number", decimal)))
 
@@ -75,29 +72,34 @@ def _number_text(text: pa.Array, decimal: str | None) -> pa.Array:
 class LabelReader:
     """Turns a column's labels into text, and finds the type that they all fit."""
 
-    def __init__(self, table: Table, column: str, decimal: str | None, seen: Evidence | None = None) -> None:
+    def __init__(
+        self, table: Table, column: str, decimal: str | None, evidence: Evidence | None = None
+    ) -> None:
         self._is_untyped = table.is_untyped(column)
         self._are_numbers = False
-        self._truths = list[str]()  # one spelling each of true and false, if the labels are just those
+        self._truths = list[str]()  # how to write true and false, if the labels are only these two
         if self._is_untyped:
-            seen = seen or gather_evidence(table, [column], closely=[column])[column]
-            self._decimal = decimal or seen.formats.get("number")
-            self._are_numbers = _are_numbers(seen, self._decimal)
-            spellings = {word.lower(): word for word in sorted(seen.few or (), reverse=True)}
-            self._truths = list(spellings.values()) if spellings.keys() == {"true", "false"} else []
+            evidence = evidence or gather_evidence(table, [column], closely=[column])[column]
+            self._decimal = decimal or evidence.formats.get("number")
+            self._are_numbers = _are_numbers(evidence, self._decimal)
+            by_lower_case = {word.lower(): word for word in sorted(evidence.few_words, reverse=True)}
+            self._truths = list(by_lower_case.values()) if by_lower_case.keys() == {"true", "false"} else []
         self._are_lists = False
         self._are_one_hot = True
         self._types: set[pa.DataType] = set()
-        self._distinct: set[str] = set()
+        self._distinct = DistinctValues(max_hashes=0)
 
     def read(self, column: pa.Array) -> pa.Array:
+        """One chunk's labels as text. The reader also notes which type they fit."""
         column = decoded(column)
         text = label_text(column)
         if self._is_untyped and is_text(column):
             text = without_nulls(text)
             if self._are_numbers:
                 text = _number_text(text, self._decimal)
-            column = text = _as_known_classes(text, self._truths) if self._truths else text
+            if self._truths:
+                text = _as_known_classes(text, self._truths)
+            column = text
         text = composed(text)
         if is_list(column):
             self._note_lists(text, column.flatten())
@@ -118,9 +120,10 @@ class LabelReader:
         self._note(items)
 
     def _note(self, column: pa.Array) -> None:
+        """Notes the distinct values of these single labels, and the narrowest type that holds them."""
         column = decoded(column)
         distinct = as_text(column).unique().drop_null()
-        self._distinct.update(distinct[: max(0, _MAX_DISTINCT - len(self._distinct))].to_pylist())
+        self._distinct.add(distinct)
         words = with_null_words_removed(distinct).drop_null()
         if pa.types.is_boolean(column.type):
             self._types.add(pa.bool_())
@@ -135,42 +138,45 @@ class LabelReader:
             self._types.add(pa.string() if is_text_only else pa.float64())
 
     def absorb(self, other: "LabelReader") -> None:
-        """Take in what a copy of this reader has seen in other rows."""
+        """Adds what a copy of this reader has noted in other rows."""
         self._are_lists |= other._are_lists
         self._are_one_hot &= other._are_one_hot
         self._types |= other._types
-        self._distinct.update(sorted(other._distinct)[: max(0, _MAX_DISTINCT - len(self._distinct))])
+        self._distinct.absorb(other._distinct)
 
     def finish(self) -> pa.DataType:
-        """The labels' type, once all have been read."""
-        if self._are_lists and self._are_one_hot and self._distinct:
+        """The type that all labels fit. Call it once all have been read."""
+        if self._are_lists and self._are_one_hot and self._distinct.sample:
             raise UserError(f"Every label is a list of a 0 and a 1. {_NAME_THE_CLASSES}")
         types = {pa.float64()} if self._types == {pa.int64(), pa.float64()} else self._types
-        each = next(iter(types)) if len(types) == 1 else pa.string()
-        return pa.list_(each) if self._are_lists else each
+        item_type = next(iter(types)) if len(types) == 1 else pa.string()
+        return pa.list_(item_type) if self._are_lists else item_type
 
     def warnings(self) -> list[str]:
-        kind = self.finish()
-        each = kind.value_type if self._are_lists else kind
-        labels = labels_like(pa.array(self._distinct, pa.string()), each).drop_null().to_pylist()
+        """Warnings about labels that are probably not meant as they were read."""
+        label_type = self.finish()
+        item_type = label_type.value_type if self._are_lists else label_type
+        labels = labels_like(pa.array(self._distinct.sample, pa.string()), item_type).drop_null().to_pylist()
         return class_warnings(labels) + twin_warnings(map(str, labels), "The label column")
 
 
 def class_warnings(labels: Collection[Any]) -> list[str]:
     """Warnings about distinct labels that are unlikely to be meant as classes."""
     if len(labels) > 10 and any(isinstance(label, float) and label % 1 for label in labels):
-        count = f"{len(labels):,}{'+' * (len(labels) >= _MAX_DISTINCT)}"
+        count = f"{len(labels):,}+" if len(labels) >= SAMPLE_SIZE else f"{len(labels):,}"
         return [
             f"The labels are {count} different floats. Classification makes a class of each; "
             "for a number, use a regression task."
         ]
-    gaps = [label for label in labels if label in ("NA", "N/A", "NULL", "null", "NaN", "nan", "None")]
+    null_like = [label for label in labels if label in ("NA", "N/A", "NULL", "null", "NaN", "nan", "None")]
     numbers = sorted(label for label in labels if isinstance(label, int | float))
     if numbers[:2] == [-1, 0] or (numbers[:2] == [-1, 1] and len(numbers) > 2):
-        gaps = [-1]
-    if not gaps:
+        null_like = [-1]
+    if not null_like:
         return []
-    return [f"The label {listed(gaps)} counts as a class of its own. If it means no label, leave it empty."]
+    return [
+        f"The label {listed(null_like)} counts as a class of its own. If it means no label, leave it empty."
+    ]
 
 
 def labels_like(text: pa.Array, label_type: pa.DataType) -> pa.Array:
@@ -188,7 +194,7 @@ def labels_like(text: pa.Array, label_type: pa.DataType) -> pa.Array:
 
 
 def _as_known_classes(text: pa.Array, classes: Sequence[str]) -> pa.Array:
-    """Respells labels as the known classes, since spreadsheets change letter case.
+    """Writes labels as the known classes are written, since spreadsheets change letter case.
 
     For example, `true` becomes the class `True`, unless `true` is a class itself.
     """
@@ -227,7 +233,7 @@ def later_labels(
         return lambda column: _as_known_classes(composed(cleaned(label_text(decoded(column)))), known)
     decimal = roles.decimal
     if "number" not in roles.flagged:
-        decimal = spelling_of_new_rows(table, name, "number", decimal)
+        decimal = format_of_new_rows(table, name, "number", decimal)
     reader = LabelReader(table, name, decimal)
 
     def read(column: pa.Array) -> pa.Array:

@@ -25,7 +25,8 @@ class Magnitudes:
         self._counts += other._counts
 
     def warnings(self) -> list[str]:
-        counts = self._counts[1:-1]  # without zeros and gaps
+        """A warning if a few values are a million times as large as most."""
+        counts = self._counts[1:-1]  # without zeros and nulls
         usual = np.searchsorted(counts.cumsum(), 0.75 * counts.sum())
         huge = counts[usual + _BITS_ABOVE :].sum()
         # One place of a list may be large throughout.

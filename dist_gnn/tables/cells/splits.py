@@ -9,8 +9,6 @@ from dist_gnn.tables.schema.definition import NO_SPLIT, TEST, TRAIN, VAL, plain
 from dist_gnn.tables.source import Chunk, Table
 
 MASKS = {f"{word}_mask": code for word, code in SPLIT_WORDS.items()}
-
-
 _HASHED_SPLITS = np.array([TRAIN, TRAIN, TRAIN, VAL, TEST], np.int8)
 
 
@@ -24,15 +22,19 @@ def hashed_splits(keys: pa.Array, labels: pa.Array) -> np.ndarray:
 
 
 def mask_columns(table: Table) -> list[str]:
+    """The table's columns with names such as `train_mask`."""
     return [name for name in table.columns if plain(name) in MASKS]
 
 
 def split_columns(table: Table, name: str | None) -> list[str]:
     """The columns that hold the split. If `name` is a mask, all masks are read."""
-    return [] if name is None else mask_columns(table) if plain(name) in MASKS else [name]
+    if name is None:
+        return []
+    return mask_columns(table) if plain(name) in MASKS else [name]
 
 
 def read_splits(chunk: Chunk, name: str) -> np.ndarray:
+    """Each row's split as a code, from the column `name`, or from all masks if `name` is a mask."""
     if plain(name) not in MASKS:
         with chunk.column(name) as column:
             return as_splits(column)

@@ -15,6 +15,7 @@ _TRIGRAM_SEED = np.uint64(0x84222325CBF29CE4)
 
 @njit(inline="always")
 def _count(letters: np.ndarray, value: np.uint64, out: np.ndarray) -> None:
+    """Adds 1 to the place in `out` that the letters hash to, starting from the seed `value`."""
     for letter in letters:
         value = (value ^ np.uint64(letter)) * _PRIME
     value = (value ^ (value >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
@@ -47,12 +48,15 @@ def _counts(text: pa.Array, width: int) -> np.ndarray:
 
 
 def hashed(text: pa.Array, width: int) -> np.ndarray:
-    """Each text as a vector of unit length, or zeros for a gap. Letter case and punctuation are ignored."""
+    """Each text as a vector of unit length, or zeros for null. Letter case and punctuation are ignored."""
     counts = _counts(text, width)
     return counts / np.maximum(np.linalg.norm(counts, axis=1, keepdims=True), 1)
 
 
 def hashed_bytes(text: pa.Array, width: int) -> np.ndarray:
-    """The counts behind `hashed`. Those of a text with a count above 255 are scaled down together."""
+    """Each text's counts of hashed words and trigrams, as bytes.
+
+    A row with a count above 255 is scaled down.
+    """
     counts = _counts(text, width)
     return (counts * (255 / counts.max(1, keepdims=True, initial=255))).round().astype(np.uint8)

@@ -51,9 +51,10 @@ def _loaded(name: str, revision: str | None) -> tuple[Any, str]:
             "folder that every machine has, or a name on Hugging Face such as "
             "sentence-transformers/all-MiniLM-L6-v2, with safetensors weights."
         ) from error
-    if revision not in (None, found := _content_hash(Path(name))):
+    content_hash = _content_hash(Path(name))
+    if revision not in (None, content_hash):
         raise UserError(f"The text model in {name} has changed since the graph was made. Restore it.")
-    return model, found
+    return model, content_hash
 
 
 def pinned(column: str, name: str, halved: bool) -> Feature:
@@ -69,7 +70,7 @@ def pinned(column: str, name: str, halved: bool) -> Feature:
 
 
 def embedded(text: pa.Array, feature: Feature) -> np.ndarray:
-    """Each text's embedding, of unit length, or zeros for a gap."""
+    """Each text's embedding, of unit length, or zeros for null."""
     distinct = text.unique().drop_null()
     vectors = np.zeros((len(distinct) + 1, feature.width), np.float16 if feature.halved else np.float32)
     if len(distinct):

@@ -11,7 +11,7 @@ from dist_gnn.errors import UserError, shown
 from dist_gnn.tables.cells.dates import DATE_TYPE, has_zone
 from dist_gnn.tables.cells.parsing import (
     BadValue,
-    proven_spelling,
+    proven_format,
     refuse,
     unreadable,
     with_null_words_removed,
@@ -29,18 +29,22 @@ _GLANCED_ROWS = 1000
 
 
 def first_values(table: Table, name: str) -> pa.Array:
-    """The column's first few values that are not gaps."""
+    """The column's first few values that are not missing."""
     for chunk in table.chunks([name]):
         column = decoded(chunk.columns[name])
-        if len(values := (with_null_words_removed(column) if is_text(column) else column).drop_null()):
+        if is_text(column):
+            column = with_null_words_removed(column)
+        if len(values := column.drop_null()):
             return values[:_GLANCED_ROWS]
     return pa.array([], pa.string())
 
 
 def kind_of(values: pa.Array) -> TimeKind | None:
-    """Whether most of the values are dates or numbers. None if they are neither."""
+    """What most of the values are: "date" or "number". None if most are neither."""
+    if is_date(values):
+        return "date"
     if not is_text(values):
-        return "date" if is_date(values) else "number" if is_number(values) else None
+        return "number" if is_number(values) else None
     kinds: tuple[TimeKind, ...] = "number", "date"
     return next((kind for kind in kinds if 2 * len(unreadable(values, kind)) < len(values)), None)
 
@@ -52,12 +56,12 @@ def is_zoned(values: pa.Array) -> bool | None:
     return has_zone(values) if is_text(values) else None
 
 
-def refuse_other_units(spans: Mapping[str, tuple[float, float]]) -> None:
+def refuse_other_units(time_ranges: Mapping[str, tuple[float, float]]) -> None:
     """Refuse numbers that cannot be times of one clock, such as seconds beside milliseconds.
 
-    `spans` has the first and the last time of each table, by a name for the message.
+    `time_ranges` has the first and the last time of each table, by a name for the message.
     """
-    for (early, (_, end)), (late, (start, _)) in permutations(spans.items(), 2):
+    for (early, (_, end)), (late, (start, _)) in permutations(time_ranges.items(), 2):
         if end >= _LEAST_CLOCK and max(_UNIT_RATIO * end, 10**6) <= start < np.inf:
             raise UserError(
                 f"The times in {early} end at {end:.0f}, and those in {late} begin at {start:.0f}. "
@@ -71,9 +75,10 @@ def time_range_of(times: np.ndarray) -> tuple[float, float]:
     return float(known.min(initial=np.inf)), float(known.max(initial=NO_TIME))
 
 
-def as_times(column: pa.Array, kind: TimeKind, spelling: str | None) -> np.ndarray:
+def as_times(column: pa.Array, kind: TimeKind, text_format: str | None) -> np.ndarray:
+    """The column as stored times: float64, with `NO_TIME` for an empty cell."""
     try:
-        values = as_kind(column, kind, spelling)
+        values = as_kind(column, kind, text_format)
     except BadValue as bad:
         value = as_text(column)[bad.row : bad.row + 1]
         if kind_of(with_null_words_removed(value)) == kind:
@@ -92,14 +97,14 @@ def as_times(column: pa.Array, kind: TimeKind, spelling: str | None) -> np.ndarr
 
 
 def one_time(value: Any, schema: Schema, what: str) -> float:
-    """The time in a flag or a setting. A date may be spelled as the graph's are."""
+    """The time in a flag or a setting. A date may be in the format of the graph's dates."""
     kind = schema.time
     if kind is None:
         raise UserError(f"{what} needs a graph with times. Partition it with --time-column, or `time`.")
     text = pa.array([str(value)])
-    spelling = "." if kind == "number" else proven_spelling(text, kind) or schema.time_roles.time_spelling
+    text_format = "." if kind == "number" else proven_format(text, kind) or schema.time_roles.time_spelling
     try:
-        (time,) = as_times(text, kind, spelling)
+        (time,) = as_times(text, kind, text_format)
     except BadValue as bad:
         raise UserError(f"{what} {bad.problem}") from None
     if time == NO_TIME:
@@ -114,15 +119,17 @@ def time_column(times: np.ndarray, kind: TimeKind | None) -> pa.Array:
 
 
 def time_text(time: float, kind: TimeKind | None) -> str:
+    """A stored time as a user would write it, for a message."""
     value = time_column(np.array([time]), kind)[0].as_py()
     return "no time" if value is None else str(value).removesuffix(" 00:00:00").removesuffix(".0")
 
 
 def known_at_times(column: pa.Array) -> np.ndarray:
-    """A guard's stored column as times. An empty one is infinite: its values are not yet known."""
+    """A stored `known_at` column as times. An empty cell is infinite: its row's values are not yet known."""
     column = column.cast(pa.int64()) if is_date(column) else column
     return column.cast(pa.float64(), safe=False).fill_null(np.inf).to_numpy()
 
 
 def next_time(time: float, kind: TimeKind | None) -> float:
+    """The earliest time after this one that can be stored."""
     return time + 1 if kind == "date" else float(np.nextafter(time, np.inf))

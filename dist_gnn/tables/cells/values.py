@@ -1,7 +1,5 @@
-"""Turning a column of ids, splits or weights, however it is typed, into its stored form."""
+"""Testing and converting the Arrow types of a column: to text, integers, ids, splits and weights."""
 
-import json
-import re
 import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
@@ -18,10 +16,12 @@ _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType
 _TEXT_TYPES = {kind.id for kind in (pa.string(), pa.large_string(), pa.string_view())}
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
 _UUID = r"^(.{8})(.{4})(.{4})(.{4})(.{12})$"
-_ROUNDED = (
+_ROUNDED = (  # a float too large to hold every integer, as programs write it
     r"^-?(\d(\.\d+[eE]\+?|[eE]\+)(1[5-9]|[23]\d)|\d(\.\d+)?E\+\d\d|(9[1-9]\d{14}|90[1-9]\d{13}|\d{17,})\.0)$"
 )
 MAX_WIDTH = 1 << 20
+SPLIT_WORDS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
+SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation", "dev"], VAL)
 
 
 def is_text(column: pa.Array) -> bool:
@@ -46,11 +46,13 @@ def is_spark_vector(column: pa.Array) -> bool:
 
 
 def list_array(matrix: np.ndarray) -> pa.Array:
+    """A matrix as a column with one list for each row."""
     offsets = np.arange(len(matrix) + 1, dtype=np.int32) * np.int32(matrix.shape[1])
     return pa.ListArray.from_arrays(offsets, pa.array(matrix.reshape(-1)))
 
 
 def _lists_of(values: pa.Array, lengths: np.ndarray, like: pa.Array) -> pa.Array:
+    """`values` cut into lists of these lengths, with null wherever `like` is null."""
     return pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), values, mask=like.is_null())
 
 
@@ -67,7 +69,7 @@ def widths(column: pa.Array) -> pa.Array:
 
 
 def expanded(vectors: pa.Array) -> pa.Array:
-    """Spark's vectors as lists. The sparse ones have `indices`."""
+    """Spark's vectors as lists of numbers. A sparse vector's other places are zeros."""
     _, _, indices, values = vectors.flatten()
     lengths = widths(vectors).fill_null(0).to_numpy().astype(np.int64)
     given = _lengths(values)
@@ -101,17 +103,6 @@ def decoded(column: pa.Array) -> pa.Array:
         ends = np.append(0, _lengths(inner).cumsum())[np.append(0, _lengths(column).cumsum())]
         return _lists_of(inner.flatten(), np.diff(ends), column)
     return column.cast(pa.string()) if is_text(column) or pa.types.is_null(kind) else column
-
-
-_CHARACTER = r"(?i:d[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|(?!d[89a-f])[\da-f]{4})"  # not half a surrogate pair
-_ESCAPE = re.compile(rf'(\\["\\/bfnrt]|\\u{_CHARACTER})|\\')
-SPLIT_WORDS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
-SPLIT_WORDS |= dict.fromkeys(["val", "valid", "validation", "dev"], VAL)
-
-
-def unquoted(item: str) -> str:
-    """A list's item in double quotes. A backslash that starts no escape of JSON stands for itself."""
-    return json.loads(_ESCAPE.sub(lambda found: found[1] or r"\\", item), strict=False)
 
 
 def as_text(column: pa.Array) -> pa.Array:
@@ -199,11 +190,12 @@ def as_keys(column: pa.Array, allow_empty: bool = False) -> pa.Array:
 
 
 def keys_like(keys: pa.Array, key_type: pa.DataType) -> pa.Array:
-    """Keys in another table's type; null where that type cannot hold one."""
+    """The keys converted to `key_type`, with null where that type cannot hold a key."""
     return as_integers(keys) if pa.types.is_integer(key_type) else keys.cast(pa.string())
 
 
 def as_splits(column: pa.Array) -> np.ndarray:
+    """Each row's split as a code, from words such as `train` and `valid`."""
     words = pc.utf8_lower(with_null_words_removed(as_text(column)))
     places = pc.index_in(words, pa.array(list(SPLIT_WORDS)))
     refuse(
@@ -213,16 +205,17 @@ def as_splits(column: pa.Array) -> np.ndarray:
     return np.array([*SPLIT_WORDS.values(), NO_SPLIT], np.int8)[places.fill_null(-1).to_numpy()]
 
 
-def as_kind(column: pa.Array, kind: str, spelling: str | None) -> pa.Array:
-    """Numbers, booleans or dates: as they are if Arrow holds them so, and otherwise read from text."""
+def as_kind(column: pa.Array, kind: str, text_format: str | None) -> pa.Array:
+    """The column as numbers, booleans or dates. Text is parsed, and a column of that type is kept."""
     column = decoded(column)
     is_typed = {"number": is_number(column), "date": is_date(column), "boolean": False}[kind]
     if is_typed or (pa.types.is_boolean(column.type) and kind != "date"):
         return column
-    return parse(as_text(column), kind, spelling)
+    return parse(as_text(column), kind, text_format)
 
 
 def as_weights(column: pa.Array, decimal: str | None) -> np.ndarray:
+    """The column as positive float32 numbers. `decimal` is the decimal mark of text, if it is known."""
     numbers = as_kind(column, "number", decimal).cast(pa.float64(), safe=False)
     weights = numbers.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
     refuse(
@@ -235,7 +228,7 @@ def as_weights(column: pa.Array, decimal: str | None) -> np.ndarray:
 
 
 def composed(text: pa.Array) -> pa.Array:
-    """In Unicode's NFC, so that é is one letter however it was typed."""
+    """The text in Unicode's NFC, so that é is one letter however it was typed."""
     if pc.all(pc.string_is_ascii(text)).as_py() is not False:
         return text
     distinct = text.unique().drop_null()
@@ -258,10 +251,9 @@ def twin_warnings(words: Iterable[str], what: str) -> list[str]:
     for word in (unicodedata.normalize("NFC", word) for word in words):
         forms.setdefault(unicodedata.normalize("NFKC", word).casefold().strip(" ."), set()).add(word)
     twins = sorted(sorted(alike) for alike in forms.values() if len(alike) > 1)
-    return [
-        f"{what} has {listed(alike)}, which count as different. If they are one, spell them alike."
-        for alike in twins[:1]
-    ]
+    if not twins:
+        return []
+    return [f"{what} has {listed(twins[0])}, which count as different. If they are one, spell them alike."]
 
 
 def link_keys(column: pa.Array) -> pa.Array:

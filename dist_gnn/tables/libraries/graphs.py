@@ -1,4 +1,4 @@
-"""Other libraries' graphs as tables."""
+"""The node and edge tables of a DGL or PyTorch Geometric graph."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError
-from dist_gnn.tables.libraries.tensors import OF_EDGES, OF_NODES, TensorReader, are_indices, as_numpy
+from dist_gnn.tables.libraries.tensors import EDGE_ROLES, NODE_ROLES, TensorReader, are_indices, as_numpy
 from dist_gnn.tables.schema.file import with_schema_keys
 
 _PYG_STRUCTURE = ("edge_index", "ptr", "src", "dst")
@@ -21,13 +21,13 @@ def _named_columns(table: pa.Table) -> dict[str, str]:
 
 
 def _node_table(reader: TensorReader, count: int, tensors: Mapping[str, Any], place: str) -> pa.Table:
-    table = pa.table({"id": np.arange(count)} | reader.columns(tensors, count, OF_NODES, place))
+    table = pa.table({"id": np.arange(count)} | reader.columns(tensors, count, NODE_ROLES, place))
     return with_schema_keys(table, _named_columns(table))
 
 
 def _edge_table(reader: TensorReader, ends: Any, tensors: Mapping[str, Any], place: str) -> pa.Table:
     sources, destinations = (as_numpy(end).astype(np.int64) for end in ends)
-    columns = reader.columns(tensors, len(sources), OF_EDGES, place)
+    columns = reader.columns(tensors, len(sources), EDGE_ROLES, place)
     return pa.table({"src": sources, "dst": destinations} | columns)
 
 
@@ -41,7 +41,7 @@ def _mirrors(mirror: pa.Table, edges: pa.Table) -> bool:
 
 
 def _with_direction(edges: pa.Table, is_within_type: bool = True) -> pa.Table:
-    """In DGL and PyG every edge goes one way. An undirected graph lists each edge in both."""
+    """The edges marked as undirected if each is listed both ways, as DGL and PyG do. Otherwise forward."""
     direction = "undirected" if is_within_type and _mirrors(edges, edges) else "forward"
     return with_schema_keys(edges, _named_columns(edges) | {"direction": direction})
 
@@ -56,8 +56,10 @@ def _sections(nodes: dict[str, pa.Table], edges: dict[tuple[str, str, str], pa.T
     relations = dict[str, dict[str, Any]]()
     for src, name, dst in sorted(edges, key=lambda key: key[1].startswith("rev")):
         table = edges[src, name, dst]
-        opposite = (each for each in relations.values() if (each["src"], each["dst"]) == (dst, src))
-        if twin := next((each for each in opposite if _mirrors(table, each["table"])), None):
+        opposite = (
+            relation for relation in relations.values() if (relation["src"], relation["dst"]) == (dst, src)
+        )
+        if twin := next((relation for relation in opposite if _mirrors(table, relation["table"])), None):
             twin["direction"] = "both"
         else:
             relations[name if names[name] == 1 else f"{src}_{name}_{dst}"] = {
@@ -69,6 +71,7 @@ def _sections(nodes: dict[str, pa.Table], edges: dict[tuple[str, str, str], pa.T
 
 
 def dgl_tables(graph: Any, reader: TensorReader) -> tuple[Any, Any]:
+    """A DGL graph's node table and edge table, or a schema's two sections if it has several types."""
     if not graph.is_homogeneous:
         return _sections(
             {
@@ -100,9 +103,9 @@ def _pyg_edges(reader: TensorReader, data: Any, tensors: dict[str, Any], place: 
 
 
 def _is_on_edges(reader: TensorReader, data: Any, name: str) -> bool:
-    """A `Data` keeps the tensors of nodes and of edges together. Their names tell, or else their lengths."""
-    if reader.is_named(name, OF_NODES | OF_EDGES):
-        return reader.is_named(name, OF_EDGES)
+    """Whether a tensor of a `Data` describes edges, not nodes. Its name tells, or else its length."""
+    if reader.is_named(name, NODE_ROLES | EDGE_ROLES):
+        return reader.is_named(name, EDGE_ROLES)
     if name.startswith("edge_") or are_indices(name):
         return name.startswith("edge_")
     if "src" in data and "edge_index" not in data:  # a `TemporalData`, which holds only events
@@ -110,7 +113,18 @@ def _is_on_edges(reader: TensorReader, data: Any, name: str) -> bool:
     return getattr(data[name], "shape", ())[:1] == (data.num_edges,) != (data.num_nodes,)
 
 
+def _count_from_edges(node_type: str, edges: Mapping[tuple[str, str, str], pa.Table]) -> int:
+    """The number of nodes of a type that only edges name: one more than its largest index."""
+    count = 0
+    for (src, _, dst), table in edges.items():
+        for end, end_type in (("src", src), ("dst", dst)):
+            if end_type == node_type and len(table):
+                count = max(count, pc.max(table[end]).as_py() + 1)
+    return count
+
+
 def pyg_tables(data: Any, reader: TensorReader) -> tuple[Any, Any]:
+    """A PyG graph's node table and edge table, or a schema's two sections if it has several types."""
     if hasattr(data, "node_types"):
         reader.leave(data.stores[0], "the whole graph")
         edges = {
@@ -118,16 +132,9 @@ def pyg_tables(data: Any, reader: TensorReader) -> tuple[Any, Any]:
         }
         nodes = {}
         for name in dict.fromkeys([*data.node_types, *(key[end] for key in edges for end in (0, 2))]):
-            own = data[name] if name in data.node_types else {}
-            ends = [
-                edges[key][end]
-                for key in edges
-                for end, its in (("src", key[0]), ("dst", key[2]))
-                if its == name
-            ]
-            named = 1 + max((pc.max(end).as_py() for end in ends if len(end)), default=-1)
-            count = getattr(own, "num_nodes", None) or named
-            nodes[name] = _node_table(reader, count, _pyg_tensors(own), name)
+            store = data[name] if name in data.node_types else {}
+            count = getattr(store, "num_nodes", None) or _count_from_edges(name, edges)
+            nodes[name] = _node_table(reader, count, _pyg_tensors(store), name)
         return _sections(nodes, edges)
     on_nodes = _pyg_tensors(data.stores[0])
     on_edges = {name: on_nodes.pop(name) for name in list(on_nodes) if _is_on_edges(reader, data, name)}

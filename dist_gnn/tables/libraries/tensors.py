@@ -18,13 +18,13 @@ _FEATURES = ("x", "feat", "features", "feature", "feats", "attr")
 _TIMES = ("time", "timestamp", "timestamps", "t", "ts")
 _INDICES = ("_idx", "_index", "_indices", "_ids", "_nid")
 # By argument: the column, and the usual names of its tensor. The first that is there is read.
-OF_NODES = {
+NODE_ROLES = {
     "features": ("features", (*_FEATURES, "node_feat", "node_attr", "node_features")),
     "label": ("label", ("y", "label", "labels", "node_label", "node_labels")),
     "time": ("time", ("node_time", *_TIMES)),
     "graph": ("graph", ("batch",)),
 }
-OF_EDGES = {
+EDGE_ROLES = {
     "edge_features": ("features", (*_FEATURES, "edge_attr", "edge_feat", "edge_features", "msg")),
     "edge_label": ("label", ("y", "label", "labels", "edge_label", "edge_labels")),
     "edge_time": ("time", ("edge_time", *_TIMES)),
@@ -34,6 +34,7 @@ OF_EDGES = {
 
 
 def are_indices(name: str) -> bool:
+    """Whether a tensor's name suggests that it lists rows, as `train_idx` does."""
     return name.endswith(_INDICES)
 
 
@@ -48,13 +49,16 @@ def _labels(values: np.ndarray, name: str) -> pa.Array:
     """A tensor's labels. NaN means no label, and a row of zeros and ones means a list of classes."""
     if values.shape[1] == 1:
         return pa.array(values[:, 0], from_pandas=True)
-    is_gap = values != values
-    if not (np.isin(values, (0, 1)).all(axis=1) | is_gap.all(axis=1)).all():
+    is_nan = values != values
+    if not (np.isin(values, (0, 1)).all(axis=1) | is_nan.all(axis=1)).all():
         raise UserError(
             f"{name} has {values.shape[1]} columns that are not all 0 or 1. "
             f"A run has one regression target, so pick one: {name}[:, 0]."
         )
-    rows = [None if gap else np.flatnonzero(row) for row, gap in zip(values, is_gap[:, 0], strict=True)]
+    rows = [
+        None if is_missing else np.flatnonzero(row)
+        for row, is_missing in zip(values, is_nan[:, 0], strict=True)
+    ]
     return pa.array(rows, pa.list_(pa.int64()))
 
 
@@ -69,6 +73,7 @@ def _chosen_rows(values: np.ndarray, name: str, rows: int) -> np.ndarray:
 
 
 def _by_row(values: np.ndarray, name: str, rows: int) -> np.ndarray:
+    """A tensor as a matrix with this many rows. Another length is refused."""
     if len(values) != rows:
         raise UserError(
             f"{name} has {len(values):,} rows instead of {rows:,}. If it describes whole graphs, leave it "
@@ -79,6 +84,7 @@ def _by_row(values: np.ndarray, name: str, rows: int) -> np.ndarray:
 
 
 def _column(column: str, tensors: Mapping[str, np.ndarray], rows: int) -> Any:
+    """One column of the table, from the tensors that have its role."""
     matrices = [_by_row(values, name, rows) for name, values in tensors.items()]
     if column == "features":
         return list_array(np.concatenate(matrices, axis=1, dtype=np.float32, casting="unsafe"))
@@ -97,7 +103,9 @@ class TensorReader:
     """
 
     def __init__(self, given: Mapping[str, Sequence[str] | str | None]) -> None:
-        self._given = {key: [own] if isinstance(own, str) else list(own or ()) for key, own in given.items()}
+        self._given = {
+            key: [names] if isinstance(names, str) else list(names or ()) for key, names in given.items()
+        }
         self._seen = set[str]()
         self._left_over = list[str]()
 
@@ -106,6 +114,7 @@ class TensorReader:
         return any(name in self._given.get(argument, ()) for argument in arguments)
 
     def _find(self, argument: str, usual: Sequence[str], tensors: Mapping[str, Any]) -> list[str]:
+        """The tensors for one argument: those that the user named, or else the first with a usual name."""
         if named := [name for name in self._given.get(argument, ()) if name in tensors]:
             return named
         return [name for name in usual if name in tensors and not self.is_named(name, self._given)][:1]
@@ -113,16 +122,19 @@ class TensorReader:
     def columns(
         self, tensors: Mapping[str, Any], rows: int, roles: Mapping[str, Any], place: str
     ) -> dict[str, Any]:
-        """`roles` is `OF_NODES` or `OF_EDGES`. `place` says where the tensors are, for messages."""
+        """A table's columns, from the tensors that have a role.
+
+        `roles` is `NODE_ROLES` or `EDGE_ROLES`. `place` says where the tensors are, for messages.
+        """
         columns = {}
         read = set[str]()
         for argument, (column, usual) in roles.items():
-            found = {name: as_numpy(tensors[name]) for name in self._find(argument, usual, tensors)}
-            read.update(found)
-            if any(values.size for values in found.values()):
-                columns[column] = _column(column, found, rows)
+            arrays = {name: as_numpy(tensors[name]) for name in self._find(argument, usual, tensors)}
+            read.update(arrays)
+            if any(values.size for values in arrays.values()):
+                columns[column] = _column(column, arrays, rows)
         for code, split in reversed(list(enumerate(SPLITS))):
-            words = [word for word, its_code in SPLIT_WORDS.items() if its_code == code]
+            words = [word for word, word_code in SPLIT_WORDS.items() if word_code == code]
             usual = [word + ending for ending in ("_mask", *_INDICES) for word in words]
             for name in self._find(split, usual, tensors):
                 read.add(name)
@@ -133,6 +145,7 @@ class TensorReader:
         return columns
 
     def leave(self, tensors: Mapping[str, Any], place: str) -> None:
+        """Notes tensors that are not read, so that `finish` warns of them."""
         self._seen.update(tensors)
         self._left_over += [
             f"{name!r} of {place}"
@@ -141,6 +154,7 @@ class TensorReader:
         ]
 
     def finish(self) -> None:
+        """Refuses a name that no tensor had, and warns of the tensors that were left out."""
         for argument, names in self._given.items():
             for name in names:
                 if name not in self._seen:
@@ -155,5 +169,6 @@ class TensorReader:
 
 @contextmanager
 def reading_tensors(given: Mapping[str, Sequence[str] | str | None]) -> Iterator[TensorReader]:
+    """Yields a reader of one graph's tensors, and afterwards reports what it did not read."""
     yield (reader := TensorReader(given))
     reader.finish()

@@ -1,4 +1,4 @@
-"""A graph's schema: its types, its relations, and the role and spelling of each of their columns.
+"""A graph's schema: its types, its relations, and the role and format of each of their columns.
 
 `partition` finds the schema, and the graph stores it. Every later table is read by it.
 """
@@ -18,7 +18,7 @@ Direction = Literal["undirected", "forward", "both"]
 TimeKind = Literal["date", "number"]
 NO_TIME = float("-inf")  # times are float64: microseconds since 1970 in UTC, or the user's numbers
 MAX_CATEGORIES = 1000  # that a column is encoded with
-DAY = 86_400e6
+DAY = 86_400e6  # in microseconds
 
 SPLITS = ("train", "val", "test")
 TRAIN = 0
@@ -30,7 +30,7 @@ EDGE_SPLITS = (TRAIN,) * 8 + (VAL, TEST)  # of edges without a `split`, by their
 
 @dataclass(frozen=True)
 class Feature:
-    """A feature column. `spelling` is how its text was written: a decimal mark, or the order of a date."""
+    """A feature column. `spelling` is the format of its text: a decimal mark, or the order of a date."""
 
     name: str
     kind: Kind
@@ -41,22 +41,22 @@ class Feature:
     text_model: str | None = None  # the model that embeds the text; without a model, words are hashed
     revision: str | None = None  # of that model
     rewrite: tuple[str, str] | None = None  # a pattern and its replacement, for text before it is read
-    known_at: str | None = None  # the stored name of its guard
-    is_guard: bool = False  # a column of times, until which other features are gaps. It is no input
+    known_at: str | None = None  # the stored name of the column that says when its values became known
+    is_guard: bool = False  # a `known_at` column: other features are null until its time. It is no input
 
     @property
     def is_vector(self) -> bool:
-        """Whether it is stored as a list of `width` numbers."""
+        """Whether the feature is stored as a list of `width` numbers."""
         return self.kind == "list" or self.text_model is not None
 
     @property
     def as_is(self) -> bool:
-        """Whether it is a list called `features`, which is neither filled nor scaled."""
+        """Whether the feature is a list called `features`, which is neither filled nor scaled."""
         return self.kind == "list" and plain(self.name) == "features"
 
     @property
     def is_fitted(self) -> bool:
-        """Whether its encoding depends on the training rows."""
+        """Whether the feature's encoding depends on the training rows."""
         return not self.as_is and self.kind != "text"
 
     @property
@@ -73,19 +73,20 @@ class Roles:
     features: tuple[Feature, ...] = ()
     # How the table was read, so that new rows are read the same way.
     header: tuple[str, ...] = ()  # the column names of files that have no header
-    flagged: tuple[str, ...] = ()  # the kinds whose spelling the user gave
+    flagged: tuple[str, ...] = ()  # the kinds whose format the user gave
     decimal: str | None = None  # of labels and weights
-    time_kind: TimeKind | None = None  # None if the times come from a link, or all are gaps
-    time_spelling: str | None = None
+    time_kind: TimeKind | None = None  # None if the times come from a link, or all are null
+    time_spelling: str | None = None  # the format of its times
     unused: tuple[str, ...] = ()  # the table's other columns
 
     @property
     def inputs(self) -> list[Feature]:
-        return [each for each in self.features if not each.is_guard]
+        """The features that a model reads: all but the `known_at` columns."""
+        return [feature for feature in self.features if not feature.is_guard]
 
     @property
     def known_at_columns(self) -> list[Feature]:
-        return [each for each in self.features if each.is_guard]
+        return [feature for feature in self.features if feature.is_guard]
 
 
 class EdgeType(NamedTuple):
@@ -106,17 +107,20 @@ class Metagraph:
 
     @property
     def is_plain(self) -> bool:
+        """Whether there is one type of node and one type of edge."""
         return self.node_types == len(self.edge_types) == 1
 
     @cached_property
     def incoming(self) -> list[list[int]]:
         """For each node type, the edge types that end at it."""
-        numbered = list(enumerate(self.edge_types))
-        return [[of for of, each in numbered if each.dst == dst] for dst in range(self.node_types)]
+        incoming: list[list[int]] = [[] for _ in range(self.node_types)]
+        for number, edge_type in enumerate(self.edge_types):
+            incoming[edge_type.dst].append(number)
+        return incoming
 
     def edge_types_of(self, relation: int) -> list[int]:
         """A relation's edge types: the given direction, and then the reverse if there is one."""
-        return [of for of, each in enumerate(self.edge_types) if each.relation == relation]
+        return [number for number, edge_type in enumerate(self.edge_types) if edge_type.relation == relation]
 
 
 @lru_cache(1024)
@@ -126,6 +130,8 @@ def plain(name: str) -> str:
 
 
 class NodeType(BaseModel):
+    """A type of node, and how its table was read."""
+
     name: str = "node"
     key_type: Literal["integer", "text"]
     roles: Roles
@@ -151,6 +157,8 @@ class RelationShape(BaseModel):
 
 
 class Relation(RelationShape):
+    """A relation, and how its table was read."""
+
     merge: Literal["max", "sum"]
     roles: Roles
     is_link: bool = False  # a foreign key in the table of `src`
@@ -158,17 +166,19 @@ class Relation(RelationShape):
 
 
 def metagraph_of(type_names: Sequence[str], relations: Sequence[RelationShape]) -> Metagraph:
-    found = []
+    edge_types = []
     for number, relation in enumerate(relations):
         src = type_names.index(relation.src)
         dst = type_names.index(relation.dst)
-        found.append(EdgeType(number, src, dst))
+        edge_types.append(EdgeType(number, src, dst))
         if relation.direction == "both":
-            found.append(EdgeType(number, dst, src, is_reversed=True))
-    return Metagraph(len(type_names), tuple(found))
+            edge_types.append(EdgeType(number, dst, src, is_reversed=True))
+    return Metagraph(len(type_names), tuple(edge_types))
 
 
 class Schema(BaseModel):
+    """A graph's node types and relations. Each is numbered by its place in its list."""
+
     node_types: list[NodeType] = Field(min_length=1)
     relations: list[Relation] = Field(min_length=1)
     time: TimeKind | None = None  # what the `time` columns hold
@@ -176,11 +186,11 @@ class Schema(BaseModel):
 
     @property
     def type_names(self) -> list[str]:
-        return [each.name for each in self.node_types]
+        return [node_type.name for node_type in self.node_types]
 
     @property
     def relation_names(self) -> list[str]:
-        return [each.name for each in self.relations]
+        return [relation.name for relation in self.relations]
 
     @cached_property
     def metagraph(self) -> Metagraph:
@@ -201,43 +211,46 @@ class Schema(BaseModel):
     @property
     def only_relation(self) -> int | None:
         """The graph's only relation, or None. Links are ignored, unless a link is the only relation."""
-        found = [
+        numbers = [
             number
-            for number, each in enumerate(self.relations)
-            if not each.is_link or len(self.relations) == 1
+            for number, relation in enumerate(self.relations)
+            if not relation.is_link or len(self.relations) == 1
         ]
-        return found[0] if len(found) == 1 else None
+        return numbers[0] if len(numbers) == 1 else None
 
     def ends(self, relation: int) -> tuple[int, int]:
         """The node types of a relation's sources and destinations."""
-        own = self.relations[relation]
-        return self.type_names.index(own.src), self.type_names.index(own.dst)
+        definition = self.relations[relation]
+        return self.type_names.index(definition.src), self.type_names.index(definition.dst)
 
     def links(self, node_type: int) -> dict[int, str]:
         """The relations that are foreign keys of this type, and their columns."""
         name = self.node_types[node_type].name
         relations = enumerate(self.relations)
         return {
-            number: own.roles.names["dst"] for number, own in relations if own.is_link and own.src == name
+            number: relation.roles.names["dst"]
+            for number, relation in relations
+            if relation.is_link and relation.src == name
         }
 
     @property
     def timed_types(self) -> list[bool]:
-        return ["time" in each.roles.names for each in self.node_types]
+        """For each node type, whether its nodes have times."""
+        return ["time" in node_type.roles.names for node_type in self.node_types]
 
     @property
     def time_roles(self) -> Roles:
-        """The roles of a table that shows the graph's time spelling. Empty roles if the tables disagree."""
-        spelled = [each.roles for each in self.tables if each.roles.time_spelling]
-        return spelled[0] if len({roles.time_spelling for roles in spelled}) == 1 else Roles()
+        """The roles of a table that shows the graph's format of times. Empty roles if the tables disagree."""
+        with_format = [table.roles for table in self.tables if table.roles.time_spelling]
+        return with_format[0] if len({roles.time_spelling for roles in with_format}) == 1 else Roles()
 
     def is_timed(self, relation: int) -> bool:
-        """Whether a relation's edges have times, either their own or from their ends."""
-        has_own = "time" in self.relations[relation].roles.names
-        return has_own or any(self.timed_types[end] for end in self.ends(relation))
+        """Whether a relation's edges have times, from a column of the edges or from their ends."""
+        has_time_column = "time" in self.relations[relation].roles.names
+        return has_time_column or any(self.timed_types[end] for end in self.ends(relation))
 
     def gives_time(self, relation: int) -> bool:
         """Whether the relation is a link through which its source nodes get their time."""
-        own = self.relations[relation]
-        roles = self.node_types[self.type_names.index(own.src)].roles
-        return own.is_link and roles.names.get("time") == own.roles.names["dst"]
+        definition = self.relations[relation]
+        roles = self.node_types[self.type_names.index(definition.src)].roles
+        return definition.is_link and roles.names.get("time") == definition.roles.names["dst"]

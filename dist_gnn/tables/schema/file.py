@@ -1,4 +1,4 @@
-"""A graph's tables and what their columns mean. `partition`'s flags are the schema of a plain graph."""
+"""The schema that a user writes: a graph's tables, and what their columns mean."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from dist_gnn.tables.schema.definition import Direction, plain
 
 MAX_TYPES = 100
 MAX_RELATIONS = 1000
-_OWN_KEYS = b"dist_gnn.schema"  # in an Arrow table's metadata
+_SCHEMA_KEYS = b"dist_gnn.schema"  # in an Arrow table's metadata
 _OTHER_NAMES = {  # synonyms of keys, for suggestions that similar spelling would not find
     **dict.fromkeys(["file", "path", "files"], "table"),
     **dict.fromkeys(["key", "primary_key", "id_column"], "id"),
@@ -31,18 +31,18 @@ _OTHER_NAMES = {  # synonyms of keys, for suggestions that similar spelling woul
 
 
 def _names(given: Any) -> Any:
-    """Accepts the text `a,b` for a list of names."""
+    """A list of names from the text `a,b`. Any other value stays as it is."""
     return [name.strip() for name in given.split(",") if name.strip()] if isinstance(given, str) else given
 
 
 def joined_names(given: Any) -> Any:
-    """Accepts a list of columns for a key."""
+    """The name of a key from a list of its columns. Any other value stays as it is."""
     return ",".join(map(str, given)) if isinstance(given, list | tuple) else given
 
 
 def with_schema_keys(table: pa.Table, keys: Mapping[str, str]) -> pa.Table:
-    """A table that brings some keys of its schema along. The user's own keys and flags win."""
-    return table.replace_schema_metadata({_OWN_KEYS: json.dumps(keys)})
+    """The table with some keys of its schema in its metadata. A user's keys and flags override them."""
+    return table.replace_schema_metadata({_SCHEMA_KEYS: json.dumps(keys)})
 
 
 Names = Annotated[list[str], BeforeValidator(_names)]
@@ -53,6 +53,8 @@ class _Section(BaseModel):
 
 
 class TableSchema(_Section):
+    """The keys that a table of nodes and a table of edges have in common."""
+
     table: Any = None
     sql: str | None = None
     header: Names | None = None
@@ -70,7 +72,7 @@ class TableSchema(_Section):
         table = given.get("table") if isinstance(given, Mapping) else None
         if not isinstance(table, pa.Table):
             return given
-        keys = json.loads((table.schema.metadata or {}).get(_OWN_KEYS, "{}"))
+        keys = json.loads((table.schema.metadata or {}).get(_SCHEMA_KEYS, "{}"))
         columns = set(table.column_names) - set(_names(given.get("exclude")) or ())
         return dict(given) | {
             key: value
@@ -87,15 +89,14 @@ class NodeSchema(TableSchema):
     id: Annotated[str, BeforeValidator(joined_names)] = "id"
     graph: str | None = None
     links: dict[str, str] = {}  # column: type
-    known_at: dict[str, Names] = {}  # column of times: the columns that are gaps until then
+    known_at: dict[str, Names] = {}  # column of times: the columns that are null until then
     add_unknown: bool = False  # as the flag, for this type alone
 
     @property
     def time_from(self) -> str | None:
         """The linked type from which this type's rows take their time, if `time` names a link."""
-        return {plain(column): its_type for column, its_type in self.links.items()}.get(
-            plain(self.time or "")
-        )
+        linked_types = {plain(column): type_name for column, type_name in self.links.items()}
+        return linked_types.get(plain(self.time or ""))
 
 
 class EdgeSchema(TableSchema):
@@ -107,6 +108,8 @@ class EdgeSchema(TableSchema):
 
 
 class SchemaFile(_Section):
+    """A schema as the user wrote it, before any table is read."""
+
     nodes: dict[str, Annotated[NodeSchema, BeforeValidator(lambda given: {} if given is None else given)]]
     edges: dict[str, EdgeSchema] = {}
     database: str | None = Field(default=None, repr=False)
@@ -114,11 +117,11 @@ class SchemaFile(_Section):
 
     @property
     def folder(self) -> Location:
-        """What its paths are relative to."""
+        """The folder that the schema's paths are relative to."""
         return Location(self._folder or ".")
 
     def is_in_database(self, table: Any) -> bool:
-        """Beside a database, a file is told by a slash in its path."""
+        """Whether `table` names a table of the schema's database. A name with a slash is a file's."""
         return self.database is not None and isinstance(table, str) and "/" not in table
 
     def end(self, name: str, role: str) -> tuple[str, str]:
@@ -138,10 +141,11 @@ class SchemaFile(_Section):
 def is_schema_section(given: Any) -> bool:
     """Whether `partition` got a schema's `nodes` or `edges` instead of a table."""
     is_mapping = isinstance(given, Mapping) and len(given) > 0
-    return is_mapping and all(each is None or isinstance(each, Mapping) for each in given.values())
+    return is_mapping and all(entry is None or isinstance(entry, Mapping) for entry in given.values())
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
+    """One of pydantic's errors as a message that names the key and the remedy."""
     path = [str(step) for step in problem["loc"]]
     key = ".".join(path[:3])
     if problem["type"] == "missing":
@@ -149,7 +153,9 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden" and path[::2] == ["edges", "known_at"]:
         return f"{key}: known_at is for types. List this table under `nodes`, with its two ends as `links`."
     if problem["type"] == "extra_forbidden":
-        section = SchemaFile if len(path) == 1 else NodeSchema if path[0] == "nodes" else EdgeSchema
+        section: type[_Section] = SchemaFile
+        if len(path) > 1:
+            section = NodeSchema if path[0] == "nodes" else EdgeSchema
         word = path[-1].lower()
         nearest = _OTHER_NAMES[word] if _OTHER_NAMES.get(word) in section.model_fields else word
         return f"Unknown key {key}. {suggestion(nearest, section.model_fields)}"
@@ -161,36 +167,39 @@ def _explain(problem: Mapping[str, Any]) -> str:
         reason = f"Write it as a mapping, such as {examples.get(key.split('.')[-1], example)}"
     if problem["type"] == "literal_error":
         reason = suggestion(str(problem["input"]), get_args(Direction)).rstrip(".")
-    return f"Bad value {shown(problem['input'])} for {key}. {reason}" + "." * (not reason.endswith("?"))
+    if not reason.endswith("?"):
+        reason += "."
+    return f"Bad value {shown(problem['input'])} for {key}. {reason}"
 
 
 def _check_names(schema: SchemaFile) -> None:
+    """Refuses a schema whose types and relations are missing, unknown, unused or too many."""
     if not 1 <= len(schema.nodes) <= MAX_TYPES:
         raise UserError(f"nodes has {len(schema.nodes)} types. Give from 1 to {MAX_TYPES}.")
     types = dict[str, str]()  # by the key that names each
     links = []
-    for name, own in schema.nodes.items():
-        if not own.has_rows and (given := sorted(own.model_fields_set - {"table", "sql"})):
+    for name, nodes in schema.nodes.items():
+        if not nodes.has_rows and (given := sorted(nodes.model_fields_set - {"table", "sql"})):
             raise UserError(
                 f"nodes.{name}.{given[0]} needs nodes.{name}.table. Add it, or write {name}: {{}}."
             )
-        types |= {f"nodes.{name}.links.{column}": its_type for column, its_type in own.links.items()}
-        links += [f"{name}.{column}" for column in own.links]
+        types |= {f"nodes.{name}.links.{column}": type_name for column, type_name in nodes.links.items()}
+        links += [f"{name}.{column}" for column in nodes.links]
     for name, relation in schema.edges.items():
         if not relation.has_rows:
             raise UserError(f"The key edges.{name}.table is missing. Add it.")
         if name in links:
             raise UserError(f"edges.{name} has the name of a link. Rename it.")
         types |= {f"edges.{name}.{role}": schema.end(name, role)[1] for role in ("src", "dst")}
-    for key, its_type in types.items():
-        if its_type not in schema.nodes:
-            hint = suggestion(its_type, schema.nodes)
+    for key, type_name in types.items():
+        if type_name not in schema.nodes:
+            hint = suggestion(type_name, schema.nodes)
             raise UserError(
-                f"{key} names the unknown type {its_type!r}. {hint} A type without a table is written "
-                f"{its_type}: {{}} under nodes."
+                f"{key} names the unknown type {type_name!r}. {hint} A type without a table is written "
+                f"{type_name}: {{}} under nodes."
             )
-    for name, own in schema.nodes.items():
-        if not own.has_rows and name not in types.values():
+    for name, nodes in schema.nodes.items():
+        if not nodes.has_rows and name not in types.values():
             raise UserError(
                 f"nodes.{name} has no table, and no link or edge names it. Give it one, or drop it."
             )
@@ -256,15 +265,14 @@ def read_schema(source: Any, is_whole: bool = True) -> SchemaFile:
             _check_names(schema)
             _check_inherited_times(schema)
         for section in (schema.nodes, schema.edges):
-            for name, own in section.items():
-                if own.table is not None and own.sql is not None:
+            for name, entry in section.items():
+                if entry.table is not None and entry.sql is not None:
                     raise UserError(f"{name} has both `table` and `sql`. Keep one.")
-                if file and own.table is not None and not schema.is_in_database(own.table):
-                    section[name] = own.model_copy(update={"table": _resolve_path(file, own.table)})  # type: ignore[assignment]
+                if file and entry.table is not None and not schema.is_in_database(entry.table):
+                    section[name] = entry.model_copy(update={"table": _resolve_path(file, entry.table)})  # type: ignore[assignment]
         if file:
-            schema = schema.model_copy(
-                update={"database": schema.database and _resolve_path(file, schema.database)}
-            )
+            if schema.database:
+                schema = schema.model_copy(update={"database": _resolve_path(file, schema.database)})
             schema._folder = file.parent.uri
     except UserError as error:
         raise UserError(f"{file or 'The schema'}: {error}") from None

@@ -31,16 +31,14 @@ _NODE_FLAGS = (
 
 
 def _given(flags: Mapping[str, Any]) -> list[str]:
-    """The flags that differ from their defaults. A flag may hold a data frame, which `!=` cannot test."""
-    return [
-        name
-        for name, value in flags.items()
-        if (
-            value is not None
-            if TABLE_FLAGS[name] is None
-            else (value or TABLE_FLAGS[name]) != TABLE_FLAGS[name]
-        )
-    ]
+    """The flags that differ from their defaults."""
+
+    def differs(value: Any, default: Any) -> bool:
+        if default is None:  # the value may be a data frame, which `!=` cannot test
+            return value is not None
+        return bool(value) and value != default
+
+    return [name for name, value in flags.items() if differs(value, TABLE_FLAGS[name])]
 
 
 def _flag_name(name: str) -> str:
@@ -48,6 +46,7 @@ def _flag_name(name: str) -> str:
 
 
 def refuse_table_flags(flags: Mapping[str, Any]) -> None:
+    """Refuses flags that describe a table, when a schema describes the tables."""
     if given := _given(flags):
         raise UserError(
             f"{listed(map(_flag_name, given))} cannot go with a schema. Say it in the schema instead."
@@ -55,18 +54,16 @@ def refuse_table_flags(flags: Mapping[str, Any]) -> None:
 
 
 def schema_of_flags(flags: Mapping[str, Any]) -> SchemaFile:
+    """The schema of one node type and one relation that says what these flags say."""
     if flags["edges"] is None:
         raise UserError("Give an edge table with --edges, or several tables with --schema.")
     flags = {
         **flags,
         **{name: joined_names(flags[name]) for name in ("id_column", "src_column", "dst_column")},
     }
-    if wrong := [
-        name
-        for name, value in flags.items()
-        if name.endswith("_column") and not isinstance(value, str | int | None)
-    ]:
-        raise UserError(f"--{wrong[0].replace('_', '-')} names one column. Join several into one first.")
+    for name, value in flags.items():
+        if name.endswith("_column") and not isinstance(value, str | int | None):
+            raise UserError(f"{_flag_name(name)} names one column. Join several into one first.")
     if flags["directed"] and flags["direction"] not in (None, "forward"):
         raise UserError(f"--directed means --direction forward, not {flags['direction']}. Keep one.")
     lists = TableSchema(
@@ -74,21 +71,21 @@ def schema_of_flags(flags: Mapping[str, Any]) -> SchemaFile:
     )
     edge_columns = set(map(plain, lists.features or ()))
 
-    def share(names: list[str], is_edges: bool) -> list[str]:
+    def columns_for(names: list[str], is_edges: bool) -> list[str]:
         """The edges' names or the nodes' names. A name is the edges' if --edge-features lists it."""
         return [name for name in names if (plain(name) in edge_columns) == is_edges]
 
-    of_nodes: dict[str, Any] = dict(flags) | {
-        key: share(getattr(lists, key), False) for key in ("categorical", "text")
+    node_flags: dict[str, Any] = dict(flags) | {
+        key: columns_for(getattr(lists, key), is_edges=False) for key in ("categorical", "text")
     }
-    if flags["nodes"] is None and (given := [name for name in _given(of_nodes) if name in _NODE_FLAGS]):
+    if flags["nodes"] is None and (given := [name for name in _given(node_flags) if name in _NODE_FLAGS]):
         raise UserError(f"{_flag_name(given[0])} describes the node table. Give one with --nodes.")
     nodes = NodeSchema(
         table=flags["nodes"],
         header=flags["node_header"],
         id=flags["id_column"] or "@index",
         **{role: flags[f"{role}_column"] for role in ("label", "split", "graph", "time")},
-        **{key: of_nodes[key] for key in ("features", "exclude", "categorical", "text")},
+        **{key: node_flags[key] for key in ("features", "exclude", "categorical", "text")},
     )
     edges = EdgeSchema(
         table=flags["edges"],
@@ -99,8 +96,8 @@ def schema_of_flags(flags: Mapping[str, Any]) -> SchemaFile:
         relation=flags["relation_column"],
         time=flags["edge_time_column"],
         features=lists.features,
-        categorical=share(lists.categorical, True),
-        text=share(lists.text, True),
+        categorical=columns_for(lists.categorical, is_edges=True),
+        text=columns_for(lists.text, is_edges=True),
         direction="forward" if flags["directed"] else flags["direction"],
     )
     return SchemaFile(nodes={"node": nodes}, edges={"edge": edges})

@@ -4,9 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-import numpy as np
 import pyarrow as pa
-from pandas.util import hash_array
 
 from dist_gnn.errors import UserError
 from dist_gnn.tables.cells.features import kind_of_column
@@ -14,6 +12,7 @@ from dist_gnn.tables.cells.keys import as_key_lists, key_part
 from dist_gnn.tables.cells.parsing import BadValue, with_null_words_removed
 from dist_gnn.tables.cells.values import are_null_keys, decoded, is_text, link_keys
 from dist_gnn.tables.schema.definition import Kind, plain
+from dist_gnn.tables.schema.distinct import DistinctValues
 from dist_gnn.tables.schema.evidence import Evidence, gather_evidence
 from dist_gnn.tables.source import Table
 
@@ -30,79 +29,87 @@ def stem(name: str) -> str:
 
 @dataclass
 class Column:
+    """What one column holds, as a feature and as a possible key."""
+
     kind: Kind | None  # None if it cannot be a feature
     is_mixed: bool  # some values are not of that kind
     filled: int = 0  # rows that have a value
-    hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # of its distinct keys
-    is_whole: bool = True  # whether those are all of them
+    keys: DistinctValues = field(default_factory=lambda: DistinctValues(max_hashes=None))
+    has_all_keys: bool = True  # False if gathering them was given up
     has_lists: bool = False
 
-    def share_in(self, other: "Column") -> float:
-        return float(np.isin(self.hashes, other.hashes).mean()) if len(self.hashes) else 0.0
+    def add_keys(self, values: pa.Array) -> None:
+        """Gathers these cells as the ids that they would be in a key or a link."""
+        try:
+            lists = as_key_lists(values)
+            self.has_lists |= lists is not None
+            keys = link_keys(values if lists is None else lists.flatten()).unique()
+            self.keys.add(key_part(keys.filter(~are_null_keys(keys))))
+        except (BadValue, pa.ArrowException):
+            self.has_all_keys = False
 
 
-def _described(table: Table, name: str, seen: Evidence) -> Column:
+def _described(table: Table, name: str, evidence: Evidence) -> Column:
     try:
-        kind = kind_of_column(table, name, seen, is_named=False) if seen.values else None
+        kind = kind_of_column(table, name, evidence, is_named=False) if evidence.values else None
     except UserError:
         kind = None
-    is_binary = any(pa.types.is_binary(each) for each in table.types(name))
-    is_ragged = kind == "list" and len(seen.widths) > 1
+    is_binary = any(pa.types.is_binary(data_type) for data_type in table.types(name))
+    is_ragged = kind == "list" and len(evidence.widths) > 1
     return Column(
-        None if is_binary or is_ragged else kind, kind in ("number", "date") and kind in seen.misfits
+        None if is_binary or is_ragged else kind, kind in ("number", "date") and kind in evidence.misfits
     )
 
 
 class Profile:
-    def __init__(self, name: str, table: Table, keys: Collection[str]) -> None:
-        """`keys` names the columns of its declared keys."""
+    """A table's number of rows, and what each of its columns holds."""
+
+    def __init__(self, name: str, table: Table, declared_keys: Collection[str]) -> None:
         self.name = name
         self.table = table
+        self.rows = 0
         names = list(filter(table.is_in_every_file, table.columns))
         self.columns = {
-            name: _described(table, name, seen) for name, seen in gather_evidence(table, names).items()
+            name: _described(table, name, evidence)
+            for name, evidence in gather_evidence(table, names).items()
         }
-        self.rows = 0
-        keys = {
+        likely_keys = {
             *filter(ID_LIKE_NAME.search, names),
             *names[:1],
-            *map(table.require, keys),
+            *map(table.require, declared_keys),
             *filter(ends_edge, names),
         }
         for chunk in table.chunks(names):
             self.rows += len(chunk)
-            for name, own in self.columns.items():
+            for name, column in self.columns.items():
                 values = decoded(chunk.columns[name])
-                own.filled += len(
-                    (with_null_words_removed(values) if is_text(values) else values).drop_null()
-                )
-                if name in keys or ((own.kind in ("category", None) or own.is_mixed) and own.is_whole):
-                    self._add_keys(own, values)
-                    own.is_whole &= name in keys or len(own.hashes) <= _MOST_VALUES
-
-    @staticmethod
-    def _add_keys(own: Column, values: pa.Array) -> None:
-        try:
-            lists = as_key_lists(values)
-            own.has_lists |= lists is not None
-            keys = link_keys(values if lists is None else lists.flatten()).unique()
-            text = key_part(keys.filter(~are_null_keys(keys))).to_numpy(zero_copy_only=False)
-            own.hashes = np.union1d(own.hashes, hash_array(text, categorize=False))
-        except (BadValue, pa.ArrowException):
-            own.is_whole = False
+                present = with_null_words_removed(values) if is_text(values) else values
+                column.filled += len(present.drop_null())
+                may_be_key = column.kind in ("category", None) or column.is_mixed
+                if name in likely_keys:
+                    column.add_keys(values)
+                elif may_be_key and column.has_all_keys:
+                    column.add_keys(values)
+                    column.has_all_keys &= column.keys.count <= _MOST_VALUES
 
     def guessed_key(self) -> str | None:
-        """A column that has a value of its own in every row, and a name or a place that suggests a key."""
+        """A column whose value differs in every row, and whose name or first place suggests a key."""
         unique = [
             name
-            for name, own in self.columns.items()
-            if own.is_whole and not own.has_lists and own.filled == len(own.hashes) == self.rows
+            for name, column in self.columns.items()
+            if column.has_all_keys
+            and not column.has_lists
+            and column.filled == column.keys.count == self.rows
         ]
-        named = [name for name in unique if stem(name) in ("", stem(self.name))]
-        first = [name for name in unique if name == next(iter(self.columns))]
-        first = [name for name in first if ID_LIKE_NAME.search(name) or self.columns[name].kind == "category"]
-        return next(iter(named + first), None)
+        for name in unique:
+            if stem(name) in ("", stem(self.name)):
+                return name
+        first = next(iter(self.columns), None)
+        if first in unique and (ID_LIKE_NAME.search(first) or self.columns[first].kind == "category"):
+            return first
+        return None
 
 
 def ends_edge(name: str) -> bool:
+    """Whether a column's name suggests one end of an edge."""
     return plain(name) in ("src", "dst", "source", "target", "from", "to")
