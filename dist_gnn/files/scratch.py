@@ -267,13 +267,13 @@ def mapped(path: Path, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> np.
     return np.asarray(np.memmap(path, dtype, "r", shape=(rows, *row_shape)))
 
 
-def write_arrays(folder: Path, chunks: Iterable[Mapping[str, np.ndarray]]) -> None:
+def write_arrays(folder: Path, pieces: Iterable[Mapping[str, np.ndarray]]) -> None:
     """Appends each chunk's arrays to the files of their names.
 
     The writes are plain ones, which report a full disk. A write to a memory map would crash.
     """
     layout = {}
-    for chunk in chunks:
+    for chunk in pieces:
         for name, array in chunk.items():
             layout[name] = (array.dtype.str, array.shape[1:])
             with open(folder / name, "ab") as file:
