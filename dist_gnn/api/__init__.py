@@ -21,15 +21,17 @@ Fanouts = Sequence[int] | int | None
 
 
 def as_flag(argument: str) -> str:
+    """The flag for a function's argument: `dry_run` gives `--dry-run`."""
     return "--" + argument.replace("_", "-")
 
 
 def choices_of(hint: Any) -> tuple[str, ...]:
     """The values of a `Literal`, which may be optional. Other types have none."""
-    return next((get_args(each) for each in (hint, *get_args(hint)) if get_origin(each) is Literal), ())
+    return next((get_args(member) for member in (hint, *get_args(hint)) if get_origin(member) is Literal), ())
 
 
 def check_choices(function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+    """Refuses an argument of `function` that is none of its `Literal` values. Python does not check that."""
     for name, hint in get_type_hints(function).items():
         if (choices := choices_of(hint)) and arguments[name] not in (None, *choices):
             raise UserError(
@@ -38,13 +40,14 @@ def check_choices(function: Callable[..., Any], arguments: Mapping[str, Any]) ->
 
 
 def within(flag: str, value: float | None, least: float, most: float = float("inf")) -> None:
+    """Refuses a flag's value unless it is None or lies from `least` to `most`."""
     if value is not None and not least <= value <= most:
         bounds = f"at least {least:,}" if most == float("inf") else f"from {least:,} to {most:,}"
         raise UserError(f"{flag} is {value}, but must be {bounds}.")
 
 
 def cluster_of(workers: int, wait: float | None, restarts: int = 0) -> "ClusterConfig":
-    """The cluster that --workers and --wait ask for. A job that has sent rows cannot restart."""
+    """The cluster that --workers and --wait ask for. By default, a failed job is not started again."""
     from dist_gnn.config import ClusterConfig
 
     if workers < 0:

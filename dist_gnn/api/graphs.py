@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 
 @contextmanager
 def open_stages(
-    out: "Location", question: object, memory: str, scratch: PathLike | None, workers: int, wait: float | None
+    out: "Location", identity: object, memory: str, scratch: PathLike | None, workers: int, wait: float | None
 ) -> Iterator["Stages"]:
-    """Set up partitioning into `out`. An interrupted command with the same `question` is continued."""
+    """The stages of partitioning into `out`. An interrupted command with the same `identity` resumes."""
     import pyarrow as pa
 
     from dist_gnn import __version__
@@ -31,7 +31,8 @@ def open_stages(
         task_pool(cluster_of(workers, wait), threads, "dist_gnn.store.partition.pipeline") as pool,
         open_spill(out, None if scratch is None else str(scratch), is_shared=workers > 0) as spill,
     ):
-        yield Stages(pool, spill, budget if workers else budget // threads, digest(__version__, question))
+        task_memory = budget if workers else budget // threads
+        yield Stages(pool, spill, task_memory, digest(__version__, identity))
 
 
 def generate(
@@ -54,33 +55,31 @@ def generate(
     Args:
         nodes: The number of nodes.
         out: The folder for nodes.parquet and edges.parquet.
-        edges: The number of edge rows; ten a node by default.
-        features: The number of features a node.
+        edges: The number of edge rows; ten for each node by default.
+        features: The number of features of each node.
         classes: The number of classes.
         community_size: The number of nodes in a community.
-        train_fraction: The share of training nodes. val and test get a third as many each.
-        new_nodes: So many later nodes go to new_nodes.parquet and new_edges.parquet.
-        seed: Seeds everything.
+        train_fraction: The share of nodes in the train split. val and test get a third as many each.
+        new_nodes: Also write this many later nodes, to new_nodes.parquet and new_edges.parquet.
+        seed: The seed of all random draws.
+        overwrite: Replace tables that are already in the folder.
     """
     from dist_gnn.files import Location
     from dist_gnn.store.partition.generate import Recipe, generate_tables
 
     within("--nodes", nodes, 1, 2**31 - 2)
     within("--train-fraction", train_fraction, 0, 1)
-    for flag, value in {
-        "--features": features,
-        "--classes": classes,
-        "--community-size": community_size,
-    }.items():
-        within(flag, value, 1)
-    for flag, amount in {"--edges": edges, "--new-nodes": new_nodes, "--seed": seed}.items():
-        within(flag, amount, 0)
+    within("--features", features, 1)
+    within("--classes", classes, 1)
+    within("--community-size", community_size, 1)
+    within("--edges", edges, 0)
+    within("--new-nodes", new_nodes, 0)
+    within("--seed", seed, 0)
     folder = Location(out)
-    for name in [
-        "nodes.parquet",
-        "edges.parquet",
-        *(["new_nodes.parquet", "new_edges.parquet"] if new_nodes else []),
-    ]:
+    names = ["nodes.parquet", "edges.parquet"]
+    if new_nodes:
+        names += ["new_nodes.parquet", "new_edges.parquet"]
+    for name in names:
         if (folder / name).exists() and not overwrite:
             raise UserError(f"{folder / name} already exists. Add --overwrite to replace it.")
     edges = 10 * nodes if edges is None else edges
@@ -139,29 +138,30 @@ def partition(
 
     Args:
         nodes: The node table: a file, folder, glob or URI.
-        edges: The edge table.
+        edges: The edge table: a file, folder, glob or URI.
         out: The folder or URI for the stored graph.
         schema: A YAML file that describes several tables, in place of --nodes and --edges.
         graphs: A table of id, label and split, for tasks on graphs.
         parts: The number of parts; 8 by default, and fewer for a tiny graph.
         directed: Messages flow only from src to dst.
-        direction: forward is --directed. both lets a model tell the two ways apart.
+        direction: Which way messages flow. `forward` is --directed, and `both` keeps the two ways apart.
         merge: How the weights of repeated edges merge.
-        drop_unknown: Drop edges to unknown ids.
-        add_unknown: Make a node without features of each unknown id.
+        drop_unknown: Drop edges to ids that the node table lacks.
+        add_unknown: Add a node without features for each id that the node table lacks.
         memory: Memory for sorts and buffers. With --workers, each worker has this much.
-        dtype: float16 halves the stored features.
-        assignment: A table of id and part that was made elsewhere.
-        id_column: The nodes' ids; a,b for several columns. @index is pandas' index, and @row counts rows.
-        label_column: The nodes' labels; 'label' by default.
-        split_column: train, val or test; 'split' by default.
-        graph_column: Each node's graph; 'graph' by default.
-        src_column: Where edges start.
-        dst_column: Where edges end.
-        weight_column: The edges' weights; 'weight' by default.
-        relation_column: Each value of this column of the edges becomes a relation of its own.
-        time_column: When each node came: dates or numbers.
-        edge_time_column: When each edge came.
+        scratch: A local folder for what does not fit in memory.
+        dtype: The type of stored features. float16 takes half the room.
+        assignment: A table of id and part, to use instead of partitioning the graph here.
+        id_column: The column of ids, or a,b for several. @index is pandas' index, and @row counts rows.
+        label_column: The column of the nodes' labels; 'label' by default.
+        split_column: The column that says train, val or test; 'split' by default.
+        graph_column: The column that says which graph each node is in; 'graph' by default.
+        src_column: The column of the ids where edges start.
+        dst_column: The column of the ids where edges end.
+        weight_column: The column of the edges' weights; 'weight' by default.
+        relation_column: A column of the edges. Each of its values becomes a relation.
+        time_column: The column that says when each node came, in dates or numbers.
+        edge_time_column: The column that says when each edge came, in dates or numbers.
         features: Use only these feature columns: a,b,c.
         exclude: Leave out these columns: a,b,c.
         categorical: Treat these columns as categories: a,b,c.
@@ -172,6 +172,9 @@ def partition(
         edge_header: Column names, if the edge files have none: src,dst.
         decimal: The decimal mark, where it is ambiguous.
         dates: The order of day, month and year, where it is ambiguous.
+        workers: The number of Ray workers; 0 runs in this process.
+        wait: Seconds to wait for room on the cluster; 900 by default.
+        overwrite: Replace a graph that is already in the folder.
     """
     arguments = dict(locals())
 
@@ -199,7 +202,7 @@ def partition(
     described = schema_of_flags(flags) if schema is None else read_schema(schema)
     if schema is not None:
         refuse_table_flags(flags)
-    if text_model and not any(own.text for own in (*described.nodes.values(), *described.edges.values())):
+    if text_model and not any(table.text for table in (*described.nodes.values(), *described.edges.values())):
         raise UserError("--text-model has no column to read. Name some with --text, or `text` in the schema.")
     options = Options(parts, merge, drop_unknown, add_unknown, decimal, dates, dtype == "float16", text_model)
     location = Location(out)
@@ -223,9 +226,12 @@ def schema(source: PathLike, out: PathLike, *, overwrite: bool = False) -> dict[
 
     Example: dist-gnn schema postgresql://host/shop --out graph.yaml
 
+    Returns the drafted `types`, the tables that were `left_out`, and the number of `guesses`.
+
     Args:
         source: A postgresql:// URL, a SQLite or DuckDB file, or a folder of tables.
         out: The YAML file to write, for `partition --schema`.
+        overwrite: Replace the file if it exists.
     """
     from dist_gnn.files import Location
     from dist_gnn.files.scratch import Scratch
@@ -253,15 +259,17 @@ def labels(
 
     Example: dist-gnn labels graphs/shop --query "PREDICT user.age > 40 FOR EACH user" --out labels.csv
 
+    Returns a summary of the examples.
+
     Args:
         graph: A stored graph.
-        query: What to predict, as in the config.
-        out: A Parquet or CSV file.
+        query: What to predict, as a PREDICT query.
+        out: The Parquet or CSV file to write.
         at: Only the examples at this time, without splits. It may be repeated.
-        every: As train.every.
-        split_times: As train.split_times: first val,first test.
+        every: The time between examples, such as '30 days', like the setting train.every.
+        split_times: The first time of val and the first time of test, as a,b, like train.split_times.
     """
-    from dist_gnn.api.prediction import check_replaceable
+    from dist_gnn.api.outputs import check_replaceable
     from dist_gnn.files import Location
     from dist_gnn.files.scratch import Scratch
     from dist_gnn.loader.examples.queries.labels import asking, describe_labels, label_tables
@@ -270,7 +278,9 @@ def labels(
 
     check_replaceable(Location(out), [])
     writer = TableWriter(Location(out), {"classes": "[]", "query": query})
-    times = None if at is None else list(at) if isinstance(at, Iterable) and not isinstance(at, str) else [at]
+    times = None
+    if at is not None:
+        times = list(at) if isinstance(at, Iterable) and not isinstance(at, str) else [at]
     bounds = split_times.split(",") if isinstance(split_times, str) else split_times
     stored = asking(StoredGraph(Location(graph)), query, every, bounds, times)
     with Scratch().temporary() as staging, writer.writing(staging):
@@ -295,9 +305,25 @@ def from_dgl(
     test: str | None = None,
     exclude: Sequence[str] | str = (),
 ) -> tuple[Any, Any]:
-    """The `nodes` and `edges` of a DGL graph, for `partition`: two tables, or a schema's two sections.
+    """Convert a DGL graph to the `nodes` and `edges` that `partition` takes.
 
-    Tensors with the usual names are read. The arguments name others, and a warning names those left over.
+    Returns two tables, or a schema's two sections if the graph has several types. Tensors with usual names,
+    such as `feat` and `train_mask`, are read without being named. A warning lists the others.
+
+    Args:
+        graph: A homogeneous, heterogeneous or batched `DGLGraph`.
+        features: The tensors to join into the nodes' features.
+        label: The tensor of the nodes' labels.
+        time: The tensor of the nodes' times.
+        edge_features: The tensors to join into the edges' features.
+        edge_label: The tensor of the edges' labels.
+        edge_time: The tensor of the edges' times.
+        weight: The tensor of the edges' weights.
+        relation: A tensor of the edges. Each of its values becomes a relation.
+        train: The mask or the indices of the train split.
+        val: The mask or the indices of the val split.
+        test: The mask or the indices of the test split.
+        exclude: Tensors to leave out without a warning.
     """
     names = dict(locals())
 
@@ -325,7 +351,26 @@ def from_pyg(
     test: str | None = None,
     exclude: Sequence[str] | str = (),
 ) -> tuple[Any, Any]:
-    """The same, of a PyTorch Geometric `Data`, `HeteroData` or `TemporalData`."""
+    """Convert a PyTorch Geometric graph to the `nodes` and `edges` that `partition` takes.
+
+    Returns two tables, or a schema's two sections if the graph has several types. Tensors with usual names,
+    such as `x` and `train_mask`, are read without being named. A warning lists the others.
+
+    Args:
+        data: A `Data`, `HeteroData` or `TemporalData`.
+        features: The tensors to join into the nodes' features.
+        label: The tensor of the nodes' labels.
+        time: The tensor of the nodes' times.
+        edge_features: The tensors to join into the edges' features.
+        edge_label: The tensor of the edges' labels.
+        edge_time: The tensor of the edges' times.
+        weight: The tensor of the edges' weights.
+        relation: A tensor of the edges. Each of its values becomes a relation.
+        train: The mask or the indices of the train split.
+        val: The mask or the indices of the val split.
+        test: The mask or the indices of the test split.
+        exclude: Tensors to leave out without a warning.
+    """
     names = dict(locals())
 
     from dist_gnn.tables.libraries.graphs import pyg_tables

@@ -10,12 +10,12 @@ if TYPE_CHECKING:
 
 
 def inspect(path: PathLike, *, spectrum: bool = False) -> dict[str, Any]:
-    """Describe a graph or a run.
+    """Describe a stored graph or a training run.
 
     Example: dist-gnn inspect graphs/mine
 
     Args:
-        path: A stored graph or a run.
+        path: The folder or URI of a stored graph, or the output folder of `train`.
         spectrum: Add a graph's eigenvalues, components and smoothness.
     """
     from dist_gnn.files import Location
@@ -36,13 +36,20 @@ def inspect(path: PathLike, *, spectrum: bool = False) -> dict[str, Any]:
         from dist_gnn.reports.fourier import describe_spectrum
 
         stored = with_labelled_target(StoredGraph(location))
-        return describe_graph(stored) | (describe_spectrum(stored) if spectrum else {}) | survey(stored)
+        facts = describe_graph(stored)
+        if spectrum:
+            facts |= describe_spectrum(stored)
+        return facts | survey(stored)
 
     return read_whole(graph / MANIFEST, described)
 
 
 def spectrum(graph: PathLike) -> "GraphSpectrum":
-    """The Laplacians and the Fourier transform of an undirected stored graph."""
+    """Open an undirected stored graph as a `GraphSpectrum`: its Laplacians and its Fourier transform.
+
+    Args:
+        graph: The folder or URI of a stored graph.
+    """
     from dist_gnn.files import Location
     from dist_gnn.reports.fourier import GraphSpectrum
     from dist_gnn.store.reader import StoredGraph

@@ -2,15 +2,14 @@
 
 import logging
 import os
-from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from dist_gnn.api import Fanouts, PathLike, TableLike, Tables, check_choices, cluster_of
+from dist_gnn.api.outputs import check_replaceable
 from dist_gnn.errors import UserError
 
 if TYPE_CHECKING:
-    from dist_gnn.files import Location
     from dist_gnn.prediction.loaded import LoadedModel
     from dist_gnn.prediction.predictor import Predictor
 
@@ -19,12 +18,34 @@ _RESTARTS = 3
 
 
 def _opened(run: PathLike, graph: PathLike | None, fanouts: Fanouts, workers: int) -> "Predictor":
+    """The run's predictor. A blank graph cannot be used with workers."""
     from dist_gnn.prediction.predictor import Predictor
 
     predictor = Predictor.open(run, graph, fanouts)
     if workers and predictor.stored.is_blank:
         raise UserError("--graph none runs in this process. Leave --workers and --shards out.")
     return predictor
+
+
+def _check_fair_score(predictor: "Predictor", run: PathLike, split: str, at: Any, has_new_rows: bool) -> None:
+    """Refuses or warns of a score on labels that the model has seen."""
+    from dist_gnn.tables.cells.times import one_time
+
+    model_spec = predictor.saved.model_spec
+    split_times = model_spec.query_splits
+    if model_spec.config.train.refit and not has_new_rows:
+        if at is None and predictor.stored.manifest.fingerprint == model_spec.fingerprint:
+            raise UserError(
+                f"With train.refit, the model of {run} was trained on all of this graph's labels. "
+                f"`dist-gnn inspect {run}` has the scores from before that. Or give new examples."
+            )
+        log.warning(
+            "With train.refit, the model was trained on all labels of its time. Only later ones test it."
+        )
+    elif at is not None and split_times and one_time(at, predictor.stored.manifest, "--at") < split_times[1]:
+        log.warning("The model was trained or chosen on labels from after %s, so this score flatters it.", at)
+    if model_spec.config.model.label_inputs and split in ("train", "all") and not has_new_rows:
+        log.warning("The training labels are this model's inputs, so its score on them means nothing.")
 
 
 def evaluate(
@@ -44,16 +65,24 @@ def evaluate(
 
     Example: dist-gnn evaluate runs/mine --split test
 
+    Returns the task's metrics, and the `count` of examples that were scored.
+
     Args:
-        split: The stored examples to score.
+        run: The output folder of `train`.
+        split: The split of the stored examples to score.
+        nodes: A table of new nodes with labels, to score instead of a split; or TYPE=TABLE.
+        edges: A table of edges between the new nodes and any others, or RELATION=TABLE.
         at: For a run with a query: score the examples at this time, whose window has closed.
         baselines: Also score simple models, such as boosted trees, and say whether the run beats them.
+        graph: A stored graph with the same columns, to use instead of the run's. `none` uses only new rows.
+        fanouts: Sample this many neighbours a hop, such as 15,10, instead of all.
+        workers: The number of Ray workers; 0 runs in this process.
+        wait: Seconds to wait for room on the cluster; 900 by default.
     """
     from dist_gnn.prediction import jobs
     from dist_gnn.prediction.requests import Request
     from dist_gnn.reports.baselines.comparison import beside_baselines
     from dist_gnn.runtime import runner
-    from dist_gnn.tables.cells.times import one_time
     from dist_gnn.tables.schema.definition import NO_SPLIT, SPLITS
 
     splits = {name: [code] for code, name in enumerate(SPLITS)} | {"all": [NO_SPLIT, *range(len(SPLITS))]}
@@ -66,22 +95,9 @@ def evaluate(
         raise UserError(
             "--at scores all stored entities at that time. Leave out --split, --nodes and --edges."
         )
-    predictor = predictor if question.asked and not baselines else predictor.with_labels(at)
-    model_spec = predictor.saved.model_spec
-    begins = model_spec.query_splits
-    if model_spec.config.train.refit and not question.asked:
-        if at is None and predictor.stored.manifest.fingerprint == model_spec.fingerprint:
-            raise UserError(
-                f"With train.refit, the model of {run} was trained on all of this graph's labels. "
-                f"`dist-gnn inspect {run}` has the scores from before that. Or give new examples."
-            )
-        log.warning(
-            "With train.refit, the model was trained on all labels of its time. Only later ones test it."
-        )
-    elif at is not None and begins and one_time(at, predictor.stored.manifest, "--at") < begins[1]:
-        log.warning("The model was trained or chosen on labels from after %s, so this score flatters it.", at)
-    if model_spec.config.model.label_inputs and split in ("train", "all") and not question.asked:
-        log.warning("The training labels are this model's inputs, so its score on them means nothing.")
+    if baselines or not question.asked:
+        predictor = predictor.with_labels(at)
+    _check_fair_score(predictor, run, split, at, has_new_rows=bool(question.asked))
     with runner(cluster_of(workers, wait)) as start:
         scores = start(
             partial(
@@ -99,29 +115,6 @@ def evaluate(
     if scores.get("beats_baselines") is False:
         log.warning("%s", scores["verdict"])
     return scores
-
-
-def check_replaceable(out: "Location", inputs: Sequence[TableLike | None]) -> None:
-    from dist_gnn.run.folder import is_run_file
-    from dist_gnn.runtime import refuse_uploaded_folder
-    from dist_gnn.store.writer import is_graph_file
-    from dist_gnn.tables.formats.registry import data_files
-
-    target = out.resolved()
-    refuse_uploaded_folder(target)
-    if not target.exists():
-        return
-    if not (target.info().is_file or target.is_folder()):
-        raise UserError(f"{out} is a device. Give --out a file name, ending in .parquet or .csv.")
-    from dist_gnn.tables.source import Selected
-
-    inputs = [table.source if isinstance(table, Selected) else table for table in inputs]
-    paths = [str(table) for table in inputs if isinstance(table, str | os.PathLike)]
-    files = [file.resolved() for path in paths for file in data_files(path).values()]
-    if any(target.uri in (file.uri, file.parent.uri) for file in files):
-        raise UserError(f"--out {out} is also an input. Choose another name.")
-    if is_graph_file(target) or is_run_file(target):
-        raise UserError(f"--out {out} is a file of a stored graph or run. Choose another name.")
 
 
 def predict(
@@ -149,13 +142,21 @@ def predict(
     Returns the number of predictions.
 
     Args:
+        run: The output folder of `train`.
         out: A Parquet file, a text file such as .csv or .tsv.gz, or a folder that ends in /.
+        nodes: A table of new nodes, or TYPE=TABLE for each of several types.
+        edges: A table of edges between the new nodes and any others, or RELATION=TABLE.
         ids: A table with the ids of the stored nodes to predict.
         pairs: A table of src and dst to score, for tasks on edges.
-        embeddings: Add the last hidden layer.
-        top: For link prediction: so many destinations for each source.
-        approximate: Find those destinations with an index, which is faster but may miss some.
+        embeddings: Also write the last hidden layer of each prediction.
+        top: For link prediction: list this many destinations for each source.
+        approximate: With --top: find the destinations with an index, which is faster but may miss some.
+        at: In a graph with time: predict as of this date or number.
         since: Only the predictions that can have changed since this version of the graph.
+        graph: A stored graph with the same columns, to use instead of the run's. `none` uses only new rows.
+        fanouts: Sample this many neighbours a hop, such as 15,10, instead of all.
+        workers: The number of Ray workers; 0 runs in this process.
+        wait: Seconds to wait for room on the cluster; 900 by default.
     """
 
     from dist_gnn.files import Location
@@ -171,9 +172,8 @@ def predict(
     predictor = _opened(run, graph, fanouts, workers)
     request = Request(nodes, edges, ids, pairs, embeddings, top, at, since, approximate)
     reader = predictor.reader()
-    check_replaceable(
-        target, [*(table for named in reader.tables(request) for _, table in named), ids, pairs]
-    )
+    new_rows = [table for named in reader.tables(request) for _, table in named]
+    check_replaceable(target, [*new_rows, ids, pairs])
     is_folder = str(out).partition("?")[0].endswith("/") or target.is_folder()
     writer = None if is_folder else TableWriter(target, predictor.saved.metadata())
     question = reader.read(request)
@@ -184,11 +184,8 @@ def predict(
         raise UserError("With --graph none, nothing is stored. Give the rows in --nodes and --edges.")
 
     def checked(rows: int) -> int:
-        if (
-            not rows
-            and question.asked is None
-            and (question.top, at, since, predictor.stored.target.query) == (None,) * 4
-        ):
+        narrowing = question.asked, question.top, at, since, predictor.stored.target.query
+        if not rows and all(option is None for option in narrowing):
             raise UserError(f"{predictor.stored.location} has no edges to predict. Give --pairs.")
         return rows
 
@@ -208,7 +205,13 @@ def predict(
 
 
 def load(run: PathLike, *, graph: PathLike | None = None, fanouts: Fanouts = None) -> "LoadedModel":
-    """A run's model, ready to predict in this process."""
+    """Open a run's model as a `LoadedModel`, which predicts and explains in this process.
+
+    Args:
+        run: The output folder of `train`.
+        graph: A stored graph with the same columns, to use instead of the run's. `none` uses only new rows.
+        fanouts: Sample this many neighbours a hop, such as [15, 10], instead of all.
+    """
     from dist_gnn.prediction.loaded import LoadedModel
     from dist_gnn.prediction.predictor import Predictor
 
@@ -231,8 +234,14 @@ def explain(
     Example: dist-gnn explain runs/mine --id 42
 
     Args:
-        id: A stored node, or one in --nodes.
+        run: The output folder of `train`.
+        id: The id of the node to explain: a stored node, or one in --nodes.
+        nodes: A table of new nodes, or TYPE=TABLE for each of several types.
+        edges: A table of edges between the new nodes and any others, or RELATION=TABLE.
         top: How many neighbours and columns to list.
+        at: In a graph with time: predict as of this date or number.
+        graph: A stored graph with the same columns, to use instead of the run's. `none` uses only new rows.
+        fanouts: Sample this many neighbours a hop, such as 15,10, instead of all.
     """
     return load(run, graph=graph, fanouts=fanouts).explain(id, nodes, edges, top=top, at=at)
 
@@ -255,12 +264,16 @@ def serve(
     Example: dist-gnn serve runs/mine --port 8000
 
     Args:
-        host: The address to listen on. Any but loopback needs a token.
+        run: The output folder of `train`.
+        host: The address to listen on. Any address but loopback needs a token.
         port: The port to listen on.
-        token: The bearer token to ask for; DIST_GNN_TOKEN by default.
+        token: The bearer token that requests must send; DIST_GNN_TOKEN by default.
+        graph: A stored graph with the same columns, to use instead of the run's. `none` uses only new rows.
+        fanouts: Sample this many neighbours a hop, such as 15,10, instead of all.
         workers: The number of Ray Serve replicas; 0 runs in this process.
-        shards: Divide the graph over this many machines of a Ray cluster. Each answers any request.
-        follow: Take up new versions of the graph, and new models.
+        shards: Divide the graph over this many machines of a Ray cluster. Each can answer any request.
+        follow: Switch to new versions of the graph, and to new models, as they appear.
+        wait: Seconds to wait for room on the cluster; 900 by default.
     """
     import uvicorn
 
@@ -282,9 +295,9 @@ def serve(
             spare_libraries_from_collection()
             app = build_app(Live(run, graph, fanouts), token, follow)
             log.info("Serving on http://%s:%d; /docs describes it.", host, port)
-            return uvicorn.Server(
-                uvicorn.Config(app, log_level="warning", access_log=False, proxy_headers=False)
-            ).run([listener])
+            settings = uvicorn.Config(app, log_level="warning", access_log=False, proxy_headers=False)
+            uvicorn.Server(settings).run([listener])
+            return
     from dist_gnn.runtime.serve import serve_replicas
 
     graph = None if graph is None else Location(graph).uri

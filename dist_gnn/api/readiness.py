@@ -14,6 +14,7 @@ log = logging.getLogger("dist_gnn")
 
 
 def _small_graph() -> dict[str, bytes]:
+    """The files of a small stored graph, by name, to send to the workers."""
     from dist_gnn.files.scratch import Scratch
     from dist_gnn.reports.trial import pack, quietly
 
@@ -34,14 +35,15 @@ def check(
 
     Example: dist-gnn check --graph s3://bucket/graph --output s3://bucket/run
 
-    The workers train on a small graph in several ways, and sample. Their results must be one CPU process's.
-    They also measure how fast they sample, gather rows and sum gradients.
-    Returns the `machines`, that `trial`, `warnings`, and the `problems` to fix.
+    Workers train on a small graph in several ways, and their results must match those of one CPU process.
+    The workers also measure how fast they sample, gather rows and sum gradients.
+    Returns the `machines`, the results of that `trial`, any `warnings`, and the `problems` to fix.
 
     Args:
         graph: A stored graph that every machine must read.
         output: A folder or URI that every machine must write to.
-        workers: Workers to try; by default one for each live GPU, or else machine. 0 needs no Ray.
+        workers: How many workers to try; by default one for each GPU, or else machine. 0 needs no Ray.
+        wait: Seconds to wait for room on the cluster; 900 by default.
     """
     from dist_gnn.config import ClusterConfig
     from dist_gnn.files import Location
@@ -56,8 +58,8 @@ def check(
         refuse_uploaded_folder(output_at)
     with marked_places(graph_at, output_at) as places, ExitStack() as stack:
         files = _small_graph()
-        with runner(ClusterConfig(workers=0, gpus=0)) as run:
-            expected = run(partial(reference, files), lambda _: None)
+        with runner(ClusterConfig(workers=0, gpus=0)) as start:
+            expected = start(partial(reference, files), lambda _: None)
         if workers != 0:
             from dist_gnn.runtime.capacity import workers_to_cover_cluster
             from dist_gnn.runtime.session import ray_session
@@ -69,15 +71,16 @@ def check(
         trial = None
         failures = []
         try:
-            with runner(cluster_of(workers, wait)) as run:
-                trial = run(partial(job, files, expected), lambda _: None)
+            with runner(cluster_of(workers, wait)) as start:
+                trial = start(partial(job, files, expected), lambda _: None)
         except (UserError, RuntimeError) as error:  # the machines may show why
             failures = [str(error)]
         # After the trial, as that is what makes an autoscaler start machines.
-        question = partial(describe_machine, places)
-        machines = (
-            survey(question) if workers else [{"address": "local", "cpus": os.cpu_count()} | question()]
-        )
+        describe = partial(describe_machine, places)
+        if workers:
+            machines = survey(describe)
+        else:
+            machines = [{"address": "local", "cpus": os.cpu_count()} | describe()]
     return {
         "machines": machines,
         "trial": trial,

@@ -47,8 +47,9 @@ def train(
     `on_epoch` is called in this thread with each entry of `epochs` as it ends.
 
     Args:
-        config: A YAML file.
-        overrides: Settings as key=value.
+        config: A YAML file of settings.
+        overrides: Settings as key=value, which override the file's.
+        overwrite: Start again, and replace the run that is already in `output`.
         dry_run: Check everything, and estimate disk, memory and time. Nothing is written.
     """
     checked = _read_config(config, overrides)
@@ -79,12 +80,13 @@ def tune(
 
     Example: dist-gnn tune configs/graphsage.yaml graph=graphs/mine output=runs/mine --minutes 30
 
-    Returns that run's result, with its changed `settings`, all `trials`, and the changes that `helped`.
+    Returns the best run's result, with its changed `settings`, all `trials`, and the changes that `helped`.
 
     Args:
         config: A YAML file, whose settings are the first trial.
         overrides: Settings as key=value. The search leaves these as they are.
         minutes: How long the search may take. The same command resumes it, and more minutes extend it.
+        overwrite: Start the search again, and replace what is already in `output`.
     """
     began = time.time()
     if not 0 < minutes < math.inf:
@@ -97,7 +99,8 @@ def tune(
     from dist_gnn.runtime.tuning.search import Search
 
     refuse_uploaded_folder(Location(checked.output))
-    checked = checked if has_cluster() else checked.changed({"cluster.workers": 0})
+    if not has_cluster():
+        checked = checked.changed({"cluster.workers": 0})
     search = Search(checked, list(flatten(parse_overrides(overrides))), 60 * minutes, began, overwrite)
     if has_cluster():
         from dist_gnn.runtime.tuning.ray_tune import run_trials
@@ -113,6 +116,8 @@ def examples(out: PathLike = "configs") -> list[str]:
     """Write the example configs, for `train`. Files that are already there are kept.
 
     Example: dist-gnn examples --out configs
+
+    Returns the configs' file names.
 
     Args:
         out: The folder to fill.

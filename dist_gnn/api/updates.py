@@ -1,16 +1,64 @@
 """Changing graphs."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dist_gnn.api import PathLike, Tables, within
 from dist_gnn.api.graphs import open_stages
 from dist_gnn.errors import Conflict, Missing, UserError
 
+if TYPE_CHECKING:
+    from dist_gnn.store.reader import StoredGraph
+
 log = logging.getLogger("dist_gnn")
+
+
+@contextmanager
+def _tables_of(
+    schema: PathLike | Mapping[str, Any], memory: str, scratch: PathLike | None
+) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Yields the node tables and the edge tables that an update's schema names, each by name."""
+    from dist_gnn.files.scratch import Scratch
+    from dist_gnn.store.partition.options import parse_memory
+    from dist_gnn.tables.databases.copies import copied
+    from dist_gnn.tables.schema.file import read_schema
+
+    with (
+        Scratch(scratch).temporary() as staging,
+        copied(read_schema(schema, is_whole=False), staging, parse_memory(memory)) as tables,
+    ):
+        nodes = {name: entry.table for name, entry in tables.nodes.items()}
+        edges = {name: entry.table for name, entry in tables.edges.items()}
+        yield nodes, edges
+
+
+def _compact(
+    stored: "StoredGraph",
+    parts: int | None,
+    key: str | None,
+    memory: str,
+    scratch: PathLike | None,
+    workers: int,
+    wait: float | None,
+) -> None:
+    """Partitions the graph again, unless it is compact already, and erases its earlier versions."""
+    from dist_gnn.files.scratch import Scratch
+    from dist_gnn.store.partition import compaction
+    from dist_gnn.store.partition.stages import SHARED_SPILL
+    from dist_gnn.store.reader import StoredGraph
+
+    location, manifest = stored.location, stored.manifest
+    parts = parts or min(len(manifest.parts), manifest.nodes)
+    if manifest.base.number == manifest.latest.number > 1 and parts == len(manifest.parts):
+        log.warning("Version %d is compact already, so compacting is skipped.", manifest.latest.number)
+        (location / SHARED_SPILL).remove()  # the command that compacted it may have been killed
+    else:
+        with open_stages(location, (manifest.fingerprint, parts), memory, scratch, workers, wait) as stages:
+            compaction.compact(stages, stored.using(None) if workers else stored, parts, key)
+    compaction.erase_copies(StoredGraph(location), Scratch(scratch))
 
 
 def update(
@@ -32,44 +80,44 @@ def update(
     workers: int = 0,
     wait: float | None = None,
 ) -> dict[str, Any]:
-    """Make a stored graph's next version.
+    """Add, change or remove a stored graph's rows, as its next version.
 
     Example: dist-gnn update graphs/mine --nodes today.csv --edges todays_edges.csv --remove-nodes left.csv
 
-    Returns the graph's sizes. `made_version` is the version that these tables made, even if they are skipped
-    as a retry.
+    Returns the graph's sizes. `made_version` is the version that the update made, even if this call
+    was skipped as a retry.
 
     Args:
         graph: A stored graph.
-        nodes: New or changed rows; TYPE=TABLE for each of several types.
-        edges: New edges; or RELATION=TABLE.
-        remove_nodes: A table of ids; or TYPE=TABLE.
-        remove_edges: A table of pairs; or RELATION=TABLE.
+        nodes: A table of new or changed nodes, or TYPE=TABLE for each of several types.
+        edges: A table of new edges, or RELATION=TABLE.
+        remove_nodes: A table of the ids to remove, or TYPE=TABLE.
+        remove_edges: A table of the src and dst of edges to remove, or RELATION=TABLE.
         schema: A schema whose `table` or `sql` keys give the new rows, in place of --nodes and --edges.
         at: In a graph with time: when the changes to stored rows became known.
-        correct: In a graph with time: rewrite the past, instead of adding versions of rows.
+        correct: In a graph with time: rewrite the past, instead of adding revisions of rows.
         key: A name for this update. A retry under the same name is skipped.
         drop_unknown: Skip rows that name unknown ids.
         compact: Partition the graph again, and erase its earlier versions.
         parts: With --compact: another number of parts.
-        memory: With --compact: as in `partition`.
+        memory: Memory for sorts and buffers. With --workers, each worker has this much.
+        scratch: A local folder for what does not fit in memory.
+        workers: With --compact: the number of Ray workers; 0 runs in this process.
+        wait: Seconds to wait for room on the cluster; 900 by default.
     """
     from dist_gnn.files import Location
     from dist_gnn.files.scratch import Scratch, digest
     from dist_gnn.store.graph_files import split_version
     from dist_gnn.store.manifest import GRAPH_INDEX
-    from dist_gnn.store.partition.options import MAX_PARTS, parse_memory
+    from dist_gnn.store.partition.options import MAX_PARTS
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.store.summary import describe_graph
     from dist_gnn.store.updates import retries
     from dist_gnn.store.updates.update import Update, apply_update, read_update
     from dist_gnn.store.writer import GraphWriter
     from dist_gnn.tables.cells.times import one_time
-    from dist_gnn.tables.databases.copies import copied
-    from dist_gnn.tables.schema.file import read_schema
 
-    tables = nodes, edges, remove_nodes, remove_edges
-    has_tables = any(table is not None for table in (*tables, schema))
+    has_tables = any(table is not None for table in (nodes, edges, remove_nodes, remove_edges, schema))
     if schema is not None and not (nodes is None and edges is None):
         raise UserError("--schema takes the place of --nodes and --edges. Leave those out.")
     if correct and at is not None:
@@ -84,8 +132,8 @@ def update(
     if key is not None and not str(key).strip():
         raise UserError("--key is empty. Give the update a name, such as its date.")
     key = None if key is None else str(key)
-    rival = Conflict(f"Another command is compacting {location}, so this one changed nothing.")
-    with Scratch(scratch).alone(digest("compact", str(location)), rival) if compact else nullcontext():
+    conflict = Conflict(f"Another command is compacting {location}, so this one changed nothing.")
+    with Scratch(scratch).alone(digest("compact", str(location)), conflict) if compact else nullcontext():
         stored = StoredGraph(location, Scratch(scratch))
         if GRAPH_INDEX in stored.manifest.base.files:
             raise UserError(f"{location} holds many graphs, which updates do not cover. Partition it again.")
@@ -95,18 +143,13 @@ def update(
 
         def read() -> Update:
             if schema is None:
-                found = read_update(stored, *tables, drop_unknown)
+                request = read_update(stored, nodes, edges, remove_nodes, remove_edges, drop_unknown)
             else:
-                with (
-                    Scratch(scratch).temporary() as staging,
-                    copied(read_schema(schema, is_whole=False), staging, parse_memory(memory)) as own,
-                ):
-                    sections = (
-                        {name: each.table for name, each in section.items()}
-                        for section in (own.nodes, own.edges)
+                with _tables_of(schema, memory, scratch) as (new_nodes, new_edges):
+                    request = read_update(
+                        stored, new_nodes, new_edges, remove_nodes, remove_edges, drop_unknown
                     )
-                    found = read_update(stored, next(sections), next(sections), *tables[2:], drop_unknown)
-            return replace(found, at=known_from, corrects=correct)
+            return replace(request, at=known_from, corrects=correct)
 
         applied = retries.with_key(stored.manifest, key)
         if applied:
@@ -118,32 +161,17 @@ def update(
             request = read()
             record = retries.record_of(stored.manifest, request, key)
             if schema is not None:
-                from dist_gnn.store.updates.whole_tables import (
-                    refuse_whole_tables,  # pandas is slow to import
-                )
+                from dist_gnn.store.updates import whole_tables  # it needs pandas, which is slow to import
 
-                refuse_whole_tables(stored, request)
+                whole_tables.refuse_whole_tables(stored, request)
             applied = None if key else retries.copied_update(stored.manifest, record)
             if not applied:
-                apply_update(stored, request, applied := record, drop_unknown)
+                apply_update(stored, request, record, drop_unknown)
+                applied = record
                 stored = StoredGraph(location, stored.scratch)
-        manifest = stored.manifest
         if compact and (has_tables or not applied):
-            from dist_gnn.store.partition import compaction
-            from dist_gnn.store.partition.stages import SHARED_SPILL
-
-            parts = parts or min(len(manifest.parts), manifest.nodes)
-            if manifest.base.number == manifest.latest.number > 1 and parts == len(manifest.parts):
-                log.warning(
-                    "Version %d is compact already, so compacting is skipped.", manifest.latest.number
-                )
-                (location / SHARED_SPILL).remove()  # the command that compacted it may have been killed
-            else:
-                with open_stages(
-                    location, (manifest.fingerprint, parts), memory, scratch, workers, wait
-                ) as stages:
-                    compaction.compact(
-                        stages, stored.using(None) if workers else stored, parts, None if has_tables else key
-                    )
-            compaction.erase_copies(StoredGraph(location), Scratch(scratch))
-    return describe_graph(StoredGraph(location)) | ({"made_version": applied.version} if applied else {})
+            _compact(stored, parts, None if has_tables else key, memory, scratch, workers, wait)
+    summary = describe_graph(StoredGraph(location))
+    if applied:
+        summary["made_version"] = applied.version
+    return summary

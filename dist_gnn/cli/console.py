@@ -17,6 +17,20 @@ from dist_gnn.errors import UserError
 from dist_gnn.events import Advanced, listening
 
 _LOG_SECONDS = 30  # between progress lines, where there is no terminal
+_MOST_ROWS = 50  # of a table
+_MOST_ITEMS = 20  # of a list, and of the classes in a confusion matrix
+_TABLES = (  # the facts that are lists of rows, in the order that they are printed
+    "types",
+    "relations",
+    "times",
+    "examples",
+    "per_class",
+    "top",
+    "neighbours",
+    "columns",
+    "trials",
+    "helped",
+)
 
 
 class _Console(logging.Handler):
@@ -52,6 +66,7 @@ class _Console(logging.Handler):
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
+    """During the block, prints messages and progress on stderr, and keeps stdout for the result."""
     log = logging.getLogger("dist_gnn")
     console = _Console()
     level = log.level
@@ -69,13 +84,16 @@ def showing_progress() -> Iterator[None]:
 
 
 def _text(value: Any) -> str:
+    """A fact's value for people to read."""
     if isinstance(value, dict):
         return ", ".join(f"{key} {_text(inner)}" for key, inner in value.items())
     if isinstance(value, list):
-        return ", ".join(map(_text, value[:20])) + (", …" if len(value) > 20 else "")
+        return ", ".join(map(_text, value[:_MOST_ITEMS])) + (", …" if len(value) > _MOST_ITEMS else "")
     if isinstance(value, float):
         return f"{value:.4f}"
-    return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
+    if value is None:
+        return "-"
+    return f"{value:,}" if type(value) is int else str(value)
 
 
 def _print_table(heads: list[str], rows: Iterable[list[str]]) -> None:
@@ -87,6 +105,7 @@ def _print_table(heads: list[str], rows: Iterable[list[str]]) -> None:
 
 
 def show(facts: dict[str, Any], as_json: bool = False) -> None:
+    """Prints a command's result: as JSON, or as a line for each fact and then its tables."""
     if as_json:
         print(json.dumps(facts, indent=1))
         return
@@ -96,24 +115,12 @@ def show(facts: dict[str, Any], as_json: bool = False) -> None:
     facts |= {name: str(facts[name]) for name in ("id", "label") if name in facts}  # as the user wrote them
     if "classes" in facts:
         facts["classes"] = list(map(str, facts["classes"]))
-    tables = [
-        facts.pop(name, None)
-        for name in (
-            "types",
-            "relations",
-            "times",
-            "examples",
-            "per_class",
-            "top",
-            "neighbours",
-            "columns",
-            "trials",
-            "helped",
-        )
-    ]
+    tables = [facts.pop(name, None) for name in _TABLES]
     confusion = facts.pop("confusion", None)
-    failures = {f"restart {n}": each for n, each in enumerate(facts.pop("restart_causes", ()), 1)}
-    failures |= {"stopped": facts.pop("failure")} if "failure" in facts else {}
+    restarts = enumerate(facts.pop("restart_causes", ()), 1)
+    failures = {f"restart {number}": failure for number, failure in restarts}
+    if "failure" in facts:
+        failures["stopped"] = facts.pop("failure")
     for warning in facts.pop("warnings", ()):
         print(f"warning: {warning}", file=sys.stderr)
     for name, value in facts.items():
@@ -123,11 +130,11 @@ def show(facts: dict[str, Any], as_json: bool = False) -> None:
         print(textwrap.indent(failure["traceback"], "  "))
     for rows in filter(None, tables):
         print()
-        cells = (list(row.values()) for row in rows[:50])
+        cells = (list(row.values()) for row in rows[:_MOST_ROWS])
         _print_table(list(rows[0]), ([str(name), *map(_text, values)] for name, *values in cells))
-        if len(rows) > 50:
+        if len(rows) > _MOST_ROWS:
             print("  … --json has the rest")
-    if confusion and len(confusion) <= 20:
+    if confusion and len(confusion) <= _MOST_ITEMS:
         print("\nconfusion (rows are true classes, columns predicted)")
         names = facts["classes"]
         _print_table(
@@ -142,7 +149,7 @@ def _print_machine(machine: dict[str, Any]) -> None:
         lines |= {
             "GPUs": ", ".join(machine["gpus"]) or "none",
             "versions": ", ".join(
-                f"{name} {found or 'missing'}" for name, found in machine["versions"].items()
+                f"{name} {release or 'missing'}" for name, release in machine["versions"].items()
             ),
             "DGL": "a CUDA build" if machine["dgl_cuda"] else "not a CUDA build",
             "scratch": scratch and f"{scratch['free_bytes'] / 1e9:,.1f} GB free in {scratch['folder']}",
@@ -153,13 +160,14 @@ def _print_machine(machine: dict[str, Any]) -> None:
         print(f"  {name:<9} {'FAILED' if value is None else value}")
 
 
-def show_readiness(found: dict[str, Any], as_json: bool) -> None:
+def show_readiness(readiness: dict[str, Any], as_json: bool) -> None:
+    """Prints the result of `check`. Raises a `UserError` if the cluster has problems."""
     if as_json:
-        print(json.dumps(found, indent=1))
+        print(json.dumps(readiness, indent=1))
     else:
-        for machine in found["machines"]:
+        for machine in readiness["machines"]:
             _print_machine(machine)
-        if trial := found["trial"]:
+        if trial := readiness["trial"]:
             print(
                 f"{trial['workers']} worker(s) on {trial['machines']} machine(s) trained on "
                 f"{trial['device'].upper()}. Their losses are within {trial['loss_difference']:.1e} "
@@ -172,10 +180,10 @@ def show_readiness(found: dict[str, Any], as_json: bool) -> None:
                 print(f"  {verb.replace('_', '-'):<12} {amount} a second")
             if trial["device"] == "cuda" and trial["workers"] > trial["machines"]:
                 print(f"  {'GPU memory':<12} {'is' if trial['pools_gpus'] else 'cannot be'} pooled")
-        if not found["problems"]:
+        if not readiness["problems"]:
             print("Ready.")
     sys.stdout.flush()
-    for warning in found["warnings"]:
+    for warning in readiness["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)
-    if found["problems"]:
-        raise UserError("\n- ".join(["The cluster is not ready.", *found["problems"]]))
+    if readiness["problems"]:
+        raise UserError("\n- ".join(["The cluster is not ready.", *readiness["problems"]]))
