@@ -46,9 +46,9 @@ def test_the_commands_take_csv_tables_to_labels_for_new_nodes(cli, tmp_path, gen
     assert "confusion" in cli("evaluate", run)[1]
     new = ["--nodes", tmp_path / "new_nodes.csv", "--edges", tmp_path / "new_edges.csv"]
     assert cli("predict", run, *new, "--out", tmp_path / "labels.csv")[0] == 0
-    truth, found = pd.read_csv(tmp_path / "new_nodes.csv"), pd.read_csv(tmp_path / "labels.csv")
-    assert list(found.id) == list(truth.id)
-    assert (found.label == truth.label).mean() > 0.9
+    truth, predictions = pd.read_csv(tmp_path / "new_nodes.csv"), pd.read_csv(tmp_path / "labels.csv")
+    assert list(predictions.id) == list(truth.id)
+    assert (predictions.label == truth.label).mean() > 0.9
 
 
 def test_a_mistake_exits_with_2_and_no_traceback(cli):

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.server
 FIVE = graphs.five()
 
 
+@pytest.mark.slow
 def test_an_outage_longer_than_arrows_patience_is_waited_out(s3):
     Location(s3("waited/nodes.parquet")).write(FIVE.nodes.to_parquet())
     spell = Spell("GET", "nodes.parquet", 8)
@@ -26,6 +27,7 @@ def test_an_outage_longer_than_arrows_patience_is_waited_out(s3):
     assert time.monotonic() > spell.end
 
 
+@pytest.mark.slow
 def test_a_lasting_outage_is_no_mistake_and_costs_one_restart(s3, awkward, tmp_path, monkeypatch):
     monkeypatch.setenv("DIST_GNN_RETRY_SECONDS", "0")
     Location(s3("lasting/nodes.parquet")).write(FIVE.nodes.to_parquet())
@@ -73,6 +75,7 @@ def test_no_secret_is_stored_or_printed(s3, caplog):
     assert [name for name in folder.files() if b"hunter2" in (folder / name).read()] == []
 
 
+@pytest.mark.slow
 def test_graphs_and_runs_are_replaced_and_guarded_on_gcs():
     with gcs() as (uri, fail):
         FIVE.store(uri("graph"), parts=3)

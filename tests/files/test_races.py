@@ -4,6 +4,7 @@ Meanwhile the other commits. A seed picks the requests to try and the writer's f
 stays quick. With DIST_GNN_EVERY_REQUEST=1, both fates meet every request.
 """
 
+import multiprocessing
 import os
 import random
 import re
@@ -30,6 +31,7 @@ from tests.support.stores import failing_proxy
 from tests.support.writers import add_node, erase_node, retrain
 
 pytestmark = pytest.mark.slow
+multiprocessing.set_forkserver_preload(["tests.files.rehearsal"])
 
 
 @pytest.fixture(
@@ -41,8 +43,8 @@ def stage(request, tmp_path):
     else:
         s3 = request.getfixturevalue("s3")
         uri_of = lambda name: s3(f"{tmp_path.name}/{name}")  # noqa: E731
-    with stage_on(uri_of) as found:
-        yield found
+    with stage_on(uri_of) as opened:
+        yield opened
 
 
 def trials(stride):

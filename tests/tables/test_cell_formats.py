@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
@@ -17,9 +18,12 @@ from dist_gnn.loader.examples.target import Target, TargetedGraph
 from dist_gnn.loader.features.statistics import Tally, encoder_from
 from dist_gnn.store.old_formats import current_manifest
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.tables.cells.features import as_feature
+from dist_gnn.tables.cells.features import as_feature, describe_features
 from dist_gnn.tables.cells.times import time_text
-from dist_gnn.tables.schema.definition import Feature
+from dist_gnn.tables.rows import convert
+from dist_gnn.tables.schema.definition import Feature, Roles
+from dist_gnn.tables.schema.evidence import gather_evidence
+from dist_gnn.tables.source import Table
 from tests.support.manual import ROOT
 from tests.support.runs import mistake, predicted, train
 
@@ -33,16 +37,47 @@ def write(path, text):
     return path
 
 
-def column(graph, name, of=0):
-    rows = pa.Table.from_batches(StoredGraph(Location(graph)).scan("nodes", ["id", name], type_index=of))
+def column(graph, name, type_index=0):
+    rows = pa.Table.from_batches(
+        StoredGraph(Location(graph)).scan("nodes", ["id", name], type_index=type_index)
+    )
     return rows.sort_by("id")[name].to_pylist()
 
 
-def read(folder, values, **options):
-    """The stored values of a text file's column."""
+def text_file(folder, values):
     pd.DataFrame({"id": range(1, len(values) + 1), "x": values}).to_csv(folder / "nodes.csv", index=False)
-    dist_gnn.partition(folder / "nodes.csv", EDGES, folder / "graph", overwrite=True, **options)
+    return folder / "nodes.csv"
+
+
+def read(folder, values):
+    """A text file's column, in the kind and the format that its values show."""
+    table = Table(text_file(folder, values), "the nodes", {"id": ""})
+    evidence = gather_evidence(table, ["x"])
+    (feature,) = describe_features(table, evidence)
+    feature = replace(feature, spelling=evidence["x"].formats.get(feature.kind))
+    (chunk,) = table.chunks(["x"])
+    return convert(chunk, Roles(features=(feature,)))["x_x"].to_pylist()
+
+
+def partitioned(folder, values, **options):
+    """The values that `partition` stores of a text file's column."""
+    dist_gnn.partition(text_file(folder, values), EDGES, folder / "graph", overwrite=True, **options)
     return column(folder / "graph", "x_x")
+
+
+@pytest.mark.parametrize(
+    ("cells", "meant"),
+    [
+        (["Tue Apr 18 21:12:40 UTC 2023", "13/01/2024"], [EVENING, datetime(2024, 1, 13)]),
+        (["2,5", "1.250"], [2.5, 1250]),
+        (["yes", "No"], [True, False]),
+        (["3.2.10", "3.14.11"], ["3.2.10", "3.14.11"]),
+        (["[1, 2]", "{3,4}"], [[1, 2], [3, 4]]),
+    ],
+    ids=["date", "number", "boolean", "category", "list"],
+)
+def test_partition_stores_each_kind_as_it_is_read(tmp_path, cells, meant):
+    assert partitioned(tmp_path, cells) == read(tmp_path, cells) == meant
 
 
 @pytest.mark.parametrize(
@@ -93,9 +128,9 @@ def test_an_impossible_date_or_an_unclear_zone_is_refused(tmp_path, text):
 
 def test_three_short_numbers_need_their_order(tmp_path):
     with mistake("23-12-30", "--dates", "ymd"):
-        read(tmp_path, ["23-12-30", "24-01-15"])
-    assert read(tmp_path, ["23-12-30", "24-01-15"], dates="ymd")[0] == datetime(2023, 12, 30)
-    assert read(tmp_path, ["23-12-30", "24-01-15"], dates="dmy")[0] == datetime(2030, 12, 23)
+        partitioned(tmp_path, ["23-12-30", "24-01-15"])
+    assert partitioned(tmp_path, ["23-12-30", "24-01-15"], dates="ymd")[0] == datetime(2023, 12, 30)
+    assert partitioned(tmp_path, ["23-12-30", "24-01-15"], dates="dmy")[0] == datetime(2030, 12, 23)
 
 
 @pytest.mark.parametrize(
@@ -105,11 +140,14 @@ def test_three_short_numbers_need_their_order(tmp_path):
         ["10.12.11", "10.15.0"],
         ["6.1.7601", "6.2.9200"],
         ["1-2-10", "2-3-11"],
-        ["1,000", "1"],
     ],
 )
 def test_codes_stay_as_they_are_written(tmp_path, values):
-    assert read(tmp_path, values, categorical="x" if "1" in values else ()) == values
+    assert read(tmp_path, values) == values
+
+
+def test_numbers_that_are_declared_categories_stay_as_they_are_written(tmp_path):
+    assert partitioned(tmp_path, ["1,000", "1"], categorical="x") == ["1,000", "1"]
 
 
 @pytest.mark.parametrize("placeholder", ["9999-12-31", "2099-01-01", "1900-01-01"])
@@ -141,8 +179,9 @@ def test_all_columns_of_mixed_kinds_are_named_at_once(tmp_path):
 
 @pytest.mark.parametrize("key", ["4.000000000000001e+18", "1.23457E+11", "4.0E18", "9107199254740992.0"])
 def test_an_id_that_a_float_has_rounded_is_refused(tmp_path, key):
+    (chunk,) = Table(write(tmp_path / "edges.csv", f"src,dst\n1,{key}\n"), "the edges", {}).chunks(["dst"])
     with mistake(key, "no exact id"):
-        dist_gnn.partition(edges=write(tmp_path / "edges.csv", f"src,dst\n1,{key}\n"), out=tmp_path / "graph")
+        convert(chunk, Roles({"dst": "dst"}))
 
 
 @pytest.mark.parametrize("key", ['"12,000"', "12.000"])
@@ -167,19 +206,19 @@ def test_no_part_of_a_table_that_keeps_removed_rows_is_read(tmp_path, log, path)
     (tmp_path / "table/data/day=1").mkdir(parents=True)
     EDGES.to_parquet(tmp_path / "table/data/day=1/0.parquet")
     with mistake("removed rows" if path or "hoodie" in log else "Cannot read"):
-        dist_gnn.partition(edges=tmp_path / "table" / path, out=tmp_path / "graph")
+        Table(tmp_path / "table" / path, "the edges", {})
 
 
 @pytest.mark.parametrize(
-    "own",
+    "keys",
     [
         {"src": {"P.id": "p"}, "dst": {"P.id": "p"}},
         {"header": "a,b,at", "src": {"a": "p"}, "dst": {"b": "p"}},
     ],
 )
-def test_the_ends_of_an_edge_may_share_a_name(tmp_path, own):
+def test_the_ends_of_an_edge_may_share_a_name(tmp_path, keys):
     table = write(tmp_path / "knows.csv", "P.id|P.id|at\n1|2|5\n2|3|6\n")
-    schema = {"nodes": {"p": None}, "edges": {"knows": own | {"table": table, "time": "at"}}}
+    schema = {"nodes": {"p": None}, "edges": {"knows": keys | {"table": table, "time": "at"}}}
     assert dist_gnn.partition(schema=schema, out=tmp_path / "graph")["edges"] == 4
     assert dist_gnn.update(tmp_path / "graph", edges=write(table, "P.id|P.id|at\n1|4|7\n"))["edges"] == 6
 
@@ -254,7 +293,7 @@ class TestLaterTables:
             loaded.predict(ids=[0], at="02/01/2024"),
             loaded.predict(ids=labels),
         ]
-        assert all(each.scores[0] == pytest.approx(answers[0].scores[0], abs=1e-6) for each in answers)
+        assert all(answer.scores[0] == pytest.approx(answers[0].scores[0], abs=1e-6) for answer in answers)
 
     @pytest.mark.parametrize(
         ("placed", "name"), [(["2024-01-03", "2024-01-10"], "when"), ([1, 2], "timestamp")]
@@ -289,7 +328,7 @@ class TestLaterTables:
         dist_gnn.update(
             graph, nodes=write(tmp_path / "today.csv", "id,age,label\n4,1,true\n5,1,FALSE\n6,1,0\n")
         )
-        assert column(graph, "label", of=2) == ["True", "False"] * 3 + ["False"]
+        assert column(graph, "label", type_index=2) == ["True", "False"] * 3 + ["False"]
 
     def test_a_type_without_nodes_takes_the_kind_of_its_first_ids(self, tmp_path):
         graph = self.shop(tmp_path, [1, 2])
@@ -318,11 +357,11 @@ class TestLaterTables:
             dist_gnn.update(graph, remove_nodes=today)
         dist_gnn.update(graph, remove_nodes={"order": pd.DataFrame({"id": [3]})}, compact=True)
         dist_gnn.update(graph, nodes=today, key="again")
-        assert column(graph, "id", of=1) == [0, 1, 2, 4, 5]
+        assert column(graph, "id", type_index=1) == [0, 1, 2, 4, 5]
 
 
 @pytest.mark.parametrize("values", [["13/01/2024", "01/14/2024"], ["2,5", "2.5"]])
-def test_a_column_has_one_spelling(tmp_path, values):
+def test_a_column_has_one_format(tmp_path, values):
     with mistake("row", "as this column's are"):
         read(tmp_path, values)
 
@@ -360,5 +399,5 @@ def test_an_old_graphs_new_rows_are_read_as_its_stored_ones_were():
     ]
     date, category = current_manifest(content).node_types[0].roles.features
     dates = as_feature(pa.array(["4/23/61", "4/23/75 10:40", "2024-01-31"]), date).to_pylist()
-    assert [each.year for each in dates] == [2061, 1975, 2024]
+    assert [value.year for value in dates] == [2061, 1975, 2024]
     assert as_feature(pa.array(["1,000", "1,500"]), category).to_pylist() == ["1", "1,500"]

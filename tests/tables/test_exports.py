@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dist_gnn
+from dist_gnn.tables.source import Table
 from tests.support import stored
 from tests.support.runs import mistake
 
@@ -33,27 +34,44 @@ def store(folder, nodes=NODES, edges=EDGES, **options):
     return stored.nodes(folder / "graph").sort_index(), set(stored.edges(folder / "graph"))
 
 
+def pairs_in(folder, content):
+    """The src and dst of each row of a file with this text or these bytes."""
+    (folder / "edges").write_bytes(content.encode() if isinstance(content, str) else content)
+    chunks = Table(folder / "edges", "the edges", {"src": "", "dst": ""}).chunks([])
+    return {(row["src"], row["dst"]) for chunk in chunks for row in pa.table(chunk.columns).to_pylist()}
+
+
+@pytest.mark.parametrize(
+    "edges",
+    [
+        'src,dst,note\na,b,"5\\" disk"\nb,c,plain\nc,d,"said \\"no\\", left"\n',
+        'src,dst,note\na,b,5" disk\nb,c,plain\nc,d,3" disk\n',
+        'src,dst,note\na,b,"two\nlines"\nb,c,\nc,d,\n',
+        '# the "first export\n' + EDGES,
+        'src,dst,"a note\non two lines"\na,b,1\nb,c,2\nc,d,3\n',
+        "# src dst\na b\nb c\nc d\n",
+        EDGES + EDGES,
+        gzip.compress(EDGES.encode()),
+        bz2.compress(EDGES.encode()),
+        pa.compress(EDGES.encode(), "zstd", asbytes=True),
+    ],
+    ids=range(10),
+)
+def test_every_edge_is_read(tmp_path, edges):
+    assert pairs_in(tmp_path, edges) == PATH
+
+
 @pytest.mark.parametrize(
     ("edges", "options"),
     [
-        ('src,dst,note\na,b,"5\\" disk"\nb,c,plain\nc,d,"said \\"no\\", left"\n', {}),
-        ('src,dst,note\na,b,5" disk\nb,c,plain\nc,d,3" disk\n', {}),
-        ('src,dst,note\na,b,"two\nlines"\nb,c,\nc,d,\n', {}),
-        ('# the "first export\n' + EDGES, {}),
-        ('src,dst,"a note\non two lines"\na,b,1\nb,c,2\nc,d,3\n', {}),
-        ("# src dst\na b\nb c\nc d\n", {}),
         ("#one\ttwo\na\tb\nb\tc\nc\td\n", {"src_column": "#one", "dst_column": "two"}),
         ("a b \nb c \nc d \n", {"edge_header": "src,dst"}),
         (EDGES, {"edge_header": "src,dst"}),
-        (EDGES + EDGES, {}),
         (EDGES + "d,\n", {"drop_unknown": True}),
-        (gzip.compress(EDGES.encode()), {}),
-        (bz2.compress(EDGES.encode()), {}),
-        (pa.compress(EDGES.encode(), "zstd", asbytes=True), {}),
     ],
-    ids=range(14),
+    ids=range(4),
 )
-def test_every_edge_is_read(tmp_path, edges, options):
+def test_every_edge_is_stored_as_the_flags_describe(tmp_path, edges, options):
     assert store(tmp_path, edges=edges, **options)[1] == PATH
 
 
@@ -70,7 +88,7 @@ def test_every_edge_is_read(tmp_path, edges, options):
 )
 def test_a_file_that_would_lose_rows_is_refused(tmp_path, edges, words):
     with mistake(*words):
-        store(tmp_path, edges=edges)
+        pairs_in(tmp_path, edges)
 
 
 def test_no_row_is_taken_for_a_comment_and_no_size_line_for_a_row(tmp_path):
@@ -176,7 +194,7 @@ def test_a_column_keeps_its_kind_and_digits(tmp_path, column, expected):
         (["1.5", "2,5", "3.25", "4"], {}, "2,5"),
     ],
 )
-def test_a_known_spelling_binds_every_row(tmp_path, cells, options, odd):
+def test_a_known_format_binds_every_row(tmp_path, cells, options, odd):
     text = "id;value\n" + "".join(f"{key};{cell}\n" for key, cell in zip("abcd", cells, strict=True))
     with mistake("id 'b'", odd):
         store(tmp_path, text, **options)
@@ -211,8 +229,8 @@ def test_ids_join_however_they_were_typed(tmp_path):
     ids=range(3),
 )
 def test_an_index_or_the_row_number_can_be_the_id(tmp_path, nodes, id_column):
-    found, _ = store(tmp_path, nodes, pa.table(NUMBERED), id_column=id_column)
-    assert dict(found.x_size) == {0: 0, 1: 1, 2: 2, 3: 3}
+    stored_nodes, _ = store(tmp_path, nodes, pa.table(NUMBERED), id_column=id_column)
+    assert dict(stored_nodes.x_size) == {0: 0, 1: 1, 2: 2, 3: 3}
 
 
 def test_ids_of_another_kind_of_thing_are_counted_and_not_to_be_dropped(tmp_path):

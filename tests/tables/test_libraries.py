@@ -157,14 +157,14 @@ def test_heterogeneous_graphs_convert_and_a_reversed_copy_becomes_the_way_back(t
     graph = import_dgl().heterograph(edges, {"user": 4, "film": 3})
     graph.nodes["user"].data.update({"feat": x, "label": y, "train_mask": y > 0})
     graph.edges["rates"].data["feat"] = stars
-    of_dgl = dist_gnn.partition(*dist_gnn.from_dgl(graph), tmp_path / "dgl")
+    from_dgl_graph = dist_gnn.partition(*dist_gnn.from_dgl(graph), tmp_path / "dgl")
     of_pyg = dist_gnn.partition(*dist_gnn.from_pyg(ToUndirected()(data)), tmp_path / "pyg")
-    assert of_dgl["fingerprint"] == of_pyg["fingerprint"]
-    assert [list(each.values()) for each in of_dgl["types"]] == [
+    assert from_dgl_graph["fingerprint"] == of_pyg["fingerprint"]
+    assert [list(row.values()) for row in from_dgl_graph["types"]] == [
         ["film", 3, 0, None],
         ["user", 4, 2, "label"],
     ]
-    assert [list(each.values()) for each in of_dgl["relations"]] == [
+    assert [list(row.values()) for row in from_dgl_graph["relations"]] == [
         ["follows", "user", "user", "undirected", 4, 0, None],
         ["rates", "user", "film", "both", 6, 1, None],
     ]

@@ -43,15 +43,17 @@ def partition(folder, changes=None, files=None, **options):
 def edges_of(graph):
     """{(relation, is reversed): its rows, with the ends' ids}"""
     manifest = StoredGraph(Location(graph)).manifest
-    types = [stored.table(graph, numbered("nodes", of)) for of in range(len(manifest.node_types))]
+    types = [
+        stored.table(graph, numbered("nodes", node_type)) for node_type in range(len(manifest.node_types))
+    ]
     ids = {node: key for rows in types for node, key in zip(rows.node, rows.id, strict=True)}
-    found = {}
-    for of, each in enumerate(manifest.edge_types):
-        rows = stored.table(graph, numbered("edges", of))
-        found[manifest.relations[each.relation].name, each.is_reversed] = rows.assign(
+    by_relation = {}
+    for number, edge_type in enumerate(manifest.edge_types):
+        rows = stored.table(graph, numbered("edges", number))
+        by_relation[manifest.relations[edge_type.relation].name, edge_type.is_reversed] = rows.assign(
             src=rows.src.map(ids), dst=rows.dst.map(ids)
         )
-    return found
+    return by_relation
 
 
 def pairs(rows):
@@ -60,7 +62,7 @@ def pairs(rows):
 
 def test_links_become_relations_and_an_empty_cell_makes_no_edge(tmp_path):
     facts = partition(tmp_path, parts=2)
-    assert [(each["type"], each["nodes"], each["features"]) for each in facts["types"]] == [
+    assert [(row["type"], row["nodes"], row["features"]) for row in facts["types"]] == [
         ("city", 2, 0),
         ("order", 4, 1),
         ("user", 3, 1),
@@ -79,10 +81,10 @@ def test_the_order_of_rows_and_keys_and_the_size_of_tasks_change_nothing(shop, t
     schema = shop.changed(
         **{name: rows[::-1].reset_index(drop=True) for name, rows in shop.tables.items()}
     ).schema
-    schema = {section: dict(reversed(own.items())) for section, own in schema.items()}
+    schema = {section: dict(reversed(tables.items())) for section, tables in schema.items()}
     monkeypatch.setattr("dist_gnn.store.partition.stages.LEAST_PIECE", 1)
-    found = dist_gnn.partition(schema=schema, out=tmp_path, parts=3)
-    assert found["fingerprint"] == dist_gnn.inspect(shop.path)["fingerprint"]
+    summary = dist_gnn.partition(schema=schema, out=tmp_path, parts=3)
+    assert summary["fingerprint"] == dist_gnn.inspect(shop.path)["fingerprint"]
 
 
 def test_a_schema_of_one_type_and_relation_is_the_flags(awkward, tmp_path):
@@ -104,9 +106,9 @@ def test_add_unknown_makes_nodes_without_features(tmp_path, unknown):
     )
     edges = pd.DataFrame({"src": [1, 2], "dst": [unknown, unknown]})
     dist_gnn.partition(nodes, edges, tmp_path, add_unknown=True, text="bio")
-    found = stored.nodes(tmp_path)
-    assert set(map(str, found.index)) == {"1", "2", str(unknown)}
-    assert found.loc[unknown, ["label", "split", "x_age", "x_bio"]].isna().all()
+    stored_nodes = stored.nodes(tmp_path)
+    assert set(map(str, stored_nodes.index)) == {"1", "2", str(unknown)}
+    assert stored_nodes.loc[unknown, ["label", "split", "x_age", "x_bio"]].isna().all()
 
 
 def test_a_type_may_have_no_nodes(tmp_path):

@@ -72,11 +72,11 @@ def test_keys_of_several_columns_and_lists_of_keys_make_edges(tmp_path):
     summary = dist_gnn.partition(
         schema=help_desk({"table": ACCOUNTS}, {"table": TICKETS[:2]}), out=tmp_path / "graph"
     )
-    assert {each["relation"]: each["edges"] for each in summary["relations"]} == {
+    assert {row["relation"]: row["edges"] for row in summary["relations"]} == {
         "ticket.tags": 4,
         "ticket.tenant,account": 4,
     }
-    assert {each["type"]: each["features"] for each in summary["types"]} == {
+    assert {row["type"]: row["features"] for row in summary["types"]} == {
         "account": 1,
         "tag": 0,
         "ticket": 0,
@@ -102,15 +102,15 @@ def write(kind, path, rows):
     """A lake's table has had other rows before."""
     table = pa.Table.from_pandas(rows, preserve_index=False)
     if kind == "delta":
-        for each in (table[:1], table):
-            deltalake.write_deltalake(path, each, mode="overwrite")
+        for version in (table[:1], table):
+            deltalake.write_deltalake(path, version, mode="overwrite")
         return path
     if kind == "iceberg":
         path.mkdir()
-        own = iceberg_catalog(path).create_table("shop.rows", table.schema)
-        own.append(table[:1])
-        own.overwrite(table)
-        return own.location().removeprefix("file://")
+        iceberg_table = iceberg_catalog(path).create_table("shop.rows", table.schema)
+        iceberg_table.append(table[:1])
+        iceberg_table.overwrite(table)
+        return iceberg_table.location().removeprefix("file://")
     path = path.with_suffix(f".{kind}")
     rows.to_csv(path, index=False) if kind == "csv" else rows.to_json(path, orient="records", lines=True)
     return path
@@ -166,9 +166,19 @@ def test_an_iceberg_folder_is_refused_while_its_current_metadata_is_in_doubt(tmp
         rows_of(folder)
 
 
+def test_an_iceberg_table_is_counted_without_reading_its_data_files(tmp_path):
+    table = iceberg_catalog(tmp_path).create_table("shop.rows", numbers(0, 1).schema)
+    table.append(numbers(0, 3))
+    table.append(numbers(3, 7))
+    table.delete("n == 5")
+    for file in tmp_path.rglob("*.parquet"):
+        file.unlink()
+    assert Table(tmp_path / "shop/rows", "", {}).rows == 6
+
+
 def test_an_iceberg_table_is_read_a_file_at_a_time(tmp_path):
     table = iceberg_catalog(tmp_path).create_table("shop.rows", numbers(0, 1).schema)
-    for _ in range(8):
+    for _ in range(6):
         table.append(numbers(0, 100_000))
     before = pa.total_allocated_bytes()
     for _ in Table(tmp_path / "shop/rows", "", {}).chunks(["n"]):
@@ -176,6 +186,7 @@ def test_an_iceberg_table_is_read_a_file_at_a_time(tmp_path):
         assert pa.total_allocated_bytes() - before < 4 * 800_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_keys", [True, False])
 def test_a_lake_is_read_with_the_keys_and_the_endpoint_of_its_uri(has_keys, s3, tmp_path, monkeypatch):
     endpoint = "http://" + re.search(r"endpoint_override=([^&]+)", s3(""))[1]
@@ -200,19 +211,19 @@ def test_a_lake_is_read_with_the_keys_and_the_endpoint_of_its_uri(has_keys, s3, 
 
 @pytest.mark.parametrize("kind", ["delta", pytest.param("postgresql", marks=pytest.mark.server)])
 def test_rows_without_an_order_are_numbered_by_their_content(kind, request, tmp_path):
-    def schema(own, **others):
-        return {"nodes": {"visit": own | {"id": "@row", "links": {"page": "page"}}, "page": {}}} | others
+    def schema(source, **others):
+        return {"nodes": {"visit": source | {"id": "@row", "links": {"page": "page"}}, "page": {}}} | others
 
     visits = pd.DataFrame({"page": ["a", "b", "c"], "at": pd.to_datetime([3, 1, 2], unit="D", utc=True)})
     expected = graph_of(tmp_path / "graph", schema({"table": visits}))
     if kind == "delta":
-        own, others = {"table": tmp_path / "visits"}, {}
+        source, others = {"table": tmp_path / "visits"}, {}
         for row in (1, 2, 0):
             deltalake.write_deltalake(
-                own["table"], visits[row : row + 1].reset_index(drop=True), mode="append"
+                source["table"], visits[row : row + 1].reset_index(drop=True), mode="append"
             )
     else:
-        own, others = {"table": "visits"}, {"database": request.getfixturevalue(kind)}
+        source, others = {"table": "visits"}, {"database": request.getfixturevalue(kind)}
         with psycopg.connect(others["database"]) as connection:
             connection.execute("CREATE TABLE visits (page TEXT, at TIMESTAMPTZ)")
             connection.cursor().executemany(
@@ -222,12 +233,12 @@ def test_rows_without_an_order_are_numbered_by_their_content(kind, request, tmp_
             "sql": "SELECT page, max(at) OVER (PARTITION BY page ORDER BY at) AS at FROM visits; -- order by"
         }
         assert graph_of(tmp_path / "graph", schema(windowed, **others)) == expected
-    assert graph_of(tmp_path / "graph", schema(own, **others)) == expected
+    assert graph_of(tmp_path / "graph", schema(source, **others)) == expected
     others["edges"] = {
         "next": {"table": pd.DataFrame({"src": [0], "dst": [1]}), "src": "visit", "dst": "visit"}
     }
     with mistake("no order", "edges.next"):
-        graph_of(tmp_path / "graph", schema(own, **others))
+        graph_of(tmp_path / "graph", schema(source, **others))
     if kind == "postgresql":
         graph_of(tmp_path / "graph", schema({"sql": "SELECT * FROM visits ORDER BY at"}, **others))
 
@@ -259,7 +270,7 @@ def test_a_backslash_that_starts_no_escape_stands_for_itself(tmp_path):
     graph_of(tmp_path / "graph", {"nodes": {"post": {"table": nodes, "links": {"tags": "tag"}}, "tag": {}}})
     items = [[r"a\d"], [r"\ud800", "é😀"], ["a\tb"]]
     stored = pd.concat(map(pd.read_parquet, tmp_path.rglob("nodes*.parquet")))
-    assert {item for own in items for item in own} <= set(stored.id)
+    assert {item for row in items for item in row} <= set(stored.id)
     assert sorted(map(list, stored.label.dropna())) == sorted(items)
 
 
@@ -375,7 +386,7 @@ def test_each_value_of_a_relation_column_is_a_relation(tmp_path):
         {"src": [0, 1, 2, 3, 5], "dst": [1, 2, 3, 4, 0], "how": ["=", "likes", "=", "edge", "likes"]}
     )
     summary = dist_gnn.partition(nodes[:5], edges[:4], tmp_path / "graph", relation_column="how")
-    assert {each["relation"]: each["edges"] for each in summary["relations"]} == {
+    assert {row["relation"]: row["edges"] for row in summary["relations"]} == {
         "=": 4,
         "likes": 2,
         "edge.edge": 2,

@@ -24,9 +24,9 @@ def vectors(*texts):
 
 
 def test_a_text_is_its_words_and_trigrams_at_unit_length():
-    (found,) = vectors("cat, cat dog")
+    (vector,) = vectors("cat, cat dog")
     # Each word gives itself and three trigrams: four columns of 2, and four of 1.
-    assert_allclose(sorted(found[found > 0]), np.repeat([1, 2], 4) / 20**0.5, rtol=1e-6)
+    assert_allclose(sorted(vector[vector > 0]), np.repeat([1, 2], 4) / 20**0.5, rtol=1e-6)
     assert not vectors(None, "", " ?! ").any()
 
 
@@ -69,8 +69,8 @@ def test_a_models_embeddings_are_stored_and_its_revision_is_pinned(described, te
     model = SentenceTransformer(text_model)
     model.save(str(tmp_path / "model"))
     graph = described.store(tmp_path / "graph", text="about", text_model=str(tmp_path / "model")).path
-    found = stored.nodes(graph).x_about[described.nodes.id[0]]
-    assert_allclose(found, model.encode(described.nodes.about[0]), atol=1e-5)
+    vector = stored.nodes(graph).x_about[described.nodes.id[0]]
+    assert_allclose(vector, model.encode(described.nodes.about[0]), atol=1e-5)
     train(graph, tmp_path / "run")
     with mistake("about", "model"):
         dist_gnn.load(tmp_path / "run", graph=described.store(tmp_path / "hashed", text="about").path)
