@@ -273,9 +273,8 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
     try:
         return yaml.safe_load(text)
     except yaml.YAMLError as error:
-        lines = (
-            line for line in str(error).splitlines() if not line.startswith("    ")
-        )  # may quote a password
+        # The indented lines quote the file, which may hold a password.
+        lines = (line for line in str(error).splitlines() if not line.startswith("    "))
         raise UserError(f"{source} is not valid YAML: {' '.join(map(str.strip, lines))}") from None
 
 

@@ -1,21 +1,17 @@
 """A machine's shard, open and served to the others: a worker's way to the whole graph."""
 
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
-
-from dist_gnn.errors import UserError
 from dist_gnn.loader.examples.target import View
 from dist_gnn.loader.features.history import History
 from dist_gnn.loader.gpu.placement import Placement
 from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.inputs.clock import Clock
-from dist_gnn.loader.inputs.extras import ExtraInputs
-from dist_gnn.loader.inputs.windows.sums import Windows
+from dist_gnn.loader.inputs.input import InputReader
 from dist_gnn.loader.muted_edges import ThinnedEdges
 from dist_gnn.loader.overlay import AddedEdges, OverlayEdges
 from dist_gnn.loader.remote.client import Machines, RemoteEdges, RemoteRows
@@ -31,24 +27,21 @@ from dist_gnn.loader.worker import Worker
 # The most that all edges may take of a machine. What is free varies, so a restart would choose otherwise.
 _EDGES_SHARE_OF_MEMORY = 0.25
 _EDGES_SHARE_OF_DISK = 0.1
-_EXACT_SCORING = (
-    "Prediction and the final scores take all neighbours. To take fewer, give `predict` --fanouts, or in a "
-    "graph with times train with sampling.method=latest."
-)
 
 
 @dataclass(frozen=True)
 class HostedShard:
+    """What a worker holds of a graph: its machine's shard, and connections to the other machines."""
+
     worker: Worker  # with the machines numbered by their shares
     shard_spec: ShardSpec
     machines: Machines
     local: LocalRows
-    rows: RowSource  # all machines', on the host
+    rows: RowSource  # of all machines, in host memory
     placement: Placement | None = None  # if the shard is on a device
-    extras: ExtraInputs | None = None  # on that device, if the edges are
+    extras: Sequence[InputReader] = ()  # on that device, if the edges are
     clock: Clock | None = None
     histories: Sequence[History | None] = ()
-    windows: Mapping[bool, Windows] = field(default_factory=dict)  # by whether the view hides nodes
 
     @property
     def shard(self) -> Shard:
@@ -62,38 +55,54 @@ class HostedShard:
         workers = self.worker.workers_per_machine[self.worker.machine]
         return nodes[len(nodes) * rank // workers : len(nodes) * (rank + 1) // workers]
 
-    def graph(self, view: View) -> Graph:
-        """The whole graph, from all machines' shards. `ShardSpec.view` says which views they serve."""
+    @property
+    def views(self) -> list[View]:
+        """The views that the shard serves: one with all nodes, and training's if that hides some."""
         spec = self.shard_spec
-        served = [spec.view.with_all_nodes(), *[spec.view] * spec.hides_nodes]
-        assert replace(view, muted_edges=None) in served, "not this shard's view"
-        placement = self.placement
-        is_placed = self.shard.edges_for(view.hides_nodes) is self.shard.training_edges
-        local = LocalEdges(self.shard, view.hides_nodes, placement.edges if placement and is_placed else None)
-        edges: EdgeSource = local if self.shard.has_all_edges else RemoteEdges(local, self.machines)
-        if changes := self.shard.changed_edges.get(view.hides_nodes):
-            added = AddedEdges(
-                **{name: shared(array) for name, array in changes.arrays.items() if name != "removed"}
-            )
-            edges = OverlayEdges(edges, added.to(edges.device), self.clock and self.clock.hashes)
-        if view.muted_edges is not None:
-            edges = ThinnedEdges(edges, self.shard_spec.stored.target.relation, view.muted_edges)
-        graph = Graph(edges, self.rows, spec.formats)
-        graph = replace(graph, rows=placement.rows, device=placement.device) if placement else graph
-        return replace(
-            graph,
-            extras=self.extras and replace(self.extras, salt=view.salt),
+        with_all_nodes = spec.view.with_all_nodes()
+        return [with_all_nodes, spec.view] if spec.hides_nodes else [with_all_nodes]
+
+    def graph(self, view: View) -> Graph:
+        """The whole graph as one of `views` shows it, from all machines' shards."""
+        assert replace(view, muted_edges=None) in self.views, "not this shard's view"
+        graph = Graph(
+            self._edges(view),
+            self.rows,
+            self.shard_spec.formats,
+            extras=[extra.for_view(view) for extra in self.extras],
             clock=self.clock and replace(self.clock, is_strict=view.hides_simultaneous_edges),
             histories=self.histories,
-            windows=self.windows.get(view.hides_nodes and spec.hides_nodes),
         )
+        if self.placement:
+            graph = replace(graph, rows=self.placement.rows, device=self.placement.device)
+        return graph
+
+    def _edges(self, view: View) -> EdgeSource:
+        """This machine's edges, wrapped in turn for other machines, for updates and for muting."""
+        shard = self.shard
+        device_edges = None
+        if self.placement and shard.edges_for(view.hides_nodes) is shard.training_edges:
+            device_edges = self.placement.edges
+        local = LocalEdges(shard, view.hides_nodes, device_edges)
+        edges: EdgeSource = local if shard.has_all_edges else RemoteEdges(local, self.machines)
+        if changes := shard.changed_edges.get(view.hides_nodes):
+            arrays = {name: shared(array) for name, array in changes.arrays.items() if name != "removed"}
+            edges = OverlayEdges(
+                edges, AddedEdges(**arrays).to(edges.device), self.clock and self.clock.hashes
+            )
+        if view.muted_edges is not None:
+            edges = ThinnedEdges(edges, self.shard_spec.stored.target.relation, view.muted_edges)
+        return edges
 
 
 def _divide(spec: ShardSpec, worker: Worker, keeps_held: bool) -> tuple[Worker, list[Ranges]]:
-    """The worker with its machine's new number, and each machine's nodes."""
+    """Divide the nodes among the machines. Returns the worker with its machine renumbered, and the shares.
+
+    A machine takes the number of the share that overlaps most with the shards that it already has.
+    """
     with worker.group.together():
-        own = held_nodes(spec, worker.scratch) if worker.machines > 1 else Ranges()
-    reports = dict(worker.group.gather((worker.machine, own)))
+        held_here = held_nodes(spec, worker.scratch) if worker.machines > 1 else Ranges()
+    reports = dict(worker.group.gather((worker.machine, held_here)))
     held = [reports[machine] for machine in range(worker.machines)]
     manifest = spec.stored.manifest
     shares = even_shares(range(manifest.base.size), worker.workers_per_machine)
@@ -103,7 +112,7 @@ def _divide(spec: ShardSpec, worker: Worker, keeps_held: bool) -> tuple[Worker, 
         held = [held[places.index(place)] for place in range(worker.machines)]
         shares = keeping_held(shares, held) if keeps_held else shares
     new = even_shares(manifest.new_nodes, worker.workers_per_machine)
-    return worker, [old | own for old, own in zip(shares, new, strict=True)]
+    return worker, [base | added for base, added in zip(shares, new, strict=True)]
 
 
 def _all_edges_fit(spec: ShardSpec, worker: Worker) -> bool:
@@ -117,8 +126,8 @@ def _peers(worker: Worker, shard: Shard) -> dict[int, Peer]:
     if worker.machines == 1:
         return {}
     assert worker.serve is not None
-    own = (worker.machine, worker.local_rank), worker.serve(shard, worker.scratch)
-    addresses = dict(worker.group.gather(own))
+    address = worker.serve(shard, worker.scratch)
+    addresses = dict(worker.group.gather(((worker.machine, worker.local_rank), address)))
     return {
         machine: Peer(partial(addresses.get, (machine, worker.position % workers)))
         for machine, workers in enumerate(worker.workers_per_machine)
@@ -130,10 +139,10 @@ def _peers(worker: Worker, shard: Shard) -> dict[int, Peer]:
 def host_shard(
     spec: ShardSpec, worker: Worker, replicates_edges: bool = False, keeps_held: bool = False
 ) -> Iterator[HostedShard]:
-    """Every worker calls this. Each machine maps its own share and serves it to the others.
+    """Map this machine's share of the graph, and serve it to the other machines. Every worker calls this.
 
     `replicates_edges` puts all edges on each machine, if they fit on every one.
-    With `keeps_held`, the shares follow what earlier shards hold, and not the layout alone.
+    With `keeps_held`, a machine keeps the nodes that its earlier shards hold, even if the shares are uneven.
     """
     spec = replace(spec, stored=spec.stored.using(worker.scratch))
     worker, owned = _divide(spec, worker, keeps_held)
@@ -146,20 +155,6 @@ def host_shard(
         }
         machines = Machines(worker.machine, owned, peers)
         local = LocalRows(shard, worker.scratch)
-        try:
-            yield HostedShard(
-                worker, spec, machines, local, RemoteRows(local, machines, {}) if peers else local
-            )
-        except torch.cuda.OutOfMemoryError as error:
-            raise UserError(
-                "The GPU ran out of memory. Lower train.batch_size, sampling.fanouts, cluster.gpu_features "
-                "or model.hidden. " + _EXACT_SCORING
-            ) from error
-        except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
-                raise
-            raise UserError(
-                "A worker ran out of memory. Lower train.batch_size, train.negatives, sampling.fanouts or "
-                "model.hidden. " + _EXACT_SCORING
-            ) from error
-        worker.group.barrier()  # others may still be asking
+        rows = RemoteRows(local, machines, {}) if peers else local
+        yield HostedShard(worker, spec, machines, local, rows)
+        worker.group.barrier()  # other workers may still be reading from this one

@@ -30,13 +30,13 @@ class ThinnedEdges:
     def neighbours(
         self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
     ) -> Neighbours:
-        found = self._base.neighbours(nodes, draw, edge_types, until)
-        rows = owners(offsets(found.counts), len(found.sources))
-        is_muted = self._is_muted(found.sources, nodes[rows])
+        drawn = self._base.neighbours(nodes, draw, edge_types, until)
+        rows = owners(offsets(drawn.counts), len(drawn.sources))
+        is_muted = self._is_muted(drawn.sources, nodes[rows])
         if edge_types is not None:
             is_muted &= ((edge_types >= self._edge_types[0]) & (edge_types <= self._edge_types[-1]))[rows]
-        counts = found.counts.index_add(0, rows, is_muted.int(), alpha=-1)
-        return found.keeping((~is_muted).nonzero()[:, 0], counts)
+        counts = drawn.counts.index_add(0, rows, is_muted.int(), alpha=-1)
+        return drawn.keeping((~is_muted).nonzero()[:, 0], counts)
 
     def degrees(self, nodes: Tensor) -> Tensor:
         return self._base.degrees(nodes)

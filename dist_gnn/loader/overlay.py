@@ -19,7 +19,6 @@ from dist_gnn.kernels.sampling.neighbours import COUNT, Draw
 from dist_gnn.kernels.sampling.relabel import distinct
 from dist_gnn.kernels.segments import ends_until, offsets, owners, spans
 from dist_gnn.loader.graph import Graph
-from dist_gnn.loader.inputs.windows.sums import PrefixSums
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.loader.shard.spec import ShardSpec
 from dist_gnn.loader.sources import EdgeSource, Neighbours, NodeRows, NodeTable, RowSource
@@ -48,22 +47,29 @@ class AddedEdges(Tensors):
 
 
 def added_arrays(spec: ShardSpec, edges: Sequence[tuple[int, pa.RecordBatch]], hashes: Any) -> Arrays:
-    """The arrays of `AddedEdges`, from each edge type's rows in stored form. `hashes` has each node's."""
+    """The arrays of `AddedEdges`, from each edge type's rows in stored form.
+
+    `hashes` has the hash of each node's key, if the graph has time.
+    """
     manifest = spec.stored.manifest
 
     def column(name: str, dtype: type) -> np.ndarray:
-        pieces: Iterable[np.ndarray] = (
+        chunks: Iterable[np.ndarray] = (
             rows[name].to_numpy() if name in rows.schema.names else np.ones(len(rows), dtype)
             for _, rows in edges
         )
-        return np.concatenate([np.empty(0, dtype), *pieces])
+        return np.concatenate([np.empty(0, dtype), *chunks])
 
-    numbers = np.concatenate([NONE, *(rows["dst"].to_numpy() << TYPE_BITS | of for of, rows in edges)])
+    numbers = np.concatenate(
+        [NONE, *(rows["dst"].to_numpy() << TYPE_BITS | edge_type for edge_type, rows in edges)]
+    )
     columns = {"sources": column("src", np.int64).astype(np.int32)}
     if manifest.weighted:
         columns["weights"] = column("weight", np.float32)
     if spec.edge_width:
-        features = (spec.edge_features(manifest.edge_types[of].relation, rows) for of, rows in edges)
+        features = (
+            spec.edge_features(manifest.edge_types[edge_type].relation, rows) for edge_type, rows in edges
+        )
         columns["features"] = np.concatenate([np.empty((0, spec.edge_width), np.float32), *features])
     keys = [columns["sources"], numbers]
     if manifest.time:  # in the order that a shard has
@@ -80,8 +86,10 @@ def added_arrays(spec: ShardSpec, edges: Sequence[tuple[int, pa.RecordBatch]], h
 
 
 class OverlayEdges:
+    """An `EdgeSource` that has the edges of another, and the added ones."""
+
     def __init__(self, below: EdgeSource, added: AddedEdges, hashes: Any = None) -> None:
-        """`hashes` has each node's, if the graph has time."""
+        """`hashes` has the hash of each node's key, if the graph has time."""
         self.size = below.size + len(added.new_types)
         self.device = below.device
         self.metagraph = below.metagraph
@@ -112,38 +120,44 @@ class OverlayEdges:
             stops = ends_until(added.times, starts, stops, until)
         mixed = mixed_draw(below.counts, below.totals, starts, stops, nodes, self._below.size, draw)
 
-        def both(old: Tensor | None, new: Tensor | None) -> Any:
+        def merged(old: Tensor | None, new: Tensor | None) -> Any:
             if old is None or new is None:
                 return None
             return torch.cat([old, new.index_select(0, mixed.added)]).index_select(0, mixed.order)
 
-        sums = added.weight_sums
-        found = Neighbours(
+        if added.weight_sums is None:
+            degrees = mixed.totals.float()
+        else:
+            degrees = below.degrees + (added.weight_sums[stops] * (stops > starts)).float()
+        neighbours = Neighbours(
             mixed.counts,
             mixed.totals,
-            mixed.totals.float()
-            if sums is None
-            else below.degrees + (sums[stops] * (stops > starts)).float(),
-            both(below.sources, added.sources),
-            both(below.weights, added.weights),
-            both(below.features, added.features),
-            times=both(below.times, added.times),
+            degrees,
+            merged(below.sources, added.sources),
+            merged(below.weights, added.weights),
+            merged(below.features, added.features),
+            times=merged(below.times, added.times),
         )
-        return (
-            self._latest(found, draw, mixed.counts > below.counts) if draw.latest and draw.fanout else found
-        )
+        if draw.latest and draw.fanout:
+            return self._latest(neighbours, draw, mixed.counts > below.counts)
+        return neighbours
 
-    def _latest(self, found: Neighbours, draw: Draw, are_mixed: Tensor) -> Neighbours:
-        """Each span's latest edges. Ties follow the sources' hashes, as in a shard."""
-        assert found.times is not None
-        indptr = offsets(found.counts)
-        order = torch.arange(len(found.sources), device=self.device)
+    def _latest(self, neighbours: Neighbours, draw: Draw, are_mixed: Tensor) -> Neighbours:
+        """The latest edges of each span. Only the spans that `are_mixed` need sorting.
+
+        Ties follow the sources' hashes, as in a shard.
+        """
+        assert neighbours.times is not None
+        indptr = offsets(neighbours.counts)
+        order = torch.arange(len(neighbours.sources), device=self.device)
         rows = owners(indptr, len(order))
         edges = are_mixed[rows].nonzero()[:, 0]
-        sources, times, own = (each[edges].cpu().numpy() for each in (found.sources, found.times, rows))
-        order[edges] = edges[shared(np.lexsort([self._hashes[sources], times, own])).to(self.device)]
-        counts = draw.counts(found.totals)
-        return found.keeping(order[spans(indptr[1:] - counts, counts)], counts)
+        sources, times, span_rows = (
+            values[edges].cpu().numpy() for values in (neighbours.sources, neighbours.times, rows)
+        )
+        order[edges] = edges[shared(np.lexsort([self._hashes[sources], times, span_rows])).to(self.device)]
+        counts = draw.counts(neighbours.totals)
+        return neighbours.keeping(order[spans(indptr[1:] - counts, counts)], counts)
 
     def degrees(self, nodes: Tensor) -> Tensor:
         return self.neighbours(nodes, COUNT, None).degrees
@@ -151,7 +165,7 @@ class OverlayEdges:
 
 @dataclass(frozen=True)
 class _NewRows:
-    """A request's rows, beside the stored ones."""
+    """A `RowSource` that has the stored rows and a request's new rows."""
 
     below: RowSource
     first_new: int
@@ -160,15 +174,14 @@ class _NewRows:
     def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
         if table.is_temporary:  # a machine has written the new nodes' rows too
             return self.below.read(table, nodes)
-        nodes, index = distinct(nodes)
-        own = nodes.numpy()
-        is_new = own >= self.first_new
-        stored = self.below.read(table, shared(own[~is_new])).values()
-        new = self.new.tables[table.node_type or 0].numpy()[
-            self.new.index.numpy()[own[is_new] - self.first_new]
-        ]
-        places = np.where(is_new, len(stored) + is_new.cumsum(), (~is_new).cumsum()).astype(np.int32) - 1
-        return NodeRows(torch.cat([stored, shared(new)]), shared(places[index.numpy()]))
+        distinct_nodes, index = distinct(nodes)
+        numbers = distinct_nodes.numpy()
+        is_new = numbers >= self.first_new
+        stored_rows = self.below.read(table, shared(numbers[~is_new])).values()
+        new_table = self.new.tables[table.node_type or 0].numpy()
+        new_rows = new_table[self.new.index.numpy()[numbers[is_new] - self.first_new]]
+        places = np.where(is_new, len(stored_rows) + is_new.cumsum(), (~is_new).cumsum()).astype(np.int32) - 1
+        return NodeRows(torch.cat([stored_rows, shared(new_rows)]), shared(places[index.numpy()]))
 
 
 @dataclass(frozen=True)
@@ -180,23 +193,22 @@ class Additions:
     edges: AddedEdges
     times: np.ndarray  # of the new nodes, as are the hashes
     hashes: np.ndarray
-    known_at_columns: Sequence[
-        Sequence[np.ndarray]
-    ]  # of each type: the new nodes' times in each of its guards
-    versions: Mapping[int, pa.RecordBatch]  # later ones, by type
-    ledgers: Sequence[PrefixSums | None]  # for each of the model's windows
+    known_at: Sequence[Sequence[np.ndarray]]  # by node type and `known_at` column: the new nodes' times
+    revisions: Mapping[int, pa.RecordBatch]  # by node type: later rows for the same ids
+    for_inputs: Sequence[Any]  # for each of the model's inputs: what its `read_new_rows` returned
 
     def over(self, graph: Graph) -> Graph:
+        """The graph with these nodes and edges laid over it."""
         clock = graph.clock and graph.clock.with_new_nodes(self.times, self.hashes)
+        extras = zip(graph.extras, self.for_inputs, strict=True)
         return Graph(
             OverlayEdges(graph.edges, self.edges, clock and clock.hashes),
             _NewRows(graph.rows, graph.size, self.rows),
             graph.formats,
-            extras=graph.extras and graph.extras.with_new_nodes(self.keys),
+            extras=[extra.with_new_rows(new_rows) for extra, new_rows in extras],
             clock=clock,
-            windows=graph.windows and graph.windows.with_new_edges(self.ledgers),
             histories=[
-                each and each.with_new_rows(self.known_at_columns[of], self.versions.get(of))
-                for of, each in enumerate(graph.histories)
+                history and history.with_new_rows(self.known_at[node_type], self.revisions.get(node_type))
+                for node_type, history in enumerate(graph.histories)
             ],
         )

@@ -15,12 +15,12 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _AHEAD = 2
-_CORES_PER_LANE = 4  # of a CPU worker, which spends about a quarter of its work on sampling
-_MOST_LANES = 8  # of a pass, in which each holds a chunk in memory
-_GPU_LANES = 2  # where a GPU samples: they only launch kernels, and more would fight for Python's lock
+_CORES_PER_THREAD = 4  # of a CPU worker, which spends about a quarter of its work on sampling
+_MOST_THREADS = 8  # of a pass over the graph, in which each thread holds a chunk in memory
+_GPU_THREADS = 2  # where a GPU samples: they only launch kernels, and more would fight for Python's lock
 _STREAMS = 4  # each keeps a pool of memory of its own
 _HOST_BYTES = 2 << 30  # of the batches that are ready or under way
-_SHARE_OF_GPU = 0.1  # the same, on a GPU
+_SHARE_OF_GPU = 0.1  # for those batches, of a GPU's memory
 
 
 @cache
@@ -35,7 +35,10 @@ def _ahead(
     most: int,
     how_many_fit: Callable[[Result], float] = lambda _: math.inf,
 ) -> Iterator[Result]:
-    """Up to `most` items are ahead of the caller, and no more than fit if all are like the largest so far."""
+    """`map(work, items)` on the pool, up to `most` items ahead of the caller.
+
+    `how_many_fit` says how many results of a given one's size fit in memory. That lowers the limit.
+    """
     pending = deque[Future[Result]]()
     depth = 1  # until a result shows its size
     fitting = math.inf
@@ -58,12 +61,12 @@ def _on_side_streams(
     prepare: Callable[[Item], Result],
     items: Iterable[Item],
     device: torch.device,
-    lanes: int,
+    threads: int,
     size: Callable[[Result], int],
 ) -> Iterator[Result]:
-    streams = [_side_stream(device, lane % _STREAMS) for lane in range(lanes)]
+    streams = [_side_stream(device, thread % _STREAMS) for thread in range(threads)]
 
-    def start_lane() -> None:
+    def start_thread() -> None:
         limit_threads()
         torch.cuda.set_stream(streams.pop())
 
@@ -74,10 +77,12 @@ def _on_side_streams(
 
     # A result is held until the kernels that read it have run, or its side stream would reuse its memory.
     in_use = deque[tuple[torch.cuda.Event, Result]]()
-    pool = ThreadPoolExecutor(lanes, "prefetch", start_lane)
+    pool = ThreadPoolExecutor(threads, "prefetch", start_thread)
     try:
         room = _SHARE_OF_GPU * torch.cuda.mem_get_info(device)[1]
-        for result in _ahead(pool, prepare_fully, items, max(_AHEAD, lanes), lambda one: room / size(one)):
+        for result in _ahead(
+            pool, prepare_fully, items, max(_AHEAD, threads), lambda result: room / size(result)
+        ):
             yield result
             in_use.append((torch.cuda.current_stream(device).record_event(), result))
             if len(in_use) > 1:
@@ -96,27 +101,30 @@ def prefetched(
 ) -> Iterator[Result]:
     """`map(prepare, items)`, run ahead on other threads, for use on this device.
 
-    If it waits for other machines, several items are under way, so that their round trips overlap.
+    If `prepare` waits for other machines (`is_remote`), several items are under way,
+    so that their round trips overlap.
     `size` gives a result's bytes, which bound how many are under way.
     """
     cores = torch.get_num_threads()
     fewest = 2 if is_remote else 1
     if device.type == "cuda":
-        lanes = _GPU_LANES if samples_on_gpu else max(cores, fewest)
-        return _on_side_streams(prepare, items, device, lanes, size)
-    lanes = max(cores // _CORES_PER_LANE, fewest)
-    pool = ThreadPoolExecutor(lanes, "prefetch", limit_threads)
-    return _ahead(pool, prepare, items, max(_AHEAD, lanes), lambda one: _HOST_BYTES / size(one))
+        threads = _GPU_THREADS if samples_on_gpu else max(cores, fewest)
+        return _on_side_streams(prepare, items, device, threads, size)
+    threads = max(cores // _CORES_PER_THREAD, fewest)
+    pool = ThreadPoolExecutor(threads, "prefetch", limit_threads)
+    return _ahead(pool, prepare, items, max(_AHEAD, threads), lambda result: _HOST_BYTES / size(result))
 
 
 def side_by_side(
     work: Callable[[Item], Result], items: Iterable[Item], ahead: int = _AHEAD
 ) -> Iterator[Result]:
-    """`map(work, items)`, several items at once: one at a time, cores idle between its kernels.
+    """`map(work, items)`, on several threads. With one, cores would idle between its kernels.
 
     Each thread may be `ahead` items ahead of the caller.
     """
     cores = torch.get_num_threads()
-    lanes = min(max(cores, 2), _MOST_LANES)  # a second one works while the first waits for another machine
-    with ThreadPoolExecutor(lanes, "lane", limit_threads, (max(1, cores // lanes),)) as pool:
-        yield from _ahead(pool, work, items, ahead * lanes)
+    threads = min(
+        max(cores, 2), _MOST_THREADS
+    )  # a second one works while the first waits for another machine
+    with ThreadPoolExecutor(threads, "lane", limit_threads, (max(1, cores // threads),)) as pool:
+        yield from _ahead(pool, work, items, ahead * threads)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.records import Tensors, TypedRows, to_device
+from dist_gnn.kernels.row_format import RowFormat
 from dist_gnn.kernels.sampling.neighbours import Draw
 from dist_gnn.kernels.sampling.relabel import distinct, relabel
 from dist_gnn.loader.graph import Graph, Inputs
@@ -34,14 +35,18 @@ class MiniBatch(Tensors):
 
     @property
     def size(self) -> int:
-        """At most about how many bytes it takes. A table that it reads may be its own, or a whole shard."""
-        rows = self.features
-        tables = (
-            rows.tables if isinstance(rows, TypedRows) else [rows if isinstance(rows, Tensor) else rows.table]
+        """About the most bytes that the batch takes. Of a shard's table, it counts only the rows read."""
+        features = self.features
+        if isinstance(features, TypedRows):
+            tables = features.tables
+        else:
+            tables = [features if isinstance(features, Tensor) else features.table]
+        rows_read = len(self.sources) + (len(self.blocks[0].indices) if self.blocks else 0)
+        row_bytes = sum(table[:rows_read].nbytes for table in tables)
+        edge_bytes = sum(
+            block.edge_features.nbytes for block in self.blocks if block.edge_features is not None
         )
-        read = len(self.sources) + (len(self.blocks[0].indices) if self.blocks else 0)
-        of_edges = sum(block.edge_features.nbytes for block in self.blocks if block.edge_features is not None)
-        return sum(table[:read].nbytes for table in tables) + 16 * (self.edges + read + 1) + of_edges
+        return row_bytes + edge_bytes + 16 * (self.edges + rows_read + 1)
 
 
 class TooManyEdges(Exception):
@@ -50,6 +55,7 @@ class TooManyEdges(Exception):
 
 @lru_cache(64)  # prediction always asks for the same
 def derive_seed(*parts: int) -> int:
+    """A seed that follows from several numbers, such as the run's seed, the epoch and the step."""
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
 
 
@@ -58,8 +64,8 @@ class Sampler:
     graph: Graph
     fanouts: Sequence[int]  # from the seeds outward
     reads_table: bool  # whether the outermost hop may aggregate straight from a shard's features
-    labor: bool = False
-    repeatable: bool = False  # as in `Draw`
+    labor: bool = False  # this and the next are as in `Draw`
+    repeatable: bool = False
     table: NodeTable = FEATURES
     reads_degrees: bool = True  # of the outermost nodes, which may take a round trip
     prepare: Callable[[MiniBatch], MiniBatch] = lambda batch: batch  # a model's own work on the structure
@@ -67,49 +73,51 @@ class Sampler:
     def sample(
         self, wanted: Tensor, seed: int, max_edges: int | None = None, times: Tensor | None = None
     ) -> MiniBatch:
-        """The batch that computes these nodes, each as of its time, on the graph's device.
+        """The batch that computes the `wanted` nodes, each as of its time, on the graph's device.
 
-        Its structure is built where the edges are. If that is the host, no hop waits for a GPU.
+        The blocks are built where the edges are. If that is the host, no hop waits for a GPU.
         """
         device = self.graph.edges.device
         if device != self.graph.device:
             on_host = replace(self, graph=replace(self.graph, device=device))
             return on_host.sample(wanted, seed, max_edges, times).to(self.graph.device)
         started = time.perf_counter()
+        # One node at two times is two nodes of the batch. So in a graph with time, the batch numbers
+        # 64-bit entries: the node in the lower half, and its place among `moments` in the upper half.
         moments = None
         if self.graph.clock and self.graph.at is None:
-            # One node at two times is two nodes of the batch. The upper half of its key names the time.
             moments, slots = (torch.empty(0).double() if times is None else times).unique(return_inverse=True)
             wanted = slots << 32 | wanted
 
-        def as_of(keys: Tensor) -> tuple[Graph, Tensor]:
-            return self.graph.as_of(None if moments is None else moments[keys >> 32]), keys.int()
+        def graph_and_nodes(entries: Tensor) -> tuple[Graph, Tensor]:
+            return self.graph.as_of(None if moments is None else moments[entries >> 32]), entries.int()
 
         # Repeats are removed on the host: on a GPU, that would wait for their count.
-        keys, places = (to_device(found, device) for found in distinct(wanted))
-        graph, seeds = as_of(keys)
+        entries, places = (to_device(tensor, device) for tensor in distinct(wanted))
+        graph, seeds = graph_and_nodes(entries)
         nodes = seeds
         blocks = list[Block]()
-        edges = 0
+        edge_count = 0
         for hop, fanout in enumerate(self.fanouts):
             draw = Draw(fanout, derive_seed(seed, hop), self.labor, self.repeatable)
-            if max_edges is not None and graph.draws_over(max_edges - edges, nodes, draw):
+            if max_edges is not None and graph.draws_over(max_edges - edge_count, nodes, draw):
                 raise TooManyEdges(max_edges)
-            found = graph.neighbours(nodes, draw)
-            edges += found.sources.shape[0]
-            # The outermost hop is by far the largest, so it is not renumbered unless the model needs that.
-            if hop < len(self.fanouts) - 1 or not self.reads_table:
-                sources = found.sources
-                if moments is not None:
-                    sources = sources | (keys - nodes).repeat_interleave(
-                        found.counts, output_size=len(sources)
-                    )
-                keys, indices = relabel(keys, sources)
-                graph, nodes = as_of(keys)
-                blocks.insert(0, found.block(indices))
+            neighbours = graph.neighbours(nodes, draw)
+            edge_count += neighbours.sources.shape[0]
+            if self.reads_table and hop == len(self.fanouts) - 1:
+                break  # the outermost hop is by far the largest, and its block can do without renumbering
+            sources = neighbours.sources
+            if moments is not None:  # a source is read at the time of its destination
+                upper_halves = (entries - nodes).repeat_interleave(
+                    neighbours.counts, output_size=len(sources)
+                )
+                sources = sources | upper_halves
+            entries, indices = relabel(entries, sources)
+            graph, nodes = graph_and_nodes(entries)
+            blocks.insert(0, neighbours.block(indices))
         sampled = time.perf_counter()
         if self.reads_table:
-            block, features = self.graph.block_on_table(self.table, nodes, found)
+            block, features = self.graph.block_on_table(self.table, nodes, neighbours)
             blocks.insert(0, block)
         else:
             features = graph.inputs(self.table, nodes)
@@ -119,3 +127,30 @@ class Sampler:
         return self.prepare(
             MiniBatch(seeds, places, blocks, nodes, features, degrees, sampled - started, fetched - sampled)
         )
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to sample, apart from the graph to sample from. The fields are those of `Sampler`."""
+
+    fanouts: Sequence[int]
+    table: NodeTable = FEATURES
+    reads_table: bool = False
+    reads_degrees: bool = False
+    prepare: Callable[[MiniBatch], MiniBatch] = lambda batch: batch
+    row_format: RowFormat | None = None  # of `table`, if that is a precomputed first layer
+    labor: bool = False
+
+    def sampler(self, graph: Graph) -> Sampler:
+        if self.row_format and self.row_format.is_narrow:
+            graph = replace(graph, formats={self.table: self.row_format})
+        sampler = Sampler(
+            graph,
+            self.fanouts,
+            self.reads_table,
+            self.labor,
+            table=self.table,
+            reads_degrees=self.reads_degrees,
+        )
+        # On a CPU nothing waits for a size, and the step has more cores for that work than prefetching has.
+        return replace(sampler, prepare=self.prepare) if graph.device.type == "cuda" else sampler

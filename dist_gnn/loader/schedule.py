@@ -39,33 +39,40 @@ def permuted(numbers: Tensor, total: int, keys: Sequence[int]) -> Tensor:
 class Periods:
     """Shuffles the periods, and the examples within each, so that a step has examples of about one time."""
 
-    sizes: np.ndarray  # of each period, on all machines
-    own: np.ndarray  # the period of each of this machine's examples
-    numbers: np.ndarray  # of those examples within their periods
+    sizes: np.ndarray  # each period's number of examples, on all machines
+    periods: np.ndarray  # of each of this machine's examples
+    numbers: np.ndarray  # of each of this machine's examples, counted within its period over all machines
 
     @classmethod
     def agree(cls, examples: Mapping[range, Examples], starts: np.ndarray, group: Group) -> "Periods":
-        """Every worker calls this. `starts` has the periods' first times."""
-        by_run = {
-            run.start: starts.searchsorted(found.times.numpy(), side="right") - 1
-            for run, found in examples.items()
-            if found.times is not None and len(found)
+        """Number the examples within the periods that begin at `starts`. Every worker calls this."""
+        local_periods = {  # by the first node of each range
+            nodes.start: starts.searchsorted(some.times.numpy(), side="right") - 1
+            for nodes, some in examples.items()
+            if some.times is not None and len(some)
         }
-        reports = group.gather({run: np.bincount(own, minlength=len(starts)) for run, own in by_run.items()})
-        sizes, numbers = np.zeros(len(starts), np.int64), [NONE]
-        for run, counts in sorted({run: own for report in reports for run, own in report.items()}.items()):
-            if run in by_run:
-                numbers.append(ranges(sizes, counts)[by_run[run].argsort(kind="stable").argsort()])
+        report = {
+            first: np.bincount(periods, minlength=len(starts)) for first, periods in local_periods.items()
+        }
+        all_counts = {first: counts for other in group.gather(report) for first, counts in other.items()}
+        sizes = np.zeros(len(starts), np.int64)
+        numbers = [NONE]
+        for first, counts in sorted(all_counts.items()):
+            if first in local_periods:
+                sorted_places = local_periods[first].argsort(kind="stable").argsort()
+                numbers.append(ranges(sizes, counts)[sorted_places])
             sizes += counts
-        return cls(sizes, np.concatenate([NONE, *by_run.values()]), np.concatenate(numbers))
+        return cls(sizes, np.concatenate([NONE, *local_periods.values()]), np.concatenate(numbers))
 
     def places(self, random: np.random.Generator) -> Tensor:
+        """Where each of this machine's examples comes in the shuffled order of all examples."""
         order = random.permutation(len(self.sizes))
-        firsts = (self.sizes[order].cumsum() - self.sizes[order])[order.argsort()]
+        period_offsets = (self.sizes[order].cumsum() - self.sizes[order])[order.argsort()]
         keys = random.integers(2**31, size=_ROUNDS).tolist()
-        places = torch.from_numpy(firsts[self.own])
-        counts = np.bincount(self.own, minlength=len(self.sizes))
-        for period, rows in enumerate(np.split(self.own.argsort(kind="stable"), counts.cumsum()[:-1])):
+        places = torch.from_numpy(period_offsets[self.periods])
+        counts = np.bincount(self.periods, minlength=len(self.sizes))
+        rows_by_period = np.split(self.periods.argsort(kind="stable"), counts.cumsum()[:-1])
+        for period, rows in enumerate(rows_by_period):
             if len(rows):
                 places[rows] += permuted(torch.from_numpy(self.numbers[rows]), int(self.sizes[period]), keys)
         return places
@@ -76,7 +83,7 @@ class Schedule:
     """Divides an epoch into steps. All workers derive the same shuffled order of all examples."""
 
     total: int  # examples on all machines
-    own: Ranges  # the numbers of this machine's examples
+    local: Ranges  # the numbers of this machine's examples
     local_rank: int
     local_workers: int
     batch_size: int
@@ -91,18 +98,21 @@ class Schedule:
         batch_size: int,
         seed: int,
     ) -> "Schedule":
-        """Every worker calls this, with the examples of each range of nodes that its machine owns."""
-        reports = worker.group.gather({run.start: len(found) for run, found in examples.items() if run})
+        """Number all machines' examples in node order. Every worker calls this.
+
+        `examples` has those of each range of nodes that the worker's machine owns.
+        """
+        reports = worker.group.gather({nodes.start: len(some) for nodes, some in examples.items() if nodes})
         counts = sorted({pair for report in reports for pair in report.items()})
-        own_starts = {run.start for run in examples if run}
+        local_starts = {nodes.start for nodes in examples if nodes}
         total = 0
-        own = []
+        local = []
         for start, count in counts:
-            if start in own_starts:
-                own.append(range(total, total + count))
+            if start in local_starts:
+                local.append(range(total, total + count))
             total += count
         local_workers = worker.workers_per_machine[worker.machine]
-        return cls(total, Ranges.from_runs(own), worker.local_rank, local_workers, batch_size, seed)
+        return cls(total, Ranges.from_runs(local), worker.local_rank, local_workers, batch_size, seed)
 
     @property
     def steps(self) -> int:
@@ -113,15 +123,22 @@ class Schedule:
         return min(self.batch_size, self.total - step * self.batch_size)
 
     def _places(self, epoch: int) -> Tensor:
+        """Where each of this machine's examples comes in the epoch's shuffled order."""
         random = np.random.default_rng([self.seed, epoch])
         if self.periods:
             return self.periods.places(random)
         if self.total <= _MAX_SHUFFLED:
             places = np.arange(self.total, dtype=np.min_scalar_type(-self.total - 1))
             random.shuffle(places)
-            return torch.from_numpy(np.concatenate([places[run.start : run.stop] for run in self.own])).long()
+            return torch.from_numpy(
+                np.concatenate([places[numbers.start : numbers.stop] for numbers in self.local])
+            ).long()
         keys = random.integers(2**31, size=_ROUNDS).tolist()
-        chunks = (chunk for run in self.own for chunk in torch.arange(run.start, run.stop).split(1 << 16))
+        chunks = (
+            chunk
+            for numbers in self.local
+            for chunk in torch.arange(numbers.start, numbers.stop).split(1 << 16)
+        )
         return torch.cat([permuted(chunk, self.total, keys) for chunk in chunks])
 
     def epoch(self, epoch: int) -> list[Tensor]:

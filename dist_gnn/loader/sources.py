@@ -27,37 +27,43 @@ class Neighbours(Tensors):
     features: Tensor | None = None  # (edges, width); None unless the model reads them
     spans: Spans | None = None  # from a `Graph` that is not plain
     times: Tensor | None = None  # (edges,) float64: from an `EdgeSource` that was given `until`
-    ages: Tensor | None = None  # (edges,): what a `Graph` makes of those
+    ages: Tensor | None = None  # (edges,): from a `Graph`, in place of `times`
 
     def keeping(self, edges: Tensor, counts: Tensor, rows: Tensor | slice = slice(None)) -> "Neighbours":
-        """Only these edges, of which each of the nodes at `rows` has `counts`."""
-        sources, weights, features, times = (
-            None if values is None else values.index_select(0, edges)
-            for values in (self.sources, self.weights, self.features, self.times)
-        )
-        assert sources is not None
+        """Only the nodes at `rows`, and only the edges at `edges`. `counts` says how many each node keeps."""
+
+        def kept(values: Tensor | None) -> Tensor | None:
+            return None if values is None else values.index_select(0, edges)
+
         return Neighbours(
-            counts, self.totals[rows], self.degrees[rows], sources, weights, features, times=times
+            counts,
+            self.totals[rows],
+            self.degrees[rows],
+            self.sources.index_select(0, edges),
+            kept(self.weights),
+            kept(self.features),
+            times=kept(self.times),
         )
 
     def take(self, rows: Tensor) -> "Neighbours":
+        """The nodes at `rows`, with all their edges."""
         counts = self.counts[rows]
         return self.keeping(spans(offsets(self.counts)[rows], counts), counts, rows)
 
+    def _weights_or_ones(self) -> Tensor:
+        return self.degrees.new_ones(len(self.sources)) if self.weights is None else self.weights
+
     @staticmethod
-    def join(pieces: Sequence["Neighbours"]) -> "Neighbours":
-        weights = None
-        if any(piece.weights is not None for piece in pieces):
-            ones = [piece.degrees.new_ones(len(piece.sources)) for piece in pieces]
-            weights = torch.cat(
-                [one if p.weights is None else p.weights for p, one in zip(pieces, ones, strict=True)]
-            )
+    def join(chunks: Sequence["Neighbours"]) -> "Neighbours":
+        """The nodes and edges of all chunks, one after another."""
         fields: dict[str, Any] = {
-            name: torch.cat([getattr(piece, name) for piece in pieces])
+            name: torch.cat([getattr(chunk, name) for chunk in chunks])
             for name in ("counts", "totals", "degrees", "sources", "features", "times")
-            if getattr(pieces[0], name) is not None
+            if getattr(chunks[0], name) is not None
         }
-        return Neighbours(**fields, weights=weights)
+        if any(chunk.weights is not None for chunk in chunks):
+            fields["weights"] = torch.cat([chunk._weights_or_ones() for chunk in chunks])
+        return Neighbours(**fields)
 
     def block(self, indices: Tensor, own_rows: Tensor | None = None) -> Block:
         """These edges as a block, with the sources found at `indices`."""
@@ -102,13 +108,17 @@ class NodeTable(NamedTuple):
 
 
 FEATURES = NodeTable("features")
-"""Of a graph with one type of node. `Graph.inputs` also takes it for the features of several."""
+"""The features of a graph with one node type. To `Graph.inputs`, it also means those of all types."""
 
 
 def feature_tables(metagraph: Metagraph) -> list[NodeTable]:
+    """The table of features of each node type."""
     if metagraph.node_types == 1:
         return [FEATURES]
-    return [NodeTable(numbered("features", of), node_type=of) for of in range(metagraph.node_types)]
+    return [
+        NodeTable(numbered("features", node_type), node_type=node_type)
+        for node_type in range(metagraph.node_types)
+    ]
 
 
 class EdgeSource(Protocol):
@@ -120,7 +130,7 @@ class EdgeSource(Protocol):
 
     @property
     def largest_span(self) -> int:
-        """No span has more edges."""
+        """An upper bound on the number of edges in a span."""
 
     def types(self, nodes: Tensor) -> Tensor:
         """Each node's type, as int8."""
@@ -130,7 +140,7 @@ class EdgeSource(Protocol):
     ) -> Neighbours:
         """Some or all edges of each span. A plain graph needs no `edge_types`. Nodes past `size` have none.
 
-        `until` has a time for each span. Later edges are then left out, of its totals and degrees too.
+        `until` has a time for each span. Later edges are then left out, also from the totals and degrees.
         """
 
     def degrees(self, nodes: Tensor) -> Tensor:
@@ -139,4 +149,4 @@ class EdgeSource(Protocol):
 
 class RowSource(Protocol):
     def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
-        """Nodes may repeat."""
+        """Where the rows of these nodes lie. Nodes may repeat."""

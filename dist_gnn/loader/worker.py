@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Group:
-    """A lone process, unless given torch's process groups: `host` for the CPU and `device` for GPUs."""
+    """The workers of a job. Without torch's process groups (`host` for CPUs, `device` for GPUs), just one."""
 
     def __init__(self, host: Any = None, device: Any = None) -> None:
         self._host = host
@@ -39,6 +39,7 @@ class Group:
         return tensor
 
     def total(self, count: int) -> int:
+        """The sum of all workers' counts."""
         return int(count if self.size == 1 else self.sum(torch.tensor(int(count))))
 
     def any(self, holds: bool) -> bool:
@@ -48,6 +49,7 @@ class Group:
         self.total(0)
 
     def gather(self, value: T) -> list[T]:
+        """Each worker's value, by rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._host)
@@ -56,10 +58,10 @@ class Group:
     def gather_rows(self, rows: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         """All workers' rows, on their device. `sizes` says how many each has."""
         padded = torch.cat([rows, rows.new_zeros(max(sizes) - len(rows), *rows.shape[1:])])
-        found = [torch.empty_like(padded) for _ in sizes]
+        gathered = [torch.empty_like(padded) for _ in sizes]
         if len(padded):
-            dist.all_gather(found, padded, group=self._device if rows.is_cuda else self._host)
-        return [each[:size] for each, size in zip(found, sizes, strict=True)]
+            dist.all_gather(gathered, padded, group=self._device if rows.is_cuda else self._host)
+        return [worker_rows[:size] for worker_rows, size in zip(gathered, sizes, strict=True)]
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -69,7 +71,7 @@ class Group:
             yield
         except UserError as error:
             problem = error
-        if problem := next((found for found in self.gather(problem) if found), None):
+        if problem := next((error for error in self.gather(problem) if error), None):
             raise problem
 
 
@@ -84,7 +86,7 @@ def local_device(gpus: int | str) -> torch.device:
 
 @dataclass(frozen=True)
 class Worker:
-    """The defaults describe a lone process."""
+    """One process of a job, and how it reaches the others. The defaults describe a lone process."""
 
     scratch: Scratch
     device: torch.device
@@ -111,5 +113,5 @@ class Worker:
         return sum(self.workers_per_machine[: self.machine]) + self.local_rank
 
     def span(self, count: int) -> range:
-        """This worker's even share of so many things."""
+        """This worker's even share of `range(count)`."""
         return range(count * self.position // self.group.size, count * (self.position + 1) // self.group.size)

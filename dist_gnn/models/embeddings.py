@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from dist_gnn.loader.inputs.extras import rows_in_columns
+from dist_gnn.loader.inputs.ids import rows_in_columns
 
 _INITIAL_STD = 0.1
 

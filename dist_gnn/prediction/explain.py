@@ -4,7 +4,6 @@ The inputs of all nodes in its neighbourhood grow together from zero, while the 
 effect is its value times its mean gradient on the way. The effects add up to the change in the output.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,6 +28,7 @@ from dist_gnn.tables.cells.times import time_text
 from dist_gnn.tables.cells.values import as_integers
 from dist_gnn.tables.schema.definition import NO_TIME
 from dist_gnn.tasks import task_type
+from dist_gnn.tasks.task import Task
 
 _STEPS = 24
 
@@ -40,23 +40,29 @@ def _as_typed(inputs: Tensor | TypedRows) -> TypedRows:
     return TypedRows([inputs], torch.zeros_like(index), index)
 
 
+def _explained_direction(task: Task, outputs: Tensor) -> Tensor:
+    """Weights for the outputs, whose weighted sum is what gets explained.
+
+    That is the predicted number, or the predicted class's logit less the mean logit of the other classes.
+    """
+    labels = task.objective.labels
+    if task.has_threshold:
+        chosen = (outputs / task.temperature).softmax(0)[1] >= task.threshold
+    else:
+        chosen = outputs.argmax()
+    direction = (torch.arange(len(outputs), device=outputs.device) == chosen).float()
+    if len(outputs) > 1 and not labels.several:
+        direction -= (1 - direction) / (len(outputs) - 1)
+    return direction * (labels.spread / task.temperature)
+
+
 @torch.enable_grad()
 def _effects(inference: Inference, batch: MiniBatch) -> TypedRows:
-    """Each input's effect on the number, or on the predicted class's logit less the mean of its rivals'."""
+    """The effect of each input of each node in the batch on the prediction."""
     model = inference.network.model
     inputs = model.embedded(widened(batch.features))
     rows = _as_typed(inputs)
-    outputs = model.from_inputs(inputs, batch).outputs[0]
-    task = inference.network.task
-    chosen = (
-        (outputs / task.temperature).softmax(0)[1] >= task.threshold
-        if task.has_threshold
-        else outputs.argmax()
-    )
-    direction = (torch.arange(len(outputs), device=outputs.device) == chosen).float()
-    if len(outputs) > 1 and not inference.network.task.objective.labels.several:
-        direction -= (1 - direction) / (len(outputs) - 1)
-    direction *= inference.network.task.objective.labels.spread / inference.network.task.temperature
+    direction = _explained_direction(inference.network.task, model.from_inputs(inputs, batch).outputs[0])
     sums = [torch.zeros_like(table) for table in rows.tables]
     for step in range(_STEPS):
         tables = [(table * (step + 0.5) / _STEPS).requires_grad_() for table in rows.tables]
@@ -71,31 +77,26 @@ def _effects(inference: Inference, batch: MiniBatch) -> TypedRows:
 
 def _column_names(model_spec: ModelSpec, node_type: int) -> Iterator[str]:
     """A name for each of a type's inputs. The items of a list have their own names."""
-    lists = {
-        each.name: each.width
-        for each in list(model_spec.encoders.values())[node_type].features
-        if each.kind == "list"
-    }
+    features = list(model_spec.encoders.values())[node_type].features
+    lists = {feature.name: feature.width for feature in features if feature.kind == "list"}
     for name, width in model_spec.input_columns(node_type):
         yield from (f"{name}[{place}]" if place < lists.get(name, 0) else name for place in range(width))
 
 
-def _own_values(
+def _seed_values(
     inference: Inference, model_spec: ModelSpec, batch: MiniBatch, at: Tensor | None
 ) -> dict[str, Any]:
     """The explained node's values in the user's terms, by the names of its columns."""
-    of, graph = model_spec.target_type, inference.graph
+    node_type, graph = model_spec.target_type, inference.graph
     rows = _as_typed(widened(batch.features))
-    inputs = rows.tables[of][rows.index[0]].cpu().numpy()
-    encoder = list(model_spec.encoders.values())[of]
-    values = {each.feature.name: each.decoded(inputs[own.start : own.stop]) for each, own in encoder.places()}
-    if graph.windows and graph.clock and at is not None:
-        for own, found in graph.windows.of(of, batch.seeds, at, graph.clock):
-            numbers = own.values(found, float(at[0]), model_spec.time).tolist()
-            values |= {
-                name: None if math.isnan(each) else round(each, 6)
-                for name, each in zip(own.titles(model_spec.time), numbers, strict=True)
-            }
+    inputs = rows.tables[node_type][rows.index[0]].cpu().numpy()
+    encoder = list(model_spec.encoders.values())[node_type]
+    values = {
+        column.feature.name: column.decoded(inputs[place.start : place.stop])
+        for column, place in encoder.places()
+    }
+    for extra in graph.extras:
+        values |= extra.explained_values(graph.as_of(at), node_type, batch.seeds)
     return values
 
 
@@ -112,9 +113,8 @@ def _key_of(inference: Inference, question: Question, node_type: int, node: int)
         return key_reader(stored, node_type)(pa.array([node]))[0].as_py()
     keys, nodes = question.additions.keys[node_type]
     key = keys.filter(nodes == node)
-    number = (
-        as_integers(key)[0].as_py() if stored.manifest.node_types[node_type].key_type == "integer" else None
-    )
+    is_integer = stored.manifest.node_types[node_type].key_type == "integer"
+    number = as_integers(key)[0].as_py() if is_integer else None
     return key[0].as_py() if number is None else number
 
 
@@ -146,8 +146,8 @@ def explain(inference: Inference, model_spec: ModelSpec, question: Question, cou
     prediction = inference.network.task.prediction_table(asked, inference.network.model(on_device), False)
     effects = _effects(inference, on_device)
     type_names = list(model_spec.encoders)
-    of_nodes = defaultdict[tuple[int, int], float](float)
-    of_columns = defaultdict[tuple[str, str], float](float)
+    node_effects = defaultdict[tuple[int, int], float](float)
+    column_effects = defaultdict[tuple[str, str], float](float)
     hops = dict[int, int]()
     sizes = [*(block.size for block in reversed(batch.blocks)), len(batch.sources)]
     for node_type, table in enumerate(effects.tables):
@@ -156,30 +156,27 @@ def explain(inference: Inference, model_spec: ModelSpec, question: Question, cou
         for place, node, effect in zip(
             places.tolist(), batch.sources[places].tolist(), table.sum(1).tolist(), strict=True
         ):
-            of_nodes[node_type, node] += effect
+            node_effects[node_type, node] += effect
             hops.setdefault(node, int(np.searchsorted(sizes, place, side="right")))
-        for whose, rows in {
-            "own": places == 0,
-            "neighbours" if len(type_names) == 1 else type_names[node_type]: places > 0,
-        }.items():
-            for name, effect in zip(
-                _column_names(model_spec, node_type), table[rows].sum(0).tolist(), strict=True
-            ):
-                of_columns[name, whose] += effect
-    own = of_nodes.pop((model_spec.target_type, int(batch.seeds[0])))
-    values = _own_values(inference, model_spec, batch, asked.examples.times)
+        neighbours_name = "neighbours" if len(type_names) == 1 else type_names[node_type]
+        names = list(_column_names(model_spec, node_type))
+        for whose, rows in {"own": places == 0, neighbours_name: places > 0}.items():
+            for name, effect in zip(names, table[rows].sum(0).tolist(), strict=True):
+                column_effects[name, whose] += effect
+    own_effect = node_effects.pop((model_spec.target_type, int(batch.seeds[0])))
+    values = _seed_values(inference, model_spec, batch, asked.examples.times)
     return prediction.to_pylist()[0] | {
         "classes": model_spec.labels.classes,
-        "own_effect": own,
+        "own_effect": own_effect,
         "neighbours": [
             {
-                "id": _key_of(inference, question, of, node),
-                "type": type_names[of],
+                "id": _key_of(inference, question, node_type, node),
+                "type": type_names[node_type],
                 **_time_of(inference.graph, node),
                 "hops": hops[node],
                 "effect": effect,
             }
-            for (of, node), effect in _strongest(of_nodes, count)
+            for (node_type, node), effect in _strongest(node_effects, count)
         ],
         "columns": [
             {
@@ -188,6 +185,6 @@ def explain(inference: Inference, model_spec: ModelSpec, question: Question, cou
                 "value": values.get(name) if whose == "own" else None,
                 "effect": effect,
             }
-            for (name, whose), effect in _strongest(of_columns, count)
+            for (name, whose), effect in _strongest(column_effects, count)
         ],
     }

@@ -149,8 +149,7 @@ class Inference:
         if stored.manifest.directed:  # a shard knows only where messages come from
             return None
         model = self.network.model
-        extras = self.graph.extras
-        reads_degrees = model.reads_degrees or bool(self.graph.windows or (extras and extras.has_degrees))
+        reads_degrees = model.reads_degrees or any(extra.reads != "node" for extra in self.graph.extras)
         nodes = additions.edges.ends()[0].int().unique()
         for _ in range(model.hops - 1 + reads_degrees):
             if self.graph.draws_over(MAX_EDGES, nodes, ALL):

@@ -52,11 +52,11 @@ class LoadedModel:
         """
         request = Request(nodes, edges, ids, pairs, embeddings, top, at, approximate=approximate)
         table = self._predictor.answer(self._read(request))
-        given = [*(each for _, each in self._predictor.reader().tables(request)[0]), ids, pairs]
-        as_arrow = any(isinstance(each, pa.Table) for each in given)
-        return (
-            table.replace_schema_metadata(self._predictor.saved.metadata()) if as_arrow else table.to_pandas()
-        )
+        node_tables, _ = self._predictor.reader().tables(request)
+        given = [*(source for _, source in node_tables), ids, pairs]
+        if any(isinstance(source, pa.Table) for source in given):
+            return table.replace_schema_metadata(self._predictor.saved.metadata())
+        return table.to_pandas()
 
     def explain(
         self,
@@ -67,7 +67,7 @@ class LoadedModel:
         top: int = 10,
         at: Any = None,
     ) -> dict[str, Any]:
-        """The `top` neighbours and columns that moved a node's prediction. It is stored, or in `nodes`."""
+        """The `top` neighbours and columns that moved the prediction of a stored node, or one in `nodes`."""
         check_explainable(self._predictor.saved.model_spec, top)
         question = self._read(Request(nodes, edges, [id], at=at))
         return explain(self._predictor.asking(question), self._predictor.saved.model_spec, question, top)

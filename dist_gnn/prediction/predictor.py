@@ -27,7 +27,7 @@ from dist_gnn.loader.shard.spec import ShardSpec
 from dist_gnn.loader.worker import Worker, local_device
 from dist_gnn.prediction.inference import Inference, Passes
 from dist_gnn.prediction.requests import Question, QuestionReader
-from dist_gnn.run.extra_inputs import with_inputs
+from dist_gnn.run.hosting import hosted_for_run
 from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.indexes.keys import key_index
 from dist_gnn.store.reader import StoredGraph
@@ -73,6 +73,7 @@ class Predictor:
         return predictor.with_labels() if saved.model_spec.config.model.label_inputs else predictor
 
     def for_scoring(self) -> "Predictor":
+        """The predictor that sees the graph as training's final scores saw it."""
         model_spec = self.saved.model_spec
         view = model_spec.task().scoring_view
         return replace(self, shard_spec=model_spec.shard_spec(self.stored, view), view=view)
@@ -82,7 +83,7 @@ class Predictor:
         return self.shard_spec.stored
 
     def with_labels(self, at: Any = None) -> "Predictor":
-        """Ready to score stored nodes against the config's `labels` or `query`, if it has one."""
+        """The predictor whose graph has the labels of the config's `labels` or `query`, if it has one."""
         model_spec = self.saved.model_spec
         stored = self.stored
         if query := model_spec.config.query:
@@ -114,13 +115,13 @@ class Predictor:
         """Map the graph and load the model. Every worker calls this."""
         model_spec = self.saved.model_spec
         spec = self.shard_spec
-        with host_one_shard(spec, worker, role) if role else host_shard(spec, worker) as hosted:
-            hosted = with_inputs(hosted, model_spec)
-            network = self.saved.network().for_graph(self.stored, model_spec.format).to(worker.device)
+        hosting = host_one_shard(spec, worker, role) if role else host_shard(spec, worker)
+        with hosted_for_run(hosting, model_spec) as hosted:
+            network = self.saved.network().for_graph(self.stored, model_spec).to(worker.device)
             yield Inference(network, hosted.graph(self.view), hosted, self.fanouts)
 
     def resident(self, role: ShardRole | None = None) -> "Predictor":
-        """Open in this process until it is let go. It needs the stored graph's files no longer."""
+        """The predictor, opened in this process until it is freed. It no longer needs the graph's files."""
         stored = self.stored
         stack = ExitStack()
         inference = stack.enter_context(

@@ -23,30 +23,32 @@ from dist_gnn.tasks.task import Task
 
 @dataclass(frozen=True)
 class ChangedNodes:
-    """Two masks over all nodes, and the version that they count from."""
+    """Masks of the nodes whose prediction may differ from that on an earlier version of the graph."""
 
     changed: np.ndarray  # within the model's reach of a changed row or edge
     aged: np.ndarray  # within its reach of a row with a time, if the graph's latest time has moved
-    then: TargetedGraph
+    then: TargetedGraph  # the earlier version
     task: Task
     at: float | None  # as --at
 
-    def _covered_then(self, stored: KeyedExamples, has_own_times: bool) -> np.ndarray:
-        """The nodes of those of these unchanged examples that passed the query's WHERE in that version."""
+    def _covered_then(self, keyed: KeyedExamples, has_own_times: bool) -> np.ndarray:
+        """The nodes of these examples that passed the query's WHERE in the earlier version."""
         if self.then.manifest.time:
             latest = self.task.default_time(self.then)
-            stored = stored.predicted_at(latest if self.at is None and not has_own_times else self.at, latest)
-        return stored.passing(self.then).examples.nodes.numpy()
+            keyed = keyed.predicted_at(latest if self.at is None and not has_own_times else self.at, latest)
+        return keyed.passing(self.then).examples.nodes.numpy()
 
-    def among(self, stored: KeyedExamples, has_own_times: bool) -> KeyedExamples:
-        """An example with a time of its own is always predicted at that time, so it does not age."""
-        nodes = stored.examples.nodes.numpy()
-        times = stored.examples.node_times
-        ages = times.numpy() == NO_TIME if has_own_times and times is not None else True
-        are_wanted = self.changed[nodes] | (self.aged[nodes] & ages)
-        if _has_where(self.then) and not are_wanted.all():  # it may read rows that the model does not
-            are_wanted |= ~np.isin(nodes, self._covered_then(stored.touching(~are_wanted), has_own_times))
-        return stored.touching(are_wanted)
+    def among(self, keyed: KeyedExamples, has_own_times: bool) -> KeyedExamples:
+        """The examples to predict again. An example that has its own time never ages."""
+        nodes = keyed.examples.nodes.numpy()
+        times = keyed.examples.node_times
+        have_aged = self.aged[nodes]
+        if has_own_times and times is not None:
+            have_aged &= times.numpy() == NO_TIME
+        are_wanted = self.changed[nodes] | have_aged
+        if _has_where(self.then) and not are_wanted.all():  # WHERE may read rows that the model does not
+            are_wanted |= ~np.isin(nodes, self._covered_then(keyed.touching(~are_wanted), has_own_times))
+        return keyed.touching(are_wanted)
 
 
 def _has_where(stored: TargetedGraph) -> bool:
@@ -54,9 +56,9 @@ def _has_where(stored: TargetedGraph) -> bool:
 
 
 def _edges(stored: TargetedGraph, worker: Worker) -> Iterator[pa.RecordBatch]:
-    """The worker's share."""
-    for of in range(len(stored.manifest.edge_types)):
-        yield from scan_edges(stored, ["src"], worker.span(stored.manifest.size), of)
+    """This worker's share of the edges, of all types."""
+    for edge_type in range(len(stored.manifest.edge_types)):
+        yield from scan_edges(stored, ["src"], worker.span(stored.manifest.size), edge_type)
 
 
 def _united(mask: np.ndarray, worker: Worker) -> np.ndarray:
@@ -65,7 +67,7 @@ def _united(mask: np.ndarray, worker: Worker) -> np.ndarray:
 
 
 def _within_reach(stored: TargetedGraph, mask: np.ndarray, hops: int, worker: Worker) -> np.ndarray:
-    """These nodes, and all that their messages get to in so many hops."""
+    """A mask of the nodes in `mask`, and of all nodes that their messages reach within `hops`."""
     for _ in range(hops):
         if not mask.any() or mask.all():
             break
@@ -78,7 +80,7 @@ def _within_reach(stored: TargetedGraph, mask: np.ndarray, hops: int, worker: Wo
 
 
 def _with_ages(stored: TargetedGraph, worker: Worker) -> np.ndarray:
-    """The nodes that have a time, a later version, a late value, or an edge with a time."""
+    """The nodes that have a time, a revision, a late value, or an edge with a time."""
     mask = node_times(stored) > NO_TIME
     with worker.group.together():
         for nodes, _ in revision_times(stored):
@@ -89,7 +91,10 @@ def _with_ages(stored: TargetedGraph, worker: Worker) -> np.ndarray:
 
 
 def _has_time_moved(stored: TargetedGraph, version: int) -> bool:
-    """Rows that were dated ahead when that version was made may have come into the past since."""
+    """Whether the default time of a prediction differs from what it was when that version was made.
+
+    It can move without an update: rows that were dated ahead may have come into the past since.
+    """
     then = stored.at_version(version)
     return default_time(then, then.manifest.latest.made_at) != default_time(stored)
 
@@ -103,17 +108,20 @@ def moved_since(hosted: HostedShard, task: Task, question: Question, hops: int) 
         then = stored.at_version(question.since)
         changed = np.zeros(stored.manifest.size, bool)
         changed[changed_since(stored, question.since)] = True
-        ages = bool(stored.manifest.time) and question.at is None and _has_time_moved(stored, question.since)
-        # That version's own time has moved with the calendar, so whom WHERE covered then is not known.
-        is_unsure = ages and _has_where(stored) and _has_time_moved(then, question.since)
-    ages = worker.group.any(ages)
+        has_aged = (
+            bool(stored.manifest.time) and question.at is None and _has_time_moved(stored, question.since)
+        )
+        # If the earlier version's default time has moved too, the nodes that WHERE covered then are unknown.
+        is_unsure = has_aged and _has_where(stored) and _has_time_moved(then, question.since)
+    has_aged = worker.group.any(has_aged)
     if worker.group.any(is_unsure):
         return None
-    if question.top and (ages or question.since < stored.manifest.latest.number):
+    if question.top and (has_aged or question.since < stored.manifest.latest.number):
         return None  # any destination may enter a ranking
-    aged = _with_ages(stored, worker) if ages else np.zeros_like(changed)
+    aged = _with_ages(stored, worker) if has_aged else np.zeros_like(changed)
     # A row can be part of its neighbours' inputs: their windows sum its values, and its time is that of
     # its edges, which their degrees count.
-    further = bool(hosted.windows) or any(stored.manifest.timed_types)
-    changed = _within_reach(stored, changed, hops + further, worker)
+    reads_neighbours = any(extra.reads == "neighbours" for extra in hosted.extras)
+    reach = hops + 1 if reads_neighbours or any(stored.manifest.timed_types) else hops
+    changed = _within_reach(stored, changed, reach, worker)
     return ChangedNodes(changed, _within_reach(stored, aged, hops, worker), then, task, question.at)

@@ -50,7 +50,7 @@ class RunFiles:
         return self.file(name).read()
 
     def parsed(self, name: str) -> dict[str, Any]:
-        """Empty if the run has no such file."""
+        """The content of one of the run's JSON files, or {} if it has no such file."""
         try:
             return json.loads(self.read(name)) if name in self else {}
         except ValueError as error:
@@ -63,7 +63,7 @@ class RunFiles:
 
     @property
     def has_work(self) -> bool:
-        """A run that never got as far as a checkpoint has nothing to lose."""
+        """Whether the run has a checkpoint, weights or a result. Otherwise replacing it loses nothing."""
         return bool(RESULT in self or WEIGHTS in self or self.checkpoints)
 
 
@@ -86,20 +86,20 @@ class RunFolder(OutputFolder):
         if not self.location.is_folder():
             return Listing()
         present = self.location.files()
-        files, successor = (
-            {
-                name: folder + name
-                for name in (path.removeprefix(folder) for path in present if path.startswith(folder))
-                if name in self.COPIED or CHECKPOINT.fullmatch(name)
+
+        def run_files_in(folder: str) -> Files:
+            names = (path.removeprefix(folder) for path in present if path.startswith(folder))
+            return {
+                name: folder + name for name in names if name in self.COPIED or CHECKPOINT.fullmatch(name)
             }
-            for folder in ("", f"{SUCCESSOR}/")
-        )
+
+        files, successor = run_files_in(""), run_files_in(f"{SUCCESSOR}/")
         if moved := moved_files(self.location / SUCCESSOR):
             return Listing(files={name: path for name, path in (files | successor).items() if name in moved})
         return Listing(files=files, successor=successor)
 
     def _is_a_run(self, files: RunFiles) -> bool:
-        """Another tool may use the same names."""
+        """Whether these files are a run of ours. Another tool may use the same names."""
         with suppress(UserError, TypeError):
             return bool(files.checkpoints) or {"format", "config", "fingerprint", "labels"} <= set(
                 files.parsed(MODEL_JSON)

@@ -1,40 +1,94 @@
-"""Runs of earlier formats, turned into today's records as they are opened."""
+"""All that is known of runs of earlier formats. `model.json` is brought up to date as it is read."""
 
 import json
 import logging
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from dist_gnn.files import Location
 from dist_gnn.store.changes import changed_rows
-from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.old_formats import Json, keep_old_readings
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tables.schema.definition import (
     Feature,
     NodeType,
     Relation,
+    RelationShape,
     Roles,
     Schema,
+    metagraph_of,
 )
+from dist_gnn.tasks.objectives.objective import Labels
 
 log = logging.getLogger("dist_gnn")
 
 
-def numbered_by_part(run_format: int, manifest: Manifest) -> bool:
-    """Runs of format 2 closed an updated graph's gaps, and put a part's new nodes after its old ones."""
-    return run_format <= 2 and manifest.is_updated
+def _from_format_1(content: Json) -> None:
+    """Format 1 has one node encoder, and only the width of the edges' list of features."""
+    width = content.pop("edge_width")
+    edge_encoder = {"columns": [{"feature": {"name": "features", "kind": "list", "width": width}}]}
+    content["encoders"] = {"node": content.pop("encoder")}
+    content["relations"] = [{"direction": "undirected"}]
+    content["edge_encoders"] = [edge_encoder if width else None]
 
 
-def numbers_of_format_2(
-    manifest: Manifest, are_alive: np.ndarray, changes: Sequence[pa.RecordBatch]
-) -> np.ndarray:
-    """Each node's number in such a run. `changes` has the `node` and `part` of each type's changed rows."""
+def _from_format_2(content: Json) -> None:
+    """Format 2 read some cells otherwise, numbered updated graphs by part, and had no `inductive: auto`."""
+    tables = content.get("tables") or {}
+    if tables:
+        keep_old_readings(tables)
+    content["numbers_by_part"] = True
+    train = content["config"]["train"]
+    if train["inductive"] or tables.get("time"):
+        content["also_resumed_by"] = {"train.inductive": [True, "auto"]}
+    has_untimed_examples = tables.get("time") and not content["labels"].get("has_times")
+    if has_untimed_examples and content["config"]["task"].startswith(("node", "graph")):
+        train["inductive"] = False  # it hid no held-out node, whatever the config said
+
+
+def _from_format_3(content: Json) -> None:
+    """Format 3 has a field or a setting for each extra input, where format 4 has `inputs`."""
+    model = content["config"]["model"]
+    inputs: Json = {}
+    schema = Schema.model_validate(content["tables"]) if content.get("tables") else None
+    if schema and schema.time:
+        cycles = content.get("time_cycles", {})
+        timed_types = [str(node_type) for node_type, is_timed in enumerate(schema.timed_types) if is_timed]
+        inputs["ages"] = {"cycles": {node_type: cycles.get(node_type, []) for node_type in timed_types}}
+        if windows := content.get("windows"):
+            inputs["windows"] = {"relations": windows, "time_kind": schema.time}
+    if model.get("degree_inputs") or content.get("has_direction_inputs"):
+        relations = [RelationShape.model_validate(relation) for relation in content["relations"]]
+        incoming = metagraph_of(list(content["encoders"]), relations).incoming
+        inputs["degrees"] = {"widths": [len(edge_types) for edge_types in incoming]}
+    if model.get("label_inputs"):
+        width = Labels.model_validate(content["labels"]).input_width
+        inputs["known_labels"] = {"node_type": content.get("target_type", 0), "width": width}
+    if model.get("embeddings"):
+        inputs["ids"] = {"ids": content["embedded_ids"], "width": model["embedding_width"]}
+    content["inputs"] = inputs
+
+
+def migrate(content: Json) -> None:
+    """Bring the content of a `model.json` to the current format, in place."""
+    if "encoder" in content:  # a run of format 1 that was resumed keeps its number, but not this field
+        _from_format_1(content)
+    if content["format"] <= 2:
+        _from_format_2(content)
+    if content["format"] <= 3:
+        _from_format_3(content)
+        content["format"] = 4
+
+
+def numbers_by_part(stored: StoredGraph) -> np.ndarray:
+    """Each node's number in a run of format 2: none is skipped, and a part's new nodes follow its old."""
+    manifest = stored.manifest
+    are_alive = stored.are_alive()
     parts = np.zeros(manifest.size, np.int64)
     parts[: manifest.base.size] = np.repeat(np.arange(len(manifest.parts)), list(map(len, manifest.parts)))
-    for rows in changes:
+    for node_type in range(len(manifest.node_types)):
+        rows = changed_rows(stored, "nodes", node_type, ["node", "part"])
         parts[rows["node"].to_numpy()] = rows["part"].to_numpy()
     order = parts.argsort(kind="stable")
     numbers = np.zeros(manifest.size, np.int32)
@@ -42,59 +96,23 @@ def numbers_of_format_2(
     return numbers
 
 
-def current_model_json(content: Json) -> Json:
-    """Bring a `model.json` of any format up to date. A key that it lacks defaults to what the run did."""
-    if "encoder" in content:  # format 1 has one encoder, and the width of the edges' list
-        width = content["edge_width"]
-        of_edges = {"columns": [{"feature": {"name": "features", "kind": "list", "width": width}}]}
-        content = content | {
-            "encoders": {"node": content["encoder"]},
-            "relations": [{"direction": "undirected"}],
-            "edge_encoders": [of_edges if width else None],
-        }
-    if content["format"] < 3 and content.get("tables"):
-        keep_old_readings(content["tables"])
-    has_untimed_examples = (content.get("tables") or {}).get("time") and not content["labels"].get(
-        "has_times"
-    )
-    if (
-        content["format"] == 2
-        and has_untimed_examples
-        and content["config"]["task"].startswith(("node", "graph"))
-    ):
-        content["config"]["train"]["inductive"] = False  # it hid no held-out node, whatever the config said
-    return content
-
-
-def keeps_inductive(run_format: int, stored_value: object, has_time: bool) -> bool:
-    """Whether `true` or `auto` resumes a run as it was trained. Formats 1 and 2 had no `auto`."""
-    return run_format < 3 and bool(stored_value or has_time)
-
-
-def schema_of_format_1(run: Location, of_nodes: Sequence[Feature], of_edges: Sequence[Feature]) -> Schema:
-    """Guess the schema that --graph none needs. A run of format 1 does not store it."""
+def guessed_schema(
+    run: Location, node_features: Sequence[Feature], edge_features: Sequence[Feature]
+) -> Schema:
+    """The schema that --graph none needs, for a run of format 1, which does not store one."""
     log.warning(
         "%s is of format 1, which does not say how its tables were read. "
         "They are taken to have the columns id, src and dst, and undirected edges.",
         run,
     )
-    ends = Roles({"src": "src", "dst": "dst"}, tuple(of_edges))
+    edge_roles = Roles({"src": "src", "dst": "dst"}, tuple(edge_features))
     return Schema(
-        node_types=[NodeType(key_type="integer", roles=Roles({"id": "id"}, tuple(of_nodes)))],
-        relations=[Relation(direction="undirected", merge="max", roles=ends)],
+        node_types=[NodeType(key_type="integer", roles=Roles({"id": "id"}, tuple(node_features)))],
+        relations=[Relation(direction="undirected", merge="max", roles=edge_roles)],
     )
 
 
 def moved_files(successor: Location) -> list[str] | None:
-    """Format 2 moved a new run's files into place one by one. These are their names, if it was killed."""
+    """The files that a killed command of format 2 was moving into place one by one, or None."""
     moves = (successor / ".moves.json").read_if_there()
     return json.loads(moves)["new"] if moves else None
-
-
-def dense_numbers(stored: StoredGraph, run_format: int) -> np.ndarray:
-    """Node numbers that skip no removed node, as a run of this format has them."""
-    if not numbered_by_part(run_format, stored.manifest):
-        return stored.dense_numbers()
-    types = range(len(stored.manifest.node_types))
-    changes = [changed_rows(stored, "nodes", node_type, ["node", "part"]) for node_type in types]
-    return numbers_of_format_2(stored.manifest, stored.are_alive(), changes)

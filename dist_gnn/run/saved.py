@@ -16,9 +16,10 @@ from torch import Tensor
 
 from dist_gnn.errors import Damaged, UserError
 from dist_gnn.files import Location, PathLike
+from dist_gnn.run.compatibility import check_edge_rules, check_graph
 from dist_gnn.run.folder import MODEL_JSON, WEIGHTS, RunFiles, read_run
-from dist_gnn.run.migration import schema_of_format_1
-from dist_gnn.run.spec import CHECKSUM, ModelSpec, Network, check_edge_rules
+from dist_gnn.run.migration import guessed_schema
+from dist_gnn.run.spec import CHECKSUM, ModelSpec, Network
 from dist_gnn.store.blank import blank_graph
 from dist_gnn.store.graph_files import split_version
 from dist_gnn.store.reader import StoredGraph
@@ -69,6 +70,7 @@ class SavedModel:
         return cls(files.run, ModelSpec.read(files), _read_weights(files))
 
     def network(self) -> Network:
+        """The network with the saved weights, ready to predict."""
         network = self.model_spec.build()
         try:
             network.load_state_dict(self.weights)
@@ -80,7 +82,7 @@ class SavedModel:
 
     @cached_property
     def name(self) -> str:
-        """Tells this model from any other."""
+        """A short hash of the weights and the encoding, which tells this model from any other."""
         content = self.model_spec.model_dump_json(exclude={"config"}) + _weights_checksum(self.weights)
         return hashlib.sha256(content.encode()).hexdigest()[:12]
 
@@ -92,41 +94,45 @@ class SavedModel:
         """Open the graph that --graph names. By default, that is the latest version of the run's own."""
         if given == NO_GRAPH:
             encoders = next(iter(self.model_spec.encoders.values())), self.model_spec.edge_encoders[0]
-            columns = (each.features if each else () for each in encoders)
-            tables = self.model_spec.tables or schema_of_format_1(self.run, *columns)
+            columns = (encoder.features if encoder else () for encoder in encoders)
+            tables = self.model_spec.tables or guessed_schema(self.run, *columns)
             return blank_graph(tables)
         if given is not None:
             return StoredGraph(Location(given))
         stored = StoredGraph(self.graph_location())
         manifest = stored.manifest
-        then = manifest.at(self.model_spec.graph_version)
-        if then.fingerprint != self.model_spec.fingerprint if then else manifest.base.number == 1:
+        trained_version = manifest.at(self.model_spec.graph_version)
+        # If the graph lacks that version and was never compacted, it has been partitioned anew.
+        has_changed = (
+            trained_version.fingerprint != self.model_spec.fingerprint
+            if trained_version
+            else manifest.base.number == 1
+        )
+        if has_changed:
             log.warning("%s has changed since this run was trained on it.", stored.location)
         return stored
 
     def check(self, stored: StoredGraph) -> None:
         """Refuse a graph on which the model's answers would be wrong."""
         tables = self.model_spec.tables
-        if tables is None and not stored.is_blank:  # its own graph may still be there to compare with
+        if tables is None and not stored.is_blank:  # compare with the training graph, if it is there
             with suppress(UserError):
-                own = StoredGraph(self.graph_location(), version=self.model_spec.graph_version).manifest
-                tables = own if own.fingerprint == self.model_spec.fingerprint else None
+                trained_on = StoredGraph(
+                    self.graph_location(), version=self.model_spec.graph_version
+                ).manifest
+                tables = trained_on if trained_on.fingerprint == self.model_spec.fingerprint else None
         if tables and len(tables.relations) == len(stored.manifest.relations):
             check_edge_rules(tables, stored)
-        self.model_spec.check(stored)
+        check_graph(self.model_spec, stored)
 
     def located(self, path: str) -> Location:
-        """An input of the run where it was, or else where it would be had it moved along with the run."""
-        found, _ = split_version(Location(path).with_keys_of(self.run))
+        """Where the run's graph or labels are: at `path`, or else beside the run if both were moved."""
+        location, _ = split_version(Location(path).with_keys_of(self.run))
         output = Location(self.model_spec.config.output)
-        if (
-            found.is_local
-            and output.is_local
-            and self.run.is_local
-            and not (found.exists() or glob(found.uri))
-        ):
-            return self.run.resolved() / os.path.relpath(found.uri, output.uri)
-        return found
+        are_local = location.is_local and output.is_local and self.run.is_local
+        if are_local and not (location.exists() or glob(location.uri)):
+            return self.run.resolved() / os.path.relpath(location.uri, output.uri)
+        return location
 
     def graph_location(self) -> Location:
         graph = self.located(self.model_spec.config.graph)

@@ -8,7 +8,7 @@ from torch import Tensor
 from dist_gnn.loader.examples.examples import Examples, KeyedExamples
 from dist_gnn.loader.examples.splits import node_examples
 from dist_gnn.loader.examples.target import TargetedGraph, View
-from dist_gnn.loader.inputs.extras import WITHHELD_TARGETS, chances
+from dist_gnn.loader.inputs.withholding import WITHHELD_TARGETS, chances
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.tasks.objectives.classes import Classes

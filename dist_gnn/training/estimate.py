@@ -43,16 +43,16 @@ def _disk_bytes(parts: TrainingParts) -> int:
 
 
 def _tiers(parts: TrainingParts) -> dict[str, Any]:
-    """Where this machine's steps find the edges, and how many bytes of rows each tier is the nearest for."""
+    """Where this machine's steps find the edges, and how many bytes of rows they find in each tier."""
     hosted = parts.feed.hosted
     table = parts.feed.training.table
     placement = hosted.placement
-    own = len(hosted.shard.nodes)
+    local = len(hosted.shard.nodes)
     remote, hot = cached_counts(hosted, table, parts.network.task.config.sampling.cache)
     rows = {"each_gpu": placement.replicated, "pooled_gpus": placement.pooled} if placement else {}
-    rows["memory"] = max(0, (hot or own) + remote - sum(rows.values()))
-    rows["disk"] = own + remote - sum(rows.values())
-    rows["other_machines"] = hosted.shard.graph_size - own - remote
+    rows["memory"] = max(0, (hot or local) + remote - sum(rows.values()))
+    rows["disk"] = local + remote - sum(rows.values())
+    rows["other_machines"] = hosted.shard.graph_size - local - remote
     return {
         "edges_on": "each_gpu" if placement and placement.edges else "host",
         "edge_bytes": hosted.shard.training_edges.size,
@@ -61,6 +61,7 @@ def _tiers(parts: TrainingParts) -> dict[str, Any]:
 
 
 def estimate(plan: Plan, probe: Location, worker: Worker) -> dict[str, Any]:
+    """The time, disk and memory that the planned run would take. Every worker calls this."""
     group = worker.group
     with group.together():
         check_probe(probe)
@@ -77,7 +78,7 @@ def estimate(plan: Plan, probe: Location, worker: Worker) -> dict[str, Any]:
         private = max(group.gather(memory.rss - getattr(memory, "shared", 0)))
         disk = max(group.gather(_disk_bytes(parts)))
         tiers = _tiers(parts)
-    found = {
+    report = {
         "workers": group.size,
         "machines": worker.machines,
         "steps": steps,
@@ -87,5 +88,5 @@ def estimate(plan: Plan, probe: Location, worker: Worker) -> dict[str, Any]:
         **tiers,
     }
     if worker.device.type == "cuda":
-        found["gpu_bytes"] = torch.cuda.max_memory_reserved(worker.device)
-    return found
+        report["gpu_bytes"] = torch.cuda.max_memory_reserved(worker.device)
+    return report

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.hardware import has_bf16, tf32
+from dist_gnn.loader.batches import Step
 from dist_gnn.loader.worker import Worker
 from dist_gnn.run.spec import Network
 from dist_gnn.tasks.task import Task
-from dist_gnn.training.feed import Step
 from dist_gnn.training.row_adam import RowAdam
 
 log = logging.getLogger("dist_gnn")
@@ -50,6 +50,8 @@ class _VoteReader:
 
 
 class Learner:
+    """Takes the optimiser's steps, and holds all tensors that a checkpoint stores."""
+
     def __init__(self, network: Network, worker: Worker) -> None:
         settings = network.task.config.train
         self.best: dict[str, Tensor] = {}  # the weights of the best epoch so far
@@ -62,7 +64,9 @@ class Learner:
                 "train.precision is bf16, which this hardware could only imitate, slowly. Steps use fp32."
             )
             self._bf16 = False
-        self._parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
+        self._parameters = {
+            name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad
+        }
         # All gradients, the loss and a vote share one buffer, so a step takes one all-reduce.
         sizes = [parameter.numel() for parameter in self._parameters.values()]
         self._buffer = torch.zeros(sum(sizes) + 2, device=worker.device)
@@ -70,17 +74,17 @@ class Learner:
         self._vote_reader = _VoteReader(self._votes)
         for parameter, gradient in zip(self._parameters.values(), gradients, strict=True):
             parameter.grad = gradient.view_as(parameter)
-        self._decay = settings.averaging
-        self._average = {
-            name: each.detach().clone() for name, each in self._parameters.items() if self._decay
-        }
+        self._averaging = settings.averaging
+        self._average: dict[str, Tensor] = {}
+        if self._averaging:
+            self._average = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
         self._steps = 0
         self._loss = torch.zeros(1, dtype=torch.float64, device=worker.device)
         decay = _weight_decay(network.task)
         self._underflows = decay > 0 and worker.device.type == "cpu"
         embeddings = network.model.id_embeddings
         self._row_optimizer = (
-            None if embeddings is None else RowAdam(embeddings, decay, worker.group, bool(self._decay))
+            None if embeddings is None else RowAdam(embeddings, decay, worker.group, bool(self._averaging))
         )
         self._optimizer = torch.optim.Adam(
             self._parameters.values(),
@@ -116,11 +120,11 @@ class Learner:
         if self._underflows:
             self._round_to_zero()
         self._steps += 1
-        decay = min(self._decay, 1 - 9 / (8 + self._steps))  # so the random first weights leave no trace
+        decay = min(self._averaging, 1 - 9 / (8 + self._steps))  # so the random first weights leave no trace
         if self._row_optimizer:
             self._row_optimizer.step(self._optimizer.param_groups[0]["lr"], decay)
         if self._average:
-            weights = [each.detach() for each in self._parameters.values()]
+            weights = [parameter.detach() for parameter in self._parameters.values()]
             torch._foreach_lerp_(list(self._average.values()), weights, 1 - decay)
         self._loss += self._step_loss
         return vote if self._worker.group.size == 1 else self._vote_reader.any_voted()
@@ -137,7 +141,9 @@ class Learner:
         """Average the workers' buffers, such as BatchNorm's statistics. Every worker calls this."""
         embeddings = self._network.model.id_embeddings
         group = self._worker.group
-        for buffer in self._network.buffers() if group.size > 1 else ():
+        if group.size == 1:
+            return
+        for buffer in self._network.buffers():
             if embeddings is None or buffer is not embeddings.vectors:
                 buffer.copy_(group.sum(buffer.to(torch.float64, copy=True)) / group.size)
 
@@ -153,7 +159,7 @@ class Learner:
         embeddings = self._network.model.id_embeddings
         with ExitStack() as stack:
             stack.callback(swap)
-            if self._decay and embeddings and self._row_optimizer:
+            if self._averaging and embeddings and self._row_optimizer:
                 stack.callback(setattr, embeddings, "vectors", embeddings.vectors)
                 embeddings.vectors = self._row_optimizer.average()
             yield
@@ -168,12 +174,13 @@ class Learner:
         self.best = self._network.weights()
 
     def state(self) -> dict[str, dict[str, Tensor]]:
+        """The tensors of a checkpoint, by group and name, on the CPU."""
         moments = {
             f"{name}/{kind}": tensor.cpu().contiguous()
             for name, parameter in self._parameters.items()
             for kind, tensor in self._optimizer.state[parameter].items()
         }
-        of_rows = self._row_optimizer.state if self._row_optimizer else {}
+        row_state = self._row_optimizer.state if self._row_optimizer else {}
         return {
             "model": self._network.weights(),
             "best": self.best,
@@ -182,7 +189,7 @@ class Learner:
                 name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self._average.items()
             },
             "optimizer": moments,
-            "row_optimizer": {name: tensor.cpu() for name, tensor in of_rows.items()},
+            "row_optimizer": {name: tensor.cpu() for name, tensor in row_state.items()},
         }
 
     def restore(self, state: dict[str, dict[str, Tensor]]) -> None:
@@ -191,8 +198,9 @@ class Learner:
         self.start = state["start"]
         for name, average in self._average.items():
             average.copy_(state["average"][name])
-        for name, tensor in self._row_optimizer.state.items() if self._row_optimizer else ():
-            tensor.copy_(state["row_optimizer"][name])
+        if self._row_optimizer:
+            for name, tensor in self._row_optimizer.state.items():
+                tensor.copy_(state["row_optimizer"][name])
         moments: dict[int, dict[str, Tensor]] = {}
         for key, tensor in state["optimizer"].items():
             name, _, kind = key.rpartition("/")

@@ -5,9 +5,8 @@ and kept beside the shard. Steps then sample only the inner hops, and read that 
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -17,9 +16,8 @@ from dist_gnn.config import fanouts_for
 from dist_gnn.files.scratch import digest, mapped
 from dist_gnn.kernels.row_format import LARGEST_HALF, RowFormat
 from dist_gnn.loader.examples.target import View
-from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.hosting import HostedShard
-from dist_gnn.loader.sampler import MiniBatch, Sampler
+from dist_gnn.loader.sampler import Sampling
 from dist_gnn.loader.sources import FEATURES, NodeTable
 from dist_gnn.models.aggregation import Aggregation
 from dist_gnn.prediction.layerwise import layerwise
@@ -30,41 +28,22 @@ log = logging.getLogger("dist_gnn")
 _CHUNK_VALUES = 1 << 22
 
 
-@dataclass(frozen=True)
-class Hops:
-    """The hops that a batch samples, and the table that it then reads."""
-
-    fanouts: Sequence[int]
-    table: NodeTable
-    reads_table: bool  # this and the next two are passed to `Sampler`
-    reads_degrees: bool
-    prepare: Callable[[MiniBatch], MiniBatch]
-    row_format: RowFormat | None = None  # of a precomputed table
-
-    def sampler(self, graph: Graph, labor: bool = False) -> Sampler:
-        if self.row_format and self.row_format.is_narrow:
-            graph = replace(graph, formats={self.table: self.row_format})
-        sampler = Sampler(
-            graph, self.fanouts, self.reads_table, labor, table=self.table, reads_degrees=self.reads_degrees
-        )
-        # On a CPU nothing waits for a size, and the step has more cores for that work than prefetching has.
-        return replace(sampler, prepare=self.prepare) if graph.device.type == "cuda" else sampler
-
-
 def precomputable_hops(network: Network) -> int:
+    """How many of the outermost hops can be precomputed."""
     return 0 if network.task.mutes_edges else network.model.precomputable_hops
 
 
 def training_fanouts(network: Network) -> list[int]:
+    """`sampling.fanouts`, with -1 for the hops that `sampling.exact_outer` makes exact."""
     sampling = network.task.config.sampling
     fanouts = fanouts_for(network.model.hops, sampling.fanouts, "sampling.fanouts")
     exact = precomputable_hops(network) if sampling.exact_outer else 0
     return fanouts[: len(fanouts) - exact] + [-1] * exact
 
 
-def sampled_hops(
+def sampling_for(
     network: Network, hosted: HostedShard, view: View, fanouts: Sequence[int], stack: ExitStack
-) -> Hops:
+) -> Sampling:
     """Decide which hops are sampled, and precompute the first layer if it takes all neighbours.
 
     Every worker calls this. The precomputed table is held until `stack` closes.
@@ -73,11 +52,11 @@ def sampled_hops(
     inner = fanouts[: len(fanouts) - precomputable_hops(network)]
     if set(fanouts[len(inner) :]) == {-1}:
         aggregation = Aggregation(model, network.task.config.model)
-        if found := _precomputed(aggregation, hosted, view, stack):
-            table, row_format = found
+        if precomputed := _precomputed(aggregation, hosted, view, stack):
+            table, row_format = precomputed
             reads_degrees = bool(inner) and not model.stack[1].reads_table
-            return Hops(inner, table, False, reads_degrees, model.prepare, row_format)
-    return Hops(fanouts, FEATURES, model.reads_table, model.reads_degrees, model.prepare)
+            return Sampling(inner, table, False, reads_degrees, model.prepare, row_format)
+    return Sampling(fanouts, FEATURES, model.reads_table, model.reads_degrees, model.prepare)
 
 
 def _precomputed(
@@ -90,19 +69,20 @@ def _precomputed(
     width = aggregation.shape.outputs
     narrow = spec.encoders[0].row_format.repeated(width // aggregation.shape.inputs)
     made_from = spec.features_key, spec.stored.target.key_for(view), view, aggregation.description
+    row_formats = [narrow, RowFormat(width)] if narrow.bits == 16 else [narrow]  # float16 may overflow
     tables = {
-        each: NodeTable(
+        row_format: NodeTable(
             "aggregated",
-            spec.stored.versioned(digest(*made_from, each.bits)),
-            each.stored_width,
-            dtype=each.dtype.name,
+            spec.stored.versioned(digest(*made_from, row_format.bits)),
+            row_format.stored_width,
+            dtype=row_format.dtype.name,
         )
-        for each in [narrow, *[RowFormat(width)] * (narrow.bits == 16)]
+        for row_format in row_formats
     }
     for row_format, table in tables.items():
         with group.together():
-            found = stack.enter_context(scratch.found(hosted.local.entry(table.key)))
-        if not group.any(not found):
+            folder = stack.enter_context(scratch.found(hosted.local.entry(table.key)))
+        if not group.any(not folder):
             return table, row_format
     size = 4 * width * len(hosted.shard.nodes)
     with group.together():

@@ -27,9 +27,8 @@ class RowAdam:
         if averages:  # a row's average is brought up to date only when the row changes
             self.state["average"] = vectors.clone()
             self.state["faded_then"] = torch.zeros_like(vectors[:, :1], dtype=torch.float64)
-            self.state["faded"] = vectors.new_zeros(
-                1, dtype=torch.float64
-            )  # the log of the product of all steps' decays
+            # `faded` is the log of the product of all decays, and `faded_then` its value at that change.
+            self.state["faded"] = vectors.new_zeros(1, dtype=torch.float64)
 
     def average(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """The moving average of these rows, for `train.averaging`."""
@@ -37,16 +36,16 @@ class RowAdam:
         return self._embeddings.vectors[rows].lerp(self.state["average"][rows], kept)
 
     def _sum_by_row(self, rows: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Each row that has a gradient, once. The pieces are added in order, so all workers round alike.
+        """The distinct rows, and each one's summed gradient. Chunks add in order, so workers round alike.
 
-        A GPU would have to report how many rows are left. So there the others become row 0, with no gradient.
+        On a GPU, dropping the repeats would wait for their count. So they become row 0, with no gradient.
         """
         joined = torch.cat(list(rows))
         steps = torch.arange(len(joined), device=joined.device)
         places = self._places.scatter_(0, joined, steps)[joined]  # of one of each row's entries
         sums = gradients[0].new_zeros(len(joined), gradients[0].shape[1])
-        for own, piece in zip(places.split(list(map(len, rows))), gradients, strict=True):
-            sums.index_add_(0, own, piece)
+        for chunk_places, chunk in zip(places.split(list(map(len, rows))), gradients, strict=True):
+            sums.index_add_(0, chunk_places, chunk)
         is_moved = (joined > 0) & sums.any(1)
         if joined.is_cuda:
             return joined * is_moved, sums * is_moved[:, None]
@@ -54,14 +53,14 @@ class RowAdam:
 
     @torch.no_grad()
     def step(self, lr: float, decay: float) -> None:
-        """`decay` is that of the moving average."""
+        """Update the rows that were read since the last step. `decay` is that of the moving average."""
         vectors = self._embeddings.vectors
         rows, gradients = self._embeddings.take_gradients()
         rows, gradients = self._sum_by_row([rows], [gradients])
         if self._group.size > 1:
             sizes = self._group.gather(len(rows))
             rows, gradients = self._sum_by_row(
-                *(self._group.gather_rows(own, sizes) for own in (rows, gradients))
+                *(self._group.gather_rows(tensor, sizes) for tensor in (rows, gradients))
             )
         if "average" in self.state:
             self.state["average"].index_copy_(0, rows, self.average(rows))

@@ -81,11 +81,10 @@ class SharedSpectrum:
 
         `rows` has each node's row of U. Removed nodes have none.
         """
-        found = None
+        spectrum = None
         rows = torch.arange(self._graph.size) if rows is None else rows.cpu()
-        nodes = torch.arange(self._graph.size, dtype=torch.int32)[
-            ~torch.isin(torch.arange(len(rows)), self._removed)
-        ]
+        is_alive = ~torch.isin(torch.arange(len(rows)), self._removed)
+        nodes = torch.arange(self._graph.size, dtype=torch.int32)[is_alive]
         nodes = nodes[rows[nodes].argsort()]
         if self._worker.group.rank == 0:
             edges = self._graph.neighbours(nodes, ALL)
@@ -97,5 +96,5 @@ class SharedSpectrum:
             )
             values, vectors = eigh(laplacian, subset_by_index=[0, count], overwrite_a=True)
             basis = torch.from_numpy(vectors[:, :count]).float().contiguous()
-            found = torch.from_numpy(values), basis, basis.T @ self._graph.values(FEATURES, nodes)
-        return next(result for result in self._worker.group.gather(found) if result)
+            spectrum = torch.from_numpy(values), basis, basis.T @ self._graph.values(FEATURES, nodes)
+        return next(result for result in self._worker.group.gather(spectrum) if result)

@@ -118,6 +118,6 @@ def test_random_labels_stay_at_chance_in_the_training_loss(generated, tmp_path, 
 
 def test_only_the_best_connected_ids_get_vectors(awkward, tmp_path):
     train(awkward.path, tmp_path / "run", ALL, {"model.max_embeddings": 1})
-    assert f'"embedded_ids": [["{awkward.nodes.id[0]}"]]' in (tmp_path / "run/model.json").read_text()
+    assert f'"ids": [["{awkward.nodes.id[0]}"]]' in (tmp_path / "run/model.json").read_text()
     with mistake("'nodes'", "'node'"):
         train(awkward.path, tmp_path / "other", {"model.embeddings": ["nodes"]})

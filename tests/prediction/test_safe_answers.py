@@ -10,7 +10,9 @@ import torch
 
 import dist_gnn
 from dist_gnn.cli.console import show
-from dist_gnn.loader.inputs.extras import ExtraInputs, NodeValues
+from dist_gnn.loader.inputs.ids import IdReader
+from dist_gnn.loader.inputs.node_values import NodeValues
+from dist_gnn.loader.inputs.withholding import Withholding
 from dist_gnn.models.embeddings import IdEmbeddings
 from tests.support import graphs
 from tests.support.runs import mistake, predicted, train
@@ -80,9 +82,9 @@ def test_a_run_that_moved_with_its_graph_and_labels_finds_both(five, tmp_path):
 def test_ids_past_the_reach_of_a_float_get_their_own_vectors():
     rows = torch.tensor([2**24, 2**24 + 1, 2**24 + 3], dtype=torch.int32)
     nodes = torch.arange(3, dtype=torch.int32)
-    extras = ExtraInputs(False, None, None, [[]], NodeValues.from_nodes(nodes, rows))
+    ids = IdReader([[]], NodeValues.from_nodes(nodes, rows), Withholding())
     embeddings = IdEmbeddings([2**24 + 3], 1)
-    assert torch.equal(embeddings(extras.learned(0, nodes)[0], 0), embeddings.vectors[rows])
+    assert torch.equal(embeddings(ids.columns(None, 0, nodes)[0], 0), embeddings.vectors[rows])
 
 
 def test_nan_in_a_request_is_a_gap_unless_it_is_text(five, tmp_path):

@@ -66,7 +66,7 @@ def test_a_huge_value_long_ago_leaves_later_windows_and_their_scales_alone(tmp_p
     causes = dist_gnn.explain(tmp_path / "run", 0, at=39, top=1000)["columns"]
     values = {each["column"]: each["value"] for each in causes if each["of"] == "own"}
     assert values["purchase: sum of total in the last 5"] == daily(0).query("buyer == 0").total[-5:].sum()
-    (windows,) = Predictor.open(tmp_path / "run").saved.model_spec.windows
+    (windows,) = Predictor.open(tmp_path / "run").saved.model_spec.inputs["windows"].relations
     assert max(windows.spreads) < 100
 
 

@@ -20,9 +20,9 @@ from dist_gnn.tables.schema.definition import NO_SPLIT, NO_TIME
 class Examples(Tensors):
     nodes: Tensor  # int32: the nodes of all examples, concatenated
     sizes: Tensor  # (examples,) how many nodes each has
-    targets: Tensor  # (examples, …); of no width where there are none
+    targets: Tensor  # (examples, …); without labels, its width is 0
     features: Tensor  # (examples, width): edge features
-    times: Tensor | None = None  # (examples,) float64, in a graph with time; may be None if there are none
+    times: Tensor | None = None  # (examples,) float64, in a graph with time; may be None without any example
 
     @classmethod
     def ragged(cls, nodes: Tensor, sizes: Tensor) -> "Examples":
@@ -30,15 +30,19 @@ class Examples(Tensors):
 
     @classmethod
     def from_columns(cls, *columns: np.ndarray | Tensor) -> "Examples":
-        """Each example has one node from each column."""
+        """Examples that each have one node from each column, such as a source and a destination."""
         nodes = torch.from_numpy(np.column_stack(columns).astype(np.int32))
         return cls.ragged(nodes.view(-1), torch.full((len(nodes),), nodes.shape[1]))
 
     @staticmethod
-    def join(pieces: Sequence["Examples"]) -> "Examples":
-        columns = ([getattr(piece, field.name) for piece in pieces] for field in fields(Examples))
-        given = ([values for values in column if values is not None] for column in columns)
-        return Examples(*(torch.cat(column) for column in given if column))
+    def join(chunks: Sequence["Examples"]) -> "Examples":
+        """The examples of all chunks, one after another."""
+        columns = {}
+        for field in fields(Examples):
+            values = [getattr(chunk, field.name) for chunk in chunks]
+            if present := [tensor for tensor in values if tensor is not None]:
+                columns[field.name] = torch.cat(present)
+        return Examples(**columns)
 
     def at(self, times: np.ndarray | float | None) -> "Examples":
         """These examples with times: one for each example, or one for all."""
@@ -49,11 +53,9 @@ class Examples(Tensors):
     @property
     def node_times(self) -> Tensor | None:
         """The time of each of `nodes`, which is its example's time."""
-        return (
-            None
-            if self.times is None
-            else self.times.repeat_interleave(self.sizes, output_size=len(self.nodes))
-        )
+        if self.times is None:
+            return None
+        return self.times.repeat_interleave(self.sizes, output_size=len(self.nodes))
 
     @cached_property
     def indptr(self) -> Tensor:
@@ -102,16 +104,16 @@ class KeyedExamples:
 
         Without `at`, each example keeps its own time, or gets `latest` if it has none.
         """
-        own = (
+        own_times = (
             np.full(len(self.splits), NO_TIME) if self.examples.times is None else self.examples.times.numpy()
         )
         if at is None:
-            return replace(self, examples=self.examples.at(np.where(own > NO_TIME, own, latest)))
-        existing = self._taken(np.flatnonzero(own <= at))
+            return replace(self, examples=self.examples.at(np.where(own_times > NO_TIME, own_times, latest)))
+        existing = self._taken(np.flatnonzero(own_times <= at))
         return replace(existing, examples=existing.examples.at(at))
 
     def passing(self, stored: TargetedGraph) -> "KeyedExamples":
-        """Those of these stored nodes that pass the WHERE of the target's query, if it has one."""
+        """The examples whose stored node passes the WHERE of the target's query, if there is one."""
         if (query := stored.target.query) is None:
             return self
         times = self.examples.times

@@ -29,10 +29,10 @@ def kept_edges(stored: TargetedGraph) -> float:
     for rows, labels, splits in labelled_nodes(stored, []):
         is_training[rows["node"].to_numpy()] = (splits == TRAIN) & np.asarray(labels.is_valid())
     total = lost = 0
-    for of, edge_type in enumerate(stored.manifest.edge_types):
-        for rows in (
-            stored.scan("edges", ["src"], type_index=of) if edge_type.dst == stored.target.node_type else ()
-        ):
+    for number, edge_type in enumerate(stored.manifest.edge_types):
+        if edge_type.dst != stored.target.node_type:
+            continue
+        for rows in stored.scan("edges", ["src"], type_index=number):
             sources = rows["src"].to_numpy()[is_training[rows["dst"].to_numpy()]]
             total += len(sources)
             lost += int(hidden[sources].sum())
@@ -40,7 +40,7 @@ def kept_edges(stored: TargetedGraph) -> float:
 
 
 def with_enough_edges(stored: TargetedGraph) -> tuple[TargetedGraph, float]:
-    """The graph, with fewer held-out nodes if `auto` needs that to keep edges; and its `kept_edges`."""
+    """The graph and its `kept_edges`. If too few would be kept, it gets fewer held-out nodes."""
     kept = kept_edges(stored)
     if kept >= LEAST_KEPT_EDGES:
         log.info(

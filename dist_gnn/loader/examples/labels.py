@@ -26,14 +26,14 @@ log = logging.getLogger("dist_gnn")
 
 
 def _chosen(name: str | None, choices: Sequence[NodeType | Relation], what: str, by_labels: bool) -> int:
-    names = [each.name for each in choices]
+    names = [choice.name for choice in choices]
     if name in names:
         return names.index(name)
     if name is not None:
         raise UserError(
             f"target is {name!r}, but this task needs one of the graph's {what}. {suggestion(name, names)}"
         )
-    labelled = [place for place, each in enumerate(choices) if by_labels and "label" in each.roles.names]
+    labelled = [place for place, choice in enumerate(choices) if by_labels and "label" in choice.roles.names]
     if len(choices) > 1 and len(labelled) != 1:
         raise UserError(
             f"The graph has several {what}: {listed(names, 20)}. Say which to predict with target=NAME."
@@ -42,10 +42,12 @@ def _chosen(name: str | None, choices: Sequence[NodeType | Relation], what: str,
 
 
 def type_target(name: str | None, graph: Manifest) -> Target:
+    """The node type of this name, or else the only one, or the only one with labels."""
     return Target(node_type=_chosen(name, graph.node_types, "types", by_labels=True))
 
 
 def relation_target(name: str | None, graph: Manifest, by_labels: bool) -> Target:
+    """The relation of this name, or else the only one, or with `by_labels` the only one with labels."""
     relation = _chosen(name, graph.relations, "relations", by_labels)
     return Target(graph.type_names.index(graph.relations[relation].src), relation)
 
@@ -53,11 +55,11 @@ def relation_target(name: str | None, graph: Manifest, by_labels: bool) -> Targe
 def _destination_lists(text: pa.Array, stored: TargetedGraph, ids: NodeIds, table: Table) -> pa.Array:
     """From lists of ids to lists of nodes. An empty list is no label."""
     lists = labels_like(text, pa.list_(pa.string()))
-    of = destination_type(stored)
-    nodes = ids.find(of, lists.flatten())
+    node_type = destination_type(stored)
+    nodes = ids.find(node_type, lists.flatten())
     if len(unknown := lists.flatten().filter(nodes < 0).unique()):
         raise UserError(
-            f"{table.name} lists ids that no {stored.manifest.type_names[of]} has: "
+            f"{table.name} lists ids that no {stored.manifest.type_names[node_type]} has: "
             f"{listed(unknown[:6].to_pylist())}. Remove them, or check `target`."
         )
     sizes = lists.value_lengths().fill_null(0).to_numpy()
@@ -66,16 +68,18 @@ def _destination_lists(text: pa.Array, stored: TargetedGraph, ids: NodeIds, tabl
 
 def read_labels(path: str, stored: TargetedGraph, are_lists: bool = False) -> GivenLabels:
     """Reads the `labels` table. Without a `split` column, ids are split by hash, as in `partition`."""
-    of_type = stored.target_type
+    target_type = stored.target_type
     readers = []
 
     def label_text(table: Table, name: str) -> LabelText:
         readers.append(
-            LabelReader(table, name, of_type.roles.decimal if "number" in of_type.roles.flagged else None)
+            LabelReader(
+                table, name, target_type.roles.decimal if "number" in target_type.roles.flagged else None
+            )
         )
         return readers[0].read
 
-    given = row_reader(stored).examples(of_type, path, "label", labels=label_text)
+    given = row_reader(stored).examples(target_type, path, "label", labels=label_text)
     table = given.table
     if not readers:
         table.require("label")
@@ -89,18 +93,19 @@ def read_labels(path: str, stored: TargetedGraph, are_lists: bool = False) -> Gi
     columns: dict[str, Any] = given.columns | {"node": nodes, "id": ids.text(stored.target.node_type, keys)}
     has_times, has_splits = "time" in columns, "split" in columns
     if has_times:  # an empty time means the node's own time
-        own = np.where(nodes < 0, NO_TIME, node_times(stored)[nodes])
-        columns["time"] = np.where(columns["time"].to_numpy() > NO_TIME, columns["time"], own)
-        is_early = columns["time"] < own
-        came = time_text(own[is_early.argmax()], stored.manifest.time)
+        node_own_times = np.where(nodes < 0, NO_TIME, node_times(stored)[nodes])
+        columns["time"] = np.where(columns["time"].to_numpy() > NO_TIME, columns["time"], node_own_times)
+        is_early = columns["time"] < node_own_times
+        came = time_text(node_own_times[is_early.argmax()], stored.manifest.time)
         given.refuse("time", is_early, f"is before that node exists, at {came}. Drop the row.")
-    rows = pa.record_batch(columns).sort_by([(name, "ascending") for name in ["node", *["time"] * has_times]])
+    sort_keys = ["node", "time"] if has_times else ["node"]
+    rows = pa.record_batch(columns).sort_by([(name, "ascending") for name in sort_keys])
     if len(unknown := rows["id"].filter(rows["node"].to_numpy() < 0)):
         examples = listed(unknown[:6].to_pylist())
-        found = f"{table.name} labels {len(unknown):,} ids that no {of_type.name} has: {examples}."
+        problem = f"{table.name} labels {len(unknown):,} ids that no {target_type.name} has: {examples}."
         if stored.manifest.latest.number == 1 or len(unknown) == len(rows):
-            raise UserError(f"{found} Remove those rows, or check `target`.")
-        log.warning("%s An update may have removed them, so they are skipped.", found)
+            raise UserError(f"{problem} Remove those rows, or check `target`.")
+        log.warning("%s An update may have removed them, so they are skipped.", problem)
         rows = rows[len(unknown) :]
     nodes = rows["node"].to_numpy()
     times = rows["time"].to_numpy() if has_times else None
@@ -108,7 +113,7 @@ def read_labels(path: str, stored: TargetedGraph, are_lists: bool = False) -> Gi
     if len(repeats := rows["id"][1:].filter(is_repeat).unique()):
         raise UserError(
             f"{table.name} has duplicate ids: {listed(repeats[:6].to_pylist())}. "
-            f"Keep one row per node{' and time' * has_times}."
+            f"Keep one row per node{' and time' if has_times else ''}."
         )
     if are_lists:
         labels = _destination_lists(rows["label"], stored, ids, table)

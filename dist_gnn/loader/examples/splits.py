@@ -26,11 +26,11 @@ def labelled_nodes(
     """The rows of the target type among these nodes, with their labels and splits."""
     given = given_labels(stored)
     for rows in stored.scan("nodes", ["label", "split", *columns], nodes, stored.target.node_type):
-        own = rows["node"].to_numpy()
-        labels, splits = given.lookup(own) if given else (rows["label"], split_codes(rows["split"]))
+        numbers = rows["node"].to_numpy()
+        labels, splits = given.lookup(numbers) if given else (rows["label"], split_codes(rows["split"]))
         if (bound := stored.target.held_out_up_to) is not None:
-            is_left_out = (splits >= VAL) & (node_hashes(stored)[own] > bound)
-            labels = labels.take(pa.array(np.arange(len(own)), mask=is_left_out))
+            is_left_out = (splits >= VAL) & (node_hashes(stored)[numbers] > bound)
+            labels = labels.take(pa.array(np.arange(len(numbers)), mask=is_left_out))
             splits = np.where(is_left_out, np.int8(NO_SPLIT), splits)
         yield rows, labels, splits
 
@@ -44,17 +44,17 @@ def _in_time_order(stored: TargetedGraph, splits: np.ndarray, times: np.ndarray)
 def node_examples(
     stored: TargetedGraph, columns: Sequence[str], nodes: range | None = None
 ) -> Iterator[tuple[pa.RecordBatch, pa.Array, np.ndarray, np.ndarray | None]]:
-    """`labelled_nodes`, and their times. If `labels` has times, a node comes once for each of its rows."""
+    """Chunks of the target's rows, labels, splits and times. A node comes once for each time in `labels`."""
     given = given_labels(stored)
     for rows, labels, splits in labelled_nodes(stored, columns, nodes):
         if not stored.manifest.time:
             yield rows, labels, splits, None
             continue
-        own = rows["node"].to_numpy()
-        times = node_times(stored)[own]
-        if given and given.times is not None and len(own):
-            listed = slice(*np.searchsorted(given.nodes, [own[0], own[-1] + 1]))
-            rows = rows.take(np.searchsorted(own, given.nodes[listed]))
+        numbers = rows["node"].to_numpy()
+        times = node_times(stored)[numbers]
+        if given and given.times is not None and len(numbers):
+            listed = slice(*np.searchsorted(given.nodes, [numbers[0], numbers[-1] + 1]))
+            rows = rows.take(np.searchsorted(numbers, given.nodes[listed]))
             labels = decoded(given.labels[listed])
             splits = given.splits[listed]
             times = given.times[listed]
@@ -64,7 +64,7 @@ def node_examples(
 
 
 def hidden_nodes(stored: TargetedGraph, view: View) -> np.ndarray:
-    """A mask over all node numbers. A removed node does not count as hidden."""
+    """A mask of the nodes that the view hides. A removed node does not count as hidden."""
     hidden = np.zeros(stored.manifest.size, bool)
     if view.hides_held_out_nodes and (given := given_labels(stored)):
         is_stored = given.nodes < len(hidden)  # a base lacks the nodes that updates added
@@ -83,7 +83,7 @@ def hidden_nodes(stored: TargetedGraph, view: View) -> np.ndarray:
 
 
 def _mark_held_out(stored: TargetedGraph, mask: np.ndarray) -> None:
-    """The target type's nodes with the stored split `val` or `test`."""
+    """Set `mask` for the target type's nodes whose stored split is `val` or `test`."""
     node_type = stored.target.node_type
     if HELD_OUT_INDEX not in stored.manifest.base.files:
         for rows in stored.scan("nodes", ["split"], type_index=node_type):
@@ -98,61 +98,65 @@ def _mark_held_out(stored: TargetedGraph, mask: np.ndarray) -> None:
     mask[nodes] = split_codes(splits) >= VAL
 
 
-def view_columns(stored: TargetedGraph, view: View, of: int) -> list[str]:
+def view_columns(stored: TargetedGraph, view: View, edge_type: int) -> list[str]:
     """The columns of an edge type that `seen_in` needs."""
-    if stored.manifest.edge_types[of].relation != stored.target.relation:
+    if stored.manifest.edge_types[edge_type].relation != stored.target.relation:
         return []
-    has_false_links = view.hides_false_links and "label" in stored.target_relation.roles.names
-    return ["label"] * has_false_links + (
-        split_columns_of_edges(stored, of) if view.hides_held_out_edges else []
-    )
+    columns = []
+    if view.hides_false_links and "label" in stored.target_relation.roles.names:
+        columns.append("label")
+    if view.hides_held_out_edges:
+        columns += split_columns_of_edges(stored, edge_type)
+    return columns
 
 
-def seen_in(stored: TargetedGraph, view: View, of: int, rows: pa.RecordBatch) -> pa.RecordBatch:
-    """These edges, except those that the view hides as edges. Their ends may still be hidden."""
+def seen_in(stored: TargetedGraph, view: View, edge_type: int, rows: pa.RecordBatch) -> pa.RecordBatch:
+    """These edges, without the ones that the view hides. An edge whose end is hidden stays."""
     if view.until is not None:
         rows = rows.filter(rows["since"].to_numpy() <= view.until)
-    if stored.manifest.edge_types[of].relation != stored.target.relation:
+    if stored.manifest.edge_types[edge_type].relation != stored.target.relation:
         return rows
     if view.hides_held_out_edges:
-        rows = rows.filter(edge_splits(stored, of, rows) < VAL)
+        rows = rows.filter(edge_splits(stored, edge_type, rows) < VAL)
     return rows.filter(are_links(rows)) if view.hides_false_links else rows
 
 
 def visible_edges(
-    stored: TargetedGraph, view: View, columns: Sequence[str], nodes: range, of: int
+    stored: TargetedGraph, view: View, columns: Sequence[str], nodes: range, edge_type: int
 ) -> Iterator[pa.RecordBatch]:
     """These nodes' incoming edges of one type, as `seen_in` the view."""
-    batches = scan_edges(stored, [*columns, *view_columns(stored, view, of)], nodes, of)
-    return (seen_in(stored, view, of, rows) for rows in batches)
+    batches = scan_edges(stored, [*columns, *view_columns(stored, view, edge_type)], nodes, edge_type)
+    return (seen_in(stored, view, edge_type, rows) for rows in batches)
 
 
 def are_links(edges: pa.RecordBatch) -> np.ndarray:
-    """Whether each edge is a link. It is not if its label is 0 or false."""
+    """A mask that is false for the edges whose label is 0 or false, which mark pairs that are not linked."""
     if "label" not in edges.schema.names or pa.types.is_list(edges["label"].type):
         return np.ones(len(edges), bool)
     words = pc.utf8_lower(edges["label"].cast(pa.string()))
     return ~np.asarray(pc.is_in(words, pa.array(["0", "false"])))
 
 
-def edge_splits(stored: TargetedGraph, of: int, rows: pa.RecordBatch, both_ways: bool = True) -> np.ndarray:
+def edge_splits(
+    stored: TargetedGraph, edge_type: int, rows: pa.RecordBatch, both_ways: bool = True
+) -> np.ndarray:
     """Each edge's split: by the target's split times if the edge has a time, and otherwise as stored."""
-    splits = stored_edge_splits(stored, of, rows, both_ways)
-    if stored.manifest.is_timed(stored.manifest.edge_types[of].relation):
+    splits = stored_edge_splits(stored, edge_type, rows, both_ways)
+    if stored.manifest.is_timed(stored.manifest.edge_types[edge_type].relation):
         return _in_time_order(stored, splits, rows["since"].to_numpy())
     return splits
 
 
 def split_edges(
-    stored: TargetedGraph, columns: Sequence[str], nodes: range, of: int, both_ways: bool = True
+    stored: TargetedGraph, columns: Sequence[str], nodes: range, edge_type: int, both_ways: bool = True
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
     """These nodes' incoming edges of one type, and their `edge_splits`."""
-    for rows in scan_edges(stored, [*split_columns_of_edges(stored, of), *columns], nodes, of):
-        yield rows, edge_splits(stored, of, rows, both_ways)
+    for rows in scan_edges(stored, [*split_columns_of_edges(stored, edge_type), *columns], nodes, edge_type):
+        yield rows, edge_splits(stored, edge_type, rows, both_ways)
 
 
 def nodes_seen_otherwise(stored: TargetedGraph, view: View) -> np.ndarray:
-    """The base's nodes that this view hides now and did not before the updates, or the other way round."""
+    """The base's nodes that the updates have moved into this view, or out of it."""
     if view.hides_held_out_edges and lacks_reverse_splits(stored.manifest):
         return changed_since(stored, stored.manifest.base.number)
     if not view.hides_nodes:

@@ -17,7 +17,7 @@ from dist_gnn.tables.schema.definition import NO_TIME
 
 _NAMED = 5
 
-Rows = Iterator[tuple[np.ndarray, ...]]  # batches of times, and of the node or the two ends that each is of
+Rows = Iterator[tuple[np.ndarray, ...]]  # chunks of (times, nodes), or of (times, sources, destinations)
 
 
 def _warnings(stored: TargetedGraph, what: str, rows: Rows, first: float, last: float) -> list[str]:
@@ -32,25 +32,31 @@ def _warnings(stored: TargetedGraph, what: str, rows: Rows, first: float, last: 
         for row in strays[: _NAMED - len(named)]:
             keys = " to ".join(key(nodes[row]) for nodes in ends)
             named.append(f"{'id' if len(ends) == 1 else 'from'} {keys} at {time_text(times[row], kind)}")
+    if not count:
+        return []
+    if count > _NAMED:
+        named.append("…")
     return [
-        f"{what} has {count:,} stray time(s): {'; '.join(named)}{'; …' * (count > _NAMED)}. "
+        f"{what} has {count:,} stray time(s): {'; '.join(named)}. "
         f"The others lie from {time_text(first, kind)} to {time_text(last, kind)}. Such rows stay, "
         "but they decide neither the examples' times, the splits nor the default time."
-    ] * bool(count)
+    ]
 
 
-def _of_table(stored: TargetedGraph, name: str, table: str, of: int) -> list[str]:
-    own = table_timeline(stored, table, of)
-    # A table may be too small to tell by itself.
-    first, last = own.usual[0], min(own.usual[1], graph_timeline(stored).usual[1])
-    if (first, last) == own.span:
+def _table_warnings(stored: TargetedGraph, name: str, table: str, type_index: int) -> list[str]:
+    timeline = table_timeline(stored, table, type_index)
+    # A small table cannot tell its own late strays, so the whole graph's last usual time bounds it.
+    first, last = timeline.usual[0], min(timeline.usual[1], graph_timeline(stored).usual[1])
+    if (first, last) == timeline.span:
         return []
     columns = ["time", *(["node"] if table == "nodes" else ["src", "dst"])]
     rows = (
-        tuple(batch[each].to_numpy() for each in columns)
-        for batch in stored.scan(table, columns, type_index=of)
+        tuple(batch[name].to_numpy() for name in columns)
+        for batch in stored.scan(table, columns, type_index=type_index)
     )
-    return _warnings(stored, name, rows, *((first, last) if first <= last else graph_timeline(stored).usual))
+    if first > last:
+        first, last = graph_timeline(stored).usual
+    return _warnings(stored, name, rows, first, last)
 
 
 def has_late_strays(stored: TargetedGraph) -> bool:
@@ -59,16 +65,16 @@ def has_late_strays(stored: TargetedGraph) -> bool:
 
 
 def stray_warnings(stored: TargetedGraph) -> list[str]:
-    """For each table, for the changed values, and for the `labels` table."""
+    """A warning for each place with stray times: a table, the changed values, or `labels`."""
     if not stored.manifest.time:
         return []
-    found = [
-        each for own, table, of in timed_tables(stored) for each in _of_table(stored, own.name, table, of)
-    ]
+    warnings = []
+    for schema, table, type_index in timed_tables(stored):
+        warnings += _table_warnings(stored, schema.name, table, type_index)
     if (whole := graph_timeline(stored)).usual != whole.span:
         changes = ((times, nodes) for nodes, times in revision_times(stored))
-        found += _warnings(stored, "The history of changed and late values", changes, *whole.usual)
+        warnings += _warnings(stored, "The history of changed and late values", changes, *whole.usual)
     if isinstance(given := stored.target.labels, GivenLabels) and given.times is not None:
         usual = Timeline.of(stored.manifest.time, [given.times]).usual
-        found += _warnings(stored, "`labels`", iter([(given.times, given.nodes)]), *usual)
-    return found
+        warnings += _warnings(stored, "`labels`", iter([(given.times, given.nodes)]), *usual)
+    return warnings

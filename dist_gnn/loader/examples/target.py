@@ -23,12 +23,12 @@ class GivenLabels:
     nodes: np.ndarray  # ascending, and not empty; with times, they may repeat
     labels: pa.Array
     splits: np.ndarray
-    has_splits: bool  # whether the user gave them
+    has_splits: bool  # whether the table has a `split` column
     times: np.ndarray | None = None
-    has_unread_times: bool = False  # the table has them, but the graph has none
+    has_unread_times: bool = False  # the table has times, but the graph has none
 
     def lookup(self, nodes: np.ndarray) -> tuple[pa.Array, np.ndarray]:
-        """These nodes' first labels and splits."""
+        """The label and the split of each of these nodes. Of a node with several rows, the earliest."""
         rows = np.searchsorted(self.nodes, nodes).clip(max=len(self.nodes) - 1)
         is_listed = self.nodes[rows] == nodes
         splits = np.where(is_listed, self.splits[rows], np.int8(NO_SPLIT))
@@ -62,6 +62,8 @@ class QueryLabels:
 
 @dataclass(frozen=True)
 class Target:
+    """What is predicted: a node type or a relation, and where its labels and splits come from."""
+
     node_type: int = 0  # for a task on edges, that of the relation's sources
     relation: int = 0
     labels: GivenLabels | QueryLabels | None = None
@@ -70,12 +72,11 @@ class Target:
     query: Query | None = None
 
     def key_for(self, view: "View") -> tuple[object, ...]:
-        """As much of the target as decides what this view hides."""
-        of_nodes = self.node_type, self.labels and self.labels.fingerprint, self.held_out_up_to
-        of_edges = self.relation, view.hides_held_out_edges and self.split_times
-        return view.hides_held_out_nodes and of_nodes, (
-            view.hides_held_out_edges or view.hides_false_links
-        ) and of_edges
+        """The fields that decide what this view hides, as a part of a shard's key."""
+        node_key = self.node_type, self.labels and self.labels.fingerprint, self.held_out_up_to
+        edge_key = self.relation, view.hides_held_out_edges and self.split_times
+        hides_edges = view.hides_held_out_edges or view.hides_false_links
+        return node_key if view.hides_held_out_nodes else False, edge_key if hides_edges else False
 
 
 class TargetedGraph(StoredGraph):
@@ -99,7 +100,7 @@ class TargetedGraph(StoredGraph):
 
     @property
     def target_edge_type(self) -> int:
-        """The one that has the target relation's edges as they were given."""
+        """The edge type that has the target relation's edges in the direction that the table gave."""
         return self.manifest.metagraph.edge_types_of(self.target.relation)[0]
 
 
@@ -113,15 +114,15 @@ class View:
     """
 
     hides_held_out_nodes: bool = False
-    """Those of the target type. Their edges are hidden too. Nodes without a split stay visible."""
+    """Hides the target type's held-out nodes, with their edges. Nodes without a split stay visible."""
     hides_held_out_graphs: bool = False
-    """All nodes of those graphs are hidden."""
+    """Hides all nodes of the held-out graphs."""
     hides_held_out_edges: bool = False
-    """Those of the target relation. They are hidden in both directions."""
+    """Hides the target relation's held-out edges, in both directions."""
     hides_false_links: bool = False
-    """These are edges whose label is 0 or false."""
+    """Hides the edges whose label is 0 or false."""
     until: float | None = None
-    """Nodes and edges that came later are hidden. It is for fitting: an example brings its own time."""
+    """Hides the nodes and edges that came later. Only fitting uses it, as each example has its own time."""
 
     hides_simultaneous_edges: bool = False
     """An example sees only the edges that came strictly before its time."""
@@ -131,14 +132,14 @@ class View:
     degrees, but they send no message: they count as not drawn.
     Link prediction mutes the edges that an epoch predicts."""
     salt: int | None = field(default=None, compare=False, repr=False)
-    """Of one epoch. It picks the nodes whose known labels and id embeddings are withheld."""
+    """The epoch's seed, which picks the nodes whose known labels and id embeddings are withheld."""
 
     @property
     def hides_nodes(self) -> bool:
         return self.hides_held_out_nodes or self.hides_held_out_graphs
 
     def default_time(self, latest: float) -> float:
-        """The time of a prediction that names none. It sees the rows of the `latest` time too."""
+        """The time of a prediction that is given none: the earliest that sees all rows up to `latest`."""
         return math.nextafter(latest, math.inf) if self.hides_simultaneous_edges else latest
 
     def with_all_nodes(self) -> "View":

@@ -41,7 +41,7 @@ def _times(stored: TargetedGraph, unit: str) -> Iterator[np.ndarray]:
             assert times is not None
             yield times[np.asarray(labels.is_valid())]
         return
-    labelled = ["label"] * (unit == "edges" and "label" in stored.target_relation.roles.names)
+    labelled = ["label"] if unit == "edges" and "label" in stored.target_relation.roles.names else []
     for rows in scan_edges(stored, labelled, range(stored.manifest.size), stored.target_edge_type):
         yield (rows.filter(rows["label"].is_valid()) if labelled else rows)["since"].to_numpy()
 
@@ -82,30 +82,32 @@ def with_time_splits(stored: TargetedGraph, unit: str, given: Sequence[str] | No
     return stored.with_target(split_times=bounds)
 
 
-def _split_spans(stored: TargetedGraph, on_nodes: bool) -> dict[str, tuple[float, float]]:
+def _split_time_ranges(stored: TargetedGraph, on_nodes: bool) -> dict[str, tuple[float, float]]:
     if on_nodes:
         batches = ((splits, times) for _, _, splits, times in node_examples(stored, []))
     else:
         edges = split_edges(stored, [], range(stored.manifest.size), stored.target_edge_type)
         batches = ((splits, rows["since"].to_numpy()) for rows, splits in edges)
-    spans = dict[str, tuple[float, float]]()
+    time_ranges = dict[str, tuple[float, float]]()
     for splits, times in batches:
         assert times is not None
         for code, name in enumerate(SPLITS):
-            if len(own := np.append(times[(splits == code) & (times > NO_TIME)], spans.get(name, ()))):
-                spans[name] = own.min(), own.max()
-    return {name: spans[name] for name in SPLITS if name in spans}
+            split_times = np.append(times[(splits == code) & (times > NO_TIME)], time_ranges.get(name, ()))
+            if len(split_times):
+                time_ranges[name] = split_times.min(), split_times.max()
+    return {name: time_ranges[name] for name in SPLITS if name in time_ranges}
 
 
 def overlap_warnings(stored: TargetedGraph, on_nodes: bool, name: str) -> tuple[dict[str, Any], list[str]]:
-    """The spans of a target's splits, and a warning if they overlap."""
-    spans = _split_spans(stored, on_nodes)
+    """The first and last time of each of the target's splits, and a warning if they overlap."""
+    time_ranges = _split_time_ranges(stored, on_nodes)
     kind = stored.manifest.time
     warnings = [
-        f"The splits of {name} overlap in time: {early} goes on until {time_text(spans[early][1], kind)}, "
-        f"but {late} begins at {time_text(spans[late][0], kind)}. Scores will flatter the model. "
+        f"The splits of {name} overlap in time: {early} goes on until "
+        f"{time_text(time_ranges[early][1], kind)}, "
+        f"but {late} begins at {time_text(time_ranges[late][0], kind)}. Scores will flatter the model. "
         "Set train.split_times, or leave `split` out."
-        for early, late in pairwise(spans)
-        if spans[early][1] > spans[late][0]
+        for early, late in pairwise(time_ranges)
+        if time_ranges[early][1] > time_ranges[late][0]
     ]
-    return spans, warnings[:1]
+    return time_ranges, warnings[:1]

@@ -13,8 +13,9 @@ from dist_gnn.tables.cells.times import time_text
 from dist_gnn.tables.cells.values import places_among
 from dist_gnn.tables.schema.definition import DAY, Feature
 
-_WIDEST_DENSE = 256  # inputs of categories and hashed texts
+_WIDEST_DENSE = 256  # more inputs of categories and hashed texts than this may be stored sparsely
 
+_HOUR = DAY / 24
 _USUAL_SPREADS = 5
 CYCLES = {365.2425 * DAY: "season", 7 * DAY: "weekday", DAY: "hour"}
 _PLACEHOLDER_SPREADS = 3  # where a placeholder date is put, from the mean
@@ -27,7 +28,7 @@ def softened(values: np.ndarray) -> np.ndarray:
 
 
 def stored_numbers(column: pa.Array, feature: Feature, dtype: type = np.float64) -> np.ndarray:
-    """A stored column as a matrix of shape (rows, width), with NaN for a gap."""
+    """A stored column as a matrix of shape (rows, width), with NaN for a null."""
     if feature.is_vector:
         column = column.flatten()
     elif feature.kind == "date":
@@ -40,14 +41,14 @@ class ColumnEncoding(BaseModel):
     """How one feature column becomes a model's inputs.
 
     A category becomes one-hot, and a text becomes a vector of unit length. Other kinds are standardised,
-    and a gap gets the mean.
+    and a null gets the mean.
     """
 
     feature: Feature
     categories: list[str] = []
     mean: list[float] = []
     spread: list[float] = []
-    flags_gaps: bool = False  # one more input, set for a gap, where training had any
+    flags_gaps: bool = False  # one more input, set for a null, where training had any
     usual: tuple[float, float] | None = None  # a date outside it, such as 9999-12-31, is a placeholder
     flags_placeholders: bool = False  # one more input, set for a placeholder, if training had any
     softens: bool = False  # far values are `softened`
@@ -75,6 +76,7 @@ class ColumnEncoding(BaseModel):
         return (self._category_places(column) + 1).astype("<u2")[:, None].view(np.uint8)
 
     def fill(self, column: pa.Array, out: np.ndarray) -> None:
+        """Write a stored column's inputs into `out`, which is zero and has the shape (rows, width)."""
         if self.feature.kind == "category":
             places = self._category_places(column)
             out[places >= 0, places[places >= 0]] = 1
@@ -89,61 +91,70 @@ class ColumnEncoding(BaseModel):
             scaled = np.nan_to_num((values - self.mean) / self.spread, nan=0)
             out[:, : self.feature.width] = softened(scaled) if self.softens else scaled
             if self.usual:
-                is_placeholder = ((values < self.usual[0]) | (values > self.usual[1]))[:, 0]
-                out[is_placeholder, 0] = np.sign(out[is_placeholder, 0]) * _PLACEHOLDER_SPREADS
-                out[:, 1 : 1 + self.flags_placeholders] = is_placeholder[:, None]
-                angles = (
-                    2 * np.pi * np.where(is_placeholder[:, None], np.nan, values % self.cycles / self.cycles)
-                )
-                waves = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
-                out[:, 1 + self.flags_placeholders :][:, : waves.shape[1]] = waves
+                self._fill_date(values, out, *self.usual)
             if self.flags_gaps:
                 out[:, -1] = np.isnan(values).any(axis=1)
 
+    def _fill_date(self, dates: np.ndarray, out: np.ndarray, first: float, last: float) -> None:
+        """Pull in the dates outside `first` to `last`, flag them, and write the other dates' cycles."""
+        is_placeholder = ((dates < first) | (dates > last))[:, 0]
+        out[is_placeholder, 0] = np.sign(out[is_placeholder, 0]) * _PLACEHOLDER_SPREADS
+        start = 1
+        if self.flags_placeholders:
+            out[:, 1] = is_placeholder
+            start = 2
+        phases = np.where(is_placeholder[:, None], np.nan, dates % self.cycles / self.cycles)
+        angles = 2 * np.pi * phases
+        waves = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
+        out[:, start : start + waves.shape[1]] = waves
+
     def decoded(self, inputs: np.ndarray) -> str | float | bool | None:
-        """The value that one row's inputs stand for, as nearly as they tell. Texts and lists give None."""
+        """The value that one row's inputs encode, up to rounding. Nulls, texts and lists give None."""
         kind = self.feature.kind
         if kind == "category":
             return self.categories[int(inputs.argmax())] if inputs.any() else None
-        if (
-            kind in ("list", "text")
-            or inputs[1 : 1 + self.flags_placeholders].any()
-            or (self.flags_gaps and inputs[-1])
-        ):
+        if kind in ("list", "text"):
+            return None
+        if (self.flags_placeholders and inputs[1]) or (self.flags_gaps and inputs[-1]):
             return None
         scaled = float(inputs[0])
-        beyond = max(0, abs(scaled) - _USUAL_SPREADS) * self.softens
-        value = self.mean[0] + self.spread[0] * (scaled + np.sign(scaled) * (np.expm1(beyond) - beyond))
+        if self.softens:
+            beyond = max(0, abs(scaled) - _USUAL_SPREADS)
+            scaled += np.sign(scaled) * (np.expm1(beyond) - beyond)
+        value = self.mean[0] + self.spread[0] * scaled
         if kind == "date":
-            return time_text(round(value / 3600e6) * 3600e6, "date")
-        return (
-            bool(value > 0.5)
-            if kind == "boolean"
-            else round(float(value), 4 - math.floor(math.log10(self.spread[0])))
-        )
+            return time_text(round(value / _HOUR) * _HOUR, "date")
+        if kind == "boolean":
+            return bool(value > 0.5)
+        return round(float(value), 4 - math.floor(math.log10(self.spread[0])))
 
 
 class Encoder(BaseModel):
+    """How all feature columns of one table become a row of inputs."""
+
     columns: list[ColumnEncoding]
     halved: bool = False  # numbers are rounded to float16
     steps: list[float] | None = None  # numbers are rounded to 8 bits, with these steps
     is_sparse: bool = False  # categories and hashed texts are not stored as numbers
 
     def for_shards(self, halved: bool, steps: list[float] | None = None) -> "Encoder":
-        """The same inputs, stored sparsely where categories and hashed texts make up most of them."""
-        sparse = sum(each.width for each in self.columns if each.is_hashed or each.feature.kind == "category")
+        """This encoder with a precision. It is sparse if categories and hashed texts are most inputs."""
+        sparse = sum(
+            column.width for column in self.columns if column.is_hashed or column.feature.kind == "category"
+        )
         is_sparse = sparse > max(_WIDEST_DENSE, 2 * (self.width - sparse))
         return Encoder(columns=self.columns, halved=halved, steps=steps, is_sparse=is_sparse)
 
     @cached_property
     def row_format(self) -> RowFormat:
         sparse = list(self.places()) if self.is_sparse else []
+        float_bits = 16 if self.halved else 32
         return RowFormat(
             self.width,
-            bits=8 if self.steps is not None else 16 if self.halved else 32,
+            bits=float_bits if self.steps is None else 8,
             steps=tuple(self.steps or ()),
-            categories=tuple(inputs for each, inputs in sparse if each.feature.kind == "category"),
-            texts=tuple(inputs for each, inputs in sparse if each.is_hashed),
+            categories=tuple(inputs for column, inputs in sparse if column.feature.kind == "category"),
+            texts=tuple(inputs for column, inputs in sparse if column.is_hashed),
         )
 
     @property
@@ -163,7 +174,7 @@ class Encoder(BaseModel):
         return not any(column.width for column in self.columns)
 
     def places(self) -> Iterator[tuple[ColumnEncoding, range]]:
-        """The columns that make inputs, and those inputs."""
+        """Each column that has any inputs, with their places in the row."""
         start = 0
         for column in self.columns:
             if column.width:
@@ -193,6 +204,5 @@ class Encoder(BaseModel):
         column.fill(values, numbers)
         first = int(self.row_format.numbers.searchsorted(inputs.start))
         numbers = self.row_format.rounded(numbers, first)
-        return slice(first * numbers.itemsize, (first + len(inputs)) * numbers.itemsize), numbers.view(
-            np.uint8
-        )
+        place = slice(first * numbers.itemsize, (first + len(inputs)) * numbers.itemsize)
+        return place, numbers.view(np.uint8)

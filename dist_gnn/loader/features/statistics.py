@@ -17,12 +17,14 @@ _TAIL = 0.02  # of the values, at each end
 
 
 class Moments:
+    """The count, mean and standard deviation of each of some columns, over the rows seen so far."""
+
     def __init__(self, width: int) -> None:
         self.count, self.mean, self._squares = np.zeros((3, width))
 
     @classmethod
     def from_values(cls, values: np.ndarray) -> "Moments":
-        """`values` has the shape (rows, width), and NaN for a gap."""
+        """`values` has the shape (rows, width), and NaN for a null."""
         moments = cls(values.shape[1])
         moments.count += np.isfinite(values).sum(axis=0)
         moments.mean += np.nansum(values, axis=0) / np.maximum(moments.count, 1)
@@ -53,8 +55,8 @@ class DayCounts:
         self.sums = np.stack([np.bincount(places, row) for row in np.hstack([self.sums, sums])])
 
     def add(self, dates: np.ndarray) -> None:
-        days, parts = np.divmod(dates[np.isfinite(dates)] / DAY, 1)
-        self.absorb(days, np.stack([np.ones(len(days)), parts, parts**2]))
+        days, fractions = np.divmod(dates[np.isfinite(dates)] / DAY, 1)
+        self.absorb(days, np.stack([np.ones(len(days)), fractions, fractions**2]))
 
     def encoding(self, plain: ColumnEncoding) -> ColumnEncoding:
         """Adds the range of usual dates to `plain`. Dates outside that range are placeholders.
@@ -69,32 +71,29 @@ class DayCounts:
         changes: dict[str, Any] = {"usual": (float(median - reach) * DAY, float(median + reach + 1) * DAY)}
         if not is_usual.all():
             days = self.days[is_usual] - median
-            counts, parts, squares = self.sums[:, is_usual]
-            mean = (counts * days + parts).sum() / counts.sum()
-            variance = (counts * days**2 + 2 * days * parts + squares).sum() / counts.sum() - mean**2
+            counts, fractions, squares = self.sums[:, is_usual]
+            mean = (counts * days + fractions).sum() / counts.sum()
+            variance = (counts * days**2 + 2 * days * fractions + squares).sum() / counts.sum() - mean**2
             spread = np.sqrt(variance) if variance > 1e-12 else 1
             changes |= {"mean": [float(median + mean) * DAY], "spread": [float(spread) * DAY]}
         changes |= {"cycles": self.cycles(is_usual), "flags_placeholders": not is_usual.all()}
         return plain.model_copy(update=changes)
 
     def cycles(self, among: np.ndarray | slice = slice(None)) -> list[float]:
-        """The periods that the dates span twice, unless all dates fall on one point of the period."""
+        """The periods that pass at least twice within the dates, and within which the dates vary."""
         if not len(days := self.days[among]):
             return []
-        counts, parts, squares = self.sums[:, among].sum(axis=1)
-        varies = [True, np.ptp(days % 7) > 0, squares / counts - (parts / counts) ** 2 > 1e-9]
+        counts, fractions, squares = self.sums[:, among].sum(axis=1)
+        varies = [True, np.ptp(days % 7) > 0, squares / counts - (fractions / counts) ** 2 > 1e-9]
         return [
             period
-            for period, own in zip(CYCLES, varies, strict=True)
-            if own and np.ptp(days) * DAY >= 2 * period
+            for period, does_vary in zip(CYCLES, varies, strict=True)
+            if does_vary and np.ptp(days) * DAY >= 2 * period
         ]
 
 
 class SizeCounts:
-    """The moments of a column of numbers, by sign and power of two.
-
-    They show which values are far from the rest.
-    """
+    """The moments of a column of numbers by sign and power of two, which show its outliers."""
 
     def __init__(self) -> None:
         self.bins = defaultdict[int, Moments](partial(Moments, 1))
@@ -106,21 +105,17 @@ class SizeCounts:
     def add(self, values: np.ndarray) -> None:
         values = np.sort(values[np.isfinite(values)])
         sizes, starts = np.unique(np.sign(values) * (np.frexp(values)[1] + 2000), return_index=True)
-        self.absorb(
-            {
-                int(size): Moments.from_values(own[:, None])
-                for size, own in zip(sizes, np.split(values, starts[1:]), strict=False)
-            }
-        )
+        groups = zip(sizes, np.split(values, starts[1:]), strict=False)
+        self.absorb({int(size): Moments.from_values(group[:, None]) for size, group in groups})
 
     def usual(self, spread: float) -> Moments | None:
-        """The moments without the outermost values, if those make `spread` squeeze all others together."""
+        """The moments without the outermost values, or None unless that at least halves `spread`."""
         bins = [self.bins[size] for size in sorted(self.bins)]
-        counts = np.array([each.count[0] for each in bins])
+        counts = np.array([moments.count[0] for moments in bins])
         usual = Moments(1)
-        for each, up_to, from_on in zip(bins, counts.cumsum(), counts[::-1].cumsum()[::-1], strict=True):
-            if min(up_to, from_on) > _TAIL * counts.sum():
-                usual.absorb(each)
+        for moments, up_to, remaining in zip(bins, counts.cumsum(), counts[::-1].cumsum()[::-1], strict=True):
+            if min(up_to, remaining) > _TAIL * counts.sum():
+                usual.absorb(moments)
         return usual if 1e-12 * abs(usual.mean[0]) < usual.spread[0] < spread / 2 else None
 
     def encoding(self, plain: ColumnEncoding) -> ColumnEncoding:
@@ -169,9 +164,9 @@ class Tally:
         mean = self._moments.mean
         spread = self._moments.spread
         spread = np.where(spread > 1e-12 * np.abs(mean), spread, np.maximum(np.abs(mean), 1))
-        gaps = bool((self._moments.count < self._rows).any() or self.feature.known_at)
+        has_nulls = bool((self._moments.count < self._rows).any() or self.feature.known_at)
         plain = ColumnEncoding(
-            feature=self.feature, mean=mean.tolist(), spread=spread.tolist(), flags_gaps=gaps
+            feature=self.feature, mean=mean.tolist(), spread=spread.tolist(), flags_gaps=has_nulls
         )
         return (self._sizes if self.feature.kind == "number" else self._days).encoding(plain)
 

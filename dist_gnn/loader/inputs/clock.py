@@ -1,6 +1,5 @@
 """How a model sees time."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -33,19 +32,20 @@ class ByNode:
 
 @dataclass(frozen=True)
 class Clock:
+    """The times of a graph's nodes, and the rules by which an example sees edges of the past."""
+
     kind: TimeKind
     node_times: ByNode
     hashes: ByNode  # of the keys; they order the edges of one time
-    timed_types: list[bool]
-    cycles: Mapping[int, Sequence[float]]  # as `ModelSpec.time_cycles`
     draws_latest: bool = False
     is_strict: bool = False  # as `View.hides_simultaneous_edges`
 
     def horizon(self, at: Tensor) -> Tensor:
-        """The latest time of an edge that is seen."""
+        """The latest time of an edge that an example at the time `at` sees."""
         return at.nextafter(torch.full_like(at, NO_TIME)) if self.is_strict else at
 
     def with_new_nodes(self, times: np.ndarray, hashes: np.ndarray) -> "Clock":
+        """The clock that also knows the times and key hashes of a request's new nodes."""
         return replace(
             self, node_times=replace(self.node_times, new=times), hashes=replace(self.hashes, new=hashes)
         )
@@ -54,12 +54,3 @@ class Clock:
         """Ages as a model's inputs: 1 + log(1 + age), scaled. A row without a time gets 0."""
         ages = (at - times).float().div_(DAY if self.kind == "date" else 1).clamp_(min=0)
         return ages.log1p_().add_(1).mul_(_AGE_SCALE).nan_to_num_(0, 0)
-
-    def node_inputs(self, node_type: int, nodes: Tensor, at: Tensor) -> Tensor:
-        """Each node's age, and then a sine and a cosine of its own time for each of its type's cycles."""
-        times = torch.from_numpy(self.node_times[nodes.cpu().numpy()]).to(at.device)
-        columns = [self.ages(at, times)]
-        for period in self.cycles.get(node_type, ()):
-            angles = (2 * torch.pi / period * (times % period)).float()
-            columns += [angles.sin().nan_to_num_(0), angles.cos().nan_to_num_(0)]
-        return torch.stack(columns, 1)

@@ -1,7 +1,8 @@
 """Choosing and storing the rows that training will ask for most (after SALIENT++, MLSys 2023).
 
-They are other machines' rows, and the machine's own if those do not fit in memory. The kernel keeps whole
-pages in memory. In a shard, a hot row shares its page with cold rows. In the cache, it does not.
+The cache holds other machines' rows, and this machine's hottest rows if its shard does not fit in memory.
+The kernel keeps whole pages in memory. In a shard, a hot row shares its page with cold rows.
+In the cache, it does not.
 """
 
 import hashlib
@@ -49,24 +50,24 @@ class _Rates:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._pieces = [(torch.empty(0, dtype=torch.int32), torch.empty(0))]
+        self._chunks = [(torch.empty(0, dtype=torch.int32), torch.empty(0))]
         self._added = 0
 
     def add(self, nodes: Tensor, amounts: Tensor) -> None:
-        self._pieces.append((nodes, amounts))
+        self._chunks.append((nodes, amounts))
         self._added += len(nodes)
         if self._added > self._most:
             self.sums()
 
     def sums(self) -> tuple[Tensor, Tensor]:
-        """Nodes, and their rates."""
-        repeated, amounts = map(torch.cat, zip(*self._pieces, strict=True))
+        """The nodes that are kept, and the sum of the amounts of each."""
+        repeated, amounts = map(torch.cat, zip(*self._chunks, strict=True))
         nodes, places = distinct(repeated)
         rates = torch.zeros(len(nodes)).index_add_(0, places, amounts)
         if len(nodes) > self._most:
             rates, largest = rates.topk(self._most, sorted=False)
             nodes = nodes[largest]
-        self._pieces = [(nodes, rates)]
+        self._chunks = [(nodes, rates)]
         self._added = 0
         return nodes, rates
 
@@ -91,26 +92,32 @@ def visit_rates(graph: Graph, load: SamplingLoad, budget: int, most: int) -> tup
             nodes = nodes[kept]
             chances = chances[kept].clamp(min=floor)
         for chunk, chance in zip(nodes.split(_CHUNK), chances.split(_CHUNK), strict=True):
-            found = graph.neighbours(chunk, Draw(max(-1, 64 * fanout)))
-            spans = found.spans or found
+            neighbours = graph.neighbours(chunk, Draw(max(-1, 64 * fanout)))
+            spans = neighbours.spans or neighbours
             drawn = Draw(fanout).counts(spans.totals) * (
-                chance[found.spans.owners] if found.spans else chance
+                chance[neighbours.spans.owners] if neighbours.spans else chance
             )
-            rates.add(found.sources, (drawn / spans.counts).repeat_interleave(spans.counts))
+            rates.add(neighbours.sources, (drawn / spans.counts).repeat_interleave(spans.counts))
     return rates.sums()
 
 
-def own_visit_rates(hosted: HostedShard, load: SamplingLoad) -> Tensor:
+def local_visit_rates(hosted: HostedShard, load: SamplingLoad) -> Tensor:
     """The visit rates of this machine's nodes. They are computed once, and kept in the scratch folder."""
-    own = hosted.shard.nodes
+    local_nodes = hosted.shard.nodes
 
     def build(folder: Path) -> None:
-        nodes, rates = visit_rates(hosted.graph(hosted.shard_spec.view), load, len(own), 2 * len(own))
-        is_own = ~are_remote(hosted.shard, nodes)
-        by_row = torch.zeros(len(own)).index_add_(0, rows_in(own, nodes[is_own]), rates[is_own])
+        nodes, rates = visit_rates(
+            hosted.graph(hosted.shard_spec.view), load, len(local_nodes), 2 * len(local_nodes)
+        )
+        is_local = ~are_remote(hosted.shard, nodes)
+        by_row = torch.zeros(len(local_nodes)).index_add_(
+            0, rows_in(local_nodes, nodes[is_local]), rates[is_local]
+        )
         write_arrays(folder, [{"rates": by_row.numpy()}])
 
-    with hosted.worker.scratch.kept(hosted.shard.key("rates", load.key), build, 4 * len(own)) as folder:
+    with hosted.worker.scratch.kept(
+        hosted.shard.key("rates", load.key), build, 4 * len(local_nodes)
+    ) as folder:
         return shared(open_arrays(folder)["rates"])
 
 
@@ -119,55 +126,66 @@ def _hottest_remote(hosted: HostedShard, graph: Graph, load: SamplingLoad, count
 
     If training visits fewer, other remote nodes fill the cache, since validation may read them.
     """
-    own = hosted.shard.nodes
-    nodes, rates = visit_rates(graph, load, len(own), 2 * (len(own) + count))
+    local_nodes = hosted.shard.nodes
+    nodes, rates = visit_rates(graph, load, len(local_nodes), 2 * (len(local_nodes) + count))
     is_remote = are_remote(hosted.shard, nodes)
     hottest = nodes[is_remote][rates[is_remote].topk(min(count, int(is_remote.sum())), sorted=False).indices]
-    others = nodes_in((hosted.shard_spec.all_nodes - own)[:count])
+    others = nodes_in((hosted.shard_spec.all_nodes - local_nodes)[:count])
     return relabel(hottest, others)[0][:count]
 
 
 def cached_counts(hosted: HostedShard, table: NodeTable, fraction: float) -> tuple[int, int]:
     """How many rows the cache gets: of other machines, and of this one."""
-    own = len(hosted.shard.nodes)
-    remote = min(int(fraction * own), hosted.shard.graph_size - own)
+    local = len(hosted.shard.nodes)
+    remote = min(int(fraction * local), hosted.shard.graph_size - local)
     room = int(_SHARE_OF_MEMORY * hosted.worker.memory / hosted.local.row_bytes(table))
-    return remote, max(0, room - remote) if own > room else 0
+    return remote, max(0, room - remote) if local > room else 0
 
 
-def _hottest(hosted: HostedShard, graph: Graph, load: SamplingLoad, remote: int, own: int) -> Tensor:
-    found = [_hottest_remote(hosted, graph, load, remote)] if remote else []
-    if own:
-        found.append(
-            nodes_in(hosted.shard.nodes)[own_visit_rates(hosted, load).topk(own, sorted=False).indices]
+def _hottest(hosted: HostedShard, graph: Graph, load: SamplingLoad, remote: int, local: int) -> Tensor:
+    hottest = [_hottest_remote(hosted, graph, load, remote)] if remote else []
+    if local:
+        hottest.append(
+            nodes_in(hosted.shard.nodes)[local_visit_rates(hosted, load).topk(local, sorted=False).indices]
         )
-    return torch.cat(found).sort().values
+    return torch.cat(hottest).sort().values
 
 
 @contextmanager
 def open_cache(
-    hosted: HostedShard, table: NodeTable, remote: int, own: int, load: SamplingLoad
+    hosted: HostedShard, table: NodeTable, remote: int, local: int, load: SamplingLoad
 ) -> Iterator[dict[NodeTable, Cache]]:
-    """Open a cache of so many `remote` and `own` rows. One worker builds it, and later runs reuse it."""
+    """Open a cache of `remote` rows of other machines and `local` rows of this one.
+
+    One worker builds it, and later runs reuse it.
+    """
     graph = hosted.graph(hosted.shard_spec.view)
 
-    def pieces() -> Iterator[dict[str, np.ndarray]]:
-        for each, nodes in hosted.local.by_table(table, _hottest(hosted, graph, load, remote, own)).items():
-            found = NodeSet.from_nodes(nodes, graph.size)
-            for kind, values in {"nodes": nodes, "starts": found.starts, "offsets": found.offsets}.items():
-                yield {f"{each.name}.{kind}": values.numpy()}
+    def chunks() -> Iterator[dict[str, np.ndarray]]:
+        for typed_table, nodes in hosted.local.by_table(
+            table, _hottest(hosted, graph, load, remote, local)
+        ).items():
+            node_set = NodeSet.from_nodes(nodes, graph.size)
+            for kind, values in {
+                "nodes": nodes,
+                "starts": node_set.starts,
+                "offsets": node_set.offsets,
+            }.items():
+                yield {f"{typed_table.name}.{kind}": values.numpy()}
             for chunk in nodes.split(_CHUNK):
-                yield {each.name: graph.read(each, chunk).values().numpy()}
+                yield {typed_table.name: graph.read(typed_table, chunk).values().numpy()}
 
     tables = hosted.local.tables(table)
-    key = hosted.shard.key("cache", table, remote, own, load.key)
-    size = (remote + own) * (hosted.local.row_bytes(table) + 4) + graph.size * len(tables)
-    with hosted.worker.scratch.kept(key, lambda folder: write_arrays(folder, pieces()), size) as folder:
+    key = hosted.shard.key("cache", table, remote, local, load.key)
+    size = (remote + local) * (hosted.local.row_bytes(table) + 4) + graph.size * len(tables)
+    with hosted.worker.scratch.kept(key, lambda folder: write_arrays(folder, chunks()), size) as folder:
         arrays = open_arrays(folder)
         caches = {}
-        for each in tables:
+        for typed_table in tables:
             nodes, starts, offsets = (
-                shared(arrays[f"{each.name}.{kind}"]) for kind in ("nodes", "starts", "offsets")
+                shared(arrays[f"{typed_table.name}.{kind}"]) for kind in ("nodes", "starts", "offsets")
             )
-            caches[each] = Cache(folder / each.name, nodes, NodeSet(starts, offsets), bool(own))
+            caches[typed_table] = Cache(
+                folder / typed_table.name, nodes, NodeSet(starts, offsets), bool(local)
+            )
         yield caches

@@ -37,7 +37,7 @@ class ShardRole:
     look_up: Callable[[str], bytes | None]
 
     def _key(self, spec: ShardSpec, number: int) -> str:
-        """Names all that a shard holds. A request thus never mixes two versions, or two models' inputs."""
+        """A key made of all that the shard holds, so that no request mixes two versions or two encodings."""
         return digest(spec.stored.manifest.fingerprint, spec.features_key, spec.edges_key, self.count, number)
 
     def announce(self, spec: ShardSpec, address: Address) -> None:
@@ -51,8 +51,11 @@ class ShardRole:
 
 
 @dataclass(frozen=True)
-class _OwnPasses:
-    """A ranking takes a pass over the whole graph. This machine makes it alone, and keeps all its rows."""
+class _LocalPasses:
+    """Reads features from all shards, but keeps the rows of a pass over the whole graph on this machine.
+
+    A ranking needs such a pass, and each machine makes it alone.
+    """
 
     features: RowSource
     passes: LocalRows
@@ -82,4 +85,4 @@ def host_one_shard(spec: ShardSpec, worker: Worker, role: ShardRole) -> Iterator
         machines = Machines(role.number, owned, peers)
         features = RemoteRows(LocalRows(shard, worker.scratch), machines, {})
         passes = LocalRows(replace(shard, nodes=spec.all_nodes), worker.scratch)
-        yield HostedShard(worker, spec, machines, passes, _OwnPasses(features, passes))
+        yield HostedShard(worker, spec, machines, passes, _LocalPasses(features, passes))

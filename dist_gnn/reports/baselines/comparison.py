@@ -16,7 +16,7 @@ from dist_gnn.kernels.segments import offsets, owners
 from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.examples.interactions import meetings
 from dist_gnn.loader.inputs.clock import moment
-from dist_gnn.loader.inputs.extras import label_columns
+from dist_gnn.loader.inputs.known_labels import label_columns
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.reports.baselines.linear import LinearModel
@@ -69,7 +69,7 @@ def _linear(inference: Inference, train: Examples) -> LinearModel:
     if isinstance(task, PairTraining):
         complete = task.with_negatives(spec.stored, 0, min(_MOST_NEGATIVES, task.config.train.negatives))
         train, val = complete(train), complete(val)
-    graph = replace(inference.graph, extras=None)
+    graph = replace(inference.graph, extras=())
     model = LinearModel(
         task, graph.as_of(moment(task.default_time(spec.stored)) if graph.clock else None), train
     )

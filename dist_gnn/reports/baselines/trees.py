@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.narrow import widened
 from dist_gnn.kernels.records import TypedRows
 from dist_gnn.kernels.sampling.neighbours import Draw
@@ -13,8 +14,8 @@ from dist_gnn.kernels.segments import offsets, owners
 from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.features.fitting import Fitter
 from dist_gnn.loader.graph import Graph
-from dist_gnn.loader.inputs.windows.fitting import fitted_windows
-from dist_gnn.loader.inputs.windows.sums import Windows, stored_prefix_sums
+from dist_gnn.loader.inputs.input import InputReader, TrainingData
+from dist_gnn.loader.inputs.windows.input import WindowReader, Windows
 from dist_gnn.loader.sources import FEATURES
 from dist_gnn.pool import Threads
 from dist_gnn.prediction.inference import Inference
@@ -25,17 +26,17 @@ _FANOUT = 32
 _PIECE = 1024
 
 
-def _windows(inference: Inference) -> Windows | None:
-    """The model's, or else those that `auto` would give it."""
+def _windows(inference: Inference) -> InputReader | None:
+    """The model's windows, or else those that `model.windows: auto` would give it."""
     graph, spec, task = inference.graph, inference.hosted.shard_spec, inference.network.task
-    if graph.windows or not graph.clock or inference.additions:
-        return graph.windows
+    reader = next((extra for extra in graph.extras if isinstance(extra, WindowReader)), None)
+    if reader or not graph.clock or inference.additions:
+        return reader
     view = replace(task.scoring_view, until=last_training_time(task, spec.stored))
     fitter = Fitter(spec.stored, view, lambda: Threads(1))
-    relations = fitted_windows("auto", spec.stored, view, spec.encoders, fitter.relation_encoder)
-    return Windows(
-        relations, [[stored_prefix_sums(spec.stored, task.scoring_view, own)] for own in relations]
-    )
+    config = ModelConfig(windows="auto")
+    windows = Windows.fit(TrainingData(config, spec.stored, view, spec.encoders, fitter.relation_encoder))
+    return windows.open_views(spec.stored, [task.scoring_view]) if windows else None
 
 
 class Trees:
@@ -45,7 +46,7 @@ class Trees:
         from sklearn.decomposition import PCA
         from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-        self._graph = replace(inference.graph, extras=None)
+        self._graph = replace(inference.graph, extras=())
         self._type = inference.hosted.shard_spec.stored.target.node_type
         self._objective = inference.network.task.objective
         self._windows = _windows(inference)
@@ -103,9 +104,8 @@ class Trees:
             rows = self._rows(self._graph.as_of(some.times), some.nodes)
             own = [rows.tables[self._type][rows.index]]
             summed = [torch.empty(len(some), 0)]
-            if self._windows and (clock := self._graph.clock) and some.times is not None:
-                found = self._windows.of(self._type, some.nodes, some.times, clock)
-                summed += [each.inputs(totals, some.times, clock) for each, totals in found]
+            if self._windows and some.times is not None:
+                summed += self._windows.columns(self._graph.as_of(some.times), self._type, some.nodes)
             features.append(torch.cat(own + (self._neighbour_means(some) if len(summed) == 1 else []), 1))
             windows.append(torch.cat(summed, 1))
         return torch.cat(features).numpy(), torch.cat(windows).numpy()

@@ -11,7 +11,7 @@ from torch import Tensor
 from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.examples.splits import split_edges
 from dist_gnn.loader.examples.target import TargetedGraph
-from dist_gnn.loader.inputs.extras import chances
+from dist_gnn.loader.inputs.withholding import chances
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.loader.worker import Worker
 from dist_gnn.store.indexes.node_arrays import node_hashes

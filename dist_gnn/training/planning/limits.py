@@ -25,7 +25,7 @@ def _too_many_parameters(config: Config, build: Callable[[], torch.nn.Module]) -
     if config.model.name not in LAYERS:  # a user's layers are tried on real rows as they are built
         return None
     with torch.device("meta"):
-        count = sum(each.numel() for each in build().parameters())
+        count = sum(parameter.numel() for parameter in build().parameters())
     if count <= MAX_PARAMETERS:
         return None
     return f"The model has {count:,} parameters, and the limit is {MAX_PARAMETERS:,}. Lower model.hidden."
@@ -42,9 +42,8 @@ def check_limits(config: Config) -> None:
     """Refuse settings above the limits, unless the run at `output` was already trained with them."""
     if excess := _exceeded_limit(config):
         with suppress(UserError):
-            if _limited_settings(
-                read_run(Location(config.output), ModelSpec.read).config
-            ) == _limited_settings(config):
+            trained = read_run(Location(config.output), ModelSpec.read).config
+            if _limited_settings(trained) == _limited_settings(config):
                 return
         raise UserError(excess)
 

@@ -33,7 +33,7 @@ class Run:
         return build_model(self.config.model, Shape(1, 1))
 
     def is_one_of(self, *names: str) -> bool:
-        """A user's own model counts as any, since it is given all of `model`."""
+        """Whether the model has one of these names. A user's model always counts: it gets all settings."""
         return self.config.model.name in names or self.config.model.name not in LAYERS
 
     @property
@@ -43,6 +43,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Scope:
+    """Some settings, separated by spaces, and the test of whether a run uses them."""
+
     keys: str
     meant_for: str
     holds: Callable[[Run], object]

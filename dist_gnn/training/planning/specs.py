@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,12 +17,14 @@ from dist_gnn.loader.examples.queries.labels import asking, log_labels, read_que
 from dist_gnn.loader.examples.splits import hidden_nodes, visible_edges
 from dist_gnn.loader.examples.target import GivenLabels, TargetedGraph, View
 from dist_gnn.loader.examples.time_splits import examples_have_times, overlap_warnings, with_time_splits
-from dist_gnn.loader.features.fitting import Fitter, embedded_ids, time_cycles
-from dist_gnn.loader.inputs.windows.fitting import fitted_windows
+from dist_gnn.loader.features.encoder import Encoder
+from dist_gnn.loader.features.fitting import Fitter
+from dist_gnn.loader.inputs import fit_inputs
+from dist_gnn.loader.inputs.input import TrainingData
 from dist_gnn.models import build_model, layer_type
 from dist_gnn.models.layer import Shape
 from dist_gnn.pool import Pool
-from dist_gnn.run.migration import keeps_inductive
+from dist_gnn.run.compatibility import check_graph
 from dist_gnn.run.saved import SavedModel
 from dist_gnn.run.spec import ModelSpec, messages_read_edges
 from dist_gnn.store.history import revision_times
@@ -46,6 +49,7 @@ log = logging.getLogger("dist_gnn")
 
 # A resumed run may change these. Graph and labels are compared by content; a copied run has a new output.
 _MAY_CHANGE = ("cluster.", "sampling.cache", "train.epochs", "train.patience", "graph", "labels", "output")
+_EARLIEST = -sys.float_info.max  # stands for no time at all, as JSON cannot hold an infinity
 
 
 def resolved(config: Config) -> Config:
@@ -84,6 +88,7 @@ def with_query_read(config: Config, stored: StoredGraph) -> Config:
 
 
 def targeted(stored: StoredGraph, config: Config) -> TargetedGraph:
+    """The graph with the target, the labels and the splits that the config asks for."""
     if config.query is not None:
         return asking(stored, config.query, config.train.every, config.train.split_times)
     task = task_type(config.task)
@@ -117,7 +122,10 @@ def _relations_read(config: Config, stored: TargetedGraph) -> list[int]:
     is_classified = task_type(config.task).reads_edges and model.edge_features
     read = [number for number in featured if is_classified and number == stored.target.relation]
     ignored = [
-        each.name for number in featured if number not in read for each in relations[number].roles.features
+        feature.name
+        for number in featured
+        if number not in read
+        for feature in relations[number].roles.features
     ]
     if ignored and model.edge_features and not (model.windows and stored.manifest.time):
         log.warning(
@@ -131,7 +139,7 @@ def _check_inputs(config: Config, stored: TargetedGraph) -> None:
     model = config.model
     if model.has_extra_inputs and layer_type(model.name).tied_to_graph:
         raise UserError(f"{model.name} takes no ids, labels or degrees as inputs. Use chebnet.")
-    if not (model.has_extra_inputs or any(each.roles.features for each in stored.manifest.node_types)):
+    if not (model.has_extra_inputs or any(table.roles.features for table in stored.manifest.node_types)):
         log.warning(
             "The nodes have no features, so this model can hardly tell them apart. configs/featureless.yaml "
             "learns from their ids, degrees and known labels."
@@ -178,7 +186,7 @@ def _check_time(config: Config, stored: TargetedGraph, has_times: bool) -> list[
     if not has_times:
         log.warning("The examples have no times, so each sees the graph up to its latest row.")
     elif bounds := stored.target.split_times:
-        texts = (time_text(each, stored.manifest.time) for each in bounds)
+        texts = (time_text(time, stored.manifest.time) for time in bounds)
         log.info("Validation begins at %s, and the test at %s.", *texts)
     else:
         return overlap_warnings(stored, task_type(config.task).trains_on == "nodes", "the examples")[1]
@@ -186,11 +194,12 @@ def _check_time(config: Config, stored: TargetedGraph, has_times: bool) -> list[
 
 
 def _visible_times(stored: TargetedGraph, view: View) -> Iterator[np.ndarray]:
+    """The times of all nodes, revisions and edges that the view shows, in chunks."""
     visible = ~hidden_nodes(stored, view)
     yield node_times(stored)[visible]
     yield from (times[visible[nodes]] for nodes, times in revision_times(stored))
-    for of in range(len(stored.manifest.edge_types)):
-        for rows in visible_edges(stored, view, [], range(len(visible)), of):
+    for edge_type in range(len(stored.manifest.edge_types)):
+        for rows in visible_edges(stored, view, [], range(len(visible)), edge_type):
             yield rows["since"].to_numpy()[visible[rows["src"].to_numpy()] & visible[rows["dst"].to_numpy()]]
 
 
@@ -198,19 +207,64 @@ def last_training_time(task: Task, stored: TargetedGraph) -> float | None:
     """The latest time that training sees: the last training example's, or else the last visible row's."""
     if not stored.manifest.time:
         return None
-    if not task.objective.labels.has_times:
-        latest = latest_time(stored)
-        found = _visible_times(stored, task.training_view)
-        return max(float(each.max(initial=-sys.float_info.max, where=each <= latest)) for each in found)
-    parts = [*stored.manifest.parts, stored.manifest.new_nodes]
-    own = (task.examples(stored, part, [TRAIN]).times for part in parts)
-    timeline = Timeline.of(stored.manifest.time, (times.numpy() for times in own if times is not None))
-    return max(-sys.float_info.max, timeline.usual[1])
+    if task.objective.labels.has_times:
+        parts = [*stored.manifest.parts, stored.manifest.new_nodes]
+        times_by_part = (task.examples(stored, part, [TRAIN]).times for part in parts)
+        timeline = Timeline.of(
+            stored.manifest.time, (times.numpy() for times in times_by_part if times is not None)
+        )
+        _, last_without_strays = timeline.usual
+        return max(_EARLIEST, last_without_strays)
+    latest = latest_time(stored)  # rows that are dated after it are in the future
+    chunks = _visible_times(stored, task.training_view)
+    return max(float(times.max(initial=_EARLIEST, where=times <= latest)) for times in chunks)
+
+
+def _fitted_encoding(
+    config: Config,
+    stored: TargetedGraph,
+    view: View,
+    labels: Labels,
+    source: ModelSpec | None,
+    workers: Callable[[], Pool],
+) -> dict[str, Any]:
+    """The spec's `encoders`, `edge_encoders` and `inputs`: taken from `source`, or fitted to the view."""
+    manifest = stored.manifest
+    fitter = Fitter(stored, view, workers)
+    relations_read = _relations_read(config, stored)
+    if source:
+        encoders = list(source.encoders.values())
+    else:
+        node_types = range(len(manifest.node_types))
+        encoders = [fitter.type_encoder(node_type, config.model.feature_bits) for node_type in node_types]
+    edge_encoders: list[Encoder | None] = [None] * len(manifest.relations)
+    for relation in relations_read:
+        inherited = source.edge_encoders[relation] if source else None
+        edge_encoders[relation] = inherited or fitter.relation_encoder(relation)
+    # All models but GraphSAGE see a relation's two ways as one, and cannot tell a link from its reverse.
+    is_blind_to_direction = stored.target_relation.direction == "both" and config.model.name != "graphsage"
+    predicts_directed_links = task_type(config.task).trains_on == "links" and labels.directed
+    data = TrainingData(
+        config.model,
+        stored,
+        view,
+        encoders,
+        fitter.relation_encoder,
+        label_width=labels.input_width,
+        scores_pairs=labels.scores_pairs,
+        needs_direction=predicts_directed_links and is_blind_to_direction,
+    )
+    return {
+        "encoders": dict(zip(manifest.type_names, encoders, strict=True)),
+        "edge_encoders": edge_encoders,
+        "inputs": fit_inputs(data, source.inputs if source else None),
+    }
 
 
 def new_model_spec(
     given: Config, stored: TargetedGraph, source: SavedModel | None, workers: Callable[[], Pool]
 ) -> ModelSpec:
+    """Check a new run's settings against its graph, and fit its encoding. `source` is `train.init_from`."""
     config = resolved(given)
     task = task_type(config.task)
     if config.query:
@@ -239,44 +293,21 @@ def new_model_spec(
         )
     for warning in warnings:
         log.warning("%s", warning)
-    manifest = stored.manifest
     view = replace(view, until=last_training_time(task(config, labels), stored))
-    fitter = Fitter(stored, view, workers)
-    read = _relations_read(config, stored)
-    # All models but GraphSAGE see a relation's two ways as one, and cannot tell a link from its reverse.
-    is_blind_to_direction = stored.target_relation.direction == "both" and config.model.name != "graphsage"
-    needs_degrees = task.trains_on == "links" and labels.directed and is_blind_to_direction
-    edge_encoders = [None] * len(manifest.relations) if source is None else source.model_spec.edge_encoders
     if source:
-        source.model_spec.check(stored)
-        encoders = list(source.model_spec.encoders.values())
-    else:
-        encoders = [
-            fitter.type_encoder(of, config.model.feature_bits) for of in range(len(manifest.node_types))
-        ]
-    windows = (
-        source.model_spec.windows
-        if source
-        else fitted_windows(config.model.windows, stored, view, encoders, fitter.relation_encoder)
-    )
+        check_graph(source.model_spec, stored)
+    encoding = _fitted_encoding(config, stored, view, labels, source.model_spec if source else None, workers)
+    manifest = stored.manifest
     return ModelSpec(
-        windows=windows,
-        time_cycles=source.model_spec.time_cycles if source else time_cycles(stored, view),
+        **encoding,
         config=_with_metric(config, labels),
         fingerprint=manifest.fingerprint,
         graph_version=manifest.latest.number,
         labels=labels,
         labels_fingerprint=_labels_fingerprint(stored),
-        encoders=dict(zip(manifest.type_names, encoders, strict=True)),
         relations=[RelationShape(**dict(relation)) for relation in manifest.relations],
-        edge_encoders=[
-            (inherited or fitter.relation_encoder(number)) if number in read else None
-            for number, inherited in enumerate(edge_encoders)
-        ],
         target_type=stored.target.node_type,
         target_relation=stored.target.relation,
-        has_direction_inputs=source.model_spec.has_direction_inputs if source else needs_degrees,
-        embedded_ids=embedded_ids(config.model, stored, view, labels.scores_pairs),
         tables=Schema(**dict(manifest)),
         split_times=stored.target.split_times,
         query_splits=split_bounds(stored),
@@ -289,11 +320,12 @@ def new_model_spec(
 def resumed_model_spec(
     output: Location, model_spec: ModelSpec, config: Config, stored: TargetedGraph
 ) -> ModelSpec:
+    """The stored spec with this config. Refuses another graph, other labels, and most changed settings."""
     config = _with_metric(config, model_spec.labels)
-    stored_value = model_spec.config.train.inductive
-    if config.train.inductive and keeps_inductive(model_spec.format, stored_value, bool(model_spec.time)):
-        config = config.changed({"train.inductive": stored_value})  # as it was trained
     before = flatten(model_spec.config.model_dump())
+    for key, values in model_spec.also_resumed_by.items():
+        if flatten(config.model_dump())[key] in values:
+            config = config.changed({key: before[key]})
     now = flatten(config.model_dump())
     remedy = "Choose another output, or replace the run with --overwrite."
     if changed := [key for key in now if now[key] != before[key] and not key.startswith(_MAY_CHANGE)]:

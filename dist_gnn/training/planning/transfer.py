@@ -20,29 +20,31 @@ def _architecture(model_spec: ModelSpec) -> dict[str, object]:
 
 
 def _head(model_spec: ModelSpec) -> tuple[object, ...]:
+    """All that gives the last layer and the task's weights their meaning."""
     target = model_spec.target_type, model_spec.target_relation
-    widths = [each and each.width for each in model_spec.edge_encoders]
+    widths = [encoder and encoder.width for encoder in model_spec.edge_encoders]
     return model_spec.config.task, target, model_spec.labels.classes, model_spec.labels.scores_pairs, widths
 
 
-def _moved_vectors(source: SavedModel, model_spec: ModelSpec) -> Tensor:
+def _reordered_vectors(source: SavedModel, model_spec: ModelSpec) -> Tensor:
     """The source's id embeddings, in the new run's order. An id that is new starts at zero."""
 
-    def keys(of: ModelSpec) -> list[tuple[int, str]]:
-        return [(node_type, key) for node_type, own in enumerate(of.embedded_ids) for key in own or ()]
+    def keys(spec: ModelSpec) -> list[tuple[int, str]]:
+        return [(node_type, key) for node_type, ids in enumerate(spec.embedded_ids) for key in ids or ()]
 
     rows = {key: row for row, key in enumerate(keys(source.model_spec), 1)}
     return source.weights[_VECTORS][[0, *(rows.get(key, 0) for key in keys(model_spec))]]
 
 
 def inherited_weights(source: SavedModel, model_spec: ModelSpec) -> dict[str, Tensor]:
+    """The source's weights that fit the new run. Another task or other classes get a new last layer."""
     theirs = _architecture(source.model_spec)
     ours = _architecture(model_spec)
     if differing := [f"model.{key}={theirs[key]}" for key in ours if ours[key] != theirs[key]]:
         raise UserError(f"train.init_from needs the same model as {source.run}. Set {' '.join(differing)}.")
     weights = {name: tensor for name, tensor in source.weights.items() if name not in CALIBRATION}
     if model_spec.embedded_ids:
-        weights[_VECTORS] = _moved_vectors(source, model_spec)
+        weights[_VECTORS] = _reordered_vectors(source, model_spec)
     if _head(source.model_spec) == _head(model_spec):
         return weights
     log.warning(

@@ -26,13 +26,13 @@ class Checkpoint:
     refit: "Checkpoint | None" = None  # of `train.refit`, which follows the training above
 
     def flat(self) -> dict[str, Tensor]:
+        """All content as named tensors, as safetensors stores them. The progress is its JSON's bytes."""
         flat = {f"{group}/{name}": t for group, named in self.tensors.items() for name, t in named.items()}
-        flat["progress"] = torch.frombuffer(
-            bytearray(self.progress.model_dump_json().encode()), dtype=torch.uint8
-        )
-        return flat | {
-            _REFIT + key: tensor for key, tensor in (self.refit.flat() if self.refit else {}).items()
-        }
+        progress_json = bytearray(self.progress.model_dump_json().encode())
+        flat["progress"] = torch.frombuffer(progress_json, dtype=torch.uint8)
+        if self.refit:
+            flat |= {_REFIT + key: tensor for key, tensor in self.refit.flat().items()}
+        return flat
 
     @classmethod
     def from_flat(cls, flat: dict[str, Tensor]) -> "Checkpoint":

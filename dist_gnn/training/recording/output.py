@@ -46,8 +46,8 @@ def _write_files(claim: Claim, contents: Mapping[str, bytes]) -> Files:
 def _run_identities(location: Location, listing: Listing) -> list[tuple[str | None, bool]]:
     """What identifies the folder's run and its successor. Further training does not change it."""
     return [
-        (each.get(MODEL_JSON), RunFiles(location, each).has_work)
-        for each in (listing.files, listing.successor)
+        (paths.get(MODEL_JSON), RunFiles(location, paths).has_work)
+        for paths in (listing.files, listing.successor)
     ]
 
 
@@ -64,9 +64,11 @@ class RunOutput:
         if _run_identities(self.location, claim.listing) != _run_identities(self.location, self.listing):
             raise claim.snapshot.conflict()
         runs = {"files": claim.listing.files, "successor": claim.listing.successor}
-        own = "successor" if self.replaces else "files"
+        this_run = "successor" if self.replaces else "files"
         dropped = (MODEL_JSON, CONFIG, RESULT, *LOGS)
-        runs[own] = {name: path for name, path in runs[own].items() if self.resumes and name not in dropped}
+        runs[this_run] = {
+            name: path for name, path in runs[this_run].items() if self.resumes and name not in dropped
+        }
         if claim.snapshot.content is None:  # a run without a pointer: later commits would overwrite its files
             for which, files in runs.items():
                 loose = [name for name in files if name in RunFolder.COPIED]
@@ -74,7 +76,7 @@ class RunOutput:
                     claim, {name: (self.location / files[name]).read() for name in loose}
                 )
         config = yaml.safe_dump(model_spec.config.model_dump(mode="json"), sort_keys=False)
-        runs[own] = runs[own] | _write_files(
+        runs[this_run] = runs[this_run] | _write_files(
             claim, {MODEL_JSON: model_spec.encoded(), CONFIG: config.encode()}
         )
         return claim.listing.model_copy(update=runs)

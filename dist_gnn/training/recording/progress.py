@@ -34,7 +34,7 @@ def trend_of(epochs: Sequence[dict[str, Any]], lower_is_better: bool) -> Trend:
     """How long validation has stalled. Without validation examples, the training loss is used."""
     if not epochs:
         return Trend(0, 1, 0)
-    # A score without a loss beside it jumps and creeps, so it gets longer, and must gain more.
+    # A ranking has a validation score but no loss. That score is noisy, so its plateaus are longer.
     is_alone = epochs[0]["val"] is not None and epochs[0].get("val_loss") is None
     length = 1 + math.ceil(_PLATEAU_STEPS * (1.5 if is_alone else 1) / max(1, epochs[0]["steps"]))
     records = dict[str, float]()
@@ -52,7 +52,8 @@ def trend_of(epochs: Sequence[dict[str, Any]], lower_is_better: bool) -> Trend:
         }
         records |= gains
         stalled = 0 if gains else stalled + 1
-        plateaus += stalled > 0 and stalled % length == 0
+        if stalled and stalled % length == 0:
+            plateaus += 1
     return Trend(stalled, length, plateaus)
 
 
@@ -85,7 +86,7 @@ class Progress(BaseModel):
         if isinstance(config.patience, int) and done - self.best_epoch >= config.patience:
             return f"train.patience ran out at epoch {done}: the best was epoch {self.best_epoch}"
         if done >= config.epochs:
-            advice = "; it was still improving, so raise that to go on" * (self.best_epoch == done)
+            advice = "; it was still improving, so raise that to go on" if self.best_epoch == done else ""
             return f"train.epochs ended it at epoch {done}{advice}"
         return None
 
@@ -110,7 +111,7 @@ class Progress(BaseModel):
     def close_epoch(
         self, examples: int, val: float | None, val_loss: float | None, config: TrainConfig
     ) -> bool:
-        """Returns whether the epoch is the best so far."""
+        """Record the epoch that has just ended. Returns whether it is the best so far."""
         is_best = self._is_best(val, val_loss, config)
         entry = {
             "epoch": self.epoch,

@@ -10,10 +10,10 @@ _UNSEEN = "The command was interrupted or killed, or its machine was lost."
 
 
 def restarts_so_far(status: dict[str, Any], failures: Sequence[Failure]) -> dict[str, Any]:
-    """The record at a start, from the `status` of the last start and all `failures` of this command."""
+    """The count and causes of restarts, from the last start's `status` and this command's `failures`."""
     known = status.get("restart_causes", [])
     new = [status["failure"]] if "failure" in status else []
-    new += [each for each in map(asdict, failures) if each not in known]
+    new += [cause for cause in map(asdict, failures) if cause not in known]
     if status.get("running") and not new:
         new = [asdict(Failure(_UNSEEN))]
     return {"restarts": status.get("restarts", 0) + len(new), "restart_causes": known + new}

@@ -46,8 +46,13 @@ def labels(graph, query, **options):
 
 def fitted(run):
     spec = json.loads((run / "model.json").read_text())
-    found = {name: spec[name] for name in ("query_splits", "split_times", "fitted_until", "time_cycles")}
-    return found, spec["labels"], [each["lengths"] for each in spec["windows"]]
+    found = {name: spec[name] for name in ("query_splits", "split_times", "fitted_until")}
+    return (
+        found,
+        spec["labels"],
+        spec["inputs"]["ages"],
+        [windows["lengths"] for windows in spec["inputs"]["windows"]["relations"]],
+    )
 
 
 def scores(rows):

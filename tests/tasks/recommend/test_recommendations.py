@@ -7,7 +7,7 @@ import torch
 
 import dist_gnn
 from dist_gnn.files.scratch import Scratch
-from dist_gnn.loader.inputs.extras import row_columns
+from dist_gnn.loader.inputs.ids import row_columns
 from dist_gnn.loader.worker import Worker
 from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.tasks.recommend import top_k as recommend

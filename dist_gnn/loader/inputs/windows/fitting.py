@@ -4,7 +4,7 @@ Only training's past is used.
 """
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,14 +12,16 @@ import numpy as np
 from dist_gnn.errors import UserError
 from dist_gnn.files.scratch import Arrays
 from dist_gnn.loader.examples.queries.query import duration, duration_text
-from dist_gnn.loader.examples.target import TargetedGraph, View
+from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.loader.features.encoder import Encoder
+from dist_gnn.loader.inputs.input import TrainingData
 from dist_gnn.loader.inputs.windows.prefix_sums import Summed, stored_ledger
 from dist_gnn.loader.inputs.windows.sums import RelationWindows, Totals, stored_prefix_sums, totals
 from dist_gnn.store.indexes.far_sums import near
 from dist_gnn.store.indexes.node_arrays import node_hashes
+from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.timeline import Timeline
-from dist_gnn.tables.schema.definition import DAY, TimeKind
+from dist_gnn.tables.schema.definition import DAY, EdgeType, TimeKind
 
 log = logging.getLogger("dist_gnn")
 
@@ -27,66 +29,47 @@ _MOST_COLUMNS = 48  # of a relation
 _MOST_CATEGORIES = 8
 _SAMPLED_NODES = 2000
 _MULTIPLES = (1, 2, 4, 10, 30)  # of the usual time between a node's neighbours
-_ROUND_DAYS = np.array(
-    [
-        1 / 1440,
-        1 / 288,
-        1 / 96,
-        1 / 24,
-        1 / 8,
-        1 / 4,
-        1 / 2,
-        1,
-        2,
-        3,
-        7,
-        14,
-        28,
-        56,
-        91,
-        182,
-        365,
-        730,
-        1825,
-        3650,
-    ]
-)
+_ROUND_MINUTES = (1, 5, 15, 60, 180, 360, 720)
+_ROUND_WHOLE_DAYS = (1, 2, 3, 7, 14, 28, 56, 91, 182, 365, 730, 1825, 3650)
+_ROUND_DAYS = np.append(np.array(_ROUND_MINUTES) / 1440, _ROUND_WHOLE_DAYS)
 
 
-def _summed(encoder: Encoder | None, node_type: int | None) -> Iterator[Summed]:
-    columns = encoder.columns if encoder else []
-    numbers = [each for each in columns if each.feature.kind in ("number", "boolean")]
-    yield from (Summed(feature=each.feature, node_type=node_type) for each in numbers)
-    yield from (
-        Summed(feature=each.feature, node_type=node_type, counts_gaps=True)
-        for each in numbers
-        if each.flags_gaps
-    )
-    for each in (each for each in columns if len(each.categories) <= _MOST_CATEGORIES):
-        yield from (
-            Summed(feature=each.feature, node_type=node_type, category=name) for name in each.categories
-        )
+def _summed(encoder: Encoder, node_type: int | None) -> Iterator[Summed]:
+    """What can be summed of an encoder's columns: numbers, their nulls, and each of a few categories."""
+    numbers = [column for column in encoder.columns if column.feature.kind in ("number", "boolean")]
+    for column in numbers:
+        yield Summed(feature=column.feature, node_type=node_type)
+    for column in numbers:
+        if column.flags_gaps:
+            yield Summed(feature=column.feature, node_type=node_type, counts_gaps=True)
+    for column in encoder.columns:
+        if len(column.categories) <= _MOST_CATEGORIES:
+            for category in column.categories:
+                yield Summed(feature=column.feature, node_type=node_type, category=category)
 
 
-def _sampled_times(stored: TargetedGraph, ledger: Arrays, until: float) -> dict[int, np.ndarray]:
-    """The distinct times of some nodes' edges. A hash of their keys picks the nodes."""
-    firsts = ledger["indptr"][:-1]
-    rows = np.flatnonzero(ledger["times"][firsts] <= until)
-    rows = rows[node_hashes(stored)[ledger["nodes"][rows]].argsort(kind="stable")[:_SAMPLED_NODES]]
-    found = {
-        int(ledger["nodes"][row]): ledger["times"][firsts[row] : ledger["indptr"][row + 1]] for row in rows
-    }
-    timeline = Timeline.of(stored.manifest.time, [np.concatenate([np.empty(0), *found.values()])])
-    found = {node: np.unique(own[timeline.are_usual(own) & (own <= until)]) for node, own in found.items()}
-    return {node: times for node, times in found.items() if len(times)}
+def _sampled_times(stored: TargetedGraph, prefix_sums: Arrays, until: float) -> dict[int, np.ndarray]:
+    """For a sample of nodes: the distinct times of their edges. A hash of the keys picks the nodes."""
+    nodes, indptr, times = prefix_sums["nodes"], prefix_sums["indptr"], prefix_sums["times"]
+    rows = np.flatnonzero(times[indptr[:-1]] <= until)
+    rows = rows[node_hashes(stored)[nodes[rows]].argsort(kind="stable")[:_SAMPLED_NODES]]
+    all_times = {int(nodes[row]): times[indptr[row] : indptr[row + 1]] for row in rows}
+    timeline = Timeline.of(stored.manifest.time, [np.concatenate([np.empty(0), *all_times.values()])])
+    sampled = {}
+    for node, node_times in all_times.items():
+        usual_times = node_times[timeline.are_usual(node_times) & (node_times <= until)]
+        if len(usual_times):
+            sampled[node] = np.unique(usual_times)
+    return sampled
 
 
-def _auto_lengths(times: Collection[np.ndarray], kind: TimeKind | None) -> list[float]:
-    gaps = [np.ptp(own) / (len(own) - 1) for own in times if len(own) > 1]
-    if not gaps:
+def _auto_lengths(times_by_node: Collection[np.ndarray], kind: TimeKind | None) -> list[float]:
+    """Round multiples of the usual time between a node's edges."""
+    intervals = [np.ptp(times) / (len(times) - 1) for times in times_by_node if len(times) > 1]
+    if not intervals:
         return []
-    span = max(own[-1] for own in times) - min(own[0] for own in times)
-    lengths = np.minimum(np.median(gaps) * np.array(_MULTIPLES), span)
+    longest = max(times[-1] for times in times_by_node) - min(times[0] for times in times_by_node)
+    lengths = np.minimum(np.median(intervals) * np.array(_MULTIPLES), longest)
     if kind == "date":
         nearest = np.abs(np.log(lengths[:, None] / DAY / _ROUND_DAYS)).argmin(1)
         return sorted(set((DAY * _ROUND_DAYS[nearest]).round().tolist()))
@@ -99,78 +82,71 @@ def _large(values: np.ndarray) -> float:
     return float(np.quantile(sizes, 0.9)) if len(sizes) else 1.0
 
 
-def _with_scales(own: RelationWindows, found: Totals) -> RelationWindows:
-    means = (
-        [column[~np.isnan(column)] for column in found.means.reshape(-1, len(own.columns)).T]
-        if own.columns
-        else []
-    )
-    centres = [float(np.median(column)) if len(column) else 0.0 for column in means]
-    return own.model_copy(
-        update={
-            "scales": [
-                list(map(_large, window[: 1 + len(own.columns)])) for window in found.sums.transpose(1, 2, 0)
-            ],
-            "centres": centres,
-            "spreads": [
-                _large(np.append(column - centre, 0).round(9)) / 1.5
-                for column, centre in zip(means, centres, strict=True)
-            ],
-        }
-    )
+def _with_scales(windows: RelationWindows, sample: Totals) -> RelationWindows:
+    """The windows, with the scales that bring a sample's totals near 1."""
+    scales = [
+        [_large(sums) for sums in window[: 1 + len(windows.columns)]]
+        for window in sample.sums.transpose(1, 2, 0)
+    ]
+    centres, spreads = [], []
+    for means in sample.means.reshape(-1, len(windows.columns)).T:
+        means = means[~np.isnan(means)]
+        centres.append(float(np.median(means)) if len(means) else 0.0)
+        spreads.append(_large(np.append(means - centres[-1], 0).round(9)) / 1.5)
+    return windows.model_copy(update={"scales": scales, "centres": centres, "spreads": spreads})
 
 
-def fitted_windows(
-    given: bool | str | Sequence[str],
-    stored: TargetedGraph,
-    view: View,
-    encoders: Sequence[Encoder],
-    edge_encoder: Callable[[int], Encoder],
-) -> list[RelationWindows]:
-    """`given` is `model.windows`. A row's own link gets none, as it leads to only one node."""
-    manifest = stored.manifest
-    if not given or view.until is None:
-        if given and given != "auto":
-            raise UserError(f"model.windows needs times, and {stored.location} has none. Leave it out.")
+def _title(manifest: Manifest, edge_type: EdgeType) -> str:
+    """What to call the neighbours along an edge type: by their table if that is clear, or by the relation."""
+    relation = manifest.relations[edge_type.relation]
+    links = [(other.src, other.dst) for other in manifest.relations if other.is_link]
+    is_only_link = relation.is_link and links.count((relation.src, relation.dst)) == 1
+    title = relation.src if is_only_link else relation.name
+    return f"{title} (reversed)" if edge_type.is_reversed and edge_type.src == edge_type.dst else title
+
+
+def _relation_windows(data: TrainingData, number: int, lengths: list[float]) -> RelationWindows | None:
+    """The windows over the edge type of this number. None if no `lengths` are given, and none suit it."""
+    stored, manifest = data.stored, data.stored.manifest
+    edge_type = manifest.edge_types[number]
+    columns = [Summed()]
+    if manifest.relations[edge_type.relation].roles.features:
+        columns += _summed(data.fit_edge_encoder(edge_type.relation), None)
+    columns += _summed(data.encoders[edge_type.src], edge_type.src)
+    columns = columns[:_MOST_COLUMNS]
+    # The prefix sums cover all times, so that training can use the same files. Only the past is read here.
+    until, view = data.view.until, replace(data.view, until=None)
+    assert until is not None
+    times = _sampled_times(stored, stored_ledger(stored, view, number, columns, None), until)
+    lengths = lengths or _auto_lengths(times.values(), manifest.time)
+    if not lengths:
+        return None
+    title = _title(manifest, edge_type)
+    windows = RelationWindows(
+        edge_type=number, node_type=edge_type.dst, title=title, lengths=lengths, columns=columns
+    )
+    at = np.array([node_times[len(node_times) // 2] for node_times in times.values()])
+    sample = totals(windows, [stored_prefix_sums(stored, view, windows)], np.array(list(times)), at, at)
+    texts = ", ".join(duration_text(length, manifest.time) for length in lengths)
+    log.info("Each %s has windows of %s over %s.", manifest.type_names[edge_type.dst], texts, title)
+    return _with_scales(windows, sample)
+
+
+def fitted_windows(data: TrainingData) -> list[RelationWindows]:
+    """The windows that `model.windows` asks for, over each edge type that has times."""
+    setting, manifest = data.config.windows, data.stored.manifest
+    if not setting or data.view.until is None:
+        if setting and setting != "auto":
+            raise UserError(f"model.windows needs times, and {data.stored.location} has none. Leave it out.")
         return []
-    until, view = view.until, replace(view, until=None)
-    lengths = (
-        sorted({duration(each, manifest.time, "model.windows") for each in given})
-        if isinstance(given, list)
-        else []
-    )
-    found = []
-    for of, edge_type in enumerate(manifest.edge_types):
-        relation = manifest.relations[edge_type.relation]
-        if not manifest.is_timed(edge_type.relation) or (relation.is_link and edge_type.is_reversed):
+    lengths = []
+    if isinstance(setting, list):
+        lengths = sorted({duration(text, manifest.time, "model.windows") for text in setting})
+    fitted = []
+    for number, edge_type in enumerate(manifest.edge_types):
+        leads_to_one_node = manifest.relations[edge_type.relation].is_link and edge_type.is_reversed
+        if leads_to_one_node or not manifest.is_timed(edge_type.relation):
             continue
-        columns = list(_summed(encoders[edge_type.src], edge_type.src))
-        columns = [
-            Summed(),
-            *_summed(edge_encoder(edge_type.relation) if relation.roles.features else None, None),
-            *columns,
-        ]
-        times = _sampled_times(stored, stored_ledger(stored, view, of, columns[:_MOST_COLUMNS], None), until)
-        are_several = [
-            each.src for each in manifest.relations if each.is_link and each.dst == relation.dst
-        ].count(relation.src) > 1
-        title = relation.src if relation.is_link and not are_several else relation.name
-        own = RelationWindows(
-            edge_type=of,
-            node_type=edge_type.dst,
-            title=title + " (reversed)" * (edge_type.is_reversed and edge_type.src == edge_type.dst),
-            lengths=lengths or _auto_lengths(times.values(), manifest.time),
-            columns=columns[:_MOST_COLUMNS],
-        )
-        if own.lengths:
-            at = np.array([each[len(each) // 2] for each in times.values()])
-            found.append(
-                _with_scales(
-                    own, totals(own, [stored_prefix_sums(stored, view, own)], np.array(list(times)), at, at)
-                )
-            )
-            texts = ", ".join(duration_text(length, manifest.time) for length in own.lengths)
-            log.info(
-                "Each %s has windows of %s over %s.", manifest.type_names[own.node_type], texts, own.title
-            )
-    return found
+        if windows := _relation_windows(data, number, lengths):
+            fitted.append(windows)
+    return fitted

@@ -1,7 +1,6 @@
-"""`model.windows`: exact counts, sums and means of a node's neighbours in an example's recent past."""
+"""Exact counts, sums and means of a node's neighbours in an example's recent past."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +32,7 @@ _SUM_UNIT = 2  # a large sum, as an input
 
 
 class RelationWindows(BaseModel):
-    """What is summed over one edge type, and the sizes that make inputs of the results."""
+    """What is summed over one edge type, and the scales that bring the results near 1."""
 
     edge_type: int
     node_type: int  # at which its edges end
@@ -47,37 +46,39 @@ class RelationWindows(BaseModel):
     def titles(self, kind: TimeKind | None) -> list[str]:
         """A name for each input. The count comes twice, on two scales."""
         names = [f"{self.title}: count"] * 2
-        for what, otherwise in (("sum", "count of distinct times"), ("mean", "distinct times over count")):
+        for statistic, for_times in (
+            ("sum", "count of distinct times"),
+            ("mean", "distinct times over count"),
+        ):
             names += [
-                f"{self.title}: " + (f"{what} of {each.title}" if each.feature else otherwise)
-                for each in self.columns
+                f"{self.title}: " + (f"{statistic} of {column.title}" if column.feature else for_times)
+                for column in self.columns
             ]
+        unit = "days" if kind == "date" else "time"
         windowed = [
             f"{name} in the last {duration_text(length, kind)}" for length in self.lengths for name in names
         ]
-        return windowed + [
-            f"{self.title}: {'days' if kind == 'date' else 'time'} since the {end}"
-            for end in ("first", "last")
-        ]
+        return windowed + [f"{self.title}: {unit} since the {end}" for end in ("first", "last")]
 
-    def inputs(self, found: "Totals", at: Tensor, clock: Clock) -> Tensor:
-        sums = found.sums[:, :, : 1 + len(self.columns)] / np.array(self.scales)
-        means = np.nan_to_num((found.means - self.centres) / np.array(self.spreads))
+    def inputs(self, totals: "Totals", at: Tensor, clock: Clock) -> Tensor:
+        """The totals as input columns, in the order of `titles`."""
+        sums = totals.sums[:, :, : 1 + len(self.columns)] / np.array(self.scales)
+        means = np.nan_to_num((totals.means - self.centres) / np.array(self.spreads))
         rows = np.concatenate(
-            [np.log1p(found.sums[:, :, :1]) / 2, softened(_SUM_UNIT * sums), softened(means)], axis=2
+            [np.log1p(totals.sums[:, :, :1]) / 2, softened(_SUM_UNIT * sums), softened(means)], axis=2
         )
-        ages = clock.ages(at.cpu()[:, None], torch.from_numpy(found.ends))
+        ages = clock.ages(at.cpu()[:, None], torch.from_numpy(totals.ends))
         return torch.cat([torch.from_numpy(rows).flatten(1).float(), ages], 1).to(at.device)
 
-    def values(self, found: "Totals", at: float, kind: TimeKind | None) -> np.ndarray:
+    def values(self, totals: "Totals", at: float, kind: TimeKind | None) -> np.ndarray:
         """The first node's inputs in the user's own units."""
-        rows = np.hstack([found.sums[0, :, :1], found.sums[0, :, : 1 + len(self.columns)], found.means[0]])
-        ages = np.where(np.isfinite(found.ends[0]), at - found.ends[0], np.nan)
+        rows = np.hstack([totals.sums[0, :, :1], totals.sums[0, :, : 1 + len(self.columns)], totals.means[0]])
+        ages = np.where(np.isfinite(totals.ends[0]), at - totals.ends[0], np.nan)
         return np.append(rows, ages / (DAY if kind == "date" else 1))
 
 
 class Totals(NamedTuple):
-    sums: np.ndarray  # (nodes, windows, a ledger's terms)
+    sums: np.ndarray  # (nodes, windows, terms): the count, each column's sum, and its count of values
     ends: np.ndarray  # (nodes, 2): the times of the first and the last edge, or NO_TIME
 
     @property
@@ -86,98 +87,90 @@ class Totals(NamedTuple):
         return values / np.where(counts > 0.5, counts, np.nan)
 
 
-def _up_to(ledger: Arrays, nodes: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each node's sums up to each of its times, and where its entries start and stop by then."""
-    is_there, rows = among(nodes, ledger["nodes"])
-    starts = ledger["indptr"][rows].repeat(times.shape[1])
-    stops = ledger["indptr"][rows + is_there].repeat(times.shape[1])
-    stops = ends_until(*map(shared, (ledger["times"], starts, stops, times.reshape(-1)))).numpy()
-    sums = np.zeros((len(starts), ledger["sums"].shape[1]))
-    sums[stops > starts] = ledger["sums"][stops[stops > starts] - 1]
+def _up_to(
+    prefix_sums: Arrays, nodes: np.ndarray, times: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each node's sums up to each of its times, and the range of the entries that they cover."""
+    is_there, rows = among(nodes, prefix_sums["nodes"])
+    starts = prefix_sums["indptr"][rows].repeat(times.shape[1])
+    stops = prefix_sums["indptr"][rows + is_there].repeat(times.shape[1])
+    stops = ends_until(*map(shared, (prefix_sums["times"], starts, stops, times.reshape(-1)))).numpy()
+    sums = np.zeros((len(starts), prefix_sums["sums"].shape[1]))
+    sums[stops > starts] = prefix_sums["sums"][stops[stops > starts] - 1]
     return sums.reshape(*times.shape, sums.shape[1]), starts.reshape(times.shape), stops.reshape(times.shape)
 
 
 PrefixSums = Sequence[Arrays]
-"""The main ledger of an edge type, and then that of each window."""
+"""The main prefix sums of an edge type. Then, for each window, the corrections for values that came late."""
 
 
 def totals(
-    own: RelationWindows, layers: Sequence[PrefixSums], nodes: np.ndarray, at: np.ndarray, until: np.ndarray
+    relation: RelationWindows,
+    layers: Sequence[PrefixSums],
+    nodes: np.ndarray,
+    at: np.ndarray,
+    until: np.ndarray,
 ) -> Totals:
-    """The windows go back from `at`.
+    """Each node's sums over its windows, which go back from `at`.
 
+    `layers` has the stored graph's prefix sums, and then a request's.
     `until` is the latest time of an edge that is seen, which is `at` or just before.
     """
-    times = np.column_stack([until, at[:, None] - np.array(own.lengths)])
-    sums = np.zeros((len(nodes), len(own.lengths), 1 + 2 * len(own.columns)))
+    times = np.column_stack([until, at[:, None] - np.array(relation.lengths)])
+    sums = np.zeros((len(nodes), len(relation.lengths), 1 + 2 * len(relation.columns)))
     ends = np.tile([np.inf, NO_TIME], (len(nodes), 1))
-    far, each_window = FarSums(sums.size), np.eye(len(own.lengths))
+    far, by_window = FarSums(sums.size), np.eye(len(relation.lengths))
     for main, *late in layers:
-        found, starts, stops = _up_to(main, nodes, times)
-        sums += found[:, :1] - found[:, 1:]
-        add_far(far, main, nodes, times, np.vstack([each_window.sum(0), -each_window]))
+        up_to, starts, stops = _up_to(main, nodes, times)
+        sums += up_to[:, :1] - up_to[:, 1:]
+        add_far(far, main, nodes, times, np.vstack([by_window.sum(0), -by_window]))
         rows = np.flatnonzero(stops[:, 0] > starts[:, 0])
         ends[rows, 0] = np.minimum(ends[rows, 0], main["times"][starts[rows, 0]])
         ends[rows, 1] = np.maximum(ends[rows, 1], main["times"][stops[rows, 0] - 1])
-        for window, ledger in enumerate(late):
-            if len(ledger["nodes"]):
+        for window, prefix_sums in enumerate(late):
+            if len(prefix_sums["nodes"]):
                 for side, time in enumerate([at, times[:, 1 + window]]):  # what came, and what has left
-                    asked = 2 * nodes.astype(np.int64) + side, time[:, None]
-                    sums[:, window] += _up_to(ledger, *asked)[0][:, 0]
-                    add_far(far, ledger, *asked, each_window[[window]])
+                    entries = 2 * nodes.astype(np.int64) + side, time[:, None]
+                    sums[:, window] += _up_to(prefix_sums, *entries)[0][:, 0]
+                    add_far(far, prefix_sums, *entries, by_window[[window]])
     return Totals(far.plus(sums), np.where(ends == np.inf, NO_TIME, ends))
 
 
-def stored_prefix_sums(stored: TargetedGraph, view: View, own: RelationWindows) -> PrefixSums:
+def stored_prefix_sums(stored: TargetedGraph, view: View, relation: RelationWindows) -> PrefixSums:
+    """The prefix sums over the stored edges that `view` shows, mapped from the scratch folder."""
     return [
-        stored_ledger(stored, view, own.edge_type, own.columns, length) for length in [None, *own.lengths]
+        stored_ledger(stored, view, relation.edge_type, relation.columns, length)
+        for length in [None, *relation.lengths]
     ]
 
 
 def request_prefix_sums(
     relations: Sequence[RelationWindows], delta: Delta, edges: Sequence[tuple[int, pa.RecordBatch]]
 ) -> list[PrefixSums | None]:
-    """`edges` has the request's new edges of each edge type."""
-    sources, by_type = RequestSources(delta), {of: rows for of, rows in edges if len(rows)}
-    return [
-        [
-            joined_arrays(ledger_pieces(sources, own.columns, [by_type[own.edge_type]], length))
-            for length in [None, *own.lengths]
+    """For each relation: the prefix sums over a request's new `edges`, or None if it has none."""
+    sources = RequestSources(delta)
+    edges_by_type = {edge_type: rows for edge_type, rows in edges if len(rows)}
+
+    def summed(relation: RelationWindows) -> PrefixSums:
+        batches = [edges_by_type[relation.edge_type]]
+        return [
+            joined_arrays(ledger_pieces(sources, relation.columns, batches, length))
+            for length in [None, *relation.lengths]
         ]
-        if own.edge_type in by_type
-        else None
-        for own in relations
-    ]
+
+    return [summed(relation) if relation.edge_type in edges_by_type else None for relation in relations]
 
 
-def _without_stored_times(own: RelationWindows, stored: Arrays, new: Arrays) -> Arrays:
-    """A request's main ledger, which counts no time as distinct that the node has in the stored ledger."""
-    counts = np.diff(new["indptr"])
-    nodes, times = new["nodes"].repeat(counts), new["times"]
-    _, _, stops = _up_to(stored, nodes, np.column_stack([np.nextafter(times, NO_TIME), times]))
-    is_first = (np.diff(nodes, prepend=-1) != 0) | (times != np.roll(times, 1))
-    repeated = np.append(0, (is_first & (stops[:, 1] > stops[:, 0])).cumsum())
-    surplus = repeated[1:] - repeated[new["indptr"][:-1]].repeat(counts)
-    is_counted = [False, *(each.feature is None for each in own.columns), *[False] * len(own.columns)]
-    return new | {"sums": new["sums"] - np.outer(surplus, is_counted)}
-
-
-@dataclass(frozen=True)
-class Windows:
-    relations: Sequence[RelationWindows]
-    layers: Sequence[Sequence[PrefixSums]]  # for each of those: the stored graph's, and then a request's
-
-    def with_new_edges(self, ledgers: Sequence[PrefixSums | None]) -> "Windows":
-        layers = [
-            [*old, [_without_stored_times(own, old[0][0], new[0]), *new[1:]]] if new else old
-            for own, old, new in zip(self.relations, self.layers, ledgers, strict=True)
-        ]
-        return replace(self, layers=layers)
-
-    def of(
-        self, node_type: int, nodes: Tensor, at: Tensor, clock: Clock
-    ) -> Iterator[tuple[RelationWindows, Totals]]:
-        arrays = nodes.cpu().numpy(), at.cpu().numpy(), clock.horizon(at).cpu().numpy()
-        for own, layers in zip(self.relations, self.layers, strict=True):
-            if own.node_type == node_type:
-                yield own, totals(own, layers, *arrays)
+def without_stored_times(relation: RelationWindows, stored: PrefixSums, new: PrefixSums) -> PrefixSums:
+    """A request's prefix sums, corrected so that a time of a node's stored edges is not distinct again."""
+    main = new[0]
+    counts = np.diff(main["indptr"])
+    nodes, times = main["nodes"].repeat(counts), main["times"]
+    _, _, stops = _up_to(stored[0], nodes, np.column_stack([np.nextafter(times, NO_TIME), times]))
+    is_first_of_time = (np.diff(nodes, prepend=-1) != 0) | (times != np.roll(times, 1))
+    is_stored_time = stops[:, 1] > stops[:, 0]
+    repeats = np.append(0, (is_first_of_time & is_stored_time).cumsum())
+    surplus = repeats[1:] - repeats[main["indptr"][:-1]].repeat(counts)
+    counts_times = np.zeros(1 + 2 * len(relation.columns), bool)
+    counts_times[1 : 1 + len(relation.columns)] = [column.feature is None for column in relation.columns]
+    return [main | {"sums": main["sums"] - np.outer(surplus, counts_times)}, *new[1:]]
