@@ -2,31 +2,55 @@
 
 import os
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dist_gnn.kernels.graphbolt import graphbolt_optional
+
+_importing = threading.Lock()
+
+
+@contextmanager
+def _restoring_variables(*names: str) -> Iterator[None]:
+    """After this block, these environment variables are as they were before it."""
+    before = {name: os.environ.get(name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
 
 @cache
 def import_dgl() -> Any:
-    """DGL without GraphBolt, whose binary loads only under the torch that it was built for."""
-    if "dgl" not in sys.modules:
-        os.environ["DGLBACKEND"] = "pytorch"
-        sys.modules["dgl.graphbolt"] = ModuleType("dgl.graphbolt")
+    """The `dgl` module, with torch as its backend. It imports even where its GraphBolt cannot load."""
+    # Later versions of GraphBolt change torch's GPU allocator through the second variable.
+    with _importing, _restoring_variables("DGLBACKEND", "PYTORCH_CUDA_ALLOC_CONF"), graphbolt_optional():
+        os.environ["DGLBACKEND"] = "pytorch"  # without it, DGL prints a notice and writes ~/.dgl/config.json
         warnings.filterwarnings("ignore", "invalid escape sequence", SyntaxWarning, r".*/dgl/")
-    import dgl
+        import dgl
 
     return dgl
 
 
+def _is_installed() -> bool:
+    return "dgl" in sys.modules or find_spec("dgl") is not None
+
+
 @cache
 def _dgl_runs_on(device_type: str) -> bool:
-    if "dgl" not in sys.modules and find_spec("dgl") is None:
+    if not _is_installed():
         return False
     try:
         import_dgl().graph(([0], [0])).to(device_type)
@@ -41,7 +65,7 @@ def dgl_is_cuda_build() -> bool:
     DGL's tensor adapter loads only under the torch that it was built for. Without it, DGL ignores torch's
     CUDA streams, and would race with the batches that are being prepared.
     """
-    if "dgl" not in sys.modules and find_spec("dgl") is None:
+    if not _is_installed():
         return False
     dgl = import_dgl()
     return "device_api.cuda" in dgl.list_global_func_names() and dgl._ffi.base.is_tensor_adaptor_enabled()
@@ -58,7 +82,7 @@ def graph_index(indptr: Tensor, indices: Tensor, sources: int, numbered: bool = 
     DGL's public constructors scan `indices`, which would read a whole shard from disk. Only sampling may turn
     `numbered` off: without edge ids, SpMM crashes on weights and on rows larger than the CPU's cache.
     """
-    edges = torch.arange(len(indices) * numbered, dtype=indices.dtype, device=indices.device)
+    edges = torch.arange(len(indices) if numbered else 0, dtype=indices.dtype, device=indices.device)
     return import_dgl().heterograph_index.create_unitgraph_from_csr(
         2, sources, len(indptr) - 1, indptr, indices, edges, ["coo", "csr", "csc"], True
     )
@@ -67,6 +91,7 @@ def graph_index(indptr: Tensor, indices: Tensor, sources: int, numbered: bool = 
 def bipartite(
     indptr: Tensor, indices: Tensor, sources: int, numbered: bool = True, block: bool = False
 ) -> Any:
+    """A DGL graph on CSC arrays, as in `graph_index`. With `block`, it is a `DGLBlock`."""
     index = graph_index(indptr, indices, sources, numbered)
     if block:
         return sys.modules["dgl.heterograph"].DGLBlock(index, (["_N"], ["_N"]), ["_E"])

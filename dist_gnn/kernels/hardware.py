@@ -14,7 +14,10 @@ _M_ARENA_MAX = -8
 
 
 def keep_freed_memory() -> None:
-    """Tell glibc to serve large blocks from its heap and to keep the heap. Lasts for the process."""
+    """Tell glibc to serve large blocks from its heap, and to keep the heap.
+
+    This lasts for the whole process, so the loader never calls it: only the trainer and its actors do.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 1)
@@ -29,7 +32,10 @@ def return_freed_memory() -> None:
 
 
 def limit_threads(count: int = 1) -> None:
-    """Run the calling thread's torch and DGL kernels on `count` threads; other threads are not affected."""
+    """Run the calling thread's torch and DGL kernels on `count` threads. Other threads are not affected.
+
+    The limit lasts, so call this only on a thread that dist-gnn started.
+    """
     torch.get_num_threads()  # torch sets a thread's count at first use, and would undo the next line
     ctypes.CDLL(torch._C.__file__).omp_set_num_threads(count)
 
@@ -50,6 +56,7 @@ def tf32(device: torch.device) -> Iterator[None]:
 
 
 def has_bf16(device: torch.device) -> bool:
+    """Whether the device has instructions for bfloat16 products."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     with suppress(OSError):

@@ -1,0 +1,50 @@
+"""Letting `import dgl` succeed where GraphBolt, which it imports and we never use, cannot load.
+
+GraphBolt has a library for each version of torch that it was built for, and needs an old `torchdata`.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+_NAME = "dgl.graphbolt"
+
+
+class _Loader(SourceFileLoader):
+    """Loads the real GraphBolt if it can, and otherwise leaves an empty module under its name."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        version = torch.__version__.partition("+")[0]
+        # GraphBolt may look for its library only after slow imports, so we look first.
+        if any(Path(self.path).parent.glob(f"*graphbolt_pytorch_{version}.*")):
+            with suppress(Exception):  # whatever it lacks, the rest of DGL works without it
+                super().exec_module(module)
+                return
+        sys.modules[_NAME] = ModuleType(_NAME)
+
+
+class _Finder(MetaPathFinder):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if name != _NAME:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec and spec.origin:
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+@contextmanager
+def graphbolt_optional() -> Iterator[None]:
+    """Inside this block, a `dgl.graphbolt` that cannot load is imported as an empty module."""
+    finder = _Finder()
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
