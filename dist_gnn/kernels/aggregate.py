@@ -13,7 +13,7 @@ from dist_gnn.kernels.sampling.relabel import distinct
 
 
 def _needs_gradient(*values: Tensor | None) -> bool:
-    return any(each is not None and each.requires_grad for each in values)
+    return any(tensor is not None and tensor.requires_grad for tensor in values)
 
 
 def aggregate(

@@ -37,10 +37,10 @@ class Block(Tensors):
     degrees: Tensor  # (size,) weighted in-degree in the whole visible graph
     weights: Tensor | None = None  # (edges,); None when all are 1
     edge_features: Tensor | None = None  # (edges, width)
-    own_rows: Tensor | None = None  # (size,) int32
-    spans: Spans | None = None  # unless the graph is plain
+    own_rows: Tensor | None = None  # (size,) int32: each destination's row among the sources
+    spans: Spans | None = None  # how the edges divide by type; None in a plain graph
     ages: Tensor | None = None  # (edges,), in a graph with time
-    prepared: Any = None  # what its layer's `prepare` made of it, if that ran ahead of the step
+    prepared: Any = None  # the result of the layer's `prepare`, if that ran ahead of the step
 
     @property
     def size(self) -> int:
@@ -66,8 +66,8 @@ class Block(Tensors):
         """The edges' weights, corrected for each edge type being sampled at its own rate k / n."""
         if (spans := self.spans) is None:
             return self.weights
-        of_spans = spans.totals / zero_to_one(spans.counts) / zero_to_one(self.scale)[spans.owners]
-        factors = of_spans[owners(offsets(spans.counts), len(self.indices))]
+        span_factors = spans.totals / zero_to_one(spans.counts) / zero_to_one(self.scale)[spans.owners]
+        factors = span_factors[owners(offsets(spans.counts), len(self.indices))]
         return factors if self.weights is None else factors * self.weights
 
     def own(self, x: Tensor | NarrowRows) -> Tensor:
@@ -87,24 +87,24 @@ class Block(Tensors):
         return total.div_(self._drawn_weight()[:, None].to(x.dtype))
 
     def max(self, x: Tensor) -> Tensor:
+        """The element-wise maximum over the drawn neighbours, or 0 where there are none."""
         return aggregate(self.indptr, self.indices, x, "max")
 
     def mean_ages(self, edge_types: int) -> Tensor:
         """The mean age of each destination's drawn edges of each type, as (size, edge_types)."""
         assert self.ages is not None
         counts = (self.spans or self).counts
-        sums = self.ages.new_zeros(len(counts)).index_add_(
-            0, owners(offsets(counts), len(self.ages)), self.ages
-        )
+        edge_spans = owners(offsets(counts), len(self.ages))
+        sums = self.ages.new_zeros(len(counts)).index_add_(0, edge_spans, self.ages)
         means = sums / zero_to_one(counts)
         if self.spans is None:
             return means[:, None]
         places = self.spans.owners * edge_types + self.spans.edge_types
         return means.new_zeros(self.size * edge_types).index_copy_(0, places, means).view(-1, edge_types)
 
-    def ends(self, x: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
-        """For each edge, its source's row of `x` and its destination's row of `own`."""
-        return x.index_select(0, self.indices), own.index_select(0, self.destinations)
+    def ends(self, x: Tensor, at_destinations: Tensor) -> tuple[Tensor, Tensor]:
+        """For each edge, its source's row of `x` and its destination's row of `at_destinations`."""
+        return x.index_select(0, self.indices), at_destinations.index_select(0, self.destinations)
 
     def plain_sum(self, messages: Tensor) -> Tensor:
         """Sum a message per edge to a row per destination, without weights or scaling."""
@@ -129,6 +129,7 @@ class Block(Tensors):
         return pairs.view(self.size, 2 * x.shape[1])
 
     def _drawn_weight(self) -> Tensor:
+        """The total weight of each destination's drawn edges, or 1 where that is 0."""
         if (weights := self._unbiased_weights) is None:
             return zero_to_one(self.counts)
         return zero_to_one(weights.new_zeros(self.size).index_add_(0, self.destinations, weights))
@@ -155,12 +156,10 @@ class Block(Tensors):
                 "DGL layers need a CUDA build of DGL on a GPU. "
                 "Install one, or set CUDA_VISIBLE_DEVICES to nothing."
             )
-        own = (
-            torch.arange(self.size, dtype=torch.int32, device=device)
-            if self.own_rows is None
-            else self.own_rows
-        )
-        rows, indices = relabel(own, self.indices)
+        destinations = self.own_rows
+        if destinations is None:
+            destinations = torch.arange(self.size, dtype=torch.int32, device=device)
+        rows, indices = relabel(destinations, self.indices)
         graph = bipartite(self.indptr, indices, len(rows), block=True)
         graph.edata["weight"] = self.degrees.new_ones(len(indices)) if self.weights is None else self.weights
         return graph, rows

@@ -14,6 +14,7 @@ from dist_gnn.kernels.hashing import FIRST, SECOND
     [f"Tuple(({t}[::1], int32[::1]))({t}[::1], {t}[::1])" for t in ("int32", "int64")], cache=True, nogil=True
 )
 def relabel(first: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct nodes of `first` and `rest` in order of appearance, and each of `rest`'s places."""
     # A hash table sized by the hop, so that the cost does not grow with the graph.
     total = len(first) + len(rest)
     bits = 4
@@ -25,9 +26,9 @@ def relabel(first: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray
     count = 0
     for i in range(total):
         node = first[i] if i < len(first) else rest[i - len(first)]
-        # Runs of eight nodes share a cache line: a community's nodes are numbered together.
-        run = (node >> 3) + (np.int64(node) >> 32) * 1000003
-        slot = (((run * 2654435761) & 0xFFFFFFFF) >> (35 - bits) << 3) | (node & 7)
+        # Groups of eight nodes share a cache line: a community's nodes are numbered together.
+        group = (node >> 3) + (np.int64(node) >> 32) * 1000003
+        slot = (((group * 2654435761) & 0xFFFFFFFF) >> (35 - bits) << 3) | (node & 7)
         while table[slot, 0] != node and table[slot, 0] != -1:
             slot = (slot + 9) & ((1 << bits) - 1)
         if table[slot, 0] == -1:
@@ -41,6 +42,7 @@ def relabel(first: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 @njit(inline="always")
 def _mix(value: np.uint32) -> np.uint32:
+    """MurmurHash3's finaliser, which spreads each bit over all 32."""
     value = np.uint32((value ^ (value >> np.uint32(16))) * np.uint32(0x85EBCA6B))
     value = np.uint32((value ^ (value >> np.uint32(13))) * np.uint32(0xC2B2AE35))
     return np.uint32(value ^ (value >> np.uint32(16)))
@@ -59,6 +61,10 @@ def _scale_bits(bits: int, scale: np.float32, shift: int) -> np.uint32:
 def relu_dropout(
     bits: np.ndarray, scale: np.float32, threshold: np.uint32, step: np.uint32, start: np.uint32
 ) -> None:
+    """dropout(relu(x)) in place, on floats viewed as integers.
+
+    Value i is dropped if the hash of i * step + start is below `threshold`.
+    """
     shift = 32 - 8 * bits.itemsize
     for i in range(len(bits)):
         keep = _mix(np.uint32(np.uint32(i) * step + start)) >= threshold
@@ -70,6 +76,7 @@ def relu_dropout(
 def draw_lowest(
     starts: np.ndarray, totals: np.ndarray, indices: np.ndarray, fanout: int, seed: int
 ) -> np.ndarray:
+    """LABOR sampling: the places of the `fanout` sources with the lowest hashes in each span."""
     drawn = np.empty(np.minimum(totals, fanout).sum(), np.int64)
     count = 0
     lowest = np.empty(min(fanout, totals.max()), np.int64)  # ascending: a hash, then a place in the row
@@ -92,6 +99,7 @@ def draw_lowest(
 
 @njit(cache=True, nogil=True)
 def ends_until(times: np.ndarray, starts: np.ndarray, stops: np.ndarray, until: np.ndarray) -> np.ndarray:
+    """For each span, the place after its last entry whose time is at most `until`, by binary search."""
     ends = starts.copy()
     sizes = stops - starts
     for first in range(0, len(ends), 64):  # searches take each step together, so their cache misses overlap
@@ -101,7 +109,7 @@ def ends_until(times: np.ndarray, starts: np.ndarray, stops: np.ndarray, until: 
                 if sizes[row]:
                     half = sizes[row] >> 1
                     is_past = times[ends[row] + half] <= until[row]
-                    ends[row] += is_past * (sizes[row] - half)
+                    ends[row] += is_past * (sizes[row] - half)  # a branch here could not be predicted
                     sizes[row] = half
     return ends
 
@@ -111,20 +119,23 @@ def find_entries(
     indices: np.ndarray, starts: np.ndarray, stops: np.ndarray, indptr: np.ndarray, wanted: np.ndarray
 ) -> np.ndarray:
     """The places in each span of `indices` that hold one of that span's sorted `wanted` values."""
-    found = []
+    places = []
     for span in range(len(starts)):
-        own = wanted[indptr[span] : indptr[span + 1]]
+        span_wanted = wanted[indptr[span] : indptr[span + 1]]
         for place in range(starts[span], stops[span]):
             value = indices[place]
-            if own[0] <= value <= own[-1] and (len(own) == 1 or own[np.searchsorted(own, value)] == value):
-                found.append(place)
-    return np.array(found, np.int64)
+            if span_wanted[0] <= value <= span_wanted[-1] and (
+                len(span_wanted) == 1 or span_wanted[np.searchsorted(span_wanted, value)] == value
+            ):
+                places.append(place)
+    return np.array(places, np.int64)
 
 
 @njit(cache=True, nogil=True)
 def added_spans(
     numbers: np.ndarray, indptr: np.ndarray, nodes: np.ndarray, edge_types: np.ndarray, type_bits: int
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Where each span's added edges start and stop, as in `added_edges.added_spans`."""
     starts, stops = np.empty(len(nodes), np.int64), np.empty(len(nodes), np.int64)
     for span in range(len(nodes)):
         wanted = np.int64(nodes[span]) << type_bits | (edge_types[span] if len(edge_types) else 0)
@@ -135,6 +146,7 @@ def added_spans(
 
 @njit(inline="always")
 def _scramble(value: int) -> int:
+    """`hashing.scramble` for one value."""
     value = value * FIRST
     value = (value ^ ((value >> 32) & 0xFFFFFFFF)) * SECOND
     return (value >> 33) & 0x7FFFFFFF
@@ -152,6 +164,7 @@ def mixed_draw(
     seed: int,
     latest: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The fields of `Mixed`, for a draw over old and added edges. See `added_edges.mixed_draw`."""
     totals = (old_totals + stops - starts).astype(np.int32)
     most = stops - starts if fanout < 0 else np.minimum(stops - starts, fanout)
     all_old = old.sum()
@@ -188,6 +201,7 @@ def mixed_draw(
 def draw_repeatably(
     starts: np.ndarray, totals: np.ndarray, nodes: np.ndarray, fanout: int, seed: int
 ) -> np.ndarray:
+    """Up to `fanout` evenly spaced places of each span, from an offset that its node and the seed fix."""
     edges = np.empty(np.minimum(totals, fanout).sum(), np.int64)
     done = 0
     for row in range(len(starts)):
@@ -224,7 +238,11 @@ def sum_rows(
     out: np.ndarray,
     first_out: int,
 ) -> None:
-    """Sums the table's columns from `first` on into those of `out` from `first_out` on, times their steps."""
+    """A weighted sum of the table's rows for each row of a CSC matrix, written into `out`.
+
+    It reads `len(steps)` columns from `first` on, and writes them from `first_out` on, each times its step.
+    Empty `weights` stand for ones. With `normalises`, each row is first scaled to unit length.
+    """
     width = len(steps)
     start = np.int64(table.ctypes.data) + first * table.itemsize
     for row in range(len(indptr) - 1):
@@ -249,6 +267,7 @@ def sum_rows(
 
 @njit(cache=True, nogil=True)
 def text_entries(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows of word counts as a sparse matrix with rows of unit length: `indptr`, columns and values."""
     size = np.count_nonzero(counts)
     indptr = np.zeros(len(counts) + 1, np.int32)
     places, values = np.empty(size + 1, np.int32), np.empty(size + 1, np.float32)
@@ -272,8 +291,8 @@ def scatter_rows(
 ) -> None:
     """Adds the transposed sparse matrix times `rows` to `out`."""
     for row in range(len(indptr) - 1):
-        own = rows[row]
+        source = rows[row]
         for entry in range(indptr[row], indptr[row + 1]):
             total, value = out[places[entry]], values[entry]
-            for column in range(len(own)):
-                total[column] += value * own[column]
+            for column in range(len(source)):
+                total[column] += value * source[column]

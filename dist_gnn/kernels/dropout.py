@@ -9,6 +9,7 @@ from torch.nn import functional
 
 
 def _bits(x: Tensor) -> np.ndarray:
+    """The tensor's memory as a flat array of integers, since NumPy has no bfloat16."""
     return x.detach().view(torch.int32 if x.dtype == torch.float32 else torch.int16).view(-1).numpy()
 
 

@@ -26,11 +26,11 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight) = ctx.saved_tensors
-        (of_x, of_weight, of_bias) = ctx.needs_input_grad
+        (needs_x, needs_weight, needs_bias) = ctx.needs_input_grad
         return (
-            product(gradient, weight.T) if of_x else None,
-            (x.T @ gradient).T if of_weight else None,
-            gradient.sum(0) if of_bias else None,
+            product(gradient, weight.T) if needs_x else None,
+            (x.T @ gradient).T if needs_weight else None,
+            gradient.sum(0) if needs_bias else None,
         )
 
 
@@ -41,7 +41,10 @@ def _sparse_product(indptr: Tensor, places: Tensor, values: Tensor, columns: Ten
 
 
 class _SparseProduct(torch.autograd.Function):
-    """For the CPU, where torch's and DGL's gradients first sort the entries, and ours needs no order."""
+    """A sparse matrix times dense weights, on the CPU.
+
+    Torch's and DGL's gradients first sort the entries. This gradient needs no order.
+    """
 
     @staticmethod
     def forward(ctx: Any, indptr: Tensor, places: Tensor, values: Tensor, columns: Tensor) -> Tensor:
@@ -54,12 +57,12 @@ class _SparseProduct(torch.autograd.Function):
         from dist_gnn.kernels.compiled import scatter_rows
 
         out = torch.zeros(ctx.shape)
-        scatter_rows(*(each.numpy() for each in (*ctx.saved_tensors, gradient.contiguous(), out)))
+        scatter_rows(*(tensor.numpy() for tensor in (*ctx.saved_tensors, gradient.contiguous(), out)))
         return None, None, None, out
 
 
-def _of_narrow_rows(x: NarrowRows, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A category or a word adds its column of the weights, so no one-hot row is ever made."""
+def _narrow_linear(x: NarrowRows, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x Wᵀ + b for narrow rows. A category or a word adds its column of W, so no one-hot row is made."""
     dropped = partial(functional.dropout, p=x.dropout)
     numbers, inputs = x.numbers()
     out = linear(dropped(numbers), weight.index_select(1, inputs), bias)
@@ -73,8 +76,9 @@ def _of_narrow_rows(x: NarrowRows, weight: Tensor, bias: Tensor | None) -> Tenso
 
 
 def linear(x: Tensor | NarrowRows, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x Wᵀ + b, as `torch.nn.functional.linear` gives it. `x` may also be `NarrowRows`."""
     if isinstance(x, NarrowRows):
-        return _of_narrow_rows(x, weight, bias)
+        return _narrow_linear(x, weight, bias)
     is_large = x.is_cpu and x.dtype == torch.float32 and x.dim() == 2 and len(x) * weight.numel() >= _LARGE
     if is_large and torch.backends.mkldnn.is_available() and not _is_autocast():
         return _Linear.apply(x, weight, bias)

@@ -1,4 +1,4 @@
-"""Rows in their stored `RowFormat`, and the three things that a first layer does with them."""
+"""Rows in their stored `RowFormat`. A first layer may widen them, sum them or multiply them as they are."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -60,14 +60,15 @@ class NarrowRows(Tensors):
 
     def _categories(self) -> tuple[Tensor, Tensor]:
         """For each row and category: an input, and 1 if that input is set, or else 0."""
-        own = self.format.categories
-        pairs = self._bytes(slice(self.format.bytes_of[own[0]].start, self.format.bytes_of[own[-1]].stop))
-        places = pairs[:, ::2] + 256 * pairs[:, 1::2].long()
-        return _constants(self.format, self.table.device)[2] + (places - 1).clamp_(min=0), (
-            places > 0
-        ).float()
+        categories = self.format.categories
+        bytes_of = self.format.bytes_of
+        pairs = self._bytes(slice(bytes_of[categories[0]].start, bytes_of[categories[-1]].stop))
+        codes = pairs[:, ::2] + 256 * pairs[:, 1::2].long()  # 0 is no category, and the others count from 1
+        _, _, first_inputs = _constants(self.format, self.table.device)
+        return first_inputs + (codes - 1).clamp_(min=0), (codes > 0).float()
 
     def widened(self) -> Tensor:
+        """The float32 matrix that these rows stand for, followed by the `extras`."""
         numbers, inputs = self.numbers()
         if not self.format.is_sparse:
             return numbers
@@ -83,23 +84,23 @@ class NarrowRows(Tensors):
         """The categories and each text as a sparse matrix: its `indptr`, its inputs and their values."""
         if self.known_entries is not None:
             return self.known_entries
-        found = []
+        matrices = []
         if self.format.categories:
             inputs, values = self._categories()
             indptr = torch.arange(len(self) + 1, dtype=torch.int32, device=inputs.device) * inputs.shape[1]
-            found.append((indptr, inputs.int().reshape(-1), values.reshape(-1)))
+            matrices.append((indptr, inputs.int().reshape(-1), values.reshape(-1)))
         for text in self.format.texts:
             indptr, places, values = text_entries(self._bytes(self.format.bytes_of[text]))
-            found.append((indptr, places + text.start, values))
-        return found
+            matrices.append((indptr, places + text.start, values))
+        return matrices
 
     @property
     def sums_in_place(self) -> bool:
-        """Whether `sums` applies. Our compiled loop reads no float16."""
+        """Whether `sums` can read this table: on the CPU, without float16 or exponents."""
         return self.table.is_cpu and self.format.bits != 16 and not self.format.has_exponent
 
     def sums(self, indptr: Tensor, indices: Tensor, weights: Tensor | None) -> Tensor:
-        """As `aggregate` sums, straight from the table."""
+        """The weighted sum of the rows at `indices` for each row of `indptr`, read from the table."""
         from dist_gnn.kernels.compiled import sum_rows
 
         steps, inputs, _ = _constants(self.format, self.table.device)

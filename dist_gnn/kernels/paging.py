@@ -14,7 +14,7 @@ from torch import Tensor
 _PAGE = mmap.PAGESIZE
 _WILLNEED = mmap.MADV_WILLNEED
 _POPULATE_READ = 22  # Linux 5.14 has it. Where it fails, the first reader of a page waits for it.
-_RUN = 32 * _PAGE  # the kernel shortens longer requests
+_LONGEST_ADVICE = 32 * _PAGE  # the kernel shortens longer requests
 _FEW_ROWS = 32  # these cost less to wait for than to look up
 
 _madvise = types.ExternalFunction("madvise", types.int32(types.int64, types.int64, types.int32))
@@ -31,7 +31,7 @@ def read_at_random(values: np.ndarray) -> np.ndarray:
 
 @njit(cache=True, nogil=True)
 def _misses_any(address: int, row_bytes: int, starts: np.ndarray) -> bool:
-    """Tries only a few of the rows, since a batch that is all in memory must not get slower."""
+    """Whether any of a sample of the rows is not in memory. Trying all would slow a batch that is."""
     flag = np.ones(1, np.uint8)
     for row in starts[:: max(min(len(starts) // 8, 64), len(starts) // 128, 1)]:
         if (
@@ -44,21 +44,23 @@ def _misses_any(address: int, row_bytes: int, starts: np.ndarray) -> bool:
 
 @njit(cache=True, nogil=True)
 def _advise(firsts: np.ndarray, ends: np.ndarray, advice: int) -> None:
-    """The byte ranges are sorted by their first. Those that touch are joined."""
+    """Call `madvise` on byte ranges that are sorted by their first byte. Ranges that touch are joined."""
     start = end = 0
     for i in range(len(firsts) + 1):
         if i == len(firsts) or firsts[i] // _PAGE > (end - 1) // _PAGE + 1:
-            for piece in range(start, end, _RUN):
-                _madvise(piece, min(_RUN, end - piece), advice)
+            for address in range(start, end, _LONGEST_ADVICE):
+                _madvise(address, min(_LONGEST_ADVICE, end - address), advice)
             start = firsts[min(i, len(firsts) - 1)] // _PAGE * _PAGE
         if i < len(firsts):
             end = max(end, ends[i])
 
 
 def _load(values: Tensor, starts: np.ndarray, stops: np.ndarray) -> None:
+    """Ask for the pages of all these ranges of rows at once, and then wait for them."""
     order = starts.argsort()
     row_bytes = values.stride(0) * values.element_size()
-    firsts, ends = (values.data_ptr() + row_bytes * each[order].astype(np.int64) for each in (starts, stops))
+    firsts = values.data_ptr() + row_bytes * starts[order].astype(np.int64)
+    ends = values.data_ptr() + row_bytes * stops[order].astype(np.int64)
     for advice in (_WILLNEED, _POPULATE_READ):
         _advise(firsts, ends, advice)
 
@@ -72,11 +74,11 @@ def page_in(values: Tensor, starts: Tensor, counts: Tensor | int = 1) -> None:
         _load(values, rows, (starts + counts).numpy())
 
 
-def page_in_run(values: Tensor, rows: slice = slice(None)) -> Tensor:
+def page_in_range(values: Tensor, rows: slice = slice(None)) -> Tensor:
     """Bring consecutive rows into memory, and return them."""
-    run = values[rows]
-    if run.is_cpu and run.nbytes > _FEW_ROWS * _PAGE:
-        pages = np.arange(0, run.nbytes, _PAGE)
-        if _misses_any(run.data_ptr(), 1, pages):
-            _load(run, np.zeros(1, np.int64), np.array([len(run)]))
-    return run
+    consecutive = values[rows]
+    if consecutive.is_cpu and consecutive.nbytes > _FEW_ROWS * _PAGE:
+        pages = np.arange(0, consecutive.nbytes, _PAGE)
+        if _misses_any(consecutive.data_ptr(), 1, pages):
+            _load(consecutive, np.zeros(1, np.int64), np.array([len(consecutive)]))
+    return consecutive

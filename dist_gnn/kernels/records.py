@@ -13,21 +13,23 @@ Value = TypeVar("Value")
 
 def to_device(value: Value, device: torch.device) -> Value:
     """A tensor on the device, or every tensor of a list or a record."""
-    found: Any = value
+    moved: Any = value
     if isinstance(value, Tensor):
-        found = value.to(device, non_blocking=device.type == "cuda")  # only an upload need not wait
+        moved = value.to(device, non_blocking=device.type == "cuda")  # only an upload need not wait
     elif isinstance(value, Tensors):
-        found = value.to(device)
+        moved = value.to(device)
     elif isinstance(value, list):
-        found = [to_device(item, device) for item in value]
-    return found
+        moved = [to_device(item, device) for item in value]
+    return moved
 
 
 @dataclass(frozen=True)
 class Tensors:
+    """A record that `to` moves to a device, with every tensor in its fields."""
+
     def to(self, device: torch.device) -> Self:
         return replace(
-            self, **{each.name: to_device(getattr(self, each.name), device) for each in fields(self)}
+            self, **{field.name: to_device(getattr(self, field.name), device) for field in fields(self)}
         )
 
 
@@ -89,6 +91,6 @@ class Spans(Tensors):
     types: Tensor  # (nodes,)
     firsts: Tensor  # (nodes,) each node's first span
     owners: Tensor  # (spans,) each span's node, as an index into these nodes
-    counts: Tensor  # (spans,) as in `Neighbours`
-    totals: Tensor
-    edge_types: Tensor
+    counts: Tensor  # (spans,) edges drawn
+    totals: Tensor  # (spans,) visible edges, drawn or not
+    edge_types: Tensor  # (spans,)

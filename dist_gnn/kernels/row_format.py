@@ -5,8 +5,10 @@
 Without `categories` and `texts`, every input is one of the numbers.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -40,27 +42,34 @@ class RowFormat:
     @cached_property
     def numbers(self) -> np.ndarray:
         """The input that each stored number becomes."""
-        return np.setdiff1d(range(self.width), [i for own in self.categories + self.texts for i in own])
+        sparse_inputs = list(chain(*self.categories, *self.texts))
+        return np.setdiff1d(range(self.width), sparse_inputs)
 
     @cached_property
     def bytes_of(self) -> dict[range, slice]:
         """Where each category and each text lies in a row."""
         start = len(self.numbers) * self.dtype.itemsize
         sizes = dict.fromkeys(self.categories, 2) | {text: len(text) for text in self.texts}
-        return {inputs: slice(start, start := start + size) for inputs, size in sizes.items()}
+        places = {}
+        for inputs, size in sizes.items():
+            places[inputs] = slice(start, start + size)
+            start += size
+        return places
 
     @cached_property
     def stored_width(self) -> int:
-        """The values of `dtype` in a stored row."""
-        others = sum(place.stop - place.start for place in self.bytes_of.values()) + self.has_exponent
-        return len(self.numbers) - (-others // self.dtype.itemsize)
+        """How many values of `dtype` a stored row has."""
+        other_bytes = sum(place.stop - place.start for place in self.bytes_of.values())
+        if self.has_exponent:
+            other_bytes += 1
+        return len(self.numbers) + math.ceil(other_bytes / self.dtype.itemsize)
 
     @property
     def row_bytes(self) -> int:
         return self.stored_width * self.dtype.itemsize
 
     def rounded(self, numbers: np.ndarray, first: int = 0) -> np.ndarray:
-        """Numbers as they are stored. They are a row's numbers from the `first` on."""
+        """Columns of numbers at the stored precision. `first` is the first column's place in a row."""
         if self.bits == 8:
             codes = numbers / np.array(self.steps[first : first + numbers.shape[1]], np.float32)
             return codes.round(out=codes).clip(-_LARGEST_CODE, _LARGEST_CODE, out=codes).astype(np.int8)

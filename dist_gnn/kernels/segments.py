@@ -17,7 +17,7 @@ def owners(indptr: Tensor, total: int) -> Tensor:
 
 
 def spans(starts: Tensor, counts: Tensor) -> Tensor:
-    """The ranges start, …, start + count - 1, one after another."""
+    """For each start and count, the indices start, …, start + count - 1, all in one tensor."""
     indptr = offsets(counts)
     total = int(indptr[-1])
     shifts = (starts - indptr[:-1]).index_select(0, owners(indptr, total))
@@ -28,5 +28,5 @@ def ends_until(times: Tensor, starts: Tensor, stops: Tensor, until: Tensor) -> T
     """For each span, the place after its last entry whose time is at most `until`. Times stay on the host."""
     from dist_gnn.kernels import compiled
 
-    arrays = (each.contiguous().numpy() for each in (times, starts, stops, until))
+    arrays = (tensor.contiguous().numpy() for tensor in (times, starts, stops, until))
     return torch.from_numpy(compiled.ends_until(*arrays))

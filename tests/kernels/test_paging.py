@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from dist_gnn.files.scratch import mapped
-from dist_gnn.kernels.paging import page_in, page_in_run, read_at_random
+from dist_gnn.kernels.paging import page_in, page_in_range, read_at_random
 from dist_gnn.loader.shard.local import shared
 
 
@@ -53,5 +53,5 @@ def test_a_batch_reads_its_own_pages_and_no_others(cold):
 
 
 def test_a_run_is_read_whole(cold):
-    assert page_in_run(cold, slice(1001, 30_000))[-1].sum() == 0
+    assert page_in_range(cold, slice(1001, 30_000))[-1].sum() == 0
     assert in_memory(cold) == pages_of(range(1001, 30_000))

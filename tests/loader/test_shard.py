@@ -47,7 +47,7 @@ def test_the_row_of_a_node_past_a_billion_does_not_overflow():
     edges = pa.record_batch({"src": pa.array([1, 2], pa.int32()), "dst": pa.array([7, far], pa.int32())})
     held_out = np.zeros(far + 1, bool)  # never touched, so it takes no memory
     held_out[2] = True
-    assert shard_arrays.half_rows(edges, 7, held_out).tolist() == [0, 2 * (far - 7) + 1]
+    assert shard_arrays.split_rows(edges, 7, held_out).tolist() == [0, 2 * (far - 7) + 1]
 
 
 @pytest.mark.parametrize("held_out", [False, True])

@@ -15,6 +15,7 @@ TYPE_BITS = 16  # a span's number is its node, followed by its edge type
 def added_spans_torch(
     numbers: Tensor, indptr: Tensor, nodes: Tensor, edge_types: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    """The torch form of `added_spans`."""
     wanted = nodes.long() << TYPE_BITS
     wanted = wanted if edge_types is None else wanted | edge_types
     rows = torch.searchsorted(numbers, wanted)
@@ -37,15 +38,18 @@ def added_spans(
 
 
 class Mixed(NamedTuple):
+    """A draw from both the old and the added edges of some spans."""
+
     added: Tensor  # the places of the added edges that were drawn
     order: Tensor  # each span's edges, as places among the old edges followed by those added ones
     counts: Tensor  # of each span in `order`
-    totals: Tensor
+    totals: Tensor  # each span's old and added edges, drawn or not
 
 
 def mixed_draw_torch(
     old: Tensor, totals: Tensor, starts: Tensor, stops: Tensor, nodes: Tensor, first_new: int, draw: Draw
 ) -> Mixed:
+    """The torch form of `mixed_draw`."""
     gained = stops - starts
     totals = totals + gained.int()
     old = old.long()
@@ -54,7 +58,7 @@ def mixed_draw_torch(
         new = draw.counts(gained)
         counts = (old + new).int()
         added = spans(stops - new, new)
-        pieces = [(firsts[:-1], old)]
+        ranges = [(firsts[:-1], old)]
     else:
         # New nodes' numbers do not seed the draw, as in a request they depend on the other rows.
         random = scramble(torch.where(nodes < first_new, nodes, -1).long() - (draw.seed << 31) - 1)
@@ -65,11 +69,11 @@ def mixed_draw_torch(
         kept = counts - new
         skipped = torch.where(kept < old, random % old.clamp(min=1), 0)
         before_end = torch.minimum(kept, old - skipped)
-        pieces = [(firsts[:-1] + skipped, before_end), (firsts[:-1], kept - before_end)]
-    pieces.append((offsets(new)[:-1] + firsts[-1], new))
-    return Mixed(
-        added, spans(*(torch.stack(each, 1).view(-1) for each in zip(*pieces, strict=True))), counts, totals
-    )
+        ranges = [(firsts[:-1] + skipped, before_end), (firsts[:-1], kept - before_end)]
+    ranges.append((offsets(new)[:-1] + firsts[-1], new))
+    # Each span takes a few ranges of places. Interleaving them keeps a span's edges together.
+    range_starts, range_counts = (torch.stack(column, 1).view(-1) for column in zip(*ranges, strict=True))
+    return Mixed(added, spans(range_starts, range_counts), counts, totals)
 
 
 def mixed_draw(
@@ -85,7 +89,7 @@ def mixed_draw(
         return mixed_draw_torch(old, totals, starts, stops, nodes, first_new, draw)
     from dist_gnn.kernels import compiled
 
-    arrays = (each.numpy() for each in (old, totals, starts, stops, nodes))
+    arrays = (tensor.numpy() for tensor in (old, totals, starts, stops, nodes))
     return Mixed(
         *map(torch.from_numpy, compiled.mixed_draw(*arrays, first_new, draw.fanout, draw.seed, draw.latest))
     )

@@ -17,9 +17,11 @@ from dist_gnn.kernels.segments import offsets, owners, spans
 
 
 class Draw(NamedTuple):
+    """How one hop draws each node's neighbours."""
+
     fanout: int  # -1 takes all, and 0 only counts
     seed: int = 0
-    labor: bool = False
+    labor: bool = False  # LABOR sampling, in which nodes tend to draw the same neighbours
     repeatable: bool = False  # a node's draw follows from the node and the seed, whatever else is asked for
     latest: bool = False  # takes the end of each row
 
@@ -46,6 +48,9 @@ def _dgl_threads() -> list[ThreadPoolExecutor]:
 
     DGL numbers threads as they first seed it, and mixes that number into each seed. So these are started in
     order, and a seed always goes to the same one. A draw then does not depend on how many run at once.
+    DGL's generators belong to threads, so seeding these leaves the caller's generator as it was.
+    But the numbers are shared: if a user's threads seed DGL first, a seed gives other draws here, and if
+    they seed it later, a seed gives them other draws than in a process without us.
     """
     threads = [ThreadPoolExecutor(1, "dgl-sampler", limit_threads) for _ in range(_DGL_THREADS)]
     for thread in threads:
@@ -55,7 +60,7 @@ def _dgl_threads() -> list[ThreadPoolExecutor]:
 
 @lru_cache(8)
 def _zero_pages(size: int) -> Tensor:
-    """Memory that is never written takes no room, and is always in the processor's cache."""
+    """`size` bytes of zeros. They are never written, so they take no room and stay in the CPU's cache."""
     return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
 
 
@@ -66,7 +71,10 @@ def _zeros(count: int, like: Tensor) -> Tensor:
 
 
 def _draw_dgl(starts: Tensor, totals: Tensor, fanout: int, seed: int) -> Tensor:
-    """DGL draws from rows of the same lengths that lie side by side, so it reads nothing of the shard."""
+    """The places of up to `fanout` edges of each span, drawn by DGL.
+
+    DGL gets a stand-in graph whose rows have the spans' lengths, so it reads nothing of the shard.
+    """
     dgl = import_dgl()
     stream = torch.cuda.current_stream(starts.device) if starts.is_cuda else None
     indptr = offsets(totals)
@@ -81,16 +89,14 @@ def _draw_dgl(starts: Tensor, totals: Tensor, fanout: int, seed: int) -> Tensor:
             torch.cuda.set_stream(stream)
         dgl.seed(seed % 2**31)
         graph = bipartite(indptr, _zeros(size, indptr), 1, numbered=False)
-        return dgl.sampling.sample_neighbors(graph, {"destination": rows}, fanout, copy_ndata=False).edata[
-            dgl.EID
-        ]
+        sample = dgl.sampling.sample_neighbors(graph, {"destination": rows}, fanout, copy_ndata=False)
+        return sample.edata[dgl.EID]
 
     with _starting:
         thread = _dgl_threads()[seed % _DGL_THREADS]
     places = thread.submit(draw).result()
-    return places + (starts - indptr[:-1]).repeat_interleave(
-        totals.clamp(max=fanout), output_size=len(places)
-    )
+    shifts = (starts - indptr[:-1]).repeat_interleave(totals.clamp(max=fanout), output_size=len(places))
+    return places + shifts
 
 
 def _draw_torch(starts: Tensor, totals: Tensor, fanout: int, seed: int) -> Tensor:
@@ -131,6 +137,7 @@ def draw_repeatably_torch(starts: Tensor, totals: Tensor, nodes: Tensor, fanout:
 
 
 def draw_repeatably(starts: Tensor, totals: Tensor, nodes: Tensor, fanout: int, seed: int) -> Tensor:
+    """The places of up to `fanout` edges of each span, which follow from its node and the seed alone."""
     if starts.is_cuda:
         return draw_repeatably_torch(starts, totals, nodes, fanout, seed)
     from dist_gnn.kernels import compiled
@@ -166,9 +173,8 @@ def draw_edges(
         from dist_gnn.kernels.compiled import draw_lowest
 
         page_in(indices, starts, totals)
-        return torch.from_numpy(
-            draw_lowest(starts.numpy(), totals.numpy(), indices.numpy(), fanout, seed)
-        ), totals
+        edges = draw_lowest(starts.numpy(), totals.numpy(), indices.numpy(), fanout, seed)
+        return torch.from_numpy(edges), totals
     if not uses_dgl(rows.device):
         return _draw_torch(starts, totals, fanout, seed), totals
     return _draw_dgl(starts, totals, fanout, seed), totals

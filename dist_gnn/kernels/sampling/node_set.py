@@ -17,6 +17,7 @@ class NodeSet(Tensors):
 
     @classmethod
     def from_nodes(cls, nodes: Tensor, graph_size: int) -> "NodeSet":
+        """The set of these nodes, which must be sorted and distinct."""
         starts = torch.searchsorted(
             nodes, torch.arange(0, graph_size, 1 << _BLOCK_BITS).int(), out_int32=True
         )
@@ -25,6 +26,7 @@ class NodeSet(Tensors):
         return cls(starts, offsets)
 
     def places(self, nodes: Tensor, absent: int = -1) -> Tensor:
+        """Each node's place in the sorted list, or `absent` if the list lacks the node."""
         offsets = self.offsets.index_select(0, nodes)
         return (
             self.starts.index_select(0, nodes >> _BLOCK_BITS).add_(offsets).masked_fill_(offsets < 0, absent)

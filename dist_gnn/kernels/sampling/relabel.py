@@ -5,13 +5,14 @@ from torch import Tensor
 
 
 def relabel_torch(first: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
+    """The torch form of `relabel`."""
     everything = torch.cat([first, rest])
     places = torch.arange(len(everything), device=first.device)
     distinct, inverse = torch.unique(everything, return_inverse=True)
     earliest = places.new_empty(len(distinct)).scatter_reduce_(0, inverse, places, "amin", include_self=False)
     order = earliest.argsort()
-    ranks = torch.empty_like(order).scatter_(0, order, places[: len(order)])
-    return distinct[order], ranks[inverse[len(first) :]].int()
+    new_numbers = torch.empty_like(order).scatter_(0, order, places[: len(order)])
+    return distinct[order], new_numbers[inverse[len(first) :]].int()
 
 
 def relabel(first: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
@@ -28,5 +29,5 @@ def relabel(first: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def distinct(nodes: Tensor) -> tuple[Tensor, Tensor]:
-    """`relabel` with nothing put first."""
+    """The distinct nodes in order of appearance, and the place among them of each of `nodes`."""
     return relabel(nodes[:0], nodes)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dist_gnn.kernels.paging import page_in_run
+from dist_gnn.kernels.paging import page_in_range
 from dist_gnn.kernels.records import by_type, to_device
 from dist_gnn.kernels.sampling.node_set import NodeSet
 from dist_gnn.kernels.sampling.relabel import distinct
@@ -29,6 +29,7 @@ _UPLOAD_VALUES = 1 << 24
 
 
 def room_on(device: torch.device) -> float:
+    """The bytes of the device's memory that a shard may take."""
     return _SHARE_OF_FREE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else float("inf")
 
 
@@ -51,11 +52,15 @@ def _copied(host: RowSource, table: NodeTable, nodes: Tensor, device: torch.devi
 
 
 class _Tier(NamedTuple):
-    nodes: NodeSet | None  # None if it has every node of the graph
-    pieces: Sequence[Tensor]  # the rows of its nodes are dealt out to these in turn
+    """Some rows of a table that are on GPUs: either the replicated rows, or the pooled ones."""
+
+    nodes: NodeSet | None  # None if the tier has every node of the graph
+    shares: Sequence[Tensor]  # one for each GPU; the rows are dealt out to them in turn
 
 
 class DeviceRows:
+    """A `RowSource` that reads each row from the GPU that has it, or else from the host."""
+
     def __init__(
         self,
         host: RowSource,
@@ -66,7 +71,7 @@ class DeviceRows:
     ) -> None:
         """The rows are on `device`. Nodes are looked up on `sampling`, which has the edges.
 
-        `is_whole` says that each table's first piece has all its rows.
+        `is_whole` says that each table's first tier has all its rows.
         """
         self._is_whole = is_whole
         self._sampling = sampling
@@ -75,6 +80,7 @@ class DeviceRows:
         self._device = device
 
     def _uploaded(self, table: NodeTable, nodes: Tensor) -> Tensor:
+        """These nodes' rows, copied from the host through pinned memory."""
         rows = self._host.read(table, nodes.cpu())
         shape = (len(nodes), rows.table.shape[1])
         staged = torch.empty(shape, dtype=rows.table.dtype, pin_memory=self._device.type == "cuda")
@@ -83,30 +89,33 @@ class DeviceRows:
     def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
         tiers = self._tiers.get(table, [])
         if tiers and self._is_whole:
-            held, (piece,) = tiers[0]
-            return NodeRows(piece, nodes if held is None else held.places(to_device(nodes, self._sampling)))
+            held, (values,) = tiers[0]
+            return NodeRows(values, nodes if held is None else held.places(to_device(nodes, self._sampling)))
         nodes, index = distinct(to_device(nodes, self._sampling))
         if not tiers:
             return NodeRows(self._uploaded(table, nodes), index)
-        pieces = list[Tensor]()
-        holders, rows = torch.zeros_like(nodes), nodes  # 0 is the host, and the pieces count from 1
-        for held, own in tiers:
-            places = nodes if held is None else held.places(nodes)
-            holders = torch.where(places < 0, holders, 1 + len(pieces) + places % len(own))
-            rows = torch.where(places < 0, rows, places // len(own))
-            pieces += own
-        (cold, *shares), order = by_type(holders, 1 + len(pieces))
-        values = pieces[0].new_empty(len(nodes), pieces[0].shape[1])
-        staged, *targets = values.split([len(share) for share in (cold, *shares)])
-        for piece, share, target in zip(pieces, shares, targets, strict=True):
-            torch.index_select(piece, 0, to_device(rows.index_select(0, share), self._device), out=target)
-        if len(cold):
-            staged.copy_(self._uploaded(table, nodes.index_select(0, cold)))
+        # Find each node's holder, and its row there. Holder 0 is the host, and the shares count from 1.
+        shares = list[Tensor]()
+        holders, rows = torch.zeros_like(nodes), nodes
+        for tier in tiers:
+            places = nodes if tier.nodes is None else tier.nodes.places(nodes)
+            holders = torch.where(places < 0, holders, 1 + len(shares) + places % len(tier.shares))
+            rows = torch.where(places < 0, rows, places // len(tier.shares))
+            shares += tier.shares
+        (on_host, *on_gpus), order = by_type(holders, 1 + len(shares))
+        values = shares[0].new_empty(len(nodes), shares[0].shape[1])
+        host_target, *targets = values.split([len(group) for group in (on_host, *on_gpus)])
+        for share, group, target in zip(shares, on_gpus, targets, strict=True):
+            torch.index_select(share, 0, to_device(rows.index_select(0, group), self._device), out=target)
+        if len(on_host):
+            host_target.copy_(self._uploaded(table, nodes.index_select(0, on_host)))
         return NodeRows(values, order.int().index_select(0, index))
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The part of a shard that is on a worker's device."""
+
     device: torch.device
     edges: dict[str, Tensor]  # empty if they stay on the host
     rows: DeviceRows
@@ -125,9 +134,9 @@ class Placement:
         heat: Callable[[], Tensor],
         beside_edges: int = 0,
     ) -> "Placement":
-        """The edges go to a device first, then the own rows that `heat` ranks highest, then the `cached`.
+        """Fill the device: first the edges, then the shard's rows by falling `heat`, then the `cached`.
 
-        `share` says how many of the own rows a device holds; by default, as many as fit.
+        `share` is the fraction of the shard's rows that a device holds; by default, as many as fit.
         `beside_edges` counts the bytes of whatever else goes where the edges go.
         Every worker calls this.
         """
@@ -139,7 +148,7 @@ class Placement:
         arrays = shard.training_edges.arrays
         needed = shard.training_edges.size + beside_edges
         if needed <= room and shard.metagraph.is_plain and "times" not in arrays:
-            edges = {name: page_in_run(shared(array)).to(device) for name, array in arrays.items()}
+            edges = {name: page_in_range(shared(array)).to(device) for name, array in arrays.items()}
             room -= needed
         hot = nodes_in(shard.nodes)
         fitting = int(min(room / local.row_bytes(table), len(hot) + len(cached)))
@@ -150,28 +159,27 @@ class Placement:
             if replicated < len(hot):
                 hot = hot[heat().argsort(descending=True, stable=True)]
             hot = torch.cat([hot, cached])
-            everywhere, in_pool = (
-                local.by_table(table, nodes.sort().values)
-                for nodes in (hot[:replicated], hot[replicated : replicated + pooled])
-            )
-            in_pool = in_pool if pooled else {}
-            pieces = [_copied(host, *each, device) for each in everywhere.items()]
-            own = [
-                _copied(host, each, nodes[worker.local_rank :: gpus], device)
-                for each, nodes in in_pool.items()
+            replicated_nodes = local.by_table(table, hot[:replicated].sort().values)
+            pooled_nodes = {}
+            if pooled:
+                pooled_nodes = local.by_table(table, hot[replicated : replicated + pooled].sort().values)
+            replicas = {
+                typed: _copied(host, typed, nodes, device) for typed, nodes in replicated_nodes.items()
+            }
+            pool_shares = [
+                _copied(host, typed, nodes[worker.local_rank :: gpus], device)
+                for typed, nodes in pooled_nodes.items()
             ]
 
         sampling = device if edges else torch.device("cpu")
         is_whole = replicated == shard.graph_size
 
-        def tier(nodes: Tensor, pieces: Sequence[Tensor]) -> _Tier:
+        def tier(nodes: Tensor, shares: Sequence[Tensor]) -> _Tier:
             if is_whole and len(nodes) == shard.graph_size:
-                return _Tier(None, pieces)
-            return _Tier(NodeSet.from_nodes(nodes, shard.graph_size).to(sampling), pieces)
+                return _Tier(None, shares)
+            return _Tier(NodeSet.from_nodes(nodes, shard.graph_size).to(sampling), shares)
 
-        tiers = {
-            each: [tier(everywhere[each], [piece])] for each, piece in zip(everywhere, pieces, strict=True)
-        }
-        for each, pool in zip(in_pool, exchanged(own, worker), strict=True):
-            tiers[each].append(tier(in_pool[each], pool))
+        tiers = {typed: [tier(nodes, [replicas[typed]])] for typed, nodes in replicated_nodes.items()}
+        for typed, shares in zip(pooled_nodes, exchanged(pool_shares, worker), strict=True):
+            tiers[typed].append(tier(pooled_nodes[typed], shares))
         return cls(device, edges, DeviceRows(host, tiers, device, sampling, is_whole), replicated, pooled)

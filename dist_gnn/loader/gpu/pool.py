@@ -15,31 +15,31 @@ T = TypeVar("T")
 
 def on_this_machine(value: T, worker: Worker) -> list[T]:
     """The values of this machine's workers, by their local rank. Every worker calls this."""
-    found = dict(worker.group.gather(((worker.machine, worker.local_rank), value)))
-    return [found[worker.machine, rank] for rank in range(worker.workers_per_machine[worker.machine])]
+    values = dict(worker.group.gather(((worker.machine, worker.local_rank), value)))
+    return [values[worker.machine, rank] for rank in range(worker.workers_per_machine[worker.machine])]
 
 
 def _opened(handle: tuple[Any, Any], device: torch.device) -> Tensor:
-    """Opened on the reader's GPU, its kernels read the memory directly, and it needs no second context."""
+    """Another worker's tensor, opened on this worker's GPU, so that reading it needs no second context."""
     rebuild, arguments = handle
     named = inspect.signature(rebuild).bind(*arguments).arguments
     return rebuild(**named | {"storage_device": device.index})
 
 
-def exchanged(own: list[Tensor], worker: Worker) -> list[list[Tensor]]:
-    """For each of these tensors, those of all the machine's workers. Every worker calls this.
+def exchanged(tensors: list[Tensor], worker: Worker) -> list[list[Tensor]]:
+    """For each tensor, its counterparts on all the machine's workers, by rank. Every worker calls this.
 
     A worker must keep its own tensors for as long as the others read them.
     """
-    if own:
+    if tensors:
         torch.cuda.synchronize(worker.device)
-    handles = on_this_machine([reductions.reduce_tensor(tensor) for tensor in own], worker)
+    handles = on_this_machine([reductions.reduce_tensor(tensor) for tensor in tensors], worker)
     return [
         [
-            tensor if rank == worker.local_rank else _opened(theirs[place], worker.device)
-            for rank, theirs in enumerate(handles)
+            tensor if rank == worker.local_rank else _opened(worker_handles[place], worker.device)
+            for rank, worker_handles in enumerate(handles)
         ]
-        for place, tensor in enumerate(own)
+        for place, tensor in enumerate(tensors)
     ]
 
 
@@ -61,7 +61,7 @@ def can_pool(worker: Worker) -> bool:
     reads_right = False
     with suppress(RuntimeError):
         reads_right = all(
-            theirs is not None and (rank == worker.local_rank or (_opened(theirs, device) == rank + 1).all())
-            for rank, theirs in enumerate(handles)
+            shared is not None and (rank == worker.local_rank or (_opened(shared, device) == rank + 1).all())
+            for rank, shared in enumerate(handles)
         )
     return all(on_this_machine(reads_right, worker))

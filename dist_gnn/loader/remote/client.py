@@ -28,9 +28,9 @@ class Cache:
     """Copies of a table's hottest rows, side by side. It holds no edges, so it cannot change a sample."""
 
     path: Path
-    nodes: Tensor  # of its rows
-    rows: NodeSet  # finds them
-    has_own_rows: bool = False  # besides other machines'
+    nodes: Tensor  # the node of each row
+    rows: NodeSet  # finds a node's row
+    has_own_rows: bool = False  # whether it has rows of this machine's nodes too
 
 
 class Traffic:
@@ -52,21 +52,27 @@ class Traffic:
 
 
 class Machines:
-    def __init__(self, own: int, owned: Sequence[Ranges], peers: Mapping[int, Peer]) -> None:
-        self.own = own
+    """Which machine owns each node, and the connections to the other machines."""
+
+    def __init__(self, here: int, owned: Sequence[Ranges], peers: Mapping[int, Peer]) -> None:
+        self.here = here  # this machine's number
         self.peers = peers  # all other machines
         self.traffic = Traffic()
         self._count = len(owned)
-        runs = sorted((run.start, machine) for machine, nodes in enumerate(owned) for run in nodes.runs)
-        self._starts = torch.tensor([start for start, _ in runs[1:]], dtype=torch.int32)
-        self._owners = torch.tensor([machine for _, machine in runs], dtype=torch.int16)  # sorts fastest
+        starts = []
+        for machine, nodes in enumerate(owned):
+            starts += [(node_range.start, machine) for node_range in nodes.ranges]
+        starts.sort()
+        self._starts = torch.tensor([start for start, _ in starts[1:]], dtype=torch.int32)
+        self._owners = torch.tensor([machine for _, machine in starts], dtype=torch.int16)  # sorts fastest
 
     def shares(self, nodes: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
         """Each machine's nodes, and the place of each node when those lists are joined.
 
         A request's nodes belong to whoever has the last stored one.
         """
-        starts, owners = (each.to(nodes.device, non_blocking=True) for each in (self._starts, self._owners))
+        starts = self._starts.to(nodes.device, non_blocking=True)
+        owners = self._owners.to(nodes.device, non_blocking=True)
         owners = owners.index_select(0, torch.bucketize(nodes, starts, right=True, out_int32=True))
         order = owners.argsort(stable=True)
         places = torch.empty_like(order, dtype=torch.int32)
@@ -76,7 +82,7 @@ class Machines:
 
 
 class RemoteEdges:
-    """Asks every peer at once, and does its own share while they answer."""
+    """An `EdgeSource` for the whole graph. It asks all peers, and draws its share while they answer."""
 
     def __init__(self, local: LocalEdges, machines: Machines) -> None:
         self.size = local.size
@@ -95,14 +101,16 @@ class RemoteEdges:
     def neighbours(
         self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
     ) -> Neighbours:
-        own = self._machines.own
+        here = self._machines.here
         shares, places = self._machines.shares(nodes)
         spans = [{"nodes": share} for share in shares]
         for name, values in {"edge_types": edge_types, "until": until}.items():
             if values is not None:
                 in_order = values.new_empty(len(values)).index_copy_(0, places.long(), values)
-                for asked, share in zip(spans, in_order.split([len(share) for share in shares]), strict=True):
-                    asked[name] = share
+                for span_arrays, share in zip(
+                    spans, in_order.split([len(share) for share in shares]), strict=True
+                ):
+                    span_arrays[name] = share
         waits = {
             machine: peer.neighbours(
                 {name: values.cpu().numpy() for name, values in spans[machine].items()},
@@ -112,27 +120,28 @@ class RemoteEdges:
             for machine, peer in self._machines.peers.items()
             if len(shares[machine])
         }
-        details = spans[own].get("edge_types"), spans[own].get("until")
-        pieces = {own: self._local.neighbours(shares[own], draw.reseeded(own), *details)}
+        details = spans[here].get("edge_types"), spans[here].get("until")
+        answers = {here: self._local.neighbours(shares[here], draw.reseeded(here), *details)}
         if not waits:
-            return pieces[own]
+            return answers[here]
         for machine, wait in waits.items():
             arrays = wait()
             self._machines.traffic.add(sum(array.nbytes for array in arrays.values()))
             fields: dict[str, Any] = {name: shared(array) for name, array in arrays.items()}
-            pieces[machine] = Neighbours(**fields).to(self.device)
-        return Neighbours.join([pieces[machine] for machine in sorted(pieces)]).take(places)
+            answers[machine] = Neighbours(**fields).to(self.device)
+        return Neighbours.join([answers[machine] for machine in sorted(answers)]).take(places)
 
     def degrees(self, nodes: Tensor) -> Tensor:
         return self.neighbours(nodes, COUNT, None).degrees
 
 
 def are_remote(shard: Shard, nodes: Tensor) -> Tensor:
+    """For each node, whether another machine owns it."""
     is_remote = torch.ones(len(nodes), dtype=torch.bool)
-    for run in shard.nodes.runs:
-        is_outside = nodes < run.start
-        if run.stop < shard.graph_size:  # the last run goes on into a request's nodes
-            is_outside |= nodes >= run.stop
+    for node_range in shard.nodes.ranges:
+        is_outside = nodes < node_range.start
+        if node_range.stop < shard.graph_size:  # the last range goes on into a request's nodes
+            is_outside |= nodes >= node_range.stop
         is_remote &= is_outside
     return is_remote
 
@@ -147,21 +156,25 @@ class RemoteRows:
         self._regions = OpenTables[Region]()
 
     def _region(self, table: NodeTable) -> Region:
-        files = [*self._local.files_of(table), *([self._caches[table].path] if table in self._caches else [])]
+        """One table of this machine's rows, then the cached rows, then room for fetched ones."""
+        files = self._local.files_of(table)
+        if table in self._caches:
+            files.append(self._caches[table].path)
         spare_rows = _SPARE_GRAPHS * max(self._local.shard.graph_size, 1 << 16)
-        own = self._local.values(table).numpy()
-        return Region(files, own.shape[1], spare_rows, own.dtype)
+        local_rows = self._local.values(table).numpy()
+        return Region(files, local_rows.shape[1], spare_rows, local_rows.dtype)
 
     def read(self, table: NodeTable, nodes: Tensor) -> NodeRows:
         region = self._regions.get(table, self._region)
         index = self._local.rows_of(table, nodes)
         misses = are_remote(self._local.shard, nodes).nonzero()[:, 0]
         if cache := self._caches.get(table):
+            cache_start = region.starts[-2]
             cached = cache.rows.places(nodes.index_select(0, misses))
             if cache.has_own_rows:
                 places = cache.rows.places(nodes)
-                index = torch.where(places < 0, index, places + region.starts[-2])
-            index.index_copy_(0, misses, cached + region.starts[-2])
+                index = torch.where(places < 0, index, places + cache_start)
+            index.index_copy_(0, misses, cached + cache_start)
             misses = misses[cached < 0]
         wanted, repeats = distinct(nodes.index_select(0, misses))
         shares, places = self._machines.shares(wanted)

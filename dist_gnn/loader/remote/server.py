@@ -26,18 +26,22 @@ _ONE_WRITE = 1 << 16  # bytes that are copied together, so that the reader wakes
 
 
 def send(connection: socket.socket, header: dict[str, Any], arrays: Arrays) -> None:
+    """Send one message: the length of a JSON text, that text, and then each array's bytes.
+
+    The text holds the header, and the arrays' types and shapes.
+    """
     layout = {name: (array.dtype.str, array.shape) for name, array in arrays.items()}
     text = json.dumps([header, layout]).encode()
-    pieces: list[Any] = [
-        len(text).to_bytes(4) + text,
-        *(np.ascontiguousarray(each).reshape(-1).data for each in arrays.values()),
-    ]
-    is_small = sum(each.nbytes for each in arrays.values()) < _ONE_WRITE
-    for piece in [b"".join(pieces)] if is_small else pieces:
-        connection.sendall(piece)
+    buffers: list[Any] = [len(text).to_bytes(4) + text]
+    buffers += [np.ascontiguousarray(array).reshape(-1).data for array in arrays.values()]
+    if sum(array.nbytes for array in arrays.values()) < _ONE_WRITE:
+        buffers = [b"".join(buffers)]
+    for buffer in buffers:
+        connection.sendall(buffer)
 
 
 def fill(connection: socket.socket, target: np.ndarray) -> np.ndarray:
+    """Read from the connection until `target` is full, and return it."""
     rest = target.reshape(-1).view(np.uint8).data
     while rest:
         if not (count := connection.recv_into(rest)):
@@ -47,7 +51,7 @@ def fill(connection: socket.socket, target: np.ndarray) -> np.ndarray:
 
 
 def receive(connection: socket.socket, into: Mapping[str, np.ndarray]) -> tuple[dict[str, Any], Arrays]:
-    """An array that is named in `into` arrives there."""
+    """The next message's header and arrays. An array that `into` names is read into that buffer."""
     length = int.from_bytes(fill(connection, np.empty(4, np.uint8)).tobytes())
     header, layout = json.loads(fill(connection, np.empty(length, np.uint8)).tobytes())
     arrays = {
@@ -69,7 +73,10 @@ class Address(NamedTuple):
 
 
 class ShardLost(RuntimeError):
-    """Ray Train starts the workers again after this. An OSError would pass for a fault of the disk."""
+    """Another machine's shard server gave no answer. Ray Train then starts the workers again.
+
+    This is no OSError, which would pass for a fault of the disk.
+    """
 
 
 class Peer:
@@ -83,7 +90,7 @@ class Peer:
         self._idle = deque[socket.socket]()
 
     def ping(self) -> int:
-        """Returns the most edges that any of its spans has."""
+        """Check that the server answers. Returns a bound on the edges of any span in its shard."""
         return int(self._ask({}, {}, {})()["largest_span"][0])
 
     @cached_property
@@ -91,10 +98,14 @@ class Peer:
         return self.ping()
 
     def neighbours(self, spans: Arrays, draw: Draw, hides_nodes: bool) -> Callable[[], Arrays]:
-        """`spans` has `nodes`, and may have `edge_types` and `until`. The answer is a `Neighbours`."""
+        """Ask for a draw. Returns a function that waits for the fields of a `Neighbours`.
+
+        `spans` has `nodes`, and may have `edge_types` and `until`.
+        """
         return self._ask({"draw": draw, "hides_nodes": hides_nodes}, spans, {})
 
     def rows(self, table: NodeTable, nodes: np.ndarray, into: np.ndarray) -> Callable[[], Arrays]:
+        """Ask for the nodes' rows. Returns a function that waits until they are in `into`."""
         return self._ask({"table": table}, {"nodes": nodes}, {"rows": into})
 
     def close(self) -> None:
@@ -121,10 +132,11 @@ class Peer:
         connection.sendall(address.secret)
         return connection
 
-    def _ask(self, question: dict[str, Any], arrays: Arrays, into: Arrays) -> Callable[[], Arrays]:
+    def _ask(self, request: dict[str, Any], arrays: Arrays, into: Arrays) -> Callable[[], Arrays]:
+        """Send a request. Returns a function that waits for the answer's arrays."""
         with self._reporting():
             connection = self._connection()
-            send(connection, question, arrays)
+            send(connection, request, arrays)
 
         def wait() -> Arrays:
             with self._reporting():
@@ -158,9 +170,9 @@ class ShardServer:
         return self._address
 
     def close(self) -> None:
-        for each in (self._listener, *self._connections):
+        for connection in (self._listener, *self._connections):
             with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)  # wakes the thread that waits on it
+                connection.shutdown(socket.SHUT_RDWR)  # wakes the thread that waits on it
 
     def _accept(self) -> None:
         with self._listener, suppress(OSError):  # it was closed
@@ -170,6 +182,7 @@ class ShardServer:
                 threading.Thread(target=self._converse, args=(connection,), daemon=True).start()
 
     def _converse(self, connection: socket.socket) -> None:
+        """Check a new connection's secret, and then answer its requests until it closes."""
         with connection, suppress(OSError):  # the worker has gone
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.settimeout(ANSWER_SECONDS)
@@ -179,21 +192,21 @@ class ShardServer:
             connection.settimeout(None)
             limit_threads()
             while True:
-                question, arrays = receive(connection, {})
+                request, arrays = receive(connection, {})
                 try:
-                    answer = self._answer(question, {name: shared(array) for name, array in arrays.items()})
+                    answer = self._answer(request, {name: shared(array) for name, array in arrays.items()})
                 except Exception:
                     send(connection, {"error": traceback.format_exc()}, {})
                 else:
                     send(connection, {}, answer)
 
-    def _answer(self, question: dict[str, Any], asked: dict[str, Tensor]) -> Arrays:
-        if not question:
-            return {"largest_span": np.array([max(each.largest_span for each in self._edges.values())])}
-        nodes = asked["nodes"]
-        if "table" in question:
-            return {"rows": self._rows.read(NodeTable(*question["table"]), nodes).values().numpy()}
-        found = self._edges[question["hides_nodes"]].neighbours(
-            nodes, Draw(*question["draw"]), asked.get("edge_types"), asked.get("until")
+    def _answer(self, request: dict[str, Any], tensors: dict[str, Tensor]) -> Arrays:
+        if not request:
+            return {"largest_span": np.array([max(edges.largest_span for edges in self._edges.values())])}
+        nodes = tensors["nodes"]
+        if "table" in request:
+            return {"rows": self._rows.read(NodeTable(*request["table"]), nodes).values().numpy()}
+        neighbours = self._edges[request["hides_nodes"]].neighbours(
+            nodes, Draw(*request["draw"]), tensors.get("edge_types"), tensors.get("until")
         )
-        return {name: tensor.numpy() for name, tensor in vars(found).items() if tensor is not None}
+        return {name: tensor.numpy() for name, tensor in vars(neighbours).items() if tensor is not None}

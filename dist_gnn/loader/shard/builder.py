@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from dist_gnn.files.scratch import Arrays, Scratch, write_arrays
-from dist_gnn.loader.shard.arrays import Run, edge_arrays, feature_arrays
+from dist_gnn.loader.shard.arrays import SourcedRange, edge_arrays, feature_arrays
 from dist_gnn.loader.shard.changes import changed_edge_arrays, changed_features
 from dist_gnn.loader.shard.ranges import Ranges
 from dist_gnn.loader.shard.shard import Mapped, Shard
@@ -20,7 +20,7 @@ from dist_gnn.loader.shard.spec import ShardSpec
 def held_nodes(spec: ShardSpec, scratch: Scratch) -> Ranges:
     """The nodes whose features this machine has from earlier shards."""
     with scratch.found(spec.features_key) as folders:
-        return Ranges.from_runs(run for folder in folders for run in Mapped(folder).nodes)
+        return Ranges.from_runs(nodes for folder in folders for nodes in Mapped(folder).nodes)
 
 
 @contextmanager
@@ -28,23 +28,28 @@ def open_shard(spec: ShardSpec, nodes: Ranges, scratch: Scratch, all_edges: bool
     """The shard of these nodes. With `all_edges`, it has other nodes' edges too."""
     manifest = spec.stored.manifest
     base = spec.base
-    old = nodes & base.all_nodes
-    ends = base.all_nodes if all_edges else old
-    specs = [base]
+    base_nodes = nodes & base.all_nodes
+    destinations = base.all_nodes if all_edges else base_nodes
+    edge_specs = [base]
     if manifest.time and spec.view.hides_nodes:
         # A span that is sorted by time cannot also begin with what training sees, so each view has its edges.
-        specs = [replace(base, view=spec.view.with_all_nodes()), *specs * spec.hides_nodes]
+        edge_specs = [replace(base, view=spec.view.with_all_nodes())]
+        if spec.hides_nodes:
+            edge_specs.append(base)
     with ExitStack() as stack:
         builder = _Builder(base, scratch, "nodes", spec.features_key, feature_arrays)
-        features = stack.enter_context(builder.kept(old, base.features_size(old)))
-        builders = [_Builder(each, scratch, "edges", each.edges_key, edge_arrays) for each in specs]
-        edges = [stack.enter_context(each.kept(ends, base.edges_size(ends))) for each in builders]
+        features = stack.enter_context(builder.kept(base_nodes, base.features_size(base_nodes)))
+        edges = []
+        for edge_spec in edge_specs:
+            builder = _Builder(edge_spec, scratch, "edges", edge_spec.edges_key, edge_arrays)
+            edges.append(stack.enter_context(builder.kept(destinations, base.edges_size(destinations))))
         sizes = manifest.base.size, manifest.size
         shard = Shard(nodes, features, edges[0], edges[-1], *sizes, manifest.metagraph, manifest.fingerprint)
 
-        def changes(name: str, pieces: Iterator[Arrays], *details: object) -> Mapped:
-            build = partial(write_arrays, pieces=pieces)
-            return Mapped(stack.enter_context(scratch.kept(shard.key(name, *details), build, 0)))
+        def changes(name: str, chunks: Iterator[Arrays], *details: object) -> Mapped:
+            key = shard.key(name, *details)
+            kept = scratch.kept(key, lambda folder: write_arrays(folder, chunks), 0)
+            return Mapped(stack.enter_context(kept))
 
         if manifest.is_updated:
             shard = replace(
@@ -60,31 +65,39 @@ def open_shard(spec: ShardSpec, nodes: Ranges, scratch: Scratch, all_edges: bool
 
 @dataclass(frozen=True)
 class _Builder:
+    """Builds either a shard's features or its edges."""
+
     spec: ShardSpec
     scratch: Scratch
-    table: str  # the stored one that it reads
+    table: str  # the stored table that the arrays come from
     key: str
-    arrays: Callable[[ShardSpec, Sequence[Run]], Iterator[Arrays]]
+    arrays: Callable[[ShardSpec, Sequence[SourcedRange]], Iterator[Arrays]]
 
     @contextmanager
     def kept(self, nodes: Ranges, size: int) -> Iterator[Mapped]:
+        """The arrays of these nodes, built unless the scratch folder has them. `size` is in bytes."""
         build = partial(self._build, nodes)
-        earlier = (self.spec.features_key, self.spec.edges_key)  # both halves copy from them
+        earlier = (
+            self.spec.features_key,
+            self.spec.edges_key,
+        )  # spared, as features and edges copy from them
         with self.scratch.kept(f"{self.key}-{nodes.key}", build, size, spares=earlier) as folder:
             yield Mapped(folder, is_sampled=True)
 
     def _build(self, nodes: Ranges, folder: Path) -> None:
-        runs = []
+        """Write the arrays, copying from earlier shards where they have the nodes."""
+        copied = []
         missing = nodes
         with self.scratch.found(self.key) as folders:
             for earlier in map(Mapped, folders):
-                held = (missing & earlier.nodes).runs
-                runs += [
-                    Run(run, earlier.arrays, earlier.nodes[: earlier.nodes.row(run.start)]) for run in held
-                ]
+                for held in (missing & earlier.nodes).ranges:
+                    before = earlier.nodes[: earlier.nodes.row(held.start)]
+                    copied.append(SourcedRange(held, earlier.arrays, before))
                 missing -= earlier.nodes
-        if not runs:  # a few moved nodes are not worth reading whole files: each page has a checksum too
+        if not copied:  # a few moved nodes are not worth reading whole files: each page has a checksum too
             self.spec.stored.verify(self.table, nodes)
-        runs = sorted([*runs, *map(Run, missing.runs)], key=lambda run: run.nodes.start)
-        ranges = np.array([(run.start, run.stop) for run in nodes])
-        write_arrays(folder, chain([{"ranges": ranges}], self.arrays(self.spec, runs)))
+        ranges = sorted(
+            [*copied, *map(SourcedRange, missing.ranges)], key=lambda sourced: sourced.nodes.start
+        )
+        bounds = np.array([(node_range.start, node_range.stop) for node_range in nodes])
+        write_arrays(folder, chain([{"ranges": bounds}], self.arrays(self.spec, ranges)))

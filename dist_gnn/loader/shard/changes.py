@@ -3,7 +3,7 @@
 | array | holds |
 | --- | --- |
 | features, features_K | the encoded rows of the machine's changed and new nodes |
-| rows | each of its nodes' row in the shard's features, or else in those, which are mapped after them |
+| rows | each node's row in the shard's features, or in the changed ones, which are mapped after them |
 | removed | the places among the shard's edges of those that were removed or replaced |
 | those of `AddedEdges` | the edges that were added, or that replace others; of all machines' nodes |
 """
@@ -29,43 +29,48 @@ from dist_gnn.store.times import replaced_edges
 
 
 def _are_in(nodes: np.ndarray, ranges: Ranges) -> np.ndarray:
-    return np.any([(nodes >= run.start) & (nodes < run.stop) for run in ranges], axis=0)
+    return np.any([(nodes >= node_range.start) & (nodes < node_range.stop) for node_range in ranges], axis=0)
 
 
-def changed_features(spec: ShardSpec, base: Mapped, own: Ranges) -> Iterator[Arrays]:
-    """`base` has the features of those of the `own` nodes that the base has."""
+def changed_features(spec: ShardSpec, base: Mapped, owned: Ranges) -> Iterator[Arrays]:
+    """The encoded rows of the `owned` nodes that updates changed or added, and every owned node's row.
+
+    `base` has the features of the owned nodes as they were before any update.
+    """
     stored = spec.stored
-    rows = np.arange(len(own), dtype=np.int32)
+    rows = np.arange(len(owned), dtype=np.int32)
     rows[: len(base.nodes)] = base.arrays.get("type_rows", rows[: len(base.nodes)])
-    for of, encoder in enumerate(spec.encoders):
-        name = numbered("features", of)
-        old = base.arrays[name]
-        given = {column: changed_values(stored, of, column) for column in ["id", *encoder.stored_names]}
+    for node_type, encoder in enumerate(spec.encoders):
+        name = numbered("features", node_type)
+        base_rows = base.arrays[name]
+        given = {
+            column: changed_values(stored, node_type, column) for column in ["id", *encoder.stored_names]
+        }
         nodes = union(*(changed for changed, _ in given.values()))
-        nodes = nodes[_are_in(nodes, own)]
-        places = rows_in(own, shared(nodes)).numpy()
-        is_old = nodes < stored.manifest.base.size
+        nodes = nodes[_are_in(nodes, owned)]
+        places = rows_in(owned, shared(nodes)).numpy()
+        is_in_base = nodes < stored.manifest.base.size
         values = encoder.blank(len(nodes))
-        values[is_old] = old[rows[places[is_old]]]
+        values[is_in_base] = base_rows[rows[places[is_in_base]]]
         for column, inputs in encoder.places():
             changed, latest = given[column.feature.stored_name]
             is_given, sources = among(nodes, changed)
             place, encoded = encoder.encode_column(column, inputs, latest.take(sources[is_given]))
             values.view(np.uint8)[is_given, place] = encoded
-        rows[places] = aligned_rows(len(old), encoder.row_format.row_bytes) + np.arange(len(nodes))
+        rows[places] = aligned_rows(len(base_rows), encoder.row_format.row_bytes) + np.arange(len(nodes))
         yield {name: values}
     yield {"rows": rows}
 
 
-def _places_of(pairs: np.ndarray, of: int, shard: Shard, hides_nodes: bool) -> np.ndarray:
-    """Where the shard has the edges of these pairs."""
+def _places_of(pairs: np.ndarray, edge_type: int, shard: Shard, hides_nodes: bool) -> np.ndarray:
+    """The places of some edges in the shard. `pairs` is sorted, and holds destination << 32 | source."""
     from dist_gnn.kernels.compiled import find_entries
 
     edges = shard.edges_for(hides_nodes)
     pairs = pairs[_are_in(pairs >> 32, edges.nodes) & (pairs & LOW_HALF < shard.base_size)]
     firsts = np.flatnonzero(np.diff(pairs >> 32, prepend=-1))
     nodes = shared((pairs[firsts] >> 32).astype(np.int32))
-    rows = LocalEdges(shard, hides_nodes).span_rows(nodes, torch.full_like(nodes, of)).numpy()
+    rows = LocalEdges(shard, hides_nodes).span_rows(nodes, torch.full_like(nodes, edge_type)).numpy()
     indptr = edges.arrays["indptr"]
     return find_entries(
         edges.arrays["sources"],
@@ -77,6 +82,7 @@ def _places_of(pairs: np.ndarray, of: int, shard: Shard, hides_nodes: bool) -> n
 
 
 def changed_edge_arrays(spec: ShardSpec, shard: Shard, hides_nodes: bool) -> Iterator[Arrays]:
+    """The removed and the added edges, for the view that hides nodes or for the one that does not."""
     stored = spec.stored
     manifest = stored.manifest
     view = spec.view if hides_nodes else spec.view.with_all_nodes()
@@ -84,14 +90,14 @@ def changed_edge_arrays(spec: ShardSpec, shard: Shard, hides_nodes: bool) -> Ite
     hidden = hidden_nodes(stored, view) if hides_nodes else None
     removed = [NONE]
     added = []
-    for of in range(len(manifest.edge_types)):
+    for edge_type in range(len(manifest.edge_types)):
         pairs, rows = replaced_edges(
-            stored, of, [*spec.edge_columns(of), *view_columns(stored, view, of)], moved
+            stored, edge_type, [*spec.edge_columns(edge_type), *view_columns(stored, view, edge_type)], moved
         )
-        removed.append(_places_of(pairs, of, shard, hides_nodes))
-        rows = seen_in(stored, view, of, rows)
-        added.append(
-            (of, rows if hidden is None else rows.filter(~(hidden[rows["src"]] | hidden[rows["dst"]])))
-        )
+        removed.append(_places_of(pairs, edge_type, shard, hides_nodes))
+        rows = seen_in(stored, view, edge_type, rows)
+        if hidden is not None:
+            rows = rows.filter(~(hidden[rows["src"]] | hidden[rows["dst"]]))
+        added.append((edge_type, rows))
     yield {"removed": np.concatenate(removed), "new_types": node_types(stored)[manifest.base.size :]}
     yield added_arrays(spec, added, node_hashes(stored) if manifest.time else None)

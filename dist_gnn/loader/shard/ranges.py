@@ -1,4 +1,4 @@
-"""Sets of nodes that are a few runs of consecutive numbers."""
+"""Sets of nodes that are a few ranges of consecutive numbers, and dividing them among machines."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,16 +12,17 @@ import numpy as np
 class Ranges:
     """A set of nodes. A node's row is its place in the set, in ascending order."""
 
-    runs: tuple[range, ...] = ()  # ascending, not empty, and not touching
+    ranges: tuple[range, ...] = ()  # ascending, not empty, and not touching
 
     @classmethod
-    def from_runs(cls, runs: Iterable[range]) -> "Ranges":
+    def from_runs(cls, ranges: Iterable[range]) -> "Ranges":
+        """The union of these ranges, which may overlap and come in any order."""
         merged = list[range]()
-        for run in sorted(filter(None, runs), key=lambda run: run.start):
-            if merged and run.start <= merged[-1].stop:
-                merged[-1] = range(merged[-1].start, max(merged[-1].stop, run.stop))
+        for nodes in sorted(filter(None, ranges), key=lambda nodes: nodes.start):
+            if merged and nodes.start <= merged[-1].stop:
+                merged[-1] = range(merged[-1].start, max(merged[-1].stop, nodes.stop))
             else:
-                merged.append(run)
+                merged.append(nodes)
         return cls(tuple(merged))
 
     @classmethod
@@ -29,14 +30,14 @@ class Ranges:
         return cls.from_runs([range(start, stop)])
 
     def __len__(self) -> int:
-        return sum(map(len, self.runs))
+        return sum(map(len, self.ranges))
 
     def __iter__(self) -> Iterator[range]:
-        """At least one run, even if empty, so that a reader learns the shapes of what it reads."""
-        return iter(self.runs or [range(0)])
+        """The ranges. An empty set gives one empty range, so that a reader learns its arrays' shapes."""
+        return iter(self.ranges or [range(0)])
 
     def __or__(self, other: "Ranges") -> "Ranges":
-        return Ranges.from_runs(self.runs + other.runs)
+        return Ranges.from_runs(self.ranges + other.ranges)
 
     def __and__(self, other: "Ranges") -> "Ranges":
         return Ranges.from_runs(
@@ -44,34 +45,36 @@ class Ranges:
         )
 
     def __sub__(self, other: "Ranges") -> "Ranges":
-        starts = [0, *(run.stop for run in other)]
-        stops = [*(run.start for run in other), max(run.stop for run in self)]
+        starts = [0, *(nodes.stop for nodes in other)]
+        stops = [*(nodes.start for nodes in other), max(nodes.stop for nodes in self)]
         return self & Ranges.from_runs(map(range, starts, stops))
 
     def __getitem__(self, rows: slice) -> "Ranges":
+        """The nodes at these rows."""
         start, stop, _ = rows.indices(len(self))
         return Ranges.from_runs(
-            run[max(0, start - row) : max(0, stop - row)] for run, row in self.with_rows()
+            nodes[max(0, start - row) : max(0, stop - row)] for nodes, row in self.with_rows()
         )
 
     def with_rows(self) -> Iterator[tuple[range, int]]:
-        """Each run, and the row of its first node."""
+        """Each range, and the row of its first node."""
         row = 0
-        for run in self:
-            yield run, row
-            row += len(run)
+        for nodes in self:
+            yield nodes, row
+            row += len(nodes)
 
     def row(self, node: int) -> int:
-        """How many of these nodes come before this one."""
+        """How many nodes of the set come before `node`."""
         return len(self & Ranges.between(0, node))
 
     @property
     def key(self) -> str:
-        return hashlib.sha256(repr(self.runs).encode()).hexdigest()[:12]
+        """A short hash of the set, for the name of a folder."""
+        return hashlib.sha256(repr(self.ranges).encode()).hexdigest()[:12]
 
 
 def even_shares(nodes: range, workers_per_machine: Sequence[int]) -> list[Ranges]:
-    """One run for each machine, in order, and in proportion to its workers."""
+    """One range for each machine, in order, and in proportion to its workers."""
     total = sum(workers_per_machine)
     bounds = [
         nodes.start + len(nodes) * workers // total for workers in accumulate(workers_per_machine, initial=0)
@@ -82,10 +85,13 @@ def even_shares(nodes: range, workers_per_machine: Sequence[int]) -> list[Ranges
 def best_places(
     shares: Sequence[Ranges], held: Sequence[Ranges], workers_per_machine: Sequence[int]
 ) -> list[int]:
-    """Give each machine the share that leaves least to build. Only machines with equal workers trade."""
+    """For each machine, the index of the share that leaves least to build.
+
+    `held` has the nodes of each machine's earlier shards. Only machines with equally many workers trade.
+    """
     from scipy.optimize import linear_sum_assignment
 
-    kept = np.array([[len(own & share) for share in shares] for own in held], float)
+    kept = np.array([[len(held_nodes & share) for share in shares] for held_nodes in held], float)
     kept += np.eye(len(shares)) / (2 * len(shares))  # a tie moves nobody
     kept[np.not_equal.outer(workers_per_machine, workers_per_machine)] = -np.inf
     return linear_sum_assignment(kept, maximize=True)[1].tolist()
@@ -93,10 +99,11 @@ def best_places(
 
 def keeping_held(shares: Sequence[Ranges], held: Sequence[Ranges]) -> list[Ranges]:
     """Shares of the same sizes, in which each machine keeps what it holds. The rest is shared out."""
-    everything = Ranges.from_runs(run for share in shares for run in share)
+    everything = Ranges.from_runs(nodes for share in shares for nodes in share)
     free = everything
     owned = [Ranges()] * len(shares)
-    held_of_share = [own & share for own, share in zip(held, shares, strict=True)]
+    held_of_share = [held_nodes & share for held_nodes, share in zip(held, shares, strict=True)]
+    # In each round, every machine takes the free nodes that it wishes for, until its share is full.
     for wishes in (held_of_share, held, shares, [everything] * len(shares)):
         for machine, wish in enumerate(wishes):
             taken = (wish & free)[: len(shares[machine]) - len(owned[machine])]

@@ -30,6 +30,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 
 
 def _map_at(address: int, path: Path) -> None:
+    """Map a file, read-only, over the memory at this address."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         flags = mmap.MAP_SHARED | _MAP_FIXED
@@ -38,12 +39,14 @@ def _map_at(address: int, path: Path) -> None:
 
 
 def aligned_rows(rows: int, row_bytes: int) -> int:
-    """The rows that a file of so many takes in a region. The next file must start a page, and a row."""
+    """How many of a region's rows a file takes. The next file must start on both a page and a row."""
     step = math.lcm(row_bytes, mmap.PAGESIZE) // row_bytes
     return -(-rows // step) * step
 
 
 class Region:
+    """One table whose rows are those of `files`, mapped in order, followed by writable spare rows."""
+
     def __init__(
         self, files: Sequence[Path], width: int, spare_rows: int, dtype: DTypeLike = np.float32
     ) -> None:

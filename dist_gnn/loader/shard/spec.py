@@ -18,7 +18,7 @@ INT32_LIMIT = 2**31
 
 
 def relation_columns(encoders: Sequence[Encoder | None]) -> list[range]:
-    """The edges of all relations have features of one width, in which each relation has its own columns."""
+    """Each relation's columns of the edge features, which have one width for all relations."""
     bounds = list(accumulate((encoder.width if encoder else 0 for encoder in encoders), initial=0))
     return list(map(range, bounds, bounds[1:]))
 
@@ -33,6 +33,7 @@ class ShardSpec:
 
     @property
     def base(self) -> "ShardSpec":
+        """The same spec for the graph as it was before any updates."""
         return replace(self, stored=self.stored.base)
 
     @property
@@ -40,12 +41,17 @@ class ShardSpec:
         """Whether a view that hides nodes will be asked for."""
         return self.serves_training and self.view.hides_nodes
 
-    def edge_columns(self, of: int) -> list[str]:
+    def edge_columns(self, edge_type: int) -> list[str]:
         """The stored columns of an edge type that a shard keeps."""
-        relation = self.stored.manifest.edge_types[of].relation
+        relation = self.stored.manifest.edge_types[edge_type].relation
         has_weights = "weight" in self.stored.manifest.relations[relation].roles.names
         encoder = self.edge_encoders[relation]
-        return ["src", *["weight"] * has_weights, *(encoder.stored_names if encoder else ())]
+        columns = ["src"]
+        if has_weights:
+            columns.append("weight")
+        if encoder:
+            columns += encoder.stored_names
+        return columns
 
     @property
     def all_nodes(self) -> Ranges:
@@ -65,28 +71,30 @@ class ShardSpec:
 
     @property
     def formats(self) -> dict[NodeTable, RowFormat]:
-        """Of the tables of features whose rows are narrow."""
+        """The format of each feature table whose rows are narrow."""
         tables = zip(feature_tables(self.stored.manifest.metagraph), self.encoders, strict=True)
         return {table: encoder.row_format for table, encoder in tables if encoder.row_format.is_narrow}
 
     def _key(self, *details: object) -> str:
-        """It spells out the base's fingerprint, by which --compact finds what to erase."""
+        """A key in the scratch folder. It starts with the base's fingerprint, which --compact looks for."""
         return f"{self.stored.manifest.base.fingerprint}-{digest(*details)}"
 
     @property
     def features_key(self) -> str:
-        return self._key(*(each.model_dump_json() for each in self.encoders))
+        return self._key(*(encoder.model_dump_json() for encoder in self.encoders))
 
     @property
     def edges_key(self) -> str:
-        encoders = [each and each.model_dump_json() for each in self.edge_encoders]
+        encoders = [encoder.model_dump_json() if encoder else None for encoder in self.edge_encoders]
         return self._key(self.view, self.stored.target.key_for(self.view), *encoders)
 
     def index_type(self, nodes: Ranges) -> type[np.signedinteger]:
         """The type of the offsets and sources of these nodes' edges. DGL wants one type for both."""
         manifest = self.stored.manifest
         edges = manifest.edges if manifest.edges < INT32_LIMIT else sum(map(self.stored.edges_at_most, nodes))
-        rows = sum(min(len(nodes), manifest.nodes_by_type[each.dst]) for each in manifest.edge_types)
+        rows = sum(
+            min(len(nodes), manifest.nodes_by_type[edge_type.dst]) for edge_type in manifest.edge_types
+        )
         return np.int32 if max(edges, 2 * rows + 3) < INT32_LIMIT else np.int64
 
     def features_size(self, nodes: Ranges) -> int:
@@ -100,7 +108,10 @@ class ShardSpec:
         """About how many bytes these nodes' edges take."""
         manifest = self.stored.manifest
         index = np.dtype(self.index_type(nodes)).itemsize
-        rows = sum(manifest.nodes_by_type[each.dst] for each in manifest.edge_types)
-        per_edge = index + 4 * (manifest.weighted + self.edge_width)
-        per_edge += 8 + 4 * manifest.weighted if manifest.time else 0
+        rows = sum(manifest.nodes_by_type[edge_type.dst] for edge_type in manifest.edge_types)
+        per_edge = index + 4 * self.edge_width
+        if manifest.weighted:
+            per_edge += 4
+        if manifest.time:
+            per_edge += 12 if manifest.weighted else 8  # its time, and the weight so far
         return (rows * (3 * index + 8) + per_edge * manifest.edges) * len(nodes) // manifest.size
