@@ -15,11 +15,13 @@ from dist_gnn.models.stack import Model, NodeOutputs
 
 MAX_EDGES = 2_000_000
 _MAX_FEATURE_VALUES = 1 << 28
+_ONE_BATCH = 1024  # so many nodes are first tried in a single batch
+_PROBE = 16  # nodes whose neighbourhoods stand for the others'
 
 
 @dataclass(frozen=True)
 class Batched:
-    """Runs the model on one mini-batch, in one worker. Over `max_edges` edges raise `TooManyEdges`."""
+    """Runs the model on one mini-batch, in one worker. More than `max_edges` raise `TooManyEdges`."""
 
     model: Model
     graph: Graph
@@ -29,6 +31,7 @@ class Batched:
 
     @property
     def max_edges(self) -> int:
+        """The most edges in a batch. Wide features lower it, since each edge may bring a row of them."""
         rows = _MAX_FEATURE_VALUES // self.model.input_width
         return MAX_EDGES if self.graph.size <= rows else min(MAX_EDGES, rows)
 
@@ -47,10 +50,6 @@ class Batched:
         )
 
 
-_ONE_BATCH = 1024  # so many nodes are first tried in a single batch
-_PROBE = 16  # nodes whose neighbourhoods stand for the others'
-
-
 class Outputs(Protocol):
     def outputs_of(self, nodes: Tensor, times: Tensor | None = None) -> NodeOutputs:
         """These nodes' outputs, on the worker's device. Embeddings are empty unless they were asked for."""
@@ -58,13 +57,15 @@ class Outputs(Protocol):
 
 @dataclass(frozen=True)
 class FromBatches:
+    """Outputs that were computed for some nodes, and are held in memory."""
+
     nodes: Tensor  # sorted
-    found: NodeOutputs  # on the host
+    held: NodeOutputs  # on the host
     device: torch.device
 
     def outputs_of(self, nodes: Tensor, times: Tensor | None = None) -> NodeOutputs:
         rows = torch.searchsorted(self.nodes, nodes)
-        return NodeOutputs(*(values[rows].to(self.device) for values in self.found))
+        return NodeOutputs(*(values[rows].to(self.device) for values in self.held))
 
 
 class EachAtItsTime:
@@ -72,57 +73,43 @@ class EachAtItsTime:
 
     def __init__(self, batched: Batched) -> None:
         self._batched = batched
-        self._size = _ONE_BATCH
+        self._size = _ONE_BATCH  # halves when a batch is too large, and then grows slowly
 
     def outputs_of(self, nodes: Tensor, times: Tensor | None = None) -> NodeOutputs:
         times = torch.empty(0).double() if times is None else times
         order = times.argsort(stable=True)  # nodes of one time share their work
-        pieces = list[NodeOutputs]()
+        chunks = list[NodeOutputs]()
         done = 0
-        while done < len(nodes) or not pieces:
+        while done < len(nodes) or not chunks:
             rows = order[done : done + self._size]
             try:
-                pieces.append(self._batched.outputs_of(nodes[rows], times[rows], is_bounded=len(rows) > 1))
+                chunks.append(self._batched.outputs_of(nodes[rows], times[rows], is_bounded=len(rows) > 1))
                 done += len(rows)
                 self._size = min(_ONE_BATCH, self._size + 1 + self._size // 16)
             except TooManyEdges:
                 self._size = len(rows) // 2
         places = order.argsort().to(self._batched.device)
-        return NodeOutputs(*(torch.cat(values)[places] for values in zip(*pieces, strict=True)))
+        return NodeOutputs(*(torch.cat(values)[places] for values in zip(*chunks, strict=True)))
 
 
-def _run(batched: Batched, nodes: Tensor, batch_size: int) -> FromBatches:
+def _in_batches(batched: Batched, nodes: Tensor, batch_size: int) -> FromBatches:
     outputs = []
-    last_inputs = []
-    for found in map(batched.outputs_of, nodes.split(batch_size)):
-        outputs.append(found.outputs.cpu())
-        last_inputs.append(found.embeddings.cpu())
-    return FromBatches(nodes, NodeOutputs(torch.cat(outputs), torch.cat(last_inputs)), batched.device)
+    embeddings = []
+    for batch in map(batched.outputs_of, nodes.split(batch_size)):
+        outputs.append(batch.outputs.cpu())
+        embeddings.append(batch.embeddings.cpu())
+    return FromBatches(nodes, NodeOutputs(torch.cat(outputs), torch.cat(embeddings)), batched.device)
 
 
 def try_batches(batched: Batched, hosted: HostedShard, nodes: Tensor) -> FromBatches | None:
     """Outputs from mini-batches. None if a batch is too large, or if a whole pass would cost less."""
     if len(nodes) <= _ONE_BATCH:
         with suppress(TooManyEdges):
-            return _run(batched, nodes, _ONE_BATCH)
+            return _in_batches(batched, nodes, _ONE_BATCH)
     with suppress(TooManyEdges):
         probe = nodes[:: max(1, len(nodes) // _PROBE)]
         edges_per_node = 1 + batched.sample(probe).edges / len(probe)
-        whole_pass = batched.model.hops * hosted.shard_spec.stored.manifest.edges / hosted.worker.group.size
-        if edges_per_node * len(nodes) <= whole_pass:
-            return _run(batched, nodes, int(batched.max_edges / edges_per_node / 4) + 1)
+        pass_edges = batched.model.hops * hosted.shard_spec.stored.manifest.edges / hosted.worker.group.size
+        if edges_per_node * len(nodes) <= pass_edges:
+            return _in_batches(batched, nodes, int(batched.max_edges / edges_per_node / 4) + 1)
     return None
-
-
-@dataclass(frozen=True)
-class Patched:
-    """The outputs of a pass over the stored graph, except for the nodes that a request's rows reach."""
-
-    stored: Outputs
-    reached: FromBatches
-
-    def outputs_of(self, nodes: Tensor, times: Tensor | None = None) -> NodeOutputs:
-        is_reached = torch.isin(nodes, self.reached.nodes)
-        outputs = self.stored.outputs_of(torch.where(is_reached, 0, nodes)).outputs
-        outputs[is_reached.to(outputs.device)] = self.reached.outputs_of(nodes[is_reached]).outputs
-        return NodeOutputs(outputs, outputs[:, :0])

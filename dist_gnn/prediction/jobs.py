@@ -9,7 +9,8 @@ from dist_gnn.loader.worker import Worker
 from dist_gnn.prediction.inference import share_of
 from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.prediction.requests import Question
-from dist_gnn.tables import prediction_folder as output_folder
+from dist_gnn.prediction.scoring import score, scored_network
+from dist_gnn.tables import prediction_folder
 from dist_gnn.tables.schema.definition import NO_SPLIT
 
 
@@ -19,12 +20,13 @@ def predict(predictor: Predictor, question: Question, worker: Worker) -> None:
         worker = inference.hosted.worker
         for position in range(worker.group.size):
             with worker.group.together():
-                for table in tables if position == worker.position else ():
-                    worker.send(table)
+                if position == worker.position:
+                    for table in tables:
+                        worker.send(table)
 
 
 def predict_into(claim: Claim, predictor: Predictor, question: Question, worker: Worker) -> dict[str, int]:
-    """Returns all workers' files, and their numbers of rows."""
+    """Writes the predictions into a claimed folder. Returns the number of rows in each of its files."""
     group = worker.group
     with group.together():
         claim.rejoin()
@@ -36,12 +38,12 @@ def predict_into(claim: Claim, predictor: Predictor, question: Question, worker:
             return {}
         with group.together():
             if group.rank == 0:
-                output_folder.clear(claim)
+                prediction_folder.clear(claim)
         with group.together(), worker.scratch.temporary() as staging:
-            own = output_folder.write_share(
+            written = prediction_folder.write_share(
                 claim, worker.position, chain(first, tables), predictor.saved.metadata(), staging
             )
-    return dict(sorted(pair for files in group.gather(own) for pair in files.items()))
+    return dict(sorted(pair for files in group.gather(written) for pair in files.items()))
 
 
 def evaluate(
@@ -63,7 +65,7 @@ def evaluate(
         return {"count": 0}
     with predictor.for_scoring().hosted(worker) as inference:
         inference = inference.asking(question)
-        with inference.for_scoring(examples) as outputs:
-            scores = inference.scores(outputs, examples, splits)
+        with scored_network(inference, examples) as model:
+            scores = score(inference, model, examples, splits, ranking_baselines=True)
         verdict = baselines(inference, examples, splits, scores) if baselines else {}
-        return verdict | scores | verdict  # it comes first
+        return verdict | scores | verdict  # the verdict's keys come first, and its `baselines` win

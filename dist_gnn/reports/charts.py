@@ -13,8 +13,8 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from dist_gnn.loader.worker import Group
+from dist_gnn.tasks.metrics.calibration import calibration_bins
 from dist_gnn.tasks.objectives.classes import Classes
-from dist_gnn.tasks.objectives.metrics import calibration_bins
 
 COLOURS = [
     *["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9"],

@@ -17,6 +17,7 @@ from dist_gnn.loader.examples.splits import labelled_nodes
 from dist_gnn.loader.worker import Worker, local_device
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.prediction.predictor import Predictor
+from dist_gnn.prediction.scoring import score, scored_network
 from dist_gnn.reports.baselines.comparison import beside_baselines
 from dist_gnn.reports.charts import COLOURS, Chart, calibration, curves, precision_recall, scatter
 from dist_gnn.reports.summary import describe_run
@@ -60,14 +61,13 @@ def _test_figures(inference: Inference) -> dict[str, Any]:
     examples = task.scored_examples(stored, range(stored.manifest.size), [TEST])
     if not len(examples):
         return {"charts": []}
-    with inference.for_scoring(examples) as vectors:
-        scores = inference.scores(vectors, examples, [TEST])
-        charts = []
+    charts = []
+    with scored_network(inference, examples) as model:
+        scores = score(inference, model, examples, [TEST], ranking_baselines=True)
         if isinstance(task.objective, Classes):
-            outputs = inference.example_outputs(vectors, examples)
-            charts = [
-                each(task.objective, outputs, examples.targets) for each in (calibration, precision_recall)
-            ]
+            outputs = model.outputs(examples)
+            charts.append(calibration(task.objective, outputs, examples.targets))
+            charts.append(precision_recall(task.objective, outputs, examples.targets))
     if len(scores.get("confusion", ())) > _MAX_CLASSES:
         del scores["confusion"]
     return scores | beside_baselines(inference, examples, [TEST], scores) | {"charts": charts}

@@ -10,7 +10,7 @@ TASKS = {
     "embedding": "embedding.Embedding",
     "graph_classification": "graphs.GraphClassification",
     "graph_regression": "graphs.GraphRegression",
-    "link_prediction": "links.LinkPrediction",
+    "link_prediction": "links.Links",
     "node_classification": "nodes.NodeClassification",
     "node_regression": "nodes.NodeRegression",
     "ranking": "recommend.rankings.Rankings",
@@ -20,5 +20,5 @@ TASKS = {
 def task_type(name: str) -> type[Task]:
     if name not in TASKS:
         raise UserError(f"Unknown task {name!r}. {suggestion(name, TASKS)}")
-    module, _, title = TASKS[name].rpartition(".")
-    return getattr(import_module(f"{__name__}.{module}"), title)
+    module, _, class_name = TASKS[name].rpartition(".")
+    return getattr(import_module(f"{__name__}.{module}"), class_name)

@@ -26,7 +26,7 @@ from dist_gnn.tasks.task import Task, Unit
 def single_edges(
     stored: TargetedGraph, nodes: range, columns: list[str], both_ways: bool
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """Like `split_edges` of the target, but gives an undirected edge once, directed by its ends' hashes."""
+    """The target's edges into these nodes, with their splits. An undirected edge comes in one direction."""
     hashes = node_hashes(stored) if stored.target_relation.direction == "undirected" else None
     for batch, splits in split_edges(stored, columns, nodes, stored.target_edge_type, both_ways):
         if hashes is not None:
@@ -40,14 +40,16 @@ def _stored_edges(
     stored: TargetedGraph, nodes: range, keyed: bool, encoder: Encoder | None
 ) -> Iterator[KeyedExamples]:
     has_labels = "label" in stored.target_relation.roles.names
-    columns = [*["label"] * has_labels, *(encoder.stored_names if encoder else ())]
+    columns = ["label"] if has_labels else []
+    if encoder:
+        columns += encoder.stored_names
     edge_type = stored.manifest.edge_types[stored.target_edge_type]
     readers = {end: key_reader(stored, getattr(edge_type, end)) for end in ("src", "dst") if keyed}
     for rows, splits in single_edges(stored, nodes, columns, both_ways=False):
         examples = Examples.from_columns(rows["src"].to_numpy(), rows["dst"].to_numpy())
         if encoder:
             examples = replace(examples, features=torch.from_numpy(encoder.encode(rows)))
-        keys = {end: keys_of(rows[end]) for end, keys_of in readers.items()}
+        keys = {end: read_keys(rows[end]) for end, read_keys in readers.items()}
         if stored.manifest.is_timed(stored.target.relation):
             examples = examples.at(rows["since"].to_numpy())
             keys["time"] = time_column(rows["since"].to_numpy(), stored.manifest.time)
@@ -93,6 +95,9 @@ class EdgeClassification(Task):
         return _stored_edges(stored, nodes, keyed, self._encoder)
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:
-        own = examples.features[:, : self._edge_width].reshape(len(examples), self._edge_width)
-        orders = [(z[0::2], z[1::2]), (z[1::2], z[0::2])][: 1 if self._directed else 2]
-        return torch.stack([self.head(torch.cat([*ends, own], 1)) for ends in orders]).mean(0)
+        features = examples.features[:, : self._edge_width].reshape(len(examples), self._edge_width)
+        sources, destinations = z[0::2], z[1::2]
+        orders = [(sources, destinations)]
+        if not self._directed:
+            orders.append((destinations, sources))
+        return torch.stack([self.head(torch.cat([*ends, features], 1)) for ends in orders]).mean(0)

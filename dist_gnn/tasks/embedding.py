@@ -43,23 +43,26 @@ class Embedding(PairTraining):
         """`name` is a relation, whose sources are embedded, or a node type that is in only one relation."""
         if name not in graph.type_names or name in graph.relation_names:
             return super().target(name, graph)
-        own = [number for number, each in enumerate(graph.relations) if name in (each.src, each.dst)]
-        if len(own) != 1:
+        reaching = [
+            number for number, relation in enumerate(graph.relations) if name in (relation.src, relation.dst)
+        ]
+        if len(reaching) != 1:
             raise UserError(
-                f"{len(own)} relations reach {name!r}, and embeddings are trained on one. "
+                f"{len(reaching)} relations reach {name!r}, and embeddings are trained on one. "
                 f"Name it with target=NAME: {listed(graph.relation_names, 20)}."
             )
-        return Target(graph.type_names.index(name), own[0])
+        return Target(graph.type_names.index(name), reaching[0])
 
-    def conclude(self, stored: TargetedGraph, outputs_of: Callable[[Tensor], Tensor]) -> None:
+    def conclude(self, stored: TargetedGraph, node_outputs: Callable[[Tensor], Tensor]) -> None:
+        """Fits the centres of `model.clusters` by k-means, on a sample of the nodes."""
         if not len(self.centres):
             return
         nodes = torch.from_numpy(sample_of_nodes(stored, stored.target.node_type, _CLUSTERED))
-        points = functional.normalize(outputs_of(nodes)).numpy()
+        points = functional.normalize(node_outputs(nodes)).numpy()
         random = np.random.default_rng(self.config.seed)
-        found, _ = kmeans(points, min(len(self.centres), len(points)), iter=5, seed=random)
+        centres, _ = kmeans(points, min(len(self.centres), len(points)), iter=5, seed=random)
         # SciPy drops empty clusters, so some centres may be there twice.
-        self.centres.copy_(torch.from_numpy(np.resize(found, self.centres.shape)))
+        self.centres.copy_(torch.from_numpy(np.resize(centres, self.centres.shape)))
 
     def predictions(self, z: Tensor, examples: Examples) -> dict[str, pa.Array]:
         columns = {"embedding": list_array(z.cpu().numpy())}

@@ -46,12 +46,11 @@ class NodeTask(Task):
         return z
 
     def epoch(self, stored: TargetedGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
-        """With `model.label_inputs`, an epoch trains only on the nodes whose own label it withholds."""
+        """With `model.label_inputs`, trains only on the nodes whose labels are withheld from the inputs."""
         examples, view = super().epoch(stored, examples, epoch)
         if self.config.model.label_inputs:
-            examples = examples[
-                chances(shared(node_hashes(stored)), examples.nodes, self.salt(epoch)) < WITHHELD_TARGETS
-            ]
+            draws = chances(shared(node_hashes(stored)), examples.nodes, self.salt(epoch))
+            examples = examples[draws < WITHHELD_TARGETS]
         return examples, view
 
 

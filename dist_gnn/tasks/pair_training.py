@@ -3,13 +3,13 @@
 Each epoch picks a fresh share of the training edges as its targets, and mutes them. A hash of the pair picks
 them, so every worker knows the targets without asking, in both directions.
 
-Edges with times need none of that: each is a target in every epoch, and sees only earlier ones.
+Edges with times are never muted: each is a target in every epoch, and sees only earlier edges.
 """
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import ClassVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,11 +31,8 @@ from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.times import in_time_order
 from dist_gnn.tables.schema.definition import NO_TIME, TRAIN
 from dist_gnn.tasks.edges import single_edges
-from dist_gnn.tasks.objectives.objective import Labels, Objective
-from dist_gnn.tasks.objectives.ranking import Ranking
-from dist_gnn.tasks.recommend.candidates import Candidates
-from dist_gnn.tasks.recommend.history import PairHead
-from dist_gnn.tasks.task import Task
+from dist_gnn.tasks.objectives.objective import Labels
+from dist_gnn.tasks.pairs import PairTask
 
 TARGET_SHARE = 0.3
 SCORED_NEGATIVES = 50  # random destinations that a held-out edge is ranked against
@@ -44,6 +41,8 @@ _NEGATIVE_POOL = 4096  # the nodes that those destinations come from, which boun
 
 @dataclass(frozen=True)
 class _Negatives:
+    """A pool of destinations to draw negatives from. Hashes of the keys decide, so all layouts agree."""
+
     hashes: np.ndarray
     pool: np.ndarray
     times: np.ndarray | None = None  # of the pool, ascending: only nodes that exist already are drawn
@@ -53,16 +52,14 @@ class _Negatives:
         node_type = stored.manifest.edge_types[stored.target_edge_type].dst
         if stored.manifest.timed_types[node_type]:
             return cls(node_hashes(stored), *in_time_order(stored, node_type))
-        return cls(
-            node_hashes(stored),
-            nodes_by_key(stored, node_type) if most is None else sample_of_nodes(stored, node_type, most),
-        )
+        pool = nodes_by_key(stored, node_type) if most is None else sample_of_nodes(stored, node_type, most)
+        return cls(node_hashes(stored), pool)
 
-    def added(self, edges: Examples, count: int, salt: int) -> Examples:
+    def added(self, edges: Examples, count: int, seed: int) -> Examples:
         """Each example becomes its source, its destination and `count` random destinations."""
         pairs = edges.nodes.view(-1, 2)
-        of_pair = shared(self.hashes)[pairs].sum(1, keepdim=True)
-        random = scramble(of_pair + scramble(torch.arange(count) + (salt << 20))).numpy()
+        pair_hashes = shared(self.hashes)[pairs].sum(1, keepdim=True)
+        random = scramble(pair_hashes + scramble(torch.arange(count) + (seed << 20))).numpy()
         sizes = np.array([len(self.pool)])
         if self.times is not None and edges.times is not None:
             sizes = np.searchsorted(self.times, edges.times.numpy(), side="right")
@@ -70,23 +67,14 @@ class _Negatives:
         return replace(completed, targets=edges.targets, times=edges.times)
 
 
-def pair_logits(z: Tensor, examples: int, as_source: Callable[[Tensor], Tensor] = lambda z: z) -> Tensor:
-    """The product of each example's first row with each of its others."""
-    z = z.unflatten(0, (examples, len(z) // examples if examples else 2))
-    return (as_source(z[:, :1]) * z[:, 1:]).sum(2)
+class PairTraining(PairTask):
+    """Trains on the target relation's edges. Link prediction and the `embedding` task both do."""
 
-
-class PairTraining(Task):
-    """What link prediction and the `embedding` task share."""
-
-    objective_type: ClassVar[type[Objective]] = Ranking
     trains_on = "links"
-    mutes_edges = True
 
     def __init__(self, config: Config, labels: Labels, edge_encoder: Encoder | None = None) -> None:
         super().__init__(config, labels)
-        self.pair_head = PairHead(self.width) if labels.scores_pairs else None
-        self._hashes: Callable[[torch.device], Tensor] | None = None  # of the one graph that it trains on
+        self._hashes: Callable[[torch.device], Tensor] | None = None  # by device; a task trains on one graph
 
     @property
     def training_view(self) -> View:
@@ -101,13 +89,6 @@ class PairTraining(Task):
     def prediction_view(self) -> View:
         """Predictions see the held-out edges too, since nothing is scored against those edges any more."""
         return replace(self.training_view, hides_held_out_edges=False)
-
-    def as_source(self, z: Tensor) -> Tensor:
-        """A source's vector. Its dot product with the destination's outputs is the pair's logit."""
-        return z
-
-    def forward(self, z: Tensor, examples: Examples) -> Tensor:
-        return pair_logits(z, len(examples), self.as_source)
 
     @classmethod
     def target(cls, name: str | None, graph: Manifest) -> Target:
@@ -125,37 +106,40 @@ class PairTraining(Task):
         return Labels(examples=count)
 
     def examples(self, stored: TargetedGraph, nodes: range, splits: Collection[int]) -> Examples:
-        pieces = [Examples.from_columns(np.empty((0, 2)))]
-        has_labels = self.objective.labels.false_links and "label" in stored.target_relation.roles.names
-        edges = single_edges(stored, nodes, ["label"] if has_labels else [], both_ways=True)
-        for rows, found in edges:
-            rows = rows.filter(pa.array(np.isin(found, list(splits)) & are_links(rows)))
-            pieces.append(Examples.from_columns(rows["src"].to_numpy(), rows["dst"].to_numpy()))
-            if self.objective.labels.has_times:  # an edge that has always existed cannot be predicted
+        labels = self.objective.labels
+        reads_labels = labels.false_links and "label" in stored.target_relation.roles.names
+        chunks = [Examples.from_columns(np.empty((0, 2)))]
+        for rows, row_splits in single_edges(
+            stored, nodes, ["label"] if reads_labels else [], both_ways=True
+        ):
+            rows = rows.filter(pa.array(np.isin(row_splits, list(splits)) & are_links(rows)))
+            edges = Examples.from_columns(rows["src"].to_numpy(), rows["dst"].to_numpy())
+            if labels.has_times:  # an edge that has always existed cannot be predicted
                 since = rows["since"].to_numpy()
-                pieces[-1] = pieces[-1].at(since)[torch.from_numpy(since > NO_TIME)]
-        return self.in_time(stored, Examples.join(pieces))
+                edges = edges.at(since)[torch.from_numpy(since > NO_TIME)]
+            chunks.append(edges)
+        return self.in_time(stored, Examples.join(chunks))
 
     def epoch(self, stored: TargetedGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
         if self.objective.labels.has_times:
             return super().epoch(stored, examples, epoch)
-        salt = self.salt(epoch)
-        hashes_on = self._hashes = self._hashes or cache(shared(node_hashes(stored)).to)
+        seed = self.salt(epoch)
+        if self._hashes is None:
+            self._hashes = cache(shared(node_hashes(stored)).to)
+        hashes_on = self._hashes
 
         def is_target(sources: Tensor, destinations: Tensor) -> Tensor:
             hashes = hashes_on(sources.device)
-            return scramble(hashes[sources] + hashes[destinations] - salt) < int(TARGET_SHARE * 2**31)
+            return scramble(hashes[sources] + hashes[destinations] - seed) < int(TARGET_SHARE * 2**31)
 
         targets = examples[is_target(*examples.nodes.view(-1, 2).T)]
-        return targets, replace(self.training_view, muted_edges=is_target, salt=salt)
+        return targets, replace(self.training_view, muted_edges=is_target, salt=seed)
 
     def with_negatives(self, stored: TargetedGraph, epoch: int, count: int) -> Callable[[Examples], Examples]:
-        """A function that gives each edge random destinations of its own."""
-        return partial(_Negatives.for_graph(stored).added, count=count, salt=self.salt(epoch))
+        """A function that draws `count` random destinations for each edge."""
+        return partial(_Negatives.for_graph(stored).added, count=count, seed=self.salt(epoch))
 
-    def completer(
-        self, stored: TargetedGraph, epoch: int
-    ) -> Callable[[Examples, int], Examples | Candidates]:
+    def completer(self, stored: TargetedGraph, epoch: int) -> Callable[[Examples, int], Any]:
         with_negatives = self.with_negatives(stored, epoch, self.config.train.negatives)
         return lambda examples, step: with_negatives(examples)
 

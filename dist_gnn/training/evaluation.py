@@ -1,17 +1,17 @@
 """The scores of a run: sampled validation after each epoch, and the best model's final scores."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dist_gnn.config import Fanouts, fanouts_for
 from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.hosting import HostedShard
-from dist_gnn.prediction.inference import Inference
+from dist_gnn.prediction.inference import Inference, prediction_fanouts
+from dist_gnn.prediction.scoring import ScoredModel, score, scored_network
 from dist_gnn.run.spec import Network
 from dist_gnn.tables.schema.definition import TEST, VAL
-from dist_gnn.tasks.objectives.ranking import cutoff_of
 from dist_gnn.training.feed import Feed
 
 _RANKED_SOURCES = 5000  # the most sources that validation ranks against all destinations
@@ -21,80 +21,66 @@ class Evaluator:
     """Scores the model. Every worker must call the same methods, in the same order."""
 
     def __init__(self, network: Network, hosted: HostedShard, feed: Feed, scores: bool = True) -> None:
-        """Unless it `scores`, it reads no examples."""
+        """With `scores=False` it reads no examples, and serves only for `fit_task`."""
         self._network = network
         self._task = network.task
         self._hosted = hosted
         self._feed = feed
-        stored = hosted.shard_spec.stored
         self._val = self._test = Examples.from_columns(torch.empty(0))
         if scores:
-            self._val, self._test = (
-                Examples.join([self._task.scored_examples(stored, run, [split]) for run in hosted.share])
-                for split in (VAL, TEST)
-            )
+            self._val, self._test = self._examples(VAL), self._examples(TEST)
 
-    def _inference(self, fanouts: Fanouts | None = None) -> Inference:
-        """By default it computes what `evaluate` and `predict` will."""
-        fanouts = fanouts or self._task.config.sampling.prediction_fanouts
-        by_hop = fanouts_for(self._network.model.hops, fanouts, "sampling.eval_fanouts")
-        return Inference(
-            self._network.eval(), self._hosted.graph(self._task.scoring_view), self._hosted, by_hop
+    def _examples(self, split: int) -> Examples:
+        stored = self._hosted.shard_spec.stored
+        return Examples.join(
+            [self._task.scored_examples(stored, nodes, [split]) for nodes in self._hosted.share]
         )
+
+    def _inference(self) -> Inference:
+        """The network in evaluation mode, computing what `evaluate` will."""
+        graph = self._hosted.graph(self._task.scoring_view)
+        return Inference(self._network.eval(), graph, self._hosted, prediction_fanouts(self._network))
 
     @torch.no_grad()
     def validate(self) -> tuple[float | None, float | None]:
-        """The score and the mean loss. A metric that ranks all destinations comes without a loss."""
-        group = self._hosted.worker.group
-        self._network.eval()
-        if cutoff_of(self._task.metric):
-            sampling = self._task.config.sampling
-            inference = self._inference(
-                sampling.eval_fanouts or (sampling.fanouts if self._hosted.clock else -1)
-            )
-            with inference.for_scoring(self._val) as vectors:
-                return inference.ranking(vectors, self._val, [VAL], _RANKED_SOURCES)["score"], None
-        outputs = torch.cat([self._network(*step) for step in self._feed.validation(self._val)])
-        scores = self._task.scores(outputs, self._val, group, brief=True)
-        loss = self._task.objective.loss(outputs.cpu(), self._val.targets).double()
-        loss, count = group.sum(torch.tensor([loss, len(self._val)], dtype=torch.float64))
-        return scores["score"], float(loss / count) if count and loss.isfinite() else None
+        """The validation score and mean loss after an epoch. A ranking of all destinations has no loss."""
+        inference, val = self._inference(), self._val
+        if self._task.ranks_all_destinations:
+            # Without time, one exact pass serves all sources, so only `eval_fanouts` makes it sample.
+            if self._hosted.clock or self._task.config.sampling.eval_fanouts is not None:
+                inference = replace(inference, fanouts=self._feed.scoring.fanouts)
+            with scored_network(inference, val) as model:
+                scores = score(inference, model, val, [VAL], brief=True, most_sources=_RANKED_SOURCES)
+            return scores["score"], None
+        outputs = torch.cat([self._network(*step) for step in self._feed.validation(val)])
+        scores = score(inference, ScoredModel(lambda _: outputs), val, [VAL], brief=True)
+        loss = self._hosted.worker.group.sum(self._task.objective.loss(outputs.cpu(), val.targets).double())
+        return scores["score"], float(loss / scores["count"]) if scores["count"] and loss.isfinite() else None
 
     def fit_task(self) -> None:
-        """Let the task fit what needs the trained model's outputs, such as clusters."""
+        """Lets the task fit what needs the trained model's outputs, such as clusters."""
         worker = self._hosted.worker
         inference = self._inference()
 
-        def outputs_of(nodes: Tensor) -> Tensor:
-            share = worker.span(len(nodes))
-            own = nodes[share.start : share.stop]
-            with inference.computed(own) as outputs:
-                pieces = dict(worker.group.gather((worker.position, outputs.outputs_of(own).outputs.cpu())))
-            return torch.cat([pieces[position] for position in sorted(pieces)])
+        def node_outputs(nodes: Tensor) -> Tensor:
+            rows = worker.span(len(nodes))
+            share = nodes[rows.start : rows.stop]
+            with inference.computed(share) as outputs:
+                shares = dict(worker.group.gather((worker.position, outputs.outputs_of(share).outputs.cpu())))
+            return torch.cat([shares[position] for position in sorted(shares)])
 
-        self._task.conclude(self._hosted.shard_spec.stored, outputs_of)
+        self._task.conclude(self._hosted.shard_spec.stored, node_outputs)
 
     def conclude(self) -> dict[str, Any]:
-        """Finish the task's own fitting, calibrate, and return the final scores."""
-        worker = self._hosted.worker
+        """Runs `fit_task`, fits the temperature and the threshold, and returns the final scores."""
         self.fit_task()
-        inference = self._inference()
-        with inference.for_scoring(Examples.join([self._val, self._test])) as outputs:
-            if self._task.is_calibrated or self._task.has_threshold:
-                self._task.calibrate(inference.example_outputs(outputs, self._val), self._val, worker.group)
-            val = inference.scores(outputs, self._val, [VAL], brief=True)
-            test = inference.scores(outputs, self._test, [TEST], brief=True)
-            return {
-                "metric": self._task.metric,
-                "val": val["score"],
-                "test": test["score"],
-                **{
-                    f"{split}_baselines": scores["baselines"]
-                    for split, scores in (("val", val), ("test", test))
-                    if "baselines" in scores
-                },
-                "scored": {
-                    "val": worker.group.total(len(self._val)),
-                    "test": worker.group.total(len(self._test)),
-                },
-            }
+        task, inference = self._task, self._inference()
+        with scored_network(inference, Examples.join([self._val, self._test])) as model:
+            if task.is_calibrated or task.has_threshold:
+                task.calibrate(model.outputs(self._val), self._val, self._hosted.worker.group)
+            val = score(inference, model, self._val, [VAL], brief=True, ranking_baselines=True)
+            test = score(inference, model, self._test, [TEST], brief=True, ranking_baselines=True)
+        result = {"metric": task.metric, "val": val["score"], "test": test["score"]}
+        if task.ranks_all_destinations:
+            result |= {"val_baselines": val["baselines"], "test_baselines": test["baselines"]}
+        return result | {"scored": {"val": val["count"], "test": test["count"]}}

@@ -10,6 +10,7 @@ import torch
 from dist_gnn.files.scratch import Scratch
 from dist_gnn.loader.worker import Worker
 from dist_gnn.prediction.predictor import Predictor
+from dist_gnn.prediction.scoring import scored_network
 from dist_gnn.tables.schema.definition import SPLITS
 
 ROUNDING = 1e-6
@@ -23,8 +24,8 @@ def scored_logits(run, split):
         examples = inference.network.task.scored_examples(
             stored, range(stored.manifest.size), [SPLITS.index(split)]
         )
-        with inference.for_scoring(examples) as outputs:
-            return inference.example_outputs(outputs, examples)
+        with scored_network(inference, examples) as model:
+            return model.outputs(examples)
 
 
 def assert_same_ranking(one, other, scores, split):

@@ -19,7 +19,7 @@ from dist_gnn.loader.shard.ranges import Ranges
 from dist_gnn.store.indexes.keys import sample_of_nodes
 from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.tasks.objectives import metrics
+from dist_gnn.tasks.metrics import curves
 from tests.support import graphs
 from tests.support.runs import EXACTLY, NOISILY, losses, matrix, predicted, train
 
@@ -63,8 +63,8 @@ def test_a_sample_takes_the_lowest_hashes_however_many_are_scanned_at_once(awkwa
 def _scores_in_rounds(scores, positive, worker):
     own = slice(*[0, 20, 200, 200][worker.group.rank :][:2])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(metrics, "GATHERED_SCORES", 21)
-        return metrics.ranking_scores(scores[own], positive[own], worker.group)
+        patch.setattr(curves, "GATHERED_SCORES", 21)
+        return curves.ranking_scores(scores[own], positive[own], worker.group)
 
 
 def test_scores_that_are_gathered_in_rounds_are_exact(_gloo_processes, on_machines):

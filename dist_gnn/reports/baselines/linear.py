@@ -1,5 +1,6 @@
 """A linear model on the features alone. Every worker fits the same one, to the same sample."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,17 +12,28 @@ from dist_gnn.kernels.records import TypedRows
 from dist_gnn.kernels.segments import owners
 from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.graph import Graph
+from dist_gnn.loader.inputs.clock import moment
 from dist_gnn.loader.sources import FEATURES
-from dist_gnn.tasks.pair_training import PairTraining, pair_logits
+from dist_gnn.prediction.inference import Inference
+from dist_gnn.reports.baselines.sampling import fitting_samples
+from dist_gnn.tasks.pair_training import PairTraining
+from dist_gnn.tasks.pairs import pair_logits
 from dist_gnn.tasks.task import Task
 
 _PENALTIES = (1.0, 0.1, 0.01)  # on the squared weights, for rows of about unit length
 _ITERATIONS = 30
 _LINK_WIDTH = 16
+_MOST_NEGATIVES = 20
+
+
+def _unit_scale(rows: Tensor) -> float:
+    """The factor that gives these rows a mean squared length of 1."""
+    length = float(rows.square().sum() / max(1, len(rows))) ** 0.5
+    return 1 / length if length else 1.0
 
 
 class LinearModel(nn.Module):
-    """Outputs the mean of a linear map of an example's nodes' features, plus a map of its own features.
+    """Outputs the mean of a linear map of an example's nodes' features, plus a map of any edge features.
 
     For a link, the logit is instead the dot product of its two ends' mapped features.
     """
@@ -32,15 +44,16 @@ class LinearModel(nn.Module):
         self._objective = task.objective
         self._is_link = isinstance(task, PairTraining)
         tables = self._read(train.nodes, train.node_times).tables
-        self._scales = [1 / (float(rows.square().sum() / max(1, len(rows))) ** 0.5 or 1) for rows in tables]
+        self._scales = [_unit_scale(rows) for rows in tables]
         width = _LINK_WIDTH if self._is_link else task.objective.width
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             self._maps = [nn.Linear(rows.shape[1], width) for rows in tables]
         self.maps = nn.ModuleList(self._maps)
-        self.own = nn.Parameter(torch.zeros(train.features.shape[1], width))
+        self.edge_map = nn.Parameter(torch.zeros(train.features.shape[1], width))
 
     def _read(self, nodes: Tensor, times: Tensor | None = None) -> TypedRows:
+        """The nodes' features. Without times, a node that comes twice is read once."""
         if times is None:
             nodes, index = nodes.unique(return_inverse=True)
         else:
@@ -63,7 +76,7 @@ class LinearModel(nn.Module):
         if self._is_link:
             return pair_logits(z, len(examples))
         sums = z.new_zeros(len(examples), z.shape[1]).index_add(0, owners(examples.indptr, len(z)), z)
-        return sums / examples.sizes[:, None] + examples.features @ self.own
+        return sums / examples.sizes[:, None] + examples.features @ self.edge_map
 
     @torch.no_grad()
     def vectors(self, nodes: Tensor, times: Tensor | None) -> Tensor:
@@ -78,7 +91,7 @@ class LinearModel(nn.Module):
         """Fit by L-BFGS with ever weaker penalties, and keep the fit with the lowest validation loss."""
         objective = self._objective
         rows = self._read(train.nodes, train.node_times)
-        weights = [each for name, each in self.named_parameters() if "bias" not in name]
+        weights = [weight for name, weight in self.named_parameters() if "bias" not in name]
         fits = []
         for penalty in _PENALTIES:
             optimizer = torch.optim.LBFGS(
@@ -88,11 +101,28 @@ class LinearModel(nn.Module):
             def closure(penalty: float = penalty) -> Tensor:
                 self.zero_grad()
                 loss = objective.loss(self._outputs(rows, train), train.targets)
-                loss = (loss + penalty / 2 * sum(each.square().sum() for each in weights)) / len(train)
+                loss = (loss + penalty / 2 * sum(weight.square().sum() for weight in weights)) / len(train)
                 loss.backward()
                 return loss
 
             optimizer.step(closure)
             loss = float(objective.loss(self.outputs(val), val.targets)) if len(val) else 0.0
-            fits.append((loss, {name: each.clone() for name, each in self.state_dict().items()}))
+            fits.append((loss, {name: value.clone() for name, value in self.state_dict().items()}))
         self.load_state_dict(min(fits, key=lambda fit: fit[0])[1])
+
+
+def fitted_linear_model(inference: Inference, train: Examples) -> LinearModel:
+    """A `LinearModel`, fitted to a sample of all workers' `train`. Every worker calls this."""
+    task, spec = inference.network.task, inference.hosted.shard_spec
+    train, val = fitting_samples(inference, train, max(encoder.width for encoder in spec.encoders))
+    if isinstance(task, PairTraining):
+        with_negatives = task.with_negatives(
+            spec.stored, 0, min(_MOST_NEGATIVES, task.config.train.negatives)
+        )
+        train, val = with_negatives(train), with_negatives(val)
+    graph = replace(inference.graph, extras=())
+    model = LinearModel(
+        task, graph.as_of(moment(task.default_time(spec.stored)) if graph.clock else None), train
+    )
+    model.fit(train, val)
+    return model

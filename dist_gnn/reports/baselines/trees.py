@@ -19,11 +19,12 @@ from dist_gnn.loader.inputs.windows.input import WindowReader, Windows
 from dist_gnn.loader.sources import FEATURES
 from dist_gnn.pool import Threads
 from dist_gnn.prediction.inference import Inference
+from dist_gnn.reports.baselines.sampling import fitting_samples
 from dist_gnn.training.planning.specs import last_training_time
 
 _WIDEST = 128  # wider features are cut down to their principal components
 _FANOUT = 32
-_PIECE = 1024
+_CHUNK_NODES = 1024
 
 
 def _windows(inference: Inference) -> InputReader | None:
@@ -51,21 +52,22 @@ class Trees:
         self._objective = inference.network.task.objective
         self._windows = _windows(inference)
         features, windows = self._columns(train)
-        count = min(_WIDEST, len(train))
-        self._narrowing = (
-            PCA(count, random_state=0).fit(features[:5000]) if features.shape[1] > _WIDEST else None
-        )
+        self._narrowing = None
+        if features.shape[1] > _WIDEST:
+            self._narrowing = PCA(min(_WIDEST, len(train)), random_state=0).fit(features[:5000])
         is_regression = train.targets.is_floating_point()
-        val = val if is_regression else val[torch.isin(val.targets, train.targets)]
-        kind = HistGradientBoostingRegressor if is_regression else HistGradientBoostingClassifier
-        held_out = (
-            {"X_val": self._joined(*self._columns(val)), "y_val": val.targets.numpy()} if len(val) else {}
-        )
-        rounds = (
-            300 if self._objective.width <= 2 else 1000 // self._objective.width + 30
-        )  # each has a tree a class
-        self._model = kind(
-            learning_rate=0.05 if self._objective.width <= 2 else 0.1,
+        if not is_regression:  # scikit-learn refuses a class that it was not trained on
+            val = val[torch.isin(val.targets, train.targets)]
+        held_out = {}
+        if len(val):
+            held_out = {"X_val": self._joined(*self._columns(val)), "y_val": val.targets.numpy()}
+        if self._objective.width <= 2:
+            learning_rate, rounds = 0.05, 300
+        else:  # each round grows a tree for every class
+            learning_rate, rounds = 0.1, 1000 // self._objective.width + 30
+        estimator = HistGradientBoostingRegressor if is_regression else HistGradientBoostingClassifier
+        self._model = estimator(
+            learning_rate=learning_rate,
             max_iter=rounds,
             l2_regularization=1,
             max_features=0.3,
@@ -76,38 +78,42 @@ class Trees:
 
     def _rows(self, graph: Graph, nodes: Tensor) -> TypedRows:
         rows = widened(graph.inputs(FEATURES, nodes))
-        return (
-            rows
-            if isinstance(rows, TypedRows)
-            else TypedRows([rows], torch.zeros_like(nodes), torch.arange(len(nodes)))
-        )
+        if isinstance(rows, TypedRows):
+            return rows
+        return TypedRows([rows], torch.zeros_like(nodes), torch.arange(len(nodes)))
 
     def _neighbour_means(self, examples: Examples) -> list[Tensor]:
-        """For each type of neighbour."""
-        found = self._graph.as_of(examples.times).neighbours(examples.nodes, Draw(_FANOUT, repeatable=True))
-        owner = owners(offsets(found.counts), len(found.sources))
-        rows = self._rows(
-            self._graph.as_of(None if examples.times is None else examples.times[owner]), found.sources
-        )
+        """For each node type: the mean features of each example's neighbours of that type."""
+        draw = Draw(_FANOUT, repeatable=True)
+        neighbours = self._graph.as_of(examples.times).neighbours(examples.nodes, draw)
+        example_rows = owners(offsets(neighbours.counts), len(neighbours.sources))
+        times = None if examples.times is None else examples.times[example_rows]
+        rows = self._rows(self._graph.as_of(times), neighbours.sources)
         means = []
-        for of, table in enumerate(rows.tables):
-            own = owner[rows.types == of]
-            sums = table.new_zeros(len(examples), table.shape[1]).index_add_(
-                0, own, table[rows.index[rows.types == of]]
-            )
-            means.append(sums / torch.bincount(own, minlength=len(examples)).clamp(min=1)[:, None])
+        for node_type, table in enumerate(rows.tables):
+            has_type = rows.types == node_type
+            sums = table.new_zeros(len(examples), table.shape[1])
+            sums.index_add_(0, example_rows[has_type], table[rows.index[has_type]])
+            counts = torch.bincount(example_rows[has_type], minlength=len(examples))
+            means.append(sums / counts.clamp(min=1)[:, None])
         return means
 
+    def _window_inputs(self, examples: Examples) -> list[Tensor]:
+        """The examples' window sums, for each relation that has windows."""
+        if not self._windows or examples.times is None:
+            return []
+        return self._windows.columns(self._graph.as_of(examples.times), self._type, examples.nodes)
+
     def _columns(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+        """The examples' features and their windows. Without windows, neighbours' means join the features."""
         features, windows = [], []
-        for some in (examples[rows] for rows in examples.slices(_PIECE)):
-            rows = self._rows(self._graph.as_of(some.times), some.nodes)
-            own = [rows.tables[self._type][rows.index]]
-            summed = [torch.empty(len(some), 0)]
-            if self._windows and some.times is not None:
-                summed += self._windows.columns(self._graph.as_of(some.times), self._type, some.nodes)
-            features.append(torch.cat(own + (self._neighbour_means(some) if len(summed) == 1 else []), 1))
-            windows.append(torch.cat(summed, 1))
+        for part in examples.slices(_CHUNK_NODES):
+            chunk = examples[part]
+            rows = self._rows(self._graph.as_of(chunk.times), chunk.nodes)
+            window_inputs = self._window_inputs(chunk)
+            means = [] if window_inputs else self._neighbour_means(chunk)
+            features.append(torch.cat([rows.tables[self._type][rows.index], *means], 1))
+            windows.append(torch.cat([torch.empty(len(chunk), 0), *window_inputs], 1))
         return torch.cat(features).numpy(), torch.cat(windows).numpy()
 
     def _joined(self, features: np.ndarray, windows: np.ndarray) -> np.ndarray:
@@ -122,3 +128,12 @@ class Trees:
             return torch.from_numpy(self._model.predict(rows)).float()[:, None]
         outputs[:, self._model.classes_] = torch.from_numpy(self._model.predict_proba(rows)).float()
         return self._objective.from_votes(outputs)
+
+
+def fitted_trees(inference: Inference, train: Examples) -> Trees | None:
+    """`Trees` on a sample of all workers' `train`. None for lists of classes, or if all labels are equal."""
+    width = 2 * sum(encoder.width for encoder in inference.hosted.shard_spec.encoders)
+    train, val = fitting_samples(inference, train, width)
+    if inference.network.task.objective.labels.several or len(train.targets.unique()) < 2:
+        return None
+    return Trees(inference, train, val)

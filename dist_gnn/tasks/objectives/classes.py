@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -20,25 +20,22 @@ from dist_gnn.kernels.segments import offsets
 from dist_gnn.loader.worker import Group
 from dist_gnn.tables.cells.labels import class_warnings, label_text, labels_like
 from dist_gnn.tables.cells.values import is_list, list_array, places_among
-from dist_gnn.tasks.objectives.metrics import (
-    calibration_error,
-    class_scores,
-    confusion_matrix,
-    mean_ranking_scores,
-    ranking_scores,
-    top_scores,
-)
+from dist_gnn.tasks.metrics.calibration import calibration_error
+from dist_gnn.tasks.metrics.classes import per_class_scores
+from dist_gnn.tasks.metrics.curves import top_scores
+from dist_gnn.tasks.metrics.outcomes import ClassCounts, ClassOutcomes, MultiLabelOutcomes
 from dist_gnn.tasks.objectives.objective import Labels, Objective
 
 log = logging.getLogger("dist_gnn")
 
 MAX_CLASSES = 5000
 _MAX_TEMPERATURE = 20  # a temperature lies between this and 1 / this
-_RANKING = ("roc_auc", "average_precision")
 
 
 class Classes(Objective):
-    metrics = ("accuracy", "macro_f1", *_RANKING)
+    """One class for each example."""
+
+    outcome_type: ClassVar[type] = ClassOutcomes
 
     def __init__(self, config: Config, labels: Labels) -> None:
         super().__init__(config, labels)
@@ -48,10 +45,13 @@ class Classes(Objective):
             raise UserError(
                 f"train.class_weights has {len(given)} numbers. Give one for each of {labels.classes}."
             )
-        balanced = self._balanced(torch.tensor(labels.counts).clamp(min=1))
-        self._weights = balanced if given == "balanced" else torch.tensor(given) if given else None
+        self._weights: Tensor | None = None
+        if given == "balanced":
+            self._weights = self._balanced_weights(torch.tensor(labels.counts).clamp(min=1))
+        elif given:
+            self._weights = torch.tensor(given)
 
-    def _balanced(self, counts: Tensor) -> Tensor:
+    def _balanced_weights(self, counts: Tensor) -> Tensor:
         return self.labels.examples / (self.width * counts)
 
     def _weights_for(self, outputs: Tensor) -> Tensor | None:
@@ -66,13 +66,15 @@ class Classes(Objective):
         several = False
         for labels, training in batches:
             several = is_list(labels)
-            examples = examples + int(training.sum())
-            every, trained = (
-                pc.list_flatten(rows).drop_null() if several else rows
-                for rows in (labels, labels.filter(training))
+            examples += int(training.sum())
+            training_labels = labels.filter(training)
+            if several:
+                labels = pc.list_flatten(labels).drop_null()
+                training_labels = pc.list_flatten(training_labels).drop_null()
+            counts.update(dict.fromkeys(labels.unique().to_pylist(), 0))  # held-out classes are listed too
+            counts.update(
+                {row["values"]: row["counts"] for row in training_labels.value_counts().to_pylist()}
             )
-            counts.update(dict.fromkeys(every.unique().to_pylist(), 0))
-            counts.update({row["values"]: row["counts"] for row in trained.value_counts().to_pylist()})
             if len(counts) > MAX_CLASSES:
                 raise UserError(
                     f"There are over {MAX_CLASSES:,} different labels. "
@@ -98,9 +100,9 @@ class Classes(Objective):
         return functional.cross_entropy(outputs, targets, self._weights_for(outputs), reduction="sum")
 
     def claims(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The chances that the model states, and whether each came true."""
-        chances, guesses = outputs.softmax(1).max(1)
-        return chances, guesses == targets
+        """The probabilities that the model states, and whether each came true."""
+        probabilities, predicted = outputs.softmax(1).max(1)
+        return probabilities, predicted == targets
 
     def _smoothed_loss(self, outputs: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         return functional.cross_entropy(outputs, targets, reduction="sum", label_smoothing=smoothing)
@@ -117,59 +119,55 @@ class Classes(Objective):
             return 1.0
 
         def loss(log_temperature: float) -> float:
-            own = self._smoothed_loss(outputs.double() / math.exp(log_temperature), targets, 1 / (count + 2))
-            return float(group.sum(own))
+            logits = outputs.double() / math.exp(log_temperature)
+            return float(group.sum(self._smoothed_loss(logits, targets, 1 / (count + 2))))
 
         bounds = -math.log(_MAX_TEMPERATURE), math.log(_MAX_TEMPERATURE)
         return math.exp(minimize_scalar(loss, bounds=bounds, method="bounded").x)
 
-    def guesses(self, outputs: Tensor) -> Tensor:
-        return (
-            outputs.argmax(1)
-            if self.threshold is None
-            else (outputs.softmax(1)[:, 1] >= self.threshold).long()
-        )
+    def predicted_classes(self, outputs: Tensor) -> Tensor:
+        """Each example's class number: the likeliest class, unless there is a threshold."""
+        if self.threshold is None:
+            return outputs.argmax(1)
+        return (outputs.softmax(1)[:, 1] >= self.threshold).long()
 
     def from_votes(self, votes: Tensor) -> Tensor:
         return votes.clamp(min=1e-12).log()
 
-    def _per_class(self, figures: list[dict[str, Any]]) -> dict[str, Any]:
-        named = [{"class": name} | own for name, own in zip(self.labels.classes, figures, strict=False)]
-        return {"classes": self.labels.classes, "per_class": named}
+    def _per_class(self, counts: ClassCounts) -> dict[str, Any]:
+        classes = self.labels.classes
+        rows = zip(classes, per_class_scores(counts), strict=False)  # unknown labels get no row
+        return {"classes": classes, "per_class": [{"class": name} | scores for name, scores in rows]}
 
-    def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
-        known = self.width
-        matrix = confusion_matrix(targets, self.guesses(outputs), known + 1, group)
-        macro_f1, figures = class_scores(matrix.diag(), matrix.sum(1), matrix.sum(0))
-        total = int(matrix.sum())
-        scores: dict[str, Any] = {"accuracy": int(matrix.trace()) / total, "macro_f1": macro_f1}
-        if only in (None, *_RANKING):
-            chances = outputs.double().softmax(1)
-            columns = [1] if known == 2 else range(known)
-            scores |= mean_ranking_scores(
-                [ranking_scores(chances[:, c], targets == c, group) for c in columns]
-            )
-        scores |= {
-            "calibration_error": calibration_error(*self.claims(outputs, targets), group),
-            "majority_baseline": int(matrix.sum(1).max()) / total,
-            "unknown_labels": int(matrix[known].sum()),
+    def outcomes(self, outputs: Tensor, targets: Tensor, group: Group) -> Any:
+        return ClassOutcomes(outputs, self.predicted_classes(outputs), targets, group)
+
+    def details(self, outcomes: Any) -> dict[str, Any]:
+        logits, true, group, confusion = outcomes.logits, outcomes.true, outcomes.group, outcomes.confusion
+        details: dict[str, Any] = {
+            "calibration_error": calibration_error(*self.claims(logits, true), group),
+            "majority_baseline": int(confusion.sum(1).max()) / int(confusion.sum()),
+            "unknown_labels": int(confusion[-1].sum()),
         }
-        if known == 2 and only is None:
-            scores["top"] = top_scores(outputs.double().softmax(1)[:, 1], targets == 1, group)
-        scores |= {} if self.threshold is None else {"threshold": self.threshold}
-        return scores | self._per_class(figures) | {"confusion": matrix[:known, :known].tolist()}
+        if self.width == 2:
+            details["top"] = top_scores(logits.double().softmax(1)[:, 1], true == 1, group)
+        if self.threshold is not None:
+            details["threshold"] = self.threshold
+        return details | self._per_class(outcomes.counts) | {"confusion": confusion[:-1, :-1].tolist()}
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
         return {
-            "label": self._classes.take(self.guesses(outputs).numpy()),
+            "label": self._classes.take(self.predicted_classes(outputs).numpy()),
             "scores": list_array(outputs.softmax(1).numpy()),
         }
 
 
 class SeveralClasses(Classes):
-    metrics = ("micro_f1", "macro_f1", *_RANKING)
+    """Any number of classes for each example: multi-label classification."""
 
-    def _balanced(self, counts: Tensor) -> Tensor:
+    outcome_type = MultiLabelOutcomes
+
+    def _balanced_weights(self, counts: Tensor) -> Tensor:
         return (self.labels.examples - counts).clamp(min=1) / counts
 
     def targets(self, labels: pa.Array) -> Tensor:
@@ -196,19 +194,12 @@ class SeveralClasses(Classes):
     def from_votes(self, votes: Tensor) -> Tensor:
         return (votes[:, :-1] / votes[:, -1:]).logit(eps=1e-6)
 
-    def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
-        right, true, guessed = group.sum(torch.stack([(outputs > 0) & targets, targets, outputs > 0]).sum(1))
-        macro_f1, figures = class_scores(right, true, guessed)
-        scores: dict[str, Any] = {
-            "micro_f1": 2 * int(right.sum()) / max(1, int((true + guessed).sum())),
-            "macro_f1": macro_f1,
-            "calibration_error": calibration_error(*self.claims(outputs, targets), group),
-        }
-        if only in (None, *_RANKING):
-            scores |= mean_ranking_scores(
-                [ranking_scores(outputs[:, c], targets[:, c], group) for c in range(self.width)]
-            )
-        return scores | self._per_class(figures)
+    def outcomes(self, outputs: Tensor, targets: Tensor, group: Group) -> MultiLabelOutcomes:
+        return MultiLabelOutcomes(outputs, targets, group)
+
+    def details(self, outcomes: MultiLabelOutcomes) -> dict[str, Any]:
+        error = calibration_error(*self.claims(outcomes.logits, outcomes.true), outcomes.group)
+        return {"calibration_error": error} | self._per_class(outcomes.counts)
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
         chosen = outputs > 0

@@ -5,7 +5,6 @@ scale is that of the others, and an error counts only linearly beyond `_FAR` spr
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,12 +16,14 @@ from dist_gnn.errors import UserError
 from dist_gnn.loader.features.statistics import Moments, SizeCounts
 from dist_gnn.loader.worker import Group
 from dist_gnn.tables.cells.labels import label_text, labels_like
-from dist_gnn.tasks.objectives.objective import ERRORS, Labels, Objective
+from dist_gnn.tasks.metrics.outcomes import NumberOutcomes
+from dist_gnn.tasks.objectives.objective import Labels, Objective
 
 _FAR = 100
 
 
 def _values(labels: pa.Array) -> np.ndarray:
+    """The labels as finite numbers. Any other label is refused."""
     values = labels_like(label_text(labels), pa.float64()).to_numpy(zero_copy_only=False)
     if len(wrong := np.flatnonzero(~np.isfinite(values))):
         raise UserError(
@@ -32,7 +33,7 @@ def _values(labels: pa.Array) -> np.ndarray:
 
 
 class Numbers(Objective):
-    metrics = ("r2", *ERRORS)
+    outcome_type = NumberOutcomes
 
     @classmethod
     def summarise_labels(cls, batches: Iterable[tuple[pa.Array, np.ndarray]]) -> Labels:
@@ -58,19 +59,9 @@ class Numbers(Objective):
             return 2 * functional.huber_loss(outputs[:, 0], targets, reduction="sum", delta=self.labels.far)
         return (outputs[:, 0] - targets).square().sum()
 
-    def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
-        targets = targets.double()
-        errors = outputs[:, 0] - targets
-        terms = [torch.ones_like(targets), targets, targets.square(), errors.square(), errors.abs()]
-        sums = group.sum(torch.stack(terms).sum(1))
-        _, mean, square, squared_error, error = (sums / sums[0]).tolist()
-        variance = square - mean**2
-        unit = self.labels.spread
-        return {
-            "r2": 1 - squared_error / variance if variance > 1e-12 else None,
-            "rmse": unit * squared_error**0.5,
-            "mae": unit * error,
-        }
+    def outcomes(self, outputs: Tensor, targets: Tensor, group: Group) -> NumberOutcomes:
+        labels = self.labels
+        return NumberOutcomes(outputs[:, 0].double(), targets.double(), labels.mean, labels.spread, group)
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
         return {"label": pa.array(outputs[:, 0].double().numpy() * self.labels.spread + self.labels.mean)}

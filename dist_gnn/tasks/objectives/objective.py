@@ -9,9 +9,12 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from dist_gnn.config import Config
+from dist_gnn.errors import UserError, suggestion
 from dist_gnn.loader.worker import Group
+from dist_gnn.tasks.metrics import METRICS
 
-ERRORS = ("rmse", "mae")  # for these, lower is better
+ERRORS = frozenset(name for name, metric in METRICS.items() if metric.lower_is_better)
+"""The names of the metrics for which lower is better."""
 
 
 class Labels(BaseModel):
@@ -23,18 +26,22 @@ class Labels(BaseModel):
     examples: int = 0
     mean: float = 0.0
     spread: float = 1.0
-    far: float | None = None  # in spreads, if some labels are huge: see `numbers`
+    far: float | None = None  # in spreads, if some labels are huge: see `numbers.py`
     directed: bool = False  # whether a pair's label or score depends on the order of its ends
     false_links: bool = False  # whether edges with the label 0 are no links
     has_times: bool = False  # whether each example has a time of its own
     repeats: bool = False  # whether a source's earlier destinations are recommended again
-    time_unit: float = 1.0  # the ages of a source's meetings are measured in it
+    time_unit: float = 1.0  # the unit of the ages of a source's interactions
     top: int | None = None  # of a ranking: how many destinations are asked for
 
     @property
     def scores_pairs(self) -> bool:
-        """Whether a pair's score depends on its own past."""
+        """Whether a pair's score depends on the pair's earlier interactions."""
         return self.repeats and self.has_times
+
+    @property
+    def has_two_classes(self) -> bool:
+        return len(self.classes) == 2 and not self.several
 
     @property
     def input_width(self) -> int:
@@ -43,7 +50,9 @@ class Labels(BaseModel):
 
 
 class Objective:
-    metrics: ClassVar[tuple[str, ...]]  # the first is the default
+    """The loss, the scores and the predicted columns for one kind of label."""
+
+    outcome_type: ClassVar[type]  # what `outcomes` returns, which decides the metrics that apply
     threshold: float | None = None  # as `train.threshold`, once it is known
 
     def __init__(self, config: Config, labels: Labels) -> None:
@@ -58,11 +67,17 @@ class Objective:
 
     @classmethod
     def suiting(cls, labels: Labels) -> type["Objective"]:
+        """This class, or the variant of it that these labels need."""
         return cls
 
-    @classmethod
-    def has_metric(cls, name: str) -> bool:
-        return name in cls.metrics
+    @property
+    def metrics(self) -> list[str]:
+        """The names of the registered metrics that suit this kind of label. The first is the default."""
+        return [name for name, metric in METRICS.items() if self.outcome_type in metric.outcome_types]
+
+    def check_metric(self, name: str) -> None:
+        if name not in self.metrics:
+            raise unknown_metric(name, self.metrics)
 
     def targets(self, labels: pa.Array) -> Tensor:
         """The loss's targets, from stored labels or their text. No label may be null."""
@@ -72,13 +87,29 @@ class Objective:
         """The loss, summed over the examples."""
         raise NotImplementedError
 
-    def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
-        """The scores over all workers' examples. With `only`, the other metrics may be left out."""
+    def outcomes(self, outputs: Tensor, targets: Tensor, group: Group) -> Any:
+        """The outputs beside the truth, as an `outcome_type` for metrics to read."""
         raise NotImplementedError
 
+    def details(self, outcomes: Any) -> dict[str, Any]:
+        """What `evaluate` reports besides the metrics, such as a confusion matrix."""
+        return {}
+
+    def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
+        """All metrics and the `details`, or `only` one metric, over all workers' examples."""
+        outcomes = self.outcomes(outputs, targets, group)
+        if only:
+            return {only: METRICS[only].compute(outcomes)}
+        return {name: METRICS[name].compute(outcomes) for name in self.metrics} | self.details(outcomes)
+
     def from_votes(self, votes: Tensor) -> Tensor:
-        """The outputs that stand for sums of `label_columns`."""
+        """Turns sums of `label_columns`, such as neighbours' labels, into outputs that `scores` takes."""
         return votes[:, :-1] / votes[:, -1:]
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
+        """The columns that users get, such as `label` and `scores`."""
         raise NotImplementedError
+
+
+def unknown_metric(name: str, known: list[str]) -> UserError:
+    return UserError(f"Unknown train.metric {name!r}. {suggestion(name, known)}")

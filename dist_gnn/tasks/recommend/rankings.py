@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dist_gnn.errors import UserError
 from dist_gnn.loader.examples.examples import Examples, KeyedExamples
@@ -13,36 +12,34 @@ from dist_gnn.loader.examples.interactions import destination_type, steps_to_des
 from dist_gnn.loader.examples.labels import relation_target
 from dist_gnn.loader.examples.queries.labels import given_labels
 from dist_gnn.loader.examples.queries.query import DEFAULT_TOP
-from dist_gnn.loader.examples.target import Target, TargetedGraph, View
+from dist_gnn.loader.examples.target import Target, TargetedGraph
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.tables.schema.definition import TRAIN
-from dist_gnn.tasks.links import LinkPrediction
 from dist_gnn.tasks.nodes import NodeUnit
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.objectives.ranking import Lists
-from dist_gnn.tasks.task import Task
+from dist_gnn.tasks.recommend.task import RecommendingTask
+from dist_gnn.tasks.task import labelled_rows
 
 
-class Rankings(LinkPrediction):
+class Rankings(RecommendingTask):
     """An example's nodes are its source, and then the destinations of its list."""
 
     unit = NodeUnit()
     objective_type = Lists
     trains_on = "nodes"
     takes_lists = True
-    is_binary = False
-    training_view = View()
 
-    def _chosen_metric(self, given: str | None) -> str:
-        return given if given and given != "auto" else f"map@{self.objective.labels.top}"
-
-    def _reversal(self, sources: Tensor, destinations: Tensor) -> float:
-        return 0.0
+    def _default_metric(self, is_auto: bool) -> str:
+        return f"map@{self.objective.labels.top}"
 
     @classmethod
     def target(cls, name: str | None, graph: Manifest) -> Target:
-        """For `labels`. If the relation is a link, the sources are those of its table's other link."""
+        """The target of a run with `labels`.
+
+        If the relation is a link column of a table of events, that table's other link names the sources.
+        """
         target = relation_target(name, graph, by_labels=False)
         relation = graph.relations[target.relation]
         if not relation.is_link:
@@ -72,7 +69,7 @@ class Rankings(LinkPrediction):
         )
 
     def labelled(self, keyed: KeyedExamples, splits: Collection[int]) -> Examples:
-        rows = np.flatnonzero(np.isin(keyed.splits, list(splits)) & np.asarray(keyed.labels.is_valid()))
+        rows = labelled_rows(keyed, splits)
         sources = keyed.examples[torch.from_numpy(rows)]
         if not len(rows):
             return sources
@@ -80,6 +77,3 @@ class Rankings(LinkPrediction):
         sizes = lists.value_lengths().to_numpy()
         nodes = np.insert(lists.flatten().to_numpy(), sizes.cumsum() - sizes, sources.nodes.numpy())
         return replace(Examples.ragged(shared(nodes), shared(sizes + 1)), times=sources.times)
-
-    examples = Task.examples
-    scored_examples = Task.scored_examples

@@ -1,6 +1,8 @@
-"""The metrics that rank all destinations, and the baselines that stand beside them."""
+"""The metrics that rank all destinations: recall@K, ndcg@K and map@K."""
 
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,161 +15,190 @@ from dist_gnn.loader.examples.splits import split_edges
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.loader.inputs.withholding import chances
 from dist_gnn.loader.shard.local import shared
-from dist_gnn.loader.worker import Worker
+from dist_gnn.loader.worker import Group, Worker
 from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.store.sorted_arrays import NONE, among, union
-from dist_gnn.tables.schema.definition import TRAIN
 from dist_gnn.tasks.objectives.ranking import cutoff_of
-from dist_gnn.tasks.recommend.candidates import true_destinations
-from dist_gnn.tasks.recommend.history import decayed, pairs_of, recency
-from dist_gnn.tasks.recommend.top_k import Best, Context, Recommender, Scorer
+from dist_gnn.tasks.recommend.baselines import baseline_scorers
+from dist_gnn.tasks.recommend.packed import packed, source_rows, within
+from dist_gnn.tasks.recommend.sampler import sources_and_pairs
+from dist_gnn.tasks.recommend.top_k import Best, KnownPairs, Recommender, Scorer
 from dist_gnn.tasks.task import Task
 
 _METRICS = ("recall", "ndcg", "map")
-_MOST_LIMITED_TIMES = 4  # each takes all destinations' vectors anew
+_MOST_SAMPLED_TIMES = 4  # each time takes all destinations' vectors anew
 
 
 @dataclass(frozen=True)
-class Round:
+class _Round:
     """One worker's sources that are ranked at one time."""
 
     at: float | None
     sources: np.ndarray
-    true: np.ndarray | None = None  # sorted `pairs_of`; None stands for their edges in the scored splits
+    true: np.ndarray | None = None  # packed and sorted; None stands for the sources' links in the splits
 
 
-def _sources_of_links(
-    stored: TargetedGraph, splits: Collection[int], worker: Worker, limit: int | None
-) -> Tensor:
-    """This worker's share of the sources that have edges in these splits; of about `limit` of them."""
-    nodes = worker.span(stored.manifest.size)
+class _Totals:
+    """Adds up one scorer's metrics over sources."""
 
-    def read() -> np.ndarray:
-        edges = split_edges(stored, [], nodes, stored.target_edge_type)
-        return union(
-            NONE, *(union(rows["src"].to_numpy()[np.isin(own, list(splits))]) for rows, own in edges)
-        )
-
-    own = stored.remembered(
-        ("sources", stored.target.relation, stored.target.split_times, tuple(splits), nodes), read
-    )
-    sources = torch.from_numpy(np.unique(np.concatenate(worker.group.gather(own)))).int()
-    if limit is not None:
-        sources = sources[chances(shared(node_hashes(stored)), sources, 0) * len(sources) < limit]
-    share = worker.span(len(sources))
-    return sources[share.start : share.stop]
-
-
-def rounds(
-    stored: TargetedGraph,
-    task: Task,
-    examples: Examples,
-    splits: Collection[int],
-    worker: Worker,
-    limit: int | None,
-) -> Iterator[Round]:
-    """Every worker calls this. A `limit` keeps about so many sources, at a few times."""
-    own = np.empty(0) if examples.times is None else examples.times.numpy()
-    if not task.takes_lists:  # links are ranked at the start of their split, so that none of them is seen
-        at = min(worker.group.gather(own.min(initial=np.inf)))
-        if not task.objective.labels.has_times or at == np.inf:
-            at = task.default_time(stored) if stored.manifest.time else None
-        yield Round(at, _sources_of_links(stored, splits, worker, limit).numpy())
-        return
-    times = union(*worker.group.gather(np.unique(own)))
-    size = worker.group.total(len(examples)) / max(1, len(times))
-    if limit is not None and len(times):
-        count = int(np.clip(round(limit / size), 1, min(len(times), _MOST_LIMITED_TIMES)))
-        times = times[np.linspace(len(times) - 1, 0, count).round().astype(int)]
-    for time in times:
-        some = examples[shared(own == time)]
-        if limit is not None:
-            some = some[chances(shared(node_hashes(stored)), some.nodes[some.indptr[:-1]], 0) * size < limit]
-        sources, rows, destinations = true_destinations(some)
-        yield Round(float(time), sources, union(pairs_of(rows, destinations)))
-
-
-def popularity(stored: TargetedGraph, task: Task, recommender: Recommender) -> Tensor:
-    """Each node's training edges. With times, its meetings so far, of which the recent count most."""
-    labels = task.objective.labels
-    counts = np.zeros(stored.manifest.size)
-    for met in recommender.meetings.everything():
-        if labels.has_times:
-            own = recommender.are_links(met) & recommender.are_seen(met)
-            weights = decayed(recommender.at - met["times"][own], labels.time_unit)
-            np.add.at(counts, met["destinations"][own], weights)
-        else:
-            np.add.at(counts, met["destinations"][recommender.are_links(met) & (met["splits"] == TRAIN)], 1)
-    return shared(counts).float()
-
-
-def simple_scorers(stored: TargetedGraph, task: Task, recommender: Recommender) -> dict[str, Scorer]:
-    """`history` puts a source's own destinations first, by their decayed counts, and then the popular."""
-    counts = popularity(stored, task, recommender)
-    shares = counts / (1 + counts.max())
-    ends = (lambda nodes: torch.ones(len(nodes), 1)), (lambda nodes: shares[nodes, None])
-    found = {"popularity": Scorer(*ends)}
-    if task.objective.labels.has_times:
-        found["history"] = Scorer(*ends, lambda _, __, inputs: 1 + recency(inputs))
-    return found
-
-
-class Tally:
-    """Adds up one scorer's metrics over sources. `kinds_apart` also ranks repeats and new ones alone."""
-
-    def __init__(self, task: Task, kinds_apart: bool) -> None:
+    def __init__(self, task: Task, splits_repeats: bool) -> None:
+        """With `splits_repeats`, repeated and new destinations are also ranked apart from each other."""
         self._metric = task.metric
-        self.cutoffs = sorted({cutoff_of(task.metric) or 10, task.objective.labels.top or 10, 10, 20})
-        self._names = [f"{name}@{each}" for each in self.cutoffs for name in _METRICS]
-        self._kinds = ["all", *["repeats", "new"] * kinds_apart]
+        self._cutoffs = sorted({cutoff_of(task.metric) or 10, task.objective.labels.top or 10, 10, 20})
+        self._names = [f"{name}@{cutoff}" for cutoff in self._cutoffs for name in _METRICS]
+        self._kinds = ["all", "repeats", "new"] if splits_repeats else ["all"]
         self._sums = torch.zeros(len(self._kinds), 1 + len(self._names), dtype=torch.float64)
 
-    def add(self, recommender: Recommender, scorer: Scorer, context: Context, true: np.ndarray) -> None:
-        again, others = recommender.best(scorer, context, self.cutoffs[-1])
-        are_repeats = among(true, context.known)[0]
-        kinds = [(again.merged(others, self.cutoffs[-1]), true), (again, true[are_repeats])]
-        for sums, (best, own) in zip(self._sums, [*kinds, (others, true[~are_repeats])], strict=False):
-            sums += self._terms(best, recommender.destinations, own)
+    def add(self, recommender: Recommender, scorer: Scorer, known: KnownPairs, true: np.ndarray) -> None:
+        """Ranks all destinations for some sources, and judges the rankings by the `true` packed pairs."""
+        count = self._cutoffs[-1]
+        repeats, new = recommender.best(scorer, known, count)
+        are_repeats, _ = among(true, known.pairs)
+        by_kind = {
+            "all": (repeats.merged(new, count), true),
+            "repeats": (repeats, true[are_repeats]),
+            "new": (new, true[~are_repeats]),
+        }
+        for sums, kind in zip(self._sums, self._kinds, strict=True):
+            sums += self._terms(*by_kind[kind], recommender.destinations)
 
-    def _terms(self, best: Best, destinations: Tensor, true: np.ndarray) -> Tensor:
-        counts = torch.bincount(shared(true >> 32), minlength=len(best.logits))
-        pairs = pairs_of(np.arange(len(counts))[:, None], destinations[best.places].numpy())
+    def _terms(self, best: Best, true: np.ndarray, destinations: Tensor) -> Tensor:
+        """The number of sources that have a true pair, and then each metric's sum over those sources."""
+        counts = torch.bincount(shared(source_rows(true)), minlength=len(best.logits))
+        pairs = packed(np.arange(len(counts))[:, None], destinations[best.places].numpy())
         hits = shared(among(pairs.reshape(-1), true)[0]).view(pairs.shape) & (best.logits > -torch.inf)
         hits, counts = hits[counts > 0].double(), counts[counts > 0]
-        ranks = torch.arange(1, self.cutoffs[-1] + 1).double()
+        ranks = torch.arange(1, self._cutoffs[-1] + 1).double()
         gains = 1 / (ranks + 1).log2()
         terms = [torch.ones_like(counts)]
-        for cutoff in self.cutoffs:
-            top, most = hits[:, :cutoff], counts.clamp(max=cutoff)
+        for cutoff in self._cutoffs:
+            top, most_hits = hits[:, :cutoff], counts.clamp(max=cutoff)
             width = top.shape[1]
-            ndcg = top @ gains[:width] / gains.cumsum(0)[most - 1]
-            terms += [top.sum(1) / counts, ndcg, (top * top.cumsum(1) / ranks[:width]).sum(1) / most]
+            recall = top.sum(1) / counts
+            ndcg = top @ gains[:width] / gains.cumsum(0)[most_hits - 1]
+            average_precision = (top * top.cumsum(1) / ranks[:width]).sum(1) / most_hits
+            terms += [recall, ndcg, average_precision]
         return torch.stack(terms).sum(1)
 
-    def scores(self, worker: Worker) -> dict[str, Any]:
+    def means(self, group: Group) -> dict[str, Any]:
         """The means over all workers' sources. Every worker calls this."""
-        found = {}
-        for kind, sums in zip(self._kinds, worker.group.sum(self._sums.clone()), strict=True):
-            means = (sums[1:] / sums[0]).tolist() if sums[0] else [None] * len(self._names)
-            found[kind] = dict(zip(self._names, means, strict=True)) | {"sources": int(sums[0])}
-        overall = found.pop("all")
-        apart = {kind: {name: own[name] for name in (self._metric, "sources")} for kind, own in found.items()}
-        return {"score": overall[self._metric]} | overall | apart
+        scores: dict[str, Any] = {}
+        for kind, sums in zip(self._kinds, group.sum(self._sums.clone()), strict=True):
+            sources = int(sums[0])
+            values = (sums[1:] / sources).tolist() if sources else [None] * len(self._names)
+            means = dict(zip(self._names, values, strict=True))
+            if kind == "all":
+                scores |= {"score": means[self._metric], **means, "sources": sources}
+            else:
+                scores[kind] = {self._metric: means[self._metric], "sources": sources}
+        return scores
 
 
-def contests(
-    task: Task, recommender: Recommender, ranked: Round, splits: Collection[int]
-) -> Iterator[tuple[Context, np.ndarray]]:
-    """A round's sources in slices: what is known of them, and the true pairs."""
-    for some in recommender.slices(ranked.sources):
-        sources = ranked.sources[some]
-        met = recommender.meetings.of(sources)
-        if ranked.true is None:
-            context = recommender.context(sources, met, met["splits"] < min(splits))
-            are_true = np.isin(met["splits"], list(splits)) & recommender.are_links(met)
-            true = union(pairs_of(met["rows"], met["destinations"])[are_true])
+@dataclass(frozen=True)
+class FullRanking:
+    """Judges a scorer by ranking all destinations for the sources of some splits."""
+
+    stored: TargetedGraph
+    task: Task
+    worker: Worker
+    examples: Examples  # this worker's share of the splits
+    splits: Collection[int]
+    most_sources: int | None = None  # if given, a sample of about so many sources is ranked
+
+    def _are_sampled(self, sources: Tensor, among_sources: float) -> Tensor:
+        """Picks about `most_sources` out of so many, by the hashes of their keys."""
+        assert self.most_sources is not None
+        return chances(shared(node_hashes(self.stored)), sources, 0) * among_sources < self.most_sources
+
+    def _link_sources(self) -> np.ndarray:
+        """This worker's share of the sources that have edges in the splits."""
+        stored, worker = self.stored, self.worker
+        nodes = worker.span(stored.manifest.size)
+
+        def read() -> np.ndarray:
+            chunks = [NONE]
+            for rows, splits in split_edges(stored, [], nodes, stored.target_edge_type):
+                chunks.append(union(rows["src"].to_numpy()[np.isin(splits, list(self.splits))]))
+            return union(*chunks)
+
+        key = ("sources", stored.target.relation, stored.target.split_times, tuple(self.splits), nodes)
+        by_worker = worker.group.gather(stored.remembered(key, read))
+        sources = torch.from_numpy(np.unique(np.concatenate(by_worker))).int()
+        if self.most_sources is not None:
+            sources = sources[self._are_sampled(sources, len(sources))]
+        share = worker.span(len(sources))
+        return sources[share.start : share.stop].numpy()
+
+    def _link_round(self, example_times: np.ndarray) -> _Round:
+        """Links are ranked once, at the start of their split, so that the model sees none of them."""
+        at = min(self.worker.group.gather(example_times.min(initial=np.inf)))
+        if not self.task.objective.labels.has_times or at == np.inf:
+            at = self.task.default_time(self.stored) if self.stored.manifest.time else None
+        return _Round(at, self._link_sources())
+
+    def _list_rounds(self, example_times: np.ndarray) -> Iterator[_Round]:
+        """Lists are ranked at each of their times, or at a few times if the sources are sampled."""
+        group = self.worker.group
+        times = union(*group.gather(np.unique(example_times)))
+        sources_per_time = group.total(len(self.examples)) / max(1, len(times))
+        if self.most_sources is not None and len(times):
+            most_times = min(len(times), _MOST_SAMPLED_TIMES)
+            count = int(np.clip(round(self.most_sources / sources_per_time), 1, most_times))
+            times = times[np.linspace(len(times) - 1, 0, count).round().astype(int)]
+        for time in times:
+            examples = self.examples[shared(example_times == time)]
+            if self.most_sources is not None:
+                examples = examples[self._are_sampled(examples.nodes[examples.indptr[:-1]], sources_per_time)]
+            sources, true = sources_and_pairs(examples)
+            yield _Round(float(time), sources, union(true))
+
+    def _rounds(self) -> Iterator[_Round]:
+        times = np.empty(0) if self.examples.times is None else self.examples.times.numpy()
+        if self.task.takes_lists:
+            yield from self._list_rounds(times)
         else:
-            context = recommender.context(sources, met, recommender.are_seen(met))
-            true = ranked.true[slice(*ranked.true.searchsorted([some.start << 32, some.stop << 32]))]
-            true = true - (some.start << 32)
-        yield context, true if task.objective.labels.repeats else true[~among(true, context.known)[0]]
+            yield self._link_round(times)
+
+    def _slices(self, recommender: Recommender, ranked: _Round) -> Iterator[tuple[KnownPairs, np.ndarray]]:
+        """For each slice of a round's sources: the pairs that are known, and the true pairs to find."""
+        for rows in recommender.slices(ranked.sources):
+            sources = ranked.sources[rows]
+            interactions = recommender.history.read(sources)
+            if ranked.true is None:
+                are_known = interactions["splits"] < min(self.splits)
+                are_true = np.isin(interactions["splits"], list(self.splits)) & interactions["are_links"]
+                true = union(packed(interactions["rows"], interactions["destinations"])[are_true])
+            else:
+                are_known = recommender.are_seen(interactions)
+                true = within(ranked.true, rows)
+            known = recommender.known_pairs(sources, interactions, are_known)
+            if not self.task.objective.labels.repeats:
+                true = true[~among(true, known.pairs)[0]]
+            yield known, true
+
+    def scores(
+        self,
+        scorer_at: Callable[[float | None], AbstractContextManager[Scorer]],
+        brief: bool,
+        baselines: bool,
+    ) -> dict[str, Any]:
+        """The metrics over all workers' sources. Every worker calls this.
+
+        `scorer_at` gives the model as of a time. `brief` leaves out the scores of repeats and new pairs.
+        `baselines` adds the scores of `baseline_scorers`, which share the reading of the histories.
+        """
+        labels, group = self.task.objective.labels, self.worker.group
+        totals = _Totals(self.task, splits_repeats=labels.repeats and not brief)
+        baseline_totals = defaultdict[str, _Totals](lambda: _Totals(self.task, splits_repeats=False))
+        for ranked in self._rounds():
+            recommender = Recommender(self.stored, self.task, ranked.at)
+            others = baseline_scorers(self.stored, labels, recommender) if baselines else {}
+            with scorer_at(ranked.at) as scorer:
+                for known, true in self._slices(recommender, ranked):
+                    totals.add(recommender, scorer, known, true)
+                    for name, other in others.items():
+                        baseline_totals[name].add(recommender, other, known, true)
+        scores = totals.means(group)
+        if baselines:
+            scores["baselines"] = {name: sums.means(group)["score"] for name, sums in baseline_totals.items()}
+        return scores

@@ -9,33 +9,33 @@ from torch import Tensor
 from dist_gnn.errors import optional
 
 _SAMPLE = 1 << 13  # vectors that the codes are fitted to
-_PIECE = 1 << 16
+_CHUNK_VECTORS = 1 << 16
 _SURPLUS = 400  # a shortlist has this many more than twice what is wanted
 
 
 class VectorIndex:
     """Each vector becomes 4 bits a dimension. A search scans all codes, so the data need no clusters."""
 
-    def __init__(self, keys: Tensor, vectors_of: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, keys: Tensor, read_vectors: Callable[[Tensor], Tensor]) -> None:
         faiss = optional("faiss", "index", "--approximate")
         self._keys = keys.numpy()
         self._index = None
         if len(keys) <= 2 * _SURPLUS:  # a shortlist has them all
             return
-        sample = vectors_of(keys[:: max(1, len(keys) // _SAMPLE)]).cpu()
+        sample = read_vectors(keys[:: max(1, len(keys) // _SAMPLE)]).cpu()
         # On the principal axes, about its mean, a vector loses least by rounding. Neither changes a ranking.
         mean = sample.mean(0)
         self._axes = torch.linalg.eigh((sample - mean).T @ (sample - mean)).eigenvectors
         width = len(mean)
         self._index = faiss.IndexPQFastScan(width, width, 4, faiss.METRIC_INNER_PRODUCT)
         self._index.train(((sample - mean) @ self._axes).numpy())
-        for some in keys.split(_PIECE):
-            self._index.add(((vectors_of(some).cpu() - mean) @ self._axes).numpy())
+        for chunk in keys.split(_CHUNK_VECTORS):
+            self._index.add(((read_vectors(chunk).cpu() - mean) @ self._axes).numpy())
 
     def shortlist(self, query: Tensor, count: int) -> np.ndarray:
         """Keys among which the best `count` are likely to be."""
         size = 2 * count + _SURPLUS
         if self._index is None or size >= len(self._keys):
             return self._keys
-        found = self._index.search((query.cpu()[None] @ self._axes).numpy(), size)[1][0]
-        return self._keys[found[found >= 0]]
+        rows = self._index.search((query.cpu()[None] @ self._axes).numpy(), size)[1][0]
+        return self._keys[rows[rows >= 0]]

@@ -8,12 +8,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dist_gnn
-from dist_gnn.loader.examples.interactions import meetings
 from dist_gnn.prediction.predictor import Predictor
-from dist_gnn.store.indexes.keys import key_reader
+from dist_gnn.store.indexes.keys import key_reader, nodes_by_key
 from dist_gnn.tables.schema.definition import TRAIN
-from dist_gnn.tasks.recommend import candidates as slates
-from dist_gnn.tasks.recommend.history import pasts
+from dist_gnn.tasks.objectives.objective import Labels
+from dist_gnn.tasks.recommend import sampler
+from dist_gnn.tasks.recommend.history import History
 from tests.support.runs import EXACTLY, NOISILY, crashing_after, losses, mistake, predicted, train, weights
 from tests.support.service import in_process
 
@@ -268,8 +268,8 @@ def test_auto_wants_over_a_twentieth_of_repeats(repeated, expected, tmp_path):
 
 
 def test_negatives_stand_for_all_other_destinations_and_are_never_true(tmp_path, monkeypatch):
-    monkeypatch.setattr(slates, "LEAST_SHARED", 8)
-    monkeypatch.setattr(slates, "_RIVALS", 2)
+    monkeypatch.setattr(sampler, "LEAST_RANDOM", 8)
+    monkeypatch.setattr(sampler, "_HARD_NEGATIVES", 2)
     train(store(tmp_path / "graph", "type"), tmp_path / "run", RANKING | {"train.epochs": 1})
     predictor = Predictor.open(tmp_path / "run").with_labels()
     stored, task = predictor.stored, predictor.saved.model_spec.task()
@@ -282,13 +282,13 @@ def test_negatives_stand_for_all_other_destinations_and_are_never_true(tmp_path,
         rows, count, weights = (
             found.rows.numpy(),
             len(found.true_weights),
-            found.shared_weights[0].exp().numpy(),
+            found.random_log_weights[0].exp().numpy(),
         )
         negatives = [*zip(rows[count:], own[count:], strict=True)]
         negatives += [(row, shared[column]) for row, column in np.argwhere(weights)]
         assert len(set(negatives)) == len(negatives)
         assert set(negatives).isdisjoint(zip(rows[:count], own[:count], strict=True))
-        totals.append(weights.sum(1) + np.bincount(rows[count:], found.rival_weights.exp(), len(found)))
+        totals.append(weights.sum(1) + np.bincount(rows[count:], found.hard_log_weights.exp(), len(found)))
     others = between(-1, at).item.nunique() - np.bincount(rows[:count], minlength=len(found))
     assert_allclose(np.mean(totals, 0), others, rtol=0.1)
 
@@ -296,9 +296,11 @@ def test_negatives_stand_for_all_other_destinations_and_are_never_true(tmp_path,
 def test_a_pairs_inputs_say_how_often_and_how_lately_it_met(tmp_path):
     train(store(tmp_path / "graph", "type"), tmp_path / "run", RANKING | {"train.epochs": 1})
     stored = Predictor.open(tmp_path / "run").stored
-    sources = meetings(stored).sources
-    met = meetings(stored).of(sources, until=np.full(len(sources), 40.0))
-    found = pasts(met, met["times"] <= 40, np.full(len(sources), 40.0), 2)
+    history = History(stored, Labels(time_unit=2))
+    sources = nodes_by_key(stored, stored.target.node_type)
+    now = np.full(len(sources), 40.0)
+    interactions = history.read(sources, until=now)
+    found = history.summarise(interactions, interactions["times"] <= 40, now)
     items = key_reader(stored, stored.manifest.type_names.index("item"))(found.pairs & 0xFFFFFFFF).to_pylist()
     expected = between(-1, 40).groupby(["user", "item"]).day
     assert len(items) == len(expected)

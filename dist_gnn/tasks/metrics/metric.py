@@ -1,0 +1,23 @@
+"""What a metric is: a function from a model's outcomes to one number."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Compute = Callable[[Any], float | None]
+
+
+@dataclass(frozen=True)
+class Metric:
+    compute: Compute
+    outcome_types: tuple[type, ...]
+    lower_is_better: bool
+
+
+def metric(*outcome_types: type, lower_is_better: bool = False) -> Callable[[Compute], Metric]:
+    """Makes a `Metric` of a function that takes an instance of one of these classes from `outcomes.py`.
+
+    Every worker calls the function, with the outcomes of its share of the examples. The function must return
+    the same number on every worker, or None if the score is undefined. `outcomes.group` sums or gathers.
+    """
+    return lambda compute: Metric(compute, outcome_types, lower_is_better)
