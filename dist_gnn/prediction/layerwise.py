@@ -34,7 +34,7 @@ _EDGES_PER_NODE = 16
 
 @dataclass(frozen=True)
 class _SentTables:
-    """A `Sent` of all nodes."""
+    """What all nodes send and keep in one hop: a `Sent` whose tensors are tables in files."""
 
     message: NodeTable
     kept: dict[str, NodeTable]
@@ -42,7 +42,7 @@ class _SentTables:
 
 
 class LayerwisePass:
-    """One worker's share of the work. It writes its own nodes' rows, and reads anyone's messages."""
+    """One worker's share of the work. It writes its nodes' rows, and reads any node's messages."""
 
     def __init__(
         self, model: Model, graph: Graph, hosted: HostedShard, job: str, embeddings: bool, activity: str
@@ -56,9 +56,10 @@ class LayerwisePass:
         self._local = hosted.local
         self._share = hosted.share
         stored = hosted.shard.graph_size
-        if any(run.stop == stored for run in self._share):  # whoever has the last node takes the new ones
+        if any(nodes.stop == stored for nodes in self._share):  # whoever has the last node takes the new ones
             self._share |= Ranges.between(stored, graph.size)
-        width = sum(hosted.shard_spec.encoders[each.src].width for each in hosted.shard.metagraph.edge_types)
+        encoders = hosted.shard_spec.encoders
+        width = sum(encoders[edge_type.src].width for edge_type in hosted.shard.metagraph.edge_types)
         self._chunk_nodes = max(64, _CHUNK_VALUES // max(256, width, model.input_width))
         self._sent: dict[int, _SentTables] = {}  # by hop
         self._results: dict[str, NodeTable] = {}
@@ -70,9 +71,6 @@ class LayerwisePass:
             edges_so_far = self._graph.neighbours(nodes, COUNT).totals.cumsum(0)
             chunks = edges_so_far // (self._chunk_nodes * _EDGES_PER_NODE)
             yield from nodes.split(chunks.unique_consecutive(return_counts=True)[1].tolist() or [0])
-
-    def _rows_of(self, nodes: Tensor) -> Tensor:
-        return rows_in(self._local.shard.nodes, nodes)
 
     def _write(self, name: str, nodes: Tensor, values: Tensor) -> NodeTable:
         table = NodeTable(name, self._job, values.shape[1], is_temporary=True)
@@ -95,11 +93,13 @@ class LayerwisePass:
             self._sent[hop] = _SentTables(message, kept, sent.projected)
 
     def _written(self, hop: int) -> list[NodeTable]:
+        """The tables that were written for a hop. The stored features are not among them."""
         sent = self._sent[hop]
         return [table for table in (sent.message, *sent.kept.values()) if table.is_temporary]
 
     @torch.no_grad()
     def start(self) -> None:
+        """Stores what this worker's nodes send in the first hop."""
         for nodes in self._chunks():
             features = self._graph.inputs(FEATURES, nodes).to(self._worker.device)
             features = self._model.enter(self._model.embedded(features))
@@ -108,34 +108,34 @@ class LayerwisePass:
                 return
 
     def hop(self, hop: int, fanout: int) -> None:
+        """Lets this worker's nodes receive one hop's messages, and stores what they send next."""
         device = self._worker.device
         tables = self._sent[hop]
         kept = {
             name: shared(mapped(self._local.path_of(table), np.float32, (table.width,)))
             for name, table in tables.kept.items()
         }
-        draw = Draw(
-            fanout, derive_seed(0, self._model.hops - 1 - hop), repeatable=True
-        )  # as a mini-batch draws
+        seed = derive_seed(0, self._model.hops - 1 - hop)  # the seed that a mini-batch has for this hop
+        draw = Draw(fanout, seed, repeatable=True)
 
         def fetch(nodes: Tensor) -> tuple[Tensor, Block, Any]:
-            found = self._graph.neighbours(nodes, draw)
+            neighbours = self._graph.neighbours(nodes, draw)
             takes_table = tables.message != FEATURES or (self._model.takes_table and not self._graph.extras)
             if device.type == "cpu" and takes_table:
-                return nodes, *self._graph.block_on_table(tables.message, nodes, found)
-            sources, indices = relabel(nodes, found.sources)  # only these rows are uploaded
-            return nodes, found.block(indices), self._graph.inputs(tables.message, sources)
+                return nodes, *self._graph.block_on_table(tables.message, nodes, neighbours)
+            sources, indices = relabel(nodes, neighbours.sources)  # only these rows are uploaded
+            return nodes, neighbours.block(indices), self._graph.inputs(tables.message, sources)
 
         @torch.no_grad()
         def compute(fetched: tuple[Tensor, Block, Any]) -> int:
             nodes, block, message = fetched
             block = block.to(device)
-            rows = self._rows_of(nodes)
-            own = {name: values.index_select(0, rows).to(device) for name, values in kept.items()}
+            rows = rows_in(self._local.shard.nodes, nodes)
+            kept_rows = {name: values.index_select(0, rows).to(device) for name, values in kept.items()}
             message = message.to(device)
             if tables.message == FEATURES:
                 message = self._model.embedded(widened(message) if block.own_rows is None else message)
-            state = self._model.receive(hop, block, Sent(message, own, tables.projected))
+            state = self._model.receive(hop, block, Sent(message, kept_rows, tables.projected))
             self._send(hop + 1, nodes, state, block.degrees)
             return len(nodes)
 
@@ -147,18 +147,19 @@ class LayerwisePass:
             announce(Advanced(self._activity, done, self._model.hops * len(self._share)))
 
     def discard(self, hop: int) -> None:
+        """Removes a hop's files, once all workers have received its messages."""
         for table in self._written(hop):
             self._local.path_of(table).unlink(missing_ok=True)
 
     @property
     def outputs_file(self) -> Path:
-        """This machine's."""
+        """The file with the outputs of this machine's nodes."""
         return self._local.path_of(self._results["outputs"])
 
     def outputs_of(self, nodes: Tensor, times: Tensor | None = None) -> NodeOutputs:
-        found = {name: self._graph.read(table, nodes).values() for name, table in self._results.items()}
-        embeddings = found.get("embeddings", torch.empty(len(nodes), 0))
-        return NodeOutputs(found["outputs"].to(self._worker.device), embeddings.to(self._worker.device))
+        results = {name: self._graph.read(table, nodes).values() for name, table in self._results.items()}
+        embeddings = results.get("embeddings", torch.empty(len(nodes), 0))
+        return NodeOutputs(results["outputs"].to(self._worker.device), embeddings.to(self._worker.device))
 
 
 @contextmanager

@@ -20,6 +20,7 @@ COLOURS = [
     *["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9"],
     *["#d55e00", "#7a5195", "#8c8c00", "#444444", "#b0b0b0"],
 ]
+_POINTS = 200  # of a precision-recall curve
 Series = Mapping[str, np.ndarray]  # (points, 2) for each name
 
 
@@ -75,19 +76,18 @@ def scatter(title: str, series: Series) -> Chart:
     return _chart(title, axes, series)
 
 
-_POINTS = 200
-
-
 def calibration(objective: Classes, outputs: Tensor, targets: Tensor) -> Chart:
+    """A reliability diagram: observed frequencies against the stated probabilities."""
     bins = calibration_bins(*objective.claims(outputs, targets), Group())
     points = (bins[:, 1:] / bins[:, :1]).numpy()
     return shares("Calibration", {"test": points}, "stated chance", "share that came true", has_diagonal=True)
 
 
-def _curve(chances: Tensor, is_true: Tensor) -> np.ndarray:
-    chances, order = chances.sort(descending=True)
-    # Equal chances pass a threshold together.
-    ends = chances.unique_consecutive(return_counts=True)[1].cumsum(0)
+def _curve(probabilities: Tensor, is_true: Tensor) -> np.ndarray:
+    """The points (recall, precision) of one class, at about evenly spaced recalls."""
+    probabilities, order = probabilities.sort(descending=True)
+    # Equal probabilities pass a threshold together.
+    ends = probabilities.unique_consecutive(return_counts=True)[1].cumsum(0)
     hits = is_true[order].cumsum(0)[ends - 1]
     recall = hits / hits[-1]
     shown = torch.searchsorted(recall, torch.linspace(1e-9, 1, _POINTS)).clamp(max=len(ends) - 1).unique()
@@ -97,11 +97,13 @@ def _curve(chances: Tensor, is_true: Tensor) -> np.ndarray:
 def precision_recall(objective: Classes, outputs: Tensor, targets: Tensor) -> Chart:
     """Precision-recall curves for the commonest classes."""
     is_several = objective.labels.several
-    chances = outputs.sigmoid() if is_several else outputs.softmax(1)
+    probabilities = outputs.sigmoid() if is_several else outputs.softmax(1)
     truth = targets if is_several else targets[:, None] == torch.arange(objective.width)
     counts = truth.sum(0)
     shown = sorted(counts.argsort(descending=True, stable=True)[: len(COLOURS)].tolist())
     series = {
-        str(objective.labels.classes[c]): _curve(chances[:, c], truth[:, c]) for c in shown if counts[c]
+        str(objective.labels.classes[column]): _curve(probabilities[:, column], truth[:, column])
+        for column in shown
+        if counts[column]
     }
     return shares("Precision and recall", series, "recall", "precision")

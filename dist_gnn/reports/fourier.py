@@ -18,31 +18,44 @@ MAX_DENSE_NODES = 10_000
 _LOWEST = 8
 
 
+def _ids(stored: StoredGraph, numbers: np.ndarray) -> list[Any]:
+    """The nodes' keys, in the order of their `numbers`. With several node types, each is (type, key)."""
+    manifest = stored.manifest
+    ids: list[Any] = [None] * manifest.nodes
+    for node_type, name in enumerate(manifest.type_names):
+        for rows in stored.scan("nodes", ["id"], type_index=node_type):
+            for node, key in zip(numbers[rows["node"]].tolist(), rows["id"].to_pylist(), strict=True):
+                ids[node] = (name, key) if len(manifest.node_types) > 1 else key
+    return ids
+
+
+def _adjacency(stored: StoredGraph, numbers: np.ndarray) -> sparse.csr_array:
+    """The weighted adjacency matrix of all edge types, with the nodes in the order of their `numbers`."""
+    chunks = [(np.empty(0), np.empty(0, int), np.empty(0, int))]
+    for edge_type in range(len(stored.manifest.edge_types)):
+        is_weighted = "weight" in stored.schema("edges", edge_type).names
+        columns = ["src", "weight"] if is_weighted else ["src"]
+        for rows in stored.scan("edges", columns, type_index=edge_type):
+            weights = rows["weight"].to_numpy() if is_weighted else np.ones(len(rows))
+            chunks.append((weights, numbers[rows["dst"]], numbers[rows["src"]]))
+    weights, *ends = map(np.concatenate, zip(*chunks, strict=True))
+    return sparse.csr_array((weights, ends), (stored.manifest.nodes,) * 2)
+
+
 class GraphSpectrum:
     """What `dist_gnn.spectrum` returns. Rows follow `ids`, which are (type, id) among several types."""
 
     def __init__(self, stored: StoredGraph) -> None:
         manifest = stored.manifest
-        self._stored = stored
         if manifest.directed or max(manifest.edges, manifest.nodes) > MAX_EDGES:
+            directed = ", and is directed" if manifest.directed else ""
             raise UserError(
                 f"Spectra are for undirected graphs of at most {MAX_EDGES:,} nodes and edges. "
-                f"{stored.location} has {manifest.edges:,} edges{', and is directed' * manifest.directed}."
+                f"{stored.location} has {manifest.edges:,} edges{directed}."
             )
         numbers = stored.dense_numbers()
-        self.ids: list[Any] = [None] * manifest.nodes
-        for of, name in enumerate(manifest.type_names):
-            for rows in stored.scan("nodes", ["id"], type_index=of):
-                for node, key in zip(numbers[rows["node"]].tolist(), rows["id"].to_pylist(), strict=True):
-                    self.ids[node] = (name, key) if len(manifest.node_types) > 1 else key
-        pieces = [(np.empty(0), np.empty(0, int), np.empty(0, int))]
-        for of in range(len(manifest.edge_types)):
-            is_weighted = "weight" in stored.schema("edges", of).names
-            for rows in stored.scan("edges", ["src", *["weight"] * is_weighted], type_index=of):
-                weights = rows["weight"].to_numpy() if is_weighted else np.ones(len(rows))
-                pieces.append((weights, numbers[rows["dst"]], numbers[rows["src"]]))
-        weights, *ends = map(np.concatenate, zip(*pieces, strict=True))
-        self._adjacency = sparse.csr_array((weights, ends), (manifest.nodes,) * 2)
+        self.ids = _ids(stored, numbers)
+        self._adjacency = _adjacency(stored, numbers)
         self._degrees = self._adjacency.sum(axis=1)
 
     def laplacian(self, normalized: bool = True) -> sparse.csr_array:
@@ -70,6 +83,7 @@ class GraphSpectrum:
         return self._decomposition[1].T @ signal
 
     def inverse_fourier(self, coefficients: np.ndarray) -> np.ndarray:
+        """U c: the signal whose `fourier` transform is these coefficients."""
         return self._decomposition[1] @ coefficients
 
 
@@ -81,28 +95,25 @@ def _extremes(spectrum: GraphSpectrum, components: np.ndarray) -> tuple[list[flo
         return np.maximum(spectrum.eigenvalues[:_LOWEST], 0).tolist(), float(spectrum.eigenvalues[-1])
     # Lanczos misses repeats of the eigenvalue 0. Its eigenvectors are known, so shift them to 2.
     volumes = np.bincount(components, spectrum._degrees)
-    null = sparse.csr_array(
-        (
-            np.sqrt(spectrum._degrees / np.where(volumes > 0, volumes, 1)[components]),
-            (np.arange(count), components),
-        )
-    )
+    entries = np.sqrt(spectrum._degrees / np.where(volumes > 0, volumes, 1)[components])
+    null = sparse.csr_array((entries, (np.arange(count), components)))
     shifted = LinearOperator(
         laplacian.shape, lambda x: laplacian @ x + 2 * (null @ (null.T @ x)), dtype=float
     )
     lowest = [0.0] * min(_LOWEST, int((volumes > 0).sum()))
     start = np.random.default_rng(0).normal(size=count)
     if len(lowest) < _LOWEST:
-        lowest += sorted(
-            eigsh(
-                shifted, _LOWEST - len(lowest), which="SA", v0=start, tol=1e-5, return_eigenvectors=False
-            ).tolist()
-        )
+        wanted = _LOWEST - len(lowest)
+        others = eigsh(shifted, wanted, which="SA", v0=start, tol=1e-5, return_eigenvectors=False)
+        lowest += sorted(others.tolist())
     return lowest, float(eigsh(laplacian, 1, which="LA", v0=start, tol=1e-5, return_eigenvectors=False)[0])
 
 
 def describe_spectrum(stored: StoredGraph) -> dict[str, Any]:
-    """Smoothness is fᵀ (D − A) f among the labelled nodes, where a class is one-hot."""
+    """What `inspect --spectrum` adds: extreme eigenvalues, components, and the labels' smoothness.
+
+    Smoothness is fᵀ (D − A) f among the labelled nodes, where a class is one-hot.
+    """
     spectrum = GraphSpectrum(stored)
     labels, classes = node_labels(TargetedGraph(stored))
     labels = labels[stored.are_alive()]

@@ -36,10 +36,13 @@ _SHOWN = ("status", "task", "metric", "val", "test", "best_epoch", "workers", "m
 
 
 def _legend_name(label: object) -> str:
-    return "unlabelled" if label is None else "nodes" if isinstance(label, float) else str(label)
+    if label is None:
+        return "unlabelled"
+    return "nodes" if isinstance(label, float) else str(label)
 
 
 def _embedding_chart(inference: Inference) -> Chart:
+    """A scatter plot of some nodes' embeddings, coloured by their labels."""
     stored = inference.hosted.shard_spec.stored
     nodes = torch.from_numpy(np.sort(sample_of_nodes(stored, stored.target.node_type, _POINTS)))
     with replace(inference, embeddings=True).computed(nodes) as outputs:
@@ -56,6 +59,7 @@ def _embedding_chart(inference: Inference) -> Chart:
 
 
 def _test_figures(inference: Inference) -> dict[str, Any]:
+    """The test split's scores, baselines and `charts`."""
     task = inference.network.task
     stored = inference.hosted.shard_spec.stored
     examples = task.scored_examples(stored, range(stored.manifest.size), [TEST])
@@ -96,7 +100,9 @@ def _model_figures(run: Location) -> dict[str, Any]:
 
 
 def _cell(value: Any) -> str:
-    return "–" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "–"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def _best(facts: dict[str, dict[str, Any]], specs: Sequence[ModelSpec]) -> set[str]:
@@ -121,18 +127,20 @@ def _comparison(
         ]
     if any("calibration_error" in model for model in models):
         rows["calibration error"] = [_cell(model.get("calibration_error")) for model in models]
-    differing = [key for key in settings[0] if len({str(each[key]) for each in settings}) > 1]
+    differing = [key for key in settings[0] if len({str(config[key]) for config in settings}) > 1]
     for key in ["model.name", *differing]:
         if key not in ("output", "task"):
-            rows[key] = [_cell(each[key]) for each in settings]
+            rows[key] = [_cell(config[key]) for config in settings]
     return rows
 
 
 def _by_epoch(epochs: list[dict[str, Any]], key: str) -> np.ndarray:
+    """The points (epoch, value) of one figure of the epochs' log."""
     return np.reshape([(entry["epoch"], entry[key]) for entry in epochs if entry[key] is not None], (-1, 2))
 
 
 def render(runs: Sequence[Location]) -> str:
+    """The page about these runs, as HTML."""
     distinct = len({run.name for run in runs}) == len(runs)
     named = {run.name if distinct else str(run).partition("?")[0]: run for run in runs}
     specs = [read_run(run, ModelSpec.read) for run in named.values()]

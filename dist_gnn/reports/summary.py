@@ -30,11 +30,9 @@ def _described(location: Location, listing: Listing) -> dict[str, Any]:
         )
     config = parse_yaml(files.read(CONFIG), CONFIG)
     result = files.parsed(RESULT)
-    about = {"kind": "run"} | (
-        {"status": "finished"}
-        if result
-        else _status(location, listing, config["cluster"]["checkpoint_seconds"])
-    )
+    about: dict[str, Any] = {"kind": "run", "status": "finished"}
+    if not result:
+        about |= _status(location, listing, config["cluster"]["checkpoint_seconds"])
     about |= {"task": config["task"], "model": config["model"]["name"], "graph": config["graph"]}
     about |= {key: config[key] for key in ("target", "labels") if config.get(key)}
     if listing.successor:
@@ -54,4 +52,5 @@ def _described(location: Location, listing: Listing) -> dict[str, Any]:
 
 
 def describe_run(location: Location) -> dict[str, Any]:
+    """A run's status, main settings, scores so far, and where its time went."""
     return RunFolder(location).read(partial(_described, location))

@@ -60,8 +60,8 @@ def pack(graph: Path) -> dict[str, bytes]:
 
 
 def _losses(files: dict[str, bytes], worker: Worker, is_reference: bool) -> dict[str, list[float]]:
-    """Train on a packed graph, leaving the scratch folder as it was. Every worker calls this."""
-    found = {}
+    """The epochs' losses of each of `_RUNS` on a packed graph. Every worker calls this."""
+    losses = {}
     with worker.scratch.temporary() as folder, quietly():
         with worker.scratch.reporting():
             for name, content in files.items():
@@ -80,8 +80,8 @@ def _losses(files: dict[str, bytes], worker: Worker, is_reference: bool) -> dict
             plan = make_plan(build_config(_EXACTLY, settings, places), False)
             with plan.output.claimed(plan.model_spec) as run:
                 result = loop.train(plan, run, replace(worker, scratch=scratch))
-            found[name] = [entry["loss"] for entry in result["epochs"]]
-    return found
+            losses[name] = [entry["loss"] for entry in result["epochs"]]
+    return losses
 
 
 def _random_graph() -> tuple[Tensor, Tensor, Tensor]:
@@ -93,7 +93,7 @@ def _random_graph() -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _is_uniform(edges: Tensor, indptr: Tensor, rows: Tensor) -> bool:
-    """Whether each row got as many edges as it should, all its own, none twice, and from all over the row."""
+    """Whether each row got the right number of edges, all from that row, none twice, and evenly spread."""
     totals = indptr.diff()[rows]
     counts = totals.clamp(max=_FANOUT)
     if not len(edges.unique()) == len(edges) == counts.sum():
@@ -102,32 +102,44 @@ def _is_uniform(edges: Tensor, indptr: Tensor, rows: Tensor) -> bool:
     return bool(places.min() > 0 and places.max() < 1 and (places.mean() - 0.5).abs() < 0.01)
 
 
+def _labor_edges(indptr: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+    return draw_edges(indptr, indices, rows, Draw(_FANOUT, labor=True))[0]
+
+
+def _repeatable_edges(indptr: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+    return draw_edges(indptr, indices, rows, Draw(_FANOUT, repeatable=True), rows)[0]
+
+
+def _renumbered(indptr: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+    return torch.cat(relabel(rows, indices[:_NODES]))
+
+
 def _wrong_kernels(device: torch.device) -> list[str]:
-    """The kernels of sampling whose results on the device are wrong. Exact training uses none of them."""
-    host = _random_graph()
-    there = [each.to(device) for each in host]
-    kernels: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
-        "LABOR": lambda indptr, indices, rows: draw_edges(indptr, indices, rows, Draw(_FANOUT, labor=True))[
-            0
-        ],
-        "repeatable sampling": lambda indptr, indices, rows: draw_edges(
-            indptr, indices, rows, Draw(_FANOUT, repeatable=True), rows
-        )[0],
-        "numbering nodes": lambda _, indices, rows: torch.cat(relabel(rows, indices[:_NODES])),
+    """The names of the sampling kernels that are wrong on the device. The trial's training uses none."""
+    on_host = _random_graph()
+    on_device = [tensor.to(device) for tensor in on_host]
+    kernels = {
+        "LABOR": _labor_edges,
+        "repeatable sampling": _repeatable_edges,
+        "numbering nodes": _renumbered,
     }
     wrong = [
-        name for name, run in kernels.items() if not torch.equal(run(*there).cpu().long(), run(*host).long())
+        name
+        for name, kernel in kernels.items()
+        if not torch.equal(kernel(*on_device).cpu().long(), kernel(*on_host).long())
     ]
-    edges = draw_edges(there[0], there[1], there[2], Draw(_FANOUT))[0].cpu()
-    return wrong + ["uniform sampling"] * (not _is_uniform(edges, host[0], host[2]))
+    edges = draw_edges(on_device[0], on_device[1], on_device[2], Draw(_FANOUT))[0].cpu()
+    if not _is_uniform(edges, on_host[0], on_host[2]):
+        wrong.append("uniform sampling")
+    return wrong
 
 
 def _rates(worker: Worker) -> Facts:
-    """Of this worker, while all others do the same."""
+    """The edges and bytes that this worker handles in a second, while all other workers are busy too."""
     device = worker.device
 
     def per_second(work: Callable[[], Tensor]) -> float:
-        """The values that `work` gives, at the best of five tries."""
+        """How many values `work` returns in a second, at the best of five tries."""
         seconds = []
         for _ in range(5):
             worker.group.barrier()
@@ -137,7 +149,7 @@ def _rates(worker: Worker) -> Facts:
             seconds.append(time.perf_counter() - started)
         return result.numel() / min(seconds)
 
-    indptr, indices, rows = (each.to(device) for each in _random_graph())
+    indptr, indices, rows = (tensor.to(device) for tensor in _random_graph())
     on_host = torch.rand(_NODES, 100)
     table, host_rows = on_host.to(device), rows.cpu()
     staged = torch.empty(len(rows), 100, pin_memory=device.type == "cuda")
@@ -166,24 +178,27 @@ def reference(files: dict[str, bytes], worker: Worker) -> dict[str, list[float]]
 
 
 def differences(losses: dict[str, list[float]], expected: dict[str, list[float]]) -> Facts:
-    """The largest gap between the losses in fp32, and the runs whose gap is too large."""
-    gaps = {name: float(np.abs(np.subtract(own, expected[name])).max()) for name, own in losses.items()}
+    """The largest difference from the expected losses in fp32, and the runs that differ too much."""
+    by_run = {name: float(np.abs(np.subtract(losses[name], expected[name])).max()) for name in losses}
     return {
-        "loss_difference": float(np.max([gap for name, gap in gaps.items() if name not in _TOLERANCES])),
+        "loss_difference": float(np.max([by_run[name] for name in by_run if name not in _TOLERANCES])),
         "wrong": [
-            f"training with {name}, by {gap:.2g}"
-            for name, gap in gaps.items()
-            if not gap <= _TOLERANCES.get(name, TOLERANCE)  # true of NaN too
+            f"training with {name}, by {difference:.2g}"
+            for name, difference in by_run.items()
+            if not difference <= _TOLERANCES.get(name, TOLERANCE)  # true of NaN too
         ],
     }
 
 
 def trial(files: dict[str, bytes], expected: dict[str, list[float]], worker: Worker) -> Facts:
-    """Every worker calls this. The rates are per second, and those of the slowest worker."""
+    """Trains and samples on the workers, and reports what is `wrong`. Every worker calls this.
+
+    The `rates` are per second, on the slowest worker.
+    """
     group = worker.group
     losses = _losses(files, worker, is_reference=False)
-    found = differences(losses, expected)
-    kernels = {name for own in group.gather(_wrong_kernels(worker.device)) for name in own}
+    compared = differences(losses, expected)
+    kernels = {name for names in group.gather(_wrong_kernels(worker.device)) for name in names}
     rates = group.gather(_rates(worker))
     return {
         "workers": group.size,
@@ -191,7 +206,7 @@ def trial(files: dict[str, bytes], expected: dict[str, list[float]], worker: Wor
         "device": worker.device.type,
         "tried": list(losses),
         "pools_gpus": not group.any(not can_pool(worker)),
-        "loss_difference": found["loss_difference"],
-        "wrong": found["wrong"] + sorted(kernels),
-        "rates": {name: min(own[name] for own in rates) for name in rates[0]},
+        "loss_difference": compared["loss_difference"],
+        "wrong": compared["wrong"] + sorted(kernels),
+        "rates": {name: min(by_name[name] for by_name in rates) for name in rates[0]},
     }
