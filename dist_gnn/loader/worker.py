@@ -99,6 +99,25 @@ class Worker:
     memory: int = field(default_factory=lambda: psutil.virtual_memory().total)  # the machine's, in bytes
     failures: Sequence[Failure] = ()  # that ended the job's earlier starts
 
+    @classmethod
+    def in_group(cls, group: Group, host: str, scratch: Scratch, device: torch.device) -> "Worker":
+        """This process's place among the group's. Every worker calls this.
+
+        Workers with the same `host` and scratch folder are one machine, and share a shard.
+        With several machines, the caller must also set `serve`.
+        """
+        here = host, str(scratch.root)
+        places = group.gather(here)
+        machines = sorted(set(places))
+        return cls(
+            scratch,
+            device,
+            group=group,
+            workers_per_machine=[places.count(machine) for machine in machines],
+            machine=machines.index(here),
+            local_rank=places[: group.rank].count(here),
+        )
+
     @property
     def machines(self) -> int:
         return len(self.workers_per_machine)

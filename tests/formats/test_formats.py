@@ -125,3 +125,17 @@ def test_a_graph_that_needs_a_later_part_of_its_format_asks_for_an_upgrade(tmp_p
     (graph / "manifest.json").write_text(json.dumps(manifest | {"needs": ["history"]}))
     with mistake("'history'", "Upgrade"):
         dist_gnn.inspect(graph)
+
+
+@pytest.mark.parametrize(("name", "loss"), [("timed", 0.677316), ("labelled", 0.682248)])
+def test_every_extra_input_of_format_3_predicts_and_resumes_as_it_did(name, loss, tmp_path):
+    """Ages, windows, degrees and ids, and then known labels. The losses are that release's."""
+    sample = shutil.copytree(Path(__file__).with_name("inputs-in-format-3") / name, tmp_path / "sample")
+    expected = pd.read_csv(sample / "predictions.csv", converters={"scores": json.loads})
+    found = predicted(sample / "run", tmp_path / "now.parquet")
+    assert_allclose(matrix(found, expected.id), matrix(expected, expected.id), atol=1e-5)
+    places = [f"graph={sample / 'graph'}", f"output={sample / 'run'}"]
+    resumed = dist_gnn.train(sample / "run/config.yaml", *places, "train.epochs=2")
+    assert resumed["epochs"][1]["loss"] == pytest.approx(loss, abs=1e-5)
+    assert json.loads((sample / "run/model.json").read_text())["format"] == 4
+    assert dist_gnn.evaluate(sample / "run")["score"] == resumed["test"]
