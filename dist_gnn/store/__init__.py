@@ -1,1 +1,1 @@
-"""The Parquet format and its memory-mapped shards."""
+"""The Parquet graph, and all that writes it."""

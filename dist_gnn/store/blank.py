@@ -19,7 +19,7 @@ Columns = dict[str, pa.Array]
 
 
 def _write(tables: Schema, path: Path) -> None:
-    """No array may be empty, so there is one node. The index of keys lacks it, and nothing can name it."""
+    """Write a graph of one node, as no array may be empty. No key names that node."""
     folder = DataFolder(Location(path))
 
     def save(name: str, columns: Columns, rows: int = 1) -> None:
@@ -28,18 +28,19 @@ def _write(tables: Schema, path: Path) -> None:
 
     node = pa.array([0])
     never = pa.array([NO_TIME])
-    gap = pa.nulls(1, pa.string())
-    for of, own in enumerate(tables.node_types):
-        key = node.cast(own.arrow_key_type)
-        features = {each.stored_name: null_column(each, 1) for each in own.roles.features}
+    null = pa.nulls(1, pa.string())
+    for node_type, definition in enumerate(tables.node_types):
+        key = node.cast(definition.arrow_key_type)
+        features = {feature.stored_name: null_column(feature, 1) for feature in definition.roles.features}
         save(
-            part_file(0, "nodes", of),
-            {"node": node, "id": key, "label": gap, "split": gap, "time": never} | features,
-            not of,
+            part_file(0, "nodes", node_type),
+            {"node": node, "id": key, "label": null, "split": null, "time": never} | features,
+            rows=1 if node_type == 0 else 0,
         )
-        write_index(folder, of, [], own.arrow_key_type, path)
-    for of in range(len(tables.edge_types)):
-        save(part_file(0, "edges", of), {"dst": node, "src": node, "split": gap, "time": never}, 0)
+        write_index(folder, node_type, [], definition.arrow_key_type, path)
+    no_edges = {"dst": node, "src": node, "split": null, "time": never}
+    for edge_type in range(len(tables.edge_types)):
+        save(part_file(0, "edges", edge_type), no_edges, rows=0)
     save(TYPE_INDEX, {"type": pa.array(np.zeros(1, np.int8))})
     save(HELD_OUT_INDEX, {"held_out": pa.array([False])})
     version = Version(
@@ -57,6 +58,7 @@ def _write(tables: Schema, path: Path) -> None:
 
 
 def blank_graph(tables: Schema) -> StoredGraph:
+    """A stored graph with these types and columns, and no node that a key can name."""
     scratch = Scratch()
     with scratch.kept(f"blank-graph-{digest(tables.model_dump_json())}", partial(_write, tables), 0) as path:
         stored = StoredGraph(Location(path), scratch)

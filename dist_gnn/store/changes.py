@@ -1,7 +1,7 @@
 """A graph's updates, laid over its base. They are small, so they are held in memory.
 
 A node keeps its number until the graph is compacted. New nodes are numbered after all earlier ones, and a
-removed node leaves a gap.
+removed node leaves its number unused.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ from dist_gnn.store.sorted_arrays import NONE, among, last_of_each, sorted_among
 
 Chosen = Callable[[pa.RecordBatch], np.ndarray]  # picks rows, as a mask
 
-_OWN_COLUMNS = {"version": pa.int32(), "removed": pa.bool_(), "part": pa.int64()}
+_BOOKKEEPING_COLUMNS = {"version": pa.int32(), "removed": pa.bool_(), "part": pa.int64()}
 
 
 def flag_of(column: str) -> str:
@@ -24,57 +24,59 @@ def flag_of(column: str) -> str:
 
 
 def pairs_of(edges: pa.RecordBatch) -> np.ndarray:
+    """Each edge's ends as one number, `dst << 32 | src`."""
     return edges["dst"].to_numpy() << 32 | edges["src"].to_numpy()
 
 
 def changed_rows(
     files: GraphFiles,
     table: str,
-    of: int,
+    type_index: int,
     columns: Sequence[str],
     after: int = 0,
     chosen: Chosen | None = None,
 ) -> pa.RecordBatch:
-    stored = files.schema(table, of)
-    types = _OWN_COLUMNS | {flag_of(name): pa.bool_() for name in stored.names}
+    """These columns of the rows that updates wrote to one type's table, oldest first."""
+    stored = files.schema(table, type_index)
+    types = _BOOKKEEPING_COLUMNS | {flag_of(name): pa.bool_() for name in stored.names}
     schema = pa.schema({name: types.get(name) or stored.field(name).type for name in columns})
-    return files.changed_rows(table, schema, of, after, chosen)
+    return files.changed_rows(table, schema, type_index, after, chosen)
 
 
-def changed_values(files: GraphFiles, of: int, column: str) -> tuple[np.ndarray, pa.Array]:
+def changed_values(files: GraphFiles, node_type: int, column: str) -> tuple[np.ndarray, pa.Array]:
     """The nodes of one type for which an update gave this column, ascending; and their latest values."""
 
     def read() -> tuple[np.ndarray, pa.Array]:
-        rows = changed_rows(files, "nodes", of, ["node", column, flag_of(column)])
+        rows = changed_rows(files, "nodes", node_type, ["node", column, flag_of(column)])
         given = np.flatnonzero(rows[flag_of(column)])
         latest = given[last_of_each(rows["node"].to_numpy()[given])]
         return rows["node"].to_numpy()[latest], rows[column].take(latest)
 
-    return files.remembered(("values", of, column), read)
+    return files.remembered(("values", node_type, column), read)
 
 
 def removed_nodes(files: GraphFiles) -> np.ndarray:
     """The removed nodes of all types, ascending."""
 
     def read() -> np.ndarray:
-        found = (
-            changed_rows(files, "nodes", of, ["node", "removed"])
-            for of in range(len(files.manifest.node_types))
-        )
-        return union(*(rows["node"].filter(rows["removed"]).to_numpy() for rows in found))
+        removed = []
+        for node_type in range(len(files.manifest.node_types)):
+            rows = changed_rows(files, "nodes", node_type, ["node", "removed"])
+            removed.append(rows["node"].filter(rows["removed"]).to_numpy())
+        return union(*removed)
 
     return files.remembered("removed", read) if files.manifest.is_updated else NONE
 
 
 def changed_edges(
     files: GraphFiles,
-    of: int,
+    edge_type: int,
     columns: Sequence[str],
     chosen: Chosen | None = None,
 ) -> tuple[np.ndarray, pa.RecordBatch]:
     """The `chosen` pairs that updates touched, and the rows that those pairs have now. Both are sorted."""
     names = list(dict.fromkeys(["dst", "src", *columns, "removed", "version"]))
-    rows = changed_rows(files, "edges", of, names, chosen=chosen)
+    rows = changed_rows(files, "edges", edge_type, names, chosen=chosen)
     rows = rows.take(pairs_of(rows).argsort(kind="stable"))
     pairs = pairs_of(rows)
     versions = rows["version"].to_numpy()
@@ -84,13 +86,13 @@ def changed_edges(
 
 
 def current_nodes(
-    files: GraphFiles, of: int, base_rows: Iterator[pa.RecordBatch]
+    files: GraphFiles, node_type: int, base_rows: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     """Rows of the base with their latest values, and without the removed nodes."""
     for rows in base_rows:
         nodes = rows["node"].to_numpy()
         for place, name in list(enumerate(rows.schema.names))[1:]:
-            changed, values = changed_values(files, of, name)
+            changed, values = changed_values(files, node_type, name)
             if (is_changed := sorted_among(nodes, changed)).any():
                 both = pa.concat_arrays([rows[name], values.take(changed.searchsorted(nodes[is_changed]))])
                 chosen = np.where(is_changed, len(rows) + is_changed.cumsum() - 1, np.arange(len(rows)))
@@ -100,23 +102,34 @@ def current_nodes(
             yield rows.filter(~is_removed) if is_removed.any() else rows
 
 
-def new_nodes(files: GraphFiles, columns: Sequence[str], of: int, nodes: range) -> Iterator[pa.RecordBatch]:
-    """The rows of those of these nodes that updates added. The first column is `node`."""
-    added, _ = changed_values(files, of, "id")
-    added = added[slice(*added.searchsorted([nodes.start, nodes.stop]))]
-    if len(added := added[~sorted_among(added, removed_nodes(files))]):
-        found = {name: changed_values(files, of, name) for name in columns[1:]}
-        yield pa.record_batch(
-            {"node": added}
-            | {name: values.take(own.searchsorted(added)) for name, (own, values) in found.items()}
-        )
+def new_nodes(
+    files: GraphFiles, columns: Sequence[str], node_type: int, nodes: range
+) -> Iterator[pa.RecordBatch]:
+    """The rows that updates added within this range of nodes. The first column is `node`."""
+    added, _ = changed_values(files, node_type, "id")
+    start, stop = added.searchsorted([nodes.start, nodes.stop])
+    added = added[start:stop]
+    added = added[~sorted_among(added, removed_nodes(files))]
+    if not len(added):
+        return
+    rows = {"node": added}
+    for name in columns[1:]:
+        changed, values = changed_values(files, node_type, name)
+        rows[name] = values.take(changed.searchsorted(added))
+    yield pa.record_batch(rows)
 
 
 def current_edges(
-    files: GraphFiles, columns: Sequence[str], of: int, nodes: range, base_rows: Iterator[pa.RecordBatch]
+    files: GraphFiles,
+    columns: Sequence[str],
+    edge_type: int,
+    nodes: range,
+    base_rows: Iterator[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     """These nodes' incoming edges, by destination. `columns` and `base_rows` have both ends."""
-    touched, changed = files.remembered(("edges", of, *columns), lambda: changed_edges(files, of, columns))
+    touched, changed = files.remembered(
+        ("edges", edge_type, *columns), lambda: changed_edges(files, edge_type, columns)
+    )
     destinations = changed["dst"].to_numpy()
     done, stop = destinations.searchsorted([nodes.start, nodes.stop])
     for rows in base_rows:
@@ -131,7 +144,7 @@ def current_edges(
 
 def find_edges(
     files: GraphFiles,
-    of: int,
+    edge_type: int,
     columns: Sequence[str],
     pairs: np.ndarray = NONE,
     into: np.ndarray = NONE,
@@ -142,41 +155,41 @@ def find_edges(
     Only the row groups that may hold them are read. For edges out of a node, that is all of them.
     """
     near = union(pairs >> 32, into)
-    if not len(near) + len(out_of):
-        return pa.RecordBatch.from_pylist([], pa.schema(map(files.schema("edges", of).field, columns)))
+    if not (len(near) or len(out_of)):
+        return pa.RecordBatch.from_pylist([], pa.schema(map(files.schema("edges", edge_type).field, columns)))
     is_near, is_source = (np.bincount(nodes, minlength=files.manifest.size) > 0 for nodes in (near, out_of))
 
     def chosen(rows: pa.RecordBatch) -> np.ndarray:
         destinations, sources = rows["dst"].to_numpy(), rows["src"].to_numpy()
-        found = is_source.take(sources) if len(out_of) else np.zeros(len(rows), bool)
+        is_chosen = is_source.take(sources) if len(out_of) else np.zeros(len(rows), bool)
         places = np.flatnonzero(is_near.take(destinations))
-        own = destinations[places]
-        found[places] |= among(own << 32 | sources[places], pairs)[0] | among(own, into)[0]
-        return found
+        near_ends = destinations[places]
+        is_chosen[places] |= among(near_ends << 32 | sources[places], pairs)[0] | among(near_ends, into)[0]
+        return is_chosen
 
-    touched, changed = changed_edges(files, of, columns, chosen)
+    touched, changed = changed_edges(files, edge_type, columns, chosen)
 
-    def of_part(part: int) -> list[pa.RecordBatch]:
+    def part_edges(part: int) -> list[pa.RecordBatch]:
         batches = files.base_rows(
-            "edges", columns, of, part, files.manifest.parts[part], None if len(out_of) else near
+            "edges", columns, edge_type, part, files.manifest.parts[part], None if len(out_of) else near
         )
-        found = (rows.take(np.flatnonzero(chosen(rows))) for rows in batches)
-        return [rows.filter(~sorted_among(pairs_of(rows), touched)).cast(changed.schema) for rows in found]
+        wanted = (rows.take(np.flatnonzero(chosen(rows))) for rows in batches)
+        return [rows.filter(~sorted_among(pairs_of(rows), touched)).cast(changed.schema) for rows in wanted]
 
-    found = Threads(pa.cpu_count()).map(of_part, range(len(files.manifest.parts)))
-    return pa.concat_batches([*(rows for batches in found for rows in batches), changed])
+    by_part = Threads(pa.cpu_count()).map(part_edges, range(len(files.manifest.parts)))
+    return pa.concat_batches([*(rows for batches in by_part for rows in batches), changed])
 
 
 def changed_since(files: GraphFiles, version: int) -> np.ndarray:
     """The nodes whose rows or edges a later update changed, ascending."""
     files.manifest_at(version)
-    found = [NONE]
+    changed = [NONE]
     for table, columns, types in (
         ("nodes", ["node"], files.manifest.node_types),
         ("history", ["node"], files.manifest.node_types),
         ("edges", ["dst", "src"], files.manifest.edge_types),
     ):
-        for of in range(len(types)):
-            rows = changed_rows(files, table, of, [*columns, "version"], version)
-            found += [rows[name].to_numpy()[rows["version"].to_numpy() > version] for name in columns]
-    return union(*found)
+        for type_index in range(len(types)):
+            rows = changed_rows(files, table, type_index, [*columns, "version"], version)
+            changed += [rows[name].to_numpy()[rows["version"].to_numpy() > version] for name in columns]
+    return union(*changed)

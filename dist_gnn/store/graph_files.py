@@ -28,7 +28,7 @@ from dist_gnn.store.manifest import (
     change_file,
     part_file,
 )
-from dist_gnn.store.old_formats import current_manifest, old_column_names
+from dist_gnn.store.old_formats import current_manifest, current_schema, names_in_base
 
 T = TypeVar("T")
 
@@ -45,11 +45,11 @@ def split_version(location: Location) -> tuple[Location, int | None]:
 
 
 def row_groups(file: pq.ParquetFile, nodes: range, near: np.ndarray | None = None) -> Iterator[int]:
-    """The row groups that hold rows of these nodes; and that may hold one of the sorted `near` ones."""
+    """The row groups that hold rows of these nodes, and that may hold one of the sorted nodes `near`."""
     for group in range(file.num_row_groups):
-        span = file.metadata.row_group(group).column(0).statistics
-        is_wanted = span is not None and span.max >= nodes.start and span.min < nodes.stop
-        if is_wanted and (near is None or np.ptp(near.searchsorted([span.min, span.max + 1]))):
+        bounds = file.metadata.row_group(group).column(0).statistics
+        is_wanted = bounds is not None and bounds.max >= nodes.start and bounds.min < nodes.stop
+        if is_wanted and (near is None or np.ptp(near.searchsorted([bounds.min, bounds.max + 1]))):
             yield group
 
 
@@ -83,14 +83,15 @@ class GraphFiles:
         self.manifest = self._parsed(snapshot.content)
         if version is not None:
             self.manifest = self.manifest_at(version)
-        found = self.location.files()
+        present = self.location.files()
         for name, checksum in self.manifest.paths.items():
-            if name not in found:
+            if name not in present:
                 raise self._damaged(name, "it is missing")
-            if found[name].size != checksum.size:
-                raise self._damaged(name, f"it has {found[name].size} bytes instead of {checksum.size}")
+            if present[name].size != checksum.size:
+                raise self._damaged(name, f"it has {present[name].size} bytes instead of {checksum.size}")
 
     def manifest_at(self, version: int) -> Manifest:
+        """The manifest as it was at that version. Refuses a version that is erased or has not come."""
         if manifest := self.manifest.at(version):
             return manifest
         first = self.manifest.base.number
@@ -108,7 +109,7 @@ class GraphFiles:
             return self._memo.values[key]
 
     def at_version(self, version: int) -> Self:
-        """The same graph as it was then."""
+        """The graph as it was at that version."""
         if version == self.manifest.latest.number:
             return self
         earlier = copy(self)
@@ -122,18 +123,15 @@ class GraphFiles:
         """The graph without its updates."""
         return self.at_version(self.manifest.base.number)
 
-    def _parsed(self, manifest: bytes) -> Manifest:
-        def largest_node(path: str) -> int:
-            if not (self.location / path).exists():
-                raise self._damaged(path, "it is missing")
-            with self._decoding(path):
-                return (
-                    pq.ParquetFile(pa.py_buffer((self.location / path).read()))
-                    .read(["node"])["node"]
-                    .to_numpy()
-                    .max()
-                )
+    def _read_column(self, path: str, column: str) -> np.ndarray:
+        """One column of a file, read before the manifest is known."""
+        if not (self.location / path).exists():
+            raise self._damaged(path, "it is missing")
+        with self._decoding(path):
+            file = pq.ParquetFile(pa.py_buffer((self.location / path).read()))
+            return file.read([column])[column].to_numpy()
 
+    def _parsed(self, manifest: bytes) -> Manifest:
         with self._decoding(MANIFEST):
             content = json.loads(manifest)
             if content["format"] > FORMAT:
@@ -144,7 +142,7 @@ class GraphFiles:
                 raise UserError(
                     f"{self.location} has {listed(needs)}, which a later release added. Upgrade dist-gnn."
                 )
-            return current_manifest(content, largest_node)
+            return current_manifest(content, self._read_column)
 
     def _follow_manifest(self) -> None:
         """Explain a failed read: raise if a commit removed the files, unless it wrote equal ones."""
@@ -202,42 +200,36 @@ class GraphFiles:
         with self._opened(name) as file:
             self._verify(name, file, self.manifest.base)
 
-    def schema(self, table: str, of: int = 0) -> pa.Schema:
+    def schema(self, table: str, type_index: int = 0) -> pa.Schema:
         """The columns of a node type's `nodes` or `history`, or of an edge type's `edges`."""
         if table == "history":
-            features = [field for field in self.schema("nodes", of) if field.name.startswith("x_")]
+            features = [field for field in self.schema("nodes", type_index) if field.name.startswith("x_")]
             return pa.schema([("node", pa.int64()), ("known_from", pa.float64()), *features])
 
         def read() -> pa.Schema:
-            names = {old: new for new, old in old_column_names(self.manifest, table).items()}
-            with self.parquet(part_file(0, table, of)) as file:
-                found = pa.schema(
-                    field.with_name(names.get(field.name, field.name)) for field in file.schema_arrow
-                )
-            # An update decides the kind of ids, if the base has no node of this type.
-            return (
-                found.set(1, pa.field("id", self.manifest.node_types[of].arrow_key_type))
-                if table == "nodes"
-                else found
-            )
+            with self.parquet(part_file(0, table, type_index)) as file:
+                schema = current_schema(self.manifest, table, file.schema_arrow)
+            if table == "nodes":  # an update decides the kind of ids, if the base has no node of this type
+                schema = schema.set(1, pa.field("id", self.manifest.node_types[type_index].arrow_key_type))
+            return schema
 
-        return self.remembered(("schema", table, of), read)
+        return self.remembered(("schema", table, type_index), read)
 
     def base_rows(
         self,
         table: str,
         columns: Sequence[str],
-        of: int,
+        type_index: int,
         part: int,
         nodes: range,
         near: np.ndarray | None = None,
     ) -> Iterator[pa.RecordBatch]:
         """Some of a part's rows as `partition` wrote them, in order, a row group at a time."""
         order = SORTED_BY[table]
-        renamed = old_column_names(self.manifest, table)
-        with self.parquet(part_file(part, table, of)) as file:
+        names = names_in_base(self.manifest, table, columns)
+        with self.parquet(part_file(part, table, type_index)) as file:
             for group in row_groups(file, nodes, near):
-                rows = file.read_row_group(group, [renamed.get(name, name) for name in columns])
+                rows = file.read_row_group(group, names)
                 first, last = np.searchsorted(rows[order].to_numpy(), [nodes.start, nodes.stop])
                 yield from rows.rename_columns(list(columns))[first:last].combine_chunks().to_batches()
 
@@ -251,7 +243,7 @@ class GraphFiles:
         self,
         table: str,
         schema: pa.Schema,
-        of: int,
+        type_index: int,
         after: int = 0,
         chosen: Callable[[pa.RecordBatch], np.ndarray] | None = None,
     ) -> pa.RecordBatch:
@@ -259,7 +251,7 @@ class GraphFiles:
 
         `chosen` picks rows, as a mask.
         """
-        name = change_file(table, of)
+        name = change_file(table, type_index)
         files = [
             (version, self.remembered((name, version.number), partial(self._change_file, name, version)))
             for version in self.manifest.layers
@@ -272,8 +264,8 @@ class GraphFiles:
             rows = pq.ParquetFile(content).read(columns, use_threads=False)
             if "version" in schema.names and not version.merged:
                 rows = rows.append_column("version", pa.array(np.full(len(rows), version.number, np.int32)))
-            batches = rows.select(schema.names).cast(schema).to_batches()
-            return [each.take(np.flatnonzero(chosen(each))) for each in batches] if chosen else batches
+            chunks = rows.select(schema.names).cast(schema).to_batches()
+            return [chunk.take(np.flatnonzero(chosen(chunk))) for chunk in chunks] if chosen else chunks
 
-        found = Threads(pa.cpu_count()).map(decoded, files) if len(files) > 2 else map(decoded, files)
-        return pa.concat_batches([pa.RecordBatch.from_pylist([], schema), *chain.from_iterable(found)])
+        by_file = Threads(pa.cpu_count()).map(decoded, files) if len(files) > 2 else map(decoded, files)
+        return pa.concat_batches([pa.RecordBatch.from_pylist([], schema), *chain.from_iterable(by_file)])

@@ -1,7 +1,8 @@
-"""A node's later versions, and the guards that say when its late values become known.
+"""Reading nodes' revisions, and the `known_at` columns that say when late values become known.
 
-`nodes` holds each node's first version. `history` holds the later ones as whole rows. A change to a column in
-`nodes` is a correction: it holds for all versions that were stored before it.
+`nodes` holds each node's first row. `history` holds its revisions, as whole rows. A change to a column in
+`nodes` is a correction: it holds for all revisions that were stored before it.
+`as_of.py` decides which of these values count at a given time.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_gnn.files.scratch import digest
+from dist_gnn.store.as_of import are_known
 from dist_gnn.store.changes import changed_rows, changed_values, flag_of, removed_nodes
 from dist_gnn.store.indexes.node_arrays import by_node
 from dist_gnn.store.manifest import change_file, part_file
@@ -22,97 +24,114 @@ from dist_gnn.tables.cells.times import known_at_times
 from dist_gnn.tables.schema.definition import NO_TIME, Feature, Roles
 
 
-def _base_parts(stored: StoredGraph, of: int) -> list[int]:
+def _base_parts(stored: StoredGraph, node_type: int) -> list[int]:
+    """The parts in which `partition` stored revisions of this type."""
     parts = range(len(stored.manifest.parts))
-    return [part for part in parts if part_file(part, "history", of) in stored.manifest.base.files]
+    return [part for part in parts if part_file(part, "history", node_type) in stored.manifest.base.files]
 
 
-def has_versions(stored: StoredGraph, of: int) -> bool:
-    return bool(_base_parts(stored, of)) or any(
-        change_file("history", of) in each.files for each in stored.manifest.layers
+def has_revisions(stored: StoredGraph, node_type: int) -> bool:
+    return bool(_base_parts(stored, node_type)) or any(
+        change_file("history", node_type) in update.files for update in stored.manifest.layers
     )
 
 
 def _corrected(
-    stored: StoredGraph, of: int, rows: pa.RecordBatch, versions: np.ndarray | int
+    stored: StoredGraph, node_type: int, rows: pa.RecordBatch, stored_in: np.ndarray | int
 ) -> pa.RecordBatch:
-    """`versions` says which version of the graph stored each row."""
+    """These revisions with later corrections applied, and without the removed nodes.
+
+    `stored_in` has the version of the graph that stored each revision.
+    """
+    if not stored.manifest.is_updated:
+        return rows
     nodes = rows["node"].to_numpy()
-    for place, name in list(enumerate(rows.schema.names))[2:] if stored.manifest.is_updated else ():
+    for place, name in enumerate(rows.schema.names[2:], 2):
+        corrected, values = changed_values(stored, node_type, name)
+        if not len(corrected):
+            continue
         changes = stored.remembered(
-            ("corrections", of, name),
-            partial(changed_rows, stored, "nodes", of, ["node", "version", flag_of(name)]),
+            ("corrections", node_type, name),
+            partial(changed_rows, stored, "nodes", node_type, ["node", "version", flag_of(name)]),
         )
         changes = changes.filter(changes[flag_of(name)])
-        corrected, values = changed_values(stored, of, name)
+        corrected_in = changes["version"].to_numpy()[last_of_each(changes["node"].to_numpy())]
         is_corrected, places = among(nodes, corrected)
-        made = changes["version"].to_numpy()[last_of_each(changes["node"].to_numpy())]
-        is_corrected &= made[places] > versions if len(made) else False
+        is_corrected &= corrected_in[places] > stored_in
         chosen = np.where(is_corrected, len(rows) + places, np.arange(len(rows)))
         rows = rows.set_column(place, name, pa.concat_arrays([rows[name], values]).take(chosen))
     return rows.filter(~among(nodes, removed_nodes(stored))[0])
 
 
-def updated_rows(stored: StoredGraph, of: int, columns: Sequence[str]) -> pa.RecordBatch:
-    """The `later_rows` that updates wrote."""
-    rows = changed_rows(stored, "history", of, ["node", "known_from", *columns, "version"])
-    return _corrected(stored, of, rows.drop_columns("version"), rows["version"].to_numpy())
+def revisions_from_updates(stored: StoredGraph, node_type: int, columns: Sequence[str]) -> pa.RecordBatch:
+    """The revisions that updates wrote, with the columns of `later_rows`."""
+    rows = changed_rows(stored, "history", node_type, ["node", "known_from", *columns, "version"])
+    return _corrected(stored, node_type, rows.drop_columns("version"), rows["version"].to_numpy())
 
 
 def later_rows(
-    stored: StoredGraph, of: int, columns: Sequence[str], near: np.ndarray | None = None
+    stored: StoredGraph, node_type: int, columns: Sequence[str], near: np.ndarray | None = None
 ) -> Iterator[pa.RecordBatch]:
-    """One type's later versions: `node`, `known_from` and these columns. A node's are in time order."""
-    for part in _base_parts(stored, of):
+    """One type's revisions: `node`, `known_from` and these columns. Each node's are in time order."""
+    for part in _base_parts(stored, node_type):
         names = ["node", "known_from", *columns]
-        for rows in stored.base_rows("history", names, of, part, stored.manifest.parts[part], near):
-            yield _corrected(stored, of, rows, stored.manifest.base.number)
-    if has_versions(stored, of):
-        yield updated_rows(stored, of, columns)
+        for rows in stored.base_rows("history", names, node_type, part, stored.manifest.parts[part], near):
+            yield _corrected(stored, node_type, rows, stored.manifest.base.number)
+    if has_revisions(stored, node_type):
+        yield revisions_from_updates(stored, node_type, columns)
 
 
-def latest_rows(stored: StoredGraph, of: int, nodes: np.ndarray) -> pa.RecordBatch:
-    """The last version of each of these sorted nodes. A first version is known from NO_TIME."""
-    schema = stored.schema("history", of)
+def latest_rows(stored: StoredGraph, node_type: int, nodes: np.ndarray) -> pa.RecordBatch:
+    """The latest revision of each of these sorted nodes, or its first row, which is known from NO_TIME."""
+    schema = stored.schema("history", node_type)
     columns = schema.names[2:]
     first = (
         rows.add_column(1, "known_from", pa.array(np.full(len(rows), NO_TIME)))
-        for rows in stored.scan("nodes", columns, type_index=of, near=nodes)
+        for rows in stored.scan("nodes", columns, type_index=node_type, near=nodes)
     )
-    batches = chain(first, later_rows(stored, of, columns, nodes)) if len(nodes) else ()
-    wanted = (rows.filter(among(rows["node"].to_numpy(), nodes)[0]).cast(schema) for rows in batches)
+    chunks = chain(first, later_rows(stored, node_type, columns, nodes)) if len(nodes) else ()
+    wanted = (rows.filter(among(rows["node"].to_numpy(), nodes)[0]).cast(schema) for rows in chunks)
     rows = pa.concat_batches([pa.RecordBatch.from_pylist([], schema), *wanted])
     return rows.take(last_of_each(rows["node"].to_numpy()))
 
 
 def as_known(rows: pa.RecordBatch, features: Sequence[Feature], until: float) -> pa.RecordBatch:
-    """The rows, with gaps for the values that are known only after `until`. They need their guards."""
-    for feature in (each for each in features if each.known_at):
+    """The rows, with nulls for the values that are known only after `until`.
+
+    The rows must have the features' `known_at` columns.
+    """
+    for feature in features:
+        if not feature.known_at:
+            continue
         name = feature.stored_name
-        chosen = np.where(known_at_times(rows[feature.known_at]) <= until, np.arange(len(rows)), len(rows))
-        values = pa.concat_arrays([rows[name], null_column(feature, 1).cast(rows[name].type)]).take(chosen)
+        is_known = are_known(known_at_times(rows[feature.known_at]), until)
+        with_null = pa.concat_arrays([rows[name], null_column(feature, 1).cast(rows[name].type)])
+        values = with_null.take(np.where(is_known, np.arange(len(rows)), len(rows)))
         rows = rows.set_column(rows.schema.get_field_index(name), name, values)
     return rows
 
 
-def first_known_at_times(stored: StoredGraph, of: int, guard: str) -> np.ndarray:
-    """A guard's time in each node's first version. `guard` is its stored name."""
-    return by_node(stored, guard, [of], known_at_times, np.float64(np.inf), f"known-{digest(of, guard)}")
+def first_known_at_times(stored: StoredGraph, node_type: int, column: str) -> np.ndarray:
+    """The time in a `known_at` column of each node's first row. `column` is the stored name."""
+    return by_node(
+        stored, column, [node_type], known_at_times, np.float64(np.inf), f"known-{digest(node_type, column)}"
+    )
 
 
 def times_in(rows: pa.RecordBatch, roles: Roles) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The nodes and times at which these rows' values become known."""
-    for name in ["known_from", *(each.stored_name for each in roles.known_at_columns)]:
+    for name in ["known_from", *(column.stored_name for column in roles.known_at_columns)]:
         if name in rows.schema.names:
             times = known_at_times(rows[name])
             yield rows["node"].to_numpy()[times < np.inf], times[times < np.inf]
 
 
 def revision_times(stored: StoredGraph) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """All nodes and times at which a later version or a late value becomes known."""
-    for of, own in enumerate(stored.manifest.node_types):
-        guards = [each.stored_name for each in own.roles.known_at_columns]
-        for rows in chain(
-            stored.scan("nodes", guards, type_index=of) if guards else (), later_rows(stored, of, guards)
-        ):
-            yield from times_in(rows, own.roles)
+    """All nodes and times at which a revision or a late value becomes known."""
+    for node_type, definition in enumerate(stored.manifest.node_types):
+        columns = [column.stored_name for column in definition.roles.known_at_columns]
+        chunks = later_rows(stored, node_type, columns)
+        if columns:
+            chunks = chain(stored.scan("nodes", columns, type_index=node_type), chunks)
+        for rows in chunks:
+            yield from times_in(rows, definition.roles)

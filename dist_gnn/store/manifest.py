@@ -29,12 +29,12 @@ def numbered(name: str, number: int) -> str:
     return f"{name}_{number}" if number else name
 
 
-def part_file(part: int, table: str, of: int = 0) -> str:
-    return f"part-{part:05d}/{numbered(table, of)}.parquet"
+def part_file(part: int, table: str, type_index: int = 0) -> str:
+    return f"part-{part:05d}/{numbered(table, type_index)}.parquet"
 
 
-def change_file(table: str, of: int) -> str:
-    return f"changes/{numbered(table, of)}.parquet"
+def change_file(table: str, type_index: int) -> str:
+    return f"changes/{numbered(table, type_index)}.parquet"
 
 
 def key_file(node_type: int) -> str:
@@ -122,14 +122,15 @@ class Manifest(Schema):
     @property
     def layers(self) -> list[Version]:
         """The updates whose files hold each change once, oldest first."""
-        found = []
+        layers = []
         place = len(self.versions) - 1
         while place > 0:
-            found.append(self.versions[place])
+            layers.append(self.versions[place])
             place -= 1 + self.versions[place].merged
-        return found[::-1]
+        return layers[::-1]
 
     def with_versions(self, versions: list[Version], *applied: AppliedUpdate) -> "Manifest":
+        """A copy of the manifest with these versions in place of its own, and with more `applied` updates."""
         fields: dict[str, Any] = {name: getattr(self, name) for name in Manifest.model_fields}
         fields |= {"versions": versions, "applied": [*self.applied, *applied]}
         return Manifest.model_construct(**fields)
@@ -152,7 +153,7 @@ class Manifest(Schema):
     @property
     def paths(self) -> dict[str, Checksum]:
         """All versions' files, by their names in the graph's folder."""
-        return {each.path(name): file for each in self.versions for name, file in each.files.items()}
+        return {version.path(name): file for version in self.versions for name, file in version.files.items()}
 
     @cached_property
     def parts(self) -> list[range]:
@@ -167,7 +168,7 @@ class Manifest(Schema):
 
     @property
     def size(self) -> int:
-        """Node numbers lie below this. A removed node leaves a gap."""
+        """Node numbers lie below this. A removed node's number stays unused."""
         return self.latest.size
 
     @property
@@ -197,7 +198,7 @@ class Manifest(Schema):
         if not self.is_plain:
             content["relations"] = list(map(str, self.relations))
         if self.is_updated:
-            content["updates"] = [each.model_dump(include={"files"}) for each in self.versions[1:]]
+            content["updates"] = [version.model_dump(include={"files"}) for version in self.versions[1:]]
         if self.time:
             content["time"] = self.time
         return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()[:20]

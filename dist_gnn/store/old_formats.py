@@ -23,6 +23,8 @@ from dist_gnn.tables.schema.definition import (
 )
 
 Json = dict[str, Any]
+ReadColumn = Callable[[str, str], np.ndarray]
+"""From a file's path in the graph's folder and a column's name, to the column's values."""
 
 _FILES_OF_FORMAT_1 = {
     r"part-\d{5,}/nodes\.parquet": ["node", "id", "label", "split"],
@@ -39,44 +41,58 @@ _OLD_READINGS = {
 
 
 def keep_old_readings(schema: Json) -> None:
+    """Give each feature of a stored schema the rewrite that makes new rows read as they did then."""
     for table in (*schema["node_types"], *schema["relations"]):
         for feature in table["roles"].get("features", ()):
             feature["rewrite"] = _OLD_READINGS.get(feature["kind"])
 
 
-def current_manifest(content: Json, largest_node: Callable[[str], int] = lambda _: -1) -> Manifest:
-    """Parse a manifest of any format. `largest_node` reads a file of changed nodes, given its path."""
+def _format_1_as_2(content: Json) -> Json:
+    """Format 1 has one type, one relation and one version, whose files lie beside the manifest."""
+    direction = "forward" if content["directed"] else "undirected"
+    return {
+        "node_types": [{"key_type": content["key_type"], "roles": content["node_roles"]}],
+        "relations": [{"direction": direction, "merge": content["merge"], "roles": content["edge_roles"]}],
+        "versions": [content | {"folder": ""}],
+    }
+
+
+def _total(version: Json, count: str) -> int:
+    return sum(part[count] for part in version["parts"])
+
+
+def _counted_versions(old_versions: list[Json], read_column: ReadColumn | None) -> list[Json]:
+    """Format 2 counted by part, and did not say how many node numbers were in use."""
+    versions = list[Json]()
+    size = _total(old_versions[0], "nodes") if old_versions else 0
+    for old in old_versions:
+        for name in old["files"]:
+            if read_column and name.startswith("changes/nodes"):
+                size = max(size, int(read_column(f"{old['folder']}/{name}", "node").max()) + 1)
+        version = old | {
+            "size": size,
+            "nodes_by_type": old.get("nodes_by_type") or [_total(old, "nodes")],
+            "edges_by_type": old.get("edges_by_type") or [_total(old, "edges")],
+            "training_nodes": _total(old, "training_nodes"),
+        }
+        if versions:  # only a base has parts now
+            version["parts"] = []
+        versions.append(version)
+    return versions
+
+
+def current_manifest(content: Json, read_column: ReadColumn | None = None) -> Manifest:
+    """Parse a manifest of any format. Without `read_column`, format 2's updates keep the base's `size`."""
     if content["format"] == FORMAT:
         return Manifest.model_validate(content)
-    if content["format"] == 1:  # one type, one relation and one version, with its files beside the manifest
-        direction = "forward" if content["directed"] else "undirected"
-        content = {
-            "node_types": [{"key_type": content["key_type"], "roles": content["node_roles"]}],
-            "relations": [
-                {"direction": direction, "merge": content["merge"], "roles": content["edge_roles"]}
-            ],
-            "versions": [content | {"folder": ""}],
-        }
+    if content["format"] == 1:
+        content = _format_1_as_2(content)
     keep_old_readings(content)
-    versions = list[Json]()
-    for old in content["versions"]:  # format 2 counted by part, and did not say how many numbers were in use
-        nodes, edges, training = (
-            sum(part[name] for part in old["parts"]) for name in ("nodes", "edges", "training_nodes")
-        )
-        changed = [
-            largest_node(f"{old['folder']}/{name}") + 1
-            for name in old["files"]
-            if name.startswith("changes/nodes")
-        ]
-        counts = {
-            "size": max([versions[-1]["size"], *changed]) if versions else nodes,
-            "nodes_by_type": old.get("nodes_by_type") or [nodes],
-            "edges_by_type": old.get("edges_by_type") or [edges],
-            "training_nodes": training,
-        }
-        versions.append(old | counts | ({"parts": []} if versions else {}))
+    versions = _counted_versions(content["versions"], read_column)
     applied = [
-        {"version": each["number"], "request": each["request"]} for each in versions if each.get("request")
+        {"version": version["number"], "request": version["request"]}
+        for version in versions
+        if version.get("request")
     ]
     manifest = Manifest.model_validate(
         {"applied": applied} | content | {"format": FORMAT, "versions": versions}
@@ -86,13 +102,25 @@ def current_manifest(content: Json, largest_node: Callable[[str], int] = lambda 
     return manifest
 
 
-def old_column_names(manifest: Manifest, table: str) -> dict[str, str]:
+def _renamed_columns(manifest: Manifest, table: str) -> dict[str, str]:
     """The base's name for each column that is now called otherwise."""
     return {"x_features": "features"} if table == "edges" and manifest.base.format == 1 else {}
 
 
-def is_file_of_format_1(folder: Location, name: str) -> bool:
-    """That format gave its files ordinary names, so their columns tell them from a user's files."""
+def names_in_base(manifest: Manifest, table: str, columns: Iterable[str]) -> list[str]:
+    """The names that these columns have in the base's files."""
+    renamed = _renamed_columns(manifest, table)
+    return [renamed.get(name, name) for name in columns]
+
+
+def current_schema(manifest: Manifest, table: str, schema: pa.Schema) -> pa.Schema:
+    """The schema of a file of the base, with today's names for its columns."""
+    names = {old: new for new, old in _renamed_columns(manifest, table).items()}
+    return pa.schema(field.with_name(names.get(field.name, field.name)) for field in schema)
+
+
+def _is_file_of_format_1(folder: Location, name: str) -> bool:
+    """Format 1 gave its files ordinary names, so only their columns tell them from a user's files."""
     for pattern, columns in _FILES_OF_FORMAT_1.items():
         if re.fullmatch(pattern, name):
             with suppress(OSError, pa.ArrowException, UserError), (folder / name).open() as file:
@@ -100,19 +128,32 @@ def is_file_of_format_1(folder: Location, name: str) -> bool:
     return False
 
 
-def may_leave_format_1(old: Manifest | None, folder: Location) -> bool:
-    """Whether a commit over the `old` manifest may leave files of format 1 to remove."""
-    if old is None:
-        return any(is_file_of_format_1(folder, name) for name in folder.files())
-    return old.replaced_format_1 or old.base.format == 1
+def is_left_over(manifest: Manifest | None, folder: Location, name: str) -> bool:
+    """Whether a file that the manifest does not name was written by an earlier format, and may be removed."""
+    return (manifest is None or manifest.replaced_format_1) and _is_file_of_format_1(folder, name)
 
 
-def hashed_splits_of_format_1(source_hashes: np.ndarray, destination_hashes: np.ndarray) -> np.ndarray:
-    """Format 1 stores only the edge splits that a table gave. The others follow from the ends' hashes."""
-    return np.array(EDGE_SPLITS, np.int8)[(source_hashes + destination_hashes) % 10]
+def note_left_overs(manifest: Manifest, replaced: Manifest | None, folder: Location) -> None:
+    """Record in a manifest, before its commit, whether files of an earlier format may be left to remove."""
+    if replaced is None:
+        manifest.replaced_format_1 = any(_is_file_of_format_1(folder, name) for name in folder.files())
+    else:
+        manifest.replaced_format_1 = replaced.replaced_format_1 or replaced.base.format == 1
+
+
+def lacks_splits(edges: pa.RecordBatch) -> bool:
+    """Format 1 stores only the edge splits that a table gave."""
+    return "split" not in edges.schema.names
+
+
+def derived_splits(edges: pa.RecordBatch, node_hashes: np.ndarray) -> np.ndarray:
+    """The splits of edges that lack them, which follow from the ends' hashes."""
+    sums = node_hashes[edges["src"].to_numpy()] + node_hashes[edges["dst"].to_numpy()]
+    return np.array(EDGE_SPLITS, np.int8)[sums % 10]
 
 
 def lacks_reverse_splits(manifest: Manifest) -> bool:
+    """Format 1 does not store the split of a directed edge's reverse."""
     return manifest.base.format == 1 and manifest.directed and "split" in manifest.relations[0].roles.names
 
 
@@ -120,15 +161,18 @@ def reverse_split_finder(
     edges: Iterable[tuple[np.ndarray, np.ndarray]],
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Make a function that gives the column `reverse_split`, from all edges' pairs and splits."""
-    found = [(reversed_pairs(pairs[splits >= VAL]), splits[splits >= VAL]) for pairs, splits in edges]
-    pairs, splits = map(
-        np.concatenate, zip((np.array([-1]), np.array([NO_SPLIT], np.int8)), *found, strict=True)
-    )
+    all_pairs = [np.array([-1])]  # it sorts first, and stands for every pair that is not held out
+    all_splits = [np.array([NO_SPLIT], np.int8)]
+    for pairs, splits in edges:
+        is_held_out = splits >= VAL
+        all_pairs.append(reversed_pairs(pairs[is_held_out]))
+        all_splits.append(splits[is_held_out])
+    pairs, splits = np.concatenate(all_pairs), np.concatenate(all_splits)
     order = pairs.argsort()
     pairs, splits = pairs[order], splits[order]
 
     def find(wanted: np.ndarray) -> np.ndarray:
         is_there, places = among(wanted, pairs)
-        return splits[places * is_there]
+        return splits[np.where(is_there, places, 0)]
 
     return find

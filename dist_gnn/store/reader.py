@@ -26,19 +26,20 @@ def split_codes(splits: pa.Array) -> np.ndarray:
 
 
 def split_names(codes: np.ndarray) -> pa.Array:
+    """Codes such as TRAIN as a `split` column to store."""
     return pa.array(SPLITS).take(pa.array(codes, mask=codes < 0))
 
 
-def whole_rows(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """The same edges, cut so that no node's edges span two batches."""
+def whole_rows(chunks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """These chunks of edges, cut anew so that all edges into a node are in one chunk."""
     tail = None
-    for batch in batches:
-        batch = batch if tail is None else pa.concat_batches([tail, batch])
-        destinations = batch["dst"].to_numpy()
+    for chunk in chunks:
+        chunk = chunk if tail is None else pa.concat_batches([tail, chunk])
+        destinations = chunk["dst"].to_numpy()
         cut = np.searchsorted(destinations, destinations[-1])
-        tail = batch.slice(cut)
+        tail = chunk.slice(cut)
         if cut:
-            yield batch.slice(0, cut)
+            yield chunk.slice(0, cut)
     if tail is not None:
         yield tail
 
@@ -59,6 +60,7 @@ class StoredGraph(GraphFiles):
         return stored
 
     def _by_part(self, nodes: range) -> dict[int, range]:
+        """The share of these nodes that each part has, for the parts that have any."""
         shares = (
             range(max(part.start, nodes.start), min(part.stop, nodes.stop)) for part in self.manifest.parts
         )
@@ -67,7 +69,11 @@ class StoredGraph(GraphFiles):
     def _files(self, table: str, nodes: range) -> list[str]:
         """The base's files that hold these nodes' rows, of all types."""
         types = self.manifest.node_types if table == "nodes" else self.manifest.edge_types
-        return [part_file(part, table, of) for part in self._by_part(nodes) for of in range(len(types))]
+        return [
+            part_file(part, table, type_index)
+            for part in self._by_part(nodes)
+            for type_index in range(len(types))
+        ]
 
     def edges_at_most(self, nodes: range) -> int:
         """A bound on these nodes' incoming edges in the base. It is within two row groups a file."""
@@ -79,7 +85,7 @@ class StoredGraph(GraphFiles):
 
     def verify(self, table: str, nodes: Iterable[range]) -> None:
         """Check the files that hold these nodes' rows of a table against their checksums."""
-        for name in sorted({name for run in nodes for name in self._files(table, run)}):
+        for name in sorted({name for node_range in nodes for name in self._files(table, node_range)}):
             self.verify_file(name)
 
     def scan(
@@ -92,16 +98,18 @@ class StoredGraph(GraphFiles):
     ) -> Iterator[pa.RecordBatch]:
         """The rows of `nodes`, or their incoming `edges`, of one type, in order, a row group at a time.
 
-        Row groups without any of the sorted nodes `near` may be left out. A node's row is its first version.
+        Row groups without any of the sorted nodes `near` may be left out. A node's row is its first row.
         """
         manifest = self.manifest
         nodes = range(manifest.size) if nodes is None else nodes
-        ends = ["src"] * (table == "edges" and manifest.is_updated)
-        names = list(dict.fromkeys([SORTED_BY[table], *columns, *ends]))
+        names = [SORTED_BY[table], *columns]
+        if table == "edges" and manifest.is_updated:
+            names.append("src")  # changed edges are matched by both ends
+        names = list(dict.fromkeys(names))
         rows = (
-            batch
-            for part, own in self._by_part(nodes).items()
-            for batch in self.base_rows(table, names, type_index, part, own, near)
+            chunk
+            for part, share in self._by_part(nodes).items()
+            for chunk in self.base_rows(table, names, type_index, part, share, near)
         )
         if not manifest.is_updated:
             return rows

@@ -27,7 +27,7 @@ class Repeats:
         return cls(rows, starts, rows[starts] - starts + np.arange(len(starts)))
 
     def descending(self, values: np.ndarray) -> np.ndarray:
-        """`rows`, with each group's greatest values first. Each has a row of them, compared in turn."""
+        """`rows`, with each group's greatest first. `values` has a row of sort keys for each of `rows`."""
         groups = np.repeat(np.arange(len(self.starts)), np.diff(self.starts, append=len(self.rows)))
         return self.rows[np.lexsort([*-values.T[::-1], groups])]
 
@@ -35,20 +35,32 @@ class Repeats:
         return self.descending(values)[self.starts]
 
     def agreed(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each group's row with the greatest code, and whether its codes differ. -1 is a gap."""
+        """Each group's row with the greatest code, and whether its codes differ. -1 is a null."""
         rows = self.descending(codes[self.rows, None])
         lowest = np.minimum.reduceat(codes[rows].astype(np.uint32), self.starts)
         return rows[self.starts], lowest != codes[rows[self.starts]].astype(np.uint32)
 
 
+def first_entries(ends: np.ndarray, times: np.ndarray | None, is_link: bool) -> np.ndarray:
+    """Marks the first entry of each group of repeats. The entries are sorted by their ends and times.
+
+    A link keeps only its first time, so its later entries are repeats.
+    """
+    is_first = np.ones(len(ends), bool)
+    np.not_equal(ends[1:], ends[:-1], out=is_first[1:])
+    if times is not None and not is_link:
+        is_first[1:] |= times[1:] != times[:-1]
+    return is_first
+
+
 def merged_columns(
     entries: pa.RecordBatch, is_first: np.ndarray, merge: str
 ) -> tuple[dict[str, pa.Array], dict[str, np.ndarray]]:
-    """Merge each run of repeats into one row. Also returns, by column, the pairs whose repeats disagree."""
+    """Merge each group of repeats into one row. Also returns, by column, the pairs whose repeats disagree."""
     firsts = np.flatnonzero(is_first)
     repeats = Repeats.find(is_first)
     columns = {}
-    torn = {}
+    conflicts = {}
     if merge == "sum" and "weight" not in entries.schema.names:
         columns["weight"] = np.diff(firsts, append=len(entries)).astype(np.float32)
     features = [name for name in entries.schema.names if name.startswith("x_")]
@@ -70,15 +82,17 @@ def merged_columns(
         else:
             codes = column if name == "split" else column.dictionary_encode().indices.fill_null(-1)
             best, differ = repeats.agreed(codes.to_numpy())
-            torn[name] = entries["ends"].to_numpy()[best[differ]]
+            conflicts[name] = entries["ends"].to_numpy()[best[differ]]
         chosen = firsts.copy()
         chosen[repeats.merged] = best
         columns[name] = column.take(chosen)
-    return columns, torn
+    return columns, conflicts
 
 
 def entry_schema(roles: Roles) -> pa.Schema:
     """The columns in which a relation's edges are merged. Labels are text there, and splits are codes."""
     types = {"weight": pa.float32(), "label": pa.string(), "split": pa.int8(), "time": pa.float64()}
     columns = {"ends": pa.int64()} | {name: kind for name, kind in types.items() if name in roles.names}
-    return pa.schema(columns | {each.stored_name: null_column(each, 0).type for each in roles.features})
+    return pa.schema(
+        columns | {feature.stored_name: null_column(feature, 0).type for feature in roles.features}
+    )

@@ -7,13 +7,13 @@ LOW_HALF = 0xFFFFFFFF
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """start, …, start + count - 1 of each, one after another."""
+    """The numbers from each start up to start + count, joined into one array."""
     stops = counts.cumsum()
     return np.arange(stops[-1] if len(stops) else 0) + (starts - stops + counts).repeat(counts)
 
 
 def running_sums(owners: np.ndarray, terms: np.ndarray) -> np.ndarray:
-    """In float64. Each owner's sums start afresh, so that no other's values cost them digits."""
+    """Each owner's cumulative sums, in float64. They start afresh, so no other owner costs them digits."""
     if not len(terms):
         return np.empty(terms.shape)
     import pandas as pd
@@ -31,14 +31,14 @@ def among(values: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def sorted_among(values: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """`among`, for many sorted values of which few are known."""
-    found = np.zeros(len(values), bool)
+    """Whether each of many sorted values is among the few sorted `known` ones."""
+    is_known = np.zeros(len(values), bool)
     if len(values):
         near = known[np.searchsorted(known, values[0]) : np.searchsorted(known, values[-1], side="right")]
         starts = np.searchsorted(values, near)
         counts = np.searchsorted(values, near, side="right") - starts
-        found[ranges(starts, counts)] = True
-    return found
+        is_known[ranges(starts, counts)] = True
+    return is_known
 
 
 def last_of_each(values: np.ndarray) -> np.ndarray:
@@ -47,13 +47,13 @@ def last_of_each(values: np.ndarray) -> np.ndarray:
 
 
 def union(*values: np.ndarray) -> np.ndarray:
-    """Sorted. `np.union1d` hashes, which is slower on many values."""
+    """The distinct values of these arrays, sorted. `np.union1d` hashes, which is slower on many values."""
     joined = np.concatenate(values)
     return joined[last_of_each(joined)]
 
 
 def reversed_pairs(pairs: np.ndarray) -> np.ndarray:
-    """A pair is an edge's ends as one number, `dst << 32 | src`. Pairs sort as the files' rows do."""
+    """The pairs of the reverse edges. A pair is `dst << 32 | src`, so pairs sort as the files' rows do."""
     return (pairs & LOW_HALF) << 32 | pairs >> 32
 
 
@@ -69,4 +69,6 @@ def latest_by(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Whether each node has one of the sorted `timed_keys` up to its time, and the place of its last."""
     places = keys.searchsorted(timed_keys(nodes, times), side="right") - 1
-    return (places >= 0) & (keys[places].real == nodes) if len(keys) else places >= 0, places
+    if not len(keys):
+        return np.zeros(len(nodes), bool), places
+    return (places >= 0) & (keys[places].real == nodes), places

@@ -1,6 +1,7 @@
 """Where in time some rows lie, and which few of them are strays that lie far from all others.
 
 A typo or a placeholder makes a stray. Whatever needs a first or a last time takes it from `usual`.
+This is about the spread of times alone. For a node's values at a time, see `as_of.py`.
 """
 
 from bisect import bisect_left
@@ -14,8 +15,8 @@ from dist_gnn.tables.schema.definition import DAY, NO_TIME, TimeKind
 
 _MOST_STRETCHES = 4096
 _EXPONENTS = range(-200, 64)
-_ROWS_PER_STRAY = 250  # at a distance of one span, one row in so many may be a stray
-_PAUSES = 5  # a stray lies beyond a gap of so many pauses
+_ROWS_PER_STRAY = 250  # as far out as the other rows extend, one row in so many may be a stray
+_PAUSES = 5  # a stray lies beyond a silence of so many pauses
 
 
 def _joined(stretches: np.ndarray) -> np.ndarray:
@@ -36,26 +37,29 @@ def _joined(stretches: np.ndarray) -> np.ndarray:
     return np.stack([firsts[cuts], np.maximum.reduceat(lasts, cuts), np.add.reduceat(counts, cuts)])
 
 
-def _pause(gaps: np.ndarray) -> float:
-    """The second-longest gap: a weekend or a closed season recurs, and an outage does not."""
-    return float(np.sort(gaps)[-2:][0]) if len(gaps) else 0.0
+def _pause(silences: np.ndarray) -> float:
+    """The second-longest silence: a weekend or a closed season recurs, and an outage does not."""
+    return float(np.sort(silences)[-2:][0]) if len(silences) else 0.0
 
 
 @dataclass(frozen=True)
 class Timeline:
+    """A histogram of some rows' times, in at most a few thousand stretches."""
+
     kind: TimeKind | None
     stretches: np.ndarray  # (3, stretches), in order: the first time, the last time and the number of rows
 
     @classmethod
-    def of(cls, kind: TimeKind | None, pieces: Iterable[np.ndarray]) -> "Timeline":
-        return cls(kind, np.empty((3, 0))).with_times(pieces)
+    def of(cls, kind: TimeKind | None, chunks: Iterable[np.ndarray]) -> "Timeline":
+        return cls(kind, np.empty((3, 0))).with_times(chunks)
 
-    def with_times(self, pieces: Iterable[np.ndarray]) -> "Timeline":
-        found = self
-        for piece in pieces:
-            times, counts = np.unique(piece[piece > NO_TIME], return_counts=True)
-            found += Timeline(self.kind, np.stack([times, times, counts]))
-        return found
+    def with_times(self, chunks: Iterable[np.ndarray]) -> "Timeline":
+        """A timeline that also has these times."""
+        timeline = self
+        for times_chunk in chunks:
+            times, counts = np.unique(times_chunk[times_chunk > NO_TIME], return_counts=True)
+            timeline += Timeline(self.kind, np.stack([times, times, counts]))
+        return timeline
 
     def __add__(self, other: "Timeline") -> "Timeline":
         if not other.stretches.size:
@@ -69,13 +73,14 @@ class Timeline:
 
     @cached_property
     def usual(self) -> tuple[float, float]:
-        """The `span` without the strays."""
+        """The first and the last time, without the strays."""
         if not self.stretches.size:
             return self.span
         firsts, lasts, counts = self.stretches
         return -self._end(-lasts[::-1], -firsts[::-1], counts[::-1]), self._end(firsts, lasts, counts)
 
     def are_usual(self, times: np.ndarray) -> np.ndarray:
+        """Which of these times are no strays."""
         return (times >= self.usual[0]) & (times <= self.usual[1])
 
     def without_strays(self) -> "Timeline":
@@ -88,21 +93,23 @@ class Timeline:
         return _pause((firsts[1:] - lasts[:-1])[counts.cumsum()[1:] > counts.sum() / 2])
 
     def _end(self, firsts: np.ndarray, lasts: np.ndarray, counts: np.ndarray) -> float:
-        """The last time before the first gap that is far too long for the few rows beyond it."""
+        """The last time before the first silence that is far too long for the few rows beyond it."""
         total = counts.sum()
         handful = max(min(total // 20, 5), min(total // 300, 25))
         beyond = total - counts.cumsum()[:-1]
-        gaps = firsts[1:] - lasts[:-1]
+        silences = firsts[1:] - lasts[:-1]
         # The middle nine tenths hold no stray.
-        span = lasts[np.sum(beyond > total / 20)] - firsts[np.sum(total - beyond <= total / 20)]
-        least = 7 * DAY if self.kind == "date" else span / 50 or np.inf
-        for place in np.flatnonzero((gaps > least) & (beyond <= total / 20)):
+        extent = lasts[np.sum(beyond > total / 20)] - firsts[np.sum(total - beyond <= total / 20)]
+        least = extent / 50 if extent else np.inf
+        if self.kind == "date":
+            least = 7 * DAY
+        for place in np.flatnonzero((silences > least) & (beyond <= total / 20)):
             # The further out they are, the more there may be: a placeholder such as 1970 comes in numbers.
             distances = firsts[place + 1 :] - lasts[place]
-            most = np.maximum(handful, total * distances / max(span, least) / _ROWS_PER_STRAY)
+            most = np.maximum(handful, total * distances / max(extent, least) / _ROWS_PER_STRAY)
             if (counts[place + 1 :].cumsum() > most).any():
                 continue
             # Only this end's half sets the pause, as the rows may have become much denser or sparser.
-            if gaps[place] > _PAUSES * _pause(gaps[:place][beyond[:place] <= total / 2]):
+            if silences[place] > _PAUSES * _pause(silences[:place][beyond[:place] <= total / 2]):
                 return float(lasts[place])
         return float(lasts[-1])

@@ -17,7 +17,11 @@ from dist_gnn.errors import Outage, UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.files.snapshot import Snapshot, sweep
 from dist_gnn.store.manifest import DATA_FOLDER, MANIFEST, UNFINISHED, Checksum, Manifest
-from dist_gnn.store.old_formats import current_manifest, is_file_of_format_1, may_leave_format_1
+from dist_gnn.store.old_formats import (
+    current_manifest,
+    is_left_over,
+    note_left_overs,
+)
 
 log = logging.getLogger("dist_gnn")
 
@@ -39,16 +43,16 @@ def _is_before_first_graph(snapshot: Snapshot) -> bool:
 def _unused(snapshot: Snapshot, manifest: Manifest | None, names: Collection[str]) -> list[str]:
     """The files that we wrote, and that the manifest does not name."""
     in_use = manifest.paths if manifest else {}
-    had_format_1 = manifest is None or manifest.replaced_format_1
     return [
         name
         for name in names
         if name not in in_use
-        if _DATA_FILE.fullmatch(name) or (had_format_1 and is_file_of_format_1(snapshot.folder, name))
+        if _DATA_FILE.fullmatch(name) or is_left_over(manifest, snapshot.folder, name)
     ]
 
 
 def is_graph_file(file: Location) -> bool:
+    """Whether a file belongs to a stored graph, whose manifest is at most three folders above it."""
     name = file.name
     for _ in range(3):
         file = file.parent
@@ -69,14 +73,22 @@ class DataFolder:
     @contextmanager
     def parquet(self, name: str, schema: pa.Schema, staging: Path) -> Iterator[pq.ParquetWriter]:
         """A file whose first column is the one that it is sorted by."""
-        words = [f.name for f in schema if pa.types.is_string(f.type) or pa.types.is_dictionary(f.type)]
+        words = [
+            column.name
+            for column in schema
+            if pa.types.is_string(column.type) or pa.types.is_dictionary(column.type)
+        ]
         with (self.location / name).writing(staging) as draft:
             with pq.ParquetWriter(
                 draft,
                 schema,
                 compression="snappy",
                 use_dictionary=[name for name in words if name != "id"],
-                column_encoding={n: "DELTA_BINARY_PACKED" for n in _NUMBERS if n in schema.names},
+                column_encoding={
+                    number_column: "DELTA_BINARY_PACKED"
+                    for number_column in _NUMBERS
+                    if number_column in schema.names
+                },
                 write_statistics=schema.names[:1],
                 write_page_checksum=True,
             ) as writer:
@@ -106,7 +118,8 @@ class GraphWriter:
         present = [name for name in location.files() if "/." not in f"/{name}"]
         manifest = _manifest_in(snapshot.content)
         ours = {*(manifest.paths if manifest else ()), *_unused(snapshot, manifest, present)}
-        ours |= {MANIFEST} if ours or _is_before_first_graph(snapshot) else set()  # it may be damaged
+        if ours or _is_before_first_graph(snapshot):
+            ours.add(MANIFEST)  # it may be damaged
         if foreign := [name for name in present if name not in ours]:
             raise UserError(f"{location} holds other files ({listed(foreign)}). Give --out a new folder.")
         if not (overwrite or _is_before_first_graph(snapshot)):
@@ -148,6 +161,7 @@ class GraphWriter:
             raise
 
     def commit(self, manifest: Manifest) -> None:
+        """Stamp the manifest's latest version, make the manifest current, and remove unused files."""
         stamps = {
             "made_at": time.time() * 1e6 if manifest.time == "date" else None,
             "fingerprint": manifest.content_hash(),
@@ -156,7 +170,7 @@ class GraphWriter:
             [*manifest.versions[:-1], manifest.latest.model_copy(update=stamps)]
         )
         old = manifest if manifest.is_updated else _manifest_in(self._snapshot.content)
-        manifest.replaced_format_1 = may_leave_format_1(old, self.location)
+        note_left_overs(manifest, old, self.location)
         self._may_have_landed = True
         self._snapshot = self._snapshot.commit(manifest.model_dump_json().encode())
         try:

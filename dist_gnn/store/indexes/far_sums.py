@@ -27,28 +27,32 @@ def far_digits(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each digit of a far value: the value's flat index, the place (0 is the highest), and the digit."""
     rows = np.flatnonzero(np.abs(values) >= FAR)
     rest = np.nan_to_num(values.flat[rows])
-    found = [(rows[:0], rows[:0], rest[:0])]
+    by_place = [(rows[:0], rows[:0], rest[:0])]
     while len(rows):
         places = _TOP - (np.frexp(rest)[1] - 1) // _BITS
         digits = np.trunc(rest / _unit(places))
-        found.append((rows, places, digits))
+        by_place.append((rows, places, digits))
         rest = rest - digits * _unit(places)
         rows, rest = rows[rest != 0], rest[rest != 0]
-    rows, places, digits = map(np.concatenate, zip(*found, strict=True))
+    rows, places, digits = map(np.concatenate, zip(*by_place, strict=True))
     return rows, places, digits
 
 
 class FarSums:
-    """So many sums of digits."""
+    """`count` exact sums of far values' digits."""
 
     def __init__(self, count: int) -> None:
         self._by_place = defaultdict[int, np.ndarray](lambda: np.zeros(count))
 
     def add(self, rows: np.ndarray, places: np.ndarray, digits: np.ndarray) -> None:
+        """Add each digit, at its place, to the sum in its row."""
         for place in np.unique(places):
             np.add.at(self._by_place[place], rows[places == place], digits[places == place])
 
     def plus(self, sums: np.ndarray) -> np.ndarray:
-        """The highest places come first, so that what cancels has done so before the rest is added."""
+        """These sums of near values, plus the far sums.
+
+        The highest places are added first, so that what cancels has done so before the rest is added.
+        """
         far = (self._by_place[place] * _unit(place) for place in sorted(self._by_place))
-        return sum(each.reshape(sums.shape) for each in far) + sums
+        return sum(terms.reshape(sums.shape) for terms in far) + sums

@@ -41,7 +41,7 @@ def _text_codes(offsets: np.ndarray, letters: np.ndarray) -> np.ndarray:
     return codes
 
 
-def _fixed(buffer: pa.Buffer | None, dtype: type) -> np.ndarray:
+def _read_only(buffer: pa.Buffer | None, dtype: type) -> np.ndarray:
     size = np.dtype(dtype).itemsize
     values: np.ndarray = np.frombuffer(buffer or b"", dtype, (buffer.size if buffer else 0) // size)
     values.flags.writeable = False
@@ -50,11 +50,11 @@ def _fixed(buffer: pa.Buffer | None, dtype: type) -> np.ndarray:
 
 def codes_of(keys: pa.Array) -> np.ndarray:
     """The hash of each key: a row of one uint64 for an integer, and of two for a text."""
-    rows = slice(keys.offset, keys.offset + len(keys) + pa.types.is_string(keys.type))
+    start, stop = keys.offset, keys.offset + len(keys)
     if pa.types.is_integer(keys.type):
-        return _integer_codes(_fixed(keys.buffers()[1], np.int64)[rows])
+        return _integer_codes(_read_only(keys.buffers()[1], np.int64)[start:stop])
     _, offsets, letters = keys.buffers()
-    return _text_codes(_fixed(offsets, np.int32)[rows], _fixed(letters, np.uint8))
+    return _text_codes(_read_only(offsets, np.int32)[start : stop + 1], _read_only(letters, np.uint8))
 
 
 _HASHED_SPLITS = np.array(EDGE_SPLITS, np.int8)
@@ -62,7 +62,7 @@ _HASHED_SPLITS = np.array(EDGE_SPLITS, np.int8)
 
 @njit(cache=True, nogil=True)
 def hashed_edge_splits(sources: np.ndarray, destinations: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """80/10/10, and the same in both directions."""
+    """Each edge's split, 80/10/10 by its ends' hashes. An edge and its reverse get the same."""
     splits = np.empty(len(sources), np.int8)
     for edge in range(len(splits)):
         one = np.uint64(hashes[sources[edge]])

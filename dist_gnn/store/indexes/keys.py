@@ -35,6 +35,7 @@ def write_index(
 
 
 def _sorted_keys(node_type: int, stored: StoredGraph) -> Iterator[Arrays]:
+    """The base's keys in order, as `numbers` or as `letters` with `offsets`, beside their `nodes`."""
     letters = 0
     yield {"offsets": np.zeros(1, np.int64), "letters": np.empty(0, np.uint8)}
     yield {"nodes": np.empty(0, np.int32), "numbers": np.empty(0, np.int64)}
@@ -63,12 +64,10 @@ class KeyIndex:
         self.type = stored.manifest.node_types[node_type].arrow_key_type
         self._base = mapped_arrays(stored.base, f"keys-{node_type}", partial(_sorted_keys, node_type))
         self._removed = removed_nodes(stored)
-        added = (
-            new_nodes(stored, ["node", "id"], node_type, stored.manifest.new_nodes)
-            if stored.manifest.is_updated
-            else ()
-        )
-        new = next(iter(added), pa.record_batch({"node": NONE, "id": pa.array([], self.type)})).sort_by("id")
+        new = pa.record_batch({"node": NONE, "id": pa.array([], self.type)})
+        if stored.manifest.is_updated:
+            added = new_nodes(stored, ["node", "id"], node_type, stored.manifest.new_nodes)
+            new = next(added, new).sort_by("id")
         self._new_keys = new["id"].to_numpy(zero_copy_only=False)
         self._new_nodes = new["node"].to_numpy()
 
@@ -86,17 +85,16 @@ class KeyIndex:
             return search_texts(base["offsets"], base["letters"], *_as_bytes(keys))
         wanted = keys.to_numpy()
         places = base["numbers"].searchsorted(wanted)
-        return places, base["numbers"].take(places, mode="clip") == wanted if len(
-            base["numbers"]
-        ) else places < 0
+        if not len(base["numbers"]):
+            return places, np.zeros(len(wanted), bool)
+        return places, base["numbers"].take(places, mode="clip") == wanted
 
     def find(self, keys: pa.Array) -> np.ndarray:
         """The node of each key, or -1. The keys have the index's type, and may be null."""
         nodes = np.full(len(keys), -1, np.int64)
         if keys.null_count:
-            nodes[np.asarray(keys.is_valid())] = (
-                self.find(keys.drop_null()) if keys.null_count < len(keys) else -1
-            )
+            if keys.null_count < len(keys):
+                nodes[np.asarray(keys.is_valid())] = self.find(keys.drop_null())
             return nodes
         places, is_there = self._search(keys)
         nodes[is_there] = self._base["nodes"][places[is_there]]
@@ -108,6 +106,7 @@ class KeyIndex:
         return nodes
 
     def in_key_order(self) -> np.ndarray:
+        """The type's nodes, in the order of their keys."""
         nodes = self._base["nodes"]
         if len(self._new_nodes):
             nodes = np.insert(nodes, self._search(pa.array(self._new_keys, self.type))[0], self._new_nodes)
@@ -143,16 +142,16 @@ def nodes_by_key(stored: StoredGraph, node_type: int) -> np.ndarray:
 def places_by_key(stored: StoredGraph, node_type: int) -> np.ndarray:
     """Each node's place in `nodes_by_key`, or -1."""
 
-    def pieces(stored: StoredGraph) -> Iterator[Arrays]:
+    def chunks(stored: StoredGraph) -> Iterator[Arrays]:
         places = np.full(stored.manifest.size, -1, np.int32)
         places[nodes_by_key(stored, node_type)] = np.arange(stored.manifest.nodes_by_type[node_type])
         yield {"places": places}
 
-    return mapped_arrays(stored, f"key-places-{node_type}", pieces)["places"]
+    return mapped_arrays(stored, f"key-places-{node_type}", chunks)["places"]
 
 
 def sample_of_nodes(stored: StoredGraph, node_type: int, count: int) -> np.ndarray:
-    """At most so many of a type's nodes, from all over the graph: those with the lowest hashes."""
+    """Up to `count` nodes of one type, from all over the graph: the nodes with the lowest hashes."""
     everyone, hashes = nodes_by_key(stored, node_type), node_hashes(stored)
     lowest = np.empty(0, np.int32)
     for start in range(0, len(everyone), _SCANNED):
@@ -171,13 +170,11 @@ def key_reader(stored: StoredGraph, node_type: int = 0) -> Callable[[pa.Array], 
     new, new_keys = changed_values(stored, node_type, "id")
 
     def read(nodes: pa.Array) -> pa.Array:
-        own = np.asarray(nodes)
-        is_new = own >= len(places)
-        keys = index.base_keys(pa.array(places.take(own, mode="clip"), mask=is_new))
-        return (
-            pc.coalesce(keys, new_keys.take(pa.array(new.searchsorted(own), mask=~is_new)))
-            if is_new.any()
-            else keys
-        )
+        numbers = np.asarray(nodes)
+        is_new = numbers >= len(places)
+        keys = index.base_keys(pa.array(places.take(numbers, mode="clip"), mask=is_new))
+        if not is_new.any():
+            return keys
+        return pc.coalesce(keys, new_keys.take(pa.array(new.searchsorted(numbers), mask=~is_new)))
 
     return read

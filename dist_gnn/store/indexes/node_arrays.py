@@ -18,13 +18,16 @@ from dist_gnn.tables.schema.definition import NO_TIME
 _SCANNED = 1 << 20
 
 
-def mapped_arrays(stored: AnyGraph, name: str, pieces: Callable[[AnyGraph], Iterator[Arrays]]) -> Arrays:
+def mapped_arrays(stored: AnyGraph, name: str, chunks: Callable[[AnyGraph], Iterator[Arrays]]) -> Arrays:
+    """Arrays that are derived from the graph. Each machine writes the `chunks` once, and then maps them."""
+
     def opened() -> Arrays:
         key = f"{stored.manifest.base.fingerprint}-{name}"
-        key = stored.versioned(key) if stored.manifest.is_updated else key
+        if stored.manifest.is_updated:
+            key = stored.versioned(key)
         scratch = stored.scratch or Scratch()
         with scratch.kept(
-            key, lambda folder: write_arrays(folder, pieces(stored)), 12 * stored.manifest.size
+            key, lambda folder: write_arrays(folder, chunks(stored)), 12 * stored.manifest.size
         ) as folder:
             return open_arrays(folder)
 
@@ -36,30 +39,30 @@ def by_node(
     column: str,
     types: Sequence[int],
     values: Callable[[pa.Array], np.ndarray],
-    gap: np.generic,
+    default: np.generic,
     name: str,
 ) -> np.ndarray:
-    """`values(column)` for the nodes of these types, and `gap` for all others."""
+    """`values(column)` for the nodes of these types, and `default` for all others."""
 
-    def of_base(stored: StoredGraph) -> Iterator[Arrays]:
+    def from_base(stored: StoredGraph) -> Iterator[Arrays]:
         for part in stored.manifest.parts:
-            found = np.full(len(part), gap)
-            for of in types:
-                for rows in stored.scan("nodes", [column], part, of):
-                    found[rows["node"].to_numpy() - part.start] = values(rows[column])
-            yield {name: found}
+            array = np.full(len(part), default)
+            for node_type in types:
+                for rows in stored.scan("nodes", [column], part, node_type):
+                    array[rows["node"].to_numpy() - part.start] = values(rows[column])
+            yield {name: array}
 
     def patched(stored: StoredGraph) -> Iterator[Arrays]:
-        base = mapped_arrays(stored.base, name, of_base)[name]
-        found = np.concatenate([base, np.full(len(stored.manifest.new_nodes), gap)])
-        for of in types:
-            nodes, changed = changed_values(stored, of, column)
-            found[nodes] = values(changed)
+        base = mapped_arrays(stored.base, name, from_base)[name]
+        array = np.concatenate([base, np.full(len(stored.manifest.new_nodes), default)])
+        for node_type in types:
+            nodes, changed = changed_values(stored, node_type, column)
+            array[nodes] = values(changed)
         if column == "time":
-            found[removed_nodes(stored)] = gap
-        yield {name: found}
+            array[removed_nodes(stored)] = default
+        yield {name: array}
 
-    return mapped_arrays(stored, name, patched if stored.manifest.is_updated else of_base)[name]
+    return mapped_arrays(stored, name, patched if stored.manifest.is_updated else from_base)[name]
 
 
 def node_types(stored: StoredGraph) -> np.ndarray:
@@ -68,15 +71,16 @@ def node_types(stored: StoredGraph) -> np.ndarray:
     if count == 1:
         return np.broadcast_to(np.int8(0), stored.manifest.size)
 
-    def pieces(stored: StoredGraph) -> Iterator[Arrays]:
+    def chunks(stored: StoredGraph) -> Iterator[Arrays]:
         with stored.parquet(TYPE_INDEX) as file:
             yield from ({"types": rows["type"].to_numpy()} for rows in file.iter_batches(_SCANNED))
         new = np.zeros(len(stored.manifest.new_nodes), np.int8)
-        for of in range(count) if len(new) else ():
-            new[changed_values(stored, of, "id")[0] - stored.manifest.base.size] = of
+        if len(new):
+            for node_type in range(count):
+                new[changed_values(stored, node_type, "id")[0] - stored.manifest.base.size] = node_type
         yield {"types": new}
 
-    return mapped_arrays(stored, "types", pieces)["types"]
+    return mapped_arrays(stored, "types", chunks)["types"]
 
 
 def node_times(stored: StoredGraph) -> np.ndarray:

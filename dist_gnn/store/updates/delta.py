@@ -17,28 +17,30 @@ from dist_gnn.errors import UserError, listed, shown
 from dist_gnn.store.indexes.node_arrays import node_times
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.repeats import entry_schema
-from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, among, timed_keys
+from dist_gnn.store.row_checks import duplicate_ids_error, find_revisions, inheritance_order
+from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, among
 from dist_gnn.store.times import latest_time, time_range
 from dist_gnn.store.updates.delta_edges import EdgeChange, RelationDelta
 from dist_gnn.store.updates.delta_nodes import NodeColumns, NodeIds
-from dist_gnn.store.updates.delta_versions import LaterRows
+from dist_gnn.store.updates.delta_revisions import NewRevisions
 from dist_gnn.tables.cells.splits import hashed_splits
 from dist_gnn.tables.cells.times import known_at_times
-from dist_gnn.tables.rows import RowReader, Rows, check_versions, link_role, total_warnings, used_columns
+from dist_gnn.tables.rows import RowReader, Rows, link_role, total_warnings, used_columns
 from dist_gnn.tables.schema.definition import NO_TIME, Roles, plain
 
 Tables = Sequence[tuple[int, Rows]]
-"""Each with the number of its type or relation."""
+"""Tables, each with the number of its node type or relation."""
 
 
 def row_reader(stored: StoredGraph, drops_unknown: bool = False) -> RowReader:
+    """A reader for the tables of an update or a request to this graph."""
     return RowReader(
         stored.manifest, lambda: time_range(stored), drops_unknown or stored.manifest.drops_unknown
     )
 
 
 def _require(rows: Rows, needed: dict[str, str], subject: str) -> None:
-    """`needed` has the user's name for each column."""
+    """Refuse rows that lack a column. `needed` maps each stored name or role to the user's name for it."""
     if missing := [name for column, name in needed.items() if column not in rows.columns]:
         others = {
             plain(name): name
@@ -53,6 +55,10 @@ def _require(rows: Rows, needed: dict[str, str], subject: str) -> None:
         )
 
 
+def _filtered(columns: dict[str, pa.Array], mask: np.ndarray) -> dict[str, pa.Array]:
+    return {name: values.filter(mask) for name, values in columns.items()}
+
+
 class ReadFeatures(NamedTuple):
     """What a request's model reads."""
 
@@ -61,6 +67,8 @@ class ReadFeatures(NamedTuple):
 
 
 class Delta:
+    """Call `remove`, `add` and `resolve`, in that order. The result is in the public attributes."""
+
     def __init__(
         self,
         stored: StoredGraph,
@@ -75,25 +83,30 @@ class Delta:
         self._read = read
         self._at = at
         self._keeps_past = bool(stored.manifest.time) and not corrects
-        self._later = [LaterRows(stored, of) for of in range(len(stored.manifest.node_types))]
-        self.versions = dict[int, pa.RecordBatch]()  # by type, once they are resolved
+        self._revised = dict[int, NewRevisions]()  # only for the types that get revisions
+        self.versions = dict[int, pa.RecordBatch]()  # the resolved revisions, by type
         self.ids = NodeIds(stored, drops_unknown or stored.manifest.drops_unknown, self.is_request)
         self.columns = [NodeColumns() for _ in self.ids.types]
-        self._read_features = read and read.relations
         self._relations = dict[int, RelationDelta]()
         self.changes = dict[int, EdgeChange]()  # by relation, once it is resolved
 
+    def _needs_features(self, relation: int) -> bool:
+        """Whether this relation's features are kept. A request keeps only what its model reads."""
+        return self._read is None or relation in self._read.relations
+
     def _edge_schema(self, relation: int) -> pa.Schema:
-        roles = self.stored.manifest.relations[relation].roles
-        if self._read_features is None:
-            stored = self.stored.schema("edges", self.stored.manifest.metagraph.edge_types_of(relation)[0])
+        manifest = self.stored.manifest
+        roles = manifest.relations[relation].roles
+        if not self.is_request:
+            stored = self.stored.schema("edges", manifest.metagraph.edge_types_of(relation)[0])
             return entry_schema(replace(roles, names=dict.fromkeys(stored.names, "")))
         names = {role: name for role, name in roles.names.items() if role in ("weight", "time")}
-        return entry_schema(Roles(names, roles.features if relation in self._read_features else ()))
+        return entry_schema(Roles(names, roles.features if self._needs_features(relation) else ()))
 
     def relation(self, number: int) -> RelationDelta:
+        """The delta's edges of one relation."""
         if number not in self._relations:
-            key = "edge schema", number, self.is_request, number in (self._read_features or ())
+            key = "edge schema", number, self.is_request, self._needs_features(number)
             schema = self.stored.remembered(key, lambda: self._edge_schema(number))
             self._relations[number] = RelationDelta(self.stored, number, self.ids, schema)
         return self._relations[number]
@@ -101,29 +114,62 @@ class Delta:
     @property
     def dropped(self) -> dict[str, int]:
         """Input rows that left no edge, by reason."""
-        counts = [each.dropped for each in self._relations.values()]
         return {
-            reason: sum(each[reason] for each in counts)
+            reason: sum(relation.dropped[reason] for relation in self._relations.values())
             for reason in ("self_loops", "unknown_ids", "repeats")
         }
 
     def remove(self, nodes: Tables, edges: Tables) -> None:
-        """Call this before anything is added."""
+        """Remove these nodes and edges. Call this before anything is added."""
         for relation, rows in edges:
             self.relation(relation).remove(rows)
-        found = [(of, self.ids.named(of, rows, "id", may_add=False)) for of, rows in nodes]
-        for of, removed in found:
-            self.ids.remove(of, removed)
+        named = [
+            (node_type, self.ids.named(node_type, rows, "id", may_add=False)) for node_type, rows in nodes
+        ]
+        for node_type, removed in named:
+            self.ids.remove(node_type, removed)
 
-    def _add_nodes(self, of: int, rows: Rows) -> tuple[pa.Array, np.ndarray]:
-        own = self.ids.types[of]
-        if not (own.has_table or self.is_request):
+    def _check_new_rows(self, node_type: int, rows: Rows, keys: pa.Array, is_new: np.ndarray) -> None:
+        """Refuse new nodes that lack a column, and warn of a last row that looks like a total."""
+        definition = self.ids.types[node_type]
+        if is_new[-1]:
+            are_numbers = definition.key_type == "integer"
+            self.ids.warnings += total_warnings(rows.table, str(keys[-1].as_py()), are_numbers)
+        needed = {}
+        for feature in definition.roles.inputs:
+            is_read = self._read is None or feature.stored_name in self._read.columns[node_type]
+            if is_read and not feature.known_at:
+                needed[feature.stored_name] = feature.name
+        for relation, name in self.stored.manifest.links(node_type).items():
+            needed[link_role(relation)] = name
+        if definition.roles.time_kind:
+            needed["time"] = definition.roles.names["time"]
+        _require(rows, needed, f"A new node, such as {shown(keys[int(is_new.argmax())].as_py())},")
+
+    def _node_columns(self, node_type: int, rows: Rows, keys: pa.Array) -> dict[str, pa.Array]:
+        """The rows' columns that are stored with a node. Labelled rows without a split get one."""
+        columns = {
+            name: values
+            for name, values in rows.columns.items()
+            if name != "id" and not name.startswith("link")
+        }
+        has_splits = "split" in columns or "split" in self.ids.types[node_type].roles.names
+        if "label" in columns and not (has_splits or self.is_request):
+            columns["split"] = pa.array(hashed_splits(self.ids.text(node_type, keys), columns["label"]))
+        return columns
+
+    def _add_nodes(self, node_type: int, rows: Rows) -> tuple[pa.Array, np.ndarray]:
+        """Add or change the nodes of one table. Returns each row's key and node."""
+        definition = self.ids.types[node_type]
+        if not (definition.has_table or self.is_request):
             raise UserError(
-                f"{own.name} has no table: its nodes come and go with their edges. Give those instead."
+                f"{definition.name} has no table: its nodes come and go with their edges. Give those instead."
             )
-        keys = pc.add(rows.columns["id"], self.ids.next_row(of)) if rows.is_numbered else rows.columns["id"]
-        is_first = self._first_rows(of, keys, rows)
-        nodes = self.ids.find(of, keys)
+        keys = rows.columns["id"]
+        if rows.is_numbered:
+            keys = pc.add(keys, self.ids.next_row(node_type))
+        is_first = self._first_rows(node_type, keys, rows)
+        nodes = self.ids.find(node_type, keys)
         if self.is_request:
             rows.refuse("id", nodes >= self.ids.first_new, "is a duplicate. Keep one row per node.")
             rows.refuse(
@@ -131,77 +177,61 @@ class Delta:
                 nodes >= 0,
                 "is already stored in the graph. Give it a new id. To predict it, use --ids.",
             )
-        if (is_new := (nodes < 0) & is_first).any():
-            new = keys if is_new.all() else keys.filter(is_new)
-            if is_new[-1]:
-                are_numbers = own.key_type == "integer"
-                self.ids.warnings += total_warnings(rows.table, str(keys[-1].as_py()), are_numbers)
-            needed = {
-                each.stored_name: each.name
-                for each in own.roles.inputs
-                if not each.known_at and (self._read is None or each.stored_name in self._read.columns[of])
-            }
-            needed |= {link_role(relation): name for relation, name in self.stored.manifest.links(of).items()}
-            needed |= {"time": own.roles.names["time"]} if own.roles.time_kind else {}
-            _require(rows, needed, f"A new node, such as {shown(new[0].as_py())},")
-            nodes[is_new] = self.ids.add(of, new, rows.name)
-            nodes = nodes if is_first.all() else self.ids.find(of, keys)
-        columns = {
-            name: values
-            for name, values in rows.columns.items()
-            if name != "id" and not name.startswith("link")
-        }
-        if not self.is_request and "label" in columns and "split" not in {*columns, *own.roles.names}:
-            columns["split"] = hashed_splits(self.ids.text(of, keys), columns["label"])
+        is_new = (nodes < 0) & is_first
+        if is_new.any():
+            self._check_new_rows(node_type, rows, keys, is_new)
+            nodes[is_new] = self.ids.add(node_type, keys if is_new.all() else keys.filter(is_new), rows.name)
+            if not is_first.all():
+                nodes = self.ids.find(node_type, keys)
+
+        columns = self._node_columns(node_type, rows, keys)
         if self._keeps_past and not is_new.all():
-            versioned = {name: columns.pop(name) for name in list(columns) if name.startswith(("x_", "time"))}
-            self.columns[of].set(
-                nodes[is_new], {name: each.filter(is_new) for name, each in versioned.items()}
-            )
-            self._later[of].add(
-                nodes[~is_new], {name: each.filter(~is_new) for name, each in versioned.items()}
-            )
+            # Features and times have revisions. The label and the split have none.
+            revisable = {name: columns.pop(name) for name in list(columns) if name.startswith(("x_", "time"))}
+            self.columns[node_type].set(nodes[is_new], _filtered(revisable, is_new))
+            if node_type not in self._revised:
+                self._revised[node_type] = NewRevisions(self.stored, node_type)
+            self._revised[node_type].add(nodes[~is_new], _filtered(revisable, ~is_new))
         if is_first.all():
-            self.columns[of].set(nodes, columns)
-        else:  # the label and the split are left, which have no versions
-            self.columns[of].set(
-                nodes[is_first], {name: each.filter(is_first) for name, each in columns.items()}
-            )
+            self.columns[node_type].set(nodes, columns)
+        else:
+            self.columns[node_type].set(nodes[is_first], _filtered(columns, is_first))
         return keys, nodes
 
-    def _first_rows(self, of: int, keys: pa.Array, rows: Rows) -> np.ndarray:
-        """Marks each id's earliest row. Only versions, which have different times, may share an id."""
+    def _first_rows(self, node_type: int, keys: pa.Array, rows: Rows) -> np.ndarray:
+        """Marks each id's earliest row. Only revisions, which have different times, may share an id."""
         is_first = np.ones(len(keys), bool)
         if len(keys) < 2:
             return is_first
-        text = self.ids.text(of, keys)
+        text = self.ids.text(node_type, keys)
+        encoded = text.dictionary_encode()
+        if len(encoded.dictionary) == len(keys):
+            return is_first
         has_times = self._keeps_past and "time" in rows.columns
-        identities = timed_keys(
-            text.dictionary_encode().indices.to_numpy(), rows.columns["time"] if has_times else 0
-        )
-        order = identities.argsort()
-        identities = identities[order]
-        if len(repeats := text.take(order[1:][identities[1:] == identities[:-1]]).unique()):
-            raise UserError(
-                f"{rows.name} has duplicate ids: {listed(repeats[:6].to_pylist())}. "
-                f"Keep one row per node{' and time' * has_times}."
-            )
-        is_later = np.diff(identities.real) == 0
-        if "label" in rows.columns and is_later.any():
-            labels = rows.columns["label"].fill_null("").to_numpy(zero_copy_only=False)
-            check_versions(rows.name, rows.roles, is_later, labels[order])
-        is_first[order[1:]] = ~is_later
+        times = rows.columns["time"].to_numpy() if has_times else np.zeros(len(keys))
+        labels = None
+        if "label" in rows.columns:
+            labels = rows.columns["label"].fill_null("").dictionary_encode().indices.to_numpy()
+        shared = find_revisions(rows.name, rows.roles, encoded.indices.to_numpy()[:, None], times, labels)
+        duplicates = text.take(shared.order[shared.is_duplicate]).unique()
+        if len(duplicates):
+            examples = duplicates[:6].to_pylist()
+            raise duplicate_ids_error(rows.name, rows.roles, len(duplicates), examples, has_times)
+        is_first[shared.order] = ~shared.is_revision
         return is_first
 
     def _add_edges(self, relation: int, rows: Rows) -> None:
-        own = self.stored.manifest.relations[relation]
-        if own.is_link:
-            raise UserError(f"{own.name} is a link. Give it as a column of {own.src}, in --nodes.")
-        are_read = self._read_features is None or relation in self._read_features
-        needed = {each.stored_name: each.name for each in own.roles.features if are_read}
-        _require(
-            rows, needed | ({"time": own.roles.names["time"]} if own.roles.time_kind else {}), "A new edge"
-        )
+        definition = self.stored.manifest.relations[relation]
+        if definition.is_link:
+            raise UserError(
+                f"{definition.name} is a link. Give it as a column of {definition.src}, in --nodes."
+            )
+        needed = {}
+        if self._needs_features(relation):
+            needed = {feature.stored_name: feature.name for feature in definition.roles.features}
+        if definition.roles.time_kind:
+            needed["time"] = definition.roles.names["time"]
+        _require(rows, needed, "A new edge")
         pairs = self.relation(relation).add(rows)
         is_old = (pairs >= 0) & (np.maximum(pairs >> 32, pairs & LOW_HALF) < self.ids.first_new)
         if self.is_request and is_old.any():
@@ -211,10 +241,11 @@ class Delta:
             )
 
     def add(self, nodes: Tables, edges: Tables) -> list[tuple[pa.Array, np.ndarray]]:
-        """Returns the keys and the nodes of each table in `nodes`."""
-        added = [self._add_nodes(of, rows) for of, rows in nodes]  # before any link, which may name them
-        for (of, rows), (keys, sources) in zip(nodes, added, strict=True):
-            for relation in self.stored.manifest.links(of):
+        """Add or change these nodes and edges. Returns the keys and the nodes of each table in `nodes`."""
+        # All nodes come before any link, which may name them.
+        added = [self._add_nodes(node_type, rows) for node_type, rows in nodes]
+        for (node_type, rows), (keys, sources) in zip(nodes, added, strict=True):
+            for relation in self.stored.manifest.links(node_type):
                 if link_role(relation) in rows.columns:
                     self.relation(relation).link(sources, keys, rows, link_role(relation), self._keeps_past)
         for relation, rows in edges:
@@ -230,66 +261,79 @@ class Delta:
             for number in relations
             if number in self._relations or not self.is_request
         }
-        self._inherit_times()
+        if self.stored.manifest.time:
+            self._inherit_times()
         if not self.is_request:
             self._remove_orphans()
-        for own, columns, new in zip(self.ids.types, self.columns, self.ids.new, strict=True):
-            columns.fill_gaps(new, own.roles.features)
-        if any(self._later):
-            before = latest_time(self.stored)
-            after = max(before, latest_time(self.stored, new=self.new_times()))
+        for definition, columns, new in zip(self.ids.types, self.columns, self.ids.new, strict=True):
+            columns.fill_nulls(new, definition.roles.features)
+        if self._revised:
+            latest = latest_time(self.stored)
+            latest_after = max(latest, latest_time(self.stored, new=self.new_times()))
             self.versions = {
-                of: later.resolve(self.columns[of], before, after, self._at)
-                for of, later in enumerate(self._later)
-                if later
+                node_type: revisions.resolve(self.columns[node_type], latest, latest_after, self._at)
+                for node_type, revisions in self._revised.items()
             }
 
     def new_times(self) -> Iterator[np.ndarray]:
         """All times that the rows bring."""
-        for own, columns, later in zip(self.ids.types, self.columns, self._later, strict=True):
-            for name in ["time", *(each.stored_name for each in own.roles.known_at_columns)]:
+        for definition, columns in zip(self.ids.types, self.columns, strict=True):
+            for name in ["time", *(column.stored_name for column in definition.roles.known_at_columns)]:
                 times = known_at_times(columns.get(name)[1])
                 yield times[times < np.inf]
-            yield from later.times()
-        edges = (change.after for change in self.changes.values())
-        yield from (rows["time"].to_numpy() for rows in edges if "time" in rows.schema.names)
+        for revisions in self._revised.values():
+            yield from revisions.times()
+        for change in self.changes.values():
+            if "time" in change.after.schema.names:
+                yield change.after["time"].to_numpy()
 
     def _inherit_times(self) -> None:
-        """A row takes its link's time anew if that link changed, or if the linked row's time did."""
+        """Give new times to the types that take theirs from a link."""
         manifest = self.stored.manifest
-        givers = {manifest.ends(number)[0]: number for number in self.changes if manifest.gives_time(number)}
+        links = {manifest.ends(number)[0]: number for number in self.changes if manifest.gives_time(number)}
+        time_from = {node_type: manifest.ends(link)[1] for node_type, link in links.items()}
+        for node_type in inheritance_order(links, time_from):
+            self._inherit_through(links[node_type])
 
-        def steps_to_own(of: int) -> int:
-            return 1 + steps_to_own(manifest.ends(givers[of])[1]) if of in givers else 0
+    def _inherit_through(self, link: int) -> None:
+        """A row takes its link's time anew if that link changed, or if the linked row's time did."""
+        node_type, linked_type = self.stored.manifest.ends(link)
+        relation, change = self.relation(link), self.changes[link]
+        retimed, new_times = self.columns[linked_type].get("time")
+        pairs = change.ends
+        if len(stored_retimed := retimed[retimed < self.ids.first_new]):
+            pairs = np.append(relation.ends_near(change, stored_retimed), pairs)
+        targets = pairs >> 32
+        is_retimed, places = among(targets, retimed)
+        is_stored = targets < self.ids.first_new
+        times = np.full(len(pairs), NO_TIME)
+        times[is_stored] = node_times(self.stored)[targets[is_stored]]
+        times[is_retimed] = new_times.cast(pa.float64()).to_numpy()[places[is_retimed]]
+        if len(unlinked := np.intersect1d(change.emptied & LOW_HALF, relation.relinked)):
+            self.columns[node_type].set(unlinked, {"time": np.full(len(unlinked), NO_TIME)})
+        self.columns[node_type].set(pairs & LOW_HALF, {"time": times})
 
-        for of in sorted(givers, key=steps_to_own):
-            relation, change = self.relation(givers[of]), self.changes[givers[of]]
-            timed, times = self.columns[manifest.ends(givers[of])[1]].get("time")
-            moved = timed[timed < self.ids.first_new]
-            links = np.append(relation.ends_near(change, moved) if len(moved) else NONE, change.ends)
-            targets = links >> 32
-            is_given, places = among(targets, timed)
-            is_stored = targets < self.ids.first_new
-            inherited = np.full(len(links), NO_TIME)
-            inherited[is_stored] = node_times(self.stored)[targets[is_stored]]
-            inherited[is_given] = times.cast(pa.float64()).to_numpy()[places[is_given]]
-            if len(emptied := np.intersect1d(change.emptied & LOW_HALF, relation.relinked)):
-                self.columns[of].set(emptied, {"time": np.full(len(emptied), NO_TIME)})
-            self.columns[of].set(links & LOW_HALF, {"time": inherited})
+    def _orphans(self, node_type: int) -> np.ndarray:
+        """The nodes of one type whose last edge the delta removes."""
+        manifest = self.stored.manifest
+        lost_an_edge = [NONE]
+        for number, change in self.changes.items():
+            src_type, dst_type = manifest.ends(number)
+            if src_type == node_type:
+                lost_an_edge.append(change.emptied & LOW_HALF)
+            if dst_type == node_type:
+                lost_an_edge.append(change.emptied >> 32)
+        orphans = np.setdiff1d(np.concatenate(lost_an_edge), self.ids.removed[node_type])
+        for number, change in self.changes.items():
+            src_type, dst_type = manifest.ends(number)
+            into = orphans if dst_type == node_type else NONE
+            out_of = orphans if src_type == node_type else NONE
+            remaining = self.relation(number).ends_near(change, into, out_of)
+            orphans = np.setdiff1d(orphans, np.append(remaining >> 32, remaining & LOW_HALF))
+        return orphans
 
     def _remove_orphans(self) -> None:
         """A node of a type without a table goes with its last edge."""
-        manifest = self.stored.manifest
-        for of in (of for of, own in enumerate(manifest.node_types) if not own.has_table):
-            is_end = {number: [end == of for end in manifest.ends(number)] for number in self.changes}
-            lost = [NONE]
-            for number, (is_src, is_dst) in is_end.items():
-                emptied = self.changes[number].emptied
-                lost += [emptied & LOW_HALF] * is_src + [emptied >> 32] * is_dst
-            orphans = np.setdiff1d(np.concatenate(lost), self.ids.removed[of])
-            for number, (is_src, is_dst) in is_end.items():
-                ends = self.relation(number).ends_near(
-                    self.changes[number], orphans if is_dst else NONE, orphans if is_src else NONE
-                )
-                orphans = np.setdiff1d(orphans, np.append(ends >> 32, ends & LOW_HALF))
-            self.ids.remove(of, orphans)
+        for node_type, definition in enumerate(self.stored.manifest.node_types):
+            if not definition.has_table:
+                self.ids.remove(node_type, self._orphans(node_type))

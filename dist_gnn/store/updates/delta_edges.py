@@ -12,7 +12,8 @@ import pyarrow as pa
 from dist_gnn.errors import UserError, listed
 from dist_gnn.store.changes import find_edges, pairs_of
 from dist_gnn.store.reader import StoredGraph, split_codes
-from dist_gnn.store.repeats import merged_columns
+from dist_gnn.store.repeats import first_entries, merged_columns
+from dist_gnn.store.row_checks import check_ends
 from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, among, last_of_each, reversed_pairs, union
 from dist_gnn.store.times import latest_time
 from dist_gnn.store.updates.delta_nodes import NodeIds
@@ -22,11 +23,13 @@ from dist_gnn.tables.rows import Rows
 from dist_gnn.tables.schema.definition import NO_SPLIT, NO_TIME
 
 
-def _working_form(rows: pa.RecordBatch) -> pa.RecordBatch:
+def _as_entries(rows: pa.RecordBatch) -> pa.RecordBatch:
     """Turn stored edges into the columns of `entry_schema`."""
     columns = {name: rows[name] for name in rows.schema.names if name not in ("dst", "src", "reverse_split")}
-    columns |= {"label": label_text(rows["label"])} if "label" in columns else {}
-    columns |= {"split": split_codes(rows["split"])} if "split" in columns else {}
+    if "label" in columns:
+        columns["label"] = label_text(rows["label"])
+    if "split" in columns:
+        columns["split"] = split_codes(rows["split"])
     return pa.record_batch({"ends": pairs_of(rows)} | columns)
 
 
@@ -37,9 +40,30 @@ def _are_in(rows: pa.RecordBatch, others: pa.RecordBatch) -> np.ndarray:
     import pandas as pd
 
     ours, theirs = (
-        pd.MultiIndex.from_frame(each.select(["ends", "time"]).to_pandas()) for each in (rows, others)
+        pd.MultiIndex.from_frame(edges.select(["ends", "time"]).to_pandas()) for edges in (rows, others)
     )
     return ours.isin(theirs)
+
+
+def _ends(rows: pa.RecordBatch) -> np.ndarray:
+    return rows["ends"].to_numpy()
+
+
+class _Removals:
+    """The edges to remove, by `ends` and `time`. A removal without a time covers all of a pair's edges."""
+
+    def __init__(self, chunks: Sequence[pa.RecordBatch]) -> None:
+        self._rows = pa.concat_batches([pa.record_batch({"ends": NONE, "time": np.empty(0)}), *chunks])
+        self._is_whole_pair = self._rows["time"].to_numpy() == NO_TIME
+
+    def cover(self, edges: pa.RecordBatch) -> np.ndarray:
+        """Which of these edges are removed."""
+        return np.isin(_ends(edges), _ends(self._rows)[self._is_whole_pair]) | _are_in(edges, self._rows)
+
+    def miss(self, edges: pa.RecordBatch) -> np.ndarray:
+        """Which removals cover none of these edges."""
+        hits_pair = self._is_whole_pair & np.isin(_ends(self._rows), _ends(edges))
+        return ~(hits_pair | _are_in(self._rows, edges))
 
 
 @dataclass(frozen=True)
@@ -55,13 +79,16 @@ class EdgeChange:
 
     @property
     def emptied(self) -> np.ndarray:
+        """The pairs that had edges and now have none, sorted."""
         return union(self.before[~among(self.before, self.ends)[0]])
 
 
 class RelationDelta:
+    """Collects one relation's added and removed edges, and resolves them into an `EdgeChange`."""
+
     def __init__(self, stored: StoredGraph, relation: int, ids: NodeIds, schema: pa.Schema) -> None:
         self._stored = stored
-        self._own = stored.manifest.relations[relation]
+        self._relation = stored.manifest.relations[relation]
         self._types = stored.manifest.ends(relation)
         self._edge_type = stored.manifest.metagraph.edge_types_of(relation)[0]
         self._ids = ids
@@ -72,133 +99,158 @@ class RelationDelta:
         self.relinked = NONE  # the nodes whose link was given
         self.dropped = {"self_loops": 0, "unknown_ids": 0, "repeats": 0}
 
-    def _pairs(self, rows: Rows, may_add: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's ends, and whether both are known."""
+    def _nodes(self, rows: Rows, may_add: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's source and destination, or -1 for an unknown id."""
         ids = self._ids
         src, dst = (
-            ids.named(of, rows, end, may_add and ids.types[of].adds_unknown)
-            for of, end in zip(self._types, ("src", "dst"), strict=True)
+            ids.named(node_type, rows, end, may_add and ids.types[node_type].adds_unknown)
+            for node_type, end in zip(self._types, ("src", "dst"), strict=True)
         )
-        return dst << 32 | src, np.minimum(src, dst) >= 0
+        return src, dst
+
+    def _kept(self, src: np.ndarray, dst: np.ndarray, link_keys: pa.Array | None = None) -> np.ndarray:
+        """Which rows make an edge. The others are counted as dropped."""
+        checked = check_ends(src, dst, link_keys)
+        self.dropped["self_loops"] += checked.self_loops
+        self.dropped["unknown_ids"] += checked.unknown
+        return checked.is_kept
 
     def _both_ways(self, rows: pa.RecordBatch) -> list[pa.RecordBatch]:
-        if self._own.direction != "undirected":
+        if self._relation.direction != "undirected":
             return [rows]
         return [rows, rows.set_column(0, "ends", pa.array(reversed_pairs(rows["ends"].to_numpy())))]
 
-    def _as_given(self, rows: np.ndarray) -> int:
-        """How many of these rows are set, with an undirected edge once."""
-        return int(rows.sum()) // (2 if self._own.direction == "undirected" else 1)
+    def _count_edges(self, mask: np.ndarray) -> int:
+        """How many edges a mask over entries marks. An undirected edge has two entries."""
+        return int(mask.sum()) // (2 if self._relation.direction == "undirected" else 1)
 
     def remove(self, rows: Rows) -> None:
-        pairs, are_known = self._pairs(rows, may_add=False)
-        times = rows.columns.get("time", np.full(len(pairs), NO_TIME))
-        self._removed += self._both_ways(pa.record_batch({"ends": pairs, "time": times}).filter(are_known))
+        src, dst = self._nodes(rows, may_add=False)
+        times = rows.columns.get("time", np.full(len(src), NO_TIME))
+        removals = pa.record_batch({"ends": dst << 32 | src, "time": times})
+        self._removed += self._both_ways(removals.filter(np.minimum(src, dst) >= 0))
 
     def _hashed_splits(self, columns: Mapping[str, pa.Array]) -> np.ndarray:
+        """The split that `partition` would give to each of these rows, from its ids."""
         from dist_gnn.store.indexes.hashes import codes_of, hashed_edge_splits  # numba is slow to import
 
         texts = (
-            self._ids.text(of, columns[end]) for of, end in zip(self._types, ("src", "dst"), strict=True)
+            self._ids.text(node_type, columns[end])
+            for node_type, end in zip(self._types, ("src", "dst"), strict=True)
         )
         hashes = np.concatenate([codes_of(text)[:, 0].astype(np.uint32) for text in texts])
         rows = np.arange(len(columns["src"]))
         return hashed_edge_splits(rows, rows + len(rows), hashes)
 
-    def _add(self, pairs: np.ndarray, are_known: np.ndarray, given: Mapping[str, pa.Array]) -> None:
-        """`given` has the ids `src` and `dst`, and any of the other columns."""
-        is_loop = are_known & (pairs == reversed_pairs(pairs))
-        self.dropped["self_loops"] += int(is_loop.sum())
+    def _add(self, pairs: np.ndarray, is_kept: np.ndarray, given: Mapping[str, pa.Array]) -> None:
+        """Add the kept rows as entries. `given` has the ids `src` and `dst`, and any of the other columns."""
         columns = [pa.array(pairs)]
         for field in list(self._schema)[1:]:
             if field.name in given:
                 columns.append(given[field.name])
-            elif field.name == "split" and "split" not in self._own.roles.names:
+            elif field.name == "split" and "split" not in self._relation.roles.names:
                 columns.append(pa.array(self._hashed_splits(given)))
             else:
                 default = {"weight": 1, "split": NO_SPLIT, "time": NO_TIME}.get(field.name)
                 columns.append(pa.repeat(pa.scalar(default, field.type), len(pairs)))
         rows = pa.RecordBatch.from_arrays(columns, schema=self._schema)
-        is_kept = are_known & ~is_loop
         self._added += self._both_ways(rows if is_kept.all() else rows.filter(is_kept))
 
     def add(self, rows: Rows) -> np.ndarray:
-        """Returns each row's pair, which is negative if the row is dropped."""
-        if "weight" in rows.columns and "weight" not in self._own.roles.names:
+        """Add a table's edges. Returns each row's pair, which is negative if an id is unknown."""
+        if "weight" in rows.columns and "weight" not in self._relation.roles.names:
             is_weighted = rows.columns["weight"].to_numpy() != 1
             rows.refuse(
                 "weight",
                 is_weighted,
                 "is a weight, but the graph has none. Leave it out, or partition again.",
             )
-        pairs, are_known = self._pairs(rows, may_add=True)
-        self.dropped["unknown_ids"] += int((~are_known).sum())
+        src, dst = self._nodes(rows, may_add=True)
+        pairs = dst << 32 | src
         self._tables.append((rows, pairs))
-        self._add(pairs, are_known, rows.columns)
+        self._add(pairs, self._kept(src, dst), rows.columns)
         return pairs
 
     def link(self, sources: np.ndarray, keys: pa.Array, rows: Rows, role: str, keeps_past: bool) -> None:
-        """These nodes, with these keys, now refer to the ids in a column of their rows.
+        """Link the nodes `sources`, which have these keys, to the ids in a column of their rows.
 
-        Their earlier links go, unless links have times. They do if the type's table had versions.
+        The nodes' earlier links go, unless links have times, as they do if the type's table had revisions.
         """
-        of = self._types[1]
-        places, links = rows.exploded(role)
-        targets = self._ids.named(of, links, role, self._ids.types[of].adds_unknown)
+        linked_type = self._types[1]
+        places, links = rows.exploded(role)  # a row may list several ids
+        targets = self._ids.named(linked_type, links, role, self._ids.types[linked_type].adds_unknown)
+        is_kept = self._kept(sources[places], targets, links.columns[role])
         given = {"src": keys if links is rows else keys.take(places), "dst": links.columns[role]}
         times = rows.columns["time"].to_numpy() if "time" in rows.columns else np.full(len(rows), NO_TIME)
-        are_linked = targets >= 0
-        if "time" in self._schema.names and keeps_past:
+        has_times = "time" in self._schema.names
+        if has_times and keeps_past:
             earliest = next_time(latest_time(self._stored), self._stored.manifest.time)
             times = np.where(sources < self._ids.first_new, times.clip(min=earliest), times)
         else:
-            self._added = [
-                each.filter(~np.isin(each["ends"].to_numpy() & LOW_HALF, sources)) for each in self._added
-            ]
+            self._added = [chunk.filter(~np.isin(_ends(chunk) & LOW_HALF, sources)) for chunk in self._added]
             self.relinked = np.append(self.relinked, sources)
-            if len(rows) > 1:  # of several versions, the last one's
+            if len(rows) > 1:  # of a node's several rows, only the last one's links stay
                 order = times.argsort(kind="stable")
-                are_linked &= np.isin(places, order[last_of_each(sources[order])])
-        given |= {"time": pa.array(times[places])} if "time" in self._schema.names else {}
-        self._add(targets << 32 | sources[places], are_linked, given)
+                is_kept &= np.isin(places, order[last_of_each(sources[order])])
+        if has_times:
+            given["time"] = pa.array(times[places])
+        self._add(targets << 32 | sources[places], is_kept, given)
 
-    def _merged(self, pieces: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
-        rows = pa.concat_batches(pieces) if pieces else pa.RecordBatch.from_pylist([], self._schema)
-        keys = [rows[name].to_numpy() for name in ("time", "ends") if name in self._schema.names]
-        order = np.lexsort(keys)
-        rows = rows.take(order)
-        is_first = np.zeros(len(rows), bool)
-        is_first[:1] = True
-        for values in (each[order] for each in (keys[-1:] if self._own.is_link else keys)):
-            is_first[1:] |= values[1:] != values[:-1]
+    def _refuse_conflict(self, column: str, ends: np.ndarray) -> None:
+        """Refuse the first table with one of these pairs, whose repeats disagree in a column."""
+        for table, pairs in self._tables:
+            if len(examples := np.flatnonzero(np.isin(pairs, ends))[:6]):
+                src, dst = (table.columns[end].take(examples).to_pylist() for end in ("src", "dst"))
+                raise UserError(
+                    f"{table.name} repeats edges with another {column}: "
+                    f"{listed(zip(src, dst, strict=True))}. "
+                    "To change one, give it in --remove-edges too."
+                )
+
+    def _joined(self, chunks: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+        return pa.concat_batches(chunks) if chunks else pa.RecordBatch.from_pylist([], self._schema)
+
+    def _merged(self, chunks: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+        """These entries, sorted, with their repeats merged."""
+        rows = self._joined(chunks)
+        sort_keys = [rows[name].to_numpy() for name in ("time", "ends") if name in self._schema.names]
+        rows = rows.take(np.lexsort(sort_keys))
+        times = rows["time"].to_numpy() if "time" in self._schema.names else None
+        is_first = first_entries(_ends(rows), times, self._relation.is_link)
         if is_first.all():
             return rows
-        self.dropped["repeats"] += self._as_given(~is_first)
-        merged, torn = merged_columns(rows, is_first, self._own.merge)
-        for name, ends in torn.items():
-            for table, pairs in self._tables:
-                if len(own := np.flatnonzero(np.isin(pairs, ends))[:6]):
-                    src, dst = (table.columns[end].take(own).to_pylist() for end in ("src", "dst"))
-                    raise UserError(
-                        f"{table.name} repeats edges with another {name}: "
-                        f"{listed(zip(src, dst, strict=True))}. "
-                        "To change one, give it in --remove-edges too."
-                    )
+        self.dropped["repeats"] += self._count_edges(~is_first)
+        merged, conflicts = merged_columns(rows, is_first, self._relation.merge)
+        for column, ends in conflicts.items():
+            self._refuse_conflict(column, ends)
         return pa.record_batch({"ends": rows["ends"].filter(is_first)} | merged, schema=rows.schema)
 
     def _touched(self, pairs: np.ndarray, into: np.ndarray, out_of: np.ndarray) -> pa.RecordBatch:
-        """The `ends` and `time` of the stored edges of these pairs and nodes."""
-        wanted = self._stored, self._edge_type, ["dst", "src", *["time"] * ("time" in self._schema.names)]
-        if self._own.direction != "undirected":
-            return _working_form(find_edges(*wanted, pairs, into, out_of))
-        old = _working_form(find_edges(*wanted, pairs, into))  # what leaves a node mirrors what reaches it
-        ends = old["ends"].to_numpy()
-        mirrored = old.filter(~among(reversed_pairs(ends), union(ends))[0])
-        return pa.concat_batches([old, self._both_ways(mirrored)[1]])
+        """The `ends` and `time` of the stored edges of these pairs, and `into` or `out_of` these nodes."""
+        columns = ["dst", "src", "time"] if "time" in self._schema.names else ["dst", "src"]
+        if self._relation.direction == "undirected":
+            # What leaves a node mirrors what reaches it, so the search for edges out of nodes is spared.
+            old = _as_entries(find_edges(self._stored, self._edge_type, columns, union(pairs), into))
+            lacks_mirror = ~among(reversed_pairs(_ends(old)), union(_ends(old)))[0]
+            _, mirrors = self._both_ways(old.filter(lacks_mirror))
+            return pa.concat_batches([old, mirrors])
+        roles = self._relation.roles.names
+        if "split" in roles and "time" not in roles:  # the reverse edges' `reverse_split` may change
+            pairs = np.append(pairs, reversed_pairs(pairs))
+        return _as_entries(
+            find_edges(self._stored, self._edge_type, columns, union(pairs), into, union(out_of))
+        )
+
+    def _stored_entries(self, pairs: np.ndarray) -> pa.RecordBatch:
+        """The stored edges of these pairs, with all their columns."""
+        columns = ["dst", "src", *self._schema.names[1:]]
+        return _as_entries(find_edges(self._stored, self._edge_type, columns, union(pairs))).cast(
+            self._schema
+        )
 
     def _with_stored_splits(self, new: pa.RecordBatch, kept: pa.RecordBatch) -> pa.RecordBatch:
-        """A stored edge keeps its split, whatever hash made it."""
-        if "split" not in self._schema.names or "split" in self._own.roles.names:
+        """The `new` entries. One that repeats a `kept` edge takes its split, whatever hash made that."""
+        if "split" not in self._schema.names or "split" in self._relation.roles.names:
             return new
         kept = kept.sort_by("ends")
         is_stored, places = among(new["ends"].to_numpy(), kept["ends"].to_numpy())
@@ -207,42 +259,38 @@ class RelationDelta:
         return new.set_column(new.schema.get_field_index("split"), "split", pa.array(splits))
 
     def resolve(self) -> EdgeChange:
-        """Stored files are read only if the delta touches stored edges. A request never does."""
+        """The stored edges that the delta touches, and the edges that take their place.
+
+        Stored files are read only if there may be such edges. For a request, there never are.
+        """
         first_new = self._ids.first_new
-        pairs = np.concatenate([NONE, *(rows["ends"].to_numpy() for rows in (*self._added, *self._removed))])
-        pairs = pairs[np.maximum(pairs >> 32, pairs & LOW_HALF) < first_new]
-        out_of = np.append(self._ids.removed[self._types[0]], self.relinked[self.relinked < first_new])
-        into = self._ids.removed[self._types[1]]
-        if not (len(pairs) or len(into) or len(out_of) or self._removed):
+        src_type, dst_type = self._types
+        pairs = np.concatenate([NONE, *map(_ends, self._added), *map(_ends, self._removed)])
+        stored_pairs = pairs[np.maximum(pairs >> 32, pairs & LOW_HALF) < first_new]
+        # All edges go that lead into a removed node, or out of a removed or relinked one.
+        into = self._ids.removed[dst_type]
+        out_of = np.append(self._ids.removed[src_type], self.relinked[self.relinked < first_new])
+        if not (len(stored_pairs) or len(into) or len(out_of) or self._removed):
             return EdgeChange(NONE, self._merged(self._added))
-        roles = self._own.roles.names
-        has_reverse = self._own.direction != "undirected" and "split" in roles and "time" not in roles
-        old = self._touched(union(pairs, reversed_pairs(pairs) if has_reverse else NONE), into, union(out_of))
-        new = pa.concat_batches([pa.RecordBatch.from_pylist([], self._schema), *self._added])
-        removed = pa.concat_batches([pa.record_batch({"ends": NONE, "time": np.empty(0)}), *self._removed])
-        is_whole = removed["time"].to_numpy() == NO_TIME  # a removal without a time covers all of a pair's
 
-        def are_removed(rows: pa.RecordBatch) -> np.ndarray:
-            return np.isin(rows["ends"].to_numpy(), removed["ends"].to_numpy()[is_whole]) | _are_in(
-                rows, removed
-            )
+        old = self._touched(stored_pairs, into, out_of)
+        new = self._joined(self._added)
+        if self._relation.is_link:  # a link that is given again changes nothing
+            unchanged = np.intersect1d(_ends(old), _ends(new))
+            old = old.filter(~np.isin(_ends(old), unchanged))
+            new = new.filter(~np.isin(_ends(new), unchanged))
 
-        if self._own.is_link:  # one that stays as it is changes nothing
-            same = np.intersect1d(old["ends"].to_numpy(), new["ends"].to_numpy())
-            old, new = (rows.filter(~np.isin(rows["ends"].to_numpy(), same)) for rows in (old, new))
-        ends = old["ends"].to_numpy()
-        exists = (is_whole & np.isin(removed["ends"].to_numpy(), ends)) | _are_in(removed, old)
-        if missed := self._as_given(~exists):
+        removals = _Removals(self._removed)
+        if missed := self._count_edges(removals.miss(old)):
             self._ids.warnings.append(
-                f"{missed:,} of the edges to remove from {self._own.name} do not exist."
+                f"{missed:,} of the edges to remove from {self._relation.name} do not exist."
             )
-        is_gone = are_removed(old) | np.isin(ends >> 32, into) | np.isin(ends & LOW_HALF, out_of)
-        # Few stay, so only now are the other columns read.
-        kept = find_edges(
-            self._stored, self._edge_type, ["dst", "src", *self._schema.names[1:]], union(ends[~is_gone])
-        )
-        kept = _working_form(kept).cast(self._schema)
-        kept = kept.filter(~are_removed(kept))
+        ends = _ends(old)
+        is_gone = removals.cover(old) | np.isin(ends >> 32, into) | np.isin(ends & LOW_HALF, out_of)
+
+        # Few edges stay, so only now are their other columns read. That reads each pair at all its times.
+        kept = self._stored_entries(ends[~is_gone])
+        kept = kept.filter(~removals.cover(kept))
         return EdgeChange(ends, self._merged([kept, self._with_stored_splits(new, kept)]))
 
     def ends_near(self, change: EdgeChange, into: np.ndarray, out_of: np.ndarray = NONE) -> np.ndarray:

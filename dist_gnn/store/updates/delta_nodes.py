@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from dist_gnn.errors import UserError, listed
 from dist_gnn.store.indexes.keys import key_index
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.store.row_checks import null_words_are_ids
 from dist_gnn.store.sorted_arrays import NONE, among, last_of_each, union
 from dist_gnn.tables.cells.features import null_column
 from dist_gnn.tables.cells.values import are_null_keys, as_integers, keys_like
@@ -32,99 +33,102 @@ class NodeIds:
         self._by_key: list[dict[str, int]] = [{} for _ in self.types]  # the new nodes
         self.warnings = list[str]()
 
-    def typed(self, of: int, keys: pa.Array) -> pa.Array:
+    def typed(self, node_type: int, keys: pa.Array) -> pa.Array:
         """The keys in this type's kind of id. A key that cannot be one becomes null."""
-        return keys_like(keys, self.types[of].arrow_key_type)
+        return keys_like(keys, self.types[node_type].arrow_key_type)
 
-    def text(self, of: int, keys: pa.Array) -> pa.Array:
+    def text(self, node_type: int, keys: pa.Array) -> pa.Array:
         """Text in which 7 and 7.0 are one id, if the type's ids are integers."""
-        typed = self.typed(of, keys)
+        typed = self.typed(node_type, keys)
         text = typed.cast(pa.string())
         return pc.coalesce(text, keys.cast(pa.string())) if typed.null_count else text
 
-    def _words(self, of: int, keys: pa.Array) -> list[Any]:
-        """`text`, as a list."""
-        return (
-            [str(key) for key in keys.to_pylist()]
-            if keys.type == pa.int64() and not keys.null_count
-            else self.text(of, keys).to_pylist()
-        )
+    def _words(self, node_type: int, keys: pa.Array) -> list[Any]:
+        """The keys' `text`, as a list."""
+        if keys.type == pa.int64() and not keys.null_count:
+            return [str(key) for key in keys.to_pylist()]
+        return self.text(node_type, keys).to_pylist()
 
-    def new_keys(self, of: int) -> pa.Array:
+    def new_keys(self, node_type: int) -> pa.Array:
         """The keys of the nodes in `new`, as text."""
-        return pa.array(list(self._by_key[of]), pa.string())
+        return pa.array(list(self._by_key[node_type]), pa.string())
 
-    def find(self, of: int, keys: pa.Array) -> np.ndarray:
+    def find(self, node_type: int, keys: pa.Array) -> np.ndarray:
         """Each key's stored or new node, or -1."""
-        index = key_index(self._stored, of)
+        index = key_index(self._stored, node_type)
         nodes = index.find(keys_like(keys, index.type))
-        if len(self.removed[of]):
-            nodes[among(nodes, self.removed[of])[0]] = -1
-        if (new := self._by_key[of]) and len(missing := np.flatnonzero(nodes < 0)):
-            words = self._words(of, keys if len(missing) == len(keys) else keys.take(missing))
+        if len(self.removed[node_type]):
+            nodes[among(nodes, self.removed[node_type])[0]] = -1
+        if (new := self._by_key[node_type]) and len(missing := np.flatnonzero(nodes < 0)):
+            words = self._words(node_type, keys if len(missing) == len(keys) else keys.take(missing))
             nodes[missing] = [new.get(word, -1) for word in words]
         return nodes
 
-    def find_named(self, of: int, keys: pa.Array) -> np.ndarray:
-        """`find`, for the ids that edges or links name."""
-        return found_loosely(partial(self.find, of), keys)
+    def find_named(self, node_type: int, keys: pa.Array) -> np.ndarray:
+        """Each key's node or -1, for the ids that edges or links name. Spaces around an id are forgiven."""
+        return found_loosely(partial(self.find, node_type), keys)
 
-    def _take_text_ids(self, of: int, keys: pa.Array) -> None:
+    def _take_text_ids(self, node_type: int, keys: pa.Array) -> None:
         """A type that has never had a node takes the kind of its first ids."""
-        is_empty = not any(each.nodes_by_type[of] for each in self._stored.manifest.versions)
-        if is_empty and self.typed(of, keys).null_count > keys.null_count:
-            self.types[of] = self.types[of].model_copy(update={"key_type": "text"})
+        is_empty = not any(version.nodes_by_type[node_type] for version in self._stored.manifest.versions)
+        if is_empty and self.typed(node_type, keys).null_count > keys.null_count:
+            self.types[node_type] = self.types[node_type].model_copy(update={"key_type": "text"})
 
-    def add(self, of: int, keys: pa.Array, table_name: str) -> np.ndarray:
+    def add(self, node_type: int, keys: pa.Array, table_name: str) -> np.ndarray:
         """New nodes for these distinct keys. They are numbered in the order of the keys."""
-        self._take_text_ids(of, keys)
-        typed = self.typed(of, keys)
+        self._take_text_ids(node_type, keys)
+        typed = self.typed(node_type, keys)
         if typed.null_count and not self._is_request:  # a request stores nothing, so any name will do
             raise UserError(
                 f"{table_name} has the ids {listed(keys.filter(typed.is_null())[:6].to_pylist())}, "
-                f"but those of {self.types[of].name} are integers. Mend them, or partition again."
+                f"but those of {self.types[node_type].name} are integers. Mend them, or partition again."
             )
         nodes = np.full(len(keys), self.size)
         if len(keys) > 1:
-            nodes += (
-                pc.rank(self.text(of, keys) if typed.null_count else typed).to_numpy().astype(np.int64) - 1
-            )
-        self._by_key[of].update(zip(self._words(of, keys), nodes.tolist(), strict=True))
-        self.new[of] = np.append(self.new[of], nodes)
+            sortable = self.text(node_type, keys) if typed.null_count else typed
+            nodes += pc.rank(sortable).to_numpy().astype(np.int64) - 1
+        self._by_key[node_type].update(zip(self._words(node_type, keys), nodes.tolist(), strict=True))
+        self.new[node_type] = np.append(self.new[node_type], nodes)
         self.size += len(keys)
         return nodes
 
-    def remove(self, of: int, nodes: np.ndarray) -> None:
-        self.removed[of] = union(self.removed[of], nodes[nodes >= 0])
+    def remove(self, node_type: int, nodes: np.ndarray) -> None:
+        self.removed[node_type] = union(self.removed[node_type], nodes[nodes >= 0])
 
-    def next_row(self, of: int) -> int:
+    def next_row(self, node_type: int) -> int:
         """The id of the next row of a table with `id: "@row"`."""
-        new = as_integers(self.new_keys(of)).fill_null(-1).to_numpy()
+        new = as_integers(self.new_keys(node_type)).fill_null(-1).to_numpy()
         return max(
-            self.types[of].next_row, key_index(self._stored, of).largest + 1, int(new.max(initial=-1)) + 1
+            self.types[node_type].next_row,
+            key_index(self._stored, node_type).largest + 1,
+            int(new.max(initial=-1)) + 1,
         )
 
-    def named(self, of: int, rows: Rows, role: str, may_add: bool, may_drop: bool = True) -> np.ndarray:
-        """The nodes that a column refers to. A gap in a link is -1, as is an unknown id that is dropped."""
+    def named(
+        self, node_type: int, rows: Rows, role: str, may_add: bool, may_drop: bool = True
+    ) -> np.ndarray:
+        """The nodes that a column refers to. A null link is -1, as is an unknown id that is dropped."""
         keys = rows.columns[role]
-        nodes = self.find_named(of, keys)
+        nodes = self.find_named(node_type, keys)
         if (nodes >= 0).all():
             return nodes
         is_unknown = (nodes < 0) & np.asarray(keys.is_valid())
         if role.startswith("link"):
-            is_gap = are_null_keys(keys)
-            self._take_text_ids(of, keys.filter(~is_gap))
-            if self.types[of].has_table or self.types[of].key_type == "integer":  # otherwise, NA is a name
-                is_unknown &= ~is_gap
-            elif words := keys.filter(is_unknown & is_gap).unique().to_pylist():
-                self.warnings.append(null_word_warning(words, self.types[of].name))
+            is_null = are_null_keys(keys)
+            self._take_text_ids(node_type, keys.filter(~is_null))
+            if not null_words_are_ids(
+                self.types[node_type].has_table, self.types[node_type].key_type == "integer"
+            ):
+                is_unknown &= ~is_null
+            elif words := keys.filter(is_unknown & is_null).unique().to_pylist():
+                self.warnings.append(null_word_warning(words, self.types[node_type].name))
         if not is_unknown.any():
             return nodes
-        unknown = self.text(of, keys.filter(is_unknown)).unique()
+        unknown = self.text(node_type, keys.filter(is_unknown)).unique()
         if may_add:
-            self.add(of, unlisted_keys(unknown, unknown[:0]), rows.name)
-            return np.where(is_unknown, self.find_named(of, keys), nodes)
-        found = f"{len(unknown):,} unknown ids of {self.types[of].name}: {listed(unknown[:6].to_pylist())}."
+            self.add(node_type, unlisted_keys(unknown, unknown[:0]), rows.name)
+            return np.where(is_unknown, self.find_named(node_type, keys), nodes)
+        summary = f"{len(unknown):,} unknown ids of {self.types[node_type].name}: {listed(unknown[:6].to_pylist())}."
         if not (self._drops_unknown and may_drop):
             remedy = (
                 "Mend or drop those rows."
@@ -132,9 +136,11 @@ class NodeIds:
                 else "Mend them, or skip them with --drop-unknown."
             )
             rows.refuse(
-                role, is_unknown, f"is an unknown id, neither stored nor new. The column has {found} {remedy}"
+                role,
+                is_unknown,
+                f"is an unknown id, neither stored nor new. The column has {summary} {remedy}",
             )
-        self.warnings.append(f"{rows.name} has {found} They are skipped.")
+        self.warnings.append(f"{rows.name} has {summary} They are skipped.")
         return nodes
 
 
@@ -152,18 +158,21 @@ class NodeColumns:
 
     def get(self, name: str) -> tuple[np.ndarray, pa.Array]:
         """The nodes that got this column, ascending, and their last values."""
-        pieces = self._given.get(name, [(NONE, pa.nulls(0))])
-        if len(pieces) == 1 and len(pieces[0][0]) < 2:
-            return pieces[0]
-        nodes, values = zip(*pieces, strict=True)
+        chunks = self._given.get(name, [(NONE, pa.nulls(0))])
+        if len(chunks) == 1 and len(chunks[0][0]) < 2:
+            return chunks[0]
+        nodes, values = zip(*chunks, strict=True)
         rows = last_of_each(np.concatenate(nodes))
         return np.concatenate(nodes)[rows], pa.concat_arrays(values).take(rows)
 
-    def fill_gaps(self, new: np.ndarray, features: Sequence[Feature]) -> None:
-        """Give gaps to the `new` nodes for the features that they lack. Edges may be all that named them."""
-        for each in features if len(new) else ():
-            given = self._given.get(each.stored_name, ())
+    def fill_nulls(self, new: np.ndarray, features: Sequence[Feature]) -> None:
+        """Give nulls to the `new` nodes for the features that they lack. Edges may be all that named them."""
+        if not len(new):
+            return
+        for feature in features:
+            given = self._given.get(feature.stored_name, ())
             if len(given) == 1 and np.array_equal(given[0][0], new):
                 continue
-            if len(bare := new[~among(new, self.get(each.stored_name)[0])[0]]):
-                self.set(bare, {each.stored_name: null_column(each, len(bare))})
+            has_value, _ = among(new, self.get(feature.stored_name)[0])
+            if len(bare := new[~has_value]):
+                self.set(bare, {feature.stored_name: null_column(feature, len(bare))})

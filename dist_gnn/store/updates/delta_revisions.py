@@ -1,10 +1,11 @@
-"""The later versions of rows that a `Delta` brings, for one type. They leave the past as it was."""
+"""The revisions of rows that a `Delta` brings, for one type. They leave the past as it was."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
+from dist_gnn.store.as_of import are_known
 from dist_gnn.store.history import latest_rows, times_in
 from dist_gnn.store.indexes.node_arrays import node_times
 from dist_gnn.store.reader import StoredGraph
@@ -15,104 +16,144 @@ from dist_gnn.tables.cells.times import known_at_times, next_time
 from dist_gnn.tables.schema.definition import NO_TIME
 
 
-def _differ(column: pa.Array) -> np.ndarray:
-    """Whether each row but the first differs from the row before it."""
+def _differ_from_previous(column: pa.Array) -> np.ndarray:
+    """Whether each row differs from the row before it. The first row does not."""
     keys = sort_keys([column])
-    return (keys[1:] != keys[:-1]).any(axis=1)
+    return np.append(False, (keys[1:] != keys[:-1]).any(axis=1))
 
 
-class LaterRows:
-    def __init__(self, stored: StoredGraph, of: int) -> None:
+def _carried_forward(chunks: Sequence[pa.RecordBatch], name: str, order: np.ndarray) -> pa.Array:
+    """A column of the chunks' rows, in this order. A row whose chunk lacks it gets the value before it."""
+    columns = [chunk[name].cast(chunks[0][name].type) for chunk in chunks if name in chunk.schema.names]
+    has_value = np.concatenate([np.full(len(chunk), name in chunk.schema.names) for chunk in chunks])
+    value_of_row = has_value.cumsum() - 1
+    last_with_value = np.maximum.accumulate(np.where(has_value[order], np.arange(len(order)), 0))
+    return pa.chunked_array(columns).combine_chunks().take(value_of_row[order[last_with_value]])
+
+
+class NewRevisions:
+    """Collects changed rows, which may have only some columns, and makes whole revisions of them."""
+
+    def __init__(self, stored: StoredGraph, node_type: int) -> None:
         self._stored = stored
-        self._of = of
-        self._roles = stored.manifest.node_types[of].roles
+        self._node_type = node_type
+        self._roles = stored.manifest.node_types[node_type].roles
         self._given = list[pa.RecordBatch]()
 
-    def __bool__(self) -> bool:
-        return bool(self._given)
-
     def add(self, nodes: np.ndarray, columns: Mapping[str, pa.Array]) -> None:
-        """`columns` has some features, and may have the rows' `time`."""
+        """Take changed rows of these nodes. `columns` has some features, and may have the rows' `time`."""
         times = columns["time"].to_numpy() if "time" in columns else np.full(len(nodes), NO_TIME)
         is_stored = nodes < self._stored.manifest.size
-        is_own = np.zeros(len(nodes), bool)  # such a time does not say when the row changed
-        is_own[is_stored] = times[is_stored] == node_times(self._stored)[nodes[is_stored]]
+        is_node_time = np.zeros(len(nodes), bool)  # when the node came does not say when its row changed
+        is_node_time[is_stored] = times[is_stored] == node_times(self._stored)[nodes[is_stored]]
+        known_from = np.where(is_node_time, NO_TIME, times)
         features = {name: values for name, values in columns.items() if name.startswith("x_")}
-        rows = pa.record_batch({"node": nodes, "known_from": np.where(is_own, NO_TIME, times)} | features)
+        rows = pa.record_batch({"node": nodes, "known_from": known_from} | features)
         self._given.append(rows.take(times.argsort(kind="stable")))
 
     def times(self) -> Iterator[np.ndarray]:
-        return (times for rows in self._given for _, times in times_in(rows, self._roles))
+        """The times at which the given rows say that their values become known."""
+        for rows in self._given:
+            yield from (times for _, times in times_in(rows, self._roles))
 
-    def _fill_in(self, latest: pa.RecordBatch, columns: NodeColumns, before: float) -> dict[str, np.ndarray]:
-        """Values that nobody can have seen by `before` need no version: their guard says when they are known.
+    def _still_unseen(self, current: pa.RecordBatch, known_at: str, latest: float) -> np.ndarray:
+        """The nodes whose values under this `known_at` column, old or given, are not known by `latest`."""
+        is_first_row = current["known_from"].to_numpy() == NO_TIME  # or an earlier row may have been seen
+        is_unseen = is_first_row & ~are_known(known_at_times(current[known_at]), latest)
+        nodes = current["node"].to_numpy()[is_unseen]
+        for rows in self._given:
+            if known_at in rows.schema.names:
+                is_known = are_known(known_at_times(rows[known_at]), latest)
+                nodes = np.setdiff1d(nodes, rows["node"].to_numpy()[is_known])
+        return nodes
 
+    def _fill_in(self, current: pa.RecordBatch, columns: NodeColumns, latest: float) -> dict[str, np.ndarray]:
+        """Write late values that nobody can have seen yet into the nodes' first rows, in `columns`.
+
+        Such values need no revision, as their `known_at` column hides them until their time.
         Returns the nodes that were filled in, for each column.
         """
-        filled = dict[str, np.ndarray]()
-        for guard in (each.stored_name for each in self._roles.known_at_columns):
-            is_first = latest["known_from"].to_numpy() == NO_TIME  # or an earlier version may have been seen
-            waiting = latest["node"].to_numpy()[is_first & (known_at_times(latest[guard]) > before)]
+        filled_in = dict[str, np.ndarray]()
+        for known_at in (column.stored_name for column in self._roles.known_at_columns):
+            nodes = self._still_unseen(current, known_at, latest)
             names = [
-                each.stored_name
-                for each in self._roles.features
-                if guard in (each.known_at, each.stored_name)
+                feature.stored_name
+                for feature in self._roles.features
+                if known_at in (feature.known_at, feature.stored_name)
             ]
-            for rows in (rows for rows in self._given if guard in rows.schema.names):
-                waiting = np.setdiff1d(
-                    waiting, rows["node"].to_numpy()[known_at_times(rows[guard]) <= before]
-                )
-            for rows in (rows.filter(among(rows["node"].to_numpy(), waiting)[0]) for rows in self._given):
-                columns.set(
-                    rows["node"].to_numpy(), {name: rows[name] for name in names if name in rows.schema.names}
-                )
-            filled |= dict.fromkeys(names, waiting)
-        return filled
+            for rows in self._given:
+                unseen = rows.filter(among(rows["node"].to_numpy(), nodes)[0])
+                late_values = {name: unseen[name] for name in names if name in unseen.schema.names}
+                columns.set(unseen["node"].to_numpy(), late_values)
+            filled_in |= dict.fromkeys(names, nodes)
+        return filled_in
+
+    def _first_rows(self, new_nodes: np.ndarray, columns: NodeColumns) -> pa.RecordBatch:
+        """The first rows of nodes that the delta adds, in the form of revisions."""
+        rows = {"node": new_nodes, "known_from": np.full(len(new_nodes), NO_TIME)}
+        for feature in self._roles.features:
+            nodes, values = columns.get(feature.stored_name)
+            rows[feature.stored_name] = values.take(nodes.searchsorted(new_nodes))
+        return pa.record_batch(rows)
+
+    def _dated(
+        self, rows: pa.RecordBatch, current: pa.RecordBatch, latest: float, default: float, at: float | None
+    ) -> pa.RecordBatch:
+        """The given rows, with the final `known_from` for each row of a stored node."""
+        nodes, times = rows["node"].to_numpy(), rows["known_from"].to_numpy().copy()
+        is_stored = nodes < self._stored.manifest.size
+        wished = np.where(times[is_stored] > NO_TIME, times[is_stored], default) if at is None else at
+        current_from = current["known_from"].to_numpy()[
+            current["node"].to_numpy().searchsorted(nodes[is_stored])
+        ]
+        earliest = current_from.clip(min=next_time(latest, self._stored.manifest.time))
+        times[is_stored] = np.maximum(wished, earliest)
+        return rows.set_column(1, "known_from", pa.array(times))
+
+    def _changes(
+        self,
+        current: Sequence[pa.RecordBatch],
+        given: Sequence[pa.RecordBatch],
+        filled_in: Mapping[str, np.ndarray],
+    ) -> pa.RecordBatch:
+        """Lay the given rows over each node's `current` row, in time order. Returns the rows that differ."""
+        chunks = [*current, *given]
+        nodes = np.concatenate([chunk["node"].to_numpy() for chunk in chunks])
+        times = np.concatenate([chunk["known_from"].to_numpy() for chunk in chunks])
+        order = np.lexsort([times, nodes])  # it is stable, so a node's current row comes first
+        nodes, times = nodes[order], times[order]
+        is_given = order >= sum(map(len, current))
+
+        # Of the given rows that become known at one time, only the last is ever seen.
+        is_last_at_its_time = np.append((nodes[1:] != nodes[:-1]) | (times[1:] != times[:-1]), True)
+        is_seen = ~is_given | is_last_at_its_time
+        rows = {"node": nodes[is_seen], "known_from": times[is_seen]}
+        is_changed = np.zeros(len(rows["node"]), bool)
+        for name in (feature.stored_name for feature in self._roles.features):
+            rows[name] = _carried_forward(chunks, name, order).filter(is_seen)
+            is_filled_in, _ = among(rows["node"], filled_in.get(name, NONE))
+            is_changed |= _differ_from_previous(rows[name]) & ~is_filled_in
+        return pa.record_batch(rows).filter(is_changed & is_given[is_seen])
 
     def resolve(
-        self, columns: NodeColumns, before: float, default: float, at: float | None
+        self, columns: NodeColumns, latest: float, default: float, at: float | None
     ) -> pa.RecordBatch:
-        """Whole rows for `history`. A row that changes nothing is left out.
+        """Whole rows for the `history` table. A row that changes nothing is left out.
 
-        A stored node's version is known from `at`, or else from its new time, or else from `default`. That is
-        always after `before`, the graph's latest time so far.
+        A stored node's revision is known from `at`, or else from its row's time, or else from `default`.
+        That is always after `latest`, the graph's latest time so far.
         """
-        manifest = self._stored.manifest
-        given = union(*(rows["node"].to_numpy() for rows in self._given))
-        old, new = given[given < manifest.size], given[given >= manifest.size]
-        pieces, filled = [], {}
-        if len(old):
-            pieces.append(latest_rows(self._stored, self._of, old))
-            filled = self._fill_in(pieces[0], columns, before) if at is None else {}
-        names = [each.stored_name for each in self._roles.features]
-        first = {
-            name: values.take(own.searchsorted(new)) for name in names for own, values in [columns.get(name)]
-        }
-        pieces += [pa.record_batch({"node": new, "known_from": np.full(len(new), NO_TIME)} | first)] * bool(
-            len(new)
-        )
-        pieces += self._given
-        nodes, times = (
-            np.concatenate([rows[name].to_numpy() for rows in pieces]) for name in ("node", "known_from")
-        )
-        is_given = np.arange(len(nodes)) >= len(given)
-        is_stored = is_given & (nodes < manifest.size)
-        own = np.where(times[is_stored] > NO_TIME, times[is_stored], default) if at is None else at
-        earliest = times[old.searchsorted(nodes[is_stored])].clip(min=next_time(before, manifest.time))
-        times[is_stored] = np.maximum(own, earliest)
-
-        order = np.lexsort([times, nodes])
-        nodes, times, is_given = nodes[order], times[order], is_given[order]
-        # Of the rows that become known at one time, only the last is ever seen.
-        is_kept = ~is_given | np.append((nodes[1:] != nodes[:-1]) | (times[1:] != times[:-1]), True)
-        found = {"node": nodes[is_kept], "known_from": times[is_kept]}
-        is_changed = np.zeros(int(is_kept.sum()), bool)
-        for name in names:
-            has = np.repeat([name in rows.schema.names for rows in pieces], list(map(len, pieces)))
-            last = np.maximum.accumulate(np.where(has[order], np.arange(len(order)), 0))
-            values = pa.chunked_array(
-                [rows[name].cast(pieces[0][name].type) for rows in pieces if name in rows.schema.names]
-            )
-            found[name] = values.combine_chunks().take((has.cumsum() - 1)[order[last[is_kept]]])
-            is_changed[1:] |= _differ(found[name]) & ~among(nodes[is_kept][1:], filled.get(name, NONE))[0]
-        return pa.record_batch(found).filter(is_changed & is_given[is_kept])
+        nodes = union(*(rows["node"].to_numpy() for rows in self._given))
+        is_stored = nodes < self._stored.manifest.size
+        current = []
+        given = self._given
+        filled_in = {}
+        if is_stored.any():
+            stored_rows = latest_rows(self._stored, self._node_type, nodes[is_stored])
+            current.append(stored_rows)
+            given = [self._dated(rows, stored_rows, latest, default, at) for rows in given]
+            if at is None:
+                filled_in = self._fill_in(stored_rows, columns, latest)
+        if not is_stored.all():
+            current.append(self._first_rows(nodes[~is_stored], columns))
+        return self._changes(current, given, filled_in)

@@ -16,30 +16,32 @@ from dist_gnn.tables.rows import Rows
 
 log = logging.getLogger("dist_gnn")
 
+_KINDS = ("nodes", "edges", "removed_nodes", "removed_edges")  # an update's fields that hold tables
+
 
 def _comparable(rows: Rows) -> dict[str, pa.Array]:
     """The columns with their ids as text, so that a file's format makes no difference."""
-    return {
-        name: values.cast(pa.string()) if name in ("id", "src", "dst") or name.startswith("link") else values
-        for name, values in sorted(
-            rows.columns.items(), key=lambda pair: pair[0].startswith(("link", "weight"))
-        )
-    }
+    columns = {}
+    # Stored fingerprints were made with the links and the weight last.
+    for name in sorted(rows.columns, key=lambda name: name.startswith(("link", "weight"))):
+        is_id = name in ("id", "src", "dst") or name.startswith("link")
+        columns[name] = rows.columns[name].cast(pa.string()) if is_id else rows.columns[name]
+    return columns
 
 
 def fingerprint_of(update: Update) -> str:
+    """A hash of an update's tables and flags, with the rows in the order given."""
     is_usual = update.at is None and not update.corrects
     digest = hashlib.sha256(b"" if is_usual else repr((update.at, update.corrects)).encode())
-    for kind in ("nodes", "edges", "removed_nodes", "removed_edges"):
-        for of, rows in getattr(update, kind):
+    for kind in _KINDS:
+        for type_index, rows in getattr(update, kind):
             columns = _comparable(rows)
-            digest.update(repr((kind, of, list(columns), len(rows))).encode())
+            digest.update(repr((kind, type_index, list(columns), len(rows))).encode())
             for values in columns.values():
-                digest.update(
-                    values.flatten().to_numpy().tobytes()
-                    if is_list(values)
-                    else repr(values.to_pylist()).encode()
-                )
+                if is_list(values):
+                    digest.update(values.flatten().to_numpy().tobytes())
+                else:
+                    digest.update(repr(values.to_pylist()).encode())
     return digest.hexdigest()[:20]
 
 
@@ -50,22 +52,26 @@ def _cells(values: pa.Array) -> list[object]:
 
 
 def _unordered_fingerprint(update: Update) -> str:
-    """A database may give a retry the same rows in another order."""
+    """A hash of an update that ignores the order of rows, which a database may change for a retry."""
     lines = list[str]()
-    for kind in ("nodes", "edges", "removed_nodes", "removed_edges"):
-        for of, rows in getattr(update, kind):
+    for kind in _KINDS:
+        for type_index, rows in getattr(update, kind):
             columns = _comparable(rows)
             names = sorted(columns.keys() - ({"id"} if rows.is_numbered else set()))
-            table = repr((kind, of, names))
+            table = repr((kind, type_index, names))
             cells = ([table] * len(rows), *(_cells(columns[name]) for name in names))
             lines += (hashlib.sha256(repr(row).encode()).hexdigest()[:20] for row in zip(*cells, strict=True))
     return hashlib.sha256(repr((update.at, update.corrects, sorted(lines))).encode()).hexdigest()[:20]
 
 
 def _rows(tables: Tables, number: int, names: Sequence[str]) -> list[tuple[object, ...]]:
-    own = [_comparable(rows) for of, rows in tables if of == number]
-    present = [[columns[name].to_pylist() for name in names if name in columns] for columns in own]
-    return [row for lists in present for row in zip(*lists, strict=True)]
+    """The rows of one type's or relation's tables, as tuples of the named columns that each table has."""
+    tuples = list[tuple[object, ...]]()
+    for type_index, rows in tables:
+        if type_index == number:
+            columns = _comparable(rows)
+            tuples += zip(*(columns[name].to_pylist() for name in names if name in columns), strict=True)
+    return tuples
 
 
 def _added_again(manifest: Manifest, update: Update) -> str | None:
@@ -73,17 +79,18 @@ def _added_again(manifest: Manifest, update: Update) -> str | None:
 
     None if there are none. Weights do not add up if all their pairs are removed first.
     """
-    removals = [(of, rows) for of, rows in update.removed_edges if "time" not in rows.columns]
+    removals = [(type_index, rows) for type_index, rows in update.removed_edges if "time" not in rows.columns]
     added: list[object] = []
-    for number in (number for number, each in enumerate(manifest.relations) if each.merge == "sum"):
+    for number, relation in enumerate(manifest.relations):
+        if relation.merge != "sum":
+            continue
         edges = _rows(update.edges, number, ("src", "dst", "time", "weight"))
         if not {row[:2] for row in edges} <= set(_rows(removals, number, ("src", "dst"))):
             added.append((number, sorted(edges)))
-    for of, rows in update.nodes:
+    for type_index, rows in update.nodes:
         if rows.is_numbered:
-            added.append(
-                (of, sorted(map(repr, _rows([(of, rows)], of, sorted(rows.columns.keys() - {"id"})))))
-            )
+            contents = _rows([(type_index, rows)], type_index, sorted(rows.columns.keys() - {"id"}))
+            added.append((type_index, sorted(map(repr, contents))))
     return hashlib.sha256(repr(added).encode()).hexdigest()[:20] if added else None
 
 
@@ -99,7 +106,8 @@ def record_of(manifest: Manifest, request: Update, key: str | None) -> AppliedUp
 
 
 def with_key(manifest: Manifest, key: str | None) -> AppliedUpdate | None:
-    return next((each for each in manifest.applied if key is not None and each.key == key), None)
+    """The earlier update that had this key, if any."""
+    return next((applied for applied in manifest.applied if key is not None and applied.key == key), None)
 
 
 def check_retry(earlier: AppliedUpdate, request: Update | None) -> None:
@@ -123,8 +131,10 @@ def copied_update(manifest: Manifest, update: AppliedUpdate) -> AppliedUpdate | 
 
     A copy that would add up is refused, as it may be a retry or be new.
     """
-    earlier = [each for each in manifest.applied if each.request]
-    copies = [each for each in earlier if each.request == update.request or each.added == update.added]
+    earlier = [applied for applied in manifest.applied if applied.request]
+    copies = [
+        applied for applied in earlier if applied.request == update.request or applied.added == update.added
+    ]
     if update.added and copies:
         raise UserError(
             f"This update has the same rows as the one that made version {copies[-1].version}, "

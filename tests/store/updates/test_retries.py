@@ -80,13 +80,13 @@ def test_a_whole_table_without_a_key_is_refused_and_its_new_rows_are_taken(colum
     dist_gnn.partition(schema=whole | {"nodes": whole["nodes"] | {"user": {}, "item": {}}}, out=graph)
     sell(range(30, 70))
     for where in ("true", "n >= 8 ORDER BY n DESC"):
-        with mistake("--sync", "sale"):
+        with mistake("only the new rows", "sale"):
             dist_gnn.update(graph, schema=schema(where), key="tuesday")
     assert dist_gnn.update(graph, schema=schema("n >= 30"), key="tuesday")["nodes"] == 70 + 7 + 11
 
 
 def test_a_whole_table_of_summed_edges_is_refused(summed):
-    with mistake("--sync"):
+    with mistake("only the new rows"):
         dist_gnn.update(summed, schema={"edges": {"edge": {"table": pd.concat([edge(0.5), edge(0.5)])}}})
     dist_gnn.update(summed, schema={"edges": {"edge": {"table": edge(5)}}})
     assert weight_in(summed) == 6

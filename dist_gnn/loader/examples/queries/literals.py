@@ -1,6 +1,6 @@
 """Refusing a query that compares a column with a value that no row has, as it is probably a typo."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from itertools import chain
 
@@ -16,25 +16,26 @@ from dist_gnn.loader.examples.queries.query import (
     Query,
     QueryColumn,
 )
-from dist_gnn.loader.examples.queries.values import as_numbers, is_among
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.store.history import later_rows
+from dist_gnn.store.indexes.numbers import as_numbers, is_among
 from dist_gnn.tables.cells.times import time_text
 from dist_gnn.tables.cells.values import decoded
+from dist_gnn.tables.schema.definition import TimeKind
 
 _MOST_CANDIDATES = 50_000
 
 
 def _columns(stored: TargetedGraph, field: QueryColumn, relation: int) -> Iterator[pa.Array]:
-    """The column's values in all versions. `relation` is for a column of edges."""
-    if (of := field.node_type) is None:
-        batches = stored.scan(
-            "edges", [field.name], type_index=stored.manifest.metagraph.edge_types_of(relation)[0]
-        )
+    """A column's distinct values in each chunk, revisions included. `relation` is for a column of edges."""
+    if field.node_type is None:
+        edge_type = stored.manifest.metagraph.edge_types_of(relation)[0]
+        chunks = stored.scan("edges", [field.name], type_index=edge_type)
     else:
-        later = later_rows(stored, of, [field.name]) if field.name.startswith("x_") else ()
-        batches = chain(stored.scan("nodes", [field.name], type_index=of), later)
-    return (decoded(rows[field.name]).unique().drop_null() for rows in batches)
+        chunks = stored.scan("nodes", [field.name], type_index=field.node_type)
+        if field.name.startswith("x_"):
+            chunks = chain(chunks, later_rows(stored, field.node_type, [field.name]))
+    return (decoded(rows[field.name]).unique().drop_null() for rows in chunks)
 
 
 def _missing_text(columns: Iterator[pa.Array], words: list[str]) -> tuple[str, str | None] | None:
@@ -60,42 +61,55 @@ def _missing_number(columns: Iterator[pa.Array], numbers: list[float]) -> tuple[
     return numbers[0], nearest[0] if len(nearest) else None
 
 
+def _missing_literal(
+    stored: TargetedGraph, field: QueryColumn, literals: Sequence[float | str], relation: int
+) -> tuple[str, str | None] | None:
+    """A literal that the column lacks, and the column's nearest value, both as text."""
+    columns = _columns(stored, field, relation)
+    if not field.is_numeric:
+        return _missing_text(columns, list(map(str, literals)))
+    missing = _missing_number(columns, list(map(float, literals)))
+    if missing is None:
+        return None
+    number, nearest = missing
+    is_date = field.kind == "date" or (field.kind == "time" and stored.manifest.time == "date")
+    kind: TimeKind | None = "date" if is_date else None
+    return time_text(number, kind), None if nearest is None else time_text(nearest, kind)
+
+
+def _refuse_missing(
+    stored: TargetedGraph, field: QueryColumn, literals: Sequence[float | str], relation: int
+) -> None:
+    missing = _missing_literal(stored, field, literals, relation)
+    if missing is None:
+        return
+    literal, nearest = missing
+    manifest = stored.manifest
+    table = manifest.relations[relation] if field.node_type is None else manifest.node_types[field.node_type]
+    names = table.roles.names | {feature.stored_name: feature.name for feature in table.roles.features}
+    advice = f"The nearest value is {nearest}." if nearest else "The column is empty."
+    raise UserError(f"No row of {table.name} has {literal} as its {names[field.name]}. {advice}")
+
+
 def _check(stored: TargetedGraph, expression: Expression | None, relation: int, is_negated: bool) -> None:
+    """Check an expression and all within it. `relation` is that of the aggregate around it, if any."""
     if isinstance(expression, Logic):
-        for each in expression.operands:
-            _check(stored, each, relation, is_negated != (expression.operator == "not"))
+        for operand in expression.operands:
+            _check(stored, operand, relation, is_negated != (expression.operator == "not"))
     elif isinstance(expression, Aggregate):
         _check(stored, expression.where, expression.events.relation, False)
-    elif isinstance(expression, Comparison) and isinstance(expression.value, Aggregate):
-        if expression.operator == "null":  # only a count is left so by the parser
-            raise UserError("A count is never empty, so IS NULL is never true of it. Compare it with 0.")
-        _check(stored, expression.value, relation, False)
-    elif isinstance(expression, Comparison) and expression.operator == "in":
-        field = expression.value
-        assert isinstance(field, QueryColumn)
-        columns, missing = _columns(stored, field, relation), None
-        if not field.is_numeric:
-            missing = _missing_text(columns, list(map(str, expression.literals)))
-        # `total != 0` is a sound guard, even if no total is 0.
-        elif not is_negated and (found := _missing_number(columns, list(map(float, expression.literals)))):
-            kind = {"date": "date", "time": stored.manifest.time}.get(field.kind)
-            texts = [
-                each if each is None else time_text(each, "date" if kind == "date" else None)
-                for each in found
-            ]
-            missing = str(texts[0]), texts[1]
-        if missing:
-            manifest = stored.manifest
-            own = (
-                manifest.relations[relation]
-                if field.node_type is None
-                else manifest.node_types[field.node_type]
-            )
-            names = own.roles.names | {each.stored_name: each.name for each in own.roles.features}
-            advice = f"The nearest value is {missing[1]}." if missing[1] else "The column is empty."
-            raise UserError(f"No row of {own.name} has {missing[0]} as its {names[field.name]}. {advice}")
+    elif isinstance(expression, Comparison):
+        value = expression.value
+        if isinstance(value, Aggregate):
+            if expression.operator == "null":  # only a count is left so by the parser
+                raise UserError("A count is never empty, so IS NULL is never true of it. Compare it with 0.")
+            _check(stored, value, relation, False)
+        # `total != 0` is a sound condition, even if no total is 0.
+        elif expression.operator == "in" and not (value.is_numeric and is_negated):
+            _refuse_missing(stored, value, expression.literals, relation)
 
 
 def check_literals(stored: TargetedGraph, query: Query) -> None:
+    """Refuse a query that tests a column for a value that no row has."""
     for expression in (query.target, query.where):
         _check(stored, expression, 0, False)

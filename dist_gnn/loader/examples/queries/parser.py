@@ -1,4 +1,4 @@
-"""From the text of a question to a `Query`. Each error points at a word."""
+"""From the text of a query to a `Query`. Each error points at a word."""
 
 import math
 import re
@@ -76,10 +76,11 @@ def _text(word: Any) -> str:
 
 
 def _first_word(tree: Any) -> Any:
-    return next(tree.scan_values(lambda each: each is not None))
+    return next(tree.scan_values(lambda value: value is not None))
 
 
 def _pointing(text: str, start: int, length: int, problem: str) -> UserError:
+    """An error that shows the query, with marks under `length` characters from `start` on."""
     first = max(0, start - 70)
     return UserError(
         f"{problem}\n  {text[first : start + length + 30]}\n  {' ' * (start - first)}{'^' * max(1, length)}"
@@ -95,6 +96,11 @@ class _Scope(NamedTuple):
 
 
 class _Resolver:
+    """Turns a parse tree into a `Query`, by looking its names up in the graph's schema.
+
+    A method's `looks` says where a window may lie: "ahead", "back", or "at a row", where none may be.
+    """
+
     def __init__(self, text: str, schema: Schema, label_kind: Callable[[int], str]) -> None:
         self._text = text
         self._schema = schema
@@ -105,15 +111,18 @@ class _Resolver:
         return _pointing(self._text, word.start_pos, len(word), problem)
 
     def _choice(self, word: Any, choices: Collection[str], what: str, advice: str = "") -> str:
+        """The choice that a word names, whatever its case. If it names none, the error begins with `what`."""
         given = _text(word)
-        found = [given] if given in choices else [each for each in choices if plain(each) == plain(given)]
-        if not found:
+        matches = (
+            [given] if given in choices else [choice for choice in choices if plain(choice) == plain(given)]
+        )
+        if not matches:
             nearest = get_close_matches(plain(given), list(map(plain, choices)), n=1)
-            given = next((each for each in choices if [plain(each)] == nearest), given)
+            given = next((choice for choice in choices if [plain(choice)] == nearest), given)
             raise self._error(word, f"{what} {_text(word)!r}. {advice or suggestion(given, choices)}")
-        return found[0]
+        return matches[0]
 
-    def _of_type(self, node_type: int) -> _Scope:
+    def _type_scope(self, node_type: int) -> _Scope:
         links = {
             name: (self._schema.ends(number)[1], number)
             for number, name in self._schema.links(node_type).items()
@@ -129,28 +138,34 @@ class _Resolver:
         )
 
     def _fields(self, scope: _Scope) -> dict[str, QueryColumn]:
-        roles, of = scope.table.roles, scope.node_type
+        """The columns that a condition may name in this scope, by the user's names for them."""
+        roles, node_type = scope.table.roles, scope.node_type
         fields = {}
-        if of is not None:
-            fields = dict.fromkeys(["id", roles.names["id"]], self._id(of, None))
-        if of is not None and "label" in roles.names:
-            fields[roles.names["label"]] = QueryColumn("label", self._label_kind(of), of)
-        if of is None and "weight" in roles.names:
-            fields[roles.names["weight"]] = QueryColumn("weight", "number", of)
+        if node_type is not None:
+            fields = dict.fromkeys(["id", roles.names["id"]], self._id(node_type, None))
+        if node_type is not None and "label" in roles.names:
+            fields[roles.names["label"]] = QueryColumn("label", self._label_kind(node_type), node_type)
+        if node_type is None and "weight" in roles.names:
+            fields[roles.names["weight"]] = QueryColumn("weight", "number", node_type)
         if roles.time_kind:
-            fields[roles.names["time"]] = QueryColumn("time", "time", of)
-        for each in roles.features:
-            fields[each.name] = QueryColumn(
-                each.stored_name, "list" if each.is_vector else each.kind, of, None, each.known_at
+            fields[roles.names["time"]] = QueryColumn("time", "time", node_type)
+        for feature in roles.features:
+            fields[feature.name] = QueryColumn(
+                feature.stored_name,
+                "list" if feature.is_vector else feature.kind,
+                node_type,
+                None,
+                feature.known_at,
             )
         return fields | {name: self._id(*target) for name, target in scope.refers_to.items()}
 
     def _field(self, word: Any, scope: _Scope, via: Any = None) -> QueryColumn:
-        fields = {name: each for name, each in self._fields(scope).items() if via is None or each.via is None}
-        is_unused = plain(_text(word)) in map(plain, scope.table.roles.unused)
-        advice = (
-            "The graph does not store it. Make it a feature in the schema, and partition again." * is_unused
-        )
+        fields = {
+            name: column for name, column in self._fields(scope).items() if via is None or column.via is None
+        }
+        advice = ""
+        if plain(_text(word)) in map(plain, scope.table.roles.unused):
+            advice = "The graph does not store it. Make it a feature in the schema, and partition again."
         field = fields[self._choice(word, fields, f"{scope.table.name} has no column", advice)]
         if field.kind == "list":
             raise self._error(word, "This column holds vectors. A query needs single values.")
@@ -160,47 +175,48 @@ class _Resolver:
         table, word = tree.children
         if word is None:
             return self._field(table, scope)
-        types = [of for of, _ in scope.refers_to.values()]
+        types = [node_type for node_type, _ in scope.refers_to.values()]
         others = {
-            self._schema.type_names[of]: (of, via)
-            for of, via in scope.refers_to.values()
-            if types.count(of) == 1
+            self._schema.type_names[node_type]: (node_type, via)
+            for node_type, via in scope.refers_to.values()
+            if types.count(node_type) == 1
         }
         name = self._choice(
             table, [scope.table.name, *others], f"A row of {scope.table.name} cannot name the table"
         )
         if name == scope.table.name:
             return self._field(word, scope)
-        return self._field(word, self._of_type(others[name][0]), others[name][1])
+        return self._field(word, self._type_scope(others[name][0]), others[name][1])
 
     def _events(self, word: Any) -> tuple[Events, _Scope]:
+        """The entity's events in the table that a word names, and the scope of one such event."""
         schema = self._schema
         name = self._choice(word, [*schema.type_names, *schema.relation_names], "The graph has no table")
         entity = schema.type_names[self._entity]
-        relations = list(enumerate(schema.relations))
-        found = [
-            n for n, own in relations if own.is_link and name in (own.name, own.src) and own.dst == entity
-        ]
-        found = found or [
-            n for n, own in relations if not own.is_link and name == own.name and entity in (own.src, own.dst)
-        ]
-        if not found:
+        links, edge_tables = [], []
+        for number, relation in enumerate(schema.relations):
+            if relation.is_link and name in (relation.name, relation.src) and relation.dst == entity:
+                links.append(number)
+            elif not relation.is_link and name == relation.name and entity in (relation.src, relation.dst):
+                edge_tables.append(number)
+        matches = links or edge_tables
+        if not matches:
             raise self._error(word, f"{name} has no link to {entity}. Aggregate a table that has one.")
-        if len(found) > 1:
-            names = " or ".join(f'"{schema.relation_names[number]}"' for number in found)
+        if len(matches) > 1:
+            names = " or ".join(f'"{schema.relation_names[number]}"' for number in matches)
             raise self._error(
                 word, f"{name} has several links to {entity}. Write {names} instead, with the quotes."
             )
-        own = schema.relations[found[0]]
-        src, dst = schema.ends(found[0])
-        if not (schema.timed_types[src] if own.is_link else schema.is_timed(found[0])):
+        relation = schema.relations[matches[0]]
+        src, dst = schema.ends(matches[0])
+        if not (schema.timed_types[src] if relation.is_link else schema.is_timed(matches[0])):
             raise self._error(
                 word, f"{name} has no times. Give it a `time` in the schema, and partition again."
             )
-        if own.is_link:
-            return Events(found[0], "dst", src), self._of_type(src)
-        ends = {own.roles.names["src"]: (src, "src"), own.roles.names["dst"]: (dst, "dst")}
-        return Events(found[0], "src" if src == self._entity else "dst", None), _Scope(own, None, ends)
+        if relation.is_link:
+            return Events(matches[0], "dst", src), self._type_scope(src)
+        ends = {relation.roles.names["src"]: (src, "src"), relation.roles.names["dst"]: (dst, "dst")}
+        return Events(matches[0], "src" if src == self._entity else "dst", None), _Scope(relation, None, ends)
 
     def _aggregate(self, tree: Any, looks: str) -> Aggregate:
         word, column, where, start, stop, unit = tree.children
@@ -210,29 +226,30 @@ class _Resolver:
         table, name = column.children
         events, scope = self._events(table)
         if name is None or (name.type == "STAR" and function != "COUNT"):
-            raise self._error(
-                name or table,
-                f"{function} needs a table and a column, such as {_text(table)}.amount."
-                + " Or write .* for all rows." * (function == "COUNT"),
-            )
+            problem = f"{function} needs a table and a column, such as {_text(table)}.amount."
+            if function == "COUNT":
+                problem += " Or write .* for all rows."
+            raise self._error(name or table, problem)
         field = None if name.type == "STAR" else self._field(name, scope)
         if field and function in ("SUM", "AVG", "MIN", "MAX") and field.kind not in ("number", "boolean"):
             raise self._error(name, f"{function} needs numbers, and this column's kind is {field.kind}.")
-        own = events.entity_end if events.node_type is None else events.relation
-        others = [column for column, (_, via) in scope.refers_to.items() if via != own]
-        if function == "LIST_DISTINCT" and field and field.via in (None, own):
+        to_entity = events.entity_end if events.node_type is None else events.relation
+        others = [column for column, (_, via) in scope.refers_to.items() if via != to_entity]
+        if function == "LIST_DISTINCT" and field and field.via in (None, to_entity):
             advice = f"such as {_text(table)}.{others[0]}" if others else "and this table has none"
             raise self._error(name, f"LIST_DISTINCT needs a link to what is recommended, {advice}.")
+        window = self._window(start, stop, unit, looks)
+        condition = self._condition(where, scope, "at a row") if where else None
+        return Aggregate(function.lower(), events, field, condition, *window)
+
+    def _window(self, start: Any, stop: Any, unit: Any, looks: str) -> tuple[float, float]:
+        """A window's start and stop in the graph's unit of time, from their words."""
         if unit and self._schema.time != "date":
             raise self._error(unit, "The graph's times are numbers, so a window has no unit. Leave it out.")
         units = UNITS | {name[:-1]: size for name, size in UNITS.items()}
-        size = (
-            units[self._choice(unit, units, "There is no unit")]
-            if unit
-            else DAY
-            if self._schema.time == "date"
-            else 1
-        )
+        size = DAY if self._schema.time == "date" else 1
+        if unit:
+            size = units[self._choice(unit, units, "There is no unit")]
         if float(start) >= float(stop):
             raise self._error(stop, "A window must end after it starts.")
         if math.isinf(float(stop) * size):
@@ -243,8 +260,7 @@ class _Resolver:
             raise self._error(start, "What is predicted must lie ahead. Start its window at 0 or later.")
         if looks == "back" and float(stop) > 0:
             raise self._error(stop, "WHERE may look only at the past. End its window at 0 or earlier.")
-        condition = where and self._condition(where, scope, "at a row")
-        return Aggregate(function.lower(), events, field, condition, float(start) * size, float(stop) * size)
+        return float(start) * size, float(stop) * size
 
     def _value(self, tree: Any, scope: _Scope, looks: str) -> QueryColumn | Aggregate:
         return self._column(tree, scope) if tree.data == "column" else self._aggregate(tree, looks)
@@ -273,7 +289,7 @@ class _Resolver:
             tree = tree.children[0].children[0]
         if tree.data in ("any", "all", "negation"):
             operator: Any = {"any": "or", "all": "and", "negation": "not"}[tree.data]
-            return Logic(operator, tuple(self._condition(each, scope, looks) for each in tree.children))
+            return Logic(operator, tuple(self._condition(child, scope, looks) for child in tree.children))
         if tree.data in ("column", "aggregate"):
             value = self._value(tree, scope, looks)
             if not (isinstance(value, QueryColumn) and value.kind == "boolean"):
@@ -285,30 +301,36 @@ class _Resolver:
         value = self._value(subject, scope, looks)
         if isinstance(value, Aggregate) and value.function == "list_distinct":
             raise self._error(_first_word(subject), "A list cannot be compared. Use COUNT_DISTINCT.")
-        operator = (
-            "null" if tree.data == "nullness" else str(mark) if mark in ("<", "<=", ">", ">=") else "in"
+        if tree.data == "nullness":
+            operator = "null"
+        elif mark in ("<", "<=", ">", ">="):
+            operator = str(mark)
+        else:
+            operator = "in"
+        comparison = Comparison(
+            value, operator, tuple(self._literal(word, value, operator) for word in words)
         )
-        found = Comparison(value, operator, tuple(self._literal(word, value, operator) for word in words))
         if operator == "null" and isinstance(value, Aggregate) and not value.function.startswith("count"):
             # As in SQL, though a sum of no rows is 0.
-            found = Comparison(replace(value, function="count"), "in", (0.0,))
-        return Logic("not", (found,)) if str(mark).lower() in ("not", "!=", "<>") else found
+            comparison = Comparison(replace(value, function="count"), "in", (0.0,))
+        return Logic("not", (comparison,)) if str(mark).lower() in ("not", "!=", "<>") else comparison
 
     def query(self, tree: Any) -> Query:
         target, rank, top, entity, key, where = tree.children
         self._entity = self._schema.type_names.index(
             self._choice(entity, self._schema.type_names, "The graph has no type")
         )
-        scope = self._of_type(self._entity)
+        scope = self._type_scope(self._entity)
         if key:
             self._choice(key, [scope.table.roles.names["id"], "id"], f"The id of {scope.table.name} is not")
         is_value = target.data in ("column", "aggregate")
         label = (self._value if is_value else self._condition)(target, scope, "ahead")
-        query = Query(self._text, self._entity, label, where and self._condition(where, scope, "back"))
+        condition = self._condition(where, scope, "back") if where else None
+        query = Query(self._text, self._entity, label, condition)
         word = _first_word(target)
         if query.aggregates and query.fields:
             raise self._error(word, "Predict either aggregates or columns. Put the columns after WHERE.")
-        if any(each.via is not None or each.name in ("id", "time") for each in query.fields):
+        if any(field.via is not None or field.name in ("id", "time") for field in query.fields):
             raise self._error(
                 word, f"Only a feature or the label of {scope.table.name} itself can be predicted."
             )
@@ -325,27 +347,27 @@ class _Resolver:
         return replace(query, top=int(top or DEFAULT_TOP))
 
 
+def _syntax_error(text: str, error: lark.UnexpectedInput) -> UserError:
+    word = getattr(error, "token", None)
+    expected = getattr(error, "accepts", None) or getattr(error, "allowed", ())
+    choices = " or ".join(sorted({_WORDS.get(terminal, terminal) for terminal in expected}))
+    if word is not None and word.type == "$END":
+        start, problem = len(text), "ends too early"
+    else:
+        start = error.pos_in_stream or 0
+        problem = f"cannot have {str(word or text[start])!r} here"
+    return _pointing(text, start, len(word or " "), f"The query {problem}. It needs {choices}.")
+
+
 def parse_query(text: str, schema: Schema, label_kind: Callable[[int], str]) -> Query:
-    """`label_kind` gives the kind of a node type's stored labels."""
+    """The query that a text states. `label_kind` gives the kind of a node type's stored labels."""
     text = re.sub(r"[\n\r\t]", " ", text).strip().removesuffix(";")
-    if (
-        len(text) > _LONGEST
-        or max(accumulate((each == "(") - (each == ")") for each in text), default=0) > _MOST_DEPTH
-    ):
+    depths = accumulate({"(": 1, ")": -1}.get(letter, 0) for letter in text)
+    if len(text) > _LONGEST or max(depths, default=0) > _MOST_DEPTH:
         raise UserError(f"A query has at most {_LONGEST:,} characters, and {_MOST_DEPTH} levels of brackets.")
     try:
         return _Resolver(text, schema, label_kind).query(_parser().parse(text))
     except lark.UnexpectedInput as error:
-        word = getattr(error, "token", None)
-        expected = getattr(error, "accepts", None) or getattr(error, "allowed", ())
-        is_end = word is not None and word.type == "$END"
-        choices = " or ".join(sorted({_WORDS.get(each, each) for each in expected}))
-        found = (
-            "ends too early"
-            if is_end
-            else f"cannot have {str(word or text[error.pos_in_stream or 0])!r} here"
-        )
-        start = len(text) if is_end else error.pos_in_stream or 0
-        raise _pointing(text, start, len(word or " "), f"The query {found}. It needs {choices}.") from None
+        raise _syntax_error(text, error) from None
     except RecursionError:
         raise UserError("The query is nested too deeply. Simplify it.") from None

@@ -1,4 +1,4 @@
-"""A question, with its names resolved against a graph's schema. `query_parser` makes one from text."""
+"""A query, with its names resolved against a graph's schema. `parser.py` makes one from text."""
 
 import math
 import re
@@ -65,10 +65,14 @@ Expression = QueryColumn | Aggregate | Comparison | Logic
 
 
 def values_in(expression: Expression | None) -> Iterator[QueryColumn | Aggregate]:
+    """The columns and aggregates that an expression compares or combines. Aggregates are not entered."""
     if isinstance(expression, Logic):
-        yield from (value for each in expression.operands for value in values_in(each))
+        for operand in expression.operands:
+            yield from values_in(operand)
+    elif isinstance(expression, Comparison):
+        yield expression.value
     elif expression:
-        yield expression.value if isinstance(expression, Comparison) else expression
+        yield expression
 
 
 @dataclass(frozen=True)
@@ -94,26 +98,26 @@ class Query:
 
     @property
     def aggregates(self) -> list[Aggregate]:
-        return [each for each in values_in(self.target) if isinstance(each, Aggregate)]
+        return [value for value in values_in(self.target) if isinstance(value, Aggregate)]
 
     @property
     def events(self) -> dict[Events, float]:
         """All that is counted, in the label or after WHERE, and the length of its shortest window."""
-        found = dict[Events, float]()
-        for each in (*values_in(self.target), *values_in(self.where)):
-            if isinstance(each, Aggregate):
-                found[each.events] = min(each.stop - each.start, found.get(each.events, math.inf))
-        return found
+        windows = dict[Events, float]()
+        for value in (*values_in(self.target), *values_in(self.where)):
+            if isinstance(value, Aggregate):
+                windows[value.events] = min(value.stop - value.start, windows.get(value.events, math.inf))
+        return windows
 
     @property
     def fields(self) -> list[QueryColumn]:
         """The entity's columns that the label is made from."""
-        return [each for each in values_in(self.target) if isinstance(each, QueryColumn)]
+        return [value for value in values_in(self.target) if isinstance(value, QueryColumn)]
 
     @property
     def horizon(self) -> float:
         """How far ahead a label looks. It is 0 for a column of the entity."""
-        return max((each.stop for each in self.aggregates), default=0.0)
+        return max((aggregate.stop for aggregate in self.aggregates), default=0.0)
 
     @property
     def is_condition(self) -> bool:
@@ -133,31 +137,39 @@ class Query:
 
 
 def model_inputs(schema: Schema, node_type: int, query: Query | None) -> list[Feature]:
-    """A type's features, without those that the query predicts.
+    """A type's features, without the columns that the query predicts.
 
-    Those stay if an example sees them only later.
+    A predicted column stays if it has a `known_at` column, which hides it from an example until later.
     """
     features = schema.node_types[node_type].roles.inputs
     if query is None or query.entity != node_type:
         return features
-    hidden = {each.name for each in query.fields if not (each.known_at and schema.timed_types[node_type])}
-    return [each for each in features if each.stored_name not in hidden]
+    hidden = {field.name for field in query.fields if not (field.known_at and schema.timed_types[node_type])}
+    return [feature for feature in features if feature.stored_name not in hidden]
 
 
 def duration(text: str | float, kind: TimeKind | None, what: str) -> float:
-    """Such as `7 days`, `12h` or `2 weeks`. A bare number is days, or the unit of numeric times."""
-    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", str(text).lower())
-    units = [size for name, size in UNITS.items() if found and name.startswith(found[2] or "days")]
-    if not (found and 0 < float(found[1]) < 2**53 and units) or (found[2] and kind != "date"):
-        example = (
-            "7 days. The units are hours, days and weeks" if kind == "date" else "7, as the times are numbers"
-        )
-        raise UserError(f"{what} is {shown(text)}. Write a length such as {example}.")
-    return float(found[1]) * (units[0] if kind == "date" else 1)
+    """Parse a length such as `7 days`, `12h` or `2 weeks`. A bare number is days, or numeric times' unit."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", str(text).lower())
+    if match and 0 < float(match[1]) < 2**53:
+        number, unit = float(match[1]), match[2]
+        if kind == "date":
+            for name, size in UNITS.items():
+                if name.startswith(unit or "days"):
+                    return number * size
+        elif not unit:
+            return number
+    example = (
+        "7 days. The units are hours, days and weeks" if kind == "date" else "7, as the times are numbers"
+    )
+    raise UserError(f"{what} is {shown(text)}. Write a length such as {example}.")
 
 
 def duration_text(length: float, kind: TimeKind | None) -> str:
-    units = {"day": DAY, "hour": DAY / 24, "minute": DAY / 1440} if kind == "date" else {}
-    smallest = ("second", DAY / 86_400) if kind == "date" else ("", 1)
-    name, size = next(((name, size) for name, size in units.items() if length >= size), smallest)
-    return f"{length / size:g} {name}{'s' * (length != size and bool(name))}".strip()
+    """A length of time for a message, in the largest unit that it fills."""
+    if kind != "date":
+        return f"{length:g}"
+    units = {"day": DAY, "hour": DAY / 24, "minute": DAY / 1440, "second": DAY / 86_400}
+    unit = next((name for name, size in units.items() if length >= size), "second")
+    count = length / units[unit]
+    return f"1 {unit}" if count == 1 else f"{count:g} {unit}s"

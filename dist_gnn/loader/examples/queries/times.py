@@ -7,8 +7,8 @@ import numpy as np
 
 from dist_gnn.errors import UserError
 from dist_gnn.files.scratch import digest
+from dist_gnn.loader.examples.queries.events import scan_events
 from dist_gnn.loader.examples.queries.query import Events, Query, duration_text
-from dist_gnn.loader.examples.queries.values import scan_events
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.store.history import revision_times
 from dist_gnn.store.timeline import Timeline
@@ -24,6 +24,7 @@ NewTimes = Mapping[Events | None, Sequence[np.ndarray]]
 
 
 def _times(events: Events | None, entity: int, stored: TargetedGraph) -> Iterator[np.ndarray]:
+    """The times of these events. Without events, the times of the entities and of all changed values."""
     if events:
         yield from (
             rows["at"].to_numpy() for rows in scan_events(stored, events, range(stored.manifest.size))
@@ -46,10 +47,13 @@ def _timeline(
 
 
 def example_times(stored: TargetedGraph, query: Query, every: float | None) -> np.ndarray:
-    """Back from the last time whose window is complete. The counted table that ends first sets that time."""
-    spans = [_timeline(stored, query, each.events).usual for each in query.aggregates]
-    first, last = (min(ends) for ends in zip(*spans, strict=True))
-    every = every or query.horizon - min(each.start for each in query.aggregates)
+    """The times of a query's examples, `every` apart, up to the last whose window is complete.
+
+    The counted table that ends first sets that last time.
+    """
+    ranges = [_timeline(stored, query, aggregate.events).usual for aggregate in query.aggregates]
+    first, last = (min(ends) for ends in zip(*ranges, strict=True))
+    every = every or query.horizon - min(aggregate.start for aggregate in query.aggregates)
     if last - query.horizon < first:
         raise UserError("The rows that the query counts span less than its window. Shorten the window.")
     steps = (last - query.horizon - first) / every
@@ -77,7 +81,9 @@ def _lagging(query: Query, timelines: Mapping[Events | None, Timeline], time: fl
 def _timelines(
     stored: TargetedGraph, query: Query, now: float | None, new: NewTimes
 ) -> dict[Events | None, Timeline]:
-    return {each: _timeline(stored, query, each, now, new.get(each, ())) for each in (None, *query.events)}
+    return {
+        events: _timeline(stored, query, events, now, new.get(events, ())) for events in (None, *query.events)
+    }
 
 
 def query_time(
@@ -92,8 +98,8 @@ def query_time(
         return latest
     timelines = _timelines(stored, query, now, new or {})
     # A change or a new entity among the counted rows is no stray, however long ago the other entities came.
-    together = sum((timelines[each].without_strays() for each in query.events), timelines[None])
-    last = max(each.usual[1] for each in (*timelines.values(), together))
+    together = sum((timelines[events].without_strays() for events in query.events), timelines[None])
+    last = max(timeline.usual[1] for timeline in (*timelines.values(), together))
     last = min(last, latest) if last > NO_TIME else latest
     return min([last, *_lagging(query, timelines, last).values()])
 
@@ -107,7 +113,7 @@ def labelled_until(stored: TargetedGraph, query: Query) -> float:
     """The time by which a label's window must close: the graph's latest, unless a counted table lags."""
     latest = latest_time(stored)
     lagging = _lagging(query, _timelines(stored, query, None, {}), latest)
-    return min(lagging.get(each.events, latest) for each in query.aggregates)
+    return min(lagging.get(aggregate.events, latest) for aggregate in query.aggregates)
 
 
 def lag_warnings(stored: TargetedGraph, latest: float, new: NewTimes | None = None) -> list[str]:
@@ -115,13 +121,13 @@ def lag_warnings(stored: TargetedGraph, latest: float, new: NewTimes | None = No
     query, manifest = stored.target.query, stored.manifest
     if query is None or not query.horizon:
         return []
-    found = []
+    warnings = []
     for events, last in _lagging(query, _timelines(stored, query, None, new or {}), latest).items():
-        own = manifest.relations[events.relation]
-        name = own.src if own.is_link else own.name
-        found.append(
+        relation = manifest.relations[events.relation]
+        name = relation.src if relation.is_link else relation.name
+        warnings.append(
             f"The table {name} lags: it ends at {time_text(last, manifest.time)}, "
             f"and the graph at {time_text(latest, manifest.time)}. Predictions are made at "
             f"{time_text(query_time(stored, latest, None, new), manifest.time)}. Update it, or give --at."
         )
-    return found
+    return warnings
