@@ -128,7 +128,8 @@ class NodeIds:
         if may_add:
             self.add(node_type, unlisted_keys(unknown, unknown[:0]), rows.name)
             return np.where(is_unknown, self.find_named(node_type, keys), nodes)
-        summary = f"{len(unknown):,} unknown ids of {self.types[node_type].name}: {listed(unknown[:6].to_pylist())}."
+        examples = listed(unknown[:6].to_pylist())
+        summary = f"{len(unknown):,} unknown ids of {self.types[node_type].name}: {examples}."
         if not (self._drops_unknown and may_drop):
             remedy = (
                 "Mend or drop those rows."
