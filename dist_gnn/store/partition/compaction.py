@@ -15,7 +15,7 @@ from dist_gnn.store.manifest import AppliedUpdate, Manifest, Version
 from dist_gnn.store.partition.pipeline import Read, store_joined
 from dist_gnn.store.partition.reading.edges import Joined, bucket_cuts, entry_bytes
 from dist_gnn.store.partition.reading.nodes import NodePiece, TypeNodes, text_bytes
-from dist_gnn.store.partition.reading.ranking import rank_nodes
+from dist_gnn.store.partition.reading.positions import rank_nodes
 from dist_gnn.store.partition.shuffle import BucketFile, Shuffle, in_pieces, packed, write_buckets
 from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import Stages

@@ -10,7 +10,7 @@ from dist_gnn.errors import UserError, listed
 from dist_gnn.store.partition.clustering.adjacency import Adjacency
 from dist_gnn.store.partition.reading.edges import Joined
 from dist_gnn.store.partition.reading.nodes import TypeNodes
-from dist_gnn.store.partition.reading.ranking import keys_of
+from dist_gnn.store.partition.reading.positions import keys_of
 from dist_gnn.store.partition.shuffle import Shuffle, unpacked
 from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import Stages

@@ -21,11 +21,11 @@ from dist_gnn.store.partition.reading.edges import Joined, join_edges
 from dist_gnn.store.partition.reading.graphs import read_graphs
 from dist_gnn.store.partition.reading.named_nodes import add_named_nodes
 from dist_gnn.store.partition.reading.nodes import TypeNodes, read_nodes
-from dist_gnn.store.partition.reading.ranking import rank_nodes, read_assignment
+from dist_gnn.store.partition.reading.positions import rank_nodes, read_assignment
+from dist_gnn.store.partition.reading.revisions import rank_versions, with_versions
 from dist_gnn.store.partition.reading.roles import edge_roles, node_roles
 from dist_gnn.store.partition.reading.sources import EdgeSource, NodeSource, Sources, in_terms_of
 from dist_gnn.store.partition.reading.times import common_kind, save_times
-from dist_gnn.store.partition.reading.versions import rank_versions, with_versions
 from dist_gnn.store.partition.renumber import Numbering, number_nodes, sort_rows
 from dist_gnn.store.partition.stages import Stages
 from dist_gnn.store.partition.write import write_files
