@@ -82,7 +82,7 @@ def test_the_order_of_rows_and_keys_and_the_size_of_tasks_change_nothing(shop, t
         **{name: rows[::-1].reset_index(drop=True) for name, rows in shop.tables.items()}
     ).schema
     schema = {section: dict(reversed(tables.items())) for section, tables in schema.items()}
-    monkeypatch.setattr("dist_gnn.store.partition.stages.LEAST_PIECE", 1)
+    monkeypatch.setattr("dist_gnn.store.partition.stages.LEAST_CHUNK", 1)
     summary = dist_gnn.partition(schema=schema, out=tmp_path, parts=3)
     assert summary["fingerprint"] == dist_gnn.inspect(shop.path)["fingerprint"]
 

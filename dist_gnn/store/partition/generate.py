@@ -48,13 +48,13 @@ class _Graph:
         return np.minimum(places, self.recipe.nodes - 1)
 
     def partners(self, places: np.ndarray) -> np.ndarray:
+        """The id of a random neighbour for each place, most often from the same community."""
         inside = self.random.random(len(places)) < _INSIDE
         first = places // self.size * self.size
         low = self.mass[first]
         high = self.mass[np.minimum(first + self.size, self.recipe.nodes)]
-        return self.ids[self.draw(low * inside, np.where(inside, high, self.mass[-1]), len(places))].astype(
-            np.int64
-        )
+        partners = self.draw(np.where(inside, low, 0), np.where(inside, high, self.mass[-1]), len(places))
+        return self.ids[partners].astype(np.int64)
 
     def rows(self, ids: np.ndarray, places: np.ndarray) -> pa.Table:
         labels = places // self.size % self.recipe.classes
@@ -87,6 +87,7 @@ def _write(file: Location, tables: Iterator[pa.Table]) -> None:
 
 
 def generate_tables(recipe: Recipe, out: Location) -> None:
+    """Write a synthetic graph's tables, and those of its new nodes if the recipe has any."""
     graph = _Graph(recipe)
     _write(out / "nodes.parquet", graph.node_rows())
     _write(out / "edges.parquet", graph.edge_rows())

@@ -14,13 +14,13 @@ from dist_gnn.store.partition.reading.positions import keys_of
 from dist_gnn.store.partition.shuffle import Shuffle, unpacked
 from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import Stages
-from dist_gnn.store.repeats import Repeats, entry_schema, merged_columns
+from dist_gnn.store.repeats import Repeats, entry_schema, first_entries, merged_columns
 from dist_gnn.tables.schema.definition import NO_SPLIT, Relation, Roles
 
 
 @dataclass(frozen=True)
 class _Bucket:
-    degrees: np.ndarray  # entries of each rank
+    degrees: np.ndarray  # entries of each position
     entries: list[int]  # of each relation
     conflicts: dict[tuple[int, str], np.ndarray]  # some ends whose repeats disagree, by relation and column
 
@@ -47,25 +47,22 @@ def _merge_relation(
     directed, merge = relation.direction != "undirected", relation.merge
     entries = shuffle.bucket(spill, bucket, entry_schema(roles))
     ends = entries["ends"].to_numpy()
-    is_first = np.ones(len(ends), bool)
-    np.not_equal(ends[1:], ends[:-1], out=is_first[1:])
-    if "time" in roles.names:
+    is_first = first_entries(ends, None, relation.is_link)
+    if "time" in roles.names:  # a bucket is sorted only by its ends
         repeats = Repeats.find(is_first)
         order = np.arange(len(ends))
         order[repeats.rows] = repeats.descending(-entries["time"].to_numpy()[repeats.rows, None])
         entries = entries.take(order)
-        times = entries["time"].to_numpy()
-        if not relation.is_link:  # a link keeps only its first time
-            is_first[1:] |= times[1:] != times[:-1]
+        is_first = first_entries(ends, entries["time"].to_numpy(), relation.is_link)
     ends = ends[is_first]
-    columns, conflicts = (
-        merged_columns(entries, is_first, merge) if entries.num_columns > 1 or merge == "sum" else ({}, {})
-    )
+    columns, conflicts = dict[str, pa.Array](), dict[str, np.ndarray]()
+    if entries.num_columns > 1 or merge == "sum":
+        columns, conflicts = merged_columns(entries, is_first, merge)
     if directed:
         columns["is_mirror"] = (unpacked(ends)[1] & 1) == 1
         if "split" in columns and "time" not in columns:
             columns["reverse_split"] = _reverse_splits(ends, columns["split"].to_numpy())
-    return ends, columns, {name: _example_edges(found, directed) for name, found in conflicts.items()}
+    return ends, columns, {name: _example_edges(pairs, directed) for name, pairs in conflicts.items()}
 
 
 def _merge_bucket(spill: Spill, relations: Sequence[tuple[Shuffle, Roles, Relation]], bucket: int) -> _Bucket:
@@ -77,21 +74,22 @@ def _merge_bucket(spill: Spill, relations: Sequence[tuple[Shuffle, Roles, Relati
     all_conflicts = dict[tuple[int, str], np.ndarray]()
     for number, relation in enumerate(relations):
         ends, columns, conflicts = _merge_relation(spill, *relation, bucket)
-        own_ends = {"ends": ends} if len(relations) > 1 else {}
-        spill.save_rows(f"columns-{number}-{bucket}", pa.record_batch(own_ends | columns))
+        if len(relations) > 1:
+            columns = {"ends": ends} | columns
+        spill.save_rows(f"columns-{number}-{bucket}", pa.record_batch(columns))
         all_ends.append(ends)
         all_conflicts |= {(number, name): edges for name, edges in conflicts.items() if len(edges)}
     if len(relations) > 1:
         ends = np.sort(np.concatenate(all_ends))
     spill.save(f"neighbours-{bucket}", unpacked(ends)[1] >> 1)
     cuts = relations[0][0].cuts
-    ranks = np.arange(cuts[bucket], cuts[bucket + 1] + 1)
-    degrees = np.diff(np.searchsorted(ends, ranks << 32)).astype(np.uint32)
-    return _Bucket(degrees, [len(own) for own in all_ends], all_conflicts)
+    positions = np.arange(cuts[bucket], cuts[bucket + 1] + 1)
+    degrees = np.diff(np.searchsorted(ends, positions << 32)).astype(np.uint32)
+    return _Bucket(degrees, list(map(len, all_ends)), all_conflicts)
 
 
 def _example_edges(ends: np.ndarray, directed: bool) -> np.ndarray:
-    """A few distinct edges for a message, as (edges, 2) ranks of their sources and destinations."""
+    """A few distinct edges for a message, as (edges, 2) positions of their sources and destinations."""
     dst, low = unpacked(ends)
     is_once = (low & 1) == 0 if directed else low >> 1 < dst
     return np.column_stack([low >> 1, dst])[is_once][:6]
@@ -99,14 +97,15 @@ def _example_edges(ends: np.ndarray, directed: bool) -> np.ndarray:
 
 def merge_edges(
     stages: Stages,
-    shapes: Sequence[Relation],
+    definitions: Sequence[Relation],
     all_roles: Sequence[Roles],
     types: Sequence[TypeNodes],
     joined: Sequence[Joined],
 ) -> Merged:
     """Merges repeated edges in every bucket. `all_roles` describes each relation's entry columns."""
     relations = [
-        (own.entries, roles, shape) for shape, roles, own in zip(shapes, all_roles, joined, strict=True)
+        (edges.entries, roles, definition)
+        for definition, roles, edges in zip(definitions, all_roles, joined, strict=True)
     ]
     cuts = joined[0].entries.cuts
     indptr = np.zeros(cuts[-1] + 1, np.int64)
@@ -116,8 +115,8 @@ def merge_edges(
     ):
         indptr[first + 1 : first + 1 + len(bucket.degrees)] = bucket.degrees
         entries += bucket.entries
-        for (number, name), ranks in bucket.conflicts.items():
-            keys = keys_of(stages.spill, types, ranks.reshape(-1))
+        for (number, name), positions in bucket.conflicts.items():
+            keys = keys_of(stages.spill, types, positions.reshape(-1))
             raise UserError(
                 f"{joined[number].table_name} repeats edges with another {name}: "
                 f"{listed(zip(keys[::2], keys[1::2], strict=True))}. Give each edge one {name}."

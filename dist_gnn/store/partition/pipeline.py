@@ -21,8 +21,8 @@ from dist_gnn.store.partition.reading.edges import Joined, join_edges
 from dist_gnn.store.partition.reading.graphs import read_graphs
 from dist_gnn.store.partition.reading.named_nodes import add_named_nodes
 from dist_gnn.store.partition.reading.nodes import TypeNodes, read_nodes
-from dist_gnn.store.partition.reading.positions import rank_nodes, read_assignment
-from dist_gnn.store.partition.reading.revisions import rank_versions, with_versions
+from dist_gnn.store.partition.reading.positions import position_nodes, read_assignment
+from dist_gnn.store.partition.reading.revisions import position_revisions, with_revisions
 from dist_gnn.store.partition.reading.roles import edge_roles, node_roles
 from dist_gnn.store.partition.reading.sources import EdgeSource, NodeSource, Sources, in_terms_of
 from dist_gnn.store.partition.reading.times import common_kind, save_times
@@ -37,6 +37,8 @@ _DEFAULT_PARTS = 8
 
 @dataclass(frozen=True)
 class Read:
+    """The result of the stage "reading nodes"."""
+
     types: list[TypeNodes]
     edge_roles: list[Roles]  # by relation
     has_graphs: bool
@@ -53,28 +55,30 @@ def _read_type(stages: Stages, node_type: int, sources: Sources, options: Option
             nodes = read_nodes(
                 stages, node_type, source.table, *node_roles(source.table, source.schema, options)
             )
-            nodes = with_versions(stages, nodes, source.table.name)
+            nodes = with_revisions(stages, nodes, source.table.name)
     if options.add_unknown or source.schema.add_unknown or not source.table:
-        nodes = add_named_nodes(stages, node_type, source.name, nodes, sources.edges)
+        nodes = add_named_nodes(stages, node_type, source, nodes, sources.edges)
     return nodes
 
 
 def _read(stages: Stages, sources: Sources, options: Options) -> Read:
     types = [_read_type(stages, node_type, sources, options) for node_type in range(len(sources.nodes))]
-    of_edges = []
+    roles_by_relation = []
     for source in sources.edges:
         with in_terms_of(source.key):
-            of_edges.append(edge_roles(source, options, types[source.types[0]]))
+            roles_by_relation.append(edge_roles(source, options, types[source.types[0]]))
     names = [(source.table or sources.edges[0].table).name for source in sources.nodes]
     count = sum(map(len, types))
     if not count:
         raise UserError(f"{names[0]} has no rows. A graph needs at least one node.")
     if count > MAX_NODES:
         raise UserError(f"There are {count:,} nodes; a graph holds at most {MAX_NODES:,}.")
-    rank_nodes(stages, types, names)
-    rank_versions(stages, types)
+    position_nodes(stages, types, names)
+    position_revisions(stages, types)
     tables = [source.table for source in sources.nodes] + [source.table for source in sources.edges]
-    time = common_kind(list(zip(tables, [*(nodes.roles for nodes in types), *of_edges], strict=True)))
+    time = common_kind(
+        list(zip(tables, [*(nodes.roles for nodes in types), *roles_by_relation], strict=True))
+    )
     if any("time" in nodes.roles.names for nodes in types):
         save_times(stages, sources.nodes, types)
     has_graphs = len(types) == 1 and read_graphs(sources.graphs, stages.spill, types[0], options.decimal)
@@ -88,7 +92,7 @@ def _read(stages: Stages, sources: Sources, options: Options) -> Read:
     parts = options.parts or min(_DEFAULT_PARTS, 1 + count // 1000)
     if parts > count:
         raise UserError(f"--parts is {parts}, but there are only {count} nodes. Ask for fewer.")
-    return Read(types, of_edges, has_graphs, parts, time, sources.assignment is not None)
+    return Read(types, roles_by_relation, has_graphs, parts, time, sources.assignment is not None)
 
 
 def _find_communities(stages: Stages, read: Read, adjacency: Adjacency) -> None:
@@ -118,7 +122,7 @@ def _relation(source: EdgeSource, roles: Roles, type_names: list[str], options: 
     merge = "max" if source.is_link else options.merge
     if merge == "sum":  # repeats weigh something even without the column
         roles = replace(roles, names={"weight": "weight"} | roles.names)
-    src, dst = (type_names[each] for each in source.types)
+    src, dst = (type_names[end] for end in source.types)
     return Relation(
         name=source.name,
         src=src,
@@ -146,10 +150,10 @@ def partition_tables(stages: Stages, sources: Sources, options: Options, writer:
         drops_unknown=options.drop_unknown,
     )
 
-    def manifest_of(version: Version) -> Manifest:
+    def make_manifest(version: Version) -> Manifest:
         return Manifest(**dict(described), versions=[version])
 
-    store_joined(stages, read, joined, described, writer, manifest_of)
+    store_joined(stages, read, joined, described, writer, make_manifest)
 
 
 def store_joined(
@@ -158,7 +162,7 @@ def store_joined(
     joined: list[Joined],
     described: Schema,
     writer: GraphWriter,
-    manifest_of: Callable[[Version], Manifest],
+    make_manifest: Callable[[Version], Manifest],
 ) -> None:
     """Runs the stages from merging edges to the commit, which `partition` and --compact share."""
     relations = described.relations
@@ -172,15 +176,17 @@ def store_joined(
     tables = read.types, roles, described.edge_types, adjacency, numbering
     rows = stages.run("sorting rows", sort_rows, *tables, uses_up=("features-", "neighbours-", "columns-"))
     dropped = {
-        "self_loops": sum(each.self_loops for each in joined),
-        "unknown_ids": sum(each.unknown for each in joined),
+        "self_loops": sum(edges.self_loops for edges in joined),
+        "unknown_ids": sum(edges.unknown for edges in joined),
     }
-    dropped["repeats"] = sum(each.rows for each in joined) - sum(dropped.values()) - sum(merged.edges)
-    columns = [(joined[each.relation].label_type, roles[each.relation]) for each in described.edge_types]
+    dropped["repeats"] = sum(edges.rows for edges in joined) - sum(dropped.values()) - sum(merged.edges)
+    columns = [
+        (joined[edge_type.relation].label_type, roles[edge_type.relation])
+        for edge_type in described.edge_types
+    ]
     writer.make_room()
     with stages.timed("writing files"), writer.writing() as folder:
         version = write_files(stages, folder, read.types, columns, numbering, rows, read.has_graphs, dropped)
-        writer.commit(manifest_of(version))
-    stages.remove(
-        [file for each in (*rows.nodes, *rows.edges, *rows.history.values()) for file in each.shuffle.files]
-    )
+        writer.commit(make_manifest(version))
+    sorted_tables = [*rows.nodes, *rows.edges, *rows.history.values()]
+    stages.remove([file for table in sorted_tables for file in table.shuffle.files])

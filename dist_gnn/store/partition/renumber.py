@@ -7,10 +7,10 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.store.partition.clustering.adjacency import Adjacency, Span
+from dist_gnn.store.partition.clustering.adjacency import Adjacency, PositionRange
 from dist_gnn.store.partition.reading.edges import entry_bytes
 from dist_gnn.store.partition.reading.graphs import placed
-from dist_gnn.store.partition.reading.nodes import NodePiece, TypeNodes, bare_rows
+from dist_gnn.store.partition.reading.nodes import NodeChunk, TypeNodes, bare_rows
 from dist_gnn.store.partition.shuffle import BucketFile, Shuffle, order_of, packed, unpacked, write_buckets
 from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import ArrowType, Stages
@@ -26,18 +26,18 @@ class Numbering:
 
 
 def number_nodes(spill: Spill, parts: np.ndarray, has_graphs: bool) -> Numbering:
-    """Gives each node its final number. Saves `numbers` by rank, and the `node-` arrays in the new order."""
+    """Gives each node its final number. Saves `numbers` by position, and the `node-` arrays by number."""
     communities = spill.load("communities", np.int32)
-    ranks = order_of(packed(parts, communities))
-    numbers = np.empty(len(ranks), np.int32)
-    numbers[ranks] = np.arange(len(ranks), dtype=np.int32)
+    positions = order_of(packed(parts, communities))
+    numbers = np.empty(len(positions), np.int32)
+    numbers[positions] = np.arange(len(positions), dtype=np.int32)
     spill.save("numbers", numbers)
-    spill.save("node-hashes", spill.load("hashes", np.uint32).take(ranks))
-    spill.save("node-types", spill.load("types", np.int8).take(ranks))
+    spill.save("node-hashes", spill.load("hashes", np.uint32).take(positions))
+    spill.save("node-types", spill.load("types", np.int8).take(positions))
     splits = spill.load("splits", np.int8)
-    spill.save("node-held-out", splits.take(ranks) >= VAL)
+    spill.save("node-held-out", splits.take(positions) >= VAL)
     if has_graphs:
-        spill.save_rows("placed-graphs", placed(spill.load_rows("graphs"), communities.take(ranks)))
+        spill.save_rows("placed-graphs", placed(spill.load_rows("graphs"), communities.take(positions)))
     sizes = np.bincount(parts)
     training = np.bincount(parts[splits == TRAIN], minlength=len(sizes))
     return Numbering([0, *sizes.cumsum().tolist()], training.tolist())
@@ -45,7 +45,7 @@ def number_nodes(spill: Spill, parts: np.ndarray, has_graphs: bool) -> Numbering
 
 @dataclass(frozen=True)
 class Sorted:
-    """Rows in buckets, none of which spans two parts."""
+    """Rows in buckets, each of which lies in one part."""
 
     shuffle: Shuffle
     row_type: ArrowType  # a struct of the columns
@@ -55,51 +55,54 @@ class Sorted:
 class SortedRows:
     nodes: list[Sorted]  # by type
     edges: list[Sorted]
-    history: dict[int, Sorted]  # of the types that have later versions
+    history: dict[int, Sorted]  # of the types that have revisions
 
 
 def _bucket_nodes(
-    spill: Spill, nodes: TypeNodes, cuts: list[int], piece: NodePiece
+    spill: Spill, nodes: TypeNodes, cuts: list[int], chunk: NodeChunk
 ) -> tuple[BucketFile, pa.Schema]:
-    ranks = piece.ranks(spill)
-    keys = piece.keys(spill)
+    positions = chunk.positions(spill)
+    keys = chunk.keys(spill)
     columns = {
-        "node": packed(spill.mapped("numbers", np.int32).take(ranks), 0),
+        "node": packed(spill.mapped("numbers", np.int32).take(positions), 0),
         "id": keys_like(keys["id"], nodes.key_type),
         "label": labels_like(keys["label"], nodes.label_type),
-        "split": spill.mapped("splits", np.int8).take(ranks),
+        "split": spill.mapped("splits", np.int8).take(positions),
     }
-    columns |= {"graph": keys["graph"]} if "graph" in nodes.roles.names else {}
-    columns |= {"time": spill.mapped("times", np.float64).take(ranks)} if "time" in nodes.roles.names else {}
-    rows = pa.record_batch(columns | piece.features(spill))
-    return write_buckets(spill, f"sorted-nodes-{piece.name}", rows, cuts), rows.schema
+    if "graph" in nodes.roles.names:
+        columns["graph"] = keys["graph"]
+    if "time" in nodes.roles.names:
+        columns["time"] = spill.mapped("times", np.float64).take(positions)
+    rows = pa.record_batch(columns | chunk.features(spill))
+    return write_buckets(spill, f"sorted-nodes-{chunk.name}", rows, cuts), rows.schema
 
 
-def _bucket_versions(spill: Spill, cuts: list[int], piece: NodePiece) -> tuple[BucketFile, pa.Schema]:
-    keys = piece.keys(spill)
-    order = packed(spill.mapped("numbers", np.int32).take(piece.ranks(spill)), keys["place"].to_numpy())
-    rows = pa.record_batch({"node": order, "known_from": keys["time"]} | piece.features(spill))
-    return write_buckets(spill, f"sorted-history-{piece.name}", rows, cuts), rows.schema
+def _bucket_revisions(spill: Spill, cuts: list[int], chunk: NodeChunk) -> tuple[BucketFile, pa.Schema]:
+    keys = chunk.keys(spill)
+    order = packed(spill.mapped("numbers", np.int32).take(chunk.positions(spill)), keys["place"].to_numpy())
+    rows = pa.record_batch({"node": order, "known_from": keys["time"]} | chunk.features(spill))
+    return write_buckets(spill, f"sorted-history-{chunk.name}", rows, cuts), rows.schema
 
 
-def _numbered_edges(spill: Spill, relation: int, span: Span) -> pa.RecordBatch:
+def _numbered_edges(spill: Spill, relation: int, share: PositionRange) -> pa.RecordBatch:
+    """One relation's merged entries in a bucket, with final node numbers in their `ends`."""
     numbers = spill.mapped("numbers", np.int32)
-    rows = spill.load_rows(f"columns-{relation}-{span.bucket}")
+    rows = spill.load_rows(f"columns-{relation}-{share.bucket}")
     if "ends" in rows.schema.names:
-        ranks, low = unpacked(rows["ends"].to_numpy())
-        return rows.set_column(0, "ends", pa.array(packed(numbers[ranks], numbers[low >> 1])))
-    indptr, neighbours = span.rows(spill)
-    ends = packed(numbers[span.start : span.stop].repeat(np.diff(indptr)), numbers[neighbours])
+        positions, low = unpacked(rows["ends"].to_numpy())
+        return rows.set_column(0, "ends", pa.array(packed(numbers[positions], numbers[low >> 1])))
+    indptr, neighbours = share.rows(spill)
+    ends = packed(numbers[share.start : share.stop].repeat(np.diff(indptr)), numbers[neighbours])
     return pa.record_batch([ends, *rows.columns], ["ends", *rows.schema.names])
 
 
 def _bucket_edges(
-    spill: Spill, cuts: list[int], of: int, edge_type: EdgeType, span: Span
+    spill: Spill, cuts: list[int], type_index: int, edge_type: EdgeType, share: PositionRange
 ) -> tuple[BucketFile, pa.Schema]:
-    rows = _numbered_edges(spill, edge_type.relation, span)
+    rows = _numbered_edges(spill, edge_type.relation, share)
     if "is_mirror" in rows.schema.names:
         rows = rows.filter(np.asarray(rows["is_mirror"]) == edge_type.is_reversed).drop_columns("is_mirror")
-    return write_buckets(spill, f"sorted-edges-{of}-{span.bucket}", rows, cuts), rows.schema
+    return write_buckets(spill, f"sorted-edges-{type_index}-{share.bucket}", rows, cuts), rows.schema
 
 
 def _cuts(bytes_so_far: np.ndarray, bounds: list[int], size: int) -> list[int]:
@@ -111,23 +114,49 @@ def _cuts(bytes_so_far: np.ndarray, bounds: list[int], size: int) -> list[int]:
     return sorted(cuts)
 
 
-def _sorted(spill: Spill, name: str, cuts: list[int], found: list[tuple[BucketFile, pa.Schema]]) -> Sorted:
-    return Sorted(Shuffle.from_pieces(spill, name, cuts, [file for file, _ in found]), pa.struct(found[0][1]))
+def _sorted(spill: Spill, name: str, cuts: list[int], written: list[tuple[BucketFile, pa.Schema]]) -> Sorted:
+    return Sorted(
+        Shuffle.from_files(spill, name, cuts, [file for file, _ in written]), pa.struct(written[0][1])
+    )
 
 
 def _sort_nodes(stages: Stages, node_type: int, nodes: TypeNodes, cuts: list[int]) -> Sorted:
-    pieces = nodes.pieces
-    if not pieces:  # its files still need their columns
+    chunks = nodes.chunks
+    if not chunks:  # its files still need their columns
         name = f"{node_type}-none"
-        stages.spill.save(f"ranks-{name}", np.empty(0, np.int32))
-        pieces = [
-            NodePiece.saved(
+        stages.spill.save(f"positions-{name}", np.empty(0, np.int32))
+        chunks = [
+            NodeChunk.saved(
                 stages.spill, name, nodes.roles, bare_rows(nodes.roles, pa.array([], pa.string()))
             )
         ]
     return _sorted(
-        stages.spill, f"sorted-nodes-{node_type}", cuts, list(stages.map(_bucket_nodes, pieces, nodes, cuts))
+        stages.spill, f"sorted-nodes-{node_type}", cuts, list(stages.map(_bucket_nodes, chunks, nodes, cuts))
     )
+
+
+def _node_cuts(stages: Stages, types: Sequence[TypeNodes], numbering: Numbering) -> list[int]:
+    """The cuts between the buckets of nodes' rows and revisions."""
+    spill = stages.spill
+    so_far = np.zeros(numbering.bounds[-1] + 1, np.int64)
+    np.take([nodes.row_bytes for nodes in types], spill.load("node-types", np.int8), out=so_far[1:])
+    for nodes in types:
+        for chunk in nodes.revisions:
+            revised = spill.mapped("numbers", np.int32).take(chunk.positions(spill))
+            np.add.at(so_far[1:], revised, nodes.row_bytes)
+    np.cumsum(so_far, out=so_far)
+    return _cuts(so_far, numbering.bounds, stages.chunk_bytes(int(so_far[-1])))
+
+
+def _edge_cuts(
+    stages: Stages, edge_roles: Sequence[Roles], adjacency: Adjacency, numbering: Numbering
+) -> list[int]:
+    """The cuts between the buckets of edges."""
+    spill = stages.spill
+    so_far = np.zeros(adjacency.nodes + 1, np.int64)
+    so_far[1:][spill.load("numbers", np.int32)] = adjacency.degrees(spill) * max(map(entry_bytes, edge_roles))
+    np.cumsum(so_far, out=so_far)
+    return _cuts(so_far, numbering.bounds, stages.chunk_bytes(int(so_far[-1])))
 
 
 def sort_rows(
@@ -138,34 +167,18 @@ def sort_rows(
     adjacency: Adjacency,
     numbering: Numbering,
 ) -> SortedRows:
-    spill = stages.spill
-    so_far = np.zeros(adjacency.nodes + 1, np.int64)
-    np.take([nodes.row_bytes for nodes in types], spill.load("node-types", np.int8), out=so_far[1:])
-    for nodes, piece in ((own, each) for own in types for each in own.versions):
-        np.add.at(so_far[1:], spill.mapped("numbers", np.int32).take(piece.ranks(spill)), nodes.row_bytes)
-    np.cumsum(so_far, out=so_far)
-    node_cuts = _cuts(so_far, numbering.bounds, stages.piece_bytes(int(so_far[-1])))
-    so_far[1:][spill.load("numbers", np.int32)] = adjacency.degrees(spill) * max(map(entry_bytes, edge_roles))
-    np.cumsum(so_far, out=so_far)
-    cuts = _cuts(so_far, numbering.bounds, stages.piece_bytes(int(so_far[-1])))
-    del so_far
-    spans = adjacency.spans(0, adjacency.nodes)
-    return SortedRows(
-        [_sort_nodes(stages, node_type, nodes, node_cuts) for node_type, nodes in enumerate(types)],
-        [
-            _sorted(
-                spill, f"sorted-edges-{of}", cuts, list(stages.map(_bucket_edges, spans, cuts, of, edge_type))
-            )
-            for of, edge_type in enumerate(edge_types)
-        ],
-        {
-            of: _sorted(
-                spill,
-                f"sorted-history-{of}",
-                node_cuts,
-                list(stages.map(_bucket_versions, own.versions, node_cuts)),
-            )
-            for of, own in enumerate(types)
-            if own.versions
-        },
-    )
+    """Writes all nodes, edges and revisions into buckets by their final node numbers."""
+    node_cuts = _node_cuts(stages, types, numbering)
+    edge_cuts = _edge_cuts(stages, edge_roles, adjacency, numbering)
+    nodes = [_sort_nodes(stages, node_type, rows, node_cuts) for node_type, rows in enumerate(types)]
+    shares = adjacency.ranges(0, adjacency.nodes)
+    edges = []
+    for type_index, edge_type in enumerate(edge_types):
+        written = list(stages.map(_bucket_edges, shares, edge_cuts, type_index, edge_type))
+        edges.append(_sorted(stages.spill, f"sorted-edges-{type_index}", edge_cuts, written))
+    history = {}
+    for node_type, rows in enumerate(types):
+        if rows.revisions:
+            written = list(stages.map(_bucket_revisions, rows.revisions, node_cuts))
+            history[node_type] = _sorted(stages.spill, f"sorted-history-{node_type}", node_cuts, written)
+    return SortedRows(nodes, edges, history)

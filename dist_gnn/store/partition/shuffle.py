@@ -51,8 +51,8 @@ def _sorted(rows: pa.RecordBatch, by_node_only: bool = False) -> pa.RecordBatch:
     return rows.take(_order_of_high(keys.astype(np.uint64)) if by_node_only else order_of(keys))
 
 
-def in_pieces(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
-    """The same rows, in batches of up to `size` bytes."""
+def in_chunks(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+    """These batches' rows, cut and joined into chunks of up to `size` bytes."""
     held: list[pa.RecordBatch] = []
     room = size
     for batch in batches:
@@ -63,10 +63,10 @@ def in_pieces(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Recor
             room -= int(row_bytes * len(held[-1]))
             batch = batch[count:]
             if room < row_bytes:
-                piece = joined(held)
+                chunk = joined(held)
                 held = []
                 room = size
-                yield piece
+                yield chunk
     if held:
         yield joined(held)
 
@@ -95,20 +95,20 @@ class Shuffle:
     files: list[str]
 
     @classmethod
-    def from_pieces(
+    def from_files(
         cls, spill: Spill, name: str, cuts: list[int], bucket_files: Sequence[BucketFile]
     ) -> "Shuffle":
-        offsets = np.array([each.offsets for each in bucket_files], np.int64).reshape(
+        offsets = np.array([written.offsets for written in bucket_files], np.int64).reshape(
             len(bucket_files), len(cuts)
         )
         spill.save(f"{name}-offsets", offsets.T)
-        return cls(name, cuts, [each.file for each in bucket_files])
+        return cls(name, cuts, [written.file for written in bucket_files])
 
     def bucket(self, spill: Spill, bucket: int, schema: pa.Schema) -> pa.RecordBatch:
         """One bucket's rows, sorted."""
         count = len(self.files)
         offsets = spill.load(f"{self.name}-offsets", np.int64, bucket * count, (bucket + 2) * count).tolist()
-        spans = zip(self.files, offsets[:count], offsets[count:], strict=True)
-        blocks = spill.read_all([(file, start, stop) for file, start, stop in spans if start < stop])
+        byte_ranges = zip(self.files, offsets[:count], offsets[count:], strict=True)
+        blocks = spill.read_all([(file, start, stop) for file, start, stop in byte_ranges if start < stop])
         batches = (pa.ipc.read_record_batch(block, schema) for block in blocks)
         return _sorted(joined([pa.RecordBatch.from_pylist([], schema), *batches]))

@@ -58,10 +58,10 @@ class Spill:
             file.seek(start)
             return file.read_buffer((file.size() if stop is None else stop) - start)
 
-    def read_all(self, spans: Sequence[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
+    def read_all(self, byte_ranges: Sequence[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
         """Reads these byte ranges. From an object store, several are read at once."""
-        run = map if self.location.is_local else Threads(_REQUESTS).map
-        return run(lambda span: self.read(*span), spans)
+        map_over = map if self.location.is_local else Threads(_REQUESTS).map
+        return map_over(lambda byte_range: self.read(*byte_range), byte_ranges)
 
     def save(self, name: str, array: np.ndarray) -> None:
         with self.writing(name) as file:

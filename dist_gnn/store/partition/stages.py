@@ -33,8 +33,8 @@ STAGES = (
     "writing files",
 )
 SHARED_SPILL = ".dist-gnn-spill"
-LEAST_PIECE = 4 << 20  # bytes
-_COPIES = 6  # how many copies of its piece a task may hold at once
+LEAST_CHUNK = 4 << 20  # bytes
+_COPIES = 6  # how many copies of its chunk a task may hold at once
 _RECORD = "stages.json"
 
 
@@ -51,6 +51,8 @@ ArrowType = Annotated[
 
 
 class Stages:
+    """Runs the stages of one command on a pool of tasks, and records each finished stage in the spill."""
+
     def __init__(self, pool: Pool, spill: Spill, memory: int, question: str) -> None:
         """`memory` is per task. An earlier command's stages are reused if it had the same `question`."""
         self.spill = spill
@@ -74,9 +76,9 @@ class Stages:
         spill.location.remove_files(sizes.keys() - {*claims, *kept, _RECORD})
         spill.claim.write(b"")
 
-    def piece_bytes(self, total: int) -> int:
+    def chunk_bytes(self, total: int) -> int:
         """How many of `total` bytes one task should take. No result may depend on this size."""
-        return min(max(total // max(16, 4 * self._pool.size), LEAST_PIECE), self.memory // _COPIES)
+        return min(max(total // max(16, 4 * self._pool.size), LEAST_CHUNK), self.memory // _COPIES)
 
     def map(self, function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
         """`function(spill, *shared, item)` for each item, in order."""
@@ -108,9 +110,9 @@ class Stages:
             _check_claim(spill)
             sizes = spill.sizes()
             names = {path.rpartition("/")[2] for path in sizes}
-            own = [name for name in names if spill.path(name) in sizes and not name.startswith(".")]
-            used = [name for name in own if name.startswith(uses_up)]
-            paths = {spill.path(name): sizes[spill.path(name)] for name in {*own} - {*used}}
+            present = [name for name in names if spill.path(name) in sizes and not name.startswith(".")]
+            used = [name for name in present if name.startswith(uses_up)]
+            paths = {spill.path(name): sizes[spill.path(name)] for name in {*present} - {*used}}
             record = {"question": self._question, "paths": paths, "results": self._results}
             (spill.location / _RECORD).write(json.dumps(record).encode())
             self.remove(used)

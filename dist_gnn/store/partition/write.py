@@ -52,11 +52,11 @@ class _Counts:
     cut: int = 0  # edges from another part
 
 
-def _regrouped(pieces: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
+def _regrouped(chunks: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
     """Tables of exactly `rows` rows, and a last one. The files then do not depend on `--memory`."""
     held = None
-    for piece in map(pa.table, pieces):
-        held = piece if held is None else pa.concat_tables([held, piece])
+    for chunk in map(pa.table, chunks):
+        held = chunk if held is None else pa.concat_tables([held, chunk])
         while len(held) >= rows:
             yield held[:rows].combine_chunks()
             held = held[rows:]
@@ -79,26 +79,25 @@ def _feature_values(roles: Roles) -> int:
 
 
 def _write(task: _Task, name: str, groups: Iterator[pa.RecordBatch]) -> None:
+    """Writes a file of row groups. The first of the `groups` gives only the schema."""
     with task.folder.parquet(name, next(groups).schema, task.staging) as file:
         for group in groups:
             file.write_batch(group)
 
 
 def _write_nodes(
-    table: str, of: int, nodes: TypeNodes, rows: Sorted, part: int, own: range, task: _Task
+    table: str, node_type: int, nodes: TypeNodes, rows: Sorted, part: int, part_nodes: range, task: _Task
 ) -> _Counts:
     size = int(np.clip(_NODE_GROUP_VALUES // (1 + _feature_values(nodes.roles)), 256, 1 << 17))
     size = min(size, max(256, _NODE_GROUP_TEXT // max(1, nodes.text_bytes_a_row)))
 
     def stored(group: pa.RecordBatch) -> pa.RecordBatch:
         group = group.set_column(0, "node", pa.array(group["node"].to_numpy() >> 32))
-        return (
-            group.set_column(3, "split", split_names(group["split"].to_numpy()))
-            if table == "nodes"
-            else group
-        )
+        if table == "nodes":
+            group = group.set_column(3, "split", split_names(group["split"].to_numpy()))
+        return group
 
-    _write(task, part_file(part, table, of), map(stored, _groups(task.spill, rows, own, size)))
+    _write(task, part_file(part, table, node_type), map(stored, _groups(task.spill, rows, part_nodes, size)))
     return _Counts()
 
 
@@ -107,7 +106,13 @@ def _split_column(codes: np.ndarray) -> pa.Array:
 
 
 def _write_edges(
-    of: int, label_type: pa.DataType, roles: Roles, rows: Sorted, part: int, own: range, task: _Task
+    edge_type: int,
+    label_type: pa.DataType,
+    roles: Roles,
+    rows: Sorted,
+    part: int,
+    part_nodes: range,
+    task: _Task,
 ) -> _Counts:
     edges = 0
     cut = 0
@@ -119,7 +124,7 @@ def _write_edges(
         dst = ends >> 32
         src = ends & 0xFFFFFFFF
         edges += len(ends)
-        cut += int(np.count_nonzero(src < own.start) + np.count_nonzero(src >= own.stop))
+        cut += int(np.count_nonzero(src < part_nodes.start) + np.count_nonzero(src >= part_nodes.stop))
         if "split" not in columns:
             columns["split"] = hashed_edge_splits(src, dst, task.spill.mapped("node-hashes", np.uint32))
         for name in columns.keys() & {"split", "reverse_split"}:
@@ -129,46 +134,51 @@ def _write_edges(
         return pa.record_batch({"dst": dst, "src": src} | columns)
 
     size = min(_EDGE_GROUP_ROWS, max(256, _EDGE_GROUP_VALUES // max(1, _feature_values(roles))))
-    _write(task, part_file(part, "edges", of), map(stored, _groups(task.spill, rows, own, size)))
+    _write(
+        task, part_file(part, "edges", edge_type), map(stored, _groups(task.spill, rows, part_nodes, size))
+    )
     return _Counts(edges, cut)
 
 
 def _write_indices(has_types: bool, has_graphs: bool, task: _Task) -> _Counts:
     spill = task.spill
     whole = {HELD_OUT_INDEX: pa.record_batch({"held_out": spill.load("node-held-out", bool)})}
-    whole |= {TYPE_INDEX: pa.record_batch({"type": spill.load("node-types", np.int8)})} if has_types else {}
-    whole |= {GRAPH_INDEX: spill.load_rows("placed-graphs")} if has_graphs else {}
+    if has_types:
+        whole[TYPE_INDEX] = pa.record_batch({"type": spill.load("node-types", np.int8)})
+    if has_graphs:
+        whole[GRAPH_INDEX] = spill.load_rows("placed-graphs")
     for name, rows in whole.items():
         _write(task, name, iter([rows, rows]))
     return _Counts()
 
 
-def _write_keys(of: int, nodes: TypeNodes, memory: int, task: _Task) -> _Counts:
+def _write_keys(node_type: int, nodes: TypeNodes, memory: int, task: _Task) -> _Counts:
     spill = task.spill
     failures: list[BaseException] = []
 
     def keys() -> Iterator[pa.RecordBatch]:
         try:
-            for piece in nodes.pieces:
-                numbers = spill.mapped("numbers", np.int32).take(piece.ranks(spill)).astype(np.int64)
+            for chunk in nodes.chunks:
+                numbers = spill.mapped("numbers", np.int32).take(chunk.positions(spill)).astype(np.int64)
                 yield pa.record_batch(
-                    {"id": keys_like(piece.keys(spill)["id"], nodes.key_type), "node": numbers}
+                    {"id": keys_like(chunk.keys(spill)["id"], nodes.key_type), "node": numbers}
                 )
         except Exception as error:  # DuckDB would wrap it beyond recognition
             failures.append(error)
 
     schema = pa.schema({"id": nodes.key_type, "node": pa.int64()})
-    memory += _UNSPILLED_KEYS * nodes.text_bytes_a_row * pa.types.is_string(nodes.key_type)
+    if pa.types.is_string(nodes.key_type):
+        memory += _UNSPILLED_KEYS * nodes.text_bytes_a_row
     with connect(task.staging, memory) as database:
         database.register("keys", pa.RecordBatchReader.from_batches(schema, keys()))
         batches = database.sql("FROM keys ORDER BY id").to_arrow_reader(GROUP_ROWS)
-        write_index(task.folder, of, _regrouped(batches, GROUP_ROWS), nodes.key_type, task.staging)
+        write_index(task.folder, node_type, _regrouped(batches, GROUP_ROWS), nodes.key_type, task.staging)
     if failures:
         raise failures[0]
     return _Counts()
 
 
-def _run(
+def _run_task(
     spill: Spill, folder: Location, write: Callable[[_Task], _Counts]
 ) -> tuple[_Counts, dict[str, Checksum]]:
     data = DataFolder(folder)
@@ -188,32 +198,31 @@ def write_files(
 ) -> Version:
     """Writes all files of the graph. `edge_types` has each edge type's label type and roles."""
     parts = list(enumerate(map(range, numbering.bounds, numbering.bounds[1:])))
-    of_edges = [
-        partial(_write_edges, of, *edge_type, rows.edges[of], *part)
-        for part in parts
-        for of, edge_type in enumerate(edge_types)
+    key_tasks = [
+        partial(_write_keys, node_type, nodes, stages.memory) for node_type, nodes in enumerate(types)
     ]
-    slow = [partial(_write_keys, of, nodes, stages.memory) for of, nodes in enumerate(types)]
-    others = [
-        partial(_write_nodes, "nodes", of, nodes, rows.nodes[of], *p)
-        for p in parts
-        for of, nodes in enumerate(types)
-    ]
-    others += [
-        partial(_write_nodes, "history", of, types[of], own, *p)
-        for p in parts
-        for of, own in rows.history.items()
-    ]
-    others.append(partial(_write_indices, len(types) > 1, has_graphs))
-    counts, files = zip(*stages.map(_run, [*slow, *of_edges, *others], folder), strict=True)
-    edges = np.reshape([each.edges for each in counts[len(slow) :][: len(of_edges)]], (len(parts), -1))
+    edge_tasks, node_tasks = [], []
+    for part in parts:
+        for edge_type, (label_type, roles) in enumerate(edge_types):
+            edge_tasks.append(
+                partial(_write_edges, edge_type, label_type, roles, rows.edges[edge_type], *part)
+            )
+        for node_type, nodes in enumerate(types):
+            node_tasks.append(partial(_write_nodes, "nodes", node_type, nodes, rows.nodes[node_type], *part))
+            if revisions := rows.history.get(node_type):
+                node_tasks.append(partial(_write_nodes, "history", node_type, nodes, revisions, *part))
+    index_task = partial(_write_indices, len(types) > 1, has_graphs)
+    tasks = [*key_tasks, *edge_tasks, *node_tasks, index_task]  # the slowest first
+    counts, files = zip(*stages.map(_run_task, tasks, folder), strict=True)
+    edge_counts = counts[len(key_tasks) : len(key_tasks) + len(edge_tasks)]
+    edges = np.reshape([count.edges for count in edge_counts], (len(parts), -1))
     return Version(
         folder=folder.name,
         parts=[
-            Part(nodes=len(own), edges=edges[part].sum(), training_nodes=numbering.training_nodes[part])
-            for part, own in parts
+            Part(nodes=len(nodes), edges=edges[part].sum(), training_nodes=numbering.training_nodes[part])
+            for part, nodes in parts
         ],
-        cut_edges=sum(each.cut for each in counts),
+        cut_edges=sum(count.cut for count in counts),
         files=dict(sorted(pair for written in files for pair in written.items())),
         dropped=dropped,
         size=numbering.bounds[-1],

@@ -22,7 +22,7 @@ from tests.support.runs import Crash, mistake
 @contextmanager
 def in_small_pieces():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stages, "LEAST_PIECE", 1)
+        patch.setattr(stages, "LEAST_CHUNK", 1)
         yield
 
 

@@ -48,15 +48,62 @@ def added(request, stored, tmp_path):
 
 
 @pytest.mark.parametrize("labels", [["x", "y"], ["x", None]])
-def test_versions_with_different_labels_are_refused(added, labels):
+def test_revisions_with_different_labels_are_refused(added, labels):
     with mistake("differ in 'label'"):
         added(id="m", day=[2, 3], label=labels)
 
 
 @pytest.mark.parametrize(("days", "split"), [([2, 3], "val"), ([3, 2], "test")])
-def test_a_node_has_the_split_of_its_earliest_version(added, days, split):
+def test_a_node_has_the_split_of_its_earliest_row(added, days, split):
     found = added(id="m", day=days, label="x", split=["val", "test"])
     assert f"('id', 'm'), ('label', 'x'), ('node', 'user'), ('split', '{split}')" in found
+
+
+def test_two_rows_of_one_id_and_time_are_refused(added):
+    with mistake("1 duplicate ids in column 'id': 'm'", "one row per node and time"):
+        added(id="m", day=2, label="x")
+
+
+@pytest.fixture(params=["partition", "update"])
+def summary_with(request, tmp_path):
+    """Stores two tables of users, at once or with the second as an update. Gives what that command says."""
+
+    def store(first, second, user, others=None, **options):
+        def schema(users):
+            follows = {"table": EDGES, "src": "user", "dst": "user"}
+            return {
+                "nodes": {"user": user | {"table": users}} | (others or {}),
+                "edges": {"follows": follows},
+            }
+
+        graph = tmp_path / "graph"
+        if request.param == "partition":
+            return dist_gnn.partition(schema=schema(pd.concat([first, second])), out=graph, **options)
+        dist_gnn.partition(schema=schema(first), out=graph, **options)
+        return dist_gnn.update(graph, nodes={"user": second})
+
+    return store
+
+
+def test_a_link_to_an_unknown_id_is_counted_as_dropped_and_a_null_link_is_not(summary_with):
+    first = pd.DataFrame({"id": ["a", "b"], "boss": ["b", None]})
+    second = pd.DataFrame({"id": list("mnopq"), "boss": ["a", "nobody", None, "NA", "q"]})
+    summary = summary_with(first, second, {"links": {"boss": "user"}}, drop_unknown=True)
+    assert summary["dropped"] == {"self_loops": 1, "unknown_ids": 1, "repeats": 0}
+
+
+def test_na_in_a_link_is_null_if_the_linked_type_has_a_table_without_rows(summary_with):
+    tags = {"table": pd.DataFrame({"id": pd.array([], "string")}), "add_unknown": True}
+    first = pd.DataFrame({"id": ["a", "b"], "tag": "red"})
+    second = pd.DataFrame({"id": ["m"], "tag": "NA"})
+    summary = summary_with(first, second, {"links": {"tag": "tag"}}, {"tag": tags})
+    assert {row["type"]: row["nodes"] for row in summary["types"]} == {"tag": 1, "user": 3}
+
+
+def test_a_labelled_node_with_revisions_needs_no_split_column(summary_with):
+    first = USERS.drop(columns=["split", "tag"])
+    second = first[:2].assign(id="m", day=[2, 3], label="x")
+    assert summary_with(first, second, {"time": "day"})["nodes"] == 9
 
 
 def test_an_unknown_id_with_spaces_names_the_node_without_them(added):

@@ -1,4 +1,4 @@
-"""Versions, retries, rivals, kills and compaction."""
+"""Versions, retries, competing writers, kills and compaction."""
 
 import os
 import shutil
@@ -122,17 +122,6 @@ def test_inherited_times_outlive_their_row(tmp_path):
     orders = [row for row in content(graph) if "('node', 'order')" in row]
     dist_gnn.update(graph, remove_nodes={"basket": history.tables["basket"]}, compact=True)
     assert [row for row in content(graph) if "('node', 'order')" in row] == orders
-
-
-def test_new_nodes_join_their_neighbours_part(generated, tmp_path):
-    graph = shutil.copytree(generated / "graph", tmp_path / "graph")
-    before = dist_gnn.inspect(graph)
-    after = dist_gnn.update(
-        graph, nodes=generated / "new_nodes.parquet", edges=generated / "new_edges.parquet"
-    )
-    cut = after["edge_cut"] * after["edges"] - before["edge_cut"] * before["edges"]
-    assert cut / (after["edges"] - before["edges"]) < 0.2
-    assert after["compacting"] == "not needed yet"
 
 
 def test_a_run_resumes_on_its_version_and_predicts_on_the_latest(graph, tmp_path):

@@ -1,4 +1,4 @@
-"""The merged edges as symmetric rows, by rank, in a file for each bucket."""
+"""The merged edges as symmetric rows, by position, in a file for each bucket."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,8 +11,8 @@ TURNS = 4
 
 
 @dataclass(frozen=True)
-class Span:
-    """Consecutive ranks of one bucket."""
+class PositionRange:
+    """Consecutive positions of one bucket."""
 
     bucket: int
     offset: int  # of the bucket's first entry
@@ -20,7 +20,7 @@ class Span:
     stop: int
 
     def rows(self, spill: Spill) -> tuple[np.ndarray, np.ndarray]:
-        """The span's rows as CSR: `indptr`, from 0, and each row's neighbours in ascending order."""
+        """The positions' rows as CSR: `indptr`, from 0, and each row's neighbours in ascending order."""
         indptr = spill.load("indptr", np.int64, self.start, self.stop + 1) - self.offset
         neighbours = spill.load(f"neighbours-{self.bucket}", np.int32, indptr[0], indptr[-1])
         return indptr - indptr[0], neighbours
@@ -28,7 +28,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Adjacency:
-    cuts: list[int]  # bucket b holds the ranks from cuts[b] up to cuts[b + 1]
+    cuts: list[int]  # bucket b holds the positions from cuts[b] up to cuts[b + 1]
     offsets: list[int]  # the entries before each cut
 
     @property
@@ -42,18 +42,19 @@ class Adjacency:
     def degrees(self, spill: Spill) -> np.ndarray:
         return np.diff(spill.load("indptr", np.int64))
 
-    def spans(self, start: int, stop: int) -> list[Span]:
+    def ranges(self, start: int, stop: int) -> list[PositionRange]:
+        """The positions from `start` up to `stop`, as one range for each bucket that has any."""
         return [
-            Span(bucket, self.offsets[bucket], max(start, first), min(stop, last))
+            PositionRange(bucket, self.offsets[bucket], max(start, first), min(stop, last))
             for bucket, (first, last) in enumerate(pairwise(self.cuts))
             if max(start, first) < min(stop, last)
         ]
 
-    def turns(self) -> list[list[Span]]:
-        """Divides the ranks into turns, whose bounds depend only on the number of nodes.
+    def turns(self) -> list[list[PositionRange]]:
+        """Divides the positions into turns, whose bounds depend only on the number of nodes.
 
         A turn's nodes choose their moves at once, from what earlier turns left. So any number of tasks may
         share a turn, with the same result. If all nodes chose at once, neighbours would swap for ever.
         """
         bounds = sorted({self.nodes * turn // TURNS for turn in range(TURNS + 1)})
-        return [self.spans(start, stop) for start, stop in pairwise(bounds)]
+        return [self.ranges(start, stop) for start, stop in pairwise(bounds)]

@@ -5,12 +5,12 @@ from numba import njit
 from scipy import sparse
 
 from dist_gnn.store.indexes.hashes import mix
-from dist_gnn.store.partition.clustering.adjacency import Adjacency, Span
+from dist_gnn.store.partition.clustering.adjacency import Adjacency, PositionRange
 from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import Stages
 
 _SWEEPS = 10
-_VOTERS = 32  # a node asks its first neighbours. Ranks are random, so they are a fair sample
+_VOTERS = 32  # a node asks its first neighbours. Positions are random, so they are a fair sample
 _BLOCK = 64  # nodes whose voters' labels are fetched together, so that the cache misses overlap
 _SAMPLED_EDGES = 2_000_000
 _PROBED_NODES = 50_000
@@ -32,7 +32,7 @@ def _propose_labels(
             for i in range(min(indptr[row + 1] - indptr[row], _VOTERS)):
                 around[row - start, i] = labels[neighbours[indptr[row] + i]]
         for row in range(start, stop):
-            own = best = proposals[row]
+            current = best = proposals[row]
             most = 0
             distinct = 0
             for i in range(min(indptr[row + 1] - indptr[row], _VOTERS)):
@@ -44,13 +44,13 @@ def _propose_labels(
                 distinct += names[slot] == -1
                 names[slot] = label
                 votes[slot] += 1
-                most += label == own
+                most += label == current
             for slot in slots[:distinct]:
                 label = names[slot]
                 count = votes[slot]
                 names[slot] = -1
                 votes[slot] = 0
-                if count < most or label == own or sizes[label] >= limit:
+                if count < most or label == current or sizes[label] >= limit:
                     continue
                 # Ties go to the larger community, which gathers it in fewer sweeps.
                 if count > most or (sizes[label], -label) > (sizes[best], -best):
@@ -60,9 +60,9 @@ def _propose_labels(
     return proposals
 
 
-def _propose_for_span(spill: Spill, state: str, limit: int, span: Span) -> np.ndarray:
+def _propose_for_range(spill: Spill, state: str, limit: int, positions: PositionRange) -> np.ndarray:
     labels, sizes = spill.mapped(state, np.int32).reshape(2, -1)
-    return _propose_labels(*span.rows(spill), span.start, labels, sizes, limit)
+    return _propose_labels(*positions.rows(spill), positions.start, labels, sizes, limit)
 
 
 @njit(cache=True, nogil=True)
@@ -79,19 +79,22 @@ def _apply_proposals(proposals: np.ndarray, labels: np.ndarray, sizes: np.ndarra
 
 
 def find_communities(stages: Stages, adjacency: Adjacency, limit: int) -> None:
-    """Saves each rank's community, numbered from 0, with at most `limit` nodes in each."""
+    """Saves each position's community, numbered from 0, with at most `limit` nodes in each."""
     spill = stages.spill
     nodes = adjacency.nodes
     state = np.ones((2, nodes), np.int32)
     labels, sizes = state
     labels[:] = np.arange(nodes, dtype=np.int32)
-    for sweep in range(_SWEEPS if limit > 1 else 0):
+    sweeps = _SWEEPS if limit > 1 else 0
+    for sweep in range(sweeps):
         moves = 0
-        for turn, spans in enumerate(adjacency.turns()):
+        for turn, ranges in enumerate(adjacency.turns()):
             name = f"labels-{sweep}-{turn}"
             spill.save(name, state)
-            for span, proposals in zip(spans, stages.map(_propose_for_span, spans, name, limit), strict=True):
-                moves += _apply_proposals(proposals, labels[span.start : span.stop], sizes, limit)
+            for positions, proposals in zip(
+                ranges, stages.map(_propose_for_range, ranges, name, limit), strict=True
+            ):
+                moves += _apply_proposals(proposals, labels[positions.start : positions.stop], sizes, limit)
             spill.remove([name])
         if moves < 0.02 * nodes:
             break
@@ -121,17 +124,16 @@ def _crossings(
     return ends[:count].copy()
 
 
-def _span_crossings(spill: Spill, share: float, span: Span) -> np.ndarray:
-    return _crossings(*span.rows(spill), span.start, spill.mapped("communities", np.int32), share)
+def _range_crossings(spill: Spill, share: float, positions: PositionRange) -> np.ndarray:
+    return _crossings(*positions.rows(spill), positions.start, spill.mapped("communities", np.int32), share)
 
 
 def contract(stages: Stages, adjacency: Adjacency, count: int) -> tuple[sparse.csr_matrix, float]:
     """The graph of communities, from a bounded sample of the edges between them; and that sample's share."""
     probed = min(_PROBED_NODES, adjacency.nodes)
-    crossing = (
-        sum(map(len, stages.map(_span_crossings, adjacency.spans(0, probed), 1.0))) * adjacency.nodes / probed
-    )
-    share = min(1.0, max(_SAMPLED_EDGES, 8 * count) / max(crossing, 1))
-    ends = np.concatenate(list(stages.map(_span_crossings, adjacency.spans(0, adjacency.nodes), share)))
+    probed_crossings = sum(map(len, stages.map(_range_crossings, adjacency.ranges(0, probed), 1.0)))
+    crossings = probed_crossings * adjacency.nodes / probed
+    share = min(1.0, max(_SAMPLED_EDGES, 8 * count) / max(crossings, 1))
+    ends = np.concatenate(list(stages.map(_range_crossings, adjacency.ranges(0, adjacency.nodes), share)))
     half = sparse.csr_matrix((np.ones(len(ends), np.int32), (ends[:, 0], ends[:, 1])), (count, count))
     return (half + half.T).sorted_indices(), share

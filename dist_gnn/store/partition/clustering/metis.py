@@ -15,7 +15,7 @@ from typing import Any
 def metis(arrays: Sequence[Any], parts: int, tries: int) -> bytes:
     """Each try's parts, as int64. `arrays` are int64 offsets, neighbours, edge weights and vertex weights."""
     words = [sys.executable, "-P", __file__, parts, tries, *map(len, arrays)]
-    given = b"".join(each.data for each in arrays)
+    given = b"".join(values.data for values in arrays)
     return subprocess.run(list(map(str, words)), input=given, stdout=subprocess.PIPE, check=True).stdout
 
 
@@ -26,15 +26,15 @@ def _main(parts: int, tries: int, *lengths: int) -> None:
     os.dup2(2, 1)  # METIS complains on stdout
     offsets, neighbours, edge_weights, sizes = (array("q", sys.stdin.buffer.read(8 * n)) for n in lengths)
     graph = pymetis.CSRAdjacency(offsets, neighbours)
-    found = array("q")
+    assignments = array("q")
     for seed in range(tries):
         options = pymetis.Options(seed=seed)
         result = pymetis.part_graph(
             parts, graph, vweights=sizes, eweights=edge_weights, recursive=False, options=options
         )
-        found.extend(iter(result.vertex_part))
+        assignments.extend(iter(result.vertex_part))
     with results:
-        results.write(found)
+        results.write(assignments)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 from scipy import sparse
 
-from dist_gnn.store.partition.clustering.adjacency import Adjacency, Span
+from dist_gnn.store.partition.clustering.adjacency import Adjacency, PositionRange
 from dist_gnn.store.partition.clustering.communities import contract
 from dist_gnn.store.partition.clustering.metis import metis
 from dist_gnn.store.partition.spill import Spill
@@ -46,14 +46,16 @@ def _imbalance_change(
 
 @njit(inline="always")
 def _best_move(
-    ties: np.ndarray, own: int, load: np.ndarray, loads: np.ndarray, means: np.ndarray, price: float
+    ties: np.ndarray, current: int, load: np.ndarray, loads: np.ndarray, means: np.ndarray, price: float
 ) -> tuple[int, float]:
     """The part in which a vertex lowers cut + price × imbalance most, and by how much."""
-    best = own
+    best = current
     most = 1e-9
-    leaving = -ties[own] - price * _imbalance_change(loads, own, load, -1.0, means)
-    for part in range(len(loads) if loads[own, 0] > load[0] else 0):
-        if part != own and (ties[part] > 0 or leaving > 0):
+    leaving = -ties[current] - price * _imbalance_change(loads, current, load, -1.0, means)
+    if loads[current, 0] <= load[0]:  # the move would leave its part empty
+        return best, most
+    for part in range(len(loads)):
+        if part != current and (ties[part] > 0 or leaving > 0):
             gain = leaving + ties[part] - price * _imbalance_change(loads, part, load, 1.0, means)
             if gain > most:
                 best = part
@@ -81,11 +83,11 @@ def _sweep(
         ties[:] = 0
         for edge in range(indptr[vertex], indptr[vertex + 1]):
             ties[parts_of_indices[indices[edge]]] += weights[edge]
-        own = parts[vertex]
-        best, gain = _best_move(ties, own, sizes[vertex], loads, means, price)
-        if best != own:
+        current = parts[vertex]
+        best, gain = _best_move(ties, current, sizes[vertex], loads, means, price)
+        if best != current:
             for kind in range(3):
-                loads[own, kind] -= sizes[vertex, kind]
+                loads[current, kind] -= sizes[vertex, kind]
                 loads[best, kind] += sizes[vertex, kind]
             parts[vertex] = best
             total += gain
@@ -104,7 +106,7 @@ def _movers(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The nodes that would gain by moving, and their ties.
 
-    A mover's row has its rank, its number of ties, and how many more edges its move would cut.
+    A mover's row has its position, its number of ties, and how many more edges its move would cut.
     A tie's row has a part, and the number of the mover's edges to that part.
     """
     means = np.maximum(loads.sum(axis=0) / len(loads), 1.0)
@@ -115,7 +117,7 @@ def _movers(
     all_ties = np.empty((len(neighbours), 2), np.int32)  # most of these two arrays is never touched
     ties = np.zeros(len(loads), np.int32)
     load = np.ones(3)
-    found = 0
+    count = 0
     used = 0
     for row in range(len(training)):
         ties[:] = 0
@@ -123,28 +125,28 @@ def _movers(
             ties[around[edge]] += 1
         load[1] = indptr[row + 1] - indptr[row]
         load[2] = training[row]
-        own = parts[first + row]
-        best, _ = _best_move(ties, own, load, loads, means, price)
-        if best != own:
+        current = parts[first + row]
+        best, _ = _best_move(ties, current, load, loads, means, price)
+        if best != current:
             before = used
             for part in range(len(ties)):
                 if ties[part]:
                     all_ties[used, 0] = part
                     all_ties[used, 1] = ties[part]
                     used += 1
-            movers[found, 0] = first + row
-            movers[found, 1] = used - before
-            movers[found, 2] = ties[own] - ties[best]
-            found += 1
-    return movers[:found].copy(), all_ties[:used].copy()
+            movers[count, 0] = first + row
+            movers[count, 1] = used - before
+            movers[count, 2] = ties[current] - ties[best]
+            count += 1
+    return movers[:count].copy(), all_ties[:used].copy()
 
 
-def _movers_of_span(
-    spill: Spill, state: str, loads: np.ndarray, price: float, span: Span
+def _range_movers(
+    spill: Spill, state: str, loads: np.ndarray, price: float, positions: PositionRange
 ) -> tuple[np.ndarray, np.ndarray]:
-    training = spill.load("splits", np.int8, span.start, span.stop) == TRAIN
+    training = spill.load("splits", np.int8, positions.start, positions.stop) == TRAIN
     return _movers(
-        *span.rows(spill), span.start, training, spill.mapped(state, np.int16), loads.copy(), price
+        *positions.rows(spill), positions.start, training, spill.mapped(state, np.int16), loads.copy(), price
     )
 
 
@@ -183,25 +185,25 @@ def _move_nodes(
     every_part = np.arange(count, dtype=np.int16)
     for sweep, price in enumerate(np.geomspace(1, 100, 10) * edges_a_part):
         gain = 0.0
-        for turn, spans in enumerate(adjacency.turns()):
+        for turn, ranges in enumerate(adjacency.turns()):
             name = f"moving-{sweep}-{turn}"
             stages.spill.save(name, parts)
-            found = stages.map(_movers_of_span, spans, name, loads, price)
-            movers, ties = map(np.concatenate, zip(*found, strict=True))
+            proposals = stages.map(_range_movers, ranges, name, loads, price)
+            movers, ties = map(np.concatenate, zip(*proposals, strict=True))
             stages.spill.remove([name])
-            ranks, lengths, cuts = movers.T
-            sizes = np.column_stack([np.ones(len(ranks)), degrees[ranks], training[ranks]])
+            positions, lengths, cuts = movers.T
+            sizes = np.column_stack([np.ones(len(positions)), degrees[positions], training[positions]])
             indptr = np.append(0, lengths.cumsum())
             order = cuts.argsort(kind="stable")
-            mover_parts = parts[ranks]
+            mover_parts = parts[positions]
             gain += _sweep(indptr, *ties.T.copy(), every_part, order, sizes, mover_parts, loads, price)
-            parts[ranks] = mover_parts
+            parts[positions] = mover_parts
         if gain < 2e-4 * adjacency.entries and (loads <= loads.mean(axis=0) * (1 + 1.3 * _SLACK)).all():
             break
 
 
 def choose_parts(stages: Stages, adjacency: Adjacency, count: int, keep_whole: bool) -> np.ndarray:
-    """Each rank's part. With `keep_whole`, no community is split."""
+    """Each position's part. With `keep_whole`, no community is split."""
     if count == 1:
         return np.zeros(adjacency.nodes, np.int16)
     communities = stages.spill.load("communities", np.int32)
@@ -219,5 +221,5 @@ def _first_guesses(graph: sparse.csr_matrix, sizes: np.ndarray, count: int) -> n
     if len(sizes) < 4 * count or graph.nnz == 0:  # too little for METIS
         return ((np.cumsum(sizes) - sizes) * count // sizes.sum())[None]
     tries = int(np.clip(2_000_000 // graph.nnz, 1, 12))
-    arrays = [each.astype(np.int64) for each in (graph.indptr, graph.indices, graph.data, sizes)]
+    arrays = [array.astype(np.int64) for array in (graph.indptr, graph.indices, graph.data, sizes)]
     return np.frombuffer(metis(arrays, count, tries), np.int64).reshape(tries, -1)

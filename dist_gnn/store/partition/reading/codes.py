@@ -1,8 +1,8 @@
 """Joining ids through their codes: hashes of a fixed width, however long the ids are.
 
 An integer's code has 64 bits, and no other integer shares it. A text's has 128: the chance that two of two
-billion ids share one is about 1 in 10^20. A node's `rank` is its place in the order of the codes. Everything
-up to the final numbering uses ranks, so the order of the input's rows and files cannot change the graph.
+billion ids share one is about 1 in 10^20. A node's `position` is its place in the order of the codes. All
+stages before the final numbering use positions, so the order of the input's rows cannot change the graph.
 """
 
 from dataclasses import dataclass
@@ -26,10 +26,10 @@ def _slot(code: np.uint64, slots: int) -> np.int64:
 
 @njit(cache=True, nogil=True)
 def _directory(codes: np.ndarray) -> np.ndarray:
-    """Cuts the space of codes into one equal range per node, and returns the first rank in each range."""
+    """Cuts the space of codes into one equal range per node, and returns the first position in each range."""
     starts = np.zeros(len(codes) + 1, np.int32)
-    for rank in range(len(codes)):
-        starts[_slot(codes[rank, 0], len(codes)) + 1] += 1
+    for position in range(len(codes)):
+        starts[_slot(codes[position, 0], len(codes)) + 1] += 1
     for slot in range(len(codes)):
         starts[slot + 1] += starts[slot]
     return starts
@@ -37,50 +37,55 @@ def _directory(codes: np.ndarray) -> np.ndarray:
 
 @njit(cache=True, nogil=True)
 def _find(codes: np.ndarray, directory: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    ranks = np.empty(len(wanted), np.int32)
+    positions = np.empty(len(wanted), np.int32)
     seen = np.empty(_BLOCK, np.uint64)
     last = len(codes) - 1
     for start in range(0, len(wanted), _BLOCK):
         stop = min(start + _BLOCK, len(wanted))
         for row in range(start, stop):
-            ranks[row] = min(directory[_slot(wanted[row, 0], len(codes))], last)
+            positions[row] = min(directory[_slot(wanted[row, 0], len(codes))], last)
         for row in range(start, stop):
-            seen[row - start] = codes[ranks[row], 0]
+            seen[row - start] = codes[positions[row], 0]
         for row in range(start, stop):
             code = wanted[row, 0]
-            rank = min(ranks[row] + (seen[row - start] < code), last)
-            rank = min(rank + (codes[rank, 0] < code), last)  # most are found by now, without a branch
-            while rank < last and (
-                codes[rank, 0] < code or (codes[rank, 0] == code and codes[rank, -1] < wanted[row, -1])
+            position = min(positions[row] + (seen[row - start] < code), last)
+            position = min(
+                position + (codes[position, 0] < code), last
+            )  # most are found by now, without a branch
+            while position < last and (
+                codes[position, 0] < code
+                or (codes[position, 0] == code and codes[position, -1] < wanted[row, -1])
             ):
-                rank += 1
-            ranks[row] = rank if codes[rank, 0] == code and codes[rank, -1] == wanted[row, -1] else -1
-    return ranks
+                position += 1
+            positions[row] = (
+                position if codes[position, 0] == code and codes[position, -1] == wanted[row, -1] else -1
+            )
+    return positions
 
 
 @dataclass(frozen=True)
-class Ranks:
-    """Looks up the ranks of one type's ids, in memory-mapped files of sorted codes.
+class PositionIndex:
+    """Looks up the positions of one type's ids, in memory-mapped files of sorted codes.
 
     A node takes 12 bytes, or 20 if ids are text. It takes 4 more if the graph has several types.
     """
 
     spill: Spill
     node_type: int = 0
-    is_only_type: bool = True  # a code's place is then its rank
+    is_only_type: bool = True  # a code's place is then its position
 
-    def save(self, codes: np.ndarray, ranks: np.ndarray) -> None:
+    def save(self, codes: np.ndarray, positions: np.ndarray) -> None:
         self.spill.save(f"join-codes-{self.node_type}", codes)
         self.spill.save(f"join-directory-{self.node_type}", _directory(codes))
         if not self.is_only_type:
-            self.spill.save(f"join-ranks-{self.node_type}", np.append(ranks, np.int32(-1)))
+            self.spill.save(f"join-positions-{self.node_type}", np.append(positions, np.int32(-1)))
 
     def named(self, keys: pa.Array, key_type: pa.DataType) -> np.ndarray:
-        """The rank of each id that an edge or a link names, or -1."""
-        return found_loosely(lambda each: self.find(keys_like(each, key_type)), keys)
+        """The position of each id that an edge or a link names, or -1."""
+        return found_loosely(lambda wanted: self.find(keys_like(wanted, key_type)), keys)
 
     def find(self, keys: pa.Array) -> np.ndarray:
-        """The rank of each key, or -1. The keys have the nodes' type, and may be null."""
+        """The position of each key, or -1. The keys have the nodes' type, and may be null."""
         wanted = codes_of(keys)
         codes = self.spill.mapped(f"join-codes-{self.node_type}", np.uint64).reshape(-1, wanted.shape[1])
         if not len(codes):
@@ -90,4 +95,4 @@ class Ranks:
             places[np.asarray(keys.is_null())] = -1
         if self.is_only_type:
             return places
-        return self.spill.mapped(f"join-ranks-{self.node_type}", np.int32)[places]
+        return self.spill.mapped(f"join-positions-{self.node_type}", np.int32)[places]

@@ -1,7 +1,8 @@
-"""Reading each relation's table: finding each end's rank, and writing each edge to both ends' buckets.
+"""Reading each relation's table: finding each end's position, and writing each edge to both ends' buckets.
 
-An entry's `ends` pack a rank, a neighbour's rank and one bit. The bit marks a mirror: a directed edge, listed
-under its source. Mirrors help to choose the parts, and are stored only if the relation goes both ways.
+An entry's `ends` pack a position, a neighbour's position and one bit. The bit marks a mirror: a directed
+edge, listed under its source. Mirrors help to choose the parts, and are stored only if the relation goes
+both ways.
 """
 
 import logging
@@ -13,15 +14,16 @@ import numpy as np
 import pyarrow as pa
 
 from dist_gnn.errors import UserError, listed
-from dist_gnn.store.partition.reading.codes import Ranks
+from dist_gnn.store.partition.reading.codes import PositionIndex
 from dist_gnn.store.partition.reading.nodes import TypeNodes, feature_bytes
 from dist_gnn.store.partition.reading.sources import EdgeSource, in_terms_of
-from dist_gnn.store.partition.shuffle import BucketFile, Shuffle, in_pieces, packed, write_buckets
+from dist_gnn.store.partition.shuffle import BucketFile, Shuffle, in_chunks, packed, write_buckets
 from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import ArrowType, Stages
 from dist_gnn.store.repeats import entry_schema
+from dist_gnn.store.row_checks import check_ends
 from dist_gnn.tables.cells.labels import LabelReader
-from dist_gnn.tables.cells.values import are_null_keys, as_text
+from dist_gnn.tables.cells.values import as_text
 from dist_gnn.tables.rows import convert, used_columns
 from dist_gnn.tables.schema.definition import Roles
 from dist_gnn.tables.source import Chunk, Table
@@ -35,6 +37,8 @@ _TEXT_BYTES = 200
 
 @dataclass(frozen=True)
 class Joined:
+    """One relation's entries in their buckets, and the counts of its table's rows."""
+
     table_name: str
     entries: Shuffle
     label_type: ArrowType
@@ -63,9 +67,11 @@ class _Summary:
 
     def note_unknown(self, chunk: Chunk, keys: list[pa.Array], are_unknown: list[np.ndarray]) -> None:
         self.first_unknown = self.first_unknown or chunk.describe(int(np.argmax(np.logical_or(*are_unknown))))
-        for ids, own, is_unknown in zip(self.unknown_ids, keys, are_unknown, strict=True):
+        for ids, column, is_unknown in zip(self.unknown_ids, keys, are_unknown, strict=True):
             if len(ids) <= _COUNTED_IDS:
-                ids.update(own.filter(is_unknown).unique()[: _COUNTED_IDS + 1].cast(pa.string()).to_pylist())
+                ids.update(
+                    column.filter(is_unknown).unique()[: _COUNTED_IDS + 1].cast(pa.string()).to_pylist()
+                )
 
     def absorb(self, later: "_Summary") -> None:
         if self.labels and later.labels:
@@ -76,43 +82,42 @@ class _Summary:
         self.unknown += later.unknown
         self.first_unknown = self.first_unknown or later.first_unknown
         for ours, theirs in zip(self.unknown_ids, later.unknown_ids, strict=True):
-            ours.update(theirs if len(ours) <= _COUNTED_IDS else ())
+            if len(ours) <= _COUNTED_IDS:
+                ours.update(theirs)
 
 
 @dataclass(frozen=True)
 class _Join:
     name: str  # the prefix of its files' names
     roles: Roles
-    ranks: list[Ranks]  # of each end
+    positions: list[PositionIndex]  # of each end
     key_types: list[pa.DataType]
     labels: LabelReader | None
     directed: bool
     is_link: bool
     drop_unknown: bool
     cuts: list[int]
-    piece_bytes: int
+    chunk_bytes: int
 
 
 def _entries(join: _Join, table: Table, seen: _Summary) -> Iterator[pa.RecordBatch]:
+    """Two entries for each of the table's edges, one under each end. `seen` counts the rows."""
     schema = entry_schema(join.roles)
     ends = ("src", "link" if join.is_link else "dst")
     names = {ends[1] if role == "dst" else role: name for role, name in join.roles.names.items()}
     roles = replace(join.roles, names=names)
     for chunk in table.chunks(used_columns(table, roles)):
-        chunk = chunk.exploded(roles.names["link"])[1] if join.is_link else chunk
+        if join.is_link:
+            _, chunk = chunk.exploded(roles.names["link"])
         columns = convert(chunk, roles, seen.labels.read if seen.labels else as_text, join.drop_unknown)
         keys = [columns.pop(end) for end in ends]
-        src, dst = map(Ranks.named, join.ranks, keys, join.key_types)
-        is_known = np.minimum(src, dst) >= 0
-        is_kept = is_known & (src != dst)
-        known = int(np.count_nonzero(is_known))
-        is_gap = (dst < 0) & are_null_keys(keys[1]) if join.is_link else np.False_
-        rows = len(chunk) - int(np.count_nonzero(is_gap))
-        seen.rows += rows
-        seen.unknown += rows - known
-        seen.self_loops += known - int(np.count_nonzero(is_kept))
-        if known < rows and not join.drop_unknown:
-            seen.note_unknown(chunk, keys, [src < 0, (dst < 0) & ~is_gap])
+        src, dst = map(PositionIndex.named, join.positions, keys, join.key_types)
+        is_kept, is_null, self_loops, unknown = check_ends(src, dst, keys[1] if join.is_link else None)
+        seen.rows += len(chunk) - int(np.count_nonzero(is_null))
+        seen.unknown += unknown
+        seen.self_loops += self_loops
+        if unknown and not join.drop_unknown:
+            seen.note_unknown(chunk, keys, [src < 0, (dst < 0) & ~is_null])
         if not seen.first_unknown:
             kept = {name: column.filter(is_kept) for name, column in columns.items()}
             src = src[is_kept].view(np.uint32)
@@ -124,7 +129,7 @@ def _entries(join: _Join, table: Table, seen: _Summary) -> Iterator[pa.RecordBat
 def _join_portion(spill: Spill, join: _Join, portion: tuple[int, Table]) -> _Summary:
     number, table = portion
     seen = _Summary(deepcopy(join.labels))
-    for rows in in_pieces(_entries(join, table, seen), join.piece_bytes):
+    for rows in in_chunks(_entries(join, table, seen), join.chunk_bytes):
         seen.bucket_files.append(
             write_buckets(spill, f"{join.name}-{number}-{len(seen.bucket_files)}", rows, join.cuts)
         )
@@ -132,7 +137,7 @@ def _join_portion(spill: Spill, join: _Join, portion: tuple[int, Table]) -> _Sum
 
 
 def bucket_cuts(types: Sequence[TypeNodes], count: int) -> list[int]:
-    """Cuts the ranks into equal ranges. Ranks are random, so each range has about as many edges."""
+    """Cuts the positions into equal ranges. Positions are random, so each range has about as many edges."""
     return np.unique(np.linspace(0, sum(map(len, types)), 2 + count).astype(int)).tolist()
 
 
@@ -146,7 +151,7 @@ def join_edges(
     """Writes all relations' edges into buckets with the same cuts. One error reports all unknown ids."""
     relations = list(zip(sources, all_roles, strict=True))
     total = sum(2 * source.table.rows * entry_bytes(roles) for source, roles in relations)
-    size = stages.piece_bytes(total)
+    size = stages.chunk_bytes(total)
     cuts = bucket_cuts(types, total // size)
     joined = []
     problems = []
@@ -159,29 +164,28 @@ def join_edges(
             join = _Join(
                 name=f"entries-{number}",
                 roles=roles,
-                ranks=[Ranks(stages.spill, each, len(types) == 1) for each in source.types],
-                key_types=[types[each].key_type for each in source.types],
+                positions=[
+                    PositionIndex(stages.spill, node_type, len(types) == 1) for node_type in source.types
+                ],
+                key_types=[types[node_type].key_type for node_type in source.types],
                 labels=labels,
                 directed=source.direction != "undirected",
                 is_link=source.is_link,
                 drop_unknown=drop_unknown,
                 cuts=cuts,
-                piece_bytes=size,
+                chunk_bytes=size,
             )
             portions = table.portions(used_columns(table, roles), max(1, size // (2 * entry_bytes(roles))))
             seen = _Summary(deepcopy(labels))
-            for found in stages.map(_join_portion, list(enumerate(portions)), join):
-                seen.absorb(found)
+            for summary in stages.map(_join_portion, list(enumerate(portions)), join):
+                seen.absorb(summary)
             label_type = seen.labels.finish() if seen.labels else pa.string()
         if seen.unknown and drop_unknown:
-            log.warning(
-                "Dropped %s edges to unknown ids%s.",
-                f"{seen.unknown:,}",
-                f" in {source.name}" * bool(source.key),
-            )
+            where = f" in {source.name}" if source.key else ""
+            log.warning("Dropped %s edges to unknown ids%s.", f"{seen.unknown:,}", where)
         elif seen.unknown:
             problems.append((source, seen))
-        entries = Shuffle.from_pieces(stages.spill, join.name, cuts, seen.bucket_files)
+        entries = Shuffle.from_files(stages.spill, join.name, cuts, seen.bucket_files)
         joined.append(Joined(table.name, entries, label_type, seen.rows, seen.self_loops, seen.unknown))
     if problems:
         raise UserError(
@@ -197,18 +201,19 @@ def _unknown_ends(source: EdgeSource, seen: _Summary) -> str:
         lines = [f"{source.name}: {seen.unknown:,} {what} unknown ids, which are not in their type's table."]
     for name, ids in zip(source.columns, seen.unknown_ids, strict=True):
         count = f"over {_COUNTED_IDS:,}" if len(ids) > _COUNTED_IDS else f"{len(ids):,}"
-        lines += [f"{name!r} has {count} of them: {listed(sorted(ids))}."] * bool(ids)
+        if ids:
+            lines.append(f"{name!r} has {count} of them: {listed(sorted(ids))}.")
     return "\n".join([*lines, f"The first is in {seen.first_unknown}."])
 
 
 def _remedy(source: EdgeSource, seen: _Summary) -> str:
     flags = "--drop-unknown drops such edges, and --add-unknown makes a node without features of each id."
-    found = {name: ids for name, ids in zip(source.columns, seen.unknown_ids, strict=True) if ids}
+    by_column = {name: ids for name, ids in zip(source.columns, seen.unknown_ids, strict=True) if ids}
     if source.key:
         return f"Add those nodes, or check the types' `id`. {flags}"
-    if len(found) == 1 and len(*found.values()) > _STRAY_IDS:
+    if len(by_column) == 1 and len(*by_column.values()) > _STRAY_IDS:
         return (
-            f"Only {listed(found)} is affected, so it may name another kind of thing. "
+            f"Only {listed(by_column)} is affected, so it may name another kind of thing. "
             "Give each kind its own type in a --schema."
         )
     return f"Add those nodes, or check --id-column. {flags}"

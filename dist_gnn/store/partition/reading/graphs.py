@@ -18,6 +18,7 @@ from dist_gnn.tables.source import Table
 
 
 def _labels(table: Table, keys: pa.Array, decimal: str | None) -> tuple[pa.Array, np.ndarray]:
+    """The label and the split of each of the graphs with these keys, from the --graphs table."""
     names = {"id": table.identity[0], "label": table.require("label")}
     if split := table.find("split"):
         names["split"] = split
@@ -43,11 +44,11 @@ def _labels(table: Table, keys: pa.Array, decimal: str | None) -> tuple[pa.Array
 def _graph_keys(spill: Spill, nodes: TypeNodes) -> pa.Array:
     if "graph" not in nodes.roles.names:
         return pa.nulls(1)
-    return pa.chunked_array(piece.keys(spill)["graph"].unique() for piece in nodes.pieces).unique().sort()
+    return pa.chunked_array(chunk.keys(spill)["graph"].unique() for chunk in nodes.chunks).unique().sort()
 
 
 def read_graphs(table: Table | None, spill: Spill, nodes: TypeNodes, decimal: str | None) -> bool:
-    """Saves `graphs`, and each rank's graph as its community. Returns False if some node has no graph."""
+    """Saves `graphs`, and each position's graph as its community. Returns False if some node has no graph."""
     keys = _graph_keys(spill, nodes)
     if keys.null_count:
         if table is None:
@@ -55,17 +56,16 @@ def read_graphs(table: Table | None, spill: Spill, nodes: TypeNodes, decimal: st
         raise UserError(
             "--graphs needs every node's graph. Fill the node column 'graph', or name it with --graph-column."
         )
-    labels, splits = (
-        _labels(table, keys, decimal)
-        if table
-        else (pa.nulls(len(keys), pa.string()), np.full(len(keys), NO_SPLIT))
-    )
+    if table:
+        labels, splits = _labels(table, keys, decimal)
+    else:
+        labels, splits = pa.nulls(len(keys), pa.string()), np.full(len(keys), NO_SPLIT)
     numbers = as_integers(keys)
     ids = keys if numbers.null_count else numbers
     spill.save_rows("graphs", pa.table({"id": ids, "label": labels, "split": split_names(splits)}))
     communities = np.empty(len(nodes), np.int32)
-    for piece in nodes.pieces:
-        communities[piece.ranks(spill)] = pc.index_in(piece.keys(spill)["graph"], keys)
+    for chunk in nodes.chunks:
+        communities[chunk.positions(spill)] = pc.index_in(chunk.keys(spill)["graph"], keys)
     spill.save("communities", communities)
     return True
 

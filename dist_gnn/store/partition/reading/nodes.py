@@ -1,18 +1,18 @@
-"""Reading and checking the node table, into pieces in the spill."""
+"""Reading and checking the node table, into chunks in the spill."""
 
 import logging
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.store.partition.shuffle import in_pieces
+from dist_gnn.store.partition.shuffle import in_chunks
 from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import ArrowType, Stages
+from dist_gnn.store.row_checks import magnitude_checks
 from dist_gnn.tables.cells.features import null_column
 from dist_gnn.tables.cells.labels import LabelReader
 from dist_gnn.tables.cells.outliers import Magnitudes
@@ -27,7 +27,7 @@ _CHUNK_VALUES = 8 << 20
 
 
 @dataclass(frozen=True)
-class NodePiece:
+class NodeChunk:
     """Some checked rows of one type, in two files."""
 
     name: str
@@ -44,11 +44,11 @@ class NodePiece:
         rows = spill.load_rows(f"features-{self.name}")
         return dict(zip(rows.schema.names, rows.columns, strict=True))
 
-    def ranks(self, spill: Spill) -> np.ndarray:
-        return spill.load(f"ranks-{self.name}", np.int32)
+    def positions(self, spill: Spill) -> np.ndarray:
+        return spill.load(f"positions-{self.name}", np.int32)
 
     @classmethod
-    def saved(cls, spill: Spill, name: str, roles: Roles, rows: pa.RecordBatch) -> "NodePiece":
+    def saved(cls, spill: Spill, name: str, roles: Roles, rows: pa.RecordBatch) -> "NodeChunk":
         features = [feature.stored_name for feature in roles.features]
         spill.save_rows(f"keys-{name}", rows.drop_columns(features))
         spill.save_rows(f"features-{name}", rows.select(features))
@@ -57,17 +57,17 @@ class NodePiece:
 
 @dataclass(frozen=True)
 class TypeNodes:
-    """All nodes of one type, as pieces in the spill."""
+    """All nodes of one type, as chunks in the spill."""
 
     roles: Roles
     key_type: ArrowType
     label_type: ArrowType
     text_bytes: int  # of all rows
-    pieces: list[NodePiece]
-    versions: list[NodePiece] = field(default_factory=list)  # later rows, with their `time` and `place`
+    chunks: list[NodeChunk]
+    revisions: list[NodeChunk] = field(default_factory=list)  # with their `time` and `place`
 
     def __len__(self) -> int:
-        return sum(piece.rows for piece in self.pieces)
+        return sum(chunk.rows for chunk in self.chunks)
 
     @property
     def text_bytes_a_row(self) -> int:
@@ -86,7 +86,9 @@ def bare_rows(roles: Roles, keys: pa.Array) -> pa.RecordBatch:
         columns["graph"] = pa.nulls(count, pa.string())
     if "time" in roles.names:
         columns["time"] = pa.nulls(count, pa.float64() if roles.time_kind else pa.string())
-    return pa.record_batch(columns | {each.stored_name: null_column(each, count) for each in roles.features})
+    return pa.record_batch(
+        columns | {feature.stored_name: null_column(feature, count) for feature in roles.features}
+    )
 
 
 def text_bytes(rows: pa.RecordBatch) -> int:
@@ -94,7 +96,14 @@ def text_bytes(rows: pa.RecordBatch) -> int:
 
 
 def feature_bytes(roles: Roles) -> int:
-    return sum(f.width * (8 if f.doubled else 4) if f.is_vector else 8 for f in roles.features)
+    """The bytes of a row's features in memory, apart from their text."""
+    total = 0
+    for feature in roles.features:
+        if feature.is_vector:
+            total += feature.width * (8 if feature.doubled else 4)
+        else:
+            total += 8
+    return total
 
 
 def _row_bytes(roles: Roles) -> int:
@@ -132,11 +141,11 @@ def may_be_integers(table: Table, column: str) -> bool:
 
 @dataclass
 class _Summary:
-    """The pieces and statistics from some portions of a node table."""
+    """The chunks and statistics from some portions of a node table."""
 
     labels: LabelReader | None
     magnitudes: list[Magnitudes]
-    pieces: list[NodePiece]
+    chunks: list[NodeChunk]
     text_ids: int = 0  # counted at least as far as 2
     text_bytes: int = 0
     last_id: str = ""
@@ -146,7 +155,7 @@ class _Summary:
             self.labels.absorb(later.labels)
         for ours, theirs in zip(self.magnitudes, later.magnitudes, strict=True):
             ours.absorb(theirs)
-        self.pieces += later.pieces
+        self.chunks += later.chunks
         self.text_ids += later.text_ids
         self.text_bytes += later.text_bytes
         self.last_id = later.last_id or self.last_id
@@ -157,33 +166,37 @@ def _read_portion(
 ) -> _Summary:
     number, table = portion
     seen = deepcopy(blank)
-    for rows in in_pieces(_checked_rows(table, roles, seen.labels), size):
-        seen.pieces.append(NodePiece.saved(spill, f"{node_type}-{number}-{len(seen.pieces)}", roles, rows))
-        seen.text_ids += as_integers(rows["id"]).null_count if seen.text_ids < 2 else 0
+    for rows in in_chunks(_checked_rows(table, roles, seen.labels), size):
+        seen.chunks.append(NodeChunk.saved(spill, f"{node_type}-{number}-{len(seen.chunks)}", roles, rows))
+        if seen.text_ids < 2:
+            seen.text_ids += as_integers(rows["id"]).null_count
         seen.text_bytes += text_bytes(rows)
         seen.last_id = rows["id"][-1].as_py()
-        for each in seen.magnitudes:
-            each.add(rows[each.feature.stored_name])
+        for magnitudes in seen.magnitudes:
+            magnitudes.add(rows[magnitudes.feature.stored_name])
     return seen
 
 
 def read_nodes(
     stages: Stages, node_type: int, table: Table, roles: Roles, labels: LabelReader | None
 ) -> TypeNodes:
-    size = stages.piece_bytes(table.rows * _row_bytes(roles))
+    """Checks one type's table, and saves its rows as chunks in the spill."""
+    size = stages.chunk_bytes(table.rows * _row_bytes(roles))
     portions = table.portions(used_columns(table, roles), max(1, size // _row_bytes(roles)))
-    blank = _Summary(
-        labels, [Magnitudes(feature) for feature in roles.inputs if feature.kind == "number"], []
-    )
+    blank = _Summary(labels, magnitude_checks(roles), [])
     seen = deepcopy(blank)
-    for found in stages.map(_read_portion, list(enumerate(portions)), node_type, roles, blank, size):
-        seen.absorb(found)
-    count = sum(piece.rows for piece in seen.pieces)
-    total = total_warnings(table, seen.last_id, seen.text_ids == 1 < count)
+    for summary in stages.map(_read_portion, list(enumerate(portions)), node_type, roles, blank, size):
+        seen.absorb(summary)
+    count = sum(chunk.rows for chunk in seen.chunks)
+    warnings = total_warnings(table, seen.last_id, seen.text_ids == 1 and count > 1)
     label_type = seen.labels.finish() if seen.labels else pa.string()
-    for warning in chain(total, *(each.warnings() for each in filter(None, [seen.labels, *seen.magnitudes]))):
+    if seen.labels:
+        warnings += seen.labels.warnings()
+    for magnitudes in seen.magnitudes:
+        warnings += magnitudes.warnings()
+    for warning in warnings:
         log.warning("%s", warning)
     are_integers = not seen.text_ids and may_be_integers(table, roles.names["id"])
     return TypeNodes(
-        roles, pa.int64() if are_integers else pa.string(), label_type, seen.text_bytes, seen.pieces
+        roles, pa.int64() if are_integers else pa.string(), label_type, seen.text_bytes, seen.chunks
     )

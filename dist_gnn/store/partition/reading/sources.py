@@ -79,47 +79,45 @@ class Sources:
     stamp: str  # changes whenever a table or its schema may have
 
 
-def _node_source(name: str, key: str, own: NodeSchema) -> NodeSource:
+def _node_source(name: str, key: str, given: NodeSchema) -> NodeSource:
     with in_terms_of(key):
-        table = (
-            None
-            if own.table is None
-            else Table(own.table, f"the {name} table", {own.id: "--id-column"}, own.header)
-        )
-    return NodeSource(name, key, own.model_copy(update={"table": None}), table)
+        table = None
+        if given.table is not None:
+            table = Table(given.table, f"the {name} table", {given.id: "--id-column"}, given.header)
+    return NodeSource(name, key, given.model_copy(update={"table": None}), table)
 
 
 def _link_source(name: str, column: str, schema: SchemaFile) -> EdgeSource:
-    own = schema.nodes[name]
+    given = schema.nodes[name]
     key = f"nodes.{name}"
     with in_terms_of(key):
         table = Table(
-            own.table, f"the {name} table", {own.id: "--id-column", column: "--link-column"}, own.header
+            given.table, f"the {name} table", {given.id: "--id-column", column: "--link-column"}, given.header
         )
-    columns = table.require(own.id), table.require(column)
-    types = sorted(schema.nodes).index(name), sorted(schema.nodes).index(own.links[column])
+    columns = table.require(given.id), table.require(column)
+    types = sorted(schema.nodes).index(name), sorted(schema.nodes).index(given.links[column])
     return EdgeSource(f"{name}.{column}", key, EdgeSchema(), table, columns, types, "both", is_link=True)
 
 
 def _edge_source(name: str, key: str, schema: SchemaFile, selection: Selection | None = None) -> EdgeSource:
-    own = schema.edges[name]
+    given = schema.edges[name]
     (src_column, src), (dst_column, dst) = (schema.end(name, role) for role in ("src", "dst"))
     with in_terms_of(key):
         if plain(src_column) == plain(dst_column):  # the file's header may have that name twice
             dst_column = second_name(src_column)
         table = Table(
-            Selected(own.table, selection) if selection else own.table,
+            Selected(given.table, selection) if selection else given.table,
             f"the {name} table",
             {src_column: "--src-column", dst_column: "--dst-column"},
-            own.header,
+            given.header,
         )
     columns = table.require(src_column), table.require(dst_column)
     types = sorted(schema.nodes).index(src), sorted(schema.nodes).index(dst)
-    direction = own.direction or ("undirected" if src == dst else "both")
+    direction = given.direction or ("undirected" if src == dst else "both")
     if direction == "undirected" and src != dst:  # each way has its own types, so it is its own relation
         direction = "both"
-    own = own.model_copy(update={"table": None})
-    return EdgeSource(name, key, own, table, columns, types, direction, is_link=False)
+    given = given.model_copy(update={"table": None})
+    return EdgeSource(name, key, given, table, columns, types, direction, is_link=False)
 
 
 def _edge_sources(name: str, key: str, schema: SchemaFile, taken: Collection[str]) -> list[EdgeSource]:
@@ -134,38 +132,41 @@ def _edge_sources(name: str, key: str, schema: SchemaFile, taken: Collection[str
     with in_terms_of(key):
         column = whole.table.require(whole.schema.relation, "--relation-column")
         for chunk in whole.table.chunks([column]):
-            with chunk.column(column) as own:
-                values.update(relation_values(own).unique().to_pylist())
+            with chunk.column(column) as cells:
+                values.update(relation_values(cells).unique().to_pylist())
             if len(values) > MAX_RELATIONS:
                 raise UserError(
                     f"--relation-column {column!r} has over {MAX_RELATIONS} values. Make it a feature."
                 )
-    return [
-        replace(
-            _edge_source(name, key, schema, Selection(column, value, sorted(values))),
-            name=f"{name}.{value}" if value in taken else value,
-            shared_table=(name, column, value),
-        )
-        for value in sorted(values)
-    ] or [whole]
+    sources = []
+    for value in sorted(values):
+        source = _edge_source(name, key, schema, Selection(column, value, sorted(values)))
+        relation_name = f"{name}.{value}" if value in taken else value
+        sources.append(replace(source, name=relation_name, shared_table=(name, column, value)))
+    return sources or [whole]
 
 
 def open_sources(
     schema: SchemaFile, from_flags: bool, graphs: Source | None, assignment: Source | None
 ) -> Sources:
+    """Open all tables of a schema. With `from_flags`, messages name flags and not the schema's keys."""
     if len(schema.nodes) > 1 and not (graphs is None and assignment is None):
         raise UserError("--graphs and --assignment are for graphs with one type of node. Leave them out.")
-    keyed = {f"nodes.{name}": own for name, own in schema.nodes.items()}
+    keyed = {f"nodes.{name}": given for name, given in schema.nodes.items()}
     stamps = []
-    for key, own in (keyed | {f"edges.{name}": own for name, own in schema.edges.items()}).items():
+    for key, given in (keyed | {f"edges.{name}": given for name, given in schema.edges.items()}).items():
         with in_terms_of("" if from_flags else key):
-            stamps.append((key, own.model_dump(exclude={"table"}), own.table is None or stamp_of(own.table)))
+            stamps.append(
+                (key, given.model_dump(exclude={"table"}), given.table is None or stamp_of(given.table))
+            )
     others = [table is None or stamp_of(table) for table in (graphs, assignment)]
     nodes = [
         _node_source(name, "" if from_flags else f"nodes.{name}", schema.nodes[name])
         for name in sorted(schema.nodes)
     ]
-    edges = [_link_source(name, column, schema) for name, own in schema.nodes.items() for column in own.links]
+    edges = [
+        _link_source(name, column, schema) for name, given in schema.nodes.items() for column in given.links
+    ]
     for name in sorted(schema.edges):
         taken = {*schema.edges, *(source.name for source in edges)}
         edges += _edge_sources(name, "" if from_flags else f"edges.{name}", schema, taken)
