@@ -8,9 +8,9 @@ import pytest
 
 import dist_gnn
 from dist_gnn.files import Location
-from dist_gnn.loader.examples.target import View
-from dist_gnn.loader.inputs.windows.prefix_sums import Summed
+from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.loader.inputs.windows.sums import RelationWindows, stored_prefix_sums, totals
+from dist_gnn.loader.inputs.windows.terms import Summed
 from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.store.reader import StoredGraph
 from tests.support.runs import EXACTLY, matrix, train
@@ -35,7 +35,7 @@ def test_window_sums_are_those_of_fsum_whatever_came_and_changed_before(sees_its
     rows = rows.drop_duplicates().sort_values("day").assign(buyer=lambda rows: rows.id % 4)
     sizes = random.choice([1, 1, 1, 1, 1, 1, 3e9, 9.2e18, 1e37], len(rows))
     rows["total"] = (random.normal(size=len(rows)) * sizes).astype(np.float32).astype(float)
-    graph = StoredGraph(Location(store(tmp_path / "graph", rows)))
+    graph = TargetedGraph(StoredGraph(Location(store(tmp_path / "graph", rows))))
     names = graph.manifest.type_names
     user, purchase = names.index("user"), names.index("purchase")
     own = RelationWindows(

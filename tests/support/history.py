@@ -7,6 +7,7 @@ import pyarrow as pa
 import dist_gnn
 from dist_gnn.files import Location
 from dist_gnn.loader.examples.splits import split_edges
+from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.store.indexes.keys import key_index, nodes_by_key
 from dist_gnn.store.reader import StoredGraph
 
@@ -153,7 +154,7 @@ class History:
 
 def content(path):
     """All that a graph holds, by the users' ids. It also checks the counts and the index of keys."""
-    stored = StoredGraph(Location(path))
+    stored = TargetedGraph(StoredGraph(Location(path)))
     manifest = stored.manifest
     names = {}
     found = []

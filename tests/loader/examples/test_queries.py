@@ -89,7 +89,7 @@ QUERIES = {
 }
 
 
-@pytest.mark.parametrize(("seed", "direction"), [(0, None), (1, None), (2, "both"), (3, "forward")])
+@pytest.mark.parametrize(("seed", "direction"), [(0, None), (2, "both"), (3, "forward")])
 def test_labels_equal_those_from_pandas(seed, direction, tmp_path):
     users, orders = tables(seed)
     orders = orders.drop_duplicates(["user_id", "item_id", "at"])

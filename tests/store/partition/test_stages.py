@@ -20,7 +20,7 @@ from tests.support.runs import Crash, mistake
 
 
 @contextmanager
-def in_small_pieces():
+def in_small_chunks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stages, "LEAST_CHUNK", 1)
         yield
@@ -37,7 +37,7 @@ def crashing_in(stage):
 
 
 def messy(seed):
-    """Repeats in both directions, with gaps in their labels and splits, and a hub."""
+    """Repeats in both directions, with nulls in their labels and splits, and a hub."""
     random = np.random.default_rng(seed)
     ids = np.array([f"n{'é' * (i % 11)}{i}" for i in range(400)]) if seed % 2 else random.permutation(400) - 9
     nodes = pd.DataFrame(
@@ -55,13 +55,13 @@ def messy(seed):
 
 
 @pytest.mark.parametrize(("seed", "options"), [(0, {}), (1, {"directed": True}), (2, {"merge": "sum"})])
-def test_pieces_threads_and_order_change_nothing_and_columns_merge_as_in_pandas(tmp_path, seed, options):
+def test_chunks_threads_and_order_change_nothing_and_columns_merge_as_in_pandas(tmp_path, seed, options):
     nodes, edges = messy(seed)
     whole = dist_gnn.partition(nodes, edges, tmp_path / "whole", parts=3, **options)
     for name, rows in {"nodes": nodes, "edges": edges}.items():
         rows.sample(frac=1, random_state=0).to_parquet(tmp_path / name, row_group_size=70, index=False)
     tasks = []
-    with in_small_pieces(), listening(tasks.append):
+    with in_small_chunks(), listening(tasks.append):
         cut_up = dist_gnn.partition(
             tmp_path / "nodes", tmp_path / "edges", tmp_path / "cut", parts=3, **options
         )
@@ -85,7 +85,7 @@ def test_rows_keep_their_numbers_in_a_table_that_is_read_in_portions(tmp_path):
     (tmp_path / "nodes").mkdir()
     for start in (0, 250):
         nodes[start : start + 250].to_parquet(tmp_path / f"nodes/{start}", row_group_size=40, index=False)
-    with in_small_pieces():
+    with in_small_chunks():
         dist_gnn.partition(tmp_path / "nodes", edges, tmp_path / "graph", id_column="@row")
         assert stored.nodes(tmp_path / "graph").x_place.to_dict() == nodes.place.to_dict()
         edges.loc[[400, 450], "dst"] = [777, 778]
@@ -105,7 +105,7 @@ def test_a_portion_of_a_table_in_memory_travels_without_the_rest():
 def test_a_command_that_is_run_again_keeps_the_finished_stages(generated, tmp_path, caplog, done):
     arguments = generated / "nodes.parquet", generated / "edges.parquet", tmp_path / "graph"
     options = {"parts": 3, "scratch": tmp_path / "scratch"}
-    with in_small_pieces(), crashing_in(stages.STAGES[done]):
+    with in_small_chunks(), crashing_in(stages.STAGES[done]):
         dist_gnn.partition(*arguments, **options)
     caplog.set_level("INFO", "dist_gnn")
     facts = dist_gnn.partition(*arguments, **options, memory="300MB")

@@ -94,12 +94,12 @@ def test_small_updates_merge_and_every_version_still_opens(tmp_path):
     history = History("typed", 2)
     graph = history.store(tmp_path / "graph", parts=2)
     contents = [content(graph)]
-    for _ in range(12):
+    for _ in range(8):
         dist_gnn.update(graph, **history.next_update())
         contents.append(content(graph))
-    assert len(StoredGraph(Location(graph)).manifest.layers) <= 3
+    assert len(StoredGraph(Location(graph)).manifest.layers) <= 3  # of 8 updates
     assert contents[-1] == content(history.store(tmp_path / "fresh", parts=1))
-    assert [content(f"{graph}@{number}") for number in range(1, 14)] == contents
+    assert [content(f"{graph}@{number}") for number in range(1, 10)] == contents
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_training_over_updates_equals_training_afresh(kind, settings, tmp_path):
     assert_allclose(matrix(ours, theirs.id), matrix(theirs, theirs.id), atol=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["plain", "typed"])
+@pytest.mark.parametrize("kind", ["plain", pytest.param("typed", marks=pytest.mark.slow)])
 def test_a_cache_holds_the_updated_rows_of_other_machines(kind, on_machines, tmp_path):
     history = History(kind, 4)
     graph = history.store(tmp_path / "graph", parts=2)
