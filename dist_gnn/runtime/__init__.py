@@ -17,7 +17,7 @@ log = logging.getLogger("dist_gnn")
 
 
 def refuse_uploaded_folder(output: Location) -> None:
-    """`ray job submit` runs in a copy of the working directory, which Ray deletes afterwards."""
+    """Refuse an output inside the copy of the working directory that `ray job submit` later deletes."""
     if output.is_local and "/runtime_resources/working_dir_files/" in output.uri:
         raise UserError(
             f"The output {output} lies in the job's uploaded working directory, and would be lost with it. "

@@ -54,6 +54,7 @@ class Capacity:
 
 
 def _gpus_per_worker(cluster: ClusterConfig) -> int | str:
+    """`cluster.gpus`, or the value of `GPUS_VARIABLE` if that setting is "auto" and the variable is set."""
     declared = os.environ.get(GPUS_VARIABLE, "")
     if cluster.gpus != "auto" or not declared:
         return cluster.gpus
@@ -64,12 +65,15 @@ def _gpus_per_worker(cluster: ClusterConfig) -> int | str:
 
 @dataclass(frozen=True)
 class ResourceRequest:
+    """The least and the most workers that a job takes, and what each worker needs."""
+
     least: int
     most: int
     resources: dict[str, int]  # of each worker
 
     @classmethod
     def for_cluster(cls, cluster: ClusterConfig) -> "ResourceRequest":
+        """The request for these settings. With "auto", workers get GPUs if the cluster has enough."""
         least, most = cluster.worker_range
         cpus = {"CPU": 1 if cluster.cpus == "auto" else cluster.cpus}
         with_gpus = cls(least, most, cpus | {"GPU": 1})
@@ -105,11 +109,12 @@ def workers_to_cover_cluster() -> int:
     """A worker for each live GPU, or else for each machine with a CPU. An empty cluster gets two."""
     machines = Capacity.now().total
     on_gpus = ResourceRequest(1, 1, {"CPU": 1, "GPU": 1}).room_on(machines)
-    return on_gpus or sum(machine.get("CPU", 0) >= 1 for machine in machines) or 2
+    with_cpus = sum(machine.get("CPU", 0) >= 1 for machine in machines)
+    return on_gpus or with_cpus or 2
 
 
 def hide_others_gpus() -> None:
-    """Ray shows all of a machine's GPUs to an actor that asked for none. Call this before torch uses CUDA."""
+    """Hide the machine's GPUs from an actor that asked for none. Call this before torch uses CUDA."""
     if not ray.get_gpu_ids():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

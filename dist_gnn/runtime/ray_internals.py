@@ -54,7 +54,7 @@ def expire_resource_requests(seconds: int) -> None:
 
 
 def on_restart(tell: Callable[[Exception | None], object]) -> object:
-    """A callback of Train's. It tells of each restart once: its error, or None if an elastic job resizes.
+    """A Train callback that calls `tell` once for each restart: with its error, or None for a resize.
 
     The public `after_exception` misses resizes and drained machines, and may repeat an error.
     """
@@ -79,4 +79,5 @@ def publish(key: str, value: bytes) -> None:
 
 
 def look_up(key: str) -> bytes | None:
+    """The value that `publish` stored under this key, or None."""
     return internal_kv._internal_kv_get(key.encode(), namespace=b"dist-gnn")

@@ -61,7 +61,10 @@ class Replica:
         self._app = build_app(Live(run, graph, fanouts, self._role), token, follow)
 
     def check_health(self) -> None:
-        """A replacement may start before the lost replica's rank is free, and get that rank only later."""
+        """Fail if this replica's rank no longer matches its shard.
+
+        A replacement may start before the lost replica's rank is free, and get that rank only later.
+        """
         if self._role and self._role.number != _rank() % self._role.count:
             raise RuntimeError("This replica's rank has changed, so it must start again with another shard.")
 
@@ -87,15 +90,15 @@ def _are_placed() -> bool:
 
 
 def _deploy(watch: PlacementWatch, arguments: tuple[Any, ...], shards: int) -> None:
-    """Returns once every replica answers."""
+    """Start the replicas, and return once every replica answers."""
     request = watch.request
     gpus = {"num_gpus": request.resources.get("GPU", 0)}
     placing: dict[str, Any] = {"placement_group_bundles": [request.resources]}
     if shards > 1:
         capacity = Capacity.now()
-        machines = (
-            shards if capacity.has_autoscaler else sum(request.room_on([each]) > 0 for each in capacity.total)
-        )
+        machines = shards
+        if not capacity.has_autoscaler:
+            machines = sum(request.room_on([machine]) > 0 for machine in capacity.total)
         placing = {"max_replicas_per_node": -(-shards // max(1, machines))}
         if machines < shards:
             log.warning("There are %d shards but only %d machine(s), so some share one.", shards, machines)
@@ -105,9 +108,11 @@ def _deploy(watch: PlacementWatch, arguments: tuple[Any, ...], shards: int) -> N
     )
     while (app := serve.status().applications[_NAME]).status != "RUNNING":
         if app.status == "DEPLOY_FAILED":
-            causes = "".join(each.message for each in app.deployments.values()) or app.message
+            causes = "".join(status.message for status in app.deployments.values()) or app.message
             _, is_mistake, mistake = causes.rpartition("UserError: ")
-            raise UserError(mistake.strip()) if is_mistake else RuntimeError(causes)
+            if is_mistake:
+                raise UserError(mistake.strip())
+            raise RuntimeError(causes)
         watch.check()
         time.sleep(0.2)
 

@@ -44,6 +44,7 @@ def _usable_gpus() -> int:
 
 @contextmanager
 def _private_ray(workers: int, may_use_gpus: bool) -> Iterator[None]:
+    """Run a Ray on this machine that only this process can use, and end its processes afterwards."""
     earlier = set(psutil.Process().children(recursive=True))
     environment = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
@@ -83,7 +84,7 @@ def _private_ray(workers: int, may_use_gpus: bool) -> Iterator[None]:
 def _belongs_to_ray(process: psutil.Process, folder: str) -> bool:
     """Whether the process is one of this Ray's daemons, or descends from one."""
     with suppress(psutil.Error):
-        return any(folder in " ".join(each.cmdline()) for each in (process, *process.parents()))
+        return any(folder in " ".join(ancestor.cmdline()) for ancestor in (process, *process.parents()))
     return False
 
 
@@ -105,10 +106,14 @@ def _joined_cluster(address: str) -> Iterator[None]:
 
 @contextmanager
 def ray_session(workers: int, may_use_gpus: bool = True) -> Iterator[None]:
+    """Be connected to Ray: as the caller already is, at `RAY_ADDRESS`, or else to a private Ray."""
     address = os.environ.get("RAY_ADDRESS") or "local"
     with ray_internals.notices_to_stderr():
         if ray.is_initialized():
             yield
+        elif address == "local":
+            with _private_ray(workers, may_use_gpus):
+                yield
         else:
-            with _private_ray(workers, may_use_gpus) if address == "local" else _joined_cluster(address):
+            with _joined_cluster(address):
                 yield

@@ -1,4 +1,4 @@
-"""Asking every machine of a cluster the same question."""
+"""Running `check`'s test of a machine on every live machine of a cluster."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +12,12 @@ _SEES_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
 
 @ray.remote(num_cpus=0, max_retries=0, max_calls=1, runtime_env=_SEES_GPUS)
-def _ask(question: bytes) -> dict[str, Any]:
-    return ray.cloudpickle.loads(question)()
+def _describe_here(describe: bytes) -> dict[str, Any]:
+    return ray.cloudpickle.loads(describe)()
 
 
-def _answer(task: Any, offered_gpus: int) -> dict[str, Any]:
+def _description(task: Any, offered_gpus: int) -> dict[str, Any]:
+    """What one machine's task returned, with any failure of the task listed under `problems`."""
     try:
         facts = ray.get(task, timeout=0)
     except ray.exceptions.GetTimeoutError:
@@ -33,17 +34,23 @@ def _answer(task: Any, offered_gpus: int) -> dict[str, Any]:
     return facts
 
 
-def survey(question: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each live machine's `address` and `cpus`, merged with its answer, which has `gpus` and `problems`."""
-    nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda n: n["NodeManagerAddress"])
-    packed = ray.cloudpickle.dumps(question)  # so that a failed import is an error of the task
+def survey(describe: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
+    """Call `describe` on each live machine. Returns each result, with the machine's `address` and `cpus`.
+
+    `describe` returns a dict that has `gpus` and `problems`.
+    """
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    nodes.sort(key=lambda node: node["NodeManagerAddress"])
+    packed = ray.cloudpickle.dumps(describe)  # so that a failed import is an error of the task
     tasks = [
-        _ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)).remote(packed)
+        _describe_here.options(
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)
+        ).remote(packed)
         for node in nodes
     ]
     ray.wait(tasks, num_returns=len(tasks), timeout=_ANSWER_SECONDS)
     return [
         {"address": node["NodeManagerAddress"], "cpus": int(node["Resources"].get("CPU", 0))}
-        | _answer(task, int(node["Resources"].get("GPU", 0)))
+        | _description(task, int(node["Resources"].get("GPU", 0)))
         for node, task in zip(nodes, tasks, strict=True)
     ]

@@ -58,7 +58,8 @@ class _RayPool:
         return len(self._preparing) < self.size
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Generator[Result, None, None]:
-        waiting = list(range(len(items)))  # a heap
+        """Yield `function(item)` for each item, in order. A task whose worker is lost is run again."""
+        waiting = list(range(len(items)))  # a heap of places, so that a lost task runs next
         results: dict[int, Result | UserError | Outage] = {}
         losses = Counter[int]()
         try:
@@ -82,7 +83,7 @@ class _RayPool:
                 self.close()
 
     def _collect(self, results: dict[int, Any]) -> dict[int, Exception]:
-        """Waits a moment for a worker. Returns why any tasks were lost, by their places."""
+        """Wait up to a second, and put finished tasks in `results`. Returns lost tasks' errors, by place."""
         self._watch.check()
         lost = {}
         for call in ray.wait([*self._running, *self._preparing], timeout=1)[0]:

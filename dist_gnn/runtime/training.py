@@ -17,6 +17,7 @@ from dist_gnn.training.recording.checkpoints import Checkpoint, encoded
 
 
 def planned(config: Config, overwrite: bool) -> Plan:
+    """The run's plan. The cluster's workers are started only if fitting the encoders needs them."""
     runtime.refuse_uploaded_folder(Location(config.output))
     with ExitStack() as stack:
         pool = runtime.task_pool(config.cluster, pa.cpu_count(), "dist_gnn.loader.features.fitting")
@@ -26,7 +27,7 @@ def planned(config: Config, overwrite: bool) -> Plan:
 def run_plan(
     plan: Plan, on_epoch: Callable[[dict[str, Any]], None] | None = None, checkpoint: Checkpoint | None = None
 ) -> dict[str, Any]:
-    """A new run may start from the `checkpoint` of another run with the same model."""
+    """Train, and return the result. A new run may start from another run's `checkpoint`."""
     RunFolder(plan.output.location).check_store()
     with runtime.runner(plan.model_spec.config.cluster) as start, plan.output.claimed(plan.model_spec) as run:
         if checkpoint:

@@ -42,6 +42,7 @@ class PlacementWatch:
             raise UserError(f"{self._obstacle(capacity)} {self._remedy()}")
 
     def check(self) -> None:
+        """Log why the workers are still not placed, and raise once the time limit has passed."""
         now = time.monotonic()
         if now - self._polled_at < _POLL_SECONDS:
             return
@@ -79,11 +80,13 @@ class PlacementWatch:
         return not capacity.has_autoscaler and self.request.room_on(capacity.total) < self.request.least
 
     def _limit(self, capacity: Capacity) -> float:
+        """The seconds to wait for the workers."""
         if self._wait_seconds is not None:
             return self._wait_seconds
         return _REPLACEMENT_SECONDS if self._can_never_fit(capacity) else _DEFAULT_SECONDS
 
     def _obstacle(self, capacity: Capacity) -> str | None:
+        """Why the workers do not fit now, as a sentence. None if they fit."""
         request = self.request
         if (room := request.room_on(capacity.total)) < request.least:
             reason = f"the cluster has room for {room}: it has {cpus_and_gpus(capacity.total)}"

@@ -30,7 +30,15 @@ from dist_gnn.prediction.serving.live import Live, versions_of
 from dist_gnn.prediction.serving.messages import REQUEST_SCHEMA, Answer, answer, explanation
 from dist_gnn.prediction.serving.metrics import Metrics
 
+log = logging.getLogger("dist_gnn")
+
 TOKEN_VARIABLE = "DIST_GNN_TOKEN"
+MAX_BODY = 16 << 20
+MAX_QUEUE = 64
+BODY_SECONDS = 30
+_LONGEST_MESSAGE = 600
+_THREADS = min(4, os.cpu_count() or 1)
+_BEARER = HTTPBearer(auto_error=False)
 
 
 def listening(host: str, port: int, token: str | None) -> socket.socket:
@@ -50,23 +58,14 @@ def listening(host: str, port: int, token: str | None) -> socket.socket:
     return listener
 
 
-log = logging.getLogger("dist_gnn")
-
-MAX_BODY = 16 << 20
-MAX_QUEUE = 64
-BODY_SECONDS = 30
-_LONGEST_MESSAGE = 600
-_THREADS = min(4, os.cpu_count() or 1)
-_BEARER = HTTPBearer(auto_error=False)
-
-
 async def _body(request: Request) -> bytes:
+    """The request's body, read within the limits on its size and its time."""
     body = bytearray()
     declared = int(request.headers.get("content-length", 0))
     try:
         async with asyncio.timeout(BODY_SECONDS):
-            async for piece in request.stream():
-                body += piece
+            async for received in request.stream():
+                body += received
                 if max(declared, len(body)) > MAX_BODY:
                     raise HTTPException(
                         413, f"The body is over {MAX_BODY >> 20} MiB. Send fewer nodes at a time."
@@ -77,7 +76,7 @@ async def _body(request: Request) -> bytes:
 
 
 def _in_request_terms(message: str) -> str:
-    """The readers also serve the command line. A request has fields, and no flags."""
+    """An error message for the command line, reworded for a request, which has fields and no flags."""
     message = re.sub(r"(?<!\S)--(nodes|edges|pairs|top|embeddings|at)\b", r'"\1"', message)
     message = re.sub(r"^the (node|edge|pair) table", r"\1s", message)
     return re.sub(r"(?<=\. )[^.']*(?<!\S)--[a-z][^.]*\.? ?", "", message).strip()
@@ -88,6 +87,7 @@ def _shard_missing() -> HTTPException:
 
 
 def _answered(predictor: Predictor, body: bytes, path: str) -> Response:
+    """The response to a request's body. Each expected error becomes an `HTTPException`."""
     headers = {f"X-{name.replace('_', '-')}": str(value) for name, value in versions_of(predictor).items()}
     try:
         reply = explanation if path.endswith("/explain") else answer
@@ -108,6 +108,8 @@ def _answered(predictor: Predictor, body: bytes, path: str) -> Response:
 
 
 def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
+    """The app that answers with `live`'s predictor. With `follow`, it takes up new graphs and models."""
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         has_ended = threading.Event()
@@ -122,7 +124,7 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
     metrics = Metrics(live)
     pool = ThreadPoolExecutor(_THREADS, "predict", limit_threads)
     waiting = 0
-    described = {"required": True, "content": {"application/json": {"schema": REQUEST_SCHEMA}}}
+    request_body = {"required": True, "content": {"application/json": {"schema": REQUEST_SCHEMA}}}
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
@@ -151,9 +153,10 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
             metrics.count(status, time.perf_counter() - started)
 
     async def admitted(request: Request) -> Response:
+        """The response to a request that has the token and finds room in the queue."""
         nonlocal waiting
-        given = await _BEARER(request) if token else None
-        if token and not (given and hmac.compare_digest(given.credentials.encode(), token.encode())):
+        bearer = await _BEARER(request) if token else None
+        if token and not (bearer and hmac.compare_digest(bearer.credentials.encode(), token.encode())):
             raise HTTPException(
                 401, "Send the header `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"}
             )
@@ -176,13 +179,13 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
         "/predict",
         response_model=Answer,
         dependencies=[Depends(_BEARER)],
-        openapi_extra={"requestBody": described},
+        openapi_extra={"requestBody": request_body},
     )(predict)
     app.post(
         "/explain",
         name="explain",
         description="Explain the last node that the body asks about.",
         dependencies=[Depends(_BEARER)],
-        openapi_extra={"requestBody": described},
+        openapi_extra={"requestBody": request_body},
     )(predict)
     return app

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 import torch
@@ -37,12 +37,23 @@ _RETRY_SECONDS = 15
 _LINGER_SECONDS = 15
 
 
+class _Stamps(NamedTuple):
+    """Values that change whenever the graph, or the run, may have changed."""
+
+    graph: object = None
+    run: object = None
+
+
 def versions_of(predictor: Predictor) -> dict[str, Any]:
+    """The graph's version and the model's name, as /health and each answer's headers give them."""
     return {"graph_version": predictor.stored.manifest.latest.number, "model": predictor.saved.name}
 
 
 def spare_libraries_from_collection() -> None:
-    """Call this before making a `Live`. A full collection would stall all requests for a quarter second."""
+    """Import the large libraries, and hide all objects so far from the garbage collector.
+
+    Call this before making a `Live`. A full collection would stall all requests for a quarter of a second.
+    """
     for module in ("pandas", "dist_gnn.kernels.compiled"):
         import_module(module)
     uses_dgl(torch.device("cpu"))
@@ -69,25 +80,27 @@ class Live:
         self._retired = list[tuple[weakref.ref[Predictor], Scratch]]()
 
     def _prepared(self, saved: SavedModel, stored: StoredGraph) -> tuple[Predictor, Scratch]:
+        """A predictor that is ready to answer, and the `Scratch` that knows which files it uses."""
         scratch = Scratch()
         predictor = Predictor.on_graph(saved, stored.using(scratch), self._fanouts).resident(self.role)
         predictor.warm_up()
         return predictor, scratch
 
-    def _stamps(self) -> tuple[object, object]:
-        """Two values that change whenever the graph, or the model, may have changed."""
-        graph = (
-            self.predictor.stored.location if self._graph is None else split_version(Location(self._graph))[0]
-        )
+    def _stamps(self) -> _Stamps:
+        if self._graph is None:
+            graph = self.predictor.stored.location
+        else:
+            graph, _ = split_version(Location(self._graph))
 
         def stamp(file: Location) -> object:
-            return file.resolved().uri, (info := file.info()).size, info.mtime_ns
+            uri = file.resolved().uri
+            info = file.info()
+            return uri, info.size, info.mtime_ns
 
-        copies = [self._run / name for name in (MODEL_JSON, WEIGHTS, RESULT)]  # a run may have no pointer
-        return (graph / MANIFEST).read_if_there(), [
-            *map(stamp, copies),
-            RunFolder(self._run).pointer.read_if_there(),
-        ]
+        manifest = (graph / MANIFEST).read_if_there()
+        # A run may have no pointer, so its files are watched too.
+        run_files = [stamp(self._run / name) for name in (MODEL_JSON, WEIGHTS, RESULT)]
+        return _Stamps(manifest, [*run_files, RunFolder(self._run).pointer.read_if_there()])
 
     def _latest_model(self) -> SavedModel:
         """The run's final model. While the run is being trained, the model that is served stays."""
@@ -98,7 +111,7 @@ class Live:
 
         return read_run(self._run, finished)
 
-    def _awaits_other_shards(self, successor: Predictor, stamps: tuple[object, object]) -> bool:
+    def _awaits_other_shards(self, successor: Predictor, stamps: _Stamps) -> bool:
         """Wait until all shards have the successor. False if the graph or the run changes again first."""
         while not successor.reaches_all_shards():
             if self._stamps() != stamps:
@@ -110,7 +123,7 @@ class Live:
             timer.start()
         return True
 
-    def _take_up(self, reads_run: bool, stamps: tuple[object, object]) -> None:
+    def _take_up(self, reads_run: bool, stamps: _Stamps) -> None:
         """Switch to the new graph and the new model. If one of them is refused, switch to the other alone."""
         old = self.predictor
         problems = list[str]()
@@ -122,7 +135,9 @@ class Live:
                 problems.append(str(error))
                 return None
 
-        saved = (tried(self._latest_model) if reads_run else None) or old.saved
+        saved = old.saved
+        if reads_run:
+            saved = tried(self._latest_model) or old.saved
         stored = tried(lambda: saved.graph(self._graph)) or old.stored
         seen = {_identity(old.saved, old.stored)}
         for pair in ((saved, stored), (old.saved, stored), (saved, old.stored)):
@@ -130,11 +145,12 @@ class Live:
                 continue
             seen.add(_identity(*pair))
             if prepared := tried(lambda: self._prepared(*pair)):  # noqa: B023
-                if not self._awaits_other_shards(prepared[0], stamps):
-                    self._retired.append((weakref.ref(prepared[0]), prepared[1]))
+                successor, scratch = prepared
+                if not self._awaits_other_shards(successor, stamps):
+                    self._retired.append((weakref.ref(successor), scratch))
                     break
                 self._retired.append((weakref.ref(self.predictor), self._scratch))
-                self.predictor, self._scratch = prepared
+                self.predictor, self._scratch = successor, scratch
                 log.info(
                     "Now serving version %(graph_version)d with the model %(model)s.",
                     versions_of(self.predictor),
@@ -148,9 +164,10 @@ class Live:
     def _tidy(self) -> None:
         """Free the memory and files of replaced predictors, once their last requests are answered."""
         gc.collect()
-        for retired in [each for each in self._retired if each[0]() is None]:
-            self._retired.remove(retired)
-            self._scratch.discard(retired[1].used - self._scratch.used)
+        for reference, scratch in self._retired.copy():
+            if reference() is None:
+                self._retired.remove((reference, scratch))
+                self._scratch.discard(scratch.used - self._scratch.used)
         pa.default_memory_pool().release_unused()
         return_freed_memory()
 
@@ -161,22 +178,20 @@ class Live:
         """
         limit_threads()
         is_local = self._run.is_local and self.predictor.stored.location.is_local
-        taken: tuple[object, object] = None, None
-        run = None
+        poll_seconds = _POLL_SECONDS if is_local and not only_to_catch_up else _STORE_POLL_SECONDS
+        taken = _Stamps()
+        run_stamp = None
         still_at = retry_at = tidy_at = 0.0
-        while not has_ended.wait(_POLL_SECONDS if is_local and not only_to_catch_up else _STORE_POLL_SECONDS):
+        while not has_ended.wait(poll_seconds):
             with suppress(UserError, Outage):  # the store will be asked again
                 now = time.monotonic()
                 seen = self._stamps()
-                if seen[1] != run:
-                    run, still_at = seen[1], now + _STILL_SECONDS
-                is_due = seen != taken or (self.problem and now > retry_at)
-                if (
-                    is_due
-                    and now >= still_at
-                    and not (only_to_catch_up and self.predictor.reaches_all_shards())
-                ):
-                    self._take_up(run != taken[1] or bool(self.problem), seen)
+                if seen.run != run_stamp:
+                    run_stamp, still_at = seen.run, now + _STILL_SECONDS
+                wants_retry = self.problem and now > retry_at
+                is_due = (seen != taken or wants_retry) and now >= still_at
+                if is_due and not (only_to_catch_up and self.predictor.reaches_all_shards()):
+                    self._take_up(seen.run != taken.run or bool(self.problem), seen)
                     taken, retry_at = seen, time.monotonic() + _RETRY_SECONDS
                 if self._retired and now > tidy_at:
                     self._tidy()

@@ -28,7 +28,7 @@ _TEXT_OR_NAN = re.compile(_TEXT.pattern + b"|NaN", re.DOTALL)
 Objects = list[dict[str, Any]]
 
 
-class Asked(msgspec.Struct, forbid_unknown_fields=True):
+class RequestBody(msgspec.Struct, forbid_unknown_fields=True):
     """A request. It is checked as it is decoded, so a bad one is refused at its first bad value."""
 
     nodes: Annotated[
@@ -62,8 +62,8 @@ class Asked(msgspec.Struct, forbid_unknown_fields=True):
     )
 
 
-REQUEST_SCHEMA = msgspec.json.schema(Asked)["$defs"]["Asked"]
-_DECODER = msgspec.json.Decoder(Asked)
+REQUEST_SCHEMA = msgspec.json.schema(RequestBody)["$defs"]["RequestBody"]
+_DECODER = msgspec.json.Decoder(RequestBody)
 
 
 class Answer(BaseModel):
@@ -73,7 +73,7 @@ class Answer(BaseModel):
 
 
 def _has_too_many_containers(body: bytes) -> bool:
-    """Objects and lists are counted before any is built."""
+    """Whether the JSON has over `MAX_CONTAINERS` objects and lists. None is built to count them."""
     count = sum(map(body.count, b"{["))
     for text in _TEXT.finditer(body):
         if count <= MAX_CONTAINERS:
@@ -82,8 +82,8 @@ def _has_too_many_containers(body: bytes) -> bool:
     return count > MAX_CONTAINERS
 
 
-def _decoded(body: bytes) -> Asked:
-    """NaN is not JSON, but Python's json writes a gap so."""
+def _decoded(body: bytes) -> RequestBody:
+    """The decoded body. A bare NaN is read as null: it is not JSON, but Python's json writes it."""
     try:
         return _DECODER.decode(body)
     except msgspec.DecodeError as error:
@@ -91,10 +91,10 @@ def _decoded(body: bytes) -> Asked:
             raise
     mended = bytearray()
     done = 0
-    for found in _TEXT_OR_NAN.finditer(body):
-        if found[0] == b"NaN":
-            mended += body[done : found.start()] + b"null"
-            done = found.end()
+    for match in _TEXT_OR_NAN.finditer(body):
+        if match[0] == b"NaN":
+            mended += body[done : match.start()] + b"null"
+            done = match.end()
     return _DECODER.decode(mended + body[done:])
 
 
@@ -104,19 +104,20 @@ def _with_place_first(message: str) -> str:
     return f"{place.strip('`')[:100] or 'body'}: {problem[:200]}"
 
 
-def _parsed(body: bytes) -> Asked:
+def _parsed(body: bytes) -> RequestBody:
+    """The body's fields. A body that is too large or malformed raises an `HTTPException`."""
     if _has_too_many_containers(body):
         raise HTTPException(413, f"The body has over {MAX_CONTAINERS:,} objects and lists. Send fewer rows.")
     try:
-        asked = _decoded(body)
+        fields = _decoded(body)
     except msgspec.ValidationError as error:
         raise HTTPException(422, _with_place_first(str(error))) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise HTTPException(400, f"body: Invalid JSON: {str(error)[:200]}") from None
     for field in ("ids", "pairs"):
-        if len(getattr(asked, field)) > MAX_NODES:
+        if len(getattr(fields, field)) > MAX_NODES:
             raise HTTPException(413, f"{field}: there may be at most {MAX_NODES}. Send fewer at a time.")
-    return asked
+    return fields
 
 
 def _tables(given: Objects | dict[str, Objects], field: str, limit: int, names: Sequence[str]) -> Any:
@@ -132,63 +133,63 @@ def _tables(given: Objects | dict[str, Objects], field: str, limit: int, names: 
     return {name: JsonRows(f"{field}.{name}", rows) for name, rows in given.items() if rows}
 
 
-def _sent_numbers(asked: Asked, stored: TargetedGraph) -> dict[str, dict[str, int]]:
-    """By column of the answer: the ids that were sent as numbers, by their text."""
+def _id_rows(fields: RequestBody) -> Objects:
+    """The request's `ids` as rows, whether they were sent as rows or as bare ids."""
+    return [entry if isinstance(entry, dict) else {"id": entry} for entry in fields.ids]
+
+
+def _sent_numbers(fields: RequestBody, stored: TargetedGraph) -> dict[str, dict[str, int]]:
+    """For each id column of the answer, the ids that the request sent as numbers, keyed by their text."""
     names = stored.target_type.roles.names | stored.target_relation.roles.names
-    nodes = asked.nodes.get(stored.target_type.name, []) if isinstance(asked.nodes, dict) else asked.nodes
-    ids = [each if isinstance(each, dict) else {"id": each} for each in asked.ids]
-    return {
-        role: {
-            str(value): value
-            for row in rows
-            for name, value in row.items()
-            if type(value) is int and plain(name) in (role, plain(names[role]))
-        }
-        for role, rows in {"id": [*nodes, *ids], "src": asked.pairs, "dst": asked.pairs}.items()
-    }
+    nodes = fields.nodes.get(stored.target_type.name, []) if isinstance(fields.nodes, dict) else fields.nodes
+    rows_by_role = {"id": [*nodes, *_id_rows(fields)], "src": fields.pairs, "dst": fields.pairs}
+    numbers: dict[str, dict[str, int]] = {role: {} for role in rows_by_role}
+    for role, rows in rows_by_role.items():
+        for row in rows:
+            for name, value in row.items():
+                if type(value) is int and plain(name) in (role, plain(names[role])):
+                    numbers[role][str(value)] = value
+    return numbers
 
 
-def _question(predictor: Predictor, asked: Asked, top: int | None) -> Question:
+def _question(predictor: Predictor, fields: RequestBody, top: int | None) -> Question:
     stored = predictor.stored
-    nodes = _tables(asked.nodes, "nodes", MAX_NODES, stored.manifest.type_names)
-    shared = [own.shared_table[0] for own in stored.manifest.relations if own.shared_table]
-    edges = _tables(asked.edges, "edges", MAX_EDGES, [*stored.manifest.relation_names, *shared])
-    if not (nodes or asked.pairs or asked.ids or (edges and not stored.target_type.has_table)):
+    nodes = _tables(fields.nodes, "nodes", MAX_NODES, stored.manifest.type_names)
+    shared = [relation.shared_table[0] for relation in stored.manifest.relations if relation.shared_table]
+    edges = _tables(fields.edges, "edges", MAX_EDGES, [*stored.manifest.relation_names, *shared])
+    if not (nodes or fields.pairs or fields.ids or (edges and not stored.target_type.has_table)):
         raise UserError("nodes is empty, and so are ids and pairs. Send at least one row.")
-    ids = (
-        JsonRows("ids", [each if isinstance(each, dict) else {"id": each} for each in asked.ids])
-        if asked.ids
-        else None
-    )
-    pairs = JsonRows("pairs", asked.pairs) if asked.pairs else None
+    ids = JsonRows("ids", _id_rows(fields)) if fields.ids else None
+    pairs = JsonRows("pairs", fields.pairs) if fields.pairs else None
     request = Request(
-        nodes, edges, ids, pairs, asked.embeddings, top, asked.at, approximate=asked.approximate
+        nodes, edges, ids, pairs, fields.embeddings, top, fields.at, approximate=fields.approximate
     )
     return predictor.reader().read(request)
 
 
 def explanation(predictor: Predictor, body: bytes) -> str:
-    """Explains the last node that the body asks about. Its `top` is the number of causes."""
-    asked = _parsed(body)
-    count = 10 if asked.top is None else asked.top
+    """The JSON that explains the last node that the body asks about. `top` is the number of causes."""
+    fields = _parsed(body)
+    count = 10 if fields.top is None else fields.top
     check_explainable(predictor.saved.model_spec, count)
-    question = _question(predictor, asked, None)
-    found = explain(predictor.asking(question), predictor.saved.model_spec, question, count)
-    return msgspec.json.encode(found).decode()
+    question = _question(predictor, fields, None)
+    causes = explain(predictor.asking(question), predictor.saved.model_spec, question, count)
+    return msgspec.json.encode(causes).decode()
 
 
 @torch.inference_mode()
 def answer(predictor: Predictor, body: bytes) -> str:
-    """From a request's body to its answer's."""
-    asked = _parsed(body)
+    """The JSON of the predictions that a request's body asks for."""
+    fields = _parsed(body)
     stored = predictor.stored
-    question = _question(predictor, asked, asked.top)
+    question = _question(predictor, fields, fields.top)
     table = predictor.answer(question, is_bounded=True)
     rows = table.to_pylist()
     if question.top is None and pa.string() in table.schema.types[:2]:  # 7 stays a number beside "a"
-        for name, numbers in _sent_numbers(asked, stored).items():
-            for row in rows if numbers and name in table.schema.names else ():
-                row[name] = numbers.get(row[name], row[name])
+        for name, numbers in _sent_numbers(fields, stored).items():
+            if numbers and name in table.schema.names:
+                for row in rows:
+                    row[name] = numbers.get(row[name], row[name])
     reply = Answer.model_construct(
         classes=predictor.saved.model_spec.labels.classes, predictions=rows, warnings=list(question.warnings)
     )

@@ -15,31 +15,37 @@ class Metrics:
         self._live = live
         self._replica = f"{socket.gethostname()}-{os.getpid()}"
         self._registry = registry = CollectorRegistry()
-        own = ["replica"]
+        labels = ["replica"]
         self._requests = Counter(
-            "dist_gnn_requests", "Requests to /predict.", [*own, "status"], registry=registry
+            "dist_gnn_requests", "Requests to /predict.", [*labels, "status"], registry=registry
         )
         self._errors = Counter(
-            "dist_gnn_errors", "Those that were not answered with 200.", own, registry=registry
+            "dist_gnn_errors", "Requests that were not answered with 200.", labels, registry=registry
         )
         self._seconds = Histogram(
-            "dist_gnn_request_seconds", "Their latency.", own, registry=registry, buckets=_BUCKETS
+            "dist_gnn_request_seconds",
+            "The latency of requests.",
+            labels,
+            registry=registry,
+            buckets=_BUCKETS,
         )
         self._version = Gauge(
-            "dist_gnn_graph_version", "The live version of the graph.", own, registry=registry
+            "dist_gnn_graph_version", "The live version of the graph.", labels, registry=registry
         )
-        self._model = Gauge("dist_gnn_model", "1 for the live model.", [*own, "model"], registry=registry)
+        self._model = Gauge("dist_gnn_model", "1 for the live model.", [*labels, "model"], registry=registry)
         self._is_stuck = Gauge(
-            "dist_gnn_follow_failing", "1 while a successor is refused.", own, registry=registry
+            "dist_gnn_follow_failing", "1 while a successor is refused.", labels, registry=registry
         )
         self._errors.labels(self._replica)
 
     def count(self, status: int, seconds: float) -> None:
+        """Record one request to /predict or /explain."""
         self._requests.labels(self._replica, status).inc()
         self._errors.labels(self._replica).inc(status != 200)
         self._seconds.labels(self._replica).observe(seconds)
 
     def text(self) -> bytes:
+        """The current metrics, in Prometheus's text format."""
         versions = versions_of(self._live.predictor)
         self._version.labels(self._replica).set(versions["graph_version"])
         self._model.clear()

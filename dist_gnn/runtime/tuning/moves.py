@@ -24,24 +24,26 @@ _RESIDUAL = {
 def _inputs(config: Config, graph: Manifest) -> dict[str, tuple[str, Any]]:
     """The inputs that this graph and task can have: each one's setting, and the value that turns it on."""
     has_edge_features = any(relation.roles.features for relation in graph.relations)
-    found = {
-        "known labels": ("model.label_inputs", task_type(config.task).takes_labels and not graph.time),
-        "edge features": ("model.edge_inputs", has_edge_features and config.model.name == "graphsage"),
-        "windows": ("model.windows", bool(graph.time) and (config.model.windows or "auto")),
-        "degrees": ("model.degree_inputs", True),
-        "ids": ("model.embeddings", config.model.embeddings or True),
-    }
-    return {name: (key, value) for name, (key, value) in found.items() if value}
+    inputs: dict[str, tuple[str, Any]] = {}
+    if task_type(config.task).takes_labels and not graph.time:
+        inputs["known labels"] = "model.label_inputs", True
+    if has_edge_features and config.model.name == "graphsage":
+        inputs["edge features"] = "model.edge_inputs", True
+    if graph.time:
+        inputs["windows"] = "model.windows", config.model.windows or "auto"
+    inputs["degrees"] = "model.degree_inputs", True
+    inputs["ids"] = "model.embeddings", config.model.embeddings or True
+    return inputs
 
 
 def _is_small(graph: Manifest) -> bool:
-    """With time, examples share no neighbours, so no graph is small."""
+    """Whether a deep stack is affordable. With time, examples share no neighbours, so it never is."""
     return graph.edges <= _SMALL_EDGES and not graph.time
 
 
 def recipes(config: Config, graph: Manifest) -> Iterator[tuple[str, Settings]]:
     """Settings that are good together. A deep stack, for one, often gains only with known labels."""
-    inputs = dict(own for name, own in _inputs(config, graph).items() if name != "ids")
+    inputs = dict(setting for name, setting in _inputs(config, graph).items() if name != "ids")
     if graph.time:
         yield "residual layers, more inputs", _RESIDUAL | inputs
         return
@@ -58,21 +60,28 @@ def steps(config: Config, graph: Manifest) -> Iterator[tuple[str, Settings]]:
     model, train = config.model, config.train
     now = flatten(config.model_dump())
     for name, (key, value) in _inputs(config, graph).items():
-        yield f"{'no ' * bool(now[key])}{name}", {key: False if now[key] else value}
+        if now[key]:
+            yield f"no {name}", {key: False}
+        else:
+            yield name, {key: value}
     fanouts = fanouts_for(_hops(model), config.sampling.fanouts, "sampling.fanouts")
     has_room = _is_small(graph) or _hops(model.model_copy(update={"layers": model.layers + 1})) <= _MOST_HOPS
+    more_layers = max(1, model.layers // 2) if has_room else 0
     values = [
         ("train.averaging", train.averaging or 0.99),
         ("model.hidden", min(2 * model.hidden, max(512, model.hidden))),
         ("model.dropout", round(min(0.7, model.dropout + 0.2), 2)),
         ("train.lr", float(f"{train.lr / 3:.1g}")),
-        ("model.layers", model.layers + has_room * max(1, model.layers // 2)),
+        ("model.layers", model.layers + more_layers),
         ("model.input_dropout", 0.0 if model.input_dropout else 0.3),
-        ("sampling.fanouts", [each if each < 0 else min(2 * each, max(25, each)) for each in fanouts]),
+        (
+            "sampling.fanouts",
+            [fanout if fanout < 0 else min(2 * fanout, max(25, fanout)) for fanout in fanouts],
+        ),
         ("train.weight_decay", 0.0 if train.weight_decay == 0.0005 else 0.0005),
         ("model.dropout", round(max(0.0, model.dropout - 0.2), 2)),
         ("model.layers", max(1, model.layers - 1)),
-        ("model.residual", not model.residual and "identity"),
+        ("model.residual", False if model.residual else "identity"),
         ("model.layer_norm", not model.layer_norm),
         ("model.dense_layers", 0 if model.dense_layers else 1),
         ("train.batch_size", max(train.batch_size // 2, min(128, train.batch_size))),
@@ -95,7 +104,8 @@ def applied(config: Config, change: Settings, fixed: Collection[str]) -> Config:
     hops, now = _hops(config.model), flatten(config.model_dump())
     for key in {"sampling.fanouts", "sampling.eval_fanouts"} - set(fixed):
         if now[key] is not None or key == "sampling.fanouts":
-            own = now[key] if isinstance(now[key], list) else fanouts_for(hops, now[key], key)
-            config = config.changed({key: (own + own[-1:] * hops)[:hops]})
+            fanouts = now[key] if isinstance(now[key], list) else fanouts_for(hops, now[key], key)
+            padded = fanouts + fanouts[-1:] * hops  # the last fanout repeats
+            config = config.changed({key: padded[:hops]})
     fanouts_for(hops, config.sampling.fanouts, "sampling.fanouts")  # fixed ones may not fit
     return config

@@ -111,9 +111,9 @@ class _Searcher(tune.search.Searcher):
         try:
             if error or not result:
                 raise Outage("A trial lost its machine too often. Run the same command again to go on.")
-            if isinstance(found := ray.cloudpickle.loads(result["result"]), Exception):
-                raise found
-            self._take(found)
+            if isinstance(trial := ray.cloudpickle.loads(result["result"]), Exception):
+                raise trial
+            self._take(trial)
         except Exception as problem:
             self.stopper.error = self.stopper.error or problem
 
@@ -122,16 +122,15 @@ class _Searcher(tune.search.Searcher):
 
 
 def run_trials(next_job: Callable[[], Any], take: Callable[[Any], None], cluster: ClusterConfig) -> None:
-    """Each trial has `cluster.workers`.
+    """Run the jobs that `next_job` gives, side by side, and pass each result to `take`.
 
-    With none, it trains in the trial's own process, which has a worker's room.
+    Each trial has `cluster.workers` workers. With 0, it trains in its own process, with one worker's room.
     """
     workers = max(1, cluster.worker_range[0])
     with ray_session(workers), tempfile.TemporaryDirectory() as folder:
         request = ResourceRequest.for_cluster(cluster.model_copy(update={"workers": workers}))
-        resources = (
-            request.resources if cluster.workers == 0 else {"memory": 1}
-        )  # Tune refuses an empty request
+        # A trial with workers needs nothing itself, but Tune refuses an empty request.
+        resources = request.resources if cluster.workers == 0 else {"memory": 1}
         logging.getLogger("ray.tune").setLevel(logging.ERROR)
         with closing(_Room(request)) as room:
             searcher = _Searcher(next_job, take, room)

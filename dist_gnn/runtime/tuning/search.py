@@ -27,14 +27,14 @@ from dist_gnn.training.recording.output import RunOutput
 log = logging.getLogger("dist_gnn")
 
 _HEADER = "search.json"
-_OWN = re.compile(r"search\.json|trial-\d+(\.json|/.+)")
+_SEARCH_FILE = re.compile(r"search\.json|trial-\d+(\.json|/.+)")
 _TRIAL_SHARE = 1 / 5  # of the minutes: the most that a trial gets at first
 _SCORING_EPOCHS = 4  # the final scores take about as long as this many epochs
 _REFIT_COST = 1.7  # of the best trial's time
 
 
 def _settings(config: Config) -> moves.Settings:
-    """Those that decide what is learned. They hold no secret."""
+    """The config's settings that decide what is learned, by dotted key. None of them is a secret."""
     settings = flatten(resolved(config).model_dump(mode="json"))
     return {key: value for key, value in settings.items() if not key.startswith(("cluster.", "output"))}
 
@@ -50,13 +50,15 @@ class Search:
         self._may_replace = overwrite
         stored = StoredGraph(Location(given.graph), Scratch(given.cluster.scratch))
         self._manifest = stored.manifest
+        # Trials may run on other machines, so their paths are made absolute.
         paths = {"graph": given.graph, "labels": given.labels, "train.init_from": given.train.init_from}
-        paths = {key: path and Location(path).uri for key, path in paths.items()}  # trials may run elsewhere
+        paths = {key: Location(path).uri if path else path for key, path in paths.items()}
         self._base = with_query_read(given, stored).changed(paths)
         self._base = self._base.changed({"sampling": resolved(given).sampling.model_dump()})
         self._trials = dict[int, Trial]()
         path, mark, options = split_version(Location(given.graph))[0].uri.partition("?")
-        self._graph = f"{path}@{self._open(stored.manifest.latest.number)}{mark}{options}"
+        version = self._open(stored.manifest.latest.number)
+        self._graph = f"{path}@{version}{mark}{options}"
         names = (name for name in self._folder.files() if re.fullmatch(r"trial-\d+\.json", name))
         trials = (Trial.model_validate_json((self._folder / name).read()) for name in names)
         self._trials = {trial.number: trial for trial in sorted(trials, key=lambda trial: trial.number)}
@@ -78,7 +80,9 @@ class Search:
             "fixed": sorted(settings.keys() & self._fixed),
         }
         content = (self._folder / _HEADER).read_if_there()
-        has_trials = any(name.startswith("trial-") and _OWN.fullmatch(name) for name in self._folder.files())
+        has_trials = any(
+            name.startswith("trial-") and _SEARCH_FILE.fullmatch(name) for name in self._folder.files()
+        )
         if content and has_trials and not self._may_replace:
             before = json.loads(content)
             changed = [
@@ -93,7 +97,7 @@ class Search:
                 )
             return before["version"]
         self._replaces()
-        self._folder.remove_files(name for name in self._folder.files() if _OWN.fullmatch(name))
+        self._folder.remove_files(name for name in self._folder.files() if _SEARCH_FILE.fullmatch(name))
         (self._folder / _HEADER).write(json.dumps(header).encode())
         return latest
 
@@ -115,10 +119,10 @@ class Search:
 
     def _left_by(self, files: RunFiles) -> Trial | None:
         """The trial that the output's run was made from."""
-        found = _settings(ModelSpec.read(files).config) if MODEL_JSON in files else {}
+        saved = _settings(ModelSpec.read(files).config) if MODEL_JSON in files else {}
         for trial in self._trials.values():
             wanted = _settings(self._final_config(trial))
-            if found and found | {"train.metric": wanted["train.metric"]} == wanted:
+            if saved and saved | {"train.metric": wanted["train.metric"]} == wanted:
                 return trial
         return None
 
@@ -127,16 +131,19 @@ class Search:
 
     @property
     def _best(self) -> Trial | None:
-        """Of equal scores, the earliest."""
+        """The trial with the best score, among those that are not running. The earliest wins a tie."""
         scored = [
-            each
-            for each in self._trials.values()
-            if each.val is not None and each.number not in self._running
+            trial
+            for trial in self._trials.values()
+            if trial.val is not None and trial.number not in self._running
         ]
-        return max(scored, key=lambda each: each.sign * (each.val or 0), default=None)
+        return max(scored, key=lambda trial: trial.sign * (trial.val or 0), default=None)
 
     def _candidates(self) -> Iterator[tuple[Trial, int, str, moves.Settings]]:
-        """The trial to change, and each change with its place. The steps take turns, after the recipes."""
+        """The changes to try, each as (parent trial, place among the steps, name, settings).
+
+        The recipes come first. The steps then go on from where the last trial left them.
+        """
         for name, change in moves.recipes(self._base, self._manifest):
             yield self._trials[1], -1, name, change
         best = self._best or self._trials[1]
@@ -146,6 +153,7 @@ class Search:
             yield best, step, name, change
 
     def _new_trial(self) -> Trial | None:
+        """A trial of the first candidate whose settings have not been tried. None if there is none."""
         if not self._trials:
             return Trial(number=1, change="as given", settings={})
         base = _settings(self._base)
@@ -153,7 +161,7 @@ class Search:
             with suppress(UserError):
                 config = moves.applied(self._base.changed(parent.settings), change, self._fixed)
                 settings = {key: value for key, value in _settings(config).items() if value != base[key]}
-                if all(settings != each.settings for each in self._trials.values()):
+                if all(settings != other.settings for other in self._trials.values()):
                     return Trial(
                         number=max(self._trials) + 1,
                         parent=parent.number,
@@ -163,40 +171,45 @@ class Search:
                     )
         return None
 
-    def next_job(self) -> TrialJob | None:
-        """None if there is no time or nothing to try. A trial that is running may yet change that."""
+    def _closing_seconds(self) -> float:
+        """The time to keep back for scoring the best trial, and for refitting it."""
         best = self._best
-        closing = (
-            5 + (_SCORING_EPOCHS / best.epochs + _REFIT_COST * self._base.train.refit) * best.seconds
-            if best
-            else 0
-        )
-        deadline = self._began + self._seconds - closing
-        left, share = deadline - time.time(), _TRIAL_SHARE * self._seconds
-        waiting = [
-            each for each in self._trials.values() if not each.ended and each.number not in self._running
-        ]
-        paused = best if best and best.ended == PAUSED else None
+        if best is None:
+            return 0
+        cost = _SCORING_EPOCHS / best.epochs
+        if self._base.train.refit:
+            cost += _REFIT_COST
+        return 5 + cost * best.seconds
+
+    def _next_trial(self, paused: Trial | None, is_near_end: bool) -> Trial | None:
+        """An interrupted trial, or else a new one. The `paused` best trial gets the last of the time."""
+        for trial in self._trials.values():
+            if not trial.ended and trial.number not in self._running:
+                return trial
+        if paused and is_near_end:
+            return paused
+        return self._new_trial() or paused
+
+    def next_job(self) -> TrialJob | None:
+        """The next job, or None if there is no time or nothing to try until a running trial ends."""
+        best = self._best
+        deadline = self._began + self._seconds - self._closing_seconds()
+        left = deadline - time.time()
+        share = _TRIAL_SHARE * self._seconds
         if best and left < min(best.seconds / 4, share) + 1:
             return None
-        trial = (
-            waiting[0]
-            if waiting
-            else paused
-            if paused and left < 1.5 * share
-            else self._new_trial() or paused
-        )
+        paused = best if best and best.ended == PAUSED else None
+        trial = self._next_trial(paused, is_near_end=left < 1.5 * share)
         if trial is None:
             return None
         self._trials[trial.number] = trial
         self._running.add(trial.number)
-        rival = None if best is trial else best
-        return TrialJob(
-            trial, self._config(trial), rival, left if trial is paused else share, self._began, deadline
-        )
+        leader = None if best is trial else best
+        seconds = left if trial is paused else share
+        return TrialJob(trial, self._config(trial), leader, seconds, self._began, deadline)
 
     def take(self, trial: Trial) -> None:
-        """Take a job's result."""
+        """Record a job's result, and delete the runs of ended trials other than the best."""
         self._trials[trial.number] = trial
         self._running.remove(trial.number)
         for failure in trial.failures:
@@ -210,13 +223,14 @@ class Search:
         log.info(
             "trial %d  %s  %s  %d epochs  %.0f s  %s%s",
             *(trial.number, trial.change, score, trial.epochs, trial.seconds, trial.ended),
-            ", the best so far" * (trial is best),
+            ", the best so far" if trial is best else "",
         )
-        for each in self._trials.values():
-            if each.ended and each is not best and each.number not in self._running:
-                Location(self._config(each).output).remove()
+        for other in self._trials.values():
+            if other.ended and other is not best and other.number not in self._running:
+                Location(self._config(other).output).remove()
 
     def _row(self, trial: Trial) -> dict[str, Any]:
+        """A trial's line in the result, with its gain over the trial that it changed."""
         before = self._trials[trial.parent].val if trial.parent else None
         gain = None if trial.val is None or before is None else trial.sign * (trial.val - before)
         return {
@@ -231,12 +245,13 @@ class Search:
         """Make the best trial the output's run, and score it. Returns its result, and the trials."""
         best = self._best
         assert best
-        result = read_run(
-            self._output,
-            lambda files: (
-                files.parsed(RESULT) if not self._may_replace and self._left_by(files) is best else {}
-            ),
-        )
+
+        def earlier_result(files: RunFiles) -> dict[str, Any]:
+            if not self._may_replace and self._left_by(files) is best:
+                return files.parsed(RESULT)
+            return {}
+
+        result = read_run(self._output, earlier_result)
         if not result:
             log.info("Trial %d is the best. It becomes the run in %s.", best.number, self._output)
             with quiet():
@@ -244,21 +259,16 @@ class Search:
         lineage = [best]
         while parent := lineage[0].parent:
             lineage.insert(0, self._trials[parent])
-        return result | {
-            "settings": best.settings,
-            "trials": [
-                self._row(each)
-                | {
-                    "epochs": each.epochs,
-                    "seconds": round(each.seconds),
-                    "ended": (each.ended or PAUSED).partition(":")[0],
-                }
-                for each in self._trials.values()
-            ],
-            "helped": [self._row(each) for each in lineage],
-        }
+        trials = []
+        for trial in self._trials.values():
+            ended = (trial.ended or PAUSED).partition(":")[0]
+            effort = {"epochs": trial.epochs, "seconds": round(trial.seconds), "ended": ended}
+            trials.append(self._row(trial) | effort)
+        helped = [self._row(trial) for trial in lineage]
+        return result | {"settings": best.settings, "trials": trials, "helped": helped}
 
     def _hand_over(self, best: Trial) -> dict[str, Any]:
+        """Finish the best trial as the output's run, from its last checkpoint. Returns the result."""
         config = self._config(best)
         plan = planned(config.changed(ENDLESS), overwrite=False)
         metric = {"train.metric": plan.model_spec.config.train.metric}
@@ -271,6 +281,6 @@ class Search:
         if best.ended == DROPPED:
             stopped = f"tune dropped it at epoch {best.epochs}, when another trial was ahead"
         plan = replace(plan, model_spec=model_spec, output=output)
-        return run_plan(
-            plan if best.ended == FINISHED else replace(plan, stopped=stopped), checkpoint=checkpoint
-        )
+        if best.ended != FINISHED:
+            plan = replace(plan, stopped=stopped)
+        return run_plan(plan, checkpoint=checkpoint)

@@ -54,6 +54,7 @@ class _StopError(Exception):
 
 @contextmanager
 def quiet(level: int = logging.ERROR) -> Iterator[None]:
+    """Inside this block, dist-gnn logs nothing below `level`."""
     before = log.level
     log.setLevel(max(level, before))
     try:
@@ -74,7 +75,7 @@ class TrialJob:
 
     trial: Trial
     config: Config  # its `output` is the trial's own run
-    rival: Trial | None  # the best other trial
+    leader: Trial | None  # the best of the other trials
     seconds: float  # the most that it may take now
     began: float  # as `time.time()`: when the search would have begun, had it never been interrupted
     deadline: float
@@ -84,6 +85,7 @@ class TrialJob:
         Location(f"{self.config.output}.json").write(self.trial.model_dump_json().encode())
 
     def _judge(self, epochs: list[dict[str, Any]], settings: TrainConfig) -> None:
+        """Note the trial's best score, and stop the trial if it has finished or is hopeless."""
         trial = self.trial
         if epochs[-1]["val"] is None:
             raise UserError(
@@ -94,26 +96,28 @@ class TrialJob:
         progress = Progress(epochs=epochs, best_epoch=1 + scores.index(max(scores)))
         if progress.reason_to_stop(settings):
             raise _StopError(FINISHED)
-        if self.rival and self.rival.val is not None:
-            # Deep stacks start slowly, so a trial gets half of the epochs that its rival took.
-            is_early = len(epochs) < max(_LEAST_EPOCHS, self.rival.epochs / 2)
+        if self.leader and self.leader.val is not None:
+            # Deep stacks start slowly, so a trial gets half of the epochs that the leader took.
+            is_early = len(epochs) < max(_LEAST_EPOCHS, self.leader.epochs / 2)
             is_early |= sum(entry["steps"] for entry in epochs) < _LEAST_STEPS
-            if not is_early and is_hopeless(scores, trial.sign * self.rival.val):
+            if not is_early and is_hopeless(scores, trial.sign * self.leader.val):
                 raise _StopError(DROPPED)
 
     def _failures_since(self, start: float) -> list[str]:
-        """A trial trains quietly and its run may be deleted, so the search must tell of its restarts."""
+        """Why the trial's workers restarted after `start`. The search reports this, as a trial is quiet."""
         status = read_run(Location(self.config.output), lambda files: files.parsed(STATUS))
-        failures = (Failure(**each) for each in status.get("restart_causes", ()))
+        failures = (Failure(**fields) for fields in status.get("restart_causes", ()))
         return [
-            str(each)
-            for each in failures
-            if each.traceback and datetime.fromisoformat(each.time).timestamp() > start
+            str(failure)
+            for failure in failures
+            if failure.traceback and datetime.fromisoformat(failure.time).timestamp() > start
         ]
 
     def run(self) -> Trial:
         """Train, or go on training, until the trial has finished, is dropped or is out of time."""
-        trial, started, outside = self.trial, time.time(), copy_context()
+        trial = self.trial
+        started = time.time()
+        outside = copy_context()  # has the caller's listener, which shows the search's progress
         before = trial.seconds
         epochs = logged_epochs(Location(self.config.output))
 

@@ -27,6 +27,7 @@ def _run(
     job: Callable[[Worker], Any],
     receive: Callable[[Any], None],
 ) -> Any:
+    """Run the job on the workers, relay their messages, and return the job's result."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     supervisor = Supervisor.options(scheduling_strategy=here, runtime_env={"env_vars": ENVIRONMENT}).remote()  # type: ignore[attr-defined]
     try:

@@ -33,9 +33,10 @@ _NCCL_START_SECONDS = 120
 def _interface(address: str) -> str:
     """The name of the network interface with this address. All of 127.0.0.0/8 counts as loopback."""
     address = "127.0.0.1" if address.startswith("127.") else address
-    return next(
-        (name for name, own in psutil.net_if_addrs().items() if address in [a.address for a in own]), ""
-    )
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return ""
 
 
 def _rendezvous_store(address: str, rank: int, size: int) -> dist.Store:
@@ -44,7 +45,7 @@ def _rendezvous_store(address: str, rank: int, size: int) -> dist.Store:
             broadcast_from_rank_zero(f"{ray_internals.session_folder()}/{uuid.uuid4().hex}"), size
         )
     listener = listen(address) if rank == 0 else None
-    host, port = broadcast_from_rank_zero(listener and listener.getsockname()[:2])
+    host, port = broadcast_from_rank_zero(listener.getsockname()[:2] if listener else None)
     handle = listener.detach() if listener else None
     # From torch 2.4 to 2.7, the default server is libuv's, which refuses a socket that it did not open.
     return dist.TCPStore(host, port, size, rank == 0, master_listen_fd=handle, use_libuv=False)
@@ -78,6 +79,7 @@ def connect_gpus(group: Group, device: torch.device, seconds: float) -> None:
 
 
 def join_group(device: torch.device) -> Group:
+    """Join the job's other workers: over gloo, and also over NCCL if the device is a GPU."""
     context = ray.train.get_context()
     address = ray.util.get_node_ip_address()
     rank = context.get_world_rank()

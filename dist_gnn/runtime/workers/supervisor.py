@@ -60,7 +60,7 @@ def _worker_errors(error: Exception) -> dict[int, Exception]:
 
 
 def _failure(error: Exception | None) -> Failure:
-    """Why Train ended the workers. The others fail because of a lost worker, or of the first to raise."""
+    """Why Train ended the workers. A lost worker is the cause, or else the first worker to raise."""
     from ray.train.v2.api.exceptions import PreemptionError
 
     if error is None:
@@ -68,20 +68,23 @@ def _failure(error: Exception | None) -> Failure:
     if isinstance(error, PreemptionError):
         return Failure("A machine was preempted or drained.", str(error))
     errors = _worker_errors(error)
-    lost = [
-        Failure(f"Worker {rank} was lost: it was killed, or its machine is gone.", str(each))
-        for rank, each in errors.items()
-        if not isinstance(each, WorkersFailed)
-    ]
-    raised = [each.failure for each in errors.values() if isinstance(each, WorkersFailed)]
-    first, *others = [*lost, *sorted(raised, key=lambda each: each.time)] or [Failure.of(error)]
-    return replace(first, traceback="\nAlso: ".join([first.traceback, *(each.cause for each in others)]))
+    lost, raised = [], []
+    for rank, worker_error in errors.items():
+        if isinstance(worker_error, WorkersFailed):
+            raised.append(worker_error.failure)
+        else:
+            cause = f"Worker {rank} was lost: it was killed, or its machine is gone."
+            lost.append(Failure(cause, str(worker_error)))
+    raised.sort(key=lambda failure: failure.time)
+    first, *others = (lost + raised) or [Failure.of(error)]
+    return replace(first, traceback="\nAlso: ".join([first.traceback, *(other.cause for other in others)]))
 
 
 def _last_error(error: Exception, cluster: ClusterConfig) -> Exception:
-    for each in _worker_errors(error).values():
-        if isinstance(each, WorkersFailed) and each.outage:
-            return each.outage
+    """The error that the driver raises once no restart is left."""
+    for worker_error in _worker_errors(error).values():
+        if isinstance(worker_error, WorkersFailed) and worker_error.outage:
+            return worker_error.outage
     allowed = f"{cluster.max_failures} restart(s) allowed"
     return WorkersFailed(_failure(error), f"The workers failed, with {allowed}.")
 
@@ -103,6 +106,7 @@ class Supervisor:
         self._messages.put(message)
 
     def collect(self, seconds: float) -> list[object]:
+        """The messages that are waiting. If there are none, wait up to `seconds` for one."""
         try:
             first = self._messages.get(timeout=seconds)
         except queue.Empty:
@@ -110,21 +114,21 @@ class Supervisor:
         return [first, *(self._messages.get() for _ in range(self._messages.qsize()))]
 
     def fit(self, job: list[Any], cluster: ClusterConfig, request: ResourceRequest) -> None:
+        """Run the job under Ray Train. `job` holds one object reference, so that Ray does not fetch it."""
         from ray.train import RunConfig, ScalingConfig, TrainingFailedError
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
         from dist_gnn.runtime.workers.backend import SharedGpus
 
         supervisor = ray.get_runtime_context().current_actor
+        workers = request.most if request.least == request.most else (request.least, request.most)
         with tempfile.TemporaryDirectory() as unused:  # checkpoints are ours, and go straight to the output
             trainer = DataParallelTrainer(
                 _work,
                 train_loop_config={"job": job[0], "cluster": cluster, "supervisor": supervisor},
                 backend_config=SharedGpus(),
                 scaling_config=ScalingConfig(
-                    num_workers=request.most
-                    if request.least == request.most
-                    else (request.least, request.most),
+                    num_workers=workers,
                     use_gpu=request.uses_gpus,
                     resources_per_worker=request.resources,
                     # GPUs on one machine share a shard and a fast link. CPU workers gain cores by spreading.

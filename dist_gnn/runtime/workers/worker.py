@@ -72,6 +72,8 @@ class _DriverChannel:
 
 
 class _Relay(logging.Handler):
+    """Sends log records to the driver."""
+
     def __init__(self, send: Callable[[object], None]) -> None:
         super().__init__()
         self._send = send
@@ -90,6 +92,7 @@ def _device() -> torch.device:
 
 
 def _threads(cluster: ClusterConfig, local_workers: int) -> int:
+    """The threads of one worker: `cluster.cpus`, or else an even share of its machine's cores."""
     if cluster.cpus != "auto":
         return cluster.cpus
     here = ray.get_runtime_context().get_node_id()
@@ -99,6 +102,7 @@ def _threads(cluster: ClusterConfig, local_workers: int) -> int:
 
 
 def _join_workers(cluster: ClusterConfig, send: Callable[[object], None]) -> Worker:
+    """Join the process group, and find out which workers share this machine."""
     device = _device()
     scratch = Scratch(cluster.scratch)
     group = join_group(device)
@@ -116,6 +120,7 @@ def _join_workers(cluster: ClusterConfig, send: Callable[[object], None]) -> Wor
 
 
 def work(job: Any, cluster: ClusterConfig, supervisor: Any) -> None:
+    """Run the job on this worker. The first worker sends the logs and the result to the driver."""
     post = _DriverChannel(supervisor)
     try:
         worker = replace(_join_workers(cluster, post.send), failures=ray.get(supervisor.failures.remote()))
