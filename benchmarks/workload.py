@@ -33,7 +33,7 @@ SETTINGS = {
 
 def datasets():
     if "DIST_GNN_DATASETS" not in os.environ:
-        sys.exit("Set DIST_GNN_DATASETS to the folder of public graphs: see docs/internals/benchmarks.md.")
+        sys.exit("Set DIST_GNN_DATASETS to the folder of public graphs: see docs/internals/accuracy.md.")
     return Path(os.environ["DIST_GNN_DATASETS"]).absolute()
 
 

@@ -166,7 +166,7 @@ class TrainConfig(Section):
     """With a `query`: the time between examples, such as `7 days`. Unset, it is the query's window."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Precision of the training steps. Weights and scoring stay in fp32. So do the steps, with a notice, on
-    hardware without bf16. On a GPU, `fp32` steps use [TF32](../internals/gpus.md#precision)."""
+    hardware without bf16. On a GPU, `fp32` steps use [TF32](training.md#gpus)."""
     init_from: str | None = None
     """Another run, whose best model and feature encoder this one starts from."""
 

@@ -2,12 +2,10 @@
 
 import re
 import shlex
-import sqlite3
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
-import numpy as np
 import pandas as pd
 import pytest
 from typer.main import get_command
@@ -16,88 +14,26 @@ import dist_gnn
 import dist_gnn.runtime
 from dist_gnn.cli.main import app
 from dist_gnn.tasks import TASKS
-from docs.write_configuration import page
+from docs import write_reference
+from examples import shop
 from tests.support import graphs
-from tests.support.manual import ROOT, blocks, snippets
+from tests.support.manual import PAGES, ROOT, anchors, blocks, links, snippets
 from tests.support.service import serving
 
-PAGES = [
+# A guide uses the graphs and runs of the guides before it.
+GUIDES = [f"docs/{page}" for page in re.findall(r"guides/[\w-]+\.md", (ROOT / "mkdocs.yml").read_text())]
+PAGES_WITH_EXAMPLES = [
     "README.md",
-    *(
-        f"docs/reference/{name}.md"
-        for name in (
-            "tables",
-            "schemas",
-            "training",
-            "prediction",
-            "models",
-            "tuning",
-            "sources",
-            "time",
-            "queries",
-            "recommendations",
-            "updates",
-        )
-    ),
+    *(page for page in GUIDES if page in PAGES),
+    *(page for page in PAGES if page.startswith("docs/reference/")),
 ]
 
 
 @pytest.fixture(scope="module")
-def desk(tmp_path_factory, generated):
-    """A folder with what the manual takes for granted, where workers are this process."""
-    folder, random = tmp_path_factory.mktemp("desk"), np.random.default_rng(0)
-    users = pd.DataFrame(
-        {"user": [f"user-{i}" for i in range(99)], "age": random.integers(18, 80, 99), "country": "PT"}
-    )
-    users = users.assign(churned=users.age > 50)
-    follows = pd.DataFrame({"src": users.user[1:].values, "dst": users.user[np.arange(98) // 2].values})
-    orders = pd.DataFrame(
-        {"id": range(99), "total": 9.5, "buyer": users.user, "item": np.arange(99) % 20, "coupon": "SALE"}
-    )
-    files = {
-        "users": users[:90],
-        "follows": follows[:89],
-        "new_users": users[90:],
-        "new_follows": follows[89:],
-        "products": pd.DataFrame({"id": range(20), "title": [f"tea pot {i}" for i in range(20)]}),
-        "recalls": pd.DataFrame({"id": range(20), "label": np.arange(20) % 2}),
-        "ratings": pd.DataFrame(
-            {"user": users.user[:90], "product": np.arange(90) % 20, "stars": np.arange(90) % 5}
-        ),
-        "orders": orders[:85],
-        "todays_orders": orders[85:90],
-        "new_orders": orders[90:],
-        "shoppers": users[85:90],
-        "purchases": orders[:90].drop(columns="coupon").assign(day=pd.date_range("2024-01-01", periods=90)),
-        "lapsed": pd.DataFrame(
-            {
-                "id": np.resize(users.user[:30], 90),
-                "time": pd.date_range("2024-02-01", periods=90),
-                "label": np.arange(90) % 2,
-            }
-        ),
-        "changed_users": users[5:9][["user"]].assign(age=20),
-        "new_purchases": pd.DataFrame(
-            {"id": [900], "total": 1.0, "buyer": "user-1", "item": 1, "day": "2024-04-07"}
-        ),
-        "left": users[88:90][["user"]],
-    }
-    for name, table in (files | {"pairs": pd.DataFrame({"src": [1], "dst": [2]})}).items():
-        table.to_csv(folder / f"{name}.csv", index=False)
-    with closing(sqlite3.connect(folder / "events.sqlite")) as database:
-        database.executescript(
-            "CREATE TABLE users (user TEXT PRIMARY KEY, age INT, country TEXT, churned BOOLEAN);"
-            "CREATE TABLE products (id INT PRIMARY KEY, title TEXT);"
-            "CREATE TABLE purchases (id INT PRIMARY KEY, total REAL, buyer TEXT REFERENCES users,"
-            " item INT REFERENCES products, day TIMESTAMP);"
-        )
-        buyers = np.resize(users.user[:20], 90)  # who come back, so that a query's labels differ
-        tables = files | {"purchases": files["purchases"].assign(total=np.arange(90.0), buyer=buyers)}
-        for name in ("users", "products", "purchases"):
-            tables[name].to_sql(name, database, index=False, if_exists="append")
-    for link, target in {"data/demo": generated, "graphs/demo": generated / "graph"}.items():
-        (folder / link).parent.mkdir()
-        (folder / link).symlink_to(target)
+def desk(tmp_path_factory):
+    """A folder with the shop's tables and the example configs, where workers are this process."""
+    folder = tmp_path_factory.mktemp("desk")
+    shop.write(folder, user_count=100)
     real = dist_gnn.runtime.runner
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
@@ -106,7 +42,6 @@ def desk(tmp_path_factory, generated):
         patch.chdir(folder)
         patch.syspath_prepend(folder)
         dist_gnn.examples()
-        dist_gnn.train("configs/graphsage.yaml", "output=runs/demo", "train.epochs=2")
         yield folder
 
 
@@ -118,20 +53,31 @@ def run(words):
     get_command(app).main(words[1:], standalone_mode=False)
 
 
-def run_block(block):
-    """Returns the number of its commands."""
-    chosen = [words for words in commands(block) if words[0] not in ("make", "ray")]
+def shortened(words):
+    """A command that trains for only a moment."""
+    if words[:2] == ["dist-gnn", "train"]:
+        return [*words, "train.epochs=2"]
+    if words[:2] == ["dist-gnn", "tune"]:
+        return [*words, "train.epochs=2", "--minutes=0.05"]
+    return words
+
+
+def run_block(block, done):
+    """Runs the block's commands that are not yet in `done`, since the README and the guides share some."""
     with ExitStack() as stack:
-        for words in chosen:
+        for words in commands(block):
+            if words[0] in ("make", "ray") or words in done:
+                continue
+            done.append(words)
             if words[1] == "serve":
                 port = stack.enter_context(serving(words[2])).base_url.port
             elif words[0] == "curl":
-                assert b'"id":"zoe"' in subprocess.check_output(
-                    [word.replace("8000", str(port)) for word in words]
-                )
+                answer = subprocess.check_output([word.replace("8000", str(port)) for word in words])
+                assert b'"id":"zoe"' in answer
+            elif words[0] == "dist-gnn":
+                run(shortened(words))
             else:
-                (run if words[0] == "dist-gnn" else subprocess.check_call)(words)
-    return len(chosen)
+                subprocess.check_call(words)
 
 
 def needs_datasets(block):
@@ -140,24 +86,25 @@ def needs_datasets(block):
 
 @pytest.mark.slow
 def test_every_command_and_snippet_runs(desk):
-    ran = 0
-    for language, block in (pair for name in PAGES for pair in blocks(name)):
-        if block.startswith("# ") and block.split()[1].endswith((".yaml", ".py")):
-            (desk / block.split()[1]).write_text(block)
-        elif language == "python" and not ("ray import tune" in block or "mlflow" in block):
-            exec(block, {})
-        elif language == "sh" and not needs_datasets(block):
-            ran += run_block(block)
-    assert ran >= 30
-    assert [len(pd.read_csv(desk / f"{name}.csv")) for name in ("labels", "tomorrow")] == [9, 90]
-    assert {"user-5", "user-8", "user-43"} < set(pd.read_csv(desk / "changed.csv").id)
+    done = []
+    for page in PAGES_WITH_EXAMPLES:
+        for language, block in blocks(page):
+            if block.startswith("# ") and block.split()[1].endswith((".yaml", ".py")):
+                (desk / block.split()[1]).write_text(block)
+            elif language == "python" and page != "docs/guides/tracking.md":
+                exec(block, {})
+            elif language == "sh" and not needs_datasets(block):
+                run_block(block, done)
+    assert len(done) >= 40
+    assert [len(pd.read_csv(desk / f"{name}.csv")) for name in ("labels", "tomorrow")] == [10, 90]
+    assert {"user-5", "user-8"} < set(pd.read_csv(desk / "changed.csv").id)
 
 
 @pytest.mark.slow
 def test_the_published_files_load_as_shown(desk, datasets):
     for name in ("cora", "twitch-engb"):
         (desk / name).symlink_to(datasets / "raw" / name)
-    for block in filter(needs_datasets, (block for name in PAGES for block in snippets(name, "sh"))):
+    for block in filter(needs_datasets, snippets("docs/guides/other-graphs.md", "sh")):
         run(*commands(block))
     sizes = [
         [dist_gnn.inspect(f"graphs/{name}")[key] for key in ("nodes", "edges", "features")]
@@ -185,8 +132,9 @@ def test_every_example_config_trains_and_every_task_has_one(desk):
     assert tasks == set(TASKS) - {"ranking"}  # which is recommendation.yaml with a query
 
 
-def test_the_configuration_page_is_current():
-    assert (ROOT / "docs/reference/configuration.md").read_text() == page() + "\n"
+def test_the_generated_pages_are_current():
+    stale = [path.name for path, text in write_reference.pages().items() if path.read_text() != text]
+    assert stale == [], "Run `python docs/write_reference.py`."
 
 
 @pytest.mark.parametrize("name", get_command(app).commands)
@@ -196,10 +144,26 @@ def test_each_commands_help_has_an_example_that_parses(name):
     assert (program, given, command.make_context(name, words).args) == ("dist-gnn", name, [])
 
 
-def test_links_lead_somewhere():
-    for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), ROOT / "cluster/README.md"]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", path.read_text()):
-            assert (path.parent / target).exists(), (path, target)
+def test_links_lead_to_a_file_and_a_heading():
+    broken = []
+    for page in PAGES:
+        for target, anchor in links(page):
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page, target.name, anchor))
+    assert broken == []
+
+
+def test_the_index_links_to_every_page():
+    linked = {target for target, _ in links("docs/index.md")}
+    assert [page for page in PAGES if ROOT / page not in linked] == ["docs/index.md"]
+
+
+@pytest.mark.slow
+def test_the_site_builds_with_a_search_index_and_loads_nothing_from_the_network(tmp_path):
+    subprocess.check_call([sys.executable, "-m", "mkdocs", "build", "--strict", "-d", tmp_path], cwd=ROOT)
+    assert "model.feature_bits" in (tmp_path / "search/search_index.json").read_text()
+    for page in tmp_path.rglob("*.html"):
+        assert not re.search(r'<(script|link|img)[^>]*(src|href)="(https?:)?//', page.read_text()), page
 
 
 def test_the_shell_completes_commands():

@@ -11,20 +11,18 @@ from dist_gnn.cli.main import app
 from dist_gnn.config import KEYS
 from dist_gnn.models import LAYERS
 from dist_gnn.tasks import TASKS
-from tests.support.manual import ROOT
+from tests.support.manual import PAGES, ROOT
 from tests.support.service import in_process
 
 LISTED = Path(__file__).with_name("public_surface.txt")
-MANUAL = "\n".join(
-    path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), ROOT / "cluster/README.md"]
-)
+MANUAL = "\n".join((ROOT / page).read_text() for page in PAGES if page != "CHANGELOG.md")
 
 
 def arguments(name, function):
     yield f"python {name}"
-    for place, each in enumerate(inspect.signature(function).parameters.values()):
-        position = "by name" if each.kind is each.KEYWORD_ONLY else f"at {place}"
-        yield f"python {name}: {each.name} {position}"
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        position = "by name" if parameter.kind is parameter.KEYWORD_ONLY else f"at {place}"
+        yield f"python {name}: {parameter.name} {position}"
 
 
 def members(name, instance):
@@ -42,8 +40,8 @@ def surface(run, graph):
     yield from members("load()", dist_gnn.load(run))
     yield from members("spectrum()", dist_gnn.spectrum(graph))
     for name, command in typer.main.get_command(app).commands.items():
-        for each in command.params:
-            yield f"command {name} {each.opts[0]}"
+        for flag in command.params:
+            yield f"command {name} {flag.opts[0]}"
     yield from (f"setting {key}" for key in KEYS)
     yield from (f"model {name}" for name in LAYERS)
     yield from (f"task {name}" for name in TASKS)
@@ -52,10 +50,10 @@ def surface(run, graph):
 
 
 def is_in_the_manual(line):
-    """Its last name is. A flag also stands for the function's argument."""
+    """Whether the manual has the last name in a line of the list, as an argument or as a flag."""
     name = re.sub(r" (by name|at \d+)$", "", line).split()[-1].rpartition("().")[2]
-    spellings = re.escape(name).replace("_", "[-_]")
-    return re.search(rf"(?<!\w){spellings}(?![\w-])", MANUAL) is not None
+    pattern = re.escape(name).replace("_", "[-_]")
+    return re.search(rf"(?<!\w){pattern}(?![\w-])", MANUAL) is not None
 
 
 def test_the_list_holds_the_names_that_the_manual_shows(trained, five):

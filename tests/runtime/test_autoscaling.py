@@ -33,7 +33,7 @@ def count(cluster, resource):
 def test_a_submitted_train_starts_machines_and_brings_the_users_own_layers(launched, generated, tmp_path):
     workers = count(launched, "CPU") + 1
     shutil.copytree(ROOT / "configs", tmp_path / "job")
-    (tmp_path / "job/my_layers.py").write_text(*snippets("docs/reference/models.md", "python"))
+    (tmp_path / "job/my_layers.py").write_text(*snippets("docs/guides/own-layers.md", "python"))
     job = ["python", "-m", "dist_gnn", "train", "graphsage.yaml", "model.name=my_layers:Attention"]
     job += ["train.epochs=3", "cluster.gpus=0", f"cluster.workers={workers}"]
     job += [f"graph={generated / 'graph'}", f"output={tmp_path / 'run'}"]

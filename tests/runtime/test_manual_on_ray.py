@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 
 def test_the_tune_example_finds_the_better_learning_rate(on_cluster, generated, tmp_path):
-    (code,) = [each for each in snippets("docs/reference/training.md", "python") if "tune" in each]
+    (code,) = [each for each in snippets("docs/guides/tracking.md", "python") if "tune" in each]
     shutil.copytree(generated / "graph", tmp_path / "graphs/demo")
     printed = subprocess.check_output(
         [sys.executable, "-c", code], cwd=tmp_path, env=on_cluster, text=True, timeout=240

@@ -19,7 +19,7 @@ print(sorted((each.step, each.value) for each in history))
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("mlflow"), reason="MLflow is not installed")
 def test_the_mlflow_recipe_logs_each_epoch_as_a_step_even_without_validation(tmp_path):
-    (recipe,) = [each for each in snippets("docs/reference/training.md", "python") if "mlflow" in each]
+    (recipe,) = [each for each in snippets("docs/guides/tracking.md", "python") if "mlflow" in each]
     tables = graphs.five()
     dist_gnn.partition(tables.nodes.assign(split="train"), tables.edges, tmp_path / "graph")
     (tmp_path / "configs").mkdir()
