@@ -89,7 +89,7 @@ def latest_rows(stored: StoredGraph, node_type: int, nodes: np.ndarray) -> pa.Re
         rows.add_column(1, "known_from", pa.array(np.full(len(rows), NO_TIME)))
         for rows in stored.scan("nodes", columns, type_index=node_type, near=nodes)
     )
-    chunks = chain(first, later_rows(stored, node_type, columns, nodes)) if len(nodes) else ()
+    chunks = chain(first, later_rows(stored, node_type, columns, nodes))
     wanted = (rows.filter(among(rows["node"].to_numpy(), nodes)[0]).cast(schema) for rows in chunks)
     rows = pa.concat_batches([pa.RecordBatch.from_pylist([], schema), *wanted])
     return rows.take(last_of_each(rows["node"].to_numpy()))

@@ -63,8 +63,10 @@ def _classes(stored: TargetedGraph, query: Query) -> pa.Array | None:
     if not isinstance(field, QueryColumn) or field.is_numeric:
         return None
     classes = set[str]()
-    revisions = later_rows(stored, query.entity, [field.name]) if field.name != "label" else ()
-    for rows in chain(stored.scan("nodes", [field.name], type_index=query.entity), revisions):
+    chunks = stored.scan("nodes", [field.name], type_index=query.entity)
+    if field.name != "label":  # a label has no revisions
+        chunks = chain(chunks, later_rows(stored, query.entity, [field.name]))
+    for rows in chunks:
         classes.update(rows[field.name].unique().drop_null().to_pylist())
         if len(classes) > _MOST_CLASSES:
             raise UserError(
