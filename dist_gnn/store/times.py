@@ -142,12 +142,12 @@ def _kept(stored: StoredGraph, name: str, make: Callable[[StoredGraph], Timeline
 
 
 def kept_timeline(stored: StoredGraph, name: str, times: Times) -> Timeline:
-    """The timeline of these times. Each machine scans them once."""
+    """The spread of these times. Each machine scans them once."""
     return _kept(stored, name, lambda stored: Timeline.of(stored.manifest.time, times(stored)))
 
 
 def table_timeline(stored: StoredGraph, table: str, type_index: int) -> Timeline:
-    """The timeline of one of the `timed_tables`."""
+    """The spread of the times in one of the `timed_tables`."""
     return kept_timeline(
         stored,
         f"{table}-{type_index}",
@@ -158,7 +158,7 @@ def table_timeline(stored: StoredGraph, table: str, type_index: int) -> Timeline
 
 
 def graph_timeline(stored: StoredGraph) -> Timeline:
-    """The timeline of all the graph's times. Before its last time, it may count rows that were removed."""
+    """The spread of all the graph's times. Before its last time, it may count rows that were removed."""
 
     def make(stored: StoredGraph) -> Timeline:
         if stored.manifest.is_updated:
@@ -185,7 +185,7 @@ def end_of_today(kind: TimeKind | None, now: float | None = None) -> float:
 def past_timeline(
     stored: StoredGraph, name: str, times: Times, now: float | None = None, new: Sequence[np.ndarray] = ()
 ) -> Timeline:
-    """The `kept_timeline` and the `new` times, up to today. Rows that are dated ahead have not happened yet.
+    """The spread of these `times` and the `new` ones, up to today. Rows dated ahead have not happened yet.
 
     If all but strays are after today, as in made-up data, none is left out.
     """
