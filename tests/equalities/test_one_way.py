@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import dist_gnn
 from dist_gnn.events import listening
+from tests.support.covering import in_turn
 from tests.support.history import KINDS, History
 from tests.support.runs import predicted, train
 from tests.support.service import in_process, shard
@@ -116,7 +117,7 @@ class Case:
 
     def _plain(self, name, rows):
         if "vector" in rows:
-            rows = rows.assign(vector=[json.dumps(each.tolist()) for each in rows.vector])
+            rows = rows.assign(vector=[json.dumps(vector.tolist()) for vector in rows.vector])
         if name == "user" and self.task == "numbers":
             rows = rows.assign(label=rows["size"].round(2))
         if name == "follows" and self.task == "edges":
@@ -127,9 +128,10 @@ class Case:
 
     def partition(self, out):
         schema = {"nodes": {}, "edges": {}}
-        for name, own in KINDS[self.history.kind].items():
-            own = own if own is None else own | {"table": str(self.folder / name)}
-            schema["edges" if own and "src" in own else "nodes"][name] = own
+        for name, entry in KINDS[self.history.kind].items():
+            if entry is not None:
+                entry = entry | {"table": str(self.folder / name)}
+            schema["edges" if entry and "src" in entry else "nodes"][name] = entry
         merge = "sum" if self.history.kind == "summed" else "max"
         dist_gnn.partition(schema=schema, out=out, parts=2, merge=merge, overwrite=True)
 
@@ -138,9 +140,9 @@ class Case:
         folder = self.folder
         run, out = folder / "run", folder / "out.parquet"
         options = OPTIONS.get(self.task, {}) | ({} if at is None else {"at": at})
-        pairs = [{"a": each, "b": other} for each in self.ids for other in ("u1", "u2")]
-        of_pairs = (
-            {"pairs": [each | {"stars": 1} for each in pairs]} if self.task in ("pairs", "edges") else {}
+        pairs = [{"a": user, "b": other} for user in self.ids for other in ("u1", "u2")]
+        about_pairs = (
+            {"pairs": [pair | {"stars": 1} for pair in pairs]} if self.task in ("pairs", "edges") else {}
         )
         files = {name: save(rows, folder / name / "new.csv") for name, rows in tables.items()}
 
@@ -149,13 +151,12 @@ class Case:
             return {"nodes": nodes, "edges": {"follows": form("follows")}}
 
         def stored_in(graph):
-            asked = options | (of_pairs or {"ids": self.ids})
+            asked = options | (about_pairs or {"ids": self.ids})
             if self.task != "top":
                 return predicted(run, out, graph=graph, **asked)
-            found = predicted(
-                run, out, graph=graph, **asked | {"top": 7}
-            )  # a request ranks only stored nodes
-            return found[~found.dst.isin(self.ids)].groupby("src").head(3)
+            # A request ranks only the nodes that were stored before it.
+            ranked = predicted(run, out, graph=graph, **asked | {"top": 7})
+            return ranked[~ranked.dst.isin(self.ids)].groupby("src").head(3)
 
         def partitioned():
             self.partition(folder / "afresh")
@@ -170,7 +171,7 @@ class Case:
             return json.loads(tables[name].to_json(orient="records", double_precision=15))
 
         def served(client):
-            answer = client.post("/predict", json=given(records) | options | of_pairs)
+            answer = client.post("/predict", json=given(records) | options | about_pairs)
             if answer.status_code == 422:
                 raise dist_gnn.UserError(answer.text)
             return pd.DataFrame(answer.json()["predictions"])
@@ -178,8 +179,8 @@ class Case:
         return {
             "partition": partitioned,
             "update": updated,
-            "predict": lambda: predicted(run, out, **given(files.get), **options, **of_pairs),
-            "load": lambda: self.loaded.predict(**given(records), **options, **of_pairs),
+            "predict": lambda: predicted(run, out, **given(files.get), **options, **about_pairs),
+            "load": lambda: self.loaded.predict(**given(records), **options, **about_pairs),
             "HTTP": partial(served, self.client),
             "shards": partial(served, self.shards[list(TASKS).index(self.task) % 2]),
         }
@@ -196,7 +197,9 @@ def numbers(answer):
     return np.hstack([np.stack(answer[name]).reshape(len(answer), -1) for name in columns])
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=() if kind == "timed" else pytest.mark.slow) for kind in KINDS]
+)
 def test_all_ways_refuse_a_bad_cell(kind, tmp_path):
     case = Case(kind, "classes", tmp_path)
     for what, tables in case.changed(BAD, np.random.default_rng(0)):
@@ -206,13 +209,23 @@ def test_all_ways_refuse_a_bad_cell(kind, tmp_path):
                 pytest.fail(f"{name} took the bad {what}")
 
 
-@pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("kind", ["plain", "directed", "typed", "timed"])
+OTHER_TASKS = [task for task in TASKS if task != "classes"]
+KINDS_AND_TASKS = [(kind, "classes") for kind in ("plain", "directed", "typed", "timed")]
+KINDS_AND_TASKS += [(kind, task) for task, kind in in_turn(OTHER_TASKS, ["plain", "directed"])]
+KINDS_AND_TASKS += [
+    pytest.param(kind, task, marks=pytest.mark.slow) for kind in ("typed", "timed") for task in OTHER_TASKS
+]
+
+
+@pytest.mark.parametrize(("kind", "task"), KINDS_AND_TASKS)
 def test_all_ways_give_one_answer(kind, task, tmp_path):
     case = Case(kind, task, tmp_path)
     random = np.random.default_rng(list(TASKS).index(task))
     changes = list(case.changed(GOOD, random))
-    for place in range(len(changes)) if task == "classes" else random.choice(len(changes), 2, replace=False):
+    places = range(len(changes))
+    if task != "classes" or kind in ("directed", "typed"):  # the other kinds have all their columns
+        places = random.choice(places, 2, replace=False)
+    for place in places:
         what, tables = changes[place]
         at = 7 if kind == "timed" and place % 2 else None
         answers = {name: answer() for name, answer in case.ways(tables, at).items()}

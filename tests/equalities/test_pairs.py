@@ -126,7 +126,7 @@ SAME_PATH = {
         "train.batch_size",
         "train.negatives",
     ],
-    "arithmetic on rows that were read, which test_equalities.py compares with the dense formula": [
+    "arithmetic on rows that were read, which test_plain.py compares with the dense formula": [
         *["model.dropout", "model.gate", "model.layer_norm", "model.norm", "model.order", "model.lambda_max"],
         *["model.heads", "model.tolerance", "model.max_hops", "model.eigenvectors", "model.dense_layers"],
     ],
@@ -244,9 +244,9 @@ def values(rows):
     return dict(zip(map(tuple, rows.filter(["id", "src", "dst"]).to_numpy()), rows[column], strict=True))
 
 
-def assert_same(found, expected):
-    assert expected and found.keys() == expected.keys()
-    assert_allclose([found[key] for key in expected], list(expected.values()), atol=1e-4, rtol=2e-4)
+def assert_same(actual, expected):
+    assert expected and actual.keys() == expected.keys()
+    assert_allclose([actual[key] for key in expected], list(expected.values()), atol=1e-4, rtol=2e-4)
 
 
 @dataclass(frozen=True)
@@ -302,10 +302,13 @@ def check_a_pass_equals_batches_of_the_fresh_graph(trial, whole):
 
 def check_a_request_equals_the_stored_rows(trial):
     rest, new = trial.world.apart(NEW_USERS)
-    found, expected = trial.answers(f"{trial.graph}@1", rest, **new.given()), trial.answers(trial.fresh, rest)
+    actual, expected = (
+        trial.answers(f"{trial.graph}@1", rest, **new.given()),
+        trial.answers(trial.fresh, rest),
+    )
     if trial.world.case["task"] == "ranking":  # only stored destinations are offered
-        expected = {key: expected[key] for key in expected.keys() & found.keys()}
-    assert_same({key: found[key] for key in expected}, expected)
+        expected = {key: expected[key] for key in expected.keys() & actual.keys()}
+    assert_same({key: actual[key] for key in expected}, expected)
 
 
 def check_a_prediction_sees_what_was_known_by_its_time(trial, changed):
@@ -323,23 +326,21 @@ def check_since_gives_every_prediction_that_changed(trial, random):
     assert_same(before | values(trial.everything(since=version)), values(trial.everything()))
 
 
-def named(number):
-    words = [CASES[number][name] for name in ("task", "types", "times", "history", "rows")]
-    return "-".join([str(number), *words]).replace(" ", "_")
+def numbered(number):
+    """A case's number as a parameter of pytest's, with a name and marks."""
+    case = CASES[number]
+    words = [str(number), *(case[name] for name in ("task", "types", "times", "history", "rows"))]
+    is_slow = case["cluster.workers"] or case["cluster.gpus"]
+    return pytest.param(
+        number, id="-".join(words).replace(" ", "_"), marks=pytest.mark.slow if is_slow else ()
+    )
 
 
-@pytest.mark.parametrize(
-    "number",
-    [
-        pytest.param(number, id=named(number), marks=[pytest.mark.slow] * bool(case["cluster.workers"]))
-        for number, case in enumerate(CASES)
-    ],
-)
+@pytest.mark.parametrize("number", [numbered(number) for number in range(len(CASES))])
 def test_the_equalities_hold(number, request, monkeypatch, tmp_path):
     case, random = CASES[number], np.random.default_rng([SEED, number])
     print({name: value for name, value in case.items() if value != FACTORS[name][0]})
     monkeypatch.setenv("DIST_GNN_KERNELS", case["kernels"])
-    monkeypatch.setenv("DIST_GNN_SCRATCH", str(tmp_path / "scratch"))  # a full one is slow to sweep
     world = World.drawn(case, random)
     graphs = lived(world, random, tmp_path / "graph"), world.store(tmp_path / "fresh", parts=1)
     trial, settings = Trial(world, tmp_path, tmp_path / "run", *graphs), settings_of(world, tmp_path)

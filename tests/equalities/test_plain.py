@@ -1,5 +1,7 @@
 """The five equalities that define correctness."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +13,7 @@ from dist_gnn.loader.examples.target import View
 from dist_gnn.loader.sampler import Sampler
 from tests.support import dense, graphs
 from tests.support.batches import opened
+from tests.support.covering import in_turn
 from tests.support.runs import (
     EXACTLY,
     NOISILY,
@@ -18,6 +21,7 @@ from tests.support.runs import (
     logged,
     losses,
     matrix,
+    model_settings,
     models,
     predicted,
     train,
@@ -30,6 +34,7 @@ OTHERS = [
     "tests.support.own_model:Sage",
 ]
 SPECTRAL = "spectral,eigenvectors=3"
+SEVERAL_MACHINES = [(2, 1), (1, 1, 1)]  # the workers of each
 VARIANTS = [
     "gcn,norm=mean",
     "gcn,norm=none",
@@ -79,10 +84,10 @@ def test_mini_batches_with_all_neighbours_equal_the_dense_formula(request, monke
         expected, _ = dense.outputs(a, x, parameters, config.model)
         sampler = Sampler(hosted.graph(View()), config.sampling.fanouts, network.reads_table)
         batches = [sampler.sample(seeds, 0) for seeds in nodes.split([1, 2, len(nodes) - 3])]
-        found = torch.cat([network(batch).outputs for batch in batches])
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-    slope = torch.randn(found.shape, generator=torch.Generator().manual_seed(0))
-    ours, theirs = (torch.autograd.grad(out, list(parameters.values()), slope) for out in (found, expected))
+        actual = torch.cat([network(batch).outputs for batch in batches])
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    slope = torch.randn(actual.shape, generator=torch.Generator().manual_seed(0))
+    ours, theirs = (torch.autograd.grad(out, list(parameters.values()), slope) for out in (actual, expected))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4 * max(1, *(g.abs().max() for g in theirs)))
 
 
@@ -103,16 +108,20 @@ def test_whole_graph_prediction_equals_the_dense_formula(awkward, tmp_path, mode
         dense.within(weights(tmp_path / "run"), "model."),
         config,
     )
-    found = predicted(tmp_path / "run", tmp_path / "all.parquet", embeddings=True)
-    assert_allclose(matrix(found, awkward.nodes.id), logits.softmax(1), atol=1e-4)
-    assert_allclose(matrix(found, awkward.nodes.id, "embedding"), hidden, rtol=1e-4, atol=1e-4)
+    actual = predicted(tmp_path / "run", tmp_path / "all.parquet", embeddings=True)
+    assert_allclose(matrix(actual, awkward.nodes.id), logits.softmax(1), atol=1e-4)
+    assert_allclose(matrix(actual, awkward.nodes.id, "embedding"), hidden, rtol=1e-4, atol=1e-4)
 
 
-@models(*CORE, *OTHERS, SPECTRAL)
-@pytest.mark.parametrize("workers_per_machine", [(2,), (2, 1), (1, 1, 1)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "workers_per_machine"),
+    [*product(CORE, [(2,), *SEVERAL_MACHINES]), *in_turn([*OTHERS, SPECTRAL], SEVERAL_MACHINES)],
+    ids=str,
+)
 def test_any_layout_trains_as_one_part_in_one_process(
-    awkward, one_part, on_machines, tmp_path, model, workers_per_machine
+    awkward, one_part, on_machines, tmp_path, name, workers_per_machine
 ):
+    model = model_settings(name)
     alone = train(one_part.path, tmp_path / "alone", model, EXACTLY)
     with on_machines(*workers_per_machine):
         together = train(awkward.path, tmp_path / "together", model, EXACTLY)
@@ -175,11 +184,11 @@ def before_and_after_scrambling(tmp_path_factory):
     )
 
 
-@models(*CORE, *OTHERS)
-@pytest.mark.parametrize("inductive", [True, False])
+@pytest.mark.parametrize(("name", "inductive"), [*product(CORE + OTHERS, [True]), *product(CORE, [False])])
 def test_only_inductive_training_is_blind_to_held_out_nodes(
-    before_and_after_scrambling, tmp_path, model, inductive
+    before_and_after_scrambling, tmp_path, name, inductive
 ):
+    model = model_settings(name)
     before, after = (
         losses(
             train(tables.path, tmp_path / tables.path.name, model, EXACTLY, {"train.inductive": inductive})

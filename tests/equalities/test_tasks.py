@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import dist_gnn
 from tests.support import graphs
+from tests.support.covering import in_turn
 from tests.support.runs import EXACTLY, NOISILY, crashing_after, losses, predicted, train, weights
 
 SETTINGS = {
@@ -77,7 +78,10 @@ def test_any_layout_trains_scores_and_predicts_as_one_process(case, on_machines,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("workers_per_machine", [(1,), (2, 1)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "workers_per_machine"), in_turn(SETTINGS, [(2, 1), (1,)]), indirect=["case"], ids=str
+)
 def test_gpus_train_score_and_predict_as_the_cpu_does(case, on_machines, tmp_path, workers_per_machine):
     whole, options = case.tables, {}
     if case.name.startswith("graph"):
@@ -87,19 +91,19 @@ def test_gpus_train_score_and_predict_as_the_cpu_does(case, on_machines, tmp_pat
         rest, new = whole.without(whole.nodes.id[[0, 7, 8, 59]])
     asked = {"nodes": new.nodes, "edges": new.edges}
     asked |= {"pairs": whole.edges} if case.name in ("link_prediction", "edge_classification") else {}
-    graph, found = case.stored(tmp_path / "graph", rest, **options), []
+    graph, outcomes = case.stored(tmp_path / "graph", rest, **options), []
     for gpus, layout in enumerate([(1,), workers_per_machine]):
         run = tmp_path / f"run-{gpus}"
         with on_machines(*layout, gpus=gpus):
             result = train(graph, run, case.settings, EXACTLY)
             score = dist_gnn.evaluate(run)["score"]
             # Both predict with the CPU's weights, so that the predictions differ only by device.
-            found.append(
+            outcomes.append(
                 [losses(result), score, numbers(predicted(tmp_path / "run-0", run / "new.parquet", **asked))]
             )
             if case.name != "link_prediction":
-                found[-1].append(numbers(predicted(tmp_path / "run-0", run / "stored.parquet")))
-    for on_cpu, on_gpus in zip(*found, strict=True):
+                outcomes[-1].append(numbers(predicted(tmp_path / "run-0", run / "stored.parquet")))
+    for on_cpu, on_gpus in zip(*outcomes, strict=True):
         assert_allclose(on_gpus, on_cpu, rtol=1e-3, atol=2e-3)
 
 

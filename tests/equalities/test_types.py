@@ -136,7 +136,11 @@ SETTINGS = {name: {"model.name": name} for name in CORE[:3]} | TASKS
 
 
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
-@pytest.mark.parametrize(("layout", "replicates"), [((2, 1), True), ((1, 1, 1), False)], ids=str)
+@pytest.mark.parametrize(
+    ("layout", "replicates"),
+    [((2, 1), True), pytest.param((1, 1, 1), False, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_any_layout_trains_as_one_part_in_one_process(
     shop, one_part, on_machines, tmp_path, settings, layout, replicates
 ):

@@ -10,7 +10,7 @@ from tests.support.history import KINDS, History, content
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_any_series_of_updates_equals_partitioning_afresh(kind, seed, tmp_path):
     history = History(kind, seed)
     graph = history.store(tmp_path / "graph", parts=3)

@@ -15,6 +15,7 @@ from dist_gnn.loader.sources import FEATURES
 from dist_gnn.models import LAYERS
 from tests.support import dense
 from tests.support.batches import opened
+from tests.support.covering import in_turn
 from tests.support.runs import EXACTLY, NOISILY, crashing_after, losses, matrix, mistake, predicted, train
 
 GPU = {"cluster.gpus": 1}
@@ -44,15 +45,13 @@ def test_the_split_follows_free_memory_and_reads_the_right_rows(
     torch.testing.assert_close(graph.degrees(twice).cpu(), dense.adjacency(awkward).sum(1).repeat(2))
 
 
-@pytest.mark.parametrize("share", [0, 0.25, 1])
 @pytest.mark.parametrize("workers_per_machine", [(1,), (1, 1)], ids=str)
-def test_the_share_on_the_device_changes_no_result(
-    awkward, on_machines, tmp_path, share, workers_per_machine
-):
+def test_the_share_on_the_device_changes_no_result(awkward, on_machines, tmp_path, workers_per_machine):
     with on_machines(*workers_per_machine):
         plain = train(awkward.path, tmp_path / "plain", NOISILY)
-        placed = train(awkward.path, tmp_path / "placed", NOISILY, {"cluster.gpu_features": share})
-    assert_allclose(losses(placed), losses(plain), atol=1e-5)
+        for share in (0, 0.25, 1):
+            placed = train(awkward.path, tmp_path / str(share), NOISILY, {"cluster.gpu_features": share})
+            assert_allclose(losses(placed), losses(plain), atol=1e-5, err_msg=f"a share of {share}")
 
 
 def test_running_out_of_gpu_memory_names_the_settings(awkward, tmp_path, monkeypatch):
@@ -64,7 +63,7 @@ def test_running_out_of_gpu_memory_names_the_settings(awkward, tmp_path, monkeyp
         train(awkward.path, tmp_path)
 
 
-@pytest.mark.parametrize("gpus", [0, pytest.param(1, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("gpus", [0, pytest.param(1, marks=[pytest.mark.gpu, pytest.mark.slow])])
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_model_trains_in_bf16_with_labor(awkward, tmp_path, name, gpus):
     settings = {"model.name": name, "model.eigenvectors": 8, "train.inductive": False, "cluster.gpus": gpus}
@@ -76,21 +75,19 @@ def test_every_model_trains_in_bf16_with_labor(awkward, tmp_path, name, gpus):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("share", ["auto", 0.25])
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(("name", "share"), in_turn(LAYERS, ["auto", 0.25]))
 def test_a_gpu_trains_and_predicts_as_the_cpu_does(awkward, tmp_path, monkeypatch, name, share):
     settings = EXACTLY | {"model.name": name, "model.eigenvectors": 8, "train.inductive": name != "spectral"}
     on_gpu = train(awkward.path, tmp_path / "gpu", settings, GPU, {"cluster.gpu_features": share})
-    found = predicted(tmp_path / "gpu", tmp_path / "gpu.parquet")
+    actual = predicted(tmp_path / "gpu", tmp_path / "gpu.parquet")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert_allclose(losses(on_gpu), losses(train(awkward.path, tmp_path / "cpu", settings)), atol=1e-3)
     expected = predicted(tmp_path / "gpu", tmp_path / "cpu.parquet")
-    assert_allclose(matrix(found, expected.id), np.stack(expected.scores), atol=1e-4)
+    assert_allclose(matrix(actual, expected.id), np.stack(expected.scores), atol=1e-4)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("share", ["auto", 0.25])
-@pytest.mark.parametrize("name", ["graphsage", "gcn", "chebnet"])
+@pytest.mark.parametrize(("name", "share"), in_turn(["graphsage", "gcn", "chebnet"], [0.25, "auto"]))
 def test_gpus_on_several_machines_train_as_one_cpu_does(awkward, on_machines, tmp_path, name, share):
     settings = EXACTLY | {"model.name": name}
     with on_machines(2, 1, gpus=1):

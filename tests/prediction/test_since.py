@@ -18,8 +18,8 @@ MODELS = [
 def moved(before, after, column="scores"):
     """New nodes count too."""
     both = sorted(set(before.id) & set(after.id))
-    gaps = np.abs(matrix(before, both, column) - matrix(after, both, column)).max(1)
-    return set(after.id) - set(np.array(both, object)[gaps < 1e-6])
+    differences = np.abs(matrix(before, both, column) - matrix(after, both, column)).max(1)
+    return set(after.id) - set(np.array(both, object)[differences < 1e-6])
 
 
 def small_updates(history):
@@ -30,7 +30,11 @@ def small_updates(history):
 
 
 @pytest.mark.parametrize(
-    ("kind", "seed"), [*zip(KINDS, [0, 1, 2, 1, 0], strict=True), ("timed", 1), ("timed", 2)]
+    ("kind", "seed"),
+    [
+        *zip(KINDS, [0, 1, 2, 1, 0], strict=True),
+        *(pytest.param("timed", seed, marks=pytest.mark.slow) for seed in (1, 2)),
+    ],
 )
 def test_after_any_update_every_node_whose_scores_moved_is_listed(kind, seed, tmp_path):
     history = History(kind, seed)
@@ -39,7 +43,7 @@ def test_after_any_update_every_node_whose_scores_moved_is_listed(kind, seed, tm
     run, out = tmp_path / "run", tmp_path / "out.parquet"
     train(graph, run, MODELS[seed], {"train.epochs": 1})
     versions = [predicted(run, out)]
-    spared = found = 0
+    spared = caught = 0
     for update in small_updates(history):
         dist_gnn.update(graph, **update)
         versions.append(predicted(run, out))
@@ -48,8 +52,8 @@ def test_after_any_update_every_node_whose_scores_moved_is_listed(kind, seed, tm
             assert moved(versions[since - 1], versions[-1]) <= set(listed.id)
             assert not len(listed) or not moved(versions[-1], listed)
             spared += len(versions[-1]) - len(listed)
-            found += len(listed)
-    assert spared and found
+            caught += len(listed)
+    assert spared and caught
 
 
 def street(times, direction, has_orders):
@@ -99,7 +103,7 @@ def changes_of_one_row(times, has_orders):
     if "late" in times:
         yield {"nodes": {"user": [{"id": 6, "rating": 7.0, "rated": 19}]}}
     if times:
-        yield {"nodes": {"user": [{"id": 3, "size": -9.0}]}}  # a later version
+        yield {"nodes": {"user": [{"id": 3, "size": -9.0}]}}  # a later revision
     if "edges" in times:
         yield {"edges": {"follows": [edge | {"stars": 1.0, "day": 24}]}}
 
@@ -125,21 +129,26 @@ def by_example(predictions):
     return dict(zip(predictions[keys].itertuples(index=False), predictions.scores, strict=True))
 
 
-@pytest.mark.parametrize("inputs", INPUTS)
+SLOW_INPUTS = ["windows of late values", "windows and types", "ages of events", "ages of all"]
+
+
+@pytest.mark.parametrize(
+    "inputs", [pytest.param(name, marks=pytest.mark.slow if name in SLOW_INPUTS else ()) for name in INPUTS]
+)
 def test_with_any_inputs_one_changed_row_lists_every_prediction_that_moved(inputs, tmp_path):
     times, direction, has_orders, settings = INPUTS[inputs]
     graph, run, out = tmp_path / "graph", tmp_path / "run", tmp_path / "out.parquet"
     dist_gnn.partition(schema=street(times, direction, has_orders), out=graph)
     train(graph, run, {"model.layers": 1, "train.epochs": 1}, settings)
     before = by_example(predicted(run, out))
-    spared = found = 0
+    spared = caught = 0
     for version, change in enumerate(changes_of_one_row(times, has_orders), 1):
         dist_gnn.update(graph, **change)
         after, listed = (by_example(predicted(run, out, since=since)) for since in (None, version))
         differ = {key for key in after if np.abs(after[key] - before.get(key, np.inf)).max() > 1e-6}
         assert differ <= set(listed), change
-        spared, found, before = spared + len(after) - len(listed), found + len(differ), after
-    assert spared and found
+        spared, caught, before = spared + len(after) - len(listed), caught + len(differ), after
+    assert spared and caught
 
 
 def test_an_entity_that_now_passes_the_querys_filter_is_listed(tmp_path):

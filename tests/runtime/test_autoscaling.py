@@ -83,9 +83,9 @@ def test_gpu_workers_share_one_machine_where_they_fit(launched):
     code = f"""if True:
         import json, os, ray, dist_gnn
         del os.environ["DIST_GNN_GPUS"]  # the live machines decide
-        hook = "tests.support.simulated_gpu.install"
+        hook = "tests.support.gpu_workers.simulate"
         ray.init(runtime_env={{"worker_process_setup_hook": hook, "env_vars": {{"PYTHONPATH": "{ROOT}"}}}})
         print(json.dumps(dist_gnn.check(workers=2)))"""
-    found = json.loads(launched.python(code).splitlines()[-1])
-    assert found["problems"] == []
-    assert [found["trial"][name] for name in ("device", "workers", "machines")] == ["cuda", 2, 1]
+    report = json.loads(launched.python(code).splitlines()[-1])
+    assert report["problems"] == []
+    assert [report["trial"][name] for name in ("device", "workers", "machines")] == ["cuda", 2, 1]

@@ -62,6 +62,7 @@ def test_a_private_ray_is_silent_stays_on_loopback_and_leaves_nothing_after_ctrl
     assert not (home / ".ray").exists()
 
 
+@pytest.mark.slow
 def test_more_workers_than_the_machine_can_give_are_refused(generated, tmp_path):
     ended = command(
         "train",

@@ -1,11 +1,16 @@
 """A covering array: few cases, in which every possible pair of two factors' values occurs."""
 
 import random
-from itertools import combinations
+from itertools import combinations, cycle
 
 
 def pairs_in(case):
     return {frozenset(pair) for pair in combinations(case.items(), 2)}
+
+
+def in_turn(values, variants):
+    """Pairs each value with one variant, taking the variants in turn."""
+    return list(zip(values, cycle(variants)))
 
 
 class Covering:
@@ -30,8 +35,8 @@ class Covering:
         """Backtracks. A factor that has at most one value left goes first."""
         if not names:
             return chosen
-        name = next((each for each in names if len(self._options(each, chosen)) < 2), names[0])
-        rest = [each for each in names if each != name]
+        name = next((name for name in names if len(self._options(name, chosen)) < 2), names[0])
+        rest = [other for other in names if other != name]
         tries = (self._completed(chosen | {one}, rest, order) for one in order(name, chosen))
         return next(filter(None, tries), None)
 
@@ -56,9 +61,9 @@ class Covering:
             tries = [
                 self._completed({first, second}, draw.sample(names, len(names)), best_first) for _ in range(8)
             ]
-            found = max(tries, key=lambda case: sum(len(missing[one] & case) for one in case or ()))
-            for one in found or (first, second):
-                missing[one] -= found or {first, second}
-            if found:
-                cases.append({name: dict(found)[name] for name in self.factors})
+            best = max(tries, key=lambda case: sum(len(missing[one] & case) for one in case or ()))
+            for one in best or (first, second):
+                missing[one] -= best or {first, second}
+            if best:
+                cases.append({name: dict(best)[name] for name in self.factors})
         return cases

@@ -74,15 +74,16 @@ def crashing_after(steps):
         yield
 
 
+def model_settings(name):
+    """The settings of a name such as `gcn,norm=mean`."""
+    first, *rest = name.split(",")
+    given = parse_overrides(f"model.{word}" for word in [f"name={first}", *rest])
+    return given | {"train.inductive": first != "spectral"}
+
+
 def models(*names):
-    """`gcn,norm=mean` is a model and its settings."""
-
-    def settings(name):
-        first, *rest = name.split(",")
-        given = parse_overrides(f"model.{word}" for word in [f"name={first}", *rest])
-        return given | {"train.inductive": first != "spectral"}
-
-    return pytest.mark.parametrize("model", [settings(name) for name in names], ids=names)
+    """Runs a test once for each name, with the name's settings as `model`."""
+    return pytest.mark.parametrize("model", [model_settings(name) for name in names], ids=names)
 
 
 @contextmanager

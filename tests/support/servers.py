@@ -55,11 +55,12 @@ def two_nodes(python=sys.executable):
 
 
 def actors(cluster, title):
-    found = []
+    matches = []
     for process in (process for node in cluster.nodes() for process in cluster.processes(node)):
         with suppress(psutil.NoSuchProcess):
-            found += [process] * " ".join(process.cmdline()).startswith(f"ray::{title}")
-    return found
+            if " ".join(process.cmdline()).startswith(f"ray::{title}"):
+                matches.append(process)
+    return matches
 
 
 @contextmanager
@@ -107,7 +108,8 @@ def postgresql_server(password):
     """Yields the URL of an empty database on loopback."""
     if not shutil.which("initdb"):
         pytest.skip("PostgreSQL's `initdb` is not on PATH")
-    as_user = ["unshare", "--user", "--map-user=65534"] * (os.geteuid() == 0)  # it refuses to run as root
+    # PostgreSQL refuses to run as root.
+    as_user = ["unshare", "--user", "--map-user=65534"] if os.geteuid() == 0 else []
     with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
         probe.close()

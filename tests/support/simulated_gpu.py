@@ -290,5 +290,5 @@ _for_good = ExitStack()
 
 
 def install():
-    """As Ray's `worker_process_setup_hook`."""
+    """Simulates a GPU until this process ends."""
     _for_good.enter_context(simulated_gpu())
