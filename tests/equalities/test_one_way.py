@@ -223,7 +223,8 @@ def test_all_ways_give_one_answer(kind, task, tmp_path):
     random = np.random.default_rng(list(TASKS).index(task))
     changes = list(case.changed(GOOD, random))
     places = range(len(changes))
-    if task != "classes" or kind in ("directed", "typed"):  # the other kinds have all their columns
+    # "plain" has the fewest columns and "timed" has them all, so these two take every change.
+    if task != "classes" or kind not in ("plain", "timed"):
         places = random.choice(places, 2, replace=False)
     for place in places:
         what, tables = changes[place]
