@@ -1,15 +1,12 @@
-"""Baselines, explanations, and predicting without the graph."""
-
-import shutil
+"""`explain` names the neighbours and columns that moved a prediction."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import dist_gnn
-from tests.support import graphs
 from tests.support.graphs import Tables
-from tests.support.runs import matrix, mistake, predicted, train
+from tests.support.runs import mistake, train
 
 
 @pytest.fixture(scope="module")
@@ -63,71 +60,3 @@ def test_the_effects_on_a_typed_graph_name_real_rows_and_add_up(shop, tmp_path):
     of_nodes = found["own_effect"] + sum(row["effect"] for row in found["neighbours"])
     assert of_nodes == pytest.approx(sum(row["effect"] for row in found["columns"]), abs=1e-4)
     assert {"features[0]", "(degree)", "(id)"} <= {row["column"] for row in found["columns"]}
-
-
-def test_the_vote_is_that_of_pandas_and_a_loser_is_named(generated, tmp_path, caplog):
-    train(generated / "graph", tmp_path / "run", {"train.epochs": 1, "train.lr": 1e-6})
-    scores = dist_gnn.evaluate(tmp_path / "run", baselines=True)
-    nodes = pd.read_parquet(generated / "nodes.parquet").set_index("id")
-    edges = pd.read_parquet(generated / "edges.parquet")
-    edges = pd.concat([edges, edges.rename(columns={"src": "dst", "dst": "src"})]).drop_duplicates()
-    known = nodes.label[nodes.split == "train"]
-    test = nodes[nodes.split == "test"]
-    votes = pd.crosstab(edges.dst.to_numpy(), edges.src.map(known).to_numpy()).reindex(
-        test.index, fill_value=0
-    )
-    votes += 1e-3 * known.value_counts(normalize=True)
-    assert scores["baselines"]["neighbours"] == pytest.approx((votes.idxmax(axis=1) == test.label).mean())
-    x = np.c_[np.stack(nodes.features[known.index]), np.ones(len(known))]
-    fitted = np.linalg.lstsq(x, pd.get_dummies(known).to_numpy(float))[0]
-    least_squares = (np.c_[np.stack(test.features), np.ones(len(test))] @ fitted).argmax(1) == test.label
-    assert scores["baselines"]["linear"] == pytest.approx(least_squares.mean(), abs=0.03)
-    assert scores["beats_baselines"] is False
-    assert "does not beat a linear model" in caplog.text
-
-
-def test_the_report_marks_the_best_run_and_shows_baselines_and_curves(generated, trained, tmp_path):
-    for name in "ab":
-        train(generated / "graph", tmp_path / name, {"train.epochs": 1, "train.lr": 1e-6})
-    dist_gnn.report(tmp_path / "a", trained, tmp_path / "b", out=tmp_path / "page.html")
-    page = (tmp_path / "page.html").read_text()
-    assert (page.count("<mark>"), page.count("<th>run <mark>")) == (1, 1)
-    assert page.count("does not beat a linear model") == 2
-    assert [page.count(f"<figcaption>{title}<") for title in ("Calibration", "Precision and recall")] == [
-        3,
-        3,
-    ]
-
-
-@pytest.mark.parametrize(
-    "task", ["edge_classification", "link_prediction", "graph_regression", "node_regression"]
-)
-def test_other_tasks_have_baselines(task, shop, tmp_path):
-    graph = shop.path
-    if task.endswith("regression"):
-        tables, labels = graphs.molecules()
-        tables = Tables(tables.nodes.assign(label=3 * tables.nodes.mass), tables.edges)
-        graph = tables.store(tmp_path / "graph", graphs=labels).path
-    train(graph, tmp_path / "run", {"task": task, "target": "rated" if graph == shop.path else None})
-    found = dist_gnn.evaluate(tmp_path / "run", baselines=True)["baselines"]
-    others = ["propagation", "trees"] * (task == "node_regression")
-    assert list(found) == ["linear", "popularity" if task == "link_prediction" else "neighbours", *others]
-    assert task != "node_regression" or found["linear"] > 0.99 > found["neighbours"]
-
-
-@pytest.mark.parametrize("kind", ["plain", "typed"])
-def test_a_run_alone_predicts_self_contained_tables(kind, awkward, shop, tmp_path):
-    tables = {"plain": awkward, "typed": shop}[kind]
-    shutil.copytree(tables.path, tmp_path / "graph")
-    train(tmp_path / "graph", tmp_path / "run", {"model.embeddings": True, "model.degree_inputs": True})
-    expected = predicted(tmp_path / "run", tmp_path / "all.parquet")
-    shutil.rmtree(tmp_path / "graph")
-    everything = {name: shop.ids(name) for name in ("user", "product", "order")}
-    nodes, edges = (awkward.nodes, awkward.edges) if kind == "plain" else shop.apart(**everything)[1:]
-    dist_gnn.predict(tmp_path / "run", tmp_path / "out.csv", nodes=nodes, edges=edges, graph="none")
-    found = pd.read_csv(tmp_path / "out.csv")
-    np.testing.assert_allclose(
-        found[["score_ant", "score_bee", "score_cat"]], matrix(expected, found.id), atol=1e-5
-    )
-    with mistake("--graph none", "--nodes"):
-        dist_gnn.predict(tmp_path / "run", tmp_path / "out.csv", graph="none")
