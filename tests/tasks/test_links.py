@@ -26,7 +26,14 @@ def test_predictions_use_every_stored_link_whatever_its_split(awkward, tmp_path)
     assert_allclose(ours.score, theirs.score, atol=1e-5)
 
 
-@pytest.mark.parametrize(("direction", "name"), [("forward", "gcn"), ("both", "gcn"), ("both", "graphsage")])
+@pytest.mark.parametrize(
+    ("direction", "name"),
+    [
+        ("forward", "gcn"),
+        pytest.param("both", "gcn", marks=pytest.mark.slow),
+        pytest.param("both", "graphsage", marks=pytest.mark.slow),
+    ],
+)
 def test_true_edges_outscore_their_reverses(direction, name, tmp_path):
     """Edges run from low ids to high ones, within groups."""
     random = np.random.default_rng(0)

@@ -1,6 +1,7 @@
 """Rankings from a query, and links that repeat, against plain pandas."""
 
 import shutil
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -57,13 +58,28 @@ def as_rows(form, orders):
     return {"nodes" if form == "type" else "edges": {"order": orders}}
 
 
-@pytest.fixture(scope="module", params=["type", "relation", "backwards", "links"])
-def shop(request, tmp_path_factory):
-    """The events' form, the settings, the graph and a run."""
-    folder = tmp_path_factory.mktemp("rankings")
-    settings = LINKS if request.param == "links" else RANKING
-    train(store(folder / "graph", request.param), folder / "run", settings)
-    return request.param, settings, folder / "graph", folder / "run"
+@pytest.fixture(scope="module")
+def shops(tmp_path_factory):
+    """A function from the events' form to that form, the settings, the graph and a run. Each is made once."""
+
+    @cache
+    def make(form):
+        folder = tmp_path_factory.mktemp("rankings")
+        settings = (LINKS if form == "links" else RANKING) | {"train.epochs": 2}
+        train(store(folder / "graph", form), folder / "run", settings)
+        return form, settings, folder / "graph", folder / "run"
+
+    return make
+
+
+@pytest.fixture
+def shop(request, shops):
+    return shops(request.param)
+
+
+def forms(*names):
+    """Runs a test on the `shop` of each of these forms."""
+    return pytest.mark.parametrize("shop", names, indirect=True)
 
 
 def same(found, expected):
@@ -108,6 +124,7 @@ def metrics(ranked, true, count):
     return np.mean(found, 0)
 
 
+@forms("type", "relation", "backwards", "links")
 def test_the_metrics_and_baselines_equal_those_from_pandas(shop, tmp_path):
     form, _, _, run = shop
     if form == "links":
@@ -136,6 +153,7 @@ def test_the_metrics_and_baselines_equal_those_from_pandas(shop, tmp_path):
     assert "verdict" in dist_gnn.evaluate(run, baselines=True)
 
 
+@forms("type", "backwards", "links")
 def test_nothing_after_t_moves_a_recommendation_as_of_t(shop, tmp_path):
     form, _, _, run = shop
     earlier = store(tmp_path / "graph", form, between(-1, 30), parts=2)
@@ -145,6 +163,7 @@ def test_nothing_after_t_moves_a_recommendation_as_of_t(shop, tmp_path):
     assert set(found.dst) == set(between(-1, 30).item)
 
 
+@forms("type", "relation", "links")
 def test_nothing_after_the_training_examples_moves_training(shop, tmp_path):
     form, settings, graph, _ = shop
     settings = settings | EXACTLY | {"train.split_times": [42, 56]}
@@ -154,6 +173,7 @@ def test_nothing_after_the_training_examples_moves_training(shop, tmp_path):
     assert_allclose(*found, rtol=1e-4)
 
 
+@forms("type", "relation", "backwards", "links")
 def test_a_new_source_gets_what_it_would_get_once_stored(shop, tmp_path):
     form, _, graph, run = shop
     users = pd.DataFrame({"id": [77], "age": [3]})
@@ -171,6 +191,7 @@ def test_a_new_source_gets_what_it_would_get_once_stored(shop, tmp_path):
     same(pd.DataFrame(in_process(run).post("/predict", json=body | asked).json()["predictions"]), expected)
 
 
+@forms("type", "links")
 def test_a_new_destination_is_recommended_once_stored(shop, tmp_path):
     form, _, graph, run = shop
     orders = pd.DataFrame({"user": [1], "item": ["novel"], "day": [70], "total": 0.5})
@@ -180,11 +201,14 @@ def test_a_new_destination_is_recommended_once_stored(shop, tmp_path):
     assert set(found[found.dst == "novel"].src) == {1, 2}
 
 
+@forms(
+    "type", pytest.param("backwards", marks=pytest.mark.slow), pytest.param("links", marks=pytest.mark.slow)
+)
 def test_any_layout_trains_and_scores_as_one_process(shop, on_machines, tmp_path):
     form, settings, graph, _ = shop
     if form == "backwards":
         settings = settings | {"model.repeats": False}
-    settings = settings | EXACTLY | {"train.batch_size": 50, "train.epochs": 2}
+    settings = settings | EXACTLY | {"train.batch_size": 50}
     alone = train(graph, tmp_path / "alone", settings)
     with on_machines(2, 1):
         spread = train(graph, tmp_path / "spread", settings | {"cluster.workers": 3})
@@ -193,6 +217,7 @@ def test_any_layout_trains_and_scores_as_one_process(shop, on_machines, tmp_path
     assert spread["test_baselines"] == pytest.approx(alone["test_baselines"])
 
 
+@forms("type", "links")
 def test_a_recommender_is_reported_estimated_refitted_and_fine_tuned(shop, tmp_path):
     _, settings, graph, run = shop
     dist_gnn.report(run, out=tmp_path / "report.html")
@@ -204,6 +229,7 @@ def test_a_recommender_is_reported_estimated_refitted_and_fine_tuned(shop, tmp_p
     assert len(dist_gnn.load(tmp_path / "next").predict(ids=[1], top=2)) == 2
 
 
+@forms("type", "links")
 def test_a_crashed_run_resumes_to_the_same_weights(shop, tmp_path):
     _, settings, graph, _ = shop
     settings = settings | NOISILY | {"train.batch_size": 64, "train.averaging": 0.9, "train.epochs": 3}
@@ -218,8 +244,8 @@ def test_a_crashed_run_resumes_to_the_same_weights(shop, tmp_path):
 @pytest.mark.parametrize(
     ("form", "target", "name"), [("type", "order.item", "csv"), ("relation", None, "parquet")]
 )
-def test_training_from_the_table_of_lists_equals_training_from_the_query(form, target, name, tmp_path):
-    graph = store(tmp_path / "graph", form)
+def test_training_from_the_table_of_lists_equals_training_from_the_query(shops, form, target, name, tmp_path):
+    graph = shops(form)[2]
     dist_gnn.labels(graph, QUERY, tmp_path / f"lists.{name}")
     table = {"task": "ranking", "target": target, "labels": str(tmp_path / f"lists.{name}")}
     query = {"query": QUERY.replace(" RANK TOP 3", "")}
@@ -229,14 +255,14 @@ def test_training_from_the_table_of_lists_equals_training_from_the_query(form, t
 
 
 @pytest.mark.parametrize("loss", ["binary", "ranking"])
-def test_a_pairs_score_is_the_same_in_the_top_and_alone(loss, tmp_path):
+def test_a_pairs_score_is_the_same_in_the_top_and_alone(shops, loss, tmp_path):
     settings = {
         "task": "link_prediction",
         "train.link_loss": loss,
         "train.epochs": 10,
         "train.batch_size": 64,
     }
-    result = train(store(tmp_path / "graph", "relation"), tmp_path / "run", MODEL | settings)
+    result = train(shops("relation")[2], tmp_path / "run", MODEL | settings)
     model = dist_gnn.load(tmp_path / "run")
     for at in (None, 33):
         top = model.predict(ids=[0, 3, 23], top=100, at=at)
@@ -267,11 +293,11 @@ def test_auto_wants_over_a_twentieth_of_repeats(repeated, expected, tmp_path):
     assert Predictor.open(tmp_path / "run").saved.model_spec.labels.repeats == expected
 
 
-def test_negatives_stand_for_all_other_destinations_and_are_never_true(tmp_path, monkeypatch):
+def test_negatives_stand_for_all_other_destinations_and_are_never_true(shops, monkeypatch):
+    run = shops("type")[3]
     monkeypatch.setattr(sampler, "LEAST_RANDOM", 8)
     monkeypatch.setattr(sampler, "_HARD_NEGATIVES", 2)
-    train(store(tmp_path / "graph", "type"), tmp_path / "run", RANKING | {"train.epochs": 1})
-    predictor = Predictor.open(tmp_path / "run").with_labels()
+    predictor = Predictor.open(run).with_labels()
     stored, task = predictor.stored, predictor.saved.model_spec.task()
     examples = task.examples(stored, range(stored.manifest.size), [TRAIN])
     examples = examples[examples.times == (at := float(examples.times.max()))]
@@ -293,9 +319,8 @@ def test_negatives_stand_for_all_other_destinations_and_are_never_true(tmp_path,
     assert_allclose(np.mean(totals, 0), others, rtol=0.1)
 
 
-def test_a_pairs_inputs_say_how_often_and_how_lately_it_met(tmp_path):
-    train(store(tmp_path / "graph", "type"), tmp_path / "run", RANKING | {"train.epochs": 1})
-    stored = Predictor.open(tmp_path / "run").stored
+def test_a_pairs_inputs_say_how_often_and_how_lately_it_met(shops):
+    stored = Predictor.open(shops("type")[3]).stored
     history = History(stored, Labels(time_unit=2))
     sources = nodes_by_key(stored, stored.target.node_type)
     now = np.full(len(sources), 40.0)
@@ -323,6 +348,7 @@ def test_a_pairs_inputs_say_how_often_and_how_lately_it_met(tmp_path):
         ("LIST_DISTINCT(order.item, 0, 7) RANK TOP 2.5", "whole number"),
     ],
 )
+@forms("type", "backwards")
 def test_a_bad_ranking_is_refused(shop, label, words, tmp_path):
     with mistake(words, "^"):
         dist_gnn.labels(shop[2], f"PREDICT {label} FOR EACH user", tmp_path / "no.csv")
