@@ -84,7 +84,8 @@ def test_gpu_workers_share_one_machine_where_they_fit(launched):
         import json, os, ray, dist_gnn
         del os.environ["DIST_GNN_GPUS"]  # the live machines decide
         hook = "tests.support.gpu_workers.simulate"
-        ray.init(runtime_env={{"worker_process_setup_hook": hook, "env_vars": {{"PYTHONPATH": "{ROOT}"}}}})
+        path = os.pathsep.join(["{ROOT}", os.environ["PYTHONPATH"]])
+        ray.init(runtime_env={{"worker_process_setup_hook": hook, "env_vars": {{"PYTHONPATH": path}}}})
         print(json.dumps(dist_gnn.check(workers=2)))"""
     report = json.loads(launched.python(code).splitlines()[-1])
     assert report["problems"] == []
