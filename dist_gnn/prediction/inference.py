@@ -32,7 +32,7 @@ from dist_gnn.run.spec import Network
 from dist_gnn.tables.schema.definition import NO_TIME
 
 if TYPE_CHECKING:
-    from dist_gnn.prediction.recommending import Recommender, Recommending, VectorIndex
+    from dist_gnn.prediction.recommending import Recommending, VectorIndex
 
 _CHUNK_NODES = 16_384  # that go through the task's head at once
 _KEPT_PASSES = 4
@@ -77,9 +77,6 @@ class Inference:
         from dist_gnn.prediction.recommending import Recommending
 
         return Recommending(self)
-
-    def recommender(self, time: float | None) -> "Recommender":
-        return self.recommending.recommender(time)
 
     @property
     def batched(self) -> Batched:

@@ -25,13 +25,12 @@ from dist_gnn.loader.remote.service import ShardRole, host_one_shard
 from dist_gnn.loader.sampler import TooManyEdges
 from dist_gnn.loader.shard.spec import ShardSpec
 from dist_gnn.loader.worker import Worker, local_device
-from dist_gnn.prediction.inference import Inference, Passes
+from dist_gnn.prediction.inference import Inference, Passes, prediction_fanouts
 from dist_gnn.prediction.requests import Question, QuestionReader
 from dist_gnn.run.hosting import hosted_for_run
 from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.indexes.keys import key_index
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.tasks.links import LinkPrediction
 
 log = logging.getLogger("dist_gnn")
 
@@ -65,11 +64,12 @@ class Predictor:
             )
         saved.check(stored)
         view = network.task.prediction_view
-        given = saved.model_spec.config.sampling.prediction_fanouts
+        by_hop = prediction_fanouts(network)
         if fanouts is not None:
             given = fanouts if isinstance(fanouts, int) else list(fanouts)
+            by_hop = fanouts_for(network.model.hops, given, "--fanouts")
         shard_spec = saved.model_spec.shard_spec(TargetedGraph(stored), view)
-        predictor = cls(saved, shard_spec, view, fanouts_for(network.model.hops, given, "--fanouts"))
+        predictor = cls(saved, shard_spec, view, by_hop)
         return predictor.with_labels() if saved.model_spec.config.model.label_inputs else predictor
 
     def for_scoring(self) -> "Predictor":
@@ -144,8 +144,8 @@ class Predictor:
         times = moment(task.default_time(self.stored))[None] if self.stored.manifest.time else None
         with suppress(TooManyEdges, ShardLost):
             inference.batched.outputs_of(torch.zeros(1, dtype=torch.int32), times)
-        if isinstance(task, LinkPrediction):
-            inference.recommender(None)
+        if task.recommends:
+            inference.recommending.recommender(None)
 
     def reaches_all_shards(self) -> bool:
         assert self._resident

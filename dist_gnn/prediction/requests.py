@@ -30,7 +30,6 @@ from dist_gnn.tables.rows import LabelText, joined
 from dist_gnn.tables.schema.definition import NO_TIME
 from dist_gnn.tables.source import Source, Table
 from dist_gnn.tasks import task_type
-from dist_gnn.tasks.links import LinkPrediction
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ class QuestionReader:
         self._stored = spec.stored
         self._task = task_type(model_spec.config.task)
         self._task_name = model_spec.config.task
-        self._ranks = issubclass(self._task, LinkPrediction)
+        self._ranks = self._task.recommends
 
     def _label_text(self, table: Table, name: str) -> LabelText:
         """How to read the labels of new nodes, so that they match the model's classes."""

@@ -10,7 +10,7 @@ TASKS = {
     "embedding": "embedding.Embedding",
     "graph_classification": "graphs.GraphClassification",
     "graph_regression": "graphs.GraphRegression",
-    "link_prediction": "links.Links",
+    "link_prediction": "links.LinkPrediction",
     "node_classification": "nodes.NodeClassification",
     "node_regression": "nodes.NodeRegression",
     "ranking": "recommend.rankings.Rankings",

@@ -25,8 +25,6 @@ log = logging.getLogger("dist_gnn")
 
 _SEEN_SHARE = 0.15  # of the edges that an epoch does not mute
 
-LinkPrediction = RecommendingTask  # what callers test for, to learn whether a task recommends
-
 
 def _marks_false_links(stored: TargetedGraph) -> bool:
     """Whether the edges' labels are 0 and 1, or false and true."""
@@ -48,8 +46,8 @@ class GivenPairs(EdgeUnit):
         )
 
 
-class Links(RecommendingTask, PairTraining):
-    """Link prediction. Its examples are edges, as in `PairTraining`, and its head is a recommender's."""
+class LinkPrediction(RecommendingTask, PairTraining):
+    """Its examples are edges, as in `PairTraining`, and its head is a recommender's."""
 
     unit = GivenPairs()
 

@@ -15,7 +15,6 @@ from dist_gnn.models import LAYERS, build_model, layer_type
 from dist_gnn.models.layer import Shape
 from dist_gnn.models.stack import Model
 from dist_gnn.store.manifest import Manifest
-from dist_gnn.tasks.links import LinkPrediction
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.task import Task
 
@@ -85,7 +84,7 @@ SCOPES = [
     ),
     Scope("model.label_inputs", "tasks on nodes", lambda run: run.task.takes_labels, is_refused=True),
     Scope("model.windows", "graphs with time", lambda run: run.graph.time),
-    Scope("model.repeats", "link prediction and rankings", lambda run: isinstance(run.task, LinkPrediction)),
+    Scope("model.repeats", "link prediction and rankings", lambda run: run.task.recommends),
     Scope("model.readout", "tasks on graphs", lambda run: run.task.trains_on == "graphs"),
     Scope("model.clusters", "the embedding task", lambda run: run.config.task == "embedding"),
     Scope(
