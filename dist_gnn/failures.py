@@ -16,7 +16,7 @@ class Failure:
     time: str = field(default_factory=lambda: datetime.now(UTC).isoformat())
 
     @classmethod
-    def of(cls, error: BaseException, where: str = "") -> "Failure":
+    def from_error(cls, error: BaseException, where: str = "") -> "Failure":
         """The failure that an exception stands for. `where` names the worker or machine."""
         if isinstance(error, WorkersFailed):
             return error.failure

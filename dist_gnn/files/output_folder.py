@@ -57,7 +57,7 @@ class OutputFolder:
 
     COMMAND: ClassVar[str]
     POINTER: ClassVar[str]
-    OWN: ClassVar[re.Pattern[str]]
+    OUR_FILES: ClassVar[re.Pattern[str]]
     """The paths that a sweep may remove."""
     COPIED: ClassVar[tuple[str, ...]]
     """The files that are also copied to their fixed names. The last one marks the work as finished."""
@@ -105,7 +105,7 @@ class OutputFolder:
         is_draft_of_copy = name.endswith(".draft") and any(
             name.startswith(f".{copy}.") for copy in self.COPIED
         )
-        return is_draft_of_copy or bool(self.OWN.fullmatch(name))
+        return is_draft_of_copy or bool(self.OUR_FILES.fullmatch(name))
 
     def sweep(self) -> None:
         """Removes the command's files that the listing no longer names."""
@@ -242,5 +242,5 @@ class Claim:
         names = before.files.keys() | listing.files.keys()
         changed = {name for name in names if before.files.get(name) != listing.files.get(name)}
         self.folder.copy_out(changed, self.snapshot)
-        replaced = filter(self.folder.OWN.fullmatch, sorted(before.paths - listing.paths))
+        replaced = filter(self.folder.OUR_FILES.fullmatch, sorted(before.paths - listing.paths))
         self.folder.location.remove_files(replaced)

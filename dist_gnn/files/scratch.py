@@ -6,17 +6,12 @@ run left behind is told apart from what a live one needs.
 
 import fcntl
 import hashlib
-import json
-import math
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import DTypeLike
 
 from dist_gnn.files import reporting
 
@@ -125,7 +120,7 @@ class Scratch:
         return self.root / f"{_KEPT}{key}" / "ready"
 
     @contextmanager
-    def found(self, *prefixes: str) -> Iterator[list[Path]]:
+    def finished(self, *prefixes: str) -> Iterator[list[Path]]:
         """The finished folders whose keys begin like this. None of them is swept meanwhile."""
         with ExitStack() as stack:
             folders = []
@@ -172,7 +167,7 @@ class Scratch:
         shutil.rmtree(ready, ignore_errors=True)
         shutil.rmtree(draft, ignore_errors=True)
         self.discard_other_versions(key)
-        with self.found(*spares):
+        with self.finished(*spares):
             fits = self.makes_room(size)
         if not fits:
             self.sweep(size)
@@ -252,48 +247,6 @@ class Scratch:
                 if len(idle) <= IDLE_ENTRIES and disk.free >= room and not bulky:
                     break
                 shutil.rmtree(idle.pop(0)[0])
-
-
-_LAYOUT = "arrays.json"
-
-Arrays = dict[str, np.ndarray]
-
-
-def mapped(path: Path, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> np.ndarray:
-    """A file as a read-only array with as many rows as it holds."""
-    rows = path.stat().st_size // (np.dtype(dtype).itemsize * math.prod(row_shape))
-    if rows == 0:
-        return np.empty((0, *row_shape), dtype)
-    return np.asarray(np.memmap(path, dtype, "r", shape=(rows, *row_shape)))
-
-
-def write_arrays(folder: Path, pieces: Iterable[Mapping[str, np.ndarray]]) -> None:
-    """Appends each chunk's arrays to the files of their names.
-
-    The writes are plain ones, which report a full disk. A write to a memory map would crash.
-    """
-    layout = {}
-    for chunk in pieces:
-        for name, array in chunk.items():
-            layout[name] = (array.dtype.str, array.shape[1:])
-            with open(folder / name, "ab") as file:
-                file.write(np.ascontiguousarray(array).data)
-    (folder / _LAYOUT).write_text(json.dumps(layout))
-
-
-def joined_arrays(chunks: Iterable[Mapping[str, np.ndarray]]) -> Arrays:
-    """The chunks' arrays, concatenated by name in memory."""
-    by_name = dict[str, list[np.ndarray]]()
-    for chunk in chunks:
-        for name, array in chunk.items():
-            by_name.setdefault(name, []).append(array)
-    return {name: np.concatenate(arrays) for name, arrays in by_name.items()}
-
-
-def open_arrays(folder: Path) -> dict[str, np.ndarray]:
-    """The arrays that `write_arrays` wrote to a folder, mapped read-only."""
-    layout = json.loads((folder / _LAYOUT).read_text())
-    return {name: mapped(folder / name, dtype, tuple(shape)) for name, (dtype, shape) in layout.items()}
 
 
 _LAYOUT_VERSION = 7

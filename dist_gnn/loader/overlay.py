@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_gnn.files.scratch import Arrays
+from dist_gnn.files.arrays import Arrays
 from dist_gnn.kernels.records import Tensors, TypedRows
 from dist_gnn.kernels.sampling.added_edges import TYPE_BITS, added_spans, mixed_draw
 from dist_gnn.kernels.sampling.neighbours import COUNT, Draw

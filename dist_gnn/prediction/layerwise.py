@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.events import Advanced, announce
-from dist_gnn.files.scratch import mapped
+from dist_gnn.files.arrays import mapped
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.narrow import widened
 from dist_gnn.kernels.sampling.neighbours import COUNT, Draw

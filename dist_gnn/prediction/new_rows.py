@@ -146,6 +146,6 @@ class NewRows:
             times=np.empty(0) if times is None else times.new,
             hashes=np.empty(0, np.int64) if hashes is None else hashes.new,
             known_at=known_at,
-            revisions=self.delta.versions,
+            revisions=self.delta.revisions,
             for_inputs=[fitted.read_new_rows(self.delta, edges) for fitted in self._inputs],
         )

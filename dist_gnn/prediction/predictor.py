@@ -15,7 +15,7 @@ from dist_gnn.errors import UserError
 from dist_gnn.files import Location, PathLike
 from dist_gnn.files.scratch import Scratch
 from dist_gnn.loader.examples.labels import read_labels
-from dist_gnn.loader.examples.queries.labels import asking
+from dist_gnn.loader.examples.queries.asking import asking
 from dist_gnn.loader.examples.queries.times import default_time
 from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.loader.hosting import host_shard

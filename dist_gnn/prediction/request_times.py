@@ -52,8 +52,8 @@ def _new_query_times(new: NewRows, node_times: ByNode) -> NewTimes:
         for column in table.roles.known_at_columns:
             known_at = known_at_times(delta.columns[node_type].get(column.stored_name)[1])
             entity_times.append(known_at[known_at < np.inf])
-        if node_type in delta.versions:
-            entity_times += [times for _, times in times_in(delta.versions[node_type], table.roles)]
+        if node_type in delta.revisions:
+            entity_times += [times for _, times in times_in(delta.revisions[node_type], table.roles)]
     by_table: dict[Events | None, list[np.ndarray]] = {None: entity_times}
     edges = dict(new.edges(node_times))
     for events in query.events:

@@ -71,7 +71,7 @@ class RunFolder(OutputFolder):
     COMMAND = "train"
     POINTER = "snapshot.json"
     COPIED = (MODEL_JSON, CONFIG, WEIGHTS, STATUS, *LOGS, RESULT)
-    OWN = re.compile(
+    OUR_FILES = re.compile(
         rf"(files-{TAG}|{re.escape(SUCCESSOR)})/.+|{CHECKPOINT.pattern}|{CHECKPOINTS}/\..+\.draft|\.launch-\w{{32}}"
     )
 

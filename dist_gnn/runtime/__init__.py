@@ -67,7 +67,7 @@ def runner(cluster: ClusterConfig) -> Iterator[Callable[..., Any]]:
             except Outage as outage:
                 if len(failures) == cluster.max_failures:
                     raise
-                failures.append(Failure.of(outage))
+                failures.append(Failure.from_error(outage))
                 log.warning("%s Starting again.", outage)
 
     try:

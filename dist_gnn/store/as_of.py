@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.files.scratch import Arrays
+from dist_gnn.files.arrays import Arrays
 from dist_gnn.store.sorted_arrays import NONE, latest_by, timed_keys
 from dist_gnn.tables.cells.times import known_at_times
 

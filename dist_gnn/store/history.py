@@ -64,12 +64,12 @@ def _corrected(
 
 
 def revisions_from_updates(stored: StoredGraph, node_type: int, columns: Sequence[str]) -> pa.RecordBatch:
-    """The revisions that updates wrote, with the columns of `later_rows`."""
+    """The revisions that updates wrote, with the columns of `revision_rows`."""
     rows = changed_rows(stored, "history", node_type, ["node", "known_from", *columns, "version"])
     return _corrected(stored, node_type, rows.drop_columns("version"), rows["version"].to_numpy())
 
 
-def later_rows(
+def revision_rows(
     stored: StoredGraph, node_type: int, columns: Sequence[str], near: np.ndarray | None = None
 ) -> Iterator[pa.RecordBatch]:
     """One type's revisions: `node`, `known_from` and these columns. Each node's are in time order."""
@@ -89,7 +89,7 @@ def latest_rows(stored: StoredGraph, node_type: int, nodes: np.ndarray) -> pa.Re
         rows.add_column(1, "known_from", pa.array(np.full(len(rows), NO_TIME)))
         for rows in stored.scan("nodes", columns, type_index=node_type, near=nodes)
     )
-    chunks = chain(first, later_rows(stored, node_type, columns, nodes))
+    chunks = chain(first, revision_rows(stored, node_type, columns, nodes))
     wanted = (rows.filter(among(rows["node"].to_numpy(), nodes)[0]).cast(schema) for rows in chunks)
     rows = pa.concat_batches([pa.RecordBatch.from_pylist([], schema), *wanted])
     return rows.take(last_of_each(rows["node"].to_numpy()))
@@ -130,7 +130,7 @@ def revision_times(stored: StoredGraph) -> Iterator[tuple[np.ndarray, np.ndarray
     """All nodes and times at which a revision or a late value becomes known."""
     for node_type, definition in enumerate(stored.manifest.node_types):
         columns = [column.stored_name for column in definition.roles.known_at_columns]
-        chunks = later_rows(stored, node_type, columns)
+        chunks = revision_rows(stored, node_type, columns)
         if columns:
             chunks = chain(stored.scan("nodes", columns, type_index=node_type), chunks)
         for rows in chunks:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from dist_gnn.errors import UserError, listed
 from dist_gnn.tables.cells.outliers import Magnitudes
 from dist_gnn.tables.cells.values import are_null_keys
-from dist_gnn.tables.rows import check_versions
+from dist_gnn.tables.rows import check_revisions
 from dist_gnn.tables.schema.definition import Roles
 
 
@@ -36,7 +36,7 @@ def find_revisions(
     is_same_id = (ids[1:] == ids[:-1]).all(axis=1)
     is_revision = is_same_id & (times[1:] > times[:-1])
     if labels is not None:
-        check_versions(table_name, roles, is_revision, labels[order])
+        check_revisions(table_name, roles, is_revision, labels[order])
     return SharedIds(order, np.append(False, is_revision), np.append(False, is_same_id & ~is_revision))
 
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.files.scratch import Arrays
+from dist_gnn.files.arrays import Arrays
 from dist_gnn.store.changes import changed_edges, changed_values, find_edges, pairs_of, removed_nodes
 from dist_gnn.store.history import revision_times, revisions_from_updates, times_in
 from dist_gnn.store.indexes.keys import nodes_by_key
 from dist_gnn.store.indexes.node_arrays import mapped_arrays, node_times, node_types
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.sorted_arrays import NONE, among, union
-from dist_gnn.store.timeline import Timeline
+from dist_gnn.store.time_spread import TimeSpread
 from dist_gnn.tables.schema.definition import DAY, NO_TIME, NodeType, Relation, TimeKind
 
 Times = Callable[[StoredGraph], Iterator[np.ndarray]]
@@ -129,26 +129,26 @@ def _changed_times(stored: StoredGraph) -> Iterator[np.ndarray]:
             yield from (times for _, times in times_in(rows, definition.roles))
 
 
-def _kept(stored: StoredGraph, name: str, make: Callable[[StoredGraph], Timeline]) -> Timeline:
-    """The timeline that `make` gives, which each machine makes once and keeps in its scratch folder."""
+def _kept(stored: StoredGraph, name: str, make: Callable[[StoredGraph], TimeSpread]) -> TimeSpread:
+    """The spread that `make` gives, which each machine makes once and keeps in its scratch folder."""
 
-    def opened() -> Timeline:
+    def opened() -> TimeSpread:
         arrays = mapped_arrays(
             stored, f"timeline-{name}", lambda graph: iter([{"all": make(graph).stretches.T}])
         )
-        return Timeline(stored.manifest.time, arrays["all"].T)
+        return TimeSpread(stored.manifest.time, arrays["all"].T)
 
     return stored.remembered(("timeline", name), opened)
 
 
-def kept_timeline(stored: StoredGraph, name: str, times: Times) -> Timeline:
+def kept_time_spread(stored: StoredGraph, name: str, times: Times) -> TimeSpread:
     """The spread of these times. Each machine scans them once."""
-    return _kept(stored, name, lambda stored: Timeline.of(stored.manifest.time, times(stored)))
+    return _kept(stored, name, lambda stored: TimeSpread.from_times(stored.manifest.time, times(stored)))
 
 
-def table_timeline(stored: StoredGraph, table: str, type_index: int) -> Timeline:
+def table_time_spread(stored: StoredGraph, table: str, type_index: int) -> TimeSpread:
     """The spread of the times in one of the `timed_tables`."""
-    return kept_timeline(
+    return kept_time_spread(
         stored,
         f"{table}-{type_index}",
         lambda graph: (
@@ -157,23 +157,25 @@ def table_timeline(stored: StoredGraph, table: str, type_index: int) -> Timeline
     )
 
 
-def graph_timeline(stored: StoredGraph) -> Timeline:
+def graph_time_spread(stored: StoredGraph) -> TimeSpread:
     """The spread of all the graph's times. Before its last time, it may count rows that were removed."""
 
-    def make(stored: StoredGraph) -> Timeline:
+    def make(stored: StoredGraph) -> TimeSpread:
         if stored.manifest.is_updated:
-            new = Timeline.of(stored.manifest.time, _changed_times(stored))
-            both = graph_timeline(stored.base) + new
-            if new.span[1] == both.span[1] == both.usual[1]:  # the usual case: no removed row can matter
+            new = TimeSpread.from_times(stored.manifest.time, _changed_times(stored))
+            both = graph_time_spread(stored.base) + new
+            if (
+                new.full_range[1] == both.full_range[1] == both.usual[1]
+            ):  # the usual case: no removed row can matter
                 return both
-        return Timeline.of(stored.manifest.time, _all_times(stored))
+        return TimeSpread.from_times(stored.manifest.time, _all_times(stored))
 
     return _kept(stored, "graph", make)
 
 
 def time_range(stored: StoredGraph) -> tuple[float, float]:
     """The graph's first and last time, without its strays."""
-    return graph_timeline(stored).usual
+    return graph_time_spread(stored).usual
 
 
 def end_of_today(kind: TimeKind | None, now: float | None = None) -> float:
@@ -182,9 +184,9 @@ def end_of_today(kind: TimeKind | None, now: float | None = None) -> float:
     return (now // DAY + 1) * DAY - 1 if kind == "date" else np.inf
 
 
-def past_timeline(
+def past_time_spread(
     stored: StoredGraph, name: str, times: Times, now: float | None = None, new: Sequence[np.ndarray] = ()
-) -> Timeline:
+) -> TimeSpread:
     """The spread of these `times` and the `new` ones, up to today. Rows dated ahead have not happened yet.
 
     If all but strays are after today, as in made-up data, none is left out.
@@ -192,16 +194,16 @@ def past_timeline(
     kind = stored.manifest.time
     limit = end_of_today(kind, now)
 
-    def until_today() -> Timeline:
+    def until_today() -> TimeSpread:
         # The times are mapped, so that a server has them tomorrow, when the files may be gone.
         kept = mapped_arrays(
             stored, f"times-{name}", lambda stored: ({"times": chunk} for chunk in times(stored))
         )["times"]
         chunks = (kept[start : start + _CHUNK_ROWS] for start in range(0, len(kept), _CHUNK_ROWS))
-        return Timeline.of(kind, (chunk[chunk <= limit] for chunk in chunks))
+        return TimeSpread.from_times(kind, (chunk[chunk <= limit] for chunk in chunks))
 
-    whole = past = kept_timeline(stored, name, times)
-    if whole.span[1] > limit:
+    whole = past = kept_time_spread(stored, name, times)
+    if whole.full_range[1] > limit:
         past = stored.remembered(("past", name, limit), until_today)
     added = np.concatenate([np.empty(0), *new])
     if past is whole and (added <= limit).all():
@@ -214,8 +216,8 @@ def past_time_range(
     stored: StoredGraph, now: float | None = None, new: Iterable[np.ndarray] = ()
 ) -> tuple[float, float]:
     """The first and last time of the graph and of these `new` rows. Strays and the future are left out."""
-    graph_timeline(stored)  # it has a shortcut after updates
-    return past_timeline(stored, "graph", _all_times, now, list(new)).usual
+    graph_time_spread(stored)  # it has a shortcut after updates
+    return past_time_spread(stored, "graph", _all_times, now, list(new)).usual
 
 
 def latest_time(stored: StoredGraph, now: float | None = None, new: Iterable[np.ndarray] = ()) -> float:

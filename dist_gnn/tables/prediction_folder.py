@@ -27,7 +27,7 @@ class PredictionFolder(OutputFolder):
 
     COMMAND = "predict"
     POINTER = ".snapshot.json"
-    OWN = re.compile(
+    OUR_FILES = re.compile(
         rf"predictions-\d{{5,}}-\d{{5,}}(-{TAG})?\.parquet|\.success-{TAG}|\..*-{TAG}.*\.draft|_STARTED-\w{{32}}"
     )
     COPIED = (SUCCESS,)
@@ -38,7 +38,7 @@ class PredictionFolder(OutputFolder):
         refuse_foreign_files(self.location, self._predicted_files)
 
     def _predicted_files(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if name == SUCCESS or self.OWN.fullmatch(name)]
+        return [name for name in names if name == SUCCESS or self.OUR_FILES.fullmatch(name)]
 
     def listing_without_pointer(self) -> Listing:
         """Lists the files by their names, for a folder from a release that wrote no pointer."""

@@ -87,7 +87,7 @@ def convert(
     return columns
 
 
-def found_loosely(find: Callable[[pa.Array], np.ndarray], keys: pa.Array) -> np.ndarray:
+def find_loosely(find: Callable[[pa.Array], np.ndarray], keys: pa.Array) -> np.ndarray:
     """The result of `find` for the ids that edges or links name, with -1 for an unknown id.
 
     An unknown id is tried again without the spaces around it, since a text file drops those of a node's id.
@@ -134,7 +134,7 @@ def total_warnings(table: Table, last_id: str, others_are_numbers: bool) -> list
     return [f"{message} It becomes a node unless you remove it."]
 
 
-def check_versions(table_name: str, roles: Roles, is_later: np.ndarray, labels: np.ndarray) -> None:
+def check_revisions(table_name: str, roles: Roles, is_later: np.ndarray, labels: np.ndarray) -> None:
     """Refuses a node whose revisions differ in their label.
 
     The rows are sorted by id and time. For each row but the first, `is_later` says whether the row before it

@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from dist_gnn.config import fanouts_for
-from dist_gnn.files.scratch import digest, mapped
+from dist_gnn.files.arrays import mapped
+from dist_gnn.files.scratch import digest
 from dist_gnn.kernels.row_format import LARGEST_HALF, RowFormat
 from dist_gnn.loader.examples.target import View
 from dist_gnn.loader.hosting import HostedShard
@@ -81,7 +82,7 @@ def _precomputed(
     }
     for row_format, table in tables.items():
         with group.together():
-            folder = stack.enter_context(scratch.found(hosted.local.entry(table.key)))
+            folder = stack.enter_context(scratch.finished(hosted.local.entry(table.key)))
         if not group.any(not folder):
             return table, row_format
     size = 4 * width * len(hosted.shard.nodes)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from dist_gnn.files.scratch import mapped
+from dist_gnn.files.arrays import mapped
 from dist_gnn.kernels.paging import page_in, page_in_range, read_at_random
 from dist_gnn.loader.shard.local import shared
 

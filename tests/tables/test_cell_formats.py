@@ -18,11 +18,12 @@ from dist_gnn.loader.examples.target import Target, TargetedGraph
 from dist_gnn.loader.features.statistics import Tally, encoder_from
 from dist_gnn.store.old_formats import current_manifest
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.tables.cells.features import as_feature, describe_features
+from dist_gnn.tables.cells.features import as_feature
 from dist_gnn.tables.cells.times import time_text
 from dist_gnn.tables.rows import convert
 from dist_gnn.tables.schema.definition import Feature, Roles
 from dist_gnn.tables.schema.evidence import gather_evidence
+from dist_gnn.tables.schema.kinds import describe_features
 from dist_gnn.tables.source import Table
 from tests.support.manual import ROOT
 from tests.support.runs import mistake, predicted, train

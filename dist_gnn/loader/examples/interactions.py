@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.files.scratch import Arrays, joined_arrays
+from dist_gnn.files.arrays import Arrays, joined_arrays
 from dist_gnn.loader.examples.splits import (
     are_links,
     edge_splits,

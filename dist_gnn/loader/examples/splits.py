@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.loader.examples.queries.labels import given_labels
+from dist_gnn.loader.examples.queries.splits import given_labels
 from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.store.changes import changed_since, changed_values, removed_nodes
 from dist_gnn.store.edge_splits import split_columns_of_edges, stored_edge_splits

@@ -10,8 +10,8 @@ from dist_gnn.loader.examples.target import GivenLabels, TargetedGraph
 from dist_gnn.store.history import revision_times
 from dist_gnn.store.indexes.keys import key_reader
 from dist_gnn.store.indexes.node_arrays import node_types
-from dist_gnn.store.timeline import Timeline
-from dist_gnn.store.times import graph_timeline, table_timeline, timed_tables
+from dist_gnn.store.time_spread import TimeSpread
+from dist_gnn.store.times import graph_time_spread, table_time_spread, timed_tables
 from dist_gnn.tables.cells.times import time_text
 from dist_gnn.tables.schema.definition import NO_TIME
 
@@ -44,10 +44,10 @@ def _warnings(stored: TargetedGraph, what: str, rows: Rows, first: float, last: 
 
 
 def _table_warnings(stored: TargetedGraph, name: str, table: str, type_index: int) -> list[str]:
-    timeline = table_timeline(stored, table, type_index)
+    spread = table_time_spread(stored, table, type_index)
     # A small table cannot tell its own late strays, so the whole graph's last usual time bounds it.
-    first, last = timeline.usual[0], min(timeline.usual[1], graph_timeline(stored).usual[1])
-    if (first, last) == timeline.span:
+    first, last = spread.usual[0], min(spread.usual[1], graph_time_spread(stored).usual[1])
+    if (first, last) == spread.full_range:
         return []
     columns = ["time", *(["node"] if table == "nodes" else ["src", "dst"])]
     rows = (
@@ -55,13 +55,16 @@ def _table_warnings(stored: TargetedGraph, name: str, table: str, type_index: in
         for batch in stored.scan(table, columns, type_index=type_index)
     )
     if first > last:
-        first, last = graph_timeline(stored).usual
+        first, last = graph_time_spread(stored).usual
     return _warnings(stored, name, rows, first, last)
 
 
 def has_late_strays(stored: TargetedGraph) -> bool:
     """Whether the default time leaves any strays out."""
-    return bool(stored.manifest.time) and graph_timeline(stored).usual[1] < graph_timeline(stored).span[1]
+    return (
+        bool(stored.manifest.time)
+        and graph_time_spread(stored).usual[1] < graph_time_spread(stored).full_range[1]
+    )
 
 
 def stray_warnings(stored: TargetedGraph) -> list[str]:
@@ -71,10 +74,10 @@ def stray_warnings(stored: TargetedGraph) -> list[str]:
     warnings = []
     for schema, table, type_index in timed_tables(stored):
         warnings += _table_warnings(stored, schema.name, table, type_index)
-    if (whole := graph_timeline(stored)).usual != whole.span:
+    if (whole := graph_time_spread(stored)).usual != whole.full_range:
         changes = ((times, nodes) for nodes, times in revision_times(stored))
         warnings += _warnings(stored, "The history of changed and late values", changes, *whole.usual)
     if isinstance(given := stored.target.labels, GivenLabels) and given.times is not None:
-        usual = Timeline.of(stored.manifest.time, [given.times]).usual
+        usual = TimeSpread.from_times(stored.manifest.time, [given.times]).usual
         warnings += _warnings(stored, "`labels`", iter([(given.times, given.nodes)]), *usual)
     return warnings

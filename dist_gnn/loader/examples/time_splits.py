@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from dist_gnn.errors import UserError
-from dist_gnn.loader.examples.queries.labels import given_labels
+from dist_gnn.loader.examples.queries.splits import given_labels
 from dist_gnn.loader.examples.splits import node_examples, split_edges
 from dist_gnn.loader.examples.target import TargetedGraph
-from dist_gnn.store.timeline import Timeline
+from dist_gnn.store.time_spread import TimeSpread
 from dist_gnn.store.times import scan_edges
 from dist_gnn.tables.cells.times import one_time, time_text
 from dist_gnn.tables.schema.definition import NO_TIME, SPLITS
@@ -67,7 +67,9 @@ def with_time_splits(stored: TargetedGraph, unit: str, given: Sequence[str] | No
         if not has_times or _has_splits(stored, unit):
             return stored
         times = np.concatenate([np.empty(0), *_times(stored, unit)])
-        bounds = _default_split_times(times[Timeline.of(stored.manifest.time, [times]).are_usual(times)])
+        bounds = _default_split_times(
+            times[TimeSpread.from_times(stored.manifest.time, [times]).are_usual(times)]
+        )
     else:
         bounds = (
             one_time(given[0], stored.manifest, "train.split_times"),

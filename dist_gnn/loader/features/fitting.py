@@ -15,7 +15,7 @@ from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.loader.features.encoder import Encoder
 from dist_gnn.loader.features.statistics import Tally, encoder_from
 from dist_gnn.pool import Pool, Threads
-from dist_gnn.store.history import as_known, later_rows
+from dist_gnn.store.history import as_known, revision_rows
 from dist_gnn.tables.schema.definition import Feature
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def _visible_rows(
         is_in_range = (numbers >= nodes.start) & (numbers < nodes.stop)
         return rows.filter(is_in_range & (rows["known_from"].to_numpy() <= until))
 
-    revisions = map(wanted_revisions, later_rows(stored, node_type, names))
+    revisions = map(wanted_revisions, revision_rows(stored, node_type, names))
     for rows in chain(stored.scan("nodes", names, nodes, node_type), revisions):
         yield as_known(rows.filter(is_visible[rows["node"].to_numpy()]), features, until)
 

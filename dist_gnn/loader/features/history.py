@@ -13,14 +13,15 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_gnn.files.scratch import Arrays, digest, joined_arrays
+from dist_gnn.files.arrays import Arrays, joined_arrays
+from dist_gnn.files.scratch import digest
 from dist_gnn.kernels.narrow import NarrowRows
 from dist_gnn.kernels.records import to_device
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.loader.features.encoder import Encoder
 from dist_gnn.loader.inputs.clock import ByNode
 from dist_gnn.store.as_of import index_revisions, look_up
-from dist_gnn.store.history import first_known_at_times, has_revisions, later_rows
+from dist_gnn.store.history import first_known_at_times, has_revisions, revision_rows
 from dist_gnn.store.indexes.node_arrays import mapped_arrays
 from dist_gnn.tables.cells.features import null_column
 from dist_gnn.tables.schema.definition import Roles
@@ -55,7 +56,7 @@ class History:
 
         def chunks(stored: TargetedGraph) -> Iterator[Arrays]:
             columns = [feature.stored_name for feature in roles.features]
-            return _encoded_revisions(encoder, roles, later_rows(stored, node_type, columns))
+            return _encoded_revisions(encoder, roles, revision_rows(stored, node_type, columns))
 
         known_at_columns = [
             ByNode(first_known_at_times(stored, node_type, column.stored_name))

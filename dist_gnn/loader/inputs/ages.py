@@ -12,7 +12,7 @@ from dist_gnn.loader.features.statistics import DayCounts
 from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.inputs.input import Input, TrainingData
 from dist_gnn.store.indexes.node_arrays import node_times
-from dist_gnn.store.times import table_timeline
+from dist_gnn.store.times import table_time_spread
 
 
 def _useful_cycles(stored: TargetedGraph, view: View, node_type: int) -> list[float]:
@@ -20,12 +20,12 @@ def _useful_cycles(stored: TargetedGraph, view: View, node_type: int) -> list[fl
     if stored.manifest.time != "date":
         return []
     is_hidden = hidden_nodes(stored, view)
-    timeline = table_timeline(stored, "nodes", node_type)
+    spread = table_time_spread(stored, "nodes", node_type)
     days = DayCounts()
     for rows in stored.scan("nodes", [], type_index=node_type):
         nodes = rows["node"].to_numpy()
         times = node_times(stored)[nodes[~is_hidden[nodes]]]
-        days.add(times[timeline.are_usual(times)])
+        days.add(times[spread.are_usual(times)])
     return days.cycles()
 
 

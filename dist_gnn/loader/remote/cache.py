@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_gnn.files.scratch import open_arrays, write_arrays
+from dist_gnn.files.arrays import open_arrays, write_arrays
 from dist_gnn.kernels.sampling.neighbours import Draw
 from dist_gnn.kernels.sampling.node_set import NodeSet
 from dist_gnn.kernels.sampling.relabel import distinct, relabel

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from dist_gnn.files.scratch import Arrays, Scratch
+from dist_gnn.files.arrays import Arrays
+from dist_gnn.files.scratch import Scratch
 from dist_gnn.kernels.hardware import limit_threads
 from dist_gnn.kernels.sampling.neighbours import Draw
 from dist_gnn.loader.shard.local import LocalEdges, LocalRows, shared

@@ -25,7 +25,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.files.scratch import Arrays
+from dist_gnn.files.arrays import Arrays
 from dist_gnn.loader.examples.splits import hidden_nodes, visible_edges
 from dist_gnn.loader.shard.ranges import Ranges
 from dist_gnn.loader.shard.shard import SPLIT_INDPTR

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dist_gnn.files.scratch import Arrays, Scratch, write_arrays
+from dist_gnn.files.arrays import Arrays, write_arrays
+from dist_gnn.files.scratch import Scratch
 from dist_gnn.loader.shard.arrays import SourcedRange, edge_arrays, feature_arrays
 from dist_gnn.loader.shard.changes import changed_edge_arrays, changed_features
 from dist_gnn.loader.shard.ranges import Ranges
@@ -19,7 +20,7 @@ from dist_gnn.loader.shard.spec import ShardSpec
 
 def held_nodes(spec: ShardSpec, scratch: Scratch) -> Ranges:
     """The nodes whose features this machine has from earlier shards."""
-    with scratch.found(spec.features_key) as folders:
+    with scratch.finished(spec.features_key) as folders:
         return Ranges.from_runs(nodes for folder in folders for nodes in Mapped(folder).nodes)
 
 
@@ -88,7 +89,7 @@ class _Builder:
         """Write the arrays, copying from earlier shards where they have the nodes."""
         copied = []
         missing = nodes
-        with self.scratch.found(self.key) as folders:
+        with self.scratch.finished(self.key) as folders:
             for earlier in map(Mapped, folders):
                 for held in (missing & earlier.nodes).ranges:
                     before = earlier.nodes[: earlier.nodes.row(held.start)]

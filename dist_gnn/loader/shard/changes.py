@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from dist_gnn.files.scratch import Arrays
+from dist_gnn.files.arrays import Arrays
 from dist_gnn.loader.examples.splits import hidden_nodes, nodes_seen_otherwise, seen_in, view_columns
 from dist_gnn.loader.overlay import added_arrays
 from dist_gnn.loader.shard.local import LocalEdges, rows_in, shared

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dist_gnn.files.scratch import Scratch, mapped
+from dist_gnn.files.arrays import mapped
+from dist_gnn.files.scratch import Scratch
 from dist_gnn.kernels.paging import page_in, page_in_range, read_at_random
 from dist_gnn.kernels.sampling.neighbours import COUNT, Draw, draw_edges
 from dist_gnn.kernels.segments import ends_until, offsets, spans

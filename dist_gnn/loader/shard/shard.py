@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dist_gnn.files.scratch import digest, open_arrays
+from dist_gnn.files.arrays import open_arrays
+from dist_gnn.files.scratch import digest
 from dist_gnn.kernels.paging import read_at_random
 from dist_gnn.loader.shard.ranges import Ranges
 from dist_gnn.tables.schema.definition import Metagraph

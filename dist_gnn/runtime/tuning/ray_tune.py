@@ -30,7 +30,7 @@ def _trainable(config: dict[str, Any]) -> dict[str, Any]:
     except (UserError, Outage) as error:
         result = error
     except Exception as error:  # Tune would only try again, and keep the traceback to itself
-        result = WorkersFailed(Failure.of(error), "A trial failed.")
+        result = WorkersFailed(Failure.from_error(error), "A trial failed.")
     return {"result": ray.cloudpickle.dumps(result)}
 
 

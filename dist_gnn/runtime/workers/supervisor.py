@@ -76,7 +76,7 @@ def _failure(error: Exception | None) -> Failure:
             cause = f"Worker {rank} was lost: it was killed, or its machine is gone."
             lost.append(Failure(cause, str(worker_error)))
     raised.sort(key=lambda failure: failure.time)
-    first, *others = (lost + raised) or [Failure.of(error)]
+    first, *others = (lost + raised) or [Failure.from_error(error)]
     return replace(first, traceback="\nAlso: ".join([first.traceback, *(other.cause for other in others)]))
 
 

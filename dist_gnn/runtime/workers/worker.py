@@ -138,4 +138,4 @@ def work(job: Any, cluster: ClusterConfig, supervisor: Any) -> None:
     except (Exception, SystemExit) as error:
         where = f"worker {ray.train.get_context().get_world_rank()}, on {ray.util.get_node_ip_address()}"
         outage = error if isinstance(error, Outage) else None
-        raise WorkersFailed(Failure.of(error, where), outage=outage) from error
+        raise WorkersFailed(Failure.from_error(error, where), outage=outage) from error

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_gnn.files.scratch import Arrays
+from dist_gnn.files.arrays import Arrays
 from dist_gnn.store.changes import changed_values, new_nodes, removed_nodes
 from dist_gnn.store.indexes.node_arrays import mapped_arrays, node_hashes
 from dist_gnn.store.manifest import key_file

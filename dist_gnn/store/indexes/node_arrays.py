@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.files.scratch import Arrays, Scratch, open_arrays, write_arrays
+from dist_gnn.files.arrays import Arrays, open_arrays, write_arrays
+from dist_gnn.files.scratch import Scratch
 from dist_gnn.store.changes import changed_values, removed_nodes
 from dist_gnn.store.manifest import TYPE_INDEX
 from dist_gnn.store.reader import AnyGraph, StoredGraph

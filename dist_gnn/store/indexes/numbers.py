@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.files.scratch import Arrays, digest, joined_arrays
+from dist_gnn.files.arrays import Arrays, joined_arrays
+from dist_gnn.files.scratch import digest
 from dist_gnn.store.as_of import index_revisions, look_up
-from dist_gnn.store.history import first_known_at_times, has_revisions, later_rows
+from dist_gnn.store.history import first_known_at_times, has_revisions, revision_rows
 from dist_gnn.store.indexes.node_arrays import by_node, mapped_arrays
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tables.cells.parsing import read_values
@@ -87,7 +88,7 @@ class NodeNumbers:
         ]
 
         def index(stored: StoredGraph) -> Iterator[Arrays]:
-            return self._index(later_rows(stored, self.node_type, [self.name, *self._known_at_columns]))
+            return self._index(revision_rows(stored, self.node_type, [self.name, *self._known_at_columns]))
 
         indexes = []
         if self.name.startswith("x_") and has_revisions(stored, self.node_type):

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.files.scratch import Arrays, joined_arrays
+from dist_gnn.files.arrays import Arrays, joined_arrays
 from dist_gnn.store.indexes.node_arrays import mapped_arrays
 from dist_gnn.store.reader import AnyGraph, StoredGraph
 from dist_gnn.store.sorted_arrays import NONE, among, ranges, reversed_pairs

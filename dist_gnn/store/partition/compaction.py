@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from dist_gnn.files.scratch import Scratch, scratch_folder
 from dist_gnn.store.edge_splits import split_columns_of_edges, stored_edge_splits
-from dist_gnn.store.history import later_rows
+from dist_gnn.store.history import revision_rows
 from dist_gnn.store.indexes.node_arrays import node_times, node_types
 from dist_gnn.store.manifest import AppliedUpdate, Manifest, Version
 from dist_gnn.store.partition.pipeline import Read, store_joined
@@ -66,7 +66,7 @@ def _revision_chunks(
     chunks = list[NodeChunk]()
     done = 0
     for rows in in_chunks(
-        later_rows(stored, node_type, [feature.stored_name for feature in roles.features]), size
+        revision_rows(stored, node_type, [feature.stored_name for feature in roles.features]), size
     ):
         name = f"{node_type}-later-{len(chunks)}"
         spill.save(f"positions-{name}", positions[rows["node"].to_numpy()])

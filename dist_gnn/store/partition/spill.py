@@ -15,7 +15,8 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from dist_gnn.files import Location, reporting
-from dist_gnn.files.scratch import Scratch, digest, mapped
+from dist_gnn.files.arrays import mapped
+from dist_gnn.files.scratch import Scratch, digest
 from dist_gnn.pool import Threads, stop_if_abandoned
 
 _REQUESTS = 8

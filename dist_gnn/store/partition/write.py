@@ -29,7 +29,7 @@ from dist_gnn.store.reader import split_names
 from dist_gnn.store.writer import DataFolder
 from dist_gnn.tables.cells.labels import labels_like
 from dist_gnn.tables.cells.values import keys_like
-from dist_gnn.tables.formats.duckdb_connection import connect
+from dist_gnn.tables.databases.duckdb_connection import connect
 from dist_gnn.tables.schema.definition import SPLITS, Roles
 
 _EDGE_GROUP_ROWS = 1 << 19

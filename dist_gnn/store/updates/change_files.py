@@ -79,7 +79,7 @@ def _edge_rows(delta: Delta, type_index: int) -> pa.RecordBatch:
 
 def _history_rows(delta: Delta, node_type: int) -> pa.RecordBatch:
     schema = delta.stored.schema("history", node_type)
-    return delta.versions.get(node_type, pa.RecordBatch.from_pylist([], schema)).cast(schema)
+    return delta.revisions.get(node_type, pa.RecordBatch.from_pylist([], schema)).cast(schema)
 
 
 def _training_gain(delta: Delta, node_type: int) -> int:

@@ -84,7 +84,7 @@ class Delta:
         self._at = at
         self._keeps_past = bool(stored.manifest.time) and not corrects
         self._revised = dict[int, NewRevisions]()  # only for the types that get revisions
-        self.versions = dict[int, pa.RecordBatch]()  # the resolved revisions, by type
+        self.revisions = dict[int, pa.RecordBatch]()  # by type, once resolved
         self.ids = NodeIds(stored, drops_unknown or stored.manifest.drops_unknown, self.is_request)
         self.columns = [NodeColumns() for _ in self.ids.types]
         self._relations = dict[int, RelationDelta]()
@@ -270,7 +270,7 @@ class Delta:
         if self._revised:
             latest = latest_time(self.stored)
             latest_after = max(latest, latest_time(self.stored, new=self.new_times()))
-            self.versions = {
+            self.revisions = {
                 node_type: revisions.resolve(self.columns[node_type], latest, latest_after, self._at)
                 for node_type, revisions in self._revised.items()
             }

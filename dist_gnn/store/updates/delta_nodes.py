@@ -15,7 +15,7 @@ from dist_gnn.store.row_checks import null_words_are_ids
 from dist_gnn.store.sorted_arrays import NONE, among, last_of_each, union
 from dist_gnn.tables.cells.features import null_column
 from dist_gnn.tables.cells.values import are_null_keys, as_integers, keys_like
-from dist_gnn.tables.rows import Rows, found_loosely, null_word_warning, unlisted_keys
+from dist_gnn.tables.rows import Rows, find_loosely, null_word_warning, unlisted_keys
 from dist_gnn.tables.schema.definition import Feature
 
 
@@ -66,7 +66,7 @@ class NodeIds:
 
     def find_named(self, node_type: int, keys: pa.Array) -> np.ndarray:
         """Each key's node or -1, for the ids that edges or links name. Spaces around an id are forgiven."""
-        return found_loosely(partial(self.find, node_type), keys)
+        return find_loosely(partial(self.find, node_type), keys)
 
     def _take_text_ids(self, node_type: int, keys: pa.Array) -> None:
         """A type that has never had a node takes the kind of its first ids."""

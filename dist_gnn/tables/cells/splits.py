@@ -14,7 +14,7 @@ _HASHED_SPLITS = np.array([TRAIN, TRAIN, TRAIN, VAL, TEST], np.int8)
 
 def hashed_splits(keys: pa.Array, labels: pa.Array) -> np.ndarray:
     """Splits the labelled rows 60/20/20, by a hash of their ids as text."""
-    from dist_gnn.tables.formats.duckdb_connection import connect
+    from dist_gnn.tables.databases.duckdb_connection import connect
 
     with connect() as database:
         fifths = database.from_arrow(pa.table({"key": keys})).select("(md5_number_lower(key) % 5)::INT fifth")

@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 
 from dist_gnn.errors import UserError, without_secrets
 from dist_gnn.files import Location
+from dist_gnn.tables.databases.duckdb_connection import connect
 from dist_gnn.tables.databases.sql import Database, open_database, reading
-from dist_gnn.tables.formats.duckdb_connection import connect
 from dist_gnn.tables.formats.lakes import with_empty_first
 from dist_gnn.tables.formats.parquet import parquet_piece
 from dist_gnn.tables.formats.pieces import ROW_NUMBER, Copy, Piece

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from dist_gnn.errors import UserError, optional, suggestion
 from dist_gnn.files import Location
-from dist_gnn.tables.formats.duckdb_connection import connect
+from dist_gnn.tables.databases.duckdb_connection import connect
 from dist_gnn.tables.formats.lakes import with_empty_first
 from dist_gnn.tables.formats.python_values import as_array
 from dist_gnn.tables.schema.definition import plain

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from dist_gnn.errors import UserError
-from dist_gnn.tables.cells.features import kind_of_column
 from dist_gnn.tables.cells.keys import as_key_lists, key_part
 from dist_gnn.tables.cells.parsing import BadValue, with_null_words_removed
 from dist_gnn.tables.cells.values import are_null_keys, decoded, is_text, link_keys
 from dist_gnn.tables.schema.definition import Kind, plain
 from dist_gnn.tables.schema.distinct import DistinctValues
 from dist_gnn.tables.schema.evidence import Evidence, gather_evidence
+from dist_gnn.tables.schema.kinds import kind_of_column
 from dist_gnn.tables.source import Table
 
 ID_LIKE_NAME = re.compile(r"(^|[\W_])(?i:id|key|uuid|sku)$|[a-z](Id|ID|Key)$")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dist_gnn.files.scratch import Arrays
+from dist_gnn.files.arrays import Arrays
 from dist_gnn.loader.examples.interactions import NewEdges, target_interactions
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.store.sorted_arrays import NONE, among, timed_keys

@@ -10,8 +10,8 @@ from dist_gnn.errors import UserError
 from dist_gnn.loader.examples.examples import Examples, KeyedExamples
 from dist_gnn.loader.examples.interactions import destination_type, steps_to_destination
 from dist_gnn.loader.examples.labels import relation_target
-from dist_gnn.loader.examples.queries.labels import given_labels
 from dist_gnn.loader.examples.queries.query import DEFAULT_TOP
+from dist_gnn.loader.examples.queries.splits import given_labels
 from dist_gnn.loader.examples.target import Target, TargetedGraph
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.store.manifest import Manifest

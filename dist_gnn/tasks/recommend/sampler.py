@@ -19,7 +19,7 @@ from dist_gnn.loader.shard.local import shared
 from dist_gnn.store.indexes.keys import nodes_by_key
 from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.store.sorted_arrays import among, ranges
-from dist_gnn.store.timeline import Timeline
+from dist_gnn.store.time_spread import TimeSpread
 from dist_gnn.tables.schema.definition import NO_TIME, TimeKind
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.recommend.candidates import Candidates
@@ -78,7 +78,7 @@ def _period_starts(times: np.ndarray, kind: TimeKind | None) -> np.ndarray:
     count = np.clip(len(times) // _PERIOD_EXAMPLES, *_PERIODS)
     quantiles = np.sort(times)[np.arange(count) * len(times) // count]
     # A period also starts at the first usual time, or else one very early row would date a whole period.
-    first_usual = Timeline.of(kind, [times]).usual[0]
+    first_usual = TimeSpread.from_times(kind, [times]).usual[0]
     return np.unique(np.append(quantiles, min(first_usual, times.max())))
 
 

@@ -17,7 +17,7 @@ from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.loader.features.encoder import Encoder
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.models.stack import NodeOutputs
-from dist_gnn.store.timeline import Timeline
+from dist_gnn.store.time_spread import TimeSpread
 from dist_gnn.tables.cells.values import list_array
 from dist_gnn.tables.schema.definition import TRAIN
 from dist_gnn.tasks.nodes import NodeUnit
@@ -128,7 +128,7 @@ class RecommendingTask(PairTask):
             return labels.model_copy(update={"repeats": repeats is True})
         training = self._examples_by_part(stored, [TRAIN])
         times = (examples.times.numpy() for examples in training if examples.times is not None)
-        first, last = Timeline.of(stored.manifest.time, times).usual
+        first, last = TimeSpread.from_times(stored.manifest.time, times).usual
         if repeats == "auto":
             share = History(stored, labels).repeated_share(until=last)
             repeats = share > _REPEATED_SHARE

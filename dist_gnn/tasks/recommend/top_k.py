@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_gnn.files.scratch import Arrays
+from dist_gnn.files.arrays import Arrays
 from dist_gnn.loader.examples.examples import KeyedExamples
 from dist_gnn.loader.examples.interactions import NewEdges, destination_type, first_seen
 from dist_gnn.loader.examples.target import TargetedGraph

@@ -13,7 +13,9 @@ from dist_gnn.errors import UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.loader.examples.inductive import kept_edges, thin_graph_warnings, with_enough_edges
 from dist_gnn.loader.examples.labels import read_labels
-from dist_gnn.loader.examples.queries.labels import asking, log_labels, read_query, split_bounds
+from dist_gnn.loader.examples.queries.asking import asking, read_query
+from dist_gnn.loader.examples.queries.labels import log_labels
+from dist_gnn.loader.examples.queries.splits import split_bounds
 from dist_gnn.loader.examples.splits import hidden_nodes, visible_edges
 from dist_gnn.loader.examples.target import GivenLabels, TargetedGraph, View
 from dist_gnn.loader.examples.time_splits import examples_have_times, overlap_warnings, with_time_splits
@@ -30,7 +32,7 @@ from dist_gnn.run.spec import ModelSpec, messages_read_edges
 from dist_gnn.store.history import revision_times
 from dist_gnn.store.indexes.node_arrays import node_times
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.timeline import Timeline
+from dist_gnn.store.time_spread import TimeSpread
 from dist_gnn.store.times import latest_time
 from dist_gnn.tables.cells.times import time_text
 from dist_gnn.tables.schema.definition import TRAIN, RelationShape, Schema
@@ -210,10 +212,10 @@ def last_training_time(task: Task, stored: TargetedGraph) -> float | None:
     if task.objective.labels.has_times:
         parts = [*stored.manifest.parts, stored.manifest.new_nodes]
         times_by_part = (task.examples(stored, part, [TRAIN]).times for part in parts)
-        timeline = Timeline.of(
+        spread = TimeSpread.from_times(
             stored.manifest.time, (times.numpy() for times in times_by_part if times is not None)
         )
-        _, last_without_strays = timeline.usual
+        _, last_without_strays = spread.usual
         return max(_EARLIEST, last_without_strays)
     latest = latest_time(stored)  # rows that are dated after it are in the future
     chunks = _visible_times(stored, task.training_view)

@@ -92,7 +92,7 @@ class RunOutput:
                 yield run
             except Exception as error:
                 with suppress(UserError, Outage):  # the store may be what failed
-                    run.record(Failure.of(error))
+                    run.record(Failure.from_error(error))
                 raise
 
 

@@ -26,4 +26,4 @@ def test_a_plain_delta_runs_no_code_for_times_or_revisions(five):
     assert len(delta.changes[0].after) == 4
     files = {Path(name).name for name in entered if "dist_gnn/store/" in name}
     assert "delta_edges.py" in files
-    assert not files & {"delta_revisions.py", "history.py", "as_of.py", "times.py", "timeline.py"}
+    assert not files & {"delta_revisions.py", "history.py", "as_of.py", "times.py", "time_spread.py"}

@@ -15,12 +15,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError
-from dist_gnn.files.scratch import Arrays, Scratch, digest
+from dist_gnn.files.arrays import Arrays
+from dist_gnn.files.scratch import Scratch, digest
 from dist_gnn.loader.examples.queries.query import Query, QueryColumn
 from dist_gnn.loader.examples.queries.times import example_times
 from dist_gnn.loader.examples.queries.values import EVENTUALLY, RowsAt, pass_where
 from dist_gnn.loader.examples.target import QueryLabels, TargetedGraph
-from dist_gnn.store.history import later_rows
+from dist_gnn.store.history import revision_rows
 from dist_gnn.store.indexes.keys import nodes_by_key
 from dist_gnn.store.indexes.node_arrays import mapped_arrays, node_times
 from dist_gnn.store.reader import StoredGraph, split_codes
@@ -65,7 +66,7 @@ def _classes(stored: TargetedGraph, query: Query) -> pa.Array | None:
     classes = set[str]()
     chunks = stored.scan("nodes", [field.name], type_index=query.entity)
     if field.name != "label":  # a label has no revisions
-        chunks = chain(chunks, later_rows(stored, query.entity, [field.name]))
+        chunks = chain(chunks, revision_rows(stored, query.entity, [field.name]))
     for rows in chunks:
         classes.update(rows[field.name].unique().drop_null().to_pylist())
         if len(classes) > _MOST_CLASSES:

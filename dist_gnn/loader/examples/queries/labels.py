@@ -11,11 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError
-from dist_gnn.loader.examples.queries.asking import asking, read_query
 from dist_gnn.loader.examples.queries.examples import CHUNK_EXAMPLES
 from dist_gnn.loader.examples.queries.literals import check_literals
 from dist_gnn.loader.examples.queries.query import Query
-from dist_gnn.loader.examples.queries.splits import given_labels, split_bounds
+from dist_gnn.loader.examples.queries.splits import given_labels
 from dist_gnn.loader.examples.strays import stray_warnings
 from dist_gnn.loader.examples.target import QueryLabels, TargetedGraph
 from dist_gnn.store.indexes.keys import key_reader
@@ -24,16 +23,6 @@ from dist_gnn.store.sorted_arrays import NONE
 from dist_gnn.tables.cells.times import time_column, time_text
 from dist_gnn.tables.cells.values import decoded
 from dist_gnn.tables.schema.definition import NO_SPLIT, SPLITS, TimeKind
-
-__all__ = [
-    "asking",
-    "describe_labels",
-    "given_labels",
-    "label_tables",
-    "log_labels",
-    "read_query",
-    "split_bounds",
-]
 
 log = logging.getLogger("dist_gnn")
 

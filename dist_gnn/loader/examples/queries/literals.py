@@ -17,7 +17,7 @@ from dist_gnn.loader.examples.queries.query import (
     QueryColumn,
 )
 from dist_gnn.loader.examples.target import TargetedGraph
-from dist_gnn.store.history import later_rows
+from dist_gnn.store.history import revision_rows
 from dist_gnn.store.indexes.numbers import as_numbers, is_among
 from dist_gnn.tables.cells.times import time_text
 from dist_gnn.tables.cells.values import decoded
@@ -34,7 +34,7 @@ def _columns(stored: TargetedGraph, field: QueryColumn, relation: int) -> Iterat
     else:
         chunks = stored.scan("nodes", [field.name], type_index=field.node_type)
         if field.name.startswith("x_"):
-            chunks = chain(chunks, later_rows(stored, field.node_type, [field.name]))
+            chunks = chain(chunks, revision_rows(stored, field.node_type, [field.name]))
     return (decoded(rows[field.name]).unique().drop_null() for rows in chunks)
 
 

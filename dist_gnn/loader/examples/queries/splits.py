@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.files.scratch import Arrays, digest
+from dist_gnn.files.arrays import Arrays
+from dist_gnn.files.scratch import digest
 from dist_gnn.loader.examples.queries.examples import example_chunks, examples_have_times, query_examples
 from dist_gnn.loader.examples.queries.query import Query
 from dist_gnn.loader.examples.target import GivenLabels, QueryLabels, TargetedGraph
 from dist_gnn.store.indexes.node_arrays import mapped_arrays
-from dist_gnn.store.timeline import Timeline
+from dist_gnn.store.time_spread import TimeSpread
 from dist_gnn.tables.schema.definition import NO_SPLIT, SPLITS, TEST, TimeKind
 
 _HELD_OUT_SHARE = 0.2  # for validation, and for the test
@@ -66,8 +67,8 @@ def _default_bounds(examples: Arrays, query: Query, kind: TimeKind | None) -> tu
     """The first times of val and test, if the user gives none."""
     times, counts, labels_differ = _by_time(examples)
     if not query.horizon:
-        timeline = Timeline.of(kind, (chunk["times"] for chunk in example_chunks(examples)))
-        are_usual = timeline.are_usual(times)
+        spread = TimeSpread.from_times(kind, (chunk["times"] for chunk in example_chunks(examples)))
+        are_usual = spread.are_usual(times)
         return _fifths(times[are_usual], counts[are_usual], 0)
     bounds = _fifths(times, counts, query.horizon)
     if query.ranking:

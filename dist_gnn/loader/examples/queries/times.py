@@ -11,8 +11,8 @@ from dist_gnn.loader.examples.queries.events import scan_events
 from dist_gnn.loader.examples.queries.query import Events, Query, duration_text
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.store.history import revision_times
-from dist_gnn.store.timeline import Timeline
-from dist_gnn.store.times import latest_time, past_timeline
+from dist_gnn.store.time_spread import TimeSpread
+from dist_gnn.store.times import latest_time, past_time_spread
 from dist_gnn.tables.cells.times import time_text
 from dist_gnn.tables.schema.definition import NO_TIME
 
@@ -35,15 +35,15 @@ def _times(events: Events | None, entity: int, stored: TargetedGraph) -> Iterato
     yield from (times for _, times in revision_times(stored))
 
 
-def _timeline(
+def _spread(
     stored: TargetedGraph,
     query: Query,
     events: Events | None,
     now: float | None = None,
     new: Sequence[np.ndarray] = (),
-) -> Timeline:
+) -> TimeSpread:
     name = digest(events, query.entity)
-    return past_timeline(stored, name, partial(_times, events, query.entity), now, new)
+    return past_time_spread(stored, name, partial(_times, events, query.entity), now, new)
 
 
 def example_times(stored: TargetedGraph, query: Query, every: float | None) -> np.ndarray:
@@ -51,7 +51,7 @@ def example_times(stored: TargetedGraph, query: Query, every: float | None) -> n
 
     The counted table that ends first sets that last time.
     """
-    ranges = [_timeline(stored, query, aggregate.events).usual for aggregate in query.aggregates]
+    ranges = [_spread(stored, query, aggregate.events).usual for aggregate in query.aggregates]
     first, last = (min(ends) for ends in zip(*ranges, strict=True))
     every = every or query.horizon - min(aggregate.start for aggregate in query.aggregates)
     if last - query.horizon < first:
@@ -67,22 +67,22 @@ def example_times(stored: TargetedGraph, query: Query, every: float | None) -> n
     return last - query.horizon - every * np.arange(int(steps) + 1)[::-1]
 
 
-def _lagging(query: Query, timelines: Mapping[Events | None, Timeline], time: float) -> dict[Events, float]:
+def _lagging(query: Query, spreads: Mapping[Events | None, TimeSpread], time: float) -> dict[Events, float]:
     """The last times of the counted tables that have been silent for too long by then."""
     return {
         events: last
         for events, window in query.events.items()
-        if (last := timelines[events].usual[1]) > NO_TIME
-        and time - last >= timelines[events].pause
+        if (last := spreads[events].usual[1]) > NO_TIME
+        and time - last >= spreads[events].pause
         and time - last > _EMPTY_SHARE * window
     }
 
 
-def _timelines(
+def _spreads(
     stored: TargetedGraph, query: Query, now: float | None, new: NewTimes
-) -> dict[Events | None, Timeline]:
+) -> dict[Events | None, TimeSpread]:
     return {
-        events: _timeline(stored, query, events, now, new.get(events, ())) for events in (None, *query.events)
+        events: _spread(stored, query, events, now, new.get(events, ())) for events in (None, *query.events)
     }
 
 
@@ -96,12 +96,12 @@ def query_time(
     query = stored.target.query
     if query is None or not query.horizon:
         return latest
-    timelines = _timelines(stored, query, now, new or {})
+    spreads = _spreads(stored, query, now, new or {})
     # A change or a new entity among the counted rows is no stray, however long ago the other entities came.
-    together = sum((timelines[events].without_strays() for events in query.events), timelines[None])
-    last = max(timeline.usual[1] for timeline in (*timelines.values(), together))
+    together = sum((spreads[events].without_strays() for events in query.events), spreads[None])
+    last = max(spread.usual[1] for spread in (*spreads.values(), together))
     last = min(last, latest) if last > NO_TIME else latest
-    return min([last, *_lagging(query, timelines, last).values()])
+    return min([last, *_lagging(query, spreads, last).values()])
 
 
 def default_time(stored: TargetedGraph, now: float | None = None) -> float:
@@ -112,7 +112,7 @@ def default_time(stored: TargetedGraph, now: float | None = None) -> float:
 def labelled_until(stored: TargetedGraph, query: Query) -> float:
     """The time by which a label's window must close: the graph's latest, unless a counted table lags."""
     latest = latest_time(stored)
-    lagging = _lagging(query, _timelines(stored, query, None, {}), latest)
+    lagging = _lagging(query, _spreads(stored, query, None, {}), latest)
     return min(lagging.get(aggregate.events, latest) for aggregate in query.aggregates)
 
 
@@ -122,7 +122,7 @@ def lag_warnings(stored: TargetedGraph, latest: float, new: NewTimes | None = No
     if query is None or not query.horizon:
         return []
     warnings = []
-    for events, last in _lagging(query, _timelines(stored, query, None, new or {}), latest).items():
+    for events, last in _lagging(query, _spreads(stored, query, None, new or {}), latest).items():
         relation = manifest.relations[events.relation]
         name = relation.src if relation.is_link else relation.name
         warnings.append(

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_gnn.errors import UserError
-from dist_gnn.files.scratch import Arrays
+from dist_gnn.files.arrays import Arrays
 from dist_gnn.loader.examples.queries.aggregates import Values, aggregated
 from dist_gnn.loader.examples.queries.events import events_with_examples, scan_events
 from dist_gnn.loader.examples.queries.query import (

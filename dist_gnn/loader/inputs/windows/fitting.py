@@ -10,17 +10,18 @@ from dataclasses import replace
 import numpy as np
 
 from dist_gnn.errors import UserError
-from dist_gnn.files.scratch import Arrays
+from dist_gnn.files.arrays import Arrays
 from dist_gnn.loader.examples.queries.query import duration, duration_text
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.loader.features.encoder import Encoder
 from dist_gnn.loader.inputs.input import TrainingData
-from dist_gnn.loader.inputs.windows.prefix_sums import Summed, stored_ledger
+from dist_gnn.loader.inputs.windows.prefix_sums import mapped_prefix_sums
 from dist_gnn.loader.inputs.windows.sums import RelationWindows, Totals, stored_prefix_sums, totals
+from dist_gnn.loader.inputs.windows.terms import Summed
 from dist_gnn.store.indexes.far_sums import near
 from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.store.manifest import Manifest
-from dist_gnn.store.timeline import Timeline
+from dist_gnn.store.time_spread import TimeSpread
 from dist_gnn.tables.schema.definition import DAY, EdgeType, TimeKind
 
 log = logging.getLogger("dist_gnn")
@@ -54,10 +55,10 @@ def _sampled_times(stored: TargetedGraph, prefix_sums: Arrays, until: float) -> 
     rows = np.flatnonzero(times[indptr[:-1]] <= until)
     rows = rows[node_hashes(stored)[nodes[rows]].argsort(kind="stable")[:_SAMPLED_NODES]]
     all_times = {int(nodes[row]): times[indptr[row] : indptr[row + 1]] for row in rows}
-    timeline = Timeline.of(stored.manifest.time, [np.concatenate([np.empty(0), *all_times.values()])])
+    spread = TimeSpread.from_times(stored.manifest.time, [np.concatenate([np.empty(0), *all_times.values()])])
     sampled = {}
     for node, node_times in all_times.items():
-        usual_times = node_times[timeline.are_usual(node_times) & (node_times <= until)]
+        usual_times = node_times[spread.are_usual(node_times) & (node_times <= until)]
         if len(usual_times):
             sampled[node] = np.unique(usual_times)
     return sampled
@@ -117,7 +118,7 @@ def _relation_windows(data: TrainingData, number: int, lengths: list[float]) -> 
     # The prefix sums cover all times, so that training can use the same files. Only the past is read here.
     until, view = data.view.until, replace(data.view, until=None)
     assert until is not None
-    times = _sampled_times(stored, stored_ledger(stored, view, number, columns, None), until)
+    times = _sampled_times(stored, mapped_prefix_sums(stored, view, number, columns, None), until)
     lengths = lengths or _auto_lengths(times.values(), manifest.time)
     if not lengths:
         return None

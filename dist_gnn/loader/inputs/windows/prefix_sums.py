@@ -18,16 +18,15 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from dist_gnn.files.scratch import Arrays, digest, joined_arrays
+from dist_gnn.files.arrays import Arrays, joined_arrays
+from dist_gnn.files.scratch import digest
 from dist_gnn.loader.examples.splits import hidden_nodes, visible_edges
 from dist_gnn.loader.examples.target import TargetedGraph, View
-from dist_gnn.loader.inputs.windows.terms import RequestSources, Sources, Summed, edge_terms
+from dist_gnn.loader.inputs.windows.terms import Sources, Summed, edge_terms
 from dist_gnn.store.indexes.far_sums import PLACES, FarSums, far_digits, near
 from dist_gnn.store.indexes.node_arrays import mapped_arrays
 from dist_gnn.store.reader import whole_rows
 from dist_gnn.store.sorted_arrays import NONE, latest_by, ranges, running_sums, timed_keys
-
-__all__ = ["RequestSources", "Summed", "add_far", "ledger_pieces", "stored_ledger"]
 
 _CHUNK_EDGES = 1 << 16
 
@@ -128,7 +127,7 @@ def _late_prefix_sums(
     return _prefix_sums(nodes, times, np.vstack([new, -new]), np.vstack([-old, old]))
 
 
-def ledger_pieces(
+def prefix_sum_chunks(
     sources: Sources, columns: Sequence[Summed], chunks: Iterable[pa.RecordBatch], length: float | None
 ) -> Iterator[Arrays]:
     """A table of prefix sums in chunks: the main table, or that of late values for a window of this `length`.
@@ -150,7 +149,7 @@ def ledger_pieces(
         entries += len(table["times"])
 
 
-def stored_ledger(
+def mapped_prefix_sums(
     stored: TargetedGraph, view: View, edge_type: int, columns: Sequence[Summed], length: float | None
 ) -> Arrays:
     """A table of prefix sums for the edges of one type that the view shows. Each machine maps all of it."""
@@ -166,8 +165,8 @@ def stored_ledger(
             yield from (rows[start : start + _CHUNK_EDGES] for start in range(0, len(rows), _CHUNK_EDGES))
 
     if length is not None and not sources.have_changes():  # the table is empty, and needs no file
-        return joined_arrays(ledger_pieces(sources, columns, (), length))
+        return joined_arrays(prefix_sum_chunks(sources, columns, (), length))
     name = f"prefix-sums-{digest(view, stored.target.key_for(view), edge_type, columns, length)}"
     return mapped_arrays(
-        stored, name, lambda _: ledger_pieces(sources, columns, whole_rows(chunks()), length)
+        stored, name, lambda _: prefix_sum_chunks(sources, columns, whole_rows(chunks()), length)
     )

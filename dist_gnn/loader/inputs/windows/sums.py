@@ -9,19 +9,14 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from dist_gnn.files.scratch import Arrays, joined_arrays
+from dist_gnn.files.arrays import Arrays, joined_arrays
 from dist_gnn.kernels.segments import ends_until
 from dist_gnn.loader.examples.queries.query import duration_text
 from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.loader.features.encoder import softened
 from dist_gnn.loader.inputs.clock import Clock
-from dist_gnn.loader.inputs.windows.prefix_sums import (
-    RequestSources,
-    Summed,
-    add_far,
-    ledger_pieces,
-    stored_ledger,
-)
+from dist_gnn.loader.inputs.windows.prefix_sums import add_far, mapped_prefix_sums, prefix_sum_chunks
+from dist_gnn.loader.inputs.windows.terms import RequestSources, Summed
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.store.indexes.far_sums import FarSums
 from dist_gnn.store.sorted_arrays import among
@@ -139,7 +134,7 @@ def totals(
 def stored_prefix_sums(stored: TargetedGraph, view: View, relation: RelationWindows) -> PrefixSums:
     """The prefix sums over the stored edges that `view` shows, mapped from the scratch folder."""
     return [
-        stored_ledger(stored, view, relation.edge_type, relation.columns, length)
+        mapped_prefix_sums(stored, view, relation.edge_type, relation.columns, length)
         for length in [None, *relation.lengths]
     ]
 
@@ -154,7 +149,7 @@ def request_prefix_sums(
     def summed(relation: RelationWindows) -> PrefixSums:
         batches = [edges_by_type[relation.edge_type]]
         return [
-            joined_arrays(ledger_pieces(sources, relation.columns, batches, length))
+            joined_arrays(prefix_sum_chunks(sources, relation.columns, batches, length))
             for length in [None, *relation.lengths]
         ]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from dist_gnn.files.scratch import Arrays
+from dist_gnn.files.arrays import Arrays
 from dist_gnn.store.history import revision_times, times_in
 from dist_gnn.store.indexes.node_arrays import mapped_arrays
 from dist_gnn.store.indexes.numbers import Convert, NodeNumbers, as_numbers, is_among
@@ -78,8 +78,8 @@ class RequestSources(Sources):
         nodes = np.sort(self._delta.ids.new[node_type])
         features = [self._delta.columns[node_type].get(name)[1] for name in schema.names[2:]]
         rows = pa.record_batch([nodes, np.full(len(nodes), NO_TIME), *features], schema.names).cast(schema)
-        if node_type in self._delta.versions:
-            rows = pa.concat_batches([rows, self._delta.versions[node_type].cast(schema)])
+        if node_type in self._delta.revisions:
+            rows = pa.concat_batches([rows, self._delta.revisions[node_type].cast(schema)])
         return rows
 
     @cached_property

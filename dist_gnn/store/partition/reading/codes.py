@@ -14,7 +14,7 @@ from numba import njit
 from dist_gnn.store.indexes.hashes import codes_of
 from dist_gnn.store.partition.spill import Spill
 from dist_gnn.tables.cells.values import keys_like
-from dist_gnn.tables.rows import found_loosely
+from dist_gnn.tables.rows import find_loosely
 
 _BLOCK = 1024  # look-ups go through each step together, so that their cache misses overlap
 
@@ -82,7 +82,7 @@ class PositionIndex:
 
     def named(self, keys: pa.Array, key_type: pa.DataType) -> np.ndarray:
         """The position of each id that an edge or a link names, or -1."""
-        return found_loosely(lambda wanted: self.find(keys_like(wanted, key_type)), keys)
+        return find_loosely(lambda wanted: self.find(keys_like(wanted, key_type)), keys)
 
     def find(self, keys: pa.Array) -> np.ndarray:
         """The position of each key, or -1. The keys have the nodes' type, and may be null."""

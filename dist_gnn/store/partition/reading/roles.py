@@ -9,7 +9,6 @@ from dist_gnn.store.partition.options import Options
 from dist_gnn.store.partition.reading.nodes import TypeNodes
 from dist_gnn.store.partition.reading.notices import describe_roles, role_flag
 from dist_gnn.store.partition.reading.sources import EdgeSource
-from dist_gnn.tables.cells.features import describe_features
 from dist_gnn.tables.cells.labels import LabelReader
 from dist_gnn.tables.cells.splits import MASKS, mask_columns
 from dist_gnn.tables.cells.text_model import pinned
@@ -18,6 +17,7 @@ from dist_gnn.tables.rows import used_columns
 from dist_gnn.tables.schema.definition import Feature, Roles, plain
 from dist_gnn.tables.schema.evidence import Evidence, gather_evidence, usual_format, written_format
 from dist_gnn.tables.schema.file import NodeSchema, TableSchema
+from dist_gnn.tables.schema.kinds import describe_features
 from dist_gnn.tables.source import Table
 
 log = logging.getLogger("dist_gnn")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dist_gnn.store.timeline import Timeline
+from dist_gnn.store.time_spread import TimeSpread
 
 DAY = 86_400e6
 START = 19_723 * DAY  # 2024
@@ -33,7 +33,7 @@ def draws(shape):
 def test_strays_move_neither_end_and_real_rows_are_no_strays(shape):
     for random, kind, unit, times in draws(shape):
         first, last = times.min(), times.max()
-        clean = Timeline.of(kind, [times / unit])
+        clean = TimeSpread.from_times(kind, [times / unit])
         assert clean.usual == (first / unit, last / unit)
         far = (last - first) * random.uniform(1, 3, 6)
         for strays in ([0], [YEAR_9999], [0] * 12, last + far, first - far, [0, last + far[0], YEAR_9999]):
@@ -42,33 +42,39 @@ def test_strays_move_neither_end_and_real_rows_are_no_strays(shape):
 
 def test_a_year_that_is_mistyped_early_in_the_year_is_a_stray():
     times = START + DAY * (np.arange(3000) % 366)
-    assert Timeline.of("date", [times, np.array([START + 380 * DAY])]).usual == (START, START + 365 * DAY)
+    assert TimeSpread.from_times("date", [times, np.array([START + 380 * DAY])]).usual == (
+        START,
+        START + 365 * DAY,
+    )
 
 
 @pytest.mark.parametrize("days", [np.arange(12) * 10, np.full(30, 60)])
 def test_many_rows_with_next_years_date_are_strays(days):
     times = START + DAY * (np.arange(3000) % 120)
-    assert Timeline.of("date", [times, START + DAY * (366 + days)]).usual == (START, START + 119 * DAY)
+    assert TimeSpread.from_times("date", [times, START + DAY * (366 + days)]).usual == (
+        START,
+        START + 119 * DAY,
+    )
 
 
 def test_placeholders_far_out_do_not_hide_a_nearer_typo():
     times = START + DAY * (np.arange(3000) % 120)
     years = START - 365 * DAY * np.arange(1, 21)
     for strays in ([0] * 40 + [years[0]], [YEAR_9999] * 40 + [START + 400 * DAY], years):
-        assert Timeline.of("date", [times, np.array(strays)]).usual == (START, START + 119 * DAY)
+        assert TimeSpread.from_times("date", [times, np.array(strays)]).usual == (START, START + 119 * DAY)
     pilot = years[0] + DAY * (np.arange(60) % 10)
-    assert Timeline.of("date", [times, pilot, np.zeros(80)]).usual[0] == years[0]
+    assert TimeSpread.from_times("date", [times, pilot, np.zeros(80)]).usual[0] == years[0]
 
 
 def test_the_first_row_after_a_weekend_or_a_closed_season_is_no_stray():
     for period, active in ((7, 5), (365, 180)):
         days = np.arange(8 * period)
         days = np.append(days[days % period < active].repeat(20), 8 * period)
-        assert Timeline.of("number", [days * 1.0]).usual == (0, 8 * period)
+        assert TimeSpread.from_times("number", [days * 1.0]).usual == (0, 8 * period)
 
 
 def test_the_order_of_the_rows_does_not_matter():
     times = np.random.default_rng(0).exponential(DAY, 30_000)
-    whole = Timeline.of("date", [times])
+    whole = TimeSpread.from_times("date", [times])
     for pieces in (np.split(times, 10), np.split(np.sort(times), 30)):
-        assert np.array_equal(Timeline.of("date", pieces).stretches, whole.stretches)
+        assert np.array_equal(TimeSpread.from_times("date", pieces).stretches, whole.stretches)

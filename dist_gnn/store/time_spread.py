@@ -43,31 +43,31 @@ def _pause(silences: np.ndarray) -> float:
 
 
 @dataclass(frozen=True)
-class Timeline:
+class TimeSpread:
     """A histogram of some rows' times, in at most a few thousand stretches."""
 
     kind: TimeKind | None
     stretches: np.ndarray  # (3, stretches), in order: the first time, the last time and the number of rows
 
     @classmethod
-    def of(cls, kind: TimeKind | None, chunks: Iterable[np.ndarray]) -> "Timeline":
+    def from_times(cls, kind: TimeKind | None, chunks: Iterable[np.ndarray]) -> "TimeSpread":
         return cls(kind, np.empty((3, 0))).with_times(chunks)
 
-    def with_times(self, chunks: Iterable[np.ndarray]) -> "Timeline":
-        """A timeline that also has these times."""
-        timeline = self
+    def with_times(self, chunks: Iterable[np.ndarray]) -> "TimeSpread":
+        """A spread that also has these times."""
+        spread = self
         for times_chunk in chunks:
             times, counts = np.unique(times_chunk[times_chunk > NO_TIME], return_counts=True)
-            timeline += Timeline(self.kind, np.stack([times, times, counts]))
-        return timeline
+            spread += TimeSpread(self.kind, np.stack([times, times, counts]))
+        return spread
 
-    def __add__(self, other: "Timeline") -> "Timeline":
+    def __add__(self, other: "TimeSpread") -> "TimeSpread":
         if not other.stretches.size:
             return self
-        return Timeline(self.kind, _joined(np.hstack([self.stretches, other.stretches])))
+        return TimeSpread(self.kind, _joined(np.hstack([self.stretches, other.stretches])))
 
     @property
-    def span(self) -> tuple[float, float]:
+    def full_range(self) -> tuple[float, float]:
         """The first and the last time, strays included. Without any, infinity and NO_TIME."""
         return float(self.stretches[0].min(initial=np.inf)), float(self.stretches[1].max(initial=NO_TIME))
 
@@ -75,7 +75,7 @@ class Timeline:
     def usual(self) -> tuple[float, float]:
         """The first and the last time, without the strays."""
         if not self.stretches.size:
-            return self.span
+            return self.full_range
         firsts, lasts, counts = self.stretches
         return -self._end(-lasts[::-1], -firsts[::-1], counts[::-1]), self._end(firsts, lasts, counts)
 
@@ -83,8 +83,8 @@ class Timeline:
         """Which of these times are no strays."""
         return (times >= self.usual[0]) & (times <= self.usual[1])
 
-    def without_strays(self) -> "Timeline":
-        return Timeline(self.kind, self.stretches[:, self.are_usual(self.stretches[0])])
+    def without_strays(self) -> "TimeSpread":
+        return TimeSpread(self.kind, self.stretches[:, self.are_usual(self.stretches[0])])
 
     @cached_property
     def pause(self) -> float:
