@@ -272,8 +272,8 @@ def labels(
     from dist_gnn.api.outputs import check_replaceable
     from dist_gnn.files import Location
     from dist_gnn.files.scratch import Scratch
-    from dist_gnn.loader.examples.queries.asking import asking
     from dist_gnn.loader.examples.queries.labels import describe_labels, label_tables
+    from dist_gnn.loader.examples.queries.target import asking
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.tables.output import TableWriter
 

@@ -62,8 +62,8 @@ def check(
             expected = start(partial(reference, files), lambda _: None)
         if workers != 0:
             from dist_gnn.runtime.capacity import workers_to_cover_cluster
+            from dist_gnn.runtime.machine_checks import check_machines
             from dist_gnn.runtime.session import ray_session
-            from dist_gnn.runtime.survey import survey
 
             stack.enter_context(ray_session(workers or 1))
             workers = workers or workers_to_cover_cluster()
@@ -78,7 +78,7 @@ def check(
         # After the trial, as that is what makes an autoscaler start machines.
         describe = partial(describe_machine, places)
         if workers:
-            machines = survey(describe)
+            machines = check_machines(describe)
         else:
             machines = [{"address": "local", "cpus": os.cpu_count()} | describe()]
     return {

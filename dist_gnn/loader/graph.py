@@ -14,8 +14,8 @@ from dist_gnn.kernels.row_format import RowFormat
 from dist_gnn.kernels.sampling.neighbours import COUNT, Draw
 from dist_gnn.kernels.sampling.relabel import distinct
 from dist_gnn.kernels.segments import offsets, owners
+from dist_gnn.loader.clock import Clock
 from dist_gnn.loader.features.history import History
-from dist_gnn.loader.inputs.clock import Clock
 from dist_gnn.loader.inputs.input import InputReader
 from dist_gnn.loader.sources import (
     FEATURES,

@@ -6,11 +6,11 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+from dist_gnn.loader.clock import Clock
 from dist_gnn.loader.examples.target import View
 from dist_gnn.loader.features.history import History
 from dist_gnn.loader.gpu.placement import Placement
 from dist_gnn.loader.graph import Graph
-from dist_gnn.loader.inputs.clock import Clock
 from dist_gnn.loader.inputs.input import InputReader
 from dist_gnn.loader.muted_edges import ThinnedEdges
 from dist_gnn.loader.overlay import AddedEdges, OverlayEdges

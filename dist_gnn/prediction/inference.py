@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 
 from dist_gnn.config import fanouts_for
+from dist_gnn.loader.clock import moment
 from dist_gnn.loader.examples.examples import Examples, KeyedExamples
 from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.hosting import HostedShard
-from dist_gnn.loader.inputs.clock import moment
 from dist_gnn.loader.overlay import Additions
 from dist_gnn.loader.worker import Worker
 from dist_gnn.prediction.batches import Batched, EachAtItsTime, Outputs, try_batches

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_gnn.kernels.records import TypedRows
-from dist_gnn.loader.inputs.clock import ByNode
+from dist_gnn.loader.clock import ByNode
 from dist_gnn.loader.inputs.input import EdgesByType, Input
 from dist_gnn.loader.overlay import AddedEdges, Additions, added_arrays
 from dist_gnn.loader.shard.local import shared

@@ -14,12 +14,12 @@ from dist_gnn.config import fanouts_for
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location, PathLike
 from dist_gnn.files.scratch import Scratch
+from dist_gnn.loader.clock import moment
 from dist_gnn.loader.examples.labels import read_labels
-from dist_gnn.loader.examples.queries.asking import asking
+from dist_gnn.loader.examples.queries.target import asking
 from dist_gnn.loader.examples.queries.times import default_time
 from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.loader.hosting import host_shard
-from dist_gnn.loader.inputs.clock import moment
 from dist_gnn.loader.remote.server import ShardLost
 from dist_gnn.loader.remote.service import ShardRole, host_one_shard
 from dist_gnn.loader.sampler import TooManyEdges

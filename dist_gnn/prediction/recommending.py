@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.sampling.neighbours import ALL
+from dist_gnn.loader.clock import moment
 from dist_gnn.loader.examples.examples import Examples, KeyedExamples
 from dist_gnn.loader.examples.interactions import NewEdges, destination_type, steps_to_destination
-from dist_gnn.loader.inputs.clock import moment
 from dist_gnn.loader.overlay import Additions
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.models.stack import NodeOutputs

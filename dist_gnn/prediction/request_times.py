@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from dist_gnn.errors import UserError
+from dist_gnn.loader.clock import ByNode
 from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.examples.queries.query import Events
 from dist_gnn.loader.examples.queries.times import NewTimes, lag_warnings, query_time
 from dist_gnn.loader.examples.target import TargetedGraph, View
-from dist_gnn.loader.inputs.clock import ByNode
 from dist_gnn.prediction.new_rows import NewRows
 from dist_gnn.store.history import times_in
 from dist_gnn.store.times import latest_time, past_time_range

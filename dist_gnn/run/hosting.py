@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dist_gnn.errors import UserError
-from dist_gnn.loader.attaching import with_inputs, with_time
 from dist_gnn.loader.hosting import HostedShard
+from dist_gnn.loader.inputs.attaching import with_inputs, with_time
 from dist_gnn.loader.inputs.withholding import Withholding
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.run.spec import ModelSpec

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from dist_gnn.config import Config, ModelConfig
 from dist_gnn.errors import Damaged, UserError
 from dist_gnn.loader.examples.examples import Examples
-from dist_gnn.loader.examples.queries.asking import read_query
 from dist_gnn.loader.examples.queries.query import Query
+from dist_gnn.loader.examples.queries.target import read_query
 from dist_gnn.loader.examples.target import QueryLabels, Target, TargetedGraph, View
 from dist_gnn.loader.features.encoder import Encoder
 from dist_gnn.loader.inputs import FittedInputs

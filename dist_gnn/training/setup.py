@@ -9,9 +9,9 @@ import torch
 
 from dist_gnn.config import fanouts_for
 from dist_gnn.kernels.hardware import keep_freed_memory
+from dist_gnn.loader.clock import moment
 from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.hosting import HostedShard, host_shard
-from dist_gnn.loader.inputs.clock import moment
 from dist_gnn.loader.shard.spec import ShardSpec
 from dist_gnn.loader.sources import FEATURES
 from dist_gnn.loader.tiers import tiered

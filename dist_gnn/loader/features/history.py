@@ -17,9 +17,9 @@ from dist_gnn.files.arrays import Arrays, joined_arrays
 from dist_gnn.files.scratch import digest
 from dist_gnn.kernels.narrow import NarrowRows
 from dist_gnn.kernels.records import to_device
+from dist_gnn.loader.clock import ByNode
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.loader.features.encoder import Encoder
-from dist_gnn.loader.inputs.clock import ByNode
 from dist_gnn.store.as_of import index_revisions, look_up
 from dist_gnn.store.history import first_known_at_times, has_revisions, revision_rows
 from dist_gnn.store.indexes.node_arrays import mapped_arrays

@@ -10,9 +10,9 @@ from torch.nn import functional
 from dist_gnn.kernels.narrow import widened
 from dist_gnn.kernels.records import TypedRows
 from dist_gnn.kernels.segments import owners
+from dist_gnn.loader.clock import moment
 from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.graph import Graph
-from dist_gnn.loader.inputs.clock import moment
 from dist_gnn.loader.sources import FEATURES
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.reports.baselines.sampling import fitting_samples

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from dist_gnn.loader.clock import moment
 from dist_gnn.loader.examples.examples import Examples
-from dist_gnn.loader.inputs.clock import moment
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.prediction.scoring import ScoredModel

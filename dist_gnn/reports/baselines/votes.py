@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from dist_gnn.kernels.sampling.neighbours import ALL, Draw
 from dist_gnn.kernels.segments import offsets, owners
+from dist_gnn.loader.clock import moment
 from dist_gnn.loader.examples.examples import Examples
-from dist_gnn.loader.inputs.clock import moment
 from dist_gnn.loader.inputs.known_labels import label_columns
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.reports.baselines.sampling import MAX_VALUES, shared_sample

@@ -13,9 +13,9 @@ from dist_gnn.errors import UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.loader.examples.inductive import kept_edges, thin_graph_warnings, with_enough_edges
 from dist_gnn.loader.examples.labels import read_labels
-from dist_gnn.loader.examples.queries.asking import asking, read_query
 from dist_gnn.loader.examples.queries.labels import log_labels
 from dist_gnn.loader.examples.queries.splits import split_bounds
+from dist_gnn.loader.examples.queries.target import asking, read_query
 from dist_gnn.loader.examples.splits import hidden_nodes, visible_edges
 from dist_gnn.loader.examples.target import GivenLabels, TargetedGraph, View
 from dist_gnn.loader.examples.time_splits import examples_have_times, overlap_warnings, with_time_splits

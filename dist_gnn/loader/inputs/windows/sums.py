@@ -11,10 +11,10 @@ from torch import Tensor
 
 from dist_gnn.files.arrays import Arrays, joined_arrays
 from dist_gnn.kernels.segments import ends_until
+from dist_gnn.loader.clock import Clock
 from dist_gnn.loader.examples.queries.query import duration_text
 from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.loader.features.encoder import softened
-from dist_gnn.loader.inputs.clock import Clock
 from dist_gnn.loader.inputs.windows.prefix_sums import add_far, mapped_prefix_sums, prefix_sum_chunks
 from dist_gnn.loader.inputs.windows.terms import RequestSources, Summed
 from dist_gnn.loader.shard.local import shared

@@ -34,7 +34,7 @@ def _description(task: Any, offered_gpus: int) -> dict[str, Any]:
     return facts
 
 
-def survey(describe: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
+def check_machines(describe: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
     """Call `describe` on each live machine. Returns each result, with the machine's `address` and `cpus`.
 
     `describe` returns a dict that has `gpus` and `problems`.

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from dist_gnn.loader.clock import ByNode, Clock
 from dist_gnn.loader.features.history import History
 from dist_gnn.loader.hosting import HostedShard
-from dist_gnn.loader.inputs.clock import ByNode, Clock
 from dist_gnn.loader.inputs.input import Input, OpenedGraph
 from dist_gnn.loader.inputs.withholding import Withholding
 from dist_gnn.store.indexes.node_arrays import node_hashes, node_times
