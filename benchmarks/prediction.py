@@ -38,7 +38,7 @@ from dist_gnn.loader.hosting import host_shard
 from dist_gnn.loader.sampler import Sampler
 from dist_gnn.loader.worker import Worker
 from dist_gnn.prediction.predictor import Predictor
-from dist_gnn.prediction.requests import Request
+from dist_gnn.prediction.requests import RawRequest
 
 
 def trained(source, layers):
@@ -113,9 +113,9 @@ def post(connection, body):
 def nodes_touched(run, fanouts, asked):
     predictor, counts = Predictor.open(run, None, fanouts), []
     with predictor.hosted(Worker(Scratch(), torch.device("cpu"))) as inference:
-        for question in (predictor.reader().read(Request(**request)) for request in asked[:50]):
-            sampler = Sampler(inference.asking(question).graph, predictor.fanouts, False)
-            counts.append(len(sampler.sample(question.asked.examples.nodes, 0).features))
+        for request in (predictor.reader().read(RawRequest(**request)) for request in asked[:50]):
+            sampler = Sampler(inference.for_request(request).graph, predictor.fanouts, False)
+            counts.append(len(sampler.sample(request.keyed.examples.nodes, 0).features))
     return statistics.mean(counts)
 
 

@@ -89,7 +89,7 @@ class ModelConfig(Section):
     of these lengths, such as `[7 days, 28 days]`. `auto` picks them from the data."""
     repeats: bool | Literal["auto"] = "auto"
     """[Recommend](recommendations.md#repeats) a source's earlier destinations again, and score them by their
-    past. `auto` does so if over a twentieth of the training edges repeat an earlier pair."""
+    history. `auto` does so if over a twentieth of the training edges repeat an earlier pair."""
     dense_layers: int = Field(default=0, ge=0, le=16)
     """Further layers at the end, which read no neighbours."""
     readout: Literal["sum", "mean", "max"] = "mean"

@@ -25,7 +25,7 @@ CAPABILITIES = re.compile(
 
 @pytest.fixture
 def tracing():
-    """`with tracing() as files:` gathers the package's files whose functions are called, on any new thread."""
+    """`with tracing() as files:` gathers the package's files whose functions run, on any new thread."""
     open_sets = []
 
     def note(frame, event, _):

@@ -273,7 +273,7 @@ def labels(
     from dist_gnn.files import Location
     from dist_gnn.files.scratch import Scratch
     from dist_gnn.loader.examples.queries.labels import describe_labels, label_tables
-    from dist_gnn.loader.examples.queries.target import asking
+    from dist_gnn.loader.examples.queries.target import with_query
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.tables.output import TableWriter
 
@@ -283,7 +283,7 @@ def labels(
     if at is not None:
         times = list(at) if isinstance(at, Iterable) and not isinstance(at, str) else [at]
     bounds = split_times.split(",") if isinstance(split_times, str) else split_times
-    stored = asking(StoredGraph(Location(graph)), query, every, bounds, times)
+    stored = with_query(StoredGraph(Location(graph)), query, every, bounds, times)
     with Scratch().temporary() as staging, writer.writing(staging):
         for rows in label_tables(stored):
             writer.write(rows)

@@ -80,7 +80,7 @@ def evaluate(
         wait: Seconds to wait for room on the cluster; 900 by default.
     """
     from dist_gnn.prediction import jobs
-    from dist_gnn.prediction.requests import Request
+    from dist_gnn.prediction.requests import RawRequest
     from dist_gnn.reports.baselines.comparison import beside_baselines
     from dist_gnn.runtime import runner
     from dist_gnn.tables.schema.definition import NO_SPLIT, SPLITS
@@ -88,27 +88,27 @@ def evaluate(
     splits = {name: [code] for code, name in enumerate(SPLITS)} | {"all": [NO_SPLIT, *range(len(SPLITS))]}
     check_choices(evaluate, {"split": split})
     predictor = _opened(run, graph, fanouts, workers)
-    question = predictor.reader().read_labelled(Request(nodes, edges))
-    for warning in question.warnings:
+    request = predictor.reader().read_labelled(RawRequest(nodes, edges))
+    for warning in request.warnings:
         log.warning("%s", warning)
-    if at is not None and (question.asked or split != "test"):
+    if at is not None and (request.keyed or split != "test"):
         raise UserError(
             "--at scores all stored entities at that time. Leave out --split, --nodes and --edges."
         )
-    if baselines or not question.asked:
+    if baselines or not request.keyed:
         predictor = predictor.with_labels(at)
-    _check_fair_score(predictor, run, split, at, has_new_rows=bool(question.asked))
+    _check_fair_score(predictor, run, split, at, has_new_rows=bool(request.keyed))
     with runner(cluster_of(workers, wait)) as start:
         scores = start(
             partial(
-                jobs.evaluate, predictor, splits[split], question, beside_baselines if baselines else None
+                jobs.evaluate, predictor, splits[split], request, beside_baselines if baselines else None
             ),
             print,
         )
     if not scores["count"]:
         where = (
             "among the new nodes"
-            if question.asked
+            if request.keyed
             else f"in the split {split!r} of {predictor.stored.location}"
         )
         raise UserError(f"Nothing {where} has a label to score. Choose another --split, or add labels.")
@@ -163,28 +163,28 @@ def predict(
     from dist_gnn.files.scratch import Scratch
     from dist_gnn.loader.examples.strays import has_late_strays, stray_warnings
     from dist_gnn.prediction import jobs
-    from dist_gnn.prediction.requests import Request
+    from dist_gnn.prediction.requests import RawRequest
     from dist_gnn.runtime import runner
     from dist_gnn.tables.output import TableWriter
     from dist_gnn.tables.prediction_folder import PredictionFolder, finish, keep_if_whole
 
     target = Location(out)
     predictor = _opened(run, graph, fanouts, workers)
-    request = Request(nodes, edges, ids, pairs, embeddings, top, at, since, approximate)
+    raw_request = RawRequest(nodes, edges, ids, pairs, embeddings, top, at, since, approximate)
     reader = predictor.reader()
-    new_rows = [table for named in reader.tables(request) for _, table in named]
+    new_rows = [table for named in reader.tables(raw_request) for _, table in named]
     check_replaceable(target, [*new_rows, ids, pairs])
     is_folder = str(out).partition("?")[0].endswith("/") or target.is_folder()
     writer = None if is_folder else TableWriter(target, predictor.saved.metadata())
-    question = reader.read(request)
+    request = reader.read(raw_request)
     strays = stray_warnings(predictor.stored) if at is None and has_late_strays(predictor.stored) else []
-    for warning in (*strays, *question.warnings):
+    for warning in (*strays, *request.warnings):
         log.warning("%s", warning)
-    if question.asked is None and predictor.stored.is_blank:
+    if request.keyed is None and predictor.stored.is_blank:
         raise UserError("With --graph none, nothing is stored. Give the rows in --nodes and --edges.")
 
     def checked(rows: int) -> int:
-        narrowing = question.asked, question.top, at, since, predictor.stored.target.query
+        narrowing = request.keyed, request.top, at, since, predictor.stored.target.query
         if not rows and all(option is None for option in narrowing):
             raise UserError(f"{predictor.stored.location} has no edges to predict. Give --pairs.")
         return rows
@@ -192,13 +192,13 @@ def predict(
     if writer:
         with Scratch().temporary() as staging, writer.writing(staging):
             with runner(cluster_of(workers, wait)) as start:
-                start(partial(jobs.predict, predictor, question), writer.write)
+                start(partial(jobs.predict, predictor, request), writer.write)
             return checked(writer.rows)
     folder = PredictionFolder(target)
     folder.check_usable()
     folder.check_store()
     with runner(cluster_of(workers, wait, _RESTARTS)) as start, folder.claimed(keep_if_whole) as claim:
-        files = start(partial(jobs.predict_into, claim, predictor, question), print)
+        files = start(partial(jobs.predict_into, claim, predictor, request), print)
         rows = checked(sum(files.values()))
         finish(claim, files)
     return rows

@@ -113,7 +113,9 @@ def show(facts: dict[str, Any], as_json: bool = False) -> None:
     if "epochs" in facts:
         facts["epochs"] = len(facts["epochs"])
     facts |= {name: str(facts[name]) for name in ("id", "label") if name in facts}  # as the user wrote them
-    if "classes" in facts:
+    if not facts.get("classes"):
+        facts.pop("classes", None)
+    else:
         facts["classes"] = list(map(str, facts["classes"]))
     tables = [facts.pop(name, None) for name in _TABLES]
     confusion = facts.pop("confusion", None)

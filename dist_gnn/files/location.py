@@ -322,7 +322,7 @@ class Location:
             except Conflict:
                 if attempt == _ATTEMPTS:
                     raise
-                time.sleep(random.uniform(0, 0.01 * attempt))
+                time.sleep(random.SystemRandom().uniform(0, 0.01 * attempt))
 
     def swap(self, old: bytes | None, new: bytes) -> bool:
         """Write `new`, if the file still holds `old`. None stands for no file.

@@ -249,7 +249,7 @@ class Scratch:
                 shutil.rmtree(idle.pop(0)[0])
 
 
-_LAYOUT_VERSION = 7
+_LAYOUT_VERSION = 8
 
 
 def digest(*parts: object) -> str:

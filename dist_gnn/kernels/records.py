@@ -75,7 +75,7 @@ class TypedRows(Tensors):
         )
 
 
-def each_table(features: Tensor | TypedRows, function: Callable[[Tensor, int], Tensor]) -> Tensor | TypedRows:
+def map_tables(features: Tensor | TypedRows, function: Callable[[Tensor, int], Tensor]) -> Tensor | TypedRows:
     """Apply `function(rows, node_type)` to each type's table. A plain tensor is the table of type 0."""
     if isinstance(features, Tensor):
         return function(features, 0)

@@ -12,7 +12,7 @@ from dist_gnn.loader.features.history import History
 from dist_gnn.loader.gpu.placement import Placement
 from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.inputs.input import InputReader
-from dist_gnn.loader.muted_edges import ThinnedEdges
+from dist_gnn.loader.muted_edges import MutedEdges
 from dist_gnn.loader.overlay import AddedEdges, OverlayEdges
 from dist_gnn.loader.remote.client import Machines, RemoteEdges, RemoteRows
 from dist_gnn.loader.remote.server import Peer
@@ -91,7 +91,7 @@ class HostedShard:
                 edges, AddedEdges(**arrays).to(edges.device), self.clock and self.clock.hashes
             )
         if view.muted_edges is not None:
-            edges = ThinnedEdges(edges, self.shard_spec.stored.target.relation, view.muted_edges)
+            edges = MutedEdges(edges, self.shard_spec.stored.target.relation, view.muted_edges)
         return edges
 
 

@@ -9,7 +9,7 @@ from dist_gnn.kernels.segments import offsets, owners
 from dist_gnn.loader.sources import EdgeSource, Neighbours
 
 
-class ThinnedEdges:
+class MutedEdges:
     """Muted edges count as not drawn: degrees stay whole, and sums are scaled up to make up for them."""
 
     def __init__(self, base: EdgeSource, relation: int, is_muted: Callable[[Tensor, Tensor], Tensor]) -> None:

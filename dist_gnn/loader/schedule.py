@@ -112,7 +112,7 @@ class Schedule:
                 local.append(range(total, total + count))
             total += count
         local_workers = worker.workers_per_machine[worker.machine]
-        return cls(total, Ranges.from_runs(local), worker.local_rank, local_workers, batch_size, seed)
+        return cls(total, Ranges.union(local), worker.local_rank, local_workers, batch_size, seed)
 
     @property
     def steps(self) -> int:

@@ -131,6 +131,6 @@ class Worker:
         """The worker's number in the order of the machines. Ranks may be in another order."""
         return sum(self.workers_per_machine[: self.machine]) + self.local_rank
 
-    def span(self, count: int) -> range:
+    def share(self, count: int) -> range:
         """This worker's even share of `range(count)`."""
         return range(count * self.position // self.group.size, count * (self.position + 1) // self.group.size)

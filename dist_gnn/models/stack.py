@@ -12,7 +12,7 @@ from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
 from dist_gnn.kernels.narrow import NarrowRows, widened
-from dist_gnn.kernels.records import TypedRows, each_table
+from dist_gnn.kernels.records import TypedRows, map_tables
 from dist_gnn.loader.graph import Inputs
 from dist_gnn.loader.sampler import MiniBatch
 from dist_gnn.models.after_layer import AfterLayer
@@ -148,7 +148,7 @@ class Model(nn.Module):
             return features
         if isinstance(features, NarrowRows):
             return replace(features, extras=self.id_embeddings(features.extras, 0))
-        return each_table(features, self.id_embeddings)
+        return map_tables(features, self.id_embeddings)
 
     def enter(self, inputs: Inputs, is_table: bool = False) -> Any:
         """The first layer's input, from `embedded` features. Only a relational layer gets `TypedRows`."""
@@ -158,7 +158,7 @@ class Model(nn.Module):
             if self.type_maps:
                 dropout = self._input_dropout if self.training else 0.0
                 return self.type_maps[0](replace(inputs, dropout=dropout))
-        inputs = each_table(
+        inputs = map_tables(
             widened(inputs), lambda rows, _: functional.dropout(rows, self._input_dropout, self.training)
         )
         if not self.type_maps:

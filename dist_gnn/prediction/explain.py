@@ -21,7 +21,7 @@ from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.sampler import MiniBatch, Sampler, TooManyEdges
 from dist_gnn.models import layer_type
 from dist_gnn.prediction.inference import Inference
-from dist_gnn.prediction.requests import Question
+from dist_gnn.prediction.requests import Request
 from dist_gnn.run.spec import ModelSpec
 from dist_gnn.store.indexes.keys import key_reader
 from dist_gnn.tables.cells.times import time_text
@@ -107,11 +107,11 @@ def _time_of(graph: Graph, node: int) -> dict[str, str | None]:
     return {"time": time_text(time, graph.clock.kind) if time > NO_TIME else None}
 
 
-def _key_of(inference: Inference, question: Question, node_type: int, node: int) -> int | str:
+def _key_of(inference: Inference, request: Request, node_type: int, node: int) -> int | str:
     stored = inference.hosted.shard_spec.stored
-    if question.additions is None or node < stored.manifest.size:
+    if request.additions is None or node < stored.manifest.size:
         return key_reader(stored, node_type)(pa.array([node]))[0].as_py()
-    keys, nodes = question.additions.keys[node_type]
+    keys, nodes = request.additions.keys[node_type]
     key = keys.filter(nodes == node)
     is_integer = stored.manifest.node_types[node_type].key_type == "integer"
     number = as_integers(key)[0].as_py() if is_integer else None
@@ -133,17 +133,17 @@ def check_explainable(model_spec: ModelSpec, count: int) -> None:
         raise UserError(f"--top is {count}. Give 1 or more.")
 
 
-def explain(inference: Inference, model_spec: ModelSpec, question: Question, count: int) -> dict[str, Any]:
-    """Explain the question's last example."""
-    assert question.asked is not None
-    asked = question.asked[-1:]
+def explain(inference: Inference, model_spec: ModelSpec, request: Request, count: int) -> dict[str, Any]:
+    """Explain the request's last example."""
+    assert request.keyed is not None
+    keyed = request.keyed[-1:]
     sampler = Sampler(inference.graph, inference.fanouts, reads_table=False, repeatable=True)
     try:
-        batch = sampler.sample(asked.examples.nodes, 0, inference.batched.max_edges, asked.examples.times)
+        batch = sampler.sample(keyed.examples.nodes, 0, inference.batched.max_edges, keyed.examples.times)
     except TooManyEdges as limit:
         raise UserError(f"This node's neighbourhood has over {limit} edges. Give --fanouts.") from None
     on_device = batch.to(inference.hosted.worker.device)
-    prediction = inference.network.task.prediction_table(asked, inference.network.model(on_device), False)
+    prediction = inference.network.task.prediction_table(keyed, inference.network.model(on_device), False)
     effects = _effects(inference, on_device)
     type_names = list(model_spec.encoders)
     node_effects = defaultdict[tuple[int, int], float](float)
@@ -164,13 +164,13 @@ def explain(inference: Inference, model_spec: ModelSpec, question: Question, cou
             for name, effect in zip(names, table[rows].sum(0).tolist(), strict=True):
                 column_effects[name, whose] += effect
     own_effect = node_effects.pop((model_spec.target_type, int(batch.seeds[0])))
-    values = _seed_values(inference, model_spec, batch, asked.examples.times)
+    values = _seed_values(inference, model_spec, batch, keyed.examples.times)
     return prediction.to_pylist()[0] | {
         "classes": model_spec.labels.classes,
         "own_effect": own_effect,
         "neighbours": [
             {
-                "id": _key_of(inference, question, node_type, node),
+                "id": _key_of(inference, request, node_type, node),
                 "type": type_names[node_type],
                 **_time_of(inference.graph, node),
                 "hops": hops[node],

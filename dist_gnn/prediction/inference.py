@@ -26,8 +26,8 @@ from dist_gnn.loader.overlay import Additions
 from dist_gnn.loader.worker import Worker
 from dist_gnn.prediction.batches import Batched, EachAtItsTime, Outputs, try_batches
 from dist_gnn.prediction.layerwise import layerwise
-from dist_gnn.prediction.requests import Question
-from dist_gnn.prediction.since import moved_since
+from dist_gnn.prediction.requests import Request
+from dist_gnn.prediction.since import changed_nodes
 from dist_gnn.run.spec import Network
 from dist_gnn.tables.schema.definition import NO_TIME
 
@@ -44,10 +44,10 @@ def prediction_fanouts(network: Network) -> list[int]:
     return fanouts_for(network.model.hops, given, "sampling.fanouts")
 
 
-def share_of(asked: KeyedExamples, worker: Worker) -> KeyedExamples:
+def share_of(keyed: KeyedExamples, worker: Worker) -> KeyedExamples:
     """This worker's even share of the examples."""
-    rows = worker.span(len(asked.examples))
-    return asked[rows.start : rows.stop]
+    rows = worker.share(len(keyed.examples))
+    return keyed[rows.start : rows.stop]
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,12 @@ class Inference:
     passes: "Passes | None" = None  # kept between requests
     is_bounded: bool = False  # raise `TooManyEdges` where a request for some nodes would take a whole pass
 
-    def asking(self, question: Question, is_bounded: bool = False) -> "Inference":
-        """A copy whose graph has the question's new rows."""
-        additions = question.additions
+    def for_request(self, request: Request, is_bounded: bool = False) -> "Inference":
+        """A copy whose graph has the request's new rows."""
+        additions = request.additions
         graph = additions.over(self.graph) if additions else self.graph
         return replace(
-            self, graph=graph, embeddings=question.embeddings, additions=additions, is_bounded=is_bounded
+            self, graph=graph, embeddings=request.embeddings, additions=additions, is_bounded=is_bounded
         )
 
     @property
@@ -127,45 +127,45 @@ class Inference:
             results.append(self.network.task.calibrated(z, self._with_history(chunk).to(z.device)).cpu())
         return torch.cat(results)
 
-    def _tables(self, outputs: Outputs, asked: KeyedExamples) -> Iterator[pa.Table]:
+    def _tables(self, outputs: Outputs, keyed: KeyedExamples) -> Iterator[pa.Table]:
         """The rows that users get, in at least one table."""
-        for rows in asked.examples.slices(_CHUNK_NODES):
-            chunk = asked[rows]
+        for rows in keyed.examples.slices(_CHUNK_NODES):
+            chunk = keyed[rows]
             node_outputs = outputs.outputs_of(chunk.examples.nodes, chunk.examples.node_times)
             chunk = replace(chunk, examples=self._with_history(chunk.examples))
             yield self.network.task.prediction_table(chunk, node_outputs, self.embeddings)
 
-    def _stored_examples(self, question: Question) -> tuple[Iterator[KeyedExamples], Tensor | None]:
-        """This worker's share of the stored examples that the question covers, and bounds on their times."""
+    def _stored_examples(self, request: Request) -> tuple[Iterator[KeyedExamples], Tensor | None]:
+        """This worker's share of the stored examples that the request covers, and bounds on their times."""
         task, stored = self.network.task, self.hosted.shard_spec.stored
-        per_node = question.embeddings or question.top is not None
-        chunks = task.everything(stored, self.hosted.worker.span(stored.manifest.size), per_node)
+        per_node = request.embeddings or request.top is not None
+        chunks = task.everything(stored, self.hosted.worker.share(stored.manifest.size), per_node)
         has_own_times = bool(stored.manifest.time) and task.has_own_times(stored)
-        if moved := moved_since(self.hosted, task, question, len(self.fanouts)):
+        if moved := changed_nodes(self.hosted, task, request, len(self.fanouts)):
             chunks = (moved.among(chunk, has_own_times) for chunk in chunks)
         if not stored.manifest.time:
             return (chunk.passing(stored) for chunk in chunks), None
         latest = task.default_time(stored)
-        at = latest if question.at is None and not has_own_times else question.at
+        at = latest if request.at is None and not has_own_times else request.at
         times = torch.tensor([NO_TIME, latest] if at is None else [at], dtype=torch.float64)
         return (chunk.predicted_at(at, latest).passing(stored) for chunk in chunks), times
 
     @contextmanager
-    def answers(self, question: Question) -> Iterator[Iterator[pa.Table]]:
-        """This worker's share of the rows that answer the question."""
+    def answers(self, request: Request) -> Iterator[Iterator[pa.Table]]:
+        """This worker's share of the rows that answer the request."""
         chunks: Iterable[KeyedExamples]
-        if question.asked is None:
-            chunks, times = self._stored_examples(question)
+        if request.keyed is None:
+            chunks, times = self._stored_examples(request)
             nodes = None
-            if question.since is not None:  # the changed nodes may be few enough for mini-batches
+            if request.since is not None:  # the changed nodes may be few enough for mini-batches
                 chunks = list(chunks)
                 nodes = torch.cat([torch.empty(0).int(), *(chunk.examples.nodes for chunk in chunks)])
         else:
-            share = share_of(question.asked, self.hosted.worker)
-            chunks, nodes, times = [share], share.examples.nodes, question.asked.examples.times
-        if question.top:
+            share = share_of(request.keyed, self.hosted.worker)
+            chunks, nodes, times = [share], share.examples.nodes, request.keyed.examples.times
+        if request.top:
             time = None if times is None or not len(times) else float(times[0])
-            with self.recommending.top(chunks, nodes, time, question.top, question.is_approximate) as tables:
+            with self.recommending.top(chunks, nodes, time, request.top, request.is_approximate) as tables:
                 yield tables
         else:
             with self.computed(nodes, times) as outputs:

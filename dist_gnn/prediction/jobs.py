@@ -8,15 +8,15 @@ from dist_gnn.files.output_folder import Claim
 from dist_gnn.loader.worker import Worker
 from dist_gnn.prediction.inference import share_of
 from dist_gnn.prediction.predictor import Predictor
-from dist_gnn.prediction.requests import Question
+from dist_gnn.prediction.requests import Request
 from dist_gnn.prediction.scoring import score, scored_network
 from dist_gnn.tables import prediction_folder
 from dist_gnn.tables.schema.definition import NO_SPLIT
 
 
-def predict(predictor: Predictor, question: Question, worker: Worker) -> None:
+def predict(predictor: Predictor, request: Request, worker: Worker) -> None:
     """Sends the predictions. Workers take turns, so that the rows' order does not depend on timing."""
-    with predictor.hosted(worker) as inference, inference.asking(question).answers(question) as tables:
+    with predictor.hosted(worker) as inference, inference.for_request(request).answers(request) as tables:
         worker = inference.hosted.worker
         for position in range(worker.group.size):
             with worker.group.together():
@@ -25,12 +25,12 @@ def predict(predictor: Predictor, question: Question, worker: Worker) -> None:
                         worker.send(table)
 
 
-def predict_into(claim: Claim, predictor: Predictor, question: Question, worker: Worker) -> dict[str, int]:
+def predict_into(claim: Claim, predictor: Predictor, request: Request, worker: Worker) -> dict[str, int]:
     """Writes the predictions into a claimed folder. Returns the number of rows in each of its files."""
     group = worker.group
     with group.together():
         claim.rejoin()
-    with predictor.hosted(worker) as inference, inference.asking(question).answers(question) as tables:
+    with predictor.hosted(worker) as inference, inference.for_request(request).answers(request) as tables:
         worker = inference.hosted.worker
         with group.together():
             first = list(islice(tables, 1))  # a mistake shows here, before anything is removed
@@ -49,7 +49,7 @@ def predict_into(claim: Claim, predictor: Predictor, question: Question, worker:
 def evaluate(
     predictor: Predictor,
     splits: Collection[int],
-    question: Question,
+    request: Request,
     baselines: Callable[..., dict[str, Any]] | None,
     worker: Worker,
 ) -> dict[str, Any]:
@@ -57,14 +57,14 @@ def evaluate(
     task = predictor.saved.model_spec.task()
     stored = predictor.shard_spec.stored.using(worker.scratch)
     with worker.group.together():
-        if question.asked is None:
-            examples = task.scored_examples(stored, worker.span(stored.manifest.size), splits)
+        if request.keyed is None:
+            examples = task.scored_examples(stored, worker.share(stored.manifest.size), splits)
         else:
-            examples = task.labelled(share_of(question.asked, worker), [NO_SPLIT])
+            examples = task.labelled(share_of(request.keyed, worker), [NO_SPLIT])
     if not worker.group.total(len(examples)):
         return {"count": 0}
     with predictor.for_scoring().hosted(worker) as inference:
-        inference = inference.asking(question)
+        inference = inference.for_request(request)
         with scored_network(inference, examples) as model:
             scores = score(inference, model, examples, splits, ranking_baselines=True)
         verdict = baselines(inference, examples, splits, scores) if baselines else {}

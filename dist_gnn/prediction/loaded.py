@@ -8,7 +8,7 @@ import pyarrow as pa
 from dist_gnn.errors import UserError
 from dist_gnn.prediction.explain import check_explainable, explain
 from dist_gnn.prediction.predictor import Predictor
-from dist_gnn.prediction.requests import Question, Request
+from dist_gnn.prediction.requests import RawRequest, Request
 from dist_gnn.tables.source import Source
 
 log = logging.getLogger("dist_gnn")
@@ -25,13 +25,13 @@ class LoadedModel:
         """The classes, in the order of `scores`."""
         return list(self._predictor.saved.model_spec.labels.classes)
 
-    def _read(self, request: Request) -> Question:
-        question = self._predictor.reader().read(request)
-        if question.asked is None:
+    def _read(self, raw_request: RawRequest) -> Request:
+        request = self._predictor.reader().read(raw_request)
+        if request.keyed is None:
             raise UserError("Give nodes, ids or pairs. For the whole graph, use dist_gnn.predict.")
-        for warning in question.warnings:
+        for warning in request.warnings:
             log.warning("%s", warning)
-        return question
+        return request
 
     def predict(
         self,
@@ -50,9 +50,9 @@ class LoadedModel:
         Arrow tables give an Arrow table. Anything else gives a pandas DataFrame; `ids` may be a list.
         `nodes` and `edges` may be mappings from the names of types and relations to tables.
         """
-        request = Request(nodes, edges, ids, pairs, embeddings, top, at, approximate=approximate)
-        table = self._predictor.answer(self._read(request))
-        node_tables, _ = self._predictor.reader().tables(request)
+        raw_request = RawRequest(nodes, edges, ids, pairs, embeddings, top, at, approximate=approximate)
+        table = self._predictor.answer(self._read(raw_request))
+        node_tables, _ = self._predictor.reader().tables(raw_request)
         given = [*(source for _, source in node_tables), ids, pairs]
         if any(isinstance(source, pa.Table) for source in given):
             return table.replace_schema_metadata(self._predictor.saved.metadata())
@@ -69,5 +69,5 @@ class LoadedModel:
     ) -> dict[str, Any]:
         """The `top` neighbours and columns that moved the prediction of a stored node, or one in `nodes`."""
         check_explainable(self._predictor.saved.model_spec, top)
-        question = self._read(Request(nodes, edges, [id], at=at))
-        return explain(self._predictor.asking(question), self._predictor.saved.model_spec, question, top)
+        request = self._read(RawRequest(nodes, edges, [id], at=at))
+        return explain(self._predictor.for_request(request), self._predictor.saved.model_spec, request, top)

@@ -16,7 +16,7 @@ from dist_gnn.files import Location, PathLike
 from dist_gnn.files.scratch import Scratch
 from dist_gnn.loader.clock import moment
 from dist_gnn.loader.examples.labels import read_labels
-from dist_gnn.loader.examples.queries.target import asking
+from dist_gnn.loader.examples.queries.target import with_query
 from dist_gnn.loader.examples.queries.times import default_time
 from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.loader.hosting import host_shard
@@ -26,7 +26,7 @@ from dist_gnn.loader.sampler import TooManyEdges
 from dist_gnn.loader.shard.spec import ShardSpec
 from dist_gnn.loader.worker import Worker, local_device
 from dist_gnn.prediction.inference import Inference, Passes, prediction_fanouts
-from dist_gnn.prediction.requests import Question, QuestionReader
+from dist_gnn.prediction.requests import Request, RequestReader
 from dist_gnn.run.hosting import hosted_for_run
 from dist_gnn.run.saved import SavedModel
 from dist_gnn.store.indexes.keys import key_index
@@ -43,7 +43,7 @@ class Predictor:
     shard_spec: ShardSpec
     view: View
     fanouts: list[int]
-    _resident: tuple[QuestionReader, Inference] | None = None
+    _resident: tuple[RequestReader, Inference] | None = None
 
     @classmethod
     def open(
@@ -87,7 +87,7 @@ class Predictor:
         model_spec = self.saved.model_spec
         stored = self.stored
         if query := model_spec.config.query:
-            stored = asking(stored, query, model_spec.config.train.every, at=None if at is None else [at])
+            stored = with_query(stored, query, model_spec.config.train.every, at=None if at is None else [at])
             return replace(self, shard_spec=model_spec.shard_spec(stored, self.view))
         if at is not None:
             raise UserError(
@@ -105,10 +105,10 @@ class Predictor:
             )
         return replace(self, shard_spec=model_spec.shard_spec(stored, self.view))
 
-    def reader(self) -> QuestionReader:
+    def reader(self) -> RequestReader:
         if self._resident:
             return self._resident[0]
-        return QuestionReader(self.saved.model_spec, self.shard_spec, self.view)
+        return RequestReader(self.saved.model_spec, self.shard_spec, self.view)
 
     @contextmanager
     def hosted(self, worker: Worker, role: ShardRole | None = None) -> Iterator[Inference]:
@@ -139,7 +139,7 @@ class Predictor:
 
     def warm_up(self) -> None:
         """Runs the model once, so that the first request neither waits nor finds a fault."""
-        inference = self.asking(Question())
+        inference = self.for_request(Request())
         task = inference.network.task
         times = moment(task.default_time(self.stored))[None] if self.stored.manifest.time else None
         with suppress(TooManyEdges, ShardLost):
@@ -156,11 +156,11 @@ class Predictor:
             return False
         return True
 
-    def asking(self, question: Question, is_bounded: bool = False) -> Inference:
+    def for_request(self, request: Request, is_bounded: bool = False) -> Inference:
         assert self._resident
-        return self._resident[1].asking(question, is_bounded)
+        return self._resident[1].for_request(request, is_bounded)
 
-    def answer(self, question: Question, is_bounded: bool = False) -> pa.Table:
+    def answer(self, request: Request, is_bounded: bool = False) -> pa.Table:
         """Answer in this process. The predictor must be `resident`. `is_bounded` is as in `Inference`."""
-        with self.asking(question, is_bounded).answers(question) as tables:
+        with self.for_request(request, is_bounded).answers(request) as tables:
             return pa.concat_tables(tables)

@@ -33,7 +33,7 @@ from dist_gnn.tasks import task_type
 
 
 @dataclass(frozen=True)
-class Request:
+class RawRequest:
     """The arguments of `predict`, as the user gave them."""
 
     nodes: Any = None
@@ -48,10 +48,10 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Question:
+class Request:
     """A request that has been read and checked."""
 
-    asked: KeyedExamples | None = None  # None stands for everything that is stored
+    keyed: KeyedExamples | None = None  # None stands for everything that is stored
     additions: Additions | None = None
     embeddings: bool = False
     top: int | None = None
@@ -73,7 +73,7 @@ def _id_table(ids: Any) -> Source:
     return ids
 
 
-class QuestionReader:
+class RequestReader:
     """Reads the requests for one model and graph. It changes nothing, so threads may share it."""
 
     def __init__(self, model_spec: ModelSpec, spec: ShardSpec, view: View) -> None:
@@ -95,80 +95,83 @@ class QuestionReader:
             return later_labels(table, name, roles, None, list)
         return later_labels(table, name, roles, pa.string(), lambda: list(map(str, labels.classes)))
 
-    def tables(self, request: Request) -> tuple[Named, Named]:
+    def tables(self, raw_request: RawRequest) -> tuple[Named, Named]:
         """The request's tables of nodes and of edges. A table without a name is the target's."""
         manifest, target = self._stored.manifest, self._stored.target
         is_about_edges = self._ranks or self._task.unit.name == "edges"
         relation = target.relation if is_about_edges else manifest.only_relation
         return (
-            by_name(request.nodes, "--nodes", manifest.type_names, target.node_type),
-            edges_by_name(request.edges, "--edges", manifest, relation),
+            by_name(raw_request.nodes, "--nodes", manifest.type_names, target.node_type),
+            edges_by_name(raw_request.edges, "--edges", manifest, relation),
         )
 
-    def _unit(self, request: Request) -> str:
+    def _unit(self, raw_request: RawRequest) -> str:
         """What the answer has a row for. Refuses options that do not go with it."""
         unit, task = self._task.unit.name, self._task_name
-        if request.top is not None and not self._ranks:
+        if raw_request.top is not None and not self._ranks:
             raise UserError(f"--top is for link_prediction and rankings, and this run's task is {task}.")
-        if request.approximate and request.top is None:
+        if raw_request.approximate and raw_request.top is None:
             raise UserError("--approximate speeds up --top. Add that, or leave it out.")
-        if self._ranks and (request.embeddings or request.top is not None):
-            if request.pairs is not None or (request.top is not None and request.embeddings):
+        if self._ranks and (raw_request.embeddings or raw_request.top is not None):
+            if raw_request.pairs is not None or (raw_request.top is not None and raw_request.embeddings):
                 raise UserError("Give one of --pairs, --top and --embeddings at a time.")
-            if request.top is not None and not 1 <= request.top <= MAX_TOP:
-                raise UserError(f"--top is {request.top}. Give a number from 1 to {MAX_TOP}.")
+            if raw_request.top is not None and not 1 <= raw_request.top <= MAX_TOP:
+                raise UserError(f"--top is {raw_request.top}. Give a number from 1 to {MAX_TOP}.")
             return "nodes"
-        if unit != "nodes" and (request.ids is not None or request.embeddings):
+        if unit != "nodes" and (raw_request.ids is not None or raw_request.embeddings):
             raise UserError(f"--ids and --embeddings are for tasks on nodes, but {task} predicts {unit}.")
-        if unit != "edges" and request.pairs is not None:
+        if unit != "edges" and raw_request.pairs is not None:
             raise UserError(f"--pairs is for tasks on edges, but {task} predicts {unit}.")
         return unit
 
-    def read(self, request: Request) -> Question:
+    def read(self, raw_request: RawRequest) -> Request:
         """Check a request, and read its tables."""
-        if request.top is None and request.pairs is None and not request.embeddings:
-            request = replace(request, top=self._model_spec.labels.top)
-        unit = self._unit(request)
-        nodes, edges = self.tables(request)
-        at = None if request.at is None else one_time(request.at, self._stored.manifest, "--at")
+        if raw_request.top is None and raw_request.pairs is None and not raw_request.embeddings:
+            raw_request = replace(raw_request, top=self._model_spec.labels.top)
+        unit = self._unit(raw_request)
+        nodes, edges = self.tables(raw_request)
+        at = None if raw_request.at is None else one_time(raw_request.at, self._stored.manifest, "--at")
         has_tables = any(
-            table is not None for table in (request.nodes, request.edges, request.ids, request.pairs)
+            table is not None
+            for table in (raw_request.nodes, raw_request.edges, raw_request.ids, raw_request.pairs)
         )
-        if request.since is not None:
-            self._stored.manifest_at(request.since)  # refuses a version that the graph lacks
+        if raw_request.since is not None:
+            self._stored.manifest_at(raw_request.since)  # refuses a version that the graph lacks
             if has_tables:
                 raise UserError(
                     "--since chooses among what is stored. Leave out --nodes, --edges, --ids and --pairs."
                 )
         if not has_tables:
-            question = self._about_everything(at)
+            request = self._about_everything(at)
         elif unit == "nodes":
-            question = self._about_nodes(self._new_rows(nodes, edges), request, at)
+            request = self._about_nodes(self._new_rows(nodes, edges), raw_request, at)
         elif unit == "graphs":
-            question = self._about_graphs(self._new_rows(nodes, edges, "graph"), at)
+            request = self._about_graphs(self._new_rows(nodes, edges, "graph"), at)
         else:
-            question = self._about_pairs(nodes, edges, request.pairs, at)
+            request = self._about_pairs(nodes, edges, raw_request.pairs, at)
         return replace(
-            question,
-            embeddings=request.embeddings,
-            top=request.top,
+            request,
+            embeddings=raw_request.embeddings,
+            top=raw_request.top,
             at=at,
-            since=request.since,
-            is_approximate=request.approximate,
+            since=raw_request.since,
+            is_approximate=raw_request.approximate,
         )
 
-    def read_labelled(self, request: Request) -> Question:
+    def read_labelled(self, raw_request: RawRequest) -> Request:
         """Read a request for new nodes with their labels, as `evaluate` takes it."""
-        nodes, edges = self.tables(request)
-        if request.nodes is None and request.edges is None:
-            return Question()
+        nodes, edges = self.tables(raw_request)
+        if raw_request.nodes is None and raw_request.edges is None:
+            return Request()
         if not self._task.takes_labels:
             raise UserError(
                 f"Only nodes can be back-tested. For {self._task_name}, "
                 "partition the later rows and give --graph."
             )
         new = self._new_rows(nodes, edges, "label")
-        keyed = KeyedExamples.asked(Examples.from_columns(new.target_nodes), new.target_column("label"))
+        keyed = KeyedExamples.without_splits(
+            Examples.from_columns(new.target_nodes), new.target_column("label")
+        )
         return self._resolved(new, keyed, None, new.target_times, at_own_times=True)
 
     def _new_rows(self, nodes: Named, edges: Named, *target_roles: str) -> NewRows:
@@ -194,7 +197,7 @@ class QuestionReader:
         at: float | None,
         given_times: np.ndarray | None = None,
         at_own_times: bool = False,
-    ) -> Question:
+    ) -> Request:
         """Join the new rows to the graph, and give the examples their times as `timed_examples` says."""
         new.delta.resolve()
         warnings = list(new.delta.ids.warnings)
@@ -206,16 +209,16 @@ class QuestionReader:
             )
             keyed = replace(keyed, examples=examples)
             warnings += time_warnings
-        return Question(keyed, new.additions(node_times), warnings=warnings)
+        return Request(keyed, new.additions(node_times), warnings=warnings)
 
-    def _about_everything(self, at: float | None) -> Question:
+    def _about_everything(self, at: float | None) -> Request:
         stored = self._stored
         if at is not None:
-            return Question(warnings=far_time_warnings(stored, np.array([at])))
-        return Question(warnings=lag_warnings(stored, latest_time(stored)) if stored.manifest.time else [])
+            return Request(warnings=far_time_warnings(stored, np.array([at])))
+        return Request(warnings=lag_warnings(stored, latest_time(stored)) if stored.manifest.time else [])
 
-    def _about_nodes(self, new: NewRows, request: Request, at: float | None) -> Question:
-        """The examples are the target type's new rows, and then the stored nodes in `request.ids`."""
+    def _about_nodes(self, new: NewRows, raw_request: RawRequest, at: float | None) -> Request:
+        """The examples are the target type's new rows, and then the stored nodes in `raw_request.ids`."""
         node_type, table = self._stored.target.node_type, self._stored.target_type
         ids = new.delta.ids
         query = self._stored.target.query
@@ -223,14 +226,14 @@ class QuestionReader:
         keys, nodes = new.target_keys, new.target_nodes
         times = new.target_times if at_own_times else np.full(len(nodes), NO_TIME)
         time_column = {}
-        if request.ids is not None:
-            rows = self._rows.examples(table, _id_table(request.ids), "id", with_times=at is None)
+        if raw_request.ids is not None:
+            rows = self._rows.examples(table, _id_table(raw_request.ids), "id", with_times=at is None)
             stored_nodes = ids.find(node_type, rows.columns["id"])
             rows.refuse(
                 "id", stored_nodes < 0, "is not in the graph. New nodes go in --nodes, with their features."
             )
             if "time" in rows.columns:
-                if request.top is not None:
+                if raw_request.top is not None:
                     raise UserError(
                         "--top ranks at one time for all. Give it with --at, and drop the ids' times."
                     )
@@ -246,10 +249,10 @@ class QuestionReader:
                 f"The model predicts {table.name!r}. Give new rows of it in --nodes, or stored --ids."
             )
         times = np.append(times, np.full(len(nodes) - len(times), NO_TIME))
-        keyed = KeyedExamples.asked(Examples.from_columns(nodes), id=joined(keys), **time_column)
+        keyed = KeyedExamples.without_splits(Examples.from_columns(nodes), id=joined(keys), **time_column)
         return self._resolved(new, keyed, at, times, at_own_times)
 
-    def _about_pairs(self, nodes: Named, edges: Named, pairs: Source | None, at: float | None) -> Question:
+    def _about_pairs(self, nodes: Named, edges: Named, pairs: Source | None, at: float | None) -> Request:
         manifest, relation = self._stored.manifest, self._stored.target.relation
         if not nodes and pairs is None and [number for number, _ in edges] == [relation]:
             pairs = edges.pop()[1]  # --edges alone means the pairs to score
@@ -274,9 +277,9 @@ class QuestionReader:
         if "time" in rows.columns:
             keys["time"] = rows.as_written("time", manifest.time == "number")
             times = rows.columns["time"].to_numpy()
-        return self._resolved(new, KeyedExamples.asked(examples, **keys), at, times)
+        return self._resolved(new, KeyedExamples.without_splits(examples, **keys), at, times)
 
-    def _about_graphs(self, new: NewRows, at: float | None) -> Question:
+    def _about_graphs(self, new: NewRows, at: float | None) -> Request:
         names = new.target_column("graph")
         if names.null_count:
             raise UserError("Some new nodes have an empty 'graph'. Say which graph each belongs to.")
@@ -285,4 +288,4 @@ class QuestionReader:
         examples = Examples.ragged(shared(new.target_nodes)[graphs.argsort(stable=True)], graphs.bincount())
         numbers = as_integers(encoded.dictionary)
         keys = encoded.dictionary if numbers.null_count else numbers
-        return self._resolved(new, KeyedExamples.asked(examples, id=keys), at)
+        return self._resolved(new, KeyedExamples.without_splits(examples, id=keys), at)

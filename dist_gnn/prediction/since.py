@@ -12,7 +12,7 @@ from dist_gnn.loader.examples.queries.times import default_time
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.loader.hosting import HostedShard
 from dist_gnn.loader.worker import Worker
-from dist_gnn.prediction.requests import Question
+from dist_gnn.prediction.requests import Request
 from dist_gnn.store.changes import changed_since
 from dist_gnn.store.history import revision_times
 from dist_gnn.store.indexes.node_arrays import node_times
@@ -58,7 +58,7 @@ def _has_where(stored: TargetedGraph) -> bool:
 def _edges(stored: TargetedGraph, worker: Worker) -> Iterator[pa.RecordBatch]:
     """This worker's share of the edges, of all types."""
     for edge_type in range(len(stored.manifest.edge_types)):
-        yield from scan_edges(stored, ["src"], worker.span(stored.manifest.size), edge_type)
+        yield from scan_edges(stored, ["src"], worker.share(stored.manifest.size), edge_type)
 
 
 def _united(mask: np.ndarray, worker: Worker) -> np.ndarray:
@@ -99,24 +99,24 @@ def _has_time_moved(stored: TargetedGraph, version: int) -> bool:
     return default_time(then, then.manifest.latest.made_at) != default_time(stored)
 
 
-def moved_since(hosted: HostedShard, task: Task, question: Question, hops: int) -> ChangedNodes | None:
+def changed_nodes(hosted: HostedShard, task: Task, request: Request, hops: int) -> ChangedNodes | None:
     """The nodes that --since covers, or None for all of them. Every worker calls this."""
-    if question.since is None:
+    if request.since is None:
         return None
     stored, worker = hosted.shard_spec.stored, hosted.worker
     with worker.group.together():
-        then = stored.at_version(question.since)
+        then = stored.at_version(request.since)
         changed = np.zeros(stored.manifest.size, bool)
-        changed[changed_since(stored, question.since)] = True
+        changed[changed_since(stored, request.since)] = True
         has_aged = (
-            bool(stored.manifest.time) and question.at is None and _has_time_moved(stored, question.since)
+            bool(stored.manifest.time) and request.at is None and _has_time_moved(stored, request.since)
         )
         # If the earlier version's default time has moved too, the nodes that WHERE covered then are unknown.
-        is_unsure = has_aged and _has_where(stored) and _has_time_moved(then, question.since)
+        is_unsure = has_aged and _has_where(stored) and _has_time_moved(then, request.since)
     has_aged = worker.group.any(has_aged)
     if worker.group.any(is_unsure):
         return None
-    if question.top and (has_aged or question.since < stored.manifest.latest.number):
+    if request.top and (has_aged or request.since < stored.manifest.latest.number):
         return None  # any destination may enter a ranking
     aged = _with_ages(stored, worker) if has_aged else np.zeros_like(changed)
     # A row can be part of its neighbours' inputs: their windows sum its values, and its time is that of
@@ -124,4 +124,4 @@ def moved_since(hosted: HostedShard, task: Task, question: Question, hops: int) 
     reads_neighbours = any(extra.reads == "neighbours" for extra in hosted.extras)
     reach = hops + 1 if reads_neighbours or any(stored.manifest.timed_types) else hops
     changed = _within_reach(stored, changed, reach, worker)
-    return ChangedNodes(changed, _within_reach(stored, aged, hops, worker), then, task, question.at)
+    return ChangedNodes(changed, _within_reach(stored, aged, hops, worker), then, task, request.at)

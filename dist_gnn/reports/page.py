@@ -28,7 +28,7 @@ from dist_gnn.store.indexes.keys import sample_of_nodes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.tables.schema.definition import TEST
 from dist_gnn.tasks.objectives.classes import Classes
-from dist_gnn.tasks.objectives.objective import ERRORS
+from dist_gnn.tasks.objectives.objective import LOWER_IS_BETTER
 
 _POINTS = 1000
 _MAX_CLASSES = 50
@@ -111,7 +111,7 @@ def _best(facts: dict[str, dict[str, Any]], specs: Sequence[ModelSpec]) -> set[s
     for (name, about), spec in zip(facts.items(), specs, strict=True):
         target = spec.target_type, spec.target_relation, spec.labels_fingerprint
         if about["val"] is not None:
-            sign = -1 if about["metric"] in ERRORS else 1
+            sign = -1 if about["metric"] in LOWER_IS_BETTER else 1
             groups[spec.fingerprint, target, about["task"], about["metric"]][name] = sign * about["val"]
     return {max(group, key=group.__getitem__) for group in groups.values() if len(group) > 1}
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from dist_gnn.errors import Damaged, UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.files.output_folder import Files, Listing, OutputFolder
+from dist_gnn.files.ownership import refuse_file
 from dist_gnn.files.snapshot import TAG
 from dist_gnn.run.migration import moved_files
 
@@ -108,8 +109,7 @@ class RunFolder(OutputFolder):
 
     def check_usable(self) -> None:
         """Refuse a folder in which training would replace someone else's file."""
-        if self.location.exists() and not self.location.is_folder():
-            raise UserError(f"The output {self.location} is a file. Choose a folder.")
+        refuse_file(self.location, "Choose a folder as the output.")
 
         def check(listing: Listing) -> None:
             if listing.commit or self._is_a_run(RunFiles(self.location, listing.files)):

@@ -13,8 +13,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dist_gnn.errors import Outage, UserError, listed
+from dist_gnn.errors import Outage, UserError
 from dist_gnn.files import Location
+from dist_gnn.files.ownership import refuse_file, refuse_foreign_files
 from dist_gnn.files.snapshot import Snapshot, sweep
 from dist_gnn.store.manifest import DATA_FOLDER, MANIFEST, UNFINISHED, Checksum, Manifest
 from dist_gnn.store.old_formats import (
@@ -112,16 +113,19 @@ class GraphWriter:
     @classmethod
     def for_partition(cls, location: Location, overwrite: bool) -> "GraphWriter":
         """Refuses a folder that holds anything but an earlier `partition`'s files, finished or not."""
-        if location.exists() and not location.is_folder():
-            raise UserError(f"{location} is a file. Give --out a new or empty folder.")
+        refuse_file(location)
         snapshot = Snapshot.read(location / MANIFEST)
-        present = [name for name in location.files() if "/." not in f"/{name}"]
         manifest = _manifest_in(snapshot.content)
-        ours = {*(manifest.paths if manifest else ()), *_unused(snapshot, manifest, present)}
-        if ours or _is_before_first_graph(snapshot):
-            ours.add(MANIFEST)  # it may be damaged
-        if foreign := [name for name in present if name not in ours]:
-            raise UserError(f"{location} holds other files ({listed(foreign)}). Give --out a new folder.")
+
+        def our_files(present: list[str]) -> set[str]:
+            ours = set(_unused(snapshot, manifest, present))
+            if manifest:
+                ours.update(manifest.paths)
+            if ours or _is_before_first_graph(snapshot):
+                ours.add(MANIFEST)  # it may be damaged
+            return ours
+
+        refuse_foreign_files(location, our_files)
         if not (overwrite or _is_before_first_graph(snapshot)):
             raise UserError(f"{location} already holds a graph. Add --overwrite to replace it.")
         return cls(snapshot)

@@ -268,7 +268,7 @@ class Table:
         """The number of rows. For text files, a high estimate."""
         return sum(piece.rows for piece in self._pieces)
 
-    def portions(self, columns: Sequence[str], rows: int) -> list["Table"]:
+    def subtables(self, columns: Sequence[str], rows: int) -> list["Table"]:
         """Divides the table into tables of about `rows` rows, one for each task.
 
         A text file or a row group stays whole.
@@ -289,15 +289,15 @@ class Table:
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
         """The table's rows in order, with these columns and those that identify a row. No chunk is empty."""
-        asked = [*self.identity, *columns]
+        wanted = [*self.identity, *columns]
         if self._selection:
-            asked.append(self.require(self._selection.column))
-        composite_keys = list(filter(self.parts, dict.fromkeys(asked)))
-        for chunk in self._stored_chunks(self._stored(asked)):
+            wanted.append(self.require(self._selection.column))
+        composite_keys = list(filter(self.parts, dict.fromkeys(wanted)))
+        for chunk in self._stored_chunks(self._stored(wanted)):
             for name in composite_keys:
                 chunk.columns[name] = _composite_key(chunk, self.parts(name))
             if self._selection:
-                chunk = _selected_rows(chunk, asked[-1], self._selection)
+                chunk = _selected_rows(chunk, wanted[-1], self._selection)
             if len(chunk):
                 yield chunk
 

@@ -96,12 +96,12 @@ class Head(nn.Module):
         """The columns of a prediction table that follow the keys."""
         return self._objective_with_threshold().predictions(self.calibrated(z, examples).cpu())
 
-    def prediction_table(self, asked: KeyedExamples, outputs: NodeOutputs, embeddings: bool) -> pa.Table:
+    def prediction_table(self, keyed: KeyedExamples, outputs: NodeOutputs, embeddings: bool) -> pa.Table:
         """The table that users get. `outputs` has a row for each node of the asked examples."""
         z = outputs.outputs
         if not z.isfinite().all():
             raise UserError("The model's outputs overflow. Check the size of the features and the weights.")
-        columns = asked.keys | self.predictions(z, asked.examples.to(z.device))
+        columns = keyed.keys | self.predictions(z, keyed.examples.to(z.device))
         if embeddings:
             columns.setdefault("embedding", list_array(outputs.embeddings.cpu().numpy()))
         return pa.table(columns)

@@ -106,7 +106,7 @@ class LinkPrediction(RecommendingTask, PairTraining):
         sources, destinations = examples.nodes.view(-1, 2).T
         is_muted = view.muted_edges(sources, destinations)
         hashes = shared(node_hashes(stored))
-        draws = scramble(hashes[sources] - hashes[destinations] + self.salt(epoch))
+        draws = scramble(hashes[sources] - hashes[destinations] + self.epoch_seed(epoch))
         is_seen = ~is_muted & (draws < _SEEN_SHARE * 2**31)
         return replace(examples, targets=is_seen[:, None].float())[is_muted | is_seen], view
 

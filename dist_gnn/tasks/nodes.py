@@ -49,7 +49,7 @@ class NodeTask(Task):
         """With `model.label_inputs`, trains only on the nodes whose labels are withheld from the inputs."""
         examples, view = super().epoch(stored, examples, epoch)
         if self.config.model.label_inputs:
-            draws = chances(shared(node_hashes(stored)), examples.nodes, self.salt(epoch))
+            draws = chances(shared(node_hashes(stored)), examples.nodes, self.epoch_seed(epoch))
             examples = examples[draws < WITHHELD_TARGETS]
         return examples, view
 

@@ -123,7 +123,7 @@ class PairTraining(PairTask):
     def epoch(self, stored: TargetedGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
         if self.objective.labels.has_times:
             return super().epoch(stored, examples, epoch)
-        seed = self.salt(epoch)
+        seed = self.epoch_seed(epoch)
         if self._hashes is None:
             self._hashes = cache(shared(node_hashes(stored)).to)
         hashes_on = self._hashes
@@ -133,11 +133,11 @@ class PairTraining(PairTask):
             return scramble(hashes[sources] + hashes[destinations] - seed) < int(TARGET_SHARE * 2**31)
 
         targets = examples[is_target(*examples.nodes.view(-1, 2).T)]
-        return targets, replace(self.training_view, muted_edges=is_target, salt=seed)
+        return targets, replace(self.training_view, muted_edges=is_target, epoch_seed=seed)
 
     def with_negatives(self, stored: TargetedGraph, epoch: int, count: int) -> Callable[[Examples], Examples]:
         """A function that draws `count` random destinations for each edge."""
-        return partial(_Negatives.for_graph(stored).added, count=count, seed=self.salt(epoch))
+        return partial(_Negatives.for_graph(stored).added, count=count, seed=self.epoch_seed(epoch))
 
     def completer(self, stored: TargetedGraph, epoch: int) -> Callable[[Examples, int], Any]:
         with_negatives = self.with_negatives(stored, epoch, self.config.train.negatives)

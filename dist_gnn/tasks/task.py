@@ -138,7 +138,7 @@ class Task(Head):
     def examples(self, stored: TargetedGraph, nodes: range, splits: Collection[int]) -> Examples:
         """The labelled examples of these splits that belong to these nodes."""
         chunks = [self.labelled(chunk, splits) for chunk in self.stored(stored, nodes)]
-        nothing = self.labelled(KeyedExamples.asked(Examples.from_columns(np.empty(0))), splits)
+        nothing = self.labelled(KeyedExamples.without_splits(Examples.from_columns(np.empty(0))), splits)
         return self.in_time(stored, Examples.join(chunks or [nothing]))
 
     def in_time(self, stored: TargetedGraph, examples: Examples) -> Examples:
@@ -152,9 +152,9 @@ class Task(Head):
 
     def epoch(self, stored: TargetedGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
         """The training examples that one epoch uses, and the view that its steps may see."""
-        return examples, replace(self.training_view, salt=self.salt(epoch))
+        return examples, replace(self.training_view, epoch_seed=self.epoch_seed(epoch))
 
-    def salt(self, epoch: int) -> int:
+    def epoch_seed(self, epoch: int) -> int:
         """The seed of one epoch's random choices, which is the same on every worker."""
         return int(scramble(torch.tensor(self.config.seed % 2**31 << 31 | epoch)))
 

@@ -63,7 +63,7 @@ class Evaluator:
         inference = self._inference()
 
         def node_outputs(nodes: Tensor) -> Tensor:
-            rows = worker.span(len(nodes))
+            rows = worker.share(len(nodes))
             share = nodes[rows.start : rows.stop]
             with inference.computed(share) as outputs:
                 shares = dict(worker.group.gather((worker.position, outputs.outputs_of(share).outputs.cpu())))

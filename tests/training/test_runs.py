@@ -138,7 +138,7 @@ def test_an_epoch_visits_each_example_once_in_steps_that_ignore_the_workers(seed
     whole = Schedule(50, Ranges.between(0, 50), 0, 1, 8, seed).epoch(1)
     assert sorted(torch.cat(whole).tolist()) == list(range(50))
     assert [len(step) for step in whole] == [8] * 6 + [2]
-    apart = Ranges.from_runs([range(13), range(40, 50)])
+    apart = Ranges.union([range(13), range(40, 50)])
     places = [(apart, 0, 2), (apart, 1, 2), (Ranges(), 0, 1), (Ranges.between(13, 40), 0, 1)]
     shares = [
         [nodes_in(own)[step] for step in Schedule(50, own, local_rank, local_workers, 8, seed).epoch(1)]

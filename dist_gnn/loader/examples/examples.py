@@ -89,7 +89,9 @@ class KeyedExamples:
     splits: np.ndarray
 
     @classmethod
-    def asked(cls, examples: Examples, labels: pa.Array | None = None, **keys: pa.Array) -> "KeyedExamples":
+    def without_splits(
+        cls, examples: Examples, labels: pa.Array | None = None, **keys: pa.Array
+    ) -> "KeyedExamples":
         count = len(examples)
         return cls(examples, keys, pa.nulls(count) if labels is None else labels, np.full(count, NO_SPLIT))
 

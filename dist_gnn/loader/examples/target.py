@@ -131,7 +131,7 @@ class View:
     """From tensors of the target relation's sources and destinations to a mask. These edges still add to
     degrees, but they send no message: they count as not drawn.
     Link prediction mutes the edges that an epoch predicts."""
-    salt: int | None = field(default=None, compare=False, repr=False)
+    epoch_seed: int | None = field(default=None, compare=False, repr=False)
     """The epoch's seed, which picks the nodes whose known labels and id embeddings are withheld."""
 
     @property

@@ -159,7 +159,7 @@ class IdReader(InputReader):
         return replace(self, rows=NodeValues.from_nodes(all_nodes, torch.cat([self.rows.values[:-1], *rows])))
 
     def for_view(self, view: View) -> InputReader:
-        return replace(self, withholding=replace(self.withholding, seed=view.salt))
+        return replace(self, withholding=replace(self.withholding, seed=view.epoch_seed))
 
     def on_device(self, device: torch.device) -> InputReader:
         return replace(self, rows=self.rows.to(device), withholding=self.withholding.on_device(device))

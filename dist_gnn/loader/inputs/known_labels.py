@@ -56,7 +56,7 @@ class _Reader(InputReader):
         return [self.withholding.applied(columns, node_type, nodes)]
 
     def for_view(self, view: View) -> InputReader:
-        return replace(self, withholding=replace(self.withholding, seed=view.salt))
+        return replace(self, withholding=replace(self.withholding, seed=view.epoch_seed))
 
     def on_device(self, device: torch.device) -> InputReader:
         return replace(self, targets=self.targets.to(device), withholding=self.withholding.on_device(device))

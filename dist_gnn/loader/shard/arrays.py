@@ -112,7 +112,7 @@ def _empty_edge_arrays(spec: ShardSpec, index_type: type[np.signedinteger]) -> A
 
 def edge_arrays(spec: ShardSpec, ranges: Sequence[SourcedRange]) -> Iterator[Arrays]:
     """The arrays of the edges into these nodes, in chunks for `write_arrays` to append."""
-    index_type = spec.index_type(Ranges.from_runs(sourced.nodes for sourced in ranges))
+    index_type = spec.index_type(Ranges.union(sourced.nodes for sourced in ranges))
     types = node_types(spec.stored)
     yield from _type_rows(spec, types, ranges)
     if len(spec.encoders) > 1:

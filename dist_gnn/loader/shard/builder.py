@@ -21,7 +21,7 @@ from dist_gnn.loader.shard.spec import ShardSpec
 def held_nodes(spec: ShardSpec, scratch: Scratch) -> Ranges:
     """The nodes whose features this machine has from earlier shards."""
     with scratch.finished(spec.features_key) as folders:
-        return Ranges.from_runs(nodes for folder in folders for nodes in Mapped(folder).nodes)
+        return Ranges.union(nodes for folder in folders for nodes in Mapped(folder).nodes)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ class Ranges:
     ranges: tuple[range, ...] = ()  # ascending, not empty, and not touching
 
     @classmethod
-    def from_runs(cls, ranges: Iterable[range]) -> "Ranges":
+    def union(cls, ranges: Iterable[range]) -> "Ranges":
         """The union of these ranges, which may overlap and come in any order."""
         merged = list[range]()
         for nodes in sorted(filter(None, ranges), key=lambda nodes: nodes.start):
@@ -27,7 +27,7 @@ class Ranges:
 
     @classmethod
     def between(cls, start: int, stop: int) -> "Ranges":
-        return cls.from_runs([range(start, stop)])
+        return cls.union([range(start, stop)])
 
     def __len__(self) -> int:
         return sum(map(len, self.ranges))
@@ -37,22 +37,20 @@ class Ranges:
         return iter(self.ranges or [range(0)])
 
     def __or__(self, other: "Ranges") -> "Ranges":
-        return Ranges.from_runs(self.ranges + other.ranges)
+        return Ranges.union(self.ranges + other.ranges)
 
     def __and__(self, other: "Ranges") -> "Ranges":
-        return Ranges.from_runs(
-            range(max(a.start, b.start), min(a.stop, b.stop)) for a in self for b in other
-        )
+        return Ranges.union(range(max(a.start, b.start), min(a.stop, b.stop)) for a in self for b in other)
 
     def __sub__(self, other: "Ranges") -> "Ranges":
         starts = [0, *(nodes.stop for nodes in other)]
         stops = [*(nodes.start for nodes in other), max(nodes.stop for nodes in self)]
-        return self & Ranges.from_runs(map(range, starts, stops))
+        return self & Ranges.union(map(range, starts, stops))
 
     def __getitem__(self, rows: slice) -> "Ranges":
         """The nodes at these rows."""
         start, stop, _ = rows.indices(len(self))
-        return Ranges.from_runs(
+        return Ranges.union(
             nodes[max(0, start - row) : max(0, stop - row)] for nodes, row in self.with_rows()
         )
 
@@ -99,7 +97,7 @@ def best_places(
 
 def keeping_held(shares: Sequence[Ranges], held: Sequence[Ranges]) -> list[Ranges]:
     """Shares of the same sizes, in which each machine keeps what it holds. The rest is shared out."""
-    everything = Ranges.from_runs(nodes for share in shares for nodes in share)
+    everything = Ranges.union(nodes for share in shares for nodes in share)
     free = everything
     owned = [Ranges()] * len(shares)
     held_of_share = [held_nodes & share for held_nodes, share in zip(held, shares, strict=True)]

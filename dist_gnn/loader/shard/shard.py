@@ -13,7 +13,7 @@ from dist_gnn.kernels.paging import read_at_random
 from dist_gnn.loader.shard.ranges import Ranges
 from dist_gnn.tables.schema.definition import Metagraph
 
-SPLIT_INDPTR = "halves"
+SPLIT_INDPTR = "split_indptr"
 """The array of offsets that splits each span into the edges that training sees, and the rest."""
 
 _SAMPLED = (
@@ -40,7 +40,7 @@ class Mapped:
             if is_sampled and name.startswith(_SAMPLED):
                 read_at_random(array)
         bounds = self.arrays.pop("ranges", np.empty(0)).tolist()
-        self.nodes = Ranges.from_runs(range(start, stop) for start, stop in bounds)
+        self.nodes = Ranges.union(range(start, stop) for start, stop in bounds)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mapped, (self.folder, self._is_sampled)

@@ -15,7 +15,7 @@ from dist_gnn.errors import UserError, shown, suggestion
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.prediction.explain import check_explainable, explain
 from dist_gnn.prediction.predictor import Predictor
-from dist_gnn.prediction.requests import Question, Request
+from dist_gnn.prediction.requests import RawRequest, Request
 from dist_gnn.tables.formats.json_rows import JsonRows
 from dist_gnn.tables.schema.definition import plain
 
@@ -152,7 +152,7 @@ def _sent_numbers(fields: RequestBody, stored: TargetedGraph) -> dict[str, dict[
     return numbers
 
 
-def _question(predictor: Predictor, fields: RequestBody, top: int | None) -> Question:
+def _read_request(predictor: Predictor, fields: RequestBody, top: int | None) -> Request:
     stored = predictor.stored
     nodes = _tables(fields.nodes, "nodes", MAX_NODES, stored.manifest.type_names)
     shared = [relation.shared_table[0] for relation in stored.manifest.relations if relation.shared_table]
@@ -161,10 +161,10 @@ def _question(predictor: Predictor, fields: RequestBody, top: int | None) -> Que
         raise UserError("nodes is empty, and so are ids and pairs. Send at least one row.")
     ids = JsonRows("ids", _id_rows(fields)) if fields.ids else None
     pairs = JsonRows("pairs", fields.pairs) if fields.pairs else None
-    request = Request(
+    raw_request = RawRequest(
         nodes, edges, ids, pairs, fields.embeddings, top, fields.at, approximate=fields.approximate
     )
-    return predictor.reader().read(request)
+    return predictor.reader().read(raw_request)
 
 
 def explanation(predictor: Predictor, body: bytes) -> str:
@@ -172,8 +172,8 @@ def explanation(predictor: Predictor, body: bytes) -> str:
     fields = _parsed(body)
     count = 10 if fields.top is None else fields.top
     check_explainable(predictor.saved.model_spec, count)
-    question = _question(predictor, fields, None)
-    causes = explain(predictor.asking(question), predictor.saved.model_spec, question, count)
+    request = _read_request(predictor, fields, None)
+    causes = explain(predictor.for_request(request), predictor.saved.model_spec, request, count)
     return msgspec.json.encode(causes).decode()
 
 
@@ -182,15 +182,15 @@ def answer(predictor: Predictor, body: bytes) -> str:
     """The JSON of the predictions that a request's body asks for."""
     fields = _parsed(body)
     stored = predictor.stored
-    question = _question(predictor, fields, fields.top)
-    table = predictor.answer(question, is_bounded=True)
+    request = _read_request(predictor, fields, fields.top)
+    table = predictor.answer(request, is_bounded=True)
     rows = table.to_pylist()
-    if question.top is None and pa.string() in table.schema.types[:2]:  # 7 stays a number beside "a"
+    if request.top is None and pa.string() in table.schema.types[:2]:  # 7 stays a number beside "a"
         for name, numbers in _sent_numbers(fields, stored).items():
             if numbers and name in table.schema.names:
                 for row in rows:
                     row[name] = numbers.get(row[name], row[name])
     reply = Answer.model_construct(
-        classes=predictor.saved.model_spec.labels.classes, predictions=rows, warnings=list(question.warnings)
+        classes=predictor.saved.model_spec.labels.classes, predictions=rows, warnings=list(request.warnings)
     )
     return reply.model_dump_json(exclude_defaults=True)

@@ -18,7 +18,7 @@ def split_share(inference: Inference, split: int) -> Examples:
     """This worker's share of a split's stored examples."""
     stored = inference.hosted.shard_spec.stored
     return inference.network.task.examples(
-        stored, inference.hosted.worker.span(stored.manifest.size), [split]
+        stored, inference.hosted.worker.share(stored.manifest.size), [split]
     )
 
 

@@ -18,7 +18,7 @@ from dist_gnn.failures import Failure
 from dist_gnn.files import Location
 from dist_gnn.run.folder import STATUS, read_run
 from dist_gnn.runtime.training import planned, run_plan
-from dist_gnn.tasks.objectives.objective import ERRORS
+from dist_gnn.tasks.objectives.objective import LOWER_IS_BETTER
 from dist_gnn.training.recording.logs import logged_epochs
 from dist_gnn.training.recording.progress import Progress
 
@@ -145,7 +145,7 @@ class TrialJob:
                 plan = planned(self.config.changed(ENDLESS), overwrite=False)
                 metric = plan.model_spec.config.train.metric
                 settings = self.config.train.model_copy(update={"metric": metric})
-                trial.sign = -1 if metric in ERRORS else 1
+                trial.sign = -1 if metric in LOWER_IS_BETTER else 1
                 run_plan(plan, on_epoch)
         except _StopError as stop:
             trial.ended = str(stop)

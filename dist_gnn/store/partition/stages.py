@@ -53,12 +53,12 @@ ArrowType = Annotated[
 class Stages:
     """Runs the stages of one command on a pool of tasks, and records each finished stage in the spill."""
 
-    def __init__(self, pool: Pool, spill: Spill, memory: int, question: str) -> None:
-        """`memory` is per task. An earlier command's stages are reused if it had the same `question`."""
+    def __init__(self, pool: Pool, spill: Spill, memory: int, job_key: str) -> None:
+        """`memory` is per task. An earlier command's stages are reused if it had the same `job_key`."""
         self.spill = spill
         self.memory = memory
         self._pool = pool
-        self._question = question
+        self._job_key = job_key
         self._activity = ""
         self._maps = ExitStack()  # a failed stage's tasks must end before their files are removed
         self._results: dict[str, Any] = {}
@@ -66,7 +66,7 @@ class Stages:
         kept: dict[str, int] = {}
         with suppress(ValueError, KeyError):
             record = json.loads((spill.location / _RECORD).read_if_there() or b"{}")
-            if record["question"] == question and record["paths"].items() <= sizes.items():
+            if record["job_key"] == job_key and record["paths"].items() <= sizes.items():
                 self._results = record["results"]
                 kept = record["paths"]
         spill.inherited.update({name: folder for folder, name in (path.split("/") for path in kept)})
@@ -113,7 +113,7 @@ class Stages:
             present = [name for name in names if spill.path(name) in sizes and not name.startswith(".")]
             used = [name for name in present if name.startswith(uses_up)]
             paths = {spill.path(name): sizes[spill.path(name)] for name in {*present} - {*used}}
-            record = {"question": self._question, "paths": paths, "results": self._results}
+            record = {"job_key": self._job_key, "paths": paths, "results": self._results}
             (spill.location / _RECORD).write(json.dumps(record).encode())
             self.remove(used)
         return result

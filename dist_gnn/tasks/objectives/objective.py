@@ -13,7 +13,7 @@ from dist_gnn.errors import UserError, suggestion
 from dist_gnn.loader.worker import Group
 from dist_gnn.tasks.metrics import METRICS
 
-ERRORS = frozenset(name for name, metric in METRICS.items() if metric.lower_is_better)
+LOWER_IS_BETTER = frozenset(name for name, metric in METRICS.items() if metric.lower_is_better)
 """The names of the metrics for which lower is better."""
 
 

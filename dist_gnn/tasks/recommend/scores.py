@@ -113,7 +113,7 @@ class FullRanking:
     def _link_sources(self) -> np.ndarray:
         """This worker's share of the sources that have edges in the splits."""
         stored, worker = self.stored, self.worker
-        nodes = worker.span(stored.manifest.size)
+        nodes = worker.share(stored.manifest.size)
 
         def read() -> np.ndarray:
             chunks = [NONE]
@@ -126,7 +126,7 @@ class FullRanking:
         sources = torch.from_numpy(np.unique(np.concatenate(by_worker))).int()
         if self.most_sources is not None:
             sources = sources[self._are_sampled(sources, len(sources))]
-        share = worker.span(len(sources))
+        share = worker.share(len(sources))
         return sources[share.start : share.stop].numpy()
 
     def _link_round(self, example_times: np.ndarray) -> _Round:

@@ -118,7 +118,7 @@ class RecommendingTask(PairTask):
 
     def completer(self, stored: TargetedGraph, epoch: int) -> Callable[[Examples, int], Any]:
         sampler = self._candidate_sampler(stored)
-        first_seed = self.salt(epoch) << 31
+        first_seed = self.epoch_seed(epoch) << 31
         return lambda examples, step: sampler.sample(examples, self.config.train.negatives, first_seed + step)
 
     def fitted_labels(self, stored: TargetedGraph) -> Labels:
@@ -148,11 +148,11 @@ class RecommendingTask(PairTask):
             return NodeUnit().stored(stored, nodes, keyed=True)
         return super().everything(stored, nodes, per_node)
 
-    def prediction_table(self, asked: KeyedExamples, outputs: NodeOutputs, embeddings: bool) -> pa.Table:
+    def prediction_table(self, keyed: KeyedExamples, outputs: NodeOutputs, embeddings: bool) -> pa.Table:
         """With `embeddings`, the columns are the vectors whose product is a pair's logit."""
         if not embeddings:
-            return super().prediction_table(asked, outputs, embeddings)
+            return super().prediction_table(keyed, outputs, embeddings)
         vectors = {"embedding": self.as_source(outputs.outputs)}
         if self.objective.labels.directed:
             vectors["dst_embedding"] = outputs.outputs
-        return pa.table(asked.keys | {name: list_array(z.cpu().numpy()) for name, z in vectors.items()})
+        return pa.table(keyed.keys | {name: list_array(z.cpu().numpy()) for name, z in vectors.items()})

@@ -179,15 +179,15 @@ class Recommender:
 
     def tables(
         self,
-        asked: KeyedExamples,
+        keyed: KeyedExamples,
         scorer: Scorer,
         count: int,
         new_edges: NewEdges | None,
         index: VectorIndex | None,
     ) -> Iterator[pa.Table]:
         """The best `count` destinations of each source, in at least one table."""
-        for part in self.slices(asked.examples.nodes.numpy()):
-            chunk = asked[part]
+        for part in self.slices(keyed.examples.nodes.numpy()):
+            chunk = keyed[part]
             sources = chunk.examples.nodes.numpy()
             interactions = self.history.read(sources, new_edges)
             if self.at is None:

@@ -15,7 +15,7 @@ from dist_gnn.loader.examples.inductive import kept_edges, thin_graph_warnings, 
 from dist_gnn.loader.examples.labels import read_labels
 from dist_gnn.loader.examples.queries.labels import log_labels
 from dist_gnn.loader.examples.queries.splits import split_bounds
-from dist_gnn.loader.examples.queries.target import asking, read_query
+from dist_gnn.loader.examples.queries.target import read_query, with_query
 from dist_gnn.loader.examples.splits import hidden_nodes, visible_edges
 from dist_gnn.loader.examples.target import GivenLabels, TargetedGraph, View
 from dist_gnn.loader.examples.time_splits import examples_have_times, overlap_warnings, with_time_splits
@@ -92,7 +92,7 @@ def with_query_read(config: Config, stored: StoredGraph) -> Config:
 def targeted(stored: StoredGraph, config: Config) -> TargetedGraph:
     """The graph with the target, the labels and the splits that the config asks for."""
     if config.query is not None:
-        return asking(stored, config.query, config.train.every, config.train.split_times)
+        return with_query(stored, config.query, config.train.every, config.train.split_times)
     task = task_type(config.task)
     stored = TargetedGraph(stored, task.target(config.target, stored.manifest))
     if config.labels is not None and not (task.takes_labels or task.takes_lists):

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from dist_gnn.config import TrainConfig
 from dist_gnn.errors import UserError
-from dist_gnn.tasks.objectives.objective import ERRORS
+from dist_gnn.tasks.objectives.objective import LOWER_IS_BETTER
 
 _PLATEAU_STEPS = 50  # a plateau is the epochs that hold this many steps, plus one
 _PLATEAUS = 3  # this many plateaus in a row end a run whose patience is `auto`
@@ -58,7 +58,7 @@ def trend_of(epochs: Sequence[dict[str, Any]], lower_is_better: bool) -> Trend:
 
 
 def is_better(val: float, record: float, config: TrainConfig) -> bool:
-    return val < record if config.metric in ERRORS else val > record
+    return val < record if config.metric in LOWER_IS_BETTER else val > record
 
 
 class Progress(BaseModel):
@@ -74,7 +74,7 @@ class Progress(BaseModel):
         return len(self.epochs) + 1
 
     def _trend(self, config: TrainConfig) -> Trend:
-        return trend_of(self.epochs, lower_is_better=config.metric in ERRORS)
+        return trend_of(self.epochs, lower_is_better=config.metric in LOWER_IS_BETTER)
 
     def lr(self, config: TrainConfig) -> float:
         return config.lr * (self._trend(config).lr_factor if config.schedule == "plateau" else 1)

@@ -51,7 +51,7 @@ def fitted(run):
         found,
         spec["labels"],
         spec["inputs"]["ages"],
-        [windows["lengths"] for windows in spec["inputs"]["windows"]["relations"]],
+        [windows["lengths"] for windows in spec["inputs"].get("windows", {"relations": []})["relations"]],
     )
 
 

@@ -30,8 +30,8 @@ from tests.support.batches import opened
 from tests.support.runs import EXACTLY, NOISILY, SMALL, losses, train
 
 OWNED = [
-    Ranges.from_runs([range(5, 15), range(40, 50)]),
-    Ranges.from_runs([range(5), range(50, 60)]),
+    Ranges.union([range(5, 15), range(40, 50)]),
+    Ranges.union([range(5), range(50, 60)]),
     Ranges.between(15, 40),
 ]
 ONE_NODE = np.zeros(1, np.int32)

@@ -18,9 +18,7 @@ from tests.support.runs import EXACTLY, NOISILY, crashing_after, losses, train
 
 
 def scattered(dice, nodes=60):
-    return Ranges.from_runs(
-        range(*sorted(dice.sample(range(nodes + 1), 2))) for _ in range(dice.randrange(4))
-    )
+    return Ranges.union(range(*sorted(dice.sample(range(nodes + 1), 2))) for _ in range(dice.randrange(4)))
 
 
 def as_set(ranges):
@@ -52,7 +50,7 @@ def test_only_what_was_lost_or_must_be_given_away_moves(seed):
         places = best_places(shares, held, [1] * len(held))
         held = [held[places.index(place)] for place in range(len(held))]
         owned = keeping_held(shares, held)
-        assert Ranges.from_runs(run for own in owned for run in own) == Ranges.between(0, nodes)
+        assert Ranges.union(run for own in owned for run in own) == Ranges.between(0, nodes)
         for own, before, share in zip(owned, held, shares, strict=True):
             assert len(own) == len(share)
             assert len(own & before) == min(len(before), len(share))
@@ -86,7 +84,7 @@ def test_a_shard_made_from_earlier_ones_equals_a_fresh_one_and_reads_only_the_re
         nodes = scattered(dice)
         read.clear()
         with open_shard(spec, nodes, Scratch(tmp_path / "used")) as patched:
-            assert Ranges.from_runs(read) == nodes - held
+            assert Ranges.union(read) == nodes - held
         with open_shard(spec, nodes, Scratch(tmp_path / str(turn))) as fresh:
             np.testing.assert_equal(patched.features.arrays, fresh.features.arrays)
             np.testing.assert_equal(patched.edges.arrays, fresh.edges.arrays)

@@ -27,9 +27,9 @@ def test_only_a_shard_with_too_many_edges_takes_wide_indices(awkward, tmp_path, 
         (Ranges.between(0, manifest.parts[0].stop), np.int32),
     ]:
         with open_shard(spec, nodes, Scratch(tmp_path)) as found:
-            assert {found.edges.arrays[name].dtype.type for name in ("sources", "halves", "indptr")} == {
-                expected
-            }
+            assert {
+                found.edges.arrays[name].dtype.type for name in ("sources", "split_indptr", "indptr")
+            } == {expected}
             if expected is np.int64:
                 assert spec.edges_size(nodes) == pytest.approx(found.edges.size, rel=0.02)
 

@@ -95,7 +95,7 @@ def test_rows_keep_their_numbers_in_a_table_that_is_read_in_portions(tmp_path):
 
 
 def test_a_portion_of_a_table_in_memory_travels_without_the_rest():
-    first, *_ = Table(pa.table({"id": np.arange(100_000)}), "node", {"id": ""}).portions(["id"], 1000)
+    first, *_ = Table(pa.table({"id": np.arange(100_000)}), "node", {"id": ""}).subtables(["id"], 1000)
     packed = pickle.dumps(first)
     assert len(packed) < 10_000
     assert next(pickle.loads(packed).chunks([])).columns["id"].to_pylist() == list(range(1000))

@@ -37,7 +37,7 @@ def _split_times(stored: StoredGraph, query: Query, given: Sequence[Any]) -> tup
     return times[0], times[1]
 
 
-def asking(
+def with_query(
     stored: StoredGraph,
     text: str,
     every: str | None = None,

@@ -129,7 +129,7 @@ def _relation_windows(data: TrainingData, number: int, lengths: list[float]) -> 
     at = np.array([node_times[len(node_times) // 2] for node_times in times.values()])
     sample = totals(windows, [stored_prefix_sums(stored, view, windows)], np.array(list(times)), at, at)
     texts = ", ".join(duration_text(length, manifest.time) for length in lengths)
-    log.info("Each %s has windows of %s over %s.", manifest.type_names[edge_type.dst], texts, title)
+    log.info("The nodes of %s have windows of %s over %s.", manifest.type_names[edge_type.dst], texts, title)
     return _with_scales(windows, sample)
 
 

@@ -55,7 +55,7 @@ def entry_bytes(roles: Roles) -> int:
 
 @dataclass
 class _Summary:
-    """The files, counts and unknown ids from some portions of an edge table."""
+    """The files, counts and unknown ids from some subtables of an edge table."""
 
     labels: LabelReader | None
     bucket_files: list[BucketFile] = field(default_factory=list)
@@ -126,8 +126,8 @@ def _entries(join: _Join, table: Table, seen: _Summary) -> Iterator[pa.RecordBat
             yield pa.record_batch({"ends": packed(src, dst << 1 | join.directed)} | kept, schema=schema)
 
 
-def _join_portion(spill: Spill, join: _Join, portion: tuple[int, Table]) -> _Summary:
-    number, table = portion
+def _join_subtable(spill: Spill, join: _Join, subtable: tuple[int, Table]) -> _Summary:
+    number, table = subtable
     seen = _Summary(deepcopy(join.labels))
     for rows in in_chunks(_entries(join, table, seen), join.chunk_bytes):
         seen.bucket_files.append(
@@ -175,9 +175,9 @@ def join_edges(
                 cuts=cuts,
                 chunk_bytes=size,
             )
-            portions = table.portions(used_columns(table, roles), max(1, size // (2 * entry_bytes(roles))))
+            subtables = table.subtables(used_columns(table, roles), max(1, size // (2 * entry_bytes(roles))))
             seen = _Summary(deepcopy(labels))
-            for summary in stages.map(_join_portion, list(enumerate(portions)), join):
+            for summary in stages.map(_join_subtable, list(enumerate(subtables)), join):
                 seen.absorb(summary)
             label_type = seen.labels.finish() if seen.labels else pa.string()
         if seen.unknown and drop_unknown:

@@ -30,7 +30,7 @@ _SCHEMA = pa.schema({"bucket": pa.int64(), "id": pa.string(), "is_listed": pa.bo
 
 @dataclass(frozen=True)
 class _Column:
-    """A portion of a column that names nodes."""
+    """A subtable of a column that names nodes."""
 
     key: str  # of its table in the schema
     table: Table
@@ -130,15 +130,15 @@ def add_named_nodes(
     total = _ID_BYTES * (len(listed_nodes) + sum(end.table.rows for end in ends))
     size = stages.chunk_bytes(total)
     bucketing = _Bucketing(f"named-{node_type}", 1 + total // size, size)
-    portions = [
-        replace(end, table=table) for end in ends for table in end.table.portions([], size // _ID_BYTES)
+    subtables = [
+        replace(end, table=table) for end in ends for table in end.table.subtables([], size // _ID_BYTES)
     ]
     bucket_files = list(stages.map(_bucket_listed, listed_nodes.chunks, bucketing))
     are_integers = pa.types.is_integer(listed_nodes.key_type)
     are_integers &= len(listed_nodes) > 0 or all(may_be_integers(end.table, end.name) for end in ends)
     has_table = source.table is not None
     null_words = set[str]()
-    for files, has_text, words in stages.map(_bucket_named, list(enumerate(portions)), bucketing, has_table):
+    for files, has_text, words in stages.map(_bucket_named, list(enumerate(subtables)), bucketing, has_table):
         bucket_files += files
         are_integers &= not has_text
         null_words |= words

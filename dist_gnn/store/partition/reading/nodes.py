@@ -141,7 +141,7 @@ def may_be_integers(table: Table, column: str) -> bool:
 
 @dataclass
 class _Summary:
-    """The chunks and statistics from some portions of a node table."""
+    """The chunks and statistics from some subtables of a node table."""
 
     labels: LabelReader | None
     magnitudes: list[Magnitudes]
@@ -161,10 +161,10 @@ class _Summary:
         self.last_id = later.last_id or self.last_id
 
 
-def _read_portion(
-    spill: Spill, node_type: int, roles: Roles, blank: _Summary, size: int, portion: tuple[int, Table]
+def _read_subtable(
+    spill: Spill, node_type: int, roles: Roles, blank: _Summary, size: int, subtable: tuple[int, Table]
 ) -> _Summary:
-    number, table = portion
+    number, table = subtable
     seen = deepcopy(blank)
     for rows in in_chunks(_checked_rows(table, roles, seen.labels), size):
         seen.chunks.append(NodeChunk.saved(spill, f"{node_type}-{number}-{len(seen.chunks)}", roles, rows))
@@ -182,10 +182,10 @@ def read_nodes(
 ) -> TypeNodes:
     """Checks one type's table, and saves its rows as chunks in the spill."""
     size = stages.chunk_bytes(table.rows * _row_bytes(roles))
-    portions = table.portions(used_columns(table, roles), max(1, size // _row_bytes(roles)))
+    subtables = table.subtables(used_columns(table, roles), max(1, size // _row_bytes(roles)))
     blank = _Summary(labels, magnitude_checks(roles), [])
     seen = deepcopy(blank)
-    for summary in stages.map(_read_portion, list(enumerate(portions)), node_type, roles, blank, size):
+    for summary in stages.map(_read_subtable, list(enumerate(subtables)), node_type, roles, blank, size):
         seen.absorb(summary)
     count = sum(chunk.rows for chunk in seen.chunks)
     warnings = total_warnings(table, seen.last_id, seen.text_ids == 1 and count > 1)
