@@ -104,19 +104,11 @@ def _threads(cluster: ClusterConfig, local_workers: int) -> int:
 def _join_workers(cluster: ClusterConfig, send: Callable[[object], None]) -> Worker:
     """Join the process group, and find out which workers share this machine."""
     device = _device()
-    scratch = Scratch(cluster.scratch)
-    group = join_group(device)
-    here = (ray.util.get_node_ip_address(), str(scratch.root), ray.get_runtime_context().get_node_id())
-    homes = group.gather(here)
-    machines = sorted(set(homes))
-    machine = machines.index(here)
-    local_rank = homes[: group.rank].count(here)
-    workers_per_machine = [homes.count(home) for home in machines]
-    torch.set_num_threads(_threads(cluster, workers_per_machine[machine]))
-    serve = start_server() if len(machines) > 1 else None
-    return Worker(
-        scratch, device, send, group, workers_per_machine, machine, local_rank, serve, usable_memory()
-    )
+    host = f"{ray.util.get_node_ip_address()} {ray.get_runtime_context().get_node_id()}"
+    worker = Worker.in_group(join_group(device), host, Scratch(cluster.scratch), device)
+    torch.set_num_threads(_threads(cluster, worker.workers_per_machine[worker.machine]))
+    serve = start_server() if worker.machines > 1 else None
+    return replace(worker, send=send, serve=serve, memory=usable_memory())
 
 
 def work(job: Any, cluster: ClusterConfig, supervisor: Any) -> None:

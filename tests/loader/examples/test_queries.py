@@ -138,7 +138,7 @@ def test_training_from_a_query_is_training_from_its_table(shop, query, tmp_path,
     given = {"labels": tmp_path / "labels.parquet", "task": task, "target": "user", "train.epochs": 2}
     given = train(shop, tmp_path / "given", NOISILY, given)
     assert_allclose([*losses(asked), asked["test"]], [*losses(given), given["test"]], atol=1e-6)
-    assert caplog.messages[0].startswith(f"The query is {task.replace('_', ' ')} for each user")
+    assert caplog.messages[0].startswith(f"The query is {task.replace('_', ' ')} on user")
     assert (
         train(shop, tmp_path / "asked", NOISILY, {"query": query, "train.epochs": 3})["epochs"][:2]
         == asked["epochs"]

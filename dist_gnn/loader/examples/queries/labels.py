@@ -140,7 +140,7 @@ def log_labels(stored: TargetedGraph) -> None:
     assert stored.target.query
     check_literals(stored, stored.target.query)
     summary = describe_labels(stored)
-    lines = [f"The query is {summary['task'].replace('_', ' ')} for each {summary['target']}."]
+    lines = [f"The query is {summary['task'].replace('_', ' ')} on {summary['target']}."]
     lines += [_split_line(row, summary["task"]) for row in summary["examples"]]
     log.info("\n".join(lines))
     training = next((row for row in summary["examples"] if row["split"] == "train"), None)
