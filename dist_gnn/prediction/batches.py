@@ -15,13 +15,13 @@ from dist_gnn.models.stack import Model, NodeOutputs
 
 MAX_EDGES = 2_000_000
 _MAX_FEATURE_VALUES = 1 << 28
-_ONE_BATCH = 1024  # so many nodes are first tried in a single batch
-_PROBE = 16  # nodes whose neighbourhoods stand for the others'
+_ONE_BATCH = 1024  # up to this many nodes are first tried in a single batch
+_PROBE = 16  # the number of nodes that are sampled to estimate the edges per node
 
 
 @dataclass(frozen=True)
 class Batched:
-    """Runs the model on one mini-batch, in one worker. More than `max_edges` raise `TooManyEdges`."""
+    """Runs the model on one mini-batch, in one worker. A batch over `max_edges` raises `TooManyEdges`."""
 
     model: Model
     graph: Graph
@@ -31,7 +31,7 @@ class Batched:
 
     @property
     def max_edges(self) -> int:
-        """The most edges in a batch. Wide features lower it, since each edge may bring a row of them."""
+        """The limit on a batch's edges. It is lower for wide features, since each edge may bring a row."""
         rows = _MAX_FEATURE_VALUES // self.model.input_width
         return MAX_EDGES if self.graph.size <= rows else min(MAX_EDGES, rows)
 

@@ -1,7 +1,7 @@
 """What moved one node's prediction, by integrated gradients (Sundararajan, Taly and Yan, 2017).
 
-The inputs of all nodes in its neighbourhood grow together from zero, while the edges stay. An input's
-effect is its value times its mean gradient on the way. The effects add up to the change in the output.
+The inputs of all nodes in its neighbourhood are scaled up together from zero, while the edges stay fixed.
+An input's effect is its value times its mean gradient on the way. The effects add up to the output's change.
 """
 
 from collections import defaultdict
@@ -67,7 +67,7 @@ def _effects(inference: Inference, batch: MiniBatch) -> TypedRows:
     for step in range(_STEPS):
         tables = [(table * (step + 0.5) / _STEPS).requires_grad_() for table in rows.tables]
         grown = replace(rows, tables=tables) if isinstance(inputs, TypedRows) else tables[0]
-        with torch.backends.cudnn.flags(enabled=False):  # its LSTM has gradients only in training
+        with torch.backends.cudnn.flags(enabled=False):  # cuDNN's LSTM has no gradients in eval mode
             (model.from_inputs(grown, batch).outputs[0] @ direction).backward()
         for total, table in zip(sums, tables, strict=True):
             total += 0 if table.grad is None else table.grad

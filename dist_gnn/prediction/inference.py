@@ -34,7 +34,7 @@ from dist_gnn.tables.schema.definition import NO_TIME
 if TYPE_CHECKING:
     from dist_gnn.prediction.recommending import Recommending, VectorIndex
 
-_CHUNK_NODES = 16_384  # that go through the task's head at once
+_CHUNK_NODES = 16_384  # the number of nodes that go through the task's head at once
 _KEPT_PASSES = 4
 
 
@@ -89,7 +89,7 @@ class Inference:
         return replace(self.batched, graph=self.graph.as_of(None if time is None else moment(time)))
 
     def _time_range(self, times: Tensor | None) -> tuple[float, float]:
-        """The first and the last of all workers' times. If there are none, both are the default time."""
+        """The first and the last of all workers' times. Without any times, both are the default time."""
         extremes = [] if times is None or not len(times) else [float(times.min()), float(times.max())]
         extremes = list(chain.from_iterable(self.hosted.worker.group.gather(extremes)))
         if not extremes:
@@ -179,7 +179,7 @@ class _Pass:
 
 
 class Passes:
-    """The outputs of all sources and destinations at the last few times that requests for a top K named."""
+    """A cache of all sources' and destinations' outputs, at the last few times that top K requests named."""
 
     def __init__(self, inference: Inference) -> None:
         self._lock = threading.Lock()
@@ -187,7 +187,8 @@ class Passes:
 
         @lru_cache(_KEPT_PASSES)
         def at(time: float | None) -> _Pass:
-            # The stack holds the original. Readers get a copy, so that the last of them removes the files.
+            # The stack keeps the original alive, so a finalizer on the original would never run. Readers get
+            # a copy instead, and the pass's files are removed once the copy is no longer used.
             stack = ExitStack()
             outputs = copy(stack.enter_context(inference.recommending.endpoint_outputs(time)))
             weakref.finalize(outputs, stack.close)

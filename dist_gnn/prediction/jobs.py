@@ -53,7 +53,7 @@ def evaluate(
     baselines: Callable[..., dict[str, Any]] | None,
     worker: Worker,
 ) -> dict[str, Any]:
-    """The scores of labelled new nodes, or else of some splits of what is stored."""
+    """The scores of the request's labelled new nodes, or else of the stored examples in `splits`."""
     task = predictor.saved.model_spec.task()
     stored = predictor.shard_spec.stored.using(worker.scratch)
     with worker.group.together():

@@ -65,7 +65,7 @@ class LayerwisePass:
         self._results: dict[str, NodeTable] = {}
 
     def _chunks(self) -> Iterator[Tensor]:
-        """This worker's nodes in chunks. There is always one, so that every worker learns the widths."""
+        """This worker's nodes in chunks. Even an idle worker gets one, so it learns the tables' widths."""
         for start in range(0, max(1, len(self._share)), self._chunk_nodes):
             nodes = nodes_in(self._share[start : start + self._chunk_nodes])
             edges_so_far = self._graph.neighbours(nodes, COUNT).totals.cumsum(0)

@@ -15,7 +15,7 @@ log = logging.getLogger("dist_gnn")
 
 
 class LoadedModel:
-    """A model and its graph, open in this process. Calls change nothing, so many threads may make them."""
+    """A model and its graph, open in this process. Calls change nothing, so threads may share it."""
 
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor.resident()

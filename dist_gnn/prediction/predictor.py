@@ -134,7 +134,7 @@ class Predictor:
             index = key_index(stored, node_type)
             index.find(pa.array([0]).cast(index.type))  # loads its compiled search
         if stored.manifest.time:
-            default_time(stored)
+            default_time(stored)  # caches what it reads, so requests need not read the graph's files
         return predictor
 
     def warm_up(self) -> None:
@@ -161,6 +161,9 @@ class Predictor:
         return self._resident[1].for_request(request, is_bounded)
 
     def answer(self, request: Request, is_bounded: bool = False) -> pa.Table:
-        """Answer in this process. The predictor must be `resident`. `is_bounded` is as in `Inference`."""
+        """Answer in this process. The predictor must be `resident`.
+
+        With `is_bounded`, nodes that need too large a batch raise `TooManyEdges`, and start no whole pass.
+        """
         with self.for_request(request, is_bounded).answers(request) as tables:
             return pa.concat_tables(tables)

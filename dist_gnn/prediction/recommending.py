@@ -27,7 +27,7 @@ from dist_gnn.tasks.recommend.scores import FullRanking
 from dist_gnn.tasks.recommend.top_k import Recommender, Scorer
 from dist_gnn.tasks.recommend.vector_index import VectorIndex
 
-_MOST_HELD_VALUES = 1 << 26  # of outputs from mini-batches, which stay in memory
+_MOST_HELD_VALUES = 1 << 26  # limits the outputs from mini-batches, because they stay in memory
 
 
 class _Patched:
@@ -75,7 +75,7 @@ class Recommending:
     def endpoint_outputs(self, time: float | None) -> AbstractContextManager[Outputs]:
         """The outputs of all sources and destinations at one time. Every worker calls this.
 
-        Mini-batches may serve if most nodes are of other types, such as events.
+        Mini-batches may replace a whole pass if most nodes are of other types, such as events.
         """
         inference, stored = self._inference, self._stored
         node_types = {stored.target.node_type, destination_type(stored)}
@@ -105,7 +105,7 @@ class Recommending:
         return nodes[graph.types(nodes) == destination_type(self._stored)]
 
     def _from_kept_pass(self, sources: Tensor | None, time: float | None) -> Outputs | None:
-        """The outputs of these sources and all destinations, from a kept pass. None if none serves."""
+        """The outputs of these sources and all destinations, from a cached pass, or None if none fits."""
         inference = self._inference
         if inference.passes is None or sources is None or not len(sources):
             return None
@@ -143,7 +143,7 @@ class Recommending:
     ) -> Iterator[Iterator[pa.Table]]:
         """Tables of the best `count` destinations for the sources in `chunks`. Every worker calls this.
 
-        `sources` has the chunks' nodes, or is None if they may be any.
+        `sources` has the chunks' nodes, or is None if the chunks may hold any stored node.
         """
         passes = self._inference.passes
         kept = self._from_kept_pass(sources, time)

@@ -16,7 +16,7 @@ from dist_gnn.store.times import latest_time, past_time_range
 from dist_gnn.tables.cells.times import known_at_times, time_text
 from dist_gnn.tables.schema.definition import DAY, NO_TIME
 
-_SLACK = 0.01  # of the data's time range: a prediction may lie so far outside it without a warning
+_SLACK = 0.01  # a prediction may lie outside the data's time range by this share of it, without a warning
 
 
 def far_time_warnings(

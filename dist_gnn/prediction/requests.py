@@ -85,7 +85,7 @@ class RequestReader:
         self._stored = spec.stored
         self._task = task_type(model_spec.config.task)
         self._task_name = model_spec.config.task
-        self._ranks = self._task.recommends
+        self._recommends = self._task.recommends
 
     def _label_text(self, table: Table, name: str) -> LabelText:
         """How to read the labels of new nodes, so that they match the model's classes."""
@@ -98,7 +98,7 @@ class RequestReader:
     def tables(self, raw_request: RawRequest) -> tuple[Named, Named]:
         """The request's tables of nodes and of edges. A table without a name is the target's."""
         manifest, target = self._stored.manifest, self._stored.target
-        is_about_edges = self._ranks or self._task.unit.name == "edges"
+        is_about_edges = self._recommends or self._task.unit.name == "edges"
         relation = target.relation if is_about_edges else manifest.only_relation
         return (
             by_name(raw_request.nodes, "--nodes", manifest.type_names, target.node_type),
@@ -106,13 +106,13 @@ class RequestReader:
         )
 
     def _unit(self, raw_request: RawRequest) -> str:
-        """What the answer has a row for. Refuses options that do not go with it."""
+        """What the answer's rows are: nodes, edges or graphs. Refuses options that do not fit that unit."""
         unit, task = self._task.unit.name, self._task_name
-        if raw_request.top is not None and not self._ranks:
+        if raw_request.top is not None and not self._recommends:
             raise UserError(f"--top is for link_prediction and rankings, and this run's task is {task}.")
         if raw_request.approximate and raw_request.top is None:
             raise UserError("--approximate speeds up --top. Add that, or leave it out.")
-        if self._ranks and (raw_request.embeddings or raw_request.top is not None):
+        if self._recommends and (raw_request.embeddings or raw_request.top is not None):
             if raw_request.pairs is not None or (raw_request.top is not None and raw_request.embeddings):
                 raise UserError("Give one of --pairs, --top and --embeddings at a time.")
             if raw_request.top is not None and not 1 <= raw_request.top <= MAX_TOP:
@@ -222,7 +222,7 @@ class RequestReader:
         node_type, table = self._stored.target.node_type, self._stored.target_type
         ids = new.delta.ids
         query = self._stored.target.query
-        at_own_times = not self._ranks and not (query and query.horizon)
+        at_own_times = not self._recommends and not (query and query.horizon)
         keys, nodes = new.target_keys, new.target_nodes
         times = new.target_times if at_own_times else np.full(len(nodes), NO_TIME)
         time_column = {}

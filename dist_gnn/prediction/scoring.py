@@ -52,11 +52,12 @@ def score(
         examples: This worker's share of the examples of the `splits`.
         brief: Leave out the figures that `score` does not need.
         ranking_baselines: If the metric ranks all destinations, add `baselines`: popularity and history.
-        most_sources: If the metric ranks all destinations, rank only a sample of about so many sources.
+        most_sources: If the metric ranks all destinations, rank only a sample of about this many sources.
     """
     task, group = inference.network.task, inference.hosted.worker.group
     scores = {"metric": task.metric, "score": None, "count": group.total(len(examples))}
-    # A link has sampled negatives too, so a full report has both kinds of metric. A list has none.
+    # Link prediction also has sampled negatives, so its full report adds the metrics on those negatives.
+    # A task with lists of destinations has no sampled negatives, so it only ranks all destinations.
     only_ranks = task.ranks_all_destinations and (brief or task.takes_lists)
     if scores["count"] and not only_ranks:
         figures = task.scores(model.outputs(examples), examples, group, brief)

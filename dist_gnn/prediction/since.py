@@ -23,13 +23,13 @@ from dist_gnn.tasks.task import Task
 
 @dataclass(frozen=True)
 class ChangedNodes:
-    """Masks of the nodes whose prediction may differ from that on an earlier version of the graph."""
+    """Masks of the nodes whose prediction may have changed since an earlier version of the graph."""
 
     changed: np.ndarray  # within the model's reach of a changed row or edge
-    aged: np.ndarray  # within its reach of a row with a time, if the graph's latest time has moved
+    aged: np.ndarray  # within the model's reach of a row with a time, if the graph's latest time has moved
     then: TargetedGraph  # the earlier version
     task: Task
-    at: float | None  # as --at
+    at: float | None  # the value of --at
 
     def _covered_then(self, keyed: KeyedExamples, has_own_times: bool) -> np.ndarray:
         """The nodes of these examples that passed the query's WHERE in the earlier version."""
@@ -39,7 +39,7 @@ class ChangedNodes:
         return keyed.passing(self.then).examples.nodes.numpy()
 
     def among(self, keyed: KeyedExamples, has_own_times: bool) -> KeyedExamples:
-        """The examples to predict again. An example that has its own time never ages."""
+        """The examples to predict again. One with its own time is unaffected if the latest time moves."""
         nodes = keyed.examples.nodes.numpy()
         times = keyed.examples.node_times
         have_aged = self.aged[nodes]
@@ -119,8 +119,8 @@ def changed_nodes(hosted: HostedShard, task: Task, request: Request, hops: int) 
     if request.top and (has_aged or request.since < stored.manifest.latest.number):
         return None  # any destination may enter a ranking
     aged = _with_ages(stored, worker) if has_aged else np.zeros_like(changed)
-    # A row can be part of its neighbours' inputs: their windows sum its values, and its time is that of
-    # its edges, which their degrees count.
+    # A row can be part of its neighbours' inputs: their windows sum the row's values, and the row's time
+    # decides when its edges count in their degrees. In either case, a change reaches one hop further.
     reads_neighbours = any(extra.reads == "neighbours" for extra in hosted.extras)
     reach = hops + 1 if reads_neighbours or any(stored.manifest.timed_types) else hops
     changed = _within_reach(stored, changed, reach, worker)

@@ -20,7 +20,7 @@ COLOURS = [
     *["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9"],
     *["#d55e00", "#7a5195", "#8c8c00", "#444444", "#b0b0b0"],
 ]
-_POINTS = 200  # of a precision-recall curve
+_POINTS = 200  # the most points in a precision-recall curve
 Series = Mapping[str, np.ndarray]  # (points, 2) for each name
 
 
@@ -78,7 +78,7 @@ def scatter(title: str, series: Series) -> Chart:
 
 def calibration(objective: Classes, outputs: Tensor, targets: Tensor) -> Chart:
     """A reliability diagram: observed frequencies against the stated probabilities."""
-    bins = calibration_bins(*objective.claims(outputs, targets), Group())
+    bins = calibration_bins(*objective.confidences(outputs, targets), Group())
     points = (bins[:, 1:] / bins[:, :1]).numpy()
     return shares("Calibration", {"test": points}, "stated chance", "share that came true", has_diagonal=True)
 

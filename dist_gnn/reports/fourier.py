@@ -43,7 +43,7 @@ def _adjacency(stored: StoredGraph, numbers: np.ndarray) -> sparse.csr_array:
 
 
 class GraphSpectrum:
-    """What `dist_gnn.spectrum` returns. Rows follow `ids`, which are (type, id) among several types."""
+    """What `dist_gnn.spectrum` returns. Rows follow `ids`. With several node types, an id is (type, key)."""
 
     def __init__(self, stored: StoredGraph) -> None:
         manifest = stored.manifest
@@ -59,7 +59,7 @@ class GraphSpectrum:
         self._degrees = self._adjacency.sum(axis=1)
 
     def laplacian(self, normalized: bool = True) -> sparse.csr_array:
-        """I − D^-1/2 A D^-1/2, where a zero degree divides as 1; or else D − A."""
+        """I − D^-1/2 A D^-1/2, where a degree of 0 counts as 1. Without `normalized`, D − A."""
         if not normalized:
             return sparse.csr_array(sparse.diags_array(self._degrees) - self._adjacency)
         scale = sparse.diags_array(np.where(self._degrees > 0, self._degrees, 1) ** -0.5)
@@ -93,7 +93,7 @@ def _extremes(spectrum: GraphSpectrum, components: np.ndarray) -> tuple[list[flo
     laplacian = spectrum.laplacian()
     if count <= 500:
         return np.maximum(spectrum.eigenvalues[:_LOWEST], 0).tolist(), float(spectrum.eigenvalues[-1])
-    # Lanczos misses repeats of the eigenvalue 0. Its eigenvectors are known, so shift them to 2.
+    # Lanczos misses repeats of the eigenvalue 0. Its eigenvectors are known, so shift that eigenvalue to 2.
     volumes = np.bincount(components, spectrum._degrees)
     entries = np.sqrt(spectrum._degrees / np.where(volumes > 0, volumes, 1)[components])
     null = sparse.csr_array((entries, (np.arange(count), components)))

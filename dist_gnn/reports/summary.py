@@ -16,7 +16,10 @@ _ACTIVITIES = ("sampling", "fetching", "computing", "waiting")
 
 
 def _status(location: Location, listing: Listing, checkpoint_seconds: float) -> dict[str, Any]:
-    """Whether an unfinished run is going. A killed driver leaves its claim behind, so silence counts too."""
+    """Whether an unfinished run is still running, or was interrupted.
+
+    A killed driver leaves its claim behind, so a run whose files have long been unchanged is interrupted too.
+    """
     quiet = time.time() - max(info.mtime.timestamp() for info in location.files().values())
     is_live = listing.writer and quiet < _QUIET_SECONDS + checkpoint_seconds
     return {"status": "running" if is_live else "interrupted", "seconds_since_progress": max(0, round(quiet))}

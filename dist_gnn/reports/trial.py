@@ -1,4 +1,4 @@
-"""What `check` runs on the workers: each path that training could take there, against the CPU's results."""
+"""What `check` runs on the workers: each code path of training, compared with the CPU's results."""
 
 import logging
 import time
@@ -35,7 +35,7 @@ _RUNS: dict[str, Facts] = {
     "bf16": _SAMPLING_ALL | {"train.precision": "bf16"},
 }
 _TOLERANCES = {"bf16": 0.05}
-TOLERANCE = 1e-3  # of a loss; GPUs add in another order
+TOLERANCE = 1e-3  # how far a loss may differ from the CPU's, because GPUs add in another order
 _SHARE_ON_A_GPU = 0.1
 _NODES = 200_000
 _FANOUT = 10
@@ -115,7 +115,7 @@ def _renumbered(indptr: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
 
 
 def _wrong_kernels(device: torch.device) -> list[str]:
-    """The names of the sampling kernels that are wrong on the device. The trial's training uses none."""
+    """The names of the sampling kernels that are wrong on the device. The trial's training skips them."""
     on_host = _random_graph()
     on_device = [tensor.to(device) for tensor in on_host]
     kernels = {

@@ -130,7 +130,7 @@ def read_run(run: Location, read: Callable[[RunFiles], T]) -> T:
 
 
 def is_run_file(file: Location) -> bool:
-    """Whether it is a run's pointer, one of the files that it names, or a copy of one."""
+    """Whether `file` is a run's pointer, a file that the pointer names, or a copy of a named file."""
     name = file.name
     for _ in range(3):
         file = file.parent

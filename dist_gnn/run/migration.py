@@ -34,7 +34,7 @@ def _from_format_1(content: Json) -> None:
 
 
 def _from_format_2(content: Json) -> None:
-    """Format 2 read some cells otherwise, numbered updated graphs by part, and had no `inductive: auto`."""
+    """Format 2 read some cells differently, numbered updated graphs by part, and had no `inductive: auto`."""
     tables = content.get("tables") or {}
     if tables:
         keep_old_readings(tables)
@@ -72,7 +72,7 @@ def _from_format_3(content: Json) -> None:
 
 def migrate(content: Json) -> None:
     """Bring the content of a `model.json` to the current format, in place."""
-    if "encoder" in content:  # a run of format 1 that was resumed keeps its number, but not this field
+    if "encoder" in content:  # `format` cannot tell: a resumed run of format 1 still says 1, but lacks this
         _from_format_1(content)
     if content["format"] <= 2:
         _from_format_2(content)
@@ -82,7 +82,10 @@ def migrate(content: Json) -> None:
 
 
 def numbers_by_part(stored: StoredGraph) -> np.ndarray:
-    """Each node's number in a run of format 2: none is skipped, and a part's new nodes follow its old."""
+    """Each node's number in a run of format 2.
+
+    Removed nodes leave no gaps in the numbers, and a part's new nodes follow its old nodes.
+    """
     manifest = stored.manifest
     are_alive = stored.are_alive()
     parts = np.zeros(manifest.size, np.int64)

@@ -91,7 +91,7 @@ class SavedModel:
         return {"run": str(self.run), "classes": json.dumps(self.model_spec.labels.classes)}
 
     def graph(self, given: PathLike | None) -> StoredGraph:
-        """Open the graph that --graph names. By default, that is the latest version of the run's own."""
+        """Open the graph that --graph names. The default is the latest version of the run's own graph."""
         if given == NO_GRAPH:
             encoders = next(iter(self.model_spec.encoders.values())), self.model_spec.edge_encoders[0]
             columns = (encoder.features if encoder else () for encoder in encoders)
@@ -126,7 +126,7 @@ class SavedModel:
         check_graph(self.model_spec, stored)
 
     def located(self, path: str) -> Location:
-        """Where the run's graph or labels are: at `path`, or else beside the run if both were moved."""
+        """Where the run's graph or labels are: at `path`, or beside the run if they were moved with it."""
         location, _ = split_version(Location(path).with_keys_of(self.run))
         output = Location(self.model_spec.config.output)
         are_local = location.is_local and output.is_local and self.run.is_local

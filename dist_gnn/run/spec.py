@@ -55,7 +55,10 @@ class Network(nn.Module):
         return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.state_dict().items()}
 
     def for_graph(self, stored: TargetedGraph, model_spec: "ModelSpec") -> "Network":
-        """Tell a layer that has a weight for each node which row is which node's, if nodes were removed."""
+        """Map nodes to rows of weights, in each layer that has a row of weights for each node.
+
+        Only an updated graph needs this, because removed nodes leave gaps in its node numbers.
+        """
         for layer in self.model.stack:
             if layer.tied_to_graph and stored.manifest.is_updated:
                 numbers = numbers_by_part(stored) if model_spec.numbers_by_part else stored.dense_numbers()
@@ -63,9 +66,9 @@ class Network(nn.Module):
         return self
 
 
-FORMAT = 4  # of `model.json`
+FORMAT = 4  # the version of the format of `model.json`
 CALIBRATION = ("task.temperature", "task.threshold")  # the weights that are fitted on validation
-CHECKSUM = "crc32"  # the key, here and in the weights' metadata; a file without it is taken as it is
+CHECKSUM = "crc32"  # a key in `model.json` and in the weights' metadata; a file without it is not checked
 
 
 def _content_checksum(content: dict[str, Any]) -> int:
@@ -81,25 +84,25 @@ class ModelSpec(BaseModel):
 
     format: int = FORMAT
     config: Config
-    fingerprint: str  # of the graph that it was trained on
+    fingerprint: str  # identifies the graph that the model was trained on
     graph_version: int = 1
     labels: Labels
-    labels_fingerprint: str | None = None  # of the config's `labels`
+    labels_fingerprint: str | None = None  # identifies the content of the config's `labels` table
     encoders: dict[str, Encoder]  # by the name of each node type, in the graph's order
     relations: list[RelationShape]
     edge_encoders: list[Encoder | None]  # by relation, if the model or the task reads its features
     target_type: int = 0
     target_relation: int = 0
-    inputs: FittedInputs = {}  # whose columns follow the features
-    tables: Schema | None = None  # the graph's; a run that began in format 1 has none
+    inputs: FittedInputs = {}  # the extra inputs, such as degrees, whose columns follow the features
+    tables: Schema | None = None  # the graph's schema; a run that began in format 1 has none
     split_times: tuple[float, float] | None = None  # as in `Target`
     query_splits: tuple[float, float] | None = None  # where a query's `val` and `test` begin
     held_out_up_to: int | None = None  # as in `Target`
-    fitted_until: float | None = None  # the last training example's time; if they have none, that of all
+    fitted_until: float | None = None  # the latest time that training saw: see `last_training_time`
     warnings: list[str] = []  # what was found in the graph that spoils the scores
     # Only a migration sets these two.
-    numbers_by_part: bool = False  # how weights and labels' fingerprint number an updated graph's nodes
-    also_resumed_by: dict[str, list[Any]] = {}  # for a setting: other values that mean what the run has
+    numbers_by_part: bool = False  # whether an updated graph's nodes are numbered as in format 2
+    also_resumed_by: dict[str, list[Any]] = {}  # by setting: values that count as unchanged on a resume
 
     @classmethod
     def read(cls, files: RunFiles) -> "ModelSpec":
@@ -130,7 +133,10 @@ class ModelSpec(BaseModel):
         return self.model_copy(update={"config": self.config.changed(settings)})
 
     def before_refit(self) -> "ModelSpec":
-        """The spec of the first training, whose model is scored and so must not see what is held out."""
+        """The spec of the training that comes before any `train.refit`.
+
+        That training's model is scored, so it must not see what is held out.
+        """
         return self.changed({"train.refit": False})
 
     @property
@@ -143,7 +149,7 @@ class ModelSpec(BaseModel):
 
     @property
     def embedded_ids(self) -> list[list[str] | None]:
-        """For each node type with embeddings: its ids, in the order of their rows. Empty without any."""
+        """For each node type with embeddings: its ids, in the order of their rows. Empty if none has any."""
         ids = self.inputs.get("ids")
         return ids.ids if isinstance(ids, Ids) else []
 
@@ -226,7 +232,7 @@ class ModelSpec(BaseModel):
         stored = TargetedGraph(stored, target)
         task = self.task()
         knows_splits = not (self.config.labels or self.config.query) or stored.target.labels is not None
-        # The shard that training left serves the scoring view too.
+        # A shard that was built for training can serve the scoring view too, so scoring reuses it.
         built_for = task.training_view if view == task.scoring_view and knows_splits else view
         return ShardSpec(
             stored, list(self.encoders.values()), built_for, self.message_encoders, view.hides_nodes

@@ -27,7 +27,7 @@ _LEAST_COMPARED_ROWS = 40
 _WIDEST_LIST = 256
 _SAMPLED_NODES = 200_000
 _SAMPLED_RANGES = 4
-_TINY_SPLIT = 10  # fewer labels may be equal by chance
+_TINY_SPLIT = 10  # in a split with fewer examples than this, all labels may be equal by chance
 
 
 def sampled_ranges(stored: TargetedGraph) -> list[range]:
@@ -46,7 +46,11 @@ def are_classes(labels: pa.Array) -> bool:
 
 
 def _leaks_label(column: pd.Series, labels: pd.Series, are_classes: bool) -> bool:
-    """Whether the column alone predicts the labels. A lookup table is fitted and tested on half the rows."""
+    """Whether the column alone predicts the labels.
+
+    For classes, a lookup table is fitted on half the rows and tested on the other half.
+    For numbers, the correlation decides.
+    """
     is_number = pd.api.types.is_numeric_dtype(column)
     if not are_classes:
         return (
@@ -175,10 +179,10 @@ class _EqualLabels(NamedTuple):
 
 
 def _equal_labels(task: type[Task], stored: TargetedGraph) -> dict[str, _EqualLabels]:
-    """The splits whose labels are all equal, by name. It stops reading once every split has two labels."""
+    """The splits whose labels are all equal, by name. Reading stops once every split's labels vary."""
     equal = dict[str, _EqualLabels]()
     undecided = dict(enumerate(SPLITS))
-    for chunk in task.unit.stored(stored, range(stored.manifest.size)):
+    for chunk in task.unit.stored_examples(stored, range(stored.manifest.size)):
         for code, name in list(undecided.items()):
             rows = labelled_rows(chunk, [code])
             if not len(rows):
@@ -198,7 +202,7 @@ def _equal_labels(task: type[Task], stored: TargetedGraph) -> dict[str, _EqualLa
 
 
 def equal_label_warnings(task: type[Task], stored: TargetedGraph) -> list[str]:
-    """Refuses a split whose labels are all equal. A tiny such split only gets a warning."""
+    """Refuses a split whose labels are all equal. If the split is tiny, it only gets a warning."""
     if not (task.takes_labels or task.trains_on in ("edges", "graphs")):
         return []
     warnings = []

@@ -1,4 +1,7 @@
-"""A class for each edge, from its ends and its own features. Held-out edges hide only their labels."""
+"""A class for each edge, from its ends and its own features.
+
+Held-out edges still carry messages in training. Only their labels are hidden.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,10 +26,14 @@ from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.task import Task, Unit
 
 
-def single_edges(
+def distinct_edges(
     stored: TargetedGraph, nodes: range, columns: list[str], both_ways: bool
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """The target's edges into these nodes, with their splits. An undirected edge comes in one direction."""
+    """The target relation's edges into these nodes, with their splits.
+
+    An undirected edge is stored in two directions, but is yielded only once. `both_ways` does not change
+    that: it is passed to `split_edges`, and affects only which split an edge gets.
+    """
     hashes = node_hashes(stored) if stored.target_relation.direction == "undirected" else None
     for batch, splits in split_edges(stored, columns, nodes, stored.target_edge_type, both_ways):
         if hashes is not None:
@@ -45,7 +52,7 @@ def _stored_edges(
         columns += encoder.stored_names
     edge_type = stored.manifest.edge_types[stored.target_edge_type]
     readers = {end: key_reader(stored, getattr(edge_type, end)) for end in ("src", "dst") if keyed}
-    for rows, splits in single_edges(stored, nodes, columns, both_ways=False):
+    for rows, splits in distinct_edges(stored, nodes, columns, both_ways=False):
         examples = Examples.from_columns(rows["src"].to_numpy(), rows["dst"].to_numpy())
         if encoder:
             examples = replace(examples, features=torch.from_numpy(encoder.encode(rows)))
@@ -59,12 +66,17 @@ def _stored_edges(
 class EdgeUnit(Unit):
     name = "edges"
 
-    def stored(self, stored: TargetedGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+    def stored_examples(
+        self, stored: TargetedGraph, nodes: range, keyed: bool = False
+    ) -> Iterator[KeyedExamples]:
         return _stored_edges(stored, nodes, keyed, None)
 
 
 class EdgeClassification(Task):
-    """An MLP on [z_src ‖ z_dst ‖ x]. In an undirected graph it is averaged over both orders."""
+    """An MLP on the outputs of an edge's two ends and the edge's own features.
+
+    In an undirected graph, the result is averaged over both orders of the ends.
+    """
 
     unit = EdgeUnit()
     objective_type = Classes
@@ -91,7 +103,9 @@ class EdgeClassification(Task):
     def target(cls, name: str | None, graph: Manifest) -> Target:
         return relation_target(name, graph, by_labels=True)
 
-    def stored(self, stored: TargetedGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+    def stored_examples(
+        self, stored: TargetedGraph, nodes: range, keyed: bool = False
+    ) -> Iterator[KeyedExamples]:
         return _stored_edges(stored, nodes, keyed, self._encoder)
 
     def forward(self, z: Tensor, examples: Examples) -> Tensor:

@@ -61,7 +61,7 @@ class Embedding(PairTraining):
         points = functional.normalize(node_outputs(nodes)).numpy()
         random = np.random.default_rng(self.config.seed)
         centres, _ = kmeans(points, min(len(self.centres), len(points)), iter=5, seed=random)
-        # SciPy drops empty clusters, so some centres may be there twice.
+        # SciPy drops empty clusters, so `resize` fills up by repeating centres.
         self.centres.copy_(torch.from_numpy(np.resize(centres, self.centres.shape)))
 
     def predictions(self, z: Tensor, examples: Examples) -> dict[str, pa.Array]:

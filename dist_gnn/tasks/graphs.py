@@ -22,7 +22,9 @@ from dist_gnn.tasks.task import Task, Unit
 class GraphUnit(Unit):
     name = "graphs"
 
-    def stored(self, stored: TargetedGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+    def stored_examples(
+        self, stored: TargetedGraph, nodes: range, keyed: bool = False
+    ) -> Iterator[KeyedExamples]:
         """The graphs whose first node is in `nodes`."""
         graphs = stored.graphs()
         first, last = np.searchsorted(graphs["node"].to_numpy(), [nodes.start, nodes.stop])

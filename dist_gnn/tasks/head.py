@@ -18,7 +18,7 @@ from dist_gnn.tasks.objectives.objective import Labels, Objective
 
 
 class Head(nn.Module):
-    """Turns nodes' outputs into examples' outputs, and judges those by an objective and a metric.
+    """Turns nodes' outputs into examples' outputs, and judges the latter by an objective and a metric.
 
     In every method, `z` has a row of the model's outputs for each of `examples.nodes`.
     """
@@ -30,7 +30,7 @@ class Head(nn.Module):
     def __init__(self, config: Config, labels: Labels) -> None:
         super().__init__()
         self.config = config
-        self.objective = self.objective_type.suiting(labels)(config, labels)
+        self.objective = self.objective_type.for_labels(labels)(config, labels)
         metric = config.train.metric
         self.metric = metric if metric and metric != "auto" else self._default_metric(metric == "auto")
         self.objective.check_metric(self.metric)
@@ -97,7 +97,7 @@ class Head(nn.Module):
         return self._objective_with_threshold().predictions(self.calibrated(z, examples).cpu())
 
     def prediction_table(self, keyed: KeyedExamples, outputs: NodeOutputs, embeddings: bool) -> pa.Table:
-        """The table that users get. `outputs` has a row for each node of the asked examples."""
+        """The table that users get. `outputs` has a row for each of `keyed.examples.nodes`."""
         z = outputs.outputs
         if not z.isfinite().all():
             raise UserError("The model's outputs overflow. Check the size of the features and the weights.")

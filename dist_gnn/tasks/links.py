@@ -23,7 +23,7 @@ from dist_gnn.tasks.recommend.task import RecommendingTask
 
 log = logging.getLogger("dist_gnn")
 
-_SEEN_SHARE = 0.15  # of the edges that an epoch does not mute
+_SEEN_SHARE = 0.15  # the share of an epoch's unmuted edges that are trained to outrank their reverses
 
 
 def _marks_false_links(stored: TargetedGraph) -> bool:
@@ -39,7 +39,9 @@ def _marks_false_links(stored: TargetedGraph) -> bool:
 class GivenPairs(EdgeUnit):
     """Pairs that a request names. No stored examples are predicted by default."""
 
-    def stored(self, stored: TargetedGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+    def stored_examples(
+        self, stored: TargetedGraph, nodes: range, keyed: bool = False
+    ) -> Iterator[KeyedExamples]:
         raise UserError(
             "Link prediction scores the pairs that you give. Add --pairs, a table of src and dst, "
             "or --top K for each source's best destinations."
@@ -62,7 +64,10 @@ class LinkPrediction(RecommendingTask, PairTraining):
 
     @property
     def _trains_on_candidates(self) -> bool:
-        """If not, each edge gets a few random destinations, which needs no index of the edges by source."""
+        """Whether a step trains on `Candidates`.
+
+        If not, each edge gets a few random destinations, which needs no index of the edges by source.
+        """
         return not self._is_binary or self.objective.labels.scores_pairs
 
     def periods(self, stored: TargetedGraph) -> np.ndarray:
@@ -96,8 +101,9 @@ class LinkPrediction(RecommendingTask, PairTraining):
         return loss + self._direction_loss(sources.index_select(0, rows), destinations[: len(rows)])
 
     def epoch(self, stored: TargetedGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
-        """For directed pairs, adds some unmuted edges. They have target 1, and only outrank their reverses.
+        """For directed pairs, adds some unmuted edges to the examples, for `_direction_loss` alone.
 
+        The added edges get the target 1, which makes the main loss skip them.
         Predictions see every stored edge, so the model must also learn the direction of an edge that it sees.
         """
         muted, view = super().epoch(stored, examples, epoch)

@@ -19,7 +19,9 @@ from dist_gnn.tasks.task import Task, Unit
 class NodeUnit(Unit):
     name = "nodes"
 
-    def stored(self, stored: TargetedGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+    def stored_examples(
+        self, stored: TargetedGraph, nodes: range, keyed: bool = False
+    ) -> Iterator[KeyedExamples]:
         key_names = ["id"] if keyed else []
         for rows, labels, splits, times in node_examples(stored, key_names, nodes):
             keys: dict[str, pa.Array] = {name: rows[name] for name in key_names}

@@ -1,7 +1,8 @@
 """Training on σ(z_iᵀ z_j): edges against random pairs (Kipf and Welling, "Variational Graph Auto-Encoders").
 
-Each epoch picks a fresh share of the training edges as its targets, and mutes them. A hash of the pair picks
-them, so every worker knows the targets without asking, in both directions.
+Each epoch picks a fresh share of the training edges as its targets, and mutes them: they carry no messages.
+A hash of an edge's two ends decides, so all workers agree without communicating, and an edge's reverse is
+muted with it.
 
 Edges with times are never muted: each is a target in every epoch, and sees only earlier edges.
 """
@@ -30,7 +31,7 @@ from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.times import in_time_order
 from dist_gnn.tables.schema.definition import NO_TIME, TRAIN
-from dist_gnn.tasks.edges import single_edges
+from dist_gnn.tasks.edges import distinct_edges
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.pairs import PairTask
 
@@ -41,11 +42,14 @@ _NEGATIVE_POOL = 4096  # the nodes that those destinations come from, which boun
 
 @dataclass(frozen=True)
 class _Negatives:
-    """A pool of destinations to draw negatives from. Hashes of the keys decide, so all layouts agree."""
+    """A pool of destinations to draw negatives from.
+
+    Hashes of the keys decide, so the draw is the same for any number of parts and workers.
+    """
 
     hashes: np.ndarray
     pool: np.ndarray
-    times: np.ndarray | None = None  # of the pool, ascending: only nodes that exist already are drawn
+    times: np.ndarray | None = None  # each pool node's time, ascending, so that no future node is drawn
 
     @classmethod
     def for_graph(cls, stored: TargetedGraph, most: int | None = None) -> "_Negatives":
@@ -74,7 +78,7 @@ class PairTraining(PairTask):
 
     def __init__(self, config: Config, labels: Labels, edge_encoder: Encoder | None = None) -> None:
         super().__init__(config, labels)
-        self._hashes: Callable[[torch.device], Tensor] | None = None  # by device; a task trains on one graph
+        self._hashes: Callable[[torch.device], Tensor] | None = None  # caches the key hashes on each device
 
     @property
     def training_view(self) -> View:
@@ -109,7 +113,7 @@ class PairTraining(PairTask):
         labels = self.objective.labels
         reads_labels = labels.false_links and "label" in stored.target_relation.roles.names
         chunks = [Examples.from_columns(np.empty((0, 2)))]
-        for rows, row_splits in single_edges(
+        for rows, row_splits in distinct_edges(
             stored, nodes, ["label"] if reads_labels else [], both_ways=True
         ):
             rows = rows.filter(pa.array(np.isin(row_splits, list(splits)) & are_links(rows)))

@@ -1,4 +1,4 @@
-"""The base class of tasks: which examples there are, and what of the graph they may see."""
+"""The base class of tasks: which examples there are, and which nodes and edges they may see."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -31,7 +31,9 @@ class Unit:
 
     name: ClassVar[str]  # in the plural
 
-    def stored(self, stored: TargetedGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
+    def stored_examples(
+        self, stored: TargetedGraph, nodes: range, keyed: bool = False
+    ) -> Iterator[KeyedExamples]:
         """The examples that belong to these nodes, in stored order. Keys may be left out unless `keyed`."""
         raise NotImplementedError
 
@@ -54,7 +56,7 @@ class Task(Head):
     takes_lists: ClassVar[bool] = False
     """Whether the config may have `labels` that list destinations."""
     mutes_edges: ClassVar[bool] = False
-    """Whether each epoch may see other edges, so that nothing can be precomputed."""
+    """Whether each epoch may hide different edges from the model, so that nothing can be precomputed."""
     recommends: ClassVar[bool] = False
     """Whether `predict` can give each source's best destinations."""
 
@@ -92,13 +94,18 @@ class Task(Head):
         query = stored.target.query
         return not (query and query.horizon) and examples_have_times(stored, self.unit.name)
 
-    def stored(self, stored: TargetedGraph, nodes: range, keyed: bool = False) -> Iterator[KeyedExamples]:
-        """The stored examples that belong to these nodes, as `Unit.stored` gives them."""
-        return self.unit.stored(stored, nodes, keyed)
+    def stored_examples(
+        self, stored: TargetedGraph, nodes: range, keyed: bool = False
+    ) -> Iterator[KeyedExamples]:
+        """The stored examples that belong to these nodes, as `Unit.stored_examples` gives them."""
+        return self.unit.stored_examples(stored, nodes, keyed)
 
     def everything(self, stored: TargetedGraph, nodes: range, per_node: bool) -> Iterator[KeyedExamples]:
-        """The examples that `predict` covers without a table. `per_node` is for --top or --embeddings."""
-        return self.stored(stored, nodes, keyed=True)
+        """The examples that `predict` covers if the user names none.
+
+        `per_node` asks for one example for each source node, as --top and --embeddings need.
+        """
+        return self.stored_examples(stored, nodes, keyed=True)
 
     @classmethod
     def summarise_labels(cls, stored: TargetedGraph) -> Labels:
@@ -106,7 +113,7 @@ class Task(Head):
 
         def labelled() -> Iterator[tuple[pa.Array, np.ndarray]]:
             trainable = 0
-            for chunk in cls.unit.stored(stored, range(stored.manifest.size)):
+            for chunk in cls.unit.stored_examples(stored, range(stored.manifest.size)):
                 rows = np.flatnonzero(chunk.labels.is_valid())
                 are_training = chunk.splits[rows] == TRAIN
                 trainable += int(are_training.sum())
@@ -137,7 +144,7 @@ class Task(Head):
 
     def examples(self, stored: TargetedGraph, nodes: range, splits: Collection[int]) -> Examples:
         """The labelled examples of these splits that belong to these nodes."""
-        chunks = [self.labelled(chunk, splits) for chunk in self.stored(stored, nodes)]
+        chunks = [self.labelled(chunk, splits) for chunk in self.stored_examples(stored, nodes)]
         nothing = self.labelled(KeyedExamples.without_splits(Examples.from_columns(np.empty(0))), splits)
         return self.in_time(stored, Examples.join(chunks or [nothing]))
 
@@ -147,7 +154,7 @@ class Task(Head):
         return examples.at(latest_time(stored)) if is_untimed else examples
 
     def default_time(self, stored: TargetedGraph) -> float:
-        """The time of a prediction that names none."""
+        """The time of a prediction for which the user gives no time."""
         return self.prediction_view.default_time(default_time(stored))
 
     def epoch(self, stored: TargetedGraph, examples: Examples, epoch: int) -> tuple[Examples, View]:
@@ -163,10 +170,10 @@ class Task(Head):
         return np.empty(0)
 
     def completer(self, stored: TargetedGraph, epoch: int) -> Callable[[Examples, int], Any]:
-        """A function from a step's examples and its number to what `training_loss` takes.
+        """A function from a step's examples and the step's number to what `training_loss` takes.
 
-        It adds what would be too large to make for a whole epoch, such as negatives. Like `Examples`, its
-        result has `nodes`, `node_times`, a length and `to`.
+        The function adds what would be too large to make for a whole epoch, such as negatives. Like
+        `Examples`, its result has `nodes`, `node_times`, a length and `to`.
         """
         return lambda examples, step: examples
 

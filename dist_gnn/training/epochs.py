@@ -1,4 +1,4 @@
-"""Taking the steps of one epoch, and keeping count of their loss and their time."""
+"""Taking the steps of one epoch, and adding up their loss and their time."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator

@@ -22,7 +22,7 @@ _TIMED_SECONDS = 2
 
 
 def _try_epoch(parts: TrainingParts, epoch: int, stop: int) -> tuple[int, float]:
-    """Take an epoch's first `stop` steps. Returns the whole epoch's steps and estimated seconds."""
+    """Take an epoch's first `stop` steps. Returns the whole epoch's number of steps and estimated time."""
     started = time.perf_counter()
     schedule, steps = parts.feed.epoch(epoch, stop=stop)
     examples = 0

@@ -37,7 +37,7 @@ class Evaluator:
         )
 
     def _inference(self) -> Inference:
-        """The network in evaluation mode, computing what `evaluate` will."""
+        """The network in evaluation mode, set up to compute the same outputs as `evaluate`."""
         graph = self._hosted.graph(self._task.scoring_view)
         return Inference(self._network.eval(), graph, self._hosted, prediction_fanouts(self._network))
 
@@ -46,7 +46,7 @@ class Evaluator:
         """The validation score and mean loss after an epoch. A ranking of all destinations has no loss."""
         inference, val = self._inference(), self._val
         if self._task.ranks_all_destinations:
-            # Without time, one exact pass serves all sources, so only `eval_fanouts` makes it sample.
+            # Without time, one exact pass serves all sources, so it samples only with `eval_fanouts`.
             if self._hosted.clock or self._task.config.sampling.eval_fanouts is not None:
                 inference = replace(inference, fanouts=self._feed.scoring.fanouts)
             with scored_network(inference, val) as model:

@@ -16,7 +16,7 @@ from dist_gnn.training.row_adam import RowAdam
 
 log = logging.getLogger("dist_gnn")
 
-_DECAY_TIMES_EXAMPLES = 0.1  # as under a fixed prior on the weights
+_DECAY_TIMES_EXAMPLES = 0.1  # the decay falls as 1 / examples, as it would under a fixed prior on the weights
 _MOST_DECAY = 5e-4
 _NEGLIGIBLE = 1e-25
 
@@ -120,7 +120,8 @@ class Learner:
         if self._underflows:
             self._round_to_zero()
         self._steps += 1
-        decay = min(self._averaging, 1 - 9 / (8 + self._steps))  # so the random first weights leave no trace
+        # The moving average's decay starts at 0, so the random initial weights leave no trace in the average.
+        decay = min(self._averaging, 1 - 9 / (8 + self._steps))
         if self._row_optimizer:
             self._row_optimizer.step(self._optimizer.param_groups[0]["lr"], decay)
         if self._average:
@@ -149,7 +150,7 @@ class Learner:
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Inside this block, the network has the weights of `train.averaging`."""
+        """Inside this block, the network's weights are their moving average, if `train.averaging` is on."""
 
         def swap() -> None:
             for name, average in self._average.items():

@@ -35,7 +35,7 @@ def train(plan: Plan, run: OpenRun, worker: Worker) -> dict[str, Any]:
             writer.rewind(progress, parts.learner)
             log.info("Training with %s.", worker.layout)
             if not progress.reason_to_stop(config.train):
-                checkpoint = None  # more epochs outdate any refit that it holds
+                checkpoint = None  # training goes on, so any refit in the checkpoint is out of date
             reason = _train_until_done(parts, progress, writer)
             if refit:
                 checkpoint = checkpoint or Checkpoint(progress, parts.learner.state())

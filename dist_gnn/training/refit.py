@@ -51,7 +51,7 @@ class Refit:
         return weights | calibration, {"epochs": len(rates)}
 
     def _serve_shard_again(self) -> None:
-        """Each worker has one shard server, which has been serving the first training's shard."""
+        """Switch each worker's one shard server from the first training's shard back to the refit's."""
         hosted = self.loaded.hosted
         worker = hosted.worker
         if worker.machines > 1 and worker.serve:
@@ -63,7 +63,7 @@ class Refit:
 def prepared_refit(plan: Plan, worker: Worker, is_restart: bool) -> Iterator[Refit | None]:
     """The run's refit, or None if it has none. Every worker calls this.
 
-    It reads the stored graph now, as --compact may have erased that by the time that the refit begins.
+    It reads the stored graph now, because --compact may erase that version before the refit begins.
     """
     model_spec = plan.model_spec
     if not model_spec.config.train.refit:

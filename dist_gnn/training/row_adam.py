@@ -36,13 +36,14 @@ class RowAdam:
         return self._embeddings.vectors[rows].lerp(self.state["average"][rows], kept)
 
     def _sum_by_row(self, rows: Sequence[Tensor], gradients: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The distinct rows, and each one's summed gradient. Chunks add in order, so workers round alike.
+        """The distinct rows, and each one's summed gradient.
 
-        On a GPU, dropping the repeats would wait for their count. So they become row 0, with no gradient.
+        The chunks are added in order, so all workers get the same rounding errors. On a GPU, dropping the
+        repeated rows would make the host wait for their number. So they become row 0, with no gradient.
         """
         joined = torch.cat(list(rows))
-        steps = torch.arange(len(joined), device=joined.device)
-        places = self._places.scatter_(0, joined, steps)[joined]  # of one of each row's entries
+        entries = torch.arange(len(joined), device=joined.device)
+        places = self._places.scatter_(0, joined, entries)[joined]  # a row's entries all get the same place
         sums = gradients[0].new_zeros(len(joined), gradients[0].shape[1])
         for chunk_places, chunk in zip(places.split(list(map(len, rows))), gradients, strict=True):
             sums.index_add_(0, chunk_places, chunk)
@@ -53,7 +54,7 @@ class RowAdam:
 
     @torch.no_grad()
     def step(self, lr: float, decay: float) -> None:
-        """Update the rows that were read since the last step. `decay` is that of the moving average."""
+        """Update the rows that were read since the last step. `decay` is the moving average's decay."""
         vectors = self._embeddings.vectors
         rows, gradients = self._embeddings.take_gradients()
         rows, gradients = self._sum_by_row([rows], [gradients])

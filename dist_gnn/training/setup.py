@@ -1,4 +1,4 @@
-"""Building the parts that training needs, each once."""
+"""Building the objects that training needs, each once: the network, optimiser, loader and evaluator."""
 
 import logging
 from collections.abc import Iterator
@@ -99,7 +99,8 @@ def loaded_graph(
     After a restart, each machine keeps the nodes that it already has. A new run ignores the shards of earlier
     runs as it divides the nodes, so that the same seed gives the same result.
     """
-    if not model_spec.labels.scores_pairs:  # histories vary so much in size that a kept heap would only grow
+    # Pairs' histories vary so much in size that freed memory is seldom reused, so keeping it would waste it.
+    if not model_spec.labels.scores_pairs:
         keep_freed_memory()
     hosting = host_shard(shard_spec, worker, model_spec.config.cluster.replicate_edges, is_restart)
     with hosted_for_run(hosting, model_spec, training=True) as hosted:
@@ -110,7 +111,7 @@ def loaded_graph(
             train = {
                 nodes: task.examples(stored, nodes, task.training_splits) for nodes in hosted.shard.nodes
             }
-            task.completer(stored, 0)  # a task reads on first use what its steps need
+            task.completer(stored, 0)  # called now, so that the task reads and caches what its steps need
         yield LoadedGraph(model_spec, hosted, network, train)
 
 
@@ -118,7 +119,7 @@ def loaded_graph(
 def training_parts(
     plan: Plan, loaded: LoadedGraph, checkpoint: Checkpoint | None, scores: bool = True
 ) -> Iterator[TrainingParts]:
-    """The parts of one training, on a loaded graph. Unless it `scores`, no held-out example is read."""
+    """The parts of one training, on a loaded graph. With `scores=False`, no held-out example is read."""
     hosted, worker = loaded.hosted, loaded.hosted.worker
     with ExitStack() as stack, torch.random.fork_rng([]):
         network = loaded.network.to(worker.device)

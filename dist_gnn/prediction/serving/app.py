@@ -173,7 +173,7 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
         finally:
             waiting -= 1
 
-    # The plain route answers, as it skips FastAPI's work on arguments. The second describes it in /docs.
+    # The plain route answers, since it skips FastAPI's work on arguments. The second is only for /docs.
     app.router.routes.insert(0, Route("/predict", predict, methods=["POST"]))
     app.post(
         "/predict",

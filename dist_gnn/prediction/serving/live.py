@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.02
 _STORE_POLL_SECONDS = 1  # for an object store
-_STILL_SECONDS = 0.25  # for so long, the files of a run that is being copied must not change
+_STILL_SECONDS = 0.25  # a run may be being copied, so its files must be unchanged for this long
 _RETRY_SECONDS = 15
 _LINGER_SECONDS = 15
 
@@ -52,7 +52,8 @@ def versions_of(predictor: Predictor) -> dict[str, Any]:
 def spare_libraries_from_collection() -> None:
     """Import the large libraries, and hide all objects so far from the garbage collector.
 
-    Call this before making a `Live`. A full collection would stall all requests for a quarter of a second.
+    Call this before making a `Live`. Otherwise a full collection would scan the libraries' objects, and stall
+    all requests for a quarter of a second.
     """
     for module in ("pandas", "dist_gnn.kernels.compiled"):
         import_module(module)
@@ -61,7 +62,7 @@ def spare_libraries_from_collection() -> None:
 
 
 class Live:
-    """Holds the current predictor. A request takes it once, and so sees one graph and one model."""
+    """Holds the current predictor. A request reads it only once, and so sees one graph and one model."""
 
     def __init__(
         self,
@@ -76,7 +77,7 @@ class Live:
         self._fanouts = fanouts
         saved = SavedModel.read(self._run)
         self.predictor, self._scratch = self._prepared(saved, saved.graph(graph))
-        self.problem: str | None = None  # why a successor was not taken up
+        self.problem: str | None = None  # why a new graph or model was refused
         self._retired = list[tuple[weakref.ref[Predictor], Scratch]]()
 
     def _prepared(self, saved: SavedModel, stored: StoredGraph) -> tuple[Predictor, Scratch]:
@@ -117,7 +118,7 @@ class Live:
             if self._stamps() != stamps:
                 return False
             time.sleep(_STILL_SECONDS)
-        if self.role:  # the others switch a moment later, and until then they read the old shard
+        if self.role:  # other shards switch a moment later, so the timer keeps the old shard alive for them
             timer = threading.Timer(_LINGER_SECONDS, lambda _: None, [self.predictor])
             timer.daemon = True
             timer.start()
@@ -172,9 +173,10 @@ class Live:
         return_freed_memory()
 
     def follow(self, has_ended: threading.Event, only_to_catch_up: bool = False) -> None:
-        """Watch for changes. A new version is taken at once, but a run only when its files are still.
+        """Watch for changes. A new graph version is served at once, and a run once its files stop changing.
 
-        A shard that replaces a lost one opens the latest graph and model, so the others must catch up.
+        With `only_to_catch_up`, it switches only when another shard cannot be reached. That happens when a
+        lost shard is replaced, because the replacement opens the latest graph and model.
         """
         limit_threads()
         is_local = self._run.is_local and self.predictor.stored.location.is_local

@@ -73,7 +73,7 @@ class Answer(BaseModel):
 
 
 def _has_too_many_containers(body: bytes) -> bool:
-    """Whether the JSON has over `MAX_CONTAINERS` objects and lists. None is built to count them."""
+    """Whether the JSON has over `MAX_CONTAINERS` objects and lists, counted without decoding it."""
     count = sum(map(body.count, b"{["))
     for text in _TEXT.finditer(body):
         if count <= MAX_CONTAINERS:
@@ -185,7 +185,7 @@ def answer(predictor: Predictor, body: bytes) -> str:
     request = _read_request(predictor, fields, fields.top)
     table = predictor.answer(request, is_bounded=True)
     rows = table.to_pylist()
-    if request.top is None and pa.string() in table.schema.types[:2]:  # 7 stays a number beside "a"
+    if request.top is None and pa.string() in table.schema.types[:2]:  # return ids as they were sent
         for name, numbers in _sent_numbers(fields, stored).items():
             if numbers and name in table.schema.names:
                 for row in rows:

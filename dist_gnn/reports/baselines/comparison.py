@@ -32,7 +32,7 @@ _TITLES = {
 def _fitted_baselines(inference: Inference) -> dict[str, ScoredModel]:
     """The baselines that suit the task, by name. There are none without training examples."""
     task = inference.network.task
-    if task.takes_lists:  # its only baselines come with the model's scores
+    if task.takes_lists:  # `score` already gives this task's baselines, with the model's scores
         return {}
     train = split_share(inference, TRAIN)
     if not inference.hosted.worker.group.total(len(train)):

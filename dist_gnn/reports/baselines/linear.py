@@ -20,7 +20,7 @@ from dist_gnn.tasks.pair_training import PairTraining
 from dist_gnn.tasks.pairs import pair_logits
 from dist_gnn.tasks.task import Task
 
-_PENALTIES = (1.0, 0.1, 0.01)  # on the squared weights, for rows of about unit length
+_PENALTIES = (1.0, 0.1, 0.01)  # L2 penalties, which suit rows of about unit length
 _ITERATIONS = 30
 _LINK_WIDTH = 16
 _MOST_NEGATIVES = 20

@@ -34,7 +34,10 @@ def _pair_logits(scorer: Scorer, history: History, examples: Examples) -> Tensor
 
 
 def link_baselines(inference: Inference, train: Examples) -> dict[str, ScoredModel]:
-    """The fitted baselines by name. If the metric ranks all destinations, `score` has all but `linear`."""
+    """The fitted baselines by name.
+
+    If the metric ranks all destinations, only `linear` is returned, because `score` computes the others.
+    """
     task, stored = inference.network.task, inference.hosted.shard_spec.stored
     linear = fitted_linear_model(inference, train)
 

@@ -10,7 +10,7 @@ from dist_gnn.prediction.inference import Inference
 from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.tables.schema.definition import VAL
 
-MAX_VALUES = 1 << 26  # in the features that a baseline is fitted to, and in the labels that vote
+MAX_VALUES = 1 << 26  # limits the size of the features that a baseline is fitted to, and of the voting labels
 _MOST_FITTED = 50_000  # nodes
 
 
@@ -23,7 +23,10 @@ def split_share(inference: Inference, split: int) -> Examples:
 
 
 def shared_sample(inference: Inference, share: Examples, nodes: int) -> Examples:
-    """A sample of all workers' examples with about `nodes` nodes, by their keys' hashes. All get the same."""
+    """A sample of all workers' examples with about `nodes` nodes. Every worker gets the same sample.
+
+    The hashes of the examples' keys decide which examples are chosen.
+    """
     group = inference.hosted.worker.group
     hashes = shared(node_hashes(inference.hosted.shard_spec.stored))[share.nodes]
     sums = hashes.new_zeros(len(share)).index_add_(0, owners(share.indptr, len(hashes)), hashes)

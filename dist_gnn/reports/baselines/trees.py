@@ -41,7 +41,7 @@ def _windows(inference: Inference) -> InputReader | None:
 
 
 class Trees:
-    """Every worker fits the same trees, to the same sample."""
+    """The baseline of boosted trees. Every worker fits the same trees, to the same sample."""
 
     def __init__(self, inference: Inference, train: Examples, val: Examples) -> None:
         from sklearn.decomposition import PCA
@@ -52,9 +52,9 @@ class Trees:
         self._objective = inference.network.task.objective
         self._windows = _windows(inference)
         features, windows = self._columns(train)
-        self._narrowing = None
+        self._pca = None
         if features.shape[1] > _WIDEST:
-            self._narrowing = PCA(min(_WIDEST, len(train)), random_state=0).fit(features[:5000])
+            self._pca = PCA(min(_WIDEST, len(train)), random_state=0).fit(features[:5000])
         is_regression = train.targets.is_floating_point()
         if not is_regression:  # scikit-learn refuses a class that it was not trained on
             val = val[torch.isin(val.targets, train.targets)]
@@ -117,7 +117,7 @@ class Trees:
         return torch.cat(features).numpy(), torch.cat(windows).numpy()
 
     def _joined(self, features: np.ndarray, windows: np.ndarray) -> np.ndarray:
-        return np.hstack([self._narrowing.transform(features) if self._narrowing else features, windows])
+        return np.hstack([self._pca.transform(features) if self._pca else features, windows])
 
     def outputs(self, examples: Examples) -> Tensor:
         outputs = torch.zeros(len(examples), self._objective.width)

@@ -15,9 +15,9 @@ from dist_gnn.prediction.inference import Inference
 from dist_gnn.reports.baselines.sampling import MAX_VALUES, shared_sample
 from dist_gnn.store.times import latest_time
 
-_MOST_EDGES = 50_000_000  # that labels are propagated over
+_MOST_EDGES = 50_000_000  # a larger graph gets no label propagation
 _MOST_ROUNDS = 100
-_SETTLED = 1e-3  # the share of labels that a round may still change
+_SETTLED = 1e-3  # propagation stops once a round changes at most this share of the nodes' labels
 _PRIOR = 1e-3  # the weight of the mean label in a vote. It settles ties, and decides if nobody votes.
 
 Predict = Callable[[Examples], Tensor]
@@ -68,7 +68,7 @@ def neighbour_vote(inference: Inference, train: Examples) -> Predict:
 
 
 def label_propagation(inference: Inference, train: Examples) -> Predict | None:
-    """Gives each node the mean of its neighbours' labels, until those settle. None for too large a graph."""
+    """Gives each node the mean of its neighbours' labels, until they settle. None if the graph is too big."""
     objective, stored = inference.network.task.objective, inference.hosted.shard_spec.stored
     width, size = objective.labels.input_width, inference.graph.size
     if stored.manifest.edges > _MOST_EDGES or size * width > MAX_VALUES:

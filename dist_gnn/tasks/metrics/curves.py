@@ -15,7 +15,7 @@ _TOP_SHARES = (0.01, 0.05, 0.1)
 
 
 class Areas(NamedTuple):
-    """The areas under the ROC and precision-recall curves. Both are None without positives or negatives."""
+    """The areas under the ROC and precision-recall curves. Both are None if only one class occurs."""
 
     roc_auc: float | None
     average_precision: float | None

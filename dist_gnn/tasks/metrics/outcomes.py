@@ -16,7 +16,7 @@ from dist_gnn.tasks.metrics.curves import Areas, mean_areas, ranking_scores
 
 
 class ClassCounts(NamedTuple):
-    """For each class: how many examples were rightly given it, truly have it, and were given it."""
+    """For each class: the numbers of true positives, of actual positives, and of predicted positives."""
 
     right: Tensor
     true: Tensor
@@ -25,7 +25,7 @@ class ClassCounts(NamedTuple):
 
 @dataclass(frozen=True)
 class ClassOutcomes:
-    """One class for each example. A label that the model does not know has the number `classes`."""
+    """One class for each example. A label unknown to the model gets the number after the last class."""
 
     logits: Tensor  # (examples, classes)
     predicted: Tensor  # (examples,) class numbers
@@ -45,7 +45,7 @@ class ClassOutcomes:
 
     @cached_property
     def areas(self) -> Areas:
-        """The mean over the classes, each against the rest. Of two classes, only the second counts."""
+        """The mean over the classes, each against the rest. With two classes, only the second counts."""
         probabilities = self.logits.double().softmax(1)
         classes = probabilities.shape[1]
         columns = [1] if classes == 2 else range(classes)

@@ -1,4 +1,4 @@
-"""One class for each example, by cross-entropy; or any number of them, by one binary loss each."""
+"""Classification: single-label with cross-entropy, or multi-label with a binary loss for each class."""
 
 import logging
 import math
@@ -88,7 +88,8 @@ class Classes(Objective):
         )
 
     @classmethod
-    def suiting(cls, labels: Labels) -> type[Objective]:
+    def for_labels(cls, labels: Labels) -> type[Objective]:
+        """The objective for these labels: multi-label if they are lists, and otherwise single-label."""
         return SeveralClasses if labels.several else Classes
 
     def targets(self, labels: pa.Array) -> Tensor:
@@ -99,8 +100,8 @@ class Classes(Objective):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(outputs, targets, self._weights_for(outputs), reduction="sum")
 
-    def claims(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The probabilities that the model states, and whether each came true."""
+    def confidences(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each prediction's confidence and whether the prediction is correct, to measure calibration."""
         probabilities, predicted = outputs.softmax(1).max(1)
         return probabilities, predicted == targets
 
@@ -108,9 +109,10 @@ class Classes(Objective):
         return functional.cross_entropy(outputs, targets, reduction="sum", label_smoothing=smoothing)
 
     def temperature(self, outputs: Tensor, targets: Tensor, group: Group) -> float:
-        """The divisor of the logits that fits these examples best. All workers get the same.
+        """The divisor of the logits that fits these examples best. All workers get the same value.
 
-        The labels are smoothed as in Platt scaling. Otherwise a faultless model would become certain.
+        The labels are smoothed as in Platt scaling. Otherwise, if every example is classified correctly,
+        the fit would push the temperature towards 0, and so every probability towards 0 or 1.
         """
         from scipy.optimize import minimize_scalar
 
@@ -132,6 +134,7 @@ class Classes(Objective):
         return (outputs.softmax(1)[:, 1] >= self.threshold).long()
 
     def from_votes(self, votes: Tensor) -> Tensor:
+        """Turns a baseline's votes for each class, such as counts of neighbours' labels, into logits."""
         return votes.clamp(min=1e-12).log()
 
     def _per_class(self, counts: ClassCounts) -> dict[str, Any]:
@@ -145,7 +148,7 @@ class Classes(Objective):
     def details(self, outcomes: Any) -> dict[str, Any]:
         logits, true, group, confusion = outcomes.logits, outcomes.true, outcomes.group, outcomes.confusion
         details: dict[str, Any] = {
-            "calibration_error": calibration_error(*self.claims(logits, true), group),
+            "calibration_error": calibration_error(*self.confidences(logits, true), group),
             "majority_baseline": int(confusion.sum(1).max()) / int(confusion.sum()),
             "unknown_labels": int(confusion[-1].sum()),
         }
@@ -184,7 +187,8 @@ class SeveralClasses(Classes):
         )
         return total / self.width
 
-    def claims(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def confidences(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """For each example and class: the predicted probability, and whether the example has the class."""
         return outputs.sigmoid().flatten(), targets.flatten()
 
     def _smoothed_loss(self, outputs: Tensor, targets: Tensor, smoothing: float) -> Tensor:
@@ -192,13 +196,14 @@ class SeveralClasses(Classes):
         return functional.binary_cross_entropy_with_logits(outputs, smoothed, reduction="sum")
 
     def from_votes(self, votes: Tensor) -> Tensor:
+        """Turns a baseline's votes for each class into logits. The last column is the number of voters."""
         return (votes[:, :-1] / votes[:, -1:]).logit(eps=1e-6)
 
     def outcomes(self, outputs: Tensor, targets: Tensor, group: Group) -> MultiLabelOutcomes:
         return MultiLabelOutcomes(outputs, targets, group)
 
     def details(self, outcomes: MultiLabelOutcomes) -> dict[str, Any]:
-        error = calibration_error(*self.claims(outcomes.logits, outcomes.true), outcomes.group)
+        error = calibration_error(*self.confidences(outcomes.logits, outcomes.true), outcomes.group)
         return {"calibration_error": error} | self._per_class(outcomes.counts)
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:

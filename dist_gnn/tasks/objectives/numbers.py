@@ -1,7 +1,7 @@
-"""A number for each example, by the squared error of its standardised value.
+"""Regression: a number for each example. The loss is the squared error of the standardised number.
 
-A few huge labels would set the scale, and take all of the model's attention. If there are such labels, the
-scale is that of the others, and an error counts only linearly beyond `_FAR` spreads (Huber's loss).
+A few huge labels would set the scale, and dominate the loss. If there are huge labels, the scale comes from
+the other labels, and an error counts only linearly beyond `_FAR` standard deviations (Huber's loss).
 """
 
 from collections.abc import Iterable

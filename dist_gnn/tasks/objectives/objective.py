@@ -22,17 +22,17 @@ class Labels(BaseModel):
 
     classes: list[bool | int | float | str] = []
     several: bool = False  # whether an example has a list of classes
-    counts: list[int] = []
+    counts: list[int] = []  # the number of examples in each class
     examples: int = 0
     mean: float = 0.0
-    spread: float = 1.0
-    far: float | None = None  # in spreads, if some labels are huge: see `numbers.py`
+    spread: float = 1.0  # the standard deviation
+    far: float | None = None  # if some labels are huge: where Huber's loss turns linear, in units of `spread`
     directed: bool = False  # whether a pair's label or score depends on the order of its ends
-    false_links: bool = False  # whether edges with the label 0 are no links
+    false_links: bool = False  # whether the label 0 marks an edge as a pair that is not linked
     has_times: bool = False  # whether each example has a time of its own
     repeats: bool = False  # whether a source's earlier destinations are recommended again
     time_unit: float = 1.0  # the unit of the ages of a source's interactions
-    top: int | None = None  # of a ranking: how many destinations are asked for
+    top: int | None = None  # for a ranking: the number of destinations that are asked for
 
     @property
     def scores_pairs(self) -> bool:
@@ -53,7 +53,7 @@ class Objective:
     """The loss, the scores and the predicted columns for one kind of label."""
 
     outcome_type: ClassVar[type]  # what `outcomes` returns, which decides the metrics that apply
-    threshold: float | None = None  # as `train.threshold`, once it is known
+    threshold: float | None = None  # the value of `train.threshold`, once it is given or fitted
 
     def __init__(self, config: Config, labels: Labels) -> None:
         self.config = config
@@ -66,7 +66,7 @@ class Objective:
         raise NotImplementedError
 
     @classmethod
-    def suiting(cls, labels: Labels) -> type["Objective"]:
+    def for_labels(cls, labels: Labels) -> type["Objective"]:
         """This class, or the variant of it that these labels need."""
         return cls
 
@@ -103,7 +103,10 @@ class Objective:
         return {name: METRICS[name].compute(outcomes) for name in self.metrics} | self.details(outcomes)
 
     def from_votes(self, votes: Tensor) -> Tensor:
-        """Turns sums of `label_columns`, such as neighbours' labels, into outputs that `scores` takes."""
+        """Turns sums of `label_columns`, such as neighbours' labels, into outputs that `scores` takes.
+
+        The last column is the number of voters, so a regression gets the mean of the voters' labels.
+        """
         return votes[:, :-1] / votes[:, -1:]
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:

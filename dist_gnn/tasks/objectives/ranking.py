@@ -1,4 +1,4 @@
-"""A true pair against random ones. Outputs are their logits, the true pair's first."""
+"""Ranking a true pair above random pairs. The outputs are the pairs' logits, with the true pair's first."""
 
 import re
 
@@ -22,7 +22,7 @@ def cutoff_of(metric: str) -> int | None:
 
 
 class Ranking(Objective):
-    """A true pair against sampled negatives."""
+    """Ranks a true pair above its sampled negatives."""
 
     outcome_type = PairOutcomes
 
@@ -46,7 +46,7 @@ class Ranking(Objective):
 
 
 class Lists(Ranking):
-    """A list of true destinations against all others. There are no sampled metrics."""
+    """Ranks a list of true destinations above all others. Metrics on sampled negatives do not apply."""
 
     def check_metric(self, name: str) -> None:
         if not cutoff_of(name):

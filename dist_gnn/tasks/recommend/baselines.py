@@ -37,7 +37,7 @@ def baseline_scorers(
     `history` needs times. It puts a source's earlier destinations first, by recency, and then popular ones.
     """
     counts = _popularity(stored, labels, recommender)
-    shares = counts / (1 + counts.max())  # below 1, and so below any pair with a history
+    shares = counts / (1 + counts.max())  # below 1, so any pair with a history scores higher
 
     def ones(nodes: Tensor) -> Tensor:
         return torch.ones(len(nodes), 1)

@@ -1,8 +1,8 @@
 """A training step of a recommender, and its loss: each source's true destinations against negatives.
 
 There are two kinds of negative. Hard ones come from the source's history. Random ones are shared among the
-sources of a period. Both are samples, and each is weighted by the number of destinations that it stands for,
-so the loss estimates a softmax over all destinations.
+sources of a period, which is a short range of time. Both kinds are sampled, and each negative is weighted by
+the number of destinations that it stands for, so the loss estimates a softmax over all destinations.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Candidates(Tensors):
     hard_log_weights: Tensor
     random_log_weights: list[Tensor]  # (sources, random destinations) for each period
     with_history: Tensor  # the places of the listed pairs that have a history
-    inputs: Tensor  # the pair head's, for each of `with_history`
+    inputs: Tensor  # the pair head's inputs, with a row for each entry of `with_history`
 
     def __len__(self) -> int:
         return sum(self.period_sizes)
@@ -45,7 +45,7 @@ class Candidates(Tensors):
         return self.rows[: len(self.true_weights)]
 
     def split(self, z: Tensor) -> Sequence[Tensor]:
-        """Divides rows for `nodes` into the sources', the listed destinations', and each period's."""
+        """Splits `z` into the rows of the sources, the listed destinations, and each period's random ones."""
         random_counts = [weights.shape[1] for weights in self.random_log_weights]
         return z.split([len(self), len(self.rows), *random_counts])
 
@@ -68,7 +68,7 @@ class Candidates(Tensors):
         return (functional.softplus(margins) * self.true_weights).sum()
 
     def binary_loss(self, listed: Tensor, random: Sequence[Tensor]) -> Tensor:
-        """Each true pair's logistic loss, plus the weighted mean of that of its source's negatives."""
+        """Each true pair's logistic loss, plus the weighted mean loss of its source's negatives."""
         true, hard = self._true_and_hard(listed)
         hard_logs, *random_logs = ((functional.softplus(logits) + 1e-20).log() for logits in (hard, *random))
         log_counts = self._log_totals(torch.zeros_like(hard), list(map(torch.zeros_like, random)))

@@ -1,6 +1,7 @@
 """A source's history: how often and how lately it met each destination, and a head that scores such pairs.
 
-As in ContextGNN (Yuan et al. 2024), these pairs compete with all others, which have only two vectors.
+As in ContextGNN (Yuan et al. 2024), pairs with a history are ranked together with all other pairs, whose
+score is just the product of their two ends' vectors.
 """
 
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ _VISIT_HALF_LIVES = (3, 12)  # in the source's visits, which are the distinct ti
 _RECENT = 2  # the place in `_HALF_LIVES` of the half-life that `recency` has
 _OLDEST = 1e6  # the age of a row without a time
 _HIDDEN = 32
-WIDTH = 3 * len(_HALF_LIVES) + len(_VISIT_HALF_LIVES) + 7  # of a pair's inputs
+WIDTH = 3 * len(_HALF_LIVES) + len(_VISIT_HALF_LIVES) + 7  # the number of inputs for each pair
 
 
 def decayed(ages: np.ndarray, unit: float) -> np.ndarray:
@@ -116,7 +117,10 @@ class History:
         return (self.read(sources[rows]) for rows in self.slices(sources))
 
     def summarise(self, interactions: Arrays, are_counted: np.ndarray, times: np.ndarray) -> PairInputs:
-        """The inputs of the pairs among the counted interactions. `times` has the present of each source."""
+        """The pair head's inputs for the pairs among the interactions that `are_counted`.
+
+        `times` has a time for each source, from which the ages of its interactions are measured.
+        """
         order = np.flatnonzero(are_counted)
         if not len(order):
             return PairInputs(NONE, np.empty((0, WIDTH), np.float32))

@@ -35,10 +35,10 @@ from dist_gnn.tasks.recommend.packed import (
 
 LEAST_RANDOM = 100  # random destinations for each period of a step
 _HARD_NEGATIVES = 40  # for each example, on average
-_LEAST_ODDS = 0.02  # of becoming a hard negative, for a pair whose recency has decayed to 0
+_LEAST_ODDS = 0.02  # a pair's weight in the draw of hard negatives, once its recency has decayed to 0
 _PERIOD_EXAMPLES = 128
 _PERIODS = (32, 4096)  # the fewest and the most
-_NEVER = -1e4  # the log weight of a destination that is no negative
+_NEVER = -1e4  # the log weight of a destination that must not count as a negative
 
 
 class _RandomDestinations(NamedTuple):
@@ -47,10 +47,10 @@ class _RandomDestinations(NamedTuple):
 
 
 class _Pairs(NamedTuple):
-    """What the sources' histories decide of a step. Pairs are packed."""
+    """The pairs of a step that depend on the sources' histories. They are packed as in `packed.py`."""
 
     true: np.ndarray
-    true_inputs: np.ndarray  # for the pair head; of no width if there is none
+    true_inputs: np.ndarray  # for the pair head; without a pair head, it has no columns
     hard: np.ndarray
     hard_inputs: np.ndarray
     hard_log_weights: np.ndarray
@@ -77,7 +77,8 @@ def _period_starts(times: np.ndarray, kind: TimeKind | None) -> np.ndarray:
         return times
     count = np.clip(len(times) // _PERIOD_EXAMPLES, *_PERIODS)
     quantiles = np.sort(times)[np.arange(count) * len(times) // count]
-    # A period also starts at the first usual time, or else one very early row would date a whole period.
+    # A period also starts at the first time that is not a stray. Otherwise one very early row would start the
+    # first period, and all of that period's negatives would be computed as of that early time.
     first_usual = TimeSpread.from_times(kind, [times]).usual[0]
     return np.unique(np.append(quantiles, min(first_usual, times.max())))
 
@@ -129,7 +130,7 @@ class CandidateSampler:
     def _example_weights(self, sources: np.ndarray, true_rows: np.ndarray) -> np.ndarray:
         """Each example's weight in the loss.
 
-        The metrics are means over sources, so a source with many true destinations gets less for each.
+        The metrics are means over sources, so a source with many true destinations gets less weight for each.
         """
         if self._labels.top:
             return 1 / np.bincount(true_rows, minlength=len(sources)).clip(1, self._labels.top)
@@ -178,7 +179,7 @@ class CandidateSampler:
     def _pairs(
         self, sources: np.ndarray, times: np.ndarray, true: np.ndarray, is_random: np.ndarray, seed: int
     ) -> _Pairs:
-        """Reads these sources' histories. `is_random` says of each node whether the step drew it."""
+        """Reads these sources' histories. `is_random` says of each node whether it is a random negative."""
         labels = self._labels
         interactions = self._history.read(sources, until=times if labels.has_times else None)
         pairs = packed(interactions["rows"], interactions["destinations"])
@@ -199,7 +200,7 @@ class CandidateSampler:
             no_inputs = np.empty((len(true), 0), np.float32)
             return _Pairs(true, no_inputs, true[:0], no_inputs[:0], np.empty(0), excluded)
 
-        # A hidden link of the example's own time is neither history nor a negative.
+        # If links at the example's own time are hidden, they count neither as history nor as negatives.
         are_hidden = np.zeros_like(are_known)
         if self._hides_simultaneous:
             are_hidden = are_known & (interactions["times"] == times[interactions["rows"]])

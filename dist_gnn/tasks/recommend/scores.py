@@ -26,7 +26,7 @@ from dist_gnn.tasks.recommend.top_k import Best, KnownPairs, Recommender, Scorer
 from dist_gnn.tasks.task import Task
 
 _METRICS = ("recall", "ndcg", "map")
-_MOST_SAMPLED_TIMES = 4  # each time takes all destinations' vectors anew
+_MOST_SAMPLED_TIMES = 4  # few, because all destinations' vectors are computed anew for each time
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ class _Round:
 class _Totals:
     """Adds up one scorer's metrics over sources."""
 
-    def __init__(self, task: Task, splits_repeats: bool) -> None:
-        """With `splits_repeats`, repeated and new destinations are also ranked apart from each other."""
+    def __init__(self, task: Task, separates_repeats: bool) -> None:
+        """With `separates_repeats`, repeated and new destinations are also ranked apart from each other."""
         self._metric = task.metric
         self._cutoffs = sorted({cutoff_of(task.metric) or 10, task.objective.labels.top or 10, 10, 20})
         self._names = [f"{name}@{cutoff}" for cutoff in self._cutoffs for name in _METRICS]
-        self._kinds = ["all", "repeats", "new"] if splits_repeats else ["all"]
+        self._kinds = ["all", "repeats", "new"] if separates_repeats else ["all"]
         self._sums = torch.zeros(len(self._kinds), 1 + len(self._names), dtype=torch.float64)
 
     def add(self, recommender: Recommender, scorer: Scorer, known: KnownPairs, true: np.ndarray) -> None:
@@ -103,12 +103,12 @@ class FullRanking:
     worker: Worker
     examples: Examples  # this worker's share of the splits
     splits: Collection[int]
-    most_sources: int | None = None  # if given, a sample of about so many sources is ranked
+    most_sources: int | None = None  # if given, a sample of about this many sources is ranked
 
-    def _are_sampled(self, sources: Tensor, among_sources: float) -> Tensor:
-        """Picks about `most_sources` out of so many, by the hashes of their keys."""
+    def _are_sampled(self, sources: Tensor, total_sources: float) -> Tensor:
+        """A mask that keeps about `most_sources` of `total_sources`, by the hashes of the sources' keys."""
         assert self.most_sources is not None
-        return chances(shared(node_hashes(self.stored)), sources, 0) * among_sources < self.most_sources
+        return chances(shared(node_hashes(self.stored)), sources, 0) * total_sources < self.most_sources
 
     def _link_sources(self) -> np.ndarray:
         """This worker's share of the sources that have edges in the splits."""
@@ -188,8 +188,8 @@ class FullRanking:
         `baselines` adds the scores of `baseline_scorers`, which share the reading of the histories.
         """
         labels, group = self.task.objective.labels, self.worker.group
-        totals = _Totals(self.task, splits_repeats=labels.repeats and not brief)
-        baseline_totals = defaultdict[str, _Totals](lambda: _Totals(self.task, splits_repeats=False))
+        totals = _Totals(self.task, separates_repeats=labels.repeats and not brief)
+        baseline_totals = defaultdict[str, _Totals](lambda: _Totals(self.task, separates_repeats=False))
         for ranked in self._rounds():
             recommender = Recommender(self.stored, self.task, ranked.at)
             others = baseline_scorers(self.stored, labels, recommender) if baselines else {}

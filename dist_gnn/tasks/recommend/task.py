@@ -29,9 +29,9 @@ from dist_gnn.tasks.recommend.sampler import CandidateSampler
 
 log = logging.getLogger("dist_gnn")
 
-_PRODUCT_SCALE = 0.1  # beside a pair head; large products would drown the head's first logits
-_REPEATED_SHARE = 1 / 20  # of the interactions; above it, `model.repeats: auto` is true
-_TIME_UNITS = 32  # from the first training example to the last
+_PRODUCT_SCALE = 0.1  # used with a pair head, whose initial logits large products would drown
+_REPEATED_SHARE = 1 / 20  # `model.repeats: auto` is true if over this share of the interactions are repeats
+_TIME_UNITS = 32  # the number of time units from the first training example to the last
 
 
 class RecommendingTask(PairTask):
@@ -52,7 +52,7 @@ class RecommendingTask(PairTask):
             self.source_map = nn.Linear(self.width, self.width)
             nn.init.eye_(self.source_map.weight)
             nn.init.zeros_(self.source_map.bias)
-        self._sampler: CandidateSampler | None = None  # a task trains on one graph
+        self._sampler: CandidateSampler | None = None  # built once, because a task trains on only one graph
 
     def as_source(self, z: Tensor) -> Tensor:
         return self.source_map(z * _PRODUCT_SCALE if self.pair_head else z)
@@ -145,7 +145,7 @@ class RecommendingTask(PairTask):
 
     def everything(self, stored: TargetedGraph, nodes: range, per_node: bool) -> Iterator[KeyedExamples]:
         if per_node:
-            return NodeUnit().stored(stored, nodes, keyed=True)
+            return NodeUnit().stored_examples(stored, nodes, keyed=True)
         return super().everything(stored, nodes, per_node)
 
     def prediction_table(self, keyed: KeyedExamples, outputs: NodeOutputs, embeddings: bool) -> pa.Table:

@@ -31,7 +31,7 @@ Vectors = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Scorer:
-    """A pair's logit is the product of its ends' vectors, unless the pair has a history and a head."""
+    """A pair's logit is the product of its ends' vectors, unless `pair_head` scores it from its history."""
 
     source_vectors: Vectors
     destination_vectors: Vectors
@@ -42,10 +42,10 @@ class Best(NamedTuple):
     """A row for each source, best first. Where destinations run out, the logits are -inf."""
 
     logits: Tensor
-    places: Tensor  # among all destinations, in key order
+    places: Tensor  # indices into `Recommender.destinations`, which is in key order
 
     def merged(self, other: "Best", count: int) -> "Best":
-        """The best `count` of both, for each source."""
+        """Each source's best `count` destinations among `self` and `other`."""
         logits, order = torch.cat([self.logits, other.logits], 1).sort(dim=1, descending=True, stable=True)
         return Best(logits[:, :count], torch.cat([self.places, other.places], 1).gather(1, order[:, :count]))
 
@@ -68,7 +68,7 @@ class Recommender:
         self._hides_simultaneous = task.training_view.hides_simultaneous_edges
         node_type = destination_type(stored)
         self.destinations = shared(nodes_by_key(stored, node_type))
-        self._places = places_by_key(stored, node_type)  # in `destinations`, for each stored node
+        self._places = places_by_key(stored, node_type)  # each stored node's index in `destinations`
         self._first_seen = first_seen(stored) if stored.manifest.time else None
         self._read_keys = key_reader(stored, node_type)
 
@@ -208,7 +208,7 @@ class Recommender:
 
 
 def _best_among(sources: int, rows: Tensor, logits: Tensor, places: Tensor, count: int) -> Best:
-    """Each source's best `count` of some scored pairs. Of equal logits, the first in key order wins."""
+    """Each source's best `count` of some scored pairs. Ties go to the first destination in key order."""
     order = shared(np.lexsort([places.numpy(), -logits.numpy(), rows.numpy()]))
     rows = rows[order]
     ranks = torch.arange(len(rows)) - torch.searchsorted(rows, rows)

@@ -14,16 +14,17 @@ _SURPLUS = 400  # a shortlist has this many more than twice what is wanted
 
 
 class VectorIndex:
-    """Each vector becomes 4 bits a dimension. A search scans all codes, so the data need no clusters."""
+    """Quantises vectors to 4 bits a dimension. A search scans them all, so they need not form clusters."""
 
     def __init__(self, keys: Tensor, read_vectors: Callable[[Tensor], Tensor]) -> None:
         faiss = optional("faiss", "index", "--approximate")
         self._keys = keys.numpy()
         self._index = None
-        if len(keys) <= 2 * _SURPLUS:  # a shortlist has them all
+        if len(keys) <= 2 * _SURPLUS:  # every shortlist would hold all keys, so no index is needed
             return
         sample = read_vectors(keys[:: max(1, len(keys) // _SAMPLE)]).cpu()
-        # On the principal axes, about its mean, a vector loses least by rounding. Neither changes a ranking.
+        # Vectors lose least by quantisation once they are centred and rotated onto their principal axes.
+        # Neither step changes a ranking.
         mean = sample.mean(0)
         self._axes = torch.linalg.eigh((sample - mean).T @ (sample - mean)).eigenvectors
         width = len(mean)

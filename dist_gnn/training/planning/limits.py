@@ -22,7 +22,7 @@ def _limited_settings(config: Config) -> dict[str, int]:
 
 
 def _too_many_parameters(config: Config, build: Callable[[], torch.nn.Module]) -> str | None:
-    if config.model.name not in LAYERS:  # a user's layers are tried on real rows as they are built
+    if config.model.name not in LAYERS:  # a user's layers are run as they are built, which needs real tensors
         return None
     with torch.device("meta"):
         count = sum(parameter.numel() for parameter in build().parameters())

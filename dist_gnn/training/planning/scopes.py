@@ -1,7 +1,7 @@
-"""Which runs each setting applies to. A setting that a run would not use is named, or refused.
+"""Which runs each setting applies to. A setting that a run would not use is logged, or refused.
 
-One config often serves several models or tasks, so a leftover gets only a notice. A setting is refused if the
-user would otherwise trust a model that lacks what they asked for.
+One config often serves several models or tasks, so an unused setting is usually only logged. It is refused if
+the user would otherwise trust a model that lacks what they asked for.
 """
 
 import logging
@@ -129,5 +129,5 @@ def check_scopes(given: Config, task: Task, graph: Manifest) -> None:
                     f"{key} is for {scope.meant_for}, so this run cannot use it. Leave it out. "
                     f"The run is {task.config.task} with {task.config.model.name}."
                 )
-            level = logging.INFO if settings[key] == "auto" else logging.WARNING  # `auto` asked for no more
+            level = logging.INFO if settings[key] == "auto" else logging.WARNING  # `auto` asks for nothing
             log.log(level, "%s has no effect on this run. It is for %s.", key, scope.meant_for)

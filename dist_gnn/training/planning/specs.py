@@ -51,7 +51,7 @@ log = logging.getLogger("dist_gnn")
 
 # A resumed run may change these. Graph and labels are compared by content; a copied run has a new output.
 _MAY_CHANGE = ("cluster.", "sampling.cache", "train.epochs", "train.patience", "graph", "labels", "output")
-_EARLIEST = -sys.float_info.max  # stands for no time at all, as JSON cannot hold an infinity
+_EARLIEST = -sys.float_info.max  # stands for no time at all, because JSON cannot hold an infinity
 
 
 def resolved(config: Config) -> Config:
@@ -243,7 +243,7 @@ def _fitted_encoding(
     for relation in relations_read:
         inherited = source.edge_encoders[relation] if source else None
         edge_encoders[relation] = inherited or fitter.relation_encoder(relation)
-    # All models but GraphSAGE see a relation's two ways as one, and cannot tell a link from its reverse.
+    # All models but GraphSAGE merge a relation's two directions, so they cannot tell a link from its reverse.
     is_blind_to_direction = stored.target_relation.direction == "both" and config.model.name != "graphsage"
     predicts_directed_links = task_type(config.task).trains_on == "links" and labels.directed
     data = TrainingData(

@@ -23,10 +23,10 @@ _REFIT = "refit/"
 class Checkpoint:
     progress: Progress
     tensors: dict[str, dict[str, Tensor]]  # by `_GROUPS`
-    refit: "Checkpoint | None" = None  # of `train.refit`, which follows the training above
+    refit: "Checkpoint | None" = None  # the state of `train.refit`'s second training, once it has begun
 
     def flat(self) -> dict[str, Tensor]:
-        """All content as named tensors, as safetensors stores them. The progress is its JSON's bytes."""
+        """All content as named tensors, as safetensors stores them. The progress is stored as JSON bytes."""
         flat = {f"{group}/{name}": t for group, named in self.tensors.items() for name, t in named.items()}
         progress_json = bytearray(self.progress.model_dump_json().encode())
         flat["progress"] = torch.frombuffer(progress_json, dtype=torch.uint8)

@@ -12,7 +12,7 @@ from dist_gnn.run.folder import EVENTS, LOGS, METRICS
 
 
 def _events(entries: Sequence[dict[str, Any]]) -> bytes:
-    """Encode epochs as TensorBoard records. TensorBoard's own writer cannot write to every store."""
+    """The epochs as TensorBoard records, in bytes, because TensorBoard's writer cannot reach every store."""
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import RecordWriter
 
@@ -44,7 +44,8 @@ class Logs:
         """Rewrite the logs to hold only `entries`, which drops any epochs logged after the checkpoint."""
         self.contents = _encoded(entries)
         self._folder = folder
-        # Files stay open, so that a command that was taken over cannot add to its successor's logs.
+        # The files stay open. If another `train` takes over the run and replaces them, this command then
+        # appends only to the old files, and cannot spoil the new logs.
         self._open_files = dict[str, BinaryIO]()
         for name in LOGS:
             (folder / name).write(self.contents[name])

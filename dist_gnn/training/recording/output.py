@@ -69,7 +69,9 @@ class RunOutput:
         runs[this_run] = {
             name: path for name, path in runs[this_run].items() if self.resumes and name not in dropped
         }
-        if claim.snapshot.content is None:  # a run without a pointer: later commits would overwrite its files
+        if (
+            claim.snapshot.content is None
+        ):  # no pointer: copy the files, or later commits would overwrite them
             for which, files in runs.items():
                 loose = [name for name in files if name in RunFolder.COPIED]
                 runs[which] = files | _write_files(
@@ -83,7 +85,7 @@ class RunOutput:
 
     @contextmanager
     def claimed(self, model_spec: ModelSpec) -> Iterator["OpenRun"]:
-        """Claim the output, which stops any other `train` that writes to it. Nothing is written before."""
+        """Claim the output, which stops any other `train` that writes to it. Nothing is written earlier."""
         with RunFolder(self.location).claimed(partial(self._begin, model_spec)) as claim:
             if self.replaces:
                 log.info("The run in %s stays as it is until this one has finished.", self.location)
@@ -120,7 +122,7 @@ class OpenRun:
         return self.files.run / SUCCESSOR if self._is_successor else self.files.run
 
     def record(self, failure: Failure) -> None:
-        """Keep what ended the command, for `inspect`. It becomes the cause of the next restart."""
+        """Store the failure that ended the command, for `inspect`. The next start lists it as its cause."""
         self.claim.rejoin()
         if RESULT not in self.files:
             status = self.files.parsed(STATUS) | {"failure": asdict(failure)}

@@ -10,10 +10,10 @@ from dist_gnn.config import TrainConfig
 from dist_gnn.errors import UserError
 from dist_gnn.tasks.objectives.objective import LOWER_IS_BETTER
 
-_PLATEAU_STEPS = 50  # a plateau is the epochs that hold this many steps, plus one
+_PLATEAU_STEPS = 50  # a plateau is a stall of enough epochs to hold this many steps, plus one more epoch
 _PLATEAUS = 3  # this many plateaus in a row end a run whose patience is `auto`
 _MOST_HALVINGS = 6
-_LEAST_GAIN = {"val": 0.0005, "loss": 0.005, "alone": 0.01}  # as a share of the best value so far
+_LEAST_GAIN = {"val": 0.0005, "loss": 0.005, "val_only": 0.01}  # as a share of the best value so far
 
 
 class Trend(NamedTuple):
@@ -35,15 +35,15 @@ def trend_of(epochs: Sequence[dict[str, Any]], lower_is_better: bool) -> Trend:
     if not epochs:
         return Trend(0, 1, 0)
     # A ranking has a validation score but no loss. That score is noisy, so its plateaus are longer.
-    is_alone = epochs[0]["val"] is not None and epochs[0].get("val_loss") is None
-    length = 1 + math.ceil(_PLATEAU_STEPS * (1.5 if is_alone else 1) / max(1, epochs[0]["steps"]))
+    is_val_only = epochs[0]["val"] is not None and epochs[0].get("val_loss") is None
+    length = 1 + math.ceil(_PLATEAU_STEPS * (1.5 if is_val_only else 1) / max(1, epochs[0]["steps"]))
     records = dict[str, float]()
     stalled = 0
     plateaus = 0
     for entry in epochs:
         costs = {} if entry.get("val_loss") is None else {"loss": entry["val_loss"]}
         if entry["val"] is not None:
-            costs["alone" if is_alone else "val"] = entry["val"] if lower_is_better else -entry["val"]
+            costs["val_only" if is_val_only else "val"] = entry["val"] if lower_is_better else -entry["val"]
         costs = costs or {"loss": entry["loss"]}
         gains = {
             name: cost
@@ -65,8 +65,8 @@ class Progress(BaseModel):
     epochs: list[dict[str, Any]] = []  # an entry for each finished epoch
     best_epoch: int = 0  # 0 is the model that `train.init_from` gave
     start_val: float | None = None  # that model's score
-    step: int = 0  # steps taken in the next epoch
-    sums: dict[str, float] = {}  # over those steps
+    step: int = 0  # the number of steps taken in the current epoch
+    sums: dict[str, float] = {}  # the loss, seconds and fetched bytes, summed over those steps
 
     @property
     def epoch(self) -> int:

@@ -10,7 +10,7 @@ _UNSEEN = "The command was interrupted or killed, or its machine was lost."
 
 
 def restarts_so_far(status: dict[str, Any], failures: Sequence[Failure]) -> dict[str, Any]:
-    """The count and causes of restarts, from the last start's `status` and this command's `failures`."""
+    """The number and causes of restarts, from the last start's `status` and this command's `failures`."""
     known = status.get("restart_causes", [])
     new = [status["failure"]] if "failure" in status else []
     new += [cause for cause in map(asdict, failures) if cause not in known]

@@ -1,6 +1,6 @@
 """Writing a run from its workers. All of them call each method, and only rank 0 writes.
 
-It writes on a thread of its own, so that no worker waits for the store. One write is under way at a time.
+Rank 0 writes on a thread of its own, so that no worker waits for the store. One write is under way at a time.
 """
 
 import json
@@ -58,7 +58,7 @@ class RunWriter(ExitStack):
         return super().__exit__(*exception)
 
     def _write(self, prepare: Callable[[], Callable[[], None]], waits: bool = False) -> None:
-        """On rank 0, `prepare` copies what is needed, and returns the write.
+        """On rank 0, `prepare` copies what is needed, and returns a function that writes the copy.
 
         All workers raise the errors of the previous write. If this one `waits`, they raise its errors too.
         """
@@ -96,7 +96,7 @@ class RunWriter(ExitStack):
         self._write(lambda: self._saving(progress, learner))
 
     def checkpoint_refit(self, scored: Checkpoint, progress: Progress, learner: Learner) -> None:
-        """The checkpoint holds the `scored` training too, so that more epochs can continue that."""
+        """Checkpoint the refit. The first training, `scored`, is kept too, so that it can get more epochs."""
 
         def prepare() -> Callable[[], None]:
             if time.monotonic() - self._saved_at < min(_SHORTEST_SAVED_EPOCH, self._checkpoint_seconds):
@@ -121,7 +121,7 @@ class RunWriter(ExitStack):
     def finish(
         self, progress: Progress, weights: dict[str, Tensor], scores: dict[str, Any]
     ) -> dict[str, Any]:
-        """Returns the run's result."""
+        """Commit the final weights, the logs and the result. Returns the result."""
         result = scores | self._status | {"epochs": progress.epochs}
 
         def write() -> None:
