@@ -1,1 +1,1 @@
-"""Blocks, aggregation and sampling: DGL's forms, torch's forms and the fast paths."""
+"""Blocks, aggregation and sampling, implemented with DGL, with plain torch and with numba."""

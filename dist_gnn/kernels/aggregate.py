@@ -31,20 +31,22 @@ def aggregate(
     if isinstance(x, NarrowRows):
         if how == "sum" and x.sums_in_place:
             return x.sums(indptr, indices, weights)
-        if len(x) > len(indices) + len(indptr):  # a whole shard's table
+        if len(x) > len(indices) + len(indptr):  # a whole shard's table, so widen only the rows that are read
             rows, indices = distinct(indices)
             x = x.take(rows)
         x = x.widened()
     if len(indices) == 0:
-        return x.new_zeros(len(indptr) - 1, x.shape[1]) + x[:0].sum()  # still a function of x
-    with torch.autocast(x.device.type, enabled=False):  # DGL would cast a whole feature table
+        # the added 0 keeps x in the autograd graph
+        return x.new_zeros(len(indptr) - 1, x.shape[1]) + x[:0].sum()
+    with torch.autocast(x.device.type, enabled=False):  # or DGL would cast a whole feature table
         if uses_dgl(x.device):
             operation = "copy_lhs" if weights is None else "mul"
             # `gspmm` reads only this field, and a whole DGLGraph takes longer to make than a small sum.
             graph = SimpleNamespace(_graph=graph_index(indptr, indices, len(x)))
             out = import_dgl().ops.gspmm(graph, operation, how, x.contiguous(), weights)
             return out if how == "sum" else torch.where(indptr.diff()[:, None] > 0, out, 0)
-        # `embedding_bag` makes no row for each edge. A gradient in bf16 would stop growing near 256 terms.
+        # Unlike a gather, `embedding_bag` makes no row for each edge. A gradient in bf16 would stop growing
+        # near 256 terms, so the sum is in float32 when a gradient is needed.
         wide = torch.promote_types(x.dtype, torch.float32) if _needs_gradient(x, weights) else x.dtype
         weights = None if weights is None else weights.to(wide)
         return functional.embedding_bag(

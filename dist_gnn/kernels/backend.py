@@ -1,4 +1,4 @@
-"""The one import of DGL, and the choice between its kernels and their torch forms."""
+"""The one import of DGL, and the choice between DGL's kernels and their equivalents in torch."""
 
 import os
 import sys
@@ -35,7 +35,7 @@ def _restoring_variables(*names: str) -> Iterator[None]:
 @cache
 def import_dgl() -> Any:
     """The `dgl` module, with torch as its backend. It imports even where its GraphBolt cannot load."""
-    # Later versions of GraphBolt change torch's GPU allocator through the second variable.
+    # Importing a later version of GraphBolt sets PYTORCH_CUDA_ALLOC_CONF, so that is restored too.
     with _importing, _restoring_variables("DGLBACKEND", "PYTORCH_CUDA_ALLOC_CONF"), graphbolt_optional():
         os.environ["DGLBACKEND"] = "pytorch"  # without it, DGL prints a notice and writes ~/.dgl/config.json
         warnings.filterwarnings("ignore", "invalid escape sequence", SyntaxWarning, r".*/dgl/")

@@ -33,7 +33,7 @@ class Block(Tensors):
 
     indptr: Tensor  # (size + 1,) int32
     indices: Tensor  # (edges,) int32: the source row of each edge
-    totals: Tensor  # (size,) visible neighbours, drawn or not
+    totals: Tensor  # (size,) the number of visible neighbours, drawn or not
     degrees: Tensor  # (size,) weighted in-degree in the whole visible graph
     weights: Tensor | None = None  # (edges,); None when all are 1
     edge_features: Tensor | None = None  # (edges, width)
@@ -48,7 +48,7 @@ class Block(Tensors):
 
     @cached_property
     def counts(self) -> Tensor:
-        """Neighbours drawn for each destination."""
+        """The number of neighbours drawn for each destination."""
         return self.indptr.diff()
 
     @cached_property
@@ -120,8 +120,8 @@ class Block(Tensors):
         return replace(self, indices=self._edge_ids)
 
     def own_and_mean(self, x: Tensor) -> Tensor:
-        """[own(x) ‖ mean(x)] from one aggregation, with no gather or concatenation, forward or back."""
-        if self.size < _FEW_ROWS:  # as in a request: pairing the rows would take longer than copying them
+        """[own(x) ‖ mean(x)] from one aggregation, so that neither pass needs a gather or a concatenation."""
+        if self.size < _FEW_ROWS:  # typical of a request. Pairing so few rows is slower than copying them
             return torch.cat([self.own(x), self.mean(x)], 1)
         indptr, indices, weights = self._paired
         factors = torch.stack([torch.ones_like(self.degrees), 1 / self._drawn_weight()], 1)

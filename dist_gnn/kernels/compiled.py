@@ -1,4 +1,4 @@
-"""Loops compiled by numba, for the CPU. Each has a torch form beside its caller."""
+"""Loops compiled by numba, for the CPU. Their equivalents in torch are beside their callers."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from dist_gnn.kernels.hashing import FIRST, SECOND
     [f"Tuple(({t}[::1], int32[::1]))({t}[::1], {t}[::1])" for t in ("int32", "int64")], cache=True, nogil=True
 )
 def relabel(first: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct nodes of `first` and `rest` in order of appearance, and each of `rest`'s places."""
+    """The distinct nodes in order of appearance, and the place among them of each node of `rest`."""
     # A hash table sized by the hop, so that the cost does not grow with the graph.
     total = len(first) + len(rest)
     bits = 4
@@ -26,7 +26,7 @@ def relabel(first: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray
     count = 0
     for i in range(total):
         node = first[i] if i < len(first) else rest[i - len(first)]
-        # Groups of eight nodes share a cache line: a community's nodes are numbered together.
+        # Eight consecutive nodes share a cache line, because a community's nodes are numbered together.
         group = (node >> 3) + (np.int64(node) >> 32) * 1000003
         slot = (((group * 2654435761) & 0xFFFFFFFF) >> (35 - bits) << 3) | (node & 7)
         while table[slot, 0] != node and table[slot, 0] != -1:
@@ -154,7 +154,7 @@ def _scramble(value: int) -> int:
 
 @njit(cache=True, nogil=True)
 def mixed_draw(
-    old: np.ndarray,
+    old_drawn: np.ndarray,
     old_totals: np.ndarray,
     starts: np.ndarray,
     stops: np.ndarray,
@@ -164,44 +164,51 @@ def mixed_draw(
     seed: int,
     latest: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The fields of `Mixed`, for a draw over old and added edges. See `added_edges.mixed_draw`."""
+    """The fields of `Mixed`, for a draw over old and added edges. See `added_edges.mixed_draw`.
+
+    `old_drawn` is the number of old edges that were drawn from each span.
+    """
     totals = (old_totals + stops - starts).astype(np.int32)
-    most = stops - starts if fanout < 0 else np.minimum(stops - starts, fanout)
-    all_old = old.sum()
-    counts = np.empty(len(old), np.int32)
-    added = np.empty(most.sum(), np.int64)
-    order = np.empty(all_old + len(added), np.int64)
-    first = taken = done = 0
-    for span in range(len(old)):
-        gained = stops[span] - starts[span]
-        kept, new, skipped, random = np.int64(old[span]), most[span], 0, 0
-        is_sampled = gained > 0 and fanout >= 0 and not latest
+    most_added = stops - starts if fanout < 0 else np.minimum(stops - starts, fanout)
+    all_old_drawn = old_drawn.sum()
+    counts = np.empty(len(old_drawn), np.int32)
+    added_places = np.empty(most_added.sum(), np.int64)
+    order = np.empty(all_old_drawn + len(added_places), np.int64)
+    old_done = added_done = done = 0
+    for span in range(len(old_drawn)):
+        added_total = stops[span] - starts[span]
+        old_kept, added_drawn, skipped, random = np.int64(old_drawn[span]), most_added[span], 0, 0
+        is_sampled = added_total > 0 and fanout >= 0 and not latest
         if is_sampled:
             random = _scramble((np.int64(nodes[span]) if nodes[span] < first_new else -1) - (seed << 31) - 1)
             count = min(totals[span], fanout)
-            new = (count * gained + random % totals[span]) // totals[span]
+            added_drawn = (count * added_total + random % totals[span]) // totals[span]
             random = _scramble(random)
-            kept = count - new
-            skipped = random % old[span] if kept < old[span] else 0
-        for step in range(kept):
-            order[done + step] = first + skipped + step - (old[span] if skipped + step >= old[span] else 0)
-        for step in range(new):
-            added[taken + step] = starts[span] + (
-                (step * gained + random % gained) // new if is_sampled else gained - new + step
+            old_kept = count - added_drawn
+            skipped = random % old_drawn[span] if old_kept < old_drawn[span] else 0
+        for step in range(old_kept):
+            order[done + step] = (
+                old_done + skipped + step - (old_drawn[span] if skipped + step >= old_drawn[span] else 0)
             )
-            order[done + kept + step] = all_old + taken + step
-        counts[span] = kept + new
-        first += old[span]
-        taken += new
-        done += kept + new
-    return added[:taken], order[:done], counts, totals
+        for step in range(added_drawn):
+            added_places[added_done + step] = starts[span] + (
+                (step * added_total + random % added_total) // added_drawn
+                if is_sampled
+                else added_total - added_drawn + step
+            )
+            order[done + old_kept + step] = all_old_drawn + added_done + step
+        counts[span] = old_kept + added_drawn
+        old_done += old_drawn[span]
+        added_done += added_drawn
+        done += old_kept + added_drawn
+    return added_places[:added_done], order[:done], counts, totals
 
 
 @njit(cache=True, nogil=True)
 def draw_repeatably(
     starts: np.ndarray, totals: np.ndarray, nodes: np.ndarray, fanout: int, seed: int
 ) -> np.ndarray:
-    """Up to `fanout` evenly spaced places of each span, from an offset that its node and the seed fix."""
+    """Up to `fanout` evenly spaced places of each span. The offset depends on the node and the seed."""
     edges = np.empty(np.minimum(totals, fanout).sum(), np.int64)
     done = 0
     for row in range(len(starts)):
@@ -240,7 +247,8 @@ def sum_rows(
 ) -> None:
     """A weighted sum of the table's rows for each row of a CSC matrix, written into `out`.
 
-    It reads `len(steps)` columns from `first` on, and writes them from `first_out` on, each times its step.
+    It reads `len(steps)` columns from column `first` on. It writes their sums from column `first_out` on,
+    each multiplied by its entry in `steps`.
     Empty `weights` stand for ones. With `normalises`, each row is first scaled to unit length.
     """
     width = len(steps)

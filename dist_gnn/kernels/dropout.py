@@ -34,7 +34,10 @@ class _ReluDropout(torch.autograd.Function):
 
 
 def relu_dropout(x: Tensor, rate: float) -> Tensor:
-    """dropout(relu(x)), which may overwrite `x`. Torch's own draws take a third of a step on the CPU."""
+    """dropout(relu(x)), which may overwrite `x`.
+
+    On the CPU, torch's random numbers would take a third of a training step, so the mask comes from a hash.
+    """
     if rate == 0:
         return x.relu_()
     if x.is_cuda:

@@ -21,7 +21,7 @@ class _Loader(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         version = torch.__version__.partition("+")[0]
-        # GraphBolt may look for its library only after slow imports, so we look first.
+        # GraphBolt may notice that its library is missing only after slow imports, so we check first.
         if any(Path(self.path).parent.glob(f"*graphbolt_pytorch_{version}.*")):
             with suppress(Exception):  # whatever it lacks, the rest of DGL works without it
                 super().exec_module(module)

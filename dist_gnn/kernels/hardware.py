@@ -44,7 +44,7 @@ def limit_threads(count: int = 1) -> None:
 def tf32(device: torch.device) -> Iterator[None]:
     """Inside this block, a GPU's fp32 products round their inputs to 10 bits and run on its tensor cores."""
     matmul = torch.backends.cuda.matmul
-    # Once the newer `fp32_precision` is set, torch refuses to read `allow_tf32`.
+    # Once the newer `fp32_precision` is set, torch refuses to read `allow_tf32`. So test the newer one first.
     if device.type != "cuda" or getattr(matmul, "fp32_precision", None) == "tf32" or matmul.allow_tf32:
         yield
         return
@@ -60,6 +60,7 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     with suppress(OSError):
-        # oneDNN alone also says yes to plain AVX-512. The flags are avx512_bf16, amx_bf16, or bf16 on Arm.
+        # oneDNN also reports bf16 support on plain AVX-512, which only emulates it. So check the CPU's flags
+        # too: avx512_bf16, amx_bf16, or bf16 on Arm.
         return "bf16" in Path("/proc/cpuinfo").read_text() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return False

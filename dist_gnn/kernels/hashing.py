@@ -1,4 +1,4 @@
-"""Random numbers that follow from their input, so that any worker or device draws the same."""
+"""Random numbers that depend only on their input, so that every worker and device draws the same ones."""
 
 from typing import TypeVar
 

@@ -1,4 +1,4 @@
-"""A linear layer whose large fp32 products on the CPU take the faster of torch's routes."""
+"""A linear layer that uses oneDNN for large fp32 products on the CPU, and that accepts narrow rows."""
 
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from dist_gnn.kernels.narrow import NarrowRows
 
-_LARGE = 1 << 26  # multiplications
+_LARGE = 1 << 26  # a product is large from this number of multiplications on
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -43,7 +43,7 @@ def _sparse_product(indptr: Tensor, places: Tensor, values: Tensor, columns: Ten
 class _SparseProduct(torch.autograd.Function):
     """A sparse matrix times dense weights, on the CPU.
 
-    Torch's and DGL's gradients first sort the entries. This gradient needs no order.
+    The backward passes of torch and DGL first sort the entries. This one needs no sort, so it is faster.
     """
 
     @staticmethod
@@ -86,7 +86,7 @@ def linear(x: Tensor | NarrowRows, weight: Tensor, bias: Tensor | None = None) -
 
 
 def _is_autocast() -> bool:
-    """Whether CPU autocast is on. It is tested by a product, as torch's own query differs by version."""
+    """Whether CPU autocast is on. This tries a product, because torch's query for it differs by version."""
     return functional.linear(torch.empty(0, 1), torch.empty(1, 1)).dtype != torch.float32
 
 

@@ -15,7 +15,7 @@ from dist_gnn.kernels.segments import offsets, owners
 
 @lru_cache(64)
 def _constants(row_format: RowFormat, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The numbers' steps and inputs, and each category's first input."""
+    """Each stored number's quantisation step and input column, and each category's first input column."""
     steps = torch.tensor(row_format.steps or [1.0] * len(row_format.numbers))
     firsts = torch.tensor([inputs.start for inputs in row_format.categories], dtype=torch.int64)
     return steps.to(device), torch.from_numpy(row_format.numbers).to(device), firsts.to(device)
@@ -28,7 +28,7 @@ class NarrowRows(Tensors):
     table: Tensor
     format: RowFormat
     extras: Tensor | None = None  # further columns in float32. Only `widened` and `linear` read them
-    dropout: float = 0  # that `linear` applies to all columns
+    dropout: float = 0  # the rate that `linear` applies to all columns
     known_entries: list[tuple[Tensor, Tensor, Tensor]] | None = None  # `entries`, if found ahead of the step
 
     dtype = torch.float32
@@ -44,12 +44,12 @@ class NarrowRows(Tensors):
         return replace(self, table=self.table.index_select(0, rows), known_entries=None)
 
     def _bytes(self, place: slice) -> Tensor:
-        # NumPy gives an array without rows strides of 0, which `view` refuses.
+        # NumPy gives an empty array strides of 0, which `view` refuses. So make a new empty tensor.
         table = self.table if len(self) else self.table.new_empty(self.table.shape)
         return table.view(torch.uint8)[:, place]
 
     def numbers(self) -> tuple[Tensor, Tensor]:
-        """The stored numbers in float32, and the input that each of their columns is."""
+        """The stored numbers in float32, and for each of their columns, its column in the model's input."""
         steps, inputs, _ = _constants(self.format, self.table.device)
         numbers = self.table[:, : len(inputs)].float()
         if self.format.bits == 8:
@@ -59,7 +59,7 @@ class NarrowRows(Tensors):
         return numbers, inputs
 
     def _categories(self) -> tuple[Tensor, Tensor]:
-        """For each row and category: an input, and 1 if that input is set, or else 0."""
+        """For each row and categorical column: its one-hot input column, and 1, or 0 if it has no value."""
         categories = self.format.categories
         bytes_of = self.format.bytes_of
         pairs = self._bytes(slice(bytes_of[categories[0]].start, bytes_of[categories[-1]].stop))
@@ -81,7 +81,7 @@ class NarrowRows(Tensors):
         return out if self.extras is None else torch.cat([out, self.extras], 1)
 
     def entries(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """The categories and each text as a sparse matrix: its `indptr`, its inputs and their values."""
+        """Sparse matrices, one for all categories and one for each text: (`indptr`, columns, values)."""
         if self.known_entries is not None:
             return self.known_entries
         matrices = []

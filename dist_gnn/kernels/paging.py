@@ -1,7 +1,7 @@
 """Reading scattered rows of a memory-mapped file that may not be in memory.
 
-Left to itself, the kernel reads hundreds of kilobytes around each missing row, and the reader waits for each
-in turn. Here it is told to read only the row's page, and gets all of a batch's pages to read at once.
+By default, the OS reads hundreds of kilobytes around each missing row, and the reader waits for one row after
+another. Here the OS is told to read only each row's page, and is asked for all of a batch's pages at once.
 """
 
 import ctypes
@@ -13,9 +13,9 @@ from torch import Tensor
 
 _PAGE = mmap.PAGESIZE
 _WILLNEED = mmap.MADV_WILLNEED
-_POPULATE_READ = 22  # Linux 5.14 has it. Where it fails, the first reader of a page waits for it.
-_LONGEST_ADVICE = 32 * _PAGE  # the kernel shortens longer requests
-_FEW_ROWS = 32  # these cost less to wait for than to look up
+_POPULATE_READ = 22  # since Linux 5.14. Where it fails, each page is waited for when it is first read
+_LONGEST_ADVICE = 32 * _PAGE  # the OS shortens longer requests
+_FEW_ROWS = 32  # waiting for so few rows costs less than checking whether they are in memory
 
 _madvise = types.ExternalFunction("madvise", types.int32(types.int64, types.int64, types.int32))
 _mincore = types.ExternalFunction("mincore", types.int32(types.int64, types.int64, types.uint64))
@@ -31,7 +31,7 @@ def read_at_random(values: np.ndarray) -> np.ndarray:
 
 @njit(cache=True, nogil=True)
 def _misses_any(address: int, row_bytes: int, starts: np.ndarray) -> bool:
-    """Whether any of a sample of the rows is not in memory. Trying all would slow a batch that is."""
+    """Whether a sample of the rows has one that is not in memory. Checking all rows would be slow."""
     flag = np.ones(1, np.uint8)
     for row in starts[:: max(min(len(starts) // 8, 64), len(starts) // 128, 1)]:
         if (

@@ -15,7 +15,8 @@ def to_device(value: Value, device: torch.device) -> Value:
     """A tensor on the device, or every tensor of a list or a record."""
     moved: Any = value
     if isinstance(value, Tensor):
-        moved = value.to(device, non_blocking=device.type == "cuda")  # only an upload need not wait
+        # only a copy to a GPU is safe without waiting
+        moved = value.to(device, non_blocking=device.type == "cuda")
     elif isinstance(value, Tensors):
         moved = value.to(device)
     elif isinstance(value, list):
@@ -35,10 +36,10 @@ class Tensors:
 
 def by_type(types: Tensor, count: int) -> tuple[Sequence[Tensor], Tensor]:
     """Group indices by type. Returns each type's indices, and the permutation that undoes the grouping."""
-    if types.is_cpu:  # NumPy sorts bytes by counting them
+    if types.is_cpu:  # NumPy sorts one-byte values in linear time
         order = torch.from_numpy(types.char().numpy().argsort(kind="stable"))
         sizes = torch.bincount(types, minlength=count)
-    else:  # where `bincount` would wait once more
+    else:  # on a GPU, `bincount` would cost one more synchronisation
         ascending, order = types.int().sort(stable=True)
         sizes = torch.searchsorted(
             ascending, torch.arange(count + 1, dtype=torch.int32, device=types.device)
@@ -86,11 +87,11 @@ def map_tables(features: Tensor | TypedRows, function: Callable[[Tensor, int], T
 
 @dataclass(frozen=True)
 class Spans(Tensors):
-    """How some nodes' edges divide: a node has a span for each edge type that ends at its type."""
+    """How some nodes' edges divide into spans. A node has one span for each incoming edge type."""
 
     types: Tensor  # (nodes,)
     firsts: Tensor  # (nodes,) each node's first span
     owners: Tensor  # (spans,) each span's node, as an index into these nodes
-    counts: Tensor  # (spans,) edges drawn
-    totals: Tensor  # (spans,) visible edges, drawn or not
+    counts: Tensor  # (spans,) the number of edges drawn
+    totals: Tensor  # (spans,) the number of visible edges, drawn or not
     edge_types: Tensor  # (spans,)

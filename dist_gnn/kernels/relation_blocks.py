@@ -34,7 +34,7 @@ class RelationBlocks:
     """
 
     types: list[BlockType]
-    sizes: list[int]  # each block's count of rows
+    sizes: list[int]  # the number of rows in each block
     places: Tensor  # each destination's row, once the rows of all node types are concatenated
     _stacked: Block  # all the blocks, one below another
     _edges: Tensor  # each stacked edge's place in the original block
@@ -81,7 +81,7 @@ class RelationBlocks:
         return cls(types, sizes, places, stacked, edges, bounds)
 
     def joined(self, numbers: Sequence[int]) -> Block:
-        """The blocks with these consecutive numbers, as one. It has no degrees, so it cannot `sum`."""
+        """The blocks with these consecutive numbers, as one block. It has no degrees, so it cannot `sum`."""
         first = numbers[0]
         stop = numbers[-1] + 1
         edges = slice(self._bounds[first], self._bounds[stop])

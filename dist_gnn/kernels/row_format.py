@@ -19,12 +19,13 @@ EXPONENTS_PER_DOUBLING = 4
 
 @dataclass(frozen=True)
 class RowFormat:
-    width: int  # of the model's input
+    width: int  # the number of columns in the model's input
     bits: int = 32
-    steps: tuple[float, ...] = ()  # at 8 bits, each number is a whole multiple of its step
-    categories: tuple[range, ...] = ()  # the inputs of each one-hot column; 0 stands for none of them
-    texts: tuple[range, ...] = ()  # the inputs of each hashed text, which has unit length once widened
-    has_exponent: bool = False  # a last byte scales the row's steps, for rows of any size
+    steps: tuple[float, ...] = ()  # at 8 bits, each number is stored as a whole multiple of its column's step
+    categories: tuple[range, ...] = ()  # the input columns of each one-hot feature; the code 0 sets none
+    texts: tuple[range, ...] = ()  # the input columns of each hashed text; widened, it has unit length
+    # whether a last byte scales the row's steps, so that values of any magnitude fit
+    has_exponent: bool = False
 
     @property
     def is_sparse(self) -> bool:
@@ -41,7 +42,7 @@ class RowFormat:
 
     @cached_property
     def numbers(self) -> np.ndarray:
-        """The input that each stored number becomes."""
+        """For each stored number, its column in the model's input."""
         sparse_inputs = list(chain(*self.categories, *self.texts))
         return np.setdiff1d(range(self.width), sparse_inputs)
 
@@ -76,7 +77,7 @@ class RowFormat:
         return numbers.clip(-LARGEST_HALF, LARGEST_HALF).astype(np.float16) if self.bits == 16 else numbers
 
     def repeated(self, count: int) -> "RowFormat":
-        """The format of `count` aggregates of such rows, side by side."""
+        """The format of `count` aggregations of rows in this format, side by side."""
         return replace(self, width=count * self.width, steps=count * self.steps, has_exponent=self.bits == 8)
 
     def stored(self, rows: np.ndarray) -> np.ndarray:
@@ -90,10 +91,11 @@ class RowFormat:
 
 
 def steps_for(squares: np.ndarray, nonzero: np.ndarray) -> list[float]:
-    """Each column's step, from its sum of squares and its count of values that are not zero.
+    """Each column's quantisation step, from its sum of squares and its number of nonzero values.
 
-    A step is about a sixteenth of a typical value, so 8 bits reach eight times such a value. It is a power
-    of two, which keeps flags and small counts exact. A column of zeros takes the others' typical value.
+    A step is about a sixteenth of a typical value, so 8 bits reach eight times a typical value. A step is a
+    power of two, which keeps flags and small counts exact. A column of zeros takes the other columns' typical
+    value.
     """
     overall = squares.sum() / nonzero.sum() if nonzero.any() else 1
     typical = np.sqrt(np.where(nonzero > 0, squares / nonzero.clip(1), overall))

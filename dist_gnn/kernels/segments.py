@@ -25,7 +25,7 @@ def spans(starts: Tensor, counts: Tensor) -> Tensor:
 
 
 def ends_until(times: Tensor, starts: Tensor, stops: Tensor, until: Tensor) -> Tensor:
-    """For each span, the place after its last entry whose time is at most `until`. Times stay on the host."""
+    """For each span, the place after its last entry whose time is at most `until`. For the CPU only."""
     from dist_gnn.kernels import compiled
 
     arrays = (tensor.contiguous().numpy() for tensor in (times, starts, stops, until))

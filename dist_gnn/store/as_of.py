@@ -18,7 +18,7 @@ from dist_gnn.tables.cells.times import known_at_times
 
 
 def are_known(known_at: np.ndarray, times: np.ndarray | float) -> np.ndarray:
-    """Whether each value may be seen at its time, given the time from its `known_at` column."""
+    """Whether each value is known by its entry in `times`. `known_at` says when each becomes known."""
     return known_at <= times
 
 
@@ -61,11 +61,7 @@ def look_up(
     first_known_at: Sequence[np.ndarray],
     indexes: Sequence[Arrays],
 ) -> AsOf:
-    """Apply the rule to these nodes, each at its time.
-
-    `first_known_at` has each `known_at` column of the nodes' first rows, and is overwritten.
-    `indexes` come from `index_revisions`. A later index wins over an earlier one.
-    """
+    """Find the revision that holds for each node at its time, and which late values are known by then."""
     revised = []
     for index in indexes:
         is_revised, places = latest_by(index["keys"], nodes, times)

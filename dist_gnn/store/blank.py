@@ -1,4 +1,4 @@
-"""For --graph none: a stored graph with a run's types and columns, to which all rows are new."""
+"""For --graph none: an empty stored graph with a run's types and columns. Every given row is new to it."""
 
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ Columns = dict[str, pa.Array]
 
 
 def _write(tables: Schema, path: Path) -> None:
-    """Write a graph of one node, as no array may be empty. No key names that node."""
+    """Write a graph of one node, because no array may be empty. No key names that node."""
     folder = DataFolder(Location(path))
 
     def save(name: str, columns: Columns, rows: int = 1) -> None:

@@ -24,7 +24,7 @@ def flag_of(column: str) -> str:
 
 
 def pairs_of(edges: pa.RecordBatch) -> np.ndarray:
-    """Each edge's ends as one number, `dst << 32 | src`."""
+    """Each edge's pair, which is its two ends as one number: `dst << 32 | src`."""
     return edges["dst"].to_numpy() << 32 | edges["src"].to_numpy()
 
 
@@ -44,7 +44,7 @@ def changed_rows(
 
 
 def changed_values(files: GraphFiles, node_type: int, column: str) -> tuple[np.ndarray, pa.Array]:
-    """The nodes of one type for which an update gave this column, ascending; and their latest values."""
+    """The nodes of one type whose `column` an update set, ascending, and their latest values."""
 
     def read() -> tuple[np.ndarray, pa.Array]:
         rows = changed_rows(files, "nodes", node_type, ["node", column, flag_of(column)])
@@ -126,7 +126,10 @@ def current_edges(
     nodes: range,
     base_rows: Iterator[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
-    """These nodes' incoming edges, by destination. `columns` and `base_rows` have both ends."""
+    """These nodes' incoming edges after all updates, sorted by destination.
+
+    `columns` and `base_rows` must include both `dst` and `src`.
+    """
     touched, changed = files.remembered(
         ("edges", edge_type, *columns), lambda: changed_edges(files, edge_type, columns)
     )
@@ -150,9 +153,10 @@ def find_edges(
     into: np.ndarray = NONE,
     out_of: np.ndarray = NONE,
 ) -> pa.RecordBatch:
-    """The edges of these `pairs`, and all edges `into` or `out_of` these nodes. All three are sorted.
+    """The edges of these `pairs`, and all edges `into` or `out_of` these nodes.
 
-    Only the row groups that may hold them are read. For edges out of a node, that is all of them.
+    All three arrays must be sorted. Only the row groups that may hold a wanted edge are read. The files are
+    sorted by destination, so `out_of` makes it read every row group.
     """
     near = union(pairs >> 32, into)
     if not (len(near) or len(out_of)):
@@ -181,8 +185,8 @@ def find_edges(
 
 
 def changed_since(files: GraphFiles, version: int) -> np.ndarray:
-    """The nodes whose rows or edges a later update changed, ascending."""
-    files.manifest_at(version)
+    """The nodes whose rows or edges were changed by an update after `version`, ascending."""
+    files.manifest_at(version)  # raises if the version does not exist
     changed = [NONE]
     for table, columns, types in (
         ("nodes", ["node"], files.manifest.node_types),

@@ -54,7 +54,7 @@ def row_groups(file: pq.ParquetFile, nodes: range, near: np.ndarray | None = Non
 
 
 class _Memo:
-    """What was derived from the files. It is not sent to other processes."""
+    """A cache of values derived from the files. Another process gets an empty cache."""
 
     def __init__(self) -> None:
         self.values = dict[object, Any]()
@@ -68,7 +68,7 @@ class GraphFiles:
     """The files of one version. If the graph is replaced or compacted meanwhile, reading them raises."""
 
     def __init__(self, location: Location, version: int | None = None) -> None:
-        """A version in the location's name comes before `version`. Without either, it is the latest."""
+        """A version in the location, as in GRAPH@3, overrides `version`. The default is the latest."""
         self.location, named = split_version(location)
         self._memo = _Memo()
         read_whole(self.location / MANIFEST, partial(self._open, version if named is None else named))
@@ -91,7 +91,7 @@ class GraphFiles:
                 raise self._damaged(name, f"it has {present[name].size} bytes instead of {checksum.size}")
 
     def manifest_at(self, version: int) -> Manifest:
-        """The manifest as it was at that version. Refuses a version that is erased or has not come."""
+        """The manifest as it was at that version. Refuses a version that is erased or does not exist yet."""
         if manifest := self.manifest.at(version):
             return manifest
         first = self.manifest.base.number
@@ -145,7 +145,10 @@ class GraphFiles:
             return current_manifest(content, self._read_column)
 
     def _follow_manifest(self) -> None:
-        """Explain a failed read: raise if a commit removed the files, unless it wrote equal ones."""
+        """After a failed read, raise if the graph was replaced or compacted.
+
+        If the new commit has the same content, switch to its manifest, so that the read can be tried again.
+        """
         content = self.snapshot.pointer.read_if_there()
         number = self.manifest.latest.number
         now = self._parsed(content) if content else None
@@ -183,7 +186,7 @@ class GraphFiles:
             with file, self._decoding(path()):
                 yield file
         except UserError:
-            self._follow_manifest()  # which would be the better explanation
+            self._follow_manifest()  # if the graph was replaced, report that instead of damage
             raise
 
     @contextmanager
@@ -247,10 +250,7 @@ class GraphFiles:
         after: int = 0,
         chosen: Callable[[pa.RecordBatch], np.ndarray] | None = None,
     ) -> pa.RecordBatch:
-        """The rows that updates wrote, oldest first. Only the files `after` that version are read.
-
-        `chosen` picks rows, as a mask.
-        """
+        """The rows that updates wrote, oldest first. Only files of versions later than `after` are read."""
         name = change_file(table, type_index)
         files = [
             (version, self.remembered((name, version.number), partial(self._change_file, name, version)))

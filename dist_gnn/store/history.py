@@ -1,7 +1,7 @@
 """Reading nodes' revisions, and the `known_at` columns that say when late values become known.
 
-`nodes` holds each node's first row. `history` holds its revisions, as whole rows. A change to a column in
-`nodes` is a correction: it holds for all revisions that were stored before it.
+`nodes` holds each node's first row. `history` holds its revisions, as whole rows. An update to a column in
+`nodes` is a correction: it also applies to all revisions that were stored before that update.
 `as_of.py` decides which of these values count at a given time.
 """
 
@@ -72,7 +72,7 @@ def revisions_from_updates(stored: StoredGraph, node_type: int, columns: Sequenc
 def revision_rows(
     stored: StoredGraph, node_type: int, columns: Sequence[str], near: np.ndarray | None = None
 ) -> Iterator[pa.RecordBatch]:
-    """One type's revisions: `node`, `known_from` and these columns. Each node's are in time order."""
+    """One type's revisions, with `node`, `known_from` and `columns`. A node's come in time order."""
     for part in _base_parts(stored, node_type):
         names = ["node", "known_from", *columns]
         for rows in stored.base_rows("history", names, node_type, part, stored.manifest.parts[part], near):
@@ -82,7 +82,10 @@ def revision_rows(
 
 
 def latest_rows(stored: StoredGraph, node_type: int, nodes: np.ndarray) -> pa.RecordBatch:
-    """The latest revision of each of these sorted nodes, or its first row, which is known from NO_TIME."""
+    """The latest revision of each of these sorted nodes.
+
+    A node without revisions gives its first row, with NO_TIME as its `known_from`.
+    """
     schema = stored.schema("history", node_type)
     columns = schema.names[2:]
     first = (

@@ -17,7 +17,7 @@ from dist_gnn.tables.schema.definition import Schema
 FORMAT = 3
 MAX_NODES = 2**31 - 2
 MANIFEST = "manifest.json"
-UNFINISHED = b'{"unfinished":'  # begins a manifest that stands in until the first graph is written
+UNFINISHED = b'{"unfinished":'  # the start of a placeholder manifest, used until the first graph is written
 TYPE_INDEX = "index/types.parquet"
 GRAPH_INDEX = "index/graphs.parquet"
 HELD_OUT_INDEX = "index/held_out.parquet"
@@ -67,44 +67,44 @@ class Version(BaseModel):
     """
 
     number: int = 1
-    format: int = FORMAT  # of its files
+    format: int = FORMAT  # the format of this version's files
     folder: str = Field(pattern=f"^({DATA_FOLDER})?$")
     files: dict[str, Checksum]  # by their names in the folder
     fingerprint: str = ""  # equal for graphs of equal content
-    size: int  # the node numbers in use, removed nodes' too
+    size: int  # how many node numbers are taken, including those of removed nodes
     nodes_by_type: list[int]
     edges_by_type: list[int]
     training_nodes: int
     dropped: dict[str, int]  # input rows that left no edge, by reason
     made_at: float | None = None  # in microseconds since 1970, if the graph's times are dates
-    # Of a base:
+    # Only a base has these:
     parts: list[Part] = []
     cut_edges: int = 0
-    # Of an update:
-    merged: int = 0  # so many earlier versions' changes are in its files too
-    changed_rows: int = 0  # in its files
+    # Only an update has these:
+    merged: int = 0  # the number of earlier versions whose changes were copied into this version's files
+    changed_rows: int = 0  # the number of rows in this version's files
 
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}" if self.folder else name
 
 
 class AppliedUpdate(BaseModel):
-    """What tells a retry from a new update. It outlives compaction."""
+    """The record of an update, by which a retry of it is recognised. It is kept through compaction."""
 
     version: int
     key: str | None = None  # from --key
-    request: str | None = None  # a hash of its tables
-    rows: str | None = None  # the same in any order of rows, if it has a key
-    added: str | None = None  # a hash of the weights that it added up, in any order of rows
+    request: str | None = None  # a hash of the update's tables
+    rows: str | None = None  # a hash of the tables that ignores the order of rows; only with a key
+    added: str | None = None  # a hash of what a retry would add again: summed weights, and rows without ids
 
 
 class Manifest(Schema):
     format: int = FORMAT
-    needs: list[str] = []  # parts of the format that a reader must know to open this graph
+    needs: list[str] = []  # features of the format that a reader must support to open this graph
     versions: list[Version] = Field(min_length=1)  # the base, and then each update
     applied: list[AppliedUpdate] = []
     erased: list[str] = []  # fingerprints of the versions that compactions erased
-    replaced_format_1: bool = False  # so files with that format's names may be left over
+    replaced_format_1: bool = False  # if so, files with format 1's names may be left over
 
     @property
     def base(self) -> Version:
@@ -121,7 +121,7 @@ class Manifest(Schema):
 
     @property
     def layers(self) -> list[Version]:
-        """The updates whose files hold each change once, oldest first."""
+        """The updates whose files must be read, oldest first. Updates merged into a later one are skipped."""
         layers = []
         place = len(self.versions) - 1
         while place > 0:
@@ -136,7 +136,7 @@ class Manifest(Schema):
         return Manifest.model_construct(**fields)
 
     def at(self, number: int) -> "Manifest | None":
-        """The manifest as it was at that version. None if the version is erased, or has not come."""
+        """The manifest as it was at that version. None if the version is erased, or does not exist yet."""
         if not self.base.number <= number <= self.latest.number:
             return None
         return self.with_versions(self.versions[: number - self.base.number + 1])

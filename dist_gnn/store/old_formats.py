@@ -33,7 +33,8 @@ _FILES_OF_FORMAT_1 = {
     r"index/graphs\.parquet": ["node", "nodes", "id", "label", "split"],
 }
 
-# Formats 1 and 2 read `4/23/61` as 2061, and the category `1,000` as 1. New rows must be read alike.
+# Formats 1 and 2 read `4/23/61` as 2061, and the category `1,000` as 1. New rows of those graphs must be read
+# the same way, so these regular expressions rewrite them.
 _OLD_READINGS = {
     "date": (r"^(\w+[-/. ]+\w+[-/., ]+)(3[6-9]|[45]\d|6[0-8])\b", r"\120\2"),
     "category": (r"^(0|-?[1-9]\d*)[.,]000$", r"\1"),
@@ -41,7 +42,7 @@ _OLD_READINGS = {
 
 
 def keep_old_readings(schema: Json) -> None:
-    """Give each feature of a stored schema the rewrite that makes new rows read as they did then."""
+    """Give each feature of an old schema a rewrite, so that new rows are read as the old format read them."""
     for table in (*schema["node_types"], *schema["relations"]):
         for feature in table["roles"].get("features", ()):
             feature["rewrite"] = _OLD_READINGS.get(feature["kind"])
@@ -62,7 +63,7 @@ def _total(version: Json, count: str) -> int:
 
 
 def _counted_versions(old_versions: list[Json], read_column: ReadColumn | None) -> list[Json]:
-    """Format 2 counted by part, and did not say how many node numbers were in use."""
+    """Add the totals that format 2 lacks. It counted by part, and did not store a version's `size`."""
     versions = list[Json]()
     size = _total(old_versions[0], "nodes") if old_versions else 0
     for old in old_versions:
@@ -103,7 +104,7 @@ def current_manifest(content: Json, read_column: ReadColumn | None = None) -> Ma
 
 
 def _renamed_columns(manifest: Manifest, table: str) -> dict[str, str]:
-    """The base's name for each column that is now called otherwise."""
+    """For each column that was renamed since the base was written: its name in the base, by today's name."""
     return {"x_features": "features"} if table == "edges" and manifest.base.format == 1 else {}
 
 

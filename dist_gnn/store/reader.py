@@ -1,4 +1,4 @@
-"""Reading a stored graph. Its updates are merged in here, so nothing above needs to know of them."""
+"""Reading a stored graph. Updates are merged in here, so higher packages need not know about them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
@@ -51,7 +51,7 @@ class StoredGraph(GraphFiles):
         self, location: Location, scratch: Scratch | None = None, version: int | None = None
     ) -> None:
         super().__init__(location, version)
-        self.scratch = scratch  # for files that are made from it; None is the default folder
+        self.scratch = scratch  # for files derived from the graph; None is the default folder
 
     def using(self, scratch: Scratch | None) -> Self:
         """The same graph, on the machine that has this scratch folder."""
@@ -60,7 +60,7 @@ class StoredGraph(GraphFiles):
         return stored
 
     def _by_part(self, nodes: range) -> dict[int, range]:
-        """The share of these nodes that each part has, for the parts that have any."""
+        """These nodes, divided by part. Parts that hold none of them are left out."""
         shares = (
             range(max(part.start, nodes.start), min(part.stop, nodes.stop)) for part in self.manifest.parts
         )
@@ -76,7 +76,10 @@ class StoredGraph(GraphFiles):
         ]
 
     def edges_at_most(self, nodes: range) -> int:
-        """A bound on these nodes' incoming edges in the base. It is within two row groups a file."""
+        """An upper bound on the number of these nodes' incoming edges in the base.
+
+        It is too high by at most two row groups for each file.
+        """
         total = 0
         for name in self._files("edges", nodes):
             with self.parquet(name) as file:
@@ -96,9 +99,11 @@ class StoredGraph(GraphFiles):
         type_index: int = 0,
         near: np.ndarray | None = None,
     ) -> Iterator[pa.RecordBatch]:
-        """The rows of `nodes`, or their incoming `edges`, of one type, in order, a row group at a time.
+        """One type's rows for a range of nodes, in order, a row group at a time.
 
-        Row groups without any of the sorted nodes `near` may be left out. A node's row is its first row.
+        The `table` "nodes" gives each node's first row, without revisions, and "edges" gives the nodes'
+        incoming edges. If the sorted nodes `near` are given, row groups that hold none of them may be left
+        out.
         """
         manifest = self.manifest
         nodes = range(manifest.size) if nodes is None else nodes
@@ -122,7 +127,7 @@ class StoredGraph(GraphFiles):
         return f"{key}@{self.manifest.fingerprint}"
 
     def are_alive(self) -> np.ndarray:
-        """A mask over all node numbers, without the removed nodes."""
+        """A mask over all node numbers, which is False for the removed nodes."""
         mask = np.ones(self.manifest.size, bool)
         mask[removed_nodes(self)] = False
         return mask

@@ -1,6 +1,6 @@
-"""The rule for repeated edges, in `partition`, in updates and in requests. Their order makes no difference.
+"""The rule for merging repeated edges, in `partition`, in updates and in requests.
 
-Rows of different times are not repeats.
+The order of the repeats makes no difference. Rows with different times are not repeats.
 """
 
 from dataclasses import dataclass
@@ -14,10 +14,10 @@ from dist_gnn.tables.schema.definition import Roles
 
 @dataclass(frozen=True)
 class Repeats:
-    """The entries that share their ends with another, in groups."""
+    """The entries that have the same ends as another entry, in one group for each repeated edge."""
 
     rows: np.ndarray
-    starts: np.ndarray  # of the groups, among `rows`
+    starts: np.ndarray  # where each group starts in `rows`
     merged: np.ndarray  # each group's place after merging
 
     @classmethod
@@ -27,7 +27,7 @@ class Repeats:
         return cls(rows, starts, rows[starts] - starts + np.arange(len(starts)))
 
     def descending(self, values: np.ndarray) -> np.ndarray:
-        """`rows`, with each group's greatest first. `values` has a row of sort keys for each of `rows`."""
+        """`rows`, with each group in descending order. `values[i]` has the sort keys of `rows[i]`."""
         groups = np.repeat(np.arange(len(self.starts)), np.diff(self.starts, append=len(self.rows)))
         return self.rows[np.lexsort([*-values.T[::-1], groups])]
 

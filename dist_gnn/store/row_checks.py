@@ -1,6 +1,6 @@
-"""The rules for rows, as functions on arrays, so that `partition` and a `Delta` accept and drop the same.
+"""The rules for rows, shared so that `partition` and a `Delta` accept and drop the same rows.
 
-`repeats.py` has the rule for repeated edges.
+The rules are functions on arrays. `repeats.py` has the rule for repeated edges.
 """
 
 from collections.abc import Iterable, Mapping
@@ -27,9 +27,10 @@ class SharedIds(NamedTuple):
 def find_revisions(
     table_name: str, roles: Roles, ids: np.ndarray, times: np.ndarray, labels: np.ndarray | None
 ) -> SharedIds:
-    """Sort out the rows that share an id. Refuses revisions that change their node's label.
+    """Find the revisions and duplicates among rows that share an id.
 
-    `ids` has a row of numbers for each id, and `labels` a number for each label.
+    Refuses a revision that changes its node's label. `ids` has the shape (rows, k), because a text id's hash
+    takes more than one number. `labels` has one number for each row, which is equal for equal labels.
     """
     order = np.lexsort([times, *ids.T])
     ids, times = ids[order], times[order]
@@ -43,7 +44,7 @@ def find_revisions(
 def duplicate_ids_error(
     table_name: str, roles: Roles, count: int, examples: Iterable[int | str], has_times: bool
 ) -> UserError:
-    """The error for `count` ids that have several rows, at one time if rows have times."""
+    """The error for `count` ids that have several rows. With `has_times`, those rows share a timestamp."""
     remedy = "Keep one row per node and time." if has_times else "Keep one row per node."
     return UserError(
         f"{table_name} has {count:,} duplicate ids in column {roles.names['id']!r}: "
@@ -57,7 +58,10 @@ def magnitude_checks(roles: Roles) -> list[Magnitudes]:
 
 
 def null_words_are_ids(has_table: bool, has_integer_ids: bool) -> bool:
-    """Whether an unknown word such as NA, in a link to such a type, is a new id and not a null."""
+    """Whether an unknown word such as NA in a link column is a new id, and not a null.
+
+    The arguments describe the node type that the link points to.
+    """
     return not (has_table or has_integer_ids)
 
 
@@ -67,11 +71,14 @@ class CheckedEnds(NamedTuple):
     is_kept: np.ndarray
     is_null: np.ndarray  # a link that names no node. Such a row is neither kept nor counted as dropped
     self_loops: int
-    unknown: int  # rows with an unknown id
+    unknown: int  # the number of rows with an unknown id
 
 
 def check_ends(src: np.ndarray, dst: np.ndarray, link_keys: pa.Array | None = None) -> CheckedEnds:
-    """Judge rows by their ends' numbers, which are -1 for an unknown id. A link also gives its column."""
+    """Decide which rows make an edge, from their ends' numbers. An unknown id has the number -1.
+
+    For a link, pass its column as `link_keys`, so that a null is not counted as an unknown id.
+    """
     is_known = np.minimum(src, dst) >= 0
     is_kept = is_known & (src != dst)
     known = int(np.count_nonzero(is_known))

@@ -13,7 +13,10 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def running_sums(owners: np.ndarray, terms: np.ndarray) -> np.ndarray:
-    """Each owner's cumulative sums, in float64. They start afresh, so no other owner costs them digits."""
+    """Each owner's cumulative sums, in float64.
+
+    Each owner's sums start from 0, so another owner's large terms cannot reduce their precision.
+    """
     if not len(terms):
         return np.empty(terms.shape)
     import pandas as pd
@@ -58,7 +61,7 @@ def reversed_pairs(pairs: np.ndarray) -> np.ndarray:
 
 
 def timed_keys(nodes: np.ndarray, times: np.ndarray | float) -> np.ndarray:
-    """Keys that sort by node and then by time, as NumPy sorts complex numbers."""
+    """Keys that sort by node and then by time. They are complex numbers, which NumPy sorts that way."""
     keys = nodes.astype(np.complex128)
     keys.imag = times
     return keys
@@ -67,7 +70,10 @@ def timed_keys(nodes: np.ndarray, times: np.ndarray | float) -> np.ndarray:
 def latest_by(
     keys: np.ndarray, nodes: np.ndarray, times: np.ndarray | float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Whether each node has one of the sorted `timed_keys` up to its time, and the place of its last."""
+    """Whether each node has a key at or before its time, and the place of its last such key.
+
+    `keys` are sorted `timed_keys`.
+    """
     places = keys.searchsorted(timed_keys(nodes, times), side="right") - 1
     if not len(keys):
         return np.zeros(len(nodes), bool), places

@@ -61,7 +61,7 @@ def _versions(manifest: Manifest) -> dict[str, Any]:
 
 
 def describe_graph(stored: StoredGraph) -> dict[str, Any]:
-    """What the manifest alone tells. The parts, the cut and the balances are those of the base."""
+    """A summary from the manifest alone. The parts, the cut and the balances describe the base."""
     manifest = stored.manifest
     summary = {
         "kind": "graph",

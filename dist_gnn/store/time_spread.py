@@ -1,7 +1,8 @@
-"""Where in time some rows lie, and which few of them are strays that lie far from all others.
+"""How some rows' times are distributed, and which few rows are strays that lie far from all others.
 
-A typo or a placeholder makes a stray. Whatever needs a first or a last time takes it from `usual`.
-This is about the spread of times alone. For a node's values at a time, see `as_of.py`.
+A typo or a placeholder makes a stray. Code that needs a first or a last time takes it from `usual`. A stretch
+is one bin of a histogram of the times. A silence is the gap between two stretches, and the pause is the
+longest silence that is normal. For a node's values at a time, see `as_of.py`.
 """
 
 from bisect import bisect_left
@@ -15,8 +16,8 @@ from dist_gnn.tables.schema.definition import DAY, NO_TIME, TimeKind
 
 _MOST_STRETCHES = 4096
 _EXPONENTS = range(-200, 64)
-_ROWS_PER_STRAY = 250  # as far out as the other rows extend, one row in so many may be a stray
-_PAUSES = 5  # a stray lies beyond a silence of so many pauses
+_ROWS_PER_STRAY = 250  # at a distance equal to the other rows' extent, one row in this many may be a stray
+_PAUSES = 5  # the silence before a stray is longer than this many pauses
 
 
 def _joined(stretches: np.ndarray) -> np.ndarray:
@@ -38,7 +39,7 @@ def _joined(stretches: np.ndarray) -> np.ndarray:
 
 
 def _pause(silences: np.ndarray) -> float:
-    """The second-longest silence: a weekend or a closed season recurs, and an outage does not."""
+    """The second-longest silence. So weekends and closed seasons count, but a single outage does not."""
     return float(np.sort(silences)[-2:][0]) if len(silences) else 0.0
 
 
@@ -68,7 +69,7 @@ class TimeSpread:
 
     @property
     def full_range(self) -> tuple[float, float]:
-        """The first and the last time, strays included. Without any, infinity and NO_TIME."""
+        """The first and the last time, strays included. If there are no times, infinity and NO_TIME."""
         return float(self.stretches[0].min(initial=np.inf)), float(self.stretches[1].max(initial=NO_TIME))
 
     @cached_property
@@ -80,7 +81,7 @@ class TimeSpread:
         return -self._end(-lasts[::-1], -firsts[::-1], counts[::-1]), self._end(firsts, lasts, counts)
 
     def are_usual(self, times: np.ndarray) -> np.ndarray:
-        """Which of these times are no strays."""
+        """Which of these times are not strays."""
         return (times >= self.usual[0]) & (times <= self.usual[1])
 
     def without_strays(self) -> "TimeSpread":
@@ -98,18 +99,20 @@ class TimeSpread:
         handful = max(min(total // 20, 5), min(total // 300, 25))
         beyond = total - counts.cumsum()[:-1]
         silences = firsts[1:] - lasts[:-1]
-        # The middle nine tenths hold no stray.
+        # The middle 90% of the rows are never strays, so their extent sets the scale.
         extent = lasts[np.sum(beyond > total / 20)] - firsts[np.sum(total - beyond <= total / 20)]
         least = extent / 50 if extent else np.inf
         if self.kind == "date":
             least = 7 * DAY
         for place in np.flatnonzero((silences > least) & (beyond <= total / 20)):
-            # The further out they are, the more there may be: a placeholder such as 1970 comes in numbers.
+            # The further out the rows are, the more of them may be strays, because a placeholder such as 1970
+            # fills many rows.
             distances = firsts[place + 1 :] - lasts[place]
             most = np.maximum(handful, total * distances / max(extent, least) / _ROWS_PER_STRAY)
             if (counts[place + 1 :].cumsum() > most).any():
                 continue
-            # Only this end's half sets the pause, as the rows may have become much denser or sparser.
+            # Only the half of the rows nearest this end sets the pause, because the rows may have become much
+            # denser or sparser over time.
             if silences[place] > _PAUSES * _pause(silences[:place][beyond[:place] <= total / 2]):
                 return float(lasts[place])
         return float(lasts[-1])

@@ -1,4 +1,4 @@
-"""When nodes and edges came. An edge exists from the latest of its own time and its ends'."""
+"""When nodes and edges began to exist. For an edge, that is the latest of its own and its ends' times."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -45,7 +45,7 @@ def time_columns(stored: StoredGraph, edge_type: int) -> list[str]:
 
 
 def with_since(rows: pa.RecordBatch, times: Any) -> pa.RecordBatch:
-    """Adds the column `since`, which says when each edge began to exist. `times` has each node's."""
+    """Adds the column `since`, which says when each edge began to exist. `times` has each node's time."""
     since = np.maximum(times[rows["src"].to_numpy()], times[rows["dst"].to_numpy()])
     if "time" in rows.schema.names:
         since = np.maximum(since, rows["time"])
@@ -105,7 +105,7 @@ def _all_times(stored: StoredGraph) -> Iterator[np.ndarray]:
 
 
 def first_and_last(chunks: Iterable[np.ndarray]) -> tuple[float, float]:
-    """The earliest and the latest of these times. If none is a time, infinity and NO_TIME."""
+    """The earliest and the latest of these times. If all are NO_TIME, infinity and NO_TIME."""
     first, last = np.inf, NO_TIME
     for times in chunks:
         first, last = times.min(initial=first, where=times > NO_TIME), times.max(initial=last)
@@ -129,7 +129,7 @@ def _changed_times(stored: StoredGraph) -> Iterator[np.ndarray]:
             yield from (times for _, times in times_in(rows, definition.roles))
 
 
-def _kept(stored: StoredGraph, name: str, make: Callable[[StoredGraph], TimeSpread]) -> TimeSpread:
+def _cached_spread(stored: StoredGraph, name: str, make: Callable[[StoredGraph], TimeSpread]) -> TimeSpread:
     """The spread that `make` gives, which each machine makes once and keeps in its scratch folder."""
 
     def opened() -> TimeSpread:
@@ -143,7 +143,9 @@ def _kept(stored: StoredGraph, name: str, make: Callable[[StoredGraph], TimeSpre
 
 def kept_time_spread(stored: StoredGraph, name: str, times: Times) -> TimeSpread:
     """The spread of these times. Each machine scans them once."""
-    return _kept(stored, name, lambda stored: TimeSpread.from_times(stored.manifest.time, times(stored)))
+    return _cached_spread(
+        stored, name, lambda stored: TimeSpread.from_times(stored.manifest.time, times(stored))
+    )
 
 
 def table_time_spread(stored: StoredGraph, table: str, type_index: int) -> TimeSpread:
@@ -158,7 +160,7 @@ def table_time_spread(stored: StoredGraph, table: str, type_index: int) -> TimeS
 
 
 def graph_time_spread(stored: StoredGraph) -> TimeSpread:
-    """The spread of all the graph's times. Before its last time, it may count rows that were removed."""
+    """The spread of all the graph's times. It may still count removed rows, but its last time is exact."""
 
     def make(stored: StoredGraph) -> TimeSpread:
         if stored.manifest.is_updated:
@@ -170,7 +172,7 @@ def graph_time_spread(stored: StoredGraph) -> TimeSpread:
                 return both
         return TimeSpread.from_times(stored.manifest.time, _all_times(stored))
 
-    return _kept(stored, "graph", make)
+    return _cached_spread(stored, "graph", make)
 
 
 def time_range(stored: StoredGraph) -> tuple[float, float]:
@@ -189,13 +191,14 @@ def past_time_spread(
 ) -> TimeSpread:
     """The spread of these `times` and the `new` ones, up to today. Rows dated ahead have not happened yet.
 
-    If all but strays are after today, as in made-up data, none is left out.
+    If all rows except strays are dated after today, as in made-up data, no row is left out.
     """
     kind = stored.manifest.time
     limit = end_of_today(kind, now)
 
     def until_today() -> TimeSpread:
-        # The times are mapped, so that a server has them tomorrow, when the files may be gone.
+        # The times are copied to the scratch folder. A server needs them again tomorrow, when the graph's
+        # files may be gone.
         kept = mapped_arrays(
             stored, f"times-{name}", lambda stored: ({"times": chunk} for chunk in times(stored))
         )["times"]
@@ -216,7 +219,8 @@ def past_time_range(
     stored: StoredGraph, now: float | None = None, new: Iterable[np.ndarray] = ()
 ) -> tuple[float, float]:
     """The first and last time of the graph and of these `new` rows. Strays and the future are left out."""
-    graph_time_spread(stored)  # it has a shortcut after updates
+    # caches the spread for the next line, usually without a full scan after updates
+    graph_time_spread(stored)
     return past_time_spread(stored, "graph", _all_times, now, list(new)).usual
 
 

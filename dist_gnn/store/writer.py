@@ -31,7 +31,7 @@ _DATA_FILE = re.compile(rf"{DATA_FOLDER}/(part-\d+|index|changes)/(\w+\.parquet|
 
 
 def _manifest_in(content: bytes | None) -> Manifest | None:
-    """The manifest in these bytes, or None unless it is sound and ours."""
+    """The manifest in these bytes, or None if it is damaged or is not a dist-gnn manifest."""
     with suppress(ValueError, KeyError, TypeError):
         return current_manifest(json.loads(content or b""))
     return None
@@ -69,11 +69,11 @@ class DataFolder:
     """Where a version's files are written, by any process."""
 
     location: Location
-    written: dict[str, Checksum] = field(default_factory=dict)  # through this object
+    written: dict[str, Checksum] = field(default_factory=dict)  # the files written through this object
 
     @contextmanager
     def parquet(self, name: str, schema: pa.Schema, staging: Path) -> Iterator[pq.ParquetWriter]:
-        """A file whose first column is the one that it is sorted by."""
+        """Write a Parquet file. The caller must sort the rows by the first column."""
         words = [
             column.name
             for column in schema
@@ -133,7 +133,8 @@ class GraphWriter:
     def make_room(self) -> None:
         """Remove what an earlier try wrote, so that the disk has room for a whole graph.
 
-        That writer may be alive. A commit that changes nothing makes sure that it can no longer commit.
+        The earlier try may still be running. So this first makes a commit that changes nothing, after which
+        that try can no longer commit.
         """
         snapshot = self._snapshot
         if not any(map(snapshot.has_tagged, self.location.files())):
@@ -148,7 +149,7 @@ class GraphWriter:
 
     @contextmanager
     def writing(self) -> Iterator[Location]:
-        """A new folder for the files. Call `commit` inside this, or they are removed again."""
+        """A new folder for the files. If the block raises before `commit`, the folder is removed."""
         if not self._snapshot.is_current():
             raise self._snapshot.conflict()
         folder = self.location / f"data-{self._snapshot.tag()}"
@@ -159,7 +160,7 @@ class GraphWriter:
                 if not self._may_have_landed:
                     folder.remove()
                 self.sweep()
-            # The winner's sweep removes a loser's files, which can fail the loser in many ways.
+            # If another writer won, it removed our files, which can cause any error. So report the conflict.
             if isinstance(error, UserError) and not self._snapshot.is_current():
                 raise self._snapshot.conflict() from None
             raise
@@ -184,7 +185,7 @@ class GraphWriter:
 
     def sweep(self) -> None:
         def unused(snapshot: Snapshot, names: Collection[str]) -> Collection[str]:
-            """Beside a damaged manifest, nothing is known to be unused."""
+            """The files to remove. If the manifest is damaged, no file is known to be unused."""
             manifest = _manifest_in(snapshot.content)
             is_known = manifest or (snapshot.content or b"").startswith(UNFINISHED)
             return _unused(snapshot, manifest, names) if is_known else ()

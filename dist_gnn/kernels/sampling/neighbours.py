@@ -19,11 +19,11 @@ from dist_gnn.kernels.segments import offsets, owners, spans
 class Draw(NamedTuple):
     """How one hop draws each node's neighbours."""
 
-    fanout: int  # -1 takes all, and 0 only counts
+    fanout: int  # -1 takes all neighbours, and 0 only counts them
     seed: int = 0
     labor: bool = False  # LABOR sampling, in which nodes tend to draw the same neighbours
-    repeatable: bool = False  # a node's draw follows from the node and the seed, whatever else is asked for
-    latest: bool = False  # takes the end of each row
+    repeatable: bool = False  # a node's draw depends only on the node and the seed, not on the batch
+    latest: bool = False  # takes the last edges of each span, which are its latest
 
     def counts(self, totals: Tensor) -> Tensor:
         return totals if self.fanout < 0 else totals.clamp(max=self.fanout)
@@ -46,11 +46,11 @@ _starting = threading.Lock()
 def _dgl_threads() -> list[ThreadPoolExecutor]:
     """The threads on which DGL samples.
 
-    DGL numbers threads as they first seed it, and mixes that number into each seed. So these are started in
-    order, and a seed always goes to the same one. A draw then does not depend on how many run at once.
-    DGL's generators belong to threads, so seeding these leaves the caller's generator as it was.
-    But the numbers are shared: if a user's threads seed DGL first, a seed gives other draws here, and if
-    they seed it later, a seed gives them other draws than in a process without us.
+    DGL numbers threads in the order in which they first seed it, and mixes that number into each seed. So
+    these threads are started in order, and a given seed always goes to the same thread. A draw then does not
+    depend on how many draws run at once. Each thread has its own generator, so the caller's generator is not
+    affected. But the threads' numbering is shared with the user's code. If a user's threads seed DGL first,
+    our draws change. If they seed it later, their draws differ from those in a process without dist-gnn.
     """
     threads = [ThreadPoolExecutor(1, "dgl-sampler", limit_threads) for _ in range(_DGL_THREADS)]
     for thread in threads:
@@ -84,7 +84,7 @@ def _draw_dgl(starts: Tensor, totals: Tensor, fanout: int, seed: int) -> Tensor:
 
     def draw() -> Tensor:
         if stream is not None:
-            # Set for good. Restoring the thread's default would open a context on GPU 0 from every worker.
+            # These are never restored, because that would make every worker open a context on GPU 0.
             torch.cuda.set_device(starts.device)
             torch.cuda.set_stream(stream)
         dgl.seed(seed % 2**31)
@@ -112,7 +112,7 @@ def _draw_torch(starts: Tensor, totals: Tensor, fanout: int, seed: int) -> Tenso
 
 
 def draw_lowest_torch(starts: Tensor, totals: Tensor, indices: Tensor, fanout: int, seed: int) -> Tensor:
-    """LABOR (Balın and Çatalyürek, 2023): each node gets a hash, and a row takes the lowest ones."""
+    """LABOR (Balın and Çatalyürek, 2023): each span takes the neighbours with the lowest hashes."""
     edges = spans(starts, totals)
     indptr = offsets(totals)
     rows = owners(indptr, len(edges))
@@ -137,7 +137,7 @@ def draw_repeatably_torch(starts: Tensor, totals: Tensor, nodes: Tensor, fanout:
 
 
 def draw_repeatably(starts: Tensor, totals: Tensor, nodes: Tensor, fanout: int, seed: int) -> Tensor:
-    """The places of up to `fanout` edges of each span, which follow from its node and the seed alone."""
+    """The places of up to `fanout` edges of each span. They depend only on its node and the seed."""
     if starts.is_cuda:
         return draw_repeatably_torch(starts, totals, nodes, fanout, seed)
     from dist_gnn.kernels import compiled

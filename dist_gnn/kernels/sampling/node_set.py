@@ -12,8 +12,8 @@ _BLOCK_BITS = 7
 
 @dataclass(frozen=True)
 class NodeSet(Tensors):
-    starts: Tensor  # int32: the first place of each block of 128 nodes
-    offsets: Tensor  # int8: each node's place from there, or -1
+    starts: Tensor  # int32: for each block of 128 node numbers, where its nodes start in the list
+    offsets: Tensor  # int8: each node's place relative to its block's start, or -1
 
     @classmethod
     def from_nodes(cls, nodes: Tensor, graph_size: int) -> "NodeSet":

@@ -1,7 +1,7 @@
-"""Exact sums of far values, such as a mistyped 9.2e18.
+"""Exact sums of "far" values: those of magnitude `FAR` or more, such as a mistyped 9.2e18.
 
-A float that has held such a value has lost the digits of all others. So they are kept apart, as digits in
-base `FAR`. Those are whole numbers, which add and cancel without rounding.
+Adding a far value to a float sum rounds away the smaller, "near" values. So far values are summed separately,
+as digits in base `FAR`. The digits are whole numbers, which add and cancel without rounding.
 """
 
 from collections import defaultdict
@@ -50,9 +50,9 @@ class FarSums:
             np.add.at(self._by_place[place], rows[places == place], digits[places == place])
 
     def plus(self, sums: np.ndarray) -> np.ndarray:
-        """These sums of near values, plus the far sums.
+        """`sums`, which are sums of near values, plus the far sums.
 
-        The highest places are added first, so that what cancels has done so before the rest is added.
+        The highest places are added first, so that large terms cancel before they can round away small ones.
         """
         far = (self._by_place[place] * _unit(place) for place in sorted(self._by_place))
         return sum(terms.reshape(sums.shape) for terms in far) + sums

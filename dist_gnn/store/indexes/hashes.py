@@ -1,4 +1,7 @@
-"""Compiled loops over ids. Stored graphs' edge splits follow from these hashes, so they must stay."""
+"""Compiled hashing and searching of ids.
+
+Do not change the hashes: the edge splits of stored graphs were derived from them.
+"""
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +12,7 @@ from dist_gnn.tables.schema.definition import EDGE_SPLITS
 
 @njit(inline="always")
 def mix(value: np.uint64) -> np.uint64:
-    """SplitMix64's finaliser: one to one, and every bit moves every other."""
+    """SplitMix64's finaliser. It is one to one, and each input bit affects every output bit."""
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return value ^ (value >> np.uint64(31))
@@ -49,7 +52,7 @@ def _read_only(buffer: pa.Buffer | None, dtype: type) -> np.ndarray:
 
 
 def codes_of(keys: pa.Array) -> np.ndarray:
-    """The hash of each key: a row of one uint64 for an integer, and of two for a text."""
+    """Each key's hash, or "code": a row of one uint64 for an integer key, and of two for a text key."""
     start, stop = keys.offset, keys.offset + len(keys)
     if pa.types.is_integer(keys.type):
         return _integer_codes(_read_only(keys.buffers()[1], np.int64)[start:stop])
@@ -62,7 +65,7 @@ _HASHED_SPLITS = np.array(EDGE_SPLITS, np.int8)
 
 @njit(cache=True, nogil=True)
 def hashed_edge_splits(sources: np.ndarray, destinations: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """Each edge's split, 80/10/10 by its ends' hashes. An edge and its reverse get the same."""
+    """Each edge's split, 80/10/10 by its ends' hashes. An edge and its reverse get the same split."""
     splits = np.empty(len(sources), np.int8)
     for edge in range(len(splits)):
         one = np.uint64(hashes[sources[edge]])
@@ -84,7 +87,7 @@ def _compared(one: np.ndarray, other: np.ndarray) -> int:
 def search_texts(
     offsets: np.ndarray, letters: np.ndarray, wanted_offsets: np.ndarray, wanted_letters: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Where each wanted text would stand among sorted ones, and whether it is there."""
+    """Each wanted text's insertion point among the sorted texts, and whether it is among them."""
     places = np.zeros(len(wanted_offsets) - 1, np.int64)
     is_there = np.zeros(len(places), np.bool_)
     for row in range(len(places)):

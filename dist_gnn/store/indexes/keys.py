@@ -1,6 +1,7 @@
-"""From the user's keys to nodes, and back. The base's sorted keys are mapped, and the updates' are in memory.
+"""From the user's keys to nodes, and back.
 
-A server thus needs the stored files no longer, once it has opened an index.
+The base's sorted keys are memory-mapped from the scratch folder, and the keys from updates are in memory. So
+once a server has opened an index, it no longer needs the stored files.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -77,7 +78,7 @@ class KeyIndex:
         return int(max([-1, *self._base["numbers"][-1:], *self._new_keys[-1:]]))
 
     def _search(self, keys: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-        """Where each key would stand among the base's, and whether it is there."""
+        """Each key's insertion point among the base's sorted keys, and whether it is among them."""
         base = self._base
         if self.type != pa.int64():
             from dist_gnn.store.indexes.hashes import search_texts  # numba is slow to import

@@ -1,7 +1,7 @@
 """Arrays with an entry for each node: its type, its key's hash and its time.
 
 They are files in the scratch folder, built once on each machine and then mapped, so they take no private
-memory. After an update they are copied from the base's, with the changes written in.
+memory. After an update, the base's arrays are copied, and the changes are written into the copies.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -99,6 +99,6 @@ def key_hashes(keys: pa.Array) -> np.ndarray:
 
 
 def node_hashes(stored: StoredGraph) -> np.ndarray:
-    """A hash of each node's key. Random choices that are made from these do not depend on the parts."""
+    """A hash of each node's key. Random choices based on these hashes do not depend on the partitioning."""
     types = range(len(stored.manifest.node_types))
     return by_node(stored, "id", types, key_hashes, np.int64(0), "hashes")

@@ -1,4 +1,4 @@
-"""A column of nodes as float64 numbers, as of any time. NaN is a null. Queries and windows read these."""
+"""A node column as float64 numbers, as of any time, for queries and windows. NaN stands for a null."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,10 @@ from dist_gnn.tables.cells.values import as_integers, is_date, is_text, places_a
 from dist_gnn.tables.schema.definition import NO_TIME
 
 Convert = Callable[[pa.Array], np.ndarray]
-"""From a stored column to numbers. It is a named function or a `partial` of one, as it names a file."""
+"""From a stored column to numbers.
+
+It must be a named function or a `partial` of one, because its name identifies the cached file.
+"""
 
 
 def as_numbers(column: pa.Array) -> np.ndarray:

@@ -13,7 +13,8 @@ from dist_gnn.store.reader import AnyGraph, StoredGraph
 from dist_gnn.store.sorted_arrays import NONE, among, ranges, reversed_pairs
 from dist_gnn.store.times import replaced_edges, scan_edges
 
-_SORTED_EDGES = 1 << 24  # in memory at once; each such share takes a pass over the edges
+# edges that are sorted in memory at once; each such group takes a pass over all edges
+_SORTED_EDGES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,10 @@ def taken(arrays: Arrays, rows: np.ndarray) -> Arrays:
 
 
 class Outgoing:
-    """The edges of one step, by their first node. The base's are mapped, and the updates' are in memory."""
+    """The edges of one `RelationStep`, looked up by the node that the step starts from.
+
+    The base's edges are memory-mapped, and the edges from updates are in memory.
+    """
 
     def __init__(
         self,
@@ -40,7 +44,10 @@ class Outgoing:
         read: Callable[[AnyGraph, pa.RecordBatch], Arrays] = lambda *_: {},
         stale: np.ndarray = NONE,
     ) -> None:
-        """`read` makes further arrays from the `columns`. The base's are outdated at `stale` nodes."""
+        """`read` makes further arrays from the edges' `columns`.
+
+        At the `stale` nodes, the base's arrays are out of date, so those nodes' edges are read again.
+        """
         self._edge_type = stored.manifest.metagraph.edge_types_of(step.relation)[0]
         self._start, self._end = ("dst", "src") if step.is_reversed else ("src", "dst")
         self._columns = ["src", *columns]
@@ -82,18 +89,22 @@ class Outgoing:
             yield taken(edges, np.lexsort([edges.get("times", sources), sources]))
 
     def _edge_ranges(self, sources: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The starts and sizes of these sources' edges, in the base and among the updates'."""
+        """The starts and sizes of these sources' edges: in the base, and then in the updates."""
         old = [self._indptr[(sources + end).clip(max=len(self._indptr) - 1)] for end in (0, 1)]
         new = [self._new_sources.searchsorted(sources + end) for end in (0, 1)]
         return [(starts, stops - starts) for starts, stops in (old, new)]
 
     def counts(self, sources: np.ndarray) -> np.ndarray:
-        """At most how many edges each source has."""
+        """An upper bound on the number of edges of each source."""
         (_, old), (_, new) = self._edge_ranges(sources.astype(np.int64))
         return old + new
 
     def edges(self, sources: np.ndarray) -> Arrays:
-        """The edges' `rows` among these sources, their `destinations`, any `times`, and what `read` gave."""
+        """These sources' edges, as named arrays.
+
+        They are `rows` (each edge's index into `sources`), `destinations`, `times` if the graph has time, and
+        the arrays that `read` made.
+        """
         sources = sources.astype(np.int64)
         layers = self._base or taken(self._new, NONE), self._new
         old, new = (

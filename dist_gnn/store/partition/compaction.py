@@ -119,7 +119,7 @@ def _read(stages: Stages, stored: StoredGraph, parts: int) -> Read:
 def _bucket_edges(
     spill: Spill, stored: StoredGraph, relation: int, cuts: list[int], size: int, nodes: range
 ) -> list[BucketFile]:
-    """Writes one relation's edges into these nodes to buckets, as `join_edges` would."""
+    """Writes to buckets one relation's edges that end at these nodes, as `join_edges` would."""
     definition = stored.manifest.relations[relation]
     schema = entry_schema(_with_split(definition.roles))
     names = [name for name in schema.names if name not in ("ends", "split")]
@@ -187,7 +187,7 @@ def compact(stages: Stages, stored: StoredGraph, parts: int, key: str | None) ->
 
 
 def erase_copies(stored: StoredGraph, scratch: Scratch) -> None:
-    """Remove what this machine made from the erased versions: their shards, ids and tables."""
+    """Remove the shards, ids and tables that this machine derived from the erased versions."""
     erased = set(stored.manifest.erased) - {version.fingerprint for version in stored.manifest.versions}
     for folder in filter(Path.exists, {scratch.root, scratch_folder()}):  # runs may not have had --scratch
         Scratch(folder).erase(erased)

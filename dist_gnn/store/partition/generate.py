@@ -12,7 +12,7 @@ from dist_gnn.tables.cells.values import list_array
 from dist_gnn.tables.schema.definition import SPLITS
 
 _INSIDE = 0.9  # the share of edges that stay in their community
-_SIGNAL = 1.5  # the length of a class's centre, against noise of 1 in each feature
+_SIGNAL = 1.5  # the norm of a class's mean features; each feature's noise has a deviation of 1
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Recipe:
 
 
 class _Graph:
-    """Nodes are places in a line, cut into communities; their ids are shuffled."""
+    """Nodes are places on a line, which is cut into communities. The nodes' ids are shuffled."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -40,7 +40,7 @@ class _Graph:
         self.centres = _SIGNAL * centres / np.linalg.norm(centres, axis=1, keepdims=True)
 
     def draw(self, low: np.ndarray | float, high: np.ndarray | float, count: int) -> np.ndarray:
-        """Draws places in proportion to their mass, between two points of the line."""
+        """Draws places in proportion to their random weights, between two values of the cumulative `mass`."""
         points = self.random.uniform(low, high, count)
         order = np.argsort(points)  # sorted look-ups stay in the cache
         places = np.empty(count, np.int64)

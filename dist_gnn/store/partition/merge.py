@@ -20,19 +20,22 @@ from dist_gnn.tables.schema.definition import NO_SPLIT, Relation, Roles
 
 @dataclass(frozen=True)
 class _Bucket:
-    degrees: np.ndarray  # entries of each position
-    entries: list[int]  # of each relation
+    degrees: np.ndarray  # the number of entries of each position
+    entries: list[int]  # the number of entries of each relation
     conflicts: dict[tuple[int, str], np.ndarray]  # some ends whose repeats disagree, by relation and column
 
 
 @dataclass(frozen=True)
 class Merged:
     adjacency: Adjacency  # of all relations together
-    edges: list[int]  # of each relation
+    edges: list[int]  # the number of edges of each relation
 
 
 def _reverse_splits(ends: np.ndarray, splits: np.ndarray) -> np.ndarray:
-    """The split of each directed edge's reverse. An edge lies right before its reverse's mirror."""
+    """The split of each directed edge's reverse.
+
+    In the sorted `ends`, an edge comes right before the mirror of its reverse: only their last bit differs.
+    """
     pairs = np.flatnonzero(ends[1:] == (ends[:-1] ^ 1))
     reverse = np.full(len(ends), NO_SPLIT, np.int8)
     reverse[pairs] = splits[pairs + 1]

@@ -1,4 +1,4 @@
-"""The arguments of `partition` that hold for all tables."""
+"""The arguments of `partition` that apply to all tables."""
 
 import re
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _LEAST_MEMORY = 2 * LEAST_TASK_MEMORY
 
 @dataclass(frozen=True)
 class Options:
-    """All that changes the graph, apart from the tables and their schema."""
+    """Every option that affects the resulting graph, apart from the tables and their schema."""
 
     parts: int | None
     merge: Literal["max", "sum"]

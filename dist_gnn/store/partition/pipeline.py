@@ -1,7 +1,7 @@
 """From tables of nodes and edges to a stored graph, stage by stage.
 
-A stage is some tasks that map files in the spill to other files. Tasks do all the work on rows and edges.
-The driver holds only some numbers for each node.
+A stage is a set of tasks that read files in the spill folder and write other files there. Tasks do all the
+work on rows and edges. The driver holds only a few numbers for each node.
 """
 
 from collections.abc import Callable
@@ -120,7 +120,7 @@ def _node_type(source: NodeSource, nodes: TypeNodes, options: Options) -> NodeTy
 
 def _relation(source: EdgeSource, roles: Roles, type_names: list[str], options: Options) -> Relation:
     merge = "max" if source.is_link else options.merge
-    if merge == "sum":  # repeats weigh something even without the column
+    if merge == "sum":  # summed repeats give an edge a weight, even if the table has no weight column
         roles = replace(roles, names={"weight": "weight"} | roles.names)
     src, dst = (type_names[end] for end in source.types)
     return Relation(

@@ -48,14 +48,14 @@ class Sorted:
     """Rows in buckets, each of which lies in one part."""
 
     shuffle: Shuffle
-    row_type: ArrowType  # a struct of the columns
+    row_type: ArrowType  # a struct type with a field for each column
 
 
 @dataclass(frozen=True)
 class SortedRows:
     nodes: list[Sorted]  # by type
     edges: list[Sorted]
-    history: dict[int, Sorted]  # of the types that have revisions
+    history: dict[int, Sorted]  # by node type, only for the types that have revisions
 
 
 def _bucket_nodes(
@@ -106,7 +106,10 @@ def _bucket_edges(
 
 
 def _cuts(bytes_so_far: np.ndarray, bounds: list[int], size: int) -> list[int]:
-    """Cuts each part into buckets of about equal bytes. Only a hub's edges can take a bucket over `size`."""
+    """Cuts each part into buckets of about equal bytes.
+
+    A bucket exceeds `size` only if one node has very many edges.
+    """
     cuts = set(bounds)
     for start, stop in pairwise(bytes_so_far[bounds].tolist()):
         marks = np.linspace(start, stop, 2 + (stop - start) // size)[1:-1].astype(np.int64)
@@ -122,7 +125,7 @@ def _sorted(spill: Spill, name: str, cuts: list[int], written: list[tuple[Bucket
 
 def _sort_nodes(stages: Stages, node_type: int, nodes: TypeNodes, cuts: list[int]) -> Sorted:
     chunks = nodes.chunks
-    if not chunks:  # its files still need their columns
+    if not chunks:  # a type without nodes still needs files with the right columns, so make an empty chunk
         name = f"{node_type}-none"
         stages.spill.save(f"positions-{name}", np.empty(0, np.int32))
         chunks = [
@@ -138,14 +141,14 @@ def _sort_nodes(stages: Stages, node_type: int, nodes: TypeNodes, cuts: list[int
 def _node_cuts(stages: Stages, types: Sequence[TypeNodes], numbering: Numbering) -> list[int]:
     """The cuts between the buckets of nodes' rows and revisions."""
     spill = stages.spill
-    so_far = np.zeros(numbering.bounds[-1] + 1, np.int64)
-    np.take([nodes.row_bytes for nodes in types], spill.load("node-types", np.int8), out=so_far[1:])
+    bytes_so_far = np.zeros(numbering.bounds[-1] + 1, np.int64)
+    np.take([nodes.row_bytes for nodes in types], spill.load("node-types", np.int8), out=bytes_so_far[1:])
     for nodes in types:
         for chunk in nodes.revisions:
             revised = spill.mapped("numbers", np.int32).take(chunk.positions(spill))
-            np.add.at(so_far[1:], revised, nodes.row_bytes)
-    np.cumsum(so_far, out=so_far)
-    return _cuts(so_far, numbering.bounds, stages.chunk_bytes(int(so_far[-1])))
+            np.add.at(bytes_so_far[1:], revised, nodes.row_bytes)
+    np.cumsum(bytes_so_far, out=bytes_so_far)
+    return _cuts(bytes_so_far, numbering.bounds, stages.chunk_bytes(int(bytes_so_far[-1])))
 
 
 def _edge_cuts(
@@ -153,10 +156,12 @@ def _edge_cuts(
 ) -> list[int]:
     """The cuts between the buckets of edges."""
     spill = stages.spill
-    so_far = np.zeros(adjacency.nodes + 1, np.int64)
-    so_far[1:][spill.load("numbers", np.int32)] = adjacency.degrees(spill) * max(map(entry_bytes, edge_roles))
-    np.cumsum(so_far, out=so_far)
-    return _cuts(so_far, numbering.bounds, stages.chunk_bytes(int(so_far[-1])))
+    bytes_so_far = np.zeros(adjacency.nodes + 1, np.int64)
+    bytes_so_far[1:][spill.load("numbers", np.int32)] = adjacency.degrees(spill) * max(
+        map(entry_bytes, edge_roles)
+    )
+    np.cumsum(bytes_so_far, out=bytes_so_far)
+    return _cuts(bytes_so_far, numbering.bounds, stages.chunk_bytes(int(bytes_so_far[-1])))
 
 
 def sort_rows(

@@ -30,7 +30,10 @@ def unpacked(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def order_of(keys: np.ndarray) -> np.ndarray:
-    """A stable `argsort` of 64-bit keys, as unsigned numbers. Two plain sorts take a fifth of its time."""
+    """A stable `argsort` of 64-bit keys, as unsigned numbers.
+
+    It uses two plain sorts, which together take a fifth of the time of NumPy's stable `argsort`.
+    """
     keys = keys.view(np.uint64)
     order = _order_of_high(keys << np.uint64(32))
     return order.take(_order_of_high(keys.take(order)))
@@ -74,7 +77,7 @@ def in_chunks(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Recor
 @dataclass(frozen=True)
 class BucketFile:
     file: str
-    offsets: np.ndarray  # of the blocks
+    offsets: np.ndarray  # the byte at which each bucket's block starts, and then the file's size
 
 
 def write_buckets(spill: Spill, file: str, rows: pa.RecordBatch, cuts: Sequence[int]) -> BucketFile:

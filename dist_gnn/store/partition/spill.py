@@ -26,7 +26,7 @@ _REQUESTS = 8
 class Spill:
     location: Location
     scratch: str | None  # each machine's own folder
-    launch: str  # this command's own subfolder, which an earlier command that still runs cannot touch
+    launch: str  # this command's own subfolder, so that an earlier command that still runs cannot interfere
     inherited: dict[str, str] = field(default_factory=dict)  # the folders of files that earlier commands made
 
     def path(self, name: str) -> str:
@@ -45,7 +45,8 @@ class Spill:
                 None if self.location.is_local else stack.enter_context(Scratch(self.scratch).temporary())
             )
             draft = stack.enter_context((self.location / self.path(name)).writing(staging, durable=False))
-            yield stack.enter_context(draft.open("r+b"))  # ext4 would flush a truncated file on closing
+            # not "wb", because ext4 flushes a truncated file on closing
+            yield stack.enter_context(draft.open("r+b"))
 
     @contextmanager
     def _opened(self, name: str) -> Iterator[pa.NativeFile]:
@@ -72,7 +73,8 @@ class Spill:
         """Some of an array's values, read-only."""
         size = np.dtype(dtype).itemsize
         values = np.frombuffer(self.read(name, size * start, None if stop is None else size * stop), dtype)
-        values.flags.writeable = False  # numba compiles each function again for the other kind
+        # or numba would compile each function twice, for writable and read-only arrays
+        values.flags.writeable = False
         return values
 
     def mapped(self, name: str, dtype: DTypeLike) -> np.ndarray:
@@ -92,7 +94,7 @@ class Spill:
 
     def remove(self, names: Iterable[str]) -> None:
         self.location.remove_files(map(self.path, names))
-        _mapped.cache_clear()  # a map keeps a removed file's space
+        _mapped.cache_clear()  # a removed file keeps its disk space while it is mapped
 
 
 def joined(batches: Iterable[pa.RecordBatch]) -> pa.RecordBatch:
@@ -100,7 +102,7 @@ def joined(batches: Iterable[pa.RecordBatch]) -> pa.RecordBatch:
     return pa.concat_batches([first, *others]) if others else first
 
 
-@lru_cache(6)  # a join's arrays, for both ends
+@lru_cache(6)  # a join maps three arrays for each of an edge's two ends
 def _mapped(uri: str, scratch: str | None, launch: str, name: str, dtype: np.dtype) -> np.ndarray:
     source = Location(uri) / name
     if source.is_local:

@@ -1,4 +1,4 @@
-"""Running partitioning's stages: their tasks, their progress, and going on after a killed command."""
+"""Running partitioning's stages: their tasks, their progress, and resuming after a killed command."""
 
 import json
 import logging
@@ -70,7 +70,8 @@ class Stages:
                 self._results = record["results"]
                 kept = record["paths"]
         spill.inherited.update({name: folder for folder, name in (path.split("/") for path in kept)})
-        # An earlier command's claim goes first. If it missed a file sooner, it would remove the whole spill.
+        # Remove an earlier command's claim first. If that command is still running and finds a file missing
+        # while it holds its claim, it removes the whole spill.
         claims = {path for path in sizes if path.endswith(spill.claim.name)}
         spill.location.remove_files(claims)
         spill.location.remove_files(sizes.keys() - {*claims, *kept, _RECORD})
@@ -119,7 +120,7 @@ class Stages:
         return result
 
     def remove(self, files: Sequence[str]) -> None:
-        """Removes files in parallel, since a large file or a request to an object store takes long."""
+        """Removes files in parallel, because removing a large file or a file in an object store is slow."""
         shares = [files[start :: self._pool.size] for start in range(min(self._pool.size, len(files)))]
         list(self._pool.map(self.spill.remove, shares))
 
@@ -158,10 +159,11 @@ def open_spill(out: Location, scratch: str | None, is_shared: bool) -> Iterator[
         spill = Spill(location, scratch, f"launch-{uuid.uuid4().hex}")
 
         def remove() -> None:
-            spill.remove([])
+            spill.remove([])  # removes no file, but closes the memory maps
             if spill.claim.exists():
                 location.remove()
-            elif not (location / _RECORD).exists():  # or the command that took over may have kept our stages
+            # with a record, the command that took over may be using our files
+            elif not (location / _RECORD).exists():
                 (location / spill.launch).remove()
             location.remove_if_empty()
 
@@ -172,4 +174,4 @@ def open_spill(out: Location, scratch: str | None, is_shared: bool) -> Iterator[
             raise
         remove()
         if not is_shared:
-            (out / SHARED_SPILL).remove()  # an interrupted command may have had workers
+            (out / SHARED_SPILL).remove()  # left if an earlier command that had workers was interrupted

@@ -49,11 +49,11 @@ class _Task:
 @dataclass(frozen=True)
 class _Counts:
     edges: int = 0
-    cut: int = 0  # edges from another part
+    cut: int = 0  # the number of edges that come from another part
 
 
 def _regrouped(chunks: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
-    """Tables of exactly `rows` rows, and a last one. The files then do not depend on `--memory`."""
+    """Tables of exactly `rows` rows, except the last. So the files do not depend on `--memory`."""
     held = None
     for chunk in map(pa.table, chunks):
         held = chunk if held is None else pa.concat_tables([held, chunk])
@@ -65,7 +65,7 @@ def _regrouped(chunks: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table
 
 
 def _groups(spill: Spill, rows: Sorted, nodes: range, size: int) -> Iterator[pa.RecordBatch]:
-    """These nodes' rows in order, after an empty batch."""
+    """These nodes' rows in order, in batches of `size`. An empty batch comes first, to give the schema."""
     schema = pa.schema(rows.row_type)
     buckets = [bucket for bucket, first in enumerate(rows.shuffle.cuts) if first in nodes]
     yield pa.RecordBatch.from_pylist([], schema)
@@ -163,7 +163,7 @@ def _write_keys(node_type: int, nodes: TypeNodes, memory: int, task: _Task) -> _
                 yield pa.record_batch(
                     {"id": keys_like(chunk.keys(spill)["id"], nodes.key_type), "node": numbers}
                 )
-        except Exception as error:  # DuckDB would wrap it beyond recognition
+        except Exception as error:  # DuckDB would hide the error's type, so it is raised below instead
             failures.append(error)
 
     schema = pa.schema({"id": nodes.key_type, "node": pa.int64()})

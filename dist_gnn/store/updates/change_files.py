@@ -20,7 +20,7 @@ _MOST_MERGED_ROWS = 1 << 18  # beyond this, reading a file's rows costs far more
 
 
 def _filler(field: pa.Field) -> pa.Array:
-    """The one value that a column has in the rows that give it none."""
+    """The placeholder for rows that have no value in this column."""
     if field.name == "time":
         return pa.array([NO_TIME])
     if pa.types.is_fixed_size_list(field.type):  # Parquet cannot hold a null of a fixed size
@@ -29,7 +29,7 @@ def _filler(field: pa.Field) -> pa.Array:
 
 
 def _as_stored(field: pa.Field, values: pa.Array, places: np.ndarray, is_given: np.ndarray) -> pa.Array:
-    """A stored column: the values at these places in the rows that are given, and a filler in the others."""
+    """A column to store: `values[places]` in the rows where `is_given`, and a filler in the other rows."""
     if not len(values):
         values = pa.nulls(0, field.type)
     elif field.name == "label":
@@ -120,8 +120,8 @@ def _counts(delta: Delta) -> dict[str, Any]:
 def _last_unmerged(manifest: Manifest, rows: int) -> int:
     """The last version whose changes stay in its files. Later versions' changes join the new `rows`.
 
-    A file is merged once as much has come after it as half its size. So readers open few files, and a row
-    is written only a few times.
+    A small version is merged once the later changes have at least half as many rows as it has. So readers
+    open few files, and a row is written only a few times.
     """
     layers = manifest.layers
     while layers and layers[-1].changed_rows <= min(2 * rows, _MOST_MERGED_ROWS - rows):

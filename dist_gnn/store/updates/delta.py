@@ -1,7 +1,8 @@
 """Rows with their ids resolved against one version of a graph, and merged by that graph's rules.
 
-An update is a delta that is committed. A request to predict new rows is a delta that never is, so both accept
-and refuse the same rows. A request only adds: it names no stored id as new, and no edge of two stored nodes.
+An update is a delta that is committed. A request to predict new rows is a delta that is never committed, so
+updates and requests accept and refuse the same rows. A request only adds: it may not give a stored id as a
+new node, or an edge between two stored nodes.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -63,7 +64,7 @@ class ReadFeatures(NamedTuple):
     """What a request's model reads."""
 
     relations: Collection[int]
-    columns: Sequence[Collection[str]]  # of each type, by their stored names
+    columns: Sequence[Collection[str]]  # for each node type, the columns' stored names
 
 
 class Delta:
@@ -77,7 +78,7 @@ class Delta:
         at: float | None = None,
         corrects: bool = False,
     ) -> None:
-        """A request gives `read`. `at` and `corrects` are an update's --at and --correct."""
+        """Only a request passes `read`. `at` and `corrects` are an update's --at and --correct."""
         self.stored = stored
         self.is_request = read is not None
         self._read = read
@@ -186,7 +187,7 @@ class Delta:
 
         columns = self._node_columns(node_type, rows, keys)
         if self._keeps_past and not is_new.all():
-            # Features and times have revisions. The label and the split have none.
+            # Features and times can be revised. The label and the split cannot, so they are overwritten.
             revisable = {name: columns.pop(name) for name in list(columns) if name.startswith(("x_", "time"))}
             self.columns[node_type].set(nodes[is_new], _filtered(revisable, is_new))
             if node_type not in self._revised:
@@ -242,7 +243,7 @@ class Delta:
 
     def add(self, nodes: Tables, edges: Tables) -> list[tuple[pa.Array, np.ndarray]]:
         """Add or change these nodes and edges. Returns the keys and the nodes of each table in `nodes`."""
-        # All nodes come before any link, which may name them.
+        # All nodes are added before any link, because a link may name a new node.
         added = [self._add_nodes(node_type, rows) for node_type, rows in nodes]
         for (node_type, rows), (keys, sources) in zip(nodes, added, strict=True):
             for relation in self.stored.manifest.links(node_type):
@@ -254,7 +255,7 @@ class Delta:
         return added
 
     def resolve(self) -> None:
-        """Work out what follows from the rows, once all are in."""
+        """Work out the edge changes, inherited times and revisions, once all rows are added."""
         relations = range(len(self.stored.manifest.relations))
         self.changes = {
             number: self.relation(number).resolve()
@@ -296,7 +297,7 @@ class Delta:
             self._inherit_through(links[node_type])
 
     def _inherit_through(self, link: int) -> None:
-        """A row takes its link's time anew if that link changed, or if the linked row's time did."""
+        """Set a node's time from its link again, if the link or the linked node's time changed."""
         node_type, linked_type = self.stored.manifest.ends(link)
         relation, change = self.relation(link), self.changes[link]
         retimed, new_times = self.columns[linked_type].get("time")
@@ -333,7 +334,7 @@ class Delta:
         return orphans
 
     def _remove_orphans(self) -> None:
-        """A node of a type without a table goes with its last edge."""
+        """In a node type without a table, remove each node that has lost its last edge."""
         for node_type, definition in enumerate(self.stored.manifest.node_types):
             if not definition.has_table:
                 self.ids.remove(node_type, self._orphans(node_type))

@@ -1,6 +1,7 @@
 """The edges of a `Delta`, for one relation: the stored edges that it touches, and the rows that replace them.
 
-Edges are held as `partition` merges them, with the columns of `entry_schema`. `ends` holds an edge's pair.
+Edges are held as `partition` merges them, with the columns of `entry_schema`. `ends` holds an edge's pair,
+which is `dst << 32 | src`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -34,7 +35,7 @@ def _as_entries(rows: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def _are_in(rows: pa.RecordBatch, others: pa.RecordBatch) -> np.ndarray:
-    """Which `rows` are among the `others`, by their ends and times. None is, if either lacks times."""
+    """Which `rows` are among the `others`, by their ends and times. All False if either lacks times."""
     if "time" not in rows.schema.names or "time" not in others.schema.names:
         return np.zeros(len(rows), bool)
     import pandas as pd
@@ -95,7 +96,7 @@ class RelationDelta:
         self._schema = schema
         self._added = list[pa.RecordBatch]()
         self._removed = list[pa.RecordBatch]()
-        self._tables = list[tuple[Rows, np.ndarray]]()  # and their pairs, for messages
+        self._tables = list[tuple[Rows, np.ndarray]]()  # each added table and its pairs, for messages
         self.relinked = NONE  # the nodes whose link was given
         self.dropped = {"self_loops": 0, "unknown_ids": 0, "repeats": 0}
 
@@ -174,7 +175,8 @@ class RelationDelta:
     def link(self, sources: np.ndarray, keys: pa.Array, rows: Rows, role: str, keeps_past: bool) -> None:
         """Link the nodes `sources`, which have these keys, to the ids in a column of their rows.
 
-        The nodes' earlier links go, unless links have times, as they do if the type's table had revisions.
+        The nodes' earlier links are removed, unless `keeps_past` is set and links have times. Links have
+        times if the type's table had revisions.
         """
         linked_type = self._types[1]
         places, links = rows.exploded(role)  # a row may list several ids
@@ -229,7 +231,7 @@ class RelationDelta:
         """The `ends` and `time` of the stored edges of these pairs, and `into` or `out_of` these nodes."""
         columns = ["dst", "src", "time"] if "time" in self._schema.names else ["dst", "src"]
         if self._relation.direction == "undirected":
-            # What leaves a node mirrors what reaches it, so the search for edges out of nodes is spared.
+            # A node's outgoing edges mirror its incoming edges, so the slow search by source is not needed.
             old = _as_entries(find_edges(self._stored, self._edge_type, columns, union(pairs), into))
             lacks_mirror = ~among(reversed_pairs(_ends(old)), union(_ends(old)))[0]
             _, mirrors = self._both_ways(old.filter(lacks_mirror))
@@ -249,7 +251,10 @@ class RelationDelta:
         )
 
     def _with_stored_splits(self, new: pa.RecordBatch, kept: pa.RecordBatch) -> pa.RecordBatch:
-        """The `new` entries. One that repeats a `kept` edge takes its split, whatever hash made that."""
+        """The `new` entries, in which a repeat of a `kept` edge takes that edge's split.
+
+        The stored split may come from an older hash, so hashing again could give another split.
+        """
         if "split" not in self._schema.names or "split" in self._relation.roles.names:
             return new
         kept = kept.sort_by("ends")
@@ -261,13 +266,13 @@ class RelationDelta:
     def resolve(self) -> EdgeChange:
         """The stored edges that the delta touches, and the edges that take their place.
 
-        Stored files are read only if there may be such edges. For a request, there never are.
+        Stored files are read only if the delta may touch a stored edge. A request never does.
         """
         first_new = self._ids.first_new
         src_type, dst_type = self._types
         pairs = np.concatenate([NONE, *map(_ends, self._added), *map(_ends, self._removed)])
         stored_pairs = pairs[np.maximum(pairs >> 32, pairs & LOW_HALF) < first_new]
-        # All edges go that lead into a removed node, or out of a removed or relinked one.
+        # Remove all edges into a removed node, and all edges out of a removed or relinked node.
         into = self._ids.removed[dst_type]
         out_of = np.append(self._ids.removed[src_type], self.relinked[self.relinked < first_new])
         if not (len(stored_pairs) or len(into) or len(out_of) or self._removed):
@@ -288,7 +293,8 @@ class RelationDelta:
         ends = _ends(old)
         is_gone = removals.cover(old) | np.isin(ends >> 32, into) | np.isin(ends & LOW_HALF, out_of)
 
-        # Few edges stay, so only now are their other columns read. That reads each pair at all its times.
+        # Few of the touched edges stay, so their other columns are read only now. That read returns each
+        # pair's edges at all times, so the removals are applied again.
         kept = self._stored_entries(ends[~is_gone])
         kept = kept.filter(~removals.cover(kept))
         return EdgeChange(ends, self._merged([kept, self._with_stored_splits(new, kept)]))

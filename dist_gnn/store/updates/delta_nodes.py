@@ -20,7 +20,7 @@ from dist_gnn.tables.schema.definition import Feature
 
 
 class NodeIds:
-    """Finds the node of each id. New nodes are numbered on from the stored ones."""
+    """Finds the node of each id. New nodes are numbered after the stored ones."""
 
     def __init__(self, stored: StoredGraph, drops_unknown: bool, is_request: bool) -> None:
         self._stored = stored
@@ -34,11 +34,11 @@ class NodeIds:
         self.warnings = list[str]()
 
     def typed(self, node_type: int, keys: pa.Array) -> pa.Array:
-        """The keys in this type's kind of id. A key that cannot be one becomes null."""
+        """The keys, cast to this node type's kind of id. A key that cannot be cast becomes null."""
         return keys_like(keys, self.types[node_type].arrow_key_type)
 
     def text(self, node_type: int, keys: pa.Array) -> pa.Array:
-        """Text in which 7 and 7.0 are one id, if the type's ids are integers."""
+        """The keys as text. If the type's ids are integers, 7 and 7.0 give the same text."""
         typed = self.typed(node_type, keys)
         text = typed.cast(pa.string())
         return pc.coalesce(text, keys.cast(pa.string())) if typed.null_count else text
@@ -69,7 +69,7 @@ class NodeIds:
         return find_loosely(partial(self.find, node_type), keys)
 
     def _take_text_ids(self, node_type: int, keys: pa.Array) -> None:
-        """A type that has never had a node takes the kind of its first ids."""
+        """Switch a type that has never had a node to text ids, if some of its first ids are not integers."""
         is_empty = not any(version.nodes_by_type[node_type] for version in self._stored.manifest.versions)
         if is_empty and self.typed(node_type, keys).null_count > keys.null_count:
             self.types[node_type] = self.types[node_type].model_copy(update={"key_type": "text"})
@@ -78,7 +78,7 @@ class NodeIds:
         """New nodes for these distinct keys. They are numbered in the order of the keys."""
         self._take_text_ids(node_type, keys)
         typed = self.typed(node_type, keys)
-        if typed.null_count and not self._is_request:  # a request stores nothing, so any name will do
+        if typed.null_count and not self._is_request:  # a request stores nothing, so it may use any id
             raise UserError(
                 f"{table_name} has the ids {listed(keys.filter(typed.is_null())[:6].to_pylist())}, "
                 f"but those of {self.types[node_type].name} are integers. Mend them, or partition again."
@@ -107,7 +107,7 @@ class NodeIds:
     def named(
         self, node_type: int, rows: Rows, role: str, may_add: bool, may_drop: bool = True
     ) -> np.ndarray:
-        """The nodes that a column refers to. A null link is -1, as is an unknown id that is dropped."""
+        """The nodes that a column refers to. A null link gives -1, and so does a dropped unknown id."""
         keys = rows.columns[role]
         nodes = self.find_named(node_type, keys)
         if (nodes >= 0).all():
@@ -167,7 +167,7 @@ class NodeColumns:
         return np.concatenate(nodes)[rows], pa.concat_arrays(values).take(rows)
 
     def fill_nulls(self, new: np.ndarray, features: Sequence[Feature]) -> None:
-        """Give nulls to the `new` nodes for the features that they lack. Edges may be all that named them."""
+        """Give nulls to the `new` nodes for the features that they lack, as when only edges named them."""
         if not len(new):
             return
         for feature in features:

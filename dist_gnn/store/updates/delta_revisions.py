@@ -1,4 +1,4 @@
-"""The revisions of rows that a `Delta` brings, for one type. They leave the past as it was."""
+"""The revisions that a `Delta` brings for one node type. They never change what was known earlier."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -44,7 +44,8 @@ class NewRevisions:
         """Take changed rows of these nodes. `columns` has some features, and may have the rows' `time`."""
         times = columns["time"].to_numpy() if "time" in columns else np.full(len(nodes), NO_TIME)
         is_stored = nodes < self._stored.manifest.size
-        is_node_time = np.zeros(len(nodes), bool)  # when the node came does not say when its row changed
+        # a row that repeats its node's time does not say when it changed, so that time is ignored
+        is_node_time = np.zeros(len(nodes), bool)
         is_node_time[is_stored] = times[is_stored] == node_times(self._stored)[nodes[is_stored]]
         known_from = np.where(is_node_time, NO_TIME, times)
         features = {name: values for name, values in columns.items() if name.startswith("x_")}
@@ -58,7 +59,8 @@ class NewRevisions:
 
     def _still_unseen(self, current: pa.RecordBatch, known_at: str, latest: float) -> np.ndarray:
         """The nodes whose values under this `known_at` column, old or given, are not known by `latest`."""
-        is_first_row = current["known_from"].to_numpy() == NO_TIME  # or an earlier row may have been seen
+        # a node with revisions may have shown an earlier value
+        is_first_row = current["known_from"].to_numpy() == NO_TIME
         is_unseen = is_first_row & ~are_known(known_at_times(current[known_at]), latest)
         nodes = current["node"].to_numpy()[is_unseen]
         for rows in self._given:
@@ -141,7 +143,7 @@ class NewRevisions:
         """Whole rows for the `history` table. A row that changes nothing is left out.
 
         A stored node's revision is known from `at`, or else from its row's time, or else from `default`.
-        That is always after `latest`, the graph's latest time so far.
+        That time is moved, if need be, to after `latest`, the graph's latest time so far.
         """
         nodes = union(*(rows["node"].to_numpy() for rows in self._given))
         is_stored = nodes < self._stored.manifest.size

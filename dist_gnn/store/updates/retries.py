@@ -22,7 +22,7 @@ _KINDS = ("nodes", "edges", "removed_nodes", "removed_edges")  # an update's fie
 def _comparable(rows: Rows) -> dict[str, pa.Array]:
     """The columns with their ids as text, so that a file's format makes no difference."""
     columns = {}
-    # Stored fingerprints were made with the links and the weight last.
+    # The links and the weight go last, so that fingerprints stored by earlier releases still match.
     for name in sorted(rows.columns, key=lambda name: name.startswith(("link", "weight"))):
         is_id = name in ("id", "src", "dst") or name.startswith("link")
         columns[name] = rows.columns[name].cast(pa.string()) if is_id else rows.columns[name]
@@ -52,7 +52,7 @@ def _cells(values: pa.Array) -> list[object]:
 
 
 def _unordered_fingerprint(update: Update) -> str:
-    """A hash of an update that ignores the order of rows, which a database may change for a retry."""
+    """A hash of an update that ignores the order of rows, because a database may reorder them in a retry."""
     lines = list[str]()
     for kind in _KINDS:
         for type_index, rows in getattr(update, kind):
@@ -77,7 +77,7 @@ def _rows(tables: Tables, number: int, names: Sequence[str]) -> list[tuple[objec
 def _added_again(manifest: Manifest, update: Update) -> str | None:
     """A hash of the rows that a second copy would add again: summed weights, and rows without ids.
 
-    None if there are none. Weights do not add up if all their pairs are removed first.
+    None if there are no such rows. Weights do not count if the update first removes all of their pairs.
     """
     removals = [(type_index, rows) for type_index, rows in update.removed_edges if "time" not in rows.columns]
     added: list[object] = []
@@ -111,7 +111,7 @@ def with_key(manifest: Manifest, key: str | None) -> AppliedUpdate | None:
 
 
 def check_retry(earlier: AppliedUpdate, request: Update | None) -> None:
-    """Refuses an update that has an earlier one's key, unless it is that update again."""
+    """Refuses an update that reuses the key of `earlier`, unless it is a retry of `earlier`."""
     made = f"The update with the key {shown(earlier.key)} made version {earlier.version}"
     if (
         request
@@ -127,9 +127,9 @@ def check_retry(earlier: AppliedUpdate, request: Update | None) -> None:
 
 
 def copied_update(manifest: Manifest, update: AppliedUpdate) -> AppliedUpdate | None:
-    """The last update, if this update without a key is a harmless copy of it.
+    """The last applied update, if `update`, which has no key, is a harmless copy of it. Otherwise None.
 
-    A copy that would add up is refused, as it may be a retry or be new.
+    A copy that would add weights or rows again is refused, because it could be either a retry or new data.
     """
     earlier = [applied for applied in manifest.applied if applied.request]
     copies = [

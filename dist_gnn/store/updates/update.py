@@ -39,7 +39,7 @@ def _stored_classes(stored: StoredGraph, table: str, type_index: int) -> list[st
 
 
 def _warnings(rows: Rows, classes: Callable[[], list[str]]) -> list[str]:
-    """What `partition` would say of these rows' values. It has spoken of the stored `classes` already."""
+    """The warnings that `partition` would give for these rows, except those about the stored `classes`."""
     warnings = []
     for magnitudes in magnitude_checks(rows.roles):
         magnitudes.add(rows.columns[magnitudes.feature.stored_name])
@@ -90,7 +90,7 @@ class Update:
     removed_nodes: Tables
     removed_edges: Tables
     at: float | None = None  # when its changes to stored rows become known
-    corrects: bool = False  # they were always so
+    corrects: bool = False  # whether its changes also apply to the past (--correct)
 
 
 def read_update(

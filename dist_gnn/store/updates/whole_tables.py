@@ -1,6 +1,7 @@
-"""Refusing a schema's table that has no key and still holds the stored rows, as they would count twice.
+"""Refusing an update whose table has no key and repeats the stored rows, which would then count twice.
 
-Such rows are those with `id: "@row"`, and edges under --merge sum. Only their content marks them as old.
+This concerns nodes with `id: "@row"`, and edges under --merge sum. Only their content shows that they are
+already stored.
 """
 
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,8 @@
-"""The merged edges as symmetric rows, by position, in a file for each bucket."""
+"""The graph's symmetric adjacency matrix, in CSR form, for choosing parts.
+
+Its rows and columns are nodes' positions (see `reading/codes.py`). An entry is one neighbour in one row. All
+buckets share one `indptr` file, and each bucket has its own file of neighbours.
+"""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,7 +19,7 @@ class PositionRange:
     """Consecutive positions of one bucket."""
 
     bucket: int
-    offset: int  # of the bucket's first entry
+    offset: int  # the number of entries in all earlier buckets
     start: int
     stop: int
 
@@ -29,7 +33,7 @@ class PositionRange:
 @dataclass(frozen=True)
 class Adjacency:
     cuts: list[int]  # bucket b holds the positions from cuts[b] up to cuts[b + 1]
-    offsets: list[int]  # the entries before each cut
+    offsets: list[int]  # the number of entries before each cut
 
     @property
     def nodes(self) -> int:
@@ -53,8 +57,9 @@ class Adjacency:
     def turns(self) -> list[list[PositionRange]]:
         """Divides the positions into turns, whose bounds depend only on the number of nodes.
 
-        A turn's nodes choose their moves at once, from what earlier turns left. So any number of tasks may
-        share a turn, with the same result. If all nodes chose at once, neighbours would swap for ever.
+        A turn's nodes choose their moves simultaneously, given the assignment after the earlier turns. So any
+        number of tasks may share a turn, with the same result. If all nodes were in one turn, neighbours
+        would swap places for ever.
         """
         bounds = sorted({self.nodes * turn // TURNS for turn in range(TURNS + 1)})
         return [self.ranges(start, stop) for start, stop in pairwise(bounds)]

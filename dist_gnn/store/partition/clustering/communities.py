@@ -10,7 +10,7 @@ from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import Stages
 
 _SWEEPS = 10
-_VOTERS = 32  # a node asks its first neighbours. Positions are random, so they are a fair sample
+_VOTERS = 32  # only so many of a node's neighbours vote. Positions are random, so the first are a fair sample
 _BLOCK = 64  # nodes whose voters' labels are fetched together, so that the cache misses overlap
 _SAMPLED_EDGES = 2_000_000
 _PROBED_NODES = 50_000
@@ -20,42 +20,42 @@ _PROBED_NODES = 50_000
 def _propose_labels(
     indptr: np.ndarray, neighbours: np.ndarray, first: int, labels: np.ndarray, sizes: np.ndarray, limit: int
 ) -> np.ndarray:
-    """For each node, the commonest label around it that has room."""
+    """For each node, the commonest label among its neighbours whose community has room."""
     proposals = labels[first : first + len(indptr) - 1].copy()
-    around = np.empty((_BLOCK, _VOTERS), np.int32)
+    voter_labels = np.empty((_BLOCK, _VOTERS), np.int32)
     slots = np.empty(_VOTERS, np.int64)
-    names = np.full(1024, -1, np.int32)  # a hash table of labels, and their votes
+    slot_labels = np.full(1024, -1, np.int32)  # a hash table of labels, and their votes
     votes = np.zeros(1024, np.int32)
     for start in range(0, len(proposals), _BLOCK):
         stop = min(start + _BLOCK, len(proposals))
         for row in range(start, stop):
             for i in range(min(indptr[row + 1] - indptr[row], _VOTERS)):
-                around[row - start, i] = labels[neighbours[indptr[row] + i]]
+                voter_labels[row - start, i] = labels[neighbours[indptr[row] + i]]
         for row in range(start, stop):
             current = best = proposals[row]
-            most = 0
+            most_votes = 0
             distinct = 0
             for i in range(min(indptr[row + 1] - indptr[row], _VOTERS)):
-                label = around[row - start, i]
+                label = voter_labels[row - start, i]
                 slot = label & 1023
-                while (names[slot] != label) & (names[slot] != -1):
+                while (slot_labels[slot] != label) & (slot_labels[slot] != -1):
                     slot = (slot + 1) & 1023
                 slots[distinct] = slot
-                distinct += names[slot] == -1
-                names[slot] = label
+                distinct += slot_labels[slot] == -1
+                slot_labels[slot] = label
                 votes[slot] += 1
-                most += label == current
+                most_votes += label == current
             for slot in slots[:distinct]:
-                label = names[slot]
+                label = slot_labels[slot]
                 count = votes[slot]
-                names[slot] = -1
+                slot_labels[slot] = -1
                 votes[slot] = 0
-                if count < most or label == current or sizes[label] >= limit:
+                if count < most_votes or label == current or sizes[label] >= limit:
                     continue
-                # Ties go to the larger community, which gathers it in fewer sweeps.
-                if count > most or (sizes[label], -label) > (sizes[best], -best):
+                # Ties go to the larger community, so that the labels settle in fewer sweeps.
+                if count > most_votes or (sizes[label], -label) > (sizes[best], -best):
                     best = label
-                    most = count
+                    most_votes = count
             proposals[row] = best
     return proposals
 
@@ -98,7 +98,8 @@ def find_communities(stages: Stages, adjacency: Adjacency, limit: int) -> None:
             spill.remove([name])
         if moves < 0.02 * nodes:
             break
-    isolated = np.flatnonzero(adjacency.degrees(spill) == 0)  # bundled, or METIS would get a vertex for each
+    # these are grouped, or METIS would get a vertex for each isolated node
+    isolated = np.flatnonzero(adjacency.degrees(spill) == 0)
     labels[isolated] = isolated[np.arange(len(isolated)) // limit * limit]
     used = np.zeros(nodes, bool)
     used[labels] = True
@@ -129,7 +130,7 @@ def _range_crossings(spill: Spill, share: float, positions: PositionRange) -> np
 
 
 def contract(stages: Stages, adjacency: Adjacency, count: int) -> tuple[sparse.csr_matrix, float]:
-    """The graph of communities, from a bounded sample of the edges between them; and that sample's share."""
+    """The weighted graph of communities, from a sample of their edges, and the fraction that was sampled."""
     probed = min(_PROBED_NODES, adjacency.nodes)
     probed_crossings = sum(map(len, stages.map(_range_crossings, adjacency.ranges(0, probed), 1.0)))
     crossings = probed_crossings * adjacency.nodes / probed

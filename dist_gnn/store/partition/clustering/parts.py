@@ -1,4 +1,8 @@
-"""Choosing parts: METIS on the graph of communities, then moves that cut less or balance better."""
+"""Choosing parts: METIS on the graph of communities, then moves that cut fewer edges or balance better.
+
+A part's load is three counts: its nodes, its edges and its training nodes. A vertex's ties are its numbers of
+edges to each part. The price is the weight of imbalance, relative to cut edges.
+"""
 
 from collections.abc import Iterable
 
@@ -13,8 +17,8 @@ from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import Stages
 from dist_gnn.tables.schema.definition import TRAIN
 
-# How far a part's nodes, edges and training nodes may stray from the mean before that is penalised,
-# and how much each excess counts.
+# For a part's nodes, edges and training nodes: how far the count may differ from the mean without a penalty,
+# and the weight of that penalty.
 _SLACK = np.array([0.03, 0.15, 0.10])
 _IMPORTANCE = np.array([30.0, 1.0, 1.0])
 
@@ -31,15 +35,17 @@ def _imbalance_change(
     """How much worse a part's balance gets by taking (+1) or losing (-1) a load."""
     change = 0.0
     for kind in range(3):
-        # Only nodes have a lower bound: a part that is light on the rest slows nobody.
+        # Only nodes have a lower bound: a part with few edges or training nodes slows no worker.
         before = loads[part, kind] - means[kind]
         after = loads[part, kind] + sign * load[kind] - means[kind]
         if kind == 0:
             before = abs(before)
             after = abs(after)
-        free = max(_SLACK[kind] * means[kind], 0.5)
+        tolerance = max(_SLACK[kind] * means[kind], 0.5)
         change += (
-            _IMPORTANCE[kind] * (max(after - free, 0) ** 2 - max(before - free, 0) ** 2) / means[kind] ** 2
+            _IMPORTANCE[kind]
+            * (max(after - tolerance, 0) ** 2 - max(before - tolerance, 0) ** 2)
+            / means[kind] ** 2
         )
     return change
 
@@ -48,19 +54,19 @@ def _imbalance_change(
 def _best_move(
     ties: np.ndarray, current: int, load: np.ndarray, loads: np.ndarray, means: np.ndarray, price: float
 ) -> tuple[int, float]:
-    """The part in which a vertex lowers cut + price × imbalance most, and by how much."""
+    """The part to which moving a vertex lowers cut + price × imbalance most, and by how much."""
     best = current
-    most = 1e-9
+    best_gain = 1e-9
     leaving = -ties[current] - price * _imbalance_change(loads, current, load, -1.0, means)
     if loads[current, 0] <= load[0]:  # the move would leave its part empty
-        return best, most
+        return best, best_gain
     for part in range(len(loads)):
         if part != current and (ties[part] > 0 or leaving > 0):
             gain = leaving + ties[part] - price * _imbalance_change(loads, part, load, 1.0, means)
-            if gain > most:
+            if gain > best_gain:
                 best = part
-                most = gain
-    return best, most
+                best_gain = gain
+    return best, best_gain
 
 
 @njit(cache=True, nogil=True)
@@ -110,9 +116,9 @@ def _movers(
     A tie's row has a part, and the number of the mover's edges to that part.
     """
     means = np.maximum(loads.sum(axis=0) / len(loads), 1.0)
-    around = np.empty(len(neighbours), np.int16)
-    for edge in range(len(neighbours)):  # apart from the counting, so that these cache misses overlap
-        around[edge] = parts[neighbours[edge]]
+    neighbour_parts = np.empty(len(neighbours), np.int16)
+    for edge in range(len(neighbours)):  # a loop of its own, so that these cache misses overlap
+        neighbour_parts[edge] = parts[neighbours[edge]]
     movers = np.empty((len(training), 3), np.int32)
     all_ties = np.empty((len(neighbours), 2), np.int32)  # most of these two arrays is never touched
     ties = np.zeros(len(loads), np.int32)
@@ -122,7 +128,7 @@ def _movers(
     for row in range(len(training)):
         ties[:] = 0
         for edge in range(indptr[row], indptr[row + 1]):
-            ties[around[edge]] += 1
+            ties[neighbour_parts[edge]] += 1
         load[1] = indptr[row + 1] - indptr[row]
         load[2] = training[row]
         current = parts[first + row]
@@ -157,14 +163,14 @@ def _sums(groups: np.ndarray, columns: Iterable[np.ndarray | None], count: int) 
 
 def _place_communities(stages: Stages, adjacency: Adjacency, sizes: np.ndarray, count: int) -> np.ndarray:
     coarse, share = contract(stages, adjacency, len(sizes))
-    edges_a_part = max(adjacency.entries, adjacency.nodes) / count
+    edges_per_part = max(adjacency.entries, adjacency.nodes) / count
     arrays = coarse.indptr.astype(np.int64), coarse.indices.astype(np.int32), coarse.data
     order = np.arange(len(sizes))
 
     def improved(guess: np.ndarray) -> tuple[float, np.ndarray]:
         parts = guess.astype(np.int16)
         loads = _sums(parts, sizes.T, count)
-        for price in np.geomspace(0.01, 10, 12) * edges_a_part * share:  # cheap moves first
+        for price in np.geomspace(0.01, 10, 12) * edges_per_part * share:  # cheap moves first
             _sweep(*arrays, parts, order, sizes, parts, loads, price)
         return coarse.data[np.repeat(parts, np.diff(coarse.indptr)) != parts[coarse.indices]].sum(), parts
 
@@ -179,11 +185,14 @@ def _move_nodes(
     parts: np.ndarray,
     count: int,
 ) -> None:
-    """Refines `parts` in place. Tasks find the nodes to move, and the driver moves them, best cut first."""
+    """Refines `parts` in place.
+
+    Tasks find the nodes to move. The driver moves them, starting with those that save the most cut edges.
+    """
     loads = _sums(parts, [None, degrees, training], count)
-    edges_a_part = max(adjacency.entries, adjacency.nodes) / count
+    edges_per_part = max(adjacency.entries, adjacency.nodes) / count
     every_part = np.arange(count, dtype=np.int16)
-    for sweep, price in enumerate(np.geomspace(1, 100, 10) * edges_a_part):
+    for sweep, price in enumerate(np.geomspace(1, 100, 10) * edges_per_part):
         gain = 0.0
         for turn, ranges in enumerate(adjacency.turns()):
             name = f"moving-{sweep}-{turn}"
@@ -191,10 +200,10 @@ def _move_nodes(
             proposals = stages.map(_range_movers, ranges, name, loads, price)
             movers, ties = map(np.concatenate, zip(*proposals, strict=True))
             stages.spill.remove([name])
-            positions, lengths, cuts = movers.T
+            positions, lengths, extra_cuts = movers.T
             sizes = np.column_stack([np.ones(len(positions)), degrees[positions], training[positions]])
             indptr = np.append(0, lengths.cumsum())
-            order = cuts.argsort(kind="stable")
+            order = extra_cuts.argsort(kind="stable")
             mover_parts = parts[positions]
             gain += _sweep(indptr, *ties.T.copy(), every_part, order, sizes, mover_parts, loads, price)
             parts[positions] = mover_parts
@@ -218,7 +227,7 @@ def choose_parts(stages: Stages, adjacency: Adjacency, count: int, keep_whole: b
 
 def _first_guesses(graph: sparse.csr_matrix, sizes: np.ndarray, count: int) -> np.ndarray:
     """Starting assignments of communities to parts, one in each row."""
-    if len(sizes) < 4 * count or graph.nnz == 0:  # too little for METIS
+    if len(sizes) < 4 * count or graph.nnz == 0:  # too small a graph for METIS
         return ((np.cumsum(sizes) - sizes) * count // sizes.sum())[None]
     tries = int(np.clip(2_000_000 // graph.nnz, 1, 12))
     arrays = [array.astype(np.int64) for array in (graph.indptr, graph.indices, graph.data, sizes)]

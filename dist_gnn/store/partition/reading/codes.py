@@ -1,8 +1,9 @@
 """Joining ids through their codes: hashes of a fixed width, however long the ids are.
 
-An integer's code has 64 bits, and no other integer shares it. A text's has 128: the chance that two of two
-billion ids share one is about 1 in 10^20. A node's `position` is its place in the order of the codes. All
-stages before the final numbering use positions, so the order of the input's rows cannot change the graph.
+An integer id's code has 64 bits, and no other integer shares it. A text id's code has 128 bits: among two
+billion ids, the chance of any collision is about 1 in 10^20. A node's `position` is its place in the order of
+the codes. All stages before the final numbering use positions, so the order of the input's rows cannot change
+the graph.
 """
 
 from dataclasses import dataclass
@@ -72,7 +73,7 @@ class PositionIndex:
 
     spill: Spill
     node_type: int = 0
-    is_only_type: bool = True  # a code's place is then its position
+    is_only_type: bool = True  # if so, a code's place among the sorted codes is its node's position
 
     def save(self, codes: np.ndarray, positions: np.ndarray) -> None:
         self.spill.save(f"join-codes-{self.node_type}", codes)

@@ -1,8 +1,8 @@
 """Reading each relation's table: finding each end's position, and writing each edge to both ends' buckets.
 
-An entry's `ends` pack a position, a neighbour's position and one bit. The bit marks a mirror: a directed
-edge, listed under its source. Mirrors help to choose the parts, and are stored only if the relation goes
-both ways.
+Each edge thus becomes two entries. An entry's `ends` pack a position, a neighbour's position and one bit. The
+bit marks a mirror: a directed edge, listed under its source. Mirrors help to choose the parts, and are stored
+only if the relation goes both ways.
 """
 
 import logging
@@ -30,7 +30,7 @@ from dist_gnn.tables.source import Chunk, Table
 
 log = logging.getLogger("dist_gnn")
 
-_STRAY_IDS = 10  # so few unknown ids are slips, and not another kind of thing
+_FEW_UNKNOWN_IDS = 10  # up to this many unknown ids are taken for typos, and not for another node type
 _COUNTED_IDS = 10_000
 _TEXT_BYTES = 200
 
@@ -44,7 +44,7 @@ class Joined:
     label_type: ArrowType
     rows: int
     self_loops: int
-    unknown: int  # rows
+    unknown: int  # the number of rows with an unknown id
 
 
 def entry_bytes(roles: Roles) -> int:
@@ -62,7 +62,8 @@ class _Summary:
     rows: int = 0
     self_loops: int = 0
     unknown: int = 0
-    unknown_ids: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))  # of each end
+    # for src and for dst
+    unknown_ids: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))
     first_unknown: str = ""
 
     def note_unknown(self, chunk: Chunk, keys: list[pa.Array], are_unknown: list[np.ndarray]) -> None:
@@ -90,7 +91,7 @@ class _Summary:
 class _Join:
     name: str  # the prefix of its files' names
     roles: Roles
-    positions: list[PositionIndex]  # of each end
+    positions: list[PositionIndex]  # for src and for dst
     key_types: list[pa.DataType]
     labels: LabelReader | None
     directed: bool
@@ -211,7 +212,7 @@ def _remedy(source: EdgeSource, seen: _Summary) -> str:
     by_column = {name: ids for name, ids in zip(source.columns, seen.unknown_ids, strict=True) if ids}
     if source.key:
         return f"Add those nodes, or check the types' `id`. {flags}"
-    if len(by_column) == 1 and len(*by_column.values()) > _STRAY_IDS:
+    if len(by_column) == 1 and len(*by_column.values()) > _FEW_UNKNOWN_IDS:
         return (
             f"Only {listed(by_column)} is affected, so it may name another kind of thing. "
             "Give each kind its own type in a --schema."

@@ -71,7 +71,10 @@ def read_graphs(table: Table | None, spill: Spill, nodes: TypeNodes, decimal: st
 
 
 def placed(graphs: pa.RecordBatch, by_node: np.ndarray) -> pa.RecordBatch:
-    """The graphs in node order, with two more columns: the first `node`, and the number of `nodes`."""
+    """The graphs in node order, with two more columns: the first `node`, and the number of `nodes`.
+
+    `by_node` has each node's graph, as a row of `graphs`.
+    """
     starts = np.flatnonzero(np.diff(by_node, prepend=-1))
     if len(divided := np.flatnonzero(np.bincount(by_node[starts]) > 1)):
         raise UserError(

@@ -32,7 +32,7 @@ _SCHEMA = pa.schema({"bucket": pa.int64(), "id": pa.string(), "is_listed": pa.bo
 class _Column:
     """A subtable of a column that names nodes."""
 
-    key: str  # of its table in the schema
+    key: str  # its table's key in the schema file
     table: Table
     name: str
     is_link: bool
@@ -50,7 +50,8 @@ class _Bucketing:
 
     def rows(self, keys: pa.Array, is_listed: bool) -> pa.RecordBatch:
         text = keys.cast(pa.string())
-        trimmed = pc.utf8_trim_whitespace(text)  # " 7", 7 and 7.0 must share a bucket
+        # trimmed and parsed, because " 7", 7 and 7.0 must share a bucket
+        trimmed = pc.utf8_trim_whitespace(text)
         alike = pc.coalesce(as_integers(trimmed).cast(pa.string()), trimmed)
         buckets = codes_of(alike)[:, 0] % np.uint64(self.buckets)
         return pa.record_batch([packed(buckets, 0), text, np.full(len(text), is_listed)], schema=_SCHEMA)
@@ -64,7 +65,10 @@ def _bucket_listed(spill: Spill, bucketing: _Bucketing, chunk: NodeChunk) -> Buc
 def _bucket_named(
     spill: Spill, bucketing: _Bucketing, skips_null_words: bool, item: tuple[int, _Column]
 ) -> tuple[list[BucketFile], bool, set[str]]:
-    """Buckets a column's ids. Returns the files, whether any id is text, and a link's words such as NA."""
+    """Writes a column's ids into buckets.
+
+    Returns the files, whether any id is text, and the null-like words, such as NA, found in a link column.
+    """
     number, column = item
     has_text = False
     null_words = set[str]()
@@ -93,7 +97,10 @@ def _bucket_named(
 def _unlisted(
     spill: Spill, shuffle: Shuffle, nodes: TypeNodes, size: int, bucket: int
 ) -> tuple[list[NodeChunk], int]:
-    """Saves a bucket's ids that no table lists as nodes. Returns their chunks, and their bytes of text."""
+    """Saves as new nodes those ids of a bucket that no table lists.
+
+    Returns the nodes' chunks, and the number of bytes of text in their ids.
+    """
     rows = shuffle.bucket(spill, bucket, _SCHEMA)
     keys = keys_like(rows["id"], nodes.key_type)
     is_listed = rows["is_listed"]
@@ -125,7 +132,7 @@ def _naming_columns(node_type: int, sources: Sequence[EdgeSource]) -> Iterator[_
 def add_named_nodes(
     stages: Stages, node_type: int, source: NodeSource, listed_nodes: TypeNodes, edges: Sequence[EdgeSource]
 ) -> TypeNodes:
-    """The nodes of a type's table, if it has one, and all others that an edge names."""
+    """The nodes of a type's table, if it has one, plus the nodes that only edges or links name."""
     ends = list(_naming_columns(node_type, edges))
     total = _ID_BYTES * (len(listed_nodes) + sum(end.table.rows for end in ends))
     size = stages.chunk_bytes(total)

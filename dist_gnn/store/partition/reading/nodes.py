@@ -34,10 +34,7 @@ class NodeChunk:
     rows: int
 
     def keys(self, spill: Spill) -> pa.RecordBatch:
-        """The columns other than features: `id`, `label`, `split`, and any `graph` and `time`.
-
-        If the nodes take their time from a link, `time` holds the linked ids.
-        """
+        """The columns other than features: `id`, `label` and `split`, and `graph` and `time` if present."""
         return spill.load_rows(f"keys-{self.name}")
 
     def features(self, spill: Spill) -> dict[str, pa.Array]:
@@ -62,9 +59,10 @@ class TypeNodes:
     roles: Roles
     key_type: ArrowType
     label_type: ArrowType
-    text_bytes: int  # of all rows
+    text_bytes: int  # the total over all rows
     chunks: list[NodeChunk]
-    revisions: list[NodeChunk] = field(default_factory=list)  # with their `time` and `place`
+    # these also have `time`, and `place` for their order
+    revisions: list[NodeChunk] = field(default_factory=list)
 
     def __len__(self) -> int:
         return sum(chunk.rows for chunk in self.chunks)
@@ -146,7 +144,7 @@ class _Summary:
     labels: LabelReader | None
     magnitudes: list[Magnitudes]
     chunks: list[NodeChunk]
-    text_ids: int = 0  # counted at least as far as 2
+    text_ids: int = 0  # the number of ids that are not integers; counting may stop at 2
     text_bytes: int = 0
     last_id: str = ""
 

@@ -1,4 +1,4 @@
-"""Telling the user each column's role, and warning of the roles that look like a slip."""
+"""Telling the user each column's role, and warning of the roles that look like a mistake."""
 
 import logging
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ def role_flag(role: str, is_edges: bool) -> str:
 
 
 def _is_language(column: pa.Array) -> bool:
-    """Whether most values are several words, and differ."""
+    """Whether the column looks like free text: most values have several words, and most are distinct."""
     column = decoded(column).drop_null()
     if not is_text(column) or 2 * len(column.unique()) <= len(column):
         return False

@@ -1,4 +1,7 @@
-"""Giving each node its position, and refusing duplicate ids. The positions of all types are mixed."""
+"""Giving each node its position (see `codes.py`), and refusing duplicate ids.
+
+All node types share one range of positions, in which they are interleaved.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +29,7 @@ from dist_gnn.tables.source import Table
 class _Sorted:
     """One type's nodes, in the order of their codes."""
 
-    rows: np.ndarray  # among its chunks' rows
+    rows: np.ndarray  # each node's row in the type's concatenated chunks
     codes: np.ndarray
     splits: np.ndarray
     hashes: np.ndarray

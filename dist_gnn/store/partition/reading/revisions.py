@@ -26,7 +26,10 @@ def _identities(
 
 
 def _divide(spill: Spill, roles: Roles, item: tuple[NodeChunk, np.ndarray]) -> tuple[NodeChunk, NodeChunk]:
-    """Saves a chunk's first rows and its revisions as two chunks. A first row has the place 0."""
+    """Saves a chunk's first rows and its revisions as two chunks.
+
+    `item` is the chunk and each row's place: 0 for a node's first row, and rising for its revisions.
+    """
     chunk, places = item
     keys = chunk.keys(spill)
     rows = pa.record_batch(dict(zip(keys.schema.names, keys.columns, strict=True)) | chunk.features(spill))
@@ -49,7 +52,7 @@ def with_revisions(stages: Stages, nodes: TypeNodes, table_name: str) -> TypeNod
     if np.diff(np.sort(codes[:, 0])).all():  # no id has two rows
         return nodes
     shared = find_revisions(table_name, nodes.roles, codes, times, labels)
-    places = np.zeros(len(codes), np.uint32)  # 0 for a first row. Otherwise they sort a node's revisions
+    places = np.zeros(len(codes), np.uint32)  # 0 for a first row; rising over a node's revisions
     places[shared.order[shared.is_revision]] = np.flatnonzero(shared.is_revision)
     shares = np.split(places, np.cumsum([chunk.rows for chunk in nodes.chunks])[:-1])
     divided = list(stages.map(_divide, list(zip(nodes.chunks, shares, strict=True)), nodes.roles))

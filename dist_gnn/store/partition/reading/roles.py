@@ -27,7 +27,7 @@ HASHED_WIDTH = 1024
 
 
 def _with_times(table: Table, roles: Roles, options: Options) -> Roles:
-    """The roles with the kind and format of their column of times, if they have one."""
+    """The roles, plus the kind and format of the time column, if there is one."""
     if (name := roles.names.get("time")) is None:
         return roles
     values = first_values(table, name)
@@ -102,14 +102,14 @@ def _column_format(
     evidence: Mapping[str, Evidence],
     options: Options,
 ) -> str | None:
-    """A column's format: the one that the user gave, that its values show, or that similar columns have."""
+    """A column's format: as the user gave it, or else as its values show, or else that of similar columns."""
     written = evidence[name].formats.get(kind) if name and name in evidence else None
     alike = [evidence[feature.name] for feature in features if feature.kind == kind]
     return options.formats.get(kind) or written or usual_format(alike, kind)
 
 
 def _with_known_at(table: Table, given: NodeSchema, roles: Roles, options: Options) -> Roles:
-    """Adds each column of times in `known_at`, and marks the features that wait for it."""
+    """Adds each `known_at` column as a feature, and marks the features that it hides until its time."""
     features = {feature.name: feature for feature in roles.features}
     for name, late_columns in given.known_at.items():
         name = table.require(name, "--known_at")
@@ -194,6 +194,7 @@ def edge_roles(source: EdgeSource, options: Options, source_nodes: TypeNodes) ->
         decimal = written_format(table, names["weight"], "number")
     roles = Roles(names, features, table.given_header, tuple(options.formats), decimal or None)
     roles = _with_times(table, roles, options)
-    if source.shared_table is None or source.shared_table[2] == table.selected_values[0]:  # once for a table
+    # a table with several relations is described only once
+    if source.shared_table is None or source.shared_table[2] == table.selected_values[0]:
         describe_roles(table, schema, roles, [], [*picked, *schema.exclude])
     return replace(roles, unused=tuple(sorted({*table.columns} - {*used_columns(table, roles)})))

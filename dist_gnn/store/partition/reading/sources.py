@@ -17,14 +17,14 @@ log = logging.getLogger("dist_gnn")
 
 _FLAG = re.compile(
     r"(?<![\w/-])--(?:(?:edge-)?(\w+)-column|(?:node|edge)-(header)|(features|exclude|categorical|text|known_at))"
-    r"(?!\w|[-./]\w)"  # or it begins a file's name
+    r"(?!\w|[-./]\w)"  # so that the start of a file's name does not match
     r"( --\S+)?"  # its value, which is a column's name
 )
 
 
 @contextmanager
 def in_terms_of(key: str) -> Iterator[None]:
-    """Rewords the block's errors and warnings to name the schema's keys under `key`, instead of flags."""
+    """Inside this block, errors and warnings name the schema file's keys under `key`, instead of flags."""
     thread = threading.get_ident()
 
     def with_keys(message: str) -> str:
@@ -52,7 +52,7 @@ def in_terms_of(key: str) -> Iterator[None]:
 @dataclass(frozen=True)
 class NodeSource:
     name: str
-    key: str  # in the schema; empty if flags describe it
+    key: str  # its key in the schema file, such as "nodes.user"; empty if flags describe it
     schema: NodeSchema
     table: Table | None
 
@@ -63,7 +63,7 @@ class EdgeSource:
     key: str
     schema: EdgeSchema
     table: Table
-    columns: tuple[str, str]  # of `src` and `dst`
+    columns: tuple[str, str]  # the names of the `src` and `dst` columns
     types: tuple[int, int]
     direction: Direction
     is_link: bool
@@ -76,7 +76,7 @@ class Sources:
     edges: list[EdgeSource]
     graphs: Table | None
     assignment: Table | None
-    stamp: str  # changes whenever a table or its schema may have
+    stamp: str  # changes whenever a table or its schema may have changed
 
 
 def _node_source(name: str, key: str, given: NodeSchema) -> NodeSource:
@@ -114,7 +114,8 @@ def _edge_source(name: str, key: str, schema: SchemaFile, selection: Selection |
     columns = table.require(src_column), table.require(dst_column)
     types = sorted(schema.nodes).index(src), sorted(schema.nodes).index(dst)
     direction = given.direction or ("undirected" if src == dst else "both")
-    if direction == "undirected" and src != dst:  # each way has its own types, so it is its own relation
+    # the two directions join different types, so each needs its own edge type
+    if direction == "undirected" and src != dst:
         direction = "both"
     given = given.model_copy(update={"table": None})
     return EdgeSource(name, key, given, table, columns, types, direction, is_link=False)
@@ -123,7 +124,7 @@ def _edge_source(name: str, key: str, schema: SchemaFile, selection: Selection |
 def _edge_sources(name: str, key: str, schema: SchemaFile, taken: Collection[str]) -> list[EdgeSource]:
     """One relation, or one for each value of the `relation` column.
 
-    A value that is `taken` gets a longer name.
+    A relation is named after its value. If that name is `taken`, the table's name is put before it.
     """
     whole = _edge_source(name, key, schema)
     if whole.schema.relation is None:

@@ -24,7 +24,7 @@ log = logging.getLogger("dist_gnn")
 
 
 def _check_units(tables: Sequence[tuple[Table, Roles]]) -> None:
-    """Refuses times in different units. Whole columns are read only if their first rows are suspect."""
+    """Refuses time columns whose units differ. A column is read whole only if its first rows suggest that."""
 
     def time_ranges(chunks: int | None) -> dict[str, tuple[float, float]]:
         by_column = {}
