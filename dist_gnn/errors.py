@@ -10,7 +10,8 @@ _SECRETS = re.compile(
     r"(?<=://)[^/@:\s]*:[^@\s?]*@|(?<=[?&]sig=)[^&\s]*|(?<=password=)[^&\s]*|(?<=_secret=)[^&\s]*"
 )
 _LONGEST_VALUE = 80
-_QUOTED = re.compile(  # as `repr` writes text, or as `shown` or a limit on the message cuts it short
+# Text in quotes, as `repr` writes it. The closing quote is missing if `shown` or a length limit cut it off.
+_QUOTED = re.compile(
     rf"""(?<!\w)(['"])(?:(?!\1)[^\\]|\\.)*?(?:\1|\\?$|\\?…(?<=['"].{{{_LONGEST_VALUE - 1}}}…))"""
 )
 
@@ -28,7 +29,7 @@ class UserError(Exception):
 
 
 class Damaged(UserError):
-    """Something that we stored is no longer what we wrote. No request is to blame."""
+    """Something that we stored is no longer what we wrote. The caller's input is not at fault."""
 
 
 class Missing(UserError):
@@ -40,7 +41,7 @@ class Conflict(UserError):
 
 
 class Outage(Exception):
-    """A store keeps failing. Nobody made a mistake, so starting again may help."""
+    """Storage or a worker keeps failing. Nobody made a mistake, so starting again may help."""
 
 
 def shown(value: object) -> str:
@@ -56,26 +57,28 @@ def listed(values: Iterable[object], limit: int = 5) -> str:
 
 
 def reworded(message: str, reword: Callable[[str], str]) -> str:
-    """The message after `reword`, which never sees the quoted values in it, so those stay as written."""
+    """Applies `reword` to a message, but leaves the quoted values in the message as they are."""
     values = list[str]()
 
-    def hidden(value: re.Match[str]) -> str:
+    def placeholder(value: re.Match[str]) -> str:
         values.append(value[0])
         return f"'\0{len(values) - 1}'"
 
-    return re.sub(r"'\0(\d+)'", lambda place: values[int(place[1])], reword(_QUOTED.sub(hidden, message)))
+    return re.sub(
+        r"'\0(\d+)'", lambda place: values[int(place[1])], reword(_QUOTED.sub(placeholder, message))
+    )
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or lists them."""
+    """A sentence that offers the nearest choice, or lists the choices if none is near."""
     options = list(choices)
-    swapped = [option for option in options if sorted(option) == sorted(word)]
-    nearest = difflib.get_close_matches(word, swapped or options, n=1)
+    anagrams = [option for option in options if sorted(option) == sorted(word)]
+    nearest = difflib.get_close_matches(word, anagrams or options, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {listed(options, 20)}."
 
 
 def optional(module: str, extra: str, what: str) -> Any:
-    """Imports a module that only an optional `extra` installs. `what` needs it, for the message."""
+    """Imports a module that only an optional `extra` installs. `what` names the feature, for the error."""
     try:
         return import_module(module)
     except ImportError:

@@ -1,4 +1,4 @@
-"""Progress of long work, for whoever listens: the command line draws a bar, and tests crash on cue."""
+"""Progress of long work, as events. The command line draws a bar, and tests crash a job at a set step."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

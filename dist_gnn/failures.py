@@ -35,7 +35,7 @@ class WorkersFailed(RuntimeError):
         super().__init__(failure, summary, outage)
         self.failure = failure
         self.summary = summary
-        self.outage = outage  # the exception itself, if it was one
+        self.outage = outage  # the worker's exception, if it was an `Outage`
 
     def __str__(self) -> str:
         return f"{self.summary} {self.failure}".lstrip()

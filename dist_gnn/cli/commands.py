@@ -1,4 +1,4 @@
-"""Making a command of a function in `api`. Its arguments become flags, and its docstring their help."""
+"""Making a command of a function in `api`. Its arguments become flags, with help from its docstring."""
 
 import inspect
 import re
@@ -24,7 +24,7 @@ Printer = Callable[[Any, dict[str, Any]], None]
 """Prints a function's result. It also gets the command's arguments."""
 
 
-def _typed_as(parameter: Parameter, hint: Any) -> Any:
+def _shell_type(parameter: Parameter, hint: Any) -> Any:
     """The type that a shell can give for this argument. Paths, tables and lists of columns are all text."""
     if parameter.kind is Parameter.VAR_POSITIONAL or hint is Tables:
         return list[str]
@@ -46,7 +46,10 @@ def _flag(parameter: Parameter, hint: Any, text: str, is_first: bool) -> Paramet
     if default == () or (parameter.kind is Parameter.VAR_POSITIONAL and not is_first):
         default = None
     return Parameter(
-        name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[_typed_as(parameter, hint), info]
+        name,
+        Parameter.KEYWORD_ONLY,
+        default=default,
+        annotation=Annotated[_shell_type(parameter, hint), info],
     )
 
 
@@ -60,13 +63,15 @@ def _fanouts(text: str) -> list[int]:
 def command_of(function: Callable[..., Any], printer: Printer, takes_json: bool) -> Callable[..., None]:
     """The command that calls `function` and prints its result.
 
-    Each argument in the docstring's `Args:` becomes a flag. Any other is for Python alone.
+    Each argument in the docstring's `Args:` becomes a flag. Other arguments can be given only from Python.
     """
-    description, _, described = (inspect.getdoc(function) or "").partition("Args:")
-    texts = dict(re.findall(r"(?m)^ +(\w+): (.*)$", described))
+    description, _, args_section = (inspect.getdoc(function) or "").partition("Args:")
+    help_texts = dict(re.findall(r"(?m)^ +(\w+): (.*)$", args_section))
     hints = get_type_hints(function, include_extras=True)
     parameters = [
-        parameter for parameter in inspect.signature(function).parameters.values() if parameter.name in texts
+        parameter
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name in help_texts
     ]
 
     def command(**flags: Any) -> None:
@@ -82,7 +87,7 @@ def command_of(function: Callable[..., Any], printer: Printer, takes_json: bool)
         printer(result, flags)
 
     flags = [
-        _flag(parameter, hints[parameter.name], texts[parameter.name], parameter is parameters[0])
+        _flag(parameter, hints[parameter.name], help_texts[parameter.name], parameter is parameters[0])
         for parameter in parameters
     ]
     if takes_json:

@@ -1,4 +1,4 @@
-"""Results on stdout; progress and warnings on stderr."""
+"""Printing results on stdout, and progress and warnings on stderr. A fact is one item of a result's dict."""
 
 import json
 import logging
@@ -17,8 +17,8 @@ from dist_gnn.errors import UserError
 from dist_gnn.events import Advanced, listening
 
 _LOG_SECONDS = 30  # between progress lines, where there is no terminal
-_MOST_ROWS = 50  # of a table
-_MOST_ITEMS = 20  # of a list, and of the classes in a confusion matrix
+_MOST_ROWS = 50  # the most rows printed of a table
+_MOST_ITEMS = 20  # the most items printed of a list, and the most classes in a printed confusion matrix
 _TABLES = (  # the facts that are lists of rows, in the order that they are printed
     "types",
     "relations",
@@ -96,8 +96,8 @@ def _text(value: Any) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
-def _print_table(heads: list[str], rows: Iterable[list[str]]) -> None:
-    table = Table(*(Column(head, justify="right") for head in heads), box=None, padding=(0, 0, 0, 2))
+def _print_table(headers: list[str], rows: Iterable[list[str]]) -> None:
+    table = Table(*(Column(header, justify="right") for header in headers), box=None, padding=(0, 0, 0, 2))
     for row in rows:
         table.add_row(*row)
     # Users' labels are neither read as markup nor wrapped.

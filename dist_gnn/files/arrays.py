@@ -1,4 +1,4 @@
-"""Named arrays as raw files in a folder, which are mapped to be read."""
+"""Named arrays as raw files in a folder, which are memory-mapped for reading."""
 
 import json
 import math
@@ -14,7 +14,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def mapped(path: Path, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> np.ndarray:
-    """A file as a read-only array with as many rows as it holds."""
+    """Memory-maps a file as a read-only array. The number of rows follows from the file's size."""
     rows = path.stat().st_size // (np.dtype(dtype).itemsize * math.prod(row_shape))
     if rows == 0:
         return np.empty((0, *row_shape), dtype)
@@ -22,9 +22,9 @@ def mapped(path: Path, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> np.
 
 
 def write_arrays(folder: Path, chunks: Iterable[Mapping[str, np.ndarray]]) -> None:
-    """Appends each chunk's arrays to the files of their names.
+    """Appends each array of each chunk to the file that has the array's name.
 
-    The writes are plain ones, which report a full disk. A write to a memory map would crash.
+    It uses ordinary writes, which raise an error on a full disk. A write to a memory map would crash there.
     """
     layout = {}
     for chunk in chunks:

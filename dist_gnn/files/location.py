@@ -1,4 +1,7 @@
-"""A local path, or a URI that `pyarrow.fs` opens."""
+"""A local path, or a URI that `pyarrow.fs` opens.
+
+A local file is written as a draft: a hidden file beside the target, which is then renamed to the target.
+"""
 
 import io
 import os
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 
-_UPLOAD_BYTES = 80 << 20  # in memory at a time
+_UPLOAD_BYTES = 80 << 20  # the most that an upload holds in memory at a time
 _ATTEMPTS = 20
 
 
@@ -43,7 +46,7 @@ def _remote(root: str) -> tuple[fs.FileSystem, str]:
         raise UserError(f"Cannot open {root}: {error}") from None
 
 
-def _fill(data: bytes, draft: Path) -> None:
+def _write_draft(data: bytes, draft: Path) -> None:
     with draft.open("r+b") as file:  # a draft that another writer removed must not be made again
         file.write(data)
         file.flush()
@@ -54,14 +57,14 @@ def _sync_folder(path: str) -> None:
     """Flush a folder to disk, so that a rename in it survives a power cut."""
     handle = os.open(path, os.O_RDONLY)
     try:
-        with suppress(OSError):  # network file systems do so themselves, and some refuse the call
+        with suppress(OSError):  # network file systems flush by themselves, and some refuse the call
             os.fsync(handle)
     finally:
         os.close(handle)
 
 
 class _Changed(Exception):
-    """The file no longer holds what its writer read."""
+    """The file has changed since this process last looked at it."""
 
 
 class _RemoteFile(io.RawIOBase):
@@ -87,7 +90,8 @@ class _RemoteFile(io.RawIOBase):
         try:
             return self._file.read_at(size, self._position)
         except OSError:
-            # If S3's "not found" is longer than the bytes asked for, Arrow reports an outage instead.
+            # If S3's "not found" reply is longer than the bytes asked for, Arrow reports an outage instead.
+            # So check whether the object is still there.
             system, path = self._location.opened
             if system.get_file_info(path).size != self._file.size():
                 raise FileNotFoundError("it was removed or replaced meanwhile") from None
@@ -104,7 +108,7 @@ class _RemoteFile(io.RawIOBase):
 
 
 class Location:
-    """A path or URI. `uri` may hold a secret, so print and store only `str(location)`, which has none."""
+    """A path or URI. `uri` may hold a secret, so print and store only `str(location)`, which hides it."""
 
     def __init__(self, where: "PathLike | Location") -> None:
         text = where.uri if isinstance(where, Location) else str(where)
@@ -138,11 +142,11 @@ class Location:
 
     def with_keys_of(self, other: "Location") -> "Location":
         """This location with the other's `key:secret@`, if both are in one bucket."""
-        ours = urlsplit(self.uri)
-        theirs = urlsplit(str(other))
-        if self.is_local or ours._replace(path="") != theirs._replace(path=""):
+        own_parts = urlsplit(self.uri)
+        other_parts = urlsplit(str(other))
+        if self.is_local or own_parts._replace(path="") != other_parts._replace(path=""):
             return self
-        return Location(urlsplit(other.uri)._replace(path=ours.path).geturl())
+        return Location(urlsplit(other.uri)._replace(path=own_parts.path).geturl())
 
     @cached_property
     def opened(self) -> tuple[fs.FileSystem, str]:
@@ -150,10 +154,10 @@ class Location:
         if self.is_local:
             return fs.LocalFileSystem(), self.uri
         parts = urlsplit(self.uri)
-        # A URI of Azure may name its container in the path, and Arrow opens none without it.
-        head = "/".join(parts.path.split("/")[:2]) if parts.scheme in ("abfs", "abfss") else ""
-        system, root = _remote(parts._replace(path=head or "/").geturl())
-        return system, root.rstrip("/") + unquote(parts.path.removeprefix(head)).rstrip("/")
+        # An Azure URI may name its container in the path. Arrow needs the container, so keep it in the root.
+        container = "/".join(parts.path.split("/")[:2]) if parts.scheme in ("abfs", "abfss") else ""
+        system, root = _remote(parts._replace(path=container or "/").geturl())
+        return system, root.rstrip("/") + unquote(parts.path.removeprefix(container)).rstrip("/")
 
     @property
     def name(self) -> str:
@@ -184,7 +188,7 @@ class Location:
 
         def attempt() -> pa.NativeFile:
             file = system.open_input_file(path)
-            if file.closed:  # all that Arrow says when GCS fails a download
+            if file.closed:  # Arrow gives no other sign that GCS failed a download
                 raise OSError("Status(UNAVAILABLE): the download did not start")
             return file
 
@@ -268,9 +272,9 @@ class Location:
 
     @contextmanager
     def writing(self, staging: Path | None = None, durable: bool = True) -> Iterator[Path]:
-        """Yield a local file to fill. It replaces this location, or a link's target, if the block succeeds.
+        """Yield a local file to fill. It replaces this location if the block succeeds.
 
-        Without `durable`, a power cut may still leave the file truncated.
+        A symbolic link is followed. Without `durable`, a power cut may still leave the file truncated.
         """
         with reporting("write", self):
             if not self.is_local:
@@ -308,7 +312,7 @@ class Location:
     def write(self, data: bytes) -> None:
         """Write the file, whole or not at all. Of two writers, the later one wins."""
         if self.is_local:
-            self.resolved()._replace(partial(_fill, data))
+            self.resolved()._replace(partial(_write_draft, data))
         else:
             self.upload(data)
 
@@ -327,15 +331,15 @@ class Location:
     def swap(self, old: bytes | None, new: bytes) -> bool:
         """Write `new`, if the file still holds `old`. None stands for no file.
 
-        On a disk, a writer makes its draft, removes the others' drafts, compares, and renames. Of two
-        writers, at least one sees the other's draft. Either it removes that draft in time, or it sees the new
-        content. This needs only an atomic rename, which NFS has too.
+        On a disk, a writer makes its draft, removes the others' drafts, compares, and renames. So when
+        two writers overlap, at least one sees the other's draft. That writer either removes the draft before
+        it is renamed, or finds the new content and gives up. This needs only an atomic rename, which NFS has.
         """
         if not self.is_local:
             return self.parent.store.swap(self.name, old, new)
 
         def fill(draft: Path) -> None:
-            _fill(new, draft)
+            _write_draft(new, draft)
             if self.read_if_there() != old:
                 raise _Changed
 

@@ -1,4 +1,7 @@
-"""Buckets that are mounted as folders. Their renames are not atomic, and each mount caches its listings."""
+"""Refusing buckets that are mounted as folders.
+
+Their renames are not atomic, and each mount caches its listings, so a commit there is not safe.
+"""
 
 import os
 from pathlib import Path
@@ -7,7 +10,7 @@ import psutil
 
 from dist_gnn.errors import UserError
 
-# By a word in a mount's type or source: the URI that reaches the bucket itself.
+# For each mounting tool, as a mount's type or device names it: the URI scheme that reaches the bucket itself.
 _SCHEMES = {
     "gcsfuse": "gs://",
     "mountpoint-s3": "s3://",
@@ -22,10 +25,10 @@ _SCHEMES = {
 def refuse_mounted_bucket(folder: str) -> None:
     """Refuses a folder whose nearest mount is a bucket."""
     path = Path(os.path.realpath(folder))
-    above = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
-    if not above:
+    enclosing = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    if not enclosing:
         return
-    mount = sorted(above, key=lambda mount: len(mount.mountpoint))[-1]
+    mount = sorted(enclosing, key=lambda mount: len(mount.mountpoint))[-1]
     for tool, scheme in _SCHEMES.items():
         if "fuse" in mount.fstype and (tool in mount.fstype or mount.device.startswith(tool)):
             raise UserError(

@@ -66,7 +66,10 @@ def _address(uri: str, region: str | None) -> tuple[str, str, dict[str, str]]:
 
 
 def _credential_provider(bucket: str, options: Mapping[str, str]) -> Callable[[], Any] | None:
-    """The vendor's own chain of credentials. obstore alone skips ~/.aws, and Google's federated ones."""
+    """A function that gets credentials through the vendor's own library, or None.
+
+    By itself, obstore would not read ~/.aws, or use Google's federated credentials.
+    """
     if bucket.startswith("s3:") and "access_key_id" not in options:
         from botocore.session import Session
         from obstore.auth.boto3 import Boto3CredentialProvider
@@ -75,7 +78,8 @@ def _credential_provider(bucket: str, options: Mapping[str, str]) -> Callable[[]
         return (
             Boto3CredentialProvider(session, ttl=timedelta(minutes=10)) if session.get_credentials() else None
         )
-    if bucket.startswith("gs:") and "skip_signature" in options:  # a write would still fetch a token
+    if bucket.startswith("gs:") and "skip_signature" in options:
+        # Even anonymous writes make obstore fetch a token, so give it a dummy.
         return lambda: {"token": "anonymous", "expires_at": None}
     if bucket.startswith("gs:"):
         import google.auth
@@ -84,7 +88,7 @@ def _credential_provider(bucket: str, options: Mapping[str, str]) -> Callable[[]
 
         try:
             provider = GoogleCredentialProvider(google.auth.default(_GOOGLE_SCOPES)[0])
-            provider()  # later, obstore would report a refusal as an outage
+            provider()  # try it now, because obstore would report refused credentials as an outage
         except TransportError as error:
             raise Outage(f"Could not fetch Google's credentials for {bucket}: {error}") from None
         except GoogleAuthError as error:
@@ -124,9 +128,9 @@ class ObjectStore:
         try:
             self._bucket = _bucket(bucket, tuple(options.items()), retry_seconds())
         except exceptions.BaseError as error:
-            raise self._unsafe(str(error).splitlines()[0]) from None
+            raise self._unsafe_error(str(error).splitlines()[0]) from None
 
-    def _unsafe(self, why: str) -> UserError:
+    def _unsafe_error(self, why: str) -> UserError:
         return UserError(
             f"Cannot write safely to {self._folder}: {why}. Two commands could then destroy each other's "
             "work. Use a disk, or a store that honours conditional writes, as S3, GCS and Azure do."
@@ -169,12 +173,12 @@ class ObjectStore:
         """Refuse a store that ignores the conditions of writes. The test writes an object named `probe`."""
         content = uuid.uuid4().bytes
         with self._reporting():
-            # Several tries, since another command's sweep may remove the probe between two.
+            # Try several times, because another command's sweep may remove the probe between two tries.
             creates_twice = all(self._put(probe, content, "create") for _ in range(4))
             replaces_any = self._put(probe, content, {"e_tag": '"0"', "version": "1"})
         self.remove([probe])
         if creates_twice or replaces_any:
-            raise self._unsafe("it ignores the condition of a write")
+            raise self._unsafe_error("it ignores the condition of a write")
 
     def remove(self, names: Sequence[str]) -> None:
         with self._reporting():

@@ -37,7 +37,7 @@ def retry_seconds() -> float:
 
 
 def retried(action: str, where: object, call: Callable[[], T]) -> T:
-    """The result of `call()`, which is tried again for a minute while a store is failing."""
+    """The result of `call()`. Retries a failing store for `retry_seconds()`, then raises `Outage`."""
     started = time.monotonic()
     pause = 0.1
     with reporting(action, where):
@@ -45,7 +45,7 @@ def retried(action: str, where: object, call: Callable[[], T]) -> T:
             try:
                 return call()
             except OSError as error:
-                # NFS reports a stale handle when another machine has just replaced the file.
+                # NFS reports a stale handle when another machine has just replaced the file, so retry.
                 if error.errno != errno.ESTALE and not _TRANSIENT.search(str(error)):
                     raise
                 waited = time.monotonic() - started

@@ -1,8 +1,10 @@
 """A folder that one command at a time writes for a long while: a run, or predictions.
 
-Its pointer is a `Listing`, which says who is writing, and where each file lies. A second command takes the
-folder over by committing its own name. Users' programs look for some files under fixed names, so those are
-copied there after each commit. dist-gnn itself reads only what the listing names.
+Its pointer (see `snapshot.py`) holds a `Listing`, which says who is writing, and where each file lies. A
+second command takes the folder over by committing a listing with itself as the writer.
+
+Users' programs look for some files under fixed names, so each commit also copies those files to those names.
+dist-gnn itself reads only what the listing names.
 """
 
 import re
@@ -31,7 +33,7 @@ class Listing(BaseModel):
     """What an output folder's pointer holds: who is writing, and where each file lies."""
 
     format: int = FORMAT
-    commit: str = ""  # random, so that no two are alike
+    commit: str = ""  # random, so that no two commits have the same content
     claims: int = 0  # how many commands have written here
     writer: str | None = None  # the command that is writing, or that was killed while writing
     files: Files = {}
@@ -40,7 +42,7 @@ class Listing(BaseModel):
     @field_validator("files", "successor")
     @classmethod
     def _inside_the_folder(cls, files: Files) -> Files:
-        if any(step in ("", "..") for path in files.values() for step in path.split("/")):
+        if any(component in ("", "..") for path in files.values() for component in path.split("/")):
             raise ValueError("a path leads out of the folder")
         return files
 
@@ -51,7 +53,7 @@ class Listing(BaseModel):
 
 @dataclass(frozen=True)
 class OutputFolder:
-    """A folder with a `Listing` as its pointer. A subclass says which files are its command's."""
+    """A folder with a `Listing` as its pointer. A subclass says which files its command writes."""
 
     location: Location
 
@@ -138,21 +140,22 @@ class OutputFolder:
             changed = since = None
 
     def _copy(self, listing: Listing, changed: Collection[str] | None) -> None:
-        """Renews or removes each stale copy. Without `changed`, contents are compared to find those."""
+        """Renews or removes each stale copy. Without `changed`, it compares contents to find stale ones."""
 
         def is_stale(name: str) -> bool:
             if changed is not None:
                 return name in changed
             wanted = (self.location / listing.files[name]).read_if_there() if name in listing.files else None
-            if wanted is None and name in listing.files:  # it is lost, and its copy may be all that is left
-                return False
+            if wanted is None and name in listing.files:
+                return False  # the listed file is lost, so keep its copy, which may be all that is left
             return (self.location / name).read_if_there() != wanted
 
         if not (stale := list(filter(is_stale, self.copies_to_make(listing)))):
             return
         marker = self.COPIED[-1]
         unlisted = [name for name in stale if name not in listing.files]
-        # The marker goes first and comes back last, so that it never stands beside a mix of copies.
+        # The marker says that the work is finished. Remove it first and copy it last, so that it never
+        # stands beside a mix of old and new copies.
         self.location.remove_files(dict.fromkeys([marker, *unlisted]))
         for name in dict.fromkeys([*stale, marker]):
             if name in listing.files:
@@ -196,7 +199,7 @@ class Claim:
 
     def __init__(self, folder: OutputFolder, snapshot: Snapshot) -> None:
         self.folder = folder
-        self.snapshot = snapshot  # as this process last saw it
+        self.snapshot = snapshot  # the pointer as this process last saw it
         self.listing = folder.listing_in(snapshot)
         self.writer = uuid.uuid4().hex
         self.number = self.listing.claims + 1
@@ -219,14 +222,17 @@ class Claim:
         self.snapshot, self.listing = self._latest()
 
     def check(self) -> None:
-        """Raises if anyone else has committed since this process did."""
+        """Raises if another process has committed since this process last committed or rejoined."""
         if not self.snapshot.is_current():
             self._latest()
             raise Outage(f"An earlier attempt of this command wrote to {self.folder.location} too late.")
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Report a failed write as a takeover if there was one, since the new owner deletes our files."""
+        """If a write in the block fails, first check whether another command has taken the folder over.
+
+        A new owner deletes our files, so the takeover would be the real cause to report.
+        """
         try:
             yield
         except UserError:
@@ -234,7 +240,7 @@ class Claim:
             raise
 
     def commit(self, listing: Listing) -> None:
-        """Makes this listing the folder's, updates the copies, and removes the files that it replaced."""
+        """Writes `listing` to the pointer, updates the copies, and removes the files no longer listed."""
         before = self.listing
         listing = listing.model_copy(update={"commit": uuid.uuid4().hex})
         self.snapshot = self.snapshot.commit(listing.model_dump_json(indent=1).encode())

@@ -1,4 +1,4 @@
-"""Whether a command may write into a folder, which it must never do over someone else's files."""
+"""Whether a command may write into a folder. It must never overwrite someone else's files."""
 
 from collections.abc import Callable, Collection
 
@@ -7,7 +7,7 @@ from dist_gnn.files.location import Location
 
 
 def refuse_file(folder: Location, remedy: str = "Give --out a new or empty folder.") -> None:
-    """Refuses an output folder whose path is a file's."""
+    """Refuses an output path that names a file instead of a folder."""
     if folder.exists() and not folder.is_folder():
         raise UserError(f"{folder} is a file. {remedy}")
 

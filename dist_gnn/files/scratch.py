@@ -1,7 +1,8 @@
 """A machine's folder of shards and temporary files, shared safely between its processes.
 
-Whoever uses an entry holds a shared lock on it. Locks die with their process, so what a killed
-run left behind is told apart from what a live one needs.
+Each subfolder is an entry. A process holds a shared lock on each entry that it uses, and an entry that nobody
+has locked is idle. Locks die with their process, so a sweep can tell what a killed run left behind from what
+a live run needs.
 """
 
 import fcntl
@@ -15,20 +16,22 @@ from pathlib import Path
 
 from dist_gnn.files import reporting
 
-IDLE_ENTRIES = 64  # a graph of many types has dozens of small ones, which must not push its shard out
+# The most idle entries to keep. A graph of many types has dozens of small ones, which must not evict a shard.
+IDLE_ENTRIES = 64
 IDLE_SHARE_OF_DISK = 0.1
 _KEPT = "kept-"
 _TEMPORARY = "temporary-"
-_ERASED = ".dist-gnn-erased"  # has a file for each word whose entries go as soon as they are idle
-_MARK = ".dist-gnn"  # in each entry; the folder may hold other people's files too
+# A folder of empty files. An entry whose key contains one of their names is removed as soon as it is idle.
+_ERASED = ".dist-gnn-erased"
+_MARK = ".dist-gnn"  # a file in each of our entries, to tell them from other people's folders
 
 
 def _is_ours(entry: Path) -> bool:
     return (entry / _MARK).exists()
 
 
-def _seal(folder: Path) -> str:
-    """A text that changes with any write to the folder's files."""
+def _fingerprint(folder: Path) -> str:
+    """A fingerprint of the sizes and times of the folder's files. Any write to a file changes it."""
     stats = {path.name: path.stat() for path in sorted(folder.iterdir())}
     return repr([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()])
 
@@ -41,7 +44,7 @@ def _is_sealed(entry: Path) -> bool:
     """Whether the entry is finished, and none of its files has been touched since."""
     ready = entry / "ready"
     seal = entry / "seal"
-    return ready.exists() and seal.exists() and seal.read_bytes() == _seal(ready).encode()
+    return ready.exists() and seal.exists() and seal.read_bytes() == _fingerprint(ready).encode()
 
 
 @contextmanager
@@ -64,7 +67,7 @@ class Scratch:
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.root = scratch_folder(folder)
-        self.used = set[str]()  # the keys that were asked of this object
+        self.used = set[str]()  # the keys that this object's `kept` was called with
         with self.reporting():
             self.root.mkdir(parents=True, exist_ok=True)
 
@@ -74,7 +77,7 @@ class Scratch:
             yield
 
     @contextmanager
-    def _held(self, folder: Path) -> Iterator[None]:
+    def _holding(self, folder: Path) -> Iterator[None]:
         """Makes an entry if it is missing, and keeps sweeps from removing it during the block."""
         with self.reporting(), _locked(self.root, fcntl.LOCK_EX):  # no sweep between making and locking
             folder.mkdir(exist_ok=True)
@@ -97,10 +100,10 @@ class Scratch:
 
     @contextmanager
     def temporary(self, name: str | None = None) -> Iterator[Path]:
-        """A folder that goes when its last user leaves."""
+        """Yields a folder that is removed once no process uses it. Equal names share one folder."""
         folder = self.path_of_temporary(name or uuid.uuid4().hex)
         try:
-            with self._held(folder):
+            with self._holding(folder):
                 self.sweep()
                 yield folder
         finally:
@@ -108,7 +111,7 @@ class Scratch:
 
     @contextmanager
     def alone(self, name: str, refusal: Exception) -> Iterator[None]:
-        """Lets one command at a time into the block. Any other gets the `refusal`."""
+        """Lets one command at a time into the block. In any other command, raises `refusal`."""
         with self.temporary(name) as folder, open(folder / "lock", "w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -121,7 +124,7 @@ class Scratch:
 
     @contextmanager
     def finished(self, *prefixes: str) -> Iterator[list[Path]]:
-        """The finished folders whose keys begin like this. None of them is swept meanwhile."""
+        """Yields the finished folders whose keys begin with one of `prefixes`. Sweeps skip them meanwhile."""
         with ExitStack() as stack:
             folders = []
             with self.reporting(), _locked(self.root, fcntl.LOCK_EX):
@@ -135,7 +138,7 @@ class Scratch:
             yield folders
 
     def makes_room(self, size: int) -> bool:
-        """Whether so many bytes are free, once idle entries have made way."""
+        """Evicts idle entries to free `size` bytes, and returns whether that many bytes are now free."""
         with self.reporting():
             self.sweep(size)
             return shutil.disk_usage(self.root).free >= size
@@ -144,16 +147,16 @@ class Scratch:
     def kept(
         self, key: str, build: Callable[[Path], object], size: int, spares: Sequence[str] = ()
     ) -> Iterator[Path]:
-        """The folder of this key. The first process to ask builds it, in about `size` bytes; others wait.
+        """Yields the cached folder of this key. The first process to ask calls `build`, and the others wait.
 
-        It is built again if any of its files has been touched since. Entries whose keys begin with one of
-        `spares` make way for it only if the disk is full.
-        The entry of a key `NAME@VERSION…` replaces those of NAME's other versions.
+        The folder is built again if any of its files has changed since it was built. Idle entries are evicted
+        to free `size` bytes for it. Entries whose keys begin with one of `spares` are evicted only if it
+        would not fit otherwise. A key `NAME@VERSION…` also evicts the entries of NAME's other versions.
         """
         self.used.add(key)
         ready = self.path_of_kept(key)
         entry = ready.parent
-        with self._held(entry):
+        with self._holding(entry):
             with self.reporting(), open(entry / "builder", "w") as builder:
                 fcntl.flock(builder, fcntl.LOCK_EX)
                 if not _is_sealed(entry):
@@ -161,7 +164,7 @@ class Scratch:
             yield ready
 
     def _build(self, key: str, build: Callable[[Path], object], size: int, spares: Sequence[str]) -> None:
-        """Makes room for an entry, builds it in a draft, and seals it."""
+        """Makes room for an entry, builds it in a draft, and records its fingerprint in the file `seal`."""
         ready = self.path_of_kept(key)
         draft = ready.parent / "draft"
         shutil.rmtree(ready, ignore_errors=True)
@@ -178,16 +181,19 @@ class Scratch:
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
             draft.rename(ready)
-            (ready.parent / "seal").write_bytes(_seal(ready).encode())
+            (ready.parent / "seal").write_bytes(_fingerprint(ready).encode())
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
     @contextmanager
     def lasting(self, key: str) -> Iterator[Path]:
-        """A folder that the caller fills and removes. One that is left behind is swept as idle shards are."""
+        """Yields a folder that the caller fills and removes.
+
+        If the caller leaves it behind, it outlasts the process, until it is evicted like any idle entry.
+        """
         folder = self.path_of_kept(key)
         try:
-            with self._held(folder.parent):
+            with self._holding(folder.parent):
                 yield folder
         finally:
             self.sweep()
@@ -206,7 +212,7 @@ class Scratch:
                     shutil.rmtree(entry)
 
     def erase(self, words: Iterable[str]) -> None:
-        """Remove the entries whose keys hold one of these words. One in use goes with its last user."""
+        """Remove the entries whose keys contain one of `words`. An entry in use is removed once idle."""
         with self.reporting():
             with _locked(self.root, fcntl.LOCK_EX):
                 (self.root / _ERASED).mkdir(exist_ok=True)
@@ -225,7 +231,10 @@ class Scratch:
             self.discard(other for other in same_name if not other.startswith(same_version))
 
     def sweep(self, room: int = 0) -> None:
-        """Removes unused temporaries, and the oldest idle entries past the limits or in `room`'s way."""
+        """Removes unused temporary entries, and then evicts idle entries, oldest first.
+
+        Eviction stops once the idle entries are within their limits, and `room` bytes are free.
+        """
         with _locked(self.root, fcntl.LOCK_EX):
             entries = [*self.root.glob(f"{_TEMPORARY}*"), *self.root.glob(f"{_KEPT}*")]
             idle = []
@@ -242,9 +251,10 @@ class Scratch:
                     word.unlink()
             while idle:
                 disk = shutil.disk_usage(self.root)
-                # Size alone evicts only for a newcomer, so that one large shard outlives its run.
-                bulky = room > 0 and sum(size for _, size in idle) > IDLE_SHARE_OF_DISK * disk.total
-                if len(idle) <= IDLE_ENTRIES and disk.free >= room and not bulky:
+                # The limit on size applies only when a new entry needs room, so that one large shard
+                # stays cached after its run ends.
+                too_large = room > 0 and sum(size for _, size in idle) > IDLE_SHARE_OF_DISK * disk.total
+                if len(idle) <= IDLE_ENTRIES and disk.free >= room and not too_large:
                     break
                 shutil.rmtree(idle.pop(0)[0])
 

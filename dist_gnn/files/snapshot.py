@@ -1,11 +1,11 @@
-"""The one way to commit: files that never change, and one pointer that names them.
+"""The one way to commit: files that never change, and one small file, the pointer, that names them.
 
 A writer reads the pointer, writes new files under new names, and then replaces the pointer, but only if it is
-still what the writer read. So of two writers one wins, and a kill leaves the old state or the new one.
-Readers never write.
+still what the writer read. So if two writers race, only one wins, and a killed writer leaves either the old
+state or the new one. Readers never write.
 
-Each new file's name holds a tag that says which pointer its writer read. Once the pointer has moved on, that
-writer can no longer commit. So `sweep` can tell a lost or killed writer's files from a live one's.
+Each new file's name holds a tag that says which snapshot of the pointer its writer read. Once the pointer has
+changed, that writer can no longer commit. So `sweep` can tell abandoned files from those of a live writer.
 """
 
 import hashlib
@@ -31,7 +31,7 @@ _checked_stores = set[str]()
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What a pointer held when it was read. No pointer may hold the same content twice."""
+    """What a pointer held when it was read. Each commit's content must be unique, so changes are seen."""
 
     pointer: Location
     content: bytes | None  # None before the first commit
@@ -48,16 +48,16 @@ class Snapshot:
         return self.pointer.read_if_there() == self.content
 
     @cached_property
-    def _mark(self) -> str:
+    def _tag_prefix(self) -> str:
         return hashlib.sha256(self.content or b"").hexdigest()[:8]
 
     def tag(self, writer: str | None = None) -> str:
         """A tag for the file names of the next commit. Processes with the same `writer` get the same tag."""
-        return self._mark + (writer or uuid.uuid4().hex)[:8]
+        return self._tag_prefix + (writer or uuid.uuid4().hex)[:8]
 
     def has_tagged(self, name: str) -> bool:
         """Whether a file's writer read this snapshot, and so may still commit."""
-        return re.search(rf"\b{self._mark}[0-9a-f]{{8}}\b", name) is not None
+        return re.search(rf"\b{self._tag_prefix}[0-9a-f]{{8}}\b", name) is not None
 
     def check_store(self) -> None:
         """Refuse a place in which a commit would not be safe."""
@@ -100,17 +100,17 @@ def read_whole(pointer: Location, read: Callable[[Snapshot], T]) -> T:
                 raise
             last_error = str(error)
         else:
-            # Files that no pointer lists may have changed during the read.
+            # Without a pointer, files may change during a read. So read again if a first commit has landed.
             if snapshot.content is not None or snapshot.is_current():
                 return result
 
 
 def sweep(pointer: Location, unused: Callable[[Snapshot, Collection[str]], Collection[str]]) -> None:
-    """Remove the files that were replaced, and those of writers that lost or were killed.
+    """Remove the files that were replaced, and the files of writers that lost a race or were killed.
 
     `unused(snapshot, names)` picks the names that are ours and that the snapshot does not list.
     """
-    names = list(pointer.parent.files())  # before the pointer is read, so that no file is newer than it
+    names = list(pointer.parent.files())  # list first, so that no listed file is newer than the snapshot
     snapshot = Snapshot.read(pointer)
     drafts = re.compile(rf"\.{re.escape(pointer.name)}\..*\.draft")
     garbage = {*unused(snapshot, names), *filter(PROBE.fullmatch, names), *filter(drafts.fullmatch, names)}
@@ -119,7 +119,7 @@ def sweep(pointer: Location, unused: Callable[[Snapshot, Collection[str]], Colle
 
 @contextmanager
 def probing(folder: Location) -> Iterator[Location]:
-    """Yield an empty file for other machines to look for. Then remove it, and a folder made for it."""
+    """Yield an empty file for other machines to look for. Then remove it, and `folder` if that is new."""
     is_new = not folder.exists()
     probe = folder / f".probe-{uuid.uuid4().hex[:16]}"
     Snapshot(probe, None).check_store()

@@ -77,6 +77,6 @@ def runner(cluster: ClusterConfig) -> Iterator[Callable[..., Any]]:
 
 
 def has_cluster() -> bool:
-    """Whether a running Ray is given. It does not import Ray."""
+    """Whether this process has joined a Ray cluster, or `RAY_ADDRESS` names one. Does not import Ray."""
     is_joined = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     return is_joined or os.environ.get("RAY_ADDRESS", "") not in ("", "local")

@@ -13,30 +13,31 @@ from dist_gnn.errors import UserError
 
 log = logging.getLogger("dist_gnn")
 
-# Says whether workers get GPUs. A driver cannot ask the autoscaler which machines it may start.
+# A driver cannot ask the autoscaler which machines it may start. So this environment variable tells the
+# driver whether workers get GPUs.
 GPUS_VARIABLE = "DIST_GNN_GPUS"
 
 Resources = dict[str, float]
 
 
-def _count(machines: Sequence[Resources], name: str) -> float:
+def _total_of(machines: Sequence[Resources], name: str) -> float:
     return sum(machine.get(name, 0) for machine in machines)
 
 
 def cpus_and_gpus(machines: Sequence[Resources]) -> str:
-    return f"{_count(machines, 'CPU'):g} CPUs and {_count(machines, 'GPU'):g} GPUs"
+    return f"{_total_of(machines, 'CPU'):g} CPUs and {_total_of(machines, 'GPU'):g} GPUs"
 
 
 @dataclass(frozen=True)
 class Capacity:
     """The cluster at this moment."""
 
-    total: list[Resources]  # of each live machine
+    total: list[Resources]  # the resources of each live machine
     free: list[Resources]
     has_autoscaler: bool
-    starting: int  # machines on their way
+    starting: int  # the number of machines that the autoscaler is starting
     failures: list[str]  # why the autoscaler could not start a machine
-    has_waiting_actors: bool = False  # of any job
+    has_waiting_actors: bool = False  # whether any job's actors or tasks are waiting for resources
 
     @classmethod
     def now(cls) -> "Capacity":
@@ -69,7 +70,7 @@ class ResourceRequest:
 
     least: int
     most: int
-    resources: dict[str, int]  # of each worker
+    resources: dict[str, int]  # what each worker needs
 
     @classmethod
     def for_cluster(cls, cluster: ClusterConfig) -> "ResourceRequest":
@@ -83,7 +84,7 @@ class ResourceRequest:
         machines = Capacity.now().total
         if with_gpus.room_on(machines) >= least:
             return with_gpus
-        if live := _count(machines, "GPU"):
+        if live := _total_of(machines, "GPU"):
             log.warning(
                 "%g GPU(s) are too few for %d workers, so CPUs are used. Ask for fewer workers.", live, least
             )
@@ -106,7 +107,10 @@ class ResourceRequest:
 
 
 def workers_to_cover_cluster() -> int:
-    """A worker for each live GPU, or else for each machine with a CPU. An empty cluster gets two."""
+    """The number of workers that covers the cluster.
+
+    That is one for each live GPU, or else one for each machine with a CPU. An empty cluster gets two.
+    """
     machines = Capacity.now().total
     on_gpus = ResourceRequest(1, 1, {"CPU": 1, "GPU": 1}).room_on(machines)
     with_cpus = sum(machine.get("CPU", 0) >= 1 for machine in machines)

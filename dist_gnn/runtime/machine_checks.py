@@ -7,7 +7,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 _ANSWER_SECONDS = 120
-# The task reserves nothing, so that a busy machine answers too, but it must see the GPUs.
+# The task reserves nothing, so that a busy machine answers too. Ray would then hide the GPUs from it,
+# unless this variable is set.
 _SEES_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
 
@@ -41,11 +42,12 @@ def check_machines(describe: Callable[[], dict[str, Any]]) -> list[dict[str, Any
     """
     nodes = [node for node in ray.nodes() if node["Alive"]]
     nodes.sort(key=lambda node: node["NodeManagerAddress"])
-    packed = ray.cloudpickle.dumps(describe)  # so that a failed import is an error of the task
+    # The task unpickles `describe` itself, so that a failed import comes back as the task's error.
+    pickled = ray.cloudpickle.dumps(describe)
     tasks = [
         _describe_here.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)
-        ).remote(packed)
+        ).remote(pickled)
         for node in nodes
     ]
     ray.wait(tasks, num_returns=len(tasks), timeout=_ANSWER_SECONDS)

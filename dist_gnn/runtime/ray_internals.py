@@ -12,7 +12,10 @@ from ray.experimental import internal_kv
 
 
 def loopback_only() -> AbstractContextManager[object]:
-    """Make Ray listen on loopback only. Ray reads the environment variable for this only at import."""
+    """Make Ray listen on loopback only.
+
+    Ray reads its environment variable for this only at import, so the constant is patched instead.
+    """
     return patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
@@ -22,7 +25,7 @@ def forget_token() -> None:
 
 
 def usable_cpus() -> int:
-    """The cores that Ray would count. It respects a container's limit."""
+    """The number of cores that Ray would count, within a container's limit."""
     return int(ray._private.utils.get_num_cpus())
 
 
@@ -47,16 +50,17 @@ def notices_to_stderr() -> AbstractContextManager[object]:
 
 
 def expire_resource_requests(seconds: int) -> None:
-    """In Train's controller: how long a job's claim on the cluster lasts unless it is renewed."""
+    """Set how long a job's request for resources lasts unless renewed. Call it in Ray Train's controller."""
     from ray.train.v2._internal.execution.scaling_policy import autoscaling_coordinator_client
 
     autoscaling_coordinator_client.AUTOSCALING_REQUESTS_EXPIRE_TIME_S = seconds
 
 
 def on_restart(tell: Callable[[Exception | None], object]) -> object:
-    """A Train callback that calls `tell` once for each restart: with its error, or None for a resize.
+    """A Ray Train callback that calls `tell` once for each restart: with its error, or None for a resize.
 
-    The public `after_exception` misses resizes and drained machines, and may repeat an error.
+    The public `after_exception` misses resizes and drained machines, and may repeat an error, so this
+    uses a private hook.
     """
     from ray.train.v2._internal.execution.callback import ControllerCallback
     from ray.train.v2._internal.execution.controller.state import ResizingState, RestartingState
@@ -74,7 +78,7 @@ def on_restart(tell: Callable[[Exception | None], object]) -> object:
 
 
 def publish(key: str, value: bytes) -> None:
-    """Store a value for the whole cluster. It outlives every process but the head."""
+    """Store a value for the whole cluster. It lasts as long as the cluster's head does."""
     internal_kv._internal_kv_put(key.encode(), value, overwrite=True, namespace=b"dist-gnn")
 
 

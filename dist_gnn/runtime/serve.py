@@ -1,4 +1,4 @@
-"""The HTTP interface on Ray Serve. Each replica maps the whole graph, or one shard of it."""
+"""The HTTP interface on Ray Serve. Each replica memory-maps the whole graph, or one shard of it."""
 
 import logging
 import os
@@ -50,20 +50,21 @@ class Replica:
         if shards > 1:
             from dist_gnn.loader.remote.service import ShardRole
 
-            directory = f"{serve.get_replica_context().app_name}/"
+            key_prefix = f"{serve.get_replica_context().app_name}/"
             self._role = ShardRole(
                 _rank() % shards,
                 shards,
                 ray.util.get_node_ip_address(),
-                lambda key, value: ray_internals.publish(directory + key, value),
-                lambda key: ray_internals.look_up(directory + key),
+                lambda key, value: ray_internals.publish(key_prefix + key, value),
+                lambda key: ray_internals.look_up(key_prefix + key),
             )
         self._app = build_app(Live(run, graph, fanouts, self._role), token, follow)
 
     def check_health(self) -> None:
         """Fail if this replica's rank no longer matches its shard.
 
-        A replacement may start before the lost replica's rank is free, and get that rank only later.
+        A replacement may start before the lost replica's rank is free, and get that rank only later. It
+        then holds the wrong shard, so it fails this check, and Ray Serve starts it again.
         """
         if self._role and self._role.number != _rank() % self._role.count:
             raise RuntimeError("This replica's rank has changed, so it must start again with another shard.")
@@ -93,25 +94,25 @@ def _deploy(watch: PlacementWatch, arguments: tuple[Any, ...], shards: int) -> N
     """Start the replicas, and return once every replica answers."""
     request = watch.request
     gpus = {"num_gpus": request.resources.get("GPU", 0)}
-    placing: dict[str, Any] = {"placement_group_bundles": [request.resources]}
+    placement: dict[str, Any] = {"placement_group_bundles": [request.resources]}
     if shards > 1:
         capacity = Capacity.now()
         machines = shards
         if not capacity.has_autoscaler:
             machines = sum(request.room_on([machine]) > 0 for machine in capacity.total)
-        placing = {"max_replicas_per_node": -(-shards // max(1, machines))}
+        placement = {"max_replicas_per_node": -(-shards // max(1, machines))}
         if machines < shards:
             log.warning("There are %d shards but only %d machine(s), so some share one.", shards, machines)
-    deployment = Replica.options(num_replicas=request.least, ray_actor_options=gpus, **placing)  # type: ignore[attr-defined]
+    deployment = Replica.options(num_replicas=request.least, ray_actor_options=gpus, **placement)  # type: ignore[attr-defined]
     serve.run_many(
         [serve.RunTarget(deployment.bind(*arguments, shards), _NAME)], wait_for_applications_running=False
     )
     while (app := serve.status().applications[_NAME]).status != "RUNNING":
         if app.status == "DEPLOY_FAILED":
             causes = "".join(status.message for status in app.deployments.values()) or app.message
-            _, is_mistake, mistake = causes.rpartition("UserError: ")
-            if is_mistake:
-                raise UserError(mistake.strip())
+            _, is_user_error, message = causes.rpartition("UserError: ")
+            if is_user_error:
+                raise UserError(message.strip())
             raise RuntimeError(causes)
         watch.check()
         time.sleep(0.2)
@@ -127,12 +128,13 @@ def serve_replicas(
             wait,
             _are_placed if shards > 1 else None,
         )
-        if serve.status().proxies:  # we could neither choose its address nor shut it down
+        # If Ray Serve already runs, we could neither choose its address nor shut it down.
+        if serve.status().proxies:
             raise UserError(
                 "Ray Serve already runs on this cluster. "
                 "Add dist_gnn.runtime.serve:application to its config."
             )
-        handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             serve.start(
                 proxy_location="HeadOnly", http_options={"host": host, "port": port}, logging_config=_QUIET
@@ -143,4 +145,4 @@ def serve_replicas(
                 time.sleep(3600)
         finally:
             serve.shutdown()
-            signal.signal(signal.SIGTERM, handler)
+            signal.signal(signal.SIGTERM, previous_handler)

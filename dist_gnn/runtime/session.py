@@ -15,7 +15,7 @@ from dist_gnn.errors import UserError
 from dist_gnn.runtime import ray_internals
 from dist_gnn.runtime.capacity import GPUS_VARIABLE
 
-_FEW_WORKERS = 4  # workers that a private Ray takes even with fewer cores
+_FEW_WORKERS = 4  # a private Ray has room for this many workers, even on a machine with fewer cores
 
 
 def _init(address: str, **options: object) -> None:
@@ -24,7 +24,7 @@ def _init(address: str, **options: object) -> None:
 
 @contextmanager
 def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """Set environment variables for a block. Afterwards, Ray's own changes to them are undone too."""
+    """Set environment variables for a block. Afterwards, Ray's changes to the environment are undone too."""
     before = dict(os.environ)
     os.environ.update(variables)
     try:
@@ -36,7 +36,7 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 def _usable_gpus() -> int:
-    """The GPUs that torch can use. Ray would count GPUs even under a CPU build of torch."""
+    """The number of GPUs that torch can use. Ray would count GPUs even under a CPU build of torch."""
     import torch
 
     return torch.cuda.device_count()
@@ -45,14 +45,14 @@ def _usable_gpus() -> int:
 @contextmanager
 def _private_ray(workers: int, may_use_gpus: bool) -> Iterator[None]:
     """Run a Ray on this machine that only this process can use, and end its processes afterwards."""
-    earlier = set(psutil.Process().children(recursive=True))
+    earlier_children = set(psutil.Process().children(recursive=True))
     environment = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",  # other users of this host can reach loopback too
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_worker_niceness": "0",
-        GPUS_VARIABLE: "",  # it describes another cluster
+        GPUS_VARIABLE: "",  # cleared, because the user set it for another cluster
     }
     # Ray's sockets live in this folder, and a socket's path must be short.
     with (
@@ -60,19 +60,20 @@ def _private_ray(workers: int, may_use_gpus: bool) -> Iterator[None]:
         _environment(environment),
         ray_internals.loopback_only(),
     ):
-        # Without this file in its home, the head asks cloud metadata addresses where it is.
+        # Without this file in its home folder, Ray's head queries cloud metadata addresses to learn which
+        # cloud it runs in. So the head gets `folder` as its home, and the workers get the real home back.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-        home = {"env_vars": {"HOME": str(Path.home())}}
+        real_home = {"env_vars": {"HOME": str(Path.home())}}
         ray_internals.forget_token()
         try:
             with _environment({"HOME": folder}):
                 cpus = max(ray_internals.usable_cpus(), min(workers, _FEW_WORKERS))
                 options = {"include_dashboard": False, "object_store_memory": 300 << 20, "_temp_dir": folder}
                 gpus = _usable_gpus() if may_use_gpus else 0
-                _init("local", num_cpus=cpus, num_gpus=gpus, runtime_env=home, **options)
+                _init("local", num_cpus=cpus, num_gpus=gpus, runtime_env=real_home, **options)
             yield
         finally:
-            started = set(psutil.Process().children(recursive=True)) - earlier
+            started = set(psutil.Process().children(recursive=True)) - earlier_children
             ours = [process for process in started if _belongs_to_ray(process, folder)]
             ray.shutdown()
             for process in ours:  # workers outlive their raylet by some seconds
@@ -106,7 +107,10 @@ def _joined_cluster(address: str) -> Iterator[None]:
 
 @contextmanager
 def ray_session(workers: int, may_use_gpus: bool = True) -> Iterator[None]:
-    """Be connected to Ray: as the caller already is, at `RAY_ADDRESS`, or else to a private Ray."""
+    """Stay connected to Ray during the block.
+
+    Uses the caller's connection if there is one, or else joins `RAY_ADDRESS`, or else starts a private Ray.
+    """
     address = os.environ.get("RAY_ADDRESS") or "local"
     with ray_internals.notices_to_stderr():
         if ray.is_initialized():

@@ -23,7 +23,7 @@ from dist_gnn.runtime.waiting import PlacementWatch
 
 log = logging.getLogger("dist_gnn")
 
-_ATTEMPTS = 4  # of one task
+_ATTEMPTS = 4  # the most times that one task is run
 _LOST = (RayActorError, OutOfMemoryError, ObjectLostError)
 
 
@@ -52,30 +52,30 @@ class _RayPool:
         self._workers = [TaskWorker.remote() for _ in range(size)]  # type: ignore[attr-defined]
         self._preparing = {worker.prepare.remote(module): worker for worker in self._workers}
         self._idle: list[Any] = []
-        self._running: dict[Any, tuple[Any, int]] = {}  # by call: the worker, and its item's place
+        self._running: dict[Any, tuple[Any, int]] = {}  # for each call: its worker, and its item's index
 
     def _has_worker(self) -> bool:
         return len(self._preparing) < self.size
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Generator[Result, None, None]:
         """Yield `function(item)` for each item, in order. A task whose worker is lost is run again."""
-        waiting = list(range(len(items)))  # a heap of places, so that a lost task runs next
+        waiting = list(range(len(items)))  # a heap of item indices, so that a lost task runs next
         results: dict[int, Result | UserError | Outage] = {}
         losses = Counter[int]()
         try:
-            for wanted in range(len(items)):
+            for next_index in range(len(items)):
                 while True:
                     while waiting and self._idle:
                         worker = self._idle.pop()
-                        place = heapq.heappop(waiting)
-                        self._running[worker.run.remote(function, items[place])] = worker, place
-                    if wanted in results:
+                        index = heapq.heappop(waiting)
+                        self._running[worker.run.remote(function, items[index])] = worker, index
+                    if next_index in results:
                         break
-                    for place, error in self._collect(results).items():
-                        losses[place] += 1
-                        _report_loss(losses[place], error)
-                        heapq.heappush(waiting, place)
-                if isinstance(result := results.pop(wanted), UserError | Outage):
+                    for index, error in self._collect(results).items():
+                        losses[index] += 1
+                        _report_loss(losses[index], error)
+                        heapq.heappush(waiting, index)
+                if isinstance(result := results.pop(next_index), UserError | Outage):
                     raise result
                 yield result
         finally:
@@ -83,7 +83,7 @@ class _RayPool:
                 self.close()
 
     def _collect(self, results: dict[int, Any]) -> dict[int, Exception]:
-        """Wait up to a second, and put finished tasks in `results`. Returns lost tasks' errors, by place."""
+        """Wait up to a second, and put finished tasks in `results`. Returns lost tasks' errors, by index."""
         self._watch.check()
         lost = {}
         for call in ray.wait([*self._running, *self._preparing], timeout=1)[0]:
@@ -95,12 +95,12 @@ class _RayPool:
                 except _LOST:
                     self._preparing[worker.prepare.remote(self._module)] = worker
                 continue
-            worker, place = self._running.pop(call)
+            worker, index = self._running.pop(call)
             try:
-                results[place] = ray.get(call)
+                results[index] = ray.get(call)
                 self._idle.append(worker)
             except _LOST as error:
-                lost[place] = error
+                lost[index] = error
                 self._preparing[worker.prepare.remote(self._module)] = worker
         return lost
 

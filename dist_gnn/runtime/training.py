@@ -1,4 +1,4 @@
-"""Planning a run and training it, wherever its config says."""
+"""Planning a run and training it, in this process or on a cluster, as its config says."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Waiting for room on a cluster: saying why, and giving up in the end."""
+"""Waiting for room on a cluster: logging the reason for the wait, and giving up after a time limit."""
 
 import logging
 import time
@@ -30,13 +30,13 @@ class PlacementWatch:
         wait_seconds: float | None,
         is_placed: Callable[[], bool] | None = None,
     ) -> None:
-        """A job without a placement group passes `is_placed`, which says whether it has its workers."""
-        self._is_placed = is_placed or self._has_groups
+        """A job with no placement group passes `is_placed`, which says whether the job has its workers."""
+        self._is_placed = is_placed or self._groups_hold_enough
         self.request = request
         self._wait_seconds = wait_seconds
         self._earlier_groups = set(ray.util.placement_group_table())
-        self._polled_at = self._placed_at = self._said_at = time.monotonic()
-        self._said: str | None = None
+        self._polled_at = self._placed_at = self._logged_at = time.monotonic()
+        self._logged_obstacle: str | None = None
         capacity = Capacity.now()
         if wait_seconds is None and self._can_never_fit(capacity):
             raise UserError(f"{self._obstacle(capacity)} {self._remedy()}")
@@ -48,8 +48,8 @@ class PlacementWatch:
             return
         self._polled_at = now
         if self._is_placed():
-            self._placed_at = self._said_at = now
-            self._said = None
+            self._placed_at = self._logged_at = now
+            self._logged_obstacle = None
             return
         waited = now - self._placed_at
         if waited < _GRACE_SECONDS:
@@ -61,12 +61,12 @@ class PlacementWatch:
         if waited > limit:
             if not self._is_placed():  # this job itself may just have taken the room
                 raise UserError(f"Gave up after {waited:.0f} s. {text} {self._remedy()}")
-        elif (obstacle and obstacle != self._said) or now - self._said_at > _REMINDER_SECONDS:
-            self._said = obstacle
-            self._said_at = now
+        elif (obstacle and obstacle != self._logged_obstacle) or now - self._logged_at > _REMINDER_SECONDS:
+            self._logged_obstacle = obstacle
+            self._logged_at = now
             log.info("Still waiting, for up to %.0f s more. %s", limit - waited, text)
 
-    def _has_groups(self) -> bool:
+    def _groups_hold_enough(self) -> bool:
         """Whether this job's placement groups hold enough workers. A group's id ends with its job's id."""
         job = ray.get_runtime_context().get_job_id()
         reserved = sum(

@@ -17,7 +17,7 @@ Named = list[tuple[int, Source]]
 
 
 def _is_table(value: Any) -> bool:
-    """Whether a mapping's value is a whole table, and not one column."""
+    """Whether a value of the user's mapping is a whole table, and not one column of a table."""
     has_rows = isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
     return (
         has_rows or isinstance(value, str | PathLike | Mapping | JsonRows | Copy) or hasattr(value, "columns")
@@ -28,22 +28,23 @@ def _is_empty_list(table: Any) -> bool:
     return isinstance(table, list) and not table
 
 
-def _first_step_exists(path: str) -> bool:
+def _first_component_exists(path: str) -> bool:
     return Location(path.partition("/")[0]).exists()
 
 
-def _pairs(given: Any, names: Sequence[str]) -> list[tuple[str | None, Source]]:
-    """The tables in a flag's value, each with the name given for it, or None."""
+def _named_tables(given: Any, names: Sequence[str]) -> list[tuple[str | None, Source]]:
+    """The (name, table) pairs in a flag's value. The name is None if the user gave none."""
     if isinstance(given, Mapping) and (given.keys() <= set(names) or any(map(_is_table, given.values()))):
         return [
             (name, table) for name, table in given.items() if table is not None and not _is_empty_list(table)
         ]
     if isinstance(given, list | tuple) and all(isinstance(item, str | PathLike) for item in given):
-        return [pair for item in given for pair in _pairs(item, names)]
+        return [pair for item in given for pair in _named_tables(item, names)]
     if isinstance(given, str):
         name, is_pair, path = given.partition("=")
-        # An unknown name is reported as such, unless the text may be a path or a glob: `day=1/*.csv`.
-        if is_pair and (name in names or not (set(name) & set("/*?[") or _first_step_exists(given))):
+        # Split at "=" even for an unknown name, so that `by_name` reports the name. But do not split
+        # text that may be a path or a glob, such as `day=1/*.csv`.
+        if is_pair and (name in names or not (set(name) & set("/*?[") or _first_component_exists(given))):
             return [(name, path)]
     return [] if given is None else [(None, given)]
 
@@ -55,7 +56,7 @@ def by_name(given: Any, flag: str, names: Sequence[str], default: int | None) ->
     """
     kind = "type" if "nodes" in flag else "relation"
     tables = []
-    for name, table in _pairs(given, names):
+    for name, table in _named_tables(given, names):
         if name is None and default is None:
             raise UserError(f"Say which {kind} {flag} holds, by name: one of {listed(names, 20)}.")
         if name is not None and name not in names:
@@ -68,22 +69,26 @@ def by_name(given: Any, flag: str, names: Sequence[str], default: int | None) ->
 def edges_by_name(given: Any, flag: str, schema: Schema, default: int | None) -> Named:
     """Reads a flag's tables of edges, each with the number of its relation.
 
-    A table that a `relation` column divides has a name too. Each relation gets only its own rows.
+    One table may hold several relations, told apart by its `relation` column. Given under that table's
+    name, it is listed once for each relation, and each entry selects only that relation's rows.
     """
-    divided = defaultdict[str, dict[int, tuple[str, str]]](dict)  # by table and relation: column and value
+    # For each table name and relation number: the column and the value that select the relation's rows.
+    shared_tables = defaultdict[str, dict[int, tuple[str, str]]](dict)
     for number, relation in enumerate(schema.relations):
         if relation.shared_table:
             table_name, column, value = relation.shared_table
-            divided[table_name][number] = column, value
-    names = [*schema.relation_names, *divided]
-    if len(divided) == 1 and all(relation.is_link or relation.shared_table for relation in schema.relations):
+            shared_tables[table_name][number] = column, value
+    names = [*schema.relation_names, *shared_tables]
+    if len(shared_tables) == 1 and all(
+        relation.is_link or relation.shared_table for relation in schema.relations
+    ):
         default = len(names) - 1
     tables: Named = []
     for number, source in by_name(given, flag, names, default):
         if number < len(schema.relations):
             tables.append((number, source))
             continue
-        relations = divided[names[number]]
+        relations = shared_tables[names[number]]
         values = [value for _, value in relations.values()]
         for relation_number, (column, value) in relations.items():
             tables.append((relation_number, Selected(source, Selection(column, value, values))))

@@ -19,34 +19,37 @@ from dist_gnn.tables.cells.labels import label_text
 
 log = logging.getLogger("dist_gnn")
 
-LARGEST_OBJECT = 64 * 10**9  # Arrow uploads at most 10,000 parts of 10 MiB
+LARGEST_OBJECT = 64 * 10**9  # Arrow uploads at most 10,000 parts of 10 MiB, so stay well below that
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _FORMULA = r"^(?:[\t\r]|\s*[-=+@＝＋－＠])"
 _OTHER_FORMATS = re.compile(r"\.(jsonl?|ndjson|xlsx?|feather|arrow|orc|avro|np[yz]|pkl|pt|zip|xz|html?)$")
 
 
-def _flat(rows: pa.Table) -> pa.Table:
+def _with_lists_as_json(rows: pa.Table) -> pa.Table:
     """Turns each list into one cell of JSON, for a text file."""
-    for place, field in enumerate(rows.schema):
+    for index, field in enumerate(rows.schema):
         if pa.types.is_list(field.type) and pa.types.is_floating(field.type.value_type):
-            joined = pc.binary_join(rows[place].cast(pa.list_(pa.string())), ", ")
-            rows = rows.set_column(place, field.name, pc.binary_join_element_wise("[", joined, "]", ""))
+            joined = pc.binary_join(rows[index].cast(pa.list_(pa.string())), ", ")
+            rows = rows.set_column(index, field.name, pc.binary_join_element_wise("[", joined, "]", ""))
         elif pa.types.is_list(field.type):
-            rows = rows.set_column(place, field.name, label_text(rows[place].combine_chunks()))
+            rows = rows.set_column(index, field.name, label_text(rows[index].combine_chunks()))
     return rows
 
 
 def _without_formulas(rows: pa.Table) -> tuple[pa.Table, int]:
-    """The rows with a ' before any text that a spreadsheet would run, and the number of such cells."""
+    """Puts a ' before text that a spreadsheet would run as a formula.
+
+    Returns the rows, and the number of cells that were changed.
+    """
     count = 0
-    for place, field in enumerate(rows.schema):
+    for index, field in enumerate(rows.schema):
         kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
         if kind in (pa.string(), pa.large_string(), pa.string_view()):
-            text = rows[place].cast(pa.string())
+            text = rows[index].cast(pa.string())
             count += pc.sum(pc.match_substring_regex(text, _FORMULA), min_count=0).as_py()
             rows = rows.set_column(
-                place, field.name, pc.replace_substring_regex(text, _FORMULA, r"'\0", max_replacements=1)
+                index, field.name, pc.replace_substring_regex(text, _FORMULA, r"'\0", max_replacements=1)
             )
     return rows, count
 
@@ -61,7 +64,7 @@ def _with_named_scores(rows: pa.Table, classes: Sequence[object]) -> pa.Table:
 
 
 class TableWriter:
-    """Writes in the format that the target's name says, with the columns of the first rows given."""
+    """Writes rows to `target`, in the format that its suffix names. The first `write` fixes the columns."""
 
     def __init__(self, target: Location, metadata: dict[str, str]) -> None:
         name = Path(target.name.lower())
@@ -81,7 +84,7 @@ class TableWriter:
 
     @contextmanager
     def writing(self, scratch: Path) -> Iterator[None]:
-        """The rows written in this block appear when it ends. If it fails, no row appears."""
+        """The rows written in this block reach the target when the block ends. If it fails, none do."""
         self._staging = scratch
         with reporting("write", self._target), self._all_drafts:
             with self._open_file:
@@ -124,7 +127,7 @@ class TableWriter:
         if not self._target.is_local and self._drafts[-1].stat().st_size > LARGEST_OBJECT:
             self._start_file()
         if self._separator:
-            rows = _flat(_with_named_scores(rows, json.loads(self._metadata["classes"])))
+            rows = _with_lists_as_json(_with_named_scores(rows, json.loads(self._metadata["classes"])))
             rows, escaped = _without_formulas(rows)
             self._escaped_cells += escaped
         else:

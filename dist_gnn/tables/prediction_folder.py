@@ -1,7 +1,7 @@
 """Predictions as a folder of Parquet files, which all workers write at once.
 
-A file's name and rows follow from its worker's place in the job. So after a restart, or a late write by a
-lost worker, a file is only replaced by its equal.
+A file's name and rows are determined by its worker's position in the job. So after a restart, or a late
+write by a lost worker, a file can only be replaced by one with the same rows.
 """
 
 import json
@@ -23,7 +23,7 @@ FILE_BYTES = 256 << 20
 
 
 class PredictionFolder(OutputFolder):
-    """The folder that `predict` writes. Its other files begin with a dot, so Parquet readers skip them."""
+    """The folder that `predict` writes. Bookkeeping files begin with . or _, so Parquet readers skip them."""
 
     COMMAND = "predict"
     POINTER = ".snapshot.json"
@@ -41,7 +41,7 @@ class PredictionFolder(OutputFolder):
         return [name for name in names if name == SUCCESS or self.OUR_FILES.fullmatch(name)]
 
     def listing_without_pointer(self) -> Listing:
-        """Lists the files by their names, for a folder from a release that wrote no pointer."""
+        """Lists the files by their names, for a folder from an older release that wrote no pointer."""
         return Listing(files={name: name for name in self._predicted_files(self.location.files())})
 
 
@@ -83,7 +83,7 @@ def write_share(
 
 
 def finish(claim: Claim, files: dict[str, int]) -> None:
-    """Commits these files, removes all others, and then writes `_SUCCESS`."""
+    """Commits `files`, removes all other files of ours, and then writes `_SUCCESS`."""
     claim.rejoin()
     folder = claim.folder
     with claim.writing():

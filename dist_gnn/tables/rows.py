@@ -1,7 +1,9 @@
-"""The one reader: from a user's table to checked and typed rows.
+"""Turning a user's table into checked and typed rows. Every table is read through this module.
 
 `convert` types a chunk of any table, in `partition` and later. `RowReader` reads the tables that come after
 `partition`: updates, requests, `labels`, `--ids` and `--pairs`. It finds their columns by the graph's schema.
+
+A column's role is what it is used for, such as `id`, `label` or `time`. A link is a foreign-key column.
 """
 
 import logging
@@ -42,7 +44,7 @@ TIME_LIKE_NAME = re.compile(r"(?i)(^|[\W_])(time|timestamp|date|datetime|day|ts|
 _KEY_ROLES = ("id", "src", "dst")
 
 LabelText = Callable[[pa.Array], pa.Array]
-"""From a column of labels to their text."""
+"""A function that turns a column of labels into text."""
 
 
 def link_role(relation: int) -> str:
@@ -60,7 +62,7 @@ def used_columns(table: Table, roles: Roles) -> list[str]:
 def convert(
     chunk: Chunk, roles: Roles, labels: LabelText = as_text, allows_empty_ends: bool = False
 ) -> dict[str, pa.Array]:
-    """A chunk's columns in their stored types, by role, and its features by their stored names.
+    """Converts a chunk's columns to their stored types. The keys are roles, and features' stored names.
 
     Ids are int64 or text, labels are text, and splits are codes.
     """
@@ -90,7 +92,8 @@ def convert(
 def find_loosely(find: Callable[[pa.Array], np.ndarray], keys: pa.Array) -> np.ndarray:
     """The result of `find` for the ids that edges or links name, with -1 for an unknown id.
 
-    An unknown id is tried again without the spaces around it, since a text file drops those of a node's id.
+    An unknown id is tried again without the spaces around it, because nodes' ids are trimmed when they are
+    read from a text file.
     """
     nodes = find(keys)
     if is_text(keys) and len(missing := np.flatnonzero(nodes < 0)):
@@ -101,7 +104,7 @@ def find_loosely(find: Callable[[pa.Array], np.ndarray], keys: pa.Array) -> np.n
 def unlisted_keys(named: pa.Array, known: pa.Array) -> pa.Array:
     """The distinct `named` ids that are not `known`, and so need new nodes.
 
-    An id with spaces around it needs none if the same id without them is known or named.
+    An id with spaces around it needs no node if the trimmed id is in `known` or `named`.
     """
     keys = named.unique().drop_null()
     keys = keys.filter(pc.invert(pc.is_in(keys, known)))
@@ -124,7 +127,7 @@ def null_word_warning(words: Collection[str], type_name: str) -> str:
 def total_warnings(table: Table, last_id: str, others_are_numbers: bool) -> list[str]:
     """Refuses or warns of a last row that looks like a spreadsheet's total."""
     word = last_id
-    if table.parts(table.identity[0]):  # a key of several columns, such as ["Total",7]
+    if table.parts(table.identity[0]):  # a composite key, such as ["Total",7]
         word = last_id.strip("[]").partition(",")[0].strip('"')
     if plain(word).rstrip(":") not in ("total", "totals", "grand_total", "sum"):
         return []
@@ -187,7 +190,10 @@ class Rows:
         raise IndexError(row)
 
     def exploded(self, link: str) -> tuple[np.ndarray, "Rows"]:
-        """For a link that may hold lists: each key's row number, and a table with a row for each key."""
+        """Expands a link whose cells may be lists of keys, as pandas' `explode` does.
+
+        Returns the row that each key came from, and a table with one row for each key.
+        """
         name = self.roles.names[link]
         exploded = [chunk.exploded(name) for chunk in self.chunks]
         chunks = [chunk for _, chunk in exploded]
@@ -201,13 +207,16 @@ class Rows:
         return rows, replace(self, chunks=chunks, columns={link: keys})
 
     def refuse(self, role: str, is_wrong: np.ndarray, problem: str) -> None:
-        """Raises a `UserError` that names the first row that `is_wrong`, its column and the `problem`."""
+        """If any row `is_wrong`, raises a `UserError` with the first one, the role's column and `problem`."""
         if is_wrong.any():
             place = self.describe(int(is_wrong.argmax()))
             raise UserError(f"{place}: column {self.roles.names[role]!r} {problem}")
 
     def as_written(self, role: str, prefers_integers: bool) -> pa.Array:
-        """A column to give back to the user. A text file's whole numbers may become integers."""
+        """A role's column as the user wrote it, for copying into the output.
+
+        With `prefers_integers`, a text file's column becomes integers if all its values are whole numbers.
+        """
         name = self.roles.names[role]
         column = self.columns[role]
         if role == "time" and self.chunks:
@@ -218,12 +227,16 @@ class Rows:
         return column
 
 
-def _open(source: Source, what: str, keys: Sequence[str], stored: Roles) -> Table:
-    """Opens a later table. Its key columns may have their stored names, or be `id`, `src` and `dst`."""
+def _open_table(source: Source, what: str, keys: Sequence[str], stored: Roles) -> Table:
+    """Opens a table that comes after `partition`.
+
+    Its key columns may have the names that the schema stores, or be called `id`, `src` and `dst`.
+    """
     stored_names = [stored.names.get(role, role) for role in keys]
     choices = [stored_names, list(keys)]
     if stored_names[0] in (ROW_NUMBER, SAVED_INDEX):
-        # Every table has row numbers, so look for `id` first, unless the stored table left its `id` unused.
+        # Row numbers would match any table, so look for a column `id` first. But if the partitioned table
+        # had an `id` column that was not its key, this table's `id` is not the key either.
         choices = [stored_names] if "id" in map(plain, stored.unused) else [list(keys), stored_names]
     label_columns = stored.names.get("label"), stored.names.get("split")
     unlabelled = [name for name in stored.header if name not in label_columns]
@@ -241,7 +254,7 @@ def _open(source: Source, what: str, keys: Sequence[str], stored: Roles) -> Tabl
 def _format_of_column(
     table: Table, column: str | None, kind: str | None, known: str | None, roles: Roles
 ) -> str | None:
-    """The format of a later table's column. A format that the user gave with a flag stays."""
+    """The format in which to parse a new table's column. A `known` format that came from a flag is kept."""
     if column is None or kind is None or (known and kind in roles.flagged):
         return known
     return format_of_new_rows(table, column, kind, known)
@@ -250,7 +263,7 @@ def _format_of_column(
 def _role_names(role: str, stored: Roles) -> tuple[str, ...]:
     """The names that a role's column may have: its stored name, and the name of the role itself.
 
-    The role's name is left out if the stored table has a column of that name.
+    The role's own name is left out if the partitioned table already had a column of that name.
     """
     name = stored.names.get(role)
     if name is not None and role.startswith("link"):
@@ -262,7 +275,7 @@ def _role_names(role: str, stored: Roles) -> tuple[str, ...]:
     return stored_name if plain(role) in map(plain, taken) else (*stored_name, role)
 
 
-def _match(table: Table, stored: Roles, keys: Sequence[str], others: Sequence[str]) -> Roles:
+def _match_columns(table: Table, stored: Roles, keys: Sequence[str], others: Sequence[str]) -> Roles:
     """The roles and features that this table has, with the table's own column names and formats."""
     names = dict(zip(keys, table.identity, strict=True))
     for role in others:
@@ -297,7 +310,7 @@ def _match(table: Table, stored: Roles, keys: Sequence[str], others: Sequence[st
 def _json_fields(
     stored: Roles, keys: Sequence[str], others: Sequence[str], optional: Collection[str]
 ) -> list[JsonField]:
-    """The fields to take from rows that came as JSON: these roles, and all features."""
+    """The fields to take from rows that came as JSON: the roles `keys` and `others`, and all features."""
 
     def role_field(role: str) -> JsonField:
         is_number = role == "weight" or (role == "time" and stored.time_kind == "number")
@@ -336,7 +349,7 @@ class RowReader:
         labels: Callable[[Table, str], LabelText] | None = None,
         optional: Collection[str] = (),
     ) -> Rows:
-        """Reads a whole table. It must have the roles `keys`, and may have the roles `others`."""
+        """Reads a whole table. The roles in `keys` are required, and the roles in `others` are optional."""
         what = f"the {what} table"
         selection = None
         if isinstance(source, Selected):
@@ -348,8 +361,8 @@ class RowReader:
             if selection:
                 fields.append(JsonField((selection.column,)))
             source = source.piece(fields)
-        table = _open(Selected(source, selection) if selection else source, what, keys, stored)
-        roles = _match(table, stored, keys, others)
+        table = _open_table(Selected(source, selection) if selection else source, what, keys, stored)
+        roles = _match_columns(table, stored, keys, others)
         read = labels(table, roles.names["label"]) if labels and "label" in roles.names else as_text
         used = used_columns(table, roles)
         chunks = list(table.chunks(used))
@@ -363,13 +376,13 @@ class RowReader:
         return Rows(table, roles, chunks, columns)
 
     def _with_time_format(self, stored: Roles) -> Roles:
-        """The roles with the graph's kind of time. A table with no format for times takes the graph's."""
-        usual = stored if stored.time_spelling else self.schema.time_roles
+        """`stored` with the graph's kind of time, and with the graph's time format if it has none itself."""
+        format_source = stored if stored.time_spelling else self.schema.time_roles
         return replace(
             stored,
             time_kind=self.schema.time,
-            time_spelling=usual.time_spelling,
-            flagged=stored.flagged or usual.flagged,
+            time_spelling=format_source.time_spelling,
+            flagged=stored.flagged or format_source.flagged,
         )
 
     def nodes(
@@ -405,7 +418,7 @@ class RowReader:
         return self._read(source, definition.name, stored, ["src", "dst"], others, labels)
 
     def keys(self, definition: NodeType | Relation, source: Source, with_times: bool = False) -> Rows:
-        """The ids or pairs that a table lists, as for a removal."""
+        """Reads the ids or pairs that a table lists, such as the nodes or edges to remove."""
         keys = ["id"] if isinstance(definition, NodeType) else ["src", "dst"]
         has_time = with_times and "time" in definition.roles.names
         stored = replace(self._with_time_format(definition.roles), features=(), unused=())
@@ -447,7 +460,7 @@ class RowReader:
         return rows
 
     def _refuse_unread_times(self, rows: Rows, stored: Roles) -> None:
-        """Refuses an unused column that looks like times. Without them, examples would see their future."""
+        """Refuses an unused column that looks like times. Examples without times would see their future."""
         features = [feature.name for feature in stored.features]
         used = used_columns(rows.table, rows.roles)
         known = set(map(plain, [*stored.names.values(), *stored.unused, *features, *used]))

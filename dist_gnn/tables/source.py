@@ -41,7 +41,7 @@ class Selection(NamedTuple):
 
     column: str
     value: str
-    values: Sequence[str]  # of all relations. Any other value is an error
+    values: Sequence[str]  # the values of all relations. Any other value in the column is an error
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,10 @@ class Chunk:
         return replace(self, columns=columns, places=rows if self.places is None else self.places[rows])
 
     def exploded(self, link: str) -> tuple[np.ndarray, "Chunk"]:
-        """For a link that may hold lists: each key's row number, and a chunk with a row for each key."""
+        """Expands a foreign-key column whose cells may be lists of keys, as pandas' `explode` does.
+
+        Returns the row that each key came from, and a chunk with one row for each key.
+        """
         lists = None if self.table.parts(link) else as_key_lists(self.columns[link])
         if lists is None:
             return np.arange(len(self)), self
@@ -117,7 +120,8 @@ def stamp_of(source: Source) -> str:
     return repr([(name, info.size, info.mtime_ns) for name, info in infos.items()])
 
 
-def _present(piece: Piece) -> set[str]:
+def _plain_column_names(piece: Piece) -> set[str]:
+    """The names of the columns that a piece can give, normalised by `plain`."""
     return set(map(plain, [*piece.columns, *piece.computed, ROW_NUMBER]))
 
 
@@ -130,7 +134,7 @@ def _composite_key(chunk: Chunk, names: Sequence[str]) -> pa.Array:
 
 
 def _selected_rows(chunk: Chunk, name: str, selection: Selection) -> Chunk:
-    """The rows whose column `name` holds the selected relation. A value that is no relation is refused."""
+    """The rows whose column `name` holds the selected relation. An unknown relation is refused."""
     with chunk.column(name) as column:
         values = relation_values(column)
         refuse(
@@ -146,7 +150,8 @@ def _selected_rows(chunk: Chunk, name: str, selection: Selection) -> Chunk:
 class Table:
     """A user's table, read in chunks. Column names match in any letter case or spacing, and in any order.
 
-    `required` maps the columns that identify a row to the flag that renames each, if there is one.
+    `required` has the columns that identify a row. It maps each to the flag with which the user can name
+    another column, or to "" if there is no flag. `what` names a table in memory, for messages.
     `header` names the columns of text files that have no header.
     """
 
@@ -170,23 +175,25 @@ class Table:
         if not self._pieces:
             raise UserError(f"{self.name} is empty. It needs a header with {listed(required)}, and rows.")
         self._earlier_rows = 0
-        self._parts = dict[str, list[str]]()  # the columns of each key of several that was asked for
-        self._by_plain = {ROW_NUMBER: ROW_NUMBER}
+        self._parts = dict[str, list[str]]()  # the columns of each composite key that `find` has seen
+        self._by_plain_name = {ROW_NUMBER: ROW_NUMBER}
         self._types: dict[str, set[pa.DataType | None]] = {ROW_NUMBER: {pa.int64()}}
         for piece in self._pieces:
             self._add_columns(piece)
-        self.columns = [name for name in self._by_plain.values() if name not in (ROW_NUMBER, SAVED_INDEX)]
+        self.columns = [
+            name for name in self._by_plain_name.values() if name not in (ROW_NUMBER, SAVED_INDEX)
+        ]
         self.identity = [self.require(name, flag) for name, flag in required.items()]
         self._require_in_every_file(self.identity)
 
     def _add_columns(self, piece: Piece) -> None:
         counts = Counter(map(plain, piece.columns))
-        if twice := [name for name, count in counts.items() if count > 1 and name != SAVED_INDEX]:
-            raise UserError(f"{piece.name} has more than one column called {listed(twice)}. Rename them.")
+        if repeated := [name for name, count in counts.items() if count > 1 and name != SAVED_INDEX]:
+            raise UserError(f"{piece.name} has more than one column called {listed(repeated)}. Rename them.")
         types = dict(zip(piece.columns, piece.types or [None] * len(piece.columns), strict=True))
         types |= {name: None for name in piece.computed if plain(name) not in counts}
         for name, data_type in types.items():
-            self._types.setdefault(self._by_plain.setdefault(plain(name), name), set()).add(data_type)
+            self._types.setdefault(self._by_plain_name.setdefault(plain(name), name), set()).add(data_type)
 
     @property
     def given_header(self) -> tuple[str, ...]:
@@ -195,7 +202,7 @@ class Table:
 
     @property
     def selected_values(self) -> Sequence[str]:
-        """All values of the column that divides the table into relations."""
+        """All values of the `relation` column, if only one relation's rows are read. Otherwise empty."""
         return self._selection.values if self._selection else ()
 
     @property
@@ -216,8 +223,11 @@ class Table:
         return None in self._types[column]
 
     def find(self, name: str) -> str | None:
-        """The table's name for a column, or for a key of several columns."""
-        column = self._by_plain.get(plain(column_name(name)))
+        """The table's own spelling of a column's name, or None if the table lacks the column.
+
+        `name` may also be a composite key, which lists several columns: "a,b".
+        """
+        column = self._by_plain_name.get(plain(column_name(name)))
         if column is None and "," in name and all(parts := list(map(self.find, key_parts(name)))):
             column = ",".join(map(str, parts))
             self._parts[column] = list(map(str, parts))
@@ -225,15 +235,15 @@ class Table:
         return column
 
     def parts(self, name: str) -> list[str]:
-        """The columns of a key that has several. Empty for any other name."""
+        """The columns of a composite key, such as "a,b". Empty for any other name."""
         return self._parts.get(self.find(name) or "", [])
 
-    def _stored(self, columns: Iterable[str]) -> list[str]:
-        """These columns, with each key of several columns replaced by its parts."""
+    def _expand_composite_keys(self, columns: Iterable[str]) -> list[str]:
+        """These columns, with each composite key replaced by the columns that make it up."""
         return list(dict.fromkeys(part for name in columns for part in self.parts(name) or [name]))
 
     def require(self, name: str, flag: str = "") -> str:
-        """The table's name for a column. If it has none, the error suggests `flag` for naming another."""
+        """Like `find`, but raises if the column is missing. The error suggests naming another with `flag`."""
         if (column := self.find(name)) is not None:
             return column
         name = next(part for part in key_parts(name) if self.find(part) is None)
@@ -251,12 +261,14 @@ class Table:
         raise UserError(f"{self.name} has no column {name!r}; it has {listed(self.columns, 12)}. {remedy}")
 
     def is_in_every_file(self, column: str) -> bool:
-        return all(plain(column) in _present(piece) for piece in self._pieces)
+        return all(plain(column) in _plain_column_names(piece) for piece in self._pieces)
 
     def _require_in_every_file(self, columns: Sequence[str]) -> None:
         for piece in self._pieces:
-            present = _present(piece)
-            if missing := [name for name in self._stored(columns) if plain(name) not in present]:
+            present = _plain_column_names(piece)
+            if missing := [
+                name for name in self._expand_composite_keys(columns) if plain(name) not in present
+            ]:
                 remedy = "Give all files the same columns."
                 if piece.types is None:
                     unless = ", unless --node-header or --edge-header gives one" if self.takes_flags else ""
@@ -271,12 +283,13 @@ class Table:
     def subtables(self, columns: Sequence[str], rows: int) -> list["Table"]:
         """Divides the table into tables of about `rows` rows, one for each task.
 
-        A text file or a row group stays whole.
+        A text file or a Parquet row group is never divided.
         """
         self._require_in_every_file(columns)
         pieces = [smaller for piece in self._pieces for smaller in piece.divided(rows)]
         if ROW_NUMBER in columns and any(piece.types is None for piece in pieces):
-            rows = self.rows  # text must be read to be counted
+            # A text file's number of rows is unknown until it is read, so one task must number all rows.
+            rows = self.rows
         tables = []
         earlier_rows = 0
         for places in consecutive_groups([piece.rows for piece in pieces], rows):
@@ -288,12 +301,12 @@ class Table:
         return tables
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
-        """The table's rows in order, with these columns and those that identify a row. No chunk is empty."""
+        """The rows in order, with `columns` and the columns that identify a row. No chunk is empty."""
         wanted = [*self.identity, *columns]
         if self._selection:
             wanted.append(self.require(self._selection.column))
         composite_keys = list(filter(self.parts, dict.fromkeys(wanted)))
-        for chunk in self._stored_chunks(self._stored(wanted)):
+        for chunk in self._stored_chunks(self._expand_composite_keys(wanted)):
             for name in composite_keys:
                 chunk.columns[name] = _composite_key(chunk, self.parts(name))
             if self._selection:
