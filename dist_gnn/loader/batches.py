@@ -20,7 +20,7 @@ class Step:
 
     batch: MiniBatch
     examples: Any  # `Examples`, or whatever `Loader.complete` made of them
-    total: int  # examples on all workers
+    total: int  # the number of the step's examples, over all workers
     seed: int  # for the step's other random choices, such as dropout
 
 
@@ -43,7 +43,7 @@ class Loader:
     ) -> tuple[Schedule, Iterator[Step]]:
         """An epoch's schedule and steps. Which examples share a step does not depend on the workers.
 
-        `examples` has those of each range of nodes that this machine owns.
+        `examples` maps each range of nodes that this machine owns to that range's examples.
         """
         worker = self.hosted.worker
         schedule = Schedule.agree(examples, worker, self.batch_size, self.seed)
@@ -59,7 +59,10 @@ class Loader:
         return schedule, self._prefetched(sample_step, range(schedule.steps)[first_step:stop])
 
     def in_order(self, examples: Examples) -> Iterator[Step]:
-        """At least one step, over this worker's own examples. Every call draws the same neighbours."""
+        """Steps over this worker's own examples, unshuffled.
+
+        There is one step even if there are no examples. Every call draws the same neighbours.
+        """
         worker = self.hosted.worker
         size = max(1, self.batch_size // worker.group.size)
 

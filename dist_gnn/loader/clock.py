@@ -18,7 +18,7 @@ def moment(time: float) -> Tensor:
 
 @dataclass(frozen=True)
 class ByNode:
-    """A value for each node. The stored nodes' are a mapped array on the host."""
+    """A value for each node. The stored nodes' values are a memory-mapped array on the host."""
 
     stored: np.ndarray
     new: np.ndarray = field(default_factory=lambda: np.empty(0))
@@ -36,9 +36,9 @@ class Clock:
 
     kind: TimeKind
     node_times: ByNode
-    hashes: ByNode  # of the keys; they order the edges of one time
+    hashes: ByNode  # each key's hash, which breaks ties between edges with the same time
     draws_latest: bool = False
-    is_strict: bool = False  # as `View.hides_simultaneous_edges`
+    is_strict: bool = False  # the same as `View.hides_simultaneous_edges`
 
     def horizon(self, at: Tensor) -> Tensor:
         """The latest time of an edge that an example at the time `at` sees."""

@@ -38,9 +38,11 @@ class Graph:
 
     edges: EdgeSource
     rows: RowSource
-    formats: Mapping[NodeTable, RowFormat]  # of the tables whose rows are narrow
-    device: torch.device = _HOST  # of its arguments and answers, except that rows stay where `rows` has them
-    extras: Sequence[InputReader] = ()  # `inputs` appends their columns to the features
+    formats: Mapping[NodeTable, RowFormat]  # the format of each table whose rows are narrow
+    # The device of the methods' arguments and results. Rows stay on the device where `rows` has them.
+    device: torch.device = _HOST
+    # Extra inputs; the method `inputs` appends their columns to the features.
+    extras: Sequence[InputReader] = ()
     clock: Clock | None = None  # if the graph has times
     at: Tensor | None = None  # one time for all nodes, or one for each node of the next call
     histories: Sequence[History | None] = ()  # by node type, if the graph has times
@@ -73,7 +75,7 @@ class Graph:
     # Edges
 
     def neighbours(self, nodes: Tensor, draw: Draw) -> Neighbours:
-        """Some or all incoming edges of each node. The fanout holds for each edge type."""
+        """Some or all incoming edges of each node. The fanout applies to each edge type separately."""
         nodes = nodes.to(self.edges.device)
         if self.edges.metagraph.is_plain:
             neighbours = self._span_neighbours(nodes, draw, None)
@@ -170,7 +172,8 @@ class Graph:
             sources = torch.arange(len(nodes), len(all_nodes), dtype=torch.int32, device=self.device)
             return neighbours.block(sources), self._typed_rows(all_nodes, gathers=False)
         rows = self.read(table, all_nodes)
-        if table in self.formats and rows.table.is_cuda:  # a step widens the rows, so it gets only its own
+        # A step widens the whole table to float32, so give it only the rows that it reads.
+        if table in self.formats and rows.table.is_cuda:
             used_rows, index = distinct(rows.index)
             rows = NodeRows(NodeRows(rows.table, used_rows).values(), index)
         index = to_device(rows.index, self.device)

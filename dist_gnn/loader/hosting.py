@@ -24,7 +24,8 @@ from dist_gnn.loader.shard.spec import ShardSpec
 from dist_gnn.loader.sources import EdgeSource, RowSource
 from dist_gnn.loader.worker import Worker
 
-# The most that all edges may take of a machine. What is free varies, so a restart would choose otherwise.
+# All edges are replicated only if they fit in these shares of a machine's total memory and disk. Free space
+# is not used, because it varies, and a restart might then decide differently.
 _EDGES_SHARE_OF_MEMORY = 0.25
 _EDGES_SHARE_OF_DISK = 0.1
 
@@ -37,9 +38,10 @@ class HostedShard:
     shard_spec: ShardSpec
     machines: Machines
     local: LocalRows
-    rows: RowSource  # of all machines, in host memory
+    rows: RowSource  # reads any machine's rows into host memory
     placement: Placement | None = None  # if the shard is on a device
-    extras: Sequence[InputReader] = ()  # on that device, if the edges are
+    # On the placement's device if the edges are there, otherwise on the host.
+    extras: Sequence[InputReader] = ()
     clock: Clock | None = None
     histories: Sequence[History | None] = ()
 
@@ -57,7 +59,7 @@ class HostedShard:
 
     @property
     def views(self) -> list[View]:
-        """The views that the shard serves: one with all nodes, and training's if that hides some."""
+        """The views that the shard serves: one with all nodes, and the training view if it hides nodes."""
         spec = self.shard_spec
         with_all_nodes = spec.view.with_all_nodes()
         return [with_all_nodes, spec.view] if spec.hides_nodes else [with_all_nodes]

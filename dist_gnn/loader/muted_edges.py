@@ -1,4 +1,4 @@
-"""Edges of which some carry no messages."""
+"""An `EdgeSource` in which some edges are muted, so that they carry no messages."""
 
 from collections.abc import Callable
 

@@ -31,14 +31,16 @@ _NO_SPAN = 2**62
 class AddedEdges(Tensors):
     """Directed edges as compressed rows. Only the spans that have an edge have a row."""
 
-    new_types: Tensor  # of the nodes that the graph below lacks
-    spans: Tensor  # ascending; a last one stands for all others, and has no edges
+    new_types: Tensor  # the type of each node that the graph below lacks
+    # Each row's span, as node << TYPE_BITS | edge type, ascending. The last row is empty, and stands for all
+    # unlisted spans.
+    spans: Tensor
     indptr: Tensor
     sources: Tensor
     weights: Tensor | None = None
     weight_sums: Tensor | None = None  # float64: a 0, and then each span's weight up to each edge
     features: Tensor | None = None
-    times: Tensor | None = None  # since when each exists; they sort each span
+    times: Tensor | None = None  # the time from which each edge exists; each span is sorted by it
 
     def ends(self) -> tuple[Tensor, Tensor]:
         """Each edge's destination and edge type."""
@@ -145,7 +147,7 @@ class OverlayEdges:
     def _latest(self, neighbours: Neighbours, draw: Draw, are_mixed: Tensor) -> Neighbours:
         """The latest edges of each span. Only the spans that `are_mixed` need sorting.
 
-        Ties follow the sources' hashes, as in a shard.
+        Edges with the same time are ordered by their sources' hashes, as in a shard.
         """
         assert neighbours.times is not None
         indptr = offsets(neighbours.counts)
@@ -189,10 +191,10 @@ class Additions:
     """A request's new nodes and edges. They are on the host."""
 
     rows: TypedRows
-    keys: Sequence[tuple[pa.Array, np.ndarray]]  # of each type: its new keys as text, and their nodes
+    keys: Sequence[tuple[pa.Array, np.ndarray]]  # by node type: the new keys as text, and their nodes
     edges: AddedEdges
-    times: np.ndarray  # of the new nodes, as are the hashes
-    hashes: np.ndarray
+    times: np.ndarray  # each new node's time
+    hashes: np.ndarray  # the hash of each new node's key
     known_at: Sequence[Sequence[np.ndarray]]  # by node type and `known_at` column: the new nodes' times
     revisions: Mapping[int, pa.RecordBatch]  # by node type: later rows for the same ids
     for_inputs: Sequence[Any]  # for each of the model's inputs: what its `read_new_rows` returned

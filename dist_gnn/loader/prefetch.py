@@ -15,12 +15,12 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _AHEAD = 2
-_CORES_PER_THREAD = 4  # of a CPU worker, which spends about a quarter of its work on sampling
-_MOST_THREADS = 8  # of a pass over the graph, in which each thread holds a chunk in memory
-_GPU_THREADS = 2  # where a GPU samples: they only launch kernels, and more would fight for Python's lock
-_STREAMS = 4  # each keeps a pool of memory of its own
-_HOST_BYTES = 2 << 30  # of the batches that are ready or under way
-_SHARE_OF_GPU = 0.1  # for those batches, of a GPU's memory
+_CORES_PER_THREAD = 4  # for a CPU worker, because about a quarter of its work is sampling
+_MOST_THREADS = 8  # for a pass over the graph, because each thread holds a chunk in memory
+_GPU_THREADS = 2  # if a GPU samples, threads only launch kernels, so more would just contend for the GIL
+_STREAMS = 4  # few, because each CUDA stream keeps its own pool of memory
+_HOST_BYTES = 2 << 30  # the most host memory for batches that are ready or under way
+_SHARE_OF_GPU = 0.1  # the share of a GPU's memory for batches that are ready or under way
 
 
 @cache
@@ -118,13 +118,12 @@ def prefetched(
 def side_by_side(
     work: Callable[[Item], Result], items: Iterable[Item], ahead: int = _AHEAD
 ) -> Iterator[Result]:
-    """`map(work, items)`, on several threads. With one, cores would idle between its kernels.
+    """`map(work, items)`, on several threads. With one thread, cores would idle between kernels.
 
     Each thread may be `ahead` items ahead of the caller.
     """
     cores = torch.get_num_threads()
-    threads = min(
-        max(cores, 2), _MOST_THREADS
-    )  # a second one works while the first waits for another machine
+    # At least two threads, so that one works while the other waits for another machine.
+    threads = min(max(cores, 2), _MOST_THREADS)
     with ThreadPoolExecutor(threads, "lane", limit_threads, (max(1, cores // threads),)) as pool:
         yield from _ahead(pool, work, items, ahead * threads)

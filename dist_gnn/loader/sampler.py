@@ -1,4 +1,4 @@
-"""From seeds to a mini-batch."""
+"""From seed nodes, whose outputs are wanted, to a mini-batch."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -23,9 +23,10 @@ class MiniBatch(Tensors):
     seeds: Tensor  # the nodes that were asked for, without repeats
     places: Tensor  # for each node that was asked for, its place among the seeds
     blocks: list[Block]  # outermost first; the last one ends at the seeds
-    sources: Tensor  # the nodes of the first block's sources; of its destinations, if it reads a whole table
+    # The first block's source nodes, or its destination nodes if the block reads a whole table.
+    sources: Tensor
     features: Inputs  # a row for each source of the first block
-    degrees: Tensor  # of those sources; empty if the model does not read them
+    degrees: Tensor  # the degree of each of `sources`; empty if the model does not read degrees
     sampling_seconds: float
     fetching_seconds: float
 
@@ -35,7 +36,7 @@ class MiniBatch(Tensors):
 
     @property
     def size(self) -> int:
-        """About the most bytes that the batch takes. Of a shard's table, it counts only the rows read."""
+        """A rough upper bound on the batch's bytes. In a shard's table, only the rows read are counted."""
         features = self.features
         if isinstance(features, TypedRows):
             tables = features.tables
@@ -53,9 +54,9 @@ class TooManyEdges(Exception):
     """A neighbourhood is larger than the caller allows."""
 
 
-@lru_cache(64)  # prediction always asks for the same
+@lru_cache(64)  # prediction asks for the same seeds again and again
 def derive_seed(*parts: int) -> int:
-    """A seed that follows from several numbers, such as the run's seed, the epoch and the step."""
+    """A random seed that follows from several numbers, such as the run's seed, the epoch and the step."""
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
 
 
@@ -64,10 +65,10 @@ class Sampler:
     graph: Graph
     fanouts: Sequence[int]  # from the seeds outward
     reads_table: bool  # whether the outermost hop may aggregate straight from a shard's features
-    labor: bool = False  # this and the next are as in `Draw`
+    labor: bool = False  # `labor` and `repeatable` are passed to `Draw`, which explains them
     repeatable: bool = False
     table: NodeTable = FEATURES
-    reads_degrees: bool = True  # of the outermost nodes, which may take a round trip
+    reads_degrees: bool = True  # whether to fetch the outermost nodes' degrees, which may take a round trip
     prepare: Callable[[MiniBatch], MiniBatch] = lambda batch: batch  # a model's own work on the structure
 
     def sample(
@@ -92,7 +93,7 @@ class Sampler:
         def graph_and_nodes(entries: Tensor) -> tuple[Graph, Tensor]:
             return self.graph.as_of(None if moments is None else moments[entries >> 32]), entries.int()
 
-        # Repeats are removed on the host: on a GPU, that would wait for their count.
+        # Repeats are removed on the host: on a GPU, that would wait for the number of distinct nodes.
         entries, places = (to_device(tensor, device) for tensor in distinct(wanted))
         graph, seeds = graph_and_nodes(entries)
         nodes = seeds
@@ -138,7 +139,7 @@ class Sampling:
     reads_table: bool = False
     reads_degrees: bool = False
     prepare: Callable[[MiniBatch], MiniBatch] = lambda batch: batch
-    row_format: RowFormat | None = None  # of `table`, if that is a precomputed first layer
+    row_format: RowFormat | None = None  # the format of `table`, if that is a precomputed first layer
     labor: bool = False
 
     def sampler(self, graph: Graph) -> Sampler:
@@ -152,5 +153,6 @@ class Sampling:
             table=self.table,
             reads_degrees=self.reads_degrees,
         )
-        # On a CPU nothing waits for a size, and the step has more cores for that work than prefetching has.
+        # On a GPU, `prepare` runs while prefetching, so that the step never waits for a result's size. A CPU
+        # has no such waits, and its step has more cores than prefetching has, so the step does that work.
         return replace(sampler, prepare=self.prepare) if graph.device.type == "cuda" else sampler

@@ -40,8 +40,8 @@ class Periods:
     """Shuffles the periods, and the examples within each, so that a step has examples of about one time."""
 
     sizes: np.ndarray  # each period's number of examples, on all machines
-    periods: np.ndarray  # of each of this machine's examples
-    numbers: np.ndarray  # of each of this machine's examples, counted within its period over all machines
+    periods: np.ndarray  # the period of each of this machine's examples
+    numbers: np.ndarray  # each local example's number within its period, counted over all machines
 
     @classmethod
     def agree(cls, examples: Mapping[range, Examples], starts: np.ndarray, group: Group) -> "Periods":
@@ -82,7 +82,7 @@ class Periods:
 class Schedule:
     """Divides an epoch into steps. All workers derive the same shuffled order of all examples."""
 
-    total: int  # examples on all machines
+    total: int  # the number of examples on all machines
     local: Ranges  # the numbers of this machine's examples
     local_rank: int
     local_workers: int
@@ -100,7 +100,7 @@ class Schedule:
     ) -> "Schedule":
         """Number all machines' examples in node order. Every worker calls this.
 
-        `examples` has those of each range of nodes that the worker's machine owns.
+        `examples` maps each range of nodes that the worker's machine owns to that range's examples.
         """
         reports = worker.group.gather({nodes.start: len(some) for nodes, some in examples.items() if nodes})
         counts = sorted({pair for report in reports for pair in report.items()})

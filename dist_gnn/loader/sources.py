@@ -19,8 +19,8 @@ from dist_gnn.tables.schema.definition import Metagraph
 class Neighbours(Tensors):
     """Incoming edges of some nodes, grouped by node. From an `EdgeSource`, each node stands for one span."""
 
-    counts: Tensor  # (nodes,) edges given here
-    totals: Tensor  # (nodes,) visible edges, given or not
+    counts: Tensor  # (nodes,) the number of edges that were drawn
+    totals: Tensor  # (nodes,) the number of visible edges, drawn or not
     degrees: Tensor  # (nodes,) the weight of all visible edges
     sources: Tensor  # (edges,)
     weights: Tensor | None = None  # (edges,); None when all are 1
@@ -100,7 +100,7 @@ class NodeTable(NamedTuple):
     """Names a table with a row per node. Each machine holds the rows of its own nodes."""
 
     name: str
-    key: str = ""  # of its entry in the scratch folder; the shard's features have none
+    key: str = ""  # names the table's entry in the scratch folder; empty for the shard's features
     width: int = 0  # as stored
     is_temporary: bool = False  # it lasts for one pass over the graph
     dtype: str = "float32"  # as stored; the shard knows the width and dtype of its features
@@ -138,8 +138,9 @@ class EdgeSource(Protocol):
     def neighbours(
         self, nodes: Tensor, draw: Draw, edge_types: Tensor | None, until: Tensor | None = None
     ) -> Neighbours:
-        """Some or all edges of each span. A plain graph needs no `edge_types`. Nodes past `size` have none.
+        """Some or all edges of each span. A plain graph needs no `edge_types`.
 
+        A node whose number is `size` or more has no edges.
         `until` has a time for each span. Later edges are then left out, also from the totals and degrees.
         """
 

@@ -21,7 +21,10 @@ T = TypeVar("T")
 
 
 class Group:
-    """The workers of a job. Without torch's process groups (`host` for CPUs, `device` for GPUs), just one."""
+    """The workers of a job, and the collective operations among them.
+
+    `host` and `device` are torch's process groups for CPU and GPU tensors. Without them, there is one worker.
+    """
 
     def __init__(self, host: Any = None, device: Any = None) -> None:
         self._host = host
@@ -65,7 +68,10 @@ class Group:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Wait for all at the end. One worker's `UserError` becomes everyone's, so none is left waiting."""
+        """Wait for all workers at the end of the `with` block.
+
+        One worker's `UserError` becomes everyone's, so none is left waiting.
+        """
         problem = None
         try:
             yield
@@ -97,7 +103,7 @@ class Worker:
     local_rank: int = 0  # among its machine's workers
     serve: Callable[[Shard, Scratch], Address] | None = None  # hands a shard to this worker's shard server
     memory: int = field(default_factory=lambda: psutil.virtual_memory().total)  # the machine's, in bytes
-    failures: Sequence[Failure] = ()  # that ended the job's earlier starts
+    failures: Sequence[Failure] = ()  # the failures that ended the job's earlier starts
 
     @classmethod
     def in_group(cls, group: Group, host: str, scratch: Scratch, device: torch.device) -> "Worker":

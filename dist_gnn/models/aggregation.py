@@ -32,7 +32,7 @@ class Aggregation(Layer):
         self._layer.add_module("linear", nn.Identity())
         buffers = [buffer.tolist() for buffer in layer.buffers()]
         self.description = (config.name, config.aggregator, config.norm, self.hops, self.shape, buffers)
-        """Equal descriptions give equal outputs."""
+        """Two aggregations with equal descriptions give equal outputs, so stored results can be reused."""
 
     def as_model(self) -> Model:
         """A model of this layer alone, which whole-graph prediction can run."""

@@ -44,7 +44,7 @@ class UsersLayer(Layer):
         self.module = module
         indptr = torch.tensor([0, 1], dtype=torch.int32)
         self_loop = Block(indptr, indices=indptr[:1], totals=torch.ones(1), degrees=torch.ones(1))
-        with torch.no_grad():  # a layer says its width only by running
+        with torch.no_grad():  # the only way to learn the output width is to run the layer
             out = self.eval().receive(0, self_loop, Sent(torch.ones(1, inputs)))["h"]
         self.shape = Shape(inputs, out.shape[1], last=last)
 
@@ -67,4 +67,4 @@ class UsersLayer(Layer):
             return {"h": sent.message.new_zeros(0, self.shape.outputs)}
         graph, rows = block.to_dgl()
         out = self.module(graph, sent.message.index_select(0, rows))
-        return {"h": out.flatten(1).clone()}  # ReLU overwrites it
+        return {"h": out.flatten(1).clone()}  # a copy, because the ReLU that follows works in place

@@ -38,10 +38,11 @@ class Shape(NamedTuple):
     metagraph: Metagraph | None = None  # None for a plain graph
     type_inputs: tuple[int, ...] = ()  # each node type's input width, if there are several types
     edge_columns: tuple[range, ...] = ()  # each relation's columns of the edge features
-    ids: tuple[int | None, ...] = ()  # each node type's count of embedded ids, or None
+    ids: tuple[int | None, ...] = ()  # each node type's number of embedded ids, or None
     has_extras: bool = False  # whether the inputs are more than the stored features
     is_timed: bool = False  # whether blocks have their edges' ages
-    row_format: RowFormat | None = None  # of the stored features, if there is one type and they are narrow
+    # The stored features' format, if they are narrow and there is one type.
+    row_format: RowFormat | None = None
 
 
 class Spectrum(Protocol):
@@ -107,7 +108,7 @@ class Layer(nn.Module):
     def prepare(self, block: Block, index: Tensor | None) -> Any:
         """Work on a block's structure alone, which `receive` finds in `block.prepared`.
 
-        Training on a GPU does it while it prefetches. Elsewhere `block.prepared` is None.
+        Training on a GPU calls this method while it prefetches. Elsewhere `block.prepared` is None.
         If the layer's input is `TypedRows`, `index` has each source's row in its type's table.
         """
 

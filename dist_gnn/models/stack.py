@@ -54,7 +54,7 @@ class Model(nn.Module):
         """`mapped_widths` has each node type's input width, if the types must be mapped to one width.
 
         In a graph with time, each layer adds a linear map of the mean age of a node's edges.
-        `aged_edge_types` counts the edge types that have such a mean.
+        `aged_edge_types` is the number of edge types that have a mean age.
         """
         super().__init__()
         first = layers[0]
@@ -110,7 +110,7 @@ class Model(nn.Module):
 
     @property
     def has_sparse_inputs(self) -> bool:
-        """Whether the features are stored as categories and counts of words, and not one number an input."""
+        """Whether the features are stored as categories and counts of words, and not as dense numbers."""
         row_format = self.stack[0].shape.row_format
         return row_format is not None and row_format.is_sparse
 
@@ -130,7 +130,10 @@ class Model(nn.Module):
         return any(layer.tied_to_graph for layer in self.stack)
 
     def prepare(self, batch: MiniBatch) -> MiniBatch:
-        """The batch, with all work done that reads a size back from a GPU. The step then never waits."""
+        """The batch, after all the work that must wait for a GPU to report a result's size.
+
+        This runs while prefetching, so the step itself never waits.
+        """
         features = batch.features
         is_multiplied = self.input_mode is InputMode.PROJECTED or bool(self.type_maps)
         if isinstance(features, NarrowRows) and features.format.is_sparse and is_multiplied:

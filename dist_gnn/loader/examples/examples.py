@@ -22,7 +22,8 @@ class Examples(Tensors):
     sizes: Tensor  # (examples,) how many nodes each has
     targets: Tensor  # (examples, …); without labels, its width is 0
     features: Tensor  # (examples, width): edge features
-    times: Tensor | None = None  # (examples,) float64, in a graph with time; may be None without any example
+    # (examples,) float64, in a graph with time; may be None if there are no examples.
+    times: Tensor | None = None
 
     @classmethod
     def ragged(cls, nodes: Tensor, sizes: Tensor) -> "Examples":
@@ -70,7 +71,10 @@ class Examples(Tensors):
         return Examples(nodes, self.sizes[rows], self.targets[rows], self.features[rows], times)
 
     def slices(self, nodes: int) -> Iterator[slice]:
-        """Divides the examples into slices of about `nodes` nodes. No examples give one empty slice."""
+        """Divides the examples into slices of about `nodes` nodes.
+
+        If there are no examples, it yields one empty slice.
+        """
         if len(self.nodes) <= nodes:
             yield slice(0, len(self))
             return

@@ -1,7 +1,7 @@
 """`train.inductive: auto`: how many held-out nodes can be hidden before training loses its graph.
 
 With 10% of the nodes for training, hiding all others leaves 1% of the edges. A model then learns to ignore
-neighbours. So in such a case only some are hidden, and only those are scored.
+neighbours. So in that case only some held-out nodes are hidden, and only the hidden ones are scored.
 """
 
 import logging
@@ -40,7 +40,7 @@ def kept_edges(stored: TargetedGraph) -> float:
 
 
 def with_enough_edges(stored: TargetedGraph) -> tuple[TargetedGraph, float]:
-    """The graph and its `kept_edges`. If too few would be kept, it gets fewer held-out nodes."""
+    """The graph and its `kept_edges`. If too few edges would be kept, fewer nodes are held out."""
     kept = kept_edges(stored)
     if kept >= LEAST_KEPT_EDGES:
         log.info(

@@ -24,7 +24,7 @@ from dist_gnn.tables.schema.definition import NO_SPLIT, NO_TIME
 _MOST_INTERACTIONS = 1 << 20  # in memory at once, unless one source has more
 
 NewEdges = Mapping[int, Arrays]
-"""A request's edges by relation, as `src`, `dst` and any `times`."""
+"""A request's edges by relation, as the arrays `src`, `dst` and, in a graph with time, `times`."""
 
 
 def steps_to_destination(stored: TargetedGraph) -> list[RelationStep]:
@@ -52,7 +52,8 @@ def destination_type(stored: TargetedGraph) -> int:
 def first_seen(stored: TargetedGraph) -> np.ndarray:
     """For each node: the time from which it can be recommended. The graph must have time.
 
-    A destination that only edges name, with no time and no features, appears with its first edge.
+    A destination with no time and no features is known only from its edges. So it gets the time of its first
+    edge.
     """
     node_type = destination_type(stored)
     table = stored.manifest.node_types[node_type]
@@ -145,7 +146,7 @@ class Interactions:
             if new and step.relation in new:
                 added = _new_edges(nodes, step, new[step.relation])
                 edges = joined_arrays([edges, {name: added[name] for name in edges}])
-            if paths:  # a path of two edges has the later one's time
+            if paths:  # a path of two edges has the time of its later edge
                 edges["times"] = np.maximum(edges["times"], paths["times"][edges["rows"]])
                 edges["rows"] = paths["rows"][edges["rows"]]
             paths = edges

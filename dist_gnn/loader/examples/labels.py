@@ -53,7 +53,7 @@ def relation_target(name: str | None, graph: Manifest, by_labels: bool) -> Targe
 
 
 def _destination_lists(text: pa.Array, stored: TargetedGraph, ids: NodeIds, table: Table) -> pa.Array:
-    """From lists of ids to lists of nodes. An empty list is no label."""
+    """Turns lists of ids into lists of nodes. An empty list becomes a null label."""
     lists = labels_like(text, pa.list_(pa.string()))
     node_type = destination_type(stored)
     nodes = ids.find(node_type, lists.flatten())

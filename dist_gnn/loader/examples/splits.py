@@ -44,7 +44,10 @@ def _in_time_order(stored: TargetedGraph, splits: np.ndarray, times: np.ndarray)
 def node_examples(
     stored: TargetedGraph, columns: Sequence[str], nodes: range | None = None
 ) -> Iterator[tuple[pa.RecordBatch, pa.Array, np.ndarray, np.ndarray | None]]:
-    """Chunks of the target's rows, labels, splits and times. A node comes once for each time in `labels`."""
+    """Chunks of the target's rows, labels, splits and times.
+
+    If the config's `labels` lists a node at several times, the node comes once for each time.
+    """
     given = given_labels(stored)
     for rows, labels, splits in labelled_nodes(stored, columns, nodes):
         if not stored.manifest.time:
@@ -111,7 +114,7 @@ def view_columns(stored: TargetedGraph, view: View, edge_type: int) -> list[str]
 
 
 def seen_in(stored: TargetedGraph, view: View, edge_type: int, rows: pa.RecordBatch) -> pa.RecordBatch:
-    """These edges, without the ones that the view hides. An edge whose end is hidden stays."""
+    """These edges, without the ones that the view hides. Edges at hidden nodes are not removed here."""
     if view.until is not None:
         rows = rows.filter(rows["since"].to_numpy() <= view.until)
     if stored.manifest.edge_types[edge_type].relation != stored.target.relation:

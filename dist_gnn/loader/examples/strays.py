@@ -45,7 +45,8 @@ def _warnings(stored: TargetedGraph, what: str, rows: Rows, first: float, last: 
 
 def _table_warnings(stored: TargetedGraph, name: str, table: str, type_index: int) -> list[str]:
     spread = table_time_spread(stored, table, type_index)
-    # A small table cannot tell its own late strays, so the whole graph's last usual time bounds it.
+    # A small table has too few rows to show which are strays. So any time after the whole graph's last usual
+    # time is a stray too.
     first, last = spread.usual[0], min(spread.usual[1], graph_time_spread(stored).usual[1])
     if (first, last) == spread.full_range:
         return []
@@ -60,7 +61,7 @@ def _table_warnings(stored: TargetedGraph, name: str, table: str, type_index: in
 
 
 def has_late_strays(stored: TargetedGraph) -> bool:
-    """Whether the default time leaves any strays out."""
+    """Whether any stray lies after the graph's last usual time, so that a default prediction misses it."""
     return (
         bool(stored.manifest.time)
         and graph_time_spread(stored).usual[1] < graph_time_spread(stored).full_range[1]

@@ -28,7 +28,7 @@ class GivenLabels:
     has_unread_times: bool = False  # the table has times, but the graph has none
 
     def lookup(self, nodes: np.ndarray) -> tuple[pa.Array, np.ndarray]:
-        """The label and the split of each of these nodes. Of a node with several rows, the earliest."""
+        """The label and the split of each of these nodes. A node with several rows gets its earliest."""
         rows = np.searchsorted(self.nodes, nodes).clip(max=len(self.nodes) - 1)
         is_listed = self.nodes[rows] == nodes
         splits = np.where(is_listed, self.splits[rows], np.int8(NO_SPLIT))
@@ -56,7 +56,7 @@ class QueryLabels:
 
     fingerprint: str  # the query's text
     every: float | None = None
-    at: tuple[float, ...] | None = None  # only these times, all for the test
+    at: tuple[float, ...] | None = None  # if given, the only times of examples; all are in the test split
     split_times: tuple[float, float] | None = None
 
 
@@ -64,10 +64,11 @@ class QueryLabels:
 class Target:
     """What is predicted: a node type or a relation, and where its labels and splits come from."""
 
-    node_type: int = 0  # for a task on edges, that of the relation's sources
+    node_type: int = 0  # for a task on edges, the type of the relation's sources
     relation: int = 0
     labels: GivenLabels | QueryLabels | None = None
-    split_times: tuple[float, float] | None = None  # where `val` and `test` begin; they replace other splits
+    # The times at which `val` and `test` begin; if given, stored splits are ignored.
+    split_times: tuple[float, float] | None = None
     held_out_up_to: int | None = None  # a held-out node whose id has a larger hash counts as unlabelled
     query: Query | None = None
 
@@ -108,7 +109,7 @@ class TargetedGraph(StoredGraph):
 class View:
     """`View()` is the whole stored graph. Each field takes something away.
 
-    "Held out" means in the validation or test split, be that a column or a hash of the ids. Whatever is
+    "Held out" means in the validation or test split, whether a column or the ids' hashes set it. What is
     hidden sends no message, adds to no degree and enters no feature statistic. A hidden node keeps its
     number, but no edge leads to it.
     """
@@ -122,13 +123,16 @@ class View:
     hides_false_links: bool = False
     """Hides the edges whose label is 0 or false."""
     until: float | None = None
-    """Hides the nodes and edges that came later. Only fitting uses it, as each example has its own time."""
+    """Hides the nodes and edges that came later.
+
+    Only the fitting of encoders and inputs uses this. In a batch, each example's own time hides its future.
+    """
 
     hides_simultaneous_edges: bool = False
     """An example sees only the edges that came strictly before its time."""
 
     muted_edges: Callable[[Any, Any], Any] | None = None
-    """From tensors of the target relation's sources and destinations to a mask. These edges still add to
+    """Given the sources and destinations of target edges, returns a mask of the muted ones. They add to
     degrees, but they send no message: they count as not drawn.
     Link prediction mutes the edges that an epoch predicts."""
     epoch_seed: int | None = field(default=None, compare=False, repr=False)
@@ -139,7 +143,7 @@ class View:
         return self.hides_held_out_nodes or self.hides_held_out_graphs
 
     def default_time(self, latest: float) -> float:
-        """The time of a prediction that is given none: the earliest that sees all rows up to `latest`."""
+        """A prediction's default time: the earliest time at which it sees all rows up to `latest`."""
         return math.nextafter(latest, math.inf) if self.hides_simultaneous_edges else latest
 
     def with_all_nodes(self) -> "View":

@@ -13,12 +13,12 @@ from dist_gnn.tables.cells.times import time_text
 from dist_gnn.tables.cells.values import places_among
 from dist_gnn.tables.schema.definition import DAY, Feature
 
-_WIDEST_DENSE = 256  # more inputs of categories and hashed texts than this may be stored sparsely
+_WIDEST_DENSE = 256  # rows may be sparse only if categories and hashed texts take more inputs than this
 
 _HOUR = DAY / 24
 _USUAL_SPREADS = 5
 CYCLES = {365.2425 * DAY: "season", 7 * DAY: "weekday", DAY: "hour"}
-_PLACEHOLDER_SPREADS = 3  # where a placeholder date is put, from the mean
+_PLACEHOLDER_SPREADS = 3  # a placeholder date is encoded this many standard deviations from the mean
 
 
 def softened(values: np.ndarray) -> np.ndarray:
@@ -48,10 +48,11 @@ class ColumnEncoding(BaseModel):
     categories: list[str] = []
     mean: list[float] = []
     spread: list[float] = []
-    flags_gaps: bool = False  # one more input, set for a null, where training had any
-    usual: tuple[float, float] | None = None  # a date outside it, such as 9999-12-31, is a placeholder
-    flags_placeholders: bool = False  # one more input, set for a placeholder, if training had any
-    softens: bool = False  # far values are `softened`
+    flags_gaps: bool = False  # adds an input that is 1 for a null; true if training had nulls
+    # A date outside this range, such as 9999-12-31, is a placeholder.
+    usual: tuple[float, float] | None = None
+    flags_placeholders: bool = False  # adds an input that is 1 for a placeholder; true if training had some
+    softens: bool = False  # whether outliers are compressed by `softened`
     cycles: list[float] = []  # a date has a sine and a cosine for each of these periods
 
     @property
@@ -96,7 +97,7 @@ class ColumnEncoding(BaseModel):
                 out[:, -1] = np.isnan(values).any(axis=1)
 
     def _fill_date(self, dates: np.ndarray, out: np.ndarray, first: float, last: float) -> None:
-        """Pull in the dates outside `first` to `last`, flag them, and write the other dates' cycles."""
+        """Give the dates outside `first` to `last` a fixed value and a flag. Write the others' cycles."""
         is_placeholder = ((dates < first) | (dates > last))[:, 0]
         out[is_placeholder, 0] = np.sign(out[is_placeholder, 0]) * _PLACEHOLDER_SPREADS
         start = 1
@@ -138,7 +139,7 @@ class Encoder(BaseModel):
     is_sparse: bool = False  # categories and hashed texts are not stored as numbers
 
     def for_shards(self, halved: bool, steps: list[float] | None = None) -> "Encoder":
-        """This encoder with a precision. It is sparse if categories and hashed texts are most inputs."""
+        """This encoder with a precision. It is sparse if most inputs are categories or hashed texts."""
         sparse = sum(
             column.width for column in self.columns if column.is_hashed or column.feature.kind == "category"
         )

@@ -59,7 +59,7 @@ def _tally_nodes(
 def _magnitudes(
     stored: TargetedGraph, view: View, node_type: int, encoder: Encoder, nodes: range
 ) -> np.ndarray:
-    """Over these nodes: each number column's sum of squares, and its count of values other than zero."""
+    """Each numeric input's sum of squares and its number of nonzero values, over these nodes."""
     sums = np.zeros((2, len(encoder.row_format.numbers)))
     for rows in _visible_rows(stored, view, node_type, encoder.features, nodes):
         numbers = encoder.encode(rows)[:, : sums.shape[1]]
@@ -80,7 +80,10 @@ def _tally_edges(
 
 
 class Fitter:
-    """Fits encoders. Large tables go to the pool that `workers` returns, with the same result."""
+    """Fits encoders.
+
+    A large table is divided over the pool that `workers` returns. That does not change the result.
+    """
 
     def __init__(self, stored: TargetedGraph, view: View, workers: Callable[[], Pool]) -> None:
         self._stored = stored
@@ -101,7 +104,10 @@ class Fitter:
         return encoder.for_shards(halved=False, steps=steps_for(*sums))
 
     def _by_ranges(self, work: Callable[[range], T], values: int) -> Iterable[T]:
-        """Call `work` on ranges of nodes, of about `TASK_VALUES` each. `values` counts those of all nodes."""
+        """Call `work` on ranges of nodes that have about `TASK_VALUES` feature values each.
+
+        `values` is the number of feature values over all nodes.
+        """
         nodes = range(self._stored.manifest.size)
         step = max(1, TASK_VALUES * len(nodes) // max(1, values))
         ranges = [nodes[start : start + step] for start in nodes[::step]]

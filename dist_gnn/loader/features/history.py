@@ -1,5 +1,6 @@
 """A type's features as they were known at some time.
 
+A *late value* is one that became known only after its row, at the time in its `known_at` column.
 A shard holds each node's first row, with all its late values. Each machine also maps the whole graph's
 revisions and `known_at` columns, and lays them over the rows that a batch reads.
 """
@@ -43,8 +44,8 @@ class History:
 
     encoder: Encoder
     roles: Roles
-    known_at_columns: Sequence[ByNode]  # their times in the first rows
-    revisions: Sequence[Arrays]  # an index of the stored ones, and then of a request's
+    known_at_columns: Sequence[ByNode]  # for each `known_at` column, its time in each node's first row
+    revisions: Sequence[Arrays]  # an index of the stored revisions, and then an index of a request's
 
     @classmethod
     def stored(cls, stored: TargetedGraph, node_type: int, encoder: Encoder) -> "History | None":
@@ -71,7 +72,10 @@ class History:
     def with_new_rows(
         self, known_at: Sequence[np.ndarray], new_revisions: pa.RecordBatch | None
     ) -> "History":
-        """The history with a request's nodes. `known_at` has each such column's times for all new nodes."""
+        """The history with a request's nodes.
+
+        `known_at` has the new nodes' times in each of `known_at_columns`.
+        """
         known_at_columns = [
             replace(column, new=times) for column, times in zip(self.known_at_columns, known_at, strict=True)
         ]

@@ -1,4 +1,7 @@
-"""Statistics of stored feature columns, from which their encodings are fitted. Tallies of any rows add up."""
+"""Statistics of stored feature columns, from which their encodings are fitted.
+
+The statistics of separate chunks can be merged, so chunks can be read in parallel.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,8 +15,8 @@ from dist_gnn.loader.features.encoder import CYCLES, ColumnEncoding, Encoder, st
 from dist_gnn.tables.cells.values import composed
 from dist_gnn.tables.schema.definition import DAY, MAX_CATEGORIES, Feature
 
-_USUAL_DEVIATIONS = 10  # from the median day, in median deviations
-_TAIL = 0.02  # of the values, at each end
+_USUAL_DEVIATIONS = 10  # a usual date lies within this many median absolute deviations of the median day
+_TAIL = 0.02  # the share of the values, at each end, that may be left out as outliers
 
 
 class Moments:
@@ -93,7 +96,7 @@ class DayCounts:
 
 
 class SizeCounts:
-    """The moments of a column of numbers by sign and power of two, which show its outliers."""
+    """The moments of a column of numbers, binned by sign and power of two. The bins show outliers."""
 
     def __init__(self) -> None:
         self.bins = defaultdict[int, Moments](partial(Moments, 1))

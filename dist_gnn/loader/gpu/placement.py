@@ -1,10 +1,11 @@
 """A shard on a machine's GPUs: all of it where it fits, and otherwise its edges and its hottest rows.
 
-The very hottest rows are on every GPU. The next are pooled: each is on one GPU, and the others read it there.
+A row is hot if sampling reads it often. The very hottest rows are replicated on every GPU.
+The next hottest are pooled: each is on one GPU, and the other GPUs read it there.
 The rest come from the host, through pinned memory.
 
 Only a plain graph without times has its edges on a GPU. Spans, times and windows take hundreds of small steps
-for a batch, each of which would be a launch, and many of which would wait for the last one's size.
+for a batch. On a GPU each would be a kernel launch, and many would wait for the size of the previous result.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +25,7 @@ from dist_gnn.loader.sources import NodeRows, NodeTable, RowSource
 from dist_gnn.loader.worker import Worker
 
 _SHARE_OF_FREE = 0.7  # the rest is for batches and activations
-_LEAST_REPLICATED = 0.05  # of a GPU's room for rows
+_LEAST_REPLICATED = 0.05  # the smallest share of a GPU's room for rows that goes to replicated rows
 _UPLOAD_VALUES = 1 << 24
 
 
@@ -34,7 +35,7 @@ def room_on(device: torch.device) -> float:
 
 
 def divided(rows: int, room: int, gpus: int) -> tuple[int, int]:
-    """How many rows are on every GPU, and how many are pooled, if each GPU has `room` for so many."""
+    """The numbers of replicated rows and of pooled rows, if each GPU can hold `room` rows."""
     if rows <= room or gpus == 1:
         return min(rows, room), 0
     replicated = max(int(_LEAST_REPLICATED * room), (gpus * room - rows) // (gpus - 1))
@@ -42,7 +43,7 @@ def divided(rows: int, room: int, gpus: int) -> tuple[int, int]:
 
 
 def _copied(host: RowSource, table: NodeTable, nodes: Tensor, device: torch.device) -> Tensor:
-    """These nodes' rows on the device. One more row follows, since CUDA shares no empty tensor."""
+    """These nodes' rows on the device. A spare row follows, because CUDA cannot share an empty tensor."""
     like = host.read(table, nodes[:0]).table
     values = torch.zeros(len(nodes) + 1, like.shape[1], dtype=like.dtype, device=device)
     step = max(1, _UPLOAD_VALUES // like.shape[1])
@@ -69,7 +70,7 @@ class DeviceRows:
         sampling: torch.device,
         is_whole: bool,
     ) -> None:
-        """The rows are on `device`. Nodes are looked up on `sampling`, which has the edges.
+        """The rows are on `device`. Nodes are looked up on `sampling`, the device that has the edges.
 
         `is_whole` says that each table's first tier has all its rows.
         """
@@ -119,8 +120,8 @@ class Placement:
     device: torch.device
     edges: dict[str, Tensor]  # empty if they stay on the host
     rows: DeviceRows
-    replicated: int  # rows on each of the machine's GPUs
-    pooled: int  # rows on one of them
+    replicated: int  # the number of rows that are on every GPU of the machine
+    pooled: int  # the number of rows that are on only one GPU
 
     @classmethod
     def choose(
@@ -134,10 +135,11 @@ class Placement:
         heat: Callable[[], Tensor],
         beside_edges: int = 0,
     ) -> "Placement":
-        """Fill the device: first the edges, then the shard's rows by falling `heat`, then the `cached`.
+        """Fill the device: first the edges, then the shard's rows by falling `heat`, then the `cached` rows.
 
         `share` is the fraction of the shard's rows that a device holds; by default, as many as fit.
-        `beside_edges` counts the bytes of whatever else goes where the edges go.
+        `heat` returns how often each of the shard's rows is expected to be read.
+        `beside_edges` is the number of bytes of other arrays that must be on the same device as the edges.
         Every worker calls this.
         """
         shard = local.shard

@@ -20,7 +20,7 @@ def on_this_machine(value: T, worker: Worker) -> list[T]:
 
 
 def _opened(handle: tuple[Any, Any], device: torch.device) -> Tensor:
-    """Another worker's tensor, opened on this worker's GPU, so that reading it needs no second context."""
+    """Another worker's tensor, opened on this worker's GPU, so that reading needs no second CUDA context."""
     rebuild, arguments = handle
     named = inspect.signature(rebuild).bind(*arguments).arguments
     return rebuild(**named | {"storage_device": device.index})
@@ -44,7 +44,7 @@ def exchanged(tensors: list[Tensor], worker: Worker) -> list[list[Tensor]]:
 
 
 def can_pool(worker: Worker) -> bool:
-    """Whether this machine's GPUs read each other's memory, as tried just now. Every worker calls this."""
+    """Tests whether this machine's GPUs can read each other's memory. Every worker calls this."""
     device = worker.device
     gpus = on_this_machine(device.index if device.type == "cuda" else None, worker)
     has_links = len(gpus) > 1 and None not in gpus

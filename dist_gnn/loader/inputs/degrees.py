@@ -15,6 +15,8 @@ class Degrees(Input):
 
     @classmethod
     def fit(cls, data: TrainingData) -> Self | None:
+        # Degrees make a link's two ends differ, so they also serve a model that could not otherwise tell a
+        # link from its reverse.
         if not (data.config.degree_inputs or data.needs_direction):
             return None
         return cls(widths=[len(edge_types) for edge_types in data.stored.manifest.metagraph.incoming])

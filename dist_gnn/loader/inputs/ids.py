@@ -1,6 +1,7 @@
 """`model.embeddings`: the row of a node's id in the model's table of embeddings.
 
-The row takes two columns, which the model replaces by the embedding. Row 0 stands for every id without one.
+The row takes two columns, which the model replaces by the embedding.
+Row 0 stands for every id that has no embedding.
 """
 
 import logging
@@ -55,10 +56,11 @@ def _embedded_types(data: TrainingData) -> list[str]:
             )
         return setting
     chosen = names
-    if setting == "auto" and data.scores_pairs:  # a pair's history says more, and ids go stale
+    # A pair's history says more than ids, which go stale. So embed only the types without features.
+    if setting == "auto" and data.scores_pairs:
         chosen = [node_type.name for node_type in stored.manifest.node_types if not node_type.roles.features]
     events_type = stored.target_relation.src
-    if len(steps_to_destination(stored)) > 1:  # the events to predict will have new ids
+    if len(steps_to_destination(stored)) > 1:  # the events to predict will have new ids, so don't embed those
         ends = names[stored.target.node_type], names[destination_type(stored)]
         chosen = [name for name in chosen if name in ends or name != events_type]
     return chosen
@@ -93,8 +95,9 @@ def _best_connected_ids(stored: TargetedGraph, node_type: int, degrees: np.ndarr
 class Ids(Input):
     is_inherited = False
 
-    ids: list[list[str] | None]  # for each node type that has embeddings; their rows count on from 1
-    width: int  # of an embedding
+    # By node type, or None for a type without embeddings. In this order, the ids have the rows from 1 on.
+    ids: list[list[str] | None]
+    width: int  # the width of an embedding
 
     @classmethod
     def fit(cls, data: TrainingData) -> Self | None:

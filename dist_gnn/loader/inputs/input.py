@@ -31,7 +31,7 @@ class TrainingData:
     view: View
     encoders: Sequence[Encoder]  # by node type
     fit_edge_encoder: Callable[[int], Encoder]  # given a relation
-    label_width: int = 0  # the columns that one label takes as an input
+    label_width: int = 0  # the number of columns that one label takes as an input
     scores_pairs: bool = False  # whether a recommender's head reads each pair's history
     needs_direction: bool = False  # whether the model could not otherwise tell a link from its reverse
 
@@ -41,7 +41,7 @@ class OpenedGraph:
     """What an input is opened on."""
 
     stored: TargetedGraph
-    views: Sequence[View]  # all that batches will be sampled from
+    views: Sequence[View]  # every view that batches will be sampled from
     training_labels: Callable[[], tuple[Tensor, Tensor]]  # gives the training nodes and their targets
     withholding: Withholding
 
@@ -56,7 +56,7 @@ class InputReader:
     def columns(self, graph: "Graph", node_type: int, nodes: Tensor) -> list[Tensor]:
         """Matrices with a row for each of `nodes`, in the order of `Input.names`.
 
-        In a graph with time, `graph.times_for(nodes)` says as of when. Nothing later may be read.
+        In a graph with time, `graph.times_for(nodes)` gives each node's time. Nothing later may be read.
         """
         raise NotImplementedError
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from dist_gnn.kernels.hashing import scramble
 
-WITHHELD_TARGETS = 0.5  # of the predicted type's labels and ids, in each epoch
-WITHHELD_IDS = 0.1  # of other types' ids
+WITHHELD_TARGETS = 0.5  # the share of the predicted type's labels and ids that each epoch withholds
+WITHHELD_IDS = 0.1  # the share of other types' ids that each epoch withholds
 
 
 def chances(hashes: Tensor, nodes: Tensor, seed: int) -> Tensor:
@@ -20,10 +20,11 @@ def chances(hashes: Tensor, nodes: Tensor, seed: int) -> Tensor:
 class Withholding:
     """The default withholds nothing, as in scoring and prediction."""
 
-    hashes: Tensor | None = None  # of all nodes' keys
+    hashes: Tensor | None = None  # the hash of each node's key
     predicted_type: int | None = None  # in a task on nodes
-    seed: int | None = None  # of the epoch
-    _copies: dict[torch.device, Tensor] = field(default_factory=dict)  # so that all inputs share one
+    seed: int | None = None  # the epoch's seed
+    # `hashes` on each device, so that all inputs share one copy.
+    _copies: dict[torch.device, Tensor] = field(default_factory=dict)
 
     def on_device(self, device: torch.device) -> "Withholding":
         if self.hashes is None:

@@ -1,8 +1,8 @@
 """Choosing and storing the rows that training will ask for most (after SALIENT++, MLSys 2023).
 
 The cache holds other machines' rows, and this machine's hottest rows if its shard does not fit in memory.
-The kernel keeps whole pages in memory. In a shard, a hot row shares its page with cold rows.
-In the cache, it does not.
+The operating system keeps whole pages in memory. In a shard, a hot row shares its page with cold rows.
+In the cache, hot rows lie together, so more of them stay in memory.
 """
 
 import hashlib
@@ -27,7 +27,8 @@ from dist_gnn.loader.sources import NodeTable
 
 _CHUNK = 16_384
 _LEAST_RATES = 1 << 20
-_SHARE_OF_MEMORY = 0.5  # for a table; the rest is for edges and workers
+# The share of a machine's memory for a table's rows; the rest is for edges and workers.
+_SHARE_OF_MEMORY = 0.5
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class SamplingLoad:
     """What a machine's training samples: its seed nodes, how often each is used, and the fanouts."""
 
     seeds: Tensor
-    chance: float  # that a given seed is in a given worker's batch
+    chance: float  # the probability that a given seed is in a given worker's batch
     fanouts: Sequence[int]
 
     @property
@@ -75,7 +76,8 @@ class _Rates:
 def visit_rates(graph: Graph, load: SamplingLoad, budget: int, most: int) -> tuple[Tensor, Tensor]:
     """The `most` nodes that a step is expected to draw most often, and how often.
 
-    A node that is in the batch with probability p draws each of its n neighbours with p × fanout / n.
+    A node that is in the batch with probability p draws each of its n neighbours with probability p × fanout
+    / n.
     Each hop expands about `budget` nodes: all the likely nodes, and a weighted sample of the rest.
     """
     budget = max(budget, _CHUNK)
@@ -135,7 +137,7 @@ def _hottest_remote(hosted: HostedShard, graph: Graph, load: SamplingLoad, count
 
 
 def cached_counts(hosted: HostedShard, table: NodeTable, fraction: float) -> tuple[int, int]:
-    """How many rows the cache gets: of other machines, and of this one."""
+    """The number of other machines' rows that the cache gets, and the number of this machine's rows."""
     local = len(hosted.shard.nodes)
     remote = min(int(fraction * local), hosted.shard.graph_size - local)
     room = int(_SHARE_OF_MEMORY * hosted.worker.memory / hosted.local.row_bytes(table))

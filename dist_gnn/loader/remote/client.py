@@ -20,7 +20,7 @@ from dist_gnn.loader.shard.region import Region
 from dist_gnn.loader.shard.shard import Shard
 from dist_gnn.loader.sources import Neighbours, NodeRows, NodeTable
 
-_SPARE_GRAPHS = 64  # so many reads of every remote node may be in use at once
+_SPARE_GRAPHS = 64  # address space for fetched rows, in multiples of the graph's number of nodes
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Machines:
     def shares(self, nodes: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
         """Each machine's nodes, and the place of each node when those lists are joined.
 
-        A request's nodes belong to whoever has the last stored one.
+        A request's new nodes belong to the machine that owns the last stored node.
         """
         starts = self._starts.to(nodes.device, non_blocking=True)
         owners = self._owners.to(nodes.device, non_blocking=True)

@@ -23,7 +23,7 @@ from dist_gnn.loader.shard.local import LocalEdges, LocalRows, shared
 from dist_gnn.loader.shard.shard import Shard
 from dist_gnn.loader.sources import NodeTable
 
-_ONE_WRITE = 1 << 16  # bytes that are copied together, so that the reader wakes only once
+_ONE_WRITE = 1 << 16  # a message of fewer bytes is sent in one write, so that the reader wakes only once
 
 
 def send(connection: socket.socket, header: dict[str, Any], arrays: Arrays) -> None:
@@ -76,7 +76,7 @@ class Address(NamedTuple):
 class ShardLost(RuntimeError):
     """Another machine's shard server gave no answer. Ray Train then starts the workers again.
 
-    This is no OSError, which would pass for a fault of the disk.
+    It is not an OSError, because that would be mistaken for a fault of the disk.
     """
 
 
@@ -91,7 +91,7 @@ class Peer:
         self._idle = deque[socket.socket]()
 
     def ping(self) -> int:
-        """Check that the server answers. Returns a bound on the edges of any span in its shard."""
+        """Check that the server answers. Returns a bound on the number of edges in a span of its shard."""
         return int(self._ask({}, {}, {})()["largest_span"][0])
 
     @cached_property
@@ -180,9 +180,9 @@ class ShardServer:
             while True:
                 connection, _ = self._listener.accept()
                 self._connections.add(connection)
-                threading.Thread(target=self._converse, args=(connection,), daemon=True).start()
+                threading.Thread(target=self._serve_connection, args=(connection,), daemon=True).start()
 
-    def _converse(self, connection: socket.socket) -> None:
+    def _serve_connection(self, connection: socket.socket) -> None:
         """Check a new connection's secret, and then answer its requests until it closes."""
         with connection, suppress(OSError):  # the worker has gone
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,7 +1,7 @@
 """One shard of a server that divides its graph over several machines.
 
-Such a server is a worker that never trains. Unlike workers, its machines come and go one at a time. So they
-form no group, and find each other through a directory.
+Each shard of that prediction server is like a worker that never trains. Unlike workers, the shards come and
+go one at a time. So they form no process group, and find each other through a directory of addresses.
 """
 
 import json
@@ -28,11 +28,11 @@ _ANSWER_SECONDS = 10
 
 @dataclass(frozen=True)
 class ShardRole:
-    """Which shard a process serves, and the directory that all of them share."""
+    """Which shard a process serves, and the directory in which all shards publish their addresses."""
 
     number: int
     count: int
-    host: str  # at which the others reach this machine
+    host: str  # the address at which the other shards reach this machine
     publish: Callable[[str, bytes], object]
     look_up: Callable[[str], bytes | None]
 
@@ -66,7 +66,7 @@ class _LocalPasses:
 
 @contextmanager
 def host_one_shard(spec: ShardSpec, worker: Worker, role: ShardRole) -> Iterator[HostedShard]:
-    """Map this shard and serve it. The others need not be there until a request reads from them."""
+    """Map this shard and serve it. The other shards need not be running until a request reads from them."""
     spec = replace(spec, stored=spec.stored.using(worker.scratch))
     manifest = spec.stored.manifest
     shares = (

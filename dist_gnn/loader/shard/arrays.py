@@ -4,7 +4,7 @@
 | --- | --- | --- |
 | features, features_K | (nodes of the type, stored width) | encoded rows, in their `RowFormat` |
 | sources, weights, edge_features | (edges, …) | each row's incoming edges, those that training sees first |
-| times, weight_sums | (edges,) | with time, which sorts each row: when an edge came, and the weight so far |
+| times, weight_sums | (edges,) | each edge's time, which sorts its row, and the row's weight up to it |
 | `SPLIT_INDPTR` | (2 rows + 1,) | entry 2r starts what training sees of row r, and 2r + 1 the rest |
 | indptr | (rows + 1,) | every second entry of `SPLIT_INDPTR`: the whole graph |
 | training_degrees, degrees | (rows,) | weighted in-degrees in the two views |
@@ -44,10 +44,8 @@ class SourcedRange(NamedTuple):
     """Consecutive nodes, and where their arrays come from."""
 
     nodes: range
-    earlier: Arrays | None = (
-        None  # the arrays of an earlier shard that has the nodes, or None to read Parquet
-    )
-    before: Ranges = Ranges()  # the nodes that precede them in `earlier`
+    earlier: Arrays | None = None  # the arrays of an earlier shard with these nodes, or None to read Parquet
+    before: Ranges = Ranges()  # the nodes that precede `nodes` in `earlier`
 
     def rows(self, types: np.ndarray, node_type: int, first: int = 0) -> slice:
         """The rows of one type's nodes in an array of `earlier`, in which that type starts at `first`."""
@@ -127,7 +125,8 @@ def edge_arrays(spec: ShardSpec, ranges: Sequence[SourcedRange]) -> Iterator[Arr
             chunk["sources"] = chunk["sources"].astype(index_type)
         if "counts" in chunk:
             counts = chunk.pop("counts")
-            largest_span = max(largest_span, 2 * int(counts.max(initial=0)))  # a bound: a span has two counts
+            # An upper bound, because a span is the sum of two counts.
+            largest_span = max(largest_span, 2 * int(counts.max(initial=0)))
             split_indptr = np.cumsum(counts, dtype=index_type)
             split_indptr += edges_so_far
             if len(split_indptr):
@@ -140,7 +139,8 @@ def edge_arrays(spec: ShardSpec, ranges: Sequence[SourcedRange]) -> Iterator[Arr
 def _edge_chunks(spec: ShardSpec, types: np.ndarray, ranges: Sequence[SourcedRange]) -> Iterator[Arrays]:
     """Chunks of the edge arrays, by edge type and then by node.
 
-    In place of offsets they have `counts`: for each span, the edges that training sees, and the rest.
+    In place of offsets they have `counts`: for each span, the number of edges that training sees, and the
+    number of other edges.
     """
     held_out = cache(partial(hidden_nodes, spec.stored, spec.view))
     rows_so_far = 0
@@ -176,7 +176,7 @@ def split_rows(edges: pa.RecordBatch, first_node: int, held_out: np.ndarray) -> 
 def _time_order(spec: ShardSpec, edges: pa.RecordBatch, rows: np.ndarray) -> np.ndarray:
     """The order that sorts edges by row, and then by time.
 
-    Ties follow a hash of the source's key, so the latest neighbours do not depend on the partitioning.
+    A hash of the source's key breaks ties, so the latest neighbours do not depend on the partitioning.
     """
     hashes = node_hashes(spec.stored)[edges["src"].to_numpy()]
     keys = pa.record_batch({"row": rows, "time": edges["since"], "hash": hashes})

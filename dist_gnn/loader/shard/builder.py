@@ -33,7 +33,8 @@ def open_shard(spec: ShardSpec, nodes: Ranges, scratch: Scratch, all_edges: bool
     destinations = base.all_nodes if all_edges else base_nodes
     edge_specs = [base]
     if manifest.time and spec.view.hides_nodes:
-        # A span that is sorted by time cannot also begin with what training sees, so each view has its edges.
+        # A span that is sorted by time cannot also begin with what training sees, so each view gets its own
+        # edge arrays.
         edge_specs = [replace(base, view=spec.view.with_all_nodes())]
         if spec.hides_nodes:
             edge_specs.append(base)
@@ -78,10 +79,8 @@ class _Builder:
     def kept(self, nodes: Ranges, size: int) -> Iterator[Mapped]:
         """The arrays of these nodes, built unless the scratch folder has them. `size` is in bytes."""
         build = partial(self._build, nodes)
-        earlier = (
-            self.spec.features_key,
-            self.spec.edges_key,
-        )  # spared, as features and edges copy from them
+        # Features and edges are copied from earlier shards, so evict those shards only if the disk is full.
+        earlier = (self.spec.features_key, self.spec.edges_key)
         with self.scratch.kept(f"{self.key}-{nodes.key}", build, size, spares=earlier) as folder:
             yield Mapped(folder, is_sampled=True)
 
@@ -95,7 +94,9 @@ class _Builder:
                     before = earlier.nodes[: earlier.nodes.row(held.start)]
                     copied.append(SourcedRange(held, earlier.arrays, before))
                 missing -= earlier.nodes
-        if not copied:  # a few moved nodes are not worth reading whole files: each page has a checksum too
+        # Verifying reads whole files, which is not worth it for a few moved nodes. Their Parquet pages have
+        # checksums anyway.
+        if not copied:
             self.spec.stored.verify(self.table, nodes)
         ranges = sorted(
             [*copied, *map(SourcedRange, missing.ranges)], key=lambda sourced: sourced.nodes.start

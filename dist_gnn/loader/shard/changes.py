@@ -1,11 +1,11 @@
-"""What a graph's updates change in a shard. The shard belongs to the base, and is never built again for them.
+"""What a graph's updates change in a shard. The shard belongs to the base, and no update rebuilds it.
 
 | array | holds |
 | --- | --- |
 | features, features_K | the encoded rows of the machine's changed and new nodes |
 | rows | each node's row in the shard's features, or in the changed ones, which are mapped after them |
-| removed | the places among the shard's edges of those that were removed or replaced |
-| those of `AddedEdges` | the edges that were added, or that replace others; of all machines' nodes |
+| removed | the places, among the shard's edges, of the edges that were removed or replaced |
+| the fields of `AddedEdges` | the edges that were added or that replace others, for all machines' nodes |
 """
 
 from collections.abc import Iterator
@@ -54,8 +54,8 @@ def changed_features(spec: ShardSpec, base: Mapped, owned: Ranges) -> Iterator[A
         values[is_in_base] = base_rows[rows[places[is_in_base]]]
         for column, inputs in encoder.places():
             changed, latest = given[column.feature.stored_name]
-            is_given, sources = among(nodes, changed)
-            place, encoded = encoder.encode_column(column, inputs, latest.take(sources[is_given]))
+            is_given, change_rows = among(nodes, changed)
+            place, encoded = encoder.encode_column(column, inputs, latest.take(change_rows[is_given]))
             values.view(np.uint8)[is_given, place] = encoded
         rows[places] = aligned_rows(len(base_rows), encoder.row_format.row_bytes) + np.arange(len(nodes))
         yield {name: values}

@@ -26,7 +26,7 @@ from dist_gnn.loader.sources import FEATURES, Neighbours, NodeRows, NodeTable, f
 
 T = TypeVar("T")
 
-# Maps of shards are read-only, and nothing writes to them.
+# A shard's memory maps are read-only, and nothing writes to them. So torch's warning is needless.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
 
@@ -155,7 +155,7 @@ class LocalEdges:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Draw among the visible edges: those that came by `until`, and that no update removed.
 
-        Returns the drawn edges' places, and each span's count of visible edges and their total weight.
+        Returns the drawn edges' places, and each span's number of visible edges and their total weight.
         `degrees` has the total weight of each whole span, and may be overwritten.
         """
         sources = self._arrays["sources"]
@@ -198,7 +198,10 @@ class LocalEdges:
 
 
 class OpenTables(Generic[T]):
-    """Opens each table once. Only the latest temporary one stays open: a map keeps a deleted file's space."""
+    """Opens each table once.
+
+    Only the latest temporary table stays open, because a deleted file takes disk space while it is mapped.
+    """
 
     def __init__(self) -> None:
         self._open: dict[NodeTable, T] = {}
@@ -221,7 +224,7 @@ class LocalRows:
         self._tables = OpenTables[Tensor]()
 
     def entry(self, key: str) -> str:
-        """A table's name in the scratch folder. It names the nodes too, as machines may share a folder."""
+        """A table's name in the scratch folder. It names the nodes too, since machines may share a folder."""
         return f"{key}-{self.shard.nodes.key}"
 
     def path_of(self, table: NodeTable) -> Path:

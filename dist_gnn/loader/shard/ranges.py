@@ -83,9 +83,10 @@ def even_shares(nodes: range, workers_per_machine: Sequence[int]) -> list[Ranges
 def best_places(
     shares: Sequence[Ranges], held: Sequence[Ranges], workers_per_machine: Sequence[int]
 ) -> list[int]:
-    """For each machine, the index of the share that leaves least to build.
+    """For each machine, the index of the share to take, so that the fewest nodes must be built anew.
 
-    `held` has the nodes of each machine's earlier shards. Only machines with equally many workers trade.
+    `held` has the nodes of each machine's earlier shards. Two machines swap shares only if they have the same
+    number of workers.
     """
     from scipy.optimize import linear_sum_assignment
 

@@ -1,6 +1,6 @@
 """Several files of rows, and room for more rows, as one table in memory.
 
-A kernel then aggregates a machine's own rows, its cached ones and freshly fetched ones where they lie.
+A kernel then aggregates a machine's own rows, its cached rows and freshly fetched rows without a copy.
 """
 
 import ctypes
@@ -64,7 +64,10 @@ class Region:
         self._lock = threading.Lock()
 
     def lend(self, count: int) -> tuple[Tensor, range]:
-        """The whole table, and `count` of its spare rows, which are the caller's while that tensor lives."""
+        """The whole table as a tensor, and a range of `count` spare rows in it.
+
+        The spare rows are reserved for the caller until that tensor is freed.
+        """
         with self._lock:
             start = self.starts[-1]
             for lent in sorted(self._lent.copy(), key=lambda rows: rows.start):

@@ -46,7 +46,7 @@ class PackedSpans:
     removed: RemovedEdges
     starts: Tensor  # (spans,)
     stops: Tensor  # (spans,) packed
-    removed_before: Tensor  # (spans,) the shard's removed edges that lie before each span
+    removed_before: Tensor  # (spans,) the number of the shard's removed edges before each span
     shortened: Tensor  # the indices of the spans that lost an edge; in the others, packed places are true
 
     def _shortened_true_places(self, packed: Tensor, counts: Tensor) -> Tensor:

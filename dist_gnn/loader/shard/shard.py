@@ -55,10 +55,10 @@ class Mapped:
 class Shard:
     """A machine's arrays. The *base* is the graph as it was partitioned, before any updates."""
 
-    nodes: Ranges  # that the machine owns
-    features: Mapped  # of the owned nodes that are in the base
-    edges: Mapped  # into those nodes, or into all of the base
-    training_edges: Mapped  # the same, unless the graph has time and training hides nodes
+    nodes: Ranges  # the nodes that the machine owns
+    features: Mapped  # the features of the owned nodes that are in the base
+    edges: Mapped  # the edges into the owned nodes, or all of the base's edges
+    training_edges: Mapped  # the same as `edges`, unless the graph has time and training hides nodes
     base_size: int
     graph_size: int
     metagraph: Metagraph

@@ -47,5 +47,5 @@ class FixedPoint(Layer):
     def receive(self, hop: int, block: Block, sent: Sent) -> State:
         h = torch.tanh(sent.kept["root"] + block.mean(sent.message))
         if hop + 1 == self.hops:
-            return {"h": h.clone()}  # ReLU overwrites it, and tanh's gradient needs it
+            return {"h": h.clone()}  # a copy, because ReLU works in place and tanh's gradient needs `h`
         return sent.kept | {"h": h}

@@ -69,8 +69,8 @@ class Sequences(Tensors):
     """Each destination's neighbours, packed for an LSTM."""
 
     sources: Tensor  # every destination's first neighbour, then every second one, and so on
-    sizes: list[int]  # for each step of the LSTM, the destinations that still have a neighbour
-    longest_first: Tensor  # the destinations, by falling count of neighbours
+    sizes: list[int]  # for each step of the LSTM, the number of destinations that still have a neighbour
+    longest_first: Tensor  # the destinations, by falling number of neighbours
 
     @classmethod
     def from_block(cls, block: Block) -> "Sequences":

@@ -34,10 +34,13 @@ _ROOT, _AGGREGATES, _MESSAGES = range(3)  # the sections of the input of a `line
 
 @dataclass(frozen=True)
 class _BlockGroup(Tensors):
-    """Consecutive relation blocks that one call of a kernel aggregates. They read the same table."""
+    """Consecutive relation blocks that one call of a kernel aggregates. They read the same table.
+
+    A relation block is the part of a layer's block that has one edge type, or one node type's self-loops.
+    """
 
     types: list[BlockType]
-    sizes: list[int]  # each relation block's count of rows
+    sizes: list[int]  # each relation block's number of rows
     block: Block  # the relation blocks, joined
     rows: Tensor | None = None  # the table's rows that `block` reads, if it reads a copy of only those
     edges: Tensor | None = None  # the edges' places in the layer's whole block

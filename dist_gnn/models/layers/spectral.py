@@ -4,8 +4,9 @@
 
 H is (nodes, inputs), θ is (k, hidden) and H′ is (nodes, hidden).
 U is (nodes, k): the lowest eigenvectors of L = I − D^-1/2 A D^-1/2. There are `model.layers` such filters,
-and a dense layer reads the last. The model keeps U and Uᵀ X, so it holds the one graph that it knows.
-A repeated eigenvalue's vectors are arbitrary, so they share their θ, and are left out if k splits them.
+and a dense layer reads the last. The model keeps U and Uᵀ X, so it works only on the graph it was trained on.
+The eigenvectors of a repeated eigenvalue are arbitrary, so they share their θ. If only some of them are among
+the lowest k, they are all left out.
 """
 
 from itertools import pairwise
@@ -38,7 +39,8 @@ class Spectral(Layer):
         widths = [shape.inputs, *[shape.outputs] * config.layers]
         self.mixes = nn.ModuleList(nn.Linear(*pair, bias=False) for pair in pairwise(widths))
         self.theta = nn.Parameter(torch.ones(config.layers, self.count, shape.outputs))
-        self.bias = nn.Parameter(torch.full((config.layers, shape.outputs), 0.01))  # off ReLU's kink
+        # Not 0, where ReLU has its kink.
+        self.bias = nn.Parameter(torch.full((config.layers, shape.outputs), 0.01))
         self.register_buffer("basis", torch.empty(0, self.count))
         self.register_buffer("rows", None, persistent=False)
         self.register_buffer("groups", torch.arange(self.count))

@@ -8,17 +8,20 @@ from dist_gnn.store.indexes.far_sums import FarSums, far_digits, near
 from dist_gnn.store.sorted_arrays import NONE, timed_keys, union
 
 Values = Iterable[tuple[np.ndarray, np.ndarray]]
-"""Chunks of examples' rows, and a value for each row. No chunk is empty, and no value is null."""
+"""Chunks of two equally long arrays: the row of each value's example, and the values.
+
+No chunk is empty, and no value is null.
+"""
 
 
-def _rounded(sums: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def _rounded(sums: np.ndarray, magnitudes: np.ndarray) -> np.ndarray:
     """Drops the digits that depend on the order of adding, so that 0.1 + 0.2 is 0.3."""
-    scale = 10 ** (12 - np.ceil(np.log10(sizes.clip(min=1e-200))))
+    scale = 10 ** (12 - np.ceil(np.log10(magnitudes.clip(min=1e-200))))
     return np.where(sums == sums.round(), sums, (sums * scale).round() / scale)
 
 
 def _sums_and_counts(chunks: Values, examples: int) -> tuple[np.ndarray, np.ndarray]:
-    counts, sums, sizes = np.zeros((3, examples))
+    counts, sums, magnitudes = np.zeros((3, examples))
     far = FarSums(examples)
     for rows, values in chunks:
         cells, places, digits = far_digits(values)
@@ -26,13 +29,16 @@ def _sums_and_counts(chunks: Values, examples: int) -> tuple[np.ndarray, np.ndar
         values = near(values)
         np.add.at(counts, rows, 1)
         np.add.at(sums, rows, values)
-        np.add.at(sizes, rows, np.abs(values))
+        np.add.at(magnitudes, rows, np.abs(values))
     sums = far.plus(sums)
-    return _rounded(sums, np.maximum(sizes, np.abs(sums))), counts
+    return _rounded(sums, np.maximum(magnitudes, np.abs(sums))), counts
 
 
 def _distinct_counts(chunks: Values, entities: np.ndarray, is_sorted: bool) -> np.ndarray:
-    """If the chunks come in the order of the entities, only the last entity's values are held."""
+    """Each example's number of distinct values.
+
+    If the chunks come in the order of the entities, only the last entity's values are held in memory.
+    """
     counts = np.zeros(len(entities))
     distinct = timed_keys(NONE, 0)  # pairs of an example's row and a value
     waiting = list[np.ndarray]()

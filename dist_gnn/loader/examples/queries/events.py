@@ -12,7 +12,7 @@ from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.sorted_arrays import ranges
 from dist_gnn.store.times import scan_edges
 
-_MOST_PAIRS = 1 << 16  # of an event and an example, at a time
+_MOST_PAIRS = 1 << 16  # (event, example) pairs that are in memory at once
 
 
 def scan_events(
@@ -20,7 +20,8 @@ def scan_events(
 ) -> Iterator[pa.RecordBatch]:
     """These entities' events, as edges with two more columns: the `entity`, and the time, `at`.
 
-    If the stored edges are sorted by entity, so are the events. Otherwise all entities' events come.
+    If the stored edges are sorted by entity, so are the events. Otherwise `entities` is ignored, and the
+    events of all entities are yielded.
     """
     edge_types = stored.manifest.metagraph.edge_types_of(events.relation)
     direction = stored.manifest.relations[events.relation].direction

@@ -1,7 +1,7 @@
 """A query's examples: their entities, times and labels.
 
-Each machine computes them from the stored graph into its scratch folder, and maps them from there.
-They are the arrays `nodes`, `times`, `values` (the labels) and `closes` (when each label is known).
+Each machine computes them from the stored graph into its scratch folder, and memory-maps them.
+The examples are the arrays `nodes`, `times`, `values` (the labels) and `closes` (when each label is known).
 A ranking also has `listed`, the nodes of all lists. Examples that are not split by time have `splits`.
 """
 
@@ -29,9 +29,9 @@ from dist_gnn.store.sorted_arrays import NONE
 from dist_gnn.tables.cells.splits import hashed_splits
 from dist_gnn.tables.schema.definition import NO_TIME
 
-CHUNK_EXAMPLES = 1 << 18  # entities × times, at once
+CHUNK_EXAMPLES = 1 << 18  # examples (entities × times) that are in memory at once
 _MOST_EXAMPLES = 10**9
-_EXAMPLE_BYTES = 33  # its node, time, close, value and split
+_EXAMPLE_BYTES = 33  # for one entry in each of `nodes`, `times`, `closes`, `values` and `splits`
 _MOST_CLASSES = 5000
 
 
@@ -59,7 +59,7 @@ def _check_size(stored: TargetedGraph, query: Query, grid: np.ndarray) -> None:
 
 
 def _classes(stored: TargetedGraph, query: Query) -> pa.Array | None:
-    """The values of a predicted category."""
+    """The sorted distinct values of the predicted column, or None unless it is a category."""
     field = query.target
     if not isinstance(field, QueryColumn) or field.is_numeric:
         return None
@@ -90,7 +90,7 @@ def _examples_at(stored: TargetedGraph, query: Query, nodes: np.ndarray, times: 
     passes = pass_where(stored, query, nodes, times)
     nodes, times = nodes[passes], times[passes]
     examples = {"nodes": nodes, "times": times, "closes": times + query.horizon}
-    if query.ranking:  # a value is the size of a list, and an empty list is no example
+    if query.ranking:  # a value is the size of a list, and an empty list gets a null label
         sizes, listed = RowsAt(stored, nodes, times).lists(query.ranking)
         return examples | {"values": np.where(sizes, sizes, np.nan), "listed": listed}
     return examples | {"values": RowsAt(stored, nodes, times).value(query.target)}
@@ -109,7 +109,7 @@ def _window_examples(stored: TargetedGraph, query: Query, grid: np.ndarray) -> I
 def _column_examples(stored: TargetedGraph, query: Query, classes: pa.Array | None) -> Iterator[Arrays]:
     """The examples of a query that predicts columns: each entity at its own time.
 
-    An example whose label is known by that time would see it, and gets a null label.
+    If a label is already known by that time, the example would see its own answer. So it gets a null label.
     """
     is_timed = stored.manifest.timed_types[query.entity]
     has_splits = "split" in stored.target_type.roles.names
@@ -144,7 +144,10 @@ def example_chunks(arrays: Arrays) -> Iterator[Arrays]:
 
 
 def query_examples(stored: TargetedGraph, query: Query, asked: QueryLabels) -> tuple[Arrays, pa.Array | None]:
-    """The query's examples that have a label, and the classes that a predicted category's labels number."""
+    """The query's examples that have a label, and the classes.
+
+    If a category is predicted, each label is an index into the classes. Otherwise the classes are None.
+    """
     classes = stored.remembered(("classes", query.text), lambda: _classes(stored, query))
     label_type: type = np.float64 if classes is None else np.int32
     if query.is_condition:

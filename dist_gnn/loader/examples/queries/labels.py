@@ -77,7 +77,7 @@ class _SplitSummary:
     query: Query
     examples: int = 0
     classes: Counter[Any] = field(default_factory=Counter)
-    total: float = 0.0  # of the labels, or of their lists' lengths
+    total: float = 0.0  # the sum of the labels, or in a ranking the sum of the lists' lengths
     times: np.ndarray = field(default_factory=lambda: NONE)
 
     def add(self, rows: pa.RecordBatch) -> None:

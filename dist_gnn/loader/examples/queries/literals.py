@@ -1,4 +1,4 @@
-"""Refusing a query that compares a column with a value that no row has, as it is probably a typo."""
+"""Refusing a query that compares a column with a value that no row has. That is probably a typo."""
 
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
@@ -39,7 +39,7 @@ def _columns(stored: TargetedGraph, field: QueryColumn, relation: int) -> Iterat
 
 
 def _missing_text(columns: Iterator[pa.Array], words: list[str]) -> tuple[str, str | None] | None:
-    """A word that no row has, and the nearest that one has."""
+    """A word that no row has, and the most similar value in the column. None if every word occurs."""
     seen = dict[str, str]()
     for values in columns:
         if not (words := [word for word in words if not is_among([word], values).any()]):
@@ -51,7 +51,7 @@ def _missing_text(columns: Iterator[pa.Array], words: list[str]) -> tuple[str, s
 
 
 def _missing_number(columns: Iterator[pa.Array], numbers: list[float]) -> tuple[float, float | None] | None:
-    """If no row has any of the numbers: the first, and the nearest that a row has."""
+    """The first of `numbers`, and the column's nearest value. None if any of `numbers` occurs."""
     nearest = np.empty(0)
     for values in map(as_numbers, columns):
         if np.isin(values, numbers).any():
@@ -92,7 +92,10 @@ def _refuse_missing(
 
 
 def _check(stored: TargetedGraph, expression: Expression | None, relation: int, is_negated: bool) -> None:
-    """Check an expression and all within it. `relation` is that of the aggregate around it, if any."""
+    """Check the literals in an expression and its subexpressions.
+
+    Inside an aggregate, `relation` is the relation of that aggregate's events.
+    """
     if isinstance(expression, Logic):
         for operand in expression.operands:
             _check(stored, operand, relation, is_negated != (expression.operator == "not"))
@@ -101,10 +104,10 @@ def _check(stored: TargetedGraph, expression: Expression | None, relation: int, 
     elif isinstance(expression, Comparison):
         value = expression.value
         if isinstance(value, Aggregate):
-            if expression.operator == "null":  # only a count is left so by the parser
+            if expression.operator == "null":  # the parser rewrites IS NULL for every aggregate but a count
                 raise UserError("A count is never empty, so IS NULL is never true of it. Compare it with 0.")
             _check(stored, value, relation, False)
-        # `total != 0` is a sound condition, even if no total is 0.
+        # `total != 0` makes sense even if no total is 0, so a negated number is not checked.
         elif expression.operator == "in" and not (value.is_numeric and is_negated):
             _refuse_missing(stored, value, expression.literals, relation)
 

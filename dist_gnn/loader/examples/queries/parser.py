@@ -1,4 +1,7 @@
-"""From the text of a query to a `Query`. Each error points at a word."""
+"""From the text of a query to a `Query`. Each error points at a word.
+
+`query.py` defines the words "entity" and "events".
+"""
 
 import math
 import re
@@ -71,8 +74,8 @@ def _parser() -> lark.Lark:
 
 
 def _text(word: Any) -> str:
-    mark = word[0]
-    return word[1:-1].replace(2 * mark, mark) if word.type in ("QUOTED", "STRING") else str(word)
+    quote = word[0]
+    return word[1:-1].replace(2 * quote, quote) if word.type in ("QUOTED", "STRING") else str(word)
 
 
 def _first_word(tree: Any) -> Any:
@@ -80,7 +83,7 @@ def _first_word(tree: Any) -> Any:
 
 
 def _pointing(text: str, start: int, length: int, problem: str) -> UserError:
-    """An error that shows the query, with marks under `length` characters from `start` on."""
+    """An error that shows the query, with carets under `length` characters from `start` on."""
     first = max(0, start - 70)
     return UserError(
         f"{problem}\n  {text[first : start + length + 30]}\n  {' ' * (start - first)}{'^' * max(1, length)}"
@@ -92,13 +95,18 @@ class _Scope(NamedTuple):
 
     table: NodeType | Relation
     node_type: int | None
-    refers_to: dict[str, tuple[int, Any]]  # by column: a node type, and the `via` that leads there
+    # By column: the node type that it refers to, and a `QueryColumn.via` (a link's relation number, or "src"
+    # or "dst").
+    refers_to: dict[str, tuple[int, Any]]
 
 
 class _Resolver:
     """Turns a parse tree into a `Query`, by looking its names up in the graph's schema.
 
-    A method's `looks` says where a window may lie: "ahead", "back", or "at a row", where none may be.
+    Several methods take `window_rule`, which says what windows the expression may have:
+    - "future": in the predicted expression, a window must not start before the example's time;
+    - "past": in the query's WHERE, a window must not end after the example's time;
+    - "forbidden": in an aggregate's own WHERE, there can be no further aggregate, and so no window.
     """
 
     def __init__(self, text: str, schema: Schema, label_kind: Callable[[int], str]) -> None:
@@ -182,14 +190,17 @@ class _Resolver:
             if types.count(node_type) == 1
         }
         name = self._choice(
-            table, [scope.table.name, *others], f"A row of {scope.table.name} cannot name the table"
+            table, [scope.table.name, *others], f"A row of {scope.table.name} has no single link to the table"
         )
         if name == scope.table.name:
             return self._field(word, scope)
         return self._field(word, self._type_scope(others[name][0]), others[name][1])
 
     def _events(self, word: Any) -> tuple[Events, _Scope]:
-        """The entity's events in the table that a word names, and the scope of one such event."""
+        """The `Events` in the table that `word` names, and the scope of one event.
+
+        They are that table's rows or edges that belong to an entity, which is a node of the FOR EACH type.
+        """
         schema = self._schema
         name = self._choice(word, [*schema.type_names, *schema.relation_names], "The graph has no table")
         entity = schema.type_names[self._entity]
@@ -218,10 +229,10 @@ class _Resolver:
         ends = {relation.roles.names["src"]: (src, "src"), relation.roles.names["dst"]: (dst, "dst")}
         return Events(matches[0], "src" if src == self._entity else "dst", None), _Scope(relation, None, ends)
 
-    def _aggregate(self, tree: Any, looks: str) -> Aggregate:
+    def _aggregate(self, tree: Any, window_rule: str) -> Aggregate:
         word, column, where, start, stop, unit = tree.children
         function = self._choice(word, FUNCTIONS, "There is no aggregate")
-        if looks == "at a row":
+        if window_rule == "forbidden":
             raise self._error(word, "An aggregate cannot stand inside another.")
         table, name = column.children
         events, scope = self._events(table)
@@ -238,11 +249,11 @@ class _Resolver:
         if function == "LIST_DISTINCT" and field and field.via in (None, to_entity):
             advice = f"such as {_text(table)}.{others[0]}" if others else "and this table has none"
             raise self._error(name, f"LIST_DISTINCT needs a link to what is recommended, {advice}.")
-        window = self._window(start, stop, unit, looks)
-        condition = self._condition(where, scope, "at a row") if where else None
+        window = self._window(start, stop, unit, window_rule)
+        condition = self._condition(where, scope, "forbidden") if where else None
         return Aggregate(function.lower(), events, field, condition, *window)
 
-    def _window(self, start: Any, stop: Any, unit: Any, looks: str) -> tuple[float, float]:
+    def _window(self, start: Any, stop: Any, unit: Any, window_rule: str) -> tuple[float, float]:
         """A window's start and stop in the graph's unit of time, from their words."""
         if unit and self._schema.time != "date":
             raise self._error(unit, "The graph's times are numbers, so a window has no unit. Leave it out.")
@@ -255,15 +266,15 @@ class _Resolver:
         if math.isinf(float(stop) * size):
             raise self._error(stop, "This is too far off. Shorten the window.")
         if self._schema.time == "date" and (float(stop) - float(start)) * size < 1:
-            raise self._error(stop, "Times count to the microsecond. Lengthen the window.")
-        if looks == "ahead" and float(start) < 0:
+            raise self._error(stop, "This window is shorter than one microsecond. Lengthen it.")
+        if window_rule == "future" and float(start) < 0:
             raise self._error(start, "What is predicted must lie ahead. Start its window at 0 or later.")
-        if looks == "back" and float(stop) > 0:
+        if window_rule == "past" and float(stop) > 0:
             raise self._error(stop, "WHERE may look only at the past. End its window at 0 or earlier.")
         return float(start) * size, float(stop) * size
 
-    def _value(self, tree: Any, scope: _Scope, looks: str) -> QueryColumn | Aggregate:
-        return self._column(tree, scope) if tree.data == "column" else self._aggregate(tree, looks)
+    def _value(self, tree: Any, scope: _Scope, window_rule: str) -> QueryColumn | Aggregate:
+        return self._column(tree, scope) if tree.data == "column" else self._aggregate(tree, window_rule)
 
     def _literal(self, word: Any, value: QueryColumn | Aggregate, operator: str) -> float | str:
         kind = value.kind if isinstance(value, QueryColumn) else "number"
@@ -284,36 +295,41 @@ class _Resolver:
             return float(text.lower() == "true" if word.type == "NAME" else text)
         return text
 
-    def _condition(self, tree: Any, scope: _Scope, looks: str) -> Expression:
+    def _condition(self, tree: Any, scope: _Scope, window_rule: str) -> Expression:
         while tree.data == "negation" and tree.children[0].data == "negation":  # they cancel out
             tree = tree.children[0].children[0]
         if tree.data in ("any", "all", "negation"):
             operator: Any = {"any": "or", "all": "and", "negation": "not"}[tree.data]
-            return Logic(operator, tuple(self._condition(child, scope, looks) for child in tree.children))
+            return Logic(
+                operator, tuple(self._condition(child, scope, window_rule) for child in tree.children)
+            )
         if tree.data in ("column", "aggregate"):
-            value = self._value(tree, scope, looks)
+            value = self._value(tree, scope, window_rule)
             if not (isinstance(value, QueryColumn) and value.kind == "boolean"):
                 raise self._error(
                     _first_word(tree), "This is neither true nor false. Compare it, such as with > 0."
                 )
             return value
-        subject, mark, *words = tree.children
-        value = self._value(subject, scope, looks)
+        subject, operator_word, *words = tree.children
+        value = self._value(subject, scope, window_rule)
         if isinstance(value, Aggregate) and value.function == "list_distinct":
             raise self._error(_first_word(subject), "A list cannot be compared. Use COUNT_DISTINCT.")
         if tree.data == "nullness":
             operator = "null"
-        elif mark in ("<", "<=", ">", ">="):
-            operator = str(mark)
+        elif operator_word in ("<", "<=", ">", ">="):
+            operator = str(operator_word)
         else:
             operator = "in"
         comparison = Comparison(
             value, operator, tuple(self._literal(word, value, operator) for word in words)
         )
         if operator == "null" and isinstance(value, Aggregate) and not value.function.startswith("count"):
-            # As in SQL, though a sum of no rows is 0.
+            # As in SQL, an aggregate IS NULL if it has no values. Here a sum of no values is 0 and not null,
+            # so test the count instead.
             comparison = Comparison(replace(value, function="count"), "in", (0.0,))
-        return Logic("not", (comparison,)) if str(mark).lower() in ("not", "!=", "<>") else comparison
+        return (
+            Logic("not", (comparison,)) if str(operator_word).lower() in ("not", "!=", "<>") else comparison
+        )
 
     def query(self, tree: Any) -> Query:
         target, rank, top, entity, key, where = tree.children
@@ -324,8 +340,8 @@ class _Resolver:
         if key:
             self._choice(key, [scope.table.roles.names["id"], "id"], f"The id of {scope.table.name} is not")
         is_value = target.data in ("column", "aggregate")
-        label = (self._value if is_value else self._condition)(target, scope, "ahead")
-        condition = self._condition(where, scope, "back") if where else None
+        label = (self._value if is_value else self._condition)(target, scope, "future")
+        condition = self._condition(where, scope, "past") if where else None
         query = Query(self._text, self._entity, label, condition)
         word = _first_word(target)
         if query.aggregates and query.fields:

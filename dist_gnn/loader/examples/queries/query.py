@@ -1,4 +1,9 @@
-"""A query, with its names resolved against a graph's schema. `parser.py` makes one from text."""
+"""A query, with its names resolved against a graph's schema. `parser.py` makes one from text.
+
+An *entity* is a node of the type that FOR EACH names, such as a user. Its *events* are the timed rows or
+edges that belong to it, such as that user's orders. An aggregate reduces the events in a *window*, which is a
+range of time relative to the example's time.
+"""
 
 import math
 import re
@@ -35,7 +40,7 @@ class Events:
 
     relation: int
     entity_end: Literal["src", "dst"]
-    node_type: int | None  # of those rows; None for edges
+    node_type: int | None  # the type of the linked rows; None if the events are edges
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,10 @@ Expression = QueryColumn | Aggregate | Comparison | Logic
 
 
 def values_in(expression: Expression | None) -> Iterator[QueryColumn | Aggregate]:
-    """The columns and aggregates that an expression compares or combines. Aggregates are not entered."""
+    """The columns and aggregates that an expression compares or combines.
+
+    The columns inside an aggregate are left out.
+    """
     if isinstance(expression, Logic):
         for operand in expression.operands:
             yield from values_in(operand)
@@ -81,7 +89,7 @@ class Query:
     entity: int  # a node type
     target: Expression
     where: Expression | None
-    top: int | None = None  # of a ranking
+    top: int | None = None  # the K of RANK TOP K; None unless the query is a ranking
 
     @property
     def ranking(self) -> Aggregate | None:
@@ -90,7 +98,7 @@ class Query:
 
     @property
     def relation(self) -> int:
-        """Of a ranking: the link or relation that leads to the destinations. Otherwise 0."""
+        """The link or relation that leads to a ranking's destinations, or 0 for any other query."""
         if not (self.ranking and self.ranking.field):
             return 0
         via = self.ranking.field.via
@@ -102,7 +110,7 @@ class Query:
 
     @property
     def events(self) -> dict[Events, float]:
-        """All that is counted, in the label or after WHERE, and the length of its shortest window."""
+        """Each `Events` that the label or WHERE aggregates, with the length of its shortest window."""
         windows = dict[Events, float]()
         for value in (*values_in(self.target), *values_in(self.where)):
             if isinstance(value, Aggregate):
@@ -149,7 +157,10 @@ def model_inputs(schema: Schema, node_type: int, query: Query | None) -> list[Fe
 
 
 def duration(text: str | float, kind: TimeKind | None, what: str) -> float:
-    """Parse a length such as `7 days`, `12h` or `2 weeks`. A bare number is days, or numeric times' unit."""
+    """Parse a length such as `7 days`, `12h` or `2 weeks`.
+
+    A bare number means days. If the graph's times are numbers, it is in their unit instead.
+    """
     match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", str(text).lower())
     if match and 0 < float(match[1]) < 2**53:
         number, unit = float(match[1]), match[2]

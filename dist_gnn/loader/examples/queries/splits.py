@@ -14,7 +14,7 @@ from dist_gnn.store.indexes.node_arrays import mapped_arrays
 from dist_gnn.store.time_spread import TimeSpread
 from dist_gnn.tables.schema.definition import NO_SPLIT, SPLITS, TEST, TimeKind
 
-_HELD_OUT_SHARE = 0.2  # for validation, and for the test
+_HELD_OUT_SHARE = 0.2  # the share of the examples that val gets, and that test gets
 _ROUNDS = 5
 
 
@@ -36,10 +36,10 @@ def _fifths(times: np.ndarray, counts: np.ndarray, horizon: float) -> tuple[floa
     """The first times of val and test, so that each gets about a fifth of the examples that have a split.
 
     `counts` has the number of examples at each of the distinct, sorted `times`. An example has no split if
-    its window of length `horizon` reaches into the next split. So the number that have one depends on the
-    bounds, and the bounds on that number. A few rounds settle both.
+    its window of length `horizon` reaches into the next split. So the number of examples with a split
+    depends on the bounds, and the bounds depend on that number. A few rounds of iteration find the bounds.
     """
-    before = np.append(0, counts.cumsum())  # the examples before each place in `times`
+    before = np.append(0, counts.cumsum())  # the number of examples before each place in `times`
     closes = times + horizon
 
     def stop_before(first: int) -> int:
@@ -47,11 +47,11 @@ def _fifths(times: np.ndarray, counts: np.ndarray, horizon: float) -> tuple[floa
         return min(first, int(closes.searchsorted(times[first], side="right")))
 
     def start_for(stop: int, size: float) -> int:
-        """Where a split starts that has at least one time, and as near to `size` examples as can be."""
+        """Where a split that ends at `stop` starts, to get about `size` examples and at least one time."""
         nearest = int(np.abs(before - (before[stop] - size)).argmin())
         return max(0, min(nearest, stop - 1))
 
-    estimate = before[-1]  # of the examples that have a split
+    estimate = before[-1]  # the estimated number of examples that have a split
     for _ in range(_ROUNDS):
         test_start = start_for(len(times), _HELD_OUT_SHARE * estimate)
         val_stop = stop_before(test_start)
@@ -59,7 +59,8 @@ def _fifths(times: np.ndarray, counts: np.ndarray, horizon: float) -> tuple[floa
         train_size = before[stop_before(val_start)]
         val_size = before[val_stop] - before[val_start]
         test_size = before[-1] - before[test_start]
-        estimate = (estimate + train_size + val_size + test_size) / 2  # half a step, or it may swing
+        # Half a step, so that the estimate does not oscillate.
+        estimate = (estimate + train_size + val_size + test_size) / 2
     return float(times[val_start]), float(times[test_start])
 
 
@@ -73,11 +74,12 @@ def _default_bounds(examples: Arrays, query: Query, kind: TimeKind | None) -> tu
     bounds = _fifths(times, counts, query.horizon)
     if query.ranking:
         return bounds
-    # At a quiet time, all labels are alike. If a split has only such times, split the other times instead.
-    lively_times = times[labels_differ]
-    lively_splits = np.unique(np.searchsorted(bounds, lively_times, side="right"))
-    if len(lively_splits) < len(SPLITS) <= len(lively_times):
-        return _fifths(lively_times, counts[labels_differ], query.horizon)
+    # At some times, all examples have the same label. A split with only those times is useless, so then the
+    # bounds are chosen among the times at which labels differ.
+    varied_times = times[labels_differ]
+    varied_splits = np.unique(np.searchsorted(bounds, varied_times, side="right"))
+    if len(varied_splits) < len(SPLITS) <= len(varied_times):
+        return _fifths(varied_times, counts[labels_differ], query.horizon)
     return bounds
 
 
@@ -124,7 +126,7 @@ def _query_labels(stored: TargetedGraph, query: Query, asked: QueryLabels) -> Gi
 
 
 def given_labels(stored: TargetedGraph) -> GivenLabels | None:
-    """The labels that replace the stored ones: a query's, or a table's. None if the stored ones hold."""
+    """The labels that replace the stored ones: a query's, or a table's. None if there are neither."""
     query, asked = stored.target.query, stored.target.labels
     if not isinstance(asked, QueryLabels):
         return asked

@@ -1,4 +1,7 @@
-"""The times that a query goes by: those of its examples, and that of a prediction that names none."""
+"""The times of a query's examples, and the default time of its predictions.
+
+A *counted table* is one whose events the query aggregates. It *lags* if it ends well before the graph does.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -17,10 +20,13 @@ from dist_gnn.tables.cells.times import time_text
 from dist_gnn.tables.schema.definition import NO_TIME
 
 _MOST_TIMES = 100_000
-_EMPTY_SHARE = 0.25  # of a window: so much of it may lie after its table's last row
+_EMPTY_SHARE = 0.25  # the share of a window that may lie after its table's last row
 
 NewTimes = Mapping[Events | None, Sequence[np.ndarray]]
-"""A request's times for each of `Query.events`. None stands for the entities, and all changed values."""
+"""A request's times for each of `Query.events`.
+
+The key None has the times of the entities and of all changed values.
+"""
 
 
 def _times(events: Events | None, entity: int, stored: TargetedGraph) -> Iterator[np.ndarray]:
@@ -68,7 +74,7 @@ def example_times(stored: TargetedGraph, query: Query, every: float | None) -> n
 
 
 def _lagging(query: Query, spreads: Mapping[Events | None, TimeSpread], time: float) -> dict[Events, float]:
-    """The last times of the counted tables that have been silent for too long by then."""
+    """The last time of each counted table that, by `time`, has had no new row for too long."""
     return {
         events: last
         for events, window in query.events.items()
@@ -97,7 +103,8 @@ def query_time(
     if query is None or not query.horizon:
         return latest
     spreads = _spreads(stored, query, now, new or {})
-    # A change or a new entity among the counted rows is no stray, however long ago the other entities came.
+    # Judge the times of changes and new entities together with the counted rows. A time that lies among those
+    # rows is then not a stray, however long ago the other entities came.
     together = sum((spreads[events].without_strays() for events in query.events), spreads[None])
     last = max(spread.usual[1] for spread in (*spreads.values(), together))
     last = min(last, latest) if last > NO_TIME else latest
@@ -105,7 +112,7 @@ def query_time(
 
 
 def default_time(stored: TargetedGraph, now: float | None = None) -> float:
-    """The time of the stored graph's predictions, if they name none."""
+    """The time at which the stored graph is predicted, if the user gives no time."""
     return query_time(stored, latest_time(stored, now), now)
 
 

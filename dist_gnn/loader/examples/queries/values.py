@@ -34,8 +34,8 @@ EVENTUALLY = sys.float_info.max  # a label is made from the values that are know
 _ORDERS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
 
 
-def _identities(column: pa.Array) -> np.ndarray:
-    """A number that equal values share: 53 bits of a hash."""
+def _value_hashes(column: pa.Array) -> np.ndarray:
+    """Each value's hash, cut to the 53 bits that a float64 holds, or NaN for a null."""
     return np.where(column.is_valid(), key_hashes(column.cast(pa.string()).fill_null("")) >> 11, np.nan)
 
 
@@ -89,13 +89,16 @@ class RowsAt:
         return column.stored_at(self.stored, nodes, self.times)
 
     def events(self, aggregate: Aggregate) -> Iterator[tuple[np.ndarray, "RowsAt"]]:
-        """The events in each entity's window that pass the aggregate's WHERE, beside that entity's row."""
+        """The events in each entity's window that pass the aggregate's WHERE.
+
+        Each chunk has the row of each event's entity, and the events.
+        """
         starts, stops = (
             timed_keys(self.nodes, self.times + end) for end in (aggregate.start, aggregate.stop)
         )
         entities = range(self.nodes[0], self.nodes[-1] + 1) if len(self.nodes) else range(0)
         for edges in scan_events(self.stored, aggregate.events, entities, _edge_columns(aggregate)):
-            # An event without a time has always been there, so only an endless window holds it.
+            # An event without a time has always been there, so only a window from -inf holds it.
             keys = timed_keys(edges["entity"].to_numpy(), edges["at"].to_numpy().clip(min=-EVENTUALLY))
             firsts = stops.searchsorted(keys)
             for chosen, rows in events_with_examples(firsts, starts.searchsorted(keys) - firsts):
@@ -133,7 +136,7 @@ class RowsAt:
             if field is None:
                 values = np.ones(len(rows))
             else:
-                values = events.column(field, as_numbers if field.is_numeric else _identities)
+                values = events.column(field, as_numbers if field.is_numeric else _value_hashes)
             has_value = ~np.isnan(values)
             if has_value.any():
                 yield rows[has_value], values[has_value]
@@ -168,7 +171,7 @@ class RowsAt:
 
 
 def pass_where(stored: StoredGraph, query: Query, nodes: np.ndarray, times: np.ndarray | None) -> np.ndarray:
-    """Which of these sorted entities the query covers at their times."""
+    """A mask of the entities that pass the query's WHERE at their times. `nodes` must be sorted."""
     if query.where is None:
         return np.ones(len(nodes), bool)
     times = np.full(len(nodes), EVENTUALLY) if times is None else times

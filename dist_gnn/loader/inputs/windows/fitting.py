@@ -1,6 +1,6 @@
 """Choosing what `model.windows` sums, over which lengths, and on which scales.
 
-Only training's past is used.
+Only the edges up to the `until` of the training view are used, so that no held-out data leaks in.
 """
 
 import logging
@@ -26,10 +26,10 @@ from dist_gnn.tables.schema.definition import DAY, EdgeType, TimeKind
 
 log = logging.getLogger("dist_gnn")
 
-_MOST_COLUMNS = 48  # of a relation
+_MOST_COLUMNS = 48  # the most columns that are summed over one edge type
 _MOST_CATEGORIES = 8
 _SAMPLED_NODES = 2000
-_MULTIPLES = (1, 2, 4, 10, 30)  # of the usual time between a node's neighbours
+_MULTIPLES = (1, 2, 4, 10, 30)  # automatic lengths, as multiples of the usual time between a node's edges
 _ROUND_MINUTES = (1, 5, 15, 60, 180, 360, 720)
 _ROUND_WHOLE_DAYS = (1, 2, 3, 7, 14, 28, 56, 91, 182, 365, 730, 1825, 3650)
 _ROUND_DAYS = np.append(np.array(_ROUND_MINUTES) / 1440, _ROUND_WHOLE_DAYS)
@@ -77,8 +77,8 @@ def _auto_lengths(times_by_node: Collection[np.ndarray], kind: TimeKind | None) 
     return sorted({float(f"{length:.1g}") for length in lengths})
 
 
-def _large(values: np.ndarray) -> float:
-    """A size that few of the values exceed, so that no outlier sets it."""
+def _robust_scale(values: np.ndarray) -> float:
+    """The 90th percentile of the nonzero absolute values. Unlike the maximum, it ignores outliers."""
     sizes = np.abs(values[np.abs(values) > 1e-9 * np.abs(near(values)).max(initial=0)])
     return float(np.quantile(sizes, 0.9)) if len(sizes) else 1.0
 
@@ -86,14 +86,14 @@ def _large(values: np.ndarray) -> float:
 def _with_scales(windows: RelationWindows, sample: Totals) -> RelationWindows:
     """The windows, with the scales that bring a sample's totals near 1."""
     scales = [
-        [_large(sums) for sums in window[: 1 + len(windows.columns)]]
+        [_robust_scale(sums) for sums in window[: 1 + len(windows.columns)]]
         for window in sample.sums.transpose(1, 2, 0)
     ]
     centres, spreads = [], []
     for means in sample.means.reshape(-1, len(windows.columns)).T:
         means = means[~np.isnan(means)]
         centres.append(float(np.median(means)) if len(means) else 0.0)
-        spreads.append(_large(np.append(means - centres[-1], 0).round(9)) / 1.5)
+        spreads.append(_robust_scale(np.append(means - centres[-1], 0).round(9)) / 1.5)
     return windows.model_copy(update={"scales": scales, "centres": centres, "spreads": spreads})
 
 
@@ -107,7 +107,10 @@ def _title(manifest: Manifest, edge_type: EdgeType) -> str:
 
 
 def _relation_windows(data: TrainingData, number: int, lengths: list[float]) -> RelationWindows | None:
-    """The windows over the edge type of this number. None if no `lengths` are given, and none suit it."""
+    """The windows over the edge type of this number.
+
+    None if `lengths` is empty and no lengths can be chosen automatically.
+    """
     stored, manifest = data.stored, data.stored.manifest
     edge_type = manifest.edge_types[number]
     columns = [Summed()]

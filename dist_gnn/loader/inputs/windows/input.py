@@ -24,7 +24,8 @@ from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.updates.delta import Delta
 from dist_gnn.tables.schema.definition import TimeKind
 
-NewSums = Sequence[PrefixSums | None]  # for each relation with windows: over a request's edges, if it has any
+# For each relation with windows: the prefix sums over a request's edges, or None if it has no such edges.
+NewSums = Sequence[PrefixSums | None]
 
 
 class Windows(Input):

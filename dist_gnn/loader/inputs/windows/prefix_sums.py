@@ -9,7 +9,8 @@ is in a table of late values, one for each length of window. Such a change has t
 2 * node, it is added at the time when it came. Under 2 * node + 1, it is taken back at the edge's time, so
 that it leaves the window together with its edge.
 
-Far values (see `far_sums.py`) are not in `sums`. Their digits form a series for each node, term and place.
+Far values, which are 2²⁴ or more in size, are not in `sums`, because they would round away the smaller ones.
+`far_sums.py` splits them into digits. The digits form a series for each node, term and digit position.
 `far_series` has the series' numbers, `far_keys` each digit's series and time, and `far_sums` the prefix sums.
 """
 
@@ -54,7 +55,7 @@ def _far_prefix_sums(nodes: np.ndarray, times: np.ndarray, addends: Sequence[np.
 def _prefix_sums(nodes: np.ndarray, times: np.ndarray, *addends: np.ndarray) -> Arrays:
     """A table of prefix sums whose `indptr` lacks its first 0. An entry adds its row of each addend.
 
-    The addends come apart, because adding a far value to a near one would lose digits.
+    The addends are passed separately, because adding a far value to a small one would lose digits.
     """
     order = np.lexsort([times, nodes])
     distinct_nodes, counts = np.unique(nodes, return_counts=True)

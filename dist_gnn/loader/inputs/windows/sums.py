@@ -23,19 +23,19 @@ from dist_gnn.store.sorted_arrays import among
 from dist_gnn.store.updates.delta import Delta
 from dist_gnn.tables.schema.definition import DAY, NO_TIME, TimeKind
 
-_SUM_UNIT = 2  # a large sum, as an input
+_SUM_UNIT = 2  # the input that a large sum is scaled to
 
 
 class RelationWindows(BaseModel):
     """What is summed over one edge type, and the scales that bring the results near 1."""
 
     edge_type: int
-    node_type: int  # at which its edges end
-    title: str  # of the neighbours
+    node_type: int  # the type of the edges' destinations
+    title: str  # what the inputs' names call the neighbours
     lengths: list[float]
     columns: list[Summed]
     scales: list[list[float]] = []  # for each window: a large count, and a large sum of each column
-    centres: list[float] = []  # of each column's means
+    centres: list[float] = []  # for each column: the median of its means over windows
     spreads: list[float] = []
 
     def titles(self, kind: TimeKind | None) -> list[str]:
@@ -157,7 +157,10 @@ def request_prefix_sums(
 
 
 def without_stored_times(relation: RelationWindows, stored: PrefixSums, new: PrefixSums) -> PrefixSums:
-    """A request's prefix sums, corrected so that a time of a node's stored edges is not distinct again."""
+    """A request's prefix sums, with a corrected count of distinct times.
+
+    If a node already has a stored edge at some time, a new edge at that time must not count it again.
+    """
     main = new[0]
     counts = np.diff(main["indptr"])
     nodes, times = main["nodes"].repeat(counts), main["times"]

@@ -18,12 +18,12 @@ from dist_gnn.tables.schema.definition import NO_TIME, Feature
 
 
 class Summed(BaseModel):
-    """A number that each edge has, or its source."""
+    """A number to sum over a window. It comes from each edge, or from the edge's source."""
 
-    feature: Feature | None = None  # without one, the number is 1 for a node's first edge of each time
+    feature: Feature | None = None  # without one, the number is 1 for a node's first edge at each time
     node_type: int | None = None  # None for a feature of the edge
     category: str | None = None  # the number is then 1 for this value, and otherwise 0
-    counts_gaps: bool = False  # the number is then 1 for a null. Stored runs have this key
+    counts_gaps: bool = False  # if true, the number is 1 for a null. Stored runs use this name, so keep it
 
     @property
     def title(self) -> str:
