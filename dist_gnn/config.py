@@ -97,10 +97,6 @@ class ModelConfig(Section):
     clusters: int = Field(default=0, ge=0, le=1000)
     """The `embedding` task: also group the embeddings into this many clusters, by k-means."""
 
-    @property
-    def has_extra_inputs(self) -> bool:
-        return bool(self.embeddings or self.label_inputs or self.degree_inputs)
-
 
 class SamplingConfig(Section):
     fanouts: Fanouts | None = None

@@ -150,7 +150,13 @@ class Graph:
 
     def values(self, table: NodeTable, nodes: Tensor) -> Tensor:
         """These nodes' rows in float32."""
+        assert not self._is_typed(table), "each node type has a table of its own: use `features`"
         return widened(self._in_format(table, self.read(table, nodes).values()))
+
+    def features(self, node_type: int, nodes: Tensor) -> Tensor:
+        """The features of nodes of one type, in float32, as known at each node's time. No extras are added."""
+        stored = self.values(feature_tables(self.edges.metagraph)[node_type], nodes)
+        return replace(self, extras=())._with_extras(stored, node_type, nodes)
 
     def inputs(self, table: NodeTable, nodes: Tensor) -> Inputs:
         """These nodes' rows, copied out. Features come as they were known `at` the time, with the extras."""

@@ -1,7 +1,7 @@
 """A machine's shard, open and served to the others: a worker's way to the whole graph."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +11,7 @@ from dist_gnn.loader.examples.target import View
 from dist_gnn.loader.features.history import History
 from dist_gnn.loader.gpu.placement import Placement
 from dist_gnn.loader.graph import Graph
-from dist_gnn.loader.inputs.input import InputReader
+from dist_gnn.loader.inputs.input import InputReader, Reach
 from dist_gnn.loader.muted_edges import MutedEdges
 from dist_gnn.loader.overlay import AddedEdges, OverlayEdges
 from dist_gnn.loader.remote.client import Machines, RemoteEdges, RemoteRows
@@ -42,6 +42,7 @@ class HostedShard:
     placement: Placement | None = None  # if the shard is on a device
     # On the placement's device if the edges are there, otherwise on the host.
     extras: Sequence[InputReader] = ()
+    extras_read: Collection[Reach] = ()  # each extra input's `Input.reads`
     clock: Clock | None = None
     histories: Sequence[History | None] = ()
 

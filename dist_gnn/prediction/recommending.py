@@ -95,7 +95,7 @@ class Recommending:
         # The first hop crosses the new edges themselves, so it changes only their ends.
         further_hops = model.hops - 1
         # But the ends' degrees and windows change too, and their neighbours read those in the first hop.
-        if model.reads_degrees or any(extra.reads != "node" for extra in graph.extras):
+        if model.reads_degrees or any(reach != "node" for reach in self._inference.hosted.extras_read):
             further_hops += 1
         nodes = additions.edges.ends()[0].int().unique()
         for _ in range(further_hops):

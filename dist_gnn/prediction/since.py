@@ -121,7 +121,7 @@ def changed_nodes(hosted: HostedShard, task: Task, request: Request, hops: int) 
     aged = _with_ages(stored, worker) if has_aged else np.zeros_like(changed)
     # A row can be part of its neighbours' inputs: their windows sum the row's values, and the row's time
     # decides when its edges count in their degrees. In either case, a change reaches one hop further.
-    reads_neighbours = any(extra.reads == "neighbours" for extra in hosted.extras)
+    reads_neighbours = "neighbours" in hosted.extras_read
     reach = hops + 1 if reads_neighbours or any(stored.manifest.timed_types) else hops
     changed = _within_reach(stored, changed, reach, worker)
     return ChangedNodes(changed, _within_reach(stored, aged, hops, worker), then, task, request.at)

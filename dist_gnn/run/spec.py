@@ -156,7 +156,7 @@ class ModelSpec(BaseModel):
     @property
     def withholds_inputs(self) -> bool:
         """Whether each epoch hides some nodes' known labels or ids."""
-        return "known_labels" in self.inputs or "ids" in self.inputs
+        return any(fitted.is_withheld for fitted in self.inputs.values())
 
     @property
     def message_encoders(self) -> list[Encoder | None]:

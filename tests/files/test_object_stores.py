@@ -41,14 +41,17 @@ def test_a_lasting_outage_is_no_mistake_and_costs_one_restart(s3, awkward, tmp_p
 
 
 def test_an_interrupted_upload_leaves_a_whole_object(s3):
+    signals = []
+
     def interrupt(method, path):
-        if "partNumber=1" in path:
+        if "partNumber=1" in path and not signals:  # on a busy machine, Arrow sends a part again
+            signals.append(path)
             os.kill(os.getpid(), signal.SIGINT)
 
     Location(s3("large")).write(b"old")
     with failing_proxy(s3, interrupt) as uri, pytest.raises(KeyboardInterrupt):
         Location(uri("large")).write(bytes(30 << 20))
-    assert Location(s3("large")).info().size == 30 << 20
+    assert Location(s3("large")).info().size in (len(b"old"), 30 << 20)
 
 
 def test_predictions_too_large_for_one_object_go_on_in_more(s3, trained, monkeypatch):

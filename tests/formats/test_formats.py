@@ -139,3 +139,15 @@ def test_every_extra_input_of_format_3_predicts_and_resumes_as_it_did(name, loss
     assert resumed["epochs"][1]["loss"] == pytest.approx(loss, abs=1e-5)
     assert json.loads((sample / "run/model.json").read_text())["format"] == 4
     assert dist_gnn.evaluate(sample / "run")["score"] == resumed["test"]
+
+
+def test_the_inputs_keep_their_order_in_a_sorted_model_json_and_a_later_one_asks_for_an_upgrade(tmp_path):
+    sample = shutil.copytree(Path(__file__).with_name("format-4"), tmp_path / "sample")
+    file = next(sample.glob("run/files-*/model.json"))
+    content = json.loads(file.read_text())
+    del content["crc32"]
+    file.write_text(json.dumps(content | {"inputs": dict(reversed(content["inputs"].items()))}))
+    test_a_stored_run_predicts_what_it_did(sample, tmp_path)
+    file.write_text(json.dumps(content | {"inputs": {"horoscope": {}}}))
+    with mistake("'horoscope'", "Upgrade"):
+        dist_gnn.load(sample / "run")

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, SerializeAsAny
 
+from dist_gnn.errors import UserError
 from dist_gnn.loader.inputs.input import Input, TrainingData
 
 INPUTS = {  # in the order of their columns
@@ -23,7 +24,9 @@ def _input_type(name: str) -> type[Input]:
 
 
 def _parsed(inputs: Mapping[str, Any]) -> dict[str, Input]:
-    return {name: _input_type(name).model_validate(fields) for name, fields in inputs.items()}
+    if unknown := [name for name in inputs if name not in INPUTS]:
+        raise UserError(f"The run has the input {unknown[0]!r}, which this release lacks. Upgrade dist-gnn.")
+    return {name: _input_type(name).model_validate(inputs[name]) for name in INPUTS if name in inputs}
 
 
 FittedInputs = Annotated[dict[str, SerializeAsAny[Input]], BeforeValidator(_parsed)]

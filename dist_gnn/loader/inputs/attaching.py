@@ -1,6 +1,6 @@
 """Giving a hosted shard what its batches need besides edges and features: inputs, a clock and histories."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from torch import Tensor
@@ -29,7 +29,7 @@ def with_time(hosted: HostedShard, draws_latest: bool) -> HostedShard:
 
 def with_inputs(
     hosted: HostedShard,
-    inputs: Iterable[Input],
+    inputs: Collection[Input],
     training_labels: Callable[[], tuple[Tensor, Tensor]],
     withholding: Withholding,
 ) -> HostedShard:
@@ -37,4 +37,4 @@ def with_inputs(
     graph = OpenedGraph(hosted.shard_spec.stored, hosted.views, training_labels, withholding)
     with hosted.worker.group.together():
         extras = [fitted.open(graph) for fitted in inputs]
-    return replace(hosted, extras=extras)
+    return replace(hosted, extras=extras, extras_read={fitted.reads for fitted in inputs})

@@ -94,6 +94,7 @@ def _best_connected_ids(stored: TargetedGraph, node_type: int, degrees: np.ndarr
 
 class Ids(Input):
     is_inherited = False
+    is_withheld = True
 
     # By node type, or None for a type without embeddings. In this order, the ids have the rows from 1 on.
     ids: list[list[str] | None]

@@ -19,6 +19,7 @@ from dist_gnn.store.updates.delta import Delta
 if TYPE_CHECKING:
     from dist_gnn.loader.graph import Graph
 
+Reach = Literal["node", "edges", "neighbours"]
 EdgesByType = Sequence[tuple[int, pa.RecordBatch]]
 
 
@@ -49,14 +50,11 @@ class OpenedGraph:
 class InputReader:
     """Computes an input's columns on one graph."""
 
-    reads: ClassVar[Literal["node", "edges", "neighbours"]] = "node"
-    """What a node's columns depend on: only its own row, its edges too, or its neighbours' rows too.
-    From this, `predict --since` and the server know whose predictions a change affects."""
-
     def columns(self, graph: "Graph", node_type: int, nodes: Tensor) -> list[Tensor]:
         """Matrices with a row for each of `nodes`, in the order of `Input.names`.
 
         In a graph with time, `graph.times_for(nodes)` gives each node's time. Nothing later may be read.
+        To read other nodes, such as neighbours, give each its time: `graph.as_of(times).features(…)`.
         """
         raise NotImplementedError
 
@@ -83,6 +81,11 @@ class Input(BaseModel, InputReader):
     An input that needs no tables of its own is its own reader, and defines `columns`.
     """
 
+    reads: ClassVar[Reach] = "node"
+    """What a node's columns depend on: only its own row, its edges too, or its neighbours' rows too.
+    From this, `predict --since` and the server know whose predictions a change affects."""
+    is_withheld: ClassVar[bool] = False
+    """Whether its reader applies `OpenedGraph.withholding`."""
     is_inherited: ClassVar[bool] = True
     """Whether `train.init_from` takes it over from the other run. Otherwise it is fitted again."""
 

@@ -24,6 +24,7 @@ def label_columns(targets: Tensor, width: int) -> Tensor:
 
 class KnownLabels(Input):
     is_inherited = False
+    is_withheld = True
 
     node_type: int
     width: int

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from dist_gnn.errors import without_secrets
+from dist_gnn.errors import UserError, without_secrets
 from dist_gnn.files import Location
 from dist_gnn.tables.formats import delimited
 from dist_gnn.tables.formats.lakes import Lake
@@ -66,7 +66,10 @@ def file_pieces(source: str, expected: Expected) -> Iterator[Piece]:
         yield lake.piece(without_secrets(source), expected.keys)
         return
     for relative_path, file in files_at(source).items():
-        piece = _format_of(file).open(file, expected)
+        try:
+            piece = _format_of(file).open(file, expected)
+        except pa.ArrowException as error:
+            raise UserError(f"{file} is damaged: {error}. Export it again.") from error
         if piece is None or not piece.columns:
             continue
         # Hive keeps some columns in folder names: `split=train/part-0.parquet`.

@@ -137,11 +137,12 @@ def _relations_read(config: Config, stored: TargetedGraph) -> list[int]:
     return read
 
 
-def _check_inputs(config: Config, stored: TargetedGraph) -> None:
-    model = config.model
-    if model.has_extra_inputs and layer_type(model.name).tied_to_graph:
+def _check_inputs(model_spec: ModelSpec, stored: TargetedGraph) -> None:
+    """Refuse extra inputs that the model cannot take, and warn if the nodes have nothing to tell them apart."""
+    model = model_spec.config.model
+    if model_spec.inputs and layer_type(model.name).tied_to_graph:
         raise UserError(f"{model.name} takes no ids, labels or degrees as inputs. Use chebnet.")
-    if not (model.has_extra_inputs or any(table.roles.features for table in stored.manifest.node_types)):
+    if not (model_spec.inputs or any(table.roles.features for table in stored.manifest.node_types)):
         log.warning(
             "The nodes have no features, so this model can hardly tell them apart. configs/featureless.yaml "
             "learns from their ids, degrees and known labels."
@@ -281,7 +282,6 @@ def new_model_spec(
     view = task(config, labels).training_view
     _check_whole_graph(config, view)
     check_scopes(given, task(config, labels), stored.manifest)
-    _check_inputs(config, stored)
     if view.hides_held_out_nodes:
         is_auto = config.train.inductive == "auto"
         stored, kept = with_enough_edges(stored) if is_auto else (stored, kept_edges(stored))
@@ -300,7 +300,7 @@ def new_model_spec(
         check_graph(source.model_spec, stored)
     encoding = _fitted_encoding(config, stored, view, labels, source.model_spec if source else None, workers)
     manifest = stored.manifest
-    return ModelSpec(
+    model_spec = ModelSpec(
         **encoding,
         config=_with_metric(config, labels),
         fingerprint=manifest.fingerprint,
@@ -317,6 +317,8 @@ def new_model_spec(
         fitted_until=view.until,
         warnings=warnings,
     )
+    _check_inputs(model_spec, stored)
+    return model_spec
 
 
 def resumed_model_spec(

@@ -68,8 +68,6 @@ class Windows(Input):
 
 @dataclass(frozen=True)
 class WindowReader(InputReader):
-    reads = "neighbours"
-
     fitted: Windows
     stored_sums: Mapping[bool, Sequence[PrefixSums]]  # by whether the view hides nodes, and then by relation
     hides_nodes: bool
