@@ -154,7 +154,7 @@ class Graph:
         return widened(self._in_format(table, self.read(table, nodes).values()))
 
     def features(self, node_type: int, nodes: Tensor) -> Tensor:
-        """The features of nodes of one type, in float32, as known at each node's time. No extras are added."""
+        """The features of nodes of one type, in float32, as known at each node's time, without extras."""
         stored = self.values(feature_tables(self.edges.metagraph)[node_type], nodes)
         return replace(self, extras=())._with_extras(stored, node_type, nodes)
 

@@ -138,7 +138,7 @@ def _relations_read(config: Config, stored: TargetedGraph) -> list[int]:
 
 
 def _check_inputs(model_spec: ModelSpec, stored: TargetedGraph) -> None:
-    """Refuse extra inputs that the model cannot take, and warn if the nodes have nothing to tell them apart."""
+    """Refuse extra inputs that the model cannot take, and warn if nothing tells the nodes apart."""
     model = model_spec.config.model
     if model_spec.inputs and layer_type(model.name).tied_to_graph:
         raise UserError(f"{model.name} takes no ids, labels or degrees as inputs. Use chebnet.")
