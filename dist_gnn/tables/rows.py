@@ -133,7 +133,7 @@ def total_warnings(table: Table, last_id: str, others_are_numbers: bool) -> list
         return []
     message = f"The last row of {table.name}, {last_id!r}, looks like a total."
     if others_are_numbers and table.is_untyped(table.identity[0]):
-        raise UserError(f"{message} Remove it.")
+        raise UserError(f"{message} Remove the row.")
     return [f"{message} It becomes a node unless you remove it."]
 
 
@@ -147,7 +147,8 @@ def check_revisions(table_name: str, roles: Roles, is_later: np.ndarray, labels:
         column = roles.names["label"]
         raise UserError(
             f"In {table_name}, rows with the same id differ in {column!r}. They are versions of one node, "
-            f"which has one label. Mend them. Or partition with --exclude {column}, "
+            f"which has one label. Give the rows the same label. "
+            f"Or partition with --exclude {column}, "
             "and give id, time and label as the config's `labels`."
         )
 
@@ -471,5 +472,5 @@ class RowReader:
             if kind == self.schema.time == "date" or (kind and TIME_LIKE_NAME.search(name)):
                 raise UserError(
                     f"{rows.name}: column {name!r} looks like the examples' times, but only a column called "
-                    "'time' is read as that. Rename it, or leave it out."
+                    f"'time' is read as times. Rename {name!r} to 'time', or leave the column out."
                 )

@@ -141,7 +141,7 @@ def _selected_rows(chunk: Chunk, name: str, selection: Selection) -> Chunk:
             pc.invert(pc.is_in(values, pa.array(selection.values))),
             lambda row: (
                 f"holds {shown(values[row].as_py())}, which is no relation of the graph. "
-                "Mend it, or partition again."
+                "Mend the cell, or partition again to add the relation."
             ),
         )
     return chunk.take(np.flatnonzero(pc.equal(values, selection.value)))

@@ -10,7 +10,7 @@ from dist_gnn.files.arrays import Arrays, joined_arrays
 from dist_gnn.loader.examples.splits import (
     are_links,
     edge_splits,
-    nodes_seen_otherwise,
+    nodes_with_changed_visibility,
     split_columns_of_edges,
 )
 from dist_gnn.loader.examples.target import TargetedGraph, View
@@ -96,7 +96,7 @@ def _outgoing_with_splits(stored: TargetedGraph) -> Outgoing:
         RelationStep(stored.target.relation),
         columns,
         read,
-        nodes_seen_otherwise(stored, view) if stored.manifest.is_updated else NONE,
+        nodes_with_changed_visibility(stored, view) if stored.manifest.is_updated else NONE,
     )
 
 

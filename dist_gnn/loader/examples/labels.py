@@ -60,7 +60,7 @@ def _destination_lists(text: pa.Array, stored: TargetedGraph, ids: NodeIds, tabl
     if len(unknown := lists.flatten().filter(nodes < 0).unique()):
         raise UserError(
             f"{table.name} lists ids that no {stored.manifest.type_names[node_type]} has: "
-            f"{listed(unknown[:6].to_pylist())}. Remove them, or check `target`."
+            f"{listed(unknown[:6].to_pylist())}. Remove those ids, or check `target`."
         )
     sizes = lists.value_lengths().fill_null(0).to_numpy()
     return pa.LargeListArray.from_arrays(np.append(0, sizes.cumsum()), nodes, mask=pa.array(sizes == 0))

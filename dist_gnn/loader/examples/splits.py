@@ -158,7 +158,7 @@ def split_edges(
         yield rows, edge_splits(stored, edge_type, rows, both_ways)
 
 
-def nodes_seen_otherwise(stored: TargetedGraph, view: View) -> np.ndarray:
+def nodes_with_changed_visibility(stored: TargetedGraph, view: View) -> np.ndarray:
     """The base's nodes that the updates have moved into this view, or out of it."""
     if view.hides_held_out_edges and lacks_reverse_splits(stored.manifest):
         return changed_since(stored, stored.manifest.base.number)

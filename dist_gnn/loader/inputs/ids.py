@@ -83,7 +83,7 @@ def _best_connected_ids(stored: TargetedGraph, node_type: int, degrees: np.ndarr
     nodes = nodes[degrees[nodes] > 0]
     if len(nodes) > limit:
         log.info(
-            "The %s best-connected of %s ids of %s get a vector. model.max_embeddings sets that.",
+            "The %s best-connected of %s ids of %s get a vector. For more, raise model.max_embeddings.",
             f"{limit:,}",
             f"{len(nodes):,}",
             stored.manifest.type_names[node_type],

@@ -3,7 +3,7 @@
 | array | holds |
 | --- | --- |
 | features, features_K | the encoded rows of the machine's changed and new nodes |
-| rows | each node's row in the shard's features, or in the changed ones, which are mapped after them |
+| rows | each node's row number. The shard's own features come first, and the changed features follow |
 | removed | the places, among the shard's edges, of the edges that were removed or replaced |
 | the fields of `AddedEdges` | the edges that were added or that replace others, for all machines' nodes |
 """
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from dist_gnn.files.arrays import Arrays
-from dist_gnn.loader.examples.splits import hidden_nodes, nodes_seen_otherwise, seen_in, view_columns
+from dist_gnn.loader.examples.splits import hidden_nodes, nodes_with_changed_visibility, seen_in, view_columns
 from dist_gnn.loader.overlay import added_arrays
 from dist_gnn.loader.shard.local import LocalEdges, rows_in, shared
 from dist_gnn.loader.shard.ranges import Ranges
@@ -33,33 +33,35 @@ def _are_in(nodes: np.ndarray, ranges: Ranges) -> np.ndarray:
 
 
 def changed_features(spec: ShardSpec, base: Mapped, owned: Ranges) -> Iterator[Arrays]:
-    """The encoded rows of the `owned` nodes that updates changed or added, and every owned node's row.
+    """Yields the encoded features of the `owned` nodes that updates changed or added, type by type.
 
+    The last array, `rows`, has the row number at which each owned node's features now lie.
     `base` has the features of the owned nodes as they were before any update.
     """
     stored = spec.stored
-    rows = np.arange(len(owned), dtype=np.int32)
-    rows[: len(base.nodes)] = base.arrays.get("type_rows", rows[: len(base.nodes)])
+    row_numbers = np.arange(len(owned), dtype=np.int32)
+    row_numbers[: len(base.nodes)] = base.arrays.get("type_rows", row_numbers[: len(base.nodes)])
     for node_type, encoder in enumerate(spec.encoders):
         name = numbered("features", node_type)
         base_rows = base.arrays[name]
-        given = {
+        changes_by_column = {
             column: changed_values(stored, node_type, column) for column in ["id", *encoder.stored_names]
         }
-        nodes = union(*(changed for changed, _ in given.values()))
+        nodes = union(*(changed for changed, _ in changes_by_column.values()))
         nodes = nodes[_are_in(nodes, owned)]
         places = rows_in(owned, shared(nodes)).numpy()
         is_in_base = nodes < stored.manifest.base.size
         values = encoder.blank(len(nodes))
-        values[is_in_base] = base_rows[rows[places[is_in_base]]]
+        values[is_in_base] = base_rows[row_numbers[places[is_in_base]]]
         for column, inputs in encoder.places():
-            changed, latest = given[column.feature.stored_name]
+            changed, latest = changes_by_column[column.feature.stored_name]
             is_given, change_rows = among(nodes, changed)
             place, encoded = encoder.encode_column(column, inputs, latest.take(change_rows[is_given]))
             values.view(np.uint8)[is_given, place] = encoded
-        rows[places] = aligned_rows(len(base_rows), encoder.row_format.row_bytes) + np.arange(len(nodes))
+        first_changed_row = aligned_rows(len(base_rows), encoder.row_format.row_bytes)
+        row_numbers[places] = first_changed_row + np.arange(len(nodes))
         yield {name: values}
-    yield {"rows": rows}
+    yield {"rows": row_numbers}
 
 
 def _places_of(pairs: np.ndarray, edge_type: int, shard: Shard, hides_nodes: bool) -> np.ndarray:
@@ -86,13 +88,16 @@ def changed_edge_arrays(spec: ShardSpec, shard: Shard, hides_nodes: bool) -> Ite
     stored = spec.stored
     manifest = stored.manifest
     view = spec.view if hides_nodes else spec.view.with_all_nodes()
-    moved = nodes_seen_otherwise(stored, view)
+    shown_or_hidden = nodes_with_changed_visibility(stored, view)
     hidden = hidden_nodes(stored, view) if hides_nodes else None
     removed = [NONE]
     added = []
     for edge_type in range(len(manifest.edge_types)):
         pairs, rows = replaced_edges(
-            stored, edge_type, [*spec.edge_columns(edge_type), *view_columns(stored, view, edge_type)], moved
+            stored,
+            edge_type,
+            [*spec.edge_columns(edge_type), *view_columns(stored, view, edge_type)],
+            shown_or_hidden,
         )
         removed.append(_places_of(pairs, edge_type, shard, hides_nodes))
         rows = seen_in(stored, view, edge_type, rows)

@@ -34,5 +34,5 @@ class Magnitudes:
             return []
         return [
             f"The column {self.feature.name!r} has {huge:,} extreme value(s), a million times the usual. "
-            "They drown the others: leave them empty, clip them, or take logarithms."
+            "They drown the others. Leave the extreme cells empty, clip them, or take the column's logarithm."
         ]

@@ -158,7 +158,9 @@ def parse(text: pa.Array, kind: str, text_format: str | None) -> pa.Array:
     row = int(np.argmax(pc.and_(values.is_null(), words.is_valid())))
     holds = f"holds {shown(words[row].as_py())}, which"
     if len(unreadable(words[row : row + 1], kind)):
-        raise BadValue(row, f"{holds} is not a {kind} like its other values. Mend it.", "--categorical {}")
+        raise BadValue(
+            row, f"{holds} is not a {kind} like its other values. Mend the cell.", "--categorical {}"
+        )
     if text_format:
         raise BadValue(
             row, f"{holds} is not a {kind} {_FORMAT_NAMES[text_format]}, as this column's are. Mend it."

@@ -53,7 +53,9 @@ def _loaded(name: str, revision: str | None) -> tuple[Any, str]:
         ) from error
     content_hash = _content_hash(Path(name))
     if revision not in (None, content_hash):
-        raise UserError(f"The text model in {name} has changed since the graph was made. Restore it.")
+        raise UserError(
+            f"The text model in {name} has changed since the graph was made. Restore the earlier model."
+        )
     return model, content_hash
 
 

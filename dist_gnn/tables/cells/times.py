@@ -65,7 +65,7 @@ def refuse_other_units(time_ranges: Mapping[str, tuple[float, float]]) -> None:
         if end >= _LEAST_CLOCK and max(_UNIT_RATIO * end, 10**6) <= start < np.inf:
             raise UserError(
                 f"The times in {early} end at {end:.0f}, and those in {late} begin at {start:.0f}. "
-                "They do not overlap, so they must be in different units. Convert one of them."
+                "They do not overlap, so they must be in different units. Convert both to the same unit."
             )
 
 

@@ -73,7 +73,8 @@ def _refuse_references(schema: SchemaFile, type_name: str) -> None:
     if keys:
         raise UserError(
             f"The ids of {type_name} are {ROW_NUMBER}, but its table has no order of rows, so the numbers in "
-            f"{keys[0]} would name the wrong ones. Give it a column of ids, or use `sql` with ORDER BY."
+            f"{keys[0]} would name the wrong nodes. "
+            f"Give {type_name} a column of ids, or use `sql` with ORDER BY."
         )
 
 

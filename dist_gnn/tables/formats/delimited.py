@@ -52,7 +52,7 @@ def _unzipped(file: Location, raw: pa.NativeFile) -> IO[bytes]:
     if "[Content_Types].xml" in names or "mimetype" in names:
         raise UserError(f"{file} is a spreadsheet. Save it as CSV or Parquet.")
     if len(names) != 1:
-        raise UserError(f"{file} holds {len(names)} files: {listed(names)}. Unzip it, and give one of them.")
+        raise UserError(f"{file} holds {len(names)} files: {listed(names)}. Unzip it, and give one file.")
     return archive.open(names[0])
 
 
@@ -225,7 +225,7 @@ def _cells(file: Location, layout: Layout, line: int, text: str) -> pa.Table:
         raise UserError(
             f"{file}, line {line} has {compared} cells "
             f"than the header's {len(layout.names)}: {shown(parsed.text)}. "
-            f"Mend it, or quote cells that hold {layout.separator!r}."
+            f"Mend the line, or quote cells that hold {layout.separator!r}."
         )
     if '"' in text and text.count("\n") > len(parsed):
         _refuse_swallowed_rows(file, layout, line, text, parsed)
@@ -245,7 +245,7 @@ def _refuse_swallowed_rows(file: Location, layout: Layout, line: int, text: str,
                 line += text.count("\n", 0, text.find('"' + cell.replace('"', '""')))
                 raise UserError(
                     f"{file}, line {line} opens a quote that takes in {len(inner) + 1} more lines, which "
-                    "look like rows. Mend it. If they are one cell, save the table as Parquet."
+                    "look like rows. Close the quote. If the lines are one cell, save the table as Parquet."
                 )
 
 

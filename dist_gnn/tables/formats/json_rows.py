@@ -12,13 +12,13 @@ from dist_gnn.tables.formats.python_values import as_array
 from dist_gnn.tables.schema.definition import plain
 
 _ABSENT = object()
-_SHOWN_OTHERS = 12
+_MAX_UNKNOWN_NAMES = 12  # the most unknown JSON keys that are kept for error messages
 
 
 class JsonField(NamedTuple):
     """A column to take from the rows."""
 
-    names: tuple[str, ...]  # a row may use any of them
+    names: tuple[str, ...]  # a row may use any of these names
     is_number: bool = False
     is_optional: bool = False  # otherwise all rows must have the field if any row does
     default: float | None = None
@@ -42,7 +42,10 @@ class JsonRows:
     rows: Sequence[Mapping[str, Any]]
 
     def _by_field(self, fields: Sequence[JsonField]) -> tuple[list[list[Any]], list[str]]:
-        """Each field's values, and the rows' names that belong to no field."""
+        """Each field's values, and the JSON keys that match no field.
+
+        Names are compared by `plain`, which ignores letter case and spacing.
+        """
         places = {plain(name): place for place, field in enumerate(fields) for name in field.names}
         preferences = {
             plain(name): preference for field in fields for preference, name in enumerate(field.names)
@@ -62,12 +65,13 @@ class JsonRows:
                     values[place] = row[key]
                     if twins and any(twin in row for twin in twins):
                         raise UserError(
-                            f"{self.name}[{place}] has a field twice, in different letter case. Keep one."
+                            f"{self.name}[{place}] has a field twice, in different letter case. "
+                            "Keep one spelling."
                         )
         return by_field, [name for name in dict.fromkeys(names.values()) if name not in places]
 
     def piece(self, fields: Sequence[JsonField]) -> Piece:
-        """A column for each field that some row has. Unknown names get columns too, for error messages."""
+        """A column for each field that some row has. Unknown JSON keys get one too, for error messages."""
         by_field, unknown_names = self._by_field(fields)
         columns = {}
         for field, values in zip(fields, by_field, strict=True):
@@ -76,7 +80,8 @@ class JsonRows:
                 continue
             if absent and not field.is_optional:
                 raise UserError(
-                    f"{self.name}[{absent[0]}] has no {field.names[0]!r}. Add it; null is a missing value."
+                    f"{self.name}[{absent[0]}] has no {field.names[0]!r}. "
+                    "Add the field, and write null if you have no value."
                 )
             for place in absent:
                 values[place] = field.default
@@ -86,7 +91,7 @@ class JsonRows:
                 )
             columns[field.names[0]] = as_array(values, field.is_number)
         first_row = {plain(key): value for key, value in self.rows[0].items()} if unknown_names else {}
-        for name in unknown_names[:_SHOWN_OTHERS]:
+        for name in unknown_names[:_MAX_UNKNOWN_NAMES]:
             value = first_row.get(name)
             text = _valid_utf8(str(value)[:100]) if isinstance(value, str | int | float) else None
             columns[_valid_utf8(name)] = pa.repeat(pa.scalar(text, pa.string()), len(self.rows))

@@ -92,7 +92,7 @@ def _column(column: str, tensors: Mapping[str, np.ndarray], rows: int) -> Any:
     if column == "label":
         return _labels(values, name)
     if values.shape[1] > 1:
-        raise UserError(f"{name} has {values.shape[1]} columns, but a row has one {column}. Pick one.")
+        raise UserError(f"{name} has {values.shape[1]} columns, but a row has one {column}. Pick one column.")
     return pa.array(values[:, 0], from_pandas=True)
 
 

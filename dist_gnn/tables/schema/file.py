@@ -181,7 +181,7 @@ def _check_names(schema: SchemaFile) -> None:
     for name, nodes in schema.nodes.items():
         if not nodes.has_rows and (given := sorted(nodes.model_fields_set - {"table", "sql"})):
             raise UserError(
-                f"nodes.{name}.{given[0]} needs nodes.{name}.table. Add it, or write {name}: {{}}."
+                f"nodes.{name}.{given[0]} needs nodes.{name}.table. Add the table, or write {name}: {{}}."
             )
         types |= {f"nodes.{name}.links.{column}": type_name for column, type_name in nodes.links.items()}
         links += [f"{name}.{column}" for column in nodes.links]
@@ -189,7 +189,7 @@ def _check_names(schema: SchemaFile) -> None:
         if not relation.has_rows:
             raise UserError(f"The key edges.{name}.table is missing. Add it.")
         if name in links:
-            raise UserError(f"edges.{name} has the name of a link. Rename it.")
+            raise UserError(f"edges.{name} has the name of a link. Rename edges.{name}.")
         types |= {f"edges.{name}.{role}": schema.end(name, role)[1] for role in ("src", "dst")}
     for key, type_name in types.items():
         if type_name not in schema.nodes:
@@ -201,7 +201,8 @@ def _check_names(schema: SchemaFile) -> None:
     for name, nodes in schema.nodes.items():
         if not nodes.has_rows and name not in types.values():
             raise UserError(
-                f"nodes.{name} has no table, and no link or edge names it. Give it one, or drop it."
+                f"nodes.{name} has no table, and no link or edge names it. "
+                f"Add nodes.{name}.table, or drop the node type."
             )
     if not 1 <= len(links) + len(schema.edges) <= MAX_RELATIONS:
         raise UserError(

@@ -110,6 +110,6 @@ def describe_features(
     if len(mixed) > 1:  # a single mixed column is reported with its row, when it is read
         raise UserError(
             f"{table.name} has columns of mixed kinds: {'; '.join(mixed.values())}. "
-            f"Mend them. Or add --categorical {','.join(mixed)}"
+            f"Give each column one kind of value. Or add --categorical {','.join(mixed)}"
         )
     return features

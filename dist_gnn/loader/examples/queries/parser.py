@@ -212,7 +212,9 @@ class _Resolver:
                 edge_tables.append(number)
         matches = links or edge_tables
         if not matches:
-            raise self._error(word, f"{name} has no link to {entity}. Aggregate a table that has one.")
+            raise self._error(
+                word, f"{name} has no link to {entity}. Aggregate a table that links to {entity}."
+            )
         if len(matches) > 1:
             names = " or ".join(f'"{schema.relation_names[number]}"' for number in matches)
             raise self._error(

@@ -135,6 +135,7 @@ def lag_warnings(stored: TargetedGraph, latest: float, new: NewTimes | None = No
         warnings.append(
             f"The table {name} lags: it ends at {time_text(last, manifest.time)}, "
             f"and the graph at {time_text(latest, manifest.time)}. Predictions are made at "
-            f"{time_text(query_time(stored, latest, None, new), manifest.time)}. Update it, or give --at."
+            f"{time_text(query_time(stored, latest, None, new), manifest.time)}. "
+            f"Add newer rows to {name} with `update`, or give --at."
         )
     return warnings
