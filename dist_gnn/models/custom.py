@@ -58,7 +58,8 @@ class UsersLayer(Layer):
             width = layers[-1].shape.outputs
         if not layers or width != shape.outputs:
             raise UserError(
-                f"The last layer of {config.name} must give `outputs` values a node, not {width}."
+                f"The last layer of {config.name} gives {width} values for each node. "
+                f"It must give {shape.outputs} values, which is the class's `outputs` argument."
             )
         return layers
 

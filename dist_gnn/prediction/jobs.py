@@ -15,7 +15,10 @@ from dist_gnn.tables.schema.definition import NO_SPLIT
 
 
 def predict(predictor: Predictor, request: Request, worker: Worker) -> None:
-    """Sends the predictions. Workers take turns, so that the rows' order does not depend on timing."""
+    """Sends tables of predictions to the process that started the job.
+
+    Workers take turns, so that the rows' order does not depend on timing.
+    """
     with predictor.hosted(worker) as inference, inference.for_request(request).answers(request) as tables:
         worker = inference.hosted.worker
         for position in range(worker.group.size):
@@ -26,22 +29,23 @@ def predict(predictor: Predictor, request: Request, worker: Worker) -> None:
 
 
 def predict_into(claim: Claim, predictor: Predictor, request: Request, worker: Worker) -> dict[str, int]:
-    """Writes the predictions into a claimed folder. Returns the number of rows in each of its files."""
+    """Replaces the predictions in a claimed folder. Returns the number of rows in each new file."""
     group = worker.group
     with group.together():
         claim.rejoin()
     with predictor.hosted(worker) as inference, inference.for_request(request).answers(request) as tables:
         worker = inference.hosted.worker
         with group.together():
-            first = list(islice(tables, 1))  # a mistake shows here, before anything is removed
-        if not group.any(bool(first)):
+            # Predict one table now, so that a bad request fails before the old predictions are removed.
+            first_tables = list(islice(tables, 1))
+        if not group.any(bool(first_tables)):
             return {}
         with group.together():
             if group.rank == 0:
                 prediction_folder.clear(claim)
         with group.together(), worker.scratch.temporary() as staging:
             written = prediction_folder.write_share(
-                claim, worker.position, chain(first, tables), predictor.saved.metadata(), staging
+                claim, worker.position, chain(first_tables, tables), predictor.saved.metadata(), staging
             )
     return dict(sorted(pair for files in group.gather(written) for pair in files.items()))
 
@@ -67,5 +71,6 @@ def evaluate(
         inference = inference.for_request(request)
         with scored_network(inference, examples) as model:
             scores = score(inference, model, examples, splits, ranking_baselines=True)
-        verdict = baselines(inference, examples, splits, scores) if baselines else {}
-        return verdict | scores | verdict  # the verdict's keys come first, and its `baselines` win
+        comparison = baselines(inference, examples, splits, scores) if baselines else {}
+        # The comparison's entries are listed first, and replace any entry of `scores` with the same name.
+        return comparison | scores | comparison

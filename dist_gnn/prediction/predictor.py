@@ -37,7 +37,11 @@ log = logging.getLogger("dist_gnn")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Predictor:
-    """A run's model and the graph to apply it to. It is sent to workers, or made `resident` for threads."""
+    """A run's model and the graph to apply it to.
+
+    A job sends it to its workers, and each opens it with `hosted`. `load` and `serve` instead call
+    `resident`, which keeps it open in this process to answer many requests.
+    """
 
     saved: SavedModel
     shard_spec: ShardSpec
@@ -83,7 +87,7 @@ class Predictor:
         return self.shard_spec.stored
 
     def with_labels(self, at: Any = None) -> "Predictor":
-        """The predictor whose graph has the labels of the config's `labels` or `query`, if it has one."""
+        """This predictor, with labels from the run's `labels` or `query` setting, if either is set."""
         model_spec = self.saved.model_spec
         stored = self.stored
         if query := model_spec.config.query:
@@ -101,7 +105,9 @@ class Predictor:
             log.warning("%s has changed since this run was trained on it.", path)
         if labels.has_unread_times:
             log.warning(
-                "The times in %s are ignored, as the graph has none. So examples see the future.", path
+                "The times in %s are ignored, because the graph has no times. So each label is predicted "
+                "from the whole graph, including any later data. Partition with times to prevent this.",
+                path,
             )
         return replace(self, shard_spec=model_spec.shard_spec(stored, self.view))
 
@@ -112,7 +118,7 @@ class Predictor:
 
     @contextmanager
     def hosted(self, worker: Worker, role: ShardRole | None = None) -> Iterator[Inference]:
-        """Map the graph and load the model. Every worker calls this."""
+        """Memory-map the graph and load the model. Every worker calls this."""
         model_spec = self.saved.model_spec
         spec = self.shard_spec
         hosting = host_one_shard(spec, worker, role) if role else host_shard(spec, worker)
@@ -138,7 +144,7 @@ class Predictor:
         return predictor
 
     def warm_up(self) -> None:
-        """Runs the model once, so that the first request neither waits nor finds a fault."""
+        """Runs the model once, so that start-up delays and errors come before the first request."""
         inference = self.for_request(Request())
         task = inference.network.task
         times = moment(task.default_time(self.stored))[None] if self.stored.manifest.time else None
@@ -163,7 +169,8 @@ class Predictor:
     def answer(self, request: Request, is_bounded: bool = False) -> pa.Table:
         """Answer in this process. The predictor must be `resident`.
 
-        With `is_bounded`, nodes that need too large a batch raise `TooManyEdges`, and start no whole pass.
+        A request that is too large for mini-batches normally falls back on a pass over the whole graph.
+        With `is_bounded`, this method raises `TooManyEdges` instead.
         """
         with self.for_request(request, is_bounded).answers(request) as tables:
             return pa.concat_tables(tables)

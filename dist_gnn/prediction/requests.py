@@ -51,7 +51,7 @@ class RawRequest:
 class Request:
     """A request that has been read and checked."""
 
-    keyed: KeyedExamples | None = None  # None stands for everything that is stored
+    keyed: KeyedExamples | None = None  # the examples with their keys; None for all stored examples
     additions: Additions | None = None
     embeddings: bool = False
     top: int | None = None
@@ -96,7 +96,11 @@ class RequestReader:
         return later_labels(table, name, roles, pa.string(), lambda: list(map(str, labels.classes)))
 
     def tables(self, raw_request: RawRequest) -> tuple[Named, Named]:
-        """The request's tables of nodes and of edges. A table without a name is the target's."""
+        """The request's tables of nodes and of edges.
+
+        Unnamed nodes belong to the node type that the model predicts. Unnamed edges belong to the relation
+        that it predicts, or else to the graph's only relation.
+        """
         manifest, target = self._stored.manifest, self._stored.target
         is_about_edges = self._recommends or self._task.unit.name == "edges"
         relation = target.relation if is_about_edges else manifest.only_relation
@@ -111,7 +115,7 @@ class RequestReader:
         if raw_request.top is not None and not self._recommends:
             raise UserError(f"--top is for link_prediction and rankings, and this run's task is {task}.")
         if raw_request.approximate and raw_request.top is None:
-            raise UserError("--approximate speeds up --top. Add that, or leave it out.")
+            raise UserError("--approximate only speeds up --top. Add --top, or leave out --approximate.")
         if self._recommends and (raw_request.embeddings or raw_request.top is not None):
             if raw_request.pairs is not None or (raw_request.top is not None and raw_request.embeddings):
                 raise UserError("Give one of --pairs, --top and --embeddings at a time.")
@@ -139,7 +143,8 @@ class RequestReader:
             self._stored.manifest_at(raw_request.since)  # refuses a version that the graph lacks
             if has_tables:
                 raise UserError(
-                    "--since chooses among what is stored. Leave out --nodes, --edges, --ids and --pairs."
+                    "--since selects the stored examples that updates affected, so it takes no tables. "
+                    "Leave out --nodes, --edges, --ids and --pairs."
                 )
         if not has_tables:
             request = self._about_everything(at)
@@ -165,14 +170,14 @@ class RequestReader:
             return Request()
         if not self._task.takes_labels:
             raise UserError(
-                f"Only nodes can be back-tested. For {self._task_name}, "
-                "partition the later rows and give --graph."
+                f"evaluate takes --nodes and --edges only for tasks on nodes, not for {self._task_name}. "
+                "Partition a graph that includes the new rows, and give it as --graph."
             )
-        new = self._new_rows(nodes, edges, "label")
-        keyed = KeyedExamples.without_splits(
-            Examples.from_columns(new.target_nodes), new.target_column("label")
+        new_rows = self._new_rows(nodes, edges, "label")
+        keyed_examples = KeyedExamples.without_splits(
+            Examples.from_columns(new_rows.target_nodes), new_rows.target_column("label")
         )
-        return self._resolved(new, keyed, None, new.target_times, at_own_times=True)
+        return self._resolved(new_rows, keyed_examples, None, new_rows.target_times, at_own_times=True)
 
     def _new_rows(self, nodes: Named, edges: Named, *target_roles: str) -> NewRows:
         """Read the tables of new rows. `target_roles` names further columns to read of the target type."""
@@ -181,7 +186,8 @@ class RequestReader:
             raise UserError(
                 "This model is built from the stored graph's eigenvectors, which new nodes lack. Use chebnet."
             )
-        if edges and not nodes and not any(table.adds_unknown for table in stored.manifest.node_types):
+        edges_can_add_nodes = any(type_schema.adds_unknown for type_schema in stored.manifest.node_types)
+        if edges and not nodes and not edges_can_add_nodes:
             raise UserError("--edges holds the edges of new nodes, so it needs --nodes too.")
         node_rows = []
         for node_type, source in nodes:
@@ -192,24 +198,24 @@ class RequestReader:
 
     def _resolved(
         self,
-        new: NewRows,
-        keyed: KeyedExamples,
+        new_rows: NewRows,
+        keyed_examples: KeyedExamples,
         at: float | None,
         given_times: np.ndarray | None = None,
         at_own_times: bool = False,
     ) -> Request:
         """Join the new rows to the graph, and give the examples their times as `timed_examples` says."""
-        new.delta.resolve()
-        warnings = list(new.delta.ids.warnings)
+        new_rows.delta.resolve()
+        warnings = list(new_rows.delta.ids.warnings)
         node_times = None
         if self._stored.manifest.time:
-            node_times = new.node_times()
+            node_times = new_rows.node_times()
             examples, time_warnings = timed_examples(
-                new, node_times, self._view, keyed.examples, at, given_times, at_own_times
+                new_rows, node_times, self._view, keyed_examples.examples, at, given_times, at_own_times
             )
-            keyed = replace(keyed, examples=examples)
+            keyed_examples = replace(keyed_examples, examples=examples)
             warnings += time_warnings
-        return Request(keyed, new.additions(node_times), warnings=warnings)
+        return Request(keyed_examples, new_rows.additions(node_times), warnings=warnings)
 
     def _about_everything(self, at: float | None) -> Request:
         stored = self._stored
@@ -217,17 +223,17 @@ class RequestReader:
             return Request(warnings=far_time_warnings(stored, np.array([at])))
         return Request(warnings=lag_warnings(stored, latest_time(stored)) if stored.manifest.time else [])
 
-    def _about_nodes(self, new: NewRows, raw_request: RawRequest, at: float | None) -> Request:
+    def _about_nodes(self, new_rows: NewRows, raw_request: RawRequest, at: float | None) -> Request:
         """The examples are the target type's new rows, and then the stored nodes in `raw_request.ids`."""
-        node_type, table = self._stored.target.node_type, self._stored.target_type
-        ids = new.delta.ids
+        node_type, type_schema = self._stored.target.node_type, self._stored.target_type
+        ids = new_rows.delta.ids
         query = self._stored.target.query
         at_own_times = not self._recommends and not (query and query.horizon)
-        keys, nodes = new.target_keys, new.target_nodes
-        times = new.target_times if at_own_times else np.full(len(nodes), NO_TIME)
+        keys, nodes = new_rows.target_keys, new_rows.target_nodes
+        times = new_rows.target_times if at_own_times else np.full(len(nodes), NO_TIME)
         time_column = {}
         if raw_request.ids is not None:
-            rows = self._rows.examples(table, _id_table(raw_request.ids), "id", with_times=at is None)
+            rows = self._rows.examples(type_schema, _id_table(raw_request.ids), "id", with_times=at is None)
             stored_nodes = ids.find(node_type, rows.columns["id"])
             rows.refuse(
                 "id", stored_nodes < 0, "is not in the graph. New nodes go in --nodes, with their features."
@@ -235,22 +241,25 @@ class RequestReader:
             if "time" in rows.columns:
                 if raw_request.top is not None:
                     raise UserError(
-                        "--top ranks at one time for all. Give it with --at, and drop the ids' times."
+                        "--top ranks for all ids at one time, but --ids has a time column. "
+                        "Drop the column, and give the time with --at."
                     )
                 written = rows.as_written("time", self._stored.manifest.time == "number")
                 time_column["time"] = pa.concat_arrays([pa.nulls(len(nodes), written.type), written])
                 times = np.append(times, rows.columns["time"])
-            keys = [*keys, new.typed_keys(node_type, rows.columns["id"])]
+            keys = [*keys, new_rows.typed_keys(node_type, rows.columns["id"])]
             nodes = np.append(nodes, stored_nodes)
-        elif not keys and not table.has_table:  # the new nodes are those that the edges name
-            keys, nodes = [new.typed_keys(node_type, ids.new_keys(node_type))], ids.new[node_type]
+        elif not keys and not type_schema.has_table:  # the new nodes are those that the edges name
+            keys, nodes = [new_rows.typed_keys(node_type, ids.new_keys(node_type))], ids.new[node_type]
         if not keys:
             raise UserError(
-                f"The model predicts {table.name!r}. Give new rows of it in --nodes, or stored --ids."
+                f"The model predicts {type_schema.name!r}. Give new rows of it in --nodes, or stored --ids."
             )
         times = np.append(times, np.full(len(nodes) - len(times), NO_TIME))
-        keyed = KeyedExamples.without_splits(Examples.from_columns(nodes), id=joined(keys), **time_column)
-        return self._resolved(new, keyed, at, times, at_own_times)
+        keyed_examples = KeyedExamples.without_splits(
+            Examples.from_columns(nodes), id=joined(keys), **time_column
+        )
+        return self._resolved(new_rows, keyed_examples, at, times, at_own_times)
 
     def _about_pairs(self, nodes: Named, edges: Named, pairs: Source | None, at: float | None) -> Request:
         manifest, relation = self._stored.manifest, self._stored.target.relation
@@ -260,14 +269,14 @@ class RequestReader:
             raise UserError(
                 f"{self._task_name} predicts edges. Say which with --pairs, a table of src and dst."
             )
-        new = self._new_rows(nodes, edges)
+        new_rows = self._new_rows(nodes, edges)
         encoder = self._model_spec.pair_encoder
         rows = self._rows.examples(self._stored.target_relation, pairs, "pair", at is None, bool(encoder))
         ends, keys = [], {}
         for end, node_type in zip(("src", "dst"), manifest.ends(relation), strict=True):
             may_add = not manifest.node_types[node_type].has_table
-            ends.append(new.delta.ids.named(node_type, rows, end, may_add, may_drop=False))
-            keys[end] = new.keys_as_written(rows, end, node_type)
+            ends.append(new_rows.delta.ids.named(node_type, rows, end, may_add, may_drop=False))
+            keys[end] = new_rows.keys_as_written(rows, end, node_type)
         examples = Examples.from_columns(*ends)
         if encoder:
             for feature in encoder.features:
@@ -277,15 +286,17 @@ class RequestReader:
         if "time" in rows.columns:
             keys["time"] = rows.as_written("time", manifest.time == "number")
             times = rows.columns["time"].to_numpy()
-        return self._resolved(new, KeyedExamples.without_splits(examples, **keys), at, times)
+        return self._resolved(new_rows, KeyedExamples.without_splits(examples, **keys), at, times)
 
-    def _about_graphs(self, new: NewRows, at: float | None) -> Request:
-        names = new.target_column("graph")
+    def _about_graphs(self, new_rows: NewRows, at: float | None) -> Request:
+        names = new_rows.target_column("graph")
         if names.null_count:
             raise UserError("Some new nodes have an empty 'graph'. Say which graph each belongs to.")
         encoded = names.dictionary_encode()
         graphs = torch.tensor(encoded.indices.to_numpy())
-        examples = Examples.ragged(shared(new.target_nodes)[graphs.argsort(stable=True)], graphs.bincount())
+        examples = Examples.ragged(
+            shared(new_rows.target_nodes)[graphs.argsort(stable=True)], graphs.bincount()
+        )
         numbers = as_integers(encoded.dictionary)
         keys = encoded.dictionary if numbers.null_count else numbers
-        return self._resolved(new, KeyedExamples.without_splits(examples, id=keys), at)
+        return self._resolved(new_rows, KeyedExamples.without_splits(examples, id=keys), at)

@@ -18,7 +18,7 @@ from dist_gnn.tasks.objectives.objective import Labels, Objective
 
 
 class Head(nn.Module):
-    """Turns nodes' outputs into examples' outputs, and judges the latter by an objective and a metric.
+    """Computes each example's output from its nodes' outputs, and then the loss and the metrics.
 
     In every method, `z` has a row of the model's outputs for each of `examples.nodes`.
     """
@@ -52,7 +52,7 @@ class Head(nn.Module):
         return self.objective.metrics[0]
 
     def _objective_with_threshold(self) -> Objective:
-        """The objective, with the threshold that the weights hold now."""
+        """The objective, with its threshold set from the `threshold` buffer, which calibration may change."""
         self.objective.threshold = float(self.threshold) if self.has_threshold else None
         return self.objective
 
@@ -71,7 +71,10 @@ class Head(nn.Module):
         raise NotImplementedError
 
     def training_loss(self, z: Tensor, examples: Any) -> Tensor:
-        """The loss, summed over one step's examples as `Task.completer` gave them."""
+        """The loss, summed over one step's examples.
+
+        `examples` includes whatever `Task.completer` added for this step, such as sampled negatives.
+        """
         return self.objective.loss(self(z, examples).float(), examples.targets)
 
     def calibrated(self, z: Tensor, examples: Examples) -> Tensor:

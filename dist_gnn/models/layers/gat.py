@@ -28,7 +28,8 @@ class GAT(Layer):
         self.dropout = config.dropout
         self.width = shape.outputs if shape.last else shape.outputs // self.heads
         self.linear = Linear(shape.inputs, self.heads * self.width, bias=False)
-        self.attention = nn.Parameter(torch.empty(2, self.heads, self.width))  # c, then a
+        # The vector that scores an edge's source, and then the vector that scores its destination.
+        self.attention = nn.Parameter(torch.empty(2, self.heads, self.width))
         self.bias = nn.Parameter(torch.zeros(shape.outputs))
         for weight in (self.linear.weight, *self.attention):
             nn.init.xavier_uniform_(weight.data)

@@ -31,7 +31,10 @@ class Ranking(Objective):
             raise unknown_metric(name, [*self.metrics, "recall@20", "ndcg@20", "map@20"])
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss, summed over the examples. An example whose `targets` are not 0 is skipped."""
+        """The loss, summed over the examples.
+
+        `targets` does not hold labels here. It is 0 for a true pair, and any other value skips the example.
+        """
         if self.config.train.link_loss == "ranking":
             losses = -outputs.log_softmax(1)[:, 0]
         else:
@@ -45,7 +48,7 @@ class Ranking(Objective):
         return {"score": pa.array(outputs[:, 0].double().sigmoid().numpy())}
 
 
-class Lists(Ranking):
+class ListRanking(Ranking):
     """Ranks a list of true destinations above all others. Metrics on sampled negatives do not apply."""
 
     def check_metric(self, name: str) -> None:

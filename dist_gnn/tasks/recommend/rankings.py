@@ -1,4 +1,7 @@
-"""A ranking: the destinations that a source will meet next. A query with LIST_DISTINCT asks for one."""
+"""Ranking the destinations, such as products, that a source, such as a user, will interact with next.
+
+A query with LIST_DISTINCT asks for this task.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -18,7 +21,7 @@ from dist_gnn.store.manifest import Manifest
 from dist_gnn.tables.schema.definition import TRAIN
 from dist_gnn.tasks.nodes import NodeUnit
 from dist_gnn.tasks.objectives.objective import Labels
-from dist_gnn.tasks.objectives.ranking import Lists
+from dist_gnn.tasks.objectives.ranking import ListRanking
 from dist_gnn.tasks.recommend.task import RecommendingTask
 from dist_gnn.tasks.task import labelled_rows
 
@@ -27,7 +30,7 @@ class Rankings(RecommendingTask):
     """An example's nodes are its source, and then the destinations of its list."""
 
     unit = NodeUnit()
-    objective_type = Lists
+    objective_type = ListRanking
     trains_on = "nodes"
     takes_lists = True
 
@@ -38,7 +41,8 @@ class Rankings(RecommendingTask):
     def target(cls, name: str | None, graph: Manifest) -> Target:
         """The target of a run with `labels`.
 
-        If the relation is a link column of a table of events, that table's other link names the sources.
+        The relation may be a link in a table of events, such as purchases.item. The sources are then the
+        nodes that the table's other link points to, such as the users in purchases.user.
         """
         target = relation_target(name, graph, by_labels=False)
         relation = graph.relations[target.relation]
