@@ -23,7 +23,7 @@ class MiniBatch(Tensors):
     seeds: Tensor  # the nodes that were asked for, without repeats
     places: Tensor  # for each node that was asked for, its place among the seeds
     blocks: list[Block]  # outermost first; the last one ends at the seeds
-    # The first block's source nodes, or its destination nodes if the block reads a whole table.
+    # The first block's source nodes, or its destination nodes if the block reads a whole `NodeTable`.
     sources: Tensor
     features: Inputs  # a row for each source of the first block
     degrees: Tensor  # the degree of each of `sources`; empty if the model does not read degrees
@@ -54,7 +54,7 @@ class TooManyEdges(Exception):
     """A neighbourhood is larger than the caller allows."""
 
 
-@lru_cache(64)  # prediction asks for the same seeds again and again
+@lru_cache(64)  # prediction derives the same random seeds again and again
 def derive_seed(*parts: int) -> int:
     """A random seed that follows from several numbers, such as the run's seed, the epoch and the step."""
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
@@ -64,7 +64,7 @@ def derive_seed(*parts: int) -> int:
 class Sampler:
     graph: Graph
     fanouts: Sequence[int]  # from the seeds outward
-    reads_table: bool  # whether the outermost hop may aggregate straight from a shard's features
+    reads_table: bool  # whether the outermost hop aggregates straight from `table`, with no copy of its rows
     labor: bool = False  # `labor` and `repeatable` are passed to `Draw`, which explains them
     repeatable: bool = False
     table: NodeTable = FEATURES
@@ -154,5 +154,5 @@ class Sampling:
             reads_degrees=self.reads_degrees,
         )
         # On a GPU, `prepare` runs while prefetching, so that the step never waits for a result's size. A CPU
-        # has no such waits, and its step has more cores than prefetching has, so the step does that work.
+        # has no such waits, and its step has more cores than prefetching has, so the step calls `prepare`.
         return replace(sampler, prepare=self.prepare) if graph.device.type == "cuda" else sampler

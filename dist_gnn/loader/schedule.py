@@ -18,20 +18,20 @@ _MAX_SHUFFLED = 1 << 20  # up to this many examples, each worker shuffles them a
 _ROUNDS = 6
 
 
-def permuted(numbers: Tensor, total: int, keys: Sequence[int]) -> Tensor:
+def permuted(numbers: Tensor, total: int, round_keys: Sequence[int]) -> Tensor:
     """Where `numbers` land in a random permutation of `range(total)`, without building all of it.
 
     A Feistel network permutes the range up to the next square number. A result outside `range(total)` is
-    permuted again (cycle walking).
+    permuted again (cycle walking). `round_keys` has a random number for each round of the network.
     """
     side = math.isqrt(total - 1) + 1
     left = numbers // side
     right = numbers % side
-    for key in keys:
+    for key in round_keys:
         left, right = right, (left + scramble(right + (key << 31))) % side
     places = left * side + right
     if (beyond := places >= total).any():
-        places[beyond] = permuted(places[beyond], total, keys)
+        places[beyond] = permuted(places[beyond], total, round_keys)
     return places
 
 
@@ -51,10 +51,12 @@ class Periods:
             for nodes, some in examples.items()
             if some.times is not None and len(some)
         }
-        report = {
+        local_counts = {
             first: np.bincount(periods, minlength=len(starts)) for first, periods in local_periods.items()
         }
-        all_counts = {first: counts for other in group.gather(report) for first, counts in other.items()}
+        all_counts = {
+            first: counts for other in group.gather(local_counts) for first, counts in other.items()
+        }
         sizes = np.zeros(len(starts), np.int64)
         numbers = [NONE]
         for first, counts in sorted(all_counts.items()):
@@ -68,13 +70,15 @@ class Periods:
         """Where each of this machine's examples comes in the shuffled order of all examples."""
         order = random.permutation(len(self.sizes))
         period_offsets = (self.sizes[order].cumsum() - self.sizes[order])[order.argsort()]
-        keys = random.integers(2**31, size=_ROUNDS).tolist()
+        round_keys = random.integers(2**31, size=_ROUNDS).tolist()
         places = torch.from_numpy(period_offsets[self.periods])
         counts = np.bincount(self.periods, minlength=len(self.sizes))
         rows_by_period = np.split(self.periods.argsort(kind="stable"), counts.cumsum()[:-1])
         for period, rows in enumerate(rows_by_period):
             if len(rows):
-                places[rows] += permuted(torch.from_numpy(self.numbers[rows]), int(self.sizes[period]), keys)
+                places[rows] += permuted(
+                    torch.from_numpy(self.numbers[rows]), int(self.sizes[period]), round_keys
+                )
         return places
 
 
@@ -133,13 +137,13 @@ class Schedule:
             return torch.from_numpy(
                 np.concatenate([places[numbers.start : numbers.stop] for numbers in self.local])
             ).long()
-        keys = random.integers(2**31, size=_ROUNDS).tolist()
+        round_keys = random.integers(2**31, size=_ROUNDS).tolist()
         chunks = (
             chunk
             for numbers in self.local
             for chunk in torch.arange(numbers.start, numbers.stop).split(1 << 16)
         )
-        return torch.cat([permuted(chunk, self.total, keys) for chunk in chunks])
+        return torch.cat([permuted(chunk, self.total, round_keys) for chunk in chunks])
 
     def epoch(self, epoch: int) -> list[Tensor]:
         """For each step, this worker's examples, as indices into its machine's examples."""

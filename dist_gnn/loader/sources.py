@@ -1,4 +1,4 @@
-"""What a graph is made from: sources of edges and of rows. Nodes are int32 tensors of global numbers."""
+"""What a graph reads from: an `EdgeSource` and a `RowSource`. Nodes are int32 tensors of global numbers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -146,7 +146,7 @@ def check_revisions(table_name: str, roles: Roles, is_later: np.ndarray, labels:
     if (is_later & (labels[1:] != labels[:-1])).any():
         column = roles.names["label"]
         raise UserError(
-            f"In {table_name}, rows with the same id differ in {column!r}. They are versions of one node, "
+            f"In {table_name}, rows with the same id differ in {column!r}. They are revisions of one node, "
             f"which has one label. Give the rows the same label. "
             f"Or partition with --exclude {column}, "
             "and give id, time and label as the config's `labels`."

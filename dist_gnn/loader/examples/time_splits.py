@@ -76,7 +76,9 @@ def with_time_splits(stored: TargetedGraph, unit: str, given: Sequence[str] | No
             one_time(given[1], stored.manifest, "train.split_times"),
         )
         if not has_times:
-            raise UserError("train.split_times is set, but the examples have no times. Add them to `labels`.")
+            raise UserError(
+                "train.split_times is set, but the examples have no times. Add a column `time` to `labels`."
+            )
         if bounds[0] > bounds[1]:
             raise UserError(f"train.split_times is {list(given)}. Give the first validation time first.")
         if _has_splits(stored, unit):

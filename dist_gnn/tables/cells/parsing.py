@@ -163,6 +163,7 @@ def parse(text: pa.Array, kind: str, text_format: str | None) -> pa.Array:
         )
     if text_format:
         raise BadValue(
-            row, f"{holds} is not a {kind} {_FORMAT_NAMES[text_format]}, as this column's are. Mend it."
+            row,
+            f"{holds} is not a {kind} {_FORMAT_NAMES[text_format]}, as this column's are. Mend the cell.",
         )
     raise BadValue(row, f"{holds} can be read in two ways. Write it like {_PLAIN_FORMS[kind]}.", _FLAGS[kind])

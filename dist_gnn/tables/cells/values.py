@@ -165,7 +165,7 @@ def as_keys(column: pa.Array, allow_empty: bool = False) -> pa.Array:
     column = decoded(column)
     if pa.types.is_nested(column.type):
         raise BadValue(
-            0, f"has the type {column.type}, but an id is one number or text. Give each its own row."
+            0, f"has the type {column.type}, but an id is one number or text. Give each id its own row."
         )
     if pa.types.is_floating(column.type):
         values = column.to_numpy(zero_copy_only=False)

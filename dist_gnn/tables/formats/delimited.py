@@ -72,7 +72,9 @@ def _opened(file: Location) -> Iterator[TextIO]:
             )
             yield io.TextIOWrapper(stream, "utf-8-sig")
     except UnicodeError as error:
-        raise UserError(f"{file} is neither Parquet nor UTF-8 text ({error}). Save it as either.") from error
+        raise UserError(
+            f"{file} is neither Parquet nor UTF-8 text ({error}). Save it as Parquet or UTF-8 CSV."
+        ) from error
     except (OSError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
         raise UserError(f"Cannot read {file}: {error}. Export it again.") from error
 
@@ -157,7 +159,7 @@ def _blocks(file: Location, layout: Layout) -> Iterator[tuple[int, str]]:
                 if source.read(1):
                     place = line + text.count("\n")
                     raise UserError(
-                        f"{file}, line {place} is over {LONGEST_ROW >> 20} MB. Save it as Parquet."
+                        f"{file}, line {place} is over {LONGEST_ROW >> 20} MB. Save the table as Parquet."
                     )
                 text += "\n"
             end, is_standard = len(text), True

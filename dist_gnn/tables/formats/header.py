@@ -164,6 +164,6 @@ def find_layout(
     elif top.looks_like_names(first, row.separator):
         raise UserError(
             f"Line {first + 1} of {file} looks like a header ({listed(row.names)}), though other names were "
-            "given. Use its own names, or remove that line."
+            "given. Use the file's own names, or remove that line."
         )
     return Layout(row.separator, first, _expanded(given, row.names, file), has_header=False)

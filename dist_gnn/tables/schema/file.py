@@ -175,7 +175,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
 def _check_names(schema: SchemaFile) -> None:
     """Refuses a schema whose types and relations are missing, unknown, unused or too many."""
     if not 1 <= len(schema.nodes) <= MAX_TYPES:
-        raise UserError(f"nodes has {len(schema.nodes)} types. Give from 1 to {MAX_TYPES}.")
+        raise UserError(f"nodes has {len(schema.nodes)} types. Give from 1 to {MAX_TYPES} types.")
     types = dict[str, str]()  # by the key that names each
     links = []
     for name, nodes in schema.nodes.items():

@@ -49,7 +49,8 @@ def refuse_table_flags(flags: Mapping[str, Any]) -> None:
     """Refuses flags that describe a table, when a schema describes the tables."""
     if given := _given(flags):
         raise UserError(
-            f"{listed(map(_flag_name, given))} cannot go with a schema. Say it in the schema instead."
+            f"{listed(map(_flag_name, given))} cannot go with a schema. "
+            "Put the same settings in the schema instead."
         )
 
 
@@ -63,7 +64,7 @@ def schema_of_flags(flags: Mapping[str, Any]) -> SchemaFile:
     }
     for name, value in flags.items():
         if name.endswith("_column") and not isinstance(value, str | int | None):
-            raise UserError(f"{_flag_name(name)} names one column. Join several into one first.")
+            raise UserError(f"{_flag_name(name)} names one column. Join the columns into one first.")
     if flags["directed"] and flags["direction"] not in (None, "forward"):
         raise UserError(f"--directed means --direction forward, not {flags['direction']}. Keep one.")
     lists = TableSchema(
@@ -79,7 +80,7 @@ def schema_of_flags(flags: Mapping[str, Any]) -> SchemaFile:
         key: columns_for(getattr(lists, key), is_edges=False) for key in ("categorical", "text")
     }
     if flags["nodes"] is None and (given := [name for name in _given(node_flags) if name in _NODE_FLAGS]):
-        raise UserError(f"{_flag_name(given[0])} describes the node table. Give one with --nodes.")
+        raise UserError(f"{_flag_name(given[0])} describes the node table. Give that table with --nodes.")
     nodes = NodeSchema(
         table=flags["nodes"],
         header=flags["node_header"],

@@ -54,7 +54,7 @@ def _check_size(stored: TargetedGraph, query: Query, grid: np.ndarray) -> None:
             f"The query would make about {count:,} examples at {len(grid):,} times, which take "
             f"{count * _EXAMPLE_BYTES / 1e9:,.1f} GB of disk. The limit is {_MOST_EXAMPLES:,} examples, and "
             f"{scratch.root} has {shutil.disk_usage(scratch.root).free / 1e9:,.1f} GB free. "
-            "Space them out with train.every, or narrow them with WHERE."
+            "Space the times out with train.every, or keep fewer examples with WHERE."
         )
 
 
@@ -71,7 +71,8 @@ def _classes(stored: TargetedGraph, query: Query) -> pa.Array | None:
         classes.update(rows[field.name].unique().drop_null().to_pylist())
         if len(classes) > _MOST_CLASSES:
             raise UserError(
-                f"The predicted column has over {_MOST_CLASSES:,} values. Compare it with one instead."
+                f"The predicted column has over {_MOST_CLASSES:,} values. "
+                "Predict whether it equals one value instead."
             )
     return pa.array(sorted(classes), pa.string())
 

@@ -258,7 +258,9 @@ class _Resolver:
     def _window(self, start: Any, stop: Any, unit: Any, window_rule: str) -> tuple[float, float]:
         """A window's start and stop in the graph's unit of time, from their words."""
         if unit and self._schema.time != "date":
-            raise self._error(unit, "The graph's times are numbers, so a window has no unit. Leave it out.")
+            raise self._error(
+                unit, "The graph's times are numbers, so a window has no unit. Leave the unit out."
+            )
         units = UNITS | {name[:-1]: size for name, size in UNITS.items()}
         size = DAY if self._schema.time == "date" else 1
         if unit:

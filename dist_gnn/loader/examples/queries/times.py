@@ -68,7 +68,7 @@ def example_times(stored: TargetedGraph, query: Query, every: float | None) -> n
         raise UserError(
             f"From {time_text(first, kind)} to {time_text(last, kind)}, examples that are "
             f"{duration_text(every, kind)} apart would be at over {_MOST_TIMES:,} times, which is the limit. "
-            "Space them out with train.every."
+            "Space the times out with train.every."
         )
     return last - query.horizon - every * np.arange(int(steps) + 1)[::-1]
 

@@ -141,7 +141,9 @@ def fitted_windows(data: TrainingData) -> list[RelationWindows]:
     setting, manifest = data.config.windows, data.stored.manifest
     if not setting or data.view.until is None:
         if setting and setting != "auto":
-            raise UserError(f"model.windows needs times, and {data.stored.location} has none. Leave it out.")
+            raise UserError(
+                f"model.windows needs times, and {data.stored.location} has none. Leave model.windows out."
+            )
         return []
     lengths = []
     if isinstance(setting, list):
