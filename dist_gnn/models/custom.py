@@ -24,7 +24,8 @@ def _import_class(name: str) -> Callable[..., nn.ModuleList]:
         model_class = getattr(import_module(module), class_name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise UserError(
-            f"Cannot import model.name {name!r}: {error}. Install it, or run from its folder."
+            f"Cannot import model.name {name!r}: {error}. "
+            "Install the module, or run from the folder that holds it."
         ) from error
     is_module_list = isinstance(model_class, type) and issubclass(model_class, nn.ModuleList)
     if not is_module_list or model_class.forward is not nn.Module.forward:
@@ -37,7 +38,7 @@ def _import_class(name: str) -> Callable[..., nn.ModuleList]:
 class UsersLayer(Layer):
     """h′ = module(block, h), where h is (sources, inputs) and h′ is flattened to (destinations, outputs)."""
 
-    reads_table = True
+    reads_table = True  # `receive` can gather its rows straight from the shard's features
 
     def __init__(self, inputs: int, last: bool, config: ModelConfig, module: nn.Module) -> None:
         super().__init__(Shape(inputs, 0), config)

@@ -64,7 +64,7 @@ class Predictor:
         if network.model.tied_to_graph and stored.manifest.fingerprint != saved.model_spec.fingerprint:
             raise UserError(
                 "This model is built from its own graph's eigenvectors. "
-                f"Train it again for {stored.location}."
+                f"Train a new model on {stored.location}."
             )
         saved.check(stored)
         view = network.task.prediction_view

@@ -99,7 +99,7 @@ def timed_examples(
         raise UserError(
             f"Prediction {example + 1} is asked for at {time_text(times[example], kind)}, "
             f"but its node exists only from {time_text(exists_from[too_early[0]], kind)}. "
-            "Leave it out, or ask at a later time."
+            "Leave this prediction out, or ask at a later time."
         )
     warnings = far_time_warnings(stored, times, new_times)
     if at is None and (given is None or (given == NO_TIME).any()):

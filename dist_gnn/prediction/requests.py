@@ -184,7 +184,8 @@ class RequestReader:
         stored = self._stored
         if (nodes or edges) and self._is_tied_to_graph:
             raise UserError(
-                "This model is built from the stored graph's eigenvectors, which new nodes lack. Use chebnet."
+                "This model is built from the stored graph's eigenvectors, which new nodes lack. "
+                "Train with model.name=chebnet instead."
             )
         edges_can_add_nodes = any(type_schema.adds_unknown for type_schema in stored.manifest.node_types)
         if edges and not nodes and not edges_can_add_nodes:
@@ -253,7 +254,8 @@ class RequestReader:
             keys, nodes = [new_rows.typed_keys(node_type, ids.new_keys(node_type))], ids.new[node_type]
         if not keys:
             raise UserError(
-                f"The model predicts {type_schema.name!r}. Give new rows of it in --nodes, or stored --ids."
+                f"The model predicts {type_schema.name!r}. "
+                "Give new rows of this type in --nodes, or the ids of stored nodes in --ids."
             )
         times = np.append(times, np.full(len(nodes) - len(times), NO_TIME))
         keyed_examples = KeyedExamples.without_splits(
@@ -267,7 +269,7 @@ class RequestReader:
             pairs = edges.pop()[1]  # --edges alone means the pairs to score
         if pairs is None:
             raise UserError(
-                f"{self._task_name} predicts edges. Say which with --pairs, a table of src and dst."
+                f"{self._task_name} predicts edges. Give them in --pairs, a table of src and dst."
             )
         new_rows = self._new_rows(nodes, edges)
         encoder = self._model_spec.pair_encoder

@@ -31,24 +31,28 @@ class ChangedNodes:
     task: Task
     at: float | None  # the value of --at
 
-    def _covered_then(self, keyed: KeyedExamples, has_own_times: bool) -> np.ndarray:
+    def _covered_then(self, keyed_examples: KeyedExamples, has_own_times: bool) -> np.ndarray:
         """The nodes of these examples that passed the query's WHERE in the earlier version."""
         if self.then.manifest.time:
             latest = self.task.default_time(self.then)
-            keyed = keyed.predicted_at(latest if self.at is None and not has_own_times else self.at, latest)
-        return keyed.passing(self.then).examples.nodes.numpy()
+            keyed_examples = keyed_examples.predicted_at(
+                latest if self.at is None and not has_own_times else self.at, latest
+            )
+        return keyed_examples.passing(self.then).examples.nodes.numpy()
 
-    def among(self, keyed: KeyedExamples, has_own_times: bool) -> KeyedExamples:
+    def among(self, keyed_examples: KeyedExamples, has_own_times: bool) -> KeyedExamples:
         """The examples to predict again. One with its own time is unaffected if the latest time moves."""
-        nodes = keyed.examples.nodes.numpy()
-        times = keyed.examples.node_times
+        nodes = keyed_examples.examples.nodes.numpy()
+        times = keyed_examples.examples.node_times
         have_aged = self.aged[nodes]
         if has_own_times and times is not None:
             have_aged &= times.numpy() == NO_TIME
         are_wanted = self.changed[nodes] | have_aged
         if _has_where(self.then) and not are_wanted.all():  # WHERE may read rows that the model does not
-            are_wanted |= ~np.isin(nodes, self._covered_then(keyed.touching(~are_wanted), has_own_times))
-        return keyed.touching(are_wanted)
+            are_wanted |= ~np.isin(
+                nodes, self._covered_then(keyed_examples.touching(~are_wanted), has_own_times)
+            )
+        return keyed_examples.touching(are_wanted)
 
 
 def _has_where(stored: TargetedGraph) -> bool:

@@ -69,7 +69,8 @@ class GraphSpectrum:
     def _decomposition(self) -> tuple[np.ndarray, np.ndarray]:
         if len(self.ids) > MAX_DENSE_NODES:
             raise UserError(
-                f"The Fourier transform takes at most {MAX_DENSE_NODES:,} nodes, not {len(self.ids):,}."
+                f"The Fourier transform takes at most {MAX_DENSE_NODES:,} nodes, "
+                f"but this graph has {len(self.ids):,} nodes."
             )
         return linalg.eigh(self.laplacian().toarray(), overwrite_a=True)
 

@@ -26,8 +26,8 @@ def _check_columns(stored: StoredGraph, whose: str, encoder: Encoder, features: 
         name = differing[0]
         raise UserError(
             f"{stored.location} has other feature columns{whose} than the model: {listed(differing)}. "
-            f"{name!r} is {in_graph.get(name, 'missing')} there and {in_model.get(name, 'missing')} "
-            "in the model. Partition it with the same columns."
+            f"{name!r} is {in_graph.get(name, 'missing')} in the graph and "
+            f"{in_model.get(name, 'missing')} in the model. Partition the graph with the same columns."
         )
 
 
@@ -59,8 +59,9 @@ def check_edge_rules(trained_on: Schema, stored: StoredGraph) -> None:
         if differences:
             whose = "edges" if stored.manifest.is_plain else f"edges of {relation.name}"
             raise UserError(
-                f"The {whose} in {stored.location} were partitioned otherwise than the run's: "
-                f"{'; '.join(differences)}. Partition it with the same flags, or train on it."
+                f"The {whose} in {stored.location} were partitioned differently from the run's: "
+                f"{'; '.join(differences)}. Partition the graph with the same flags, "
+                "or train a new run on this graph."
             )
 
 
@@ -73,12 +74,12 @@ def check_graph(model_spec: ModelSpec, stored: StoredGraph) -> None:
         raise UserError(
             f"{stored.location} has other types or relations than the model. Only the model has "
             f"{listed(sorted(in_model - in_graph)) or 'none'}, and only the graph "
-            f"{listed(sorted(in_graph - in_model)) or 'none'}. Partition it with the same schema."
+            f"{listed(sorted(in_graph - in_model)) or 'none'}. Partition the graph with the same schema."
         )
     if _described_times(model_spec.tables) != _described_times(manifest):
         raise UserError(
             f"{stored.location} has {_described_times(manifest)}, but the model's graph had "
-            f"{_described_times(model_spec.tables)}. Partition it with the same columns of times."
+            f"{_described_times(model_spec.tables)}. Partition the graph with the same columns of times."
         )
     query = model_spec.query(stored)
     for node_type, encoder in enumerate(model_spec.encoders.values()):

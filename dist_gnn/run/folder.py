@@ -117,7 +117,7 @@ class RunFolder(OutputFolder):
             names = (*self.COPIED, CHECKPOINTS, self.POINTER)
             if clashes := [name for name in names if (self.location / name).exists()]:
                 raise UserError(
-                    f"{self.location} is no run, and training would replace its {listed(clashes)}. "
+                    f"{self.location} is not a run, and training would replace its {listed(clashes)}. "
                     "Choose another output."
                 )
 

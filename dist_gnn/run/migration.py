@@ -105,7 +105,7 @@ def guessed_schema(
     """The schema that --graph none needs, for a run of format 1, which does not store one."""
     log.warning(
         "%s is of format 1, which does not say how its tables were read. "
-        "They are taken to have the columns id, src and dst, and undirected edges.",
+        "The tables are taken to have the columns id, src and dst, and undirected edges.",
         run,
     )
     edge_roles = Roles({"src": "src", "dst": "dst"}, tuple(edge_features))

@@ -139,6 +139,7 @@ class SavedModel:
         if not graph.exists():
             raise UserError(
                 f"The run's graph is no longer at {self.model_spec.config.graph}. "
-                "Say where it is with --graph, or give --graph none and all the rows."
+                "Say where it is with --graph, "
+                "or give --graph none and pass all the rows in --nodes and --edges."
             )
         return graph

@@ -162,12 +162,14 @@ def data_warnings(stored: TargetedGraph, ranges: Sequence[range], predicts_nodes
     if predicts_nodes and (leaking := _leaking_columns(stored, ranges)):
         warnings.append(
             f"The column {listed(leaking)} gives the label away. "
-            "Unless new nodes will have it too, leave it out with --exclude, or `exclude` in a schema."
+            "Unless new nodes will have this column too, leave it out with --exclude, "
+            "or `exclude` in a schema."
         )
     if stored.manifest.time and (events := _untimed_events(stored.manifest)):
         warnings.append(
             f"The rows of {listed(events)} look like events, but have no time. So every example sees all of "
-            "them, later ones too. Give them a `time` in the schema; it may name a link."
+            "these rows, even those from its future. Give the table a `time` in the schema. "
+            "A `time` may name a link, to use the time of the linked row."
         )
     return warnings
 

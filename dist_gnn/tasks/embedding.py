@@ -48,8 +48,8 @@ class Embedding(PairTraining):
         ]
         if len(reaching) != 1:
             raise UserError(
-                f"{len(reaching)} relations reach {name!r}, and embeddings are trained on one. "
-                f"Name it with target=NAME: {listed(graph.relation_names, 20)}."
+                f"{len(reaching)} relations reach {name!r}, but embeddings are trained on one relation. "
+                f"Choose one with target=NAME: {listed(graph.relation_names, 20)}."
             )
         return Target(graph.type_names.index(name), reaching[0])
 

@@ -121,7 +121,8 @@ class LinkPrediction(RecommendingTask, PairTraining):
         false_links = _marks_false_links(stored)
         if false_links:
             log.warning(
-                "Edges with the label 0 are left out: they are no links. If the label means something else, "
+                "Edges with the label 0 are left out: 0 says that two nodes are not linked. "
+                "If the label means something else, "
                 "rename that column."
             )
         relation = stored.target_relation

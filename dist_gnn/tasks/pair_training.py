@@ -105,7 +105,7 @@ class PairTraining(PairTask):
         if not count:
             raise UserError(
                 f"{stored.location} has no training edges. "
-                "Give some the split 'train', or leave that column out."
+                "Give some edges the split 'train', or leave the split column out."
             )
         return Labels(examples=count)
 

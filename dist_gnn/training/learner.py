@@ -61,7 +61,7 @@ class Learner:
         self._bf16 = settings.precision == "bf16"
         if self._bf16 and worker.group.any(not has_bf16(worker.device)):
             log.warning(
-                "train.precision is bf16, which this hardware could only imitate, slowly. Steps use fp32."
+                "train.precision is bf16, which this hardware can only emulate slowly. Steps use fp32."
             )
             self._bf16 = False
         self._parameters = {

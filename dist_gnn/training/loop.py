@@ -98,7 +98,7 @@ def _final_scores(parts: TrainingParts, progress: Progress) -> dict[str, Any]:
     weights = parts.network.weights()
     best = scored(learner.best, progress.best_epoch) if progress.best_epoch else start
     if not is_better(best["val"], start["val"], parts.network.task.config.train):
-        log.warning("No epoch beat the starting model on validation, so this run keeps that one.")
+        log.warning("No epoch beat the starting model on validation, so this run keeps the starting model.")
         parts.network.load_state_dict(weights)
         best = start
     return best | {"start_val": start["val"]}

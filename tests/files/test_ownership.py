@@ -51,7 +51,7 @@ sys.addaudithook(watch)
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_another_tools_run_is_left_alone(five, tmp_path, overwrite):
     plant(tmp_path, "model.json", "checkpoints/step-5.pt")
-    with mistake("is no run", "model.json"):
+    with mistake("is not a run", "model.json"):
         train(five.path, tmp_path, overwrite=overwrite)
     assert set(contents(tmp_path)) == {"model.json", "checkpoints/step-5.pt"}
 

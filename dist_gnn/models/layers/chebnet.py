@@ -29,7 +29,8 @@ class ChebNet(Polynomial):
     def check(self, graph: Manifest) -> None:
         if self._setting == "auto" and graph.directed:
             raise UserError(
-                "model.lambda_max=auto needs an undirected graph, but this one is directed. Use 2."
+                "model.lambda_max=auto needs an undirected graph, but this one is directed. "
+                "Set model.lambda_max=2."
             )
 
     def fit_spectrum(self, spectrum: Spectrum) -> None:

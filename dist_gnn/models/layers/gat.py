@@ -22,7 +22,7 @@ class GAT(Layer):
         super().__init__(shape, config)
         if not shape.last and shape.outputs % config.heads:
             raise UserError(
-                f"model.heads={config.heads} must divide model.hidden={config.hidden}. Change one."
+                f"model.heads={config.heads} must divide model.hidden={config.hidden}. Change either setting."
             )
         self.heads = config.heads
         self.dropout = config.dropout

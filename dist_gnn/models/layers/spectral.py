@@ -71,7 +71,8 @@ class Spectral(Layer):
             )
         if self.count >= graph.nodes:
             raise UserError(
-                f"model.eigenvectors is {self.count}, but there are {graph.nodes} nodes. Lower it."
+                f"model.eigenvectors is {self.count}, but there are {graph.nodes} nodes. "
+                "Lower model.eigenvectors."
             )
 
     def fit_spectrum(self, spectrum: Spectrum) -> None:

@@ -47,7 +47,8 @@ def listening(host: str, port: int, token: str | None) -> socket.socket:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not token and not ipaddress.ip_address(address[0]).is_loopback:
             raise UserError(
-                f"Others can reach {host}, so it needs a token. Set {TOKEN_VARIABLE}, or give --token."
+                f"Other machines can reach {host}, so the server needs a token. "
+                f"Set {TOKEN_VARIABLE}, or give --token."
             )
         listener = socket.create_server((address[0], port), family=family)
     except (OSError, OverflowError) as error:
@@ -101,7 +102,7 @@ def _answered(predictor: Predictor, body: bytes, path: str) -> Response:
     except UserError as error:
         raise HTTPException(422, reworded(str(error)[:_LONGEST_MESSAGE], _in_request_terms)) from None
     except TooManyEdges as limit:
-        log.warning("A request's neighbourhood was too large. Serving with --fanouts would bound it.")
+        log.warning("A request's neighbourhood was too large. Serve with --fanouts to limit its size.")
         raise HTTPException(
             413, f"The neighbourhood of these nodes has over {limit} edges. Send fewer nodes or edges."
         ) from None

@@ -159,7 +159,7 @@ class Live:
                 break
         problem = next(iter(problems), None)
         if problem and problem != self.problem:
-            log.warning("%s The server keeps what it has.", problem)
+            log.warning("%s The server keeps its current model and graph.", problem)
         self.problem = problem
 
     def _tidy(self) -> None:

@@ -27,7 +27,8 @@ def _values(labels: pa.Array) -> np.ndarray:
     values = labels_like(label_text(labels), pa.float64()).to_numpy(zero_copy_only=False)
     if len(wrong := np.flatnonzero(~np.isfinite(values))):
         raise UserError(
-            f"Regression needs numbers, but a label is {labels[wrong[0]].as_py()!r}. Mend it, or classify."
+            f"Regression needs numbers, but a label is {labels[wrong[0]].as_py()!r}. "
+            "Correct the label, or use a classification task."
         )
     return values
 

@@ -17,7 +17,7 @@ def cutoff_of(metric: str) -> int | None:
     """The K of recall@K, ndcg@K or map@K, which rank all destinations. None for any other metric."""
     match = re.fullmatch(r"(?:recall|ndcg|map)@(\d{1,100})", metric)
     if match and not 1 <= int(match[1]) <= MAX_TOP:
-        raise UserError(f"train.metric is {metric!r}, but its number must be from 1 to {MAX_TOP}.")
+        raise UserError(f"train.metric is {metric!r}, but the number after @ must be from 1 to {MAX_TOP}.")
     return int(match[1]) if match else None
 
 

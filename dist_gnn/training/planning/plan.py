@@ -80,7 +80,8 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
             stored = graph(began_on)
         except UserError as error:
             raise UserError(
-                f"{location} cannot go on: {error} Give it as train.init_from, with another output."
+                f"{location} cannot go on: {error} "
+                "To start from its model, give the run as train.init_from, with another output."
             ) from None
         if began_on < latest.manifest.latest.number:
             log.info(
@@ -94,7 +95,7 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
         if not result and not latest_checkpoint(files):
             raise UserError(
                 f"The checkpoints of {location} are gone, so the run cannot go on. "
-                "Give it as train.init_from, with another output."
+                "To start from its model, give the run as train.init_from, with another output."
             )
         return replace(
             plan(model_spec, stored, RunOutput(location, listing, replaces, resumes=True)),

@@ -126,7 +126,7 @@ def check_scopes(given: Config, task: Task, graph: Manifest) -> None:
                 continue
             if scope.is_refused:
                 raise UserError(
-                    f"{key} is for {scope.meant_for}, so this run cannot use it. Leave it out. "
+                    f"{key} is for {scope.meant_for}, so this run cannot use it. Remove the setting. "
                     f"The run is {task.config.task} with {task.config.model.name}."
                 )
             level = logging.INFO if settings[key] == "auto" else logging.WARNING  # `auto` asks for nothing

@@ -117,7 +117,7 @@ def _relations_read(config: Config, stored: TargetedGraph) -> list[int]:
     if model.edge_inputs and not featured:
         raise UserError(
             f"model.edge_inputs is on, but the edges of {stored.location} have no features. "
-            "Partition it with --edge-features, or `features` in the schema."
+            "Partition the graph with --edge-features, or `features` in the schema."
         )
     if messages_read_edges(model):
         return featured
@@ -172,7 +172,8 @@ def _check_time(config: Config, stored: TargetedGraph, has_times: bool) -> list[
         if isinstance(stored.target.labels, GivenLabels) and stored.target.labels.has_unread_times:
             raise UserError(
                 f"{config.labels} has times, but {stored.location} has none, "
-                "so each example would see its future. Partition it with --time-column, --edge-time-column "
+                "so each example would see its future. "
+                "Partition the graph with --time-column, --edge-time-column "
                 "or `time`. Or drop the labels' column 'time'."
             )
         if config.sampling.method == "latest":
@@ -184,7 +185,7 @@ def _check_time(config: Config, stored: TargetedGraph, has_times: bool) -> list[
     if config.model.label_inputs:
         raise UserError(
             "model.label_inputs would leak in a graph with time: a label may describe the days after its "
-            "own time. Set it to false."
+            "own time. Set model.label_inputs=false."
         )
     if not has_times:
         log.warning("The examples have no times, so each sees the graph up to its latest row.")
@@ -291,7 +292,7 @@ def new_model_spec(
     if source and source.model_spec.config.train.refit:
         warnings.append(
             f"With train.refit, {source.run} was trained on its held-out labels too. "
-            "Where they are held out here again, the scores flatter this model."
+            "If this run holds out the same labels, its scores will flatter the model."
         )
     for warning in warnings:
         log.warning("%s", warning)
