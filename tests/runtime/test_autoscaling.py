@@ -1,6 +1,5 @@
 """One cluster that starts with no workers. Each test asks for more than it has so far."""
 
-import json
 import shutil
 import subprocess
 
@@ -87,6 +86,6 @@ def test_gpu_workers_share_one_machine_where_they_fit(launched):
         path = os.pathsep.join(["{ROOT}", os.environ["PYTHONPATH"]])
         ray.init(runtime_env={{"worker_process_setup_hook": hook, "env_vars": {{"PYTHONPATH": path}}}})
         print(json.dumps(dist_gnn.check(workers=2)))"""
-    report = json.loads(launched.python(code).splitlines()[-1])
+    report = launched.printed_json(code)
     assert report["problems"] == []
     assert [report["trial"][name] for name in ("device", "workers", "machines")] == ["cuda", 2, 1]

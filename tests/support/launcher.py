@@ -131,10 +131,15 @@ class LaunchedCluster:
         line = [sys.executable, "-c", code]
         return subprocess.check_output(line, env=self.environment, text=True, timeout=300, **options)
 
+    def printed_json(self, code):
+        """The JSON that the code prints. Ray may print the autoscaler's messages before or after it."""
+        (line,) = [line for line in self.python(code).splitlines() if line.startswith(("[{", "{"))]
+        return json.loads(line)
+
     def machines(self):
         """The resources of each live one, apart from the head."""
         code = "import json, ray; ray.init(); print(json.dumps(ray.nodes()))"
-        live = [node["Resources"] for node in json.loads(self.python(code).splitlines()[-1]) if node["Alive"]]
+        live = [node["Resources"] for node in self.printed_json(code) if node["Alive"]]
         return [has for has in live if "CPU" in has]
 
 

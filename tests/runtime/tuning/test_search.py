@@ -10,7 +10,6 @@ import pytest
 
 import dist_gnn
 from dist_gnn.runtime.tuning.trial import is_hopeless
-from tests.support.processes import until
 from tests.support.runs import mistake, train
 from tests.support.searches import CONFIG, FIXED, clubs
 
@@ -58,10 +57,17 @@ def test_test_labels_decide_nothing(searched, tmp_path):
 def test_a_killed_search_goes_on_to_the_same_end(searched, tmp_path):
     (config := tmp_path / "config.yaml").write_text(json.dumps(CONFIG))
     words = [*searched[1], f"output={tmp_path / 'run'}"]
-    process = subprocess.Popen([sys.executable, "-m", "dist_gnn", "tune", config, *words, "--minutes=60"])
-    until(lambda: process.poll() is not None or list(tmp_path.glob("run/tuning/trial-2/checkpoints/*")))
-    process.kill()
-    assert process.wait() == -9
+    code = f"""if True:
+        import glob, os, sys, dist_gnn
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        def die_in_the_second_trial(*_):
+            if glob.glob("{tmp_path}/run/tuning/trial-2/checkpoints/*"):
+                os.kill(os.getpid(), 9)
+
+        register_optimizer_step_post_hook(die_in_the_second_trial)
+        dist_gnn.tune(*sys.argv[1:], minutes=60)"""
+    assert subprocess.run([sys.executable, "-c", code, config, *words]).returncode == -9
     assert outcomes(dist_gnn.tune(config, *words, minutes=60)) == outcomes(searched[2])
 
 
