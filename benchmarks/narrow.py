@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from example_configs import AUC, graph_of
 from step import FASTEST
 from workload import SETTINGS, WORK, calling, datasets, heading, measured, row, run_sections
 
 import dist_gnn
-from examples import AUC, graph_of
 
 CONFIGS = Path(__file__).absolute().parents[1] / "configs"
 SETS = {"cora": [], "citeseer": [], "amazon-photo": [], "facebook": [], "minesweeper": AUC}
