@@ -1,4 +1,4 @@
-"""Every use of a private name of Ray's. `tests/runtime/test_ray_internals.py` tries each on a real Ray."""
+"""All uses of Ray's private API. `tests/runtime/test_ray_internals.py` tries each on a real Ray."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

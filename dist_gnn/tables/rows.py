@@ -48,7 +48,7 @@ LabelText = Callable[[pa.Array], pa.Array]
 
 
 def link_role(relation: int) -> str:
-    """The role under which `convert` gives the column of this relation's foreign key."""
+    """The name of this relation's foreign key in the dict that `convert` returns."""
     return f"link_{relation}"
 
 
@@ -62,7 +62,7 @@ def used_columns(table: Table, roles: Roles) -> list[str]:
 def convert(
     chunk: Chunk, roles: Roles, labels: LabelText = as_text, allows_empty_ends: bool = False
 ) -> dict[str, pa.Array]:
-    """Converts a chunk's columns to their stored types. The keys are roles, and features' stored names.
+    """Converts a chunk's columns to their stored types. Each is named by its role or stored name.
 
     Ids are int64 or text, labels are text, and splits are codes.
     """

@@ -32,7 +32,10 @@ class Refit:
     def train(
         self, writer: RunWriter, first: Checkpoint, first_weights: dict[str, Tensor]
     ) -> tuple[dict[str, Tensor], dict[str, int]]:
-        """Returns the final weights, and the result's `refit`. `first` is where the first training ended."""
+        """Returns the final weights, and the `refit` entry of `result.json`.
+
+        `first` is where the first training ended.
+        """
         rates = [entry["lr"] for entry in first.progress.epochs[: max(1, first.progress.best_epoch)]]
         progress = first.refit.progress if first.refit else Progress()
         log.info("Training again on all labelled examples, for %d epoch(s).", len(rates))
@@ -51,7 +54,7 @@ class Refit:
         return weights | calibration, {"epochs": len(rates)}
 
     def _serve_shard_again(self) -> None:
-        """Switch each worker's one shard server from the first training's shard back to the refit's."""
+        """Make each worker's server answer from the refit's shard. So far it served the first one."""
         hosted = self.loaded.hosted
         worker = hosted.worker
         if worker.machines > 1 and worker.serve:

@@ -28,7 +28,7 @@ _ANSWER_SECONDS = 10
 
 @dataclass(frozen=True)
 class ShardRole:
-    """Which shard a process serves, and the directory in which all shards publish their addresses."""
+    """Which shard a process serves, and how shards publish and look up their addresses."""
 
     number: int
     count: int
@@ -37,7 +37,7 @@ class ShardRole:
     look_up: Callable[[str], bytes | None]
 
     def _key(self, spec: ShardSpec, number: int) -> str:
-        """A key made of all that the shard holds, so that no request mixes two versions or two encodings."""
+        """Names the version and encoding, so that no request mixes two versions or two encodings."""
         return digest(spec.stored.manifest.fingerprint, spec.features_key, spec.edges_key, self.count, number)
 
     def announce(self, spec: ShardSpec, address: Address) -> None:

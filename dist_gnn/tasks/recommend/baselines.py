@@ -23,7 +23,7 @@ def _popularity(stored: TargetedGraph, labels: Labels, recommender: Recommender 
             weights = decayed(recommender.at - interactions["times"][are_counted], labels.time_unit)
         else:
             are_counted = are_counted & (interactions["splits"] == TRAIN)
-            if labels.has_times:  # an edge that has always existed is no training example
+            if labels.has_times:  # an edge without a time is no training example
                 are_counted &= interactions["times"] > NO_TIME
         np.add.at(counts, interactions["destinations"][are_counted], weights)
     return shared(counts).float()

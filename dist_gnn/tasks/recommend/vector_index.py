@@ -1,4 +1,4 @@
-"""An index that finds the vectors with about the largest product with a query. FAISS does the work."""
+"""An index that does approximate maximum inner product search. FAISS does the work."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from dist_gnn.errors import optional
 
 _SAMPLE = 1 << 13  # vectors that the codes are fitted to
 _CHUNK_VECTORS = 1 << 16
-_SURPLUS = 400  # a shortlist has this many more than twice what is wanted
+_SURPLUS = 400  # a shortlist for K results has 2 K + this many entries
 
 
 class VectorIndex:

@@ -99,7 +99,7 @@ def test_strays_among_the_examples_decide_neither_splits_nor_scales(tmp_path):
         nodes = {"user": {"table": USERS}, "item": {}}
         dist_gnn.partition(schema={"nodes": nodes, "edges": {"order": edges}}, out=graph, parts=1)
         train(graph, tmp_path / f"{name}-run", {"task": "link_prediction", "train.epochs": 1})
-        found, own, _ = fitted(tmp_path / f"{name}-run")
+        found, own, *_ = fitted(tmp_path / f"{name}-run")
         return found, own["time_unit"]
 
     assert run("strays", pd.concat([ORDERS, orders(["1970-01-01", "2026-01-01"], 900)])) == run(

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from dist_gnn.files import Location
 from dist_gnn.files.scratch import Scratch
 from dist_gnn.loader.examples.splits import visible_edges
-from dist_gnn.loader.examples.target import View
+from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.loader.shard import arrays as shard_arrays
 from dist_gnn.loader.shard import spec as shard_spec
 from dist_gnn.loader.shard.builder import open_shard
@@ -59,6 +59,7 @@ def test_each_field_of_a_view_hides_its_edges_whatever_the_others_say(tmp_path, 
         label=np.resize([1, 0], count), split=np.resize(["train", "train", "val"], count)
     )
     stored = StoredGraph(Location(graphs.Tables(tables.nodes, edges).store(tmp_path / "graph").path))
+    stored = TargetedGraph(stored)
     view = View(hides_held_out_edges=held_out, hides_false_links=false_links)
     hidden = (held_out & (edges.split == "val")) | (false_links & (edges.label == 0))
     assert sum(map(len, visible_edges(stored, view, ["src"], range(5), 0))) == 2 * (~hidden).sum()

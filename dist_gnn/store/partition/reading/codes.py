@@ -17,7 +17,7 @@ from dist_gnn.store.partition.spill import Spill
 from dist_gnn.tables.cells.values import keys_like
 from dist_gnn.tables.rows import find_loosely
 
-_BLOCK = 1024  # look-ups go through each step together, so that their cache misses overlap
+_BLOCK = 1024  # look-ups at a time, so that their cache misses overlap
 
 
 @njit(inline="always")
