@@ -56,7 +56,7 @@ def test_test_labels_decide_nothing(searched, tmp_path):
 @pytest.mark.slow
 def test_a_killed_search_goes_on_to_the_same_end(searched, tmp_path):
     (config := tmp_path / "config.yaml").write_text(json.dumps(CONFIG))
-    words = [*searched[1], f"output={tmp_path / 'run'}"]
+    words = [*searched[1], "cluster.checkpoint_seconds=0", f"output={tmp_path / 'run'}"]
     code = f"""if True:
         import glob, os, sys, dist_gnn
         from torch.optim.optimizer import register_optimizer_step_post_hook
