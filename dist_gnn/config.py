@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     ValidationError,
     field_validator,
 )
@@ -35,6 +36,10 @@ class Section(BaseModel):
 class ModelConfig(Section):
     name: str = "graphsage"
     """The model: see [Models and tasks](models.md)."""
+    format: Literal["pyg", "dgl"] | None = None
+    """For a [model of your own](own-models.md), named as `module:Class`: the library whose batches it takes."""
+    args: dict[str, JsonValue] = {}
+    """That model's keyword arguments. `@inputs`, `@outputs` and `@metadata` stand for the graph's values."""
     hidden: int = Field(default=256, ge=1)
     """Width of the hidden layers."""
     layers: int = Field(default=2, ge=1)
@@ -127,7 +132,15 @@ class TrainConfig(Section):
     """Examples a step, over all workers together."""
     lr: float = Field(default=0.01, gt=0)
     """Adam's learning rate."""
-    schedule: Literal["constant", "plateau"] = "constant"
+    optimizer: str | None = None
+    """A class of optimiser, such as `torch.optim:AdamW`. Unset, it is Adam."""
+    optimizer_args: dict[str, JsonValue] = {}
+    """The optimiser's keyword arguments, besides the learning rate."""
+    clip: Annotated[float, Field(gt=0)] | None = None
+    """The largest norm of a step's gradient."""
+    loss: str | None = None
+    """A function `module:name` from outputs and labels to one loss for each example."""
+    schedule: Literal["constant", "plateau", "cosine"] = "constant"
     """`plateau` halves the learning rate [whenever validation stalls](training.md#when-training-stops)."""
     weight_decay: Annotated[float, Field(ge=0)] | Literal["auto"] = 0.0
     """Adam's L2 penalty. `auto` shrinks it as the training examples grow in number."""
@@ -239,13 +252,14 @@ LIMITS = {
     "train.negatives": 10_000,
 }
 PATH_KEYS = ("graph", "output", "labels", "train.init_from", "cluster.scratch")
+_ARGUMENT_KEYS = ("model.args", "train.optimizer_args")  # each is one setting, whose value is a mapping
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings as {"a.b": value}."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and f"{prefix}{name}" not in _ARGUMENT_KEYS:
             flat |= flatten(value, f"{prefix}{name}.")
         else:
             flat[f"{prefix}{name}"] = value
@@ -293,6 +307,10 @@ def build_config(*layers: Mapping[str, Any]) -> Config:
         for key, value in flatten(layer).items():
             if key in _SECTIONS and value is None:
                 continue
+            if (parent := ".".join(key.split(".")[:2])) in _ARGUMENT_KEYS and parent != key:
+                section, name, argument = key.split(".", 2)  # such as model.args.heads=8
+                value = nested.get(section, {}).get(name, {}) | {argument: value}
+                key = parent
             if key not in KEYS:
                 misplaced = [k for k in KEYS if k.split(".")[-1] == key.split(".")[-1]]
                 misplaced += [k for k in KEYS if k.startswith(f"{key}.")]

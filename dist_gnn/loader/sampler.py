@@ -70,6 +70,9 @@ class Sampler:
     table: NodeTable = FEATURES
     reads_degrees: bool = True  # whether to fetch the outermost nodes' degrees, which may take a round trip
     prepare: Callable[[MiniBatch], MiniBatch] = lambda batch: batch  # a model's own work on the structure
+    expands_once: bool = False
+    """Whether to sample as PyG does: each hop draws only for the nodes that the hop before it added.
+    A block's destinations are then those nodes, and its indices count among all of the batch's nodes."""
 
     def sample(
         self, wanted: Tensor, seed: int, max_edges: int | None = None, times: Tensor | None = None
@@ -97,6 +100,7 @@ class Sampler:
         entries, places = (to_device(tensor, device) for tensor in distinct(wanted))
         graph, seeds = graph_and_nodes(entries)
         nodes = seeds
+        expanded = entries  # the entries of `nodes`, whose neighbours the next hop draws
         blocks = list[Block]()
         edge_count = 0
         for hop, fanout in enumerate(self.fanouts):
@@ -109,12 +113,15 @@ class Sampler:
                 break  # the outermost hop is by far the largest, and its block can do without renumbering
             sources = neighbours.sources
             if moments is not None:  # a source is read at the time of its destination
-                upper_halves = (entries - nodes).repeat_interleave(
+                upper_halves = (expanded - nodes).repeat_interleave(
                     neighbours.counts, output_size=len(sources)
                 )
                 sources = sources | upper_halves
+            known = len(entries)
             entries, indices = relabel(entries, sources)
-            graph, nodes = graph_and_nodes(entries)
+            is_last = hop == len(self.fanouts) - 1
+            expanded = entries[known:] if self.expands_once and not is_last else entries
+            graph, nodes = graph_and_nodes(expanded)
             blocks.insert(0, neighbours.block(indices))
         sampled = time.perf_counter()
         if self.reads_table:
@@ -141,6 +148,7 @@ class Sampling:
     prepare: Callable[[MiniBatch], MiniBatch] = lambda batch: batch
     row_format: RowFormat | None = None  # the format of `table`, if that is a precomputed first layer
     labor: bool = False
+    expands_once: bool = False
 
     def sampler(self, graph: Graph) -> Sampler:
         if self.row_format and self.row_format.is_narrow:
@@ -152,6 +160,7 @@ class Sampling:
             self.labor,
             table=self.table,
             reads_degrees=self.reads_degrees,
+            expands_once=self.expands_once,
         )
         # On a GPU, `prepare` runs while prefetching, so that the step never waits for a result's size. A CPU
         # has no such waits, and its step has more cores than prefetching has, so the step calls `prepare`.

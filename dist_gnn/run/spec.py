@@ -17,6 +17,7 @@ from dist_gnn.loader.examples.queries.query import Query
 from dist_gnn.loader.examples.queries.target import read_query
 from dist_gnn.loader.examples.target import QueryLabels, Target, TargetedGraph, View
 from dist_gnn.loader.features.encoder import Encoder
+from dist_gnn.loader.formats.layout import Layout
 from dist_gnn.loader.inputs import FittedInputs
 from dist_gnn.loader.inputs.ids import Ids
 from dist_gnn.loader.sampler import MiniBatch
@@ -168,6 +169,15 @@ class ModelSpec(BaseModel):
         """The encoder of the edge that the task's head classifies, if the head reads its features."""
         reads = task_type(self.config.task).reads_edges and self.config.model.edge_features
         return self.edge_encoders[self.target_relation] if reads else None
+
+    @property
+    def layout(self) -> Layout:
+        """The graph's types as a model of PyG's or DGL's gets them."""
+        relations = self.tables.relations if self.tables else []
+        is_weighted = ["weight" in relation.roles.names for relation in relations] or [False]
+        return Layout(
+            list(self.encoders), self.relations, is_weighted, relation_columns(self.message_encoders)
+        )
 
     def task(self) -> Task:
         return task_type(self.config.task)(self.config, self.labels, self.pair_encoder)

@@ -1,0 +1,1 @@
+"""Mini-batches as DGL and PyG give them to a model."""
