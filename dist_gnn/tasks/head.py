@@ -75,7 +75,7 @@ class Head(nn.Module):
 
         `examples` includes whatever `Task.completer` added for this step, such as sampled negatives.
         """
-        return self.objective.loss(self(z, examples).float(), examples.targets)
+        return self.objective.loss(self(z, examples).float(), examples)
 
     def calibrated(self, z: Tensor, examples: Examples) -> Tensor:
         """The examples' outputs, divided by the temperature."""

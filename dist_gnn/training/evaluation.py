@@ -54,8 +54,13 @@ class Evaluator:
             return scores["score"], None
         outputs = torch.cat([self._network(*step) for step in self._feed.validation(val)])
         scores = score(inference, ScoredModel(lambda _: outputs), val, [VAL], brief=True)
-        loss = self._hosted.worker.group.sum(self._task.objective.loss(outputs.cpu(), val.targets).double())
-        return scores["score"], float(loss / scores["count"]) if scores["count"] and loss.isfinite() else None
+        objective = self._task.objective
+        sums = [
+            objective.loss(outputs.cpu(), val),
+            objective.weighted_sum(torch.ones(len(val)).double(), val),
+        ]
+        loss, weight = self._hosted.worker.group.sum(torch.stack(sums))
+        return scores["score"], float(loss / weight) if weight and loss.isfinite() else None
 
     def fit_task(self) -> None:
         """Lets the task fit what needs the trained model's outputs, such as clusters."""

@@ -92,12 +92,6 @@ def test_class_weights_without_classes_are_refused(tmp_path, task):
         train(tmp_path / "graph", tmp_path / "run", {"task": task, "train.class_weights": "balanced"})
 
 
-def test_a_column_of_weights_in_labels_is_named(five, tmp_path, caplog):
-    five.nodes[["id", "label", "split"]].assign(weight=2.0).to_csv(tmp_path / "labels.csv", index=False)
-    train(five.path, tmp_path / "run", {"labels": str(tmp_path / "labels.csv"), "train.epochs": 1})
-    assert "'weight' is not read" in caplog.text
-
-
 @pytest.mark.parametrize("task", ["link_prediction", "embedding"])
 def test_spectral_on_links_blames_the_task_and_not_a_setting(awkward, tmp_path, task):
     with pytest.raises(UserError, match=f"{task} must hide the edges") as caught:

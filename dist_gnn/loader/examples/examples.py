@@ -24,6 +24,7 @@ class Examples(Tensors):
     features: Tensor  # (examples, width): edge features
     # (examples,) float64, in a graph with time; may be None if there are no examples.
     times: Tensor | None = None
+    weights: Tensor | None = None  # (examples,) float32, as the column `weight` of `labels` gives them
 
     @classmethod
     def ragged(cls, nodes: Tensor, sizes: Tensor) -> "Examples":
@@ -68,7 +69,8 @@ class Examples(Tensors):
     def __getitem__(self, rows: Tensor | slice) -> "Examples":
         nodes = self.nodes[spans(self.indptr[:-1][rows], self.sizes[rows])]
         times = None if self.times is None else self.times[rows]
-        return Examples(nodes, self.sizes[rows], self.targets[rows], self.features[rows], times)
+        weights = None if self.weights is None else self.weights[rows]
+        return Examples(nodes, self.sizes[rows], self.targets[rows], self.features[rows], times, weights)
 
     def slices(self, nodes: int) -> Iterator[slice]:
         """Divides the examples into slices of about `nodes` nodes.

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,13 @@ from dist_gnn.tables.cells.labels import LabelReader, labels_like
 from dist_gnn.tables.cells.splits import hashed_splits
 from dist_gnn.tables.cells.times import time_text
 from dist_gnn.tables.cells.values import is_text, twin_warnings
-from dist_gnn.tables.rows import LabelText
-from dist_gnn.tables.schema.definition import NO_TIME, NodeType, Relation
+from dist_gnn.tables.rows import LabelText, Rows
+from dist_gnn.tables.schema.definition import NO_TIME, Feature, NodeType, Relation, plain
 from dist_gnn.tables.source import Table
 
 log = logging.getLogger("dist_gnn")
+
+_WEIGHT = Feature("weight", "number", halved=True)
 
 
 def _chosen(name: str | None, choices: Sequence[NodeType | Relation], what: str, by_labels: bool) -> int:
@@ -66,8 +69,49 @@ def _destination_lists(text: pa.Array, stored: TargetedGraph, ids: NodeIds, tabl
     return pa.LargeListArray.from_arrays(np.append(0, sizes.cumsum()), nodes, mask=pa.array(sizes == 0))
 
 
-def read_labels(path: str, stored: TargetedGraph, are_lists: bool = False) -> GivenLabels:
-    """Reads the `labels` table. Without a `split` column, ids are split by hash, as in `partition`."""
+def _with_weight_column(node_type: NodeType) -> NodeType:
+    """The type with `weight` as its only feature, or with none if its ids or labels have that name."""
+    roles = node_type.roles
+    is_taken = _WEIGHT.name in (plain(roles.names.get(role, "")) for role in ("id", "label"))
+    unused = (*roles.unused, *(feature.name for feature in roles.features))
+    roles = replace(roles, features=() if is_taken else (_WEIGHT,), unused=unused)
+    return node_type.model_copy(update={"roles": roles})
+
+
+def _check_weights(given: Rows, node_type: NodeType) -> None:
+    """Refuses empty and negative weights, and warns of columns that may be meant otherwise."""
+    read = [feature.name for feature in given.roles.features]
+    used = [*read, *given.roles.names.values()]
+    if unread := [name for name in given.table.columns if "weight" in name.lower() and name not in used]:
+        log.warning(
+            "%s: %s is not read. Only a column called 'weight' weighs examples, and not in a ranking.",
+            given.name,
+            listed(unread),
+        )
+    if not read:
+        return
+    weights = given.columns[_WEIGHT.stored_name].to_numpy(zero_copy_only=False)
+    if len(wrong := np.flatnonzero(~(weights >= 0))):
+        value = "has no number" if np.isnan(weights[wrong[0]]) else f"holds {weights[wrong[0]]:g}"
+        raise UserError(
+            f"{given.describe(int(wrong[0]))}: column {read[0]!r} {value}. "
+            "An example's weight is a number that is 0 or more: mend that row, or drop the column."
+        )
+    if any(plain(feature.name) == _WEIGHT.name for feature in node_type.roles.features):
+        log.warning(
+            "%s: column %r weighs each example's loss. If it only repeats the feature of that name, drop it.",
+            given.name,
+            read[0],
+        )
+
+
+def read_labels(
+    path: str, stored: TargetedGraph, are_lists: bool = False, with_weights: bool = True
+) -> GivenLabels:
+    """Reads the `labels` table. Without a `split` column, ids are split by hash, as in `partition`.
+
+    A `weight` column is read only `with_weights`, and never beside lists of destinations.
+    """
     target_type = stored.target_type
     readers = []
 
@@ -79,12 +123,18 @@ def read_labels(path: str, stored: TargetedGraph, are_lists: bool = False) -> Gi
         )
         return readers[0].read
 
-    given = row_reader(stored).examples(target_type, path, "label", labels=label_text)
+    given = row_reader(stored).examples(
+        _with_weight_column(target_type),
+        path,
+        "label",
+        with_features=with_weights and not are_lists,
+        labels=label_text,
+    )
     table = given.table
     if not readers:
         table.require("label")
-    if weights := [name for name in table.columns if "weight" in name.lower()]:
-        log.warning("%s: %s is not read, so every example counts the same.", table.name, listed(weights))
+    if with_weights or are_lists:
+        _check_weights(given, target_type)
     if not len(given):
         raise UserError(f"The labels in {table.name} have no rows. Add some.")
     ids = NodeIds(stored, drops_unknown=False, is_request=True)
@@ -124,5 +174,11 @@ def read_labels(path: str, stored: TargetedGraph, are_lists: bool = False) -> Gi
             log.warning("%s", warning)
     splits = rows["split"].to_numpy() if has_splits else hashed_splits(rows["id"], labels)
     return GivenLabels(
-        nodes.astype(np.int32), labels, splits, has_splits, times, bool(table.find("time")) and not has_times
+        nodes.astype(np.int32),
+        labels,
+        splits,
+        has_splits,
+        times,
+        has_unread_times=bool(table.find("time")) and not has_times,
+        weights=rows[_WEIGHT.stored_name].to_numpy() if _WEIGHT.stored_name in columns else None,
     )

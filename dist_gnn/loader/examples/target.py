@@ -26,6 +26,7 @@ class GivenLabels:
     has_splits: bool  # whether the table has a `split` column
     times: np.ndarray | None = None
     has_unread_times: bool = False  # the table has times, but the graph has none
+    weights: np.ndarray | None = None  # float32, if the table has a `weight` column
 
     def lookup(self, nodes: np.ndarray) -> tuple[pa.Array, np.ndarray]:
         """The label and the split of each of these nodes. A node with several rows gets its earliest."""
@@ -34,10 +35,24 @@ class GivenLabels:
         splits = np.where(is_listed, self.splits[rows], np.int8(NO_SPLIT))
         return decoded(self.labels.take(pa.array(rows, mask=~is_listed))), splits
 
+    def weights_of(self, nodes: np.ndarray) -> np.ndarray | None:
+        """The weight of each example of these nodes, or None without weights. An unlisted node gets 0.
+
+        If the labels have times, `nodes` must ascend, and name each node once for each of its rows.
+        """
+        if self.weights is None:
+            return None
+        rows = np.searchsorted(self.nodes, nodes)
+        if self.times is not None:
+            rows += np.arange(len(nodes)) - np.searchsorted(nodes, nodes)
+        rows = rows.clip(max=len(self.nodes) - 1)
+        return np.where(self.nodes[rows] == nodes, self.weights[rows], np.float32(0))
+
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.nodes.tobytes() + self.splits.tobytes())
         digest.update(b"" if self.times is None else self.times.tobytes())
+        digest.update(b"" if self.weights is None else b"weights" + self.weights.tobytes())
         for start in range(0, len(self.labels), 1 << 20):
             digest.update(repr(self.labels[start : start + (1 << 20)].to_pylist()).encode())
         return digest.hexdigest()[:20]
@@ -45,8 +60,13 @@ class GivenLabels:
     def renumbered(self, numbers: np.ndarray) -> "GivenLabels":
         order = numbers[self.nodes].argsort(kind="stable")
         times = None if self.times is None else self.times[order]
-        return GivenLabels(
-            numbers[self.nodes][order], self.labels.take(order), self.splits[order], self.has_splits, times
+        return replace(
+            self,
+            nodes=numbers[self.nodes][order],
+            labels=self.labels.take(order),
+            splits=self.splits[order],
+            times=times,
+            weights=None if self.weights is None else self.weights[order],
         )
 
 

@@ -100,13 +100,13 @@ class LinearModel(nn.Module):
 
             def closure(penalty: float = penalty) -> Tensor:
                 self.zero_grad()
-                loss = objective.loss(self._outputs(rows, train), train.targets)
+                loss = objective.loss(self._outputs(rows, train), train)
                 loss = (loss + penalty / 2 * sum(weight.square().sum() for weight in weights)) / len(train)
                 loss.backward()
                 return loss
 
             optimizer.step(closure)
-            loss = float(objective.loss(self.outputs(val), val.targets)) if len(val) else 0.0
+            loss = float(objective.loss(self.outputs(val), val)) if len(val) else 0.0
             fits.append((loss, {name: value.clone() for name, value in self.state_dict().items()}))
         self.load_state_dict(min(fits, key=lambda fit: fit[0])[1])
 

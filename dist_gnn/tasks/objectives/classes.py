@@ -47,7 +47,8 @@ class Classes(Objective):
             )
         self._weights: Tensor | None = None
         if given == "balanced":
-            self._weights = self._balanced_weights(torch.tensor(labels.counts).clamp(min=1))
+            counts = torch.tensor(labels.weighted_counts or labels.counts)
+            self._weights = self._balanced_weights(counts.where(counts > 0, 1))
         elif given:
             self._weights = torch.tensor(given)
 
@@ -97,8 +98,11 @@ class Classes(Objective):
         places = places_among(labels_like(label_text(labels), self._classes.type), self._classes)
         return torch.tensor(places.fill_null(self.width).to_numpy(), dtype=torch.int64)
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return functional.cross_entropy(outputs, targets, self._weights_for(outputs), reduction="sum")
+    def weighted_figures(self, targets: Tensor, weights: Tensor) -> dict[str, Any]:
+        return {"weighted_counts": torch.bincount(targets, weights, minlength=self.width).tolist()}
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, targets, self._weights_for(outputs), reduction="none")
 
     def confidences(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each prediction's confidence and whether the prediction is correct, to measure calibration."""
@@ -180,12 +184,15 @@ class SeveralClasses(Classes):
         targets[lists.value_parent_indices().to_numpy(), columns] = True
         return torch.from_numpy(targets[:, :-1])
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def weighted_figures(self, targets: Tensor, weights: Tensor) -> dict[str, Any]:
+        return {"weighted_counts": [float(weights[has_class].sum()) for has_class in targets.T]}
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         weights = self._weights_for(outputs)
-        total = functional.binary_cross_entropy_with_logits(
-            outputs, targets.float(), pos_weight=weights, reduction="sum"
+        by_class = functional.binary_cross_entropy_with_logits(
+            outputs, targets.float(), pos_weight=weights, reduction="none"
         )
-        return total / self.width
+        return by_class.mean(1)
 
     def confidences(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """For each example and class: the predicted probability, and whether the example has the class."""

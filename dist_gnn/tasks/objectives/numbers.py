@@ -5,6 +5,7 @@ the other labels, and an error counts only linearly beyond `_FAR` standard devia
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ from dist_gnn.tasks.metrics.outcomes import NumberOutcomes
 from dist_gnn.tasks.objectives.objective import Labels, Objective
 
 _FAR = 100
+_LEAST_STRETCH = 1e-6  # a weighted spread that is a smaller share of the plain one is only rounding
 
 
 def _values(labels: pa.Array) -> np.ndarray:
@@ -55,10 +57,21 @@ class Numbers(Objective):
     def targets(self, labels: pa.Array) -> Tensor:
         return torch.from_numpy((_values(labels) - self.labels.mean) / self.labels.spread).float()
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def weighted_figures(self, targets: Tensor, weights: Tensor) -> dict[str, Any]:
+        labels = self.labels
+        if labels.far:  # the scale must keep leaving out the huge labels
+            return {}
+        shift = float((weights * targets).mean())
+        stretch = float((weights * (targets.double() - shift).square()).mean().sqrt())
+        return {
+            "mean": labels.mean + labels.spread * shift,
+            "spread": labels.spread * (stretch if stretch > _LEAST_STRETCH else 1),
+        }
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if self.labels.far:
-            return 2 * functional.huber_loss(outputs[:, 0], targets, reduction="sum", delta=self.labels.far)
-        return (outputs[:, 0] - targets).square().sum()
+            return 2 * functional.huber_loss(outputs[:, 0], targets, reduction="none", delta=self.labels.far)
+        return (outputs[:, 0] - targets).square()
 
     def outcomes(self, outputs: Tensor, targets: Tensor, group: Group) -> NumberOutcomes:
         labels = self.labels

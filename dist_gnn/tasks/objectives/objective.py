@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dist_gnn.config import Config
 from dist_gnn.errors import UserError, suggestion
+from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.worker import Group
 from dist_gnn.tasks.metrics import METRICS
 
@@ -33,6 +34,10 @@ class Labels(BaseModel):
     repeats: bool = False  # whether a source's earlier destinations are recommended again
     time_unit: float = 1.0  # the unit of the ages of a source's interactions
     top: int | None = None  # for a ranking: the number of destinations that are asked for
+    reads_weights: bool = False  # false for a run from before the column `weight` of `labels` was read
+    mean_weight: float = 1.0
+    refit_weight: float = 1.0  # the mean weight of all labelled examples, on which `train.refit` trains
+    weighted_counts: list[float] = []  # like `counts`, if the examples have weights, scaled to a mean of 1
 
     @property
     def scores_pairs(self) -> bool:
@@ -83,9 +88,24 @@ class Objective:
         """The loss's targets, from stored labels or their text. No label may be null."""
         raise NotImplementedError
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss, summed over the examples."""
+    def weighted_figures(self, targets: Tensor, weights: Tensor) -> dict[str, Any]:
+        """The fields of `Labels` that change if the training examples have these weights, whose mean is 1."""
+        return {}
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each example's loss."""
         raise NotImplementedError
+
+    def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
+        """The built-in loss, weighted and summed over the examples."""
+        return self.weighted_sum(self.losses(outputs, examples.targets), examples)
+
+    def weighted_sum(self, losses: Tensor, examples: Examples) -> Tensor:
+        """The sum of the examples' losses, with weights that average 1 over all that the run trains on."""
+        if examples.weights is None:
+            return losses.sum()
+        mean = self.labels.refit_weight if self.config.train.refit else self.labels.mean_weight
+        return (losses * (examples.weights / mean)).sum()
 
     def outcomes(self, outputs: Tensor, targets: Tensor, group: Group) -> Any:
         """The outputs beside the truth, as an `outcome_type` for metrics to read."""

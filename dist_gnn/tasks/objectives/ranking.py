@@ -30,8 +30,8 @@ class Ranking(Objective):
         if name not in self.metrics and not cutoff_of(name):
             raise unknown_metric(name, [*self.metrics, "recall@20", "ndcg@20", "map@20"])
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss, summed over the examples.
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each example's loss.
 
         `targets` does not hold labels here. It is 0 for a true pair, and any other value skips the example.
         """
@@ -39,7 +39,7 @@ class Ranking(Objective):
             losses = -outputs.log_softmax(1)[:, 0]
         else:
             losses = functional.softplus(-outputs[:, 0]) + functional.softplus(outputs[:, 1:]).mean(1)
-        return (losses * (targets.sum(1) == 0)).sum()
+        return losses * (targets.sum(1) == 0)
 
     def outcomes(self, outputs: Tensor, targets: Tensor, group: Group) -> PairOutcomes:
         return PairOutcomes(outputs, group)
