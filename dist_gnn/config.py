@@ -24,6 +24,17 @@ def _fanout(value: int) -> int:
     return value
 
 
+def _as_json(value: Any) -> Any:
+    """Arguments as JSON can hold them. A tensor becomes {"@tensor": its values}, and a tuple a list."""
+    if isinstance(value, Mapping):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if hasattr(value, "tolist"):
+        return {"@tensor": value.tolist()} if hasattr(value, "requires_grad") else value.tolist()
+    return value
+
+
 Fanout = Annotated[int, Field(lt=2**31), AfterValidator(_fanout)]
 Fanouts = list[Fanout] | Fanout
 Time = Annotated[str, BeforeValidator(str)]  # YAML makes dates and numbers of them
@@ -37,8 +48,8 @@ class ModelConfig(Section):
     name: str = "graphsage"
     """The model: see [Models and tasks](models.md)."""
     format: Literal["pyg", "dgl"] | None = None
-    """For a [model of your own](own-models.md), named as `module:Class`: the library whose batches it takes."""
-    args: dict[str, JsonValue] = {}
+    """For a [model of your own](own-models.md), named as `module:Class`: whose batches it takes."""
+    args: Annotated[dict[str, JsonValue], BeforeValidator(_as_json)] = {}
     """That model's keyword arguments. `@inputs`, `@outputs` and `@metadata` stand for the graph's values."""
     hidden: int = Field(default=256, ge=1)
     """Width of the hidden layers."""
@@ -134,7 +145,7 @@ class TrainConfig(Section):
     """Adam's learning rate."""
     optimizer: str | None = None
     """A class of optimiser, such as `torch.optim:AdamW`. Unset, it is Adam."""
-    optimizer_args: dict[str, JsonValue] = {}
+    optimizer_args: Annotated[dict[str, JsonValue], BeforeValidator(_as_json)] = {}
     """The optimiser's keyword arguments, besides the learning rate."""
     clip: Annotated[float, Field(gt=0)] | None = None
     """The largest norm of a step's gradient."""

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from dist_gnn.config import ModelConfig
+from dist_gnn.config import Config, ModelConfig
 from dist_gnn.errors import UserError, suggestion
 from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.models.layer import Dense, Layer, Shape
@@ -33,6 +33,20 @@ def layer_type(name: str) -> type[Layer]:
         raise UserError(f"Unknown model.name {name!r}. {suggestion(name, LAYERS)}")
     module, _, class_name = LAYERS.get(name, "custom.UsersLayer").rpartition(".")
     return getattr(import_module(f"{__name__}.{module}"), class_name)
+
+
+def model_hops(config: Config) -> int:
+    """The number of hops that the model takes. A whole model takes as many as it is given fanouts."""
+    if not config.model.format:
+        return build_model(config.model, Shape(1, 1)).hops
+    fanouts, layers = config.sampling.fanouts, config.model.args.get("num_layers")
+    if isinstance(fanouts, list) and fanouts:
+        return len(fanouts)
+    if isinstance(layers, int) and layers > 0:
+        return layers
+    raise UserError(
+        f"Give sampling.fanouts as a list, one for each hop of {config.model.name}, such as [15, 10]."
+    )
 
 
 def build_model(config: ModelConfig, shape: Shape) -> Model:

@@ -5,32 +5,23 @@ called as `layer(block, h)` and takes one hop.
 """
 
 from collections.abc import Callable
-from importlib import import_module
 
 import torch
 from torch import nn
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError
-from dist_gnn.kernels.backend import import_dgl
 from dist_gnn.kernels.block import Block
+from dist_gnn.models.importing import import_model_class
 from dist_gnn.models.layer import Layer, Sent, Shape, State
 
 
 def _import_class(name: str) -> Callable[..., nn.ModuleList]:
-    import_dgl()  # so that the user's own `import dgl` works
-    module, _, class_name = name.partition(":")
-    try:
-        model_class = getattr(import_module(module), class_name)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
+    model_class = import_model_class(name)
+    if not issubclass(model_class, nn.ModuleList) or model_class.forward is not nn.Module.forward:
         raise UserError(
-            f"Cannot import model.name {name!r}: {error}. "
-            "Install the module, or run from the folder that holds it."
-        ) from error
-    is_module_list = isinstance(model_class, type) and issubclass(model_class, nn.ModuleList)
-    if not is_module_list or model_class.forward is not nn.Module.forward:
-        raise UserError(
-            f"{name} must be a torch.nn.ModuleList without a forward: its layers are called one by one."
+            f"{name} is a whole model, so say whose batches it takes: set model.format to pyg or dgl. "
+            "Only a torch.nn.ModuleList without a forward needs no format."
         )
     return model_class
 

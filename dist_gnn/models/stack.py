@@ -16,16 +16,12 @@ from dist_gnn.kernels.records import TypedRows, map_tables
 from dist_gnn.loader.graph import Inputs
 from dist_gnn.loader.sampler import MiniBatch
 from dist_gnn.models.after_layer import AfterLayer
+from dist_gnn.models.base import NodeModel, NodeOutputs
 from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.models.first_layer import InputMode, choose_input_mode
 from dist_gnn.models.layer import Layer, Sent, State
 
 _INPUT = "layer_input"  # kept through a layer's hops, for its residual connection
-
-
-class NodeOutputs(NamedTuple):
-    outputs: Tensor
-    embeddings: Tensor  # the last layer's input
 
 
 def as_tensor(h: Inputs) -> Tensor:
@@ -39,7 +35,7 @@ class _Hop(NamedTuple):
     number: int  # within its layer
 
 
-class Model(nn.Module):
+class Model(NodeModel):
     """Training, whole-graph prediction and serving all go through `send`, `receive` and `finish`."""
 
     def __init__(
@@ -97,7 +93,6 @@ class Model(nn.Module):
 
     @property
     def reads_table(self) -> bool:
-        """Whether a batch may hand the first layer a shard's whole feature table, in place of copied rows."""
         features_are_embeddings = self.embedding_hop == 0
         return (
             self.input_mode is InputMode.STORED and self.stack[0].reads_table and not features_are_embeddings
@@ -105,18 +100,15 @@ class Model(nn.Module):
 
     @property
     def reads_degrees(self) -> bool:
-        """Whether the first layer needs the degrees of a batch's outermost nodes."""
         return not self.stack[0].reads_table
 
     @property
     def has_sparse_inputs(self) -> bool:
-        """Whether the features are stored as categories and counts of words, and not as dense numbers."""
         row_format = self.stack[0].shape.row_format
         return row_format is not None and row_format.is_sparse
 
     @property
     def precomputable_hops(self) -> int:
-        """The first layer's hops, if its aggregation can be computed once before training. Otherwise 0."""
         first = self.stack[0]
         if not first.aggregates_first or self.input_mode is InputMode.TRANSFORMED or self._aged_edge_types:
             return 0
@@ -124,16 +116,7 @@ class Model(nn.Module):
             return 0
         return first.hops
 
-    @property
-    def tied_to_graph(self) -> bool:
-        """Whether the weights mean nothing on another graph, or for a new node."""
-        return any(layer.tied_to_graph for layer in self.stack)
-
     def prepare(self, batch: MiniBatch) -> MiniBatch:
-        """The batch, after all the work that must wait for a GPU to report a result's size.
-
-        This runs while prefetching, so the step itself never waits.
-        """
         features = batch.features
         is_multiplied = self.input_mode is InputMode.PROJECTED or bool(self.type_maps)
         if isinstance(features, NarrowRows) and features.format.is_sparse and is_multiplied:
@@ -144,14 +127,6 @@ class Model(nn.Module):
             for hop, block in enumerate(batch.blocks, self.hops - len(batch.blocks))
         ]
         return replace(batch, blocks=blocks, features=features)
-
-    def embedded(self, features: Any) -> Any:
-        """The features, with each id's embedding in place of its row number."""
-        if self.id_embeddings is None:
-            return features
-        if isinstance(features, NarrowRows):
-            return replace(features, extras=self.id_embeddings(features.extras, 0))
-        return map_tables(features, self.id_embeddings)
 
     def enter(self, inputs: Inputs, is_table: bool = False) -> Any:
         """The first layer's input, from `embedded` features. Only a relational layer gets `TypedRows`."""
@@ -206,15 +181,8 @@ class Model(nn.Module):
         aggregated = rows[:, -layer.get_parameter("linear.weight").shape[1] :]
         return after(layer.get_submodule("linear")(aggregated), rows[:, : layer.shape.inputs])
 
-    def forward(self, batch: MiniBatch, with_embeddings: bool = False) -> NodeOutputs:
-        """A row of outputs for each node asked for. Without `with_embeddings`, embeddings have no columns.
-
-        A batch may lack the first layer's blocks. Its features are then that layer's precomputed aggregation.
-        """
-        return self.from_inputs(self.embedded(batch.features), batch, with_embeddings)
-
     def from_inputs(self, inputs: Inputs, batch: MiniBatch, with_embeddings: bool = False) -> NodeOutputs:
-        """The same as `forward`, from features that are already `embedded`."""
+        """A batch may lack the first layer's blocks. Its features are then precomputed aggregates."""
         is_table = bool(batch.blocks) and batch.blocks[0].own_rows is not None
         state = {"h": self.enter(inputs, is_table)}
         first_hop = self.hops - len(batch.blocks)

@@ -11,10 +11,12 @@ from torch import Tensor
 from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.hosting import HostedShard
 from dist_gnn.loader.sampler import MiniBatch, Sampler, TooManyEdges
-from dist_gnn.models.stack import Model, NodeOutputs
+from dist_gnn.models.base import NodeModel, NodeOutputs
+from dist_gnn.models.whole import WholeModel
 
 MAX_EDGES = 2_000_000
 _MAX_FEATURE_VALUES = 1 << 28
+_LEAST_WIDTH = 32  # an edge takes about this many values in indices and copies, whatever the model
 _ONE_BATCH = 1024  # up to this many nodes are first tried in a single batch
 _PROBE = 16  # the number of nodes that are sampled to estimate the edges per node
 
@@ -23,7 +25,7 @@ _PROBE = 16  # the number of nodes that are sampled to estimate the edges per no
 class Batched:
     """Runs the model on one mini-batch, in one worker. A batch over `max_edges` raises `TooManyEdges`."""
 
-    model: Model
+    model: NodeModel
     graph: Graph
     fanouts: Sequence[int]
     device: torch.device
@@ -32,22 +34,31 @@ class Batched:
     @property
     def max_edges(self) -> int:
         """The limit on a batch's edges. It is lower for wide features, since each edge may bring a row."""
+        if isinstance(self.model, WholeModel):  # its layers may hold a row for each edge
+            return _MAX_FEATURE_VALUES // max(self.model.widest, _LEAST_WIDTH)
         rows = _MAX_FEATURE_VALUES // self.model.input_width
         return MAX_EDGES if self.graph.size <= rows else min(MAX_EDGES, rows)
 
-    def sample(self, nodes: Tensor, times: Tensor | None = None, is_bounded: bool = True) -> MiniBatch:
-        reads_table = self.model.reads_table and self.device.type == "cpu"  # no table is uploaded whole
+    def sample(self, nodes: Tensor, times: Tensor | None = None, max_edges: int | None = None) -> MiniBatch:
+        model = self.model
         sampler = Sampler(
-            self.graph, self.fanouts, reads_table, repeatable=True, reads_degrees=self.model.reads_degrees
+            self.graph,
+            self.fanouts,
+            reads_table=model.reads_table and self.device.type == "cpu",  # no table is uploaded whole
+            repeatable=True,
+            reads_degrees=model.reads_degrees,
+            expands_once=model.expands_once,
         )
-        return sampler.sample(nodes, 0, self.max_edges if is_bounded else None, times)
+        return sampler.sample(nodes, 0, max_edges, times)
 
     @torch.no_grad()
-    def outputs_of(self, nodes: Tensor, times: Tensor | None = None, is_bounded: bool = True) -> NodeOutputs:
-        batch = self.sample(nodes, times, is_bounded)
+    def run(self, batch: MiniBatch) -> NodeOutputs:
         return self.model(
             batch if self.graph.device == self.device else batch.to(self.device), self.embeddings
         )
+
+    def outputs_of(self, nodes: Tensor, times: Tensor | None = None, is_bounded: bool = True) -> NodeOutputs:
+        return self.run(self.sample(nodes, times, self.max_edges if is_bounded else None))
 
 
 class Outputs(Protocol):
@@ -108,7 +119,7 @@ def try_batches(batched: Batched, hosted: HostedShard, nodes: Tensor) -> FromBat
             return _in_batches(batched, nodes, _ONE_BATCH)
     with suppress(TooManyEdges):
         probe = nodes[:: max(1, len(nodes) // _PROBE)]
-        edges_per_node = 1 + batched.sample(probe).edges / len(probe)
+        edges_per_node = 1 + batched.sample(probe, max_edges=batched.max_edges).edges / len(probe)
         pass_edges = batched.model.hops * hosted.shard_spec.stored.manifest.edges / hosted.worker.group.size
         if edges_per_node * len(nodes) <= pass_edges:
             return _in_batches(batched, nodes, int(batched.max_edges / edges_per_node / 4) + 1)

@@ -7,6 +7,7 @@ An input's effect is its value times its mean gradient on the way. The effects a
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch import Tensor
 from dist_gnn.errors import UserError
 from dist_gnn.kernels.narrow import widened
 from dist_gnn.kernels.records import TypedRows
+from dist_gnn.loader.formats.layout import typed_rows
 from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.sampler import MiniBatch, Sampler, TooManyEdges
 from dist_gnn.models import layer_type
@@ -31,13 +33,6 @@ from dist_gnn.tasks import task_type
 from dist_gnn.tasks.task import Task
 
 _STEPS = 24
-
-
-def _as_typed(inputs: Tensor | TypedRows) -> TypedRows:
-    if isinstance(inputs, TypedRows):
-        return inputs
-    index = torch.arange(len(inputs), device=inputs.device)
-    return TypedRows([inputs], torch.zeros_like(index), index)
 
 
 def _explained_direction(task: Task, outputs: Tensor) -> Tensor:
@@ -61,7 +56,7 @@ def _effects(inference: Inference, batch: MiniBatch) -> TypedRows:
     """The effect of each input of each node in the batch on the prediction."""
     model = inference.network.model
     inputs = model.embedded(widened(batch.features))
-    rows = _as_typed(inputs)
+    rows = typed_rows(inputs)
     direction = _explained_direction(inference.network.task, model.from_inputs(inputs, batch).outputs[0])
     sums = [torch.zeros_like(table) for table in rows.tables]
     for step in range(_STEPS):
@@ -88,7 +83,7 @@ def _seed_values(
 ) -> dict[str, Any]:
     """The explained node's values in the user's terms, by the names of its columns."""
     node_type, graph = model_spec.target_type, inference.graph
-    rows = _as_typed(widened(batch.features))
+    rows = typed_rows(widened(batch.features))
     inputs = rows.tables[node_type][rows.index[0]].cpu().numpy()
     encoder = list(model_spec.encoders.values())[node_type]
     values = {
@@ -137,7 +132,13 @@ def explain(inference: Inference, model_spec: ModelSpec, request: Request, count
     """Explain the request's last example."""
     assert request.keyed is not None
     keyed = request.keyed[-1:]
-    sampler = Sampler(inference.graph, inference.fanouts, reads_table=False, repeatable=True)
+    sampler = Sampler(
+        inference.graph,
+        inference.fanouts,
+        reads_table=False,
+        repeatable=True,
+        expands_once=inference.network.model.expands_once,
+    )
     try:
         batch = sampler.sample(keyed.examples.nodes, 0, inference.batched.max_edges, keyed.examples.times)
     except TooManyEdges as limit:
@@ -149,7 +150,10 @@ def explain(inference: Inference, model_spec: ModelSpec, request: Request, count
     node_effects = defaultdict[tuple[int, int], float](float)
     column_effects = defaultdict[tuple[str, str], float](float)
     hops = dict[int, int]()
-    sizes = [*(block.size for block in reversed(batch.blocks)), len(batch.sources)]
+    sizes = [block.size for block in reversed(batch.blocks)]  # the number of nodes within each number of hops
+    if sampler.expands_once:
+        sizes = list(accumulate(sizes))
+    sizes.append(len(batch.sources))
     for node_type, table in enumerate(effects.tables):
         places = (effects.types == node_type).nonzero()[:, 0]
         table = table[effects.index[places]]

@@ -24,10 +24,13 @@ from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.hosting import HostedShard
 from dist_gnn.loader.overlay import Additions
 from dist_gnn.loader.worker import Worker
-from dist_gnn.prediction.batches import Batched, EachAtItsTime, Outputs, try_batches
+from dist_gnn.models.base import NodeOutputs
+from dist_gnn.models.stack import Model
+from dist_gnn.prediction.batches import Batched, EachAtItsTime, FromBatches, Outputs, try_batches
 from dist_gnn.prediction.layerwise import layerwise
 from dist_gnn.prediction.requests import Request
 from dist_gnn.prediction.since import changed_nodes
+from dist_gnn.prediction.whole_batches import SizedBatches
 from dist_gnn.run.spec import Network
 from dist_gnn.tables.schema.definition import NO_TIME
 
@@ -102,17 +105,35 @@ class Inference:
         if self.graph.clock:
             first, time = self._time_range(times)
             if first != time:  # a pass over the graph serves only one time
-                return nullcontext(self.batched if self.is_bounded else EachAtItsTime(self.batched))
+                return nullcontext(self.batched if self.is_bounded else self.in_batches(self.batched))
         batched = self.batched_at(time)
         if self.is_bounded and nodes is not None:
             return nullcontext(batched)
 
+        model = self.network.model
+        if not isinstance(model, Model):
+            return nullcontext(self._without_pass(batched, nodes))
         outputs = None if nodes is None else try_batches(batched, self.hosted, nodes.unique())
         # A whole pass needs all workers. So if one worker gives up on mini-batches, all take the pass.
         if self.hosted.worker.group.any(outputs is None):
-            return layerwise(self.network.model, batched.graph, self.hosted, self.fanouts, self.embeddings)
+            return layerwise(model, batched.graph, self.hosted, self.fanouts, self.embeddings)
         assert outputs is not None
         return nullcontext(outputs)
+
+    def in_batches(self, batched: Batched) -> Outputs:
+        """Outputs that are computed when they are asked for, in as many mini-batches as it takes."""
+        return EachAtItsTime(batched) if isinstance(batched.model, Model) else SizedBatches(batched)
+
+    def _without_pass(self, batched: Batched, nodes: Tensor | None) -> Outputs:
+        """`computed` for a user's whole model."""
+        outputs = self.in_batches(batched)
+        if not self.network.task.recommends:
+            return outputs
+        # A ranking reads each destination's outputs many times, so they are kept.
+        nodes = torch.arange(self.graph.size, dtype=torch.int32) if nodes is None else nodes.unique()
+        return FromBatches(
+            nodes, NodeOutputs(*(values.cpu() for values in outputs.outputs_of(nodes))), batched.device
+        )
 
     def _with_history(self, examples: Examples) -> Examples:
         return self.recommending.with_history(examples) if self.network.task.recommends else examples

@@ -25,8 +25,9 @@ from dist_gnn.loader.sampler import derive_seed
 from dist_gnn.loader.shard.local import nodes_in, rows_in, shared
 from dist_gnn.loader.shard.ranges import Ranges
 from dist_gnn.loader.sources import FEATURES, NodeTable
+from dist_gnn.models.base import NodeOutputs
 from dist_gnn.models.layer import Sent, State
-from dist_gnn.models.stack import Model, NodeOutputs, as_tensor
+from dist_gnn.models.stack import Model, as_tensor
 
 _CHUNK_VALUES = 1 << 22  # nodes × width
 _EDGES_PER_NODE = 16

@@ -18,8 +18,8 @@ from dist_gnn.loader.examples.examples import Examples, KeyedExamples
 from dist_gnn.loader.examples.interactions import NewEdges, destination_type, steps_to_destination
 from dist_gnn.loader.overlay import Additions
 from dist_gnn.loader.shard.local import shared
-from dist_gnn.models.stack import NodeOutputs
-from dist_gnn.prediction.batches import MAX_EDGES, EachAtItsTime, FromBatches, Outputs, try_batches
+from dist_gnn.models.base import NodeOutputs
+from dist_gnn.prediction.batches import MAX_EDGES, FromBatches, Outputs, try_batches
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.store.indexes.keys import nodes_by_key
 from dist_gnn.tasks.pairs import PairTask
@@ -159,7 +159,7 @@ class Recommending:
     def outputs_for_scoring(self, examples: Examples) -> AbstractContextManager[Outputs]:
         """The outputs that `scorer_at` and these examples need. Every worker calls this."""
         if self._task.objective.labels.has_times:  # `scorer_at` computes its vectors anew for each time
-            return nullcontext(EachAtItsTime(self._inference.batched))
+            return nullcontext(self._inference.in_batches(self._inference.batched))
         return self._inference.computed(None, examples.times)
 
     @contextmanager

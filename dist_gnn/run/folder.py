@@ -19,6 +19,7 @@ T = TypeVar("T")
 MODEL_JSON = "model.json"
 WEIGHTS = "model.safetensors"
 CONFIG = "config.yaml"
+MODEL_SOURCE = "model_source.py"  # a copy of a user's model file, for the record. It is never run
 STATUS = "status.json"
 RESULT = "result.json"
 METRICS = "metrics.jsonl"
@@ -71,7 +72,7 @@ class RunFiles:
 class RunFolder(OutputFolder):
     COMMAND = "train"
     POINTER = "snapshot.json"
-    COPIED = (MODEL_JSON, CONFIG, WEIGHTS, STATUS, *LOGS, RESULT)
+    COPIED = (MODEL_JSON, CONFIG, MODEL_SOURCE, WEIGHTS, STATUS, *LOGS, RESULT)
     OUR_FILES = re.compile(
         rf"(files-{TAG}|{re.escape(SUCCESSOR)})/.+|{CHECKPOINT.pattern}|{CHECKPOINTS}/\..+\.draft|\.launch-\w{{32}}"
     )

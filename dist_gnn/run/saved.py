@@ -19,6 +19,7 @@ from dist_gnn.files import Location, PathLike
 from dist_gnn.run.compatibility import check_edge_rules, check_graph
 from dist_gnn.run.folder import MODEL_JSON, WEIGHTS, RunFiles, read_run
 from dist_gnn.run.migration import guessed_schema
+from dist_gnn.run.provenance import check_code
 from dist_gnn.run.spec import CHECKSUM, ModelSpec, Network
 from dist_gnn.store.blank import blank_graph
 from dist_gnn.store.graph_files import split_version
@@ -71,6 +72,7 @@ class SavedModel:
 
     def network(self) -> Network:
         """The network with the saved weights, ready to predict."""
+        check_code(self.model_spec, self.run)
         network = self.model_spec.build()
         try:
             network.load_state_dict(self.weights)

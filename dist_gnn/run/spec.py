@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from dist_gnn.config import Config, ModelConfig
@@ -22,9 +22,11 @@ from dist_gnn.loader.inputs import FittedInputs
 from dist_gnn.loader.inputs.ids import Ids
 from dist_gnn.loader.sampler import MiniBatch
 from dist_gnn.loader.shard.spec import ShardSpec, relation_columns
-from dist_gnn.models import build_model, layer_type
+from dist_gnn.models import build_model, layer_type, model_hops
+from dist_gnn.models.base import NodeModel
 from dist_gnn.models.layer import Shape
-from dist_gnn.models.stack import Model
+from dist_gnn.models.probe import Probe
+from dist_gnn.models.whole import WholeModel, reads_edge_features
 from dist_gnn.run.folder import MODEL_JSON, RunFiles
 from dist_gnn.run.migration import migrate, numbers_by_part
 from dist_gnn.store.reader import StoredGraph
@@ -43,7 +45,7 @@ from dist_gnn.tasks.task import Task
 class Network(nn.Module):
     """A model and its task's head: all that has weights."""
 
-    def __init__(self, model: Model, task: Task) -> None:
+    def __init__(self, model: NodeModel, task: Task) -> None:
         super().__init__()
         self.model = model
         self.task = task
@@ -77,6 +79,8 @@ def _content_checksum(content: dict[str, Any]) -> int:
 
 
 def messages_read_edges(config: ModelConfig) -> bool:
+    if config.format:
+        return config.edge_features and reads_edge_features(config)
     return config.edge_inputs or (config.edge_features and layer_type(config.name).reads_edges)
 
 
@@ -101,6 +105,9 @@ class ModelSpec(BaseModel):
     held_out_up_to: int | None = None  # as in `Target`
     fitted_until: float | None = None  # the latest time that training saw: see `last_training_time`
     warnings: list[str] = []  # what was found in the graph that spoils the scores
+    # These two are for a user's model: see `provenance.py`.
+    probe_answer: list[float] | None = None
+    source: bytes | None = Field(default=None, exclude=True)  # a new run writes it to a file of its own
     # Only a migration sets these two.
     numbers_by_part: bool = False  # whether an updated graph's nodes are numbered as in format 2
     also_resumed_by: dict[str, list[Any]] = {}  # by setting: values that count as unchanged on a resume
@@ -200,28 +207,42 @@ class ModelSpec(BaseModel):
             columns += fitted.names(node_type)
         return columns
 
-    def build(self) -> Network:
-        """The untrained network. Its weights follow from the seed, so every worker builds the same."""
+    def _shape(self, outputs: int) -> Shape:
         node_types = range(len(self.encoders))
         widths = tuple(sum(width for _, width in self.input_columns(node_type)) for node_type in node_types)
         columns = tuple(relation_columns(self.message_encoders))
         row_format = next(iter(self.encoders.values())).row_format
+        return Shape(
+            inputs=max(widths),
+            outputs=outputs,
+            edges=columns[-1].stop,
+            metagraph=None if self.metagraph.is_plain else self.metagraph,
+            type_inputs=widths if len(widths) > 1 else (),
+            edge_columns=columns,
+            ids=tuple(None if ids is None else len(ids) for ids in self.embedded_ids),
+            has_extras=bool(self.inputs),
+            is_timed=bool(self.time),
+            row_format=row_format if row_format.is_narrow and len(widths) == 1 else None,
+        )
+
+    def build(self) -> Network:
+        """The untrained network. Its weights follow from the seed, so every worker builds the same."""
+        config = self.config
         with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(self.config.seed)
+            torch.default_generator.manual_seed(config.seed)
             task = self.task()
-            shape = Shape(
-                inputs=max(widths),
-                outputs=task.width,
-                edges=columns[-1].stop,
-                metagraph=None if self.metagraph.is_plain else self.metagraph,
-                type_inputs=widths if len(widths) > 1 else (),
-                edge_columns=columns,
-                ids=tuple(None if ids is None else len(ids) for ids in self.embedded_ids),
-                has_extras=bool(self.inputs),
-                is_timed=bool(self.time),
-                row_format=row_format if row_format.is_narrow and len(widths) == 1 else None,
-            )
-            return Network(build_model(self.config.model, shape), task)
+            shape = self._shape(task.width)
+            if not config.model.format:
+                return Network(build_model(config.model, shape), task)
+            network = Network(WholeModel(config.model, shape, self.layout, model_hops(config)), task)
+            self.probe(network).try_call()
+            return network
+
+    def probe(self, network: Network) -> Probe:
+        """A way to try a network from `build` on a synthetic graph with this graph's types and widths."""
+        return Probe(
+            network.model, self._shape(network.task.width), any(self.layout.is_weighted), self.target_type
+        )
 
     def query(self, stored: StoredGraph) -> Query | None:
         return None if self.config.query is None else read_query(self.config.query, stored)

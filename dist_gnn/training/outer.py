@@ -21,6 +21,7 @@ from dist_gnn.loader.hosting import HostedShard
 from dist_gnn.loader.sampler import Sampling
 from dist_gnn.loader.sources import FEATURES, NodeTable
 from dist_gnn.models.aggregation import Aggregation
+from dist_gnn.models.stack import Model
 from dist_gnn.prediction.layerwise import layerwise
 from dist_gnn.run.spec import Network
 
@@ -51,13 +52,20 @@ def sampling_for(
     """
     model = network.model
     inner = fanouts[: len(fanouts) - precomputable_hops(network)]
-    if set(fanouts[len(inner) :]) == {-1}:
+    if isinstance(model, Model) and set(fanouts[len(inner) :]) == {-1}:
         aggregation = Aggregation(model, network.task.config.model)
         if precomputed := _precomputed(aggregation, hosted, view, stack):
             table, row_format = precomputed
             reads_degrees = bool(inner) and not model.stack[1].reads_table
             return Sampling(inner, table, False, reads_degrees, model.prepare, row_format)
-    return Sampling(fanouts, FEATURES, model.reads_table, model.reads_degrees, model.prepare)
+    return Sampling(
+        fanouts,
+        FEATURES,
+        model.reads_table,
+        model.reads_degrees,
+        model.prepare,
+        expands_once=model.expands_once,
+    )
 
 
 def _precomputed(

@@ -20,6 +20,7 @@ from dist_gnn.models import build_model
 from dist_gnn.models.layer import Shape
 from dist_gnn.pool import Pool, Threads
 from dist_gnn.run.folder import RESULT, WEIGHTS, RunFiles, RunFolder
+from dist_gnn.run.provenance import with_provenance
 from dist_gnn.run.saved import SavedModel
 from dist_gnn.run.spec import ModelSpec
 from dist_gnn.store.reader import StoredGraph
@@ -111,15 +112,16 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
             return resumed(listing, replaces=False)
         return RunOutput(location, listing, replaces=has_work, resumes=False)
 
-    for layer in build_model(config.model, Shape(1, 1)).stack:
-        layer.check(latest.manifest)
+    if not config.model.format:
+        for layer in build_model(config.model, Shape(1, 1)).stack:
+            layer.check(latest.manifest)
     RunFolder(location).check_usable()
     if isinstance(output := RunFolder(location).read(resumed_or_fresh), Plan):
         return output
     stored = targeted(latest, given)
     source = SavedModel.read(Location(given.train.init_from)) if given.train.init_from else None
     model_spec = new_model_spec(given.changed({"train.refit": False}), stored, source, workers)
-    model_spec = model_spec.changed({"train.refit": config.train.refit})
+    model_spec = with_provenance(model_spec.changed({"train.refit": config.train.refit}))
     check_size(model_spec)
     weights = inherited_weights(source, model_spec) if source else {}
     return replace(plan(model_spec, stored, output), first_weights=weights)

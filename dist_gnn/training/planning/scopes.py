@@ -11,7 +11,7 @@ from functools import cached_property
 
 from dist_gnn.config import DEFAULTS, Config, flatten
 from dist_gnn.errors import UserError
-from dist_gnn.models import LAYERS, build_model, layer_type
+from dist_gnn.models import LAYERS, build_model, layer_type, model_hops
 from dist_gnn.models.layer import Shape
 from dist_gnn.models.stack import Model
 from dist_gnn.store.manifest import Manifest
@@ -37,7 +37,7 @@ class Run:
 
     @property
     def has_hidden_layers(self) -> bool:
-        return len(self.model.stack) > 1
+        return not self.config.model.format and len(self.model.stack) > 1
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ SCOPES = [
     Scope(
         "sampling.fanouts sampling.eval_fanouts sampling.method",
         "models that sample neighbours",
-        lambda run: run.model.hops,
+        lambda run: model_hops(run.config),
     ),
     Scope(
         "train.class_weights",

@@ -23,10 +23,10 @@ from dist_gnn.loader.features.encoder import Encoder
 from dist_gnn.loader.features.fitting import Fitter
 from dist_gnn.loader.inputs import fit_inputs
 from dist_gnn.loader.inputs.input import TrainingData
-from dist_gnn.models import build_model, layer_type
-from dist_gnn.models.layer import Shape
+from dist_gnn.models import layer_type, model_hops
 from dist_gnn.pool import Pool
 from dist_gnn.run.compatibility import check_graph
+from dist_gnn.run.provenance import check_code
 from dist_gnn.run.saved import SavedModel
 from dist_gnn.run.spec import ModelSpec, messages_read_edges
 from dist_gnn.store.history import revision_times
@@ -56,7 +56,7 @@ _EARLIEST = -sys.float_info.max  # stands for no time at all, because JSON canno
 
 def resolved(config: Config) -> Config:
     """The config with its default fanouts filled in, and with absolute paths that hold no secret."""
-    hops = build_model(config.model, Shape(1, 1)).hops
+    hops = model_hops(config)
     settings = flatten(config.model_dump())
     for key in ("graph", "output", "labels", "train.init_from"):
         settings[key] = settings[key] and str(Location(settings[key]))
@@ -114,7 +114,7 @@ def _relations_read(config: Config, stored: TargetedGraph) -> list[int]:
     model = config.model
     relations = stored.manifest.relations
     featured = [number for number, relation in enumerate(relations) if relation.roles.features]
-    if model.edge_inputs and not featured:
+    if model.edge_inputs and not featured and not model.format:
         raise UserError(
             f"model.edge_inputs is on, but the edges of {stored.location} have no features. "
             "Partition the graph with --edge-features, or `features` in the schema."
@@ -130,10 +130,12 @@ def _relations_read(config: Config, stored: TargetedGraph) -> list[int]:
         for feature in relations[number].roles.features
     ]
     if ignored and model.edge_features and not (model.windows and stored.manifest.time):
-        log.warning(
-            "This model ignores the edges' columns %s. graphsage reads them with model.edge_inputs=true.",
-            listed(ignored),
-        )
+        remedy = "graphsage reads them with model.edge_inputs=true"
+        if model.format:
+            remedy = (
+                "A model gets them if its `forward` names edge_attr. PyG's own need edge_dim='@edge_inputs'"
+            )
+        log.warning("This model ignores the edges' columns %s. %s.", listed(ignored), remedy)
     return read
 
 
@@ -340,4 +342,5 @@ def resumed_model_spec(
         raise UserError(f"The graph {stored.location} has changed since {output} was trained on it. {remedy}")
     if not model_spec.has_labels_of(stored):
         raise UserError(f"The `labels` have changed since {output} was trained on them. {remedy}")
+    check_code(model_spec, output)
     return model_spec.model_copy(update={"config": config})

@@ -5,8 +5,9 @@ import logging
 from torch import Tensor
 
 from dist_gnn.errors import UserError
+from dist_gnn.run.provenance import check_code
 from dist_gnn.run.saved import SavedModel
-from dist_gnn.run.spec import CALIBRATION, ModelSpec
+from dist_gnn.run.spec import CALIBRATION, ModelSpec, Network
 
 log = logging.getLogger("dist_gnn")
 
@@ -36,12 +37,23 @@ def _reordered_vectors(source: SavedModel, model_spec: ModelSpec) -> Tensor:
     return source.weights[_VECTORS][[0, *(rows.get(key, 0) for key in keys(model_spec))]]
 
 
+def _last_layer(network: Network) -> list[str]:
+    """The prefixes of the names of the last layer's weights."""
+    if network.model.stack:
+        last = len(network.model.stack) - 1
+        return [f"model.layers.{last}.", f"model.joints.{last}."]
+    # A whole model's layers are unknown, so take every weight that has a row for each output.
+    weights = network.model.named_parameters("model")
+    return [name for name, weight in weights if weight.shape[:1] == (network.task.width,)]
+
+
 def inherited_weights(source: SavedModel, model_spec: ModelSpec) -> dict[str, Tensor]:
     """The source's weights that fit the new run. Another task or other classes get a new last layer."""
     theirs = _architecture(source.model_spec)
     ours = _architecture(model_spec)
     if differing := [f"model.{key}={theirs[key]}" for key in ours if ours[key] != theirs[key]]:
         raise UserError(f"train.init_from needs the same model as {source.run}. Set {' '.join(differing)}.")
+    check_code(source.model_spec, source.run)
     weights = {name: tensor for name, tensor in source.weights.items() if name not in CALIBRATION}
     if model_spec.embedded_ids:
         weights[_VECTORS] = _reordered_vectors(source, model_spec)
@@ -51,11 +63,11 @@ def inherited_weights(source: SavedModel, model_spec: ModelSpec) -> dict[str, Te
         "The task or the classes differ from those of %s, so the last layer starts afresh.", source.run
     )
     network = model_spec.build()
-    last = len(network.model.stack) - 1
+    last = _last_layer(network)
     fresh = network.state_dict()
     return {
         name: tensor
         for name, tensor in weights.items()
-        if not name.startswith(("task.", f"model.layers.{last}.", f"model.joints.{last}."))
+        if not name.startswith(("task.", *last))
         if name in fresh and tensor.shape == fresh[name].shape
     }

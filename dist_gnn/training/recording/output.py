@@ -19,6 +19,7 @@ from dist_gnn.run.folder import (
     EVENTS,
     LOGS,
     MODEL_JSON,
+    MODEL_SOURCE,
     RESULT,
     STATUS,
     SUCCESSOR,
@@ -78,9 +79,10 @@ class RunOutput:
                     claim, {name: (self.location / files[name]).read() for name in loose}
                 )
         config = yaml.safe_dump(model_spec.config.model_dump(mode="json"), sort_keys=False)
-        runs[this_run] = runs[this_run] | _write_files(
-            claim, {MODEL_JSON: model_spec.encoded(), CONFIG: config.encode()}
-        )
+        contents = {MODEL_JSON: model_spec.encoded(), CONFIG: config.encode()}
+        if model_spec.source:
+            contents[MODEL_SOURCE] = model_spec.source
+        runs[this_run] = runs[this_run] | _write_files(claim, contents)
         return claim.listing.model_copy(update=runs)
 
     @contextmanager
