@@ -2,6 +2,7 @@
 
 from dist_gnn.api.graphs import from_dgl, from_pyg, generate, labels, partition, schema
 from dist_gnn.api.inspection import inspect, report, spectrum
+from dist_gnn.api.own_loop import open_graph
 from dist_gnn.api.prediction import evaluate, explain, load, predict, serve
 from dist_gnn.api.readiness import check
 from dist_gnn.api.training import examples, train, tune
@@ -21,6 +22,7 @@ __all__ = [
     "inspect",
     "labels",
     "load",
+    "open_graph",
     "partition",
     "predict",
     "report",

@@ -1,8 +1,8 @@
 """The loader: from examples on a hosted graph to mini-batches, sampled ahead on other threads."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from dist_gnn.loader.prefetch import prefetched
 from dist_gnn.loader.sampler import MiniBatch, Sampler, Sampling, derive_seed
 from dist_gnn.loader.schedule import Periods, Schedule
 
+Converted = TypeVar("Converted")
+
 
 @dataclass(frozen=True)
 class Step:
@@ -22,6 +24,7 @@ class Step:
     examples: Any  # `Examples`, or whatever `Loader.complete` made of them
     total: int  # the number of the step's examples, over all workers
     seed: int  # for the step's other random choices, such as dropout
+    converted: Any = None  # the step in the format that `Loader.converted` was asked for
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,34 @@ class Loader:
 
         return self._prefetched(sample_step, range(0, max(1, len(examples)), size))
 
+    def converted(
+        self,
+        examples: Callable[[int], Examples],
+        steps: range,
+        seed_parts: Sequence[int],
+        convert: Callable[[Step], Converted],
+    ) -> Iterator[Converted]:
+        """These steps, each of `examples(step)`, in the caller's own format. No other worker takes part.
+
+        They are sampled and converted on all cores, because the caller's step may take no time at all.
+        """
+
+        def sample_step(sampler: Sampler, step: int) -> Step:
+            step_examples = examples(step)
+            seed = derive_seed(self.seed, step, *seed_parts)
+            sampled = self._sampled(sampler, step_examples, step, len(step_examples), seed)
+            return replace(sampled, converted=convert(sampled))
+
+        return (step.converted for step in self._prefetched(sample_step, steps, on_all_cores=True))
+
     def _sampled(self, sampler: Sampler, examples: Examples, step: int, total: int, seed: int) -> Step:
         completed = self.complete(examples, step)
         batch = sampler.sample(completed.nodes, seed, times=completed.node_times)
         return Step(batch, completed.to(self.hosted.worker.device), total, seed)
 
-    def _prefetched(self, sample_step: Callable[[Sampler, int], Step], numbers: range) -> Iterator[Step]:
+    def _prefetched(
+        self, sample_step: Callable[[Sampler, int], Step], numbers: range, on_all_cores: bool = False
+    ) -> Iterator[Step]:
         worker = self.hosted.worker
         sampler = self.sampling.sampler(self.hosted.graph(self.view))
         return prefetched(
@@ -88,4 +113,5 @@ class Loader:
             is_remote=worker.machines > 1,
             size=lambda step: step.batch.size,
             samples_on_gpu=sampler.graph.edges.device.type == "cuda",
+            on_all_cores=on_all_cores,
         )

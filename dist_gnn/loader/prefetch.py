@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 _AHEAD = 2
 _CORES_PER_THREAD = 4  # for a CPU worker, because about a quarter of its work is sampling
-_MOST_THREADS = 8  # for a pass over the graph, because each thread holds a chunk in memory
+_MOST_THREADS = 8  # where all cores are used, because each thread holds a chunk or a batch in memory
 _GPU_THREADS = 2  # if a GPU samples, threads only launch kernels, so more would just contend for the GIL
 _STREAMS = 4  # few, because each CUDA stream keeps its own pool of memory
 _HOST_BYTES = 2 << 30  # the most host memory for batches that are ready or under way
@@ -98,19 +98,21 @@ def prefetched(
     is_remote: bool,
     size: Callable[[Result], int],
     samples_on_gpu: bool = False,
+    on_all_cores: bool = False,
 ) -> Iterator[Result]:
     """`map(prepare, items)`, run ahead on other threads, for use on this device.
 
     If `prepare` waits for other machines (`is_remote`), several items are under way,
     so that their round trips overlap.
     `size` gives a result's bytes, which bound how many are under way.
+    A CPU leaves most cores to the caller's step, unless `on_all_cores`.
     """
     cores = torch.get_num_threads()
     fewest = 2 if is_remote else 1
     if device.type == "cuda":
         threads = _GPU_THREADS if samples_on_gpu else max(cores, fewest)
         return _on_side_streams(prepare, items, device, threads, size)
-    threads = max(cores // _CORES_PER_THREAD, fewest)
+    threads = max(min(cores, _MOST_THREADS) if on_all_cores else 0, cores // _CORES_PER_THREAD, fewest)
     pool = ThreadPoolExecutor(threads, "prefetch", limit_threads)
     return _ahead(pool, prepare, items, max(_AHEAD, threads), lambda result: _HOST_BYTES / size(result))
 

@@ -66,14 +66,15 @@ class Machines:
         self._starts = torch.tensor([start for start, _ in starts[1:]], dtype=torch.int32)
         self._owners = torch.tensor([machine for _, machine in starts], dtype=torch.int16)  # sorts fastest
 
-    def shares(self, nodes: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-        """Each machine's nodes, and the place of each node when those lists are joined.
-
-        A request's new nodes belong to the machine that owns the last stored node.
-        """
+    def owners(self, nodes: Tensor) -> Tensor:
+        """Each node's machine. A request's new nodes belong to the machine that owns the last stored node."""
         starts = self._starts.to(nodes.device, non_blocking=True)
         owners = self._owners.to(nodes.device, non_blocking=True)
-        owners = owners.index_select(0, torch.bucketize(nodes, starts, right=True, out_int32=True))
+        return owners.index_select(0, torch.bucketize(nodes, starts, right=True, out_int32=True))
+
+    def shares(self, nodes: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+        """Each machine's nodes, and the place of each node when those lists are joined."""
+        owners = self.owners(nodes)
         order = owners.argsort(stable=True)
         places = torch.empty_like(order, dtype=torch.int32)
         places[order] = torch.arange(len(order), dtype=torch.int32, device=order.device)
