@@ -162,12 +162,12 @@ def partition(
         relation_column: A column of the edges. Each of its values becomes a relation.
         time_column: The column that says when each node came, in dates or numbers.
         edge_time_column: The column that says when each edge came, in dates or numbers.
-        features: Use only these feature columns: a,b,c.
+        features: Use only these feature columns: a,b,c. Or a .npy matrix with a row for each node.
         exclude: Leave out these columns: a,b,c.
         categorical: Treat these columns as categories: a,b,c.
         text: Read these columns as language: a,b,c.
         text_model: Embed the --text columns with this sentence-transformers model or folder.
-        edge_features: The edges' feature columns: a,b,c.
+        edge_features: The edges' feature columns: a,b,c. Or a .npy matrix with a row for each edge.
         node_header: Column names, if the node files have none: id,...,label.
         edge_header: Column names, if the edge files have none: src,dst.
         decimal: The decimal mark, where it is ambiguous.
@@ -186,6 +186,7 @@ def partition(
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.store.summary import describe_graph
     from dist_gnn.store.writer import GraphWriter
+    from dist_gnn.tables.beside import with_matrices
     from dist_gnn.tables.databases.copies import SHARED_COPIES, copied
     from dist_gnn.tables.schema.file import is_schema_section, read_schema
     from dist_gnn.tables.schema.flags import TABLE_FLAGS, refuse_table_flags, schema_of_flags
@@ -213,7 +214,7 @@ def partition(
         Scratch(scratch).temporary() as staging,
         copied(described, staging, parse_memory(memory), shared) as tables,
     ):
-        sources = open_sources(tables, schema is None, graphs, assignment)
+        sources = open_sources(with_matrices(tables), schema is None, graphs, assignment)
         with open_stages(location, (options, sources.stamp), memory, scratch, workers, wait) as stages:
             from dist_gnn.store.partition.pipeline import partition_tables
 
@@ -380,3 +381,19 @@ def from_pyg(
     del names["data"]
     with reading_tensors(names) as reader:
         return pyg_tables(data, reader)
+
+
+def from_ogb(folder: PathLike, *, split: str | None = None) -> tuple[Any, Any]:
+    """Open an Open Graph Benchmark download as the `nodes` and `edges` that `partition` takes.
+
+    Returns two tables, or a schema's two sections if the graph has several types. `partition` reads their
+    files in pieces, and nothing is unpickled.
+
+    Args:
+        folder: The unzipped folder or URI of a node-property dataset, which holds raw/ and split/.
+        split: The name of a folder in split/, if there are several.
+    """
+    from dist_gnn.files import Location
+    from dist_gnn.tables.libraries.ogb import ogb_tables
+
+    return ogb_tables(Location(folder), split)

@@ -23,13 +23,15 @@ def _tables_of(
     """Yields the node tables and the edge tables that an update's schema names, each by name."""
     from dist_gnn.files.scratch import Scratch
     from dist_gnn.store.partition.options import parse_memory
+    from dist_gnn.tables.beside import with_matrices
     from dist_gnn.tables.databases.copies import copied
     from dist_gnn.tables.schema.file import read_schema
 
     with (
         Scratch(scratch).temporary() as staging,
-        copied(read_schema(schema, is_whole=False), staging, parse_memory(memory)) as tables,
+        copied(read_schema(schema, is_whole=False), staging, parse_memory(memory)) as copies,
     ):
+        tables = with_matrices(copies)
         nodes = {name: entry.table for name, entry in tables.nodes.items()}
         edges = {name: entry.table for name, entry in tables.edges.items()}
         yield nodes, edges

@@ -7,6 +7,7 @@ from typing import Any
 
 from dist_gnn.errors import UserError, listed, suggestion
 from dist_gnn.files import Location
+from dist_gnn.tables.beside import Beside
 from dist_gnn.tables.formats.json_rows import JsonRows
 from dist_gnn.tables.formats.pieces import Copy
 from dist_gnn.tables.schema.definition import Schema
@@ -19,9 +20,8 @@ Named = list[tuple[int, Source]]
 def _is_table(value: Any) -> bool:
     """Whether a value of the user's mapping is a whole table, and not one column of a table."""
     has_rows = isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
-    return (
-        has_rows or isinstance(value, str | PathLike | Mapping | JsonRows | Copy) or hasattr(value, "columns")
-    )
+    is_source = isinstance(value, str | PathLike | Mapping | JsonRows | Copy | Beside)
+    return has_rows or is_source or hasattr(value, "columns")
 
 
 def _is_empty_list(table: Any) -> bool:

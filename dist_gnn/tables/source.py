@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError, listed, shown, without_secrets
+from dist_gnn.tables.beside import Beside, pieces_beside
 from dist_gnn.tables.cells.keys import as_key_lists, joined_key, key_part, key_parts
 from dist_gnn.tables.cells.parsing import BadValue, refuse
 from dist_gnn.tables.cells.values import as_text
@@ -114,6 +115,10 @@ class Chunk:
 
 def stamp_of(source: Source) -> str:
     """A text that changes whenever the table may have changed. A table in memory always gets a new stamp."""
+    if isinstance(source, Beside):
+        return stamp_of(source.source) + stamp_of(source.matrix)
+    if isinstance(source, Copy) and source.stamp:
+        return source.stamp
     if not isinstance(source, str | PathLike):
         return uuid.uuid4().hex
     infos = {str(file): file.info() for file in data_files(str(source)).values()}
@@ -160,6 +165,8 @@ class Table:
     ) -> None:
         self._selection = source.selection if isinstance(source, Selected) else None
         source = source.source if isinstance(source, Selected) else source
+        matrix = source.matrix if isinstance(source, Beside) else None
+        source = source.source if isinstance(source, Beside) else source
         required = {column_name(name): flag for name, flag in required.items()}
         self.takes_flags = any(required.values())
         if isinstance(source, str | PathLike):
@@ -174,6 +181,8 @@ class Table:
             self.name = self._pieces[0].name
         if not self._pieces:
             raise UserError(f"{self.name} is empty. It needs a header with {listed(required)}, and rows.")
+        if matrix is not None:
+            self._pieces = pieces_beside(self._pieces, matrix, self.name)
         self._earlier_rows = 0
         self._parts = dict[str, list[str]]()  # the columns of each composite key that `find` has seen
         self._by_plain_name = {ROW_NUMBER: ROW_NUMBER}

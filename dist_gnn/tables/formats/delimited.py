@@ -65,6 +65,10 @@ def _opened(file: Location) -> Iterator[TextIO]:
             raw.seek(0)
             if start.startswith(b"SQLite format 3"):
                 raise UserError(f"{file} is a SQLite database. Export each table as CSV or Parquet.")
+            if start.startswith(b"\x93NUMPY"):
+                raise UserError(
+                    f"{file} is a matrix, not a table. Give it as --features, beside a table of ids."
+                )
             compression = next((name for name, mark in _COMPRESSIONS.items() if re.match(mark, start)), None)
             is_zip = start.startswith(b"PK\x03\x04")
             stream = (

@@ -79,9 +79,10 @@ class FileFormat:
 
 @dataclass(frozen=True)
 class Copy:
-    """A table of a database or a lake, as it was copied to files."""
+    """A table of a database or a lake, as it was copied to files; or a table of an OGB download."""
 
-    pieces: list[Piece]
+    pieces: list[Piece] = field(repr=False)
+    stamp: str | None = None  # changes whenever the rows may have changed. None if there is no telling
 
 
 def consecutive_groups(sizes: Sequence[int], most: int) -> Iterator[range]:

@@ -1,1 +1,1 @@
-"""Graphs of DGL and PyTorch Geometric as tables."""
+"""Graphs of DGL, PyTorch Geometric and the Open Graph Benchmark as tables."""

@@ -45,7 +45,7 @@ def as_numpy(tensor: Any) -> np.ndarray:
     return np.atleast_1d(tensor)
 
 
-def _labels(values: np.ndarray, name: str) -> pa.Array:
+def label_column(values: np.ndarray, name: str) -> pa.Array:
     """A tensor's labels. NaN means no label, and a row of zeros and ones means a list of classes."""
     if values.shape[1] == 1:
         return pa.array(values[:, 0], from_pandas=True)
@@ -90,7 +90,7 @@ def _column(column: str, tensors: Mapping[str, np.ndarray], rows: int) -> Any:
         return list_array(np.concatenate(matrices, axis=1, dtype=np.float32, casting="unsafe"))
     values, name = np.hstack(matrices), " with ".join(tensors)
     if column == "label":
-        return _labels(values, name)
+        return label_column(values, name)
     if values.shape[1] > 1:
         raise UserError(f"{name} has {values.shape[1]} columns, but a row has one {column}. Pick one column.")
     return pa.array(values[:, 0], from_pandas=True)

@@ -5,17 +5,19 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, get_args
 
+import numpy as np
 import pyarrow as pa
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from dist_gnn.config import parse_yaml
-from dist_gnn.errors import UserError, shown, suggestion
+from dist_gnn.errors import UserError, listed, shown, suggestion
 from dist_gnn.files import Location
 from dist_gnn.tables.schema.definition import Direction, plain
 
 MAX_TYPES = 100
 MAX_RELATIONS = 1000
+MATRIX_COLUMN = "features"  # the column that a matrix beside a table becomes
 _SCHEMA_KEYS = b"dist_gnn.schema"  # in an Arrow table's metadata
 _OTHER_NAMES = {  # synonyms of keys, for suggestions that similar spelling would not find
     **dict.fromkeys(["file", "path", "files"], "table"),
@@ -38,6 +40,21 @@ def _names(given: Any) -> Any:
 def joined_names(given: Any) -> Any:
     """The name of a key from a list of its columns. Any other value stays as it is."""
     return ",".join(map(str, given)) if isinstance(given, list | tuple) else given
+
+
+def _is_matrix_file(name: Any) -> bool:
+    return isinstance(name, str | os.PathLike) and str(name).partition("?")[0].lower().endswith(".npy")
+
+
+def _split_features(given: Any) -> tuple[Any, list[Any]]:
+    """The names in `features`, with `MATRIX_COLUMN` in place of a matrix; and the matrices."""
+    if isinstance(given, np.ndarray) and given.dtype.kind in "biuf":
+        return [MATRIX_COLUMN], [given]
+    names = [given] if isinstance(given, os.PathLike) else _names(given)
+    if not isinstance(names, list | tuple):
+        return given, []
+    matrices = [str(name) for name in names if _is_matrix_file(name)]
+    return [MATRIX_COLUMN if _is_matrix_file(name) else name for name in names], matrices
 
 
 def with_schema_keys(table: pa.Table, keys: Mapping[str, str]) -> pa.Table:
@@ -65,6 +82,19 @@ class TableSchema(_Section):
     exclude: Names = []
     categorical: Names = []
     text: Names = []
+    matrix: Any = None  # the `.npy` file or the array that `features` gave. It is no key of the file
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_matrix(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        if "matrix" in given:
+            raise UserError("Unknown key `matrix`. Give a matrix under `features`, as in features: x.npy.")
+        names, matrices = _split_features(given.get("features"))
+        if len(matrices) > 1:
+            raise UserError(f"A table takes one matrix of features, not {listed(matrices)}. Join them first.")
+        return {**given, "features": names, "matrix": matrices[0]} if matrices else given
 
     @model_validator(mode="before")
     @classmethod
@@ -158,7 +188,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
             section = NodeSchema if path[0] == "nodes" else EdgeSchema
         word = path[-1].lower()
         nearest = _OTHER_NAMES[word] if _OTHER_NAMES.get(word) in section.model_fields else word
-        return f"Unknown key {key}. {suggestion(nearest, section.model_fields)}"
+        keys = [name for name in section.model_fields if name != "matrix"]
+        return f"Unknown key {key}. {suggestion(nearest, keys)}"
     reason = problem["msg"]
     if problem["type"] in ("model_type", "dict_type"):
         examples = {"links": "{buyer: user}", "src": "{buyer: user}", "dst": "{item: product}"}
@@ -270,7 +301,10 @@ def read_schema(source: Any, is_whole: bool = True) -> SchemaFile:
                 if entry.table is not None and entry.sql is not None:
                     raise UserError(f"{name} has both `table` and `sql`. Keep one.")
                 if file and entry.table is not None and not schema.is_in_database(entry.table):
-                    section[name] = entry.model_copy(update={"table": _resolve_path(file, entry.table)})  # type: ignore[assignment]
+                    entry = entry.model_copy(update={"table": _resolve_path(file, entry.table)})
+                if file and entry.matrix is not None:
+                    entry = entry.model_copy(update={"matrix": _resolve_path(file, entry.matrix)})
+                section[name] = entry  # type: ignore[assignment]
         if file:
             if schema.database:
                 schema = schema.model_copy(update={"database": _resolve_path(file, schema.database)})

@@ -96,7 +96,7 @@ def schema_of_flags(flags: Mapping[str, Any]) -> SchemaFile:
         weight=flags["weight_column"],
         relation=flags["relation_column"],
         time=flags["edge_time_column"],
-        features=lists.features,
+        features=flags["edge_features"],
         categorical=columns_for(lists.categorical, is_edges=True),
         text=columns_for(lists.text, is_edges=True),
         direction="forward" if flags["directed"] else flags["direction"],
