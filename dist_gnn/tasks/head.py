@@ -92,8 +92,8 @@ class Head(nn.Module):
 
     def scores(self, outputs: Tensor, examples: Examples, group: Group, brief: bool) -> dict[str, Any]:
         """The objective's scores over all workers' examples. `brief` gives only the run's metric."""
-        only = self.metric if brief else None
-        return self._objective_with_threshold().scores(outputs.float().cpu(), examples.targets, group, only)
+        objective = self._objective_with_threshold()
+        return objective.scores(outputs.float().cpu(), examples.targets, group, self.metric, brief)
 
     def predictions(self, z: Tensor, examples: Examples) -> dict[str, pa.Array]:
         """The columns of a prediction table that follow the keys."""

@@ -33,11 +33,11 @@ from dist_gnn.store.times import in_time_order
 from dist_gnn.tables.schema.definition import NO_TIME, TRAIN
 from dist_gnn.tasks.edges import distinct_edges
 from dist_gnn.tasks.objectives.objective import Labels
+from dist_gnn.tasks.objectives.ranking import SCORED_NEGATIVES
 from dist_gnn.tasks.pairs import PairTask
 
 TARGET_SHARE = 0.3
-SCORED_NEGATIVES = 50  # random destinations that a held-out edge is ranked against
-_NEGATIVE_POOL = 4096  # the nodes that those destinations come from, which bounds the cost of scoring
+_NEGATIVE_POOL = 4096  # the nodes that scored negatives come from, which bounds the cost of scoring
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dist_gnn.loader.batches import Step
 from dist_gnn.loader.worker import Worker
 from dist_gnn.run.spec import Network
 from dist_gnn.tasks.task import Task
+from dist_gnn.training.optimizer import build_optimizer, optimizer_tensors, restore_optimizer
 from dist_gnn.training.row_adam import RowAdam
 
 log = logging.getLogger("dist_gnn")
@@ -19,9 +20,10 @@ log = logging.getLogger("dist_gnn")
 _DECAY_TIMES_EXAMPLES = 0.1  # the decay falls as 1 / examples, as it would under a fixed prior on the weights
 _MOST_DECAY = 5e-4
 _NEGLIGIBLE = 1e-25
+_CLIP_EPSILON = 1e-6  # as in torch's `clip_grad_norm_`
 
 
-def _weight_decay(task: Task) -> float:
+def weight_decay(task: Task) -> float:
     given = task.config.train.weight_decay
     if given != "auto":
         return given
@@ -72,32 +74,38 @@ class Learner:
         self._buffer = torch.zeros(sum(sizes) + 2, device=worker.device)
         *gradients, self._step_loss, self._votes = self._buffer.split([*sizes, 1, 1])
         self._vote_reader = _VoteReader(self._votes)
-        for parameter, gradient in zip(self._parameters.values(), gradients, strict=True):
-            parameter.grad = gradient.view_as(parameter)
+        self._gradients = {
+            parameter: gradient.view_as(parameter)
+            for parameter, gradient in zip(self._parameters.values(), gradients, strict=True)
+        }
+        self._is_whole_model = network.task.config.model.format is not None
+        if not self._is_whole_model:
+            for parameter, gradient in self._gradients.items():
+                parameter.grad = gradient
+        self._clip = settings.clip
+        self._has_had_examples = False  # since the workers last agreed on their buffers
         self._averaging = settings.averaging
         self._average: dict[str, Tensor] = {}
         if self._averaging:
             self._average = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
         self._steps = 0
         self._loss = torch.zeros(1, dtype=torch.float64, device=worker.device)
-        decay = _weight_decay(network.task)
-        self._underflows = decay > 0 and worker.device.type == "cpu"
+        decay = weight_decay(network.task)
         embeddings = network.model.id_embeddings
         self._row_optimizer = (
             None if embeddings is None else RowAdam(embeddings, decay, worker.group, bool(self._averaging))
         )
-        self._optimizer = torch.optim.Adam(
-            self._parameters.values(),
-            lr=settings.lr,
-            weight_decay=decay,
-            fused=worker.device.type == "cuda" or None,
-        )
+        self._lr = settings.lr
+        self._optimizer = build_optimizer(settings, list(self._parameters.values()), decay)
+        self._underflows = bool(self._optimizer.defaults.get("weight_decay")) and worker.device.type == "cpu"
 
     def set_lr(self, lr: float) -> None:
-        self._optimizer.param_groups[0]["lr"] = lr
+        self._lr = lr
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
 
     def step(self, step: Step, vote: bool = False) -> bool:
-        """Take one step of Adam on the mean loss of all workers' examples.
+        """Take one step of the optimiser on the mean loss of all workers' examples.
 
         `vote` asks for a checkpoint. Returns whether any worker has asked for one.
         """
@@ -107,7 +115,10 @@ class Learner:
             torch.cuda.manual_seed(step.seed)
         self._network.train()
         self._buffer.zero_()
+        if self._is_whole_model:
+            self._network.zero_grad()
         if len(step.examples):
+            self._has_had_examples = True
             with tf32(device):
                 with torch.autocast(device.type, torch.bfloat16, enabled=self._bf16):
                     outputs = self._network.model(step.batch).outputs
@@ -115,7 +126,15 @@ class Learner:
                 (loss / step.total).backward()
             self._step_loss.copy_(loss.detach())
         self._votes.fill_(vote)
-        self._worker.group.sum(self._buffer)
+        if self._is_whole_model:
+            self._sum_present_gradients()
+        else:
+            self._worker.group.sum(self._buffer)
+        rows = row_gradients = self._buffer[:0]
+        if self._row_optimizer:
+            rows, row_gradients = self._row_optimizer.summed_gradients()
+        if self._clip:
+            self._clip_gradients(self._clip, row_gradients)
         self._optimizer.step()
         if self._underflows:
             self._round_to_zero()
@@ -123,30 +142,67 @@ class Learner:
         # The moving average's decay starts at 0, so the random initial weights leave no trace in the average.
         decay = min(self._averaging, 1 - 9 / (8 + self._steps))
         if self._row_optimizer:
-            self._row_optimizer.step(self._optimizer.param_groups[0]["lr"], decay)
+            self._row_optimizer.step(rows, row_gradients, self._lr, decay)
         if self._average:
             weights = [parameter.detach() for parameter in self._parameters.values()]
             torch._foreach_lerp_(list(self._average.values()), weights, 1 - decay)
         self._loss += self._step_loss
         return vote if self._worker.group.size == 1 else self._vote_reader.any_voted()
 
+    def _sum_present_gradients(self) -> None:
+        """Sum the buffer for a user's whole model, whose step may leave some parameters unused.
+
+        A parameter that no worker used keeps the gradient None, so the optimiser skips it, as it does in the
+        user's own loop. The workers count the uses on the host, which therefore never waits for a GPU.
+        """
+        uses = torch.tensor([parameter.grad is not None for parameter in self._gradients], dtype=torch.int32)
+        for parameter, gradient in self._gradients.items():
+            if parameter.grad is not None:
+                gradient.copy_(parameter.grad.to_dense())
+        self._worker.group.sum(self._buffer)
+        counts = self._worker.group.sum(uses).tolist()
+        for (parameter, gradient), count in zip(self._gradients.items(), counts, strict=True):
+            parameter.grad = gradient.to(parameter.dtype) if count else None
+
+    def _clip_gradients(self, most: float, row_gradients: Tensor) -> None:
+        """Scale the summed gradients and those of the id embeddings to a joint norm of at most `most`."""
+        norm = torch.hypot(self._buffer[:-2].norm(), row_gradients.norm())
+        gradients = [parameter.grad for parameter in self._gradients if parameter.grad is not None]
+        torch._foreach_mul_([*gradients, row_gradients], (most / (norm + _CLIP_EPSILON)).clamp(max=1))
+
     @torch.no_grad()
     def _round_to_zero(self) -> None:
         """Zero tiny values. Weight decay would make them subnormal, which slows a CPU many times over."""
         for parameter in self._parameters.values():
-            state = self._optimizer.state[parameter]
-            for values in (parameter, state["exp_avg"], state["exp_avg_sq"]):
-                values.copy_(values.hardshrink(_NEGLIGIBLE))
+            for values in (parameter, *self._optimizer.state.get(parameter, {}).values()):
+                if (
+                    isinstance(values, Tensor)
+                    and values.is_floating_point()
+                    and values.shape == parameter.shape
+                ):
+                    values.copy_(values.hardshrink(_NEGLIGIBLE))
 
     def agree_on_buffers(self) -> None:
-        """Average the workers' buffers, such as BatchNorm's statistics. Every worker calls this."""
+        """Give all workers the same stored buffers. Every worker calls this.
+
+        Only workers that have had examples since the last call count. Floats, such as BatchNorm's statistics,
+        become their mean. Other buffers, such as BatchNorm's count, become those of the first such worker.
+        """
         embeddings = self._network.model.id_embeddings
         group = self._worker.group
         if group.size == 1:
             return
-        for buffer in self._network.buffers():
-            if embeddings is None or buffer is not embeddings.vectors:
-                buffer.copy_(group.sum(buffer.to(torch.float64, copy=True)) / group.size)
+        trained = [rank for rank, has_had in enumerate(group.gather(self._has_had_examples)) if has_had]
+        self._has_had_examples = False
+        stored = self._network.state_dict()
+        for name, buffer in self._network.named_buffers():
+            if not trained or name not in stored or (embeddings is not None and buffer is embeddings.vectors):
+                continue
+            is_float = buffer.is_floating_point()
+            ranks = trained if is_float else trained[:1]
+            values = buffer.to(torch.float64 if is_float else torch.int64, copy=True).contiguous()
+            total = group.sum(values if group.rank in ranks else values.zero_())
+            buffer.copy_(total / len(ranks) if is_float else total)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -176,11 +232,6 @@ class Learner:
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """The tensors of a checkpoint, by group and name, on the CPU."""
-        moments = {
-            f"{name}/{kind}": tensor.cpu().contiguous()
-            for name, parameter in self._parameters.items()
-            for kind, tensor in self._optimizer.state[parameter].items()
-        }
         row_state = self._row_optimizer.state if self._row_optimizer else {}
         return {
             "model": self._network.weights(),
@@ -189,7 +240,7 @@ class Learner:
             "average": {
                 name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self._average.items()
             },
-            "optimizer": moments,
+            "optimizer": optimizer_tensors(self._optimizer, self._steps),
             "row_optimizer": {name: tensor.cpu() for name, tensor in row_state.items()},
         }
 
@@ -202,9 +253,4 @@ class Learner:
         if self._row_optimizer:
             for name, tensor in self._row_optimizer.state.items():
                 tensor.copy_(state["row_optimizer"][name])
-        moments: dict[int, dict[str, Tensor]] = {}
-        for key, tensor in state["optimizer"].items():
-            name, _, kind = key.rpartition("/")
-            moments.setdefault(list(self._parameters).index(name), {})[kind] = tensor
-        self._steps = int(moments[0]["step"]) if moments else 0
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+        self._steps = restore_optimizer(self._optimizer, state["optimizer"], list(self._parameters))

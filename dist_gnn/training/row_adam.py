@@ -53,9 +53,8 @@ class RowAdam:
         return joined[is_moved], sums[is_moved]
 
     @torch.no_grad()
-    def step(self, lr: float, decay: float) -> None:
-        """Update the rows that were read since the last step. `decay` is the moving average's decay."""
-        vectors = self._embeddings.vectors
+    def summed_gradients(self) -> tuple[Tensor, Tensor]:
+        """The rows that any worker read since the last call, and their gradients. Every worker calls this."""
         rows, gradients = self._embeddings.take_gradients()
         rows, gradients = self._sum_by_row([rows], [gradients])
         if self._group.size > 1:
@@ -63,6 +62,12 @@ class RowAdam:
             rows, gradients = self._sum_by_row(
                 *(self._group.gather_rows(tensor, sizes) for tensor in (rows, gradients))
             )
+        return rows, gradients
+
+    @torch.no_grad()
+    def step(self, rows: Tensor, gradients: Tensor, lr: float, decay: float) -> None:
+        """Update the rows that `summed_gradients` gave. `decay` is the moving average's decay."""
+        vectors = self._embeddings.vectors
         if "average" in self.state:
             self.state["average"].index_copy_(0, rows, self.average(rows))
             self.state["faded_then"].index_copy_(0, rows, self.state["faded"].expand(len(rows), 1))

@@ -86,10 +86,13 @@ class LinearModel(nn.Module):
     def outputs(self, examples: Examples) -> Tensor:
         return self._outputs(self._read(examples.nodes, examples.node_times), examples)
 
+    def _loss(self, outputs: Tensor, examples: Examples) -> Tensor:
+        """The built-in loss, even with `train.loss`, which only training may call."""
+        return self._objective.weighted_sum(self._objective.losses(outputs, examples.targets), examples)
+
     @torch.enable_grad()
     def fit(self, train: Examples, val: Examples) -> None:
         """Fit by L-BFGS with ever weaker penalties, and keep the fit with the lowest validation loss."""
-        objective = self._objective
         rows = self._read(train.nodes, train.node_times)
         weights = [weight for name, weight in self.named_parameters() if "bias" not in name]
         fits = []
@@ -100,13 +103,13 @@ class LinearModel(nn.Module):
 
             def closure(penalty: float = penalty) -> Tensor:
                 self.zero_grad()
-                loss = objective.loss(self._outputs(rows, train), train)
+                loss = self._loss(self._outputs(rows, train), train)
                 loss = (loss + penalty / 2 * sum(weight.square().sum() for weight in weights)) / len(train)
                 loss.backward()
                 return loss
 
             optimizer.step(closure)
-            loss = float(objective.loss(self.outputs(val), val)) if len(val) else 0.0
+            loss = float(self._loss(self.outputs(val), val)) if len(val) else 0.0
             fits.append((loss, {name: value.clone() for name, value in self.state_dict().items()}))
         self.load_state_dict(min(fits, key=lambda fit: fit[0])[1])
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from dist_gnn.config import Config, ModelConfig, fanouts_for, flatten
+from dist_gnn.config import Config, fanouts_for, flatten
 from dist_gnn.models import build_model
 from dist_gnn.models.layer import Shape
 from dist_gnn.store.manifest import Manifest
@@ -44,6 +44,9 @@ def _is_small(graph: Manifest) -> bool:
 def recipes(config: Config, graph: Manifest) -> Iterator[tuple[str, Settings]]:
     """Settings that are good together. A deep stack, for one, often gains only with known labels."""
     inputs = dict(setting for name, setting in _inputs(config, graph).items() if name != "ids")
+    if config.model.format:
+        yield "more inputs", inputs
+        return
     if graph.time:
         yield "residual layers, more inputs", _RESIDUAL | inputs
         return
@@ -64,8 +67,8 @@ def steps(config: Config, graph: Manifest) -> Iterator[tuple[str, Settings]]:
             yield f"no {name}", {key: False}
         else:
             yield name, {key: value}
-    fanouts = fanouts_for(_hops(model), config.sampling.fanouts, "sampling.fanouts")
-    has_room = _is_small(graph) or _hops(model.model_copy(update={"layers": model.layers + 1})) <= _MOST_HOPS
+    fanouts = fanouts_for(_hops(config), config.sampling.fanouts, "sampling.fanouts")
+    has_room = _is_small(graph) or _hops(config.changed({"model.layers": model.layers + 1})) <= _MOST_HOPS
     more_layers = max(1, model.layers // 2) if has_room else 0
     values = [
         ("train.averaging", train.averaging or 0.99),
@@ -91,17 +94,28 @@ def steps(config: Config, graph: Manifest) -> Iterator[tuple[str, Settings]]:
     if model.name == "graphsage":
         values.append(("model.aggregator", "max" if model.aggregator == "mean" else "mean"))
     for key, value in values:
-        yield f"{key}={value}", {key: value}
+        if _may_change(config, key):
+            yield f"{key}={value}", {key: value}
 
 
-def _hops(model: ModelConfig) -> int:
-    return build_model(model, Shape(1, 1)).hops
+def _may_change(config: Config, key: str) -> bool:
+    """Whether a step may change this setting. The shape of a user's whole model is left to its user."""
+    if key == "train.weight_decay":
+        return "weight_decay" not in config.train.optimizer_args
+    return not (config.model.format and key.startswith("model."))
+
+
+def _hops(config: Config) -> int:
+    """The model's number of hops. A whole model has one for each fanout, which the search has resolved."""
+    if config.model.format and isinstance(config.sampling.fanouts, list):
+        return len(config.sampling.fanouts)
+    return build_model(config.model, Shape(1, 1)).hops
 
 
 def applied(config: Config, change: Settings, fixed: Collection[str]) -> Config:
     """The config with the change, except for `fixed` keys. Lists of fanouts follow the number of hops."""
     config = config.changed({key: value for key, value in change.items() if key not in fixed})
-    hops, now = _hops(config.model), flatten(config.model_dump())
+    hops, now = _hops(config), flatten(config.model_dump())
     for key in {"sampling.fanouts", "sampling.eval_fanouts"} - set(fixed):
         if now[key] is not None or key == "sampling.fanouts":
             fanouts = now[key] if isinstance(now[key], list) else fanouts_for(hops, now[key], key)

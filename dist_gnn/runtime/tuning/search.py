@@ -17,7 +17,7 @@ from dist_gnn.run.folder import MODEL_JSON, RESULT, RunFiles, RunFolder, read_ru
 from dist_gnn.run.spec import ModelSpec
 from dist_gnn.runtime.training import planned, run_plan
 from dist_gnn.runtime.tuning import moves
-from dist_gnn.runtime.tuning.trial import DROPPED, ENDLESS, FINISHED, PAUSED, Trial, TrialJob, quiet
+from dist_gnn.runtime.tuning.trial import DROPPED, FINISHED, PAUSED, Trial, TrialJob, endless, quiet
 from dist_gnn.store.graph_files import split_version
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.training.planning.specs import resolved, with_query_read
@@ -270,7 +270,7 @@ class Search:
     def _hand_over(self, best: Trial) -> dict[str, Any]:
         """Finish the best trial as the output's run, from its last checkpoint. Returns the result."""
         config = self._config(best)
-        plan = planned(config.changed(ENDLESS), overwrite=False)
+        plan = planned(endless(config), overwrite=False)
         metric = {"train.metric": plan.model_spec.config.train.metric}
         output = RunOutput(self._output, RunFolder(self._output).listing(), self._replaces(), resumes=False)
         model_spec = plan.model_spec.model_copy(

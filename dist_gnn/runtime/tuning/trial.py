@@ -25,7 +25,6 @@ from dist_gnn.training.recording.progress import Progress
 log = logging.getLogger("dist_gnn")
 
 FINISHED, DROPPED, PAUSED = "finished", "dropped", "out of time"
-ENDLESS = {"train.epochs": 10**9, "train.patience": None, "train.refit": False}
 _LEAST_EPOCHS = 4  # before a trial can be dropped
 _LEAST_STEPS = 100
 _RECORD_SECONDS = 5
@@ -61,6 +60,12 @@ def quiet(level: int = logging.ERROR) -> Iterator[None]:
         yield
     finally:
         log.setLevel(before)
+
+
+def endless(config: Config) -> Config:
+    """The config of a trial's run, which is stopped from outside. A cosine still needs its last epoch."""
+    epochs = config.train.epochs if config.train.schedule == "cosine" else 10**9
+    return config.changed({"train.epochs": epochs, "train.patience": None, "train.refit": False})
 
 
 def is_hopeless(scores: Sequence[float], record: float) -> bool:
@@ -142,11 +147,11 @@ class TrialJob:
                 quiet(logging.ERROR if trial.parent or trial.epochs else logging.WARNING),
                 listening(on_step),
             ):
-                plan = planned(self.config.changed(ENDLESS), overwrite=False)
+                plan = planned(endless(self.config), overwrite=False)
                 metric = plan.model_spec.config.train.metric
                 settings = self.config.train.model_copy(update={"metric": metric})
                 trial.sign = -1 if metric in LOWER_IS_BETTER else 1
-                run_plan(plan, on_epoch)
+                self._judge(run_plan(plan, on_epoch)["epochs"], settings)  # a cosine had no epoch left
         except _StopError as stop:
             trial.ended = str(stop)
         except UserError as error:

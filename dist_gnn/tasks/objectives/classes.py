@@ -25,6 +25,7 @@ from dist_gnn.tasks.metrics.classes import per_class_scores
 from dist_gnn.tasks.metrics.curves import top_scores
 from dist_gnn.tasks.metrics.outcomes import ClassCounts, ClassOutcomes, MultiLabelOutcomes
 from dist_gnn.tasks.objectives.objective import Labels, Objective
+from dist_gnn.tasks.objectives.users_loss import users_losses
 
 log = logging.getLogger("dist_gnn")
 
@@ -103,6 +104,19 @@ class Classes(Objective):
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(outputs, targets, self._weights_for(outputs), reduction="none")
+
+    def _users_losses(self, name: str, outputs: Tensor, targets: Tensor) -> Tensor:
+        losses, weights = users_losses(name, outputs, targets), self._weights_for(outputs)
+        return losses if weights is None else losses * weights[targets]
+
+    def labels_and_scores(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Class numbers and probabilities. Examples of a class that the model lacks are left out."""
+        is_known = targets < self.width
+        probabilities = outputs[is_known].double().softmax(1)
+        return targets[is_known], probabilities[:, 1] if self.width == 2 else probabilities
+
+    def made_up(self, count: int) -> tuple[Tensor, Tensor]:
+        return torch.randn(count, self.width), torch.arange(count) % self.width
 
     def confidences(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each prediction's confidence and whether the prediction is correct, to measure calibration."""
@@ -193,6 +207,15 @@ class SeveralClasses(Classes):
             outputs, targets.float(), pos_weight=weights, reduction="none"
         )
         return by_class.mean(1)
+
+    def _users_losses(self, name: str, outputs: Tensor, targets: Tensor) -> Tensor:
+        return users_losses(name, outputs, targets.float())
+
+    def labels_and_scores(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return targets.long(), outputs.double().sigmoid()
+
+    def made_up(self, count: int) -> tuple[Tensor, Tensor]:
+        return torch.randn(count, self.width), torch.rand(count, self.width) < 0.5
 
     def confidences(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """For each example and class: the predicted probability, and whether the example has the class."""

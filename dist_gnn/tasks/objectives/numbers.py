@@ -19,6 +19,7 @@ from dist_gnn.loader.worker import Group
 from dist_gnn.tables.cells.labels import label_text, labels_like
 from dist_gnn.tasks.metrics.outcomes import NumberOutcomes
 from dist_gnn.tasks.objectives.objective import Labels, Objective
+from dist_gnn.tasks.objectives.users_loss import users_losses
 
 _FAR = 100
 _LEAST_STRETCH = 1e-6  # a weighted spread that is a smaller share of the plain one is only rounding
@@ -73,9 +74,29 @@ class Numbers(Objective):
             return 2 * functional.huber_loss(outputs[:, 0], targets, reduction="none", delta=self.labels.far)
         return (outputs[:, 0] - targets).square()
 
+    def _in_unit(self, values: Tensor) -> Tensor:
+        """Standardised values in the labels' unit."""
+        return values.double() * self.labels.spread + self.labels.mean
+
+    def _given(self, targets: Tensor) -> Tensor:
+        """The labels of these targets. Whole numbers come back exactly, so a count of 0 is never negative."""
+        labels = self._in_unit(targets)
+        whole = labels.round()
+        return whole.where(((whole - self.labels.mean) / self.labels.spread).float() == targets, labels)
+
+    def _users_losses(self, name: str, outputs: Tensor, targets: Tensor) -> Tensor:
+        return users_losses(name, self._in_unit(outputs[:, 0]).float(), self._given(targets).float())
+
+    def labels_and_scores(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return self._given(targets), self._in_unit(outputs[:, 0])
+
+    def made_up(self, count: int) -> tuple[Tensor, Tensor]:
+        """Values just above the labels' mean, which a function for positive labels also takes."""
+        return torch.rand(count, 1) / 100, torch.rand(count) / 100
+
     def outcomes(self, outputs: Tensor, targets: Tensor, group: Group) -> NumberOutcomes:
         labels = self.labels
         return NumberOutcomes(outputs[:, 0].double(), targets.double(), labels.mean, labels.spread, group)
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
-        return {"label": pa.array(outputs[:, 0].double().numpy() * self.labels.spread + self.labels.mean)}
+        return {"label": pa.array(self._in_unit(outputs[:, 0]).numpy())}

@@ -13,6 +13,8 @@ from dist_gnn.errors import UserError, suggestion
 from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.worker import Group
 from dist_gnn.tasks.metrics import METRICS
+from dist_gnn.tasks.metrics.users_metric import is_users_metric, users_score
+from dist_gnn.tasks.objectives.users_loss import users_losses
 
 LOWER_IS_BETTER = frozenset(name for name, metric in METRICS.items() if metric.lower_is_better)
 """The names of the metrics for which lower is better."""
@@ -81,7 +83,7 @@ class Objective:
         return [name for name, metric in METRICS.items() if self.outcome_type in metric.outcome_types]
 
     def check_metric(self, name: str) -> None:
-        if name not in self.metrics:
+        if name not in self.metrics and not is_users_metric(name):
             raise unknown_metric(name, self.metrics)
 
     def targets(self, labels: pa.Array) -> Tensor:
@@ -93,12 +95,21 @@ class Objective:
         return {}
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Each example's loss."""
+        """Each example's built-in loss."""
         raise NotImplementedError
 
+    def training_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each example's loss in training: by `train.loss`, or else the built-in one."""
+        if (name := self.config.train.loss) is None:
+            return self.losses(outputs, targets)
+        return self._users_losses(name, outputs, targets)
+
+    def _users_losses(self, name: str, outputs: Tensor, targets: Tensor) -> Tensor:
+        return users_losses(name, outputs, targets)
+
     def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
-        """The built-in loss, weighted and summed over the examples."""
-        return self.weighted_sum(self.losses(outputs, examples.targets), examples)
+        """The loss that training minimises, weighted and summed over the examples."""
+        return self.weighted_sum(self.training_losses(outputs, examples.targets), examples)
 
     def weighted_sum(self, losses: Tensor, examples: Examples) -> Tensor:
         """The sum of the examples' losses, with weights that average 1 over all that the run trains on."""
@@ -115,12 +126,24 @@ class Objective:
         """What `evaluate` reports besides the metrics, such as a confusion matrix."""
         return {}
 
-    def scores(self, outputs: Tensor, targets: Tensor, group: Group, only: str | None) -> dict[str, Any]:
-        """All metrics and the `details`, or `only` one metric, over all workers' examples."""
+    def labels_and_scores(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The arguments of a user's metric, for these examples."""
+        raise NotImplementedError
+
+    def made_up(self, count: int) -> tuple[Tensor, Tensor]:
+        """Random outputs and targets of `count` examples, on which to try a user's loss or metric."""
+        raise NotImplementedError
+
+    def scores(
+        self, outputs: Tensor, targets: Tensor, group: Group, metric: str, brief: bool
+    ) -> dict[str, Any]:
+        """The run's `metric` over all workers' examples. Unless `brief`, also all others and `details`."""
         outcomes = self.outcomes(outputs, targets, group)
-        if only:
-            return {only: METRICS[only].compute(outcomes)}
-        return {name: METRICS[name].compute(outcomes) for name in self.metrics} | self.details(outcomes)
+        names = [name for name in self.metrics if name == metric or not brief]
+        scores = {name: METRICS[name].compute(outcomes) for name in names}
+        if is_users_metric(metric):
+            scores[metric] = users_score(metric, *self.labels_and_scores(outputs, targets), group)
+        return scores if brief else scores | self.details(outcomes)
 
     def from_votes(self, votes: Tensor) -> Tensor:
         """Turns sums of `label_columns`, such as neighbours' labels, into outputs that `scores` takes.

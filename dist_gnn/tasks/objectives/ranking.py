@@ -3,6 +3,7 @@
 import re
 
 import pyarrow as pa
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -10,7 +11,10 @@ from dist_gnn.errors import UserError
 from dist_gnn.loader.examples.queries.query import MAX_TOP
 from dist_gnn.loader.worker import Group
 from dist_gnn.tasks.metrics.outcomes import PairOutcomes
+from dist_gnn.tasks.metrics.users_metric import is_users_metric
 from dist_gnn.tasks.objectives.objective import Objective, unknown_metric
+
+SCORED_NEGATIVES = 50  # random destinations that a held-out edge is ranked against
 
 
 def cutoff_of(metric: str) -> int | None:
@@ -27,7 +31,7 @@ class Ranking(Objective):
     outcome_type = PairOutcomes
 
     def check_metric(self, name: str) -> None:
-        if name not in self.metrics and not cutoff_of(name):
+        if name not in self.metrics and not cutoff_of(name) and not is_users_metric(name):
             raise unknown_metric(name, [*self.metrics, "recall@20", "ndcg@20", "map@20"])
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -40,6 +44,14 @@ class Ranking(Objective):
         else:
             losses = functional.softplus(-outputs[:, 0]) + functional.softplus(outputs[:, 1:]).mean(1)
         return losses * (targets.sum(1) == 0)
+
+    def labels_and_scores(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """For each true pair and each of its negatives: 1 or 0, and the pair's score."""
+        is_true = (torch.arange(outputs.shape[1]) == 0).repeat(len(outputs))
+        return is_true.long(), outputs.double().sigmoid().flatten()
+
+    def made_up(self, count: int) -> tuple[Tensor, Tensor]:
+        return torch.randn(count, 1 + SCORED_NEGATIVES), torch.empty(count, 0)
 
     def outcomes(self, outputs: Tensor, targets: Tensor, group: Group) -> PairOutcomes:
         return PairOutcomes(outputs, group)

@@ -11,12 +11,14 @@ from functools import cached_property
 
 from dist_gnn.config import DEFAULTS, Config, flatten
 from dist_gnn.errors import UserError
-from dist_gnn.models import LAYERS, build_model, layer_type, model_hops
+from dist_gnn.models import LAYERS, build_model, layer_type
 from dist_gnn.models.layer import Shape
 from dist_gnn.models.stack import Model
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.tasks.objectives.classes import Classes
+from dist_gnn.tasks.objectives.ranking import Ranking
 from dist_gnn.tasks.task import Task
+from dist_gnn.training.planning.rehearsal import rehearse
 
 log = logging.getLogger("dist_gnn")
 
@@ -31,13 +33,18 @@ class Run:
     def model(self) -> Model:
         return build_model(self.config.model, Shape(1, 1))
 
+    @property
+    def is_whole_model(self) -> bool:
+        """Whether the model is a user's module in a `model.format`, which takes only `model.args`."""
+        return self.config.model.format is not None
+
     def is_one_of(self, *names: str) -> bool:
-        """Whether the model has one of these names. A user's model always counts: it gets all settings."""
+        """Whether the model has one of these names. A user's stack always counts: it gets all settings."""
         return self.config.model.name in names or self.config.model.name not in LAYERS
 
     @property
     def has_hidden_layers(self) -> bool:
-        return not self.config.model.format and len(self.model.stack) > 1
+        return len(self.model.stack) > 1
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,25 @@ def _models(keys: str, *names: str) -> Scope:
     return Scope(keys, " or ".join(names), lambda run: run.is_one_of(*names))
 
 
+_LAYER_KEYS = (
+    "model.layers model.dropout model.residual model.gate model.layer_norm model.dense_layers "
+    "model.edge_inputs model.aggregator model.norm model.order model.lambda_max model.heads "
+    "model.tolerance model.max_hops model.eigenvectors"
+)
+_NOT_WHOLE = "models without model.format; this one takes model.args"
+
+# A setting is reported once, by the first of its scopes that does not hold.
 SCOPES = [
+    Scope("model.args", "a model with model.format", lambda run: run.is_whole_model, is_refused=True),
+    Scope(
+        "model.format",
+        "a model.name of the form module:Class",
+        lambda run: ":" in run.config.model.name,
+        is_refused=True,
+    ),
+    Scope(_LAYER_KEYS, _NOT_WHOLE, lambda run: not run.is_whole_model),
+    # In any task that is not on nodes, it is also the width of the model's outputs.
+    Scope("model.hidden", _NOT_WHOLE, lambda run: not (run.is_whole_model and run.task.takes_labels)),
     _models("model.aggregator", "graphsage"),
     _models("model.norm", "gcn", "spatial"),
     _models("model.order", "chebnet", "polynomial", "dcnn", "dgc"),
@@ -90,12 +115,24 @@ SCOPES = [
     Scope(
         "sampling.fanouts sampling.eval_fanouts sampling.method",
         "models that sample neighbours",
-        lambda run: model_hops(run.config),
+        lambda run: run.is_whole_model or run.model.hops,
     ),
     Scope(
         "train.class_weights",
         "classification",
         lambda run: isinstance(run.task.objective, Classes),
+        is_refused=True,
+    ),
+    Scope(
+        "train.class_weights",
+        "the built-in loss, if an example has several labels",
+        lambda run: not (run.config.train.loss and run.task.objective.labels.several),
+        is_refused=True,
+    ),
+    Scope(
+        "train.loss",
+        "classification and regression",
+        lambda run: not isinstance(run.task.objective, Ranking),
         is_refused=True,
     ),
     Scope("train.calibrate", "classification", lambda run: run.task.is_calibrated),
@@ -118,16 +155,18 @@ SCOPES = [
 
 
 def check_scopes(given: Config, task: Task, graph: Manifest) -> None:
+    """Log or refuse the settings that this run cannot use. That includes a user's code that fails."""
     run = Run(given, task, graph)
-    settings = flatten(given.model_dump())
+    settings = {key: value for key, value in flatten(given.model_dump()).items() if value != DEFAULTS[key]}
     for scope in SCOPES:
         for key in scope.keys.split():
-            if settings[key] == DEFAULTS[key] or scope.holds(run):
+            if key not in settings or scope.holds(run):
                 continue
             if scope.is_refused:
                 raise UserError(
                     f"{key} is for {scope.meant_for}, so this run cannot use it. Remove the setting. "
                     f"The run is {task.config.task} with {task.config.model.name}."
                 )
-            level = logging.INFO if settings[key] == "auto" else logging.WARNING  # `auto` asks for nothing
+            level = logging.INFO if settings.pop(key) == "auto" else logging.WARNING  # it asks for nothing
             log.log(level, "%s has no effect on this run. It is for %s.", key, scope.meant_for)
+    rehearse(task)

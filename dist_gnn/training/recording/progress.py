@@ -57,7 +57,10 @@ def trend_of(epochs: Sequence[dict[str, Any]], lower_is_better: bool) -> Trend:
     return Trend(stalled, length, plateaus)
 
 
-def is_better(val: float, record: float, config: TrainConfig) -> bool:
+def is_better(val: float | None, record: float | None, config: TrainConfig) -> bool:
+    """Whether a score beats the record. An undefined score is worse than any other."""
+    if val is None or record is None:
+        return val is not None
     return val < record if config.metric in LOWER_IS_BETTER else val > record
 
 
@@ -77,6 +80,9 @@ class Progress(BaseModel):
         return trend_of(self.epochs, lower_is_better=config.metric in LOWER_IS_BETTER)
 
     def lr(self, config: TrainConfig) -> float:
+        """The current epoch's learning rate."""
+        if config.schedule == "cosine":
+            return config.lr * (1 + math.cos(math.pi * len(self.epochs) / config.epochs)) / 2
         return config.lr * (self._trend(config).lr_factor if config.schedule == "plateau" else 1)
 
     def reason_to_stop(self, config: TrainConfig) -> str | None:
@@ -102,7 +108,7 @@ class Progress(BaseModel):
     def _is_best(self, val: float | None, val_loss: float | None, config: TrainConfig) -> bool:
         """Whether this epoch is the best so far. Without validation, the latest epoch always is."""
         best = self.epochs[self.best_epoch - 1] if self.best_epoch else {"val": self.start_val}
-        if val is None or best["val"] is None:
+        if best["val"] is None:
             return True
         if val == best["val"] and config.schedule == "plateau":  # small validation sets often tie
             return val_loss is not None and val_loss < (best.get("val_loss") or 0)
