@@ -7,7 +7,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import dist_gnn
-from tests.support import graphs
+from tests.support import graphs, timed
 from tests.support.runs import EXACTLY, losses, mistake, train, weights
 
 NO_NEIGHBOURS = EXACTLY | {"model.name": "chebnet", "model.order": 0, "train.epochs": 3}
@@ -60,6 +60,15 @@ def test_a_weight_of_two_is_the_example_twice_and_zero_leaves_it_out(twins, tmp_
     assert_allclose(*val_losses, rtol=1e-5)
     if "train.refit" in settings:
         torch.testing.assert_close(weights(tmp_path / "weighed"), weights(tmp_path / "listed"))
+
+
+def test_each_time_of_a_node_has_its_own_weight(tmp_path):
+    graph = timed.timed("plain").store(tmp_path / "graph")
+    table = graph.labels()
+    is_kept = np.arange(len(table)) % 3 > 0
+    expected = trained(graph.path, tmp_path / "listed", table[is_kept])
+    result = trained(graph.path, tmp_path / "weighed", table.assign(weight=is_kept * 0.25))
+    assert_allclose(losses(result), losses(expected), rtol=1e-5)
 
 
 def test_equal_weights_change_nothing(twins, tmp_path):

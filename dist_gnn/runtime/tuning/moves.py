@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from dist_gnn.config import Config, fanouts_for, flatten
-from dist_gnn.models import build_model
-from dist_gnn.models.layer import Shape
+from dist_gnn.models import model_hops
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.tasks import task_type
 
@@ -67,8 +66,10 @@ def steps(config: Config, graph: Manifest) -> Iterator[tuple[str, Settings]]:
             yield f"no {name}", {key: False}
         else:
             yield name, {key: value}
-    fanouts = fanouts_for(_hops(config), config.sampling.fanouts, "sampling.fanouts")
-    has_room = _is_small(graph) or _hops(config.changed({"model.layers": model.layers + 1})) <= _MOST_HOPS
+    fanouts = fanouts_for(model_hops(config), config.sampling.fanouts, "sampling.fanouts")
+    has_room = (
+        _is_small(graph) or model_hops(config.changed({"model.layers": model.layers + 1})) <= _MOST_HOPS
+    )
     more_layers = max(1, model.layers // 2) if has_room else 0
     values = [
         ("train.averaging", train.averaging or 0.99),
@@ -105,17 +106,10 @@ def _may_change(config: Config, key: str) -> bool:
     return not (config.model.format and key.startswith("model."))
 
 
-def _hops(config: Config) -> int:
-    """The model's number of hops. A whole model has one for each fanout, which the search has resolved."""
-    if config.model.format and isinstance(config.sampling.fanouts, list):
-        return len(config.sampling.fanouts)
-    return build_model(config.model, Shape(1, 1)).hops
-
-
 def applied(config: Config, change: Settings, fixed: Collection[str]) -> Config:
     """The config with the change, except for `fixed` keys. Lists of fanouts follow the number of hops."""
     config = config.changed({key: value for key, value in change.items() if key not in fixed})
-    hops, now = _hops(config), flatten(config.model_dump())
+    hops, now = model_hops(config), flatten(config.model_dump())
     for key in {"sampling.fanouts", "sampling.eval_fanouts"} - set(fixed):
         if now[key] is not None or key == "sampling.fanouts":
             fanouts = now[key] if isinstance(now[key], list) else fanouts_for(hops, now[key], key)

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from dist_gnn.config import DEFAULTS, Config, flatten
 from dist_gnn.errors import UserError
-from dist_gnn.models import LAYERS, build_model, layer_type
+from dist_gnn.models import LAYERS, build_model, layer_type, model_hops
 from dist_gnn.models.layer import Shape
 from dist_gnn.models.stack import Model
 from dist_gnn.store.manifest import Manifest
@@ -62,9 +62,9 @@ def _models(keys: str, *names: str) -> Scope:
 
 
 _LAYER_KEYS = (
-    "model.layers model.dropout model.residual model.gate model.layer_norm model.dense_layers "
-    "model.edge_inputs model.aggregator model.norm model.order model.lambda_max model.heads "
-    "model.tolerance model.max_hops model.eigenvectors"
+    "model.layers model.dropout model.input_dropout model.residual model.gate model.layer_norm "
+    "model.dense_layers model.edge_inputs model.aggregator model.norm model.order model.lambda_max "
+    "model.heads model.tolerance model.max_hops model.eigenvectors"
 )
 _NOT_WHOLE = "models without model.format; this one takes model.args"
 
@@ -115,7 +115,7 @@ SCOPES = [
     Scope(
         "sampling.fanouts sampling.eval_fanouts sampling.method",
         "models that sample neighbours",
-        lambda run: run.is_whole_model or run.model.hops,
+        lambda run: model_hops(run.config),
     ),
     Scope(
         "train.class_weights",

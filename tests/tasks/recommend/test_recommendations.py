@@ -120,7 +120,7 @@ def test_the_average_of_id_vectors_is_that_of_all_steps():
     expected = embeddings.vectors.clone()
     for step, decay in enumerate([0, 0.3, 0.5, 0.9, 0.9, 0.9, 0.9]):
         embeddings(row_columns(torch.tensor([1 + step % 2, 1 + step % 5])), 0).square().sum().backward()
-        optimizer.step(0.1, decay)
+        optimizer.step(*optimizer.summed_gradients(), 0.1, decay)
         expected.lerp_(embeddings.vectors, 1 - decay)
     assert not torch.allclose(expected, embeddings.vectors, atol=0.01)
     torch.testing.assert_close(optimizer.average(), expected)
