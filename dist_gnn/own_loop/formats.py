@@ -14,7 +14,7 @@ from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.formats.dgl import dgl_blocks
 from dist_gnn.loader.formats.layout import Layout
 from dist_gnn.loader.formats.pyg import pyg_data
-from dist_gnn.own_loop.seeds import no_labels
+from dist_gnn.own_loop.seeds import as_labels, no_labels
 
 FORMATS = ("dgl", "pyg")
 
@@ -31,8 +31,9 @@ class Converter:
     has_labels: bool
 
     def _seed_values(self, examples: Examples) -> dict[str, Tensor]:
-        """The seeds' `label` and `time`, as far as they have them."""
-        values = {"label": examples.targets if self.has_labels else None, "time": examples.times}
+        """The seeds' `label`, `weight` and `time`, as far as they have them."""
+        labels = as_labels(examples.targets) if self.has_labels else None
+        values = {"label": labels, "weight": examples.weights, "time": examples.times}
         return {name: tensor for name, tensor in values.items() if tensor is not None}
 
     def dgl(self, step: Step) -> tuple[Any, Any, list[Any]]:
@@ -47,9 +48,11 @@ class Converter:
         nodes = data[self.target] if self.layout.is_typed else data
         nodes.batch_size = len(step.examples)
         values = self._seed_values(step.examples)
-        if "label" in values:
-            labels = values.pop("label")
-            nodes.y = torch.cat([labels, no_labels(labels, len(nodes.n_id) - len(labels))])
-        if "time" in values:
-            nodes.seed_time = values.pop("time")
+        others = len(nodes.n_id) - nodes.batch_size
+        if (labels := values.get("label")) is not None:
+            nodes.y = torch.cat([labels, no_labels(labels, others)])
+        if (weights := values.get("weight")) is not None:
+            nodes.weight = torch.cat([weights, weights.new_zeros(others)])
+        if (times := values.get("time")) is not None:
+            nodes.seed_time = times
         return data

@@ -15,7 +15,7 @@ import torch
 
 from dist_gnn.config import fanouts_for
 from dist_gnn.errors import UserError, suggestion
-from dist_gnn.files import Location
+from dist_gnn.files import Location, PathLike
 from dist_gnn.files.scratch import Scratch
 from dist_gnn.loader.batches import Loader
 from dist_gnn.loader.examples.examples import Examples
@@ -28,6 +28,7 @@ from dist_gnn.own_loop.batches import Batches, Source
 from dist_gnn.own_loop.encoding import read_encoding
 from dist_gnn.own_loop.formats import FORMATS, Converter
 from dist_gnn.own_loop.processes import joined_group, joined_worker, rank_and_size
+from dist_gnn.own_loop.saving import save_run
 from dist_gnn.own_loop.seeds import seed_examples
 from dist_gnn.own_loop.steps import Ranks
 from dist_gnn.run.hosting import hosted_for_run
@@ -78,8 +79,8 @@ class OpenGraph:
     def __init__(self, location: Location, settings: Mapping[str, Any]) -> None:
         group = joined_group()
         with group.together():  # one rank fits the encoding, so that all have the same
-            encoding = read_encoding(location, settings) if group.rank == 0 else None
-        self._encoding = group.gather(encoding)[0]
+            encodings = [read_encoding(location, settings)] if group.rank == 0 else []
+        (self._encoding,) = group.gather(encodings)[0]
         model_spec, config = self._encoding.model_spec, self._encoding.config
         with ExitStack() as stack:
             # Each rank may name a scratch folder of its own.
@@ -87,10 +88,11 @@ class OpenGraph:
             worker = joined_worker(group, scratch, stack)
             hosting = host_shard(self._encoding.shard_spec, worker, config.cluster.replicate_edges)
             self._hosted = stack.enter_context(hosted_for_run(hosting, model_spec, training=True))
-            self._machines = group.gather(self._hosted.worker.machine)
+            self._known_ranks = Ranks(group.rank, group.gather(self._hosted.worker.machine))
             self._stack = stack.pop_all()
         self._stored = self._hosted.shard_spec.stored
         self._tiers: dict[torch.device, HostedShard] = {}
+        self._trained_with: dict[str, Any] = {}  # the settings of the latest "train" loader, for `save`
         self._finalizer = weakref.finalize(self, _leave_unclosed, self._stack, worker.machines > 1)
         if worker.machines > 1:
             _serving.add(self)
@@ -164,7 +166,7 @@ class OpenGraph:
         return self._stored.manifest.size
 
     def ids(self, nodes: Any, node_type: str | None = None) -> list[Any]:
-        """The user's ids of these node numbers. Their type is the target, unless `node_type` names another."""
+        """The user's ids of these node numbers. Their type is the target, or else `node_type`."""
         names = self._stored.manifest.type_names
         name = self.target if node_type is None else node_type
         if name not in names:
@@ -199,10 +201,11 @@ class OpenGraph:
         return Sampling(by_hop, labor=config.method == "labor", expands_once=format == "pyg")
 
     def _ranks(self) -> Ranks:
-        if (group := self._hosted.worker.group).size > 1:
-            return Ranks(group.rank, self._machines)
-        rank, size = rank_and_size()  # if the group began after the graph was opened, each rank holds it all
-        return Ranks(rank, [0] * size)
+        """The ranks that opened the graph. If their group began only later, each holds the whole graph."""
+        rank, size = rank_and_size()
+        if self._known_ranks.size == 1 and size > 1:  # kept, because the group may end before `save`
+            self._known_ranks = Ranks(rank, [0] * size)
+        return self._known_ranks
 
     def _tiered(self, loader: Loader, examples: Examples) -> HostedShard:
         """The shard, with the cache and the GPU placement that suit this loader. Every rank calls this."""
@@ -270,4 +273,30 @@ class OpenGraph:
         )
         batches = Batches(source, is_training if shuffle is None else bool(shuffle))
         len(batches)  # refuses now a batch size that leaves a rank without examples
+        if is_training:
+            self._trained_with = {
+                "model.format": format,
+                "sampling.fanouts": loader.sampling.fanouts,
+                "train.batch_size": loader.batch_size,
+            }
         return batches
+
+    def save(
+        self,
+        model: torch.nn.Module,
+        run: PathLike,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        overwrite: bool = False,
+    ) -> None:
+        """Write the model as a run, for `predict`, `evaluate`, `serve` and `load`. Only rank 0 writes.
+
+        Args:
+            model: The model, which may be wrapped by DDP or torch.compile. Its class must be importable.
+            run: The run's folder.
+            settings: `model.args`, which build the model again. `model.format` and `sampling.fanouts` are
+                those of the "train" loader, unless they are given.
+            overwrite: Replace the run that is already there.
+        """
+        if self._ranks().rank == 0:
+            save_run(self._encoding, model, Location(run), settings or {}, self._trained_with, overwrite)

@@ -19,6 +19,11 @@ from dist_gnn.tasks.task import Task
 log = logging.getLogger("dist_gnn")
 
 
+def as_labels(targets: Tensor) -> Tensor:
+    """Targets as torch's losses take them. Several classes an example become a row of 0.0 and 1.0."""
+    return targets.float() if targets.dtype == torch.bool else targets
+
+
 def no_labels(like: Tensor, count: int) -> Tensor:
     """`count` rows that stand for no label: -1 among class numbers, and otherwise NaN."""
     return like.new_full((count, *like.shape[1:]), torch.nan if like.is_floating_point() else -1)
@@ -38,13 +43,13 @@ def _with_labels(task: Task, stored: TargetedGraph, examples: Examples) -> Examp
     identities = _identities(examples, with_times)
     order = identities.argsort()
     identities = identities[order]
-    targets = no_labels(task.examples(stored, range(0), []).targets, len(examples))
+    targets = no_labels(as_labels(task.examples(stored, range(0), []).targets), len(examples))
     for chunk in task.stored_examples(stored, range(stored.manifest.size)):
         labelled = task.labelled(chunk, [NO_SPLIT, *range(len(SPLITS))])
         wanted = _identities(labelled, with_times)
         places = identities.searchsorted(wanted).clip(max=len(identities) - 1)
         are_asked = identities[places] == wanted
-        targets[order[places[are_asked]]] = labelled.targets[are_asked]
+        targets[order[places[are_asked]]] = as_labels(labelled.targets[are_asked])
     return replace(examples, targets=targets)
 
 
