@@ -80,7 +80,8 @@ def scrambled(world):
         features = [row * -7 if unseen else row for row, unseen in zip(rows.features, is_unseen, strict=True)]
         is_dropped = is_unseen & (rows.index % 2 == 0) & ("a" in rows)
         tables[name] = rows.assign(features=features)[~is_dropped]
-    labels = world.labels.assign(label=world.labels.label.where(world.labels.split == "train", "cat"))
+    others = world.labels.label.map(dict(zip(CLASSES, np.roll(CLASSES, 1), strict=True)))
+    labels = world.labels.assign(label=world.labels.label.where(world.labels.split == "train", others))
     return replace(world, tables=tables, labels=labels)
 
 
@@ -150,4 +151,4 @@ def test_a_ddp_loop_on_two_machines_is_that_loop_in_one_process(worlds, tmp_path
         assert first["alone"] == listed(graph, graph.loader("all", [1], 1))
     saved = json.loads((tmp_path / "run/model.json").read_text())["config"]
     assert saved["model"]["name"] == "tests.own_loop.ddp:InScript"
-    assert dist_gnn.load(tmp_path / "run").predict(ids=[3]).num_rows == 1
+    assert list(dist_gnn.load(tmp_path / "run").predict(ids=[3]).id) == [3]

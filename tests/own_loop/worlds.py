@@ -142,7 +142,7 @@ class TypedPyG(torch.nn.Module):
         self.first = pyg.HeteroConv(
             {name: pyg.GraphConv((WIDTHS[name[0]], WIDTHS[name[2]]), 5) for name in names}
         )
-        self.second = pyg.HeteroConv({name: pyg.TransformerConv(5, 3, edge_dim=2) for name in names[::2]})
+        self.second = pyg.HeteroConv({name: pyg.TransformerConv(5, 3, edge_dim=2) for name in names})
 
     def forward(self, x_dict, edge_index_dict, edge_weight_dict, edge_attr_dict):
         h = {name: x[:, : WIDTHS[name]] for name, x in x_dict.items()}
