@@ -1,6 +1,6 @@
 """Train graph neural networks on graphs too large for one device. Only the names below are public."""
 
-from dist_gnn.api.graphs import from_dgl, from_pyg, generate, labels, partition, schema
+from dist_gnn.api.graphs import from_dgl, from_ogb, from_pyg, generate, labels, partition, schema
 from dist_gnn.api.inspection import inspect, report, spectrum
 from dist_gnn.api.own_loop import open_graph
 from dist_gnn.api.prediction import evaluate, explain, load, predict, serve
@@ -17,6 +17,7 @@ __all__ = [
     "examples",
     "explain",
     "from_dgl",
+    "from_ogb",
     "from_pyg",
     "generate",
     "inspect",

@@ -92,6 +92,8 @@ class Loader:
             step_examples = examples(step)
             seed = derive_seed(self.seed, step, *seed_parts)
             sampled = self._sampled(sampler, step_examples, step, len(step_examples), seed)
+            # Without a placement, the batch was built on the host.
+            sampled = replace(sampled, batch=sampled.batch.to(self.hosted.worker.device))
             return replace(sampled, converted=convert(sampled))
 
         return (step.converted for step in self._prefetched(sample_step, steps, on_all_cores=True))

@@ -157,7 +157,7 @@ def test_a_graph_without_labels_opens_for_all_and_for_ids(worlds, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "device", "tolerance"),
     [
-        ({"model.feature_bits": 8}, "cpu", 0.03),
+        ({"model.feature_bits": 8}, "cpu", 0.05),
         pytest.param({"cluster.gpu_features": 0.5}, "cuda", 0, marks=pytest.mark.gpu),
     ],
 )

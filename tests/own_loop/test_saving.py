@@ -54,7 +54,7 @@ def test_every_command_takes_a_saved_run(graph, worlds, tmp_path):
     settings |= {"train.epochs": 1, "train.lr": 1e-9}
     train(world.folder / "graph", tmp_path / "more", settings, {"train.init_from": str(run)})
     torch.testing.assert_close(weights(tmp_path / "more"), weights(run))
-    with mistake("train.init_from"):
+    with mistake("--overwrite"):
         train(world.folder / "graph", run, settings)
 
 
