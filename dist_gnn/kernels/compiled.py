@@ -5,9 +5,75 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import njit, types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from dist_gnn.kernels.hashing import FIRST, SECOND
+
+_AHEAD = 16  # how many steps early a loop asks for the memory that it will read at random
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    """Ask the processor for a cache line, without waiting for it."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, integer = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, integer, integer, integer])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), *map(integer, (0, 3, 1))])
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def _copy(_: Any, destination: Any, source: Any, size: Any) -> Any:
+    """Copy `size` bytes from one address to another."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointers = (builder.inttoptr(address, ir.IntType(8).as_pointer()) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@njit(cache=True, nogil=True)
+def copy_rows(table: int, table_rows: int, row_bytes: int, index: np.ndarray, out: int) -> None:
+    """Copy the rows at `index` of a contiguous table to `out`. Both are given as addresses."""
+    for i in range(len(index)):
+        if not 0 <= index[i] < table_rows:
+            raise IndexError("The table has no such row.")
+        later = table + np.int64(index[min(i + _AHEAD, len(index) - 1)]) * row_bytes
+        for offset in range(0, min(512, row_bytes) + 63, 64):
+            _prefetch(later + offset)
+        _copy(out + i * row_bytes, table + np.int64(index[i]) * row_bytes, row_bytes)
+
+
+@njit(inline="always")
+def _first_slot(node: int, bits: int) -> int:
+    """A node's hash. Eight consecutive nodes share a cache line, as a community is numbered together."""
+    group = (node >> 3) + (np.int64(node) >> 32) * 1000003
+    return (((group * 2654435761) & 0xFFFFFFFF) >> (35 - bits) << 3) | (node & 7)
+
+
+@njit(cache=True, nogil=True)
+def _hashed(nodes: np.ndarray) -> tuple[np.ndarray, int]:
+    """Each node's slot in a hash table, and the number of slots, which does not grow with the graph."""
+    bits = 4
+    while (1 << bits) < 1.3 * len(nodes):
+        bits += 1
+    table = np.full(1 << bits, -1, nodes.dtype)
+    slots = np.empty_like(nodes)
+    for i in range(len(nodes)):
+        later = _first_slot(nodes[min(i + _AHEAD, len(nodes) - 1)], bits)
+        _prefetch(np.int64(table.ctypes.data) + later * table.itemsize)
+        slot = _first_slot(nodes[i], bits)
+        # One test for "holds another node". Testing "is empty" apart would be a branch that is hard to predict.
+        while min(np.uint64(table[slot] ^ nodes[i]), np.uint64(table[slot] + 1)):
+            slot = (slot + 9) & ((1 << bits) - 1)
+        table[slot] = nodes[i]
+        slots[i] = slot
+    return slots, len(table)
 
 
 @njit(
@@ -15,28 +81,20 @@ from dist_gnn.kernels.hashing import FIRST, SECOND
 )
 def relabel(first: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct nodes in order of appearance, and the place among them of each node of `rest`."""
-    # A hash table sized by the hop, so that the cost does not grow with the graph.
-    total = len(first) + len(rest)
-    bits = 4
-    while (1 << bits) < 1.3 * total:
-        bits += 1
-    table = np.full((1 << bits, 2), -1, rest.dtype)
-    nodes = np.empty(total, rest.dtype)
-    places = np.empty(total, np.int32)
+    nodes = np.concatenate((first, rest))
+    highest = np.uint64(0)
+    for i in range(len(nodes)):
+        highest = max(highest, np.uint64(nodes[i]))
+    # If a slot for every node takes no more room than a hash table, the nodes need no hashing.
+    slots, size = (nodes, np.int64(highest) + 1) if highest < np.uint64(4 * len(nodes)) else _hashed(nodes)
+    place_by_slot = np.full(size, len(nodes), np.int32)
+    places = np.empty(len(nodes), np.int32)
     count = 0
-    for i in range(total):
-        node = first[i] if i < len(first) else rest[i - len(first)]
-        # Eight consecutive nodes share a cache line, because a community's nodes are numbered together.
-        group = (node >> 3) + (np.int64(node) >> 32) * 1000003
-        slot = (((group * 2654435761) & 0xFFFFFFFF) >> (35 - bits) << 3) | (node & 7)
-        while table[slot, 0] != node and table[slot, 0] != -1:
-            slot = (slot + 9) & ((1 << bits) - 1)
-        if table[slot, 0] == -1:
-            table[slot, 0] = node
-            table[slot, 1] = count
-            nodes[count] = node
-            count += 1
-        places[i] = table[slot, 1]
+    for i in range(len(nodes)):  # no branch: the next new node overwrites a repeated one
+        slot = np.uint64(slots[i])
+        places[i] = place_by_slot[slot] = min(place_by_slot[slot], count)
+        nodes[np.uint64(count)] = nodes[i]
+        count += places[i] == count
     return nodes[:count], places[len(first) :]
 
 
@@ -220,19 +278,6 @@ def draw_repeatably(
     return edges
 
 
-@intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
-    """Ask the processor for a cache line, without waiting for it."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer, integer = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, integer, integer, integer])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), *map(integer, (0, 3, 1))])
-
-    return types.void(types.int64), emit
-
-
 @njit(cache=True, nogil=True, fastmath=True)
 def sum_rows(
     table: np.ndarray,
@@ -257,7 +302,7 @@ def sum_rows(
         total = out[row, first_out : first_out + width]
         total[:] = 0
         for edge in range(indptr[row], indptr[row + 1]):
-            later = start + np.int64(indices[min(edge + 16, len(indices) - 1)]) * table.strides[0]
+            later = start + np.int64(indices[min(edge + _AHEAD, len(indices) - 1)]) * table.strides[0]
             for offset in range(0, min(256, width * table.itemsize) + 63, 64):
                 _prefetch(later + offset)
             values = table[indices[edge], first : first + width]

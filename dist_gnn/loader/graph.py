@@ -1,13 +1,14 @@
 """A graph made of edges and rows, each of which may lie on this machine, on others or on a device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.gather import Buffers
 from dist_gnn.kernels.narrow import NarrowRows, widened
 from dist_gnn.kernels.records import Spans, TypedRows, by_type, to_device
 from dist_gnn.kernels.row_format import RowFormat
@@ -46,6 +47,7 @@ class Graph:
     clock: Clock | None = None  # if the graph has times
     at: Tensor | None = None  # one time for all nodes, or one for each node of the next call
     histories: Sequence[History | None] = ()  # by node type, if the graph has times
+    buffers: Mapping[NodeTable, Buffers] = field(default_factory=dict)  # for rows that are copied out
 
     @property
     def size(self) -> int:
@@ -151,7 +153,7 @@ class Graph:
     def values(self, table: NodeTable, nodes: Tensor) -> Tensor:
         """These nodes' rows in float32."""
         assert not self._is_typed(table), "each node type has a table of its own: use `features`"
-        return widened(self._in_format(table, self.read(table, nodes).values()))
+        return widened(self._copied(table, nodes))
 
     def features(self, node_type: int, nodes: Tensor) -> Tensor:
         """The features of nodes of one type, in float32, as known at each node's time, without extras."""
@@ -162,7 +164,7 @@ class Graph:
         """These nodes' rows, copied out. Features come as they were known `at` the time, with the extras."""
         if self._is_typed(table):
             return self._typed_rows(nodes, gathers=True)
-        rows = self._in_format(table, self.read(table, nodes).values())
+        rows = self._copied(table, nodes)
         if table != FEATURES or not (self.extras or self.histories):
             return rows
         if isinstance(rows, NarrowRows) and rows.format.is_sparse and not any(self.histories):
@@ -185,6 +187,9 @@ class Graph:
         index = to_device(rows.index, self.device)
         block = neighbours.block(index[len(nodes) :], own_rows=index[: len(nodes)])
         return block, self._in_format(table, rows.table)
+
+    def _copied(self, table: NodeTable, nodes: Tensor) -> Tensor | NarrowRows:
+        return self._in_format(table, self.read(table, nodes).values(self.buffers.get(table)))
 
     def _in_format(self, table: NodeTable, rows: Tensor) -> Tensor | NarrowRows:
         return NarrowRows(rows, self.formats[table]) if table in self.formats else rows

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.gather import Buffers
 from dist_gnn.kernels.records import Tensors, TypedRows, to_device
 from dist_gnn.kernels.row_format import RowFormat
 from dist_gnn.kernels.sampling.neighbours import Draw
 from dist_gnn.kernels.sampling.relabel import distinct, relabel
 from dist_gnn.loader.graph import Graph, Inputs
-from dist_gnn.loader.sources import FEATURES, NodeTable
+from dist_gnn.loader.sources import FEATURES, NodeTable, feature_tables
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ class Sampling:
         if self.row_format and self.row_format.is_narrow:
             graph = replace(graph, formats={self.table: self.row_format})
         sampler = Sampler(
-            graph,
+            replace(graph, buffers={table: Buffers() for table in feature_tables(graph.edges.metagraph)}),
             self.fanouts,
             self.reads_table,
             self.labor,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.gather import Buffers, gather
 from dist_gnn.kernels.records import Spans, Tensors, to_device
 from dist_gnn.kernels.sampling.neighbours import Draw
 from dist_gnn.kernels.segments import offsets, spans
@@ -91,9 +92,9 @@ class NodeRows:
     table: Tensor
     index: Tensor
 
-    def values(self) -> Tensor:
+    def values(self, buffers: Buffers | None = None) -> Tensor:
         """The rows, copied out as they are stored."""
-        return self.table.index_select(0, to_device(self.index, self.table.device))
+        return gather(self.table, to_device(self.index, self.table.device), buffers)
 
 
 class NodeTable(NamedTuple):
