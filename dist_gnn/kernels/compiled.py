@@ -68,7 +68,7 @@ def _hashed(nodes: np.ndarray) -> tuple[np.ndarray, int]:
         later = _first_slot(nodes[min(i + _AHEAD, len(nodes) - 1)], bits)
         _prefetch(np.int64(table.ctypes.data) + later * table.itemsize)
         slot = _first_slot(nodes[i], bits)
-        # One test for "holds another node". Testing "is empty" apart would be a branch that is hard to predict.
+        # One test for "holds another node": a test for "is empty" would be hard to predict.
         while min(np.uint64(table[slot] ^ nodes[i]), np.uint64(table[slot] + 1)):
             slot = (slot + 9) & ((1 << bits) - 1)
         table[slot] = nodes[i]

@@ -92,9 +92,10 @@ def test_a_sampled_sum_is_the_exact_one_in_expectation(kernels, awkward):
 
 @pytest.mark.parametrize("form", [relabel, relabel_torch])
 @pytest.mark.parametrize("seed", range(5))
-def test_relabelling_numbers_nodes_in_order_of_appearance(form, seed):
+@pytest.mark.parametrize("size", [500, 2**31 - 1, 2**45])  # few nodes need no hashing, and times need 64 bits
+def test_relabelling_numbers_nodes_in_order_of_appearance(form, seed, size):
     torch.manual_seed(seed)
-    pool = torch.randint(2**31 - 1, (300,)).unique().int()
+    pool = torch.randint(size, (300,)).unique().to(torch.int32 if size < 2**31 else torch.int64)
     first, rest = pool[torch.randperm(len(pool))[: 10 * seed]], pool[torch.randint(len(pool), (200 * seed,))]
     nodes, places = form(first, rest)
     assert nodes.tolist() == list(dict.fromkeys(first.tolist() + rest.tolist()))
