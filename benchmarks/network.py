@@ -65,9 +65,12 @@ class Machines:
     def pinned(self, node, cpus=1):
         return ["taskset", "-c", ",".join(map(str, self._cores[node : node + cpus]))]
 
+    def on(self, node, cpus=1):
+        """The words that run a command on this machine."""
+        return [*self._inside[node], *self.pinned(node, cpus)]
+
     def start(self, node, cpus=1):
-        pinned = self.pinned(node, cpus)
-        self.cluster.start_node(node, cpus, f"10.77.0.{node + 1}", [*self._inside[node], *pinned])
+        self.cluster.start_node(node, cpus, f"10.77.0.{node + 1}", self.on(node, cpus))
 
     @contextmanager
     def slow_link(self, rate, delay):
@@ -104,7 +107,7 @@ class Machines:
 
 @contextmanager
 def machines(count, cpus=None):
-    """Two machines, or one, which by default has both cores."""
+    """Two machines, or one, which by default has both cores. Ray starts on `count` of them."""
     other = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
     time.sleep(0.5)
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
