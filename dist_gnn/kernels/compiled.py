@@ -155,6 +155,34 @@ def draw_lowest(
     return drawn
 
 
+@njit(inline="always")
+def _fraction(counter: np.uint64) -> float:
+    """A random number in [0, 1), from the SplitMix64 generator."""
+    value = counter * np.uint64(0x9E3779B97F4A7C15)
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.int64(value >> np.uint64(11)) * 2.0**-53
+
+
+@njit(cache=True, nogil=True)
+def draw_uniformly(starts: np.ndarray, totals: np.ndarray, fanout: int, seed: int) -> np.ndarray:
+    """The places of up to `fanout` edges of each span, by Floyd's algorithm."""
+    edges = np.empty(np.minimum(totals, fanout).sum(), starts.dtype)
+    is_drawn = np.zeros(totals.max() // 8 + 1, np.uint8)  # a bit for each edge of the current span
+    done = 0
+    for row in range(len(starts)):
+        first = done
+        for top in range(max(totals[row] - fanout, 0), totals[row]):
+            pick = np.int64(_fraction(np.uint64(seed << 32) + np.uint64(done)) * (top + 1))
+            pick += (top - pick) * (is_drawn[pick >> 3] >> (pick & 7) & 1)
+            is_drawn[pick >> 3] |= 1 << (pick & 7)
+            edges[done] = starts[row] + pick
+            done += 1
+        for place in range(first, done):
+            is_drawn[(edges[place] - starts[row]) >> 3] = 0
+    return edges
+
+
 @njit(cache=True, nogil=True)
 def ends_until(times: np.ndarray, starts: np.ndarray, stops: np.ndarray, until: np.ndarray) -> np.ndarray:
     """For each span, the place after its last entry whose time is at most `until`, by binary search."""

@@ -74,6 +74,7 @@ class Sampler:
     expands_once: bool = False
     """Whether to sample as PyG does: each hop draws only for the nodes that the hop before it added.
     A block's destinations are then those nodes, and its indices count among all of the batch's nodes."""
+    is_compiled: bool = False  # passed to `Draw`
 
     def sample(
         self, wanted: Tensor, seed: int, max_edges: int | None = None, times: Tensor | None = None
@@ -105,7 +106,9 @@ class Sampler:
         blocks = list[Block]()
         edge_count = 0
         for hop, fanout in enumerate(self.fanouts):
-            draw = Draw(fanout, derive_seed(seed, hop), self.labor, self.repeatable)
+            draw = Draw(
+                fanout, derive_seed(seed, hop), self.labor, self.repeatable, is_compiled=self.is_compiled
+            )
             if max_edges is not None and graph.draws_over(max_edges - edge_count, nodes, draw):
                 raise TooManyEdges(max_edges)
             neighbours = graph.neighbours(nodes, draw)
@@ -150,6 +153,7 @@ class Sampling:
     row_format: RowFormat | None = None  # the format of `table`, if that is a precomputed first layer
     labor: bool = False
     expands_once: bool = False
+    is_compiled: bool = False
 
     def sampler(self, graph: Graph) -> Sampler:
         if self.row_format and self.row_format.is_narrow:
@@ -162,6 +166,7 @@ class Sampling:
             table=self.table,
             reads_degrees=self.reads_degrees,
             expands_once=self.expands_once,
+            is_compiled=self.is_compiled,
         )
         # On a GPU, `prepare` runs while prefetching, so that the step never waits for a result's size. A CPU
         # has no such waits, and its step has more cores than prefetching has, so the step calls `prepare`.

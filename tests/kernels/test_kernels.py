@@ -1,9 +1,11 @@
+import itertools
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
+from scipy.stats import chisquare
 
 from dist_gnn.kernels.aggregate import aggregate
 from dist_gnn.kernels.backend import import_dgl
@@ -64,6 +66,20 @@ def test_aggregation_is_right_where_a_row_outgrows_the_cpu_cache(how, width, deg
     indices, x = torch.randint(200, (3, degree)), torch.randint(9, (200, width)).float()
     found = aggregate(torch.arange(4).int() * degree, indices.view(-1).int(), x, how)
     assert torch.equal(found, x[indices].sum(1) if how == "sum" else x[indices].amax(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_compiled_draw_makes_every_subset_equally_likely_whatever_the_row_or_seed(dtype):
+    indptr, indices = offsets(torch.tensor([2, 0, 10])).to(dtype), torch.arange(12)
+    rows = torch.tensor([2] * 60 + [1, 0]).int()
+    draws = torch.stack(
+        [draw_edges(indptr, indices, rows, Draw(3, seed, is_compiled=True))[0] for seed in [*range(200), 0]]
+    )
+    assert torch.equal(draws[0], draws[-1])
+    assert draws[:, -2:].sort().values.unique(dim=0).tolist() == [[0, 1]]
+    seen = Counter(map(tuple, draws[:-1, :-2].reshape(-1, 3).sort().values.tolist()))
+    assert sorted(seen) == list(itertools.combinations(range(2, 12), 3))
+    assert 0.001 < chisquare(list(seen.values())).pvalue < 0.999
 
 
 @pytest.mark.parametrize("labor", [False, True])

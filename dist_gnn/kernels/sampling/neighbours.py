@@ -24,6 +24,8 @@ class Draw(NamedTuple):
     labor: bool = False  # LABOR sampling, in which nodes tend to draw the same neighbours
     repeatable: bool = False  # a node's draw depends only on the node and the seed, not on the batch
     latest: bool = False  # takes the last edges of each span, which are its latest
+    # A uniform draw on the host is a compiled loop on the caller's thread. It leaves DGL's generator alone.
+    is_compiled: bool = False
 
     def counts(self, totals: Tensor) -> Tensor:
         return totals if self.fanout < 0 else totals.clamp(max=self.fanout)
@@ -154,7 +156,7 @@ def draw_edges(
 
     A repeatable draw needs the rows' `nodes`.
     """
-    fanout, seed, labor, repeatable, latest = draw
+    fanout, seed, labor, repeatable, latest, is_compiled = draw
     starts = indptr.index_select(0, rows)
     totals = indptr.index_select(0, rows + 1) - starts
     if fanout == 0 or len(rows) == 0:
@@ -175,6 +177,10 @@ def draw_edges(
         page_in(indices, starts, totals)
         edges = draw_lowest(starts.numpy(), totals.numpy(), indices.numpy(), fanout, seed)
         return torch.from_numpy(edges), totals
+    if is_compiled and rows.is_cpu:
+        from dist_gnn.kernels.compiled import draw_uniformly
+
+        return torch.from_numpy(draw_uniformly(starts.numpy(), totals.numpy(), fanout, seed)), totals
     if not uses_dgl(rows.device):
         return _draw_torch(starts, totals, fanout, seed), totals
     return _draw_dgl(starts, totals, fanout, seed), totals

@@ -9,7 +9,7 @@ from dist_gnn.errors import UserError
 from dist_gnn.kernels.backend import bipartite, import_dgl, uses_dgl
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.records import TypedRows
-from dist_gnn.loader.formats.layout import Layout, edge_types_in, typed_rows
+from dist_gnn.loader.formats.layout import Layout, edge_types_in, places_by_type, typed_edges, typed_rows
 from dist_gnn.loader.sampler import MiniBatch
 
 
@@ -25,33 +25,39 @@ def _plain_block(block: Block, nodes: Tensor, layout: Layout) -> Any:
     return converted
 
 
-def _typed_block(block: Block, nodes: Tensor, rows: TypedRows, layout: Layout) -> Any:
-    """`rows` has each source's type, and its number within that type."""
+def _typed_block(
+    block: Block, sources: dict[str, Tensor], destinations: dict[str, Tensor], rows: TypedRows, layout: Layout
+) -> Any:
+    """`sources` and `destinations` have the block's nodes, by type."""
     dgl = import_dgl()
-    edge_types = edge_types_in(block)
-    names = layout.edge_types
-    edges = [(edge_types == number).nonzero()[:, 0] for number in range(len(names))]
-    numbers = rows.index.long()
-    ends = {
-        name: (numbers[block.indices[chosen]], numbers[block.destinations[chosen]])
-        for name, chosen in zip(names, edges, strict=True)
-    }
-    source_types, destination_types = rows.types[: len(nodes)], rows.types[: block.size]
-    sources, destinations = {}, {}
-    for node_type, name in enumerate(layout.node_types):
-        sources[name] = nodes[source_types == node_type]
-        destinations[name] = nodes[: block.size][destination_types == node_type]
+    edges = {name: typed_edges(block, number, rows) for number, name in enumerate(layout.edge_types)}
     converted = dgl.create_block(
-        ends,
+        {name: tuple(ends) for name, (_, *ends) in edges.items()},
         num_src_nodes={name: len(typed) for name, typed in sources.items()},
         num_dst_nodes={name: len(typed) for name, typed in destinations.items()},
     )
     for name in layout.node_types:
         converted.srcnodes[name].data[dgl.NID] = sources[name]
         converted.dstnodes[name].data[dgl.NID] = destinations[name]
-    for edge_name, edge_type, chosen in zip(names, layout.metagraph.edge_types, edges, strict=True):
+    for (edge_name, (chosen, *_)), edge_type in zip(edges.items(), layout.metagraph.edge_types, strict=True):
         converted.edges[edge_name].data.update(layout.edge_values(block, edge_type.relation, chosen))
     return converted
+
+
+def _typed_blocks(batch: MiniBatch, rows: TypedRows, layout: Layout) -> list[Any]:
+    places = dict(zip(layout.node_types, places_by_type(rows), strict=True))
+    sources = {name: batch.sources.index_select(0, places[name]).long() for name in places}
+    blocks = []
+    for block in batch.blocks:
+        destinations = {
+            name: nodes[: int(torch.searchsorted(places[name], block.size))]
+            for name, nodes in sources.items()
+        }
+        blocks.append(_typed_block(block, sources, destinations, rows, layout))
+        sources = destinations
+    for name, table in zip(layout.node_types, rows.tables, strict=True):
+        blocks[0].srcnodes[name].data["features"] = table
+    return blocks
 
 
 def dgl_blocks(batch: MiniBatch, features: Tensor | TypedRows, layout: Layout) -> list[Any]:
@@ -59,20 +65,12 @@ def dgl_blocks(batch: MiniBatch, features: Tensor | TypedRows, layout: Layout) -
     device = batch.seeds.device
     if device.type == "cuda" and not uses_dgl(device):
         raise UserError("DGL's blocks need a CUDA build of DGL on a GPU. Install one, or use the format pyg.")
+    if layout.is_typed:
+        return _typed_blocks(batch, typed_rows(features), layout)
     nodes = batch.sources.long()
-    rows = typed_rows(features) if layout.is_typed else None
     blocks = []
     for block in batch.blocks:
-        blocks.append(
-            _typed_block(block, nodes, rows, layout)
-            if rows is not None
-            else _plain_block(block, nodes, layout)
-        )
+        blocks.append(_plain_block(block, nodes, layout))
         nodes = nodes[: block.size]
-    if rows is None:
-        assert isinstance(features, torch.Tensor)
-        blocks[0].srcdata["features"] = features
-    else:
-        for name, table in zip(layout.node_types, rows.tables, strict=True):
-            blocks[0].srcnodes[name].data["features"] = table
+    blocks[0].srcdata["features"] = features
     return blocks

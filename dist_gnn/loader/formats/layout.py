@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.records import TypedRows
+from dist_gnn.kernels.records import TypedRows, by_type
+from dist_gnn.kernels.segments import offsets, spans
 from dist_gnn.tables.schema.definition import Metagraph, RelationShape, metagraph_of
 
 EdgeName = tuple[str, str, str]  # the source's type, the relation and the destination's type
@@ -68,3 +69,24 @@ def edge_types_in(block: Block) -> Tensor:
     """The type of each of a block's edges, in a graph of several edge types."""
     assert block.spans is not None
     return block.spans.edge_types.repeat_interleave(block.spans.counts, output_size=len(block.indices))
+
+
+def places_by_type(rows: TypedRows) -> Sequence[Tensor]:
+    """For each node type, the places of its nodes among all of the batch's, in ascending order."""
+    return by_type(rows.types, len(rows.tables))[0]
+
+
+def typed_edges(
+    block: Block, edge_type: int, rows: TypedRows, first_destination: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A block's edges of one type: their places, and their sources' and destinations' numbers in their types.
+
+    The block's destinations are the nodes of `rows` from `first_destination` on.
+    """
+    assert block.spans is not None
+    chosen = (block.spans.edge_types == edge_type).nonzero()[:, 0]
+    counts = block.spans.counts.index_select(0, chosen)
+    edges = spans(offsets(block.spans.counts).index_select(0, chosen), counts)
+    sources = rows.index.index_select(0, block.indices.index_select(0, edges))
+    destinations = rows.index[first_destination:].index_select(0, block.spans.owners.index_select(0, chosen))
+    return edges, sources.long(), destinations.long().repeat_interleave(counts, output_size=len(edges))
