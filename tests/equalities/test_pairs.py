@@ -59,6 +59,7 @@ FACTORS = {
     "train.refit": NO_YES,
     # The model's inputs.
     "model.name": ("graphsage", "gcn", "chebnet", "mpnn"),
+    "model.format": (None, "pyg", "dgl"),
     "model.aggregator": ("mean", "max"),
     "model.layers": (2, 1),
     "model.residual": NO_YES,
@@ -87,7 +88,10 @@ FACTORS = {
 TIMED = {"times": ("nodes", "edges", "both")}
 NODE_TIMES = {"times": ("nodes", "both")}
 ON_NODES = {"task": ("node_classification", "node_regression")}
+WHOLE = {"model.name": ("graphsage",), "model.aggregator": ("mean",), "model.edge_inputs": (False,)}
 NEEDS = {
+    ("model.format", "pyg"): WHOLE,
+    ("model.format", "dgl"): WHOLE | {"cluster.gpus": (0,)},
     ("clock", "dates"): TIMED,
     ("asked", "in the past"): TIMED,
     ("history", "versions"): NODE_TIMES,
@@ -120,6 +124,7 @@ RARE += ["cluster.workers", "cluster.gpus"]
 SAME_PATH = {
     "where things are": ["graph", "output", "cluster.scratch"],
     "sizes": [
+        "model.args",
         "model.hidden",
         "model.embedding_width",
         "model.max_embeddings",
@@ -133,6 +138,7 @@ SAME_PATH = {
     "the optimiser": [
         *["seed", "train.epochs", "train.lr", "train.schedule", "train.weight_decay", "train.patience"],
         *["train.averaging", "train.class_weights", "train.init_from"],
+        *["train.optimizer", "train.optimizer_args", "train.clip", "train.loss"],
     ],
     "what is made of the outputs": [
         "model.readout",
@@ -215,6 +221,10 @@ def settings_of(world, folder):
     settings["train.weight_decay"] = 1e-3  # or Adam takes a full step on a gradient that is only rounding
     if settings["model.windows"] == "given":
         settings["model.windows"] = [world.duration(2), world.duration(5)]
+    if library := settings["model.format"]:
+        settings["model.name"] = f"tests.support.whole_models:Any{library.title()}"
+        settings["model.args"] = {name: f"@{name}" for name in ("inputs", "metadata", "outputs")}
+        settings["model.args.num_layers"] = settings["model.layers"]
     return settings | question(world, folder)
 
 

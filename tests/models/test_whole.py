@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from torch_geometric.nn import GraphSAGE
 
 import dist_gnn
+from dist_gnn.kernels.backend import import_dgl
 from dist_gnn.prediction.predictor import Predictor
 from tests.support import graphs
 from tests.support.runs import crashing_after, losses, matrix, mistake, predicted, train, weights
@@ -245,3 +246,12 @@ def test_code_that_answers_otherwise_is_refused_and_the_copy_never_runs(simple, 
         train(simple.path, tmp_path / "run", settings, {"train.epochs": 3})
     with mistake("has changed"):
         train(simple.path, tmp_path / "next", settings, {"train.init_from": tmp_path / "run"})
+
+
+def test_a_list_of_layers_whose_code_changed_is_refused_too(simple, tmp_path, monkeypatch):
+    train(simple.path, tmp_path / "run", {"model.name": "tests.support.own_model:Sage", "train.epochs": 1})
+    dgl = import_dgl()
+    forward = dgl.nn.SAGEConv.forward
+    monkeypatch.setattr(dgl.nn.SAGEConv, "forward", lambda *arguments: 2 * forward(*arguments))
+    with mistake("has changed"):
+        dist_gnn.load(tmp_path / "run")

@@ -4,6 +4,7 @@ import dgl.nn
 import torch
 from torch import nn
 from torch_geometric.nn import GATConv, GraphConv, SAGEConv, to_hetero
+from torch_geometric.utils import scatter
 
 
 class Normed(nn.Module):
@@ -65,3 +66,57 @@ class TypedBlocks(nn.Module):
 
     def forward(self, blocks, x):
         return self.layer(blocks[0], x)
+
+
+class _AnyGraph(nn.Module):
+    """GraphSAGE with weights for each edge type, on a graph with or without types."""
+
+    def __init__(self, inputs, metadata, outputs, num_layers):
+        super().__init__()
+        self.is_typed = isinstance(inputs, dict)
+        widths = inputs if self.is_typed else {"": inputs}
+        self.edge_types = metadata[1] if self.is_typed else [("", "", "")]
+        self.linears = nn.ModuleDict()
+        for layer in range(num_layers):
+            width = outputs if layer == num_layers - 1 else 4
+            for name, size in widths.items():
+                self.linears[f"{layer} root {name}"] = nn.Linear(size, width)
+            for src, relation, _ in self.edge_types:
+                self.linears[f"{layer} {relation}"] = nn.Linear(widths[src], width, bias=False)
+            widths = dict.fromkeys(widths, width)
+        self.layers = num_layers
+
+    def layer(self, layer, x, sizes, edges):
+        """`edges` has each edge type's sources, destinations and weights."""
+        x = {name: rows.tanh() for name, rows in x.items()} if layer else x
+        out = {name: self.linears[f"{layer} root {name}"](rows[: sizes[name]]) for name, rows in x.items()}
+        for (src, relation, dst), (sources, destinations, weights) in edges.items():
+            messages = self.linears[f"{layer} {relation}"](x[src])[sources]
+            messages = messages if weights is None else messages * weights[:, None].to(messages.dtype)
+            out[dst] = out[dst] + scatter(messages, destinations.long(), 0, sizes[dst], "mean")
+        return out
+
+
+class AnyPyg(_AnyGraph):
+    def forward(self, x, edge_index, edge_weight=None):
+        if not self.is_typed:
+            x, edge_index, edge_weight = {"": x}, {("", "", ""): edge_index}, {("", "", ""): edge_weight}
+        edges = {name: (*ends, (edge_weight or {}).get(name)) for name, ends in edge_index.items()}
+        for layer in range(self.layers):
+            x = self.layer(layer, x, {name: len(rows) for name, rows in x.items()}, edges)
+        return x if self.is_typed else x[""]
+
+
+class AnyDgl(_AnyGraph):
+    def forward(self, blocks, x):
+        x = x if self.is_typed else {"": x}
+        for layer, block in enumerate(blocks):
+            edges = {}
+            for name in self.edge_types:
+                edge_type = name if self.is_typed else None
+                edges[name] = (
+                    *block.edges(etype=edge_type),
+                    block.edges[edge_type].data.get("weight") if edge_type else block.edata.get("weight"),
+                )
+            x = self.layer(layer, x, {name: block.num_dst_nodes(name or None) for name in x}, edges)
+        return x if self.is_typed else x[""]
