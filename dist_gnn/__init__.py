@@ -8,6 +8,9 @@ from dist_gnn.api.readiness import check
 from dist_gnn.api.training import examples, train, tune
 from dist_gnn.api.updates import update
 from dist_gnn.errors import UserError
+from dist_gnn.kernels.graphbolt import stand_in_for_graphbolt as _stand_in_for_graphbolt
+
+_stand_in_for_graphbolt()
 
 __version__ = "0.1.0"
 __all__ = [

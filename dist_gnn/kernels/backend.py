@@ -13,8 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dist_gnn.kernels.graphbolt import graphbolt_optional
-
 _importing = threading.Lock()
 
 
@@ -36,7 +34,7 @@ def _restoring_variables(*names: str) -> Iterator[None]:
 def import_dgl() -> Any:
     """The `dgl` module, with torch as its backend. It imports even where its GraphBolt cannot load."""
     # Importing a later version of GraphBolt sets PYTORCH_CUDA_ALLOC_CONF, so that is restored too.
-    with _importing, _restoring_variables("DGLBACKEND", "PYTORCH_CUDA_ALLOC_CONF"), graphbolt_optional():
+    with _importing, _restoring_variables("DGLBACKEND", "PYTORCH_CUDA_ALLOC_CONF"):
         os.environ["DGLBACKEND"] = "pytorch"  # without it, DGL prints a notice and writes ~/.dgl/config.json
         warnings.filterwarnings("ignore", "invalid escape sequence", SyntaxWarning, r".*/dgl/")
         import dgl

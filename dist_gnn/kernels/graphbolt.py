@@ -4,14 +4,12 @@ GraphBolt has a library for each version of torch that it was built for, and nee
 """
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-
-import torch
 
 _NAME = "dgl.graphbolt"
 
@@ -20,6 +18,8 @@ class _Loader(SourceFileLoader):
     """Loads the real GraphBolt if it can, and otherwise leaves an empty module under its name."""
 
     def exec_module(self, module: ModuleType) -> None:
+        import torch
+
         version = torch.__version__.partition("+")[0]
         # GraphBolt may notice that its library is missing only after slow imports, so we check first.
         if any(Path(self.path).parent.glob(f"*graphbolt_pytorch_{version}.*")):
@@ -39,12 +39,6 @@ class _Finder(MetaPathFinder):
         return spec
 
 
-@contextmanager
-def graphbolt_optional() -> Iterator[None]:
-    """Inside this block, a `dgl.graphbolt` that cannot load is imported as an empty module."""
-    finder = _Finder()
-    sys.meta_path.insert(0, finder)
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)
+def stand_in_for_graphbolt() -> None:
+    """From now on, a GraphBolt that cannot load is an empty module, also for a user's own `import dgl`."""
+    sys.meta_path.insert(0, _Finder())

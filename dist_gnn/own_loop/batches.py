@@ -32,6 +32,11 @@ class Batches:
         self._current_pass: object | None = None  # the pass that has handed them out, if it is unfinished
 
     @property
+    def batch_sampler(self) -> None:
+        """Lightning reads this of any validation loader that has a `sampler`."""
+        return None
+
+    @property
     def sampler(self) -> Self:
         """The loader itself. DDP loops and Lightning call `loader.sampler.set_epoch`."""
         return self

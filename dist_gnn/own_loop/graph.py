@@ -78,7 +78,8 @@ class OpenGraph:
 
     def __init__(self, location: Location, settings: Mapping[str, Any]) -> None:
         group = joined_group()
-        with group.together():  # one rank fits the encoding, so that all have the same
+        # One rank fits the encoding, so that all have the same. Planning draws a model's random weights.
+        with group.together(), torch.random.fork_rng([]):
             encodings = [read_encoding(location, settings)] if group.rank == 0 else []
         (self._encoding,) = group.gather(encodings)[0]
         model_spec, config = self._encoding.model_spec, self._encoding.config
@@ -210,6 +211,11 @@ class OpenGraph:
     def _tiered(self, loader: Loader, examples: Examples) -> HostedShard:
         """The shard, with the cache and the GPU placement that suit this loader. Every rank calls this."""
         hosted, model_spec = loader.hosted, self._encoding.model_spec
+        if len(set(hosted.worker.group.gather((loader.seed, loader.batch_size)))) > 1:
+            raise UserError(
+                "The ranks gave `loader` different values of seed or batch_size, so they would not divide "
+                "the same steps. Give all the same. Each rank draws its own neighbours anyway."
+            )
         starts = examples.nodes.numpy().searchsorted
         held = {nodes: examples[starts(nodes.start) : starts(nodes.stop)] for nodes in hosted.shard.nodes}
         config = self._encoding.config.changed({"train.batch_size": loader.batch_size})

@@ -26,7 +26,7 @@ def step_count(total: int, batch_size: int, ranks: int) -> int:
 
 
 def rows_by_step(total: int, batch_size: int, ranks: int, shuffle: tuple[int, int] | None) -> list[Tensor]:
-    """Each step's examples, over all ranks. `shuffle` has a seed and an epoch, as `train` shuffles by."""
+    """Each step's examples, over all ranks. `shuffle` has the seed and the epoch, if they are shuffled."""
     count = step_count(total, batch_size, ranks)
     if not count:
         return []
@@ -58,8 +58,7 @@ class Ranks:
 
         `owners` has the machine that holds each example's node.
         """
-        places = np.arange(len(rows)) % self.size  # the rank that each place of the step goes to
-        places.sort()
+        places = np.sort(np.arange(len(rows)) % self.size)  # the rank that each place of the step goes to
         place_machines = np.asarray(self.machines)[places]
         ranks = np.full(len(rows), -1)
         is_free = np.ones(len(rows), bool)

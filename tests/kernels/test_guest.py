@@ -63,6 +63,9 @@ with host_shard(spec, Worker(Scratch(sys.argv[1]), cpu)) as hosted:
     batches = prefetched(lambda seed: sampler.sample(nodes, seed), range(3), cpu, False, lambda _: 1)
     for batch in [*batches, sampler.sample(nodes, 3)]:
         batch.blocks[0].mean(batch.features)
+with importlib.import_module("dist_gnn").open_graph(sys.argv[2], {"model.degree_inputs": True}) as graph:
+    for seeds in ("train", "all", graph.ids([0, 1])):
+        assert list(graph.loader(seeds, [2, 2], 8))
 print(json.dumps([before, state() | {"DGL's generator": dgl.random.choice(1000, 5).tolist()}]))
 """
 
@@ -70,7 +73,8 @@ print(json.dumps([before, state() | {"DGL's generator": dgl.random.choice(1000, 
 def test_importing_and_sampling_change_no_setting_and_no_generator(awkward, tmp_path):
     with opened(awkward, {}) as (_, hosted, _, _):
         spec = pickle.dumps(hosted.shard_spec)
-    done = subprocess.run([sys.executable, "-c", USE_THE_LOADER, tmp_path], input=spec, capture_output=True)
+    words = [sys.executable, "-c", USE_THE_LOADER, tmp_path, awkward.path]
+    done = subprocess.run(words, input=spec, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     before, after = json.loads(done.stdout)
     assert after == before

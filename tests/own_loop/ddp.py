@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import cross_entropy
 
+from dist_gnn import UserError
 from tests.own_loop.worlds import PlainPyG, listed, new_model, on_batch, seeds_of
 
 
@@ -48,6 +49,10 @@ def main(path):
     apart = {"cluster.scratch": str(folder / f"machine-{rank}"), "cluster.replicate_edges": False}
     results = {"fitted": fit_all(worlds, apart), "early": fit(early, InScript(), "pyg")[1]}
     with worlds["plain"].open() as graph:
+        try:
+            graph.loader("train", [2], seed=rank)
+        except UserError as error:
+            results["own seeds"] = str(error)
         results["one machine"] = fit(graph, InScript(), "pyg")[1]
 
     graph = worlds["plain"].open(apart | {"cluster.replicate_edges": True})  # it is never closed

@@ -88,7 +88,7 @@ def scrambled(world):
 @kinds
 def test_scrambling_held_out_nodes_or_the_future_moves_nothing_in_a_training_batch(worlds, kind, tmp_path):
     def content(world, split):
-        """Each node's and each edge's values, by id, because the two graphs number their nodes differently."""
+        """Each node's and each edge's values, by id, as the two graphs number their nodes differently."""
         inputs = {"model.windows": ["3"]} if world.is_timed else {"train.inductive": True}
         with world.open(inputs | {"model.degree_inputs": True}) as graph:
             (batch,) = graph.loader(split, [-1, -1], 100, format="pyg")
@@ -145,6 +145,7 @@ def test_a_ddp_loop_on_two_machines_is_that_loop_in_one_process(worlds, tmp_path
         check_steps(steps, first["fitted"][case][1], second["fitted"][case][1])
     for case in ("early", "one machine"):
         check_steps(alone["plain", "pyg"][1], first[case], second[case])
+    assert "different values of seed" in first["own seeds"] == second["own seeds"]
     assert all(any((tmp_path / f"machine-{rank}").iterdir()) for rank in range(2))
     assert (first["ids"], second["ids"]) == ([[0, 1], [4, 5, 6]], [[2, 3], [7, 8]])
     with worlds["plain"].open() as graph:

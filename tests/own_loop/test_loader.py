@@ -267,6 +267,12 @@ def test_lightning_trains_on_it_and_resumes_within_an_epoch(graph, tmp_path):
             seen.append(batch.n_id.tolist())
             return torch.nn.functional.cross_entropy(on_batch(self.model, batch), seeds_of(batch)[1])
 
+        def val_dataloader(self):
+            return graph.loader("val", [2, 2], format="pyg")
+
+        def validation_step(self, batch):
+            self.log("seeds", float(batch.batch_size), batch_size=1)
+
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
@@ -286,4 +292,4 @@ def test_lightning_trains_on_it_and_resumes_within_an_epoch(graph, tmp_path):
     seen.clear()
     resumed = lightning.Trainer(max_epochs=3, enable_checkpointing=False, **quiet)
     resumed.fit(Module(), ckpt_path=tmp_path / "step=7.ckpt")
-    assert seen == expected[7:]
+    assert seen == expected[7:] and resumed.callback_metrics["seeds"] == 8

@@ -35,7 +35,9 @@ def graph(worlds):
 
 def test_every_command_takes_a_saved_run(graph, worlds, tmp_path):
     world, model, run = worlds["plain"], GraphSAGE(**ARGS), tmp_path / "run"
+    random_state = torch.get_rng_state()
     graph.save(model, run, SETTINGS)
+    assert torch.equal(torch.get_rng_state(), random_state)
     about = dist_gnn.inspect(run)
     assert (about["status"], about["model"]) == ("finished", "torch_geometric.nn:GraphSAGE")
     whole = world.whole().to_homogeneous()
