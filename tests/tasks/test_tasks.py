@@ -194,7 +194,7 @@ def test_a_graphs_label_comes_from_its_readout(tmp_path, readout):
         ({"model.name": "spectral"}, ["model.eigenvectors", "60 nodes"]),
         ({"model.name": "gat", "model.heads": 3}, ["model.heads"]),
         ({"model.name": "nowhere.layers:Net"}, ["nowhere"]),
-        ({"model.name": "os:system"}, ["ModuleList"]),
+        ({"model.name": "os:system"}, ["subclass of torch.nn.Module"]),
     ],
 )
 def test_a_task_or_model_that_does_not_fit_says_why(awkward, tmp_path, settings, words):
