@@ -1,5 +1,6 @@
 """The settings of a run. Each is declared once, here, with its type, default and description."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
@@ -40,8 +41,21 @@ Fanouts = list[Fanout] | Fanout
 Time = Annotated[str, BeforeValidator(str)]  # YAML makes dates and numbers of them
 
 
+def _with_numbers(value: Any) -> Any:
+    """The value with numbers in place of text such as `1e-8`, which YAML reads as text for lack of a dot."""
+    if isinstance(value, dict):
+        return {name: _with_numbers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_numbers, value))
+    is_number = isinstance(value, str) and re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d{1,2}", value)
+    return float(value) if is_number else value
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+Arguments = Annotated[dict[str, JsonValue], BeforeValidator(_as_json), AfterValidator(_with_numbers)]
 
 
 class ModelConfig(Section):
@@ -49,7 +63,7 @@ class ModelConfig(Section):
     """The model: see [Models and tasks](models.md)."""
     format: Literal["pyg", "dgl"] | None = None
     """For a [model of your own](own-models.md), named as `module:Class`: whose batches it takes."""
-    args: Annotated[dict[str, JsonValue], BeforeValidator(_as_json)] = {}
+    args: Arguments = {}
     """That model's keyword arguments. `@inputs`, `@outputs` and `@metadata` stand for the graph's values."""
     hidden: int = Field(default=256, ge=1)
     """Width of the hidden layers."""
@@ -142,19 +156,20 @@ class TrainConfig(Section):
     batch_size: int = Field(default=1024, ge=1)
     """Examples a step, over all workers together."""
     lr: float = Field(default=0.01, gt=0)
-    """Adam's learning rate."""
+    """The learning rate."""
     optimizer: str | None = None
     """A class of optimiser, such as `torch.optim:AdamW`. Unset, it is Adam."""
-    optimizer_args: Annotated[dict[str, JsonValue], BeforeValidator(_as_json)] = {}
+    optimizer_args: Arguments = {}
     """The optimiser's keyword arguments, besides the learning rate."""
     clip: Annotated[float, Field(gt=0)] | None = None
     """The largest norm of a step's gradient."""
     loss: str | None = None
     """A function `module:name` from outputs and labels to one loss for each example."""
     schedule: Literal["constant", "plateau", "cosine"] = "constant"
-    """`plateau` halves the learning rate [whenever validation stalls](training.md#when-training-stops)."""
+    """`plateau` halves the learning rate [whenever validation stalls](training.md#when-training-stops).
+    `cosine` lowers it towards 0 over `epochs`."""
     weight_decay: Annotated[float, Field(ge=0)] | Literal["auto"] = 0.0
-    """Adam's L2 penalty. `auto` shrinks it as the training examples grow in number."""
+    """The optimiser's weight decay. `auto` shrinks it as the training examples grow in number."""
     patience: Annotated[int, Field(ge=1)] | Literal["auto"] | None = None
     """Epochs without a better validation score before stopping. `auto` waits longer for short epochs."""
     averaging: float = Field(default=0.0, ge=0, lt=1)
@@ -163,8 +178,9 @@ class TrainConfig(Section):
     refit: bool = False
     """Score as usual, and then [train the kept model again](tuning.md#refit) on all labelled examples."""
     metric: str | None = None
-    """The score that picks the best model. Each task has its default. `auto` is ROC AUC for two classes,
-    recall@20 for links with the `ranking` loss, and otherwise that default."""
+    """The score that picks the best model: a name, or a function `module:name`. Each task has its default.
+    `auto` is ROC AUC for two classes, recall@20 for links with the `ranking` loss, and otherwise that
+    default."""
     class_weights: Literal["balanced"] | list[Annotated[float, Field(gt=0)]] | None = None
     """Weights of the classes in the loss, in their sorted order. `balanced` offsets their rarity."""
     calibrate: bool = False
@@ -237,7 +253,7 @@ class Config(Section):
     target: str | None = None
     """The type or relation to predict. Unset, it is the only one, or else the only one with labels."""
     labels: str | None = None
-    """A table of `id`, `label` and optionally `split` and `time`. It replaces the target's stored labels."""
+    """A table of `id`, `label` and optionally `split`, `time` and `weight`. It replaces the stored labels."""
     query: str | None = None
     """What to predict, [as a sentence](queries.md). It replaces `task`, `target` and `labels`."""
     model: ModelConfig = ModelConfig()

@@ -128,7 +128,7 @@ def _run_encoding(run: Location, settings: Mapping[str, Any]) -> Encoding:
     saved.check(latest)
     labels = config.labels and saved.located(config.labels).uri
     config = config.changed({"graph": str(latest.location), "labels": labels})
-    stored = targeted(latest, config)
+    stored = targeted(latest, config, saved.model_spec.labels.reads_weights)
     model_spec = saved.model_spec.model_copy(update={"config": config})
     return Encoding(model_spec, model_spec.shard_spec(stored, model_spec.task().training_view), config)
 

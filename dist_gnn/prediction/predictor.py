@@ -99,7 +99,12 @@ class Predictor:
             )
         if (path := model_spec.config.labels) is None or stored.target.labels or stored.is_blank:
             return self
-        labels = read_labels(self.saved.located(path).uri, stored, model_spec.task().takes_lists)
+        labels = read_labels(
+            self.saved.located(path).uri,
+            stored,
+            model_spec.task().takes_lists,
+            model_spec.labels.reads_weights,
+        )
         stored = stored.with_target(labels=labels)
         if stored.manifest.fingerprint == model_spec.fingerprint and not model_spec.has_labels_of(stored):
             log.warning("%s has changed since this run was trained on it.", path)

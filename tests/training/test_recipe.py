@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from sklearn import metrics
 
 import dist_gnn
+from dist_gnn.config import build_config, parse_overrides
 from dist_gnn.files import Location
 from dist_gnn.run.folder import read_run
 from dist_gnn.run.spec import ModelSpec
@@ -141,6 +142,12 @@ def test_adams_state_is_read_from_an_earlier_checkpoint():
     tensors = {"b/step": torch.tensor(7.0), "a/step": torch.tensor(7.0), "a/exp_avg": torch.ones(2)}
     assert restore_optimizer(optimizer, tensors, ["a", "b"]) == 7
     assert optimizer.state[first]["exp_avg"].tolist() == [1, 1] and optimizer.state[second]["step"] == 7
+
+
+def test_an_argument_may_be_written_with_an_exponent():
+    words = ["graph=g", "output=o", "train.optimizer_args={eps: 1e-8, betas: [9e-1, 0.95], mode: e1}"]
+    config = build_config(parse_overrides(words))
+    assert config.train.optimizer_args == {"eps": 1e-8, "betas": [0.9, 0.95], "mode": "e1"}
 
 
 def test_more_epochs_follow_the_longer_cosine(five, tmp_path):

@@ -7,6 +7,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import dist_gnn
+from dist_gnn.tasks.nodes import NodeTask
 from tests.support import graphs, timed
 from tests.support.runs import EXACTLY, losses, mistake, train, weights
 
@@ -95,6 +96,17 @@ def test_a_run_does_not_resume_with_other_weights(twins, tmp_path, caplog):
     assert "has changed" not in caplog.text
     with mistake("`labels` have changed"):
         trained(twins, tmp_path / "run", labels().assign(weight=range(1, COUNT + 1)), {"train.epochs": 4})
+
+
+def test_a_run_from_before_weights_were_read_goes_on_without_them(twins, tmp_path, monkeypatch, caplog):
+    expected = trained(twins, tmp_path / "plain", labels())
+    with monkeypatch.context() as patch:
+        patch.delattr(NodeTask, "fitted_labels")  # so that `model.json` says nothing of weights
+        trained(twins, tmp_path / "run", labels(), {"train.epochs": 1})
+    result = trained(twins, tmp_path / "run", labels().assign(weight=range(-1, COUNT - 1)))
+    assert_allclose(losses(result), losses(expected), rtol=1e-9)
+    assert dist_gnn.evaluate(tmp_path / "run")["score"] == expected["test"]
+    assert "has changed" not in caplog.text
 
 
 def test_a_column_with_a_similar_name_is_named(twins, tmp_path, caplog):

@@ -90,7 +90,7 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
                 location,
                 began_on,
             )
-        stored = targeted(stored, given)
+        stored = targeted(stored, given, before.labels.reads_weights)
         model_spec = resumed_model_spec(location, before, config, stored)
         result = None if replaces else _finished_result(files, model_spec.config)
         if not result and not latest_checkpoint(files):

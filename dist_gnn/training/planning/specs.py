@@ -89,7 +89,7 @@ def with_query_read(config: Config, stored: StoredGraph) -> Config:
     return config.model_copy(update=meant)
 
 
-def targeted(stored: StoredGraph, config: Config) -> TargetedGraph:
+def targeted(stored: StoredGraph, config: Config, with_weights: bool = True) -> TargetedGraph:
     """The graph with the target, the labels and the splits that the config asks for."""
     if config.query is not None:
         return with_query(stored, config.query, config.train.every, config.train.split_times)
@@ -100,7 +100,7 @@ def targeted(stored: StoredGraph, config: Config) -> TargetedGraph:
             f"`labels` is for tasks on nodes. For {config.task}, partition the labels with the graph."
         )
     if config.labels is not None:
-        labels = read_labels(config.labels, stored, task.takes_lists)
+        labels = read_labels(config.labels, stored, task.takes_lists, with_weights)
         stored = stored.with_target(labels=labels)
     return with_time_splits(stored, task.trains_on, config.train.split_times)
 
