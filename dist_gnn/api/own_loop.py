@@ -22,4 +22,4 @@ def open_graph(path: PathLike, settings: Mapping[str, Any] | None = None) -> "Op
     from dist_gnn.files import Location
     from dist_gnn.own_loop.graph import OpenGraph
 
-    return OpenGraph(Location(path), {} if settings is None else settings)
+    return OpenGraph(Location(path), settings)

@@ -116,7 +116,6 @@ def _graph_encoding(location: Location, settings: Mapping[str, Any]) -> Encoding
 
 def _run_encoding(run: Location, settings: Mapping[str, Any]) -> Encoding:
     saved = SavedModel(run, read_run(run, ModelSpec.read), {})
-    settings = flatten(settings)
     config = saved.model_spec.config.changed({"cluster.scratch": None} | settings)
     before, now = flatten(saved.model_spec.config.model_dump()), flatten(config.model_dump())
     if fixed := [key for key in now if now[key] != before[key] and not key.startswith(_FREE_WITH_RUN)]:
@@ -135,7 +134,5 @@ def _run_encoding(run: Location, settings: Mapping[str, Any]) -> Encoding:
 
 def read_encoding(location: Location, settings: Mapping[str, Any]) -> Encoding:
     """The encoding that the run at `location` has, or one that is fitted to the graph there."""
-    if not isinstance(settings, Mapping):
-        raise UserError(f"The settings must be a mapping such as {{'target': 'users'}}, not {settings!r}.")
     is_run = (location / MODEL_JSON).exists() or (location / RunFolder.POINTER).exists()
     return _run_encoding(location, settings) if is_run else _graph_encoding(location, settings)

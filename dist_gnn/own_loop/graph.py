@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dist_gnn.config import fanouts_for
+from dist_gnn.config import fanouts_for, flatten
 from dist_gnn.errors import UserError, suggestion
 from dist_gnn.files import Location, PathLike
 from dist_gnn.files.scratch import Scratch
@@ -52,6 +52,12 @@ def _leave_unclosed(stack: ExitStack, is_serving: bool) -> None:
     _leave(stack, waits=is_serving and not hasattr(sys, "last_value"))
 
 
+def _flat_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(settings, Mapping | None):
+        raise UserError(f"The settings must be a mapping from a config's keys to values, not {settings!r}.")
+    return flatten(settings or {})
+
+
 def _whole_number(name: str, value: Any, least: int) -> int:
     with suppress(TypeError):
         if operator.index(value) >= least:
@@ -76,7 +82,8 @@ def _device(given: torch.device | str | int | None) -> torch.device:
 class OpenGraph:
     """A stored graph, open for loaders. With several ranks, all of them open it, and all close it."""
 
-    def __init__(self, location: Location, settings: Mapping[str, Any]) -> None:
+    def __init__(self, location: Location, settings: Mapping[str, Any] | None) -> None:
+        settings = _flat_settings(settings)
         group = joined_group()
         # One rank fits the encoding, so that all have the same. Planning draws a model's random weights.
         with group.together(), torch.random.fork_rng([]):
@@ -304,5 +311,6 @@ class OpenGraph:
                 those of the "train" loader, unless they are given.
             overwrite: Replace the run that is already there.
         """
+        settings = _flat_settings(settings)
         if self._ranks().rank == 0:
-            save_run(self._encoding, model, Location(run), settings or {}, self._trained_with, overwrite)
+            save_run(self._encoding, model, Location(run), settings, self._trained_with, overwrite)

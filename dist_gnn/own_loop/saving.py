@@ -128,7 +128,7 @@ def save_run(
             "Give open_graph a table of them as {'labels': TABLE}, or keep the model with torch.save."
         )
     module = _unwrapped(model)
-    settings = as_json(flatten(settings))
+    settings = as_json(settings)
     given_name = settings.get("model.name")
     with nullcontext(given_name) if given_name else importable(type(module)) as name:
         config = _run_config(encoding, settings | {"model.name": name, "output": str(run)}, defaults)

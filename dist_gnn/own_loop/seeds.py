@@ -18,6 +18,8 @@ from dist_gnn.tasks.task import Task
 
 log = logging.getLogger("dist_gnn")
 
+_ACCEPTED = "A loader takes a split's name, 'all' or a list of ids"
+
 
 def as_labels(targets: Tensor) -> Tensor:
     """Targets as torch's losses take them. Several classes an example become a row of 0.0 and 1.0."""
@@ -84,6 +86,8 @@ def _all_nodes(task: Task, stored: TargetedGraph) -> Examples:
 
 def _named_nodes(encoding: Encoding, stored: TargetedGraph, ids: Any) -> Examples:
     """The examples that `predict` makes of these ids, in their order."""
+    if ids is None or isinstance(ids, int | set):
+        raise UserError(f"{_ACCEPTED}, not {type(ids).__name__}.")
     if getattr(ids, "dtype", None) in (torch.bool, np.dtype(bool)):
         raise UserError("A loader takes ids, not a mask. Give the ids of the nodes that the mask selects.")
     view = encoding.model_spec.task().prediction_view
@@ -111,8 +115,5 @@ def seed_examples(encoding: Encoding, stored: TargetedGraph, seeds: Any) -> Exam
     elif seeds == "all":
         examples = _all_nodes(task, stored)
     else:
-        raise UserError(
-            f"A loader takes a split's name, 'all' or a list of ids, not {seeds!r}. "
-            + suggestion(seeds, [*SPLITS, "all"])
-        )
+        raise UserError(f"{_ACCEPTED}, not {seeds!r}. {suggestion(seeds, [*SPLITS, 'all'])}")
     return _with_labels(task, stored, examples) if encoding.has_labels and len(examples) else examples

@@ -209,6 +209,7 @@ def test_ranks_get_even_shares_and_prefer_their_own_machine(total, sizes):
 def test_mistakes_are_named(graph, worlds):
     for arguments, words in [
         ({"seeds": "valid"}, "'val'"),
+        ({"seeds": None}, "'all'"),
         ({"seeds": [3, 999]}, "999"),
         ({"seeds": [3, 4, 3]}, "3 is listed twice"),
         ({"seeds": torch.ones(48, dtype=torch.bool)}, "not a mask"),
