@@ -116,7 +116,7 @@ def _graph_encoding(location: Location, settings: Mapping[str, Any]) -> Encoding
 
 def _run_encoding(run: Location, settings: Mapping[str, Any]) -> Encoding:
     saved = SavedModel(run, read_run(run, ModelSpec.read), {})
-    config = saved.model_spec.config.changed({"cluster.scratch": None} | settings)
+    config = saved.model_spec.config.changed({"cluster.scratch": None, **settings})
     before, now = flatten(saved.model_spec.config.model_dump()), flatten(config.model_dump())
     if fixed := [key for key in now if now[key] != before[key] and not key.startswith(_FREE_WITH_RUN)]:
         raise UserError(

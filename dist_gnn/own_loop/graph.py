@@ -98,6 +98,7 @@ class OpenGraph:
             self._hosted = stack.enter_context(hosted_for_run(hosting, model_spec, training=True))
             self._known_ranks = Ranks(group.rank, group.gather(self._hosted.worker.machine))
             self._stack = stack.pop_all()
+        pa.default_memory_pool().release_unused()  # what fitting the encoding and building the shard freed
         self._stored = self._hosted.shard_spec.stored
         self._tiers: dict[torch.device, HostedShard] = {}
         self._trained_with: dict[str, Any] = {}  # the settings of the latest "train" loader, for `save`
@@ -206,7 +207,9 @@ class OpenGraph:
                 f"fanouts is {given!r}. Give a list with a number for each hop, such as [15, 10]."
             )
         by_hop = fanouts_for(len(given), [_whole_number("A fanout", hop, -1) for hop in given], "fanouts")
-        return Sampling(by_hop, labor=config.method == "labor", expands_once=format == "pyg")
+        return Sampling(
+            by_hop, labor=config.method == "labor", expands_once=format == "pyg", is_compiled=True
+        )
 
     def _ranks(self) -> Ranks:
         """The ranks that opened the graph. If their group began only later, each holds the whole graph."""

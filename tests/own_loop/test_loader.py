@@ -247,8 +247,7 @@ def test_a_graph_stays_open_until_it_is_closed_or_nothing_needs_it(worlds):
     with mistake("has been closed"):
         next(under_way)
     del batches, under_way
-    gc.collect()
-    assert alive() is None
+    until(lambda: gc.collect() >= 0 and alive() is None, 10)  # a batch may still be under way
 
 
 @pytest.mark.slow
