@@ -9,8 +9,10 @@ from dist_gnn.api.training import examples, train, tune
 from dist_gnn.api.updates import update
 from dist_gnn.errors import UserError
 from dist_gnn.kernels.graphbolt import stand_in_for_graphbolt as _stand_in_for_graphbolt
+from dist_gnn.kernels.pickling import pickle_torch_classes_by_name as _pickle_torch_classes_by_name
 
 _stand_in_for_graphbolt()
+_pickle_torch_classes_by_name()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -250,6 +250,15 @@ def test_a_graph_stays_open_until_it_is_closed_or_nothing_needs_it(worlds):
     until(lambda: gc.collect() >= 0 and alive() is None, 10)  # a batch may still be under way
 
 
+def test_ray_can_send_a_loop_that_names_both_torch_and_the_classes(graph):
+    from ray import cloudpickle
+
+    def loop(graph):
+        return torch.ones(len(graph.classes))
+
+    assert len(pickle.loads(cloudpickle.dumps(loop))(graph)) == 3
+
+
 @pytest.mark.slow
 def test_lightning_trains_on_it_and_resumes_within_an_epoch(graph, tmp_path):
     lightning = pytest.importorskip("lightning")
