@@ -40,6 +40,7 @@ nav:
       - guides/updates.md
       - guides/better-model.md
       - guides/other-graphs.md
+      - guides/from-pyg-or-dgl.md
       - guides/own-layers.md
       - guides/tracking.md
   - Reference:
@@ -52,6 +53,8 @@ nav:
       - reference/partitioning.md
       - reference/updates.md
       - reference/models.md
+      - reference/own-models.md
+      - reference/loader.md
       - reference/training.md
       - reference/tuning.md
       - reference/time.md

@@ -100,7 +100,9 @@ class ModelConfig(Section):
     """Round the nodes' features to [this many bits](training.md#narrow-features), in training and in
     prediction. Unset, it is 16 for a graph that was partitioned in float16, and otherwise 32."""
     edge_features: bool = True
-    """Give the edges' `features` to `mpnn` and to edge classification."""
+    """Give the edges' `features` to `mpnn`, to a model of your own and to edge classification."""
+    edge_weights: bool = True
+    """Give the edges' weights to a PyG model of your own, if its `forward` names `edge_weight`."""
     edge_inputs: bool = False
     """`graphsage`: make the edges' features part of the messages."""
     embeddings: bool | Literal["auto"] | list[str] = False

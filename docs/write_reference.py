@@ -13,12 +13,13 @@ import dist_gnn
 from dist_gnn.api import choices_of
 from dist_gnn.cli.main import app
 from dist_gnn.config import LIMITS, Config, Section
+from dist_gnn.own_loop.graph import OpenGraph
 from dist_gnn.prediction.loaded import LoadedModel
 from dist_gnn.reports.fourier import GraphSpectrum
 
 FOLDER = Path(__file__).parent / "reference"
 COMMANDS = get_command(app).commands
-RETURNED_CLASSES = {"load": LoadedModel, "spectrum": GraphSpectrum}
+RETURNED_CLASSES = {"load": LoadedModel, "open_graph": OpenGraph, "spectrum": GraphSpectrum}
 
 CONFIGURATION_OPENING = """# Configuration
 

@@ -38,6 +38,9 @@ def surface(run, graph):
         value = getattr(dist_gnn, name)
         yield from arguments(name, value) if inspect.isfunction(value) else [f"python {name}"]
     yield from members("load()", dist_gnn.load(run))
+    with dist_gnn.open_graph(graph) as opened:
+        yield from members("open_graph()", opened)
+        yield from members("loader()", opened.loader("train", [1]))
     yield from members("spectrum()", dist_gnn.spectrum(graph))
     for name, command in typer.main.get_command(app).commands.items():
         for flag in command.params:

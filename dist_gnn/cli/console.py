@@ -126,7 +126,8 @@ def show(facts: dict[str, Any], as_json: bool = False) -> None:
     for warning in facts.pop("warnings", ()):
         print(f"warning: {warning}", file=sys.stderr)
     for name, value in facts.items():
-        print(f"{name.replace('_', ' '):<{max(map(len, facts))}}  {_text(value)}")
+        title = name if ":" in name else name.replace("_", " ")  # a user's metric keeps its name
+        print(f"{title:<{max(map(len, facts))}}  {_text(value)}")
     for name, failure in failures.items():
         print(f"\n{name}, at {failure['time'][:19]} UTC: {failure['cause']}")
         print(textwrap.indent(failure["traceback"], "  "))

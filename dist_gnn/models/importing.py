@@ -16,6 +16,8 @@ def import_model_class(name: str) -> type[nn.Module]:
         raise UserError(
             f"model.format is for a model of your own, but model.name is {name!r}. Give module:Class."
         )
+    if module.endswith(".__main__"):  # importing it would run the package's program
+        raise UserError(f"model.name {name!r} is in a package's __main__. Move the class to another module.")
     if not module.startswith("torch_geometric") and find_spec("dgl"):
         import_dgl()  # so that the user's own `import dgl` works
     try:

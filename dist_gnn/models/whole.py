@@ -21,11 +21,14 @@ from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.models.importing import import_model_class
 from dist_gnn.models.layer import Shape
 
-TENSOR = "@tensor"  # in `model.args`, {"@tensor": [1, 2]} stands for torch.tensor([1, 2])
+EDGE_SETTINGS = {"edge_weight": "edge_weights", "edge_attr": "edge_features"}  # which switch each off
+_TENSOR = "@tensor"  # in `model.args`, {"@tensor": [1, 2]} stands for torch.tensor([1, 2])
 
 
-def _edge_argument(config: ModelConfig, attribute: str) -> str | None:
+def edge_argument(config: ModelConfig, attribute: str) -> str | None:
     """The name under which a PyG model's `forward` takes `edge_weight` or `edge_attr`, if it can use them."""
+    if config.format != "pyg" or not getattr(config, EDGE_SETTINGS[attribute]):
+        return None
     model_class = import_model_class(config.name)
     # PyG's ready-made models name both in `forward`, and say here which of them their layers take.
     supports = getattr(model_class, f"supports_{attribute}", None)
@@ -37,7 +40,7 @@ def _edge_argument(config: ModelConfig, attribute: str) -> str | None:
 
 def reads_edge_features(config: ModelConfig) -> bool:
     """Whether a whole model's batches carry the edges' features. DGL's blocks always do."""
-    return config.format == "dgl" or _edge_argument(config, "edge_attr") is not None
+    return config.format == "dgl" or edge_argument(config, "edge_attr") is not None
 
 
 def _described(value: Any) -> str:
@@ -70,8 +73,8 @@ def _constructor_arguments(config: ModelConfig, shape: Shape, layout: Layout) ->
         if value == metadata_as_json:  # JSON made lists of its tuples
             return metadata
         if isinstance(value, dict):
-            if TENSOR in value:
-                return torch.tensor(value[TENSOR])
+            if _TENSOR in value:
+                return torch.tensor(value[_TENSOR])
             return {key: resolved(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(resolved, value))
@@ -97,9 +100,7 @@ class WholeModel(NodeModel):
         self._layout = layout
         self._outputs = shape.outputs
         self._edge_arguments = {
-            name: attribute
-            for attribute in ("edge_weight", "edge_attr")
-            if (name := _edge_argument(config, attribute))
+            name: attribute for attribute in EDGE_SETTINGS if (name := edge_argument(config, attribute))
         }
         model_class = import_model_class(config.name)
         arguments = _constructor_arguments(config, shape, layout)

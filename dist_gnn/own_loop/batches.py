@@ -1,5 +1,6 @@
 """What `graph.loader` returns: an iterable of batches, whose every pass is the next epoch."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -9,6 +10,8 @@ from dist_gnn.loader.batches import Loader, Step
 from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.examples.target import View
 from dist_gnn.own_loop.steps import Ranks, rows_by_step, step_count
+
+log = logging.getLogger("dist_gnn")
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,11 @@ class Batches:
         return len(steps), loader.converted(share, numbers, (epoch, ranks.rank), self._source.convert)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._current_pass and self._shuffles and self._source.ranks().size > 1:
+            log.warning(
+                "The last pass over this loader was left early, so this one is the next epoch. If some ranks "
+                "did not make that pass, they are now in another epoch. Call set_epoch before each pass."
+            )
         if self._current_pass or self._step >= max(1, len(self)):  # the last pass was left, or had no more
             self._epoch, self._step = self._epoch + 1, 0
         self._current_pass = this_pass = object()

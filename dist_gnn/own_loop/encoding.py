@@ -21,7 +21,7 @@ from dist_gnn.tables.schema.definition import TRAIN, RelationShape, Schema
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.task import labelled_rows
-from dist_gnn.training.planning.specs import _fitted_encoding, new_model_spec, targeted, with_query_read
+from dist_gnn.training.planning.specs import fitted_encoding, new_model_spec, targeted, with_query_read
 
 INPUT_SETTINGS = ("model.feature_bits", "model.label_inputs", "model.degree_inputs", "model.windows")
 """The settings of `model` that decide the nodes' input columns. The others describe a model."""
@@ -80,7 +80,7 @@ def _unlabelled_spec(config: Config, stored: TargetedGraph) -> ModelSpec:
         raise UserError(f"model.label_inputs needs training labels, and {stored.location} has none.")
     manifest = stored.manifest
     return ModelSpec(
-        **_fitted_encoding(config, stored, View(), Labels(), None, _threads),
+        **fitted_encoding(config, stored, View(), Labels(), None, _threads),
         config=config.changed({"train.inductive": False}),
         fingerprint=manifest.fingerprint,
         labels=Labels(),

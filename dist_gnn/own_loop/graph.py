@@ -47,6 +47,11 @@ def _leave(stack: ExitStack, waits: bool) -> None:
         stack.__exit__(GeneratorExit, GeneratorExit(), None)
 
 
+def _is_failure(error: BaseException | None) -> bool:
+    """Whether this exception ends the rank early. `sys.exit(0)` is an ordinary end."""
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+
+
 def _leave_unclosed(stack: ExitStack, is_serving: bool) -> None:
     """Close a graph that the user left open. A rank that has failed must not wait for the others."""
     _leave(stack, waits=is_serving and not hasattr(sys, "last_value"))
@@ -109,15 +114,15 @@ class OpenGraph:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._close(waits=error_type is None)
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self._close(waits=not _is_failure(error))
 
     def __reduce__(self) -> Any:
         raise UserError("An open graph cannot be sent to another process. Call open_graph in each process.")
 
     def close(self) -> None:
         """Release the shard. With several ranks, this waits until all have called it."""
-        self._close(waits=True)
+        self._close(waits=not _is_failure(sys.exception()))  # in a `finally`, the others may never get here
 
     def _close(self, waits: bool) -> None:
         if self._finalizer.detach():
@@ -263,6 +268,12 @@ class OpenGraph:
             raise UserError(f"The format cannot be {format!r}. {suggestion(format, FORMATS)}")
         task, device = model_spec.task(), _device(device)
         is_training = isinstance(seeds, str) and seeds == "train"
+        if shuffle and not is_training and model_spec.config.model.label_inputs:
+            raise UserError(
+                'With model.label_inputs, only the "train" loader withholds its seeds\' labels from their inputs. '
+                "A model that trained on these seeds would read its answers. Give them as `labels`, and use "
+                '"train". To predict them, leave shuffle out.'
+            )
         loader = Loader(
             replace(self._hosted, worker=replace(self._hosted.worker, device=device)),
             task.scoring_view,

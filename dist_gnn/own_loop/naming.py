@@ -2,32 +2,16 @@
 
 import ast
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
-
-import numpy as np
-from torch import Tensor
 
 from dist_gnn.errors import UserError
-from dist_gnn.models.whole import TENSOR
 
 _SCRIPTS = ("__main__", "__mp_main__")  # the second is a script's name in a process that it has spawned
 _REMEDY = "Define the class at the top level of a module that `predict` can import."
-
-
-def as_json(value: Any) -> Any:
-    """`model.args` as a config holds them: with lists for tuples, and with tensors marked as such."""
-    if isinstance(value, Tensor):
-        return {TENSOR: value.tolist()}
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return {key: as_json(item) for key, item in value.items()}
-    return list(map(as_json, value)) if isinstance(value, list | tuple) else value
 
 
 def _is_main_guard(statement: ast.stmt) -> bool:

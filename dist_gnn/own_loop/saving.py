@@ -1,6 +1,7 @@
 """Writing a model from a user's own loop as an ordinary run."""
 
 import json
+import logging
 from collections.abc import Mapping
 from contextlib import nullcontext
 from copy import deepcopy
@@ -12,15 +13,17 @@ from dist_gnn.config import Config, flatten
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
 from dist_gnn.models.probe import agree
-from dist_gnn.models.whole import WholeModel
+from dist_gnn.models.whole import EDGE_SETTINGS, WholeModel, edge_argument
 from dist_gnn.own_loop.encoding import INPUT_SETTINGS, Encoding
-from dist_gnn.own_loop.naming import as_json, importable
+from dist_gnn.own_loop.naming import importable
 from dist_gnn.run.folder import RESULT, STATUS, WEIGHTS, RunFiles, RunFolder
 from dist_gnn.run.provenance import with_provenance
 from dist_gnn.run.saved import encoded_weights
 from dist_gnn.run.spec import ModelSpec
 from dist_gnn.training.planning.specs import resolved
 from dist_gnn.training.recording.output import RunOutput
+
+log = logging.getLogger("dist_gnn")
 
 # These decided what the loader gave the model, so `save` cannot change them.
 _SET_ON_OPENING = (
@@ -89,6 +92,22 @@ def _run_weights(model_spec: ModelSpec, module: nn.Module) -> dict[str, Tensor]:
     return weights
 
 
+def _note_edge_arguments(model_spec: ModelSpec) -> None:
+    """Say what the run passes besides `x` and `edge_index`, as we cannot see what the user's loop passed."""
+    config = model_spec.config.model
+    has_values = {
+        "edge_weight": any(model_spec.layout.is_weighted),
+        "edge_attr": any(model_spec.message_encoders),
+    }
+    for attribute, setting in EDGE_SETTINGS.items():
+        if has_values[attribute] and edge_argument(config, attribute):
+            log.warning(
+                "The run will pass %s to the model. If your loop did not, save it with {'model.%s': False}.",
+                attribute,
+                setting,
+            )
+
+
 def _write(run: Location, model_spec: ModelSpec, weights: dict[str, Tensor], overwrite: bool) -> None:
     folder = RunFolder(run)
     folder.check_usable()
@@ -128,10 +147,11 @@ def save_run(
             "Give open_graph a table of them as {'labels': TABLE}, or keep the model with torch.save."
         )
     module = _unwrapped(model)
-    settings = as_json(settings)
+    settings = flatten(settings)
     given_name = settings.get("model.name")
     with nullcontext(given_name) if given_name else importable(type(module)) as name:
         config = _run_config(encoding, settings | {"model.name": name, "output": str(run)}, defaults)
         model_spec = _run_spec(encoding, config)
         weights = _run_weights(model_spec, module)
+        _note_edge_arguments(model_spec)
     _write(run, model_spec, weights, overwrite)

@@ -36,8 +36,9 @@ def with_provenance(model_spec: ModelSpec) -> ModelSpec:
     if probe.depends_on_batch():
         warnings.append(
             f"The answers of {name} depend on the other nodes in the batch, even with all neighbours. "
-            "A layer that normalises by the batch's degrees does that. So the same node may get another "
-            "prediction in another request. Use layers that read only incoming edges, or the built-in gcn."
+            "A layer that normalises by the batch's degrees does that, and so do more layers than fanouts. "
+            "So the same node may get another prediction in another request. Give a fanout for each "
+            "layer, and use layers that read only incoming edges."
         )
         log.warning("%s", warnings[-1])
     changes = {"source": _source_file(name), "probe_answer": probe.answer(), "warnings": warnings}

@@ -11,7 +11,6 @@ import numpy as np
 from torch import Tensor
 
 from dist_gnn.errors import UserError
-from dist_gnn.kernels.backend import import_dgl
 
 
 def imported(setting: str, name: str) -> Any:
@@ -19,7 +18,6 @@ def imported(setting: str, name: str) -> Any:
     module, _, attribute = name.partition(":")
     if not (module and attribute):
         raise UserError(f"{setting} is {name!r}. Write it as module:name, with a colon after the module.")
-    import_dgl()  # so that the user's own `import dgl` works
     try:
         return attrgetter(attribute)(import_module(module))
     except Exception as error:  # the module's own code may raise anything

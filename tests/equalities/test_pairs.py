@@ -133,7 +133,14 @@ SAME_PATH = {
     ],
     "arithmetic on rows that were read, which test_plain.py compares with the dense formula": [
         *["model.dropout", "model.gate", "model.layer_norm", "model.norm", "model.order", "model.lambda_max"],
-        *["model.heads", "model.tolerance", "model.max_hops", "model.eigenvectors", "model.dense_layers"],
+        *[
+            "model.edge_weights",
+            "model.heads",
+            "model.tolerance",
+            "model.max_hops",
+            "model.eigenvectors",
+            "model.dense_layers",
+        ],
     ],
     "the optimiser": [
         *["seed", "train.epochs", "train.lr", "train.schedule", "train.weight_decay", "train.patience"],

@@ -70,6 +70,7 @@ _NOT_WHOLE = "models without model.format; this one takes model.args"
 
 # A setting is reported once, by the first of its scopes that does not hold.
 SCOPES = [
+    Scope("model.edge_weights", "PyG models", lambda run: run.config.model.format == "pyg", is_refused=True),
     Scope("model.args", "a model with model.format", lambda run: run.is_whole_model, is_refused=True),
     Scope(
         "model.format",

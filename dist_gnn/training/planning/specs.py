@@ -226,7 +226,7 @@ def last_training_time(task: Task, stored: TargetedGraph) -> float | None:
     return max(float(times.max(initial=_EARLIEST, where=times <= latest)) for times in chunks)
 
 
-def _fitted_encoding(
+def fitted_encoding(
     config: Config,
     stored: TargetedGraph,
     view: View,
@@ -301,7 +301,7 @@ def new_model_spec(
     view = replace(view, until=last_training_time(task(config, labels), stored))
     if source:
         check_graph(source.model_spec, stored)
-    encoding = _fitted_encoding(config, stored, view, labels, source.model_spec if source else None, workers)
+    encoding = fitted_encoding(config, stored, view, labels, source.model_spec if source else None, workers)
     manifest = stored.manifest
     model_spec = ModelSpec(
         **encoding,
