@@ -270,7 +270,7 @@ class OpenGraph:
         is_training = isinstance(seeds, str) and seeds == "train"
         if shuffle and not is_training and model_spec.config.model.label_inputs:
             raise UserError(
-                'With model.label_inputs, only the "train" loader withholds its seeds\' labels from their inputs. '
+                'With model.label_inputs, only the "train" loader withholds its seeds\' labels. '
                 "A model that trained on these seeds would read its answers. Give them as `labels`, and use "
                 '"train". To predict them, leave shuffle out.'
             )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from torch_geometric.nn import PNA, GraphSAGE, to_hetero
+from torch_geometric.nn import GCN, PNA, GraphSAGE, to_hetero
 
 import dist_gnn
 from tests.own_loop.worlds import PlainPyG, on_whole_graph
@@ -122,3 +122,27 @@ def test_a_class_in_a_script_is_named_by_the_script_if_that_can_be_imported(grap
     assert "my_script" not in sys.modules
     assert len(dist_gnn.load(tmp_path / "run").predict(ids=[9])) == 1
     del sys.modules["my_script"]
+
+
+def test_a_run_says_that_it_passes_edge_weights_and_can_leave_them_out(awkward, tmp_path, caplog):
+    with dist_gnn.open_graph(awkward.path) as opened:
+        args = {"in_channels": opened.num_features, "hidden_channels": len(opened.classes), "num_layers": 1}
+        model = GCN(**args, normalize=False)
+        settings = {
+            "model.format": "pyg",
+            "model.args": args | {"normalize": False},
+            "sampling.fanouts": [-1],
+        }
+        opened.save(model, tmp_path / "with", settings)
+        assert "will pass edge_weight" in caplog.text
+        opened.save(model, tmp_path / "without", settings | {"model.edge_weights": False})
+        (batch,) = opened.loader("val", [-1], format="pyg")
+        ids = opened.ids(batch.n_id[: batch.batch_size])
+    for run, edge_weight in {"with": batch.edge_weight, "without": None}.items():
+        expected = model(batch.x, batch.edge_index, edge_weight)[: batch.batch_size].softmax(1).detach()
+        assert_allclose(np.stack(dist_gnn.load(tmp_path / run).predict(ids=ids).scores), expected, atol=1e-5)
+
+
+def test_seeds_that_see_their_labels_cannot_be_shuffled_for_training(awkward):
+    with dist_gnn.open_graph(awkward.path, {"model.label_inputs": True}) as opened, mistake("its answers"):
+        opened.loader("all", [2], shuffle=True)
