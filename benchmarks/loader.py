@@ -145,7 +145,7 @@ def times():
 
 def two_machines():
     """Each machine has one core, its own network namespace and its own scratch folder."""
-    loop = call("ddp_loop", stored(tables()), FANOUTS, WHOLE_GRAPH)
+    loop = call("ddp_loop", stored(tables()), TWO_HOPS, WHOLE_GRAPH)
     seconds = {}
     with machines(0) as network:
         for node in (0, 1):
@@ -154,7 +154,7 @@ def two_machines():
             ranks = []
             for node in range(count):
                 scratch = {"DIST_GNN_SCRATCH": str(WORK / f"machine-{node}")} if count > 1 else {}
-                variables = {"GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1"} | scratch
+                variables = TUNED | {"GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1"} | scratch
                 torchrun = f"--nnodes={count} --node-rank={node} --master-addr=10.77.0.1".split()
                 words = [*network.on(node), sys.executable, "-m", "torch.distributed.run", *torchrun, *loop]
                 ranks.append(subprocess.Popen(words, stdout=subprocess.PIPE, env=os.environ | variables))

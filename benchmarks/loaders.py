@@ -141,7 +141,7 @@ def pyg(path, fanouts):
     return best_of_workers(loader_with, pyg_counts)
 
 
-def ddp_loop(graph, fanouts, settings, warm=3, timed=12):
+def ddp_loop(graph, fanouts, settings, warm=4, timed=15):
     """Seconds a step of PyG's GraphSAGE under `torchrun`."""
     from torch_geometric.nn import GraphSAGE
 
