@@ -38,6 +38,7 @@ def main(graph_path: str, users_path: str, run: str, epochs: int = 30) -> dict:
         "output": run,
         "model": {"name": "torch_geometric.nn:GAT", "format": "pyg", "args": args},
         "sampling": {"fanouts": [15, 10]},
+        "cluster": {"workers": 0},  # in this process
         "train": {"loss": "focal_loss:focal", "metric": "focal_loss:recall_at_80", "epochs": epochs},
     }
     result = dist_gnn.train(config)

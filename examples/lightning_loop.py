@@ -47,7 +47,9 @@ class Classifier(lightning.LightningModule):
 
 def main(graph_path: str, processes: int = 1, epochs: int = 10) -> float:
     torch.manual_seed(0)
-    trainer = lightning.Trainer(devices=processes, max_epochs=epochs, logger=False, enable_checkpointing=False)
+    trainer = lightning.Trainer(
+        devices=processes, max_epochs=epochs, logger=False, enable_checkpointing=False
+    )
     trainer.fit(Classifier(graph_path))
     accuracy = trainer.callback_metrics["accuracy"].item()
     trainer.print(f"val accuracy {accuracy:.4f}")

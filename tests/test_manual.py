@@ -1,6 +1,7 @@
 """The manual's commands and snippets, run in its order. Ray's and MLflow's have tests of their own."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -53,6 +54,14 @@ def run(words):
     get_command(app).main(words[1:], standalone_mode=False)
 
 
+def run_example(script, arguments):
+    """Runs a script of examples/ in this process, as Python would run it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [script, *arguments])
+        patch.syspath_prepend(ROOT / "examples")
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+
+
 def shortened(words):
     """A command that trains for only a moment."""
     if words[:2] == ["dist-gnn", "train"]:
@@ -74,6 +83,8 @@ def run_block(block, done):
             elif words[0] == "curl":
                 answer = subprocess.check_output([word.replace("8000", str(port)) for word in words])
                 assert b'"id":"zoe"' in answer
+            elif words[0] == "python" and words[1].startswith("examples/"):
+                run_example(words[1], words[2:])
             elif words[0] == "dist-gnn":
                 run(shortened(words))
             else:
@@ -130,6 +141,13 @@ def test_every_example_config_trains_and_every_task_has_one(desk):
         )
         tasks.add(dist_gnn.inspect("runs/any")["task"])
     assert tasks == set(TASKS) - {"ranking"}  # which is recommendation.yaml with a query
+
+
+def test_the_changed_lines_that_the_guide_shows_are_in_the_examples():
+    scripts = "".join(script.read_text() for script in (ROOT / "examples").glob("*.py"))
+    lines = "".join(snippets("docs/guides/from-pyg-or-dgl.md", "diff")).splitlines()
+    added = [line[1:].strip() for line in lines if line.startswith("+")]
+    assert added and [line for line in added if line not in scripts] == []
 
 
 def test_the_generated_pages_are_current():
