@@ -5,17 +5,16 @@ python examples/dgl_loop.py graphs/mine
 
 import sys
 
-import torch
-from torch.nn.functional import cross_entropy
+import dist_gnn  # before DGL, whose import fails under a recent torch without it
 
-import dist_gnn
+# isort: split
+import torch
+from dgl.nn import SAGEConv
+from torch.nn.functional import cross_entropy
 
 
 class Sage(torch.nn.Module):
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
-        # Under a recent torch, DGL can be imported only after dist-gnn has opened a graph.
-        from dgl.nn import SAGEConv
-
         super().__init__()
         self.first = SAGEConv(inputs, hidden, "mean")
         self.second = SAGEConv(hidden, outputs, "mean")
