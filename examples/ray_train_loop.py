@@ -6,17 +6,16 @@ ray job submit --runtime-env cluster/runtime-env.yaml -- python examples/ray_tra
 import sys
 
 import ray.train
+import torch
 from ray.train.torch import TorchTrainer, get_device, prepare_model
-from torch import manual_seed
 from torch.nn.functional import cross_entropy
-from torch.optim import Adam
 from torch_geometric.nn import GraphSAGE
 
 import dist_gnn
 
 
 def train_on_worker(config: dict) -> None:
-    manual_seed(0)
+    torch.manual_seed(0)
     with dist_gnn.open_graph(config["graph"]) as graph:  # each machine holds its own shard
         # The batch size is over all workers. The loader divides each batch, so skip prepare_data_loader.
         loader = graph.loader("train", fanouts=[15, 10], batch_size=256, format="pyg", device=get_device())
@@ -24,7 +23,7 @@ def train_on_worker(config: dict) -> None:
         args = {"in_channels": graph.num_features, "hidden_channels": 64, "num_layers": 2}
         args["out_channels"] = len(graph.classes)
         model = prepare_model(GraphSAGE(**args))
-        optimizer = Adam(model.parameters(), lr=0.01)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
         for _ in range(config["epochs"]):
             for batch in loader:
