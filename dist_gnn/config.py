@@ -33,6 +33,10 @@ def _as_json(value: Any) -> Any:
         return list(map(_as_json, value))
     if hasattr(value, "tolist"):
         return {"@tensor": value.tolist()} if hasattr(value, "requires_grad") else value.tolist()
+    if not isinstance(value, str | int | float | None):
+        raise ValueError(
+            f"a run cannot store a {type(value).__name__}. Give a name, or make it in your class"
+        )
     return value
 
 

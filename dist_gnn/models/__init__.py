@@ -30,7 +30,8 @@ LAYERS = {
 def layer_type(name: str) -> type[Layer]:
     """The layer class for a `model.name`, which is a key of `LAYERS` or a user's `module:Class`."""
     if name not in LAYERS and ":" not in name:
-        raise UserError(f"Unknown model.name {name!r}. {suggestion(name, LAYERS)}")
+        hint = "Write a class of your own as module:Class." if "." in name else suggestion(name, LAYERS)
+        raise UserError(f"Unknown model.name {name!r}. {hint}")
     module, _, class_name = LAYERS.get(name, "custom.UsersLayer").rpartition(".")
     return getattr(import_module(f"{__name__}.{module}"), class_name)
 

@@ -148,11 +148,11 @@ class WholeModel(NodeModel):
 
     def _checked(self, result: Any, seeds: int, total: int) -> Tensor:
         """The seeds' rows of a result for `total` nodes, of which the seeds are the first."""
-        if isinstance(result, Tensor) and result.dim() == 1 and self._outputs == 1:
+        if not isinstance(result, Tensor):
+            raise UserError(f"{self._name} returned {_described(result)}. Return only the tensor of outputs.")
+        if result.dim() == 1 and self._outputs == 1:
             result = result[:, None]
-        if not (
-            isinstance(result, Tensor) and result.shape in ((seeds, self._outputs), (total, self._outputs))
-        ):
+        if result.shape not in ((seeds, self._outputs), (total, self._outputs)):
             rows = total if self.expands_once else seeds
             raise UserError(
                 f"{self._name} returned {_described(result)}, but this run needs a row for each node and "

@@ -27,7 +27,8 @@ class Source:
 class Batches:
     """This rank's batches. A pass needs no collective operation, so a rank may leave it at any step."""
 
-    def __init__(self, source: Source, shuffles: bool) -> None:
+    def __init__(self, source: Source, shuffles: bool, drops_last: bool) -> None:
+        self._drops_last = drops_last
         self._source = source
         self._shuffles = shuffles
         self._epoch = 0
@@ -46,7 +47,9 @@ class Batches:
 
     def __len__(self) -> int:
         examples, _ = self._source.examples(self._epoch)
-        return step_count(len(examples), self._source.loader().batch_size, self._source.ranks().size)
+        return step_count(
+            len(examples), self._source.loader().batch_size, self._source.ranks().size, self._drops_last
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, counted from 0. A place that was loaded for that epoch is kept."""
@@ -87,7 +90,7 @@ class Batches:
         examples, view = self._source.examples(epoch)
         loader, ranks = replace(self._source.loader(), view=view), self._source.ranks()
         shuffle = (loader.seed, epoch) if self._shuffles else None
-        steps = rows_by_step(len(examples), loader.batch_size, ranks.size, shuffle)
+        steps = rows_by_step(len(examples), loader.batch_size, ranks.size, shuffle, self._drops_last)
 
         def share(step: int) -> Examples:
             rows = steps[step]

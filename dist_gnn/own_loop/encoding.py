@@ -107,7 +107,7 @@ def _graph_encoding(location: Location, settings: Mapping[str, Any]) -> Encoding
         source = SavedModel.read(Location(config.train.init_from)) if config.train.init_from else None
         model_spec = new_model_spec(stand_in, stored, source, _threads)
         # The user's model learns a regression's labels as they are, and so its outputs need no scaling back.
-        labels = model_spec.labels.model_copy(update={"mean": 0.0, "spread": 1.0, "far": None})
+        labels = model_spec.labels.unscaled()
         model_spec = model_spec.model_copy(update={"labels": labels})
     else:
         model_spec = _unlabelled_spec(stand_in, stored)

@@ -247,6 +247,7 @@ class OpenGraph:
         shuffle: bool | None = None,
         seed: int | None = None,
         device: torch.device | str | int | None = None,
+        drop_last: bool = False,
         divided: bool = True,
     ) -> Batches:
         """The batches of "train", "val", "test", "all" or a list of ids.
@@ -259,6 +260,7 @@ class OpenGraph:
             shuffle: Whether each epoch has another order. Unset, only "train" is shuffled.
             seed: Seeds the order and the sampling. It must be the same on all ranks.
             device: Where the batches are put. Unset, it is the CPU.
+            drop_last: Whether to leave out a last step that has fewer than `batch_size` examples.
             divided: Whether the ranks divide each step. Otherwise this rank gets every example.
         """
         self._check_open()
@@ -298,7 +300,7 @@ class OpenGraph:
         source = Source(
             open_loader, epoch_examples, ranks, converter.pyg if format == "pyg" else converter.dgl
         )
-        batches = Batches(source, is_training if shuffle is None else bool(shuffle))
+        batches = Batches(source, is_training if shuffle is None else bool(shuffle), drop_last)
         len(batches)  # refuses now a batch size that leaves a rank without examples
         if is_training:
             self._trained_with = {

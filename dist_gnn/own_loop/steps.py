@@ -12,10 +12,12 @@ from dist_gnn.loader.schedule import Schedule
 from dist_gnn.loader.shard.ranges import Ranges
 
 
-def step_count(total: int, batch_size: int, ranks: int) -> int:
+def step_count(total: int, batch_size: int, ranks: int, drops_last: bool = False) -> int:
     """The number of steps. Last examples that are too few to give each rank one join the step before."""
     if batch_size < ranks:
         raise UserError(f"batch_size is {batch_size} over all ranks, and there are {ranks} ranks. Raise it.")
+    if drops_last:
+        return total // batch_size
     if 0 < total < ranks:
         raise UserError(
             f"The loader has {total} example(s), which leaves some of the {ranks} ranks without a batch. "
@@ -25,9 +27,11 @@ def step_count(total: int, batch_size: int, ranks: int) -> int:
     return full_steps + 1 if rest >= ranks else full_steps
 
 
-def rows_by_step(total: int, batch_size: int, ranks: int, shuffle: tuple[int, int] | None) -> list[Tensor]:
+def rows_by_step(
+    total: int, batch_size: int, ranks: int, shuffle: tuple[int, int] | None, drops_last: bool = False
+) -> list[Tensor]:
     """Each step's examples, over all ranks. `shuffle` has the seed and the epoch, if they are shuffled."""
-    count = step_count(total, batch_size, ranks)
+    count = step_count(total, batch_size, ranks, drops_last)
     if not count:
         return []
     if shuffle:
@@ -35,6 +39,8 @@ def rows_by_step(total: int, batch_size: int, ranks: int, shuffle: tuple[int, in
         steps = Schedule(total, Ranges.between(0, total), 0, 1, batch_size, seed).epoch(epoch)
     else:
         steps = list(torch.arange(total, dtype=torch.int32).split(batch_size))
+    if drops_last:
+        return steps[:count]
     return [*steps[: count - 1], torch.cat(steps[count - 1 :])]
 
 

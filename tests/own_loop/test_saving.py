@@ -146,3 +146,26 @@ def test_a_run_says_that_it_passes_edge_weights_and_can_leave_them_out(awkward, 
 def test_seeds_that_see_their_labels_cannot_be_shuffled_for_training(awkward):
     with dist_gnn.open_graph(awkward.path, {"model.label_inputs": True}) as opened, mistake("its answers"):
         opened.loader("all", [2], shuffle=True)
+
+
+def test_fine_tuning_starts_from_a_saved_regression_as_it_was(five, tmp_path):
+    nodes = five.nodes.assign(label=[130.5, 150, 110, 140, 120], split=["train"] * 3 + ["val"] * 2)
+    dist_gnn.partition(nodes, five.edges, tmp_path / "graph")
+    task = {"task": "node_regression", "model.format": "pyg", "sampling.fanouts": [-1], "train.metric": "mae"}
+    with dist_gnn.open_graph(tmp_path / "graph", task) as opened:
+        args = {"in_channels": opened.num_features, "hidden_channels": 1, "num_layers": 1}
+        opened.save(GraphSAGE(**args), tmp_path / "saved", {"model.args": args})
+    tuning = task | {"model.name": "torch_geometric.nn:GraphSAGE", "train.init_from": tmp_path / "saved"}
+    result = train(
+        tmp_path / "graph", tmp_path / "next", tuning, {"model.args": args | {"in_channels": "@inputs"}}
+    )
+    assert result["start_val"] == pytest.approx(dist_gnn.evaluate(tmp_path / "saved", split="val")["mae"])
+    with mistake("the same model"):
+        train(tmp_path / "graph", tmp_path / "other", tuning, {"model.args": args | {"aggr": "max"}})
+
+
+def test_drop_last_leaves_only_full_batches(graph):
+    sizes = [batch.batch_size for batch in graph.loader("train", [2], 7, format="pyg")]
+    dropping = graph.loader("train", [2], 7, format="pyg", drop_last=True)
+    assert sizes[-1] < 7
+    assert [batch.batch_size for batch in dropping] == sizes[:-1] == [7] * len(dropping)

@@ -166,7 +166,7 @@ def class_warnings(labels: Collection[Any]) -> list[str]:
         count = f"{len(labels):,}+" if len(labels) >= SAMPLE_SIZE else f"{len(labels):,}"
         return [
             f"The labels are {count} different floats. Classification makes a class of each; "
-            "for a number, use a regression task."
+            "for a number, use a regression task, such as node_regression."
         ]
     null_like = [label for label in labels if label in ("NA", "N/A", "NULL", "null", "NaN", "nan", "None")]
     numbers = sorted(label for label in labels if isinstance(label, int | float))

@@ -80,7 +80,7 @@ class Classes(Objective):
             if len(counts) > MAX_CLASSES:
                 raise UserError(
                     f"There are over {MAX_CLASSES:,} different labels. "
-                    "Check --label-column, or use a regression task."
+                    "Check --label-column, or use a regression task, such as node_regression."
                 )
         classes = sorted(counts)
         for warning in class_warnings(classes):

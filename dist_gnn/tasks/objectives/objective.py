@@ -41,6 +41,14 @@ class Labels(BaseModel):
     refit_weight: float = 1.0  # the mean weight of all labelled examples, on which `train.refit` trains
     weighted_counts: list[float] = []  # like `counts`, if the examples have weights, scaled to a mean of 1
 
+    def unscaled(self) -> "Labels":
+        """These labels, such that a regression's targets are the labels as they are."""
+        return self.model_copy(update={"mean": 0.0, "spread": 1.0, "far": None})
+
+    @property
+    def is_unscaled(self) -> bool:
+        return self == self.unscaled()
+
     @property
     def scores_pairs(self) -> bool:
         """Whether a pair's score depends on the pair's earlier interactions."""

@@ -282,6 +282,8 @@ def new_model_spec(
     labels = task(config, labels).fitted_labels(stored)
     if source and labels.scores_pairs and source.model_spec.labels.scores_pairs:
         labels = labels.model_copy(update={"time_unit": source.model_spec.labels.time_unit})
+    if source and source.model_spec.config.task == config.task and source.model_spec.labels.is_unscaled:
+        labels = labels.unscaled()  # a model from a user's own loop predicts the labels themselves
     view = task(config, labels).training_view
     _check_whole_graph(config, view)
     check_scopes(given, task(config, labels), stored.manifest)

@@ -5,6 +5,7 @@ import logging
 from torch import Tensor
 
 from dist_gnn.errors import UserError
+from dist_gnn.models.probe import agree
 from dist_gnn.run.provenance import check_code
 from dist_gnn.run.saved import SavedModel
 from dist_gnn.run.spec import CALIBRATION, ModelSpec, Network
@@ -16,7 +17,7 @@ _VECTORS = "model.id_embeddings.vectors"
 
 def _architecture(model_spec: ModelSpec) -> dict[str, object]:
     return model_spec.config.model.model_dump(
-        exclude={"dropout", "input_dropout", "max_embeddings", "repeats"}
+        exclude={"args", "dropout", "input_dropout", "max_embeddings", "repeats"}
     )
 
 
@@ -58,6 +59,14 @@ def inherited_weights(source: SavedModel, model_spec: ModelSpec) -> dict[str, Te
     if model_spec.embedded_ids:
         weights[_VECTORS] = _reordered_vectors(source, model_spec)
     if _head(source.model_spec) == _head(model_spec):
+        # Arguments may be written in several ways, so compare what the two models compute.
+        if model_spec.config.model.format and not agree(
+            source.model_spec.probe_answer or [], model_spec.probe_answer or []
+        ):
+            raise UserError(
+                f"train.init_from needs the same model as {source.run}, whose model.args are "
+                f"{source.model_spec.config.model.args}. These arguments or fanouts compute something else."
+            )
         return weights
     log.warning(
         "The task or the classes differ from those of %s, so the last layer starts afresh.", source.run
