@@ -13,11 +13,17 @@ from dist_gnn.run.spec import CALIBRATION, ModelSpec, Network
 log = logging.getLogger("dist_gnn")
 
 _VECTORS = "model.id_embeddings.vectors"
+_WHOLE_MODEL_SETTINGS = {
+    *("name", "format", "feature_bits", "edge_features", "edge_weights"),
+    *("embeddings", "embedding_width", "label_inputs", "degree_inputs", "windows"),
+}
 
 
 def _architecture(model_spec: ModelSpec) -> dict[str, object]:
+    if model_spec.config.model.format:
+        return model_spec.config.model.model_dump(include=_WHOLE_MODEL_SETTINGS)
     return model_spec.config.model.model_dump(
-        exclude={"args", "dropout", "input_dropout", "max_embeddings", "repeats"}
+        exclude={"dropout", "input_dropout", "max_embeddings", "repeats"}
     )
 
 
