@@ -6,12 +6,14 @@ Set PYG_PYTHON to an environment with pyg-lib: see docs/internals/loader.md.
 import json
 import os
 import statistics
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from workload import WORK, datasets, heading, measured, row, run_sections, stored
+from step import TUNED
+from workload import WORK, datasets, heading, row, run_sections, stored
 
 import dist_gnn
 
@@ -26,11 +28,16 @@ def save_for_pyg(path, nodes, **edges):
     return path
 
 
+def scores_over(library, python, *arguments):
+    words = [python, LOOP, json.dumps([library, *arguments])]
+    return json.loads(subprocess.check_output(words, env=os.environ | TUNED).splitlines()[-1])
+
+
 def compare(graph, arrays, names):
     if not (peer := os.environ.get("PYG_PYTHON")):
         sys.exit("Set PYG_PYTHON to the Python of an environment with pyg-lib: see docs/internals/loader.md.")
     ours, theirs = (
-        json.loads(measured(python, LOOP, json.dumps([library, str(graph), str(arrays), names, SEEDS]))[2])
+        scores_over(library, python, str(graph), str(arrays), names, SEEDS)
         for library, python in (("dist-gnn", sys.executable), ("pyg", peer))
     )
 

@@ -66,6 +66,8 @@ def build(name, data):
 
 
 def outputs_and_labels(model, batch):
+    for store in batch.node_stores:
+        store.x = store.x.sign()  # whether a word occurs: the tables' rows sum to 1, which learns slowly
     if isinstance(batch, Data):
         outputs, nodes = model(batch.x, batch.edge_index), batch
     else:
