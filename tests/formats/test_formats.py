@@ -151,3 +151,12 @@ def test_the_inputs_keep_their_order_in_a_sorted_model_json_and_a_later_one_asks
     file.write_text(json.dumps(content | {"inputs": {"horoscope": {}}}))
     with mistake("'horoscope'", "Upgrade"):
         dist_gnn.load(sample / "run")
+
+
+def test_a_stored_whole_model_passes_the_check_of_its_code_predicts_and_resumes(tmp_path):
+    sample = shutil.copytree(Path(__file__).with_name("format-4"), tmp_path / "sample")
+    expected = pd.read_csv(sample / "whole-predictions.csv", converters={"scores": json.loads})
+    found = predicted(sample / "whole-run", tmp_path / "now.parquet")
+    assert_allclose(matrix(found, expected.id), matrix(expected, expected.id), atol=1e-5)
+    places = [f"graph={sample / 'graph'}", f"output={sample / 'whole-run'}"]
+    assert len(dist_gnn.train(sample / "whole-run/config.yaml", *places, "train.epochs=3")["epochs"]) == 3

@@ -7,6 +7,8 @@ labels: null
 query: null
 model:
   name: graphsage
+  format: null
+  args: {}
   hidden: 4
   layers: 2
   dropout: 0.5
@@ -24,6 +26,7 @@ model:
   eigenvectors: 128
   feature_bits: null
   edge_features: true
+  edge_weights: true
   edge_inputs: false
   embeddings: true
   embedding_width: 2
@@ -47,6 +50,10 @@ train:
   epochs: 2
   batch_size: 1024
   lr: 0.01
+  optimizer: null
+  optimizer_args: {}
+  clip: null
+  loss: null
   schedule: constant
   weight_decay: 0.0
   patience: null
