@@ -16,7 +16,7 @@ from network import isolate, machines
 from relational import typed_arrays, typed_graph
 from step import TUNED
 from temporal import with_times
-from workload import WORK, arrays, column, heading, row, run_sections, stored, tables
+from workload import WORK, arrays, column, heading, result_of, row, run_sections, stored, tables
 
 LOADERS = Path(__file__).with_name("loaders.py")
 FANOUTS = [15, 10, 5]
@@ -29,13 +29,6 @@ TICKS = 10**6  # for each unit of time, because PyG's times are integers
 
 def call(function, *arguments):
     return str(LOADERS), function, json.dumps(arguments, default=str)
-
-
-def result_of(process):
-    output = process.communicate()[0]
-    if process.returncode:
-        sys.exit(f"{process.args} failed")
-    return json.loads(output.splitlines()[-1])
 
 
 def measured_loader(function, *arguments, cores=1, allocator="tuned"):
@@ -119,16 +112,16 @@ def untuned():
 
 
 def growth():
-    """Four times the nodes and edges, with the same number of training nodes."""
-    heading("nodes", "rows a batch", "ms a batch", "private MB", "bytes for each further node")
-    first = None
+    """Four times the nodes and edges. The batches have one hop, so that they are as large in both graphs."""
+    memory = {}
     for nodes in (1_000_000, 4_000_000):
         graph = stored(tables(nodes, train_fraction=20_000 / nodes))
-        result = measured_loader("ours", graph, FANOUTS, "pyg", WHOLE_GRAPH) | {"nodes": nodes}
-        further = f"{(result['memory'] - first['memory']) / (nodes - first['nodes']):.1f}" if first else ""
-        first = first or result
-        milliseconds, megabytes = 1000 * result["seconds"], result["memory"] / 1e6
-        row(f"{nodes:,}", f"{result['rows']:,.0f}", f"{milliseconds:.1f}", f"{megabytes:,.0f}", further)
+        memory[nodes] = measured_loader("ours", graph, [10], "dgl", WHOLE_GRAPH, allocator="default")[
+            "memory"
+        ]
+    heading(*(f"private MB with {nodes:,} nodes" for nodes in memory), "bytes for each further node")
+    further = np.diff(list(memory.values()))[0] / np.diff(list(memory))[0]
+    row(*(f"{size / 1e6:,.0f}" for size in memory.values()), f"{further:.1f}")
 
 
 def types():

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from step import TUNED
-from workload import WORK, datasets, heading, row, run_sections, stored
+from workload import WORK, datasets, heading, result_of, row, run_sections, stored
 
 import dist_gnn
 
@@ -28,18 +28,18 @@ def save_for_pyg(path, nodes, **edges):
     return path
 
 
-def scores_over(library, python, *arguments):
-    words = [python, LOOP, json.dumps([library, *arguments])]
-    return json.loads(subprocess.check_output(words, env=os.environ | TUNED).splitlines()[-1])
-
-
 def compare(graph, arrays, names):
     if not (peer := os.environ.get("PYG_PYTHON")):
         sys.exit("Set PYG_PYTHON to the Python of an environment with pyg-lib: see docs/internals/loader.md.")
-    ours, theirs = (
-        scores_over(library, python, str(graph), str(arrays), names, SEEDS)
+    loops = [
+        subprocess.Popen(
+            [python, LOOP, json.dumps([library, str(graph), str(arrays), names, SEEDS])],
+            stdout=subprocess.PIPE,
+            env=os.environ | TUNED | {"OMP_NUM_THREADS": "1"},
+        )
         for library, python in (("dist-gnn", sys.executable), ("pyg", peer))
-    )
+    ]
+    ours, theirs = map(result_of, loops)
 
     def mean(scores, sign=""):
         return f"{statistics.mean(scores):{sign}.1f} ± {statistics.stdev(scores) / SEEDS**0.5:.1f}"

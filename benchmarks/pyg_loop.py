@@ -66,18 +66,20 @@ def build(name, data):
 
 
 def outputs_and_labels(model, batch):
-    for store in batch.node_stores:
-        store.x = store.x.sign()  # whether a word occurs: the tables' rows sum to 1, which learns slowly
+    nodes = batch if isinstance(batch, Data) else batch[TARGET]
+    # Whether each word occurs, less the row's mean. Without this, many seeds learn little over either loader.
+    words = nodes.x.sign()
+    nodes.x = words.sub_(words.mean(1, keepdim=True))
     if isinstance(batch, Data):
-        outputs, nodes = model(batch.x, batch.edge_index), batch
+        outputs = model(batch.x, batch.edge_index)
     else:
-        outputs, nodes = model(batch.x_dict, batch.edge_index_dict)[TARGET], batch[TARGET]
+        outputs = model(batch.x_dict, batch.edge_index_dict)[TARGET]
     return outputs[: nodes.batch_size], nodes.y[: nodes.batch_size]
 
 
 def accuracy(model, training, test):
     """The test accuracy after the last epoch."""
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    optimizer = torch.optim.Adam(model.parameters(), 0.003)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * len(training))
     for _ in range(EPOCHS):
         for batch in training:

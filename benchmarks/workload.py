@@ -133,6 +133,14 @@ def measured(*words, memory="RssAnon", **options):
         return time.perf_counter() - started, peak, (output.read().splitlines() or [""])[-1]
 
 
+def result_of(process):
+    """The JSON value that a started command prints last."""
+    output = process.communicate()[0]
+    if process.returncode:
+        sys.exit(f"{process.args} failed")
+    return json.loads(output.splitlines()[-1])
+
+
 def calling(function, *arguments, **keywords):
     """The command that calls a function of `dist_gnn` in a fresh process, and prints its result."""
     code = (

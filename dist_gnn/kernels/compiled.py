@@ -50,7 +50,7 @@ def copy_rows(table: int, table_rows: int, row_bytes: int, index: np.ndarray, ou
 
 
 @njit(inline="always")
-def _first_slot(node: int, bits: int) -> int:
+def _first_slot(node: int, bits: int) -> np.int64:
     """A node's hash. Eight consecutive nodes share a cache line, as a community is numbered together."""
     group = (node >> 3) + (np.int64(node) >> 32) * 1000003
     return (((group * 2654435761) & 0xFFFFFFFF) >> (35 - bits) << 3) | (node & 7)

@@ -30,7 +30,8 @@ class Buffers:
         except IndexError:
             buffer = None
         if buffer is None or len(buffer) < size:
-            buffer = np.empty(size + size // 4, np.uint8)  # a page takes memory only once it is written
+            # A power of two fits the gap that an earlier buffer left. Unwritten pages take no memory.
+            buffer = np.empty(1 << size.bit_length(), np.uint8)
         lent = buffer[:size]
         weakref.finalize(lent, _give_back, weakref.ref(self._spare), buffer)
         return torch.from_numpy(lent).view(dtype).view(shape)
