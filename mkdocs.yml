@@ -70,4 +70,5 @@ nav:
       - internals/gpus.md
       - internals/thresholds.md
       - internals/benchmarks.md
+      - internals/loader.md
       - internals/accuracy.md
