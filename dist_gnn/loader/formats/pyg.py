@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dist_gnn.errors import UserError
+from dist_gnn.errors import optional
 from dist_gnn.kernels.records import TypedRows
 from dist_gnn.loader.formats.layout import Layout, edge_types_in, places_by_type, typed_edges, typed_rows
 from dist_gnn.loader.sampler import MiniBatch
@@ -16,11 +16,7 @@ _EDGE_ATTRIBUTES = {"weight": "edge_weight", "features": "edge_attr", "age": "ed
 
 
 def _data_module() -> Any:
-    try:
-        import torch_geometric.data
-    except ImportError as error:
-        raise UserError("The format pyg needs PyG. Run `pip install 'dist-gnn[pyg]'`.") from error
-    return torch_geometric.data
+    return optional("torch_geometric.data", "pyg", "The format pyg")
 
 
 def _hop_bounds(batch: MiniBatch) -> list[int]:
