@@ -159,7 +159,8 @@ def test_a_run_is_always_one_whole_run_and_the_last_acknowledged_one(stage, five
             retrain(five.path, 2, run, overwrite=False)  # it is finished, so this only tidies up
         folder = RunFolder(Location(run))
         paths = folder.listing().files
-        assert set(folder.location.files()) == {*paths.values(), *folder.COPIED, folder.POINTER}
+        copies = set(folder.COPIED) - {"model_source.py"}  # a built-in model has none
+        assert set(folder.location.files()) == {*paths.values(), *copies, folder.POINTER}
         assert all(
             (folder.location / name).read() == (folder.location / paths[name]).read()
             for name in folder.COPIED
