@@ -162,8 +162,7 @@ def test_a_run_is_always_one_whole_run_and_the_last_acknowledged_one(stage, five
         copies = set(folder.COPIED) - {"model_source.py"}  # a built-in model has none
         assert set(folder.location.files()) == {*paths.values(), *copies, folder.POINTER}
         assert all(
-            (folder.location / name).read() == (folder.location / paths[name]).read()
-            for name in folder.COPIED
+            (folder.location / name).read() == (folder.location / paths[name]).read() for name in copies
         )
 
 
