@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -58,14 +59,11 @@ def _constructor_arguments(config: ModelConfig, shape: Shape, layout: Layout) ->
     """`model.args`, with the graph's values in place of `@inputs` and the like."""
     metadata = list(layout.node_types), layout.edge_types
     inputs = dict(zip(layout.node_types, shape.type_inputs or [shape.inputs], strict=True))
-    edge_inputs = [len(layout.edge_columns[edge_type.relation]) for edge_type in layout.metagraph.edge_types]
     placeholders = {
         "@inputs": inputs if layout.is_typed else shape.inputs,
         "@outputs": shape.outputs,
         "@metadata": metadata,
-        "@edge_inputs": dict(zip(layout.edge_types, edge_inputs, strict=True))
-        if layout.is_typed
-        else shape.edges,
+        "@edge_inputs": layout.edge_widths,
     }
     metadata_as_json = [metadata[0], list(map(list, metadata[1]))]
 
@@ -113,15 +111,17 @@ class WholeModel(NodeModel):
                 "Check model.args."
             ) from error
 
-    @property
+    @cached_property
     def widest(self) -> int:
         """A guess at the most values that the module holds for one edge, from the shapes of its weights."""
         sides = [max(weight.shape[-2:], default=1) for weight in self.module.parameters()]
         return max([self.input_width, *sides])
 
-    def _arguments(self, inputs: Inputs, batch: MiniBatch) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _arguments(
+        self, features: Tensor | TypedRows, batch: MiniBatch
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The positional and the keyword arguments of the module's `forward`, each by name."""
-        features, layout = widened(inputs), self._layout
+        layout = self._layout
         if not self.expands_once:
             blocks = dgl_blocks(batch, features, layout)
             if layout.is_typed:
@@ -139,7 +139,7 @@ class WholeModel(NodeModel):
 
     def described_call(self, inputs: Inputs, batch: MiniBatch) -> str:
         """The call that `from_inputs` makes, for an error message."""
-        positional, keywords = self._arguments(inputs, batch)
+        positional, keywords = self._arguments(widened(inputs), batch)
         call = ", ".join([*positional, *(f"{name}={name}" for name in keywords)])
         values = "; ".join(
             f"{name} is {_described(value)}" for name, value in (positional | keywords).items()
@@ -161,11 +161,11 @@ class WholeModel(NodeModel):
             )
         return result[:seeds]
 
-    def _seed_outputs(self, result: Any, inputs: Inputs, batch: MiniBatch) -> Tensor:
+    def _seed_outputs(self, result: Any, features: Tensor | TypedRows, batch: MiniBatch) -> Tensor:
         """A row for each seed. With several types, the result is a dict, or one type's tensor."""
         if not self._layout.is_typed:
             return self._checked(result, len(batch.seeds), len(batch.sources))
-        rows = typed_rows(widened(inputs))
+        rows = typed_rows(features)
         seeds = rows[: len(batch.seeds)]
         counts = torch.bincount(seeds.types, minlength=len(rows.tables)).tolist()
         tables = []
@@ -186,9 +186,10 @@ class WholeModel(NodeModel):
         if len(batch.blocks) != self.hops:
             raise UserError(f"{self._name} takes {self.hops} hops, so give it {self.hops} fanouts.")
         if len(batch.seeds):
-            positional, keywords = self._arguments(inputs, batch)
+            features = widened(inputs)
+            positional, keywords = self._arguments(features, batch)
             result = self.module(*positional.values(), **keywords)
-            outputs = self._seed_outputs(result, inputs, batch).index_select(0, batch.places)
+            outputs = self._seed_outputs(result, features, batch).index_select(0, batch.places)
         else:
             outputs = torch.zeros(0, self._outputs, device=batch.seeds.device)
         return NodeOutputs(outputs, outputs if with_embeddings else outputs[:, :0])

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from dist_gnn.kernels.backend import import_dgl
 from dist_gnn.kernels.narrow import widened
-from dist_gnn.kernels.records import TypedRows
 from dist_gnn.loader.batches import Step
 from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.formats.dgl import dgl_blocks
@@ -17,11 +16,6 @@ from dist_gnn.loader.formats.pyg import pyg_data
 from dist_gnn.own_loop.seeds import as_labels, no_labels
 
 FORMATS = ("dgl", "pyg")
-
-
-def _features(step: Step) -> Tensor | TypedRows:
-    features = step.batch.features
-    return features if isinstance(features, TypedRows) else widened(features)
 
 
 @dataclass(frozen=True)
@@ -37,14 +31,14 @@ class Converter:
         return {name: tensor for name, tensor in values.items() if tensor is not None}
 
     def dgl(self, step: Step) -> tuple[Any, Any, list[Any]]:
-        blocks = dgl_blocks(step.batch, _features(step), self.layout)
+        blocks = dgl_blocks(step.batch, widened(step.batch.features), self.layout)
         seeds = blocks[-1].dstnodes[self.target].data if self.layout.is_typed else blocks[-1].dstdata
         seeds.update(self._seed_values(step.examples))
         numbers = import_dgl().NID
         return blocks[0].srcdata[numbers], blocks[-1].dstdata[numbers], blocks
 
     def pyg(self, step: Step) -> Any:
-        data = pyg_data(step.batch, _features(step), self.layout)
+        data = pyg_data(step.batch, widened(step.batch.features), self.layout)
         nodes = data[self.target] if self.layout.is_typed else data
         nodes.batch_size = len(step.examples)
         values = self._seed_values(step.examples)

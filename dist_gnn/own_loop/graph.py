@@ -170,9 +170,7 @@ class OpenGraph:
     @property
     def num_edge_features(self) -> int | dict[EdgeName, int]:
         """The width of the edges' features. If batches have types, it is a mapping by edge type."""
-        layout = self._encoding.model_spec.layout
-        widths = [len(layout.edge_columns[edge_type.relation]) for edge_type in layout.metagraph.edge_types]
-        return dict(zip(layout.edge_types, widths, strict=True)) if layout.is_typed else widths[0]
+        return self._encoding.model_spec.layout.edge_widths
 
     @property
     def num_nodes(self) -> int:

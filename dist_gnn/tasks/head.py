@@ -10,7 +10,7 @@ from dist_gnn.config import Config
 from dist_gnn.errors import UserError
 from dist_gnn.loader.examples.examples import Examples, KeyedExamples
 from dist_gnn.loader.worker import Group
-from dist_gnn.models.stack import NodeOutputs
+from dist_gnn.models.base import NodeOutputs
 from dist_gnn.tables.cells.values import list_array
 from dist_gnn.tasks.metrics.curves import best_threshold
 from dist_gnn.tasks.objectives.classes import Classes

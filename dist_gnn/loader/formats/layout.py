@@ -45,6 +45,12 @@ class Layout:
             names.append((self.node_types[edge_type.src], relation, self.node_types[edge_type.dst]))
         return names
 
+    @property
+    def edge_widths(self) -> int | dict[EdgeName, int]:
+        """The width of the edges' features. If batches have types, it is a mapping by edge type."""
+        widths = [len(self.edge_columns[edge_type.relation]) for edge_type in self.metagraph.edge_types]
+        return dict(zip(self.edge_types, widths, strict=True)) if self.is_typed else widths[0]
+
     def edge_values(self, block: Block, relation: int, edges: Tensor | slice) -> dict[str, Tensor]:
         """The `weight`, `features` and `age` of some of a block's edges, as far as the relation has them."""
         values = {}

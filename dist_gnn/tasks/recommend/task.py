@@ -16,7 +16,7 @@ from dist_gnn.loader.examples.interactions import NewEdges
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.loader.features.encoder import Encoder
 from dist_gnn.loader.shard.local import shared
-from dist_gnn.models.stack import NodeOutputs
+from dist_gnn.models.base import NodeOutputs
 from dist_gnn.store.time_spread import TimeSpread
 from dist_gnn.tables.cells.values import list_array
 from dist_gnn.tables.schema.definition import TRAIN
