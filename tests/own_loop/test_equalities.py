@@ -18,6 +18,7 @@ import dist_gnn
 from tests.own_loop import ddp
 from tests.own_loop.worlds import CLASSES, KINDS, listed, new_model, on_batch, on_whole_graph, seeds_of
 from tests.support.manual import ROOT
+from tests.support.processes import HUNG_SECONDS
 from tests.support.runs import matrix, predicted
 from tests.support.servers import free_ports
 
@@ -131,7 +132,9 @@ def test_a_ddp_loop_on_two_machines_is_that_loop_in_one_process(worlds, tmp_path
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", ddp.__name__, tmp_path / "worlds"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(torchrun, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        torchrun, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=HUNG_SECONDS
+    )
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     first, second = (pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in range(2))
     alone = ddp.fit_all(worlds)

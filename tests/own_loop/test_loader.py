@@ -46,7 +46,7 @@ def test_each_pass_is_the_next_epoch_even_if_the_last_was_left(graph):
     again.sampler.set_epoch(0)
     assert drawn(again) == epochs[0]
     gc.collect()
-    until(lambda: not any(thread.name.startswith("prefetch") for thread in threading.enumerate()), 10)
+    until(lambda: not any(thread.name.startswith("prefetch") for thread in threading.enumerate()), 60)
 
 
 def test_the_batches_do_not_depend_on_the_number_of_threads(graph):
@@ -247,7 +247,7 @@ def test_a_graph_stays_open_until_it_is_closed_or_nothing_needs_it(worlds):
     with mistake("has been closed"):
         next(under_way)
     del batches, under_way
-    until(lambda: gc.collect() >= 0 and alive() is None, 10)  # a batch may still be under way
+    until(lambda: gc.collect() >= 0 and alive() is None, 60)  # a batch may still be under way
 
 
 def test_ray_can_send_a_loop_that_names_both_torch_and_the_classes(graph):

@@ -8,6 +8,7 @@ import pytest
 
 import dist_gnn
 from tests.support import graphs
+from tests.support.processes import HUNG_SECONDS
 from tests.support.runs import train
 
 LABEL = "<img src=x onerror=\"document.title='run'\"></svg><b>&amp;"
@@ -41,7 +42,10 @@ def test_a_browser_shows_every_figure_and_users_labels_as_text(page, tmp_path):
     ]
     words.append("--host-resolver-rules=MAP * ~NOTFOUND")  # or it looks up its maker's hosts
     dom = subprocess.run(
-        ["chromium", *words, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=90
+        ["chromium", *words, "--dump-dom", page.as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=HUNG_SECONDS,
     ).stdout
     assert "<title>dist-gnn report</title>" in dom
     assert (dom.count("<figure>"), dom.count("fill-opacity: 0.7") == 120, "<img" in dom) == (8, True, False)

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import dist_gnn
 from tests.support.launcher import launched_cluster
 from tests.support.manual import ROOT, snippets
+from tests.support.processes import HUNG_SECONDS
 from tests.support.runs import command, matrix, predicted
 from tests.support.service import request, serving
 
@@ -37,7 +38,7 @@ def test_a_submitted_train_starts_machines_and_brings_the_users_own_layers(launc
     job += ["train.epochs=3", "cluster.gpus=0", f"cluster.workers={workers}"]
     job += [f"graph={generated / 'graph'}", f"output={tmp_path / 'run'}"]
     words = ["ray", "job", "submit", "--working-dir", tmp_path / "job", "--", *job]
-    subprocess.run(words, env=launched.environment, check=True, timeout=240)
+    subprocess.run(words, env=launched.environment, check=True, timeout=HUNG_SECONDS)
     result = dist_gnn.inspect(tmp_path / "run")
     assert (result["workers"], result["test"] > 0.9) == (workers, True)
 

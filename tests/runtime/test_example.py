@@ -4,6 +4,7 @@ import pytest
 
 import dist_gnn
 from tests.support.manual import ROOT, snippets
+from tests.support.processes import HUNG_SECONDS
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
@@ -13,7 +14,7 @@ def test_the_ray_train_example_runs_as_a_job_on_two_machines(on_cluster, generat
     (line,) = [block for block in blocks if block.startswith("ray job submit")]
     environment = on_cluster | {"GRAPH": str(generated / "graph"), "RUN": str(tmp_path / "run")}
     ended = subprocess.run(
-        ["sh", "-c", line], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=240
+        ["sh", "-c", line], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=HUNG_SECONDS
     )
     assert ended.returncode == 0, ended.stdout + ended.stderr
     scores = dist_gnn.evaluate(tmp_path / "run")

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from tests.own_loop import ddp
 from tests.own_loop.worlds import world
 from tests.support.manual import ROOT
+from tests.support.processes import HUNG_SECONDS
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
@@ -46,7 +47,9 @@ def test_a_ddp_loop_under_ray_train_is_that_loop_in_one_process(on_cluster, tmp_
         worlds[kind] = world(kind).store(tmp_path / kind)
     (tmp_path / "worlds").write_bytes(pickle.dumps(worlds))
     environment = on_cluster | {"PYTHONPATH": f"{ROOT}{os.pathsep}{on_cluster['PYTHONPATH']}"}
-    subprocess.run([sys.executable, "-c", DRIVER, tmp_path], env=environment, check=True, timeout=300)
+    subprocess.run(
+        [sys.executable, "-c", DRIVER, tmp_path], env=environment, check=True, timeout=HUNG_SECONDS
+    )
     scratches, results = zip(
         *(pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in range(2)), strict=True
     )

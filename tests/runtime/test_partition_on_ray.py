@@ -5,7 +5,7 @@ import pytest
 
 import dist_gnn
 from dist_gnn.files import Location
-from tests.support.processes import until
+from tests.support.processes import HUNG_SECONDS, until
 from tests.support.runs import command
 from tests.support.servers import actors
 
@@ -26,7 +26,7 @@ def test_workers_on_s3_outlive_a_task_a_driver_and_a_machine(cluster, on_cluster
         assert any("merging edges was done before" in line for line in second.stderr)
         until(lambda: actors(cluster, "TaskWorker.run"))
         cluster.kill_node(1)
-        printed, _ = second.communicate(timeout=200)
+        printed, _ = second.communicate(timeout=HUNG_SECONDS)
     assert dist_gnn.inspect(generated / "graph")["fingerprint"] in printed
     assert not [name for name in Location(s3("spread/out")).files() if name.startswith(".")]
 

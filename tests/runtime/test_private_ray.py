@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.processes import is_running, until
+from tests.support.processes import HUNG_SECONDS, is_running, until
 from tests.support.runs import command, logged
 
 pytestmark = pytest.mark.ray
@@ -44,7 +44,7 @@ def test_a_private_ray_is_silent_stays_on_loopback_and_leaves_nothing_after_ctrl
                 files |= {file.path for file in [*member.open_files(), *member.memory_maps()]}
     finally:
         os.killpg(process.pid, signal.SIGINT)
-    lines = process.communicate(timeout=60)[1].splitlines()
+    lines = process.communicate(timeout=HUNG_SECONDS)[1].splitlines()
     assert process.returncode == 130
     assert "2 worker(s)" in "".join(lines)
     ours = "Training is", "Training with", "precomputing", "The first layer", "epoch", "Still"
@@ -53,7 +53,7 @@ def test_a_private_ray_is_silent_stays_on_loopback_and_leaves_nothing_after_ctrl
     assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
     if set(psutil.net_if_addrs()) == {"lo"}:
         assert unroutable_packets() == packets
-    until(lambda: not any(map(is_running, family)), 5)
+    until(lambda: not any(map(is_running, family)), 30)
     temporary = {Path(*Path(file).parts[:3]) for file in files if file.startswith("/tmp/dist-gnn-")}
     assert temporary
     assert not any(

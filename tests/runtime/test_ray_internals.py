@@ -12,6 +12,7 @@ import ray
 
 import dist_gnn
 from dist_gnn.runtime import ray_internals
+from tests.support.processes import HUNG_SECONDS
 
 SESSIONS = """
 import os, ray
@@ -37,7 +38,9 @@ assert dict(os.environ) == before
 @pytest.mark.ray
 @pytest.mark.slow
 def test_two_private_rays_in_a_row_are_on_loopback_and_keep_notices_off_stdout():
-    ended = subprocess.run([sys.executable, "-c", SESSIONS], capture_output=True, text=True, timeout=240)
+    ended = subprocess.run(
+        [sys.executable, "-c", SESSIONS], capture_output=True, text=True, timeout=HUNG_SECONDS
+    )
     assert ended.returncode == 0, ended.stderr
     first, second = map(ast.literal_eval, ended.stdout.splitlines())
     assert first["address"] == "127.0.0.1"

@@ -5,6 +5,7 @@ import pytest
 import dist_gnn
 from tests.support.launcher import SHARING_A_HOST, host, stand_ins
 from tests.support.manual import ROOT
+from tests.support.processes import HUNG_SECONDS
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
@@ -27,7 +28,7 @@ def test_the_slurm_script_trains_on_every_node(generated, tmp_path):
     words += [f"graph={generated / 'graph'}", f"output={tmp_path}"]
     with host() as (home, environment):
         environment |= job | {"PATH": stand_ins(home, **SLURM)}
-        subprocess.run(words, cwd=ROOT, env=environment, check=True, timeout=300)
+        subprocess.run(words, cwd=ROOT, env=environment, check=True, timeout=HUNG_SECONDS)
         assert "--address=127.0.0.2:" in (home / "started").read_text()
     result = dist_gnn.inspect(tmp_path)
     assert (result["machines"], result["test"] > 0.9) == (2, True)

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from dist_gnn.api import cluster_of
 from dist_gnn.runtime.workers.supervisor import failure_config
 from tests.support.manual import ROOT
-from tests.support.processes import until
+from tests.support.processes import HUNG_SECONDS, until
 from tests.support.runs import EXACTLY, NOISILY, SMALL, command, logged, losses, train, weights
 from tests.support.servers import actors
 
@@ -42,7 +42,7 @@ class Driver:
 
     def result(self):
         try:
-            return json.loads(self.process.communicate(timeout=240)[0])
+            return json.loads(self.process.communicate(timeout=HUNG_SECONDS)[0])
         finally:
             self.process.kill()
 
@@ -50,7 +50,9 @@ class Driver:
 def test_an_output_that_would_be_lost_with_the_job_is_refused(on_cluster, generated):
     job = ["python", "-m", "dist_gnn", "train", "configs/gcn.yaml", f"graph={generated / 'graph'}"]
     words = ["ray", "job", "submit", "--runtime-env", "cluster/runtime-env.yaml", "--", *job]
-    ended = subprocess.run(words, cwd=ROOT, env=on_cluster, capture_output=True, text=True, timeout=120)
+    ended = subprocess.run(
+        words, cwd=ROOT, env=on_cluster, capture_output=True, text=True, timeout=HUNG_SECONDS
+    )
     assert ended.returncode != 0
     assert "uploaded working directory" in ended.stdout
 
@@ -111,7 +113,7 @@ def test_a_preempted_prediction_into_a_folder_has_each_row_once(cluster, on_clus
         assert driver.stdout.readline()
         assert not (tmp_path / "out/_SUCCESS").exists()
         (tmp_path / "go").touch()
-        driver.communicate(timeout=120)
+        driver.communicate(timeout=HUNG_SECONDS)
     assert driver.returncode == 0
     assert sorted(pd.read_parquet(tmp_path / "out").id) == list(range(3000))
     assert (tmp_path / "out/_SUCCESS").exists()

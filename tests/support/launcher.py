@@ -18,7 +18,7 @@ from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE
 from ray.autoscaler._private.util import prepare_config
 
 from tests.support.manual import ROOT
-from tests.support.processes import until
+from tests.support.processes import HUNG_SECONDS, until
 from tests.support.servers import free_ports
 
 HEAD = "127.0.0.2"
@@ -129,7 +129,7 @@ class LaunchedCluster:
 
     def python(self, code, **options):
         line = [sys.executable, "-c", code]
-        return subprocess.check_output(line, env=self.environment, text=True, timeout=300, **options)
+        return subprocess.check_output(line, env=self.environment, text=True, timeout=HUNG_SECONDS, **options)
 
     def printed_json(self, code):
         """The JSON that the code prints. Ray may print the autoscaler's messages before or after it."""

@@ -2,8 +2,10 @@ import time
 
 import psutil
 
+HUNG_SECONDS = 900  # far more than any command takes on a slow, busy machine: no test is timed
 
-def until(condition, seconds=180):
+
+def until(condition, seconds=HUNG_SECONDS):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -13,6 +13,7 @@ import safetensors.torch
 import dist_gnn
 from dist_gnn.config import parse_overrides
 from dist_gnn.events import listening
+from tests.support.processes import HUNG_SECONDS
 
 SMALL = {"cluster.workers": 0, "cluster.gpus": 0, "model.hidden": 8, "train.epochs": 4}
 EXACTLY = {"sampling.fanouts": -1, "model.dropout": 0, "train.batch_size": 10**6}
@@ -54,7 +55,7 @@ def matrix(predictions, ids, column="scores"):
 
 def command(*words, **options):
     line = [sys.executable, "-m", "dist_gnn", *map(str, words)]
-    return subprocess.run(line, capture_output=True, text=True, timeout=300, **options)
+    return subprocess.run(line, capture_output=True, text=True, timeout=HUNG_SECONDS, **options)
 
 
 class Crash(BaseException):

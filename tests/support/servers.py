@@ -96,7 +96,7 @@ def s3_server(folder):
 
     server = subprocess.Popen(words, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
-        until(made_bucket, 90)
+        until(made_bucket)
         yield lambda name: f"s3://bucket/{name}?{options}"
     finally:
         server.kill()

@@ -10,7 +10,7 @@ from starlette.testclient import TestClient
 from dist_gnn.loader.remote.service import ShardRole
 from dist_gnn.prediction.serving.app import build_app
 from dist_gnn.prediction.serving.live import Live
-from tests.support.processes import until
+from tests.support.processes import HUNG_SECONDS, until
 from tests.support.servers import free_ports
 
 
@@ -30,7 +30,7 @@ def serving(run, *words, env=None):
     try:
         limits = httpx.Limits(keepalive_expiry=1)  # the server closes idle connections after 5 s
         with httpx.Client(
-            base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False, limits=limits
+            base_url=f"http://127.0.0.1:{port}", timeout=HUNG_SECONDS, trust_env=False, limits=limits
         ) as client:
             until(healthy)
             yield client

@@ -72,7 +72,7 @@ def test_every_answer_is_that_of_a_live_pair_and_old_files_go(run, tmp_path):
         finally:
             has_ended.set()
         answers = [answer for each in clients for answer in each.result()]
-        until(lambda: len(list((tmp_path / "scratch").glob("[!.]*"))) == entries, 10)
+        until(lambda: len(list((tmp_path / "scratch").glob("[!.]*"))) == entries, 60)
     assert {answer.status_code for answer in answers} == {200}
     for answer in answers:
         versions = answer.headers["x-graph-version"], answer.headers["x-model"]

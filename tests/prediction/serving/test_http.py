@@ -148,7 +148,7 @@ def test_a_full_queue_gets_503_and_drains(client):
         assert status_after_stalling(MAX_QUEUE - 1) == 200
         until(lambda: status_after_stalling(1) == 503, 10)  # a whole request may overtake a stalled one
         assert client.get("/health").status_code == 200
-    until(lambda: client.post("/predict", json={"nodes": [NODE]}).status_code == 200, 10)
+    until(lambda: client.post("/predict", json={"nodes": [NODE]}).status_code == 200, 60)
 
 
 def test_too_large_a_neighbourhood_gets_413(trained, generated, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 
 import dist_gnn
 from tests.support.launcher import launched_cluster
+from tests.support.processes import HUNG_SECONDS
 from tests.support.searches import CONFIG, FIXED, clubs
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
@@ -25,7 +26,7 @@ def test_a_search_on_a_cluster_leaves_its_best_trial_as_the_run(on_cluster, tmp_
         "--json",
     ]
     printed = subprocess.check_output(
-        [sys.executable, "-m", "dist_gnn", *words], cwd=tmp_path, env=on_cluster, timeout=300
+        [sys.executable, "-m", "dist_gnn", *words], cwd=tmp_path, env=on_cluster, timeout=HUNG_SECONDS
     )
     result = json.loads(printed)
     assert result["settings"] == {"model.label_inputs": True}
