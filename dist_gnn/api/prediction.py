@@ -56,6 +56,7 @@ def evaluate(
     edges: Tables = None,
     at: Any = None,
     baselines: bool = False,
+    against: PathLike | None = None,
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
     workers: int = 0,
@@ -65,7 +66,7 @@ def evaluate(
 
     Example: dist-gnn evaluate runs/mine --split test
 
-    Returns the task's metrics, and the `count` of examples that were scored.
+    Returns the task's metrics, the 95% `interval` of the `score`, and the `count` of scored examples.
 
     Args:
         run: The output folder of `train`.
@@ -74,6 +75,7 @@ def evaluate(
         edges: A table of edges between the new nodes and any others, or RELATION=TABLE.
         at: For a run with a query: score the examples at this time, whose window has closed.
         baselines: Also score simple models, such as boosted trees, and say whether the run beats them.
+        against: Another run, to score on the same examples and say whether this run beats it.
         graph: A stored graph with the same columns, to use instead of the run's. `none` uses only new rows.
         fanouts: Sample this many neighbours a hop, such as 15,10, instead of all.
         workers: The number of Ray workers; 0 runs in this process.
@@ -81,40 +83,54 @@ def evaluate(
     """
     from dist_gnn.prediction import jobs
     from dist_gnn.prediction.requests import RawRequest
+    from dist_gnn.reports.against import beside_other, comparable
     from dist_gnn.reports.baselines.comparison import beside_baselines
     from dist_gnn.runtime import runner
     from dist_gnn.tables.schema.definition import NO_SPLIT, SPLITS
 
     splits = {name: [code] for code, name in enumerate(SPLITS)} | {"all": [NO_SPLIT, *range(len(SPLITS))]}
     check_choices(evaluate, {"split": split})
+
+    def scored(predictor: "Predictor", run: PathLike, baselines: bool) -> dict[str, Any]:
+        request = predictor.reader().read_labelled(RawRequest(nodes, edges))
+        for warning in request.warnings:
+            log.warning("%s", warning)
+        if at is not None and (request.keyed or split != "test"):
+            raise UserError(
+                "--at scores all stored entities at that time. Leave out --split, --nodes and --edges."
+            )
+        if baselines or not request.keyed:
+            predictor = predictor.with_labels(at)
+        _check_fair_score(predictor, run, split, at, has_new_rows=bool(request.keyed))
+        job = partial(
+            jobs.evaluate,
+            predictor,
+            splits[split],
+            request,
+            beside_baselines if baselines else None,
+            is_compared=against is not None,
+        )
+        with runner(cluster_of(workers, wait)) as start:
+            scores = start(job, print)
+        if not scores["count"]:
+            where = (
+                "among the new nodes"
+                if request.keyed
+                else f"in the split {split!r} of {predictor.stored.location}"
+            )
+            raise UserError(f"Nothing {where} has a label to score. Choose another --split, or add labels.")
+        if scores.get("beats_baselines") is False:
+            log.warning("%s", scores["verdict"])
+        return scores
+
     predictor = _opened(run, graph, fanouts, workers)
-    request = predictor.reader().read_labelled(RawRequest(nodes, edges))
-    for warning in request.warnings:
-        log.warning("%s", warning)
-    if at is not None and (request.keyed or split != "test"):
-        raise UserError(
-            "--at scores all stored entities at that time. Leave out --split, --nodes and --edges."
-        )
-    if baselines or not request.keyed:
-        predictor = predictor.with_labels(at)
-    _check_fair_score(predictor, run, split, at, has_new_rows=bool(request.keyed))
-    with runner(cluster_of(workers, wait)) as start:
-        scores = start(
-            partial(
-                jobs.evaluate, predictor, splits[split], request, beside_baselines if baselines else None
-            ),
-            print,
-        )
-    if not scores["count"]:
-        where = (
-            "among the new nodes"
-            if request.keyed
-            else f"in the split {split!r} of {predictor.stored.location}"
-        )
-        raise UserError(f"Nothing {where} has a label to score. Choose another --split, or add labels.")
-    if scores.get("beats_baselines") is False:
-        log.warning("%s", scores["verdict"])
-    return scores
+    if against is None:
+        scores = scored(predictor, run, baselines)
+    else:
+        other = comparable(predictor, _opened(against, graph, fanouts, workers))
+        other_scores = scored(other, against, baselines=False)
+        scores = beside_other(predictor, scored(predictor, run, baselines), other, other_scores)
+    return {name: value for name, value in scores.items() if name not in ("estimates", "digest")}
 
 
 def predict(

@@ -20,6 +20,7 @@ _LOG_SECONDS = 30  # between progress lines, where there is no terminal
 _MOST_ROWS = 50  # the most rows printed of a table
 _MOST_ITEMS = 20  # the most items printed of a list, and the most classes in a printed confusion matrix
 _TABLES = (  # the facts that are lists of rows, in the order that they are printed
+    "differences",
     "types",
     "relations",
     "times",
@@ -96,6 +97,23 @@ def _text(value: Any) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
+def _interval(ends: list[float] | None) -> str:
+    return " to ".join(map(_text, ends or [None]))
+
+
+def _difference_rows(differences: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {
+            "the model": row["outcome"],
+            "other": name,
+            "score": row["score"],
+            "difference": row["difference"],
+            "95% interval": _interval(row["interval"]),
+        }
+        for name, row in differences.items()
+    ]
+
+
 def _print_table(headers: list[str], rows: Iterable[list[str]]) -> None:
     table = Table(*(Column(header, justify="right") for header in headers), box=None, padding=(0, 0, 0, 2))
     for row in rows:
@@ -117,6 +135,9 @@ def show(facts: dict[str, Any], as_json: bool = False) -> None:
         facts.pop("classes", None)
     else:
         facts["classes"] = list(map(str, facts["classes"]))
+    if "interval" in facts:
+        facts["interval"] = _interval(facts["interval"])
+    facts["differences"] = _difference_rows(facts.get("differences", {}))
     tables = [facts.pop(name, None) for name in _TABLES]
     confusion = facts.pop("confusion", None)
     restarts = enumerate(facts.pop("restart_causes", ()), 1)

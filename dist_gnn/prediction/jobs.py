@@ -6,6 +6,7 @@ from typing import Any
 
 from dist_gnn.files.output_folder import Claim
 from dist_gnn.loader.worker import Worker
+from dist_gnn.prediction.entities import digest
 from dist_gnn.prediction.inference import share_of
 from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.prediction.requests import Request
@@ -56,8 +57,13 @@ def evaluate(
     request: Request,
     baselines: Callable[..., dict[str, Any]] | None,
     worker: Worker,
+    *,
+    is_compared: bool = False,
 ) -> dict[str, Any]:
-    """The scores of the request's labelled new nodes, or else of the stored examples in `splits`."""
+    """The scores of the request's labelled new nodes, or else of the stored examples in `splits`.
+
+    A run that `is_compared` with another also gets the `digest` of its examples.
+    """
     task = predictor.saved.model_spec.task()
     stored = predictor.shard_spec.stored.using(worker.scratch)
     with worker.group.together():
@@ -70,7 +76,9 @@ def evaluate(
     with predictor.for_scoring().hosted(worker) as inference:
         inference = inference.for_request(request)
         with scored_network(inference, examples) as model:
-            scores = score(inference, model, examples, splits, ranking_baselines=True)
+            scores = score(inference, model, examples, splits, ranking_baselines=True, interval=True)
+        if is_compared:
+            scores["digest"] = digest(inference, examples)
         comparison = baselines(inference, examples, splits, scores) if baselines else {}
         # The comparison's entries are listed first, and replace any entry of `scores` with the same name.
         return comparison | scores | comparison

@@ -107,7 +107,7 @@ class NewRows:
             tables.append(shared(encoded))
         return TypedRows(tables, shared(types), shared(index))
 
-    def _key_hashes(self) -> np.ndarray:
+    def key_hashes(self) -> np.ndarray:
         """The hashes that the new nodes' keys would have if they were stored."""
         ids = self.delta.ids
         hashes = np.zeros(ids.size - ids.first_new, np.int64)
@@ -129,7 +129,7 @@ class NewRows:
         if ids.size == ids.first_new:
             return None
         rows = self._encoded_rows()
-        hashes = None if times is None else ByNode(node_hashes(self.stored), self._key_hashes())
+        hashes = None if times is None else ByNode(node_hashes(self.stored), self.key_hashes())
         edges = self.edges(times)
         arrays = added_arrays(self._spec, edges, hashes)
         known_at = [

@@ -177,7 +177,11 @@ class RequestReader:
         keyed_examples = KeyedExamples.without_splits(
             Examples.from_columns(new_rows.target_nodes), new_rows.target_column("label")
         )
-        return self._resolved(new_rows, keyed_examples, None, new_rows.target_times, at_own_times=True)
+        request = self._resolved(new_rows, keyed_examples, None, new_rows.target_times, at_own_times=True)
+        if request.additions is None:
+            return request
+        # Predictions need the hashes only in a graph with time, but an interval always does.
+        return replace(request, additions=replace(request.additions, hashes=new_rows.key_hashes()))
 
     def _new_rows(self, nodes: Named, edges: Named, *target_roles: str) -> NewRows:
         """Read the tables of new rows. `target_roles` names further columns to read of the target type."""

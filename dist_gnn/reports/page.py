@@ -67,7 +67,7 @@ def _test_figures(inference: Inference) -> dict[str, Any]:
         return {"charts": []}
     charts = []
     with scored_network(inference, examples) as model:
-        scores = score(inference, model, examples, [TEST], ranking_baselines=True)
+        scores = score(inference, model, examples, [TEST], ranking_baselines=True, interval=True)
         if isinstance(task.objective, Classes):
             outputs = model.outputs(examples)
             charts.append(calibration(task.objective, outputs, examples.targets))
@@ -105,6 +105,10 @@ def _cell(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def _interval(ends: list[float] | None) -> str:
+    return " to ".join(map(_cell, ends or [None]))
+
+
 def _best(facts: dict[str, dict[str, Any]], specs: Sequence[ModelSpec]) -> set[str]:
     """The best run by validation score, in each group of runs with the same graph, target and metric."""
     groups = defaultdict[object, dict[str, float]](dict)
@@ -121,6 +125,7 @@ def _comparison(
 ) -> dict[str, list[str]]:
     """The runs' results, their models, and the settings in which they differ."""
     rows = {key.replace("_", " "): [_cell(about.get(key)) for about in facts] for key in _SHOWN}
+    rows["95% interval of test"] = [_interval(model.get("interval")) for model in models]
     for name in sorted({name for model in models for name in model.get("baselines", ())}):
         rows[f"test of the baseline: {name}"] = [
             _cell(model.get("baselines", {}).get(name)) for model in models
@@ -152,6 +157,8 @@ def render(runs: Sequence[Location]) -> str:
     environment = Environment(loader=PackageLoader("dist_gnn.reports", ""), autoescape=True, trim_blocks=True)
     return environment.get_template("page.html").render(
         colours=COLOURS,
+        cell=_cell,
+        interval=_interval,
         rows=_comparison(list(facts.values()), settings, list(models.values())),
         best=_best(facts, specs),
         by_epoch=[

@@ -1,5 +1,6 @@
 """The half of a task that follows the model: from nodes' outputs to a loss, scores and predictions."""
 
+import warnings
 from typing import Any, ClassVar
 
 import pyarrow as pa
@@ -12,7 +13,10 @@ from dist_gnn.loader.examples.examples import Examples, KeyedExamples
 from dist_gnn.loader.worker import Group
 from dist_gnn.models.base import NodeOutputs
 from dist_gnn.tables.cells.values import list_array
+from dist_gnn.tasks.metrics import METRICS
 from dist_gnn.tasks.metrics.curves import best_threshold
+from dist_gnn.tasks.metrics.intervals import Estimate, estimated
+from dist_gnn.tasks.metrics.metric import UNBOUNDED
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.objectives.objective import Labels, Objective
 
@@ -94,6 +98,24 @@ class Head(nn.Module):
         """The objective's scores over all workers' examples. `brief` gives only the run's metric."""
         objective = self._objective_with_threshold()
         return objective.scores(outputs.float().cpu(), examples.targets, group, self.metric, brief)
+
+    def estimate(
+        self, score: float | None, outputs: Tensor, examples: Examples, entities: Tensor, group: Group
+    ) -> Estimate:
+        """The run's metric from `scores`, with its variation. `entities` has a hash for each example."""
+        objective = self._objective_with_threshold()
+
+        def compute(outputs: Tensor, targets: Tensor) -> float | None:
+            try:
+                return objective.scores(outputs, targets, Group(), self.metric, brief=True)[self.metric]
+            except UserError:  # a user's metric may refuse a draw, such as one that lacks a class
+                return None
+
+        bounds = METRICS[self.metric].bounds if self.metric in METRICS else UNBOUNDED
+        with warnings.catch_warnings(action="ignore"):  # or it may warn of such a draw
+            return estimated(
+                score, bounds, entities, [outputs.float().cpu(), examples.targets], compute, group
+            )
 
     def predictions(self, z: Tensor, examples: Examples) -> dict[str, pa.Array]:
         """The columns of a prediction table that follow the keys."""

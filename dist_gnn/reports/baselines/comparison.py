@@ -15,8 +15,9 @@ from dist_gnn.reports.baselines.linear import fitted_linear_model
 from dist_gnn.reports.baselines.sampling import split_share
 from dist_gnn.reports.baselines.trees import fitted_trees
 from dist_gnn.reports.baselines.votes import Predict, label_propagation, neighbour_vote
+from dist_gnn.reports.verdict import BEATS, difference, outcomes_in_words, verdict
 from dist_gnn.tables.schema.definition import TRAIN
-from dist_gnn.training.recording.progress import is_better
+from dist_gnn.tasks.metrics.intervals import MODEL
 
 _CHUNK_NODES = 2048
 _TITLES = {
@@ -60,23 +61,29 @@ def _in_chunks(predict: Predict, examples: Examples) -> Tensor:
 def beside_baselines(
     inference: Inference, examples: Examples, splits: Collection[int], model_scores: dict[str, Any]
 ) -> dict[str, Any]:
-    """`baselines`, `beats_baselines` and a `verdict` on the model's scores. Every worker calls this."""
-    scores = {}
+    """`baselines`, their `differences`, `beats_baselines` and a `verdict`. Every worker calls this.
+
+    `model_scores` must have `estimates`.
+    """
+    estimates = {}
     for name, baseline in _fitted_baselines(inference).items():
         chunked = replace(baseline, outputs=partial(_in_chunks, baseline.outputs))
-        scores[name] = score(inference, chunked, examples, splits, brief=True)["score"]
-    scores |= model_scores.get("baselines", {})
-    scores = {name: value for name, value in scores.items() if value is not None}
-
-    config, model_score = inference.network.task.config.train, model_scores["score"]
-    if model_score is None or not scores:
-        verdict = "There are no baselines: they need the graph's training examples, and a score to compare."
-        return {"baselines": {}, "beats_baselines": None, "verdict": verdict}
-    unbeaten = [
-        f"{_TITLES[name]} ({value:.4f})"
-        for name, value in scores.items()
-        if not is_better(model_score, value, config)
-    ]
-    verdict = f"does not beat {', nor '.join(unbeaten)}" if unbeaten else "beats every baseline"
-    verdict = f"The model ({config.metric} {model_score:.4f}) {verdict}."
-    return {"verdict": verdict, "baselines": scores, "beats_baselines": not unbeaten}
+        estimates[name] = score(inference, chunked, examples, splits, brief=True, interval=True)["estimates"][
+            MODEL
+        ]
+    estimates |= model_scores["estimates"]
+    metric, model = model_scores["metric"], estimates.pop(MODEL)
+    differences = {
+        name: difference(metric, model, other) for name, other in estimates.items() if other.score is not None
+    }
+    if model.score is None or not differences:
+        nothing = "There are no baselines: they need the graph's training examples, and a score to compare."
+        return {"baselines": {}, "beats_baselines": None, "verdict": nothing, "differences": {}}
+    beats_all = all(row["outcome"] == BEATS for row in differences.values())
+    outcomes = outcomes_in_words({_TITLES[name]: row for name, row in differences.items()})
+    return {
+        "verdict": verdict(metric, model.score, "beats every baseline" if beats_all else outcomes),
+        "baselines": {name: row["score"] for name, row in differences.items()},
+        "beats_baselines": beats_all,
+        "differences": differences,
+    }

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dist_gnn.tasks.metrics.metric import metric
+from dist_gnn.tasks.metrics.metric import SHARE, metric
 from dist_gnn.tasks.metrics.outcomes import ClassCounts, ClassOutcomes, MultiLabelOutcomes, PairOutcomes
 
 
@@ -19,18 +19,19 @@ def per_class_scores(counts: ClassCounts) -> list[dict[str, Any]]:
     ]
 
 
-@metric(ClassOutcomes)
+@metric(ClassOutcomes, bounds=SHARE)
 def accuracy(outcomes: ClassOutcomes) -> float:
-    return int(outcomes.confusion.trace()) / int(outcomes.confusion.sum())
+    right, true, _ = outcomes.counts
+    return int(right.sum()) / int(true.sum())
 
 
-@metric(MultiLabelOutcomes)
+@metric(MultiLabelOutcomes, bounds=SHARE)
 def micro_f1(outcomes: MultiLabelOutcomes) -> float:
     right, true, predicted = outcomes.counts
     return 2 * int(right.sum()) / max(1, int((true + predicted).sum()))
 
 
-@metric(ClassOutcomes, MultiLabelOutcomes)
+@metric(ClassOutcomes, MultiLabelOutcomes, bounds=SHARE)
 def macro_f1(outcomes: ClassOutcomes | MultiLabelOutcomes) -> float:
     """The mean F1 of the classes that occur or are predicted."""
     counts = outcomes.counts
@@ -38,11 +39,11 @@ def macro_f1(outcomes: ClassOutcomes | MultiLabelOutcomes) -> float:
     return sum(scores["f1"] for scores in per_class_scores(counts)) / max(1, classes)
 
 
-@metric(ClassOutcomes, MultiLabelOutcomes, PairOutcomes)
+@metric(ClassOutcomes, MultiLabelOutcomes, PairOutcomes, bounds=SHARE)
 def roc_auc(outcomes: ClassOutcomes | MultiLabelOutcomes | PairOutcomes) -> float | None:
     return outcomes.areas.roc_auc
 
 
-@metric(ClassOutcomes, MultiLabelOutcomes)
+@metric(ClassOutcomes, MultiLabelOutcomes, bounds=SHARE)
 def average_precision(outcomes: ClassOutcomes | MultiLabelOutcomes) -> float | None:
     return outcomes.areas.average_precision

@@ -39,9 +39,11 @@ class ClassOutcomes:
         counts = torch.bincount(self.true * size + self.predicted, minlength=size * size)
         return self.group.sum(counts).view(size, size)
 
-    @property
+    @cached_property
     def counts(self) -> ClassCounts:
-        return ClassCounts(self.confusion.diag(), self.confusion.sum(1), self.confusion.sum(0))
+        columns = self.true[self.true == self.predicted], self.true, self.predicted
+        counts = [torch.bincount(classes, minlength=self.logits.shape[1] + 1) for classes in columns]
+        return ClassCounts(*self.group.sum(torch.stack(counts)))
 
     @cached_property
     def areas(self) -> Areas:

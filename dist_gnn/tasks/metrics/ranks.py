@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from dist_gnn.tasks.metrics.metric import Metric, metric
+from dist_gnn.tasks.metrics.metric import SHARE, Metric, metric
 from dist_gnn.tasks.metrics.outcomes import PairOutcomes, overall_mean
 
 
@@ -12,7 +12,7 @@ def _ranks(outcomes: PairOutcomes) -> Tensor:
     return 1 + ((negatives > true).sum(1) + (negatives >= true).sum(1)).double() / 2
 
 
-@metric(PairOutcomes)
+@metric(PairOutcomes, bounds=SHARE)
 def mrr(outcomes: PairOutcomes) -> float:
     """The mean reciprocal rank."""
     return overall_mean(1 / _ranks(outcomes), outcomes.group)
@@ -20,7 +20,9 @@ def mrr(outcomes: PairOutcomes) -> float:
 
 def _hits_at(cutoff: int) -> Metric:
     """The share of the true pairs whose rank is at most `cutoff`."""
-    return metric(PairOutcomes)(lambda outcomes: overall_mean(_ranks(outcomes) <= cutoff, outcomes.group))
+    return metric(PairOutcomes, bounds=SHARE)(
+        lambda outcomes: overall_mean(_ranks(outcomes) <= cutoff, outcomes.group)
+    )
 
 
 hits_at_1 = _hits_at(1)

@@ -18,6 +18,8 @@ from dist_gnn.loader.shard.local import shared
 from dist_gnn.loader.worker import Group, Worker
 from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.store.sorted_arrays import NONE, among, union
+from dist_gnn.tasks.metrics.intervals import MODEL, Estimate, estimated
+from dist_gnn.tasks.metrics.metric import SHARE
 from dist_gnn.tasks.objectives.ranking import cutoff_of
 from dist_gnn.tasks.recommend.baselines import baseline_scorers
 from dist_gnn.tasks.recommend.packed import packed, source_rows, within
@@ -48,8 +50,17 @@ class _Totals:
         self._names = [f"{name}@{cutoff}" for cutoff in self._cutoffs for name in _METRICS]
         self._kinds = ["all", "repeats", "new"] if separates_repeats else ["all"]
         self._sums = torch.zeros(len(self._kinds), 1 + len(self._names), dtype=torch.float64)
+        self._sources = [NONE]  # those that have a true pair
+        self._values = [torch.empty(0).double()]  # the run's metric for each of them
 
-    def add(self, recommender: Recommender, scorer: Scorer, known: KnownPairs, true: np.ndarray) -> None:
+    def add(
+        self,
+        recommender: Recommender,
+        scorer: Scorer,
+        sources: np.ndarray,
+        known: KnownPairs,
+        true: np.ndarray,
+    ) -> None:
         """Ranks all destinations for some sources, and judges the rankings by the `true` packed pairs."""
         count = self._cutoffs[-1]
         repeats, new = recommender.best(scorer, known, count)
@@ -59,11 +70,13 @@ class _Totals:
             "repeats": (repeats, true[are_repeats]),
             "new": (new, true[~are_repeats]),
         }
-        for sums, kind in zip(self._sums, self._kinds, strict=True):
-            sums += self._terms(*by_kind[kind], recommender.destinations)
+        terms = [self._terms(*by_kind[kind], recommender.destinations) for kind in self._kinds]
+        self._sums += torch.stack([by_source.sum(1) for by_source in terms])
+        self._sources.append(sources[np.unique(source_rows(true))])
+        self._values.append(terms[0][1 + self._names.index(self._metric)].clone())
 
     def _terms(self, best: Best, true: np.ndarray, destinations: Tensor) -> Tensor:
-        """The number of sources that have a true pair, and then each metric's sum over those sources."""
+        """A column for each source that has a true pair: a 1, and then each metric."""
         counts = torch.bincount(shared(source_rows(true)), minlength=len(best.logits))
         pairs = packed(np.arange(len(counts))[:, None], destinations[best.places].numpy())
         hits = shared(among(pairs.reshape(-1), true)[0]).view(pairs.shape) & (best.logits > -torch.inf)
@@ -78,7 +91,7 @@ class _Totals:
             ndcg = top @ gains[:width] / gains.cumsum(0)[most_hits - 1]
             average_precision = (top * top.cumsum(1) / ranks[:width]).sum(1) / most_hits
             terms += [recall, ndcg, average_precision]
-        return torch.stack(terms).sum(1)
+        return torch.stack(terms)
 
     def means(self, group: Group) -> dict[str, Any]:
         """The means over all workers' sources. Every worker calls this."""
@@ -92,6 +105,12 @@ class _Totals:
             else:
                 scores[kind] = {self._metric: means[self._metric], "sources": sources}
         return scores
+
+    def estimate(self, stored: TargetedGraph, group: Group) -> Estimate:
+        """The run's metric with its variation among the sources. Every worker calls this."""
+        entities = shared(node_hashes(stored)[np.concatenate(self._sources)])
+        score, values = self.means(group)["score"], torch.cat(self._values)
+        return estimated(score, SHARE, entities, [values], lambda drawn: float(drawn.mean()), group)
 
 
 @dataclass(frozen=True)
@@ -159,8 +178,10 @@ class FullRanking:
         else:
             yield self._link_round(times)
 
-    def _slices(self, recommender: Recommender, ranked: _Round) -> Iterator[tuple[KnownPairs, np.ndarray]]:
-        """For each slice of a round's sources: the pairs that are known, and the true pairs to find."""
+    def _slices(
+        self, recommender: Recommender, ranked: _Round
+    ) -> Iterator[tuple[np.ndarray, KnownPairs, np.ndarray]]:
+        """For each slice of a round: its sources, the pairs that are known, and the true pairs to find."""
         for rows in recommender.slices(ranked.sources):
             sources = ranked.sources[rows]
             interactions = recommender.history.read(sources)
@@ -174,18 +195,20 @@ class FullRanking:
             known = recommender.known_pairs(sources, interactions, are_known)
             if not self.task.objective.labels.repeats:
                 true = true[~among(true, known.pairs)[0]]
-            yield known, true
+            yield sources, known, true
 
     def scores(
         self,
         scorer_at: Callable[[float | None], AbstractContextManager[Scorer]],
         brief: bool,
         baselines: bool,
+        estimates: bool,
     ) -> dict[str, Any]:
         """The metrics over all workers' sources. Every worker calls this.
 
         `scorer_at` gives the model as of a time. `brief` leaves out the scores of repeats and new pairs.
         `baselines` adds the scores of `baseline_scorers`, which share the reading of the histories.
+        `estimates` adds an `Estimate` for the model and for each of those.
         """
         labels, group = self.task.objective.labels, self.worker.group
         totals = _Totals(self.task, separates_repeats=labels.repeats and not brief)
@@ -194,11 +217,14 @@ class FullRanking:
             recommender = Recommender(self.stored, self.task, ranked.at)
             others = baseline_scorers(self.stored, labels, recommender) if baselines else {}
             with scorer_at(ranked.at) as scorer:
-                for known, true in self._slices(recommender, ranked):
-                    totals.add(recommender, scorer, known, true)
+                for sources, known, true in self._slices(recommender, ranked):
+                    totals.add(recommender, scorer, sources, known, true)
                     for name, other in others.items():
-                        baseline_totals[name].add(recommender, other, known, true)
+                        baseline_totals[name].add(recommender, other, sources, known, true)
         scores = totals.means(group)
         if baselines:
             scores["baselines"] = {name: sums.means(group)["score"] for name, sums in baseline_totals.items()}
+        if estimates:
+            by_name = {MODEL: totals, **baseline_totals}
+            scores["estimates"] = {name: sums.estimate(self.stored, group) for name, sums in by_name.items()}
         return scores
