@@ -77,12 +77,13 @@ class Simulation:
 def main():
     torch.set_num_threads(1)
     sets = [f"{count:,} examples of {count // repeats:,} entities" for count, repeats in SETS]
-    print("| score |", " | ".join(sets), "| seconds for 182 | seconds for 2M |")
-    print("| --- " * (len(sets) + 3) + "|")
+    print("| score |", " | ".join(sets), "| mean | seconds for 182 | seconds for 2M |")
+    print("| --- " * (len(sets) + 4) + "|")
     for seed, metric in enumerate(METRICS):
         simulation = Simulation(metric, seed)
         true = simulation.true_score()
-        cells = [f"{100 * simulation.coverage(true, *size, TRIALS):.1f}" for size in SETS]
+        shares = [simulation.coverage(true, *size, TRIALS) for size in SETS]
+        cells = [f"{100 * share:.1f}" for share in (*shares, np.mean(shares))]
         for count in (182, 2_000_000):
             drawn, started = simulation.drawn(count, 1), time.process_time()
             simulation.interval(*drawn)

@@ -127,7 +127,7 @@ def evaluate(
     if against is None:
         scores = scored(predictor, run, baselines)
     else:
-        other = comparable(predictor, _opened(against, graph, fanouts, workers))
+        predictor, other = comparable(predictor, _opened(against, graph, fanouts, workers))
         other_scores = scored(other, against, baselines=False)
         scores = beside_other(predictor, scored(predictor, run, baselines), other, other_scores)
     return {name: value for name, value in scores.items() if name not in ("estimates", "digest")}

@@ -1,5 +1,6 @@
 """Compares two runs on the same examples, for `evaluate --against`."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,8 @@ from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.reports.verdict import BEATS, difference, outcomes_in_words, verdict
 from dist_gnn.run.spec import ModelSpec
 from dist_gnn.tasks.metrics.intervals import MODEL
+
+log = logging.getLogger("dist_gnn")
 
 
 def _refusal(run: Predictor, other: Predictor, reason: str) -> UserError:
@@ -33,17 +36,29 @@ def _question(spec: ModelSpec) -> dict[str, object]:
     }
 
 
-def comparable(run: Predictor, other: Predictor) -> Predictor:
-    """`other`, to be scored by the run's metric. Refuses a run that answers another question."""
-    spec = run.saved.model_spec
-    other_spec = other.saved.model_spec
+def _with_spec(predictor: Predictor, spec: ModelSpec, held_out_up_to: int | None) -> Predictor:
+    spec = spec.model_copy(update={"held_out_up_to": held_out_up_to})
+    shard_spec = spec.shard_spec(predictor.stored, predictor.view)
+    return replace(predictor, saved=replace(predictor.saved, model_spec=spec), shard_spec=shard_spec)
+
+
+def comparable(run: Predictor, other: Predictor) -> tuple[Predictor, Predictor]:
+    """Both runs, to be scored by the first's metric on the nodes that both held out.
+
+    Refuses runs that answer different questions.
+    """
+    spec, other_spec = run.saved.model_spec, other.saved.model_spec
     if other_spec.config.task == spec.config.task and other_spec.labels.several == spec.labels.several:
         other_spec = other_spec.changed({"train.metric": spec.task().metric})
     theirs = _question(other_spec)
     for name, ours in _question(spec).items():
         if ours != theirs[name]:
             raise _refusal(run, other, f"their {name} differ ({ours!s:.80} and {theirs[name]!s:.80})")
-    return replace(other, saved=replace(other.saved, model_spec=other_spec))
+    limits = {spec.held_out_up_to, other_spec.held_out_up_to}
+    common = min((limit for limit in limits if limit is not None), default=None)
+    if common != spec.held_out_up_to:
+        log.info("%s held out fewer nodes, so both runs are scored on only those.", other.saved.run)
+    return _with_spec(run, spec, common), _with_spec(other, other_spec, common)
 
 
 def beside_other(

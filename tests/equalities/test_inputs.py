@@ -52,12 +52,13 @@ def test_machines_train_as_one_process(request, graph, on_machines, tmp_path):
     path = request.getfixturevalue(graph).path
     settings = EXACTLY | ALL | {"train.calibrate": True}
     alone = train(path, tmp_path / "alone", settings)
-    baselines = dist_gnn.evaluate(tmp_path / "alone", baselines=True)["baselines"]
+    expected = dist_gnn.evaluate(tmp_path / "alone", baselines=True)
     with on_machines(2, 1):
         spread = train(
             path, tmp_path / "spread", settings, {"cluster.workers": 3, "cluster.replicate_edges": False}
         )
-        assert dist_gnn.evaluate(tmp_path / "spread", baselines=True, workers=3)["baselines"] == baselines
+        found = dist_gnn.evaluate(tmp_path / "spread", baselines=True, workers=3)
+    assert (found["baselines"], found["differences"]) == (expected["baselines"], expected["differences"])
     np.testing.assert_allclose(losses(spread), losses(alone), atol=1e-4)
     torch.testing.assert_close(
         weights(tmp_path / "spread"), weights(tmp_path / "alone"), atol=2e-3, rtol=1e-3

@@ -28,7 +28,7 @@ def test_the_vote_is_that_of_pandas_and_a_loser_is_named(generated, tmp_path, ca
     least_squares = (np.c_[np.stack(test.features), np.ones(len(test))] @ fitted).argmax(1) == test.label
     assert scores["baselines"]["linear"] == pytest.approx(least_squares.mean(), abs=0.03)
     assert scores["beats_baselines"] is False
-    assert "does not beat a linear model" in caplog.text
+    assert "loses to a linear model" in caplog.text
 
 
 @pytest.mark.slow
@@ -38,7 +38,8 @@ def test_the_report_marks_the_best_run_and_shows_baselines_and_curves(generated,
     dist_gnn.report(tmp_path / "a", trained, tmp_path / "b", out=tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert (page.count("<mark>"), page.count("<th>run <mark>")) == (1, 1)
-    assert page.count("does not beat a linear model") == 2
+    assert page.count("loses to a linear model") == 2
+    assert page.count("<th>95% interval</th>") == 3
     assert [page.count(f"<figcaption>{title}<") for title in ("Calibration", "Precision and recall")] == [
         3,
         3,

@@ -18,7 +18,6 @@ from scipy.special import expit, logit, stdtrit
 from torch import Tensor
 
 from dist_gnn.kernels.hashing import scramble
-from dist_gnn.kernels.segments import offsets, spans
 from dist_gnn.loader.worker import Group
 from dist_gnn.tasks.metrics.metric import SHARE, UNBOUNDED, Bounds
 
@@ -29,7 +28,7 @@ _DRAWS = 200
 _SALT = 0x5A17_C0DE_95  # keeps the sample apart from other choices by the same hashes, such as the splits
 _LEAST_DEFINED = 0.8  # if fewer of the draws have a score, there is no interval
 _SAMPLED_VALUES = 1 << 22  # about the most outputs that the workers exchange
-_DRAWN_VALUES = 1 << 17  # about the most outputs in one draw
+_DRAWN_VALUES = 1 << 16  # about the most outputs in one draw
 _LEAST_DRAWN = 32  # entities; this overrides both limits
 
 
@@ -84,12 +83,14 @@ def _sampled_share(chances: Tensor, values: int, group: Group) -> float:
     return max(share, float(lowest[least])) if len(lowest) > least else 1.0
 
 
-def _drawn_rows(sizes: Tensor, drawn: int) -> Iterator[Tensor]:
+def _drawn_rows(sizes: np.ndarray, drawn: int) -> Iterator[Tensor]:
     """For each draw: the rows of `drawn` entities. `sizes` has each entity's number of rows."""
-    starts, random = offsets(sizes)[:-1], np.random.default_rng(0)
+    stops, random = sizes.cumsum(), np.random.default_rng(0)
     for _ in range(_DRAWS):
-        chosen = torch.from_numpy(random.choice(len(sizes), drawn, replace=False, shuffle=False))
-        yield spans(starts[chosen], sizes[chosen])
+        chosen = random.choice(len(sizes), drawn, replace=False, shuffle=False)
+        counts = sizes[chosen]
+        shifts = (stops[chosen] - counts.cumsum()).repeat(counts)
+        yield torch.from_numpy(shifts + np.arange(len(shifts)))
 
 
 def estimated(
@@ -124,7 +125,7 @@ def estimated(
             columns = [column[order] for column in columns]
             scores = [
                 compute(*(column.index_select(0, rows) for column in columns))
-                for rows in _drawn_rows(sizes, drawn)
+                for rows in _drawn_rows(sizes.numpy(), drawn)
             ]
             # Variances go as 1 / drawn - 1 / sampled among the draws, and as share / sampled among sets.
             scale = math.sqrt(share * drawn / (len(sizes) - drawn))

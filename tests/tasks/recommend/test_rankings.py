@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import dist_gnn
 from dist_gnn.prediction.predictor import Predictor
@@ -136,6 +137,9 @@ def test_the_metrics_and_baselines_equal_those_from_pandas(shop, tmp_path):
         past, true, scores = between(-1, at), between(at, at + 7), dist_gnn.evaluate(run, at=at)
     ranked = predicted(run, tmp_path / "all.parquet", at=at, top=100)
     assert_allclose([scores[f"{name}@3"] for name in ("recall", "ndcg", "map")], metrics(ranked, true, 3))
+    by_user = [metrics(ranked, own, 3)[2] for _, own in true.groupby("user")]
+    expected_interval = stats.ttest_1samp(by_user, 0).confidence_interval()
+    assert_allclose(scores["interval"], expected_interval, atol=0.2 * np.ptp(expected_interval))
     known = set(zip(past.user, past.item, strict=True))
     for kind, is_known in {"repeats": True, "new": False}.items():
         own, wanted = (
