@@ -98,7 +98,7 @@ def _text(value: Any) -> str:
 
 
 def _interval(ends: list[float] | None) -> str:
-    return " to ".join(map(_text, ends or [None]))
+    return " to ".join(map(_text, ends)) if ends else _text(None)
 
 
 def _difference_rows(differences: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:

@@ -106,7 +106,7 @@ def _cell(value: Any) -> str:
 
 
 def _interval(ends: list[float] | None) -> str:
-    return " to ".join(map(_cell, ends or [None]))
+    return " to ".join(map(_cell, ends)) if ends else _cell(None)
 
 
 def _best(facts: dict[str, dict[str, Any]], specs: Sequence[ModelSpec]) -> set[str]:
