@@ -1,5 +1,6 @@
 """The settings of a run. Each is declared once, here, with its type, default and description."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
@@ -103,6 +104,8 @@ class ModelConfig(Section):
     feature_bits: Literal[32, 16, 8] | None = None
     """Round the nodes' features to [this many bits](training.md#narrow-features), in training and in
     prediction. Unset, it is 16 for a graph that was partitioned in float16, and otherwise 32."""
+    number_bins: Annotated[int, Field(ge=2, le=256)] | Literal[False] = False
+    """Embed each number column and each window by [this many of its quantiles](models.md#numbers)."""
     edge_features: bool = True
     """Give the edges' `features` to `mpnn`, to a model of your own and to edge classification."""
     edge_weights: bool = True
@@ -118,8 +121,9 @@ class ModelConfig(Section):
     """The most ids of a type that get one. The best-connected come first."""
     label_inputs: bool = False
     """Tasks on nodes: make the training nodes' labels features."""
-    degree_inputs: bool = False
-    """Make log(1 + degree) a feature, for each relation."""
+    degree_inputs: bool | Literal["scaled"] = False
+    """Make log(1 + degree) a feature, for each relation. `scaled` also [makes up](models.md#inputs-from-the-graph)
+    for the edges that inductive training hides."""
     windows: list[Time] | Literal["auto", False] = False
     """With time: give each node [counts, sums and means](time.md#windows) of its neighbours over windows
     of these lengths, such as `[7 days, 28 days]`. `auto` picks them from the data."""
@@ -268,7 +272,12 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
 
     def changed(self, settings: Mapping[str, Any]) -> "Config":
-        return build_config(self.model_dump(), settings)
+        return build_config(self.given, settings)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The settings that were given or chosen, by dotted key."""
+        return flatten(self.model_dump(exclude_unset=True))
 
 
 # Not in the fields above, since a stored run must open with whatever settings it was allowed.
@@ -284,6 +293,16 @@ LIMITS = {
     "train.batch_size": 2**31,
     "train.negatives": 10_000,
 }
+# These are `auto` unless they are given. `train` then chooses them: see `training/planning/recipe.py`.
+# A field's own default holds where no rule applies, and for a stored run from before the setting existed.
+AUTO_KEYS = """
+    task model.name model.hidden model.layers model.dropout model.input_dropout model.residual model.layer_norm
+    model.number_bins model.embeddings model.label_inputs model.degree_inputs model.windows model.dense_layers
+    model.readout sampling.fanouts sampling.exact_outer sampling.method train.epochs train.batch_size train.lr
+    train.schedule train.weight_decay train.patience train.averaging train.metric train.calibrate
+    train.negatives train.link_loss cluster.workers
+""".split()
+_TAKE_AUTO = ("model.embeddings", "model.windows", "train.weight_decay", "train.patience", "train.metric")
 PATH_KEYS = ("graph", "output", "labels", "train.init_from", "cluster.scratch")
 _ARGUMENT_KEYS = ("model.args", "train.optimizer_args")  # each is one setting, whose value is a mapping
 
@@ -333,6 +352,12 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     return settings
 
 
+def as_words(settings: Mapping[str, Any]) -> str:
+    """Settings as a command takes them."""
+    texts = (json.dumps(value, separators=(",", ":")).strip('"') for value in settings.values())
+    return " ".join(f"{key}={text}" for key, text in zip(settings, texts, strict=True))
+
+
 def build_config(*layers: Mapping[str, Any]) -> Config:
     """Validate settings, nested or dotted; later layers override earlier ones."""
     nested: dict[str, Any] = {}
@@ -353,6 +378,8 @@ def build_config(*layers: Mapping[str, Any]) -> Config:
             section, _, name = key.rpartition(".")
             target = nested.setdefault(section, {}) if section else nested
             target[name] = str(value) if key in PATH_KEYS and value is not None else value
+            if key in AUTO_KEYS and key not in _TAKE_AUTO and value == "auto":
+                del target[name]
     try:
         return Config.model_validate(nested)
     except ValidationError as error:

@@ -2,6 +2,8 @@
 
 import logging
 import math
+import os
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -16,12 +18,18 @@ if TYPE_CHECKING:
 log = logging.getLogger("dist_gnn")
 
 
-def _read_config(config: PathLike | Mapping[str, Any], overrides: Iterable[str]) -> "Config":
-    from dist_gnn.config import build_config, parse_overrides, parse_yaml
+def _read_config(
+    config: PathLike | Mapping[str, Any], overrides: Iterable[str]
+) -> tuple["Config", list[str]]:
+    """The config, and the keys that `overrides` set. In place of a file, `config` may be the first of those."""
+    from dist_gnn.config import build_config, flatten, parse_overrides, parse_yaml
     from dist_gnn.files import Location
+    from dist_gnn.runtime import has_cluster
 
     settings = config
-    if not isinstance(config, Mapping):
+    if isinstance(config, str) and re.match(r"[\w.]+=", config) and not os.path.exists(config):
+        settings, overrides = {}, [config, *overrides]
+    elif not isinstance(config, Mapping):
         if not Location(config).exists():
             raise UserError(
                 f"The config {config} does not exist. Give a YAML file; `dist-gnn examples` writes some."
@@ -29,7 +37,11 @@ def _read_config(config: PathLike | Mapping[str, Any], overrides: Iterable[str])
         settings = parse_yaml(Location(config).read(), str(config)) or {}
     if not isinstance(settings, Mapping):
         raise UserError(f"{config} holds no settings. It needs lines such as `graph: graphs/cora`.")
-    return build_config(settings, parse_overrides(overrides))
+    overriding = parse_overrides(overrides)
+    checked = build_config(settings, overriding)
+    if "cluster.workers" not in checked.given and not has_cluster():
+        checked = checked.changed({"cluster.workers": 0})
+    return checked, list(flatten(overriding))
 
 
 def train(
@@ -41,18 +53,18 @@ def train(
 ) -> dict[str, Any]:
     """Train a model, or resume a run.
 
-    Example: dist-gnn train configs/graphsage.yaml graph=graphs/mine output=runs/mine
+    Example: dist-gnn train graph=graphs/mine output=runs/mine
 
     Returns what `result.json` holds. In Python, `config` may be a mapping, nested or with dotted keys, and
     `on_epoch` is called in this thread with each entry of `epochs` as it ends.
 
     Args:
-        config: A YAML file of settings.
+        config: A YAML file of settings. It may be left out.
         overrides: Settings as key=value, which override the file's.
         overwrite: Start again, and replace the run that is already in `output`.
         dry_run: Check everything, and estimate disk, memory and time. Nothing is written.
     """
-    checked = _read_config(config, overrides)
+    checked, _ = _read_config(config, overrides)
 
     from dist_gnn.files.snapshot import probing
     from dist_gnn.run.folder import RunFolder
@@ -78,12 +90,12 @@ def tune(
 ) -> dict[str, Any]:
     """Search settings and inputs by validation score, and leave the best as a run in `output`.
 
-    Example: dist-gnn tune configs/graphsage.yaml graph=graphs/mine output=runs/mine --minutes 30
+    Example: dist-gnn tune graph=graphs/mine output=runs/mine --minutes 30
 
     Returns the best run's result, with its changed `settings`, all `trials`, and the changes that `helped`.
 
     Args:
-        config: A YAML file, whose settings are the first trial.
+        config: A YAML file, whose settings are the first trial. It may be left out.
         overrides: Settings as key=value. The search leaves these as they are.
         minutes: How long the search may take. The same command resumes it, and more minutes extend it.
         overwrite: Start the search again, and replace what is already in `output`.
@@ -91,9 +103,8 @@ def tune(
     began = time.time()
     if not 0 < minutes < math.inf:
         raise UserError(f"--minutes is {minutes}. Give a positive number.")
-    checked = _read_config(config, overrides)
+    checked, fixed = _read_config(config, overrides)
 
-    from dist_gnn.config import flatten, parse_overrides
     from dist_gnn.files import Location
     from dist_gnn.runtime import has_cluster, refuse_uploaded_folder
     from dist_gnn.runtime.tuning.search import Search
@@ -101,7 +112,7 @@ def tune(
     refuse_uploaded_folder(Location(checked.output))
     if not has_cluster():
         checked = checked.changed({"cluster.workers": 0})
-    search = Search(checked, list(flatten(parse_overrides(overrides))), 60 * minutes, began, overwrite)
+    search = Search(checked, fixed, 60 * minutes, began, overwrite)
     if has_cluster():
         from dist_gnn.runtime.tuning.ray_tune import run_trials
 

@@ -61,6 +61,13 @@ class _SparseProduct(torch.autograd.Function):
         return None, None, None, out
 
 
+def sparse_product(indptr: Tensor, places: Tensor, values: Tensor, columns: Tensor) -> Tensor:
+    """A sparse matrix in CSR form times the dense matrix `columns`."""
+    if columns.is_cpu and not values.requires_grad:
+        return _SparseProduct.apply(indptr, places, values, columns)
+    return _sparse_product(indptr, places, values, columns)
+
+
 def _narrow_linear(x: NarrowRows, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x Wᵀ + b for narrow rows. A category or a word adds its column of W, so no one-hot row is made."""
     dropped = partial(functional.dropout, p=x.dropout)
@@ -69,7 +76,6 @@ def _narrow_linear(x: NarrowRows, weight: Tensor, bias: Tensor | None) -> Tensor
     if x.extras is not None:
         out = out + linear(dropped(x.extras), weight[:, x.format.width :])
     columns = weight.T.contiguous()
-    sparse_product = _SparseProduct.apply if columns.is_cpu else _sparse_product
     for indptr, places, values in x.entries():
         out = out + sparse_product(indptr, places, dropped(values), columns)
     return out

@@ -58,6 +58,15 @@ class NarrowRows(Tensors):
             numbers.mul_((self.table[:, -1:] / EXPONENTS_PER_DOUBLING).exp2())
         return numbers, inputs
 
+    def number_columns(self, columns: Tensor) -> Tensor:
+        """These columns of `widened`, none of which is a category or a text."""
+        numbers, inputs = self.numbers()
+        if self.extras is not None:
+            numbers = torch.cat([numbers, self.extras], 1)
+            extras = torch.arange(self.extras.shape[1], device=inputs.device)
+            inputs = torch.cat([inputs, self.format.width + extras])
+        return numbers.index_select(1, torch.searchsorted(inputs, columns))
+
     def _categories(self) -> tuple[Tensor, Tensor]:
         """For each row and categorical column: its one-hot input column, and 1, or 0 if it has no value."""
         categories = self.format.categories

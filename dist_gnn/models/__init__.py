@@ -65,12 +65,13 @@ def build_model(config: ModelConfig, shape: Shape) -> Model:
     id_embeddings = IdEmbeddings(shape.ids, config.embedding_width) if config.embeddings else None
     layers = _layers(layer_class, config, shape)
     aged_edge_types = len((shape.metagraph or Metagraph()).edge_types) if shape.is_timed else 0
-    return Model(layers, config, mapped_widths, id_embeddings, shape.has_extras, aged_edge_types)
+    return Model(layers, config, mapped_widths, id_embeddings, shape.has_extras, aged_edge_types, shape.bins)
 
 
 def _mapped_widths(config: ModelConfig, shape: Shape, is_relational: bool) -> tuple[int, ...]:
     """Each node type's input width, if the inputs must be mapped to the hidden width. Otherwise empty."""
-    if config.residual == "identity":  # it adds the input as it is, so even a single type needs the map
+    # `identity` adds the input as it is, and the map embeds the numbers, so even a single type needs it.
+    if config.residual == "identity" or shape.bins:
         return shape.type_inputs or (shape.inputs,)
     adds_input = config.residual or config.gate
     if is_relational and not adds_input:  # the layer has weights for each type's width

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from dist_gnn.kernels.narrow import NarrowRows
-from dist_gnn.kernels.records import map_tables
+from dist_gnn.kernels.records import TypedRows, map_tables
 from dist_gnn.loader.graph import Inputs
 from dist_gnn.loader.sampler import MiniBatch
 from dist_gnn.models.embeddings import IdEmbeddings
@@ -25,6 +25,7 @@ class NodeModel(nn.Module):
     hops: int
     input_width: int
     id_embeddings: IdEmbeddings | None
+    type_maps: nn.ModuleList  # empty if the first layer takes the inputs as they are
     stack: Sequence[Layer] = ()
     expands_once = False
     """Whether its batches are sampled as in PyG: see `Sampler.expands_once`."""
@@ -68,6 +69,14 @@ class NodeModel(nn.Module):
         if isinstance(features, NarrowRows):
             return replace(features, extras=self.id_embeddings(features.extras, 0))
         return map_tables(features, self.id_embeddings)
+
+    def mapped(self, inputs: Inputs) -> Tensor:
+        """A row for each node, after the `type_maps`."""
+        return (
+            inputs.mapped(list(self.type_maps))
+            if isinstance(inputs, TypedRows)
+            else self.type_maps[0](inputs)
+        )
 
     def forward(self, batch: MiniBatch, with_embeddings: bool = False) -> NodeOutputs:
         """A row of outputs for each node asked for. Without `with_embeddings`, embeddings have no columns."""

@@ -9,6 +9,7 @@ from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
 from dist_gnn.kernels.row_format import RowFormat
+from dist_gnn.loader.features.quantiles import BinEdges
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.tables.schema.definition import Metagraph
 
@@ -43,6 +44,8 @@ class Shape(NamedTuple):
     is_timed: bool = False  # whether blocks have their edges' ages
     # The stored features' format, if they are narrow and there is one type.
     row_format: RowFormat | None = None
+    bins: tuple[BinEdges, ...] = ()  # for each node type; empty if no type has any
+    edge_bins: tuple[BinEdges, ...] = ()  # for each relation, counted from its first column
 
 
 class Spectrum(Protocol):

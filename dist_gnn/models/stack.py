@@ -13,10 +13,12 @@ from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
 from dist_gnn.kernels.narrow import NarrowRows, widened
 from dist_gnn.kernels.records import TypedRows, map_tables
+from dist_gnn.loader.features.quantiles import BinEdges
 from dist_gnn.loader.graph import Inputs
 from dist_gnn.loader.sampler import MiniBatch
 from dist_gnn.models.after_layer import AfterLayer
 from dist_gnn.models.base import NodeModel, NodeOutputs
+from dist_gnn.models.bins import type_maps
 from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.models.first_layer import InputMode, choose_input_mode
 from dist_gnn.models.layer import Layer, Sent, State
@@ -46,6 +48,7 @@ class Model(NodeModel):
         id_embeddings: IdEmbeddings | None = None,
         has_extras: bool = False,
         aged_edge_types: int = 0,
+        bins: Sequence[BinEdges] = (),
     ) -> None:
         """`mapped_widths` has each node type's input width, if the types must be mapped to one width.
 
@@ -55,7 +58,7 @@ class Model(NodeModel):
         super().__init__()
         first = layers[0]
         # Stored weights have these modules' names, and a seed's initial weights follow their order.
-        self.type_maps = nn.ModuleList(Linear(width, first.shape.inputs) for width in mapped_widths)
+        self.type_maps = type_maps(mapped_widths, first.shape.inputs, bins, config.input_dropout)
         self.id_embeddings = id_embeddings
         after_layers = [AfterLayer(layer, config) for layer in layers]
         self.layers = nn.ModuleList(layers)
@@ -130,20 +133,13 @@ class Model(NodeModel):
 
     def enter(self, inputs: Inputs, is_table: bool = False) -> Any:
         """The first layer's input, from `embedded` features. Only a relational layer gets `TypedRows`."""
-        if isinstance(inputs, NarrowRows):
-            if is_table or self.input_mode is InputMode.PROJECTED:
-                return inputs
-            if self.type_maps:
-                dropout = self._input_dropout if self.training else 0.0
-                return self.type_maps[0](replace(inputs, dropout=dropout))
-        inputs = map_tables(
+        if isinstance(inputs, NarrowRows) and (is_table or self.input_mode is InputMode.PROJECTED):
+            return inputs
+        if self.type_maps:
+            return self.mapped(inputs)
+        return map_tables(
             widened(inputs), lambda rows, _: functional.dropout(rows, self._input_dropout, self.training)
         )
-        if not self.type_maps:
-            return inputs
-        if isinstance(inputs, TypedRows):
-            return inputs.mapped(list(self.type_maps))
-        return self.type_maps[0](inputs)
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:
         """What nodes in this `state` send in one hop. `hop` counts from the model's first, at 0."""

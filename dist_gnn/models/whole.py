@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from dist_gnn.config import ModelConfig
 from dist_gnn.errors import UserError, suggestion
 from dist_gnn.kernels.narrow import widened
-from dist_gnn.kernels.records import TypedRows
+from dist_gnn.kernels.records import TypedRows, map_tables
 from dist_gnn.loader.formats.dgl import dgl_blocks
 from dist_gnn.loader.formats.layout import Layout, typed_rows
 from dist_gnn.loader.formats.pyg import pyg_data
 from dist_gnn.loader.graph import Inputs
 from dist_gnn.loader.sampler import MiniBatch
 from dist_gnn.models.base import NodeModel, NodeOutputs
+from dist_gnn.models.bins import type_maps
 from dist_gnn.models.embeddings import IdEmbeddings
 from dist_gnn.models.importing import import_model_class
 from dist_gnn.models.layer import Shape
@@ -101,6 +102,10 @@ class WholeModel(NodeModel):
             name: attribute for attribute in EDGE_SETTINGS if (name := edge_argument(config, attribute))
         }
         model_class = import_model_class(config.name)
+        widths = (shape.type_inputs or (shape.inputs,)) if shape.bins else ()
+        self.type_maps = type_maps(widths, config.hidden, shape.bins)
+        if widths:  # the module gets the numbers' embeddings
+            shape = shape._replace(inputs=config.hidden, type_inputs=(config.hidden,) * len(widths))
         arguments = _constructor_arguments(config, shape, layout)
         try:
             self.module: nn.Module = model_class(**arguments)
@@ -116,6 +121,11 @@ class WholeModel(NodeModel):
         """A guess at the most values that the module holds for one edge, from the shapes of its weights."""
         sides = [max(weight.shape[-2:], default=1) for weight in self.module.parameters()]
         return max([self.input_width, *sides])
+
+    def _features(self, inputs: Inputs) -> Tensor | TypedRows:
+        if not self.type_maps:
+            return widened(inputs)
+        return map_tables(widened(inputs), lambda rows, node_type: self.type_maps[node_type](rows))
 
     def _arguments(
         self, features: Tensor | TypedRows, batch: MiniBatch
@@ -139,7 +149,7 @@ class WholeModel(NodeModel):
 
     def described_call(self, inputs: Inputs, batch: MiniBatch) -> str:
         """The call that `from_inputs` makes, for an error message."""
-        positional, keywords = self._arguments(widened(inputs), batch)
+        positional, keywords = self._arguments(self._features(inputs), batch)
         call = ", ".join([*positional, *(f"{name}={name}" for name in keywords)])
         values = "; ".join(
             f"{name} is {_described(value)}" for name, value in (positional | keywords).items()
@@ -186,7 +196,7 @@ class WholeModel(NodeModel):
         if len(batch.blocks) != self.hops:
             raise UserError(f"{self._name} takes {self.hops} hops, so give it {self.hops} fanouts.")
         if len(batch.seeds):
-            features = widened(inputs)
+            features = self._features(inputs)
             positional, keywords = self._arguments(features, batch)
             result = self.module(*positional.values(), **keywords)
             outputs = self._seed_outputs(result, features, batch).index_select(0, batch.places)

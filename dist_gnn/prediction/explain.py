@@ -22,6 +22,7 @@ from dist_gnn.loader.formats.layout import typed_rows
 from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.sampler import MiniBatch, Sampler, TooManyEdges
 from dist_gnn.models import layer_type
+from dist_gnn.models.bins import along_chords
 from dist_gnn.prediction.inference import Inference
 from dist_gnn.prediction.requests import Request
 from dist_gnn.run.spec import ModelSpec
@@ -62,7 +63,8 @@ def _effects(inference: Inference, batch: MiniBatch) -> TypedRows:
     for step in range(_STEPS):
         tables = [(table * (step + 0.5) / _STEPS).requires_grad_() for table in rows.tables]
         grown = replace(rows, tables=tables) if isinstance(inputs, TypedRows) else tables[0]
-        with torch.backends.cudnn.flags(enabled=False):  # cuDNN's LSTM has no gradients in eval mode
+        # cuDNN's LSTM has no gradients in eval mode.
+        with torch.backends.cudnn.flags(enabled=False), along_chords(model.type_maps, rows.tables):
             (model.from_inputs(grown, batch).outputs[0] @ direction).backward()
         for total, table in zip(sums, tables, strict=True):
             total += 0 if table.grad is None else table.grad

@@ -17,6 +17,7 @@ from dist_gnn.loader.examples.queries.query import Query
 from dist_gnn.loader.examples.queries.target import read_query
 from dist_gnn.loader.examples.target import QueryLabels, Target, TargetedGraph, View
 from dist_gnn.loader.features.encoder import Encoder
+from dist_gnn.loader.features.quantiles import BinEdges, shifted
 from dist_gnn.loader.formats.layout import Layout
 from dist_gnn.loader.inputs import FittedInputs
 from dist_gnn.loader.inputs.ids import Ids
@@ -207,11 +208,20 @@ class ModelSpec(BaseModel):
             columns += fitted.names(node_type)
         return columns
 
+    def _bins(self, node_type: int) -> BinEdges:
+        encoder = list(self.encoders.values())[node_type]
+        bins, start = encoder.bins, encoder.width
+        for fitted in self.inputs.values():
+            bins |= shifted(fitted.bins(node_type), start)
+            start += sum(width for _, width in fitted.names(node_type))
+        return bins
+
     def _shape(self, outputs: int) -> Shape:
         node_types = range(len(self.encoders))
         widths = tuple(sum(width for _, width in self.input_columns(node_type)) for node_type in node_types)
         columns = tuple(relation_columns(self.message_encoders))
         row_format = next(iter(self.encoders.values())).row_format
+        bins = tuple(map(self._bins, node_types))
         return Shape(
             inputs=max(widths),
             outputs=outputs,
@@ -223,6 +233,8 @@ class ModelSpec(BaseModel):
             has_extras=bool(self.inputs),
             is_timed=bool(self.time),
             row_format=row_format if row_format.is_narrow and len(widths) == 1 else None,
+            bins=bins if any(bins) else (),
+            edge_bins=tuple(encoder.bins if encoder else {} for encoder in self.message_encoders),
         )
 
     def build(self) -> Network:

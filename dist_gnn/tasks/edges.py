@@ -17,6 +17,8 @@ from dist_gnn.loader.examples.labels import relation_target
 from dist_gnn.loader.examples.splits import split_edges
 from dist_gnn.loader.examples.target import Target, TargetedGraph
 from dist_gnn.loader.features.encoder import Encoder
+from dist_gnn.loader.features.quantiles import shifted
+from dist_gnn.models.bins import BinnedLinear
 from dist_gnn.store.indexes.keys import key_reader
 from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.store.manifest import Manifest
@@ -88,8 +90,9 @@ class EdgeClassification(Task):
         self._directed = labels.directed
         self._encoder = edge_encoder
         self._edge_width = edge_encoder.width if edge_encoder else 0
+        bins = shifted(edge_encoder.bins, 2 * self.width) if edge_encoder else {}
         self.head = nn.Sequential(
-            nn.Linear(2 * self.width + self._edge_width, self.width),
+            BinnedLinear(2 * self.width + self._edge_width, self.width, bins),
             nn.ReLU(),
             nn.Linear(self.width, self.objective.width),
         )

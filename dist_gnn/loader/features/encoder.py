@@ -9,6 +9,7 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from dist_gnn.kernels.row_format import RowFormat
+from dist_gnn.loader.features.quantiles import BinEdges, bin_edges
 from dist_gnn.tables.cells.times import time_text
 from dist_gnn.tables.cells.values import places_among
 from dist_gnn.tables.schema.definition import DAY, Feature
@@ -54,6 +55,7 @@ class ColumnEncoding(BaseModel):
     flags_placeholders: bool = False  # adds an input that is 1 for a placeholder; true if training had some
     softens: bool = False  # whether outliers are compressed by `softened`
     cycles: list[float] = []  # a date has a sine and a cosine for each of these periods
+    bin_edges: list[float] = []  # for `model.number_bins`, in the unit of the number's input
 
     @property
     def width(self) -> int:
@@ -95,6 +97,13 @@ class ColumnEncoding(BaseModel):
                 self._fill_date(values, out, *self.usual)
             if self.flags_gaps:
                 out[:, -1] = np.isnan(values).any(axis=1)
+
+    def with_bins(self, numbers: np.ndarray, bins: int) -> "ColumnEncoding":
+        """This encoding of a number, with bins at the quantiles of a sample that has NaN for a null."""
+        numbers = numbers[~np.isnan(numbers)]
+        inputs = np.zeros((len(numbers), self.width), np.float32)
+        self.fill(pa.array(numbers), inputs)
+        return self.model_copy(update={"bin_edges": bin_edges(inputs[:, 0], bins)})
 
     def _fill_date(self, dates: np.ndarray, out: np.ndarray, first: float, last: float) -> None:
         """Give the dates outside `first` to `last` a fixed value and a flag. Write the others' cycles."""
@@ -180,6 +189,10 @@ class Encoder(BaseModel):
         for column in self.columns:
             if column.width:
                 yield column, range(start, start := start + column.width)
+
+    @property
+    def bins(self) -> BinEdges:
+        return {inputs.start: column.bin_edges for column, inputs in self.places() if column.bin_edges}
 
     def encode(self, rows: pa.RecordBatch) -> np.ndarray:
         """The rows in `row_format`. For edges, that is always a float32 matrix of shape (rows, width)."""

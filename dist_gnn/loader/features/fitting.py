@@ -12,23 +12,20 @@ from dist_gnn.kernels.row_format import steps_for
 from dist_gnn.loader.examples.queries.query import model_inputs
 from dist_gnn.loader.examples.splits import hidden_nodes, visible_edges
 from dist_gnn.loader.examples.target import TargetedGraph, View
-from dist_gnn.loader.features.encoder import Encoder
+from dist_gnn.loader.features.encoder import Encoder, stored_numbers
+from dist_gnn.loader.features.quantiles import Sample, sampled
 from dist_gnn.loader.features.statistics import Tally, encoder_from
 from dist_gnn.pool import Pool, Threads
 from dist_gnn.store.history import as_known, revision_rows
+from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.tables.schema.definition import Feature
 
 T = TypeVar("T")
+_Read = Callable[[list[Feature], range], Iterable[pa.RecordBatch]]  # the visible rows of a range of nodes
+_Hashed = Callable[[pa.RecordBatch], np.ndarray]
 
 TASK_VALUES = 1 << 26  # about a second's work
-
-
-def _tallied(features: Sequence[Feature], batches: Iterable[pa.RecordBatch]) -> list[Tally]:
-    tallies = [Tally(feature) for feature in features]
-    for rows in batches:
-        for tally in tallies:
-            tally.add(rows[tally.feature.stored_name])
-    return tallies
+_ODD = 0x2545F4914F6CDD1D  # spreads a time's bits over a hash
 
 
 def _visible_rows(
@@ -50,10 +47,31 @@ def _visible_rows(
         yield as_known(rows.filter(is_visible[rows["node"].to_numpy()]), features, until)
 
 
-def _tally_nodes(
-    stored: TargetedGraph, view: View, node_type: int, features: list[Feature], nodes: range
-) -> list[Tally]:
-    return _tallied(features, _visible_rows(stored, view, node_type, features, nodes))
+def _node_hashes(stored: TargetedGraph, rows: pa.RecordBatch) -> np.ndarray:
+    return node_hashes(stored)[rows["node"].to_numpy()]
+
+
+def _edge_hashes(stored: TargetedGraph, rows: pa.RecordBatch) -> np.ndarray:
+    """A hash of each edge's two ends and time, which is the same in both directions."""
+    hashes = node_hashes(stored)
+    ends = hashes[rows["src"].to_numpy()] + hashes[rows["dst"].to_numpy()]
+    return ends + rows["since"].to_numpy().view(np.int64) * _ODD if stored.manifest.time else ends
+
+
+def _tallies(read: _Read, features: list[Feature], nodes: range) -> list[Tally]:
+    tallies = [Tally(feature) for feature in features]
+    for rows in read(features, nodes):
+        for tally in tallies:
+            tally.add(rows[tally.feature.stored_name])
+    return tallies
+
+
+def _sample(read: _Read, hashed: _Hashed, features: list[Feature], nodes: range) -> Sample:
+    def chunk(rows: pa.RecordBatch) -> Sample:
+        numbers = [stored_numbers(rows[feature.stored_name], feature) for feature in features]
+        return Sample(hashed(rows), np.hstack(numbers))
+
+    return sampled(map(chunk, read(features, nodes)), len(features))
 
 
 def _magnitudes(
@@ -67,16 +85,16 @@ def _magnitudes(
     return sums
 
 
-def _tally_edges(
+def _visible_edge_rows(
     stored: TargetedGraph, view: View, edge_type: int, features: list[Feature], nodes: range
-) -> list[Tally]:
+) -> Iterator[pa.RecordBatch]:
     visible = ~hidden_nodes(stored, view)
 
     def between_visible(rows: pa.RecordBatch) -> pa.RecordBatch:
         return rows.filter(visible[rows["src"].to_numpy()] & visible[rows["dst"].to_numpy()])
 
     columns = ["src", *(feature.stored_name for feature in features)]
-    return _tallied(features, map(between_visible, visible_edges(stored, view, columns, nodes, edge_type)))
+    return map(between_visible, visible_edges(stored, view, columns, nodes, edge_type))
 
 
 class Fitter:
@@ -85,7 +103,9 @@ class Fitter:
     A large table is divided over the pool that `workers` returns. That does not change the result.
     """
 
-    def __init__(self, stored: TargetedGraph, view: View, workers: Callable[[], Pool]) -> None:
+    def __init__(self, stored: TargetedGraph, view: View, workers: Callable[[], Pool], bins: int = 0) -> None:
+        """`bins` is `model.number_bins`."""
+        self._bins = bins
         self._stored = stored
         self._view = view
         self._workers = cache(workers)
@@ -95,7 +115,8 @@ class Fitter:
         manifest = self._stored.manifest
         rows = manifest.nodes_by_type[node_type]
         features = model_inputs(manifest, node_type, self._stored.target.query)
-        encoder = self._fitted(_tally_nodes, node_type, features, rows)
+        read = partial(_visible_rows, self._stored, self._view, node_type)
+        encoder = self._fitted(read, partial(_node_hashes, self._stored), features, rows)
         encoder = encoder.for_shards(halved=bits == 16 if bits else encoder.halved)
         if bits != 8:
             return encoder
@@ -118,20 +139,27 @@ class Fitter:
         manifest = self._stored.manifest
         edge_type = manifest.metagraph.edge_types_of(relation)[0]
         return self._fitted(
-            _tally_edges,
-            edge_type,
+            partial(_visible_edge_rows, self._stored, self._view, edge_type),
+            partial(_edge_hashes, self._stored),
             manifest.relations[relation].roles.features,
             manifest.edges_by_type[edge_type],
         )
 
-    def _fitted(
-        self, tally_range: Callable[..., list[Tally]], type_index: int, features: Sequence[Feature], rows: int
-    ) -> Encoder:
+    def _fitted(self, read: _Read, hashed: _Hashed, features: Sequence[Feature], rows: int) -> Encoder:
         tallies = [Tally(feature) for feature in features]
         if to_fit := [tally for tally in tallies if tally.feature.is_fitted]:
             fitted = [tally.feature for tally in to_fit]
-            work = partial(tally_range, self._stored, self._view, type_index, fitted)
+            work = partial(_tallies, read, fitted)
             for range_tallies in self._by_ranges(work, rows * sum(feature.width for feature in fitted)):
                 for tally, partial_tally in zip(to_fit, range_tallies, strict=True):
                     tally.absorb(partial_tally)
-        return encoder_from(tallies)
+        encoder = encoder_from(tallies)
+        numbers = [feature for feature in features if feature.kind == "number"]
+        if self._bins and numbers:
+            samples = self._by_ranges(partial(_sample, read, hashed, numbers), rows * len(numbers))
+            columns = iter(sampled(samples, len(numbers)).numbers.T)
+            encoder.columns = [
+                column.with_bins(next(columns), self._bins) if column.feature.kind == "number" else column
+                for column in encoder.columns
+            ]
+        return encoder

@@ -1,4 +1,4 @@
-"""What an input is. `degrees.py` is the shortest example."""
+"""What an input is. `ages.py` is a short example."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from torch import Tensor
 from dist_gnn.config import ModelConfig
 from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.loader.features.encoder import Encoder
+from dist_gnn.loader.features.quantiles import BinEdges
 from dist_gnn.loader.inputs.withholding import Withholding
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.updates.delta import Delta
@@ -97,6 +98,10 @@ class Input(BaseModel, InputReader):
     def names(self, node_type: int) -> list[tuple[str, int]]:
         """The name and the width of each group of columns that a node of this type gets."""
         raise NotImplementedError
+
+    def bins(self, node_type: int) -> BinEdges:
+        """The columns that `model.number_bins` embeds, counted from this input's first."""
+        return {}
 
     def open(self, graph: OpenedGraph) -> InputReader:
         """Read or map the tables that the columns come from. Every worker calls this."""

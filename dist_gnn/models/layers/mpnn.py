@@ -12,6 +12,8 @@ from torch import Tensor
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
 from dist_gnn.kernels.linear import Linear
+from dist_gnn.loader.features.quantiles import BinEdges, shifted
+from dist_gnn.models.bins import BinnedLinear
 from dist_gnn.models.layer import Layer, Sent, Shape, State
 
 
@@ -22,7 +24,10 @@ class MPNN(Layer):
         super().__init__(shape, config)
         self.destination = Linear(shape.inputs, config.hidden)
         self.source = Linear(shape.inputs, config.hidden, bias=False)
-        self.edge = Linear(shape.edges, config.hidden, bias=False) if shape.edges else None
+        bins = BinEdges()
+        for columns, relation_bins in zip(shape.edge_columns, shape.edge_bins, strict=False):
+            bins |= shifted(relation_bins, columns.start)
+        self.edge = BinnedLinear(shape.edges, config.hidden, bins, bias=False) if shape.edges else None
         self.update = Linear(shape.inputs + config.hidden, shape.outputs)
 
     def send(self, hop: int, state: State, degrees: Tensor, dense: bool) -> Sent:

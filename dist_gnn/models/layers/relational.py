@@ -25,6 +25,8 @@ from dist_gnn.kernels.linear import Linear
 from dist_gnn.kernels.records import Tensors, TypedRows
 from dist_gnn.kernels.relation_blocks import BlockType, RelationBlocks
 from dist_gnn.kernels.sampling.relabel import distinct
+from dist_gnn.loader.features.quantiles import BinEdges
+from dist_gnn.models.bins import BinnedLinear
 from dist_gnn.models.layer import Layer, Sent, Shape, State
 from dist_gnn.models.layers.graphsage import Sequences
 from dist_gnn.tables.schema.definition import Metagraph
@@ -67,10 +69,10 @@ class _SplitBlock(Tensors):
 class _EdgeMessages(nn.Module):
     """mean(ReLU(P h_u + Q x_uv + c) for u in N(v)) for one edge type, as (destinations, width)."""
 
-    def __init__(self, inputs: int, columns: range, is_timed: bool, width: int) -> None:
+    def __init__(self, inputs: int, columns: range, bins: BinEdges, is_timed: bool, width: int) -> None:
         super().__init__()
         self.source = Linear(inputs, width, bias=False)
-        self.edge = Linear(len(columns) + 1 if is_timed else len(columns), width)
+        self.edge = BinnedLinear(len(columns) + 1 if is_timed else len(columns), width, bins)
         self.columns = slice(columns.start, columns.stop)
 
     def forward(self, block: Block, h: Tensor, features: Tensor) -> Tensor:
@@ -97,7 +99,8 @@ class RelationalSAGE(Layer):
                 aggregator_class = Linear if self.aggregator == "pool" else nn.LSTM
                 self.learned.append(aggregator_class(source_width, width))
             if config.edge_inputs and shape.edges and (columns := shape.edge_columns[edge_type.relation]):
-                messages = _EdgeMessages(source_width, columns, shape.is_timed, config.hidden)
+                bins = shape.edge_bins[edge_type.relation] if shape.edge_bins else {}
+                messages = _EdgeMessages(source_width, columns, bins, shape.is_timed, config.hidden)
                 self.edge_messages[str(number)] = messages
                 width += config.hidden
             widths[edge_type.dst] += width

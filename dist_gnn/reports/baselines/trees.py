@@ -1,6 +1,7 @@
 """Boosted trees on a node's own features, and on its windows or else the mean of its neighbours' features."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +24,8 @@ from dist_gnn.reports.baselines.sampling import fitting_samples
 from dist_gnn.training.planning.specs import last_training_time
 
 _WIDEST = 128  # wider features are cut down to their principal components
+_LEAVES = 31
+_FEW_LEAVES = 6  # larger trees learn the entities by heart, where few of them recur at many times
 _FANOUT = 32
 _CHUNK_NODES = 1024
 
@@ -55,26 +58,42 @@ class Trees:
         self._pca = None
         if features.shape[1] > _WIDEST:
             self._pca = PCA(min(_WIDEST, len(train)), random_state=0).fit(features[:5000])
+        own_width = inference.hosted.shard_spec.encoders[self._type].width
         is_regression = train.targets.is_floating_point()
         if not is_regression:  # scikit-learn refuses a class that it was not trained on
             val = val[torch.isin(val.targets, train.targets)]
-        held_out = {}
-        if len(val):
-            held_out = {"X_val": self._joined(*self._columns(val)), "y_val": val.targets.numpy()}
+        rows, val_rows = (
+            self._joined(features, windows),
+            self._joined(*self._columns(val)) if len(val) else None,
+        )
         if self._objective.width <= 2:
-            learning_rate, rounds = 0.05, 300
+            learning_rate, rounds = 0.05, 1000 if len(val) else 300
         else:  # each round grows a tree for every class
             learning_rate, rounds = 0.1, 1000 // self._objective.width + 30
         estimator = HistGradientBoostingRegressor if is_regression else HistGradientBoostingClassifier
-        self._model = estimator(
-            learning_rate=learning_rate,
-            max_iter=rounds,
-            l2_regularization=1,
-            max_features=0.3,
-            early_stopping=bool(held_out),
-            random_state=0,
-        )
-        self._model.fit(self._joined(features, windows), train.targets.numpy(), **held_out)
+
+        def fitted(columns: slice, leaves: int) -> tuple[Any, slice]:
+            held_out = (
+                {} if val_rows is None else {"X_val": val_rows[:, columns], "y_val": val.targets.numpy()}
+            )
+            model = estimator(
+                learning_rate=learning_rate,
+                max_iter=rounds,
+                max_leaf_nodes=leaves,
+                l2_regularization=1,
+                max_features=0.3,
+                early_stopping=bool(held_out),
+                random_state=0,
+            )
+            return model.fit(rows[:, columns], train.targets.numpy(), **held_out), columns
+
+        fits = [fitted(slice(None), _LEAVES)]
+        if len(val) and self._objective.width <= 2:
+            fits.append(fitted(slice(None), _FEW_LEAVES))
+            if not self._pca:  # the neighbours may only add noise
+                fits.append(fitted(slice(own_width), _LEAVES))
+            fits.sort(key=lambda fit: -fit[0].validation_score_[-1])
+        self._model, self._read = fits[0]
 
     def _rows(self, graph: Graph, nodes: Tensor) -> TypedRows:
         rows = widened(graph.inputs(FEATURES, nodes))
@@ -123,7 +142,7 @@ class Trees:
         outputs = torch.zeros(len(examples), self._objective.width)
         if not len(examples):
             return outputs
-        rows = self._joined(*self._columns(examples))
+        rows = self._joined(*self._columns(examples))[:, self._read]
         if examples.targets.is_floating_point():
             return torch.from_numpy(self._model.predict(rows)).float()[:, None]
         outputs[:, self._model.classes_] = torch.from_numpy(self._model.predict_proba(rows)).float()

@@ -20,6 +20,7 @@ from dist_gnn.runtime.tuning import moves
 from dist_gnn.runtime.tuning.trial import DROPPED, FINISHED, PAUSED, Trial, TrialJob, endless, quiet
 from dist_gnn.store.graph_files import split_version
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.training.planning.recipe import with_choices
 from dist_gnn.training.planning.specs import resolved, with_query_read
 from dist_gnn.training.recording.checkpoints import latest_checkpoint
 from dist_gnn.training.recording.output import RunOutput
@@ -53,8 +54,9 @@ class Search:
         # Trials may run on other machines, so their paths are made absolute.
         paths = {"graph": given.graph, "labels": given.labels, "train.init_from": given.train.init_from}
         paths = {key: Location(path).uri if path else path for key, path in paths.items()}
-        self._base = with_query_read(given, stored).changed(paths)
-        self._base = self._base.changed({"sampling": resolved(given).sampling.model_dump()})
+        source = given.train.init_from and read_run(Location(given.train.init_from), ModelSpec.read)
+        config, _ = with_choices(with_query_read(given, stored), stored, source or None)
+        self._base = config.changed(paths | {"sampling": resolved(config).sampling.model_dump()})
         self._trials = dict[int, Trial]()
         path, mark, options = split_version(Location(given.graph))[0].uri.partition("?")
         version = self._open(stored.manifest.latest.number)

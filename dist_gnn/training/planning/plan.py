@@ -25,6 +25,7 @@ from dist_gnn.run.saved import SavedModel
 from dist_gnn.run.spec import ModelSpec
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.training.planning.limits import check_limits, check_size
+from dist_gnn.training.planning.recipe import as_before, with_choices
 from dist_gnn.training.planning.specs import (
     new_model_spec,
     resolved,
@@ -66,7 +67,6 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
     graph = partial(StoredGraph, Location(given.graph), Scratch(given.cluster.scratch))
     latest = graph()
     given = with_query_read(given, latest)
-    config = resolved(given)
 
     def plan(model_spec: ModelSpec, stored: TargetedGraph, output: RunOutput) -> Plan:
         first = model_spec.before_refit()
@@ -90,7 +90,8 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
                 location,
                 began_on,
             )
-        stored = targeted(stored, given, before.labels.reads_weights)
+        config = resolved(as_before(given, before.config))
+        stored = targeted(stored, config, before.labels.reads_weights)
         model_spec = resumed_model_spec(location, before, config, stored)
         result = None if replaces else _finished_result(files, model_spec.config)
         if not result and not latest_checkpoint(files):
@@ -112,15 +113,15 @@ def make_plan(given: Config, overwrite: bool, workers: Callable[[], Pool] = lamb
             return resumed(listing, replaces=False)
         return RunOutput(location, listing, replaces=has_work, resumes=False)
 
-    if not config.model.format:
-        for layer in build_model(config.model, Shape(1, 1)).stack:
+    if not given.model.format:
+        for layer in build_model(given.model, Shape(1, 1)).stack:
             layer.check(latest.manifest)
     RunFolder(location).check_usable()
     if isinstance(output := RunFolder(location).read(resumed_or_fresh), Plan):
         return output
-    stored = targeted(latest, given)
     source = SavedModel.read(Location(given.train.init_from)) if given.train.init_from else None
-    model_spec = new_model_spec(given.changed({"train.refit": False}), stored, source, workers)
+    config, stored = with_choices(given, latest, source.model_spec if source else None)
+    model_spec = new_model_spec(config.changed({"train.refit": False}), stored, source, workers)
     model_spec = with_provenance(model_spec.changed({"train.refit": config.train.refit}))
     check_size(model_spec)
     weights = inherited_weights(source, model_spec) if source else {}

@@ -236,7 +236,7 @@ def fitted_encoding(
 ) -> dict[str, Any]:
     """The spec's `encoders`, `edge_encoders` and `inputs`: taken from `source`, or fitted to the view."""
     manifest = stored.manifest
-    fitter = Fitter(stored, view, workers)
+    fitter = Fitter(stored, view, workers, config.model.number_bins)
     relations_read = _relations_read(config, stored)
     if source:
         encoders = list(source.encoders.values())

@@ -14,7 +14,7 @@ log = logging.getLogger("dist_gnn")
 
 _VECTORS = "model.id_embeddings.vectors"
 _WHOLE_MODEL_SETTINGS = {
-    *("name", "format", "feature_bits", "edge_features", "edge_weights"),
+    *("name", "format", "feature_bits", "number_bins", "edge_features", "edge_weights"),
     *("embeddings", "embedding_width", "label_inputs", "degree_inputs", "windows"),
 }
 

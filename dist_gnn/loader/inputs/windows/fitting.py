@@ -6,6 +6,7 @@ Only the edges up to the `until` of the training view are used, so that no held-
 import logging
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from dist_gnn.files.arrays import Arrays
 from dist_gnn.loader.examples.queries.query import duration, duration_text
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.loader.features.encoder import Encoder
+from dist_gnn.loader.features.quantiles import bin_edges
 from dist_gnn.loader.inputs.input import TrainingData
 from dist_gnn.loader.inputs.windows.prefix_sums import mapped_prefix_sums
 from dist_gnn.loader.inputs.windows.sums import RelationWindows, Totals, stored_prefix_sums, totals
@@ -97,6 +99,12 @@ def _with_scales(windows: RelationWindows, sample: Totals) -> RelationWindows:
     return windows.model_copy(update={"scales": scales, "centres": centres, "spreads": spreads})
 
 
+def _spread_times(times_by_node: Collection[np.ndarray], pause: float, until: float) -> np.ndarray:
+    """A time for each node, spread evenly from its first edge to a `pause` after its last."""
+    firsts, lasts = np.array([times[[0, -1]] for times in times_by_node]).reshape(-1, 2).T
+    return firsts + np.linspace(0, 1, len(firsts)) * (np.minimum(lasts + pause, until) - firsts)
+
+
 def _title(manifest: Manifest, edge_type: EdgeType) -> str:
     """What to call the neighbours along an edge type: by their table if that is clear, or by the relation."""
     relation = manifest.relations[edge_type.relation]
@@ -127,13 +135,25 @@ def _relation_windows(data: TrainingData, number: int, lengths: list[float]) -> 
         return None
     title = _title(manifest, edge_type)
     windows = RelationWindows(
-        edge_type=number, node_type=edge_type.dst, title=title, lengths=lengths, columns=columns
+        edge_type=number,
+        node_type=edge_type.dst,
+        title=title,
+        lengths=lengths,
+        columns=columns,
+        gives_latest=True,
     )
     at = np.array([node_times[len(node_times) // 2] for node_times in times.values()])
-    sample = totals(windows, [stored_prefix_sums(stored, view, windows)], np.array(list(times)), at, at)
+    sample_at = partial(totals, windows, [stored_prefix_sums(stored, view, windows)], np.array(list(times)))
+    windows = _with_scales(windows, sample_at(at, at))
+    if bins := data.config.number_bins:
+        at = _spread_times(times.values(), lengths[0], until)
+        inputs = windows.scaled(sample_at(at, at)).T
+        windows.bins = {
+            place: edges for place, column in enumerate(inputs) if (edges := bin_edges(column, bins))
+        }
     texts = ", ".join(duration_text(length, manifest.time) for length in lengths)
     log.info("The nodes of %s have windows of %s over %s.", manifest.type_names[edge_type.dst], texts, title)
-    return _with_scales(windows, sample)
+    return windows
 
 
 def fitted_windows(data: TrainingData) -> list[RelationWindows]:

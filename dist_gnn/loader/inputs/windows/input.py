@@ -8,6 +8,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from dist_gnn.loader.examples.target import TargetedGraph, View
+from dist_gnn.loader.features.quantiles import BinEdges, shifted
 from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.inputs.input import EdgesByType, Input, InputReader, OpenedGraph, TrainingData
 from dist_gnn.loader.inputs.windows.fitting import fitted_windows
@@ -47,6 +48,14 @@ class Windows(Input):
             if relation.node_type == node_type
             for title in relation.titles(self.time_kind)
         ]
+
+    def bins(self, node_type: int) -> BinEdges:
+        bins, start = BinEdges(), 0
+        for relation in self.relations:
+            if relation.node_type == node_type:
+                bins |= shifted(relation.bins, start)
+                start += len(relation.titles(self.time_kind))
+        return bins
 
     def open(self, graph: OpenedGraph) -> "WindowReader":
         return self.open_views(graph.stored, graph.views)

@@ -15,6 +15,7 @@ from dist_gnn.loader.clock import Clock
 from dist_gnn.loader.examples.queries.query import duration_text
 from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.loader.features.encoder import softened
+from dist_gnn.loader.features.quantiles import BinEdges
 from dist_gnn.loader.inputs.windows.prefix_sums import add_far, mapped_prefix_sums, prefix_sum_chunks
 from dist_gnn.loader.inputs.windows.terms import RequestSources, Summed
 from dist_gnn.loader.shard.local import shared
@@ -37,6 +38,12 @@ class RelationWindows(BaseModel):
     scales: list[list[float]] = []  # for each window: a large count, and a large sum of each column
     centres: list[float] = []  # for each column: the median of its means over windows
     spreads: list[float] = []
+    gives_latest: bool = False  # whether each column's latest value is an input too
+    bins: BinEdges = {}
+
+    @property
+    def latest_columns(self) -> list[int]:
+        return [place for place, column in enumerate(self.columns) if self.gives_latest and column.feature]
 
     def titles(self, kind: TimeKind | None) -> list[str]:
         """A name for each input. The count comes twice, on two scales."""
@@ -53,33 +60,47 @@ class RelationWindows(BaseModel):
         windowed = [
             f"{name} in the last {duration_text(length, kind)}" for length in self.lengths for name in names
         ]
-        return windowed + [f"{self.title}: {unit} since the {end}" for end in ("first", "last")]
+        latest = [f"{self.title}: latest {self.columns[place].title}" for place in self.latest_columns]
+        return windowed + latest + [f"{self.title}: {unit} since the {end}" for end in ("first", "last")]
 
-    def inputs(self, totals: "Totals", at: Tensor, clock: Clock) -> Tensor:
-        """The totals as input columns, in the order of `titles`."""
+    def scaled(self, totals: "Totals") -> np.ndarray:
+        """The input columns that come before the ages."""
         sums = totals.sums[:, :, : 1 + len(self.columns)] / np.array(self.scales)
         means = np.nan_to_num((totals.means - self.centres) / np.array(self.spreads))
         rows = np.concatenate(
             [np.log1p(totals.sums[:, :, :1]) / 2, softened(_SUM_UNIT * sums), softened(means)], axis=2
         )
+        latest = np.nan_to_num((totals.latest - self.centres) / np.array(self.spreads))
+        windowed = rows.reshape(len(rows), rows.shape[1] * rows.shape[2])
+        return np.hstack([windowed, softened(latest[:, self.latest_columns])])
+
+    def inputs(self, totals: "Totals", at: Tensor, clock: Clock) -> Tensor:
+        """The totals as input columns, in the order of `titles`."""
         ages = clock.ages(at.cpu()[:, None], torch.from_numpy(totals.ends))
-        return torch.cat([torch.from_numpy(rows).flatten(1).float(), ages], 1).to(at.device)
+        return torch.cat([torch.from_numpy(self.scaled(totals)).float(), ages], 1).to(at.device)
 
     def values(self, totals: "Totals", at: float, kind: TimeKind | None) -> np.ndarray:
         """The first node's inputs in the user's own units."""
         rows = np.hstack([totals.sums[0, :, :1], totals.sums[0, :, : 1 + len(self.columns)], totals.means[0]])
         ages = np.where(np.isfinite(totals.ends[0]), at - totals.ends[0], np.nan)
-        return np.append(rows, ages / (DAY if kind == "date" else 1))
+        return np.concatenate(
+            [*rows, totals.latest[0, self.latest_columns], ages / (DAY if kind == "date" else 1)]
+        )
+
+
+def _means(sums: np.ndarray) -> np.ndarray:
+    values, counts = np.split(sums[..., 1:], 2, axis=-1)
+    return values / np.where(counts > 0.5, counts, np.nan)
 
 
 class Totals(NamedTuple):
     sums: np.ndarray  # (nodes, windows, terms): the count, each column's sum, and its count of values
     ends: np.ndarray  # (nodes, 2): the times of the first and the last edge, or NO_TIME
+    latest: np.ndarray  # (nodes, columns): the mean over the edges of the last time, or NaN
 
     @property
     def means(self) -> np.ndarray:
-        values, counts = np.split(self.sums[:, :, 1:], 2, axis=2)
-        return values / np.where(counts > 0.5, counts, np.nan)
+        return _means(self.sums)
 
 
 def _up_to(
@@ -97,6 +118,18 @@ def _up_to(
 
 PrefixSums = Sequence[Arrays]
 """The main prefix sums of an edge type. Then, for each window, the corrections for values that came late."""
+
+
+def _latest(layers: Sequence[PrefixSums], nodes: np.ndarray, last_times: np.ndarray) -> np.ndarray:
+    """Each column's mean over each node's edges of its last time, with the values that were known then."""
+    times = np.column_stack([last_times, np.nextafter(last_times, NO_TIME)])
+    sums = np.zeros((len(nodes), 1, layers[0][0]["sums"].shape[1]))
+    far = FarSums(sums.size)
+    for main, *_ in layers:
+        up_to, _, _ = _up_to(main, nodes, times)
+        sums += up_to[:, :1] - up_to[:, 1:]
+        add_far(far, main, nodes, times, np.array([[1.0], [-1.0]]))
+    return _means(far.plus(sums)[:, 0])
 
 
 def totals(
@@ -128,7 +161,7 @@ def totals(
                     entries = 2 * nodes.astype(np.int64) + side, time[:, None]
                     sums[:, window] += _up_to(prefix_sums, *entries)[0][:, 0]
                     add_far(far, prefix_sums, *entries, by_window[[window]])
-    return Totals(far.plus(sums), np.where(ends == np.inf, NO_TIME, ends))
+    return Totals(far.plus(sums), np.where(ends == np.inf, NO_TIME, ends), _latest(layers, nodes, ends[:, 1]))
 
 
 def stored_prefix_sums(stored: TargetedGraph, view: View, relation: RelationWindows) -> PrefixSums:
