@@ -9,9 +9,10 @@ import pandas as pd
 from workload import WORK, datasets, heading, row, stored
 
 import dist_gnn
+from dist_gnn.config import AUTO_KEYS, DEFAULTS
 
 # As the references were trained: PyTorch Geometric 2.8, full batch.
-REFERENCE_SETTINGS = {
+REFERENCE_SETTINGS = {key: DEFAULTS[key] for key in AUTO_KEYS} | {
     "model.hidden": 64,
     "sampling.fanouts": -1,
     "train.batch_size": 10**6,

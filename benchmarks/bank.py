@@ -18,17 +18,25 @@ def write(folder):
     balances = random.lognormal(7.5, 1.3, ACCOUNTS)
     days = []
     for day in range(DAYS):
-        spent = (random.random(ACCOUNTS) < 0.15) * random.exponential(wages / 4.5) * np.where(balances < 0, 0.5, 1)
+        spent = (
+            (random.random(ACCOUNTS) < 0.15)
+            * random.exponential(wages / 4.5)
+            * np.where(balances < 0, 0.5, 1)
+        )
         windfalls = (random.random(ACCOUNTS) < 0.003) * random.normal(0, 3000, ACCOUNTS)
         amounts = (wages * (day % 30 == paydays) - spent + windfalls).round(2)
         balances = balances + amounts
-        days.append(pd.DataFrame({"account": range(ACCOUNTS), "day": day, "amount": amounts, "balance": balances}))
+        days.append(
+            pd.DataFrame({"account": range(ACCOUNTS), "day": day, "amount": amounts, "balance": balances})
+        )
     rows = pd.concat(days).assign(time=lambda rows: pd.Timestamp(2025, 1, 1) + pd.to_timedelta(rows.day, "D"))
     labels = []
     for day in range(60, DAYS - 30, 30):
         lowest = rows[rows.day.between(day + 1, day + 30)].groupby("account").balance.min()
         today = rows[rows.day == day].set_index("account").assign(label=lowest < THRESHOLD)
-        labels.append(today[today.balance >= THRESHOLD].rename_axis("id").reset_index()[["id", "time", "label"]])
+        labels.append(
+            today[today.balance >= THRESHOLD].rename_axis("id").reset_index()[["id", "time", "label"]]
+        )
     payments = rows[rows.amount != 0].drop(columns="day")
     folder.mkdir(parents=True, exist_ok=True)
     payments.assign(id=range(len(payments))).to_parquet(folder / "payments.parquet", index=False)

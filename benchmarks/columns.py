@@ -23,7 +23,7 @@ def published(name):
 
 
 def teams():
-    """Small: 3,000 seasons of baseball teams, each joined to its franchise's next. The label is attendance."""
+    """Small: seasons of baseball teams, each joined to its franchise's next. The label is attendance."""
     rows = pd.read_parquet(datasets() / "baseball/Teams.parquet").query("attendance > 0")
     rows = rows.assign(id=np.arange(len(rows)), label=np.log(rows.attendance.astype(float)))
     columns = ["id", "label", "yearID", "lgID", "Rank", "W", "L", "R", "RA", "HR", "SB", "ERA", "BPF"]
@@ -32,7 +32,7 @@ def teams():
 
 
 def players():
-    """High degrees: baseball players since 1980, joined to their team-mates. The label is career home runs."""
+    """High degrees: baseball players since 1980, joined to their team-mates. The label is home runs."""
     people = pd.read_parquet(datasets() / "baseball/People.parquet").rename(columns={"playerID": "id"})
     batting = pd.read_parquet(datasets() / "baseball/Batting.parquet").rename(columns={"playerID": "id"})
     batting = batting[batting.groupby("id").yearID.transform("min") >= 1980]
@@ -65,6 +65,8 @@ def trees(nodes, edges):
         estimator = HistGradientBoostingRegressor if is_regression else HistGradientBoostingClassifier
         model = estimator(learning_rate=0.05, max_iter=2000, early_stopping=True, n_iter_no_change=30)
         model.fit(rows["train"], labels["train"], X_val=rows["val"], y_val=labels["val"])
-        metric, predict = (r2_score, model.predict) if is_regression else (roc_auc_score, model.decision_function)
+        metric, predict = (
+            (r2_score, model.predict) if is_regression else (roc_auc_score, model.decision_function)
+        )
         scores.append([metric(labels[split], predict(rows[split])) for split in ("val", "test")])
     return max(scores)

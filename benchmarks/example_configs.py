@@ -34,6 +34,9 @@ def graph_of(name):
     if name == "facebook-bare":
         nodes = pq.read_table(datasets() / "facebook/nodes.parquet", columns=["id", "label", "split"])
         dist_gnn.partition(nodes, datasets() / "facebook/edges.parquet", graph)
+    elif name == "wordnet":
+        tables = (datasets() / f"wordnet/{table}.parquet" for table in ("nodes", "edges"))
+        dist_gnn.partition(*tables, graph, text="words,gloss")
     elif (schema := datasets() / name / "graph.yaml").exists():
         dist_gnn.partition(schema=schema, out=graph)
     else:

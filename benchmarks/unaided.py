@@ -1,23 +1,33 @@
-"""The shipped configs against boosted trees and tuned GNNs, with no setting chosen by hand."""
+"""`train` and `tune` with no config, against boosted trees and tuned GNNs."""
 
 import os
 import statistics
 import time
 from pathlib import Path
 
+import bank
+import columns as column_sets
+from example_configs import graph_of
 from workload import WORK, datasets, heading, row, run_sections
 
 import dist_gnn
 
-CONFIGS = Path(__file__).parents[1] / "configs"
 MINUTES = float(os.environ.get("MINUTES", 30))
-TASKS = [  # the labels, their type, the task, and the score of trees on columns that were made for it
-    ("journey/household-lapses.parquet", "household", "node_classification", 82.7),
-    ("journey/household-spend.parquet", "household", "node_regression", 53.4),
-    ("baseball/player-retires.parquet", "player", "node_classification", 80.3),
-    ("baseball/player-home-runs.parquet", "player", "node_regression", 65.8),
-    ("f1/driver-dnf.csv", "driver", "node_classification", 83.3),
-]
+QUESTIONS = {  # the labels, and their type
+    "journey/household-lapses.parquet": "household",
+    "journey/household-spend.parquet": "household",
+    "baseball/player-retires.parquet": "player",
+    "baseball/player-home-runs.parquet": "player",
+    "f1/driver-dnf.csv": "driver",
+    "bank/labels.parquet": "account",
+}
+VECTORS = ["cora", "citeseer", "amazon-photo", "facebook", "facebook-bare", "chameleon", "minesweeper"]
+VECTORS += ["twitch-engb", "acm", "imdb", "wordnet"]
+
+
+def picked(names):
+    """Those of the names that hold a word of `SETS`, if it is set."""
+    return [name for name in names if any(word in name for word in os.environ.get("SETS", "").split(","))]
 
 
 def stored(name, **arguments):
@@ -27,30 +37,50 @@ def stored(name, **arguments):
     return graph
 
 
-def events():
-    heading("task", "temporal.yaml", "reference trees", "trees", "linear", "seconds")
-    for labels, target, task, reference in TASKS:
-        name, run = labels.split("/")[0], WORK / "unaided-events"
-        graph = stored(name, schema=datasets() / name / "graph.yaml", add_unknown=name == "journey")
-        words = [f"graph={graph}", f"target={target}", f"task={task}", f"labels={datasets() / labels}"]
-        words += [f"output={run}", "cluster.workers=0"]
-        scores, seconds = [], []
-        for seed in range(3):
-            started = time.perf_counter()
-            scores.append(
-                100
-                * dist_gnn.train(CONFIGS / "temporal.yaml", *words, f"seed={seed}", overwrite=True)["test"]
-            )
-            seconds.append(time.perf_counter() - started)
-        baselines = dist_gnn.evaluate(run, baselines=True)["baselines"]
-        own = f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}"
-        row(
-            Path(labels).stem,
-            own,
-            reference,
-            *(f"{100 * baselines[each]:.1f}" for each in ("trees", "linear")),
-            round(max(seconds)),
+def trained(name, graph, **question):
+    """The last run, and the cells of three seeds: the validation and test scores, and the most seconds."""
+    run, results, seconds = WORK / f"unaided-run-{name}", [], []
+    for seed in range(3):
+        started = time.perf_counter()
+        results.append(
+            dist_gnn.train({"graph": graph, "output": run, "seed": seed} | question, overwrite=True)
         )
+        seconds.append(time.perf_counter() - started)
+    val, test = ([100 * result[split] for result in results] for split in ("val", "test"))
+    spread = f"{statistics.mean(test):.2f} ± {statistics.stdev(test):.2f}"
+    return run, [f"{statistics.mean(val):.2f}", spread, round(max(seconds))]
+
+
+def trees_baseline(run):
+    return f"{100 * dist_gnn.evaluate(run, baselines=True)['baselines']['trees']:.2f}"
+
+
+def columns():
+    heading("set", "val", "test", "seconds", "reference trees", "the trees baseline")
+    for name in picked(["houses", "delays", "teams", "players", "twitch"]):
+        nodes, edges = (
+            getattr(column_sets, name)() if hasattr(column_sets, name) else column_sets.published(name)
+        )
+        run, cells = trained(name, stored(name, nodes=nodes, edges=edges))
+        row(name, *cells, f"{100 * column_sets.trees(nodes, edges)[1]:.2f}", trees_baseline(run))
+
+
+def events():
+    heading("question", "val", "test", "seconds", "the trees baseline")
+    for labels in picked(QUESTIONS):
+        name = labels.split("/")[0]
+        folder = WORK if name == "bank" else datasets()
+        if name == "bank":
+            bank.write(folder / name)
+        graph = stored(name, schema=folder / name / "graph.yaml", add_unknown=name == "journey")
+        run, cells = trained(Path(labels).stem, graph, target=QUESTIONS[labels], labels=folder / labels)
+        row(labels, *cells, trees_baseline(run))
+
+
+def vectors():
+    heading("set", "val", "test", "seconds")
+    for name in picked(VECTORS):
+        row(name, *trained(name, graph_of(name))[1])
 
 
 def tuned(name, *fixed, **arguments):
@@ -58,7 +88,7 @@ def tuned(name, *fixed, **arguments):
     run = WORK / f"tuned-{name}"
     words = [f"graph={stored(name, **tables, **arguments)}", f"output={run}", *fixed]
     started = time.perf_counter()
-    result = dist_gnn.tune(CONFIGS / "graphsage.yaml", *words, minutes=MINUTES, overwrite=True)
+    result = dist_gnn.tune(*words, minutes=MINUTES, overwrite=True)
     minutes = (time.perf_counter() - started) / 60
     baselines = dist_gnn.evaluate(run, baselines=True)["baselines"]
     scores = [
@@ -86,4 +116,4 @@ def minesweeper():
 
 
 if __name__ == "__main__":
-    run_sections(events, wordnet, photo, minesweeper)
+    run_sections(columns, events, vectors, wordnet, photo, minesweeper)

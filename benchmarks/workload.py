@@ -18,10 +18,19 @@ WORK = Path(os.environ.get("DIST_GNN_BENCHMARKS", "data/benchmarks")).absolute()
 os.environ.setdefault("DIST_GNN_SCRATCH", str(WORK / "scratch"))
 
 PEERS = Path(__file__).with_name("peers.py")
-SETTINGS = {
+SETTINGS = {  # the model and the steps of the peers, with nothing left to the recipe
+    "model.name": "graphsage",
+    "model.dropout": 0.5,
+    "sampling.exact_outer": False,
+    "train.lr": 0.01,
+    "train.schedule": "constant",
+    "train.weight_decay": 0,
+    "train.patience": None,
+    "train.averaging": 0,
+    "train.metric": None,
+    "train.calibrate": False,
     "model.layers": 3,
     "model.hidden": 256,
-    "model.dropout": 0.5,
     "sampling.fanouts": [15, 10, 5],
     "sampling.eval_fanouts": 1,  # validation is not what is timed
     "train.batch_size": 1024,

@@ -3,15 +3,3 @@
 graph: graphs/mine
 output: runs/edge_classification
 task: edge_classification
-model:
-  name: mpnn
-  hidden: 64
-  dropout: 0
-  edge_features: true
-train:
-  metric: auto  # ROC AUC for two classes, and otherwise accuracy
-  lr: 0.003
-  epochs: 1000  # at most
-  patience: auto
-  schedule: plateau
-  calibrate: true

@@ -4,16 +4,6 @@ graph: graphs/demo
 output: runs/featureless
 model:
   name: graphsage
-  hidden: 128
-  layers: 2
-  dropout: 0.5
   embeddings: true  # a vector for each id; or a list of types
   label_inputs: true  # the training nodes' labels
   degree_inputs: true
-train:
-  metric: auto  # ROC AUC for two classes, and otherwise accuracy
-  weight_decay: auto
-  epochs: 1000  # at most
-  patience: auto
-  schedule: plateau
-  calibrate: true

@@ -2,15 +2,5 @@
 # dist-gnn train configs/several_labels.yaml graph=graphs/mine output=runs/mine
 graph: graphs/mine
 output: runs/several_labels
-model:
-  name: graphsage
-  hidden: 128
-sampling:
-  exact_outer: true
 train:
-  metric: micro_f1
-  weight_decay: auto
-  epochs: 1000  # at most
-  patience: auto
-  schedule: plateau
-  calibrate: true
+  metric: micro_f1  # or macro_f1, roc_auc, average_precision

@@ -122,8 +122,8 @@ class ModelConfig(Section):
     label_inputs: bool = False
     """Tasks on nodes: make the training nodes' labels features."""
     degree_inputs: bool | Literal["scaled"] = False
-    """Make log(1 + degree) a feature, for each relation. `scaled` also [makes up](models.md#inputs-from-the-graph)
-    for the edges that inductive training hides."""
+    """Make log(1 + degree) a feature, for each relation. `scaled` also
+    [makes up](models.md#ids-labels-and-degrees-as-inputs) for the edges that inductive training hides."""
     windows: list[Time] | Literal["auto", False] = False
     """With time: give each node [counts, sums and means](time.md#windows) of its neighbours over windows
     of these lengths, such as `[7 days, 28 days]`. `auto` picks them from the data."""
@@ -295,13 +295,15 @@ LIMITS = {
 }
 # These are `auto` unless they are given. `train` then chooses them: see `training/planning/recipe.py`.
 # A field's own default holds where no rule applies, and for a stored run from before the setting existed.
-AUTO_KEYS = """
-    task model.name model.hidden model.layers model.dropout model.input_dropout model.residual model.layer_norm
-    model.number_bins model.embeddings model.label_inputs model.degree_inputs model.windows model.dense_layers
-    model.readout sampling.fanouts sampling.exact_outer sampling.method train.epochs train.batch_size train.lr
-    train.schedule train.weight_decay train.patience train.averaging train.metric train.calibrate
-    train.negatives train.link_loss cluster.workers
-""".split()
+AUTO_KEYS = [
+    *("task", "model.name", "model.hidden", "model.layers", "model.dropout", "model.input_dropout"),
+    *("model.residual", "model.layer_norm", "model.dense_layers", "model.readout", "model.number_bins"),
+    *("model.embeddings", "model.label_inputs", "model.degree_inputs", "model.windows"),
+    *("sampling.fanouts", "sampling.exact_outer", "sampling.method"),
+    *("train.epochs", "train.batch_size", "train.lr", "train.schedule", "train.weight_decay"),
+    *("train.patience", "train.averaging", "train.metric", "train.calibrate"),
+    *("train.negatives", "train.link_loss", "cluster.workers"),
+]
 _TAKE_AUTO = ("model.embeddings", "model.windows", "train.weight_decay", "train.patience", "train.metric")
 PATH_KEYS = ("graph", "output", "labels", "train.init_from", "cluster.scratch")
 _ARGUMENT_KEYS = ("model.args", "train.optimizer_args")  # each is one setting, whose value is a mapping

@@ -12,7 +12,7 @@ from typer.main import get_command
 import dist_gnn
 from dist_gnn.api import choices_of
 from dist_gnn.cli.main import app
-from dist_gnn.config import LIMITS, Config, Section
+from dist_gnn.config import AUTO_KEYS, LIMITS, Config, Section
 from dist_gnn.own_loop.graph import OpenGraph
 from dist_gnn.prediction.loaded import LoadedModel
 from dist_gnn.reports.fourier import GraphSpectrum
@@ -71,6 +71,7 @@ def settings_table(section: type[Section], prefix: str) -> str:
         if isinstance(field.default, Section):
             continue
         default = "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
+        default = "`auto`" if prefix + name in AUTO_KEYS else default
         meaning = (field.description or "").split()
         if get_origin(field.annotation) is Literal:
             meaning.append(one_of(get_args(field.annotation)))

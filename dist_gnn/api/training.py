@@ -21,7 +21,7 @@ log = logging.getLogger("dist_gnn")
 def _read_config(
     config: PathLike | Mapping[str, Any], overrides: Iterable[str]
 ) -> tuple["Config", list[str]]:
-    """The config, and the keys that `overrides` set. In place of a file, `config` may be the first of those."""
+    """The config, and the keys that `overrides` set. Without a file, `config` is the first override."""
     from dist_gnn.config import build_config, flatten, parse_overrides, parse_yaml
     from dist_gnn.files import Location
     from dist_gnn.runtime import has_cluster

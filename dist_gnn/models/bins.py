@@ -3,24 +3,29 @@ for Numerical Features in Tabular Deep Learning", 2022).
 
 A number gets one more input for each bin, which rises from 0 to 1 between the bin's two edges. A linear map
 of those inputs interpolates between two vectors, so the inputs themselves are never made.
+
+Those ramps suit thresholds. A day or a code may differ from both of its neighbours, so a common value
+also gets a vector of its own.
 """
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from dist_gnn.kernels.linear import Linear, sparse_product
 from dist_gnn.kernels.narrow import NarrowRows
 from dist_gnn.loader.features.quantiles import BinEdges
 
-_GAIN = float(os.environ.get("GAIN", 16))
+_GAIN = 2.0
+_HAT = 2.0
 
 
 class NumberBins(nn.Module):
@@ -29,30 +34,36 @@ class NumberBins(nn.Module):
     columns: Tensor  # (numbers,) their places in a row
     edges: Tensor  # (numbers, bins + 1), padded with infinity
     last_bins: Tensor  # (numbers, 1)
-    at_zero: Tensor  # (numbers, 1, bins): the bins' inputs for the number 0
+    point_scales: Tensor  # (numbers, bins + 1, 1), and 0 for an edge without a vector of its own
 
     def __init__(self, bins: BinEdges, outputs: int) -> None:
         super().__init__()
-        most = max(map(len, bins.values()))
-        edges = torch.tensor([[*edges, *[math.inf] * (most - len(edges))] for edges in bins.values()])
+        distinct, repeats = zip(
+            *(np.unique(edges, return_counts=True) for edges in bins.values()), strict=True
+        )
+        edges = pad_sequence(list(map(torch.tensor, distinct)), True, math.inf).float()
+        is_common = pad_sequence(list(map(torch.tensor, repeats)), True) > 1
+        # Adam moves all weights equally far, so many of them would swamp the other inputs.
+        self.ramp_scale = min(1, _GAIN / math.sqrt(edges[:, 1:].numel()))
         buffers = {
             "columns": torch.tensor(list(bins)),
             "edges": edges,
-            "last_bins": torch.tensor([[len(edges) - 2] for edges in bins.values()]),
-            "at_zero": (-edges[:, :-1] / edges.diff()).nan_to_num(0).clamp(0, 1)[:, None],
+            "last_bins": torch.tensor([[len(ends) - 2] for ends in distinct]),
+            "point_scales": is_common[:, :, None] * min(1.0, _HAT / math.sqrt(len(bins))),
         }
         for name, values in buffers.items():
             self.register_buffer(name, values, persistent=False)  # `model.json` has them
-        self.weight = nn.Parameter(torch.zeros(len(bins), most - 1, outputs))
-        # Adam moves all weights equally far, so many bins would swamp the other inputs.
-        self._scale = min(1, _GAIN / math.sqrt(len(bins) * (most - 1)))
+        self.ramps = nn.Parameter(torch.zeros(*edges[:, 1:].shape, outputs))
+        self.points = nn.Parameter(torch.zeros(*edges.shape, outputs))
         self.chord_ends: Tensor | None = None
 
     def _table(self) -> Tensor:
         """The embedding of each edge of each number."""
-        weight = self._scale * self.weight
-        sums = functional.pad(weight.cumsum(1), (0, 0, 1, 0))
-        return (sums - (self.at_zero.mT * weight).sum(1, keepdim=True)).flatten(0, 1)
+        sums = functional.pad(self.ramps.cumsum(1), (0, 0, 1, 0))
+        table = (self.ramp_scale * sums + self.point_scales * self.points).flatten(0, 1)
+        rows, shares = self._entries(self.edges.new_zeros(1, len(self.columns)))
+        at_zero = (functional.embedding(rows[0], table) * shares[0, :, :, None]).sum(1, keepdim=True)
+        return (table.view_as(self.points) - at_zero).flatten(0, 1)
 
     def _entries(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
         """For each number: the two edges around it, as rows of `_table`, and their shares."""
@@ -87,9 +98,10 @@ class BinnedLinear(Linear):
 
     def forward(self, input: Any) -> Tensor:
         if isinstance(input, NarrowRows):
-            out = super().forward(replace(input, dropout=self._dropout if self.training else 0.0))
+            dropped: Any = replace(input, dropout=self._dropout if self.training else 0.0)
         else:
-            out = super().forward(functional.dropout(input, self._dropout, self.training))
+            dropped = functional.dropout(input, self._dropout, self.training)
+        out = super().forward(dropped)
         return out if self.bins is None else out + self.bins(input).to(out.dtype)
 
 

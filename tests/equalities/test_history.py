@@ -211,6 +211,11 @@ def test_mistakes_name_their_cause(tmp_path):
         dist_gnn.update(store(tmp_path / "a", rows), nodes={"flight": rows}, at=30, correct=True)
 
 
+def window_columns(rows):
+    columns = {"size": rows["size"], "delay": rows.delay, "delay is empty": rows.delay.isna()}
+    return columns | {f"colour = {name}": rows.colour == name for name in ("red", "blue")}
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_windows_are_those_of_pandas_and_explain_shows_them(seed, tmp_path):
     rows = flights(seed)
@@ -223,16 +228,18 @@ def test_windows_are_those_of_pandas_and_explain_shows_them(seed, tmp_path):
             "flight: time since the first": time - own.day.min(),
             "flight: time since the last": time - own.day.max(),
         }
+        then = as_of(rows, own.day.max())
+        then = then[then.id.isin(own.id[own.day == own.day.max()])]
+        for name, values in window_columns(then).items():
+            expected[f"flight: latest {name}"] = values.astype(float).mean()
         for length in (1, 4):
             recent = own[own.day > time - length]
-            columns = {"size": recent["size"], "delay": recent.delay, "delay is empty": recent.delay.isna()}
-            columns |= {f"colour = {name}": recent.colour == name for name in ("red", "blue")}
             expected[f"flight: count in the last {length}"] = len(recent)
             expected[f"flight: count of distinct times in the last {length}"] = recent.day.nunique()
             expected[f"flight: distinct times over count in the last {length}"] = recent.day.nunique() / max(
                 1, len(recent)
             )
-            for (name, values), how in itertools.product(columns.items(), ("sum", "mean")):
+            for (name, values), how in itertools.product(window_columns(recent).items(), ("sum", "mean")):
                 expected[f"flight: {how} of {name} in the last {length}"] = values.astype(float).agg(how)
         causes = model.explain(plane, top=1000, at=time)["columns"]
         for cause in (each for each in causes if each["of"] == "own"):

@@ -69,7 +69,8 @@ FACTORS = {
     "model.edge_inputs": NO_YES,
     "model.embeddings": NO_YES,
     "model.label_inputs": NO_YES,
-    "model.degree_inputs": NO_YES,
+    "model.degree_inputs": (False, True, "scaled"),
+    "model.number_bins": (False, 4),
     "model.windows": (False, "auto", "given"),
     "model.repeats": NO_YES,
     # How they are fetched.

@@ -26,7 +26,9 @@ def striped(values):
 def stripes(tmp_path_factory):
     """The labels flip several times as a number grows. The edges are random."""
     random = np.random.default_rng(0)
-    nodes = pd.DataFrame({"id": range(600), "x": random.random(600) * 2, "flag": random.integers(2, size=600)})
+    nodes = pd.DataFrame(
+        {"id": range(600), "x": random.random(600) * 2, "flag": random.integers(2, size=600)}
+    )
     nodes = nodes.assign(label=striped(nodes.x), split=np.resize(["train", "train", "val", "test"], 600))
     edges = pd.DataFrame({"src": range(599), "dst": range(1, 600), "amount": random.random(599) * 2})
     edges["label"] = striped(edges.amount)
@@ -35,31 +37,42 @@ def stripes(tmp_path_factory):
 
 def test_the_embedding_is_a_linear_map_of_ramps_and_has_its_gradient():
     torch.manual_seed(0)
-    edges = {0: [-1.0, -0.5, 0.25, 2.0], 2: [0.5, 1.0, 3.0]}
+    edges = {0: [-1.0, -0.5, 0.25, 0.25, 2.0], 2: [0.5, 0.5, 1.0, 3.0, 3.0]}
     bins, x = NumberBins(edges, 5), 2 * torch.randn(50, 3)
     for weight in bins.parameters():
         torch.nn.init.normal_(weight)
 
     def dense(x):
         out = 0
-        for number, (column, ends) in enumerate(edges.items()):
-            ends = torch.tensor(ends)
+        for number, (column, listed) in enumerate(edges.items()):
+            ends, repeats = torch.tensor(listed).unique(return_counts=True)
             ramps = ((x[:, column, None] - ends[:-1]) / ends.diff()).clamp(0, 1)
+            peaks = torch.stack(
+                [torch.tensor(np.interp(x[:, column], ends, one)) for one in np.eye(len(ends))], 1
+            )
             out = out + ramps @ (bins.ramp_scale * bins.ramps[number, : len(ends) - 1])
+            out = out + (peaks.float() * (repeats > 1)) @ bins.points[number, : len(ends)]
         return out
 
     actual, expected = bins(x), dense(x) - dense(torch.zeros(1, 3))
     torch.testing.assert_close(actual, expected)
-    gradients = [torch.autograd.grad(out.square().sum(), bins.ramps) for out in (actual, expected)]
+    gradients = [
+        torch.autograd.grad(out.square().sum(), [bins.ramps, bins.points]) for out in (actual, expected)
+    ]
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
 
 
 def test_the_edges_are_the_quantiles_of_the_training_rows(stripes, tmp_path):
     train(stripes.path, tmp_path, BINS, {"train.epochs": 1})
-    x, flag = json.loads((tmp_path / "model.json").read_text())["encoders"]["node"]["columns"]
+    flag, x = json.loads((tmp_path / "model.json").read_text())["encoders"]["node"]["columns"]
     expected = stripes.nodes.query("split == 'train'").x.quantile(np.linspace(0, 1, 9))
     assert np.array(x["bin_edges"]) * x["spread"] + x["mean"] == pytest.approx(list(expected), abs=0.02)
     assert flag["bin_edges"] == []
+
+
+def test_only_a_common_value_is_listed_twice():
+    numbers = np.concatenate([np.full(250, 2.0), np.full(249, 3.0), np.arange(4.0, 8)])
+    assert quantiles.bin_edges(numbers, 4) == [2, 2, 3, 7]
 
 
 def test_a_sample_does_not_depend_on_the_chunks(monkeypatch):
@@ -80,13 +93,18 @@ def test_bins_learn_thresholds_that_a_standardised_number_does_not(stripes, tmp_
         train(stripes.path, tmp_path / str(bins), LEARNING, settings, {"model.number_bins": bins})["test"]
         for bins in (False, 32)
     ]
-    assert scores[0] < 0.8 < 0.9 < scores[1]
+    assert scores[0] < 0.7 < 0.85 < scores[1]
 
 
 WHOLE = {
     "model.name": "torch_geometric.nn:GraphSAGE",
     "model.format": "pyg",
-    "model.args": {"in_channels": "@inputs", "hidden_channels": 4, "num_layers": 2, "out_channels": "@outputs"},
+    "model.args": {
+        "in_channels": "@inputs",
+        "hidden_channels": 4,
+        "num_layers": 2,
+        "out_channels": "@outputs",
+    },
 }
 MODELS = {name: {"model.name": name} for name in LAYERS if name != "spectral"}
 MODELS |= {"edge inputs": {"model.edge_inputs": True}, "whole": WHOLE}

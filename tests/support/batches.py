@@ -14,6 +14,7 @@ from dist_gnn.loader.worker import Worker
 from dist_gnn.store.indexes.keys import key_index
 from dist_gnn.training.planning.plan import make_plan
 from dist_gnn.training.spectrum import SharedSpectrum
+from tests.support.runs import PLAIN
 from tests.support.shop import TYPES, Shop
 
 
@@ -21,7 +22,7 @@ from tests.support.shop import TYPES, Shop
 def opened(tables, settings, device="cpu"):
     """The untrained model, the hosted graph, the config, and the node of each row of the node table."""
     config = build_config(
-        {"graph": tables.path, "output": tables.path.parent / "unused", "model.hidden": 4}, settings
+        PLAIN, {"graph": tables.path, "output": tables.path.parent / "unused", "model.hidden": 4}, settings
     )
     plan, worker = make_plan(config, False), Worker(Scratch(), torch.device(device))
     ids = [tables.ids(name) for name in TYPES] if isinstance(tables, Shop) else [list(tables.nodes.id)]

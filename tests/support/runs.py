@@ -11,11 +11,12 @@ import pytest
 import safetensors.torch
 
 import dist_gnn
-from dist_gnn.config import parse_overrides
+from dist_gnn.config import AUTO_KEYS, DEFAULTS, parse_overrides
 from dist_gnn.events import listening
 from tests.support.processes import HUNG_SECONDS
 
-SMALL = {"cluster.workers": 0, "cluster.gpus": 0, "model.hidden": 8, "train.epochs": 4}
+PLAIN = {key: DEFAULTS[key] for key in AUTO_KEYS if key != "task"}  # leaves nothing to the recipe
+SMALL = PLAIN | {"cluster.workers": 0, "cluster.gpus": 0, "model.hidden": 8, "train.epochs": 4}
 EXACTLY = {"sampling.fanouts": -1, "model.dropout": 0, "train.batch_size": 10**6}
 NOISILY = {
     "sampling.fanouts": 2,

@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 
 import dist_gnn
+from tests.support.runs import SMALL
 
-CONFIG = {"model.hidden": 8, "train.epochs": 12, "train.lr": 0.05, "cluster.workers": 0, "cluster.gpus": 0}
+CONFIG = SMALL | {"train.epochs": 12, "train.lr": 0.05}
 FIXED = [
     *(f"model.{word}" for word in ["hidden=8", "layers=1", "dropout=0", "input_dropout=0", "residual=false"]),
     *(

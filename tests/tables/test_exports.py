@@ -121,7 +121,6 @@ def test_labels_keep_their_meaning(tmp_path, cells, options, expected):
     ("column", "warning"),
     [
         ({"label": [-1, 0, 1, 1] * 10}, "label -1 counts as a class"),
-        ({"label": np.linspace(0, 1, 40)}, "40 different floats"),
         ({"label": ["Yes", "yes", "no", "no"] * 10}, "'Yes', 'yes', which count as different"),
         ({"city": ["Oslo", "Oslo.", "Rome", "Rome"] * 10}, "'Oslo', 'Oslo.', which count as different"),
         ({"size": [1e30, *range(1, 40)]}, "1 extreme value"),

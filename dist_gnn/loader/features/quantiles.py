@@ -6,9 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 BinEdges = dict[int, list[float]]
-"""For some input columns, by their place in a row: the edges of their bins, ascending."""
+"""For some input columns, by their place in a row: the edges of their bins, ascending.
+
+An edge is listed twice if it is a common value, which gets a vector of its own.
+"""
 
 _SAMPLED_ROWS = 50_000
+_COMMON_ROWS = 250  # with fewer, a value's own vector would learn mostly noise
 _NARROWEST = 1e-5  # a bin's width, where inputs are about 1 in size; any narrower holds only rounding errors
 
 
@@ -16,9 +20,11 @@ def bin_edges(inputs: np.ndarray, bins: int) -> list[float]:
     """The distinct quantiles of one input column. Empty if there are two or fewer, which need no bins."""
     if not len(inputs):
         return []
-    edges = np.quantile(inputs.astype(np.float32), np.linspace(0, 1, bins + 1), method="nearest")
+    inputs = np.sort(inputs.astype(np.float32))
+    edges = np.quantile(inputs, np.linspace(0, 1, bins + 1), method="nearest")
     edges = edges[np.diff(edges, prepend=-np.inf) > _NARROWEST]
-    return edges.tolist() if len(edges) > 2 else []
+    rows = inputs.searchsorted(edges, "right") - inputs.searchsorted(edges)
+    return edges.repeat(1 + (rows >= _COMMON_ROWS)).tolist() if len(edges) > 2 else []
 
 
 def shifted(bins: BinEdges, start: int) -> BinEdges:

@@ -30,7 +30,7 @@ def _inputs(config: Config, graph: Manifest) -> dict[str, tuple[str, Any]]:
         inputs["edge features"] = "model.edge_inputs", True
     if graph.time:
         inputs["windows"] = "model.windows", config.model.windows or "auto"
-    inputs["degrees"] = "model.degree_inputs", True
+    inputs["degrees"] = "model.degree_inputs", config.model.degree_inputs or "scaled"
     inputs["ids"] = "model.embeddings", config.model.embeddings or True
     return inputs
 

@@ -26,7 +26,7 @@ from dist_gnn.tables.cells.values import (
     without_nulls,
 )
 from dist_gnn.tables.schema.definition import Roles
-from dist_gnn.tables.schema.distinct import SAMPLE_SIZE, DistinctValues
+from dist_gnn.tables.schema.distinct import DistinctValues
 from dist_gnn.tables.schema.evidence import Evidence, format_of_new_rows, gather_evidence
 from dist_gnn.tables.source import Table
 
@@ -162,12 +162,6 @@ class LabelReader:
 
 def class_warnings(labels: Collection[Any]) -> list[str]:
     """Warnings about distinct labels that are unlikely to be meant as classes."""
-    if len(labels) > 10 and any(isinstance(label, float) and label % 1 for label in labels):
-        count = f"{len(labels):,}+" if len(labels) >= SAMPLE_SIZE else f"{len(labels):,}"
-        return [
-            f"The labels are {count} different floats. Classification makes a class of each; "
-            "for a number, use a regression task, such as node_regression."
-        ]
     null_like = [label for label in labels if label in ("NA", "N/A", "NULL", "null", "NaN", "nan", "None")]
     numbers = sorted(label for label in labels if isinstance(label, int | float))
     if numbers[:2] == [-1, 0] or (numbers[:2] == [-1, 1] and len(numbers) > 2):

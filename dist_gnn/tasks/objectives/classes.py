@@ -83,6 +83,12 @@ class Classes(Objective):
                     "Check --label-column, or use a regression task, such as node_regression."
                 )
         classes = sorted(counts)
+        if len(classes) > 10 and any(isinstance(label, float) and label % 1 for label in classes):
+            log.warning(
+                "The labels are %s different floats. Classification makes a class of each; "
+                "for a number, leave `task` out.",
+                f"{len(classes):,}",
+            )
         for warning in class_warnings(classes):
             log.warning("%s", warning)
         return Labels(

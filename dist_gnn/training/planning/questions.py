@@ -27,7 +27,7 @@ def task_by_place(config: Config, graph: Manifest) -> str:
     labelled = [table.name for table in graph.tables if "label" in table.roles.names]
     if config.labels or config.target in graph.type_names:
         return "node_classification"
-    if config.target in (relation.name for relation in graph.relations):
+    if config.target in [relation.name for relation in graph.relations]:
         return "edge_classification" if config.target in labelled else "link_prediction"
     if any(name in graph.type_names for name in labelled):
         return "node_classification"
@@ -37,7 +37,7 @@ def task_by_place(config: Config, graph: Manifest) -> str:
 
 
 def _are_quantities(chunks: Iterator[pa.Array]) -> bool:
-    """Whether labels are numbers with fractions, or many whole numbers that thin out, as class codes do not."""
+    """Whether the labels have fractions, or are many whole numbers with gaps, unlike the codes of classes."""
     counts = Counter[float]()
     for labels in chunks:
         if not len(labels):

@@ -1,15 +1,17 @@
 """The values of the settings that are `auto`. docs/reference/training.md states each rule."""
 
 import logging
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
 from dist_gnn.config import AUTO_KEYS, Config, as_words, flatten
 from dist_gnn.loader.examples.target import TargetedGraph
-from dist_gnn.models import model_hops
+from dist_gnn.models import build_model, model_hops
+from dist_gnn.models.layer import Shape
 from dist_gnn.run.spec import ModelSpec
+from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.reader import StoredGraph
+from dist_gnn.tables.schema.definition import Feature, NodeType, Relation
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.training.planning.questions import task_by_place, task_by_values, training_labels
@@ -19,6 +21,10 @@ log = logging.getLogger("dist_gnn")
 
 Settings = dict[str, Any]
 
+_WIDE = 32  # lists and texts with this many inputs in all make a node's features a vector
+_FEW_EXAMPLES = 1000
+_MANY_EXAMPLES = 100_000
+
 _UNTIL_CONVERGED = {"train.epochs": 1000, "train.patience": "auto", "train.schedule": "plateau"}
 _RESIDUAL = {"model.residual": "identity", "model.layer_norm": True, "model.dense_layers": 1}
 _FORMULA_KEYS = (
@@ -26,32 +32,32 @@ _FORMULA_KEYS = (
     *("model.layers", "model.readout", "model.embeddings", "model.label_inputs", "model.degree_inputs"),
 )
 
-
-@dataclass(frozen=True)
-class Data:
-    """What the rules ask about a run's graph."""
-
-    stored: TargetedGraph
-    task: str
-
-    @cached_property
-    def examples(self) -> int:
-        return sum(map(len, training_labels(self.stored, self.task)))
-
-    @property
-    def has_numbers(self) -> bool:
-        tables = self.stored.manifest.tables
-        return any(feature.kind == "number" for table in tables for feature in table.roles.features)
-
-
-def _for_nodes(data: Data) -> Settings:
-    return {}
-
-
-def _for_nodes_in_time(data: Data) -> Settings:
-    return {}
-
-
+_ON_VECTORS = {"model.hidden": 128, "train.weight_decay": "auto"}
+_WITHOUT_FEATURES = _ON_VECTORS | {
+    "model.embeddings": True,
+    "model.label_inputs": True,
+    "model.degree_inputs": True,
+}
+_ON_COLUMNS = _RESIDUAL | {
+    "model.hidden": 128,
+    "model.dropout": 0.2,
+    "model.degree_inputs": "scaled",
+    "train.lr": 0.002,
+    "train.averaging": 0.99,
+    "train.weight_decay": "auto",
+}
+_IN_TIME = {
+    "model.hidden": 64,
+    "model.dropout": 0.3,
+    "model.input_dropout": 0.2,
+    "model.dense_layers": 1,
+    "sampling.method": "latest",
+    "sampling.fanouts": [10, 3],
+    "train.batch_size": 512,
+    "train.lr": 0.005,
+    "train.averaging": 0.99,
+    "train.weight_decay": "auto",
+}
 _ON_GRAPHS = {
     "model.hidden": 64,
     "model.layers": 3,
@@ -85,23 +91,51 @@ _BY_TASK: dict[str, Settings] = {
     "graph_classification": _ON_GRAPHS | {"model.name": "gin", "model.readout": "sum"},
     "graph_regression": _ON_GRAPHS | {"model.name": "mpnn"},
     "link_prediction": {"model.name": "gcn", "model.hidden": 128, "model.dropout": 0.0},
-    "ranking": _RECOMMENDER,
 }
+
+
+def _features(tables: Sequence[NodeType | Relation]) -> list[Feature]:
+    return [feature for table in tables for feature in table.roles.features]
+
+
+def _for_nodes(stored: TargetedGraph, task: str) -> Settings:
+    """The recipe for a task on nodes, by the graph's times, its kinds of columns and its size."""
+    features = _features(stored.manifest.node_types)
+    if stored.manifest.time:
+        return _IN_TIME
+    if not features:
+        return _WITHOUT_FEATURES
+    examples = sum(map(len, training_labels(stored, task)))
+    if sum(feature.width for feature in features if feature.kind in ("list", "text")) < _WIDE:
+        return _ON_COLUMNS | {"train.batch_size": 256 if examples < _MANY_EXAMPLES else 1024}
+    is_gcn = examples < _FEW_EXAMPLES and stored.manifest.metagraph.is_plain
+    return _ON_VECTORS | {"model.name": "gcn" if is_gcn else "graphsage"}
 
 
 def _recipe(config: Config, stored: TargetedGraph) -> Settings:
     """Our best settings for this task on this graph."""
-    task, data, has_time = task_type(config.task), Data(stored, config.task), stored.manifest.time
+    task, graph = task_type(config.task), stored.manifest
     recipe: Settings = _UNTIL_CONVERGED | {"train.metric": "auto"}
     if config.model.format:  # a user's module gets the same inputs and steps as in the user's own loop
         return recipe
     recipe |= {"model.name": "graphsage", "train.calibrate": task.objective_type is Classes}
-    if has_time:
+    if graph.time:
         recipe["model.windows"] = "auto"
-    if task.takes_labels:
-        return recipe | (_for_nodes_in_time if has_time else _for_nodes)(data)
-    is_recommender = config.task == "link_prediction" and config.train.link_loss == "ranking"
-    return recipe | (_RECOMMENDER if is_recommender else _BY_TASK[config.task])
+    if config.task == "ranking" or (config.task, config.train.link_loss) == ("link_prediction", "ranking"):
+        return recipe | _RECOMMENDER
+    has_numbers = any(feature.kind == "number" for feature in _features(graph.tables))
+    if task.trains_on != "links" and (has_numbers or graph.time):
+        recipe["model.number_bins"] = 8 if graph.time else 128  # windows are hundreds of numbers
+    return recipe | (_for_nodes(stored, config.task) if task.takes_labels else _BY_TASK[config.task])
+
+
+def _can_precompute(config: Config, graph: Manifest) -> bool:
+    """Whether the first layer of a task on nodes aggregates the stored features as they are."""
+    model = config.model
+    has_more_inputs = model.number_bins or model.embeddings or model.label_inputs or model.degree_inputs
+    if has_more_inputs or model.format or graph.time or not graph.metagraph.is_plain:
+        return False
+    return task_type(config.task).takes_labels and build_model(model, Shape(1, 1)).precomputable_hops > 0
 
 
 def _filled(config: Config, values: Settings) -> Config:
@@ -118,10 +152,10 @@ def _filled(config: Config, values: Settings) -> Config:
 def _overruled(config: Config) -> set[str]:
     """The settings of the recipe that would undo what the config asks for."""
     given, keys = config.given, set[str]()
-    if given.keys() & {"model.name", "model.aggregator", "model.edge_inputs"}:  # it gets that model's formula
-        keys |= {"model.name", *_FORMULA_KEYS}
-    if "sampling.fanouts" in given:
-        keys.add("sampling.exact_outer")
+    if "model.name" in given:  # it gets that model's formula
+        keys |= set(_FORMULA_KEYS)
+    if config.model.aggregator != "mean" or config.model.edge_inputs:  # the default model has these
+        keys.add("model.name")
     if isinstance(config.sampling.fanouts, list):
         keys.add("model.layers")
     if given.keys() & {"train.optimizer", "train.optimizer_args"}:
@@ -148,6 +182,8 @@ def with_choices(given: Config, graph: StoredGraph, source: ModelSpec | None) ->
         values = flatten(source.config.model_dump())
         recipe |= {key: value for key, value in values.items() if key.startswith(("model.", "sampling."))}
     config = _filled(config, recipe)
+    if "sampling.fanouts" not in config.given and _can_precompute(config, graph.manifest):
+        config = _filled(config, {"sampling.exact_outer": True})
     if chosen := {key: value for key, value in config.given.items() if key not in given.given}:
         log.info("Chose %s", as_words(chosen))
     return config.changed(config.model_dump()), stored
