@@ -9,7 +9,7 @@ import torch
 from workload import SETTINGS, WORK, heading, row, run_sections, stored, tables
 
 import dist_gnn
-from dist_gnn.config import build_config
+from dist_gnn.config import AUTO_KEYS, DEFAULTS, build_config
 from dist_gnn.files.scratch import Scratch
 from dist_gnn.loader.worker import Worker
 from dist_gnn.training.planning.plan import make_plan
@@ -34,7 +34,8 @@ def with_times(source, name):
 
 def batches(settings):
     """Of the first epoch: each one's seconds of sampling and fetching, and its edges."""
-    plan = make_plan(build_config(SETTINGS, settings, {"output": WORK / "unused"}), overwrite=False)
+    unaided = {key: DEFAULTS[key] for key in AUTO_KEYS}  # so that a timed graph gets no windows
+    plan = make_plan(build_config(unaided, SETTINGS, settings, {"output": WORK / "unused"}), overwrite=False)
     with set_up(plan, Worker(Scratch(), torch.device("cpu"))) as parts:
         found = [step.batch for step in parts.feed.epoch(1, stop=12)[1]]
     return [(batch.sampling_seconds + batch.fetching_seconds, batch.edges) for batch in found[2:]]
