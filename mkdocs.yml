@@ -46,6 +46,7 @@ nav:
   - Reference:
       - reference/commands.md
       - reference/configuration.md
+      - reference/defaults.md
       - reference/python.md
       - reference/tables.md
       - reference/schemas.md

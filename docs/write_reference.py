@@ -25,8 +25,9 @@ CONFIGURATION_OPENING = """# Configuration
 
 <!-- Written by docs/write_reference.py, from dist_gnn/config.py. -->
 
-`dist-gnn train CONFIG a.b=value …` reads a YAML file and then the overrides. `dist-gnn examples` writes
-a config for each core model and each task.
+`dist-gnn train CONFIG a.b=value …` reads a YAML file and then the overrides. The file may be left out.
+`dist-gnn examples` writes a config for each core model and each task. A default of `auto` is
+[chosen from the graph](defaults.md).
 
 Resuming a run may change `cluster.*`, `sampling.cache`, `train.epochs` and `train.patience`. Any other
 change, or a graph whose content has changed, is an error. `--overwrite` starts again.

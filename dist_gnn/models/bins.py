@@ -24,8 +24,9 @@ from dist_gnn.kernels.linear import Linear, sparse_product
 from dist_gnn.kernels.narrow import NarrowRows
 from dist_gnn.loader.features.quantiles import BinEdges
 
+# Adam moves all weights equally far, so many of them would swamp the other inputs. Each kind of vector is
+# scaled by this over the root of how many of that kind can add up in a row.
 _GAIN = 2.0
-_HAT = 2.0
 
 
 class NumberBins(nn.Module):
@@ -43,13 +44,12 @@ class NumberBins(nn.Module):
         )
         edges = pad_sequence(list(map(torch.tensor, distinct)), True, math.inf).float()
         is_common = pad_sequence(list(map(torch.tensor, repeats)), True) > 1
-        # Adam moves all weights equally far, so many of them would swamp the other inputs.
         self.ramp_scale = min(1, _GAIN / math.sqrt(edges[:, 1:].numel()))
         buffers = {
             "columns": torch.tensor(list(bins)),
             "edges": edges,
             "last_bins": torch.tensor([[len(ends) - 2] for ends in distinct]),
-            "point_scales": is_common[:, :, None] * min(1.0, _HAT / math.sqrt(len(bins))),
+            "point_scales": is_common[:, :, None] * min(1.0, _GAIN / math.sqrt(len(bins))),
         }
         for name, values in buffers.items():
             self.register_buffer(name, values, persistent=False)  # `model.json` has them

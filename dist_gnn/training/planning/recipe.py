@@ -1,4 +1,4 @@
-"""The values of the settings that are `auto`. docs/reference/training.md states each rule."""
+"""The values of the settings that are `auto`. docs/reference/defaults.md states each rule."""
 
 import logging
 from collections.abc import Sequence
