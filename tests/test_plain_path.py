@@ -47,7 +47,8 @@ def tracing():
 
 
 def test_a_step(generated, tmp_path, tracing):
-    config = build_config({"graph": generated / "graph", "output": tmp_path, "train.batch_size": 64})
+    settings = {"model.name": "graphsage", "train.batch_size": 64}
+    config = build_config({"graph": generated / "graph", "output": tmp_path}, settings)
     with set_up(make_plan(config, False), Worker(Scratch(), torch.device("cpu"))) as parts:
         _, steps = parts.feed.epoch(1, stop=8)
         parts.learner.step(next(steps))

@@ -228,9 +228,7 @@ def test_windows_are_those_of_pandas_and_explain_shows_them(seed, tmp_path):
             "flight: time since the first": time - own.day.min(),
             "flight: time since the last": time - own.day.max(),
         }
-        then = as_of(rows, own.day.max())
-        then = then[then.id.isin(own.id[own.day == own.day.max()])]
-        for name, values in window_columns(then).items():
+        for name, values in window_columns(own[own.day == own.day.max()]).items():
             expected[f"flight: latest {name}"] = values.astype(float).mean()
         for length in (1, 4):
             recent = own[own.day > time - length]

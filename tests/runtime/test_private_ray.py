@@ -47,7 +47,7 @@ def test_a_private_ray_is_silent_stays_on_loopback_and_leaves_nothing_after_ctrl
     lines = process.communicate(timeout=HUNG_SECONDS)[1].splitlines()
     assert process.returncode == 130
     assert "2 worker(s)" in "".join(lines)
-    ours = "Training is", "Training with", "precomputing", "The first layer", "epoch", "Still"
+    ours = "Chose", "Training is", "Training with", "precomputing", "The first layer", "epoch", "Still"
     assert [line for line in lines if line and not line.startswith(ours)] == []
     assert addresses
     assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)

@@ -64,7 +64,7 @@ def test_other_splits_never_reuse_a_shard_or_resume_a_run(awkward, tmp_path):
     ("settings", "labels", "words"),
     [
         ({"target": "users"}, None, ["'users'", "Did you mean 'user'"]),
-        ({"target": "rated"}, None, ["'rated'", "types"]),
+        ({"target": "rated", "task": "node_classification"}, None, ["'rated'", "types"]),
         ({"target": "order"}, None, ["no training nodes", "labels=TABLE"]),
         ({"task": "link_prediction"}, None, ["several relations", "target=NAME"]),
         ({"task": "embedding", "target": "user"}, None, ["5 relations", "target=NAME"]),

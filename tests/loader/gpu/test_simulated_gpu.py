@@ -23,6 +23,7 @@ from tests.support.timed import timed
 
 CONFIGS = Path(dist_gnn.__file__).with_name("configs")
 GPU = {"cluster.gpus": 1}
+NO_BINS = {"model.number_bins": False}
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,7 @@ def test_no_step_of_an_example_waits_and_its_batch_waits_twice_a_hop(tmp_path, n
         *({"model.aggregator": name} for name in ("max", "pool", "lstm")),
         {"model.feature_bits": 8, "train.precision": "bf16"},
         {"model.label_inputs": True, "model.embeddings": True, "model.degree_inputs": True},
-        {"cluster.gpu_features": 0.25},
+        {"model.name": "graphsage", "sampling.fanouts": [15, 10], "cluster.gpu_features": 0.25},
     ],
     ids=str,
 )
@@ -119,10 +120,11 @@ def typed_and_timed(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "settings", "most"),
     [
-        ("relational.yaml", {}, 200),
-        ("relational.yaml", {"model.aggregator": "pool", "model.edge_inputs": True}, 600),
+        ("relational.yaml", NO_BINS, 200),
+        ("relational.yaml", NO_BINS | {"model.aggregator": "pool", "model.edge_inputs": True}, 600),
         ("relational.yaml", {"model.aggregator": "lstm"}, 600),
-        ("temporal.yaml", {}, 200),
+        ("temporal.yaml", NO_BINS, 200),
+        ("temporal.yaml", {}, 400),  # each node type has bins of its own
         ("recommendation.yaml", {"target": "rated"}, 300),
     ],
 )

@@ -7,7 +7,8 @@ A table of prefix sums is a dictionary of arrays. Its entries are sorted by node
 The main table has each edge at its own time, with the values known then. A value that comes or changes later
 is in a table of late values, one for each length of window. Such a change has two entries. Under the number
 2 * node, it is added at the time when it came. Under 2 * node + 1, it is taken back at the edge's time, so
-that it leaves the window together with its edge.
+that it leaves the window together with its edge. The length `UNTIL_NEXT` is for latest values: its table has
+the changes that come while an edge is its node's latest.
 
 Far values, which are 2²⁴ or more in size, are not in `sums`, because they would round away the smaller ones.
 `far_sums.py` splits them into digits. The digits form a series for each node, term and digit position.
@@ -29,6 +30,7 @@ from dist_gnn.store.indexes.node_arrays import mapped_arrays
 from dist_gnn.store.reader import whole_rows
 from dist_gnn.store.sorted_arrays import NONE, latest_by, ranges, running_sums, timed_keys
 
+UNTIL_NEXT = np.inf
 _CHUNK_EDGES = 1 << 16
 
 
@@ -94,16 +96,25 @@ def add_far(sums: FarSums, table: Arrays, nodes: np.ndarray, times: np.ndarray, 
             sums.add(cells, places, signs_by_window[window] * digits)
 
 
+def _next_times(edges: pa.RecordBatch) -> np.ndarray:
+    """For each edge: the next later time of an edge into the same node, or infinity."""
+    keys = timed_keys(edges["dst"].to_numpy(), edges["since"].to_numpy())
+    distinct, places = np.unique(keys, return_inverse=True)
+    has_next = np.diff(distinct.real, append=-1) == 0
+    return np.where(has_next, np.roll(distinct.imag, -1), np.inf)[places]
+
+
 def _changes_within(sources: Sources, edges: pa.RecordBatch, length: float) -> tuple[np.ndarray, np.ndarray]:
     """The rows of the edges whose source changes within `length` after the edge came, and each change's time.
 
     They are sorted by row and time.
     """
     src, since = edges["src"].to_numpy(), edges["since"].to_numpy()
+    ends = np.nextafter(_next_times(edges), np.inf) if length == UNTIL_NEXT else since + length
     changes = []
     for keys in sources.change_times():
         starts = keys.searchsorted(timed_keys(src, since), side="right")
-        counts = (keys.searchsorted(timed_keys(src, since + length)) - starts).clip(min=0)
+        counts = (keys.searchsorted(timed_keys(src, ends)) - starts).clip(min=0)
         changes.append(timed_keys(np.arange(len(edges)).repeat(counts), keys[ranges(starts, counts)].imag))
     distinct = np.unique(np.concatenate(changes))
     return distinct.real.astype(np.int64), distinct.imag

@@ -16,7 +16,12 @@ from dist_gnn.loader.examples.queries.query import duration_text
 from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.loader.features.encoder import softened
 from dist_gnn.loader.features.quantiles import BinEdges
-from dist_gnn.loader.inputs.windows.prefix_sums import add_far, mapped_prefix_sums, prefix_sum_chunks
+from dist_gnn.loader.inputs.windows.prefix_sums import (
+    UNTIL_NEXT,
+    add_far,
+    mapped_prefix_sums,
+    prefix_sum_chunks,
+)
 from dist_gnn.loader.inputs.windows.terms import RequestSources, Summed
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.store.indexes.far_sums import FarSums
@@ -117,18 +122,30 @@ def _up_to(
 
 
 PrefixSums = Sequence[Arrays]
-"""The main prefix sums of an edge type. Then, for each window, the corrections for values that came late."""
+"""An edge type's main prefix sums. Then those of late values: for the latest edges, and for each window."""
 
 
-def _latest(layers: Sequence[PrefixSums], nodes: np.ndarray, last_times: np.ndarray) -> np.ndarray:
-    """Each column's mean over each node's edges of its last time, with the values that were known then."""
-    times = np.column_stack([last_times, np.nextafter(last_times, NO_TIME)])
+def _table_lengths(relation: RelationWindows) -> list[float | None]:
+    return [None, UNTIL_NEXT, *relation.lengths]
+
+
+def _latest(layers: Sequence[PrefixSums], nodes: np.ndarray, last: np.ndarray, at: np.ndarray) -> np.ndarray:
+    """Each column's mean over each node's edges of its `last` time, with the values known `at` its time."""
     sums = np.zeros((len(nodes), 1, layers[0][0]["sums"].shape[1]))
     far = FarSums(sums.size)
-    for main, *_ in layers:
-        up_to, _, _ = _up_to(main, nodes, times)
-        sums += up_to[:, :1] - up_to[:, 1:]
-        add_far(far, main, nodes, times, np.array([[1.0], [-1.0]]))
+
+    def add_between(table: Arrays, keys: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Add the entries after `starts` and up to `ends`, and say which keys have any."""
+        times = np.column_stack([ends, starts])
+        up_to, _, stops = _up_to(table, keys, times)
+        sums[:] += up_to[:, :1] - up_to[:, 1:]
+        add_far(far, table, keys, times, np.array([[1.0], [-1.0]]))
+        return np.asarray(stops[:, 0] > stops[:, 1])
+
+    for main, late, *_ in layers:
+        has_last = add_between(main, nodes, np.nextafter(last, NO_TIME), last)
+        if len(late["nodes"]):
+            add_between(late, 2 * nodes.astype(np.int64), last, np.where(has_last, at, last))
     return _means(far.plus(sums)[:, 0])
 
 
@@ -148,7 +165,7 @@ def totals(
     sums = np.zeros((len(nodes), len(relation.lengths), 1 + 2 * len(relation.columns)))
     ends = np.tile([np.inf, NO_TIME], (len(nodes), 1))
     far, by_window = FarSums(sums.size), np.eye(len(relation.lengths))
-    for main, *late in layers:
+    for main, _, *late in layers:
         up_to, starts, stops = _up_to(main, nodes, times)
         sums += up_to[:, :1] - up_to[:, 1:]
         add_far(far, main, nodes, times, np.vstack([by_window.sum(0), -by_window]))
@@ -161,14 +178,15 @@ def totals(
                     entries = 2 * nodes.astype(np.int64) + side, time[:, None]
                     sums[:, window] += _up_to(prefix_sums, *entries)[0][:, 0]
                     add_far(far, prefix_sums, *entries, by_window[[window]])
-    return Totals(far.plus(sums), np.where(ends == np.inf, NO_TIME, ends), _latest(layers, nodes, ends[:, 1]))
+    latest = _latest(layers, nodes, ends[:, 1], at)
+    return Totals(far.plus(sums), np.where(ends == np.inf, NO_TIME, ends), latest)
 
 
 def stored_prefix_sums(stored: TargetedGraph, view: View, relation: RelationWindows) -> PrefixSums:
     """The prefix sums over the stored edges that `view` shows, mapped from the scratch folder."""
     return [
         mapped_prefix_sums(stored, view, relation.edge_type, relation.columns, length)
-        for length in [None, *relation.lengths]
+        for length in _table_lengths(relation)
     ]
 
 
@@ -183,7 +201,7 @@ def request_prefix_sums(
         batches = [edges_by_type[relation.edge_type]]
         return [
             joined_arrays(prefix_sum_chunks(sources, relation.columns, batches, length))
-            for length in [None, *relation.lengths]
+            for length in _table_lengths(relation)
         ]
 
     return [summed(relation) if relation.edge_type in edges_by_type else None for relation in relations]
