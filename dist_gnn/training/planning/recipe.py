@@ -32,12 +32,14 @@ _FORMULA_KEYS = (
     *("model.layers", "model.readout", "model.embeddings", "model.label_inputs", "model.degree_inputs"),
 )
 
-_ON_VECTORS = {"model.hidden": 128, "train.weight_decay": "auto"}
-_WITHOUT_FEATURES = _ON_VECTORS | {
+_PLAIN = {"model.hidden": 128, "train.weight_decay": "auto"}
+_WITHOUT_FEATURES = _PLAIN | {
     "model.embeddings": True,
     "model.label_inputs": True,
     "model.degree_inputs": True,
 }
+_ON_VECTORS = _PLAIN | {"train.lr": 0.005, "train.averaging": 0.99}
+# Known labels would help some graphs. But a training node's prediction would then read its own label.
 _ON_COLUMNS = _RESIDUAL | {
     "model.hidden": 128,
     "model.dropout": 0.2,
@@ -106,10 +108,12 @@ def _for_nodes(stored: TargetedGraph, task: str) -> Settings:
     if not features:
         return _WITHOUT_FEATURES
     examples = sum(map(len, training_labels(stored, task)))
+    has_many = examples >= _MANY_EXAMPLES
     if sum(feature.width for feature in features if feature.kind in ("list", "text")) < _WIDE:
-        return _ON_COLUMNS | {"train.batch_size": 256 if examples < _MANY_EXAMPLES else 1024}
-    is_gcn = examples < _FEW_EXAMPLES and stored.manifest.metagraph.is_plain
-    return _ON_VECTORS | {"model.name": "gcn" if is_gcn else "graphsage"}
+        return _ON_COLUMNS | {"train.batch_size": 1024 if has_many else 256}
+    if examples < _FEW_EXAMPLES and stored.manifest.metagraph.is_plain:
+        return _PLAIN | {"model.name": "gcn"}
+    return _ON_VECTORS | {"train.batch_size": 1024 if has_many else 512}
 
 
 def _recipe(config: Config, stored: TargetedGraph) -> Settings:
