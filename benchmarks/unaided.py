@@ -7,6 +7,7 @@ from pathlib import Path
 
 import bank
 import columns as column_sets
+import numpy as np
 from example_configs import graph_of
 from workload import WORK, datasets, heading, row, run_sections
 
@@ -111,9 +112,21 @@ def photo():
     tuned("amazon-photo", "train.inductive=false")
 
 
+def photo_splits():
+    """How much of amazon-photo's score is its split: the default model, transductively, on other splits."""
+    nodes, edges = column_sets.published("amazon-photo")
+    heading("split", "val", "test")
+    for seed in range(9):
+        splits = np.random.default_rng(seed).permutation(nodes.split) if seed else nodes.split
+        graph = stored(f"photo-{seed}", nodes=nodes.assign(split=splits), edges=edges)
+        run = {"graph": graph, "output": WORK / "unaided-run-photo", "train.inductive": False}
+        result = dist_gnn.train(run, overwrite=True)
+        row(seed or "as given", *(f"{100 * result[split]:.1f}" for split in ("val", "test")))
+
+
 def minesweeper():
     tuned("minesweeper", "train.inductive=false")
 
 
 if __name__ == "__main__":
-    run_sections(columns, events, vectors, wordnet, photo, minesweeper)
+    run_sections(columns, events, vectors, wordnet, photo, photo_splits, minesweeper)

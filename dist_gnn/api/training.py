@@ -79,7 +79,8 @@ def train(
         with runner(plan.model_spec.config.cluster) as start, probing(output) as probe:
             return start(partial(estimate, plan, probe), print)
     if result := plan.finished_result:
-        log.info("%s is already finished. Raise train.epochs to go on, or add --overwrite.", output)
+        limit = "epochs" if len(result["epochs"]) >= plan.model_spec.config.train.epochs else "patience"
+        log.info("%s is already finished. Raise train.%s to go on, or add --overwrite.", output, limit)
         RunFolder(output).tidy()
         return result
     return run_plan(plan, on_epoch)

@@ -9,10 +9,12 @@ import yaml
 
 import dist_gnn
 from dist_gnn.config import AUTO_KEYS, build_config, flatten
+from dist_gnn.models import LAYERS
 from dist_gnn.training.planning import recipe
 from dist_gnn.training.planning.plan import make_plan
 from tests.support import graphs
 from tests.support.runs import command, mistake, weights
+from tests.support.searches import FIXED
 
 COUNT = 120
 RANDOM = np.random.default_rng(0)
@@ -121,11 +123,80 @@ def test_a_run_keeps_its_settings_when_the_recipe_changes(tmp_path, monkeypatch)
         dist_gnn.train({"graph": graph, "output": tmp_path / "run"}, "model.hidden=7")
 
 
-def test_fine_tuning_takes_the_model_of_its_source(tmp_path):
+def test_a_search_keeps_its_settings_when_the_recipe_changes(tmp_path, monkeypatch):
+    fixed = [word for word in FIXED if not word.startswith("model.number_bins")]
+    words = f"graph={stored(tmp_path)}", f"output={tmp_path / 'run'}", *fixed, "train.epochs=1"
+    result = dist_gnn.tune(*words, minutes=60)
+    monkeypatch.setitem(recipe._ON_COLUMNS, "model.number_bins", 7)
+    assert dist_gnn.tune(*words, minutes=60) == result
+
+
+def test_a_finished_run_names_the_limit_that_stopped_it(tmp_path, caplog):
     graph = stored(tmp_path)
-    dist_gnn.train({"graph": graph, "output": tmp_path / "old"}, "train.epochs=1", "model.name=chebnet")
+    for limit in ("epochs", "patience"):
+        with caplog.at_level(logging.INFO, "dist_gnn"):
+            for _ in range(2):
+                dist_gnn.train({"graph": graph, "output": tmp_path / limit, f"train.{limit}": 1})
+        assert f"{limit} is already finished. Raise train.{limit}" in caplog.text
+
+
+def test_another_task_in_the_same_output_is_refused_as_such(tmp_path):
+    run = {"graph": stored(tmp_path), "output": tmp_path / "run", "train.epochs": 1}
+    dist_gnn.train(run)
+    with mistake("task was", "--overwrite"):
+        dist_gnn.train(run, "task=node_regression")
+
+
+def test_fine_tuning_takes_the_model_and_the_task_of_its_source(tmp_path):
+    graph = stored(tmp_path)
+    words = "train.epochs=1", "model.name=graphsage", "model.aggregator=max", "task=node_regression"
+    dist_gnn.train({"graph": graph, "output": tmp_path / "old"}, *words)
     settings = chosen(graph, {"train.init_from": tmp_path / "old"})
-    assert (settings["model.name"], settings["model.residual"]) == ("chebnet", False)
+    assert (settings["model.aggregator"], settings["model.residual"]) == ("max", False)
+    assert settings["task"] == "node_regression"
+
+
+@pytest.mark.parametrize(
+    "setting", [{"train.metric": "accuracy"}, {"train.class_weights": "balanced"}, {"train.calibrate": True}]
+)
+def test_a_setting_for_classes_keeps_codes_from_being_taken_for_quantities(tmp_path, setting):
+    graph = stored(tmp_path, NUMBERS | {"label": np.arange(COUNT) % 50 * 10})
+    assert chosen(graph)["task"] == "node_regression"
+    assert chosen(graph, setting)["task"] == "node_classification"
+
+
+def test_whole_numbers_that_may_be_counts_get_a_hint(tmp_path, caplog):
+    with caplog.at_level(logging.INFO, "dist_gnn"):
+        chosen(stored(tmp_path, NUMBERS | {"label": np.arange(COUNT) % 12}))
+    assert "12 classes. If they are counts, give task=node_regression" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"sampling.fanouts": [5, 5, 5]}, {"model.layers": 3}),
+        (
+            {"sampling.fanouts": [30], "train.link_loss": "ranking", "task": "link_prediction"},
+            {"model.layers": 1},
+        ),
+        (
+            {"sampling.eval_fanouts": [5, 5], "train.link_loss": "ranking", "task": "link_prediction"},
+            {"model.layers": 2},
+        ),
+        ({"sampling.exact_outer": True}, {"model.number_bins": False, "model.degree_inputs": False}),
+    ],
+    ids=str,
+)
+def test_the_model_fits_the_sampling_that_is_given(tmp_path, settings, expected):
+    settings = chosen(stored(tmp_path), settings)
+    assert {key: settings[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_model_trains_on_numbers_by_its_name_alone(tmp_path, name):
+    run = {"graph": stored(tmp_path), "output": tmp_path / "run", "model.name": name}
+    run |= {"model.eigenvectors": 16} if name == "spectral" else {}
+    assert np.isfinite(dist_gnn.train(run, "train.epochs=1", "train.inductive=false")["epochs"][0]["loss"])
 
 
 def test_the_command_needs_no_file_and_starts_no_ray(tmp_path):

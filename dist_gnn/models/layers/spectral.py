@@ -48,6 +48,8 @@ class Spectral(Layer):
 
     @classmethod
     def stack(cls, shape: Shape, config: ModelConfig) -> list[Layer]:
+        if config.number_bins:
+            raise UserError("spectral reads the features as they are. Leave model.number_bins out.")
         return [
             cls(Shape(shape.inputs, config.hidden, last=False), config),
             Dense(shape._replace(inputs=config.hidden), config),

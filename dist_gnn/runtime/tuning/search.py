@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from dist_gnn.config import Config, flatten
+from dist_gnn.config import Config, build_config, flatten
 from dist_gnn.errors import UserError, listed
 from dist_gnn.files import Location
 from dist_gnn.files.scratch import Scratch
@@ -20,7 +20,7 @@ from dist_gnn.runtime.tuning import moves
 from dist_gnn.runtime.tuning.trial import DROPPED, FINISHED, PAUSED, Trial, TrialJob, endless, quiet
 from dist_gnn.store.graph_files import split_version
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.training.planning.recipe import with_choices
+from dist_gnn.training.planning.recipe import as_before, with_choices
 from dist_gnn.training.planning.specs import resolved, with_query_read
 from dist_gnn.training.recording.checkpoints import latest_checkpoint
 from dist_gnn.training.recording.output import RunOutput
@@ -55,11 +55,14 @@ class Search:
         paths = {"graph": given.graph, "labels": given.labels, "train.init_from": given.train.init_from}
         paths = {key: Location(path).uri if path else path for key, path in paths.items()}
         source = given.train.init_from and read_run(Location(given.train.init_from), ModelSpec.read)
-        config, _ = with_choices(with_query_read(given, stored), stored, source or None)
+        given, before = with_query_read(given, stored), self._earlier_header()
+        if before:
+            given = as_before(given, build_config(before["settings"], {"output": given.output}))
+        config, _ = with_choices(given, stored, source or None)
         self._base = config.changed(paths | {"sampling": resolved(config).sampling.model_dump()})
         self._trials = dict[int, Trial]()
         path, mark, options = split_version(Location(given.graph))[0].uri.partition("?")
-        version = self._open(stored.manifest.latest.number)
+        version = self._open(stored.manifest.latest.number, before)
         self._graph = f"{path}@{version}{mark}{options}"
         names = (name for name in self._folder.files() if re.fullmatch(r"trial-\d+\.json", name))
         trials = (Trial.model_validate_json((self._folder / name).read()) for name in names)
@@ -72,21 +75,24 @@ class Search:
                 "Going on after %d trial(s) and %.1f minutes.", len(self._trials), (began - self._began) / 60
             )
 
-    def _open(self, latest: int) -> int:
-        """Begin the records, or check them. Returns the version of the graph that all trials train on."""
+    def _earlier_header(self) -> dict[str, Any] | None:
+        """How the search in the output began, if it is to go on."""
         RunFolder(self._output).check_usable()
+        content = (self._folder / _HEADER).read_if_there()
+        has_trials = any(
+            name.startswith("trial-") and _SEARCH_FILE.fullmatch(name) for name in self._folder.files()
+        )
+        return json.loads(content) if content and has_trials and not self._may_replace else None
+
+    def _open(self, latest: int, before: dict[str, Any] | None) -> int:
+        """Begin the records, or check them. Returns the version of the graph that all trials train on."""
         settings = _settings(self._base)
         header: dict[str, Any] = {
             "version": latest,
             "settings": settings,
             "fixed": sorted(settings.keys() & self._fixed),
         }
-        content = (self._folder / _HEADER).read_if_there()
-        has_trials = any(
-            name.startswith("trial-") and _SEARCH_FILE.fullmatch(name) for name in self._folder.files()
-        )
-        if content and has_trials and not self._may_replace:
-            before = json.loads(content)
+        if before:
             changed = [
                 key
                 for key, value in header["settings"].items()

@@ -27,10 +27,7 @@ _MANY_EXAMPLES = 100_000
 
 _UNTIL_CONVERGED = {"train.epochs": 1000, "train.patience": "auto", "train.schedule": "plateau"}
 _RESIDUAL = {"model.residual": "identity", "model.layer_norm": True, "model.dense_layers": 1}
-_FORMULA_KEYS = (
-    *_RESIDUAL,
-    *("model.layers", "model.readout", "model.embeddings", "model.label_inputs", "model.degree_inputs"),
-)
+_FORMULA_KEYS = {*_RESIDUAL, "model.embeddings", "model.label_inputs", "model.degree_inputs"}
 
 _PLAIN = {"model.hidden": 128, "train.weight_decay": "auto"}
 _WITHOUT_FEATURES = _PLAIN | {
@@ -157,11 +154,11 @@ def _overruled(config: Config) -> set[str]:
     """The settings of the recipe that would undo what the config asks for."""
     given, keys = config.given, set[str]()
     if "model.name" in given:  # it gets that model's formula
-        keys |= set(_FORMULA_KEYS)
+        keys |= {*_FORMULA_KEYS, "model.layers"}
+    if config.sampling.exact_outer or config.model.name == "spectral":  # both aggregate the stored features
+        keys |= {*_FORMULA_KEYS, "model.number_bins"}
     if config.model.aggregator != "mean" or config.model.edge_inputs:  # the default model has these
         keys.add("model.name")
-    if isinstance(config.sampling.fanouts, list):
-        keys.add("model.layers")
     if given.keys() & {"train.optimizer", "train.optimizer_args"}:
         keys.add("train.weight_decay")
     if config.train.schedule == "cosine":  # it needs a fixed end
@@ -171,8 +168,27 @@ def _overruled(config: Config) -> set[str]:
 
 def as_before(given: Config, before: Config) -> Config:
     """The config of a resumed run. A setting that is `auto` keeps the value that the run began with."""
-    values = flatten(before.model_dump())
-    return _filled(given, {key: value for key, value in values.items() if not key.startswith("cluster.")})
+    values = flatten(before.model_dump(exclude={"cluster"}))
+    if given.given.get("task", before.task) != before.task:  # so that the refusal is about the task
+        del values["train.metric"]
+    return _filled(given, values)
+
+
+def _layers_by_fanouts(config: Config) -> Settings:
+    """A layer for each fanout, if the config lists several."""
+    for fanouts in (config.sampling.fanouts, config.sampling.eval_fanouts):
+        if isinstance(fanouts, list) and len(fanouts) > 1:
+            return {"model.layers": len(fanouts)}
+    return {}
+
+
+def _with_model_of(config: Config, source: Config) -> Config:
+    """The config with the source's model, since the weights fit no other, and with its way of sampling."""
+    values = flatten(source.model_dump(include={"model", "sampling"}))
+    model = {key: value for key, value in values.items() if key.startswith("model.")}
+    if config.given.get("model.name", source.model.name) == source.model.name:
+        config = config.changed(model | config.given)
+    return _filled(config, values)
 
 
 def with_choices(given: Config, graph: StoredGraph, source: ModelSpec | None) -> tuple[Config, TargetedGraph]:
@@ -180,11 +196,11 @@ def with_choices(given: Config, graph: StoredGraph, source: ModelSpec | None) ->
     config = _filled(given, {"task": task_by_place(given, graph.manifest)})
     stored = targeted(graph, config)
     if "task" not in given.given:
-        config = config.changed({"task": task_by_values(stored, config.task)})
-    recipe = {key: value for key, value in _recipe(config, stored).items() if key not in _overruled(config)}
-    if source:  # the weights fit only their own model
-        values = flatten(source.config.model_dump())
-        recipe |= {key: value for key, value in values.items() if key.startswith(("model.", "sampling."))}
+        config = config.changed({"task": task_by_values(config, stored, source.config if source else None)})
+    recipe = _recipe(config, stored) | _layers_by_fanouts(config)
+    recipe = {key: value for key, value in recipe.items() if key not in _overruled(config)}
+    if source:
+        config = _with_model_of(config, source.config)
     config = _filled(config, recipe)
     if "sampling.fanouts" not in config.given and _can_precompute(config, graph.manifest):
         config = _filled(config, {"sampling.exact_outer": True})
