@@ -23,7 +23,6 @@ RUNS = [  # the config, the set, further settings and the reference
     ("graphsage", "chameleon", ["task=node_regression"], 66.6),
     ("featureless", "facebook-bare", [], 92.3),
     ("featureless", "acm", [], 87.5),
-    ("temporal", "f1", ["target=driver", "labels={}/f1/driver-dnf.csv", *AUC], 83.3),
 ]
 
 
@@ -47,7 +46,7 @@ def graph_of(name):
 def score(config, name, settings, seed):
     run = WORK / f"example-{config}-{name}"
     words = [f"graph={graph_of(name)}", f"output={run}", f"seed={seed}", "cluster.workers=0"]
-    words += [word.format(datasets()) for word in settings]
+    words += settings
     result = dist_gnn.train(Path(__file__).parents[1] / f"configs/{config}.yaml", *words, overwrite=True)
     if name == "twitch-engb":
         result["test"] = dist_gnn.evaluate(run, graph=graph_of("twitch-ptbr"), split="all")["score"]

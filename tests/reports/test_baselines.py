@@ -60,3 +60,12 @@ def test_other_tasks_have_baselines(task, shop, tmp_path):
     others = ["propagation", "trees"] if task == "node_regression" else []
     assert list(found) == ["linear", "popularity" if task == "link_prediction" else "neighbours", *others]
     assert task != "node_regression" or found["linear"] > 0.99 > found["neighbours"]
+
+
+def test_trees_find_a_threshold_beside_a_wide_vector(tmp_path):
+    random = np.random.default_rng(0)
+    nodes = pd.DataFrame({"id": range(600), "size": random.random(600)})
+    nodes = nodes.assign(label=(nodes["size"] - 0.5).abs() < 0.25, noise=list(random.normal(size=(600, 200))))
+    dist_gnn.partition(nodes, pd.DataFrame({"src": range(599), "dst": range(1, 600)}), tmp_path / "graph")
+    train(tmp_path / "graph", tmp_path / "run", {"train.epochs": 1})
+    assert dist_gnn.evaluate(tmp_path / "run", baselines=True)["baselines"]["trees"] > 0.95

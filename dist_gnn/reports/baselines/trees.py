@@ -13,6 +13,7 @@ from dist_gnn.kernels.records import TypedRows
 from dist_gnn.kernels.sampling.neighbours import Draw
 from dist_gnn.kernels.segments import offsets, owners
 from dist_gnn.loader.examples.examples import Examples
+from dist_gnn.loader.features.encoder import Encoder
 from dist_gnn.loader.features.fitting import Fitter
 from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.inputs.input import InputReader, TrainingData
@@ -43,6 +44,12 @@ def _windows(inference: Inference) -> InputReader | None:
     return windows.open_views(spec.stored, [task.scoring_view]) if windows else None
 
 
+def _ordinary_places(encoder: Encoder) -> list[int]:
+    """The inputs that come from neither lists nor texts. The narrowest columns come first."""
+    spans = [span for column, span in encoder.places() if column.feature.kind not in ("list", "text")]
+    return [place for span in sorted(spans, key=len) for place in span][: 2 * _WIDEST]
+
+
 class Trees:
     """The baseline of boosted trees. Every worker fits the same trees, to the same sample."""
 
@@ -58,7 +65,9 @@ class Trees:
         self._pca = None
         if features.shape[1] > _WIDEST:
             self._pca = PCA(min(_WIDEST, len(train)), random_state=0).fit(features[:5000])
-        own_width = inference.hosted.shard_spec.encoders[self._type].width
+        encoder = inference.hosted.shard_spec.encoders[self._type]
+        self._ordinary = _ordinary_places(encoder)
+        own_width = len(self._ordinary) if self._pca else encoder.width
         is_regression = train.targets.is_floating_point()
         if not is_regression:  # scikit-learn refuses a class that it was not trained on
             val = val[torch.isin(val.targets, train.targets)]
@@ -90,7 +99,7 @@ class Trees:
         fits = [fitted(slice(None), _LEAVES)]
         if len(val) and self._objective.width <= 2:
             fits.append(fitted(slice(None), _FEW_LEAVES))
-            if not self._pca:  # the neighbours may only add noise
+            if own_width:  # the neighbours may only add noise
                 fits.append(fitted(slice(own_width), _LEAVES))
             fits.sort(key=lambda fit: -fit[0].validation_score_[-1])
         self._model, self._read = fits[0]
@@ -136,7 +145,9 @@ class Trees:
         return torch.cat(features).numpy(), torch.cat(windows).numpy()
 
     def _joined(self, features: np.ndarray, windows: np.ndarray) -> np.ndarray:
-        return np.hstack([self._pca.transform(features) if self._pca else features, windows])
+        if self._pca:  # components would blur the thresholds of ordinary columns, so those are kept too
+            features = np.hstack([features[:, self._ordinary], self._pca.transform(features)])
+        return np.hstack([features, windows])
 
     def outputs(self, examples: Examples) -> Tensor:
         outputs = torch.zeros(len(examples), self._objective.width)
