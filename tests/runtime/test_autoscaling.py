@@ -63,7 +63,7 @@ def test_a_job_that_no_machine_fits_says_so_and_gives_up(launched, five, tmp_pat
     settings = [f"graph={five.path}", f"output={tmp_path}", "cluster.cpus=64", "cluster.wait_seconds=9"]
     ended = command("train", "configs/gcn.yaml", *settings, env=launched.environment)
     assert ended.returncode == 2
-    _, waiting, *_, error = ended.stderr.splitlines()  # the first says what training will see
+    _, _, waiting, *_, error = ended.stderr.splitlines()  # first come the choices, and what training sees
     assert waiting.startswith("Still waiting")
     for line in (waiting, error):
         assert "2 worker(s) with 64 CPU and 1 GPU each are wanted, but the cluster has room for 0" in line

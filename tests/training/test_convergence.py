@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import dist_gnn
-from dist_gnn.training.recording.progress import trend_of
+from dist_gnn.config import TrainConfig
+from dist_gnn.training.recording.progress import is_better, trend_of
 from tests.support.runs import NOISILY, crashing_after, losses, matrix, predicted, train, weights
 
 AUTO = {"train.patience": "auto", "train.schedule": "plateau", "train.weight_decay": "auto"}
@@ -79,3 +80,9 @@ def test_a_score_without_a_loss_that_only_creeps_ends_the_run():
     creeping = [{"steps": 25, "loss": 1 / n, "val_loss": None, "val": 0.2 + n / 10**4} for n in range(1, 14)]
     assert not trend_of(creeping[:-1], False).has_converged
     assert trend_of(creeping, False).has_converged
+
+
+def test_a_score_that_differs_only_by_rounding_is_no_better():
+    config = TrainConfig(metric="map@3")
+    assert not is_better(0.06642512077294686, 0.06642512077294685, config)
+    assert is_better(0.066426, 0.066425, config)

@@ -43,7 +43,8 @@ class Examples(Tensors):
         for field in fields(Examples):
             values = [getattr(chunk, field.name) for chunk in chunks]
             if present := [tensor for tensor in values if tensor is not None]:
-                columns[field.name] = torch.cat(present)
+                # An empty chunk may not know its widths.
+                columns[field.name] = torch.cat([tensor for tensor in present if len(tensor)] or present[:1])
         return Examples(**columns)
 
     def at(self, times: np.ndarray | float | None) -> "Examples":

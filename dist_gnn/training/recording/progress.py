@@ -57,10 +57,17 @@ def trend_of(epochs: Sequence[dict[str, Any]], lower_is_better: bool) -> Trend:
     return Trend(stalled, length, plateaus)
 
 
+def _is_tie(val: float | None, record: float) -> bool:
+    """Equal scores differ in their last digits, by the order in which the workers' shares were added."""
+    return val is not None and math.isclose(val, record, rel_tol=1e-12)
+
+
 def is_better(val: float | None, record: float | None, config: TrainConfig) -> bool:
     """Whether a score beats the record. An undefined score is worse than any other."""
     if val is None or record is None:
         return val is not None
+    if _is_tie(val, record):
+        return False
     return val < record if config.metric in LOWER_IS_BETTER else val > record
 
 
@@ -110,7 +117,7 @@ class Progress(BaseModel):
         best = self.epochs[self.best_epoch - 1] if self.best_epoch else {"val": self.start_val}
         if best["val"] is None:
             return True
-        if val == best["val"] and config.schedule == "plateau":  # small validation sets often tie
+        if _is_tie(val, best["val"]) and config.schedule == "plateau":  # small validation sets often tie
             return val_loss is not None and val_loss < (best.get("val_loss") or 0)
         return is_better(val, best["val"], config)
 
