@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dist_gnn.errors import UserError
+
 _importing = threading.Lock()
 
 
@@ -33,6 +35,8 @@ def _restoring_variables(*names: str) -> Iterator[None]:
 @cache
 def import_dgl() -> Any:
     """The `dgl` module, with torch as its backend. It imports even where its GraphBolt cannot load."""
+    if not has_dgl():
+        raise UserError("This needs DGL, which is not installed. DGL has builds for Python 3.11 and 3.12.")
     # Importing a later version of GraphBolt sets PYTORCH_CUDA_ALLOC_CONF, so that is restored too.
     with _importing, _restoring_variables("DGLBACKEND", "PYTORCH_CUDA_ALLOC_CONF"):
         os.environ["DGLBACKEND"] = "pytorch"  # without it, DGL prints a notice and writes ~/.dgl/config.json
@@ -42,13 +46,13 @@ def import_dgl() -> Any:
     return dgl
 
 
-def _is_installed() -> bool:
-    return "dgl" in sys.modules or find_spec("dgl") is not None
+def has_dgl() -> bool:
+    return sys.modules.get("dgl") is not None or find_spec("dgl") is not None
 
 
 @cache
 def _dgl_runs_on(device_type: str) -> bool:
-    if not _is_installed():
+    if not has_dgl():
         return False
     try:
         import_dgl().graph(([0], [0])).to(device_type)
@@ -63,7 +67,7 @@ def dgl_is_cuda_build() -> bool:
     DGL's tensor adapter loads only under the torch that it was built for. Without it, DGL ignores torch's
     CUDA streams, and would race with the batches that are being prepared.
     """
-    if not _is_installed():
+    if not has_dgl():
         return False
     dgl = import_dgl()
     return "device_api.cuda" in dgl.list_global_func_names() and dgl._ffi.base.is_tensor_adaptor_enabled()

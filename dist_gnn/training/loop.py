@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dist_gnn.kernels.backend import has_dgl
 from dist_gnn.kernels.hardware import return_freed_memory
 from dist_gnn.loader.worker import Worker
 from dist_gnn.training.epochs import train_epoch
@@ -34,6 +35,8 @@ def train(plan: Plan, run: OpenRun, worker: Worker) -> dict[str, Any]:
                 log.info("Resuming at epoch %d, step %d.", progress.epoch, progress.step)
             writer.rewind(progress, parts.learner)
             log.info("Training with %s.", worker.layout)
+            if not has_dgl():
+                log.info("DGL is not installed, so torch's kernels are in use.")
             if not progress.reason_to_stop(config.train):
                 checkpoint = None  # training goes on, so any refit in the checkpoint is out of date
             reason = _train_until_done(parts, progress, writer)

@@ -69,6 +69,14 @@ def test_partition_needs_no_torch(generated, tmp_path):
     assert (done.returncode, " duckdb\n" in done.stderr, " torch\n" in done.stderr) == (0, True, False)
 
 
+def test_without_dgl_training_says_so_and_learns(generated, tmp_path):
+    code = "import sys; sys.modules['dgl'] = None; from dist_gnn.cli.main import main; main()"
+    words = ["train", f"graph={generated / 'graph'}", f"output={tmp_path}", "train.epochs=5", "--json"]
+    done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
+    assert "torch's kernels are in use" in done.stderr
+    assert json.loads(done.stdout)["test"] > 0.7
+
+
 def test_training_in_process_imports_no_ray_and_draws_a_bar_on_a_terminal(generated, tmp_path):
     code = "import sys; sys.modules['ray'] = None; from dist_gnn.cli.main import main; main()"
     settings = [f"graph={generated / 'graph'}", f"output={tmp_path}", "cluster.workers=0", "train.epochs=2"]
