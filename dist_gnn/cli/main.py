@@ -1,5 +1,7 @@
 """The `dist-gnn` command."""
 
+import atexit
+import gc
 import os
 import sys
 from typing import Annotated, Any
@@ -59,6 +61,9 @@ def options(
 
 def main() -> None:
     sys.path.append(os.getcwd())  # as under `python -m`, for a model named module:Class
+    # Imports make many objects and little garbage. Full collections would walk all of them again and again.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="dist-gnn")
     except dist_gnn.UserError as error:

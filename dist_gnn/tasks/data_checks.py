@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from scipy import sparse
+import scipy
 
 from dist_gnn.errors import UserError, listed, shown
 from dist_gnn.loader.examples.queries.query import model_inputs
@@ -62,7 +62,7 @@ def _leaks_label(column: pd.Series, labels: pd.Series, are_classes: bool) -> boo
         column = column.rank() * min(200, len(column) // 10) // len(column)
     values = pd.factorize(column, use_na_sentinel=False)[0]
     truth = pd.factorize(labels)[0]
-    votes = sparse.csr_array(
+    votes = scipy.sparse.csr_array(
         (np.ones(len(values[::2])), (values[::2], truth[::2])), (values.max() + 1, truth.max() + 1)
     )
     if votes.max(axis=1).sum() < 0.98 * votes.sum():  # it fails even on the rows that it was fitted to

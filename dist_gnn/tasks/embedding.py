@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
+import scipy
 import torch
-from scipy.cluster.vq import kmeans
 from torch import Tensor
 from torch.nn import functional
 
@@ -60,7 +60,7 @@ class Embedding(PairTraining):
         nodes = torch.from_numpy(sample_of_nodes(stored, stored.target.node_type, _CLUSTERED))
         points = functional.normalize(node_outputs(nodes)).numpy()
         random = np.random.default_rng(self.config.seed)
-        centres, _ = kmeans(points, min(len(self.centres), len(points)), iter=5, seed=random)
+        centres, _ = scipy.cluster.vq.kmeans(points, min(len(self.centres), len(points)), iter=5, seed=random)
         # SciPy drops empty clusters, so `resize` fills up by repeating centres.
         self.centres.copy_(torch.from_numpy(np.resize(centres, self.centres.shape)))
 

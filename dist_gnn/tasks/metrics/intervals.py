@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import scipy  # it imports each of its parts on first use
 import torch
-from scipy.special import expit, logit, stdtrit
 from torch import Tensor
 
 from dist_gnn.kernels.hashing import scramble
@@ -58,7 +58,9 @@ class Estimate:
             limit = _TAIL ** (1 / self.entities)
             return [limit, 1.0] if score else [0.0, 1 - limit]
         freedom = 1 / (1 / max(1, self.entities - 1) + 1 / (len(draws) - 1))
-        margins = stdtrit(freedom, 1 - _TAIL) * (draws - draws[0]).std(ddof=1) * np.array([-1, 1])
+        margins = (
+            scipy.special.stdtrit(freedom, 1 - _TAIL) * (draws - draws[0]).std(ddof=1) * np.array([-1, 1])
+        )
         return _stretched(score, margins, self.bounds).tolist()
 
 
@@ -68,7 +70,7 @@ def _stretched(score: float, margins: np.ndarray, bounds: Bounds) -> np.ndarray:
     if bounds == UNBOUNDED or not low < score < high or not margins.any():
         return np.clip(score + margins, min(low, score), max(high, score))
     if bounds == SHARE:
-        return expit(logit(score) + margins / (score * (1 - score)))
+        return scipy.special.expit(scipy.special.logit(score) + margins / (score * (1 - score)))
     bound = low if math.isfinite(low) else high
     return bound + (score - bound) * np.exp(margins / (score - bound))
 
