@@ -1,10 +1,11 @@
 """The demo's commands, each as a ratio to the start-up that it cannot avoid."""
 
-import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
+from step import medians
 from workload import WORK, heading, row
 
 DEMO = WORK / "startup"
@@ -43,14 +44,15 @@ if __name__ == "__main__":
     tables = ["--nodes", "data/nodes.parquet", "--edges", "data/edges.parquet"]
     seconds([*COMMAND, "partition", *tables, "--out", "graph", "--overwrite"])
     commands = FLOORS | {name: words for name, (words, _) in MEASURED.items()}
-    rounds = [{name: seconds(words) for name, words in commands.items()} for _ in range(4)]
-    medians = {name: statistics.median(each[name] for each in rounds[1:]) for name in commands}
+    for words in commands.values():  # fills the caches
+        seconds(words)
+    found = medians({name: partial(seconds, words) for name, words in commands.items()})
     heading("command", "seconds", "floor", "its seconds", "ratio")
     for name, (_, floor) in MEASURED.items():
         row(
             name,
-            f"{medians[name]:.1f}",
+            f"{found[name]:.1f}",
             floor,
-            f"{medians[floor]:.1f}",
-            f"{medians[name] / medians[floor]:.2f}",
+            f"{found[floor]:.1f}",
+            f"{found[name] / found[floor]:.2f}",
         )

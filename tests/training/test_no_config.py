@@ -124,8 +124,7 @@ def test_a_run_keeps_its_settings_when_the_recipe_changes(tmp_path, monkeypatch)
 
 
 def test_a_search_keeps_its_settings_when_the_recipe_changes(tmp_path, monkeypatch):
-    fixed = [word for word in FIXED if not word.startswith("model.number_bins")]
-    words = f"graph={stored(tmp_path)}", f"output={tmp_path / 'run'}", *fixed, "train.epochs=1"
+    words = f"graph={stored(tmp_path)}", f"output={tmp_path / 'run'}", *FIXED, "train.epochs=1"
     result = dist_gnn.tune(*words, minutes=60)
     monkeypatch.setitem(recipe._ON_COLUMNS, "model.number_bins", 7)
     assert dist_gnn.tune(*words, minutes=60) == result

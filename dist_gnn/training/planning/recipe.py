@@ -198,7 +198,8 @@ def with_choices(given: Config, graph: StoredGraph, source: ModelSpec | None) ->
     if "task" not in given.given:
         config = config.changed({"task": task_by_values(config, stored, source.config if source else None)})
     recipe = _recipe(config, stored) | _layers_by_fanouts(config)
-    recipe = {key: value for key, value in recipe.items() if key not in _overruled(config)}
+    for key in _overruled(config):
+        recipe.pop(key, None)
     if source:
         config = _with_model_of(config, source.config)
     config = _filled(config, recipe)

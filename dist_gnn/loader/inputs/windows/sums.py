@@ -178,7 +178,10 @@ def totals(
                     entries = 2 * nodes.astype(np.int64) + side, time[:, None]
                     sums[:, window] += _up_to(prefix_sums, *entries)[0][:, 0]
                     add_far(far, prefix_sums, *entries, by_window[[window]])
-    latest = _latest(layers, nodes, ends[:, 1], at)
+    if relation.latest_columns:
+        latest = _latest(layers, nodes, ends[:, 1], at)
+    else:
+        latest = np.full((len(nodes), len(relation.columns)), np.nan)
     return Totals(far.plus(sums), np.where(ends == np.inf, NO_TIME, ends), latest)
 
 
