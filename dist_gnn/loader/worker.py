@@ -49,7 +49,12 @@ class Group:
         return self.total(holds) > 0
 
     def barrier(self) -> None:
-        self.total(0)
+        """Wait for all workers. This is safe as a process's last act, which a sum is not.
+
+        After a sum, gloo's thread frees the Python tensor. If Python is exiting by then, the process aborts.
+        """
+        if self.size > 1:
+            self._host.barrier().wait()
 
     def gather(self, value: T) -> list[T]:
         """Each worker's value, by rank."""

@@ -65,6 +65,7 @@ def main(path):
         alone = graph.loader("all", [-1, -1], 1, divided=False)
         results["alone"] = [listed(graph, alone) for _ in range(4)][-1]
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(results))
+    sys.setswitchinterval(5)  # a thread that still wants the GIL gets it only at the exit, and aborts
 
 
 if __name__ == "__main__":

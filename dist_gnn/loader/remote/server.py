@@ -65,6 +65,7 @@ def receive(connection: socket.socket, into: Mapping[str, np.ndarray]) -> tuple[
 
 
 ANSWER_SECONDS = 50
+_STOP_SECONDS = 2
 
 
 class Address(NamedTuple):
@@ -161,8 +162,8 @@ class ShardServer:
     def __init__(self, host: str) -> None:
         self._listener = listen(host)
         self._address = Address(host, self._listener.getsockname()[1], secrets.token_bytes(32))
-        self._connections = weakref.WeakSet[socket.socket]()
-        threading.Thread(target=self._accept, name="shard-server", daemon=True).start()
+        self._threads = weakref.WeakKeyDictionary[socket.socket, threading.Thread]()
+        self._start(self._accept, self._listener)
 
     def open(self, shard: Shard, scratch: Scratch) -> Address:
         """Serve this shard from now on."""
@@ -171,16 +172,26 @@ class ShardServer:
         return self._address
 
     def close(self) -> None:
-        for connection in (self._listener, *self._connections):
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)  # wakes the thread that waits on it
+        """End the threads. One that still freed a tensor while Python exits would abort the process."""
+        self._stop(self._listener)
+        for connection in list(self._threads):
+            self._stop(connection)
 
-    def _accept(self) -> None:
-        with self._listener, suppress(OSError):  # it was closed
+    def _start(self, serve: Callable[[socket.socket], None], connection: socket.socket) -> None:
+        thread = threading.Thread(target=serve, args=(connection,), name="shard-server", daemon=True)
+        self._threads[connection] = thread
+        thread.start()
+
+    def _stop(self, connection: socket.socket) -> None:
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)  # wakes the thread that waits on it
+        # The wait is bounded, because on macOS a shutdown does not wake `accept`.
+        self._threads[connection].join(_STOP_SECONDS)
+
+    def _accept(self, listener: socket.socket) -> None:
+        with listener, suppress(OSError):  # it was closed
             while True:
-                connection, _ = self._listener.accept()
-                self._connections.add(connection)
-                threading.Thread(target=self._serve_connection, args=(connection,), daemon=True).start()
+                self._start(self._serve_connection, listener.accept()[0])
 
     def _serve_connection(self, connection: socket.socket) -> None:
         """Check a new connection's secret, and then answer its requests until it closes."""

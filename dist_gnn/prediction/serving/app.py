@@ -37,6 +37,7 @@ MAX_BODY = 16 << 20
 MAX_QUEUE = 64
 BODY_SECONDS = 30
 _LONGEST_MESSAGE = 600
+_STOP_SECONDS = 2
 _THREADS = min(4, os.cpu_count() or 1)
 _BEARER = HTTPBearer(auto_error=False)
 
@@ -114,12 +115,13 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         has_ended = threading.Event()
+        follower = threading.Thread(None, live.follow, "follow", (has_ended, not follow), daemon=True)
         if follow or live.role:
-            threading.Thread(
-                target=live.follow, args=(has_ended, not follow), name="follow", daemon=True
-            ).start()
+            follower.start()
         yield
         has_ended.set()
+        if follower.is_alive():  # a thread that frees a tensor while Python exits aborts the process
+            await asyncio.to_thread(follower.join, _STOP_SECONDS)
 
     app = FastAPI(title="dist-gnn", redoc_url=None, lifespan=lifespan)
     metrics = Metrics(live)

@@ -47,6 +47,19 @@ def three(awkward, tmp_path_factory):
         yield hosted.local.values(FEATURES), LocalRows(shards[0], scratch), addresses
 
 
+def test_a_closed_server_leaves_no_thread_behind():
+    """One that outlived it could abort the process at its exit."""
+    before = set(threading.enumerate())
+    with closing(ShardServer("127.0.0.1")) as listening:
+        connection = socket.create_connection(listening._address[:2])
+        connection.sendall(listening._address.secret)
+        server.send(connection, {}, {})
+        assert "error" in server.receive(connection, {})[0]  # it has no shard yet
+        assert len(started := set(threading.enumerate()) - before) == 2
+    connection.close()
+    assert not any(thread.is_alive() for thread in started)
+
+
 def test_only_distinct_misses_are_fetched_and_reads_in_use_never_overlap(three, tmp_path):
     features, local, addresses = three
     cached = torch.tensor([1, 20, 59], dtype=torch.int32)
