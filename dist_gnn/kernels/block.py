@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.errors import UserError
-from dist_gnn.kernels.aggregate import aggregate
+from dist_gnn.kernels.aggregate import aggregate, sums
 from dist_gnn.kernels.backend import bipartite, uses_dgl
 from dist_gnn.kernels.narrow import NarrowRows
 from dist_gnn.kernels.records import Spans, Tensors
@@ -78,13 +78,22 @@ class Block(Tensors):
 
     def sum(self, x: Tensor, factors: Tensor | float = 1.0) -> Tensor:
         """The destinations' rows of A x, each times its factor. A sample gives an unbiased estimate."""
-        total = aggregate(self.indptr, self.indices, x, "sum", self._unbiased_weights)
-        return total.mul_((self.scale * factors)[:, None].to(x.dtype))
+        return sums(self.indptr, self.indices, x, self._unbiased_weights, self.scale * factors)
+
+    def pairs_pay(self, x: Tensor) -> bool:
+        """Whether `own_and_sum` beats `own` and `sum`, each of which makes a gradient for all of `x`."""
+        return isinstance(x, Tensor) and x.requires_grad and x.is_cpu and len(x) > 2 * self.size
+
+    def own_and_sum(self, x: Tensor, own_factors: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
+        """`own` and `sum`, each with a factor for every row."""
+        own, total = (
+            self._pairs(x, own_factors, self.scale * factors).view(self.size, 2, x.shape[1]).unbind(1)
+        )
+        return own, total
 
     def mean(self, x: Tensor) -> Tensor:
         """Σ w x / Σ w over the drawn neighbours."""
-        total = aggregate(self.indptr, self.indices, x, "sum", self._unbiased_weights)
-        return total.div_(self._drawn_weight()[:, None].to(x.dtype))
+        return sums(self.indptr, self.indices, x, self._unbiased_weights, 1 / self._drawn_weight())
 
     def max(self, x: Tensor) -> Tensor:
         """The element-wise maximum over the drawn neighbours, or 0 where there are none."""
@@ -123,10 +132,13 @@ class Block(Tensors):
         """[own(x) ‖ mean(x)] from one aggregation, so that neither pass needs a gather or a concatenation."""
         if self.size < _FEW_ROWS:  # typical of a request. Pairing so few rows is slower than copying them
             return torch.cat([self.own(x), self.mean(x)], 1)
-        indptr, indices, weights = self._paired
-        factors = torch.stack([torch.ones_like(self.degrees), 1 / self._drawn_weight()], 1)
-        pairs = aggregate(indptr, indices, x, "sum", weights).mul_(factors.view(-1, 1).to(x.dtype))
+        pairs = self._pairs(x, torch.ones_like(self.degrees), 1 / self._drawn_weight())
         return pairs.view(self.size, 2 * x.shape[1])
+
+    def _pairs(self, x: Tensor, own_factors: Tensor, factors: Tensor) -> Tensor:
+        """For each destination, its own row and then its neighbours' sum, each times its factor."""
+        indptr, indices, weights = self._paired
+        return sums(indptr, indices, x, weights, torch.stack([own_factors, factors], 1).view(-1))
 
     def _drawn_weight(self) -> Tensor:
         """The total weight of each destination's drawn edges, or 1 where that is 0."""
@@ -144,9 +156,9 @@ class Block(Tensors):
         is_edge.index_fill_(0, starts[:-1].long(), False)  # assigning a scalar would stall a GPU
         indices = self.indices.new_empty(len(is_edge)).masked_scatter_(is_edge, self.indices)
         indices[starts[:-1]] = steps[:-1] if self.own_rows is None else self.own_rows
-        if self.weights is None:
+        if (weights := self._unbiased_weights) is None:
             return indptr, indices, None
-        return indptr, indices, self.weights.new_ones(len(is_edge)).masked_scatter_(is_edge, self.weights)
+        return indptr, indices, weights.new_ones(len(is_edge)).masked_scatter_(is_edge, weights)
 
     def to_dgl(self) -> tuple[Any, Tensor]:
         """A compact DGL block, and the row of each of its sources. Weights are its `edata["weight"]`."""

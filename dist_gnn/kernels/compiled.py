@@ -115,19 +115,32 @@ def _scale_bits(bits: int, scale: np.float32, shift: int) -> np.uint32:
     return np.uint32(np.uint32(value + np.uint32((1 << shift) >> 1)) >> np.uint32(shift))
 
 
-@njit(cache=True, nogil=True)
-def relu_dropout(
-    bits: np.ndarray, scale: np.float32, threshold: np.uint32, step: np.uint32, start: np.uint32
-) -> None:
-    """dropout(relu(x)) in place, on floats viewed as integers.
-
-    Value i is dropped if the hash of i * step + start is below `threshold`.
-    """
+@njit(inline="always")
+def _relu_dropout(bits: Any, out: Any, scale: Any, threshold: Any, step: Any, start: Any) -> None:
     shift = 32 - 8 * bits.itemsize
     for i in range(len(bits)):
         keep = _mix(np.uint32(np.uint32(i) * step + start)) >= threshold
         value = _scale_bits(bits[i], scale, shift)
-        bits[i] = value if keep & (bits[i] > 0) else np.uint32(0)
+        out[i] = value if keep & (bits[i] > 0) else np.uint32(0)
+
+
+@njit(cache=True, nogil=True)
+def relu_dropout(
+    bits: np.ndarray,
+    out: np.ndarray,
+    scale: np.float32,
+    threshold: np.uint32,
+    step: np.uint32,
+    start: np.uint32,
+) -> None:
+    """dropout(relu(x)) on floats viewed as integers. `out` may be `bits`.
+
+    Value i is dropped if the hash of i * step + start is below `threshold`.
+    """
+    if bits.ctypes.data == out.ctypes.data:  # arrays that overlap would keep the loop from being vectorised
+        _relu_dropout(out, out, scale, threshold, step, start)
+    else:
+        _relu_dropout(bits, out, scale, threshold, step, start)
 
 
 @njit(cache=True, nogil=True)
@@ -344,6 +357,29 @@ def sum_rows(
                 total[column] += weight * np.float32(values[column])
         for column in range(width):
             total[column] *= steps[column]
+
+
+@njit(cache=True, nogil=True)
+def transposed(
+    indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray, factors: np.ndarray, columns: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The `indptr`, indices and values of a sparse matrix's transpose, by a counting sort.
+
+    A value is its row's factor times its weight. Empty `weights` stand for ones.
+    """
+    starts = np.zeros(columns + 2, indptr.dtype)
+    for column in indices:
+        starts[column + 2] += 1
+    for column in range(columns):
+        starts[column + 2] += starts[column + 1]
+    rows, values = np.empty_like(indices), np.empty(len(indices), np.float32)
+    for row in range(len(indptr) - 1):
+        for entry in range(indptr[row], indptr[row + 1]):
+            place = indices[entry] + 1
+            rows[starts[place]] = row
+            values[starts[place]] = factors[row] * weights[entry] if len(weights) else factors[row]
+            starts[place] += 1
+    return starts[:-1], rows, values
 
 
 @njit(cache=True, nogil=True)

@@ -1,5 +1,6 @@
 """A linear layer that uses oneDNN for large fp32 products on the CPU, and that accepts narrow rows."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -7,31 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dist_gnn.kernels.dropout import ReluDropout, relu_dropout
 from dist_gnn.kernels.narrow import NarrowRows
+from dist_gnn.kernels.product import TiledLinear, side_by_side
 
 _LARGE = 1 << 26  # a product is large from this number of multiplications on
-
-
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x Wᵀ + b by oneDNN, which adds the bias in the same pass, and is far quicker than MKL on AMD."""
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), bias, "none", [], "")
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return product(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight) = ctx.saved_tensors
-        (needs_x, needs_weight, needs_bias) = ctx.needs_input_grad
-        return (
-            product(gradient, weight.T) if needs_x else None,
-            (x.T @ gradient).T if needs_weight else None,
-            gradient.sum(0) if needs_bias else None,
-        )
 
 
 def _sparse_product(indptr: Tensor, places: Tensor, values: Tensor, columns: Tensor) -> Tensor:
@@ -85,10 +66,23 @@ def linear(x: Tensor | NarrowRows, weight: Tensor, bias: Tensor | None = None) -
     """x Wᵀ + b, as `torch.nn.functional.linear` gives it. `x` may also be `NarrowRows`."""
     if isinstance(x, NarrowRows):
         return _narrow_linear(x, weight, bias)
-    is_large = x.is_cpu and x.dtype == torch.float32 and x.dim() == 2 and len(x) * weight.numel() >= _LARGE
-    if is_large and torch.backends.mkldnn.is_available() and not _is_autocast():
-        return _Linear.apply(x, weight, bias)
+    if _is_tiled(x, weight):
+        return TiledLinear.apply(torch.is_grad_enabled(), weight, bias, None, x)
     return functional.linear(x, weight, bias)
+
+
+def linear_of_parts(module: nn.Module, parts: Sequence[Tensor], dropout: float | None = None) -> Tensor:
+    """The module's output for the parts side by side. With a `dropout` rate, ReLU and dropout follow."""
+    if type(module) is Linear and _is_tiled(parts[0], module.weight):
+        activation = None if dropout is None else ReluDropout.draw(dropout)
+        return TiledLinear.apply(torch.is_grad_enabled(), module.weight, module.bias, activation, *parts)
+    out = module(side_by_side(parts))
+    return out if dropout is None else relu_dropout(out, dropout)
+
+
+def _is_tiled(x: Tensor, weight: Tensor) -> bool:
+    is_large = x.is_cpu and x.dtype == torch.float32 and x.dim() == 2 and len(x) * weight.numel() >= _LARGE
+    return is_large and torch.backends.mkldnn.is_available() and not _is_autocast()
 
 
 def _is_autocast() -> bool:

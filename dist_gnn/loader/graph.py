@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.gather import Buffers
+from dist_gnn.kernels.buffers import Buffers
 from dist_gnn.kernels.narrow import NarrowRows, widened
 from dist_gnn.kernels.records import Spans, TypedRows, by_type, to_device
 from dist_gnn.kernels.row_format import RowFormat

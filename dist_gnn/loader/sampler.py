@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.gather import Buffers
+from dist_gnn.kernels.buffers import Buffers
 from dist_gnn.kernels.records import Tensors, TypedRows, to_device
 from dist_gnn.kernels.row_format import RowFormat
 from dist_gnn.kernels.sampling.neighbours import Draw

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.gather import Buffers, gather
+from dist_gnn.kernels.buffers import Buffers
+from dist_gnn.kernels.gather import gather
 from dist_gnn.kernels.records import Spans, Tensors, to_device
 from dist_gnn.kernels.sampling.neighbours import Draw
 from dist_gnn.kernels.segments import offsets, spans

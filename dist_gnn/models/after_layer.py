@@ -30,6 +30,13 @@ class AfterLayer(nn.Module):
             self.project = Linear(inputs, outputs, bias=False)
         self.gate = Linear(2 * outputs, outputs) if config.gate else None
         self.norm = nn.LayerNorm(outputs) if config.layer_norm and not self.last else nn.Identity()
+        self.only_activates = not (self.last or self.needs_input or config.layer_norm)
+        """Whether this is just ReLU and dropout, which a product can apply as it goes."""
+
+    @property
+    def rate(self) -> float:
+        """The dropout rate at present."""
+        return self.dropout if self.training else 0
 
     def forward(self, out: Tensor, h: Tensor) -> Tensor:
         """The next layer's input, from this layer's output `out` and its input `h`.
@@ -43,7 +50,7 @@ class AfterLayer(nn.Module):
             out = out + self.project(h)
         if self.last:
             return out
-        out = relu_dropout(self.norm(out), self.dropout if self.training else 0)
+        out = relu_dropout(self.norm(out), self.rate)
         if self.adds_last:
             out = out + self.project(h)
         return torch.cat([h, out], 1) if self.passes_input else out

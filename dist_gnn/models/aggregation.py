@@ -3,11 +3,11 @@
 from copy import deepcopy
 from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
+from dist_gnn.kernels.product import side_by_side
 from dist_gnn.models.layer import Layer, Sent, Shape, State
 from dist_gnn.models.stack import Model
 
@@ -46,6 +46,7 @@ class Aggregation(Layer):
 
     def receive(self, hop: int, block: Block, sent: Sent) -> State:
         state = self._layer.receive(hop, block, sent)
-        if not self._adds_features:
+        if hop + 1 < self.hops:
             return state
-        return {"h": torch.cat([sent.kept["features"], state["h"]], 1)}
+        features = [sent.kept["features"]] if self._adds_features else []
+        return {"h": side_by_side([*features, *state.values()])}

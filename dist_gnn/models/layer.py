@@ -17,6 +17,8 @@ State = dict[str, Tensor]
 """Named tensors with a row per node. A layer gets {"h": its input} and gives {"h": its output}.
 
 Between the hops of one layer, the names are that layer's own choice.
+A layer that ends with `self.linear` may instead give that module's input, as parts under any other names.
+The model puts them side by side, in order, and fuses the product with the ReLU and dropout that follow.
 """
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.linear import Linear
+from dist_gnn.kernels.linear import Linear, linear_of_parts
 from dist_gnn.kernels.narrow import NarrowRows, widened
 from dist_gnn.kernels.records import TypedRows, map_tables
 from dist_gnn.loader.features.quantiles import BinEdges
@@ -158,7 +158,12 @@ class Model(NodeModel):
         state = layer.receive(number, block, replace(sent, kept=kept))
         if number + 1 < layer.hops:
             return state | carried
-        h = state["h"]
+        if "h" in state:
+            h = state["h"]
+        elif after.only_activates and not self.age_maps:
+            return {"h": linear_of_parts(layer.get_submodule("linear"), list(state.values()), after.rate)}
+        else:
+            h = linear_of_parts(layer.get_submodule("linear"), list(state.values()))
         if self.age_maps:
             h = h + self.age_maps[self.stack.index(layer)](block.mean_ages(self._aged_edge_types))
         return {"h": after(h, carried.get(_INPUT))}
@@ -175,6 +180,8 @@ class Model(NodeModel):
         """The first layer's output, from rows that `Aggregation` has made."""
         layer, after, _ = self._hops[0]
         aggregated = rows[:, -layer.get_parameter("linear.weight").shape[1] :]
+        if after.only_activates and isinstance(aggregated, Tensor):
+            return linear_of_parts(layer.get_submodule("linear"), [aggregated], after.rate)
         return after(layer.get_submodule("linear")(aggregated), rows[:, : layer.shape.inputs])
 
     def from_inputs(self, inputs: Inputs, batch: MiniBatch, with_embeddings: bool = False) -> NodeOutputs:

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from dist_gnn.kernels.gather import Buffers, gather
+from dist_gnn.kernels.buffers import Buffers
+from dist_gnn.kernels.gather import gather
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])

@@ -36,5 +36,7 @@ class ChebNet(Polynomial):
     def fit_spectrum(self, spectrum: Spectrum) -> None:
         self.lambda_max.fill_(spectrum.lambda_max if self._setting == "auto" else self._setting)
 
-    def operator(self) -> tuple[Tensor | float, Tensor | float]:
+    def operator(self) -> tuple[Tensor | None, Tensor | float]:
+        if self.lambda_max.is_cpu and self.lambda_max == 2:  # a GPU would have to wait for the answer
+            return None, -1.0
         return 2 / self.lambda_max - 1, -2 / self.lambda_max

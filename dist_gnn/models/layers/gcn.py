@@ -5,6 +5,7 @@
 H is (nodes, inputs) and H′ is (nodes, outputs). D̃ comes from the whole visible graph.
 """
 
+import torch
 from torch import Tensor, nn
 
 from dist_gnn.config import ModelConfig
@@ -44,6 +45,9 @@ class GCN(Layer):
 
     def receive(self, hop: int, block: Block, sent: Sent) -> State:
         factors = (block.degrees + 1).pow(self.destination_power)
-        total = block.sum(sent.message, factors)
-        total.addcmul_(block.own(sent.message), factors[:, None].to(total.dtype))  # the self-loop
-        return {"h": total + self.linear.bias if sent.projected else self.linear(total)}
+        if block.pairs_pay(sent.message):
+            total = torch.add(*block.own_and_sum(sent.message, factors, factors))
+        else:
+            total = block.sum(sent.message, factors)
+            total.addcmul_(block.own(sent.message), factors[:, None].to(total.dtype))  # the self-loop
+        return {"h": total + self.linear.bias} if sent.projected else {"sum": total}

@@ -55,13 +55,13 @@ class GraphSAGE(Layer):
         if sent.projected:
             return {"h": sent.kept["root"] + block.mean(sent.message)}
         if self.aggregator == "mean":
-            return {"h": self.linear(block.own_and_mean(sent.message))}
+            return {"root and mean": block.own_and_mean(sent.message)}
         root = sent.kept["h"] if self.aggregator == "pool" else block.own(sent.message)
         if self.aggregator == "lstm":
             aggregated = (block.prepared or Sequences.from_block(block)).last_output(self.lstm, sent.message)
         else:
             aggregated = block.max(sent.message)
-        return {"h": self.linear(torch.cat([root, aggregated], 1))}
+        return {"root": root, "neighbours": aggregated}
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,9 @@ class Polynomial(Layer):
             nn.init.xavier_uniform_(weight)
         nn.init.zeros_(self.linear.bias)
 
-    def operator(self) -> tuple[Tensor | float, Tensor | float]:
-        """(p, q) in M = p I + q D^-1/2 A D^-1/2."""
-        return 0.0, 1.0
+    def operator(self) -> tuple[Tensor | None, Tensor | float]:
+        """(p, q) in M = p I + q D^-1/2 A D^-1/2. None stands for p = 0, which needs no work."""
+        return None, 1.0
 
     def forward(self, h: Tensor, nodes: Tensor) -> Tensor:
         return self.linear(h)
@@ -56,28 +56,30 @@ class Polynomial(Layer):
             return self._next_sum(self.hops - hop, block, sent)
         return self._next_term(hop, block, sent)
 
-    def _times_operator(self, block: Block, message: Tensor, root: Tensor) -> Tensor:
-        """The destinations' rows of M X. `message` is D^-1/2 X, and `root` has their rows of X."""
+    def _own_and_moved(self, block: Block, message: Tensor, root: Tensor) -> tuple[Tensor, Tensor]:
+        """The destinations' rows of X and of M X. `message` is D^-1/2 X, and `root` has their rows of X."""
         p, q = self.operator()
-        return block.sum(message, q * zero_to_one(block.degrees).rsqrt()) + p * root
+        factors = zero_to_one(block.degrees).rsqrt()
+        if block.pairs_pay(message):
+            root, total = block.own_and_sum(message, 1 / factors, q * factors)
+        else:
+            total = block.sum(message, q * factors)
+        return root, total if p is None else torch.addcmul(total, root, p)
 
     def _next_term(self, k: int, block: Block, sent: Sent) -> State:
-        """T_(k+1) H from the two terms before it."""
+        """The terms up to T_(k+1) H, which follows from the two before it."""
         a, b = self.recurrence
-        term = self._times_operator(block, sent.message, sent.kept[f"term{k}"])
-        if k > 0:
-            term = a * term + b * sent.kept[f"term{k - 1}"]
-        if k + 1 < self.hops:
-            return sent.kept | {f"term{k + 1}": term}
-        earlier = [sent.kept[f"term{j}"] for j in range(self.hops)]
-        return {"h": self.linear(torch.cat([*earlier, term], 1))}
+        terms = [sent.kept[f"term{j}"] for j in range(k + 1)]
+        terms[k], term = self._own_and_moved(block, sent.message, terms[k])
+        terms.append(torch.add(b * terms[k - 1], term, alpha=a) if k else term)
+        return {f"term{j}": values for j, values in enumerate(terms)}
 
     def _next_sum(self, k: int, block: Block, sent: Sent) -> State:
         """Clenshaw's recurrence: the highest sum, k, is folded into the two below it."""
         a, b = self.recurrence
         sums = dict(sent.kept)
         highest = sums.pop(f"sum{k}")
-        moved = self._times_operator(block, sent.message, highest)
+        highest, moved = self._own_and_moved(block, sent.message, highest)
         if k == 1:
             return {"h": sums["sum0"] + moved + self.linear.bias}
         sums[f"sum{k - 1}"] = sums[f"sum{k - 1}"] + a * moved
