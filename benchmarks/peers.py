@@ -3,6 +3,7 @@
 This file imports nothing of dist-gnn, so that another environment's DGL can run it.
 """
 
+import itertools
 import json
 import os
 import sys
@@ -22,18 +23,23 @@ from torch.nn import functional
 FANOUTS = [5, 10, 15]  # DGL lists them from the input inward
 
 
+def graphsage(inputs):
+    widths = [inputs, 256, 256, 47]
+    return torch.nn.ModuleList(dgl.nn.SAGEConv(widths[i], widths[i + 1], "mean") for i in range(3))
+
+
 def load(path):
     data = {name: torch.from_numpy(array) for name, array in np.load(path).items()}
-    widths = [data["features"].shape[1], 256, 256, 47]
-    return data, torch.nn.ModuleList(dgl.nn.SAGEConv(widths[i], widths[i + 1], "mean") for i in range(3))
+    return data, graphsage(data["features"].shape[1])
 
 
 def whole_graph(data):
     return dgl.graph(("csc", (data["indptr"], data["indices"], [])))
 
 
-def mean_step_seconds(layers, batches, warm=3, timed=12):
-    optimizer, moments = torch.optim.Adam(layers.parameters(), 0.01), []
+def steps(layers, batches):
+    """Train, and yield the time after each step."""
+    optimizer = torch.optim.Adam(layers.parameters(), 0.01)
     for blocks, h, labels in batches:
         for layer, block in zip(layers, blocks, strict=True):
             h = layer(block, h)
@@ -41,19 +47,24 @@ def mean_step_seconds(layers, batches, warm=3, timed=12):
         optimizer.zero_grad()
         functional.cross_entropy(h, labels).backward()
         optimizer.step()
-        moments.append(time.perf_counter())
-        if len(moments) == warm + timed:
-            break
+        yield time.perf_counter()
+
+
+def mean_step_seconds(layers, batches, warm=3, timed=12):
+    moments = list(itertools.islice(steps(layers, batches), warm + timed))
     return np.diff(moments[warm - 1 :]).mean()
+
+
+def sampled_batches(graph, data, epochs=1):
+    sampler = dgl.dataloading.NeighborSampler(FANOUTS)
+    loader = dgl.dataloading.DataLoader(graph, data["train"], sampler, batch_size=1024, shuffle=True)
+    for _ in range(epochs):
+        yield from ((blocks, data["features"][i], data["labels"][o]) for i, o, blocks in loader)
 
 
 def neighbor_sampler(path):
     data, layers = load(path)
-    graph, sampler = whole_graph(data), dgl.dataloading.NeighborSampler(FANOUTS)
-    loader = dgl.dataloading.DataLoader(graph, data["train"], sampler, batch_size=1024, shuffle=True)
-    return mean_step_seconds(
-        layers, ((blocks, data["features"][i], data["labels"][o]) for i, o, blocks in loader)
-    )
+    return mean_step_seconds(layers, sampled_batches(whole_graph(data), data))
 
 
 class Relational(torch.nn.Module):
@@ -115,9 +126,7 @@ def graphbolt(path):
 
 
 @torch.no_grad()
-def inference(path):
-    data, layers = load(path)
-    graph, h, started = whole_graph(data), data["features"], time.perf_counter()
+def layer_by_layer(graph, layers, h):
     sampler = dgl.dataloading.MultiLayerFullNeighborSampler(1)
     loader = dgl.dataloading.DataLoader(graph, torch.arange(len(h)), sampler, batch_size=4096)
     for layer in layers:
@@ -126,6 +135,13 @@ def inference(path):
             values = layer(block, h[inputs])
             out[outputs[0] : outputs[-1] + 1] = values if layer is layers[-1] else values.relu()
         h = out
+    return h
+
+
+def inference(path):
+    data, layers = load(path)
+    graph, started = whole_graph(data), time.perf_counter()
+    layer_by_layer(graph, layers, data["features"])
     return time.perf_counter() - started
 
 
@@ -140,11 +156,36 @@ def from_parquet(folder):
     return dgl.to_bidirected(dgl.remove_self_loop(dgl.graph(ends, num_nodes=len(ids)))), nodes
 
 
+def features_of(nodes):
+    return torch.tensor(nodes["features"].combine_chunks().flatten().to_numpy()).view(len(nodes), -1)
+
+
+def whole_job(folder, epochs, out):
+    """From the tables to a file of predictions, in memory and with no partitions. Returns the stages' times."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    moments = [time.perf_counter()]
+    graph, nodes = from_parquet(folder)
+    graph = graph.formats("csc")
+    train = torch.from_numpy(np.flatnonzero(nodes["split"].to_pandas() == "train"))
+    data = {"features": features_of(nodes), "labels": torch.tensor(nodes["label"].to_numpy()), "train": train}
+    layers = graphsage(data["features"].shape[1])
+    for name, weight in layers.named_parameters():  # as ours start; DGL's own start learns far more slowly
+        if name.endswith("weight"):
+            bound = (2 * weight.shape[1]) ** -0.5
+            torch.nn.init.uniform_(weight, -bound, bound)
+    moments.append(time.perf_counter())
+    moments.append(max(steps(layers, sampled_batches(graph, data, int(epochs)))))
+    scores = layer_by_layer(graph, layers, data["features"]).softmax(1)
+    columns = {f"score_{number}": column for number, column in enumerate(scores.T.contiguous().numpy())}
+    pq.write_table(pa.table({"id": nodes["id"], "label": scores.argmax(1).numpy()} | columns), out)
+    return np.diff([*moments, time.perf_counter()]).tolist()
+
+
 def partition(folder):
     graph, nodes = from_parquet(folder)
-    graph.ndata["x"] = torch.tensor(nodes["features"].combine_chunks().flatten().to_numpy()).view(
-        len(nodes), -1
-    )
+    graph.ndata["x"] = features_of(nodes)
     graph.ndata["label"] = torch.tensor(nodes["label"].to_numpy())
     del nodes
     with tempfile.TemporaryDirectory() as out:

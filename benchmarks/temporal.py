@@ -1,12 +1,16 @@
-"""What time costs a sampler."""
+"""What time costs a sampler, and a step on journey. PYG_PYTHON names an environment with `pyg-lib`."""
 
+import os
 import statistics
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from workload import SETTINGS, WORK, heading, row, run_sections, stored, tables
+from step import TUNED, epoch_seconds, medians
+from workload import SETTINGS, WORK, datasets, heading, measured, row, run_sections, stored, tables
 
 import dist_gnn
 from dist_gnn.config import AUTO_KEYS, DEFAULTS, build_config
@@ -16,6 +20,7 @@ from dist_gnn.training.planning.plan import make_plan
 from dist_gnn.training.setup import set_up
 
 ROUNDS = 3
+UNAIDED = {key: DEFAULTS[key] for key in AUTO_KEYS if key not in SETTINGS}  # so no windows and no bins
 
 
 def with_times(source, name):
@@ -34,8 +39,7 @@ def with_times(source, name):
 
 def batches(settings):
     """Of the first epoch: each one's seconds of sampling and fetching, and its edges."""
-    unaided = {key: DEFAULTS[key] for key in AUTO_KEYS}  # so that a timed graph gets no windows
-    plan = make_plan(build_config(unaided, SETTINGS, settings, {"output": WORK / "unused"}), overwrite=False)
+    plan = make_plan(build_config(UNAIDED, SETTINGS, settings, {"output": WORK / "unused"}), overwrite=False)
     with set_up(plan, Worker(Scratch(), torch.device("cpu"))) as parts:
         found = [step.batch for step in parts.feed.epoch(1, stop=12)[1]]
     return [(batch.sampling_seconds + batch.fetching_seconds, batch.edges) for batch in found[2:]]
@@ -75,5 +79,28 @@ def hub():
         row(f"{size:,}", f"{1000 * statistics.median(taken for taken, _ in found):.1f}")
 
 
+def journey():
+    """A typed and timed step beside PyG's, for the same model."""
+    folder, graph = datasets() / "journey", WORK / "journey"
+    if not (graph / "manifest.json").exists():
+        dist_gnn.partition(schema=folder / "graph.yaml", out=graph, add_unknown=True)
+    labels = folder / "household-lapses.parquet"
+    steps = pq.read_table(labels, filters=[("split", "=", "train")]).num_rows / 1024
+
+    def ours(fanouts):
+        settings = {"target": "household", "labels": labels, "sampling.fanouts": fanouts}
+        return epoch_seconds(graph, UNAIDED | settings | {"model.layers": len(fanouts)}) / steps
+
+    def pyg(fanouts):
+        words = os.environ["PYG_PYTHON"], Path(__file__).with_name("pyg_temporal.py"), folder, *fanouts
+        return float(measured(*words, env=os.environ | TUNED)[2])
+
+    heading("fanouts, for each relation", "dist-gnn, ms", "PyG, ms", "speed")
+    for fanouts in ([15, 10], [15, 10, 5]):
+        seconds = medians({"ours": partial(ours, fanouts), "PyG": partial(pyg, fanouts)})
+        times = (f"{1000 * taken:,.0f}" for taken in seconds.values())
+        row("/".join(map(str, fanouts)), *times, f"{seconds['PyG'] / seconds['ours']:.2f}×")
+
+
 if __name__ == "__main__":
-    run_sections(sampling, hub)
+    run_sections(sampling, hub, journey)

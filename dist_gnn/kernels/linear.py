@@ -13,6 +13,7 @@ from dist_gnn.kernels.narrow import NarrowRows
 from dist_gnn.kernels.product import TiledLinear, side_by_side
 
 _LARGE = 1 << 26  # a product is large from this number of multiplications on
+_FEWEST_INPUTS = 32  # a product of fewer is bound by memory, and takes about as long
 
 
 def _sparse_product(indptr: Tensor, places: Tensor, values: Tensor, columns: Tensor) -> Tensor:
@@ -81,8 +82,8 @@ def linear_of_parts(module: nn.Module, parts: Sequence[Tensor], dropout: float |
 
 
 def _is_tiled(x: Tensor, weight: Tensor) -> bool:
-    is_large = x.is_cpu and x.dtype == torch.float32 and x.dim() == 2 and len(x) * weight.numel() >= _LARGE
-    return is_large and torch.backends.mkldnn.is_available() and not _is_autocast()
+    is_large = x.dim() == 2 and len(x) * len(weight) * max(weight.shape[1], _FEWEST_INPUTS) >= _LARGE
+    return is_large and x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available() and not _is_autocast()
 
 
 def _is_autocast() -> bool:

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from dist_gnn.config import ModelConfig
 from dist_gnn.kernels.block import Block
-from dist_gnn.kernels.linear import Linear
+from dist_gnn.kernels.linear import Linear, linear_of_parts
 from dist_gnn.kernels.records import Tensors, TypedRows
 from dist_gnn.kernels.relation_blocks import BlockType, RelationBlocks
 from dist_gnn.kernels.sampling.relabel import distinct
@@ -175,7 +175,7 @@ class RelationalSAGE(Layer):
             columns[dst, _MESSAGES, edge_type] = messages(group.block, group.sources(tables[src]), features)
         outputs = []
         for dst, keys in groupby(sorted(columns), lambda key: key[0]):
-            outputs.append(self.linears[dst](torch.cat([columns[key] for key in keys], 1)))
+            outputs.append(linear_of_parts(self.linears[dst], [columns[key] for key in keys]))
         if len(outputs) == 1:
             return {"h": outputs[0]}
         return {"h": torch.cat(outputs).index_select(0, split.places)}
