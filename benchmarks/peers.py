@@ -161,7 +161,7 @@ def features_of(nodes):
 
 
 def whole_job(folder, epochs, out):
-    """From the tables to a file of predictions, in memory and with no partitions. Returns the stages' times."""
+    """From the tables to a file of predictions, with no partitions. Returns the stages' seconds."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 

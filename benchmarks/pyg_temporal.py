@@ -34,8 +34,12 @@ def journey(folder):
     tables = {"product": products[["department", "brand", "product_category"]], "household": households}
     ids = {name: table.index.union(purchases[f"{name}_id"].unique()) for name, table in tables.items()}
     for name, table in tables.items():
-        data[name].x = torch.tensor(pd.get_dummies(table.reindex(ids[name])).to_numpy(np.float32)).contiguous()
-        ends = torch.tensor(np.stack([np.arange(len(purchases)), ids[name].get_indexer(purchases[f"{name}_id"])]))
+        data[name].x = torch.tensor(
+            pd.get_dummies(table.reindex(ids[name])).to_numpy(np.float32)
+        ).contiguous()
+        ends = torch.tensor(
+            np.stack([np.arange(len(purchases)), ids[name].get_indexer(purchases[f"{name}_id"])])
+        )
         data["purchase", "to", name].edge_index = ends
         data[name, "to", "purchase"].edge_index = ends.flip(0)
     data["purchase"].x = data["purchase"].x.contiguous()

@@ -30,7 +30,7 @@ from dist_gnn.config import build_config
 from dist_gnn.files import Location
 from dist_gnn.files.scratch import Scratch
 from dist_gnn.kernels.hardware import keep_freed_memory, limit_threads
-from dist_gnn.kernels.linear import linear
+from dist_gnn.kernels.product import product
 from dist_gnn.loader.worker import Worker
 from dist_gnn.runtime.workers.supervisor import ALLOCATOR
 from dist_gnn.store.reader import StoredGraph
@@ -70,22 +70,26 @@ def batches(graph):
         yield [step.batch for step in parts.feed.epoch(1, stop=5)[1]]
 
 
-def products(graph, dtype):
-    """GraphSAGE's products for a real batch, forward and backward, each by the quicker of two routes."""
+def products(graph, dtype, transposed=False):
+    """GraphSAGE's products for a real batch, forward and backward, each by its quickest route.
+
+    With `transposed`, the inputs' transposes come free, so oneDNN may compute the weights' gradients too.
+    """
     with batches(graph) as (batch, *_):
         sizes = [block.size for block in batch.blocks]
     keep_freed_memory()
-    total = 0
+    total, onednn = 0, product if dtype == torch.float32 else torch.nn.functional.linear
     for size, (before, after) in zip(sizes, pairwise([100, 256, 256, 47]), strict=True):
         x, w, g = (
             torch.randn(shape, dtype=dtype)
             for shape in [(size, 2 * before), (after, 2 * before), (size, after)]
         )
         routes = [
-            [partial(linear, x, w), partial(torch.mm, x, w.T)],
+            [partial(onednn, x, w), partial(torch.mm, x, w.T)],
             [partial(torch.mm, x.T, g), partial(torch.mm, g.T, x)],
         ]
-        routes += [[partial(linear, g, w.T), partial(torch.mm, g, w)]] * (before != 100)
+        routes += [[partial(onednn, g, w.T.contiguous()), partial(torch.mm, g, w)]] * (before != 100)
+        routes[1] += [partial(onednn, x.T.contiguous(), g.T)] * transposed
         total += sum(
             min(statistics.median(timed(route) for _ in range(7)) for route in pair) for pair in routes
         )
@@ -101,6 +105,11 @@ def timed(call):
 def medians(contenders):
     """They take turns, so that a noisy minute falls on all."""
     rounds = [{name: run() for name, run in contenders.items()} for _ in range(ROUNDS)]
+    print(
+        *(f"{name}: {[round(found[name], 3) for found in rounds]}" for name in contenders),
+        file=sys.stderr,
+        sep="\n",
+    )
     return {name: statistics.median(found[name] for found in rounds) for name in contenders}
 
 
@@ -113,6 +122,7 @@ def peers():
         "GCN": partial(ours, graph, {"model.name": "gcn"}),
         "ChebNet": partial(ours, graph, CHEBNET),
         "GraphSAGE's products alone": partial(products, graph, torch.float32),
+        "the same with free transposes": partial(products, graph, torch.float32, True),
         "DGL NeighborSampler": partial(peer, sys.executable, "neighbor_sampler", graph, {}),
     }
     if python := os.environ.get("GRAPHBOLT_PYTHON"):

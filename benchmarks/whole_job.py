@@ -38,7 +38,9 @@ def dgl(environment):
 
 
 def test_accuracy():
-    nodes = pd.read_parquet(tables() / "nodes.parquet", columns=["id", "label", "split"]).query("split == 'test'")
+    nodes = pd.read_parquet(tables() / "nodes.parquet", columns=["id", "label", "split"]).query(
+        "split == 'test'"
+    )
     joined = nodes.merge(pd.read_parquet(OUT, columns=["id", "label"]), on="id", validate="1:1")
     assert len(joined) == len(nodes)
     return (joined.label_x == joined.label_y).mean()

@@ -15,4 +15,11 @@ ARG USER_ID=1000
 RUN useradd --create-home --uid $USER_ID gnn && mkdir /home/gnn/.ray && chown gnn /home/gnn/.ray
 ENV HOME=/home/gnn
 USER $USER_ID
+
+# The kernels are compiled once, here, for any processor with AVX2. On Arm, build with NUMBA_CPU_NAME=generic.
+ARG NUMBA_CPU_NAME=x86-64-v3
+ENV NUMBA_CPU_NAME=$NUMBA_CPU_NAME NUMBA_CPU_FEATURES= NUMBA_CACHE_DIR=/home/gnn/.cache/numba
+ENV NUMBA_CACHE_LOCATOR_CLASSES=dist_gnn.kernels.cache.SharedByCopies,UserWideCacheLocator
+COPY cluster/compile_kernels.py /opt/dist-gnn/cluster/
+RUN python /opt/dist-gnn/cluster/compile_kernels.py
 WORKDIR /opt/dist-gnn

@@ -94,8 +94,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="image-") as image:
         environment, workdir = build(given.dockerfile, Path(image))
         job = [*shlex.split(given.under), "bash", "-exc", MAIN_JOB]
+        shipped = set(Path(image).rglob("*.nbc"))
         subprocess.run(job, env=environment, cwd=workdir, check=True)
-    print(f"The steps of {given.dockerfile} ran, and so did the main job.")
+        if compiled := set(Path(image).rglob("*.nbc")) - shipped:
+            sys.exit(f"The main job had to compile {sorted(path.name for path in compiled)}.")
+    print(
+        f"The steps of {given.dockerfile} ran, and the main job ran on its {len(shipped)} compiled kernels."
+    )
 
 
 if __name__ == "__main__":

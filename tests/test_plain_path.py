@@ -1,6 +1,7 @@
 """A plain graph's step and request run no code of the capabilities that they do not use."""
 
 import re
+import subprocess
 import sys
 import threading
 from contextlib import contextmanager
@@ -66,3 +67,14 @@ def test_a_request(generated, trained, tracing):
             assert client.post("/predict", json=request(generated)).status_code == 200
     assert {"prediction/serving/app.py", "models/layers/graphsage.py"} <= files
     assert not list(filter(CAPABILITIES.search, files))
+
+
+def test_commands_import_only_what_they_use(generated, trained, tmp_path):
+    code = f"""
+import sys, dist_gnn
+dist_gnn.inspect({str(generated / "graph")!r}), dist_gnn.inspect({str(trained)!r})
+assert not {{"torch", "numba"}} & sys.modules.keys()
+dist_gnn.train("graph={generated / "graph"}", "output={tmp_path}", "train.epochs=1", "cluster.workers=0")
+assert not {{"torch._dynamo", "sympy", "ray", "sklearn", "duckdb"}} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -33,11 +33,11 @@ def inspect(path: PathLike, *, spectrum: bool = False) -> dict[str, Any]:
         return describe_run(location)
 
     def described(_: object) -> dict[str, Any]:
-        from dist_gnn.reports.fourier import describe_spectrum
-
         stored = with_labelled_target(StoredGraph(location))
         facts = describe_graph(stored)
         if spectrum:
+            from dist_gnn.reports.fourier import describe_spectrum
+
             facts |= describe_spectrum(stored)
         return facts | survey(stored)
 

@@ -20,7 +20,7 @@ def _needs_gradient(*values: Tensor | None) -> bool:
 
 
 class _Sums(torch.autograd.Function):
-    """`sums` in float32 on the CPU. Its gradient takes one pass, where DGL's sorts, zeroes, sums and scales."""
+    """`sums` in float32 on the CPU. Its gradient takes one pass, where DGL's takes four."""
 
     @staticmethod
     def forward(

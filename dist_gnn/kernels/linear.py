@@ -83,7 +83,13 @@ def linear_of_parts(module: nn.Module, parts: Sequence[Tensor], dropout: float |
 
 def _is_tiled(x: Tensor, weight: Tensor) -> bool:
     is_large = x.dim() == 2 and len(x) * len(weight) * max(weight.shape[1], _FEWEST_INPUTS) >= _LARGE
-    return is_large and x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available() and not _is_autocast()
+    return (
+        is_large
+        and x.is_cpu
+        and x.dtype == torch.float32
+        and torch.backends.mkldnn.is_available()
+        and not _is_autocast()
+    )
 
 
 def _is_autocast() -> bool:

@@ -13,8 +13,7 @@ from dist_gnn.store.reader import StoredGraph, split_codes
 from dist_gnn.store.times import first_and_last, timed_tables
 from dist_gnn.tables.cells.times import time_text
 from dist_gnn.tables.schema.definition import NO_SPLIT, NO_TIME, SPLITS, VAL
-from dist_gnn.tasks.data_checks import are_classes, data_warnings, unlearnable_warnings
-from dist_gnn.tasks.objectives.classes import MAX_CLASSES
+from dist_gnn.tasks.data_checks import MAX_CLASSES, are_classes, data_warnings, unlearnable_warnings
 
 
 def describe_times(stored: TargetedGraph) -> tuple[list[dict[str, Any]], list[str]]:

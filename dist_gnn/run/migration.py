@@ -19,7 +19,6 @@ from dist_gnn.tables.schema.definition import (
     Schema,
     metagraph_of,
 )
-from dist_gnn.tasks.objectives.objective import Labels
 
 log = logging.getLogger("dist_gnn")
 
@@ -63,6 +62,8 @@ def _from_format_3(content: Json) -> None:
         incoming = metagraph_of(list(content["encoders"]), relations).incoming
         inputs["degrees"] = {"widths": [len(edge_types) for edge_types in incoming]}
     if model.get("label_inputs"):
+        from dist_gnn.tasks.objectives.objective import Labels  # late, since `inspect` needs no torch
+
         width = Labels.model_validate(content["labels"]).input_width
         inputs["known_labels"] = {"node_type": content.get("target_type", 0), "width": width}
     if model.get("embeddings"):

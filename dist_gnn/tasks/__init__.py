@@ -1,9 +1,12 @@
 """What is predicted. A new task is one more line below."""
 
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from dist_gnn.errors import UserError, suggestion
-from dist_gnn.tasks.task import Task
+
+if TYPE_CHECKING:  # `inspect` reads this package's checks of the data, and needs no torch
+    from dist_gnn.tasks.task import Task
 
 TASKS = {
     "edge_classification": "edges.EdgeClassification",
@@ -17,7 +20,7 @@ TASKS = {
 }
 
 
-def task_type(name: str) -> type[Task]:
+def task_type(name: str) -> type["Task"]:
     if name not in TASKS:
         raise UserError(f"Unknown task {name!r}. {suggestion(name, TASKS)}")
     module, _, class_name = TASKS[name].rpartition(".")

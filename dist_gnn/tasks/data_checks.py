@@ -1,33 +1,29 @@
 """Warnings about data that will spoil a model or its scores. `inspect` and `train` both print them."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import scipy
 
-from dist_gnn.errors import UserError, listed, shown
+from dist_gnn.errors import listed
 from dist_gnn.loader.examples.queries.query import model_inputs
 from dist_gnn.loader.examples.queries.times import lag_warnings
 from dist_gnn.loader.examples.splits import node_examples
 from dist_gnn.loader.examples.strays import stray_warnings
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.store.manifest import Manifest
-from dist_gnn.store.times import first_and_last, latest_time
+from dist_gnn.store.times import latest_time
 from dist_gnn.tables.cells.outliers import Magnitudes
-from dist_gnn.tables.cells.times import time_text
-from dist_gnn.tables.schema.definition import SPLITS, Feature, Roles
-from dist_gnn.tasks.objectives.classes import MAX_CLASSES
-from dist_gnn.tasks.task import Task, labelled_rows
+from dist_gnn.tables.schema.definition import Feature, Roles
 
+MAX_CLASSES = 5000
 _COMPARED_ROWS = 20_000
 _LEAST_COMPARED_ROWS = 40
 _WIDEST_LIST = 256
 _SAMPLED_NODES = 200_000
 _SAMPLED_RANGES = 4
-_TINY_SPLIT = 10  # in a split with fewer examples than this, all labels may be equal by chance
 
 
 def sampled_ranges(stored: TargetedGraph) -> list[range]:
@@ -171,59 +167,6 @@ def data_warnings(stored: TargetedGraph, ranges: Sequence[range], predicts_nodes
             "these rows, even those from its future. Give the table a `time` in the schema. "
             "A `time` may name a link, to use the time of the linked row."
         )
-    return warnings
-
-
-class _EqualLabels(NamedTuple):
-    label: object
-    examples: int
-    times: tuple[float, ...]  # the first and the last; empty if the examples have no times
-
-
-def _equal_labels(task: type[Task], stored: TargetedGraph) -> dict[str, _EqualLabels]:
-    """The splits whose labels are all equal, by name. Reading stops once every split's labels vary."""
-    equal = dict[str, _EqualLabels]()
-    undecided = dict(enumerate(SPLITS))
-    for chunk in task.unit.stored_examples(stored, range(stored.manifest.size)):
-        for code, name in list(undecided.items()):
-            rows = labelled_rows(chunk, [code])
-            if not len(rows):
-                continue
-            labels = chunk.labels.take(rows)
-            so_far = equal.pop(name, _EqualLabels(labels[0].as_py(), 0, ()))
-            if labels[0].as_py() != so_far.label or not labels[1:].equals(labels[:-1]):
-                del undecided[code]
-                continue
-            times = np.empty(0) if chunk.examples.times is None else chunk.examples.times.numpy()[rows]
-            first, last = first_and_last([np.array(so_far.times), times])
-            extremes = (first, last) if first <= last else ()
-            equal[name] = _EqualLabels(so_far.label, so_far.examples + len(rows), extremes)
-        if not undecided:
-            break
-    return {name: equal[name] for name in SPLITS if name in equal}
-
-
-def equal_label_warnings(task: type[Task], stored: TargetedGraph) -> list[str]:
-    """Refuses a split whose labels are all equal. If the split is tiny, it only gets a warning."""
-    if not (task.takes_labels or task.trains_on in ("edges", "graphs")):
-        return []
-    warnings = []
-    for name, (label, count, times) in _equal_labels(task, stored).items():
-        problem = f"All {count:,} examples of the split {name!r} have the label {shown(label)}"
-        remedy = "Check the labels and the `split` column."
-        if times:
-            first, last = (time_text(time, stored.manifest.time) for time in times)
-            problem += f", from {first} to {last}"
-            remedy = (
-                "Check whether rows are missing from those times, or move the splits with train.split_times."
-            )
-        if stored.target.query:
-            remedy += " Or check the query's comparisons and windows."
-        problem += f", so they can {'teach' if name == 'train' else 'score'} no model. {remedy}"
-        if count >= _TINY_SPLIT:
-            raise UserError(problem)
-        if count > 1:
-            warnings.append(problem)
     return warnings
 
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from dist_gnn.config import TrainConfig
 from dist_gnn.errors import UserError
 from dist_gnn.tasks.users_code import imported
+from dist_gnn.training.adam import Adam
 
 _LAYOUT = "layout"  # the state as JSON, in which a name stands for each tensor
 _DEVICE_OPTIONS = ("fused", "foreach", "capturable")  # a run may resume on another kind of device
@@ -41,6 +42,8 @@ def build_optimizer(settings: TrainConfig, parameters: Sequence[Tensor], weight_
         arguments[name] = tuple(value) if isinstance(value, list) else value
     if settings.optimizer is None and any(parameter.is_cuda for parameter in parameters):
         arguments.setdefault("fused", not arguments.get("foreach"))
+    elif settings.optimizer is None and not settings.optimizer_args:
+        optimizer_type = Adam
     try:
         return optimizer_type(parameters, **arguments)
     except Exception as error:
@@ -103,7 +106,8 @@ def restore_optimizer(optimizer: Optimizer, tensors: dict[str, Tensor], names: S
         optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
         return int(moments[0]["step"]) if moments else 0
     state, steps = _rebuilt(json.loads(tensors[_LAYOUT].numpy().tobytes()), tensors)
-    for saved, group in zip(state["param_groups"], optimizer.param_groups, strict=True):
+    state.setdefault("param_groups", optimizer.state_dict().get("param_groups", []))  # our `Adam` has none
+    for saved, group in zip(state["param_groups"], optimizer.param_groups, strict=False):
         saved |= {name: group[name] for name in _DEVICE_OPTIONS if name in group}
     optimizer.load_state_dict(state)
     return steps

@@ -4,6 +4,7 @@ It owns Train's controller, which owns the workers, so killing it ends the whole
 the controller imports torch: the job passes through both as bytes.
 """
 
+import gc
 import queue
 import tempfile
 from dataclasses import dataclass, replace
@@ -43,6 +44,7 @@ ENVIRONMENT = {
 
 
 def _work(arguments: dict[str, Any]) -> None:
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)  # full collections would slow the imports, as in `cli`
     from dist_gnn.runtime.workers.worker import work
 
     work(**arguments)

@@ -20,6 +20,7 @@ from dist_gnn.kernels.segments import offsets
 from dist_gnn.loader.worker import Group
 from dist_gnn.tables.cells.labels import class_warnings, label_text, labels_like
 from dist_gnn.tables.cells.values import is_list, list_array, places_among
+from dist_gnn.tasks.data_checks import MAX_CLASSES
 from dist_gnn.tasks.metrics.calibration import calibration_error
 from dist_gnn.tasks.metrics.classes import per_class_scores
 from dist_gnn.tasks.metrics.curves import top_scores
@@ -29,7 +30,6 @@ from dist_gnn.tasks.objectives.users_loss import users_losses
 
 log = logging.getLogger("dist_gnn")
 
-MAX_CLASSES = 5000
 _MAX_TEMPERATURE = 20  # a temperature lies between this and 1 / this
 
 

@@ -13,8 +13,9 @@ from dist_gnn.store.graph_files import split_version
 from dist_gnn.store.manifest import GRAPH_INDEX, Manifest
 from dist_gnn.tables.schema.definition import TRAIN
 from dist_gnn.tasks import task_type
+from dist_gnn.tasks.data_checks import MAX_CLASSES
 from dist_gnn.tasks.metrics import METRICS
-from dist_gnn.tasks.objectives.classes import MAX_CLASSES, Classes
+from dist_gnn.tasks.objectives.classes import Classes
 from dist_gnn.tasks.task import labelled_rows
 
 log = logging.getLogger("dist_gnn")

@@ -39,10 +39,10 @@ from dist_gnn.tables.schema.definition import TRAIN, RelationShape, Schema
 from dist_gnn.tasks import task_type
 from dist_gnn.tasks.data_checks import (
     data_warnings,
-    equal_label_warnings,
     sampled_ranges,
     unlearnable_warnings,
 )
+from dist_gnn.tasks.equal_labels import equal_label_warnings
 from dist_gnn.tasks.objectives.objective import Labels
 from dist_gnn.tasks.task import Task
 from dist_gnn.training.planning.scopes import check_scopes
