@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -137,6 +138,7 @@ def predict(
     run: PathLike,
     out: PathLike,
     *,
+    table: str | None = None,
     nodes: Tables = None,
     edges: Tables = None,
     ids: TableLike | None = None,
@@ -159,7 +161,8 @@ def predict(
 
     Args:
         run: The output folder of `train`.
-        out: A Parquet file, a text file such as .csv or .tsv.gz, or a folder that ends in /.
+        out: A Parquet file, a text file such as .csv or .tsv.gz, a folder that ends in /, or a database.
+        table: Write to this table of --out, which is a postgresql:// URL, or a SQLite or DuckDB file.
         nodes: A table of new nodes, or TYPE=TABLE for each of several types.
         edges: A table of edges between the new nodes and any others, or RELATION=TABLE.
         ids: A table with the ids of the stored nodes to predict.
@@ -181,18 +184,29 @@ def predict(
     from dist_gnn.prediction import jobs
     from dist_gnn.prediction.requests import RawRequest
     from dist_gnn.runtime import runner
+    from dist_gnn.tables.databases.addresses import is_database, without_password
     from dist_gnn.tables.output import TableWriter
     from dist_gnn.tables.prediction_folder import PredictionFolder, finish, keep_if_whole
 
-    target = Location(out)
+    if table is None and is_database(str(out)):
+        raise UserError(
+            f"--out {without_password(str(out))} is a database. Name the table to write with --table."
+        )
     predictor = _opened(run, graph, fanouts, workers)
     raw_request = RawRequest(nodes, edges, ids, pairs, embeddings, top, at, since, approximate)
     reader = predictor.reader()
-    new_rows = [table for named in reader.tables(raw_request) for _, table in named]
-    check_replaceable(target, [*new_rows, ids, pairs])
-    is_folder = str(out).partition("?")[0].endswith("/") or target.is_folder()
-    writer = None if is_folder else TableWriter(target, predictor.saved.metadata())
-    request = reader.read(raw_request)
+    writer: Any = None
+    if table is not None:
+        from dist_gnn.tables.databases.written import DatabaseWriter
+
+        writer = DatabaseWriter(str(out), table, predictor.metadata())
+    else:
+        target = Location(out)
+        new_rows = [rows for named in reader.tables(raw_request) for _, rows in named]
+        check_replaceable(target, [*new_rows, ids, pairs])
+        if not (str(out).partition("?")[0].endswith("/") or target.is_folder()):
+            writer = TableWriter(target, predictor.metadata())
+    request = replace(reader.read(raw_request), with_times=table is not None)
     strays = stray_warnings(predictor.stored) if at is None and has_late_strays(predictor.stored) else []
     for warning in (*strays, *request.warnings):
         log.warning("%s", warning)
@@ -240,12 +254,13 @@ def explain(
     *,
     nodes: Tables = None,
     edges: Tables = None,
+    destination: int | str | None = None,
     top: int = 10,
     at: Any = None,
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
 ) -> dict[str, Any]:
-    """List the neighbours and columns that moved a node's prediction most.
+    """List the neighbours and columns that moved a node's prediction, or one of its recommendations, most.
 
     Example: dist-gnn explain runs/mine --id 42
 
@@ -254,12 +269,15 @@ def explain(
         id: The id of the node to explain: a stored node, or one in --nodes.
         nodes: A table of new nodes, or TYPE=TABLE for each of several types.
         edges: A table of edges between the new nodes and any others, or RELATION=TABLE.
+        destination: For recommendations: the id of the destination to explain. The default is the best one.
         top: How many neighbours and columns to list.
         at: In a graph with time: predict as of this date or number.
         graph: A stored graph with the same columns, to use instead of the run's. `none` uses only new rows.
         fanouts: Sample this many neighbours a hop, such as 15,10, instead of all.
     """
-    return load(run, graph=graph, fanouts=fanouts).explain(id, nodes, edges, top=top, at=at)
+    return load(run, graph=graph, fanouts=fanouts).explain(
+        id, nodes, edges, destination=destination, top=top, at=at
+    )
 
 
 def serve(

@@ -11,7 +11,9 @@ from dist_gnn.api.graphs import open_stages
 from dist_gnn.errors import Conflict, Missing, UserError
 
 if TYPE_CHECKING:
+    from dist_gnn.store.manifest import AppliedUpdate
     from dist_gnn.store.reader import StoredGraph
+    from dist_gnn.store.updates.counts import Counts
 
 log = logging.getLogger("dist_gnn")
 
@@ -35,6 +37,43 @@ def _tables_of(
         nodes = {name: entry.table for name, entry in tables.nodes.items()}
         edges = {name: entry.table for name, entry in tables.edges.items()}
         yield nodes, edges
+
+
+def _sync(
+    stored: "StoredGraph",
+    tables: tuple[dict[str, Any], dict[str, Any]],
+    key: str | None,
+    at: float | None,
+    correct: bool,
+    drop_unknown: bool,
+    force: bool,
+) -> tuple["AppliedUpdate | None", "Counts"]:
+    """Makes the graph agree with the tables. Returns the update, if one was needed, and its counts."""
+    from dist_gnn.files.scratch import Scratch
+    from dist_gnn.store.manifest import AppliedUpdate
+    from dist_gnn.store.updates import retries
+    from dist_gnn.store.updates.counts import counts_of
+    from dist_gnn.store.updates.sync import refuse_large_removals, synced_delta
+    from dist_gnn.store.updates.update import commit, empty_delta
+
+    delta = empty_delta(stored, drop_unknown, at, correct)
+    with (stored.scratch or Scratch()).temporary() as staging:
+        synced_delta(delta, *tables, drop_unknown, staging)
+    counts, earlier = counts_of(delta), retries.with_key(stored.manifest, key)
+    if not any(count for by_table in counts.values() for count in by_table.values()):
+        log.info("The graph already agrees with the tables.")
+        return earlier, counts
+    if earlier:
+        raise UserError(
+            f"The update with the key {key!r} made version {earlier.version}, but the tables differ from the "
+            "graph. Nothing was changed. Give another --key, or none: repeating --sync is always safe."
+        )
+    if not force:
+        refuse_large_removals(stored, counts)
+    number = stored.manifest.latest.number + 1
+    applied = AppliedUpdate(version=number, key=key, request=f"sync-{number}")
+    commit(delta, applied)
+    return applied, counts
 
 
 def _compact(
@@ -71,6 +110,8 @@ def update(
     remove_nodes: Tables = None,
     remove_edges: Tables = None,
     schema: PathLike | Mapping[str, Any] | None = None,
+    sync: bool = False,
+    force: bool = False,
     at: Any = None,
     correct: bool = False,
     key: str | None = None,
@@ -86,8 +127,8 @@ def update(
 
     Example: dist-gnn update graphs/mine --nodes today.csv --edges todays_edges.csv --remove-nodes left.csv
 
-    Returns the graph's sizes. `made_version` is the version that the update made, even if this call
-    was skipped as a retry.
+    Returns the graph's sizes, and for each table the rows that this call `added`, `changed` and `removed`.
+    `made_version` is the version that the update made, even if this call was skipped as a retry.
 
     Args:
         graph: A stored graph.
@@ -96,6 +137,8 @@ def update(
         remove_nodes: A table of the ids to remove, or TYPE=TABLE.
         remove_edges: A table of the src and dst of edges to remove, or RELATION=TABLE.
         schema: A schema whose `table` or `sql` keys give the new rows, in place of --nodes and --edges.
+        sync: Take the schema's tables as the whole truth: add, change and remove rows until the graph agrees.
+        force: With --sync: go on even if that removes over half of a table.
         at: In a graph with time: when the changes to stored rows became known.
         correct: In a graph with time: rewrite the past, instead of adding revisions of rows.
         key: A name for this update. A retry under the same name is skipped.
@@ -115,13 +158,18 @@ def update(
     from dist_gnn.store.reader import StoredGraph
     from dist_gnn.store.summary import describe_graph
     from dist_gnn.store.updates import retries
-    from dist_gnn.store.updates.update import Update, apply_update, read_update
+    from dist_gnn.store.updates.counts import counts_of, no_counts
+    from dist_gnn.store.updates.update import Update, commit, read_update, resolved
     from dist_gnn.store.writer import GraphWriter
     from dist_gnn.tables.cells.times import one_time
 
     has_tables = any(table is not None for table in (nodes, edges, remove_nodes, remove_edges, schema))
     if schema is not None and not (nodes is None and edges is None):
         raise UserError("--schema takes the place of --nodes and --edges. Leave those out.")
+    if sync and (schema is None or remove_nodes is not None or remove_edges is not None):
+        raise UserError("--sync takes all rows from --schema. Give that, and no other tables.")
+    if force and not sync:
+        raise UserError("--force is for --sync. Add it, or leave --force out.")
     if correct and at is not None:
         raise UserError("--correct holds for all times, so it takes no --at. Keep one.")
     if not (has_tables or compact):
@@ -154,7 +202,12 @@ def update(
             return replace(request, at=known_from, corrects=correct)
 
         applied = retries.with_key(stored.manifest, key)
-        if applied:
+        counts = no_counts(stored.manifest)
+        if sync and schema is not None:
+            with _tables_of(schema, memory, scratch) as tables:
+                applied, counts = _sync(stored, tables, key, known_from, correct, drop_unknown, force)
+            stored = StoredGraph(location, stored.scratch)
+        elif applied:
             request = None
             with suppress(Missing):  # a retry's tables may be gone
                 request = read() if has_tables else None
@@ -168,12 +221,13 @@ def update(
                 whole_tables.refuse_whole_tables(stored, request)
             applied = None if key else retries.copied_update(stored.manifest, record)
             if not applied:
-                apply_update(stored, request, record, drop_unknown)
-                applied = record
+                delta = resolved(stored, request, drop_unknown)
+                applied, counts = record, counts_of(delta)
+                commit(delta, record)
                 stored = StoredGraph(location, stored.scratch)
         if compact and (has_tables or not applied):
             _compact(stored, parts, None if has_tables else key, memory, scratch, workers, wait)
     summary = describe_graph(StoredGraph(location))
     if applied:
         summary["made_version"] = applied.version
-    return summary
+    return summary | counts

@@ -12,12 +12,34 @@ import dist_gnn
 from dist_gnn.cli.commands import Printer, command_of
 from dist_gnn.cli.console import show, show_readiness
 from dist_gnn.errors import Outage, without_secrets
+from dist_gnn.tables.databases.addresses import without_password
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def _facts(result: Any, flags: dict[str, Any]) -> None:
     show(result, flags.get("as_json", False))
+
+
+def _update_facts(result: dict[str, Any], flags: dict[str, Any]) -> None:
+    """An update's version and sizes, and a row for each table that it changed."""
+    if flags["as_json"]:
+        return show(result, as_json=True)
+    shown = ("version", "made_version", "nodes", "edges", "compacting")
+    kinds = ("added", "changed", "removed")
+    rows = [{"table": name} | {kind: result[kind][name] for kind in kinds} for name in result["added"]]
+    facts = {name: result[name] for name in shown if name in result}
+    return show(facts | {"types": [row for row in rows if any(row[kind] for kind in kinds)]})
+
+
+def _predictions_line(count: int, flags: dict[str, Any]) -> None:
+    out, table = flags["out"], flags["table"]
+    print(
+        without_secrets(
+            f"Wrote {count:,} predictions to "
+            f"{out if table is None else f'{table} in {without_password(out)}'}"
+        )
+    )
 
 
 def _line(template: str) -> Printer:
@@ -28,13 +50,13 @@ _PRINTERS: dict[str, Printer] = {
     "generate": _line("Wrote the tables of {nodes:,} nodes to {out}"),
     "schema": _facts,
     "partition": _facts,
-    "update": _facts,
+    "update": _update_facts,
     "inspect": _facts,
     "labels": _facts,
     "train": _facts,
     "tune": _facts,
     "evaluate": _facts,
-    "predict": _line("Wrote {result:,} predictions to {out}"),
+    "predict": _predictions_line,
     "explain": _facts,
     "serve": lambda *_: None,
     "report": _line("Wrote {out}"),
@@ -42,7 +64,9 @@ _PRINTERS: dict[str, Printer] = {
     "examples": lambda names, flags: print(f"{flags['out']} now has {', '.join(names)}"),
 }
 for name, printer in _PRINTERS.items():
-    command = command_of(getattr(dist_gnn, name), printer, takes_json=printer is _facts or name == "check")
+    command = command_of(
+        getattr(dist_gnn, name), printer, takes_json=printer in (_facts, _update_facts) or name == "check"
+    )
     app.command(no_args_is_help=name not in ("check", "examples"))(command)
 
 

@@ -23,6 +23,7 @@ from dist_gnn.loader.shard.local import shared
 from dist_gnn.loader.shard.spec import ShardSpec
 from dist_gnn.loader.sources import EdgeSource, Neighbours, NodeRows, NodeTable, RowSource
 from dist_gnn.store.sorted_arrays import NONE, running_sums
+from dist_gnn.tables.schema.definition import FOREVER
 
 _NO_SPAN = 2**62
 
@@ -41,6 +42,9 @@ class AddedEdges(Tensors):
     weight_sums: Tensor | None = None  # float64: a 0, and then each span's weight up to each edge
     features: Tensor | None = None
     times: Tensor | None = None  # the time from which each edge exists; each span is sorted by it
+    # Only if some link has ended:
+    until: Tensor | None = None  # the time at which each edge ends
+    ended_before: Tensor | None = None  # the number of edges before each place that ever end
 
     def ends(self) -> tuple[Tensor, Tensor]:
         """Each edge's destination and edge type."""
@@ -55,9 +59,9 @@ def added_arrays(spec: ShardSpec, edges: Sequence[tuple[int, pa.RecordBatch]], h
     """
     manifest = spec.stored.manifest
 
-    def column(name: str, dtype: type) -> np.ndarray:
+    def column(name: str, dtype: type, default: float = 1) -> np.ndarray:
         chunks: Iterable[np.ndarray] = (
-            rows[name].to_numpy() if name in rows.schema.names else np.ones(len(rows), dtype)
+            rows[name].to_numpy() if name in rows.schema.names else np.full(len(rows), default, dtype)
             for _, rows in edges
         )
         return np.concatenate([np.empty(0, dtype), *chunks])
@@ -77,14 +81,52 @@ def added_arrays(spec: ShardSpec, edges: Sequence[tuple[int, pa.RecordBatch]], h
     if manifest.time:  # in the order that a shard has
         columns["times"] = column("since", np.float64)
         keys = [hashes[columns["sources"]], columns["times"], numbers]
+        if (until := column("until", np.float64, FOREVER)).min(initial=FOREVER) < FOREVER:
+            columns["until"] = until
     is_sorted = not manifest.time and (np.diff(numbers) >= 0).all() and len(edges) == 1
     order = slice(None) if is_sorted else np.lexsort(keys)
     columns = {name: values[order] for name, values in columns.items()}
+    if "until" in columns:
+        columns["ended_before"] = np.append(0, (columns["until"] < FOREVER).cumsum())
     if manifest.weighted:
         columns["weight_sums"] = np.append(0, running_sums(numbers[order], columns["weights"]))
     numbers = np.append(numbers[order], _NO_SPAN)
     firsts = np.flatnonzero(numbers != np.append(-1, numbers[:-1]))
     return columns | {"spans": numbers[firsts], "indptr": np.append(firsts, firsts[-1])}
+
+
+@dataclass(frozen=True)
+class _Alive:
+    """Spans of added edges, without the links that have ended.
+
+    A span with such links is listed anew in `listed`, and is numbered as if that list followed the edges.
+    """
+
+    starts: Tensor
+    stops: Tensor
+    ended: Tensor | int = 0  # how many edges each span has lost. A link's weight is 1
+    listed: Tensor | None = None
+    first_listed: int = 0
+
+    @classmethod
+    def among(cls, added: AddedEdges, starts: Tensor, stops: Tensor, at: Tensor | None) -> "_Alive":
+        if added.until is None or added.ended_before is None:
+            return cls(starts, stops)
+        may_end = added.ended_before[stops] > added.ended_before[starts]
+        counts = (stops - starts) * may_end
+        places = spans(starts, counts)
+        rows = owners(offsets(counts), len(places))
+        is_alive = added.until[places] == FOREVER if at is None else added.until[places] > at[rows]
+        alive = torch.bincount(rows[is_alive], minlength=len(starts))
+        bounds = offsets(alive) + len(added.sources)
+        starts, stops = torch.where(may_end, bounds[:-1], starts), torch.where(may_end, bounds[1:], stops)
+        return cls(starts, stops, counts - alive, places[is_alive], len(added.sources))
+
+    def true_places(self, places: Tensor) -> Tensor:
+        if self.listed is None:
+            return places
+        is_listed = places >= self.first_listed
+        return places.masked_scatter(is_listed, self.listed[places[is_listed] - self.first_listed])
 
 
 class OverlayEdges:
@@ -120,17 +162,21 @@ class OverlayEdges:
         starts, stops = added_spans(added.spans, added.indptr, nodes, edge_types)
         if until is not None and added.times is not None:
             stops = ends_until(added.times, starts, stops, until)
-        mixed = mixed_draw(below.counts, below.totals, starts, stops, nodes, self._below.size, draw)
+        alive = _Alive.among(added, starts, stops, until)
+        mixed = mixed_draw(
+            below.counts, below.totals, alive.starts, alive.stops, nodes, self._below.size, draw
+        )
+        places = alive.true_places(mixed.added)
 
         def merged(old: Tensor | None, new: Tensor | None) -> Any:
             if old is None or new is None:
                 return None
-            return torch.cat([old, new.index_select(0, mixed.added)]).index_select(0, mixed.order)
+            return torch.cat([old, new.index_select(0, places)]).index_select(0, mixed.order)
 
         if added.weight_sums is None:
             degrees = mixed.totals.float()
         else:
-            degrees = below.degrees + (added.weight_sums[stops] * (stops > starts)).float()
+            degrees = below.degrees + (added.weight_sums[stops] * (stops > starts) - alive.ended).float()
         neighbours = Neighbours(
             mixed.counts,
             mixed.totals,

@@ -5,7 +5,7 @@ An input's effect is its value times its mean gradient on the way. The effects a
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -18,6 +18,7 @@ from torch import Tensor
 from dist_gnn.errors import UserError
 from dist_gnn.kernels.narrow import widened
 from dist_gnn.kernels.records import TypedRows
+from dist_gnn.loader.examples.examples import Examples
 from dist_gnn.loader.formats.layout import typed_rows
 from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.sampler import MiniBatch, Sampler, TooManyEdges
@@ -53,19 +54,18 @@ def _explained_direction(task: Task, outputs: Tensor) -> Tensor:
 
 
 @torch.enable_grad()
-def _effects(inference: Inference, batch: MiniBatch) -> TypedRows:
-    """The effect of each input of each node in the batch on the prediction."""
+def _effects(inference: Inference, batch: MiniBatch, explained: Callable[[Tensor], Tensor]) -> TypedRows:
+    """The effect of each input of the batch's nodes on a number that follows from the seeds' outputs."""
     model = inference.network.model
     inputs = model.embedded(widened(batch.features))
     rows = typed_rows(inputs)
-    direction = _explained_direction(inference.network.task, model.from_inputs(inputs, batch).outputs[0])
     sums = [torch.zeros_like(table) for table in rows.tables]
     for step in range(_STEPS):
         tables = [(table * (step + 0.5) / _STEPS).requires_grad_() for table in rows.tables]
         grown = replace(rows, tables=tables) if isinstance(inputs, TypedRows) else tables[0]
         # cuDNN's LSTM has no gradients in eval mode.
         with torch.backends.cudnn.flags(enabled=False), along_chords(model.type_maps, rows.tables):
-            (model.from_inputs(grown, batch).outputs[0] @ direction).backward()
+            explained(model.from_inputs(grown, batch).outputs).backward()
         for total, table in zip(sums, tables, strict=True):
             total += 0 if table.grad is None else table.grad
     effects = [total * table / _STEPS for total, table in zip(sums, rows.tables, strict=True)]
@@ -93,7 +93,7 @@ def _seed_values(
         for column, place in encoder.places()
     }
     for extra in graph.extras:
-        values |= extra.explained_values(graph.as_of(at), node_type, batch.seeds)
+        values |= extra.explained_values(graph.as_of(at), node_type, batch.seeds[:1])
     return values
 
 
@@ -121,19 +121,18 @@ def _strongest(effects: dict[Any, float], count: int) -> list[tuple[Any, float]]
 
 def check_explainable(model_spec: ModelSpec, count: int) -> None:
     config = model_spec.config
-    if not task_type(config.task).takes_labels or layer_type(config.model.name).tied_to_graph:
+    task = task_type(config.task)
+    if not (task.takes_labels or task.recommends) or layer_type(config.model.name).tied_to_graph:
         raise UserError(
-            "explain is for node classification and regression, with any model but spectral. "
-            f"This run is {config.task} with {config.model.name}."
+            "explain is for node classification, regression and recommendations, with any model but "
+            f"spectral. This run is {config.task} with {config.model.name}."
         )
     if count < 1:
         raise UserError(f"--top is {count}. Give 1 or more.")
 
 
-def explain(inference: Inference, model_spec: ModelSpec, request: Request, count: int) -> dict[str, Any]:
-    """Explain the request's last example."""
-    assert request.keyed is not None
-    keyed = request.keyed[-1:]
+def neighbourhood(inference: Inference, examples: Examples) -> MiniBatch:
+    """The batch that computes one example's nodes, with a copy of every input."""
     sampler = Sampler(
         inference.graph,
         inference.fanouts,
@@ -142,18 +141,40 @@ def explain(inference: Inference, model_spec: ModelSpec, request: Request, count
         expands_once=inference.network.model.expands_once,
     )
     try:
-        batch = sampler.sample(keyed.examples.nodes, 0, inference.batched.max_edges, keyed.examples.times)
+        return sampler.sample(examples.nodes, 0, inference.batched.max_edges, examples.node_times)
     except TooManyEdges as limit:
         raise UserError(f"This node's neighbourhood has over {limit} edges. Give --fanouts.") from None
-    on_device = batch.to(inference.hosted.worker.device)
-    prediction = inference.network.task.prediction_table(keyed, inference.network.model(on_device), False)
-    effects = _effects(inference, on_device)
+
+
+def explain(inference: Inference, model_spec: ModelSpec, request: Request, count: int) -> dict[str, Any]:
+    """Explain the request's last example."""
+    assert request.keyed is not None
+    keyed, task = request.keyed[-1:], inference.network.task
+    batch = neighbourhood(inference, keyed.examples)
+    outputs = inference.network.model(batch.to(inference.hosted.worker.device))
+    direction = _explained_direction(task, outputs.outputs[0])
+    reasons = strongest_inputs(inference, model_spec, request, batch, lambda z: z[0] @ direction, count)
+    prediction = task.prediction_table(keyed, outputs, False).to_pylist()[0]
+    return prediction | {"classes": model_spec.labels.classes} | reasons
+
+
+def strongest_inputs(
+    inference: Inference,
+    model_spec: ModelSpec,
+    request: Request,
+    batch: MiniBatch,
+    explained: Callable[[Tensor], Tensor],
+    count: int,
+) -> dict[str, Any]:
+    """The first seed's effect on the `explained` number, and the strongest neighbours and columns."""
+    assert request.keyed is not None
+    effects = _effects(inference, batch.to(inference.hosted.worker.device), explained)
     type_names = list(model_spec.encoders)
     node_effects = defaultdict[tuple[int, int], float](float)
     column_effects = defaultdict[tuple[str, str], float](float)
     hops = dict[int, int]()
     sizes = [block.size for block in reversed(batch.blocks)]  # the number of nodes within each number of hops
-    if sampler.expands_once:
+    if inference.network.model.expands_once:
         sizes = list(accumulate(sizes))
     sizes.append(len(batch.sources))
     for node_type, table in enumerate(effects.tables):
@@ -170,9 +191,8 @@ def explain(inference: Inference, model_spec: ModelSpec, request: Request, count
             for name, effect in zip(names, table[rows].sum(0).tolist(), strict=True):
                 column_effects[name, whose] += effect
     own_effect = node_effects.pop((model_spec.target_type, int(batch.seeds[0])))
-    values = _seed_values(inference, model_spec, batch, keyed.examples.times)
-    return prediction.to_pylist()[0] | {
-        "classes": model_spec.labels.classes,
+    values = _seed_values(inference, model_spec, batch, request.keyed[-1:].examples.times)
+    return {
         "own_effect": own_effect,
         "neighbours": [
             {

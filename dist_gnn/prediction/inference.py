@@ -13,6 +13,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ from dist_gnn.prediction.requests import Request
 from dist_gnn.prediction.since import changed_nodes
 from dist_gnn.prediction.whole_batches import SizedBatches
 from dist_gnn.run.spec import Network
+from dist_gnn.tables.cells.times import time_column
 from dist_gnn.tables.schema.definition import NO_TIME
 
 if TYPE_CHECKING:
@@ -148,13 +150,22 @@ class Inference:
             results.append(self.network.task.calibrated(z, self._with_history(chunk).to(z.device)).cpu())
         return torch.cat(results)
 
-    def _tables(self, outputs: Outputs, keyed: KeyedExamples) -> Iterator[pa.Table]:
+    def _tables(self, outputs: Outputs, keyed: KeyedExamples, with_times: bool) -> Iterator[pa.Table]:
         """The rows that users get, in at least one table."""
         for rows in keyed.examples.slices(_CHUNK_NODES):
             chunk = keyed[rows]
             node_outputs = outputs.outputs_of(chunk.examples.nodes, chunk.examples.node_times)
             chunk = replace(chunk, examples=self._with_history(chunk.examples))
-            yield self.network.task.prediction_table(chunk, node_outputs, self.embeddings)
+            table = self.network.task.prediction_table(chunk, node_outputs, self.embeddings)
+            yield self._with_times(table, chunk.examples.times) if with_times else table
+
+    def _with_times(self, table: pa.Table, times: Tensor | None) -> pa.Table:
+        """The table with a column `time`, from one time for all rows or from a time for each."""
+        assert self.graph.clock and times is not None
+        column = time_column(np.resize(times.numpy(), len(table)), self.graph.clock.kind)
+        return table.drop_columns([name for name in table.column_names if name == "time"]).append_column(
+            "time", column
+        )
 
     def _stored_examples(self, request: Request) -> tuple[Iterator[KeyedExamples], Tensor | None]:
         """This worker's share of the stored examples that the request covers, and bounds on their times."""
@@ -184,13 +195,14 @@ class Inference:
         else:
             share = share_of(request.keyed, self.hosted.worker)
             chunks, nodes, times = [share], share.examples.nodes, request.keyed.examples.times
+        with_times = request.with_times and times is not None
         if request.top:
             time = None if times is None or not len(times) else float(times[0])
             with self.recommending.top(chunks, nodes, time, request.top, request.is_approximate) as tables:
-                yield tables
+                yield (self._with_times(table, times) for table in tables) if with_times else tables
         else:
             with self.computed(nodes, times) as outputs:
-                yield chain.from_iterable(self._tables(outputs, chunk) for chunk in chunks)
+                yield chain.from_iterable(self._tables(outputs, chunk, with_times) for chunk in chunks)
 
 
 @dataclass

@@ -46,7 +46,7 @@ def predict_into(claim: Claim, predictor: Predictor, request: Request, worker: W
                 prediction_folder.clear(claim)
         with group.together(), worker.scratch.temporary() as staging:
             written = prediction_folder.write_share(
-                claim, worker.position, chain(first_tables, tables), predictor.saved.metadata(), staging
+                claim, worker.position, chain(first_tables, tables), predictor.metadata(), staging
             )
     return dict(sorted(pair for files in group.gather(written) for pair in files.items()))
 

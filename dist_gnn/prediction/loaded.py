@@ -10,6 +10,7 @@ from dist_gnn.prediction.explain import check_explainable, explain
 from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.prediction.requests import RawRequest, Request
 from dist_gnn.tables.source import Source
+from dist_gnn.tasks import task_type
 
 log = logging.getLogger("dist_gnn")
 
@@ -55,7 +56,7 @@ class LoadedModel:
         node_tables, _ = self._predictor.reader().tables(raw_request)
         given = [*(source for _, source in node_tables), ids, pairs]
         if any(isinstance(source, pa.Table) for source in given):
-            return table.replace_schema_metadata(self._predictor.saved.metadata())
+            return table.replace_schema_metadata(self._predictor.metadata())
         return table.to_pandas()
 
     def explain(
@@ -64,10 +65,22 @@ class LoadedModel:
         nodes: Source | None = None,
         edges: Source | None = None,
         *,
+        destination: int | str | None = None,
         top: int = 10,
         at: Any = None,
     ) -> dict[str, Any]:
-        """The `top` neighbours and columns that moved the prediction of a stored node, or one in `nodes`."""
-        check_explainable(self._predictor.saved.model_spec, top)
+        """The `top` neighbours and columns that moved the prediction of a stored node, or one in `nodes`.
+
+        A model that recommends explains one `destination`, which by default is the node's best.
+        """
+        predictor, model_spec = self._predictor, self._predictor.saved.model_spec
+        check_explainable(model_spec, top)
+        if task_type(model_spec.config.task).recommends:
+            from dist_gnn.prediction.explain_pair import explain_pair
+
+            request = self._read(RawRequest(nodes, edges, [id], top=1, at=at))
+            return explain_pair(predictor.for_request(request), model_spec, request, destination, top)
+        if destination is not None:
+            raise UserError("--destination is for a model that recommends. Leave it out.")
         request = self._read(RawRequest(nodes, edges, [id], at=at))
-        return explain(self._predictor.for_request(request), self._predictor.saved.model_spec, request, top)
+        return explain(predictor.for_request(request), model_spec, request, top)

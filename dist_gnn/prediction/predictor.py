@@ -86,6 +86,11 @@ class Predictor:
     def stored(self) -> TargetedGraph:
         return self.shard_spec.stored
 
+    def metadata(self) -> dict[str, str]:
+        """What a file of predictions says about itself."""
+        versions = {"model": self.saved.name, "graph_version": str(self.stored.manifest.latest.number)}
+        return self.saved.metadata() | versions
+
     def with_labels(self, at: Any = None) -> "Predictor":
         """This predictor, with labels from the run's `labels` or `query` setting, if either is set."""
         model_spec = self.saved.model_spec

@@ -51,7 +51,7 @@ class Recommending:
         self._task = inference.network.task
         self._stored = inference.hosted.shard_spec.stored
 
-    def _new_edges(self) -> NewEdges | None:
+    def new_edges(self) -> NewEdges | None:
         """The request's edges that lead from sources to destinations."""
         if self._inference.additions is None:
             return None
@@ -70,7 +70,7 @@ class Recommending:
 
     def with_history(self, examples: Examples) -> Examples:
         """The examples with the inputs of the pair head, from the stored graph and the request's edges."""
-        return self._task.with_history(self._stored, examples, self._new_edges())
+        return self._task.with_history(self._stored, examples, self.new_edges())
 
     def endpoint_outputs(self, time: float | None) -> AbstractContextManager[Outputs]:
         """The outputs of all sources and destinations at one time. Every worker calls this.
@@ -96,6 +96,8 @@ class Recommending:
         further_hops = model.hops - 1
         # But the ends' degrees and windows change too, and their neighbours read those in the first hop.
         if model.reads_degrees or any(reach != "node" for reach in self._inference.hosted.extras_read):
+            further_hops += 1
+        if "two hops" in self._inference.hosted.extras_read:
             further_hops += 1
         nodes = additions.edges.ends()[0].int().unique()
         for _ in range(further_hops):
@@ -151,7 +153,7 @@ class Recommending:
             index = None
             if is_approximate:
                 index = passes.index(time) if passes else self.index(outputs, time)
-            recommender, scorer, new = self.recommender(time), self._scorer(outputs), self._new_edges()
+            recommender, scorer, new = self.recommender(time), self._scorer(outputs), self.new_edges()
             yield chain.from_iterable(
                 recommender.tables(chunk, scorer, count, new, index) for chunk in chunks
             )

@@ -59,6 +59,7 @@ class Request:
     since: int | None = None
     is_approximate: bool = False
     warnings: Sequence[str] = ()
+    with_times: bool = False  # whether the answer has each prediction's `time`, in a graph with time
 
 
 def _id_table(ids: Any) -> Source:

@@ -127,5 +127,7 @@ def changed_nodes(hosted: HostedShard, task: Task, request: Request, hops: int) 
     # decides when its edges count in their degrees. In either case, a change reaches one hop further.
     reads_neighbours = "neighbours" in hosted.extras_read
     reach = hops + 1 if reads_neighbours or any(stored.manifest.timed_types) else hops
+    if "two hops" in hosted.extras_read:
+        reach = hops + 2
     changed = _within_reach(stored, changed, reach, worker)
     return ChangedNodes(changed, _within_reach(stored, aged, hops, worker), then, task, request.at)

@@ -161,7 +161,9 @@ def find_edges(
     near = union(pairs >> 32, into)
     if not (len(near) or len(out_of)):
         return pa.RecordBatch.from_pylist([], pa.schema(map(files.schema("edges", edge_type).field, columns)))
-    is_near, is_source = (np.bincount(nodes, minlength=files.manifest.size) > 0 for nodes in (near, out_of))
+    size = max(files.manifest.size, 1 + int(near.max(initial=0)), 1 + int(out_of.max(initial=0)))
+    is_near, is_source = np.zeros((2, size), bool)
+    is_near[near] = is_source[out_of] = True
 
     def chosen(rows: pa.RecordBatch) -> np.ndarray:
         destinations, sources = rows["dst"].to_numpy(), rows["src"].to_numpy()

@@ -29,11 +29,21 @@ from dist_gnn.store.manifest import (
     part_file,
 )
 from dist_gnn.store.old_formats import current_manifest, current_schema, names_in_base
+from dist_gnn.tables.schema.definition import FOREVER, NO_TIME
 
 T = TypeVar("T")
 
 SORTED_BY = {"nodes": "node", "history": "node", "edges": "dst"}
 _VERSION = re.compile(r"/?@(\d+)/?(?=\?|$)")
+_UNCHANGED_LINK = {"time": NO_TIME, "until": FOREVER}
+
+
+def _with_link_times(rows: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """These columns of a file's rows. A file of links that never changed lacks their times."""
+    for name in columns:
+        if name in _UNCHANGED_LINK and name not in rows.column_names:
+            rows = rows.append_column(name, pa.array(np.full(len(rows), _UNCHANGED_LINK[name])))
+    return rows.select(columns)
 
 
 def split_version(location: Location) -> tuple[Location, int | None]:
@@ -203,6 +213,17 @@ class GraphFiles:
         with self._opened(name) as file:
             self._verify(name, file, self.manifest.base)
 
+    def _base_schema(self, table: str, type_index: int) -> pa.Schema:
+        def read() -> pa.Schema:
+            with self.parquet(part_file(0, table, type_index)) as file:
+                return current_schema(self.manifest, table, file.schema_arrow)
+
+        return self.remembered(("base schema", table, type_index), read)
+
+    def base_has(self, column: str, edge_type: int) -> bool:
+        """Whether the base's files of this edge type store the column."""
+        return column in self._base_schema("edges", edge_type).names
+
     def schema(self, table: str, type_index: int = 0) -> pa.Schema:
         """The columns of a node type's `nodes` or `history`, or of an edge type's `edges`."""
         if table == "history":
@@ -210,10 +231,12 @@ class GraphFiles:
             return pa.schema([("node", pa.int64()), ("known_from", pa.float64()), *features])
 
         def read() -> pa.Schema:
-            with self.parquet(part_file(0, table, type_index)) as file:
-                schema = current_schema(self.manifest, table, file.schema_arrow)
+            manifest, schema = self.manifest, self._base_schema(table, type_index)
             if table == "nodes":  # an update decides the kind of ids, if the base has no node of this type
-                schema = schema.set(1, pa.field("id", self.manifest.node_types[type_index].arrow_key_type))
+                return schema.set(1, pa.field("id", manifest.node_types[type_index].arrow_key_type))
+            if manifest.time and manifest.relations[manifest.edge_types[type_index].relation].is_link:
+                missing = [(name, pa.float64()) for name in _UNCHANGED_LINK if name not in schema.names]
+                return pa.schema([*schema, *missing])
             return schema
 
         return self.remembered(("schema", table, type_index), read)
@@ -232,7 +255,7 @@ class GraphFiles:
         names = names_in_base(self.manifest, table, columns)
         with self.parquet(part_file(part, table, type_index)) as file:
             for group in row_groups(file, nodes, near):
-                rows = file.read_row_group(group, names)
+                rows = _with_link_times(file.read_row_group(group, names), names)
                 first, last = np.searchsorted(rows[order].to_numpy(), [nodes.start, nodes.stop])
                 yield from rows.rename_columns(list(columns))[first:last].combine_chunks().to_batches()
 
@@ -264,7 +287,7 @@ class GraphFiles:
             rows = pq.ParquetFile(content).read(columns, use_threads=False)
             if "version" in schema.names and not version.merged:
                 rows = rows.append_column("version", pa.array(np.full(len(rows), version.number, np.int32)))
-            chunks = rows.select(schema.names).cast(schema).to_batches()
+            chunks = _with_link_times(rows, schema.names).cast(schema).to_batches()
             return [chunk.take(np.flatnonzero(chosen(chunk))) for chunk in chunks] if chosen else chunks
 
         by_file = Threads(pa.cpu_count()).map(decoded, files) if len(files) > 2 else map(decoded, files)

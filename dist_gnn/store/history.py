@@ -16,6 +16,7 @@ from dist_gnn.files.scratch import digest
 from dist_gnn.store.as_of import are_known
 from dist_gnn.store.changes import changed_rows, changed_values, flag_of, removed_nodes
 from dist_gnn.store.indexes.node_arrays import by_node
+from dist_gnn.store.links import link_changes
 from dist_gnn.store.manifest import change_file, part_file
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.sorted_arrays import among, last_of_each
@@ -130,7 +131,8 @@ def times_in(rows: pa.RecordBatch, roles: Roles) -> Iterator[tuple[np.ndarray, n
 
 
 def revision_times(stored: StoredGraph) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """All nodes and times at which a revision or a late value becomes known."""
+    """All nodes and times at which a revision or a late value becomes known, or a link changes."""
+    yield from link_changes(stored)
     for node_type, definition in enumerate(stored.manifest.node_types):
         columns = [column.stored_name for column in definition.roles.known_at_columns]
         chunks = revision_rows(stored, node_type, columns)

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from dist_gnn.tables.schema.definition import Schema
 
-FORMAT = 3
+FORMAT = 4
 MAX_NODES = 2**31 - 2
 MANIFEST = "manifest.json"
 UNFINISHED = b'{"unfinished":'  # the start of a placeholder manifest, used until the first graph is written

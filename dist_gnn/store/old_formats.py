@@ -84,8 +84,8 @@ def _counted_versions(old_versions: list[Json], read_column: ReadColumn | None) 
 
 def current_manifest(content: Json, read_column: ReadColumn | None = None) -> Manifest:
     """Parse a manifest of any format. Without `read_column`, format 2's updates keep the base's `size`."""
-    if content["format"] == FORMAT:
-        return Manifest.model_validate(content)
+    if content["format"] >= 3:  # format 3 only lacks the links' history, and so its links never end
+        return Manifest.model_validate(content | {"format": FORMAT})
     if content["format"] == 1:
         content = _format_1_as_2(content)
     keep_old_readings(content)

@@ -41,15 +41,16 @@ class Repeats:
         return rows[self.starts], lowest != codes[rows[self.starts]].astype(np.uint32)
 
 
-def first_entries(ends: np.ndarray, times: np.ndarray | None, is_link: bool) -> np.ndarray:
-    """Marks the first entry of each group of repeats. The entries are sorted by their ends and times.
+def first_entries(ends: np.ndarray, entries: pa.RecordBatch | None = None) -> np.ndarray:
+    """Marks the first entry of each group of repeats. With `entries`, they must be sorted by time too.
 
-    A link keeps only its first time, so its later entries are repeats.
+    A link that begins when the same link ends is a repeat: the two are one unbroken link.
     """
     is_first = np.ones(len(ends), bool)
     np.not_equal(ends[1:], ends[:-1], out=is_first[1:])
-    if times is not None and not is_link:
-        is_first[1:] |= times[1:] != times[:-1]
+    if entries is not None and "time" in entries.schema.names:
+        lasts = entries["until" if "until" in entries.schema.names else "time"].to_numpy()
+        is_first[1:] |= entries["time"].to_numpy()[1:] > lasts[:-1]
     return is_first
 
 
@@ -77,6 +78,8 @@ def merged_columns(
             continue
         if name == "time":
             best = repeats.rows[repeats.starts]
+        elif name == "until":
+            best = repeats.greatest(column.to_numpy()[repeats.rows, None])
         elif name in features:
             best = greatest
         else:
@@ -93,6 +96,8 @@ def entry_schema(roles: Roles) -> pa.Schema:
     """The columns in which a relation's edges are merged. Labels are text there, and splits are codes."""
     types = {"weight": pa.float32(), "label": pa.string(), "split": pa.int8(), "time": pa.float64()}
     columns = {"ends": pa.int64()} | {name: kind for name, kind in types.items() if name in roles.names}
+    if roles.has_history:
+        columns |= {"time": pa.float64(), "until": pa.float64()}
     return pa.schema(
         columns | {feature.stored_name: null_column(feature, 0).type for feature in roles.features}
     )

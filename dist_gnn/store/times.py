@@ -12,6 +12,7 @@ from dist_gnn.store.changes import changed_edges, changed_values, find_edges, pa
 from dist_gnn.store.history import revision_times, revisions_from_updates, times_in
 from dist_gnn.store.indexes.keys import nodes_by_key
 from dist_gnn.store.indexes.node_arrays import mapped_arrays, node_times, node_types
+from dist_gnn.store.links import ended_in_base, link_changes
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.sorted_arrays import NONE, among, union
 from dist_gnn.store.time_spread import TimeSpread
@@ -36,11 +37,13 @@ def in_time_order(stored: StoredGraph, node_type: int) -> tuple[np.ndarray, np.n
 
 
 def time_columns(stored: StoredGraph, edge_type: int) -> list[str]:
-    """The columns of an edge type that `with_since` needs."""
+    """The columns of an edge type that say when an edge exists."""
     manifest = stored.manifest
     if not manifest.time:
         return []
     roles = manifest.relations[manifest.edge_types[edge_type].relation].roles
+    if roles.has_history:
+        return ["src", "time", "until"]
     return ["src", "time"] if "time" in roles.names else ["src"]
 
 
@@ -66,6 +69,7 @@ def replaced_edges(
     """The pairs whose rows in the base are out of date, sorted; and the rows that replace them.
 
     These are the pairs that updates touched, and all edges of `nodes` and of the nodes whose time changed.
+    They also include the links that have ended, because the base's indexes hold only edges that never end.
     """
     columns = list(dict.fromkeys(["dst", "src", *time_columns(stored, edge_type), *columns]))
     manifest = stored.manifest
@@ -77,9 +81,8 @@ def replaced_edges(
     types = node_types(stored)[nodes]
     ends = manifest.edge_types[edge_type]
     touched, rows = changed_edges(stored, edge_type, columns)
-    others = find_edges(
-        stored, edge_type, columns, into=nodes[types == ends.dst], out_of=nodes[types == ends.src]
-    )
+    into, out_of = nodes[types == ends.dst], nodes[types == ends.src]
+    others = find_edges(stored, edge_type, columns, ended_in_base(stored, edge_type), into, out_of)
     if len(others := others.filter(~among(pairs_of(others), touched)[0])):
         touched, rows = union(touched, pairs_of(others)), pa.concat_batches([rows, others])
     return touched, with_since(rows, node_times(stored)) if manifest.time else rows
@@ -114,6 +117,7 @@ def first_and_last(chunks: Iterable[np.ndarray]) -> tuple[float, float]:
 
 def _changed_times(stored: StoredGraph) -> Iterator[np.ndarray]:
     """The times that updates brought."""
+    yield from (times for _, times in link_changes(stored, only_updates=True))
     for _, table, type_index in timed_tables(stored):
         if table == "nodes":
             yield node_times(stored)[changed_values(stored, type_index, "time")[0]]

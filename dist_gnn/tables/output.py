@@ -54,7 +54,7 @@ def _without_formulas(rows: pa.Table) -> tuple[pa.Table, int]:
     return rows, count
 
 
-def _with_named_scores(rows: pa.Table, classes: Sequence[object]) -> pa.Table:
+def with_named_scores(rows: pa.Table, classes: Sequence[object]) -> pa.Table:
     """Adds a score column for each class, because a text file has no metadata to name the classes in."""
     if "scores" not in rows.column_names:
         return rows
@@ -127,7 +127,7 @@ class TableWriter:
         if not self._target.is_local and self._drafts[-1].stat().st_size > LARGEST_OBJECT:
             self._start_file()
         if self._separator:
-            rows = _with_lists_as_json(_with_named_scores(rows, json.loads(self._metadata["classes"])))
+            rows = _with_lists_as_json(with_named_scores(rows, json.loads(self._metadata["classes"])))
             rows, escaped = _without_formulas(rows)
             self._escaped_cells += escaped
         else:

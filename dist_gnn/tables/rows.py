@@ -8,8 +8,9 @@ A column's role is what it is used for, such as `id`, `label` or `time`. A link 
 
 import logging
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -45,6 +46,14 @@ _KEY_ROLES = ("id", "src", "dst")
 
 LabelText = Callable[[pa.Array], pa.Array]
 """A function that turns a column of labels into text."""
+
+
+Keep = Callable[[int, int, Callable[[], "Rows"]], np.ndarray]
+"""Chooses the rows of a piece of a table to keep, by their places in the piece.
+
+It gets the number of the piece's first row, the piece's length, and a function that converts the piece.
+"""
+_KEPT_FROM = 1 << 17  # the most rows of such a piece
 
 
 def link_role(relation: int) -> str:
@@ -189,6 +198,16 @@ class Rows:
                 return chunk.describe(row)
             row -= len(chunk)
         raise IndexError(row)
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        """The rows at these ascending places."""
+        starts = list(accumulate(map(len, self.chunks), initial=0))
+        by_chunk = np.split(rows, rows.searchsorted(starts[1:-1]))
+        pieces = zip(self.chunks, by_chunk, starts, strict=False)
+        chunks = [chunk.take(places - start) for chunk, places, start in pieces if len(places)]
+        return replace(
+            self, chunks=chunks, columns={name: values.take(rows) for name, values in self.columns.items()}
+        )
 
     def exploded(self, link: str) -> tuple[np.ndarray, "Rows"]:
         """Expands a link whose cells may be lists of keys, as pandas' `explode` does.
@@ -339,6 +358,7 @@ class RowReader:
     schema: Schema
     time_range: Callable[[], tuple[float, float]]  # the graph's first and last time
     drops_unknown: bool = False
+    keep: Keep | None = None  # with this, only some rows of a table are ever in memory
 
     def _read(
         self,
@@ -366,15 +386,28 @@ class RowReader:
         roles = _match_columns(table, stored, keys, others)
         read = labels(table, roles.names["label"]) if labels and "label" in roles.names else as_text
         used = used_columns(table, roles)
-        chunks = list(table.chunks(used))
         allows_empty_ends = self.drops_unknown and "weight" in others  # true of edges, but not of pairs
         no_rows = Chunk(dict.fromkeys(used, pa.nulls(0)), table.name, 0, table)
-        converted = [convert(chunk, roles, read, allows_empty_ends) for chunk in chunks or [no_rows]]
-        columns = {name: joined([by_role[name] for by_role in converted]) for name in converted[0]}
+
+        def converted(chunks: list[Chunk]) -> Rows:
+            by_chunk = [convert(chunk, roles, read, allows_empty_ends) for chunk in chunks or [no_rows]]
+            columns = {name: joined([by_role[name] for by_role in by_chunk]) for name in by_chunk[0]}
+            return Rows(table, roles, chunks, columns)
+
+        def kept(keep: Keep) -> Iterator[Chunk]:
+            first = 0
+            for chunk in table.chunks(used):
+                for piece in chunk.slices(_KEPT_FROM):
+                    if len(places := keep(first, len(piece), partial(converted, [piece]))):
+                        yield piece.take(places)
+                    first += len(piece)
+
+        rows = converted(list(kept(self.keep) if self.keep else table.chunks(used)))
+        columns = rows.columns
         if "time" in columns and roles.time_kind == "number":
             time_range = time_range_of(columns["time"].to_numpy())
             refuse_other_units({table.name: time_range, "the graph": self.time_range()})
-        return Rows(table, roles, chunks, columns)
+        return rows
 
     def _with_time_format(self, stored: Roles) -> Roles:
         """`stored` with the graph's kind of time, and with the graph's time format if it has none itself."""

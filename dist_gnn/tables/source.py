@@ -110,7 +110,10 @@ class Chunk:
     def slices(self, rows: int) -> Iterator["Chunk"]:
         for start in range(0, len(self), rows):
             columns = {name: column[start : start + rows] for name, column in self.columns.items()}
-            yield Chunk(columns, self.file, self.first_row + start, self.table)
+            if self.places is None:
+                yield Chunk(columns, self.file, self.first_row + start, self.table)
+            else:
+                yield replace(self, columns=columns, places=self.places[start : start + rows])
 
 
 def stamp_of(source: Source) -> str:
@@ -128,6 +131,10 @@ def stamp_of(source: Source) -> str:
 def _plain_column_names(piece: Piece) -> set[str]:
     """The names of the columns that a piece can give, normalised by `plain`."""
     return set(map(plain, [*piece.columns, *piece.computed, ROW_NUMBER]))
+
+
+def _nulls(_first_row: int, length: int) -> pa.Array:
+    return pa.nulls(length)
 
 
 def _composite_key(chunk: Chunk, names: Sequence[str]) -> pa.Array:
@@ -189,6 +196,9 @@ class Table:
         self._types: dict[str, set[pa.DataType | None]] = {ROW_NUMBER: {pa.int64()}}
         for piece in self._pieces:
             self._add_columns(piece)
+        for piece in (piece for piece in self._pieces if piece.omits_nulls):
+            for name in self._by_plain_name.keys() - _plain_column_names(piece) - set(map(plain, required)):
+                piece.computed[name] = _nulls
         self.columns = [
             name for name in self._by_plain_name.values() if name not in (ROW_NUMBER, SAVED_INDEX)
         ]

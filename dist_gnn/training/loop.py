@@ -63,7 +63,7 @@ def _train_until_done(parts: TrainingParts, progress: Progress, writer: RunWrite
         with learner.averaged():
             if progress.close_epoch(count, *parts.evaluator.validate(), settings):
                 learner.keep_as_best()
-        if progress.epochs[-1]["train_seconds"] > 1:  # a long epoch fragments the heap
+        if progress.epochs[-1]["train_seconds"] > 10:  # a long epoch fragments the heap
             return_freed_memory()
         log.info("%s", progress.last_epoch_line(parts.network.task.metric))
         writer.end_epoch(progress, learner, is_last=bool(progress.reason_to_stop(settings)))

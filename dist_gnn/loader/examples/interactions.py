@@ -19,7 +19,7 @@ from dist_gnn.store.indexes.node_arrays import mapped_arrays, node_times
 from dist_gnn.store.indexes.outgoing import Outgoing, RelationStep, outgoing, taken
 from dist_gnn.store.sorted_arrays import NONE, ranges
 from dist_gnn.store.times import scan_edges
-from dist_gnn.tables.schema.definition import NO_SPLIT, NO_TIME
+from dist_gnn.tables.schema.definition import FOREVER, NO_SPLIT, NO_TIME
 
 _MOST_INTERACTIONS = 1 << 20  # in memory at once, unless one source has more
 
@@ -28,11 +28,14 @@ NewEdges = Mapping[int, Arrays]
 
 
 def steps_to_destination(stored: TargetedGraph) -> list[RelationStep]:
-    """The path from a source to its destinations: one relation, or two through a table of events."""
+    """The path from a source to its destinations: one relation, or more through a table of events."""
     manifest, target = stored.manifest, stored.target
     start = manifest.ends(target.relation)[0]
     if target.query and target.query.ranking:
         events = target.query.ranking.events
+        if events.through is not None:
+            back = (RelationStep(link, is_reversed=True) for link in (events.through, events.relation))
+            return [*back, RelationStep(target.relation)]
         to_sources = [] if events.node_type is None else [events.relation]
     else:
         links = manifest.links(start) if start != target.node_type else ()
@@ -137,7 +140,7 @@ class Interactions:
         """These sources' interactions, as the columns `rows` (in `sources`), `destinations` and any `times`.
 
         Interactions that are edges of the target relation also have `splits` and `are_links`.
-        `until` has a time for each source, and later interactions are left out.
+        `until` has a time for each source, and leaves out later interactions and links that had ended.
         """
         paths: Arrays = {}
         for step, index in zip(self._steps, self._indexes, strict=True):
@@ -145,13 +148,20 @@ class Interactions:
             edges = index.edges(nodes)
             if new and step.relation in new:
                 added = _new_edges(nodes, step, new[step.relation])
+                if "until" in edges:
+                    added |= {"begins": added["times"], "until": np.full(len(added["rows"]), FOREVER)}
                 edges = joined_arrays([edges, {name: added[name] for name in edges}])
             if paths:  # a path of two edges has the time of its later edge
                 edges["times"] = np.maximum(edges["times"], paths["times"][edges["rows"]])
+                if "until" in paths:
+                    edges["until"] = np.minimum(edges.get("until", FOREVER), paths["until"][edges["rows"]])
                 edges["rows"] = paths["rows"][edges["rows"]]
             paths = edges
             if until is not None and (are_later := edges["times"] > until[edges["rows"]]).any():
                 paths = taken(edges, np.flatnonzero(~are_later))
+            if "until" in paths:
+                at = paths["times"] if until is None else until[paths["rows"]]
+                paths = taken(paths, np.flatnonzero(at < paths["until"]))
         if self._split_times:
             paths["splits"] = np.searchsorted(self._split_times, paths["times"], side="right").astype(np.int8)
         return paths

@@ -37,4 +37,4 @@ def with_inputs(
     graph = OpenedGraph(hosted.shard_spec.stored, hosted.views, training_labels, withholding)
     with hosted.worker.group.together():
         extras = [fitted.open(graph) for fitted in inputs]
-    return replace(hosted, extras=extras, extras_read={fitted.reads for fitted in inputs})
+    return replace(hosted, extras=extras, extras_read={fitted.reach() for fitted in inputs})

@@ -20,7 +20,7 @@ from dist_gnn.store.updates.delta import Delta
 if TYPE_CHECKING:
     from dist_gnn.loader.graph import Graph
 
-Reach = Literal["node", "edges", "neighbours"]
+Reach = Literal["node", "edges", "neighbours", "two hops"]
 EdgesByType = Sequence[tuple[int, pa.RecordBatch]]
 
 
@@ -94,6 +94,10 @@ class Input(BaseModel, InputReader):
     def fit(cls, data: TrainingData) -> Self | None:
         """The input for a new run, or None if the run does not use it."""
         raise NotImplementedError
+
+    def reach(self) -> Reach:
+        """`reads`, for an input whose reach depends on how it was fitted."""
+        return self.reads
 
     def names(self, node_type: int) -> list[tuple[str, int]]:
         """The name and the width of each group of columns that a node of this type gets."""

@@ -55,8 +55,11 @@ def open_shard(spec: ShardSpec, nodes: Ranges, scratch: Scratch, all_edges: bool
 
         if manifest.is_updated:
             shard = replace(
+                shard, changed_features=changes("features", changed_features(spec, features, nodes))
+            )
+        if manifest.is_updated or manifest.has_link_history:
+            shard = replace(
                 shard,
-                changed_features=changes("features", changed_features(spec, features, nodes)),
                 changed_edges={
                     hides: changes("edges", changed_edge_arrays(spec, shard, hides), hides, spec.edges_key)
                     for hides in {False, spec.hides_nodes}

@@ -11,7 +11,7 @@ from dist_gnn.files.arrays import Arrays, joined_arrays
 from dist_gnn.store.indexes.node_arrays import mapped_arrays
 from dist_gnn.store.reader import AnyGraph, StoredGraph
 from dist_gnn.store.sorted_arrays import NONE, among, ranges, reversed_pairs
-from dist_gnn.store.times import replaced_edges, scan_edges
+from dist_gnn.store.times import replaced_edges, scan_edges, time_columns
 
 # edges that are sorted in memory at once; each such group takes a pass over all edges
 _SORTED_EDGES = 1 << 24
@@ -52,7 +52,8 @@ class Outgoing:
         self._start, self._end = ("dst", "src") if step.is_reversed else ("src", "dst")
         self._columns = ["src", *columns]
         self._read: Callable[..., Arrays] = read
-        name = "-".join(["edges-by", self._start, str(step.relation), *columns])
+        times = time_columns(stored, self._edge_type)
+        name = "-".join(["edges-by", self._start, str(step.relation), *times, *columns])
         self._base = dict(mapped_arrays(stored.base, name, self._sorted))
         self._indptr = self._base.pop("indptr")
         replaced, rows = replaced_edges(stored, self._edge_type, self._columns, stale)
@@ -67,6 +68,8 @@ class Outgoing:
         }
         if stored.manifest.time:
             arrays["times"] = rows["since"].to_numpy()
+        if "until" in rows.schema.names:
+            arrays |= {"begins": rows["time"].to_numpy(), "until": rows["until"].to_numpy()}
         return arrays | self._read(stored, rows)
 
     def _sorted(self, stored: StoredGraph) -> Iterator[Arrays]:
@@ -102,8 +105,8 @@ class Outgoing:
     def edges(self, sources: np.ndarray) -> Arrays:
         """These sources' edges, as named arrays.
 
-        They are `rows` (each edge's index into `sources`), `destinations`, `times` if the graph has time, and
-        the arrays that `read` made.
+        They are `rows` (each edge's index into `sources`), `destinations`, `times` if the graph has time,
+        `begins` and `until` if the link has a history, and the arrays that `read` made.
         """
         sources = sources.astype(np.int64)
         layers = self._base or taken(self._new, NONE), self._new

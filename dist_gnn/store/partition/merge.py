@@ -50,13 +50,13 @@ def _merge_relation(
     directed, merge = relation.direction != "undirected", relation.merge
     entries = shuffle.bucket(spill, bucket, entry_schema(roles))
     ends = entries["ends"].to_numpy()
-    is_first = first_entries(ends, None, relation.is_link)
-    if "time" in roles.names:  # a bucket is sorted only by its ends
+    is_first = first_entries(ends)
+    if "time" in entries.schema.names:  # a bucket is sorted only by its ends
         repeats = Repeats.find(is_first)
         order = np.arange(len(ends))
         order[repeats.rows] = repeats.descending(-entries["time"].to_numpy()[repeats.rows, None])
         entries = entries.take(order)
-        is_first = first_entries(ends, entries["time"].to_numpy(), relation.is_link)
+        is_first = first_entries(ends, entries)
     ends = ends[is_first]
     columns, conflicts = dict[str, pa.Array](), dict[str, np.ndarray]()
     if entries.num_columns > 1 or merge == "sum":

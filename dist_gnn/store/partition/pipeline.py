@@ -122,6 +122,8 @@ def _relation(source: EdgeSource, roles: Roles, type_names: list[str], options: 
     merge = "max" if source.is_link else options.merge
     if merge == "sum":  # summed repeats give an edge a weight, even if the table has no weight column
         roles = replace(roles, names={"weight": "weight"} | roles.names)
+    if source.is_link:  # the times that it was read with belong to its type's revisions
+        roles = Roles({end: roles.names[end] for end in ("src", "dst")}, has_history=roles.has_history)
     src, dst = (type_names[end] for end in source.types)
     return Relation(
         name=source.name,

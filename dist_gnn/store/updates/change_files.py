@@ -21,7 +21,7 @@ _MOST_MERGED_ROWS = 1 << 18  # beyond this, reading a file's rows costs far more
 
 def _filler(field: pa.Field) -> pa.Array:
     """The placeholder for rows that have no value in this column."""
-    if field.name == "time":
+    if field.name in ("time", "until"):
         return pa.array([NO_TIME])
     if pa.types.is_fixed_size_list(field.type):  # Parquet cannot hold a null of a fixed size
         return pa.array([[0.0] * field.type.list_size], pa.list_(pa.float32())).cast(field.type)

@@ -8,6 +8,7 @@ new node, or an edge between two stored nodes.
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,11 +24,12 @@ from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, among
 from dist_gnn.store.times import latest_time, time_range
 from dist_gnn.store.updates.delta_edges import EdgeChange, RelationDelta
 from dist_gnn.store.updates.delta_nodes import NodeColumns, NodeIds
-from dist_gnn.store.updates.delta_revisions import NewRevisions
+from dist_gnn.store.updates.delta_revisions import Dating, NewRevisions
+from dist_gnn.tables.cells.features import null_column
 from dist_gnn.tables.cells.splits import hashed_splits
 from dist_gnn.tables.cells.times import known_at_times
 from dist_gnn.tables.rows import RowReader, Rows, link_role, total_warnings, used_columns
-from dist_gnn.tables.schema.definition import NO_TIME, Roles, plain
+from dist_gnn.tables.schema.definition import NO_SPLIT, NO_TIME, plain
 
 Tables = Sequence[tuple[int, Rows]]
 """Tables, each with the number of its node type or relation."""
@@ -83,7 +85,7 @@ class Delta:
         self.is_request = read is not None
         self._read = read
         self._at = at
-        self._keeps_past = bool(stored.manifest.time) and not corrects
+        self.keeps_past = bool(stored.manifest.time) and not corrects
         self._revised = dict[int, NewRevisions]()  # only for the types that get revisions
         self.revisions = dict[int, pa.RecordBatch]()  # by type, once resolved
         self.ids = NodeIds(stored, drops_unknown or stored.manifest.drops_unknown, self.is_request)
@@ -98,11 +100,14 @@ class Delta:
     def _edge_schema(self, relation: int) -> pa.Schema:
         manifest = self.stored.manifest
         roles = manifest.relations[relation].roles
+        roles = replace(roles, has_history=bool(manifest.time) and manifest.relations[relation].is_link)
         if not self.is_request:
             stored = self.stored.schema("edges", manifest.metagraph.edge_types_of(relation)[0])
             return entry_schema(replace(roles, names=dict.fromkeys(stored.names, "")))
         names = {role: name for role, name in roles.names.items() if role in ("weight", "time")}
-        return entry_schema(Roles(names, roles.features if self._needs_features(relation) else ()))
+        return entry_schema(
+            replace(roles, names=names, features=roles.features if self._needs_features(relation) else ())
+        )
 
     def relation(self, number: int) -> RelationDelta:
         """The delta's edges of one relation."""
@@ -129,6 +134,22 @@ class Delta:
         ]
         for node_type, removed in named:
             self.ids.remove(node_type, removed)
+
+    def empty(self, node_type: int, nodes: np.ndarray) -> None:
+        """Erase these stored nodes' rows and links, at all times. The nodes stay, as ids that others name."""
+        if not len(nodes):
+            return
+        roles = self.ids.types[node_type].roles
+        columns = {feature.stored_name: null_column(feature, len(nodes)) for feature in roles.features}
+        columns |= {
+            "label": pa.nulls(len(nodes), pa.string()),
+            "split": np.full(len(nodes), NO_SPLIT, np.int8),
+        }
+        if "time" in roles.names:
+            columns["time"] = np.full(len(nodes), NO_TIME)
+        self.columns[node_type].set(nodes, columns)
+        for link in self.stored.manifest.links(node_type):
+            self.relation(link).unlink(nodes)
 
     def _check_new_rows(self, node_type: int, rows: Rows, keys: pa.Array, is_new: np.ndarray) -> None:
         """Refuse new nodes that lack a column, and warn of a last row that looks like a total."""
@@ -186,7 +207,7 @@ class Delta:
                 nodes = self.ids.find(node_type, keys)
 
         columns = self._node_columns(node_type, rows, keys)
-        if self._keeps_past and not is_new.all():
+        if self.keeps_past and not is_new.all():
             # Features and times can be revised. The label and the split cannot, so they are overwritten.
             revisable = {name: columns.pop(name) for name in list(columns) if name.startswith(("x_", "time"))}
             self.columns[node_type].set(nodes[is_new], _filtered(revisable, is_new))
@@ -208,7 +229,7 @@ class Delta:
         encoded = text.dictionary_encode()
         if len(encoded.dictionary) == len(keys):
             return is_first
-        has_times = self._keeps_past and "time" in rows.columns
+        has_times = self.keeps_past and "time" in rows.columns
         times = rows.columns["time"].to_numpy() if has_times else np.zeros(len(keys))
         labels = None
         if "label" in rows.columns:
@@ -248,7 +269,7 @@ class Delta:
         for (node_type, rows), (keys, sources) in zip(nodes, added, strict=True):
             for relation in self.stored.manifest.links(node_type):
                 if link_role(relation) in rows.columns:
-                    self.relation(relation).link(sources, keys, rows, link_role(relation), self._keeps_past)
+                    self.relation(relation).link(sources, keys, rows, link_role(relation), self.keeps_past)
         for relation, rows in edges:
             if len(rows):
                 self._add_edges(relation, rows)
@@ -256,25 +277,31 @@ class Delta:
 
     def resolve(self) -> None:
         """Work out the edge changes, inherited times and revisions, once all rows are added."""
-        relations = range(len(self.stored.manifest.relations))
-        self.changes = {
-            number: self.relation(number).resolve()
-            for number in relations
-            if number in self._relations or not self.is_request
-        }
+        relations = self.stored.manifest.relations
+        numbers = [
+            number for number in range(len(relations)) if number in self._relations or not self.is_request
+        ]
+
+        @cache
+        def dating() -> Dating:
+            latest = latest_time(self.stored)
+            return Dating(
+                self.stored, latest, max(latest, latest_time(self.stored, new=self.new_times())), self._at
+            )
+
+        # The links come last, since a changed link may be dated by the times of the new edges.
+        for number in sorted(numbers, key=lambda number: relations[number].is_link):
+            self.changes[number] = self.relation(number).resolve(dating)
         if self.stored.manifest.time:
             self._inherit_times()
         if not self.is_request:
             self._remove_orphans()
         for definition, columns, new in zip(self.ids.types, self.columns, self.ids.new, strict=True):
             columns.fill_nulls(new, definition.roles.features)
-        if self._revised:
-            latest = latest_time(self.stored)
-            latest_after = max(latest, latest_time(self.stored, new=self.new_times()))
-            self.revisions = {
-                node_type: revisions.resolve(self.columns[node_type], latest, latest_after, self._at)
-                for node_type, revisions in self._revised.items()
-            }
+        self.revisions = {
+            node_type: revisions.resolve(self.columns[node_type], dating())
+            for node_type, revisions in self._revised.items()
+        }
 
     def new_times(self) -> Iterator[np.ndarray]:
         """All times that the rows bring."""
@@ -297,13 +324,13 @@ class Delta:
             self._inherit_through(links[node_type])
 
     def _inherit_through(self, link: int) -> None:
-        """Set a node's time from its link again, if the link or the linked node's time changed."""
+        """Set a node's time from its first link again, if that link or the linked node's time changed."""
         node_type, linked_type = self.stored.manifest.ends(link)
         relation, change = self.relation(link), self.changes[link]
         retimed, new_times = self.columns[linked_type].get("time")
-        pairs = change.ends
+        pairs = change.ends[change.after["time"].to_numpy() == NO_TIME]
         if len(stored_retimed := retimed[retimed < self.ids.first_new]):
-            pairs = np.append(relation.ends_near(change, stored_retimed), pairs)
+            pairs = np.append(relation.first_links_into(change, stored_retimed), pairs)
         targets = pairs >> 32
         is_retimed, places = among(targets, retimed)
         is_stored = targets < self.ids.first_new

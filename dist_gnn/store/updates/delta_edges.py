@@ -4,7 +4,7 @@ Edges are held as `partition` merges them, with the columns of `entry_schema`. `
 which is `dst << 32 | src`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,15 +16,15 @@ from dist_gnn.store.reader import StoredGraph, split_codes
 from dist_gnn.store.repeats import first_entries, merged_columns
 from dist_gnn.store.row_checks import check_ends
 from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, among, last_of_each, reversed_pairs, union
-from dist_gnn.store.times import latest_time
+from dist_gnn.store.updates.delta_links import GivenLinks, with_history
 from dist_gnn.store.updates.delta_nodes import NodeIds
+from dist_gnn.store.updates.delta_revisions import Dating
 from dist_gnn.tables.cells.labels import label_text
-from dist_gnn.tables.cells.times import next_time
 from dist_gnn.tables.rows import Rows
-from dist_gnn.tables.schema.definition import NO_SPLIT, NO_TIME
+from dist_gnn.tables.schema.definition import FOREVER, NO_SPLIT, NO_TIME
 
 
-def _as_entries(rows: pa.RecordBatch) -> pa.RecordBatch:
+def as_entries(rows: pa.RecordBatch) -> pa.RecordBatch:
     """Turn stored edges into the columns of `entry_schema`."""
     columns = {name: rows[name] for name in rows.schema.names if name not in ("dst", "src", "reverse_split")}
     if "label" in columns:
@@ -38,19 +38,29 @@ def _are_in(rows: pa.RecordBatch, others: pa.RecordBatch) -> np.ndarray:
     """Which `rows` are among the `others`, by their ends and times. All False if either lacks times."""
     if "time" not in rows.schema.names or "time" not in others.schema.names:
         return np.zeros(len(rows), bool)
-    import pandas as pd
+    return _are_among(rows, others)
 
-    ours, theirs = (
-        pd.MultiIndex.from_frame(edges.select(["ends", "time"]).to_pandas()) for edges in (rows, others)
-    )
-    return ours.isin(theirs)
+
+def _are_among(rows: pa.RecordBatch, others: pa.RecordBatch) -> np.ndarray:
+    """Which `rows` are among the `others`, by their ends and whichever times both have."""
+    names = [name for name in ("time", "until") if name in rows.schema.names and name in others.schema.names]
+    are_among = np.isin(_ends(rows), _ends(others))
+    if names and are_among.any():
+        import pandas as pd
+
+        ours, theirs = (
+            pd.MultiIndex.from_frame(edges.select(["ends", *names]).to_pandas())
+            for edges in (rows.filter(are_among), others)
+        )
+        are_among[are_among] = ours.isin(theirs)
+    return are_among
 
 
 def _ends(rows: pa.RecordBatch) -> np.ndarray:
     return rows["ends"].to_numpy()
 
 
-class _Removals:
+class Removals:
     """The edges to remove, by `ends` and `time`. A removal without a time covers all of a pair's edges."""
 
     def __init__(self, chunks: Sequence[pa.RecordBatch]) -> None:
@@ -79,6 +89,15 @@ class EdgeChange:
         return self.after["ends"].to_numpy()
 
     @property
+    def has_history(self) -> bool:
+        """Whether it writes a link that has ended, or that began after its row did."""
+        if "until" not in self.after.schema.names:
+            return False
+        return bool(
+            ((self.after["time"].to_numpy() > NO_TIME) | (self.after["until"].to_numpy() < FOREVER)).any()
+        )
+
+    @property
     def emptied(self) -> np.ndarray:
         """The pairs that had edges and now have none, sorted."""
         return union(self.before[~among(self.before, self.ends)[0]])
@@ -97,7 +116,9 @@ class RelationDelta:
         self._added = list[pa.RecordBatch]()
         self._removed = list[pa.RecordBatch]()
         self._tables = list[tuple[Rows, np.ndarray]]()  # each added table and its pairs, for messages
-        self.relinked = NONE  # the nodes whose link was given
+        self._given_links = list[GivenLinks]()  # in place of `_added`, if the past is kept
+        self.relinked = NONE  # the nodes whose link was given for all times
+        self.counts = 0, 0, 0  # the edges added, changed and removed, once they are resolved
         self.dropped = {"self_loops": 0, "unknown_ids": 0, "repeats": 0}
 
     def _nodes(self, rows: Rows, may_add: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -128,8 +149,14 @@ class RelationDelta:
     def remove(self, rows: Rows) -> None:
         src, dst = self._nodes(rows, may_add=False)
         times = rows.columns.get("time", np.full(len(src), NO_TIME))
-        removals = pa.record_batch({"ends": dst << 32 | src, "time": times})
-        self._removed += self._both_ways(removals.filter(np.minimum(src, dst) >= 0))
+        self.remove_entries(
+            pa.record_batch({"ends": dst << 32 | src, "time": times}).filter(np.minimum(src, dst) >= 0)
+        )
+
+    def remove_entries(self, removals: pa.RecordBatch) -> None:
+        """Remove the edges with these `ends` and `time`, as `Removals` takes them."""
+        if len(removals):
+            self._removed += self._both_ways(removals)
 
     def _hashed_splits(self, columns: Mapping[str, pa.Array]) -> np.ndarray:
         """The split that `partition` would give to each of these rows, from its ids."""
@@ -143,8 +170,8 @@ class RelationDelta:
         rows = np.arange(len(columns["src"]))
         return hashed_edge_splits(rows, rows + len(rows), hashes)
 
-    def _add(self, pairs: np.ndarray, is_kept: np.ndarray, given: Mapping[str, pa.Array]) -> None:
-        """Add the kept rows as entries. `given` has the ids `src` and `dst`, and any of the other columns."""
+    def entries(self, pairs: np.ndarray, given: Mapping[str, pa.Array]) -> pa.RecordBatch:
+        """Rows as entries. `given` has the ids `src` and `dst`, and any of the other columns."""
         columns = [pa.array(pairs)]
         for field in list(self._schema)[1:]:
             if field.name in given:
@@ -152,9 +179,11 @@ class RelationDelta:
             elif field.name == "split" and "split" not in self._relation.roles.names:
                 columns.append(pa.array(self._hashed_splits(given)))
             else:
-                default = {"weight": 1, "split": NO_SPLIT, "time": NO_TIME}.get(field.name)
+                default = {"weight": 1, "split": NO_SPLIT, "time": NO_TIME, "until": FOREVER}.get(field.name)
                 columns.append(pa.repeat(pa.scalar(default, field.type), len(pairs)))
-        rows = pa.RecordBatch.from_arrays(columns, schema=self._schema)
+        return pa.RecordBatch.from_arrays(columns, schema=self._schema)
+
+    def _add(self, rows: pa.RecordBatch, is_kept: np.ndarray) -> None:
         self._added += self._both_ways(rows if is_kept.all() else rows.filter(is_kept))
 
     def add(self, rows: Rows) -> np.ndarray:
@@ -169,14 +198,13 @@ class RelationDelta:
         src, dst = self._nodes(rows, may_add=True)
         pairs = dst << 32 | src
         self._tables.append((rows, pairs))
-        self._add(pairs, self._kept(src, dst), rows.columns)
+        self._add(self.entries(pairs, rows.columns), self._kept(src, dst))
         return pairs
 
     def link(self, sources: np.ndarray, keys: pa.Array, rows: Rows, role: str, keeps_past: bool) -> None:
         """Link the nodes `sources`, which have these keys, to the ids in a column of their rows.
 
-        The nodes' earlier links are removed, unless `keeps_past` is set and links have times. Links have
-        times if the type's table had revisions.
+        The nodes' earlier links end if `keeps_past` is set, and are otherwise removed.
         """
         linked_type = self._types[1]
         places, links = rows.exploded(role)  # a row may list several ids
@@ -184,19 +212,20 @@ class RelationDelta:
         is_kept = self._kept(sources[places], targets, links.columns[role])
         given = {"src": keys if links is rows else keys.take(places), "dst": links.columns[role]}
         times = rows.columns["time"].to_numpy() if "time" in rows.columns else np.full(len(rows), NO_TIME)
-        has_times = "time" in self._schema.names
-        if has_times and keeps_past:
-            earliest = next_time(latest_time(self._stored), self._stored.manifest.time)
-            times = np.where(sources < self._ids.first_new, times.clip(min=earliest), times)
-        else:
-            self._added = [chunk.filter(~np.isin(_ends(chunk) & LOW_HALF, sources)) for chunk in self._added]
-            self.relinked = np.append(self.relinked, sources)
-            if len(rows) > 1:  # of a node's several rows, only the last one's links stay
-                order = times.argsort(kind="stable")
-                is_kept &= np.isin(places, order[last_of_each(sources[order])])
-        if has_times:
-            given["time"] = pa.array(times[places])
-        self._add(targets << 32 | sources[places], is_kept, given)
+        edges = self.entries(targets << 32 | sources[places], given)
+        if keeps_past:
+            self._given_links.append(GivenLinks(sources, times, edges.filter(is_kept), places[is_kept]))
+            return
+        self.unlink(sources)
+        if len(rows) > 1:  # of a node's several rows, only the last one's links stay
+            order = times.argsort(kind="stable")
+            is_kept &= np.isin(places, order[last_of_each(sources[order])])
+        self._add(edges, is_kept)
+
+    def unlink(self, sources: np.ndarray) -> None:
+        """Remove these nodes' links, at all times."""
+        self._added = [chunk.filter(~np.isin(_ends(chunk) & LOW_HALF, sources)) for chunk in self._added]
+        self.relinked = np.append(self.relinked, sources)
 
     def _refuse_conflict(self, column: str, ends: np.ndarray) -> None:
         """Refuse the first table with one of these pairs, whose repeats disagree in a column."""
@@ -212,43 +241,50 @@ class RelationDelta:
     def _joined(self, chunks: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
         return pa.concat_batches(chunks) if chunks else pa.RecordBatch.from_pylist([], self._schema)
 
-    def _merged(self, chunks: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    def merged(self, chunks: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
         """These entries, sorted, with their repeats merged."""
+        rows, conflicts = self.merged_with_conflicts(chunks)
+        for column, ends in conflicts.items():
+            self._refuse_conflict(column, ends)
+        return rows
+
+    def merged_with_conflicts(
+        self, chunks: Sequence[pa.RecordBatch]
+    ) -> tuple[pa.RecordBatch, dict[str, np.ndarray]]:
+        """`merged`, and by column the pairs whose repeats disagree."""
         rows = self._joined(chunks)
         sort_keys = [rows[name].to_numpy() for name in ("time", "ends") if name in self._schema.names]
         rows = rows.take(np.lexsort(sort_keys))
-        times = rows["time"].to_numpy() if "time" in self._schema.names else None
-        is_first = first_entries(_ends(rows), times, self._relation.is_link)
+        is_first = first_entries(_ends(rows), rows)
         if is_first.all():
-            return rows
-        self.dropped["repeats"] += self._count_edges(~is_first)
+            return rows, {}
+        if not self._given_links:  # there, a repeat is a link that goes on
+            self.dropped["repeats"] += self._count_edges(~is_first)
         merged, conflicts = merged_columns(rows, is_first, self._relation.merge)
-        for column, ends in conflicts.items():
-            self._refuse_conflict(column, ends)
-        return pa.record_batch({"ends": rows["ends"].filter(is_first)} | merged, schema=rows.schema)
+        return pa.record_batch(
+            {"ends": rows["ends"].filter(is_first)} | merged, schema=rows.schema
+        ), conflicts
 
     def _touched(self, pairs: np.ndarray, into: np.ndarray, out_of: np.ndarray) -> pa.RecordBatch:
-        """The `ends` and `time` of the stored edges of these pairs, and `into` or `out_of` these nodes."""
-        columns = ["dst", "src", "time"] if "time" in self._schema.names else ["dst", "src"]
+        """The `ends` and times of the stored edges of these pairs, and `into` or `out_of` these nodes."""
+        columns = ["dst", "src", *(name for name in ("time", "until") if name in self._schema.names)]
         if self._relation.direction == "undirected":
             # A node's outgoing edges mirror its incoming edges, so the slow search by source is not needed.
-            old = _as_entries(find_edges(self._stored, self._edge_type, columns, union(pairs), into))
+            old = as_entries(find_edges(self._stored, self._edge_type, columns, union(pairs), into))
             lacks_mirror = ~among(reversed_pairs(_ends(old)), union(_ends(old)))[0]
             _, mirrors = self._both_ways(old.filter(lacks_mirror))
             return pa.concat_batches([old, mirrors])
         roles = self._relation.roles.names
         if "split" in roles and "time" not in roles:  # the reverse edges' `reverse_split` may change
             pairs = np.append(pairs, reversed_pairs(pairs))
-        return _as_entries(
+        return as_entries(
             find_edges(self._stored, self._edge_type, columns, union(pairs), into, union(out_of))
         )
 
     def _stored_entries(self, pairs: np.ndarray) -> pa.RecordBatch:
         """The stored edges of these pairs, with all their columns."""
         columns = ["dst", "src", *self._schema.names[1:]]
-        return _as_entries(find_edges(self._stored, self._edge_type, columns, union(pairs))).cast(
-            self._schema
-        )
+        return as_entries(find_edges(self._stored, self._edge_type, columns, union(pairs))).cast(self._schema)
 
     def _with_stored_splits(self, new: pa.RecordBatch, kept: pa.RecordBatch) -> pa.RecordBatch:
         """The `new` entries, in which a repeat of a `kept` edge takes that edge's split.
@@ -263,11 +299,45 @@ class RelationDelta:
         splits[is_stored] = kept["split"].to_numpy()[places[is_stored]]
         return new.set_column(new.schema.get_field_index("split"), "split", pa.array(splits))
 
-    def resolve(self) -> EdgeChange:
-        """The stored edges that the delta touches, and the edges that take their place.
+    def _count(self, old: pa.RecordBatch, new: pa.RecordBatch, after: pa.RecordBatch) -> None:
+        """Set `counts` from the touched edges, the given ones, and those that take their place."""
+        is_old = _are_among(after, old)
+        masks = ~is_old, is_old & _are_among(after, new), ~_are_among(old, after)
+        added, changed, removed = map(self._count_edges, masks)
+        self.counts = added, changed, removed
 
-        Stored files are read only if the delta may touch a stored edge. A request never does.
-        """
+    def _with_given_links(self, change: EdgeChange, dating: Callable[[], Dating]) -> EdgeChange:
+        """The change that the removals make, with that of the links whose past is kept."""
+        first_new = self._ids.first_new
+        nodes = union(*(links.nodes for links in self._given_links))
+        nodes = nodes[nodes < first_new]
+        stored = self._joined([])
+        if len(nodes):  # the reverse edges are sorted by these nodes
+            columns = ["dst", "src", *self._schema.names[1:]]
+            reverse = find_edges(self._stored, self._edge_type + 1, columns, into=nodes)
+            stored = as_entries(reverse.rename_columns({"dst": "src", "src": "dst"})).cast(self._schema)
+        is_given = np.isin(change.ends & LOW_HALF, nodes)
+        stored = stored.filter(~np.isin(_ends(stored), change.before))
+        current = pa.concat_batches([stored, change.after.filter(is_given)])
+        after = self.merged(
+            [with_history(current, self._given_links, first_new, dating() if len(nodes) else None)]
+        )
+        if not len(nodes) and not len(change.before):
+            return EdgeChange(NONE, after)
+        differing = np.append(
+            _ends(stored)[~_are_among(stored, after)], _ends(after)[~_are_among(after, stored)]
+        )
+        after = [after.filter(np.isin(_ends(after), differing)), change.after.filter(~is_given)]
+        before = np.append(change.before, _ends(stored)[np.isin(_ends(stored), differing)])
+        return EdgeChange(before, self.merged(after))
+
+    def resolve(self, dating: Callable[[], Dating]) -> EdgeChange:
+        """The stored edges that the delta touches, and the edges that take their place."""
+        change = self._resolved()
+        return self._with_given_links(change, dating) if self._given_links else change
+
+    def _resolved(self) -> EdgeChange:
+        """The change for all times. Stored files are read only if it may touch a stored edge."""
         first_new = self._ids.first_new
         src_type, dst_type = self._types
         pairs = np.concatenate([NONE, *map(_ends, self._added), *map(_ends, self._removed)])
@@ -276,16 +346,18 @@ class RelationDelta:
         into = self._ids.removed[dst_type]
         out_of = np.append(self._ids.removed[src_type], self.relinked[self.relinked < first_new])
         if not (len(stored_pairs) or len(into) or len(out_of) or self._removed):
-            return EdgeChange(NONE, self._merged(self._added))
+            after = self.merged(self._added)
+            self.counts = self._count_edges(np.ones(len(after), bool)), 0, 0
+            return EdgeChange(NONE, after)
 
         old = self._touched(stored_pairs, into, out_of)
         new = self._joined(self._added)
         if self._relation.is_link:  # a link that is given again changes nothing
-            unchanged = np.intersect1d(_ends(old), _ends(new))
+            unchanged = _ends(old)[_are_among(old, new)]
             old = old.filter(~np.isin(_ends(old), unchanged))
             new = new.filter(~np.isin(_ends(new), unchanged))
 
-        removals = _Removals(self._removed)
+        removals = Removals(self._removed)
         if missed := self._count_edges(removals.miss(old)):
             self._ids.warnings.append(
                 f"{missed:,} of the edges to remove from {self._relation.name} do not exist."
@@ -297,7 +369,14 @@ class RelationDelta:
         # pair's edges at all times, so the removals are applied again.
         kept = self._stored_entries(ends[~is_gone])
         kept = kept.filter(~removals.cover(kept))
-        return EdgeChange(ends, self._merged([kept, self._with_stored_splits(new, kept)]))
+        after = self.merged([kept, self._with_stored_splits(new, kept)])
+        self._count(old, new, after)
+        return EdgeChange(ends, after)
+
+    def first_links_into(self, change: EdgeChange, into: np.ndarray) -> np.ndarray:
+        """The pairs of the rows' first links that lead to these nodes, and that the change leaves alone."""
+        old = find_edges(self._stored, self._edge_type, ["dst", "src", "time"], into=into)
+        return pairs_of(old)[(old["time"].to_numpy() == NO_TIME) & ~np.isin(pairs_of(old), change.before)]
 
     def ends_near(self, change: EdgeChange, into: np.ndarray, out_of: np.ndarray = NONE) -> np.ndarray:
         """The pairs of the edges that end or start at these nodes, after the change."""

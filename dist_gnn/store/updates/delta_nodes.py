@@ -157,6 +157,11 @@ class NodeColumns:
                 (nodes, values if isinstance(values, pa.Array) else pa.array(values))
             )
 
+    @property
+    def nodes(self) -> np.ndarray:
+        """The nodes that got any column, ascending."""
+        return union(NONE, *(nodes for chunks in self._given.values() for nodes, _ in chunks))
+
     def get(self, name: str) -> tuple[np.ndarray, pa.Array]:
         """The nodes that got this column, ascending, and their last values."""
         chunks = self._given.get(name, [(NONE, pa.nulls(0))])

@@ -1,6 +1,7 @@
 """The revisions that a `Delta` brings for one node type. They never change what was known earlier."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ from dist_gnn.store.as_of import are_known
 from dist_gnn.store.history import latest_rows, times_in
 from dist_gnn.store.indexes.node_arrays import node_times
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.sorted_arrays import NONE, among, union
+from dist_gnn.store.sorted_arrays import NONE, among, last_of_each, union
 from dist_gnn.store.updates.delta_nodes import NodeColumns
 from dist_gnn.tables.cells.features import sort_keys
 from dist_gnn.tables.cells.times import known_at_times, next_time
@@ -31,6 +32,29 @@ def _carried_forward(chunks: Sequence[pa.RecordBatch], name: str, order: np.ndar
     return pa.chunked_array(columns).combine_chunks().take(value_of_row[order[last_with_value]])
 
 
+@dataclass(frozen=True)
+class Dating:
+    """When an update's changes to stored rows become known."""
+
+    stored: StoredGraph
+    latest: float  # the graph's latest time before the update
+    default: float  # its latest time after the update
+    at: float | None
+
+    def known_from(self, nodes: np.ndarray, times: np.ndarray, last_changes: np.ndarray) -> np.ndarray:
+        """For rows of these nodes with these own `times`: `at`, or else their time, or else `default`.
+
+        That is moved, if need be, to after `latest`, and to no earlier than each node's last change.
+        """
+        # A row that repeats its node's time does not say when it changed, unless a later row follows it.
+        order = np.lexsort([times, nodes])
+        is_last = np.zeros(len(nodes), bool)
+        is_last[order[last_of_each(nodes[order])]] = True
+        is_undated = is_last & ((times == NO_TIME) | (times == node_times(self.stored)[nodes]))
+        wished = np.where(is_undated, self.default, times) if self.at is None else self.at
+        return np.maximum(wished, last_changes.clip(min=next_time(self.latest, self.stored.manifest.time)))
+
+
 class NewRevisions:
     """Collects changed rows, which may have only some columns, and makes whole revisions of them."""
 
@@ -43,13 +67,8 @@ class NewRevisions:
     def add(self, nodes: np.ndarray, columns: Mapping[str, pa.Array]) -> None:
         """Take changed rows of these nodes. `columns` has some features, and may have the rows' `time`."""
         times = columns["time"].to_numpy() if "time" in columns else np.full(len(nodes), NO_TIME)
-        is_stored = nodes < self._stored.manifest.size
-        # a row that repeats its node's time does not say when it changed, so that time is ignored
-        is_node_time = np.zeros(len(nodes), bool)
-        is_node_time[is_stored] = times[is_stored] == node_times(self._stored)[nodes[is_stored]]
-        known_from = np.where(is_node_time, NO_TIME, times)
         features = {name: values for name, values in columns.items() if name.startswith("x_")}
-        rows = pa.record_batch({"node": nodes, "known_from": known_from} | features)
+        rows = pa.record_batch({"node": nodes, "known_from": times} | features)
         self._given.append(rows.take(times.argsort(kind="stable")))
 
     def times(self) -> Iterator[np.ndarray]:
@@ -98,18 +117,13 @@ class NewRevisions:
             rows[feature.stored_name] = values.take(nodes.searchsorted(new_nodes))
         return pa.record_batch(rows)
 
-    def _dated(
-        self, rows: pa.RecordBatch, current: pa.RecordBatch, latest: float, default: float, at: float | None
-    ) -> pa.RecordBatch:
+    def _dated(self, rows: pa.RecordBatch, current: pa.RecordBatch, dating: Dating) -> pa.RecordBatch:
         """The given rows, with the final `known_from` for each row of a stored node."""
         nodes, times = rows["node"].to_numpy(), rows["known_from"].to_numpy().copy()
         is_stored = nodes < self._stored.manifest.size
-        wished = np.where(times[is_stored] > NO_TIME, times[is_stored], default) if at is None else at
-        current_from = current["known_from"].to_numpy()[
-            current["node"].to_numpy().searchsorted(nodes[is_stored])
-        ]
-        earliest = current_from.clip(min=next_time(latest, self._stored.manifest.time))
-        times[is_stored] = np.maximum(wished, earliest)
+        places = current["node"].to_numpy().searchsorted(nodes[is_stored])
+        last_changes = current["known_from"].to_numpy()[places]
+        times[is_stored] = dating.known_from(nodes[is_stored], times[is_stored], last_changes)
         return rows.set_column(1, "known_from", pa.array(times))
 
     def _changes(
@@ -137,14 +151,8 @@ class NewRevisions:
             is_changed |= _differ_from_previous(rows[name]) & ~is_filled_in
         return pa.record_batch(rows).filter(is_changed & is_given[is_seen])
 
-    def resolve(
-        self, columns: NodeColumns, latest: float, default: float, at: float | None
-    ) -> pa.RecordBatch:
-        """Whole rows for the `history` table. A row that changes nothing is left out.
-
-        A stored node's revision is known from `at`, or else from its row's time, or else from `default`.
-        That time is moved, if need be, to after `latest`, the graph's latest time so far.
-        """
+    def resolve(self, columns: NodeColumns, dating: Dating) -> pa.RecordBatch:
+        """Whole rows for the `history` table. A row that changes nothing is left out."""
         nodes = union(*(rows["node"].to_numpy() for rows in self._given))
         is_stored = nodes < self._stored.manifest.size
         current = []
@@ -153,9 +161,9 @@ class NewRevisions:
         if is_stored.any():
             stored_rows = latest_rows(self._stored, self._node_type, nodes[is_stored])
             current.append(stored_rows)
-            given = [self._dated(rows, stored_rows, latest, default, at) for rows in given]
-            if at is None:
-                filled_in = self._fill_in(stored_rows, columns, latest)
+            given = [self._dated(rows, stored_rows, dating) for rows in given]
+            if dating.at is None:
+                filled_in = self._fill_in(stored_rows, columns, dating.latest)
         if not is_stored.all():
             current.append(self._first_rows(nodes[~is_stored], columns))
         return self._changes(current, given, filled_in)

@@ -5,7 +5,7 @@ All rows are checked before a file is written.
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -26,6 +26,7 @@ from dist_gnn.tables.cells.values import twin_warnings
 from dist_gnn.tables.formats.pieces import ROW_NUMBER
 from dist_gnn.tables.named import Named, by_name, edges_by_name
 from dist_gnn.tables.rows import LabelText, RowReader, Rows, used_columns
+from dist_gnn.tables.schema.definition import Relation, plain
 from dist_gnn.tables.source import Source, Table
 
 log = logging.getLogger("dist_gnn")
@@ -53,7 +54,7 @@ def _warnings(rows: Rows, classes: Callable[[], list[str]]) -> list[str]:
     return warnings
 
 
-def _new_rows(stored: StoredGraph, reader: RowReader, table: str, number: int, source: Source) -> Rows:
+def new_rows(stored: StoredGraph, reader: RowReader, table: str, number: int, source: Source) -> Rows:
     """Read a table of `nodes` or `edges` for the type or relation `number`, and log what is doubtful."""
     manifest = stored.manifest
     is_nodes = table == "nodes"
@@ -72,10 +73,13 @@ def _new_rows(stored: StoredGraph, reader: RowReader, table: str, number: int, s
 
     wanted = [role for role in ("label", "split") if role in roles.names or (is_nodes and role == "split")]
     rows = (reader.nodes if is_nodes else reader.edges)(number, source, wanted, labels)
-    if unused := [name for name in rows.table.columns if name not in used_columns(rows.table, rows.roles)]:
+    if not len(rows):
+        return rows
+    known = set(map(plain, [*used_columns(rows.table, rows.roles), *roles.unused]))
+    if unused := [name for name in rows.table.columns if plain(name) not in known]:
         log.info("%s: %s is not used.", rows.name, listed(unused))
-        if len(rows.columns) == 1:
-            log.warning("%s has none of the columns that the graph stores, apart from its ids.", rows.name)
+    if len(rows.columns) == 1 and len(rows.table.columns) > 1 and (unused or roles.features):
+        log.warning("%s has none of the columns that the graph stores, apart from its ids.", rows.name)
     for warning in _warnings(rows, classes):
         log.warning("%s: %s", rows.name, warning)
     return rows
@@ -114,8 +118,8 @@ def read_update(
         return [(number, rows) for number, source in tables if len(rows := read(number, source))]
 
     return Update(
-        read_all(partial(_new_rows, stored, reader, "nodes"), by_type(nodes, "--nodes")),
-        read_all(partial(_new_rows, stored, reader, "edges"), by_relation(edges, "--edges")),
+        read_all(partial(new_rows, stored, reader, "nodes"), by_type(nodes, "--nodes")),
+        read_all(partial(new_rows, stored, reader, "edges"), by_relation(edges, "--edges")),
         read_all(
             lambda node_type, source: reader.keys(manifest.node_types[node_type], source),
             by_type(remove_nodes, "--remove-nodes"),
@@ -127,19 +131,40 @@ def read_update(
     )
 
 
-def apply_update(stored: StoredGraph, update: Update, applied: AppliedUpdate, drop_unknown: bool) -> None:
-    """Check an update's rows against the graph, and commit them as its next version."""
+def empty_delta(stored: StoredGraph, drop_unknown: bool, at: float | None, corrects: bool) -> Delta:
+    """An update's delta, before it has any rows."""
     manifest = stored.manifest
-    if update.at is not None and update.at <= (latest := latest_time(stored)):
+    if at is not None and at <= (latest := latest_time(stored)):
         log.warning(
             "--at is not after the graph's latest time, %s. Changed rows are known from just after that. "
             "--correct would rewrite the past.",
             time_text(latest, manifest.time),
         )
-    delta = Delta(stored, drop_unknown, at=update.at, corrects=update.corrects)
+    return Delta(stored, drop_unknown, at=at, corrects=corrects)
+
+
+def resolved(stored: StoredGraph, update: Update, drop_unknown: bool) -> Delta:
+    """An update's rows, checked against the graph."""
+    delta = empty_delta(stored, drop_unknown, update.at, update.corrects)
     delta.remove(update.removed_nodes, update.removed_edges)
     delta.add(update.nodes, update.edges)
     delta.resolve()
+    return delta
+
+
+def _relations_after(delta: Delta) -> list[Relation]:
+    """The graph's relations, with `has_history` on each link that now has one."""
+    relations = list(delta.stored.manifest.relations)
+    for number, change in delta.changes.items():
+        if change.has_history:
+            roles = replace(relations[number].roles, has_history=True)
+            relations[number] = relations[number].model_copy(update={"roles": roles})
+    return relations
+
+
+def commit(delta: Delta, applied: AppliedUpdate) -> None:
+    """Commit a resolved delta as the graph's next version."""
+    stored, manifest = delta.stored, delta.stored.manifest
     for warning in delta.ids.warnings:
         log.warning("%s", warning)
     types = list(delta.ids.types)
@@ -150,10 +175,4 @@ def apply_update(stored: StoredGraph, update: Update, applied: AppliedUpdate, dr
     with writer.writing() as folder, (stored.scratch or Scratch()).temporary() as staging:
         version = write_changes(delta, DataFolder(folder), staging)
         after = manifest.with_versions([*manifest.versions, version], applied)
-        writer.commit(after.model_copy(update={"node_types": types}))
-    counts = version.size - manifest.size, sum(map(len, delta.ids.removed)), manifest.edges, after.edges
-    log.info(
-        "Version %d has %s new nodes, and %s are gone. Stored edges went from %s to %s.",
-        version.number,
-        *(f"{count:,}" for count in counts),
-    )
+        writer.commit(after.model_copy(update={"node_types": types, "relations": _relations_after(delta)}))

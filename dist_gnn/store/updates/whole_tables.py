@@ -85,7 +85,7 @@ def _refuse_if_stored(rows: Rows, name: str, old: np.ndarray, new: np.ndarray) -
     if again > len(old) * (0.5 if len(counts) > 0.9 * len(old) else 0.9):
         raise UserError(
             f"{rows.name} has no key, and repeats {again / len(old):.0%} of the stored rows of {name}. "
-            "They would be added again. Select only the new rows with `sql`, or partition again. "
+            "They would be added again. Add --sync, or select only the new rows with `sql`. "
             "If all these rows are new, give them in --nodes or --edges."
         )
 

@@ -43,6 +43,8 @@ _SURE = (
 _LIKELY = rf"(?i)^(\d\d[-.]\d\d[-.](\d\d){{1,2}}|\d{{4}}[-/]\d\d|{_MONTH}\W+\d{{4}})$"
 _ZONED_YEARS = np.datetime64("1800"), np.datetime64("2200")  # outside these, a date is a placeholder
 _EPOCH = date(1970, 1, 1)
+_JULIAN_EPOCH = 2_440_587.5
+_NUMBERED = r"^(\d{6}|(1[89]|2[01])\d{6}|24\d{5}\.\d+|(\d{9,10}|\d{12,13}|\d{15,16}|\d{18,19})(\.\d+)?)$"
 
 
 def _year_month_day(fields: list[str], order: str) -> tuple[str, str, str] | None:
@@ -86,6 +88,7 @@ def _day_number(text: str, order: str) -> int | None:
 
 def _in_utc(local: np.ndarray, zone: str) -> np.ndarray:
     """Converts one zone's local times to UTC. An unknown zone gives NaT."""
+    zone = re.sub(r" m=[-+][\d.]+$", "", zone)  # Go's monotonic clock
     if zone.upper() in _ZONES:
         return local - np.timedelta64(_ZONES[zone.upper()], "h")
     if (offset := _OFFSET.fullmatch(zone)) and (offset[1] or zone.upper() in ("", "Z", "UT", "UTC", "GMT")):
@@ -128,6 +131,34 @@ def read_dates(text: pa.Array, order: str) -> pa.Array:
     """Timestamps in UTC, and null for what is no date in this `order` of day, month and year."""
     if (dates := _iso_dates(text)) is not None:
         return dates
+    return pc.coalesce(_written_dates(text, order), _numbered_dates(text, order))
+
+
+def _numbered_dates(text: pa.Array, order: str) -> pa.Array:
+    """Dates such as 20240131, or 240131 with the year first; Unix times in any unit; and Julian days.
+
+    The size of a number tells which it is, for times from 1973 to 2286.
+    """
+    numbers = pc.if_else(pc.match_substring_regex(text, _NUMBERED), text, None)
+    if numbers.null_count == len(numbers):
+        return pa.nulls(len(text), DATE_TYPE)
+    values = numbers.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    unit = np.select(
+        [values >= 1e17, values >= 1e14, values >= 1e11, values >= 1e8], [1e-3, 1, 1e3, 1e6], np.nan
+    )
+    times = np.where(
+        (values >= 2.4e6) & (values < 2.5e6),
+        ((values - _JULIAN_EPOCH) * 86_400e3).round() * 1e3,
+        values * unit,
+    )
+    is_day = ((values >= 1e7) & (values < 1e8)) | ((values < 1e6) & (order == "ymd"))
+    days, places = np.unique(values[is_day].astype(np.int64), return_inverse=True)
+    texts = (f"{day // 10_000:02d}-{day // 100 % 100:02d}-{day % 100:02d}" for day in days.tolist())
+    times[is_day] = np.array([_day_number(day, "ymd") for day in texts], float)[places] * 86_400e6
+    return pa.array(times.round(), from_pandas=True).cast(pa.int64()).cast(DATE_TYPE)
+
+
+def _written_dates(text: pa.Array, order: str) -> pa.Array:
     distinct = text.unique()
     parts = pc.extract_regex(distinct, _PARTS)
     distinct, parts = distinct.filter(parts.is_valid()), parts.drop_null()

@@ -76,6 +76,8 @@ def as_feature(column: pa.Array, feature: Feature) -> pa.Array:
     if feature.kind == "list":
         return pa.FixedSizeListArray.from_arrays(_as_matrix(column, feature).reshape(-1), feature.width)
     if feature.kind == "text":
+        if is_list(column):  # of categories, such as a film's genres
+            column = pc.binary_join(column.cast(pa.list_(pa.string())), " ")
         text = without_nulls(as_text(column))
         if feature.text_model is None:
             return text

@@ -1,5 +1,6 @@
 """Keys of several columns, and cells that hold a list of keys."""
 
+import re
 from collections.abc import Sequence
 
 import pyarrow as pa
@@ -15,8 +16,11 @@ from dist_gnn.tables.cells.values import (
     without_nulls,
 )
 
-_LIST = r"""^(\[(\d+|'.*'|".*"|[^\]]*,.*)?\]|\{.*\})$"""  # as JSON, Python and PostgreSQL write them
-_GUID = r"^\{[0-9a-fA-F-]{36}\}$"
+_LIST = (
+    r"""^(\[( *\d+(\s+\d+)*|'.*'|".*"|[^\]]*,.*)?\]|\{.*\})$"""  # as JSON, Python and PostgreSQL write them
+)
+_GUID_OR_OBJECT = r'^\{([0-9a-fA-F-]{36}|\s*"[^"]*"\s*:.*)\}$'
+_NUMPY_NUMBERS = re.compile(r"[\d\s]+")
 
 
 def key_parts(name: str) -> list[str]:
@@ -38,14 +42,21 @@ def joined_key(parts: Sequence[pa.Array]) -> pa.Array:
     return pc.binary_join_element_wise("[", pc.binary_join_element_wise(*parts, ","), "]", "")
 
 
+def _listed_keys(text: str) -> list[str]:
+    """The keys between a list's brackets. NumPy puts only spaces between them."""
+    return text.split() if _NUMPY_NUMBERS.fullmatch(text) else list_items(text, KEY_ITEM)
+
+
 def as_key_lists(column: pa.Array) -> pa.Array | None:
     """The column as lists of keys. None if no cell is a list."""
     column = decoded(column)
     if not is_text(column):
         return column if is_list(column) else None
-    are_lists = pc.and_not(pc.match_substring_regex(column, _LIST), pc.match_substring_regex(column, _GUID))
+    are_lists = pc.and_not(
+        pc.match_substring_regex(column, _LIST), pc.match_substring_regex(column, _GUID_OR_OBJECT)
+    )
     if not are_lists.true_count:
         return None
     cells = zip(column.to_pylist(), are_lists.to_pylist(), strict=True)
-    lists = [list_items(cell[1:-1], KEY_ITEM) if is_many else [cell] for cell, is_many in cells]
+    lists = [_listed_keys(cell[1:-1]) if is_many else [cell] for cell, is_many in cells]
     return pa.array(lists, pa.list_(pa.string()))

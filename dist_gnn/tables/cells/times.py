@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_gnn.errors import UserError, shown
 from dist_gnn.tables.cells.dates import DATE_TYPE, has_zone
@@ -49,6 +50,13 @@ def kind_of(values: pa.Array) -> TimeKind | None:
     return next((kind for kind in kinds if 2 * len(unreadable(values, kind)) < len(values)), None)
 
 
+def are_days(values: pa.Array, date_order: str | None) -> bool:
+    """Whether numbers are days such as 20240131. 240131 counts only if dates have the year first."""
+    text = as_text(values)
+    pattern = r"^(\d\d)?\d{6}$" if date_order == "ymd" else r"^\d{8}$"
+    return pc.all(pc.match_substring_regex(text, pattern)).as_py() and not len(unreadable(text, "date"))
+
+
 def is_zoned(values: pa.Array) -> bool | None:
     """Whether these times name their zone. None unless they have a time of day."""
     if pa.types.is_timestamp(values.type):
@@ -75,6 +83,19 @@ def time_range_of(times: np.ndarray) -> tuple[float, float]:
     return float(known.min(initial=np.inf)), float(known.max(initial=NO_TIME))
 
 
+def _refuse_mixed_units(times: np.ndarray) -> None:
+    """Refuses a column with both Unix seconds and milliseconds, with nothing between them."""
+    are_seconds, are_finer = (times >= 1e9) & (times < 4e9), (times >= 1e12) & (times < 4e12)
+    if are_seconds.any() and are_finer.any() and not ((times >= 4e9) & (times < 1e12)).any():
+        refuse(
+            are_finer,
+            lambda row: (
+                f"holds {times[row]:.0f} beside {times[are_seconds][0]:.0f}, so its times are in "
+                "different units. Convert them to one unit, or list the column under `dates` in a schema."
+            ),
+        )
+
+
 def as_times(column: pa.Array, kind: TimeKind, text_format: str | None) -> np.ndarray:
     """The column as stored times: float64, with `NO_TIME` for an empty cell."""
     try:
@@ -93,6 +114,8 @@ def as_times(column: pa.Array, kind: TimeKind, text_format: str | None) -> np.nd
         (np.abs(times) > _LARGEST) & (kind == "number"),
         lambda row: f"holds {values[row]}, which is too large to compare exactly. Use a coarser unit.",
     )
+    if kind == "number":
+        _refuse_mixed_units(times)
     return np.where(np.isnan(times), NO_TIME, np.minimum(times, _LAST_DATE))
 
 

@@ -1,6 +1,7 @@
 """Testing and converting the Arrow types of a column: to text, integers, ids, splits and weights."""
 
 import unicodedata
+import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -85,6 +86,16 @@ def expanded(vectors: pa.Array) -> pa.Array:
     return _lists_of(pa.array(flat), lengths, vectors)
 
 
+def _bytes_as_text(value: bytes | None) -> str | None:
+    """Text that lacks its mark as UTF-8. Other bytes become hex digits, grouped if they may be a UUID."""
+    if value is None:
+        return None
+    with suppress(UnicodeDecodeError):
+        if (text := value.decode()).isprintable() or len(value) != 16:
+            return text
+    return str(uuid.UUID(bytes=value)) if len(value) == 16 else value.hex()
+
+
 def decoded(column: pa.Array) -> pa.Array:
     """The column in plain types: no dictionary or extension, one type for text, and a matrix as one list."""
     kind = column.type
@@ -98,6 +109,18 @@ def decoded(column: pa.Array) -> pa.Array:
     if kind == pa.binary(16):
         digits = pa.array([value and value.hex() for value in column.to_pylist()], pa.string())
         return pc.replace_substring_regex(digits, _UUID, r"\1-\2-\3-\4-\5")
+    if kind in (pa.binary(), pa.large_binary()):
+        return pa.array(map(_bytes_as_text, column.to_pylist()), pa.string())
+    if pa.types.is_duration(kind):  # in seconds, as intervals are
+        return pc.divide(
+            column.cast(pa.duration("us"), safe=False).cast(pa.int64()).cast(pa.float64(), safe=False), 1e6
+        )
+    if pa.types.is_interval(kind):
+        seconds = (
+            span and (30 * span.months + span.days) * 86_400 + span.nanoseconds / 1e9
+            for span in column.to_pylist()
+        )
+        return pa.array(seconds, pa.float64())
     if is_list(column) and isinstance(kind.value_type, _LISTS):
         inner = decoded(column.flatten())
         ends = np.append(0, _lengths(inner).cumsum())[np.append(0, _lengths(column).cumsum())]

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from dist_gnn.errors import UserError, without_secrets
 from dist_gnn.files import Location
+from dist_gnn.tables.cells.values import decoded
 from dist_gnn.tables.databases.duckdb_connection import connect
 from dist_gnn.tables.databases.sql import Database, open_database, reading
 from dist_gnn.tables.formats.lakes import with_empty_first
@@ -26,10 +27,20 @@ from dist_gnn.tables.schema.file import SchemaFile
 SHARED_COPIES = ".dist-gnn-copies"  # in a graph's folder, while workers partition it
 
 
+def _storable(rows: pa.RecordBatch) -> pa.RecordBatch:
+    """Parquet has no intervals, so they become seconds."""
+    columns = [decoded(column) if pa.types.is_interval(column.type) else column for column in rows.columns]
+    return (
+        pa.record_batch(columns, rows.schema.names)
+        if any(map(pa.types.is_interval, rows.schema.types))
+        else rows
+    )
+
+
 def copy_of(name: str, batches: Iterable[pa.RecordBatch], folder: Location, staging: Path) -> Copy:
     """Writes the batches to Parquet. A new file begins wherever the batches' types change."""
     pieces = list[Piece]()
-    for schema, same in groupby(batches, lambda rows: rows.schema):
+    for schema, same in groupby(map(_storable, batches), lambda rows: rows.schema):
         file = folder / f"{uuid.uuid4().hex}.parquet"
         with file.writing(staging, durable=False) as draft, pq.ParquetWriter(draft, schema) as writer:
             for rows in same:

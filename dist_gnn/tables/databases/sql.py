@@ -1,10 +1,11 @@
-"""Reading SQLite, DuckDB and PostgreSQL. A connection is read-only, and sees one snapshot."""
+"""SQLite, DuckDB and PostgreSQL. A connection for reading is read-only, and sees one snapshot."""
 
 import re
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,13 +16,15 @@ import pyarrow as pa
 
 from dist_gnn.errors import UserError, optional, suggestion
 from dist_gnn.files import Location
+from dist_gnn.tables.databases.addresses import POSTGRESQL, is_server, without_password
 from dist_gnn.tables.databases.duckdb_connection import connect
 from dist_gnn.tables.formats.lakes import with_empty_first
 from dist_gnn.tables.formats.python_values import as_array
 from dist_gnn.tables.schema.definition import plain
 
+WRITTEN_MARK = "Predictions by dist-gnn:"  # starts the comment on a table that `predict` wrote
 _BATCH_BYTES = 4 << 20  # in Arrow. As Python's objects, the rows take about ten times that
-_POSTGRESQL = re.compile(r"(?i)^postgres(ql)?(\+\w+)?://")
+_BUSY_SECONDS = 60
 
 
 class Key(NamedTuple):
@@ -33,12 +36,14 @@ class Key(NamedTuple):
     parent_columns: list[str]  # empty stands for the parent's primary key
 
 
-def _quoted(name: str) -> str:
+def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
 class Database:
     """An open database. Each subclass knows how its kind lists tables and keys."""
+
+    DEFAULT_SCHEMA = "main"
 
     def __init__(self, name: str, connection: Any) -> None:
         self.name = name
@@ -52,6 +57,34 @@ class Database:
     def keys(self) -> list[Key]:
         """The declared primary and foreign keys."""
         raise NotImplementedError
+
+    def views(self) -> set[str]:
+        """The names of the views among `tables`."""
+        raise NotImplementedError
+
+    def _comments(self) -> dict[str, str]:
+        """The comment on each table that has one."""
+        raise NotImplementedError
+
+    def written_tables(self) -> dict[str, str]:
+        """The tables that `predict` wrote, and the mark on each."""
+        return {
+            name: comment for name, comment in self._comments().items() if comment.startswith(WRITTEN_MARK)
+        }
+
+    def differs(self, one: str, other: str) -> str:
+        """SQL that tells whether two keys that the database takes for equal are spelled differently."""
+        return f'CAST({one} AS text) COLLATE "C" <> CAST({other} AS text) COLLATE "C"'
+
+    def recovering(self) -> AbstractContextManager[object]:
+        """After an error in this block, the snapshot can still be read."""
+        return nullcontext()
+
+    def new_table(self, name: str) -> str:
+        """How SQL writes a table to create. The name may begin with one of the database's schemas."""
+        schema, _, table = name.partition(".")
+        schemas = self.connection.execute("SELECT schema_name FROM information_schema.schemata").fetchall()
+        return f"{quoted(schema)}.{quoted(table)}" if table and (schema,) in schemas else quoted(name)
 
     def _cursor(self) -> Any:
         return self.connection.cursor()
@@ -82,23 +115,51 @@ class Database:
         """The query, sorted if its rows could otherwise come in another order each time."""
         return sql
 
-    def whole_table(self, name: str) -> str:
-        """A query for all of a table. The name in the query comes from the database, never from the user."""
+    def table_called(self, name: str) -> str | None:
+        """The database's own name for a table, whatever the letter case, or None."""
         tables = self.tables()
-        matches = [name] if name in tables else [table for table in tables if plain(table) == plain(name)]
-        if not matches:
-            raise UserError(f"{self.name} has no table {name!r}. {suggestion(name, tables)}")
-        return f"SELECT * FROM {tables[matches[0]]}"
+        names = plain(name), plain(name).removeprefix(f"{self.DEFAULT_SCHEMA}.")
+        return name if name in tables else next((table for table in tables if plain(table) in names), None)
+
+    def table_in_sql(self, name: str) -> str:
+        """How SQL writes a table. That text comes from the database, never from the user."""
+        if (table := self.table_called(name)) is None:
+            raise UserError(f"{self.name} has no table {name!r}. {suggestion(name, self.tables())}")
+        return self.tables()[table]
+
+    def whole_table(self, name: str) -> str:
+        return f"SELECT * FROM {self.table_in_sql(name)}"
+
+    def columns(self, name: str) -> list[str]:
+        return [
+            column[0] for column in self.connection.execute(f"{self.whole_table(name)} LIMIT 0").description
+        ]
 
 
 class SQLite(Database):
     def tables(self) -> dict[str, str]:
         sql = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"
-        return {name: _quoted(name) for (name,) in self.connection.execute(sql)}
+        return {name: quoted(name) for (name,) in self.connection.execute(sql)}
+
+    def views(self) -> set[str]:
+        return {
+            name for (name,) in self.connection.execute("SELECT name FROM sqlite_master WHERE type = 'view'")
+        }
+
+    def _comments(self) -> dict[str, str]:
+        tables = self.connection.execute("SELECT name, sql FROM sqlite_master WHERE type = 'table'")
+        return {name: found[1] for name, sql in tables if (found := re.search(r"\(/\* ([^*]*) \*/", sql))}
+
+    def differs(self, one: str, other: str) -> str:
+        return f"CAST({one} AS text) COLLATE BINARY <> CAST({other} AS text)"
+
+    def new_table(self, name: str) -> str:
+        return quoted(name)
 
     def keys(self) -> list[Key]:
         keys = []
-        for table in self.tables():
+        plain_tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage"  # no virtual ones
+        for (table,) in self.connection.execute(plain_tables).fetchall():
             sql = "SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk"
             if primary := [name for (name,) in self.connection.execute(sql, [table])]:
                 keys.append(Key(table, primary, None, []))
@@ -110,6 +171,7 @@ class SQLite(Database):
 
 
 class PostgreSQL(Database):
+    DEFAULT_SCHEMA = "public"
     _NAME = (
         "(SELECT CASE WHEN pg_table_is_visible(oid) THEN relname::text"
         " ELSE relnamespace::regnamespace || '.' || relname END FROM pg_class WHERE oid = {})"
@@ -139,14 +201,27 @@ class PostgreSQL(Database):
         )
         return dict(self.connection.execute(sql).fetchall())
 
+    def views(self) -> set[str]:
+        sql = f"SELECT {self._NAME.format('c.oid')} FROM pg_class c WHERE relkind IN ('v', 'm')"
+        return {name for (name,) in self.connection.execute(sql)} & self.tables().keys()
+
+    def _comments(self) -> dict[str, str]:
+        sql = f"SELECT {self._NAME.format('objoid')}, description FROM pg_description"
+        return dict(self.connection.execute(f"{sql} WHERE classoid = 'pg_class'::regclass AND objsubid = 0"))
+
+    def recovering(self) -> AbstractContextManager[object]:
+        return self.connection.transaction()
+
     def keys(self) -> list[Key]:
+        """A partition's keys count as those of its whole table."""
         ends = (
-            f"{self._NAME.format(table)}, {self._COLUMNS.format(columns, table)}"
+            f"{self._NAME.format(f'coalesce(pg_partition_root({table}), {table})')}, "
+            f"{self._COLUMNS.format(columns, table)}"
             for table, columns in [("conrelid", "conkey"), ("confrelid", "confkey")]
         )
         sql = f"SELECT {', '.join(ends)} FROM pg_constraint"
         sql += " WHERE contype IN ('p', 'f') AND conparentid = 0 ORDER BY conkey"
-        return [Key(*row) for row in self.connection.execute(sql)]
+        return list({repr(row): Key(*row) for row in self.connection.execute(sql)}.values())
 
 
 class DuckDB(Database):
@@ -155,7 +230,24 @@ class DuckDB(Database):
     def tables(self) -> dict[str, str]:
         name = self._NAME.format("table_schema", "table_name")
         rows = self.connection.sql(f"SELECT {name}, table_schema, table_name FROM information_schema.tables")
-        return {name: ".".join(map(_quoted, path)) for name, *path in rows.fetchall()}
+        return {name: ".".join(map(quoted, path)) for name, *path in rows.fetchall()}
+
+    def views(self) -> set[str]:
+        name = self._NAME.format("schema_name", "view_name")
+        return {
+            name
+            for (name,) in self.connection.sql(
+                f"SELECT {name} FROM duckdb_views() WHERE NOT internal"
+            ).fetchall()
+        }
+
+    def _comments(self) -> dict[str, str]:
+        name = self._NAME.format("schema_name", "table_name")
+        return dict(
+            self.connection.sql(
+                f"SELECT {name}, comment FROM duckdb_tables() WHERE comment IS NOT NULL"
+            ).fetchall()
+        )
 
     def keys(self) -> list[Key]:
         child, parent = (
@@ -177,32 +269,45 @@ class DuckDB(Database):
         return with_empty_first(self.connection.sql(statements[0]).to_arrow_reader(1 << 14))
 
 
-def is_server(database: str) -> bool:
-    return bool(_POSTGRESQL.match(database))
+def _read_as_values(psycopg: Any, connection: Any) -> None:
+    """Makes PostgreSQL's own types come as numbers, text and times."""
 
+    def register(kind: str, load: Callable[[bytes], Any]) -> None:
+        methods = {"load": lambda _, data: load(bytes(data))}
+        connection.adapters.register_loader(kind, type(kind, (psycopg.adapt.Loader,), methods))
 
-def without_password(database: str) -> str:
-    """A server's URL as it may be stored: with the user's name, but without the password."""
-    url = re.sub(r"(://[^:/@]*):.*@", r"\1@", database)
-    return re.sub(r"(?<=[?&])password=[^&]*&?", "", url).rstrip("?&")
+    def digits(money: bytes) -> int:
+        return int(re.sub(rb"\D", b"", money)) * (-1 if re.search(rb"[-(]", money) else 1)
+
+    def time_or_null(text: bytes) -> datetime | None:
+        """Null for infinity, and for the years that Python lacks."""
+        with suppress(ValueError):
+            return datetime.fromisoformat(text.decode())
+        return None
+
+    one = digits(connection.execute("SELECT 1::money::text").fetchone()[0].encode())  # by the locale
+    register("money", lambda text: digits(text) / one)
+    register("numeric", lambda text: int(text) if text.lstrip(b"-").isdigit() else float(text))
+    register("bpchar", lambda text: text.rstrip(b" ").decode())  # PostgreSQL ignores the padding too
+    for kind in ("date", "timestamp", "timestamptz"):
+        register(kind, time_or_null)
+    for kind in ("uuid", "time", "timetz", "interval", "json", "jsonb", "inet", "cidr"):
+        connection.adapters.register_loader(kind, psycopg.types.string.TextLoader)
 
 
 @contextmanager
-def _postgresql(url: str) -> Iterator[Database]:
+def _postgresql(url: str, writes: bool = False) -> Iterator[Database]:
     psycopg = optional("psycopg", "postgres", "PostgreSQL")
     name = without_password(url)
-
-    class Number(psycopg.adapt.Loader):  # type: ignore[name-defined]
-        def load(self, data: bytes) -> int | float:
-            text = bytes(data)
-            return int(text) if text.lstrip(b"-").isdigit() else float(text)
-
     # The password never passes through the URL, since libpq would quote a malformed one in its errors.
     given = re.search(r"://[^:/@]*:(.*)@|[?&]password=([^&]*)", url)
     password = given and unquote(given[1] or given[2] or "")
     try:
         connection = psycopg.connect(
-            _POSTGRESQL.sub("postgresql://", name), password=password, connect_timeout=30
+            POSTGRESQL.sub("postgresql://", name),
+            password=password,
+            connect_timeout=30,
+            client_encoding="utf8",
         )
     except psycopg.Error as error:
         cause = str(error).strip().splitlines()[0]
@@ -210,12 +315,13 @@ def _postgresql(url: str) -> Iterator[Database]:
             f"Cannot connect to {name}: {cause}. A password can be given in PGPASSWORD."
         ) from None
     with closing(connection):
-        connection.read_only = True
-        connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
-        connection.adapters.register_loader("numeric", Number)
-        for kind in ("uuid", "time", "timetz", "interval", "json", "jsonb", "inet", "cidr"):
-            connection.adapters.register_loader(kind, psycopg.types.string.TextLoader)
+        if not writes:
+            connection.read_only = True
+            connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
         connection.execute("SET TIME ZONE 'UTC'; SET DateStyle = 'ISO'")
+        if writes:  # so that two writers take turns, and the second sees the first one's rows
+            connection.execute("SELECT pg_advisory_xact_lock(hashtext('dist-gnn predictions'))")
+        _read_as_values(psycopg, connection)
         yield PostgreSQL(name, connection)
 
 
@@ -247,15 +353,40 @@ def open_database(
     if is_server(database):
         return _postgresql(database)
     file = Location(database)
+    return _sqlite(file) if _is_sqlite(file) else _duckdb(file, folder, staging, memory)
+
+
+def _is_sqlite(file: Location) -> bool:
+    """Whether a database file is SQLite's. Otherwise it is DuckDB's."""
     if not (file.is_local and file.info().is_file):
         raise UserError(f"{file} is neither a postgresql:// URL nor a local SQLite or DuckDB file.")
     with file.open() as handle:
         start = handle.read(16)
-    if start.startswith(b"SQLite format 3"):
-        return _sqlite(file)
-    if start[8:12] == b"DUCK":
-        return _duckdb(file, folder, staging, memory)
-    raise UserError(f"{file} is neither a SQLite nor a DuckDB file. Check the path.")
+    if not (start.startswith(b"SQLite format 3") or start[8:12] == b"DUCK"):
+        raise UserError(f"{file} is neither a SQLite nor a DuckDB file. Check the path.")
+    return start.startswith(b"SQLite")
+
+
+@contextmanager
+def open_for_writing(database: str) -> Iterator[Database]:
+    """Opens a database in a transaction, which is undone unless the block commits. A new file is created."""
+    if is_server(database):
+        with _postgresql(database, writes=True) as server:
+            yield server
+        return
+    file = Location(database)
+    is_new = file.is_local and not (file.exists() and file.info().size != 0)
+    is_sqlite = not file.name.lower().endswith((".duckdb", ".ddb")) if is_new else _is_sqlite(file)
+    with ExitStack() as stack:
+        with reading(str(file)):
+            connection: Any = (
+                sqlite3.connect(file.uri, _BUSY_SECONDS, isolation_level=None)
+                if is_sqlite
+                else duckdb.connect(file.uri)
+            )
+            stack.callback(connection.close)
+            connection.execute("BEGIN IMMEDIATE" if is_sqlite else "BEGIN")
+        yield (SQLite if is_sqlite else DuckDB)(str(file), connection)
 
 
 @contextmanager

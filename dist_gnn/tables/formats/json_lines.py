@@ -1,4 +1,4 @@
-"""JSON Lines: an object on each line. A first pass finds each field's type from all its values."""
+"""JSON: an object on each line, or one array of objects. A first pass finds each field's type."""
 
 import io
 import json
@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +17,8 @@ from dist_gnn.tables.formats.pieces import Expected, FileFormat, Piece
 from dist_gnn.tables.formats.python_values import array_of_type
 
 _NAME = re.compile(r"(?i)\.(jsonl|ndjson|json)(\.gz|\.bz2|\.zst)?$")
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZ": "bz2", b"\x28\xb5": "zstd"}  # by a file's first bytes
+_LARGEST_ARRAY = 256 << 20  # an array is parsed whole
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]")
 _BATCH_BYTES = 4 << 20
 _TYPES = {  # by the kinds of a field's values, in alphabetical order
@@ -32,14 +32,44 @@ _TYPES = {  # by the kinds of a field's values, in alphabetical order
 }
 
 
+def _unwrapped(value: dict[str, Any]) -> Any:
+    """MongoDB exports an id, a date or a long number as an object with one key, such as {"$oid": "…"}."""
+    is_wrapper = len(value) == 1 and next(iter(value)).startswith(("$oid", "$date", "$number", "$uuid"))
+    return next(iter(value.values())) if is_wrapper else value
+
+
+def _parsed(text: bytes) -> Any:
+    value = json.loads(text, object_hook=_unwrapped if b'"$' in text else None)
+    if _SURROGATE.search(text):
+        json.dumps(value, ensure_ascii=False).encode()  # fails on half a character
+    return value
+
+
+def _array(file: Location, stream: io.BufferedReader) -> list[dict[str, Any]]:
+    if len(text := stream.read(_LARGEST_ARRAY + 1)) > _LARGEST_ARRAY:
+        raise UserError(
+            f"{file} is one JSON array of over {_LARGEST_ARRAY >> 20} MB. "
+            "Write one object on each line, or save the table as Parquet."
+        )
+    rows = _parsed(text)
+    if not all(isinstance(row, dict) for row in rows):
+        raise ValueError("its array holds more than objects")
+    return rows
+
+
 def _batches(file: Location) -> Iterator[list[dict[str, Any]]]:
     """The file's objects, a few megabytes at a time."""
-    compression = _COMPRESSIONS.get(Path(file.name).suffix.lower())
+    with file.open() as handle:
+        compression = _COMPRESSIONS.get(handle.read(2))
     number = 0
     size = 0
     rows = []
     with io.BufferedReader(pa.input_stream(file.open(), compression)) as stream:
         try:
+            if stream.peek(64).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
+                number = 1
+                yield _array(file, stream)
+                return
             for number, line in enumerate(iter(partial(stream.readline, LONGEST_ROW + 1), b""), 1):
                 if len(line) > LONGEST_ROW:
                     raise UserError(
@@ -47,11 +77,9 @@ def _batches(file: Location) -> Iterator[list[dict[str, Any]]]:
                         "Write one object on each line, or save the table as Parquet."
                     )
                 if line.strip():
-                    rows.append(json.loads(line))
+                    rows.append(_parsed(line))
                     if not isinstance(rows[-1], dict):
                         raise ValueError("it is no object")
-                    if _SURROGATE.search(line):
-                        json.dumps(rows[-1], ensure_ascii=False).encode()  # fails on half a character
                 if (size := size + len(line)) >= _BATCH_BYTES:
                     yield rows
                     rows, size = [], 0
@@ -101,7 +129,9 @@ def _read(file: Location, schema: pa.Schema, places: list[int]) -> Iterator[list
 
 def _open(file: Location, _: Expected) -> Piece:
     schema, rows = _schema_and_rows(file)
-    return Piece(str(file), schema.names, schema.types, partial(_read, file, schema), rows)
+    # Exports quote numbers and dates, so text is read as a text file's would be.
+    types = [None if kind == pa.string() else kind for kind in schema.types]
+    return Piece(str(file), schema.names, types, partial(_read, file, schema), rows, omits_nulls=True)
 
 
-FORMAT = FileFormat((".jsonl", ".ndjson"), _open, lambda name, _: bool(_NAME.search(name)))
+FORMAT = FileFormat((".jsonl", ".ndjson", ".json"), _open, lambda name, _: bool(_NAME.search(name)))

@@ -44,6 +44,7 @@ class Piece:
     has_header: bool = True
     divide: Callable[[int], Iterable[tuple[Reader, int]]] | None = None  # into about so many rows each
     first_row: int = 0  # in its file
+    omits_nulls: bool = False  # whether it may lack a column only because all its values are null
 
     def divided(self, rows: int) -> Iterator["Piece"]:
         """The piece as smaller pieces of about `rows` rows, or whole if its format cannot divide it."""

@@ -17,6 +17,7 @@ Direction = Literal["undirected", "forward", "both"]
 
 TimeKind = Literal["date", "number"]
 NO_TIME = float("-inf")  # times are float64: microseconds since 1970 in UTC, or the user's numbers
+FOREVER = float("inf")  # the `until` of a link that has not ended
 MAX_CATEGORIES = 1000  # that a column is encoded with
 DAY = 86_400e6  # in microseconds
 
@@ -78,6 +79,7 @@ class Roles:
     time_kind: TimeKind | None = None  # None if the times come from a link, or all are null
     time_spelling: str | None = None  # the format of its times
     unused: tuple[str, ...] = ()  # the table's other columns
+    has_history: bool = False  # of a link: whether it has changed in some row, as `store/links.py` describes
 
     @property
     def inputs(self) -> list[Feature]:
@@ -96,6 +98,13 @@ class EdgeType(NamedTuple):
     src: int  # the node types of its ends
     dst: int
     is_reversed: bool = False
+
+
+class LinkPath(NamedTuple):
+    """Two links, one after the other, such as from an order's line to the order and on to its customer."""
+
+    first: int  # a relation
+    second: int
 
 
 @dataclass(frozen=True)
@@ -232,6 +241,25 @@ class Schema(BaseModel):
             for number, relation in relations
             if relation.is_link and relation.src == name
         }
+
+    def link_paths(self, node_type: int) -> list[LinkPath]:
+        """The paths of two links that end at this type."""
+        links = [number for number, relation in enumerate(self.relations) if relation.is_link]
+        return [
+            LinkPath(first, second)
+            for second in links
+            if self.ends(second)[1] == node_type
+            for first in links
+            if self.ends(first)[1] == self.ends(second)[0]
+        ]
+
+    def path_name(self, path: LinkPath) -> str:
+        """A name such as `lines.order_id.customer_id`: the first table, and each link's column."""
+        return f"{self.relations[path.first].name}.{self.relations[path.second].roles.names['dst']}"
+
+    @property
+    def has_link_history(self) -> bool:
+        return any(relation.roles.has_history for relation in self.relations)
 
     @property
     def timed_types(self) -> list[bool]:

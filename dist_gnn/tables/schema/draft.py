@@ -1,60 +1,25 @@
-"""`dist-gnn schema`: finding the tables of a database or a folder, and writing a draft of their schema."""
+"""`dist-gnn schema`: writing a draft of the schema of a database or a folder."""
 
+import json
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
 from dist_gnn.errors import UserError
 from dist_gnn.files import Location
-from dist_gnn.tables.cells.keys import key_parts
-from dist_gnn.tables.databases.copies import copy_of_query
-from dist_gnn.tables.databases.sql import Key, is_server, open_database, reading, without_password
-from dist_gnn.tables.formats.registry import has_table_suffix
+from dist_gnn.tables.databases.addresses import is_server, without_password
+from dist_gnn.tables.databases.sql import Key, open_database
+from dist_gnn.tables.schema.catalog import Catalog, catalog_of_database, catalog_of_folder, one_line, relative
 from dist_gnn.tables.schema.definition import plain
-from dist_gnn.tables.schema.guesses import Drafts, TableDraft, fill_drafts, is_edge_table, linked_tables
+from dist_gnn.tables.schema.guesses import fill_drafts, is_edge_table, linked_tables
 from dist_gnn.tables.schema.profile import Profile
-from dist_gnn.tables.source import Source, Table
+from dist_gnn.tables.schema.table_draft import Drafts, TableDraft
+from dist_gnn.tables.source import Table
 
-_HEADING = "# A draft. Check each guess, and leave out any column that is overwritten later, such as a total."
-
-
-class _Catalog(NamedTuple):
-    """The tables of a database or a folder."""
-
-    database: str | None  # as the schema names it
-    tables: dict[str, tuple[str, Source]]  # by name: the schema's `table`, and the rows
-    keys: list[Key]  # as the database declares them
-
-
-def _relative(path: Location, base: Location) -> str:
-    return os.path.relpath(path.uri, base.uri) if path.is_local and base.is_local else str(path)
-
-
-def _catalog_of_folder(folder: Location, base: Location) -> _Catalog:
-    """A table for each file with a table's suffix, and for each subfolder."""
-    entries = {name.partition("/")[0] for name in folder.files() if not name.startswith((".", "_"))}
-    tables = {}
-    for entry in sorted(entries):
-        path = folder / entry
-        if has_table_suffix(entry) or ("." not in entry and path.is_folder()):
-            tables[entry.partition(".")[0]] = _relative(path, base), path.uri
-    return _Catalog(None, tables, [])
-
-
-def _catalog_of_database(source: str, base: Location, staging: Path) -> _Catalog:
-    """A copy in `staging` of each table and view."""
-    with open_database(source, base, staging, 2**30) as database, reading(database.name):
-        tables = {}
-        for name in database.tables():
-            rows = copy_of_query(database, name, database.whole_table(name), Location(staging), staging)
-            tables[name] = name, rows
-        keys = database.keys()
-    address = without_password(source) if is_server(source) else _relative(Location(source), base)
-    return _Catalog(address, tables, keys)
+_HEADING = "# A draft. Check each guess. To use a column that is excluded, delete its line."
 
 
 def _declared_columns(table_name: str, keys: Sequence[Key]) -> list[str]:
@@ -68,15 +33,15 @@ def _declared_columns(table_name: str, keys: Sequence[Key]) -> list[str]:
     return columns
 
 
-def _empty_drafts(catalog: _Catalog) -> tuple[dict[str, TableDraft], dict[str, str]]:
+def _empty_drafts(catalog: Catalog) -> tuple[dict[str, TableDraft], dict[str, str]]:
     """A draft for each usable table, and the reason why each other table is left out."""
     drafts = {}
-    left_out = {}
-    for name, (path, rows) in catalog.tables.items():
+    left_out = dict(catalog.left_out)
+    for name, listed in catalog.tables.items():
         try:
-            table = Table(rows, name, {})
+            table = Table(listed.rows, name, {})
         except UserError as error:
-            left_out[name] = " ".join(str(error).splitlines())
+            left_out[name] = one_line(error)
             continue
         has_only_labels = (
             {"id", "label"} <= set(map(plain, table.columns)) <= {"id", "time", "label", "split"}
@@ -84,42 +49,63 @@ def _empty_drafts(catalog: _Catalog) -> tuple[dict[str, TableDraft], dict[str, s
         if has_only_labels and len(catalog.tables) > 2:
             left_out[name] = "it looks like a table of labels"
         else:
-            drafts[name] = TableDraft(Profile(name, table, _declared_columns(name, catalog.keys)), path)
+            drafts[name] = TableDraft(Profile(name, table, _declared_columns(name, catalog.keys)), listed)
     return drafts, left_out
 
 
 def _yaml(value: Any) -> str:
-    return yaml.safe_dump([value], default_flow_style=True, width=math.inf, allow_unicode=True).strip()[1:-1]
+    """The value on one line."""
+    text = yaml.safe_dump([value], default_flow_style=True, width=math.inf, allow_unicode=True).strip()[1:-1]
+    return text if text.isprintable() else json.dumps(value)
+
+
+def _commented(line: str, guess: str | None) -> str:
+    return f"{line}  # guess: {' '.join(guess.split())}" if guess else line
 
 
 def _line(indent: int, key: str, value: Any, guess: str | None = None) -> str:
-    line = f"{' ' * indent}{_yaml(key)}: {_yaml(value)}"
-    return f"{line}  # guess: {guess}" if guess else line
+    return _commented(f"{' ' * indent}{_yaml(key)}: {_yaml(value)}", guess)
+
+
+def _type_name(table: str) -> str:
+    return table.replace("=", "_")  # a type's name comes before = in a flag
+
+
+def _source_lines(draft: TableDraft) -> Iterator[str]:
+    yield from (f"    # {note}" for note in draft.notes)
+    if draft.source.sql:
+        yield _line(4, "sql", draft.source.sql, draft.source.reason)
+    else:
+        yield _line(4, "table", draft.source.table)
 
 
 def _column_lines(draft: TableDraft) -> Iterator[str]:
     """The lines that node tables and edge tables have in common."""
-    for key in ("time", "add_unknown", "categorical", "exclude"):
+    for key in ("time", "add_unknown", "dates", "categorical"):
         if value := getattr(draft, key):
             yield _line(4, key, value, draft.guesses.get(key))
+    if draft.exclude:
+        yield "    exclude:"
+    for name in filter(draft.exclude.__contains__, draft.profile.columns):
+        yield _commented(f"      - {_yaml(name)}", draft.exclude[name])
 
 
 def _node_lines(name: str, draft: TableDraft) -> Iterator[str]:
-    yield f"  {_yaml(name)}:"
-    yield _line(4, "table", draft.source)
-    yield _line(4, "id", key_parts(draft.id) if "," in draft.id else draft.id, draft.guesses.get("id"))
+    yield f"  {_yaml(_type_name(name))}:"
+    yield from _source_lines(draft)
+    yield _line(4, "id", draft.profile.table.parts(draft.id) or draft.id, draft.guesses.get("id"))
     yield from _column_lines(draft)
     if draft.links:
         yield "    links:"
     for column, parent in draft.links.items():
-        yield _line(6, column, parent, draft.guesses.get(f"links.{column}"))
+        yield _line(6, column, _type_name(parent), draft.guesses.get(f"links.{column}"))
 
 
 def _edge_lines(name: str, draft: TableDraft) -> Iterator[str]:
-    yield f"  {_yaml(name)}:  # guess: each row only joins two others"
-    yield _line(4, "table", draft.source)
+    yield f"  {_yaml(_type_name(name))}:  # guess: each row only joins two others"
+    yield from _source_lines(draft)
     for end, (column, parent) in zip(("src", "dst"), draft.links.items(), strict=True):
-        yield _line(4, end, {column: parent}, draft.guesses.get(f"links.{column}"))
+        yield _line(4, end, {column: _type_name(parent)}, draft.guesses.get(f"links.{column}"))
     yield from _column_lines(draft)
 
 
@@ -151,20 +137,22 @@ def _summary(name: str, draft: TableDraft) -> dict[str, Any]:
 
 def draft_schema(source: str, base: Location, staging: Path) -> tuple[str, dict[str, Any]]:
     """A schema for a database or a folder as YAML, with paths relative to `base`, and a summary of it."""
+    address = None
     if not is_server(source) and Location(source).is_folder():
-        catalog = _catalog_of_folder(Location(source), base)
+        catalog = catalog_of_folder(Location(source), base)
     else:
-        catalog = _catalog_of_database(source, base, staging)
+        address = without_password(source) if is_server(source) else relative(Location(source), base)
+        with open_database(source, base, staging, 2**30) as database:
+            catalog = catalog_of_database(database, staging)
     drafts, left_out = _empty_drafts(catalog)
     fill_drafts(drafts, catalog.keys)
     linked = linked_tables(drafts)
     for name in list(drafts):
         if not drafts[name].links and name not in linked:
-            del drafts[name]
-            left_out[name] = "nothing links it"
+            left_out[name] = "; ".join(["nothing links it", *drafts.pop(name).notes])
     if not drafts:
         raise UserError(f"Found no tables in {source} that refer to each other. Write the schema by hand.")
-    lines = list(_schema_lines(catalog.database, drafts, left_out))
+    lines = list(_schema_lines(address, drafts, left_out))
     return "\n".join(lines) + "\n", {
         "guesses": sum("# guess" in line for line in lines),
         "left_out": list(left_out),

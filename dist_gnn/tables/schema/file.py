@@ -27,6 +27,7 @@ _OTHER_NAMES = {  # synonyms of keys, for suggestions that similar spelling woul
     **dict.fromkeys(["destination", "target", "to"], "dst"),
     **dict.fromkeys(["tables", "types"], "nodes"),
     **dict.fromkeys(["timestamp", "date", "time_column"], "time"),
+    **dict.fromkeys(["number", "numeric", "numerical"], "numbers"),
     "relations": "edges",
     "query": "sql",
 }
@@ -79,9 +80,11 @@ class TableSchema(_Section):
     split: str | None = None
     time: str | None = None  # never found by its name alone. In a node type, it may name a link
     features: Names | None = None
-    exclude: Names = []
+    exclude: Annotated[Names, BeforeValidator(lambda given: [] if given is None else given)] = []
     categorical: Names = []
     text: Names = []
+    numbers: Names = []
+    dates: Names = []
     matrix: Any = None  # the `.npy` file or the array that `features` gave. It is no key of the file
 
     @model_validator(mode="before")

@@ -1,55 +1,33 @@
-"""The keys, links, times and features of drafted tables: declared, or guessed from names and values."""
+"""The keys, links and features of drafted tables: declared, or guessed from names and values."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
 
-from dist_gnn.tables.cells.keys import key_parts
 from dist_gnn.tables.databases.sql import Key
 from dist_gnn.tables.formats.pieces import ROW_NUMBER
 from dist_gnn.tables.schema.definition import MAX_CATEGORIES, plain
-from dist_gnn.tables.schema.profile import ID_LIKE_NAME, Column, Profile, ends_edge, stem
+from dist_gnn.tables.schema.event_times import BIRTH, LATEST, LOADER, guess_times, inherit_times, mark_dates
+from dist_gnn.tables.schema.leaks import find_leaks
+from dist_gnn.tables.schema.profile import ID_LIKE_NAME, Column, ends_edge, stem
+from dist_gnn.tables.schema.table_draft import Drafts, TableDraft
 
-_BIRTH = re.compile(r"(?i)birth|born|^dob$")
-_LATEST = re.compile(r"(?i)(^|_)(updat|modif|last|latest|final|delet|death)")
-_OVERWRITTEN = re.compile(_LATEST.pattern + r"|clos|cancel|expir|churn|(^|_)(end|due|until)")
-_FIRST = re.compile(r"(?i)creat|^(date|time|timestamp|datetime|day|ts)$|timestamp|sched|order|start")
-# Names of columns that give a time as a number, the finest first.
-_CLOCKS = ("timestamp", "time", "ts", "day", "week", "month", "year", "season")
-_LEAST_SHARED = 0.8  # of a text column's values, for a link that no name suggests
+_SECRET = re.compile(r"(?i)passw|(^|_)(pwd|pin|secret|salt|token|api_?key|ssn|cvv)(_|$)")
+_LEAST_SHARED = (
+    0.8  # of a column's values, for a link that no name suggests, or that a database left undeclared
+)
 _MOST_CATEGORIES = 200  # of an id that no table lists. With more, each id becomes a node
-
-
-@dataclass
-class TableDraft:
-    """One table's keys in the schema, and the reason for each guess."""
-
-    profile: Profile
-    source: str  # its path, or its name in the database
-    id: str = ROW_NUMBER
-    links: dict[str, str] = field(default_factory=dict)  # column: table
-    time: str | None = None
-    guesses: dict[str, str] = field(default_factory=dict)  # key of the schema: reason
-    add_unknown: bool = False
-    categorical: list[str] = field(default_factory=list)
-    exclude: list[str] = field(default_factory=list)
-
-    def free_columns(self) -> dict[str, Column]:
-        """The columns that have no role yet."""
-        used = {part for name in (self.id, *self.links, self.time or "") for part in key_parts(name)}
-        return {name: column for name, column in self.profile.columns.items() if name not in used}
-
-    def key_columns(self, key: str) -> list[Column]:
-        """The columns of an id or a link, which may have several."""
-        return [self.profile.columns[part] for part in key_parts(key)]
-
-
-Drafts = Mapping[str, TableDraft]
 
 
 def linked_tables(drafts: Drafts) -> set[str]:
     """The names that some link leads to."""
     return {name for draft in drafts.values() for name in draft.links.values()}
+
+
+def _own_names(draft: TableDraft | None, key: Sequence[str]) -> list[str]:
+    """A key's columns as the table spells them. Empty if it lacks one, or if commas would blur several."""
+    names = [draft and draft.profile.table.find(name) for name in key]
+    is_usable = all(names) and (len(key) == 1 or not any("," in name for name in key))
+    return list(map(str, names)) if is_usable else []
 
 
 def _add_declared(drafts: Drafts, keys: Sequence[Key]) -> None:
@@ -59,17 +37,20 @@ def _add_declared(drafts: Drafts, keys: Sequence[Key]) -> None:
         draft = by_plain.get(plain(key.table))
         if draft is None:
             continue
-        columns = list(map(draft.profile.table.require, key.columns))
-        if key.parent is None:
+        parent = by_plain.get(plain(key.parent or ""))
+        columns, referenced = _own_names(draft, key.columns), _own_names(parent, key.parent_columns)
+        if key.parent is None and columns:
             draft.id = ",".join(columns)
-        elif parent := by_plain.get(plain(key.parent)):
-            referenced = list(map(parent.profile.table.require, key.parent_columns)) or key_parts(parent.id)
-            if sorted(referenced) != sorted(key_parts(parent.id)):
-                if parent.profile.name in linked_tables(drafts):
-                    continue  # a type has one id, and other links already use it
-                parent.id = ",".join(referenced)
-            in_order_of_id = [columns[referenced.index(part)] for part in key_parts(parent.id)]
-            draft.links[",".join(in_order_of_id)] = parent.profile.name
+            continue
+        referenced = referenced or (parent.parts(parent.id) if parent and not key.parent_columns else [])
+        if not (parent and columns and len(columns) == len(referenced) and ROW_NUMBER not in referenced):
+            role = f"refers to {key.parent!r}" if key.parent else "is the primary key"
+            draft.notes.append(f"{', '.join(key.columns)!r} {role}, but cannot be used as that here")
+            continue
+        if sorted(referenced) != sorted(parent.parts(parent.id)):
+            parent.id = ",".join(referenced)  # all foreign keys to a table use the same columns by now
+        in_order_of_id = [columns[referenced.index(part)] for part in parent.parts(parent.id)]
+        draft.links[",".join(in_order_of_id)] = parent.profile.name
 
 
 def _guess_id(draft: TableDraft) -> None:
@@ -99,13 +80,13 @@ def _link_strength(draft: TableDraft, name: str, parent: TableDraft) -> float:
     return share if share >= _LEAST_SHARED and (holds_words or ends_edge(name)) else 0
 
 
-def _guess_links(draft: TableDraft, drafts: Drafts) -> None:
-    names = list(draft.free_columns())
-    if draft.id in draft.profile.columns and draft.id not in draft.links:
-        names.append(draft.id)
-    for name in names:
+def _guess_links(draft: TableDraft, drafts: Drafts, beside_declared: bool) -> None:
+    """With `beside_declared`, the database declares keys, and a guess needs both name and values."""
+    linked = {part for link in draft.links for part in draft.parts(link)}
+    for name in (name for name in draft.profile.columns if name not in linked):
         strength, parent = max((_link_strength(draft, name, other), table) for table, other in drafts.items())
-        if strength:
+        is_sure = strength > 1 and (strength % 1 or 1) >= _LEAST_SHARED and ID_LIKE_NAME.search(name)
+        if is_sure if beside_declared else strength:
             draft.links[name] = parent
             draft.guesses[f"links.{name}"] = f"its name or its values match the ids of {parent!r}"
 
@@ -123,41 +104,21 @@ def _allow_unknown(draft: TableDraft, drafts: Drafts) -> None:
                 parent.guesses["add_unknown"] = f"{draft.profile.name!r} names ids that this table lacks"
 
 
-def _time_columns(draft: TableDraft, kind: str) -> list[str]:
-    """The columns of this kind that may say when a row came, the likeliest first."""
-    columns = {}
-    for name, column in draft.profile.columns.items():
-        has_role = name == draft.id or name in draft.links
-        is_mostly_filled = 2 * column.filled > draft.profile.rows
-        is_other_time = _BIRTH.search(name) or _OVERWRITTEN.search(name)
-        if column.kind == kind and is_mostly_filled and not (column.is_mixed or has_role or is_other_time):
-            columns[name] = column
-    if kind == "number":
-        return [name for clock in _CLOCKS for name in columns if stem(name) == stem(clock)]
-    return sorted(columns, key=lambda name: (-columns[name].filled, not _FIRST.search(name)))
-
-
-def _guess_times(drafts: Drafts) -> None:
-    """Gives each table a column of times. All are dates, unless the events have only numbers."""
-    events = [draft for draft in drafts.values() if draft.links] or list(drafts.values())
-    has_numbers = any(_time_columns(event, "number") for event in events)
-    has_dates = any(_time_columns(event, "date") for event in events)
-    kind = "number" if has_numbers and not has_dates else "date"
-    for draft in drafts.values():
-        names = _time_columns(draft, kind)
-        if names and (kind == "date" or any(names[0] in event.profile.columns for event in events)):
-            draft.time = names[0]
-            draft.guesses["time"] = "this column says when the row came"
-
-
-def _inherit_times(drafts: Drafts) -> None:
-    """Gives a table without times, such as an order's lines, the time of the event that it links to."""
-    for _ in drafts:  # each round reaches one link further
-        for draft in drafts.values():
-            for link, parent in draft.links.items():
-                if draft.time is None and drafts[parent].time and drafts[parent].links:
-                    draft.time = link
-                    draft.guesses["time"] = f"a row came with the row of {parent!r} that it links to"
+def _reason_to_exclude(draft: TableDraft, name: str, column: Column, has_times: bool) -> str | None:
+    has_many_values = not column.has_all_keys or column.keys.count > MAX_CATEGORIES
+    is_text = column.kind == "category" or column.is_mixed
+    if _SECRET.search(name):
+        return "it looks like a secret"
+    if LOADER.search(name):
+        return "a loader wrote it"
+    if column.kind is None:
+        return "it is empty, or no feature can hold its values"
+    if has_times and not BIRTH.search(name) and (column.kind == "date" or LATEST.search(name)):
+        return "it may be filled in later. `known_at` can say when"
+    is_code = ID_LIKE_NAME.search(name) and column.keys.count < column.filled
+    if is_text and not is_code and (has_many_values or column.is_nearly_unique):
+        return "most of its values differ. If they are language, list it under `text`"
+    return "it is another id of the row" if ID_LIKE_NAME.search(name) and not is_code else None
 
 
 def _guess_features(draft: TableDraft, has_times: bool, table_names: Collection[str]) -> None:
@@ -165,38 +126,48 @@ def _guess_features(draft: TableDraft, has_times: bool, table_names: Collection[
     is_event = bool(draft.links)
     for name, column in draft.free_columns().items():
         distinct = column.keys.count
-        has_many_values = not column.has_all_keys or distinct > MAX_CATEGORIES
         is_repeated_id = bool(ID_LIKE_NAME.search(name)) and 0 < distinct < column.filled
-        may_come_later = not _BIRTH.search(name) and (column.kind == "date" or _LATEST.search(name))
-        if is_repeated_id and stem(name) and (distinct > _MOST_CATEGORIES or not is_event):
+        if name in draft.exclude:
+            continue
+        if (
+            is_repeated_id
+            and stem(name)
+            and not LOADER.search(name)
+            and (distinct > _MOST_CATEGORIES or not is_event)
+        ):
             draft.links[name] = f"{stem(name)}_id" if stem(name) in table_names else stem(name)
             draft.guesses[f"links.{name}"] = "an id that no table lists"
-        elif column.kind is None or (has_many_values and (column.kind == "category" or column.is_mixed)):
-            draft.exclude.append(name)
-        elif has_times and may_come_later:
-            draft.exclude.append(name)
-            draft.guesses["exclude"] = "no use as features, or may be filled in later. See known_at"
+        elif reason := _reason_to_exclude(draft, name, column, has_times):
+            draft.exclude[name] = reason
         elif is_repeated_id or column.is_mixed:
             draft.categorical.append(name)
-        elif ID_LIKE_NAME.search(name):
-            draft.exclude.append(name)
-    draft.guesses.setdefault("exclude", "no use as features. Put language under `text` instead")
+    draft.dates = [name for name in draft.dates if name not in draft.exclude]
     draft.guesses["categorical"] = "codes, not amounts"
 
 
+def _has_times(drafts: Drafts, draft: TableDraft) -> bool:
+    return (
+        _has_times(drafts, drafts[draft.links[draft.time]]) if draft.time in draft.links else bool(draft.time)
+    )
+
+
 def fill_drafts(drafts: Drafts, keys: Sequence[Key]) -> None:
-    """Fills in every table's draft. Links are guessed only if the database declares no foreign key."""
+    """Fills in every table's draft. What a database declares comes before any guess."""
     _add_declared(drafts, keys)
     for draft in drafts.values():
+        mark_dates(draft)
         if draft.id == ROW_NUMBER:
             _guess_id(draft)
-    if not any(key.parent for key in keys):
-        for draft in drafts.values():
-            _guess_links(draft, drafts)
+    for draft in drafts.values():
+        _guess_links(draft, drafts, beside_declared=any(key.parent for key in keys))
     for draft in drafts.values():
         _allow_unknown(draft, drafts)
-    _guess_times(drafts)
-    _inherit_times(drafts)
+    guess_times(drafts)
+    inherit_times(drafts)
+    find_leaks(drafts)
+    for draft in drafts.values():  # the time that it would inherit may have been taken back
+        if not _has_times(drafts, draft):
+            draft.time = None
     has_times = any(draft.time for draft in drafts.values())
     for draft in drafts.values():
         _guess_features(draft, has_times, drafts.keys())

@@ -22,6 +22,7 @@ from dist_gnn.tables.source import Table
 
 log = logging.getLogger("dist_gnn")
 
+HASHED_WIDTH = 1024
 _LARGEST_EXACT_FLOAT32 = 2**24
 
 
@@ -57,6 +58,7 @@ def kind_of_column(table: Table, name: str, evidence: Evidence, is_named: bool) 
         items = decoded(example.flatten()) if is_list(example) else example  # type: ignore[union-attr]
         if not is_text(items) or evidence.largest or plain(name) == "features":
             return "list"
+        return "text"  # a list of categories is read as its words
     elif is_text(example):
         return _kind_of_words(name, evidence, table.is_untyped(name), is_named)
     elif is_number(example) or is_date(example):
@@ -73,6 +75,7 @@ def describe_features(
     *,
     named: Collection[str] = (),
     categorical: Collection[str] = (),
+    declared: Mapping[str, Kind] = {},
     halved: bool = False,
 ) -> list[Feature]:
     """Each column's feature, without its format. A useless column is left out, unless it is `named`."""
@@ -86,7 +89,9 @@ def describe_features(
             log.warning("The column %r of %s is empty, so it is left out.", name, table.name)
             continue
         is_declared = name in categorical or any(map(pa.types.is_dictionary, table.types(name)))
-        kind = "category" if is_declared else kind_of_column(table, name, evidence, is_named)
+        kind = declared.get(name) or (
+            "category" if is_declared else kind_of_column(table, name, evidence, is_named)
+        )
         if kind == "category" and evidence.is_nearly_unique and not is_named:
             log.warning(
                 "The text column %r has nearly a value per row, so it is left out. "
@@ -94,12 +99,12 @@ def describe_features(
                 name,
             )
             continue
-        if kind in ("number", "date") and kind in evidence.misfits:
+        if kind in ("number", "date") and kind in evidence.misfits and name not in declared:
             mixed[name] = f"{name!r} holds {shown(evidence.misfits[kind])} among {kind}s"
         if kind == "category":
             for warning in twin_warnings(evidence.few_words, f"The column {name!r}"):
                 log.warning("%s", warning)
-        width = evidence.usual_width if kind == "list" else 1
+        width = evidence.usual_width if kind == "list" else HASHED_WIDTH if kind == "text" else 1
         if width > MAX_WIDTH:
             raise UserError(f"{table.name}: column {name!r} has over {MAX_WIDTH:,} numbers a row. Use fewer.")
         is_scaled_list = kind == "list" and plain(name) != "features"

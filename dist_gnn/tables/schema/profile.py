@@ -37,6 +37,7 @@ class Column:
     keys: DistinctValues = field(default_factory=lambda: DistinctValues(max_hashes=None))
     has_all_keys: bool = True  # False if gathering them was given up
     has_lists: bool = False
+    is_nearly_unique: bool = False
 
     def add_keys(self, values: pa.Array) -> None:
         """Gathers these cells as the ids that they would be in a key or a link."""
@@ -57,7 +58,9 @@ def _described(table: Table, name: str, evidence: Evidence) -> Column:
     is_binary = any(pa.types.is_binary(data_type) for data_type in table.types(name))
     is_ragged = kind == "list" and len(evidence.widths) > 1
     return Column(
-        None if is_binary or is_ragged else kind, kind in ("number", "date") and kind in evidence.misfits
+        None if is_binary or is_ragged else kind,
+        is_mixed=kind in ("number", "date") and kind in evidence.misfits,
+        is_nearly_unique=evidence.is_nearly_unique,
     )
 
 
@@ -76,7 +79,7 @@ class Profile:
         likely_keys = {
             *filter(ID_LIKE_NAME.search, names),
             *names[:1],
-            *map(table.require, declared_keys),
+            *map(table.find, declared_keys),
             *filter(ends_edge, names),
         }
         for chunk in table.chunks(names):

@@ -184,12 +184,13 @@ class FullRanking:
         """For each slice of a round: its sources, the pairs that are known, and the true pairs to find."""
         for rows in recommender.slices(ranked.sources):
             sources = ranked.sources[rows]
-            interactions = recommender.history.read(sources)
             if ranked.true is None:
+                interactions = recommender.history.read(sources)
                 are_known = interactions["splits"] < min(self.splits)
                 are_true = np.isin(interactions["splits"], list(self.splits)) & interactions["are_links"]
                 true = union(packed(interactions["rows"], interactions["destinations"])[are_true])
             else:
+                interactions = recommender.interactions(sources)
                 are_known = recommender.are_seen(interactions)
                 true = within(ranked.true, rows)
             known = recommender.known_pairs(sources, interactions, are_known)

@@ -172,6 +172,12 @@ class Recommender:
             new = self._best_new(scorer, z, known, count)
         return self._best_repeats(scorer, z, known, count), new
 
+    def interactions(self, sources: np.ndarray, new_edges: NewEdges | None = None) -> Arrays:
+        """These sources' interactions up to the recommender's time, as their links were then."""
+        return self.history.read(
+            sources, new_edges, None if self.at is None else np.full(len(sources), self.at)
+        )
+
     def index(self, scorer: Scorer) -> VectorIndex:
         """An index of the existing destinations' vectors, by their places."""
         existing = self._exist(self.destinations).nonzero()[:, 0]
@@ -189,11 +195,8 @@ class Recommender:
         for part in self.slices(keyed.examples.nodes.numpy()):
             chunk = keyed[part]
             sources = chunk.examples.nodes.numpy()
-            interactions = self.history.read(sources, new_edges)
-            if self.at is None:
-                are_known = np.ones(len(interactions["rows"]), bool)
-            else:
-                are_known = interactions["times"] <= self.at
+            interactions = self.interactions(sources, new_edges)
+            are_known = np.ones(len(interactions["rows"]), bool)
             repeats, new = self.best(scorer, self.known_pairs(sources, interactions, are_known), count, index)
             logits, places = repeats.merged(new, count)
             rows, ranks = (logits > -torch.inf).nonzero().T

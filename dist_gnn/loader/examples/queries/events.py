@@ -8,9 +8,11 @@ import pyarrow as pa
 
 from dist_gnn.loader.examples.queries.query import Events
 from dist_gnn.store.indexes.node_arrays import node_times
+from dist_gnn.store.indexes.paths import path_edges
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.sorted_arrays import ranges
 from dist_gnn.store.times import scan_edges
+from dist_gnn.tables.schema.definition import LinkPath
 
 _MOST_PAIRS = 1 << 16  # (event, example) pairs that are in memory at once
 
@@ -28,7 +30,11 @@ def scan_events(
     is_mirrored = events.entity_end == "src" and direction != "forward"
     is_sorted = events.entity_end == "dst" or is_mirrored
     nodes = entities if is_sorted else range(stored.manifest.size)
-    for chunk in scan_edges(stored, columns, nodes, edge_types[-1 if is_mirrored else 0]):
+    if events.through is None:
+        chunks = scan_edges(stored, columns, nodes, edge_types[-1 if is_mirrored else 0])
+    else:
+        chunks = path_edges(stored, LinkPath(events.relation, events.through), nodes)
+    for chunk in chunks:
         if is_mirrored:
             chunk = chunk.rename_columns({"src": "dst", "dst": "src"})
         for start in range(0, len(chunk), _MOST_PAIRS):

@@ -90,7 +90,7 @@ def _examples_at(stored: TargetedGraph, query: Query, nodes: np.ndarray, times: 
     nodes, times = nodes[exist], times[exist]
     passes = pass_where(stored, query, nodes, times)
     nodes, times = nodes[passes], times[passes]
-    examples = {"nodes": nodes, "times": times, "closes": times + query.horizon}
+    examples = {"nodes": nodes, "times": times, "closes": query.closes(times, stored.manifest.time)}
     if query.ranking:  # a value is the size of a list, and an empty list gets a null label
         sizes, listed = RowsAt(stored, nodes, times).lists(query.ranking)
         return examples | {"values": np.where(sizes, sizes, np.nan), "listed": listed}

@@ -61,9 +61,9 @@ def label_tables(stored: TargetedGraph) -> Iterator[pa.Table]:
                 rows["time"].cast(pa.int64()) if are_whole else time_column(rows["time"].to_numpy(), kind)
             )
         columns["label"] = rows["label"]
-        if query.ranking and query.ranking.field:
+        if query.listed:
             offsets = np.append(0, rows["label"].value_lengths().to_numpy().cumsum()).astype(np.int32)
-            listed = key_reader(stored, query.ranking.field.node_type or 0)(rows["label"].flatten())
+            listed = key_reader(stored, query.listed.node_type or 0)(rows["label"].flatten())
             columns["label"] = pa.ListArray.from_arrays(offsets, listed)
         if has_splits:
             columns["split"] = split_names(rows["split"].to_numpy())

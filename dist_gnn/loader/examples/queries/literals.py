@@ -10,6 +10,7 @@ import pyarrow as pa
 from dist_gnn.errors import UserError, shown
 from dist_gnn.loader.examples.queries.query import (
     Aggregate,
+    Arithmetic,
     Comparison,
     Expression,
     Logic,
@@ -99,12 +100,16 @@ def _check(stored: TargetedGraph, expression: Expression | None, relation: int, 
     if isinstance(expression, Logic):
         for operand in expression.operands:
             _check(stored, operand, relation, is_negated != (expression.operator == "not"))
+    elif isinstance(expression, Arithmetic):
+        for value in expression.operands:
+            _check(stored, value, relation, False)
     elif isinstance(expression, Aggregate):
         _check(stored, expression.where, expression.events.relation, False)
     elif isinstance(expression, Comparison):
         value = expression.value
-        if isinstance(value, Aggregate):
-            if expression.operator == "null":  # the parser rewrites IS NULL for every aggregate but a count
+        if not isinstance(value, QueryColumn):
+            # The parser rewrites IS NULL for every aggregate but a count.
+            if isinstance(value, Aggregate) and expression.operator == "null":
                 raise UserError("A count is never empty, so IS NULL is never true of it. Compare it with 0.")
             _check(stored, value, relation, False)
         # `total != 0` makes sense even if no total is 0, so a negated number is not checked.

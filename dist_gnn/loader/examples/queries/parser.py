@@ -20,34 +20,42 @@ from dist_gnn.loader.examples.queries.query import (
     MAX_TOP,
     UNITS,
     Aggregate,
+    Arithmetic,
     Comparison,
     Events,
     Expression,
     Logic,
     Query,
     QueryColumn,
+    Value,
+    values_in,
 )
 from dist_gnn.tables.cells.times import one_time
-from dist_gnn.tables.schema.definition import DAY, NodeType, Relation, Schema, plain
+from dist_gnn.tables.schema.definition import DAY, LinkPath, NodeType, Relation, Schema, plain
 
 _GRAMMAR = r"""
 start: "PREDICT"i any [RANK "TOP"i NUMBER] "FOR"i "EACH"i name ["." name] ["WHERE"i any]
 ?any: all ("OR"i all)*
 ?all: one ("AND"i one)*
 ?one: "NOT"i one -> negation
-    | "(" any ")"
-    | value
-    | value OPERATOR literal -> comparison
-    | value [NOT] "IN"i "(" literal ("," literal)* ")" -> membership
-    | value "IS"i [NOT] "NULL"i -> nullness
-?value: column | aggregate
+    | sum
+    | sum OPERATOR sum -> comparison
+    | sum [NOT] "IN"i "(" literal ("," literal)* ")" -> membership
+    | sum "IS"i [NOT] "NULL"i -> nullness
+?sum: product | sum (PLUS | MINUS) product -> arithmetic
+?product: factor | product (STAR | SLASH) factor -> arithmetic
+?factor: column | aggregate | constant | "(" any ")" | MINUS factor -> negative
+constant: NUMBER | STRING
 column: name ["." (name | STAR)]
-aggregate: name "(" column ["WHERE"i any] "," NUMBER "," NUMBER ["," name] ")"
+aggregate: name "(" sum ["WHERE"i any] "," NUMBER "," NUMBER ["," name] ")"
 ?name: NAME | QUOTED
 ?literal: NUMBER | STRING | QUOTED | NAME
 RANK: "RANK"i
 NOT: "NOT"i
 STAR: "*"
+SLASH: "/"
+PLUS: "+"
+MINUS: "-"
 OPERATOR: /<=|>=|<>|!=|==?|<|>/
 NUMBER.2: /[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|-inf\b/i
 NAME: /[^\W\d]\w*/
@@ -58,6 +66,7 @@ STRING: /'([^']|'')*'/
 FUNCTIONS = ("COUNT", "COUNT_DISTINCT", "SUM", "AVG", "MIN", "MAX", "LIST_DISTINCT")
 _LONGEST = 10_000
 _MOST_DEPTH = 50
+_VALUES = ("column", "aggregate", "constant", "arithmetic", "negative")  # the trees that are no conditions
 _WORDS = {
     "NAME": "a name",
     "QUOTED": "a name",
@@ -66,6 +75,7 @@ _WORDS = {
     "OPERATOR": "a comparison",
 }
 _WORDS |= {"$END": "the end", "COMMA": "a comma", "DOT": "a dot", "LPAR": "(", "RPAR": ")", "STAR": "*"}
+_WORDS |= {"SLASH": "/", "PLUS": "+", "MINUS": "-"}
 
 
 @cache
@@ -79,7 +89,9 @@ def _text(word: Any) -> str:
 
 
 def _first_word(tree: Any) -> Any:
-    return next(tree.scan_values(lambda value: value is not None))
+    while isinstance(tree, lark.Tree):
+        tree = tree.children[0]
+    return tree
 
 
 def _pointing(text: str, start: int, length: int, problem: str) -> UserError:
@@ -202,7 +214,10 @@ class _Resolver:
         They are that table's rows or edges that belong to an entity, which is a node of the FOR EACH type.
         """
         schema = self._schema
-        name = self._choice(word, [*schema.type_names, *schema.relation_names], "The graph has no table")
+        paths = {schema.path_name(path): path for path in schema.link_paths(self._entity)}
+        name = self._choice(
+            word, [*schema.type_names, *schema.relation_names, *paths], "The graph has no table"
+        )
         entity = schema.type_names[self._entity]
         links, edge_tables = [], []
         for number, relation in enumerate(schema.relations):
@@ -212,9 +227,7 @@ class _Resolver:
                 edge_tables.append(number)
         matches = links or edge_tables
         if not matches:
-            raise self._error(
-                word, f"{name} has no link to {entity}. Aggregate a table that links to {entity}."
-            )
+            return self._events_on_path(word, name, paths)
         if len(matches) > 1:
             names = " or ".join(f'"{schema.relation_names[number]}"' for number in matches)
             raise self._error(
@@ -231,24 +244,67 @@ class _Resolver:
         ends = {relation.roles.names["src"]: (src, "src"), relation.roles.names["dst"]: (dst, "dst")}
         return Events(matches[0], "src" if src == self._entity else "dst", None), _Scope(relation, None, ends)
 
+    def _events_on_path(self, word: Any, name: str, paths: dict[str, LinkPath]) -> tuple[Events, _Scope]:
+        """`_events` for a table that reaches the entity only through another. `paths` are by their names."""
+        schema = self._schema
+        entity = schema.type_names[self._entity]
+        starts = {path_name: schema.relations[path.first] for path_name, path in paths.items()}
+        matches = [
+            path_name for path_name, link in starts.items() if name in (path_name, link.name, link.src)
+        ]
+        if not matches:
+            raise self._error(
+                word,
+                f"{name} has no link to {entity}. Aggregate a table that links to {entity}, "
+                "directly or through one other table.",
+            )
+        if len(matches) > 1:
+            names = " or ".join(f'"{path_name}"' for path_name in matches)
+            raise self._error(
+                word, f"{name} has several paths to {entity}. Write {names} instead, with the quotes."
+            )
+        path, link = paths[matches[0]], starts[matches[0]]
+        node_type, _ = schema.ends(path.first)
+        if not schema.timed_types[node_type]:
+            raise self._error(
+                word,
+                f"{link.src} has no times. Give it a `time` in the schema, such as its link "
+                f"{link.roles.names['dst']}, and partition again.",
+            )
+        return Events(path.first, "dst", node_type, path.second), self._type_scope(node_type)
+
+    def _counted_table(self, tree: Any) -> Any:
+        """The word that names an aggregate's table: the first table in its value."""
+        tables = (column.children[0] for column in tree.iter_subtrees_topdown() if column.data == "column")
+        return next(tables, _first_word(tree))
+
     def _aggregate(self, tree: Any, window_rule: str) -> Aggregate:
         word, column, where, start, stop, unit = tree.children
         function = self._choice(word, FUNCTIONS, "There is no aggregate")
         if window_rule == "forbidden":
             raise self._error(word, "An aggregate cannot stand inside another.")
-        table, name = column.children
+        table = self._counted_table(column)
         events, scope = self._events(table)
-        if name is None or (name.type == "STAR" and function != "COUNT"):
-            problem = f"{function} needs a table and a column, such as {_text(table)}.amount."
-            if function == "COUNT":
-                problem += " Or write .* for all rows."
-            raise self._error(name or table, problem)
-        field = None if name.type == "STAR" else self._field(name, scope)
-        if field and function in ("SUM", "AVG", "MIN", "MAX") and field.kind not in ("number", "boolean"):
-            raise self._error(name, f"{function} needs numbers, and this column's kind is {field.kind}.")
+        field: QueryColumn | Arithmetic | None
+        if column.data == "column":
+            name = column.children[1]
+            if name is None or (name.type == "STAR" and function != "COUNT"):
+                problem = f"{function} needs a table and a column, such as {_text(table)}.amount."
+                if function == "COUNT":
+                    problem += " Or write .* for all rows."
+                raise self._error(name or table, problem)
+            field = None if name.type == "STAR" else self._field(name, scope)
+            if field and function in ("SUM", "AVG", "MIN", "MAX") and field.kind not in ("number", "boolean"):
+                raise self._error(name, f"{function} needs numbers, and this column's kind is {field.kind}.")
+        else:
+            name, formula = table, self._value(column, scope, "forbidden")
+            assert isinstance(formula, Arithmetic)
+            field = formula
         to_entity = events.entity_end if events.node_type is None else events.relation
         others = [column for column, (_, via) in scope.refers_to.items() if via != to_entity]
-        if function == "LIST_DISTINCT" and field and field.via in (None, to_entity):
+        if function == "LIST_DISTINCT" and not (
+            isinstance(field, QueryColumn) and field.via not in (None, to_entity)
+        ):
             advice = f"such as {_text(table)}.{others[0]}" if others else "and this table has none"
             raise self._error(name, f"LIST_DISTINCT needs a link to what is recommended, {advice}.")
         window = self._window(start, stop, unit, window_rule)
@@ -277,10 +333,61 @@ class _Resolver:
             raise self._error(stop, "WHERE may look only at the past. End its window at 0 or earlier.")
         return float(start) * size, float(stop) * size
 
-    def _value(self, tree: Any, scope: _Scope, window_rule: str) -> QueryColumn | Aggregate:
-        return self._column(tree, scope) if tree.data == "column" else self._aggregate(tree, window_rule)
+    def _value(self, tree: Any, scope: _Scope, window_rule: str, depth: int = 0) -> Value:
+        word = _first_word(tree)
+        if tree.data == "column":
+            return self._column(tree, scope)
+        if tree.data == "aggregate":
+            return self._aggregate(tree, window_rule)
+        if tree.data not in _VALUES or (tree.data == "constant" and word.type != "NUMBER"):
+            raise self._error(word, "A number is needed here.")
+        if tree.data == "constant":
+            return float(word)
+        if depth > _MOST_DEPTH:
+            raise self._error(word, f"A formula has at most {_MOST_DEPTH} steps.")
+        if tree.data == "negative":
+            return Arithmetic("-", (0.0, self._number(tree.children[1], scope, window_rule, depth + 1)))
+        left, operator, right = tree.children
+        first, second = (self._number(side, scope, window_rule, depth + 1) for side in (left, right))
+        return Arithmetic(str(operator), (first, second))
 
-    def _literal(self, word: Any, value: QueryColumn | Aggregate, operator: str) -> float | str:
+    def _number(self, tree: Any, scope: _Scope, window_rule: str, depth: int) -> Value:
+        value = self._value(tree, scope, window_rule, depth)
+        if (kind := self._kind(value)) != "number":
+            raise self._error(_first_word(tree), f"A formula needs numbers, and this is {kind}.")
+        return value
+
+    def _kind(self, value: Value) -> str:
+        """What the value can be compared with: "number", "a date", "text" or "a list"."""
+        if isinstance(value, Aggregate) and value.function == "list_distinct":
+            return "a list"
+        if not isinstance(value, QueryColumn):
+            return "number"
+        if value.kind == "date" or (value.kind == "time" and self._schema.time == "date"):
+            return "a date"
+        return "number" if value.is_numeric else "text"
+
+    def _literal_word(self, tree: Any, scope: _Scope, other: Value) -> Any:
+        """The word, if this side of a comparison is a literal. `other` is the other side."""
+        word = _first_word(tree)
+        if tree.data == "constant":
+            return word
+        if tree.data != "column" or tree.children[1] is not None:
+            return None
+        is_column = plain(_text(word)) in map(plain, self._fields(scope))
+        is_text = word.type == "QUOTED" and self._kind(other) == "text"  # as in = "Germany"
+        return word if is_text or not is_column or word.lower() in ("true", "false") else None
+
+    def _difference(self, left: Value, right: Value, operator: str, word: Any) -> Comparison:
+        """A comparison of two values, as one of their difference with 0."""
+        kinds = self._kind(left), self._kind(right)
+        if kinds[0] != kinds[1] or (kinds[0] == "text" and operator != "in"):
+            raise self._error(word, f"This cannot compare {kinds[0]} with {kinds[1]}.")
+        return Comparison(
+            Arithmetic("differs" if kinds[0] == "text" else "-", (left, right)), operator, (0.0,)
+        )
+
+    def _literal(self, word: Any, value: Value, operator: str) -> float | str:
         kind = value.kind if isinstance(value, QueryColumn) else "number"
         text = _text(word)
         if word.type == "NAME" and text.lower() not in ("true", "false"):
@@ -307,7 +414,7 @@ class _Resolver:
             return Logic(
                 operator, tuple(self._condition(child, scope, window_rule) for child in tree.children)
             )
-        if tree.data in ("column", "aggregate"):
+        if tree.data in _VALUES:
             value = self._value(tree, scope, window_rule)
             if not (isinstance(value, QueryColumn) and value.kind == "boolean"):
                 raise self._error(
@@ -324,9 +431,16 @@ class _Resolver:
             operator = str(operator_word)
         else:
             operator = "in"
-        comparison = Comparison(
-            value, operator, tuple(self._literal(word, value, operator) for word in words)
-        )
+        if tree.data != "comparison":
+            comparison = Comparison(
+                value, operator, tuple(self._literal(word, value, operator) for word in words)
+            )
+        elif word := self._literal_word(words[0], scope, value):
+            comparison = Comparison(value, operator, (self._literal(word, value, operator),))
+        else:
+            comparison = self._difference(
+                value, self._value(words[0], scope, window_rule), operator, operator_word
+            )
         if operator == "null" and isinstance(value, Aggregate) and not value.function.startswith("count"):
             # As in SQL, an aggregate IS NULL if it has no values. Here a sum of no values is 0 and not null,
             # so test the count instead.
@@ -343,11 +457,13 @@ class _Resolver:
         scope = self._type_scope(self._entity)
         if key:
             self._choice(key, [scope.table.roles.names["id"], "id"], f"The id of {scope.table.name} is not")
-        is_value = target.data in ("column", "aggregate")
+        is_value = target.data in _VALUES
         label = (self._value if is_value else self._condition)(target, scope, "future")
         condition = self._condition(where, scope, "past") if where else None
         query = Query(self._text, self._entity, label, condition)
         word = _first_word(target)
+        if not any(values_in(label)):
+            raise self._error(word, "This is the same for every example. Predict a column or an aggregate.")
         if query.aggregates and query.fields:
             raise self._error(word, "Predict either aggregates or columns. Put the columns after WHERE.")
         if any(field.via is not None or field.name in ("id", "time") for field in query.fields):

@@ -9,14 +9,29 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from dist_gnn.errors import UserError, shown
 from dist_gnn.tables.schema.definition import DAY, Feature, Schema, TimeKind
 
-UNITS = {"hours": DAY / 24, "days": DAY, "weeks": 7 * DAY}
+MONTH = 30.436875 * DAY  # on average. `shifted` counts multiples of it by the calendar
+UNITS = {"minutes": DAY / 1440, "hours": DAY / 24, "days": DAY, "weeks": 7 * DAY, "months": MONTH}
 DEFAULT_TOP = 10
 MAX_TOP = 1000
+
+
+def shifted(times: Any, length: float, kind: TimeKind | None) -> Any:
+    """The times plus a length. Whole months keep the day of the month, or take its last, as in SQL."""
+    if kind != "date" or not length or not math.isfinite(length) or length % MONTH:
+        return times + length
+    is_finite = np.isfinite(times)
+    moments = np.where(is_finite, times, 0).astype("datetime64[us]")
+    days, months = moments.astype("datetime64[D]"), moments.astype("datetime64[M]")
+    new_months = months + int(length / MONTH)
+    new_days = np.minimum(new_months + (days - months), (new_months + 1).astype("datetime64[D]") - 1)
+    return (times + (new_days - days).astype(float) * DAY)[()]
 
 
 @dataclass(frozen=True)
@@ -41,13 +56,20 @@ class Events:
     relation: int
     entity_end: Literal["src", "dst"]
     node_type: int | None  # the type of the linked rows; None if the events are edges
+    through: int | None = None  # a second link, if the first leads only to a row that links to the entity
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    operator: str  # +, -, *, /, or "differs", which is 0 for two columns with the same text
+    operands: tuple["Value", "Value"]
 
 
 @dataclass(frozen=True)
 class Aggregate:
     function: str  # in lower case
     events: Events
-    field: QueryColumn | None  # None for *
+    field: QueryColumn | Arithmetic | None  # None for *
     where: "Expression | None"
     start: float  # the window at t is (t + start, t + stop]
     stop: float
@@ -55,7 +77,7 @@ class Aggregate:
 
 @dataclass(frozen=True)
 class Comparison:
-    value: QueryColumn | Aggregate
+    value: "Value"
     operator: str  # <, <=, >, >=, "in" or "null"
     literals: tuple[float | str, ...]
 
@@ -66,7 +88,8 @@ class Logic:
     operands: tuple["Expression", ...]
 
 
-Expression = QueryColumn | Aggregate | Comparison | Logic
+Value = QueryColumn | Aggregate | Arithmetic | float
+Expression = Value | Comparison | Logic
 
 
 def values_in(expression: Expression | None) -> Iterator[QueryColumn | Aggregate]:
@@ -74,12 +97,12 @@ def values_in(expression: Expression | None) -> Iterator[QueryColumn | Aggregate
 
     The columns inside an aggregate are left out.
     """
-    if isinstance(expression, Logic):
+    if isinstance(expression, Logic | Arithmetic):
         for operand in expression.operands:
             yield from values_in(operand)
     elif isinstance(expression, Comparison):
-        yield expression.value
-    elif expression:
+        yield from values_in(expression.value)
+    elif isinstance(expression, QueryColumn | Aggregate):
         yield expression
 
 
@@ -97,11 +120,17 @@ class Query:
         return self.target if self.top and isinstance(self.target, Aggregate) else None
 
     @property
+    def listed(self) -> QueryColumn | None:
+        """The link whose ids a ranking lists."""
+        field = self.ranking and self.ranking.field
+        return field if isinstance(field, QueryColumn) else None
+
+    @property
     def relation(self) -> int:
         """The link or relation that leads to a ranking's destinations, or 0 for any other query."""
-        if not (self.ranking and self.ranking.field):
+        if not (self.ranking and self.listed):
             return 0
-        via = self.ranking.field.via
+        via = self.listed.via
         return via if isinstance(via, int) else self.ranking.events.relation
 
     @property
@@ -126,6 +155,16 @@ class Query:
     def horizon(self) -> float:
         """How far ahead a label looks. It is 0 for a column of the entity."""
         return max((aggregate.stop for aggregate in self.aggregates), default=0.0)
+
+    def closes(self, times: Any, kind: TimeKind | None) -> Any:
+        """When the windows of examples at these times have all closed."""
+        return np.max(
+            [times, *(shifted(times, aggregate.stop, kind) for aggregate in self.aggregates)], axis=0
+        )
+
+    def last_start(self, end: float, kind: TimeKind | None) -> float:
+        """The latest time whose windows close by `end`."""
+        return float(min(shifted(end, -aggregate.stop, kind) for aggregate in self.aggregates))
 
     @property
     def is_condition(self) -> bool:
@@ -165,13 +204,14 @@ def duration(text: str | float, kind: TimeKind | None, what: str) -> float:
     if match and 0 < float(match[1]) < 2**53:
         number, unit = float(match[1]), match[2]
         if kind == "date":
-            for name, size in UNITS.items():
-                if name.startswith(unit or "days"):
-                    return number * size
+            if len(sizes := [size for name, size in UNITS.items() if name.startswith(unit or "days")]) == 1:
+                return number * sizes[0]
         elif not unit:
             return number
     example = (
-        "7 days. The units are hours, days and weeks" if kind == "date" else "7, as the times are numbers"
+        "7 days. The units are minutes, hours, days, weeks and months"
+        if kind == "date"
+        else "7, as the times are numbers"
     )
     raise UserError(f"{what} is {shown(text)}. Write a length such as {example}.")
 
@@ -180,7 +220,8 @@ def duration_text(length: float, kind: TimeKind | None) -> str:
     """A length of time for a message, in the largest unit that it fills."""
     if kind != "date":
         return f"{length:g}"
-    units = {"day": DAY, "hour": DAY / 24, "minute": DAY / 1440, "second": DAY / 86_400}
+    units = {"month": MONTH} if length % MONTH == 0 else {}
+    units |= {"day": DAY, "hour": DAY / 24, "minute": DAY / 1440, "second": DAY / 86_400}
     unit = next((name for name, size in units.items() if length >= size), "second")
     count = length / units[unit]
     return f"1 {unit}" if count == 1 else f"{count:g} {unit}s"

@@ -32,15 +32,14 @@ def _by_time(examples: Arrays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return by_time["time"].to_numpy(), by_time["label_count_sum"].to_numpy(), labels_differ
 
 
-def _fifths(times: np.ndarray, counts: np.ndarray, horizon: float) -> tuple[float, float]:
+def _fifths(times: np.ndarray, counts: np.ndarray, closes: np.ndarray) -> tuple[float, float]:
     """The first times of val and test, so that each gets about a fifth of the examples that have a split.
 
     `counts` has the number of examples at each of the distinct, sorted `times`. An example has no split if
-    its window of length `horizon` reaches into the next split. So the number of examples with a split
+    its window `closes` within the next split. So the number of examples with a split
     depends on the bounds, and the bounds depend on that number. A few rounds of iteration find the bounds.
     """
     before = np.append(0, counts.cumsum())  # the number of examples before each place in `times`
-    closes = times + horizon
 
     def stop_before(first: int) -> int:
         """Where a split stops if the next starts at `first`: its windows must have closed by then."""
@@ -70,8 +69,8 @@ def _default_bounds(examples: Arrays, query: Query, kind: TimeKind | None) -> tu
     if not query.horizon:
         spread = TimeSpread.from_times(kind, (chunk["times"] for chunk in example_chunks(examples)))
         are_usual = spread.are_usual(times)
-        return _fifths(times[are_usual], counts[are_usual], 0)
-    bounds = _fifths(times, counts, query.horizon)
+        return _fifths(times[are_usual], counts[are_usual], times[are_usual])
+    bounds = _fifths(times, counts, query.closes(times, kind))
     if query.ranking:
         return bounds
     # At some times, all examples have the same label. A split with only those times is useless, so then the
@@ -79,7 +78,7 @@ def _default_bounds(examples: Arrays, query: Query, kind: TimeKind | None) -> tu
     varied_times = times[labels_differ]
     varied_splits = np.unique(np.searchsorted(bounds, varied_times, side="right"))
     if len(varied_splits) < len(SPLITS) <= len(varied_times):
-        return _fifths(varied_times, counts[labels_differ], query.horizon)
+        return _fifths(varied_times, counts[labels_differ], query.closes(varied_times, kind))
     return bounds
 
 

@@ -53,11 +53,13 @@ def with_query(
         )
     bounds = _split_times(stored, query, split_times) if split_times else None
     times = None if at is None else tuple(sorted({one_time(time, manifest, "--at") for time in at}))
-    if times and times[-1] + query.horizon > (latest := labelled_until(TargetedGraph(stored), query)):
+    if times and query.closes(times[-1], manifest.time) > (
+        latest := labelled_until(TargetedGraph(stored), query)
+    ):
         raise UserError(
             f"The window at {time_text(times[-1], manifest.time)} has not closed: the rows end at "
             f"{time_text(latest, manifest.time)}. "
-            f"Ask for {time_text(latest - query.horizon, manifest.time)} or earlier."
+            f"Ask for {time_text(query.last_start(latest, manifest.time), manifest.time)} or earlier."
         )
     spacing = None if every is None else duration(every, manifest.time, "train.every")
     labels = QueryLabels(query.text, spacing, times, bounds)

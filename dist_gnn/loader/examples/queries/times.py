@@ -11,7 +11,7 @@ import numpy as np
 from dist_gnn.errors import UserError
 from dist_gnn.files.scratch import digest
 from dist_gnn.loader.examples.queries.events import scan_events
-from dist_gnn.loader.examples.queries.query import Events, Query, duration_text
+from dist_gnn.loader.examples.queries.query import Events, Query, duration_text, shifted
 from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.store.history import revision_times
 from dist_gnn.store.time_spread import TimeSpread
@@ -60,17 +60,19 @@ def example_times(stored: TargetedGraph, query: Query, every: float | None) -> n
     ranges = [_spread(stored, query, aggregate.events).usual for aggregate in query.aggregates]
     first, last = (min(ends) for ends in zip(*ranges, strict=True))
     every = every or query.horizon - min(aggregate.start for aggregate in query.aggregates)
-    if last - query.horizon < first:
+    kind = stored.manifest.time
+    start = query.last_start(last, kind)
+    if start < first:
         raise UserError("The rows that the query counts span less than its window. Shorten the window.")
-    steps = (last - query.horizon - first) / every
+    steps = (start - first) / every
     if steps >= _MOST_TIMES:
-        kind = stored.manifest.time
         raise UserError(
             f"From {time_text(first, kind)} to {time_text(last, kind)}, examples that are "
             f"{duration_text(every, kind)} apart would be at over {_MOST_TIMES:,} times, which is the limit. "
             "Space the times out with train.every."
         )
-    return last - query.horizon - every * np.arange(int(steps) + 1)[::-1]
+    times = np.array([shifted(start, -every * step, kind) for step in range(int(steps) + 1, -1, -1)])
+    return times[times >= first]
 
 
 def _lagging(query: Query, spreads: Mapping[Events | None, TimeSpread], time: float) -> dict[Events, float]:

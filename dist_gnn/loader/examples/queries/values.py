@@ -12,26 +12,29 @@ import numpy as np
 import pyarrow as pa
 
 from dist_gnn.errors import UserError
-from dist_gnn.files.arrays import Arrays
 from dist_gnn.loader.examples.queries.aggregates import Values, aggregated
 from dist_gnn.loader.examples.queries.events import events_with_examples, scan_events
 from dist_gnn.loader.examples.queries.query import (
     Aggregate,
+    Arithmetic,
     Comparison,
     Expression,
     Query,
     QueryColumn,
+    Value,
+    shifted,
     values_in,
 )
 from dist_gnn.store.indexes.keys import nodes_by_key, places_by_key
-from dist_gnn.store.indexes.node_arrays import key_hashes, mapped_arrays
+from dist_gnn.store.indexes.node_arrays import key_hashes
 from dist_gnn.store.indexes.numbers import Convert, NodeNumbers, as_numbers, is_among
-from dist_gnn.store.indexes.outgoing import RelationStep, outgoing
+from dist_gnn.store.indexes.paths import linked_at
 from dist_gnn.store.reader import StoredGraph
 from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, timed_keys, union
 
 EVENTUALLY = sys.float_info.max  # a label is made from the values that are known in the end
 _ORDERS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
+_OPERATIONS = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "differs": np.subtract}
 
 
 def _value_hashes(column: pa.Array) -> np.ndarray:
@@ -39,30 +42,22 @@ def _value_hashes(column: pa.Array) -> np.ndarray:
     return np.where(column.is_valid(), key_hashes(column.cast(pa.string()).fill_null("")) >> 11, np.nan)
 
 
-def _link_targets(stored: StoredGraph, relation: int) -> np.ndarray:
-    """The node that each node's link leads to, or -1."""
-
-    def chunks(stored: StoredGraph) -> Iterator[Arrays]:
-        manifest = stored.manifest
-        for nodes in (*manifest.parts, manifest.new_nodes):
-            targets = np.full(len(nodes), -1, np.int32)
-            count = 0
-            for rows in stored.scan("edges", ["src"], nodes, manifest.metagraph.edge_types_of(relation)[1]):
-                targets[rows["dst"].to_numpy() - nodes.start] = rows["src"].to_numpy()
-                count += len(rows)
-            if count > np.count_nonzero(targets >= 0):
-                raise UserError(
-                    f"Some rows have several ids in {manifest.relation_names[relation]}, so a query "
-                    "cannot read it as a column."
-                )
-            yield {"targets": targets}
-
-    return mapped_arrays(stored, f"link-targets-{relation}", chunks)["targets"]
+def _link_targets(stored: StoredGraph, link: int, nodes: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """The node that each node's link leads to at its time, or -1."""
+    edges = linked_at(stored, link, nodes, times)
+    targets = np.full(len(nodes), -1, np.int32)
+    targets[edges["rows"]] = edges["destinations"]
+    if len(edges["rows"]) > np.count_nonzero(targets >= 0):
+        raise UserError(
+            f"Some rows have several ids in {stored.manifest.relation_names[link]}, so a query "
+            "cannot read it as a column."
+        )
+    return targets
 
 
 def _edge_columns(aggregate: Aggregate) -> list[str]:
     """The columns of edges that an aggregate reads."""
-    fields = [aggregate.field, *values_in(aggregate.where)]
+    fields = [*values_in(aggregate.field), *values_in(aggregate.where)]
     return [field.name for field in fields if isinstance(field, QueryColumn) and field.node_type is None]
 
 
@@ -74,6 +69,14 @@ class RowsAt:
     nodes: np.ndarray
     times: np.ndarray
     edges: pa.RecordBatch | None = None
+    link_times: np.ndarray | None = None  # as of when links are followed, if not at `times`
+
+    def filtered(self, mask: np.ndarray) -> "RowsAt":
+        """Some of these events."""
+        assert self.edges is not None and self.link_times is not None
+        return RowsAt(
+            self.stored, self.nodes[mask], self.times[mask], self.edges.filter(mask), self.link_times[mask]
+        )
 
     def column(self, field: QueryColumn, convert: Convert = as_numbers) -> np.ndarray:
         """Each row's value in a column of its own, or of the row that it refers to."""
@@ -83,7 +86,8 @@ class RowsAt:
         if self.edges is not None and isinstance(field.via, str):
             nodes = self.edges[field.via].to_numpy()
         elif isinstance(field.via, int):
-            nodes = _link_targets(self.stored, field.via)[nodes]
+            times = self.times if self.link_times is None else self.link_times
+            nodes = _link_targets(self.stored, field.via, nodes, times)
         assert field.node_type is not None
         column = NodeNumbers(field.node_type, field.name, field.known_at, convert)
         return column.stored_at(self.stored, nodes, self.times)
@@ -91,11 +95,15 @@ class RowsAt:
     def events(self, aggregate: Aggregate) -> Iterator[tuple[np.ndarray, "RowsAt"]]:
         """The events in each entity's window that pass the aggregate's WHERE.
 
-        Each chunk has the row of each event's entity, and the events.
+        Each chunk has the row of each event's entity, and the events. Links are as they were when the window
+        closed, or at the entity's time if that is later. So no later change of a link alters a label.
         """
-        starts, stops = (
-            timed_keys(self.nodes, self.times + end) for end in (aggregate.start, aggregate.stop)
+        opens, closes = (
+            shifted(self.times, end, self.stored.manifest.time) for end in (aggregate.start, aggregate.stop)
         )
+        # Months may put two times out of order, if both fall on a shorter month's last day.
+        starts, stops = (np.maximum.accumulate(timed_keys(self.nodes, times)) for times in (opens, closes))
+        link_times = np.maximum(self.times, closes)
         entities = range(self.nodes[0], self.nodes[-1] + 1) if len(self.nodes) else range(0)
         for edges in scan_events(self.stored, aggregate.events, entities, _edge_columns(aggregate)):
             # An event without a time has always been there, so only a window from -inf holds it.
@@ -104,17 +112,20 @@ class RowsAt:
             for chosen, rows in events_with_examples(firsts, starts.searchsorted(keys) - firsts):
                 times = self.times[rows] if aggregate.stop <= 0 else np.full(len(rows), EVENTUALLY)
                 paired = edges.take(chosen)
-                events = RowsAt(self.stored, paired["src"].to_numpy(), times, paired)
+                at = link_times[rows]
+                events = RowsAt(self.stored, paired["src"].to_numpy(), times, paired, at)
+                if "until" in paired.schema.names:
+                    is_linked = (paired["time"].to_numpy() <= at) & (at < paired["until"].to_numpy())
+                    rows, events = rows[is_linked], events.filtered(is_linked)
                 if aggregate.where:
                     passes = events.value(aggregate.where) == 1
-                    rows = rows[passes]
-                    events = RowsAt(self.stored, events.nodes[passes], times[passes], paired.filter(passes))
+                    rows, events = rows[passes], events.filtered(passes)
                 yield rows, events
 
     def lists(self, aggregate: Aggregate) -> tuple[np.ndarray, np.ndarray]:
         """LIST_DISTINCT: the size of each entity's list, and all lists' nodes. A list is in key order."""
         field = aggregate.field
-        assert field and field.node_type is not None and field.via is not None
+        assert isinstance(field, QueryColumn) and field.node_type is not None and field.via is not None
         places = places_by_key(self.stored, field.node_type)
         pairs = [NONE]
         for rows, events in self.events(aggregate):
@@ -122,21 +133,31 @@ class RowsAt:
                 assert events.edges is not None
                 nodes = events.edges[field.via].to_numpy()
             else:
-                links = outgoing(self.stored, RelationStep(field.via)).edges(events.nodes)
+                assert events.link_times is not None
+                links = linked_at(self.stored, field.via, events.nodes, events.link_times)
                 rows, nodes = rows[links["rows"]], links["destinations"]
             pairs.append(union(rows << 32 | places[nodes]))
         distinct = union(*pairs)
         nodes = nodes_by_key(self.stored, field.node_type)[distinct & LOW_HALF]
         return np.bincount(distinct >> 32, minlength=len(self.nodes)), nodes.astype(np.int32)
 
+    def _distinguished(self, value: Value) -> np.ndarray:
+        """Each row's value, with a hash in place of text."""
+        is_text = isinstance(value, QueryColumn) and not value.is_numeric
+        return self.column(value, _value_hashes) if is_text else self.value(value)  # type: ignore[arg-type]
+
+    def _computed(self, arithmetic: Arithmetic) -> np.ndarray:
+        """As in SQL, a null gives a null. So does a division by zero."""
+        read = self._distinguished if arithmetic.operator == "differs" else self.value
+        with np.errstate(all="ignore"):
+            values = _OPERATIONS[arithmetic.operator](*map(read, arithmetic.operands))
+        return np.where(np.isfinite(values), values, np.nan)
+
     def _event_values(self, aggregate: Aggregate) -> Values:
         """The values that an aggregate reduces, beside their entities' rows."""
         field = aggregate.field
         for rows, events in self.events(aggregate):
-            if field is None:
-                values = np.ones(len(rows))
-            else:
-                values = events.column(field, as_numbers if field.is_numeric else _value_hashes)
+            values = np.ones(len(rows)) if field is None else events._distinguished(field)
             has_value = ~np.isnan(values)
             if has_value.any():
                 yield rows[has_value], values[has_value]
@@ -158,8 +179,12 @@ class RowsAt:
 
     def value(self, expression: Expression) -> np.ndarray:
         """Each row's value of an expression, at the row's time."""
+        if isinstance(expression, float):
+            return np.full(len(self.nodes), expression)
         if isinstance(expression, QueryColumn):
             return self.column(expression)
+        if isinstance(expression, Arithmetic):
+            return self._computed(expression)
         if isinstance(expression, Aggregate):
             return self._aggregate(expression)
         if isinstance(expression, Comparison):

@@ -24,7 +24,7 @@ from dist_gnn.store.indexes.far_sums import near
 from dist_gnn.store.indexes.node_arrays import node_hashes
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.time_spread import TimeSpread
-from dist_gnn.tables.schema.definition import DAY, EdgeType, TimeKind
+from dist_gnn.tables.schema.definition import DAY, EdgeType, LinkPath, TimeKind
 
 log = logging.getLogger("dist_gnn")
 
@@ -114,8 +114,10 @@ def _title(manifest: Manifest, edge_type: EdgeType) -> str:
     return f"{title} (reversed)" if edge_type.is_reversed and edge_type.src == edge_type.dst else title
 
 
-def _relation_windows(data: TrainingData, number: int, lengths: list[float]) -> RelationWindows | None:
-    """The windows over the edge type of this number.
+def _relation_windows(
+    data: TrainingData, number: int, lengths: list[float], through: int | None = None
+) -> RelationWindows | None:
+    """The windows over the edge type of this number, which may go on `through` a second link.
 
     None if `lengths` is empty and no lengths can be chosen automatically.
     """
@@ -129,14 +131,20 @@ def _relation_windows(data: TrainingData, number: int, lengths: list[float]) -> 
     # The prefix sums cover all times, so that training can use the same files. Only the past is read here.
     until, view = data.view.until, replace(data.view, until=None)
     assert until is not None
-    times = _sampled_times(stored, mapped_prefix_sums(stored, view, number, columns, None), until)
+    times = _sampled_times(stored, mapped_prefix_sums(stored, view, number, columns, None, through), until)
     lengths = lengths or _auto_lengths(times.values(), manifest.time)
     if not lengths:
         return None
-    title = _title(manifest, edge_type)
+    title, node_type = _title(manifest, edge_type), edge_type.dst
+    if through is not None:
+        title, node_type = (
+            manifest.path_name(LinkPath(edge_type.relation, through)),
+            manifest.ends(through)[1],
+        )
     windows = RelationWindows(
         edge_type=number,
-        node_type=edge_type.dst,
+        node_type=node_type,
+        through=through,
         title=title,
         lengths=lengths,
         columns=columns,
@@ -152,8 +160,17 @@ def _relation_windows(data: TrainingData, number: int, lengths: list[float]) -> 
             place: edges for place, column in enumerate(inputs) if (edges := bin_edges(column, bins))
         }
     texts = ", ".join(duration_text(length, manifest.time) for length in lengths)
-    log.info("The nodes of %s have windows of %s over %s.", manifest.type_names[edge_type.dst], texts, title)
+    log.info("The nodes of %s have windows of %s over %s.", manifest.type_names[node_type], texts, title)
     return windows
+
+
+def _event_paths(manifest: Manifest, target: int) -> Iterator[LinkPath]:
+    """The paths by which timed rows, such as order lines, reach the target only through another table."""
+    for path in manifest.link_paths(target):
+        start, middle = manifest.ends(path.first)
+        is_linked = any(manifest.ends(link)[1] == target for link in manifest.links(start))
+        if manifest.timed_types[start] and not is_linked and target not in (start, middle):
+            yield path
 
 
 def fitted_windows(data: TrainingData) -> list[RelationWindows]:
@@ -174,5 +191,9 @@ def fitted_windows(data: TrainingData) -> list[RelationWindows]:
         if leads_to_one_node or not manifest.is_timed(edge_type.relation):
             continue
         if windows := _relation_windows(data, number, lengths):
+            fitted.append(windows)
+    for path in _event_paths(manifest, data.stored.target.node_type):
+        number = manifest.metagraph.edge_types_of(path.first)[0]
+        if windows := _relation_windows(data, number, lengths, path.second):
             fitted.append(windows)
     return fitted

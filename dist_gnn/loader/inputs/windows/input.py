@@ -10,7 +10,7 @@ from torch import Tensor
 from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.loader.features.quantiles import BinEdges, shifted
 from dist_gnn.loader.graph import Graph
-from dist_gnn.loader.inputs.input import EdgesByType, Input, InputReader, OpenedGraph, TrainingData
+from dist_gnn.loader.inputs.input import EdgesByType, Input, InputReader, OpenedGraph, Reach, TrainingData
 from dist_gnn.loader.inputs.windows.fitting import fitted_windows
 from dist_gnn.loader.inputs.windows.sums import (
     PrefixSums,
@@ -21,6 +21,7 @@ from dist_gnn.loader.inputs.windows.sums import (
     totals,
     without_stored_times,
 )
+from dist_gnn.store.indexes.outgoing import RelationStep, outgoing
 from dist_gnn.store.manifest import Manifest
 from dist_gnn.store.updates.delta import Delta
 from dist_gnn.tables.schema.definition import TimeKind
@@ -34,6 +35,9 @@ class Windows(Input):
 
     relations: list[RelationWindows]
     time_kind: TimeKind
+
+    def reach(self) -> Reach:
+        return "two hops" if any(relation.through is not None for relation in self.relations) else self.reads
 
     @classmethod
     def fit(cls, data: TrainingData) -> Self | None:
@@ -66,6 +70,9 @@ class Windows(Input):
             view.hides_nodes: [stored_prefix_sums(stored, view, relation) for relation in self.relations]
             for view in views
         }
+        for relation in self.relations:
+            if relation.through is not None:  # indexed now, so that a request needs none of the graph's files
+                outgoing(stored, RelationStep(relation.through))
         return WindowReader(self, sums_by_view, views[0].hides_nodes, [None] * len(self.relations))
 
     def relations_read(self, manifest: Manifest) -> list[int]:

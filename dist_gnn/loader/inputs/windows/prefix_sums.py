@@ -19,16 +19,19 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_gnn.files.arrays import Arrays, joined_arrays
 from dist_gnn.files.scratch import digest
 from dist_gnn.loader.examples.splits import hidden_nodes, visible_edges
 from dist_gnn.loader.examples.target import TargetedGraph, View
-from dist_gnn.loader.inputs.windows.terms import Sources, Summed, edge_terms
+from dist_gnn.loader.inputs.windows.terms import Sources, Summed, edge_terms, with_counted_times
 from dist_gnn.store.indexes.far_sums import PLACES, FarSums, far_digits, near
 from dist_gnn.store.indexes.node_arrays import mapped_arrays
+from dist_gnn.store.indexes.paths import path_edges
 from dist_gnn.store.reader import whole_rows
 from dist_gnn.store.sorted_arrays import NONE, latest_by, ranges, running_sums, timed_keys
+from dist_gnn.tables.schema.definition import LinkPath
 
 UNTIL_NEXT = np.inf
 _CHUNK_EDGES = 1 << 16
@@ -105,9 +108,9 @@ def _next_times(edges: pa.RecordBatch) -> np.ndarray:
 
 
 def _changes_within(sources: Sources, edges: pa.RecordBatch, length: float) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of the edges whose source changes within `length` after the edge came, and each change's time.
+    """The rows of the edges that end, or whose source changes, within `length` after the edge came.
 
-    They are sorted by row and time.
+    Each change's time comes too. They are sorted by row and time.
     """
     src, since = edges["src"].to_numpy(), edges["since"].to_numpy()
     ends = np.nextafter(_next_times(edges), np.inf) if length == UNTIL_NEXT else since + length
@@ -116,6 +119,10 @@ def _changes_within(sources: Sources, edges: pa.RecordBatch, length: float) -> t
         starts = keys.searchsorted(timed_keys(src, since), side="right")
         counts = (keys.searchsorted(timed_keys(src, ends)) - starts).clip(min=0)
         changes.append(timed_keys(np.arange(len(edges)).repeat(counts), keys[ranges(starts, counts)].imag))
+    if "until" in edges.schema.names:
+        until = edges["until"].to_numpy()
+        rows = np.flatnonzero((since < until) & (until < ends))
+        changes.append(timed_keys(rows, until[rows]))
     distinct = np.unique(np.concatenate(changes))
     return distinct.real.astype(np.int64), distinct.imag
 
@@ -151,7 +158,7 @@ def prefix_sum_chunks(
     if length is not None and not sources.have_changes():
         return
     entries = 0
-    for edges in chunks:
+    for edges in map(with_counted_times, chunks):
         if length is None:
             since = edges["since"].to_numpy()
             table = _prefix_sums(edges["dst"].to_numpy(), since, edge_terms(sources, columns, edges, since))
@@ -162,23 +169,40 @@ def prefix_sum_chunks(
 
 
 def mapped_prefix_sums(
-    stored: TargetedGraph, view: View, edge_type: int, columns: Sequence[Summed], length: float | None
+    stored: TargetedGraph,
+    view: View,
+    edge_type: int,
+    columns: Sequence[Summed],
+    length: float | None,
+    through: int | None = None,
 ) -> Arrays:
-    """A table of prefix sums for the edges of one type that the view shows. Each machine maps all of it."""
+    """A table of prefix sums for the edges of one type that the view shows. Each machine maps all of it.
+
+    With `through`, the edges are links, and are followed on through the link of that number.
+    """
     sources = Sources(stored)
+
+    def visible(names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        nodes = range(stored.manifest.size)
+        if through is None:
+            return visible_edges(stored, view, names, nodes, edge_type)
+        edges = path_edges(stored, LinkPath(stored.manifest.edge_types[edge_type].relation, through), nodes)
+        return (
+            rows if view.until is None else rows.filter(pc.field("since") <= view.until) for rows in edges
+        )
 
     def chunks() -> Iterator[pa.RecordBatch]:
         hidden = hidden_nodes(stored, view)
         names = [
             summed.feature.stored_name for summed in columns if summed.feature and summed.node_type is None
         ]
-        for rows in visible_edges(stored, view, names, range(len(hidden)), edge_type):
+        for rows in visible(names):
             rows = rows.filter(~(hidden[rows["src"].to_numpy()] | hidden[rows["dst"].to_numpy()]))
             yield from (rows[start : start + _CHUNK_EDGES] for start in range(0, len(rows), _CHUNK_EDGES))
 
     if length is not None and not sources.have_changes():  # the table is empty, and needs no file
         return joined_arrays(prefix_sum_chunks(sources, columns, (), length))
-    name = f"prefix-sums-{digest(view, stored.target.key_for(view), edge_type, columns, length)}"
+    name = f"prefix-sums-{digest(view, stored.target.key_for(view), edge_type, columns, length, through)}"
     return mapped_arrays(
         stored, name, lambda _: prefix_sum_chunks(sources, columns, whole_rows(chunks()), length)
     )

@@ -25,9 +25,10 @@ from dist_gnn.loader.inputs.windows.prefix_sums import (
 from dist_gnn.loader.inputs.windows.terms import RequestSources, Summed
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.store.indexes.far_sums import FarSums
+from dist_gnn.store.indexes.paths import new_path_edges
 from dist_gnn.store.sorted_arrays import among
 from dist_gnn.store.updates.delta import Delta
-from dist_gnn.tables.schema.definition import DAY, NO_TIME, TimeKind
+from dist_gnn.tables.schema.definition import DAY, NO_TIME, LinkPath, TimeKind
 
 _SUM_UNIT = 2  # the input that a large sum is scaled to
 
@@ -37,6 +38,7 @@ class RelationWindows(BaseModel):
 
     edge_type: int
     node_type: int  # the type of the edges' destinations
+    through: int | None = None  # a second link, if the edges are followed on to where that one leads
     title: str  # what the inputs' names call the neighbours
     lengths: list[float]
     columns: list[Summed]
@@ -188,7 +190,7 @@ def totals(
 def stored_prefix_sums(stored: TargetedGraph, view: View, relation: RelationWindows) -> PrefixSums:
     """The prefix sums over the stored edges that `view` shows, mapped from the scratch folder."""
     return [
-        mapped_prefix_sums(stored, view, relation.edge_type, relation.columns, length)
+        mapped_prefix_sums(stored, view, relation.edge_type, relation.columns, length, relation.through)
         for length in _table_lengths(relation)
     ]
 
@@ -200,14 +202,20 @@ def request_prefix_sums(
     sources = RequestSources(delta)
     edges_by_type = {edge_type: rows for edge_type, rows in edges if len(rows)}
 
-    def summed(relation: RelationWindows) -> PrefixSums:
-        batches = [edges_by_type[relation.edge_type]]
+    def summed(relation: RelationWindows) -> PrefixSums | None:
+        rows, manifest = edges_by_type.get(relation.edge_type), delta.stored.manifest
+        if rows is not None and relation.through is not None:
+            path = LinkPath(manifest.edge_types[relation.edge_type].relation, relation.through)
+            onward = edges_by_type.get(manifest.metagraph.edge_types_of(path.second)[0])
+            rows = new_path_edges(delta.stored, path, rows, onward)
+        if rows is None or not len(rows):
+            return None
         return [
-            joined_arrays(prefix_sum_chunks(sources, relation.columns, batches, length))
+            joined_arrays(prefix_sum_chunks(sources, relation.columns, [rows], length))
             for length in _table_lengths(relation)
         ]
 
-    return [summed(relation) if relation.edge_type in edges_by_type else None for relation in relations]
+    return list(map(summed, relations))
 
 
 def without_stored_times(relation: RelationWindows, stored: PrefixSums, new: PrefixSums) -> PrefixSums:

@@ -11,8 +11,9 @@ from dist_gnn.files.arrays import Arrays
 from dist_gnn.store.history import revision_times, times_in
 from dist_gnn.store.indexes.node_arrays import mapped_arrays
 from dist_gnn.store.indexes.numbers import Convert, NodeNumbers, as_numbers, is_among
+from dist_gnn.store.links import change_times
 from dist_gnn.store.reader import StoredGraph
-from dist_gnn.store.sorted_arrays import NONE, timed_keys
+from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, timed_keys
 from dist_gnn.store.updates.delta import Delta
 from dist_gnn.tables.schema.definition import NO_TIME, Feature
 
@@ -61,7 +62,7 @@ class Sources:
         return [mapped_arrays(self.stored, "revisions", chunks)["keys"]]
 
     def have_changes(self) -> bool:
-        """Whether any node has a revision or a late value."""
+        """Whether any node has a revision, a late value or a changed link."""
         return any(map(len, self.change_times()))
 
 
@@ -98,18 +99,28 @@ class RequestSources(Sources):
         changes = list[tuple[np.ndarray, np.ndarray]]()
         for node_type, rows in self._new_rows.items():
             changes += times_in(rows, self._delta.ids.types[node_type].roles)
+        for change in self._delta.changes.values():
+            if "until" in change.after.schema.names:
+                changes += change_times(change.after.append_column("src", pa.array(change.ends & LOW_HALF)))
         return [*super().change_times(), _sorted_keys(changes)]
+
+
+def with_counted_times(edges: pa.RecordBatch) -> pa.RecordBatch:
+    """Adds `counts_time`, which is 1 for one of a node's edges at each time: the one that ends last."""
+    order = np.arange(len(edges))
+    if "until" in edges.schema.names:
+        order = (-edges["until"].to_numpy()).argsort(kind="stable")
+    keys = timed_keys(edges["dst"].to_numpy(), edges["since"].to_numpy())
+    counts_time = np.zeros(len(edges))
+    counts_time[order[np.unique(keys[order], return_index=True)[1]]] = 1
+    return edges.append_column("counts_time", pa.array(counts_time))
 
 
 def _numbers(sources: Sources, summed: Summed, edges: pa.RecordBatch, times: np.ndarray) -> np.ndarray:
     """Each edge's value for one summed column, as it was known at the edge's entry in `times`."""
     feature = summed.feature
     if feature is None:
-        keys = timed_keys(edges["dst"].to_numpy(), edges["since"].to_numpy())
-        _, firsts = np.unique(keys, return_index=True)
-        is_first = np.zeros(len(edges))
-        is_first[firsts] = 1
-        return is_first
+        return edges["counts_time"].to_numpy()
     if summed.node_type is None:
         return summed.convert(edges[feature.stored_name])
     column = NodeNumbers(summed.node_type, feature.stored_name, feature.known_at, summed.convert)
@@ -119,9 +130,15 @@ def _numbers(sources: Sources, summed: Summed, edges: pa.RecordBatch, times: np.
 def edge_terms(
     sources: Sources, columns: Sequence[Summed], edges: pa.RecordBatch, times: np.ndarray
 ) -> np.ndarray:
-    """A row for each edge: a 1, each column's value at these times, and whether each column has a value."""
+    """A row for each edge: a 1, each column's value at these times, and whether each column has a value.
+
+    The row of a link that has ended by then is all zeros.
+    """
     values = np.empty((len(edges), len(columns)))
     for place, summed in enumerate(columns):
         numbers = _numbers(sources, summed, edges, times)
         values[:, place] = np.isnan(numbers) if summed.counts_gaps else numbers
-    return np.hstack([np.ones((len(edges), 1)), np.nan_to_num(values), ~np.isnan(values)])
+    terms = np.hstack([np.ones((len(edges), 1)), np.nan_to_num(values), ~np.isnan(values)])
+    if "until" in edges.schema.names:
+        terms[edges["until"].to_numpy() <= times] = 0
+    return terms

@@ -16,6 +16,7 @@ import pyarrow as pa
 from dist_gnn.errors import UserError, listed
 from dist_gnn.store.partition.reading.codes import PositionIndex
 from dist_gnn.store.partition.reading.nodes import TypeNodes, feature_bytes
+from dist_gnn.store.partition.reading.revisions import link_times
 from dist_gnn.store.partition.reading.sources import EdgeSource, in_terms_of
 from dist_gnn.store.partition.shuffle import BucketFile, Shuffle, in_chunks, packed, write_buckets
 from dist_gnn.store.partition.spill import Spill
@@ -101,7 +102,7 @@ class _Join:
     chunk_bytes: int
 
 
-def _entries(join: _Join, table: Table, seen: _Summary) -> Iterator[pa.RecordBatch]:
+def _entries(spill: Spill, join: _Join, table: Table, seen: _Summary) -> Iterator[pa.RecordBatch]:
     """Two entries for each of the table's edges, one under each end. `seen` counts the rows."""
     schema = entry_schema(join.roles)
     ends = ("src", "link" if join.is_link else "dst")
@@ -119,6 +120,8 @@ def _entries(join: _Join, table: Table, seen: _Summary) -> Iterator[pa.RecordBat
         seen.self_loops += self_loops
         if unknown and not join.drop_unknown:
             seen.note_unknown(chunk, keys, [src < 0, (dst < 0) & ~is_null])
+        if roles.has_history:
+            columns |= link_times(spill, src, columns["time"].to_numpy())
         if not seen.first_unknown:
             kept = {name: column.filter(is_kept) for name, column in columns.items()}
             src = src[is_kept].view(np.uint32)
@@ -130,7 +133,7 @@ def _entries(join: _Join, table: Table, seen: _Summary) -> Iterator[pa.RecordBat
 def _join_subtable(spill: Spill, join: _Join, subtable: tuple[int, Table]) -> _Summary:
     number, table = subtable
     seen = _Summary(deepcopy(join.labels))
-    for rows in in_chunks(_entries(join, table, seen), join.chunk_bytes):
+    for rows in in_chunks(_entries(spill, join, table, seen), join.chunk_bytes):
         seen.bucket_files.append(
             write_buckets(spill, f"{join.name}-{number}-{len(seen.bucket_files)}", rows, join.cuts)
         )

@@ -7,11 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from dist_gnn.store.indexes.hashes import codes_of
+from dist_gnn.store.links import next_change
 from dist_gnn.store.partition.reading.codes import PositionIndex
 from dist_gnn.store.partition.reading.nodes import NodeChunk, TypeNodes
 from dist_gnn.store.partition.spill import Spill
 from dist_gnn.store.partition.stages import Stages
 from dist_gnn.store.row_checks import find_revisions
+from dist_gnn.store.sorted_arrays import among, timed_keys
 from dist_gnn.tables.cells.values import keys_like
 from dist_gnn.tables.schema.definition import NO_TIME, Roles
 
@@ -63,12 +65,28 @@ def with_revisions(stages: Stages, nodes: TypeNodes, table_name: str) -> TypeNod
     )
 
 
-def _save_positions(spill: Spill, index: PositionIndex, key_type: pa.DataType, chunk: NodeChunk) -> None:
-    spill.save(f"positions-{chunk.name}", index.find(keys_like(chunk.keys(spill)["id"], key_type)))
+def _save_positions(
+    spill: Spill, index: PositionIndex, key_type: pa.DataType, chunk: NodeChunk
+) -> np.ndarray:
+    rows = chunk.keys(spill)
+    positions = index.find(keys_like(rows["id"], key_type))
+    spill.save(f"positions-{chunk.name}", positions)
+    return timed_keys(positions, rows["time"].to_numpy())
 
 
 def position_revisions(stages: Stages, types: Sequence[TypeNodes]) -> None:
-    """Saves the position of each revision's node."""
+    """Saves the position of each revision's node, and all revisions' `timed_keys` for `link_times`."""
+    keys = list[np.ndarray]()
     for node_type, nodes in enumerate(types):
         index = PositionIndex(stages.spill, node_type, len(types) == 1)
-        list(stages.map(_save_positions, nodes.revisions, index, nodes.key_type))
+        keys += stages.map(_save_positions, nodes.revisions, index, nodes.key_type)
+    if keys:
+        stages.spill.save("join-revisions", np.sort(np.concatenate(keys)))
+
+
+def link_times(spill: Spill, positions: np.ndarray, times: np.ndarray) -> dict[str, pa.Array]:
+    """When the links in these rows begin and end. A row is given by its node's position, and its time."""
+    revisions = spill.mapped("join-revisions", np.complex128)
+    is_revision, _ = among(timed_keys(positions, times), revisions)
+    begins = np.where(is_revision, times, NO_TIME)
+    return {"time": pa.array(begins), "until": pa.array(next_change(revisions, positions, times))}

@@ -12,21 +12,20 @@ from dist_gnn.store.partition.reading.sources import EdgeSource
 from dist_gnn.tables.cells.labels import LabelReader
 from dist_gnn.tables.cells.splits import MASKS, mask_columns
 from dist_gnn.tables.cells.text_model import pinned
-from dist_gnn.tables.cells.times import first_values, kind_of
+from dist_gnn.tables.cells.times import are_days, first_values, kind_of
 from dist_gnn.tables.rows import used_columns
-from dist_gnn.tables.schema.definition import Feature, Roles, plain
+from dist_gnn.tables.schema.definition import Feature, Kind, Roles, plain
 from dist_gnn.tables.schema.evidence import Evidence, gather_evidence, usual_format, written_format
 from dist_gnn.tables.schema.file import NodeSchema, TableSchema
-from dist_gnn.tables.schema.kinds import describe_features
+from dist_gnn.tables.schema.kinds import HASHED_WIDTH, describe_features
 from dist_gnn.tables.source import Table
 
 log = logging.getLogger("dist_gnn")
 
 RESERVED = ("time", "type")
-HASHED_WIDTH = 1024
 
 
-def _with_times(table: Table, roles: Roles, options: Options) -> Roles:
+def _with_times(table: Table, roles: Roles, schema: TableSchema, options: Options) -> Roles:
     """The roles, plus the kind and format of the time column, if there is one."""
     if (name := roles.names.get("time")) is None:
         return roles
@@ -39,6 +38,8 @@ def _with_times(table: Table, roles: Roles, options: Options) -> Roles:
             f"{table.name}: column {name!r} holds {listed(values[:3].to_pylist())}, but times are dates or "
             "numbers. Mend it, or name another."
         )
+    if name in schema.dates or (name not in schema.numbers and are_days(values, options.formats.get("date"))):
+        kind = "date"
     time_format = options.formats.get(kind) or written_format(table, name, kind)
     return replace(roles, time_kind=kind, time_spelling=time_format)
 
@@ -59,7 +60,10 @@ def _role_columns(table: Table, names: dict[str, str | None], claimed: Sequence[
 
 def _with_table_names(table: Table, schema: TableSchema) -> TableSchema:
     """The schema, with each listed column named as the table names it. A missing column is an error."""
-    lists = {key: getattr(schema, key) for key in ("features", "exclude", "categorical", "text")}
+    lists = {
+        key: getattr(schema, key)
+        for key in ("features", "exclude", "categorical", "text", "numbers", "dates")
+    }
     renamed = {
         key: [table.require(name, f"--{key}") for name in names] for key, names in lists.items() if names
     }
@@ -78,11 +82,13 @@ def _features(
     columns = sorted(set(picked) - {*schema.exclude, *schema.text}, key=plain)
     written_label = [label] if label and table.is_untyped(label) else []
     evidence = gather_evidence(table, [*columns, *written_label], closely=written_label)
+    kinds: dict[Kind, list[str]] = {"number": schema.numbers, "date": schema.dates}
     features = describe_features(
         table,
         {name: evidence[name] for name in columns},
         named=schema.features or (),
         categorical=schema.categorical,
+        declared={name: kind for kind, names in kinds.items() for name in names},
         halved=options.halved,
     )
     described = [
@@ -114,7 +120,9 @@ def _with_known_at(table: Table, given: NodeSchema, roles: Roles, options: Optio
     for name, late_columns in given.known_at.items():
         name = table.require(name, "--known_at")
         timed = (
-            _with_times(table, Roles({"time": name}), options) if len(first_values(table, name)) else roles
+            _with_times(table, Roles({"time": name}), _with_table_names(table, given), options)
+            if len(first_values(table, name))
+            else roles
         )
         known_at = Feature(name, timed.time_kind or "date", spelling=timed.time_spelling, is_guard=True)
         for column in (table.require(late, "--known_at") for late in late_columns):
@@ -153,12 +161,12 @@ def node_roles(table: Table, given: NodeSchema, options: Options) -> tuple[Roles
     label = names.get("label")
     picked = [name for name in picked if name not in map(table.find, given.known_at)]
     features, evidence = _features(table, schema, picked, label, options)
-    if not features:
+    if not features and not links and not schema.exclude:
         log.warning("%s has no feature columns, so every node gets a constant feature.", table.name)
     decimal = _column_format(label, "number", features, evidence, options)
     roles = Roles(names, features, table.given_header, tuple(options.formats), decimal)
     if not given.time_from:
-        roles = _with_times(table, roles, options)
+        roles = _with_times(table, roles, schema, options)
     roles = _with_known_at(table, given, roles, options)
     describe_roles(table, schema, roles, links, [*picked, *schema.exclude])
     roles = replace(roles, unused=tuple(sorted({*table.columns} - {*used_columns(table, roles), *links})))
@@ -169,12 +177,13 @@ def edge_roles(source: EdgeSource, options: Options, source_nodes: TypeNodes) ->
     """The roles of the columns of an edge table or a link. `source_nodes` are the nodes at its `src`."""
     table = source.table
     ends = dict(zip(("src", "dst"), source.columns, strict=True))
-    if source.is_link and source_nodes.revisions:  # a link exists from the first revision that has it
+    if source.is_link and source_nodes.revisions:  # a revision's links last until the next revision
         node_columns = source_nodes.roles
         return Roles(
             ends | {"time": node_columns.names["time"]},
             time_kind=node_columns.time_kind,
             time_spelling=node_columns.time_spelling,
+            has_history=True,
         )
     if source.is_link:
         return Roles(ends)
@@ -193,7 +202,7 @@ def edge_roles(source: EdgeSource, options: Options, source_nodes: TypeNodes) ->
     if not decimal and "weight" in names:
         decimal = written_format(table, names["weight"], "number")
     roles = Roles(names, features, table.given_header, tuple(options.formats), decimal or None)
-    roles = _with_times(table, roles, options)
+    roles = _with_times(table, roles, schema, options)
     # a table with several relations is described only once
     if source.shared_table is None or source.shared_table[2] == table.selected_values[0]:
         describe_roles(table, schema, roles, [], [*picked, *schema.exclude])

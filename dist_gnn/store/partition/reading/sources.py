@@ -16,7 +16,7 @@ from dist_gnn.tables.source import Selected, Selection, Source, Table, relation_
 log = logging.getLogger("dist_gnn")
 
 _FLAG = re.compile(
-    r"(?<![\w/-])--(?:(?:edge-)?(\w+)-column|(?:node|edge)-(header)|(features|exclude|categorical|text|known_at))"
+    r"(?<![\w/-])--(?:(?:edge-)?(\w+)-column|(?:node|edge)-(header)|(features|exclude|categorical|text|numbers|dates(?=\.)|known_at))"
     r"(?!\w|[-./]\w)"  # so that the start of a file's name does not match
     r"( --\S+)?"  # its value, which is a column's name
 )
