@@ -196,8 +196,9 @@ class Table:
         self._types: dict[str, set[pa.DataType | None]] = {ROW_NUMBER: {pa.int64()}}
         for piece in self._pieces:
             self._add_columns(piece)
+        never_null = {plain(name) for name, flag in required.items() if flag != "--link-column"}
         for piece in (piece for piece in self._pieces if piece.omits_nulls):
-            for name in self._by_plain_name.keys() - _plain_column_names(piece) - set(map(plain, required)):
+            for name in self._by_plain_name.keys() - _plain_column_names(piece) - never_null:
                 piece.computed[name] = _nulls
         self.columns = [
             name for name in self._by_plain_name.values() if name not in (ROW_NUMBER, SAVED_INDEX)

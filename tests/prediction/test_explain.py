@@ -6,7 +6,7 @@ import pytest
 
 import dist_gnn
 from tests.support.graphs import Tables
-from tests.support.runs import mistake, train
+from tests.support.runs import mistake, predicted, train
 
 
 @pytest.fixture(scope="module")
@@ -60,3 +60,70 @@ def test_the_effects_on_a_typed_graph_name_real_rows_and_add_up(shop, tmp_path):
     of_nodes = found["own_effect"] + sum(row["effect"] for row in found["neighbours"])
     assert of_nodes == pytest.approx(sum(row["effect"] for row in found["columns"]), abs=1e-4)
     assert {"features[0]", "(degree)", "(id)"} <= {row["column"] for row in found["columns"]}
+
+
+def test_a_destination_is_only_for_a_model_that_recommends(planted):
+    with mistake("--destination", "recommends"):
+        dist_gnn.explain(planted[1], "case 7", destination="witness 7")
+
+
+@pytest.fixture(scope="module", params=["a query over two links", "timed edges", "edges without time"])
+def recommender(request, tmp_path_factory):
+    """Each user keeps buying one favourite item, among some others. Gives the run and the purchases."""
+    folder, random = tmp_path_factory.mktemp("recommender"), np.random.default_rng(0)
+    bought = pd.DataFrame(
+        {"id": range(600), "user": random.integers(20, size=600), "day": np.arange(600) // 6}
+    )
+    favourites = np.where(random.random(600) < 0.7, bought.user % 12, random.integers(12, size=600))
+    bought["item"] = [f"item {number}" for number in favourites]
+    bought = bought.drop_duplicates(["user", "item", "day"])
+    nodes = {
+        "user": {"table": pd.DataFrame({"id": range(20), "age": random.normal(size=20)})},
+        "item": {"table": pd.DataFrame({"id": bought.item.unique(), "price": random.normal(size=12)})},
+    }
+    if request.param == "a query over two links":
+        nodes["order"] = {"table": bought[["id", "user", "day"]], "time": "day", "links": {"user": "user"}}
+        lines = bought[["id", "item"]].assign(order=bought.id)
+        nodes["line"] = {"table": lines, "time": "order", "links": {"order": "order", "item": "item"}}
+        schema = {"nodes": nodes}
+        settings = {"query": "PREDICT LIST_DISTINCT(line.item, 0, 10) RANK TOP 3 FOR EACH user"}
+    else:
+        edges = {"table": bought, "src": {"user": "user"}, "dst": {"item": "item"}, "features": []}
+        schema = {"nodes": nodes, "edges": {"bought": edges | {"time": "day"}}}
+        settings = {"task": "link_prediction", "target": "bought"}
+        if request.param == "edges without time":
+            schema["edges"]["bought"] = edges | {"table": bought[:150]}
+            bought = None
+    dist_gnn.partition(schema=schema, out=folder / "graph")
+    train(folder / "graph", folder / "run", settings, {"train.epochs": 3, "train.lr": 0.05})
+    return folder / "run", bought
+
+
+def test_an_explained_recommendation_has_the_rank_and_score_of_predict(recommender, tmp_path):
+    run, bought = recommender
+    model = dist_gnn.load(run)
+    for at in [None] if bought is None else [None, 50]:
+        ranked = predicted(run, tmp_path / "out.parquet", ids=pd.DataFrame({"id": [3]}), top=4, at=at)
+        assert model.explain(3, at=at)["destination"] == ranked.dst[0]
+        for rank, row in enumerate(ranked.itertuples(), 1):
+            found = model.explain(3, destination=row.dst, at=at, top=1000)
+            assert (found["id"], found["destination"], found["rank"]) == (3, row.dst, rank)
+            assert found["score"] == pytest.approx(row.score, abs=1e-4)
+            of_nodes = found["own_effect"] + sum(row["effect"] for row in found["neighbours"])
+            assert of_nodes == pytest.approx(sum(row["effect"] for row in found["columns"]), abs=1e-3)
+    with mistake("item 99", "not in the graph"):
+        dist_gnn.explain(run, 3, destination="item 99")
+
+
+def test_an_explained_recommendation_tells_the_pairs_history_so_far(recommender):
+    run, bought = recommender
+    model = dist_gnn.load(run)
+    if bought is None:
+        assert "history" not in model.explain(3)
+        return
+    own = bought[bought.user == 3]
+    at = int(own.day[own.item == "item 3"].iloc[5])  # a purchase at the time itself counts
+    for item in [*bought.item.unique()[:4], "item 3"]:
+        days = own.day[(own.item == item) & (own.day <= at)]
+        ends = {"first": str(days.min()), "last": str(days.max())} if len(days) else {}
+        assert model.explain(3, destination=item, at=at)["history"] == {"count": len(days)} | ends

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from dist_gnn.errors import UserError, optional, suggestion
 from dist_gnn.files import Location
-from dist_gnn.tables.databases.addresses import POSTGRESQL, is_server, without_password
+from dist_gnn.tables.databases.addresses import POSTGRESQL, is_database, is_server, without_password
 from dist_gnn.tables.databases.duckdb_connection import connect
 from dist_gnn.tables.formats.lakes import with_empty_first
 from dist_gnn.tables.formats.python_values import as_array
@@ -115,11 +115,15 @@ class Database:
         """The query, sorted if its rows could otherwise come in another order each time."""
         return sql
 
-    def table_called(self, name: str) -> str | None:
-        """The database's own name for a table, whatever the letter case, or None."""
+    def table_called(self, name: str, fold: Callable[[str], str] = plain) -> str | None:
+        """The database's own name for a table, whatever the differences that `fold` removes, or None."""
         tables = self.tables()
-        names = plain(name), plain(name).removeprefix(f"{self.DEFAULT_SCHEMA}.")
-        return name if name in tables else next((table for table in tables if plain(table) in names), None)
+        names = fold(name), fold(name).removeprefix(f"{self.DEFAULT_SCHEMA}.")
+        return name if name in tables else next((table for table in tables if fold(table) in names), None)
+
+    def table_in_place_of(self, name: str) -> str | None:
+        """The table or view that a new table of this name would have to replace."""
+        return self.table_called(name, str.lower)
 
     def table_in_sql(self, name: str) -> str:
         """How SQL writes a table. That text comes from the database, never from the user."""
@@ -148,7 +152,8 @@ class SQLite(Database):
 
     def _comments(self) -> dict[str, str]:
         tables = self.connection.execute("SELECT name, sql FROM sqlite_master WHERE type = 'table'")
-        return {name: found[1] for name, sql in tables if (found := re.search(r"\(/\* ([^*]*) \*/", sql))}
+        first_comment = re.compile(r'CREATE TABLE "(?:[^"]|"")*" \(/\* ([^*]*) \*/')
+        return {name: found[1] for name, sql in tables if (found := first_comment.match(sql))}
 
     def differs(self, one: str, other: str) -> str:
         return f"CAST({one} AS text) COLLATE BINARY <> CAST({other} AS text)"
@@ -208,6 +213,11 @@ class PostgreSQL(Database):
     def _comments(self) -> dict[str, str]:
         sql = f"SELECT {self._NAME.format('objoid')}, description FROM pg_description"
         return dict(self.connection.execute(f"{sql} WHERE classoid = 'pg_class'::regclass AND objsubid = 0"))
+
+    def table_in_place_of(self, name: str) -> str | None:
+        sql = f"SELECT {self._NAME.format('to_regclass(%s)')}"
+        (found,) = self.connection.execute(sql, [self.new_table(name)]).fetchone()
+        return found if found in self.tables() else super().table_in_place_of(name)
 
     def recovering(self) -> AbstractContextManager[object]:
         return self.connection.transaction()
@@ -376,6 +386,8 @@ def open_for_writing(database: str) -> Iterator[Database]:
         return
     file = Location(database)
     is_new = file.is_local and not (file.exists() and file.info().size != 0)
+    if is_new and not is_database(file.name):
+        raise UserError(f"--table needs a database, and {file} is none. Name a new one .sqlite or .duckdb.")
     is_sqlite = not file.name.lower().endswith((".duckdb", ".ddb")) if is_new else _is_sqlite(file)
     with ExitStack() as stack:
         with reading(str(file)):

@@ -82,14 +82,14 @@ class DatabaseWriter:
         self.rows = 0
 
     def _existing(self, database: Database) -> str | None:
-        """How SQL writes the table, if it exists. Refuses a table that dist-gnn did not write."""
-        name = database.table_called(self._table)
+        """The database's name for the table, if it exists. Refuses a table that dist-gnn did not write."""
+        name = database.table_in_place_of(self._table)
         if name is not None and name not in database.written_tables():
             raise UserError(
                 f"It already has {name!r}, which dist-gnn did not write. "
                 "Choose another --table, or drop that one."
             )
-        return None if name is None else database.tables()[name]
+        return name
 
     @contextmanager
     def _transaction(self) -> Iterator[Database]:
@@ -113,7 +113,8 @@ class DatabaseWriter:
 
     def _replace(self, database: Database) -> None:
         """A table with the right columns is only emptied, so its grants, indexes and views stay."""
-        table, execute = self._existing(database), database.connection.execute
+        name, execute = self._existing(database), database.connection.execute
+        table = name and database.tables()[name]
         if self._file is None:  # no worker had an example
             if table:
                 execute(f"DELETE FROM {table}")
@@ -123,7 +124,7 @@ class DatabaseWriter:
                 f"{quoted(field.name)} {_sql_type(field.type, database)}" for field in file.schema_arrow
             )
             mark = f"{WRITTEN_MARK} {digest(columns)}"
-            if table and database.written_tables()[str(database.table_called(self._table))] == mark:
+            if name and database.written_tables()[name] == mark:
                 execute(f"DELETE FROM {table}")
             else:
                 if table:

@@ -158,6 +158,9 @@ def find_layout(
     elif given is None and len(required) == len(row.names) and are_integers:
         given = required  # a bare list of ids or of edges, as SNAP publishes them
     if given is None:
+        widths = {len(top.cells(line, row.separator)) for line in top.uncommented[:5]}
+        if row.separator != " " and widths == {len(row.names)} != {1}:
+            return row  # though a cell below may hold more of another separator, as in Comedy|Drama|War
         return max(map(top.widest, top.uncommented[:5] or [first]), key=lambda layout: len(layout.names))
     if len(set(row.names)) < len(row.names) and top.looks_like_names(first, row.separator):
         first = row.skip  # the file's own header cannot tell its columns apart

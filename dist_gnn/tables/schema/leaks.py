@@ -19,7 +19,8 @@ from dist_gnn.tables.schema.event_times import as_dates
 from dist_gnn.tables.schema.table_draft import Drafts, TableDraft
 
 _SUMMARY_NAME = re.compile(
-    r"(?i)churn|laps|activ|dormant|status|total|lifetime|l?tv$|clv|spen[dt]|balance|recen|since|count$|^n(um)?_"
+    r"(?i)churn|laps|activ|dormant|status|total|lifetime|l?tv$|clv|spen[dt]|balance|recen|since"
+    r"|(?<!dis)(?<!ac)count$|^n(um)?_"
 )
 _SAMPLED_ROWS = 5000
 _MOST_EVENTS = 200_000  # that are kept, to follow a second link from them
@@ -132,12 +133,23 @@ def _agreement(values: pd.Series, summary: pd.Series, is_time: bool) -> float:
     return 0
 
 
+def _follows_the_start(values: pd.Series, title: str, summaries: pd.DataFrame) -> bool:
+    """Whether a column follows a last time only as it follows the first, as a year of birth does."""
+    if not title.startswith("the last") or _SUMMARY_NAME.search(str(values.name)):
+        return False
+    first, last = (
+        _agreement(values, summaries[title.replace("last", end, 1)], is_time=True)
+        for end in ("first", "last")
+    )
+    return 1 - first < 2 * (1 - last)
+
+
 def _mark_leaks(draft: TableDraft, rows: pd.DataFrame, summaries: pd.DataFrame) -> None:
     for name in rows.columns.drop(draft.time, errors="ignore"):
         agreements = {
             title: _agreement(rows[name], summary, is_time=title.startswith("the last"))
             for title, summary in summaries.items()
-            if not title.startswith("the first")
+            if not (title.startswith("the first") or _follows_the_start(rows[name], title, summaries))
         }
         title = max(agreements, key=agreements.__getitem__)
         if agreements[title] >= (_ALIKE if _SUMMARY_NAME.search(name) else _NEARLY_EQUAL):

@@ -221,7 +221,7 @@ def test_a_category_of_an_entity_without_time_is_predicted_inductively(shop, tmp
         ("PREDICT SUM(order.totl, 0, 7, days) FOR EACH user", "totl", "Did you mean 'total'?"),
         ("PREDICT SUM(order.kind, 0, 7, days) FOR EACH user", "kind", "needs numbers"),
         ("PREDICT SUMM(order.total, 0, 7, days) FOR EACH user", "SUMM", "'SUM'"),
-        ("PREDICT COUNT(order.*, 0, 7, months) FOR EACH user", "months", "days"),
+        ("PREDICT COUNT(order.*, 0, 7, moons) FOR EACH user", "moons", "months"),
         ("PREDICT COUNT(order.*, -7, 7, days) FOR EACH user", "-7", "must lie ahead"),
         (
             "PREDICT COUNT(order.*, 0, 7, days) FOR EACH user WHERE COUNT(order.*, -1, 2, days) > 0",

@@ -110,6 +110,7 @@ class _Scope(NamedTuple):
     # By column: the node type that it refers to, and a `QueryColumn.via` (a link's relation number, or "src"
     # or "dst").
     refers_to: dict[str, tuple[int, Any]]
+    alias: str | None = None  # what an aggregate calls the table, which may be a link or a path
 
 
 class _Resolver:
@@ -193,8 +194,8 @@ class _Resolver:
 
     def _column(self, tree: Any, scope: _Scope) -> QueryColumn:
         table, word = tree.children
-        if word is None:
-            return self._field(table, scope)
+        if word is None or _text(table) == scope.alias:
+            return self._field(word or table, scope)
         types = [node_type for node_type, _ in scope.refers_to.values()]
         others = {
             self._schema.type_names[node_type]: (node_type, via)
@@ -275,8 +276,8 @@ class _Resolver:
 
     def _counted_table(self, tree: Any) -> Any:
         """The word that names an aggregate's table: the first table in its value."""
-        tables = (column.children[0] for column in tree.iter_subtrees_topdown() if column.data == "column")
-        return next(tables, _first_word(tree))
+        columns = (column.children for column in tree.iter_subtrees_topdown() if column.data == "column")
+        return next((table for table, name in columns if name), _first_word(tree))
 
     def _aggregate(self, tree: Any, window_rule: str) -> Aggregate:
         word, column, where, start, stop, unit = tree.children
@@ -285,6 +286,7 @@ class _Resolver:
             raise self._error(word, "An aggregate cannot stand inside another.")
         table = self._counted_table(column)
         events, scope = self._events(table)
+        scope = scope._replace(alias=_text(table))
         field: QueryColumn | Arithmetic | None
         if column.data == "column":
             name = column.children[1]

@@ -101,8 +101,11 @@ class RowsAt:
         opens, closes = (
             shifted(self.times, end, self.stored.manifest.time) for end in (aggregate.start, aggregate.stop)
         )
-        # Months may put two times out of order, if both fall on a shorter month's last day.
-        starts, stops = (np.maximum.accumulate(timed_keys(self.nodes, times)) for times in (opens, closes))
+        # Months put two times out of order if both come to a shorter month's last day. Such windows are
+        # widened until they are in order, and each event is then checked against the true one.
+        opening, closing = (timed_keys(self.nodes, times) for times in (opens, closes))
+        starts, stops = np.minimum.accumulate(opening[::-1])[::-1].copy(), np.maximum.accumulate(closing)
+        is_widened = (starts != opening).any() or (stops != closing).any()
         link_times = np.maximum(self.times, closes)
         entities = range(self.nodes[0], self.nodes[-1] + 1) if len(self.nodes) else range(0)
         for edges in scan_events(self.stored, aggregate.events, entities, _edge_columns(aggregate)):
@@ -110,6 +113,9 @@ class RowsAt:
             keys = timed_keys(edges["entity"].to_numpy(), edges["at"].to_numpy().clip(min=-EVENTUALLY))
             firsts = stops.searchsorted(keys)
             for chosen, rows in events_with_examples(firsts, starts.searchsorted(keys) - firsts):
+                if is_widened:
+                    is_inside = (opening[rows] < keys[chosen]) & (keys[chosen] <= closing[rows])
+                    chosen, rows = chosen[is_inside], rows[is_inside]
                 times = self.times[rows] if aggregate.stop <= 0 else np.full(len(rows), EVENTUALLY)
                 paired = edges.take(chosen)
                 at = link_times[rows]
