@@ -91,9 +91,12 @@ class Graph:
             return self.edges.neighbours(nodes, draw, edge_types)
         draw = draw._replace(latest=self.clock.draws_latest)
         neighbours = self.edges.neighbours(nodes, draw, edge_types, self.clock.horizon(at))
-        assert neighbours.times is not None
-        at_by_edge = at.repeat_interleave(neighbours.counts, output_size=len(neighbours.times))
-        return replace(neighbours, times=None, ages=self.clock.ages(at_by_edge, neighbours.times))
+        times = neighbours.times
+        if edge_types is not None:
+            times = self.clock.times_for_ages(nodes, edge_types, neighbours)
+        assert times is not None
+        at_by_edge = at.repeat_interleave(neighbours.counts, output_size=len(times))
+        return replace(neighbours, times=None, ages=self.clock.ages(at_by_edge, times))
 
     @cached_property
     def _incoming(self) -> tuple[Tensor, Tensor]:

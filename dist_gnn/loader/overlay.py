@@ -247,7 +247,9 @@ class Additions:
 
     def over(self, graph: Graph) -> Graph:
         """The graph with these nodes and edges laid over it."""
-        clock = graph.clock and graph.clock.with_new_nodes(self.times, self.hashes)
+        clock = graph.clock and graph.clock.with_new_nodes(
+            self.times, self.hashes, self.edges.until is not None
+        )
         extras = zip(graph.extras, self.for_inputs, strict=True)
         return Graph(
             OverlayEdges(graph.edges, self.edges, clock and clock.hashes),

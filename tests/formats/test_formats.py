@@ -160,3 +160,14 @@ def test_a_stored_whole_model_passes_the_check_of_its_code_predicts_and_resumes(
     assert_allclose(matrix(found, expected.id), matrix(expected, expected.id), atol=1e-5)
     places = [f"graph={sample / 'graph'}", f"output={sample / 'whole-run'}"]
     assert len(dist_gnn.train(sample / "whole-run/config.yaml", *places, "train.epochs=3")["epochs"]) == 3
+
+
+def test_links_that_ended_in_the_base_and_in_an_update_predict_what_they_did(tmp_path):
+    """The run has windows along a path of two links."""
+    sample = shutil.copytree(Path(__file__).with_name("moved-links-in-format-4"), tmp_path / "sample")
+    expected = pd.read_csv(sample / "predictions.csv")
+    for _ in ("as stored", "compacted"):
+        asked = {"graph": sample / "graph", "ids": expected[["id", "time"]]}
+        found = predicted(sample / "run", tmp_path / "now.parquet", **asked)
+        assert_allclose(found.label, expected.label, atol=1e-5)
+        dist_gnn.update(sample / "graph", compact=True)

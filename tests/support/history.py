@@ -152,8 +152,12 @@ class History:
         return given
 
 
-def content(path):
-    """All that a graph holds, by the users' ids. It also checks the counts and the index of keys."""
+def content(path, keyless=()):
+    """All that a graph holds, by the users' ids. It also checks the counts and the index of keys.
+
+    The rows of `keyless` types are named by their cells. Their edges' splits, which follow from the rows'
+    numbers, are left out.
+    """
     stored = TargetedGraph(StoredGraph(Location(path)))
     manifest = stored.manifest
     names = {}
@@ -171,6 +175,8 @@ def content(path):
             node for _, node in by_key
         ]
         assert len(rows) == manifest.nodes_by_type[of]
+        if own.name in keyless:
+            rows = [row | {"id": repr(row | {"id": None, "node": None})} for row in rows]
         names |= {row["node"]: (own.name, row["id"]) for row in rows}
         found += [row | {"node": own.name} for row in rows]
     assert sorted(names) == np.flatnonzero(stored.are_alive()).tolist()
@@ -181,6 +187,7 @@ def content(path):
         for rows, splits in split_edges(stored, columns, range(manifest.size), of):
             for row, split in zip(rows.to_pylist(), splits, strict=True):
                 ends = {end: names[row[end]] for end in ("src", "dst")}
+                split = None if any(end[0] in keyless for end in ends.values()) else split
                 found.append({name: row[name] for name in columns} | ends | {"of": of, "split": split})
         assert len(found) - before == count
     return sorted(repr(sorted(row.items())) for row in found)

@@ -11,6 +11,7 @@ from dist_gnn.loader.hosting import HostedShard
 from dist_gnn.loader.inputs.input import Input, OpenedGraph
 from dist_gnn.loader.inputs.withholding import Withholding
 from dist_gnn.store.indexes.node_arrays import node_hashes, node_times
+from dist_gnn.store.links import link_changes
 
 
 def with_time(hosted: HostedShard, draws_latest: bool) -> HostedShard:
@@ -19,8 +20,16 @@ def with_time(hosted: HostedShard, draws_latest: bool) -> HostedShard:
     stored = spec.stored
     if not (time_kind := stored.manifest.time):
         return hosted
+    relations = stored.manifest.relations
     with hosted.worker.group.together():
-        clock = Clock(time_kind, ByNode(node_times(stored)), ByNode(node_hashes(stored)), draws_latest)
+        clock = Clock(
+            time_kind,
+            ByNode(node_times(stored)),
+            ByNode(node_hashes(stored)),
+            draws_latest,
+            are_links=tuple(relations[each.relation].is_link for each in stored.manifest.edge_types),
+            has_late_links=any(len(rows) for rows, _ in link_changes(stored)),
+        )
         histories = [
             History.stored(stored, node_type, encoder) for node_type, encoder in enumerate(spec.encoders)
         ]

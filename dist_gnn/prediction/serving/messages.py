@@ -18,6 +18,7 @@ from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.prediction.requests import RawRequest, Request
 from dist_gnn.tables.formats.json_rows import JsonRows
 from dist_gnn.tables.schema.definition import plain
+from dist_gnn.tasks import task_type
 
 MAX_NODES = 1000
 MAX_EDGES = 100_000
@@ -171,9 +172,17 @@ def explanation(predictor: Predictor, body: bytes) -> str:
     """The JSON that explains the last node that the body asks about. `top` is the number of causes."""
     fields = _parsed(body)
     count = 10 if fields.top is None else fields.top
-    check_explainable(predictor.saved.model_spec, count)
-    request = _read_request(predictor, fields, None)
-    causes = explain(predictor.for_request(request), predictor.saved.model_spec, request, count)
+    model_spec = predictor.saved.model_spec
+    check_explainable(model_spec, count)
+    recommends = task_type(model_spec.config.task).recommends
+    request = _read_request(predictor, fields, 1 if recommends else None)
+    inference = predictor.for_request(request)
+    if recommends:
+        from dist_gnn.prediction.explain_pair import explain_pair
+
+        causes = explain_pair(inference, model_spec, request, None, count)
+    else:
+        causes = explain(inference, model_spec, request, count)
     return msgspec.json.encode(causes).decode()
 
 

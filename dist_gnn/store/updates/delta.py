@@ -275,9 +275,14 @@ class Delta:
                 self._add_edges(relation, rows)
         return added
 
-    def resolve(self) -> None:
-        """Work out the edge changes, inherited times and revisions, once all rows are added."""
-        relations = self.stored.manifest.relations
+    def resolve(self, is_snapshot: bool = False) -> None:
+        """Work out the edge changes, inherited times and revisions, once all rows are added.
+
+        A snapshot of whole tables shows that its new rows did not exist before. Those of a table without
+        time are then linked only from now on.
+        """
+        manifest = self.stored.manifest
+        relations = manifest.relations
         numbers = [
             number for number in range(len(relations)) if number in self._relations or not self.is_request
         ]
@@ -291,8 +296,9 @@ class Delta:
 
         # The links come last, since a changed link may be dated by the times of the new edges.
         for number in sorted(numbers, key=lambda number: relations[number].is_link):
-            self.changes[number] = self.relation(number).resolve(dating)
-        if self.stored.manifest.time:
+            dates_new = is_snapshot and not manifest.timed_types[manifest.ends(number)[0]]
+            self.changes[number] = self.relation(number).resolve(dating, dates_new)
+        if manifest.time:
             self._inherit_times()
         if not self.is_request:
             self._remove_orphans()

@@ -306,7 +306,9 @@ class RelationDelta:
         added, changed, removed = map(self._count_edges, masks)
         self.counts = added, changed, removed
 
-    def _with_given_links(self, change: EdgeChange, dating: Callable[[], Dating]) -> EdgeChange:
+    def _with_given_links(
+        self, change: EdgeChange, dating: Callable[[], Dating], dates_new: bool
+    ) -> EdgeChange:
         """The change that the removals make, with that of the links whose past is kept."""
         first_new = self._ids.first_new
         nodes = union(*(links.nodes for links in self._given_links))
@@ -319,9 +321,7 @@ class RelationDelta:
         is_given = np.isin(change.ends & LOW_HALF, nodes)
         stored = stored.filter(~np.isin(_ends(stored), change.before))
         current = pa.concat_batches([stored, change.after.filter(is_given)])
-        after = self.merged(
-            [with_history(current, self._given_links, first_new, dating() if len(nodes) else None)]
-        )
+        after = self.merged([with_history(current, self._given_links, first_new, dating, dates_new)])
         if not len(nodes) and not len(change.before):
             return EdgeChange(NONE, after)
         differing = np.append(
@@ -331,10 +331,10 @@ class RelationDelta:
         before = np.append(change.before, _ends(stored)[np.isin(_ends(stored), differing)])
         return EdgeChange(before, self.merged(after))
 
-    def resolve(self, dating: Callable[[], Dating]) -> EdgeChange:
+    def resolve(self, dating: Callable[[], Dating], dates_new: bool) -> EdgeChange:
         """The stored edges that the delta touches, and the edges that take their place."""
         change = self._resolved()
-        return self._with_given_links(change, dating) if self._given_links else change
+        return self._with_given_links(change, dating, dates_new) if self._given_links else change
 
     def _resolved(self) -> EdgeChange:
         """The change for all times. Stored files are read only if it may touch a stored edge."""

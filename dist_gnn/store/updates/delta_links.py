@@ -1,6 +1,6 @@
 """The links of a `Delta` that keeps the past. `store/links.py` says how their history is stored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,11 +39,16 @@ def _last_changes(stored: pa.RecordBatch, nodes: np.ndarray) -> np.ndarray:
 
 
 def with_history(
-    stored: pa.RecordBatch, given: Sequence[GivenLinks], first_new: int, dating: Dating | None
+    stored: pa.RecordBatch,
+    given: Sequence[GivenLinks],
+    first_new: int,
+    dating: Callable[[], Dating],
+    dates_new: bool,
 ) -> pa.RecordBatch:
     """The given nodes' edges after the change, unmerged. `stored` has all of their edges before it.
 
-    Each row's links last until its node's next row. Only rows of stored nodes need a `dating`.
+    Each row's links last until its node's next row. A new node's first links have always existed,
+    unless `dates_new` is set.
     """
     nodes = np.concatenate([links.nodes for links in given])
     times = np.concatenate([links.times for links in given])
@@ -51,11 +56,10 @@ def with_history(
     nodes, begins = nodes[order], times[order]
     is_first = np.diff(nodes, prepend=-1) != 0
     is_stored = nodes < first_new
-    begins[is_first & ~is_stored] = NO_TIME
+    begins[is_first & ~is_stored] = dating().undated if dates_new else NO_TIME
     if is_stored.any():
-        assert dating
         last = _last_changes(stored, nodes[is_stored])
-        begins[is_stored] = dating.known_from(nodes[is_stored], begins[is_stored], last)
+        begins[is_stored] = dating().known_from(nodes[is_stored], begins[is_stored], last)
 
     # Of a node's rows that begin at one time, only the last is ever seen.
     changes = timed_keys(nodes, begins)

@@ -41,6 +41,12 @@ class Dating:
     default: float  # its latest time after the update
     at: float | None
 
+    @property
+    def undated(self) -> float:
+        """When a row that has no time becomes known."""
+        wished = self.default if self.at is None else self.at
+        return max(wished, next_time(self.latest, self.stored.manifest.time))
+
     def known_from(self, nodes: np.ndarray, times: np.ndarray, last_changes: np.ndarray) -> np.ndarray:
         """For rows of these nodes with these own `times`: `at`, or else their time, or else `default`.
 

@@ -74,7 +74,7 @@ def _remove_gone(
         elif stays.any() and not ids.drops_unknown:
             keys = key_reader(stored, node_type)(pa.array(gone[stays][:6])).to_pylist()
             raise UserError(
-                f"{stays.sum():,} rows of {definition.name} are gone, but other rows still name them: "
+                f"{stays.sum():,} row(s) of {definition.name} are gone, but other rows still name them: "
                 f"{listed(keys)}. Mend those rows, or drop their links with --drop-unknown."
             )
         delta.ids.remove(node_type, gone)
@@ -115,7 +115,7 @@ def synced_delta(delta: Delta, nodes: Any, edges: Any, drop_unknown: bool, stagi
         [(number, differences.rows) for number, differences in by_type.items() if len(differences.rows)],
         [(number, differences.rows) for number, differences in by_relation.items()],
     )
-    delta.resolve()
+    delta.resolve(is_snapshot=True)
 
 
 def refuse_large_removals(stored: StoredGraph, counts: Counts) -> None:

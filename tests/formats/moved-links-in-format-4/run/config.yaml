@@ -1,0 +1,84 @@
+graph: /srv/sample/graph
+output: /srv/sample/run
+seed: 0
+task: node_regression
+target: user
+labels: null
+query: PREDICT SUM(line.price, 0, 1) FOR EACH user
+model:
+  name: graphsage
+  format: null
+  args: {}
+  hidden: 4
+  layers: 2
+  dropout: 0.0
+  input_dropout: 0.0
+  residual: false
+  gate: false
+  layer_norm: false
+  aggregator: mean
+  norm: symmetric
+  order: 2
+  lambda_max: 2.0
+  heads: 4
+  tolerance: 0.05
+  max_hops: 4
+  eigenvectors: 128
+  feature_bits: null
+  number_bins: false
+  edge_features: true
+  edge_weights: true
+  edge_inputs: false
+  embeddings: false
+  embedding_width: 64
+  max_embeddings: 1000000
+  label_inputs: false
+  degree_inputs: false
+  windows:
+  - '3'
+  repeats: auto
+  dense_layers: 0
+  readout: mean
+  clusters: 0
+sampling:
+  fanouts:
+  - -1
+  - -1
+  exact_outer: false
+  eval_fanouts: null
+  method: neighbour
+  cache: 0.2
+train:
+  epochs: 1
+  batch_size: 1000000
+  lr: 0.01
+  optimizer: null
+  optimizer_args: {}
+  clip: null
+  loss: null
+  schedule: constant
+  weight_decay: 0.0
+  patience: null
+  averaging: 0.0
+  refit: false
+  metric: r2
+  class_weights: null
+  calibrate: false
+  threshold: null
+  negatives: 1
+  link_loss: binary
+  inductive: auto
+  split_times: null
+  every: null
+  precision: fp32
+  init_from: null
+cluster:
+  workers: 0
+  gpus: 0
+  gpu_features: auto
+  cpus: auto
+  replicate_edges: true
+  max_failures: 3
+  wait_seconds: null
+  checkpoint_seconds: 30.0
+  scratch: null
