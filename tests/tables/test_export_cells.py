@@ -35,6 +35,7 @@ def times_of(folder, cells, **options):
         ([19991231, 20240131, 20240229], {}),
         ([19991231.0, 20240131.0, 20240229.0], {}),
         (["19991231", "20240131", "20240229"], {}),
+        (["19991231.0", "20240131.0", "20240229.0"], {}),  # as pandas saves a column that has gaps
         ([991231, 240131, 240229], {"order": "ymd"}),
         (["1999-12-31", "1706659200", "2024-02-29"], {}),
         ([f"{day} 01:00:00 +0100 CET m=+0.25" for day in DAYS], {}),
@@ -86,6 +87,12 @@ def test_json_gives_the_same_rows_however_it_was_saved(files, tmp_path):
     assert list(found.index) == [1, 2, 3]
     assert found.x_size.dropna().to_dict() == {1: 1.5, 2: 2}
     assert {tuple(sorted(pair)) for pair in stored.edges(tmp_path / "graph")} == {(1, 2), (1, 3), (2, 3)}
+
+
+def test_a_mistake_in_a_json_array_is_named_by_its_line(tmp_path):
+    (tmp_path / "rows.json").write_text('[\n{"id": 1, "to": 2},\n{"id": 2 "to": 1}\n]')
+    with mistake("rows.json, line 3", "delimiter"):
+        nodes_of(tmp_path, tmp_path / "rows.json")
 
 
 def test_keys_that_are_blobs_become_text_and_stay_distinct(tmp_path):

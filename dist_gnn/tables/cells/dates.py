@@ -44,7 +44,7 @@ _LIKELY = rf"(?i)^(\d\d[-.]\d\d[-.](\d\d){{1,2}}|\d{{4}}[-/]\d\d|{_MONTH}\W+\d{{
 _ZONED_YEARS = np.datetime64("1800"), np.datetime64("2200")  # outside these, a date is a placeholder
 _EPOCH = date(1970, 1, 1)
 _JULIAN_EPOCH = 2_440_587.5
-_NUMBERED = r"^(\d{6}|(1[89]|2[01])\d{6}|24\d{5}\.\d+|(\d{9,10}|\d{12,13}|\d{15,16}|\d{18,19})(\.\d+)?)$"
+_NUMBERED = r"^((1[89]|2[01])?\d{6}(\.0+)?|24\d{5}\.\d+|(\d{9,10}|\d{12,13}|\d{15,16}|\d{18,19})(\.\d+)?)$"
 
 
 def _year_month_day(fields: list[str], order: str) -> tuple[str, str, str] | None:

@@ -53,7 +53,7 @@ def kind_of(values: pa.Array) -> TimeKind | None:
 def are_days(values: pa.Array, date_order: str | None) -> bool:
     """Whether numbers are days such as 20240131. 240131 counts only if dates have the year first."""
     text = as_text(values)
-    pattern = r"^(\d\d)?\d{6}$" if date_order == "ymd" else r"^\d{8}$"
+    pattern = r"^(\d\d)?\d{6}(\.0+)?$" if date_order == "ymd" else r"^\d{8}(\.0+)?$"
     return pc.all(pc.match_substring_regex(text, pattern)).as_py() and not len(unreadable(text, "date"))
 
 

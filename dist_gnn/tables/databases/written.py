@@ -114,7 +114,7 @@ class DatabaseWriter:
     def _replace(self, database: Database) -> None:
         """A table with the right columns is only emptied, so its grants, indexes and views stay."""
         name, execute = self._existing(database), database.connection.execute
-        table = name and database.tables()[name]
+        table = database.tables()[name] if name else ""
         if self._file is None:  # no worker had an example
             if table:
                 execute(f"DELETE FROM {table}")

@@ -51,7 +51,13 @@ def _array(file: Location, stream: io.BufferedReader) -> list[dict[str, Any]]:
             f"{file} is one JSON array of over {_LARGEST_ARRAY >> 20} MB. "
             "Write one object on each line, or save the table as Parquet."
         )
-    rows = _parsed(text)
+    try:
+        rows = _parsed(text)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{file}, line {error.lineno}, is not JSON ({error.msg}). "
+            "Write one array of objects, or one object on each line."
+        ) from None
     if not all(isinstance(row, dict) for row in rows):
         raise ValueError("its array holds more than objects")
     return rows
