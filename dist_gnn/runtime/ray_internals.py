@@ -20,7 +20,8 @@ def loopback_only() -> AbstractContextManager[object]:
 
 
 def forget_token() -> None:
-    """Clear Ray's cached auth token, since each private Ray has a new token."""
+    """Make Ray read its auth mode and token from the environment again. Each private Ray has a new token."""
+    ray._config.initialize("")  # Ray 2.58 otherwise keeps the mode that it found at import
     AuthenticationTokenLoader.instance().reset_cache()
 
 

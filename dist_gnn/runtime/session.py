@@ -5,7 +5,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -56,6 +56,7 @@ def _private_ray(workers: int, may_use_gpus: bool) -> Iterator[None]:
     }
     # Ray's sockets live in this folder, and a socket's path must be short.
     with (
+        ExitStack() as at_the_end,
         tempfile.TemporaryDirectory(prefix="dist-gnn-", dir="/tmp", ignore_cleanup_errors=True) as folder,
         _environment(environment),
         ray_internals.loopback_only(),
@@ -65,6 +66,7 @@ def _private_ray(workers: int, may_use_gpus: bool) -> Iterator[None]:
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         real_home = {"env_vars": {"HOME": str(Path.home())}}
         ray_internals.forget_token()
+        at_the_end.callback(ray_internals.forget_token)
         try:
             with _environment({"HOME": folder}):
                 cpus = max(ray_internals.usable_cpus(), min(workers, _FEW_WORKERS))
@@ -79,7 +81,6 @@ def _private_ray(workers: int, may_use_gpus: bool) -> Iterator[None]:
             for process in ours:  # workers outlive their raylet by some seconds
                 with suppress(psutil.Error):
                     process.kill()
-            ray_internals.forget_token()
 
 
 def _belongs_to_ray(process: psutil.Process, folder: str) -> bool:

@@ -132,13 +132,17 @@ def _has_dates(roles: Roles) -> bool:
 def _untimed_events(manifest: Manifest) -> list[str]:
     """The types and relations that look like events, but have no time.
 
-    An event links to a timed row, or has several links, or has a link and a date.
+    An event links to a timed row, or has several links, or has a link and a date. The last two do not count
+    if timed rows link to it, as orders do to a customer or a product.
     """
     is_timed = dict(zip(manifest.type_names, manifest.timed_types, strict=True))
+    links = [relation for relation in manifest.relations if relation.is_link]
     names = []
     for table in manifest.node_types:
-        linked = [link.dst for link in manifest.relations if link.is_link and link.src == table.name]
-        is_event = len(linked) > 1 or any(map(is_timed.get, linked)) or (linked and _has_dates(table.roles))
+        linked = [link.dst for link in links if link.src == table.name]
+        is_subject = any(link.dst == table.name and is_timed[link.src] for link in links)
+        joins = len(linked) > 1 or (linked and _has_dates(table.roles))
+        is_event = any(map(is_timed.get, linked)) or (joins and not is_subject)
         if is_event and not is_timed[table.name]:
             names.append(table.name)
     for relation in manifest.relations:

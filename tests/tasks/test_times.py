@@ -149,3 +149,16 @@ def test_embeddings_graphs_and_untimed_links_work_with_time(tmp_path, caplog):
     links = {"task": "link_prediction", "target": "rated", "train.metric": "recall@5", "train.epochs": 1}
     train(tmp_path / "mixed", tmp_path / "links", links)
     assert len(dist_gnn.load(tmp_path / "links").predict(ids=[30], top=2)) == 2
+
+
+def test_a_table_that_events_link_to_is_not_taken_for_events(tmp_path):
+    products = pd.DataFrame({"id": range(4), "maker": 0, "shelf": 1})
+    orders = pd.DataFrame({"id": range(8), "day": range(8), "product": np.arange(8) % 4})
+    nodes = {
+        "maker": {},
+        "shelf": {},
+        "order": {"table": orders, "time": "day", "links": {"product": "product"}},
+    }
+    nodes["product"] = {"table": products, "links": {"maker": "maker", "shelf": "shelf"}}
+    dist_gnn.partition(schema={"nodes": nodes}, out=tmp_path)
+    assert "look like events" not in " ".join(dist_gnn.inspect(tmp_path)["warnings"])
