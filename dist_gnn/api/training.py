@@ -6,7 +6,6 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dist_gnn.api import PathLike
@@ -62,22 +61,19 @@ def train(
         config: A YAML file of settings. It may be left out.
         overrides: Settings as key=value, which override the file's.
         overwrite: Start again, and replace the run that is already in `output`.
-        dry_run: Check everything, and estimate disk, memory and time. Nothing is written.
+        dry_run: Check everything, and estimate disk, memory and time, even for a cluster that does not
+            exist yet. No run is written.
     """
     checked, _ = _read_config(config, overrides)
 
-    from dist_gnn.files.snapshot import probing
     from dist_gnn.run.folder import RunFolder
-    from dist_gnn.runtime import runner
+    from dist_gnn.runtime.dry_run import costs
     from dist_gnn.runtime.training import planned, run_plan
-    from dist_gnn.training.estimate import estimate
 
+    if dry_run:
+        return costs(checked, overwrite)
     plan = planned(checked, overwrite)
     output = plan.output.location
-    if dry_run:
-        RunFolder(output).check_store()
-        with runner(plan.model_spec.config.cluster) as start, probing(output) as probe:
-            return start(partial(estimate, plan, probe), print)
     if result := plan.finished_result:
         limit = "epochs" if len(result["epochs"]) >= plan.model_spec.config.train.epochs else "patience"
         log.info("%s is already finished. Raise train.%s to go on, or add --overwrite.", output, limit)

@@ -31,6 +31,7 @@ _TABLES = (  # the facts that are lists of rows, in the order that they are prin
     "columns",
     "trials",
     "helped",
+    "layouts",
 )
 
 

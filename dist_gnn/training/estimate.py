@@ -11,8 +11,10 @@ import torch
 from dist_gnn.files import Location
 from dist_gnn.files.snapshot import check_probe
 from dist_gnn.loader.remote.cache import cached_counts
+from dist_gnn.loader.schedule import Schedule
 from dist_gnn.loader.sources import FEATURES
 from dist_gnn.loader.worker import Worker
+from dist_gnn.training.planning.footprint import Footprint
 from dist_gnn.training.planning.plan import Plan
 from dist_gnn.training.setup import TrainingParts, set_up
 
@@ -21,8 +23,8 @@ _TIMED_STEPS = 12
 _TIMED_SECONDS = 2
 
 
-def _try_epoch(parts: TrainingParts, epoch: int, stop: int) -> tuple[int, float]:
-    """Take an epoch's first `stop` steps. Returns the whole epoch's number of steps and estimated time."""
+def _try_epoch(parts: TrainingParts, epoch: int, stop: int) -> tuple[Schedule, float]:
+    """Take an epoch's first `stop` steps. Returns the whole epoch's schedule and estimated time."""
     started = time.perf_counter()
     schedule, steps = parts.feed.epoch(epoch, stop=stop)
     examples = 0
@@ -30,16 +32,25 @@ def _try_epoch(parts: TrainingParts, epoch: int, stop: int) -> tuple[int, float]
         parts.learner.step(step)
         examples += step.total
     parts.learner.take_loss()  # waits for a GPU
-    return schedule.steps, (time.perf_counter() - started) * schedule.total / max(1, examples)
+    return schedule, (time.perf_counter() - started) * schedule.total / max(1, examples)
 
 
-def _disk_bytes(parts: TrainingParts) -> int:
-    hosted = parts.hosted
-    tables = {FEATURES, parts.feed.training.table, parts.feed.scoring.table}
-    sizes = {table: hosted.local.size(table) for table in tables}
-    table = parts.feed.training.table
-    cached = sum(cached_counts(hosted, table, parts.network.task.config.sampling.cache))
-    return hosted.shard.edges.size + sum(sizes.values()) + cached * hosted.local.row_bytes(table)
+def _footprint(parts: TrainingParts, examples: int, worker_bytes: int) -> Footprint:
+    hosted, feed = parts.hosted, parts.feed
+    tables = {FEATURES, feed.training.table, feed.scoring.table}
+    return Footprint(
+        nodes=len(hosted.shard.nodes),
+        examples=examples,
+        edge_bytes=sum(edges.size for edges in {hosted.shard.edges, hosted.shard.training_edges}),
+        table_bytes=sum(map(hosted.local.size, tables)),
+        row_bytes=hosted.local.row_bytes(feed.training.table),
+        worker_bytes=worker_bytes,
+    )
+
+
+def _disk_bytes(parts: TrainingParts, footprint: Footprint) -> int:
+    cached = cached_counts(parts.hosted, parts.feed.training.table, parts.network.task.config.sampling.cache)
+    return footprint.edge_bytes + footprint.table_bytes + sum(cached) * footprint.row_bytes
 
 
 def _tiers(parts: TrainingParts) -> dict[str, Any]:
@@ -60,8 +71,8 @@ def _tiers(parts: TrainingParts) -> dict[str, Any]:
     }
 
 
-def estimate(plan: Plan, probe: Location, worker: Worker) -> dict[str, Any]:
-    """The time, disk and memory that the planned run would take. Every worker calls this."""
+def estimate(plan: Plan, probe: Location, worker: Worker) -> tuple[dict[str, Any], Footprint]:
+    """The time, disk and memory that the planned run takes on these workers. Every worker calls this."""
     group = worker.group
     with group.together():
         check_probe(probe)
@@ -70,18 +81,19 @@ def estimate(plan: Plan, probe: Location, worker: Worker) -> dict[str, Any]:
         started = time.perf_counter()
         timings = []
         for epoch in count(1):
-            steps, seconds = _try_epoch(parts, epoch, _TIMED_STEPS)
+            schedule, seconds = _try_epoch(parts, epoch, _TIMED_STEPS)
             timings.append(seconds)
             if group.any(time.perf_counter() - started > _TIMED_SECONDS):
                 break
         memory = psutil.Process().memory_info()
         private = max(group.gather(memory.rss - getattr(memory, "shared", 0)))
-        disk = max(group.gather(_disk_bytes(parts)))
+        footprint = _footprint(parts, schedule.total, private)
+        disk = max(group.gather(_disk_bytes(parts, footprint)))
         tiers = _tiers(parts)
     report = {
         "workers": group.size,
         "machines": worker.machines,
-        "steps": steps,
+        "steps": schedule.steps,
         "train_seconds": statistics.median(timings),
         "disk_bytes": disk,
         "memory_bytes": private * max(worker.workers_per_machine),
@@ -89,4 +101,4 @@ def estimate(plan: Plan, probe: Location, worker: Worker) -> dict[str, Any]:
     }
     if worker.device.type == "cuda":
         report["gpu_bytes"] = torch.cuda.max_memory_reserved(worker.device)
-    return report
+    return report, footprint
