@@ -141,6 +141,40 @@ def latency():
         row(fanouts, f"{p50:.1f}", f"{p99:.1f}", f"{nodes_touched(run, fanouts, asked):.0f}")
 
 
+def what_if():
+    """Over HTTP, on the benchmark graph: a new node, a new edge between stored nodes, and the log's cost."""
+    run, new = trained(tables(), 2), requests(tables(), 600)
+    pairs = np.random.default_rng(0).integers(1_000_000, size=(600, 2)).tolist()
+    calls = {
+        "a new node": new,
+        "a new edge, and one end": [{"edges": [{"src": a, "dst": b}], "ids": [a]} for a, b in pairs],
+        "a new edge, and both ends": [{"edges": [{"src": a, "dst": b}], "ids": [a, b]} for a, b in pairs],
+        "a changed row": [
+            {"changed": [call["nodes"][0] | {"id": a}], "ids": [a]}
+            for call, (a, _) in zip(new, pairs, strict=True)
+        ],
+    }
+    seconds = {}
+    with (
+        serving(run) as (_, plain),
+        serving(run, f"--log={WORK / 'answers'}") as (_, logging),
+        plain() as first,
+        logging() as second,
+    ):
+        fill_page_cache(run)
+        turns = [(name, first, bodies) for name, bodies in calls.items()]
+        turns.append(("a new node, with --log", second, new))
+        for number in range(600):
+            for name, connection, bodies in random.sample(turns, len(turns)):
+                body, started = json.dumps(bodies[number]), time.perf_counter()
+                assert post(connection, body)[0] == 200
+                seconds.setdefault(name, []).append(time.perf_counter() - started)
+    heading("call", "p50 ms", "ratio")
+    medians = {name: statistics.median(seconds[name][100:]) for name, _, _ in turns}
+    for name, median in medians.items():
+        row(name, f"{1000 * median:.2f}", f"{median / medians['a new node']:.2f}")
+
+
 def top():
     """The 20 best destinations of 1,000 sources."""
     heading("destinations", "seconds", "peak private GB")
@@ -204,4 +238,4 @@ def soak():
 
 
 if __name__ == "__main__":
-    run_sections(whole, latency, top, soak)
+    run_sections(whole, latency, what_if, top, soak)

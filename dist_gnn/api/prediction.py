@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dist_gnn.prediction.predictor import Predictor
 
 log = logging.getLogger("dist_gnn")
+_logger = log  # for the functions with an argument called `log`
 _RESTARTS = 3
 
 
@@ -49,6 +50,20 @@ def _check_fair_score(predictor: "Predictor", run: PathLike, split: str, at: Any
         log.warning("The training labels are this model's inputs, so its score on them means nothing.")
 
 
+def _evaluate_log(
+    run: PathLike, graph: PathLike | None, folder: PathLike | None, labels: Any, others: dict[str, Any]
+) -> dict[str, Any]:
+    """`evaluate --log`. It takes none of the `others`, which are None unless the user gave them."""
+    from dist_gnn.files import Location
+    from dist_gnn.prediction.logged_scores import logged_scores
+
+    if folder is None or labels is None:
+        raise UserError("--log and --labels go together: a server's answers, and their labels. Give both.")
+    if given := [f"--{name}" for name, value in others.items() if value is not None]:
+        raise UserError(f"--log scores answers that were already given. Leave out {', '.join(given)}.")
+    return logged_scores(_opened(run, graph, None, 0), Location(folder), labels)
+
+
 def evaluate(
     run: PathLike,
     *,
@@ -58,12 +73,14 @@ def evaluate(
     at: Any = None,
     baselines: bool = False,
     against: PathLike | None = None,
+    log: PathLike | None = None,
+    labels: TableLike | None = None,
     graph: PathLike | None = None,
     fanouts: Fanouts = None,
     workers: int = 0,
     wait: float | None = None,
 ) -> dict[str, Any]:
-    """Score a split of the stored graph, or labelled new nodes.
+    """Score a split of the stored graph, labelled new nodes, or a server's logged answers.
 
     Example: dist-gnn evaluate runs/mine --split test
 
@@ -77,6 +94,8 @@ def evaluate(
         at: For a run with a query: score the examples at this time, whose window has closed.
         baselines: Also score simple models, such as boosted trees, and say whether the run beats them.
         against: Another run, to score on the same examples and say whether this run beats it.
+        log: The folder of `serve --log`, to score this run's answers in it instead of a split.
+        labels: With --log: a table of id and label, or of src, dst and label. It may have a time too.
         graph: A stored graph with the same columns, to use instead of the run's. `none` uses only new rows.
         fanouts: Sample this many neighbours a hop, such as 15,10, instead of all.
         workers: The number of Ray workers; 0 runs in this process.
@@ -91,11 +110,16 @@ def evaluate(
 
     splits = {name: [code] for code, name in enumerate(SPLITS)} | {"all": [NO_SPLIT, *range(len(SPLITS))]}
     check_choices(evaluate, {"split": split})
+    if log is not None or labels is not None:
+        others = {"split": None if split == "test" else split, "nodes": nodes, "edges": edges, "at": at}
+        others |= {"against": against, "fanouts": fanouts}
+        others |= {"baselines": baselines or None, "workers": workers or None}
+        return _evaluate_log(run, graph, log, labels, others)
 
     def scored(predictor: "Predictor", run: PathLike, baselines: bool) -> dict[str, Any]:
         request = predictor.reader().read_labelled(RawRequest(nodes, edges))
         for warning in request.warnings:
-            log.warning("%s", warning)
+            _logger.warning("%s", warning)
         if at is not None and (request.keyed or split != "test"):
             raise UserError(
                 "--at scores all stored entities at that time. Leave out --split, --nodes and --edges."
@@ -121,7 +145,7 @@ def evaluate(
             )
             raise UserError(f"Nothing {where} has a label to score. Choose another --split, or add labels.")
         if scores.get("beats_baselines") is False:
-            log.warning("%s", scores["verdict"])
+            _logger.warning("%s", scores["verdict"])
         return scores
 
     predictor = _opened(run, graph, fanouts, workers)
@@ -141,6 +165,7 @@ def predict(
     table: str | None = None,
     nodes: Tables = None,
     edges: Tables = None,
+    changed: Tables = None,
     ids: TableLike | None = None,
     pairs: TableLike | None = None,
     embeddings: bool = False,
@@ -164,7 +189,8 @@ def predict(
         out: A Parquet file, a text file such as .csv or .tsv.gz, a folder that ends in /, or a database.
         table: Write to this table of --out, which is a postgresql:// URL, or a SQLite or DuckDB file.
         nodes: A table of new nodes, or TYPE=TABLE for each of several types.
-        edges: A table of edges between the new nodes and any others, or RELATION=TABLE.
+        edges: A table of new edges, among new and stored nodes, or RELATION=TABLE.
+        changed: A table of other values for stored rows, or TYPE=TABLE. Nothing is stored.
         ids: A table with the ids of the stored nodes to predict.
         pairs: A table of src and dst to score, for tasks on edges.
         embeddings: Also write the last hidden layer of each prediction.
@@ -193,7 +219,7 @@ def predict(
             f"--out {without_password(str(out))} is a database. Name the table to write with --table."
         )
     predictor = _opened(run, graph, fanouts, workers)
-    raw_request = RawRequest(nodes, edges, ids, pairs, embeddings, top, at, since, approximate)
+    raw_request = RawRequest(nodes, edges, ids, pairs, embeddings, top, at, since, approximate, changed)
     reader = predictor.reader()
     writer: Any = None
     if table is not None:
@@ -202,7 +228,9 @@ def predict(
         writer = DatabaseWriter(str(out), table, predictor.metadata())
     else:
         target = Location(out)
-        new_rows = [rows for named in reader.tables(raw_request) for _, rows in named]
+        new_rows = [
+            rows for named in (*reader.tables(raw_request), reader.changed(raw_request)) for _, rows in named
+        ]
         check_replaceable(target, [*new_rows, ids, pairs])
         if not (str(out).partition("?")[0].endswith("/") or target.is_folder()):
             writer = TableWriter(target, predictor.metadata())
@@ -291,6 +319,8 @@ def serve(
     workers: int = 0,
     shards: int = 1,
     follow: bool = False,
+    log: PathLike | None = None,
+    log_features: bool = False,
     wait: float | None = None,
 ) -> None:
     """Predict new nodes over HTTP, until interrupted.
@@ -307,15 +337,21 @@ def serve(
         workers: The number of Ray Serve replicas; 0 runs in this process.
         shards: Divide the graph over this many machines of a Ray cluster. Each can answer any request.
         follow: Switch to new versions of the graph, and to new models, as they appear.
+        log: Keep the answers in this folder, as Parquet, for `evaluate --log`.
+        log_features: With --log: also keep each request's body, with its features.
         wait: Seconds to wait for room on the cluster; 900 by default.
     """
     import uvicorn
 
     from dist_gnn.files import Location
+    from dist_gnn.prediction.serving.answer_log import LogSettings
     from dist_gnn.prediction.serving.app import TOKEN_VARIABLE, build_app, listening
     from dist_gnn.prediction.serving.live import Live, spare_libraries_from_collection
 
     token = token or os.environ.get(TOKEN_VARIABLE)
+    if log_features and log is None:
+        raise UserError("--log-features adds to the log. Give its folder with --log.")
+    log_to = None if log is None else LogSettings(Location(log), log_features)
     if shards < 1:
         raise UserError(f"--shards is {shards}. Give 1 or more.")
     if shards > 1 and workers not in (0, shards):
@@ -327,12 +363,12 @@ def serve(
         host, port = listener.getsockname()[:2]
         if cluster_of(workers, wait).workers == 0:
             spare_libraries_from_collection()
-            app = build_app(Live(run, graph, fanouts), token, follow)
-            log.info("Serving on http://%s:%d; /docs describes it.", host, port)
+            app = build_app(Live(run, graph, fanouts), token, follow, log_to)
+            _logger.info("Serving on http://%s:%d; /docs describes it.", host, port)
             settings = uvicorn.Config(app, log_level="warning", access_log=False, proxy_headers=False)
             uvicorn.Server(settings).run([listener])
             return
     from dist_gnn.runtime.serve import serve_replicas
 
     graph = None if graph is None else Location(graph).uri
-    serve_replicas(workers, shards, wait, host, port, Location(run).uri, graph, fanouts, token, follow)
+    serve_replicas(workers, shards, wait, host, port, Location(run).uri, graph, fanouts, token, follow, log_to)

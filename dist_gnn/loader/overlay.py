@@ -4,7 +4,7 @@ A node's neighbours are its span in the graph below, followed by its span in the
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from dist_gnn.kernels.sampling.added_edges import TYPE_BITS, added_spans, mixed_
 from dist_gnn.kernels.sampling.neighbours import COUNT, Draw
 from dist_gnn.kernels.sampling.relabel import distinct
 from dist_gnn.kernels.segments import ends_until, offsets, owners, spans
+from dist_gnn.loader.features.history import History
 from dist_gnn.loader.graph import Graph
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.loader.shard.spec import ShardSpec
@@ -25,7 +26,7 @@ from dist_gnn.loader.sources import EdgeSource, Neighbours, NodeRows, NodeTable,
 from dist_gnn.store.sorted_arrays import NONE, running_sums
 from dist_gnn.tables.schema.definition import FOREVER
 
-_NO_SPAN = 2**62
+NO_SPAN = 2**62
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def added_arrays(spec: ShardSpec, edges: Sequence[tuple[int, pa.RecordBatch]], h
         columns["ended_before"] = np.append(0, (columns["until"] < FOREVER).cumsum())
     if manifest.weighted:
         columns["weight_sums"] = np.append(0, running_sums(numbers[order], columns["weights"]))
-    numbers = np.append(numbers[order], _NO_SPAN)
+    numbers = np.append(numbers[order], NO_SPAN)
     firsts = np.flatnonzero(numbers != np.append(-1, numbers[:-1]))
     return columns | {"spans": numbers[firsts], "indptr": np.append(firsts, firsts[-1])}
 
@@ -234,7 +235,7 @@ class _NewRows:
 
 @dataclass(frozen=True)
 class Additions:
-    """A request's new nodes and edges. They are on the host."""
+    """A request's new nodes and edges, and its changes to stored ones. They are on the host."""
 
     rows: TypedRows
     keys: Sequence[tuple[pa.Array, np.ndarray]]  # by node type: the new keys as text, and their nodes
@@ -244,21 +245,32 @@ class Additions:
     known_at: Sequence[Sequence[np.ndarray]]  # by node type and `known_at` column: the new nodes' times
     revisions: Mapping[int, pa.RecordBatch]  # by node type: later rows for the same ids
     for_inputs: Sequence[Any]  # for each of the model's inputs: what its `read_new_rows` returned
+    # With time: a history without revisions for each revised type, in case the graph has none for it.
+    blank_histories: Mapping[int, History] = field(default_factory=dict)
+    # Without time: the changed nodes and their rows, by node type; and the pairs that go, by edge type.
+    changed: Mapping[int, tuple[np.ndarray, Tensor]] = field(default_factory=dict)
+    hidden: Mapping[int, np.ndarray] = field(default_factory=dict)
 
     def over(self, graph: Graph) -> Graph:
         """The graph with these nodes and edges laid over it."""
         clock = graph.clock and graph.clock.with_new_nodes(
             self.times, self.hashes, self.edges.until is not None
         )
+        edges, rows = graph.edges, graph.rows
+        if self.hidden or self.changed:
+            from dist_gnn.loader.what_if import ChangedRows, without_edges
+
+            edges, rows = without_edges(edges, self.hidden), ChangedRows(rows, self.changed)
+        histories = [history or self.blank_histories.get(of) for of, history in enumerate(graph.histories)]
         extras = zip(graph.extras, self.for_inputs, strict=True)
         return Graph(
-            OverlayEdges(graph.edges, self.edges, clock and clock.hashes),
-            _NewRows(graph.rows, graph.size, self.rows),
+            OverlayEdges(edges, self.edges, clock and clock.hashes),
+            _NewRows(rows, graph.size, self.rows),
             graph.formats,
             extras=[extra.with_new_rows(new_rows) for extra, new_rows in extras],
             clock=clock,
             histories=[
                 history and history.with_new_rows(self.known_at[node_type], self.revisions.get(node_type))
-                for node_type, history in enumerate(graph.histories)
+                for node_type, history in enumerate(histories)
             ],
         )

@@ -39,6 +39,7 @@ class LoadedModel:
         nodes: Source | None = None,
         edges: Source | None = None,
         *,
+        changed: Source | None = None,
         ids: Source | None = None,
         pairs: Source | None = None,
         embeddings: bool = False,
@@ -50,8 +51,11 @@ class LoadedModel:
 
         Arrow tables give an Arrow table. Anything else gives a pandas DataFrame; `ids` may be a list.
         `nodes` and `edges` may be mappings from the names of types and relations to tables.
+        `changed` has other values for stored rows, and `edges` may join stored nodes. Nothing is stored.
         """
-        raw_request = RawRequest(nodes, edges, ids, pairs, embeddings, top, at, approximate=approximate)
+        raw_request = RawRequest(
+            nodes, edges, ids, pairs, embeddings, top, at, approximate=approximate, changed=changed
+        )
         table = self._predictor.answer(self._read(raw_request))
         node_tables, _ = self._predictor.reader().tables(raw_request)
         given = [*(source for _, source in node_tables), ids, pairs]

@@ -1,20 +1,25 @@
-"""A request's new nodes and edges: read into a `Delta`, like an update's, and then encoded."""
+"""A request's rows: read into a `Delta`, like an update's, and then encoded."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+from torch import Tensor
 
+from dist_gnn.errors import UserError
 from dist_gnn.kernels.records import TypedRows
 from dist_gnn.loader.clock import ByNode
+from dist_gnn.loader.features.history import History
 from dist_gnn.loader.inputs.input import EdgesByType, Input
 from dist_gnn.loader.overlay import AddedEdges, Additions, added_arrays
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.loader.shard.spec import ShardSpec
 from dist_gnn.store.indexes.node_arrays import key_hashes, node_hashes, node_times
-from dist_gnn.store.sorted_arrays import LOW_HALF, NONE
+from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, reversed_pairs
 from dist_gnn.store.times import with_since
 from dist_gnn.store.updates.delta import Delta, ReadFeatures
+from dist_gnn.store.updates.delta_edges import MayBeStored
 from dist_gnn.tables.cells.times import known_at_times
 from dist_gnn.tables.rows import Rows
 from dist_gnn.tables.schema.definition import NO_TIME
@@ -27,17 +32,20 @@ class NewRows:
         inputs: Sequence[Input],
         nodes: Sequence[tuple[int, Rows]],
         edges: Sequence[tuple[int, Rows]],
+        changed: Sequence[tuple[int, Rows]] = (),
+        may_be_stored: MayBeStored | None = None,
     ) -> None:
-        """`nodes` and `edges` have the request's tables, each with the number of its type or relation."""
+        """Each of the request's tables comes with the number of its type or relation."""
         self._spec = spec
         self._inputs = inputs
+        self.given = {"nodes": [*nodes, *changed], "edges": list(edges)}  # to check their values' ranges
         self.stored = stored = spec.stored
         relations_read = [relation for relation, encoder in enumerate(spec.edge_encoders) if encoder]
         for fitted in inputs:
             relations_read += fitted.relations_read(stored.manifest)
         columns_read = [encoder.stored_names for encoder in spec.encoders]
-        self.delta = Delta(stored, read=ReadFeatures(relations_read, columns_read))
-        added = self.delta.add(nodes, edges)
+        self.delta = Delta(stored, read=ReadFeatures(relations_read, columns_read, may_be_stored))
+        added = self.delta.add(nodes, edges, changed)
         # These four describe the rows of the target type, in the request's order.
         self._target_rows = list[Rows]()
         self.target_keys = list[pa.Array]()
@@ -79,12 +87,47 @@ class NewRows:
         all_types = range(len(self.delta.columns))
         return ByNode(node_times(self.stored), self._new_times("time", NO_TIME, all_types))
 
+    def resolve(self) -> None:
+        """Join the rows to the graph. With time, a request cannot take a stored edge away."""
+        self.delta.resolve()
+        manifest = self.stored.manifest
+        for relation, (lost, _) in self._net_changes.items():
+            if manifest.time and len(lost):
+                raise UserError(
+                    f"This call would end or alter {len(lost):,} stored edge(s) of "
+                    f"{manifest.relations[relation].name}. In a graph with time, a call can only add edges. "
+                    "Give a new edge a time of its own, leave a changed link out, or use `update`."
+                )
+
+    @cached_property
+    def _net_changes(self) -> dict[int, tuple[np.ndarray, pa.RecordBatch]]:
+        changes = self.delta.changes.items()
+        return {relation: self.delta.relation(relation).net(change) for relation, change in changes}
+
+    def _hidden(self) -> dict[int, np.ndarray]:
+        """For each edge type, the pairs whose stored edges the request replaces or removes."""
+        hidden = dict[int, np.ndarray]()
+        for relation, (lost, _) in self._net_changes.items():
+            if len(lost):
+                edge_types = self.stored.manifest.metagraph.edge_types_of(relation)
+                hidden |= dict(zip(edge_types, [lost, reversed_pairs(lost)], strict=False))
+        return hidden
+
+    def _changed_rows(self) -> dict[int, tuple[np.ndarray, Tensor]]:
+        """For each node type, the changed nodes and their encoded rows."""
+        return {
+            node_type: (rows["node"].to_numpy(), shared(self._spec.encoders[node_type].encode(rows)))
+            for node_type, rows in self.delta.revisions.items()
+            if len(rows)
+        }
+
     def edges(self, times: ByNode | None) -> EdgesByType:
         """The new edges of each edge type, with the stored columns. `times` are the `node_times`, if any."""
         edges = []
-        for relation, change in self.delta.changes.items():
-            others = dict(zip(change.after.schema.names[1:], change.after.columns[1:], strict=True))
-            dst, src = change.ends >> 32, change.ends & LOW_HALF
+        for relation, (_, added) in self._net_changes.items():
+            others = dict(zip(added.schema.names[1:], added.columns[1:], strict=True))
+            ends = added["ends"].to_numpy()
+            dst, src = ends >> 32, ends & LOW_HALF
             for edge_type in self.stored.manifest.metagraph.edge_types_of(relation):
                 rows = pa.record_batch({"dst": dst, "src": src} | others)
                 edges.append((edge_type, rows if times is None else with_since(rows, times)))
@@ -124,9 +167,9 @@ class NewRows:
         return keys if typed.null_count else typed
 
     def additions(self, times: ByNode | None) -> Additions | None:
-        """What to lay over the graph, or None without new nodes. `times` are the `node_times`, if any."""
+        """What to lay over the graph, or None if nothing. `times` are the `node_times`, if any."""
         ids = self.delta.ids
-        if ids.size == ids.first_new:
+        if ids.size == ids.first_new and not (self.delta.changes or self.delta.revisions):
             return None
         rows = self._encoded_rows()
         hashes = None if times is None else ByNode(node_hashes(self.stored), self.key_hashes())
@@ -148,4 +191,10 @@ class NewRows:
             known_at=known_at,
             revisions=self.delta.revisions,
             for_inputs=[fitted.read_new_rows(self.delta, edges) for fitted in self._inputs],
+            blank_histories={
+                of: History(self._spec.encoders[of], ids.types[of].roles, [], [])
+                for of in self.delta.revisions
+            },
+            changed=self._changed_rows() if times is None else {},
+            hidden=self._hidden(),
         )

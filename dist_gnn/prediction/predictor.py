@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -25,6 +26,10 @@ from dist_gnn.loader.remote.service import ShardRole, host_one_shard
 from dist_gnn.loader.sampler import TooManyEdges
 from dist_gnn.loader.shard.spec import ShardSpec
 from dist_gnn.loader.worker import Worker, local_device
+from dist_gnn.prediction.drift.measuring import never_failing
+from dist_gnn.prediction.drift.ranges import Ranges
+from dist_gnn.prediction.drift.reference import Reference
+from dist_gnn.prediction.drift.watching import Unmeasured
 from dist_gnn.prediction.inference import Inference, Passes, prediction_fanouts
 from dist_gnn.prediction.requests import Request, RequestReader
 from dist_gnn.run.hosting import hosted_for_run
@@ -121,10 +126,24 @@ class Predictor:
             )
         return replace(self, shard_spec=model_spec.shard_spec(stored, self.view))
 
+    @cached_property
+    def reference(self) -> Reference | None:
+        """The distributions of training, if the run has them."""
+        with never_failing():
+            if self.saved.distributions:
+                return Reference.decoded(self.saved.distributions)
+        return None
+
+    @cached_property
+    def unmeasured(self) -> Unmeasured:
+        """A server's answers whose drift `/metrics` has yet to measure."""
+        return Unmeasured()
+
     def reader(self) -> RequestReader:
         if self._resident:
             return self._resident[0]
-        return RequestReader(self.saved.model_spec, self.shard_spec, self.view)
+        ranges = Ranges(self.saved.model_spec, self.reference)
+        return RequestReader(self.saved.model_spec, self.shard_spec, self.view, ranges=ranges)
 
     @contextmanager
     def hosted(self, worker: Worker, role: ShardRole | None = None) -> Iterator[Inference]:
@@ -144,7 +163,10 @@ class Predictor:
             self.hosted(Worker(stored.scratch or Scratch(), local_device("auto")), role)
         )
         inference = replace(inference, passes=Passes(inference))
-        predictor = replace(self, _resident=(self.reader(), inference))
+        edges = inference.hosted.graph(replace(self.view, muted_edges=None)).edges
+        ranges = Ranges(self.saved.model_spec, self.reference)
+        reader = RequestReader(self.saved.model_spec, self.shard_spec, self.view, edges, ranges)
+        predictor = replace(self, _resident=(reader, inference))
         weakref.finalize(predictor, stack.close)
         for node_type in range(len(stored.manifest.node_types)):
             index = key_index(stored, node_type)

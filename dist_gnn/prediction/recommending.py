@@ -91,6 +91,8 @@ class Recommending:
         """The destinations whose outputs the new edges change. None if it takes a whole pass to find them."""
         if self._stored.manifest.directed:  # a shard knows only where messages come from
             return None
+        if additions.revisions or additions.hidden:
+            return None
         graph, model = self._inference.graph, self._inference.network.model
         # The first hop crosses the new edges themselves, so it changes only their ends.
         further_hops = model.hops - 1

@@ -16,7 +16,9 @@ from dist_gnn.loader.examples.target import View
 from dist_gnn.loader.overlay import Additions
 from dist_gnn.loader.shard.local import shared
 from dist_gnn.loader.shard.spec import ShardSpec
+from dist_gnn.loader.sources import EdgeSource
 from dist_gnn.models import layer_type
+from dist_gnn.prediction.drift.ranges import Ranges
 from dist_gnn.prediction.new_rows import NewRows
 from dist_gnn.prediction.request_times import far_time_warnings, timed_examples
 from dist_gnn.run.spec import ModelSpec
@@ -45,6 +47,7 @@ class RawRequest:
     at: Any = None
     since: int | None = None  # a version of the graph
     approximate: bool = False
+    changed: Any = None
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,17 @@ def _id_table(ids: Any) -> Source:
 class RequestReader:
     """Reads the requests for one model and graph. It changes nothing, so threads may share it."""
 
-    def __init__(self, model_spec: ModelSpec, spec: ShardSpec, view: View) -> None:
+    def __init__(
+        self,
+        model_spec: ModelSpec,
+        spec: ShardSpec,
+        view: View,
+        edges: EdgeSource | None = None,
+        ranges: Ranges | None = None,
+    ) -> None:
+        """`edges` are the graph's, if this process hosts it."""
+        self._edges = edges
+        self._ranges = ranges or Ranges(model_spec, None)
         self._spec = spec
         self._view = view
         self._rows = row_reader(spec.stored)
@@ -110,6 +123,11 @@ class RequestReader:
             edges_by_name(raw_request.edges, "--edges", manifest, relation),
         )
 
+    def changed(self, raw_request: RawRequest) -> Named:
+        """The request's tables of changed rows. Unnamed ones belong to the type that the model predicts."""
+        stored = self._stored
+        return by_name(raw_request.changed, "--changed", stored.manifest.type_names, stored.target.node_type)
+
     def _unit(self, raw_request: RawRequest) -> str:
         """What the answer's rows are: nodes, edges or graphs. Refuses options that do not fit that unit."""
         unit, task = self._task.unit.name, self._task_name
@@ -136,25 +154,35 @@ class RequestReader:
         unit = self._unit(raw_request)
         nodes, edges = self.tables(raw_request)
         at = None if raw_request.at is None else one_time(raw_request.at, self._stored.manifest, "--at")
+        changed = self.changed(raw_request)
         has_tables = any(
             table is not None
-            for table in (raw_request.nodes, raw_request.edges, raw_request.ids, raw_request.pairs)
+            for table in (
+                raw_request.nodes,
+                raw_request.edges,
+                raw_request.ids,
+                raw_request.pairs,
+                changed or None,
+            )
         )
         if raw_request.since is not None:
             self._stored.manifest_at(raw_request.since)  # refuses a version that the graph lacks
             if has_tables:
                 raise UserError(
                     "--since selects the stored examples that updates affected, so it takes no tables. "
-                    "Leave out --nodes, --edges, --ids and --pairs."
+                    "Leave out --nodes, --edges, --changed, --ids and --pairs."
                 )
         if not has_tables:
             request = self._about_everything(at)
         elif unit == "nodes":
-            request = self._about_nodes(self._new_rows(nodes, edges), raw_request, at)
+            may_add = any(node_type.adds_unknown for node_type in self._stored.manifest.node_types)
+            if not (nodes or raw_request.ids is not None or (edges and may_add)):
+                raise UserError("Say which nodes to predict: new ones in --nodes, or stored ones in --ids.")
+            request = self._about_nodes(self._new_rows(nodes, edges, changed), raw_request, at)
         elif unit == "graphs":
-            request = self._about_graphs(self._new_rows(nodes, edges, "graph"), at)
+            request = self._about_graphs(self._new_rows(nodes, edges, changed, "graph"), at)
         else:
-            request = self._about_pairs(nodes, edges, raw_request.pairs, at)
+            request = self._about_pairs(nodes, edges, changed, raw_request.pairs, at)
         return replace(
             request,
             embeddings=raw_request.embeddings,
@@ -169,12 +197,14 @@ class RequestReader:
         nodes, edges = self.tables(raw_request)
         if raw_request.nodes is None and raw_request.edges is None:
             return Request()
+        if not nodes and self._task.takes_labels:
+            raise UserError("--edges holds the edges of new nodes, so it needs --nodes too.")
         if not self._task.takes_labels:
             raise UserError(
                 f"evaluate takes --nodes and --edges only for tasks on nodes, not for {self._task_name}. "
                 "Partition a graph that includes the new rows, and give it as --graph."
             )
-        new_rows = self._new_rows(nodes, edges, "label")
+        new_rows = self._new_rows(nodes, edges, [], "label")
         keyed_examples = KeyedExamples.without_splits(
             Examples.from_columns(new_rows.target_nodes), new_rows.target_column("label")
         )
@@ -184,23 +214,29 @@ class RequestReader:
         # Predictions need the hashes only in a graph with time, but an interval always does.
         return replace(request, additions=replace(request.additions, hashes=new_rows.key_hashes()))
 
-    def _new_rows(self, nodes: Named, edges: Named, *target_roles: str) -> NewRows:
+    def _new_rows(self, nodes: Named, edges: Named, changed: Named, *target_roles: str) -> NewRows:
         """Read the tables of new rows. `target_roles` names further columns to read of the target type."""
         stored = self._stored
         if (nodes or edges) and self._is_tied_to_graph:
             raise UserError(
-                "This model is built from the stored graph's eigenvectors, which new nodes lack. "
+                "This model is built from the stored graph's eigenvectors, which new nodes and edges change. "
                 "Train with model.name=chebnet instead."
             )
-        edges_can_add_nodes = any(type_schema.adds_unknown for type_schema in stored.manifest.node_types)
-        if edges and not nodes and not edges_can_add_nodes:
-            raise UserError("--edges holds the edges of new nodes, so it needs --nodes too.")
         node_rows = []
         for node_type, source in nodes:
             roles = target_roles if node_type == stored.target.node_type else ()
             node_rows.append((node_type, self._rows.nodes(node_type, source, roles, self._label_text)))
         edge_rows = [(relation, self._rows.edges(relation, source)) for relation, source in edges]
-        return NewRows(self._spec, list(self._model_spec.inputs.values()), node_rows, edge_rows)
+        changed_rows = [(of, self._rows.nodes(of, source, (), self._label_text)) for of, source in changed]
+        inputs = list(self._model_spec.inputs.values())
+        in_shard = self._may_be_stored if self._edges else None
+        return NewRows(self._spec, inputs, node_rows, edge_rows, changed_rows, in_shard)
+
+    def _may_be_stored(self, edge_type: int, pairs: np.ndarray, times: np.ndarray | None) -> bool:
+        from dist_gnn.loader.what_if import may_be_stored
+
+        assert self._edges
+        return may_be_stored(self._edges, edge_type, pairs, times)
 
     def _resolved(
         self,
@@ -211,8 +247,8 @@ class RequestReader:
         at_own_times: bool = False,
     ) -> Request:
         """Join the new rows to the graph, and give the examples their times as `timed_examples` says."""
-        new_rows.delta.resolve()
-        warnings = list(new_rows.delta.ids.warnings)
+        new_rows.resolve()
+        warnings = [*new_rows.delta.ids.warnings, *self._ranges.warnings(new_rows.given)]
         node_times = None
         if self._stored.manifest.time:
             node_times = new_rows.node_times()
@@ -268,7 +304,9 @@ class RequestReader:
         )
         return self._resolved(new_rows, keyed_examples, at, times, at_own_times)
 
-    def _about_pairs(self, nodes: Named, edges: Named, pairs: Source | None, at: float | None) -> Request:
+    def _about_pairs(
+        self, nodes: Named, edges: Named, changed: Named, pairs: Source | None, at: float | None
+    ) -> Request:
         manifest, relation = self._stored.manifest, self._stored.target.relation
         if not nodes and pairs is None and [number for number, _ in edges] == [relation]:
             pairs = edges.pop()[1]  # --edges alone means the pairs to score
@@ -276,7 +314,7 @@ class RequestReader:
             raise UserError(
                 f"{self._task_name} predicts edges. Give them in --pairs, a table of src and dst."
             )
-        new_rows = self._new_rows(nodes, edges)
+        new_rows = self._new_rows(nodes, edges, changed)
         encoder = self._model_spec.pair_encoder
         rows = self._rows.examples(self._stored.target_relation, pairs, "pair", at is None, bool(encoder))
         ends, keys = [], {}
@@ -289,6 +327,7 @@ class RequestReader:
             for feature in encoder.features:
                 rows.table.require(feature.name)
             examples = replace(examples, features=shared(encoder.encode(pa.record_batch(rows.columns))))
+            new_rows.given["edges"].append((relation, rows))
         times = None
         if "time" in rows.columns:
             keys["time"] = rows.as_written("time", manifest.time == "number")

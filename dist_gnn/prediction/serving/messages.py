@@ -16,6 +16,7 @@ from dist_gnn.loader.examples.target import TargetedGraph
 from dist_gnn.prediction.explain import check_explainable, explain
 from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.prediction.requests import RawRequest, Request
+from dist_gnn.prediction.serving.answer_log import AnswerLog
 from dist_gnn.tables.formats.json_rows import JsonRows
 from dist_gnn.tables.schema.definition import plain
 from dist_gnn.tasks import task_type
@@ -42,8 +43,14 @@ class RequestBody(msgspec.Struct, forbid_unknown_fields=True):
     edges: Annotated[
         Objects | dict[str, Objects],
         Meta(
-            description="Their edges, to stored nodes and to each other. Or a list for each relation's name.",
+            description="New edges, among new and stored nodes. Or a list for each relation's name.",
             examples=[[{"src": "new", "dst": "stored"}]],
+        ),
+    ] = []
+    changed: Annotated[
+        Objects | dict[str, Objects],
+        Meta(
+            description="What if stored rows had these values: ids and some columns. Or a list for each type."
         ),
     ] = []
     ids: Annotated[
@@ -160,10 +167,19 @@ def _read_request(predictor: Predictor, fields: RequestBody, top: int | None) ->
     edges = _tables(fields.edges, "edges", MAX_EDGES, [*stored.manifest.relation_names, *shared])
     if not (nodes or fields.pairs or fields.ids or (edges and not stored.target_type.has_table)):
         raise UserError("nodes is empty, and so are ids and pairs. Send at least one row.")
+    changed = _tables(fields.changed, "changed", MAX_NODES, stored.manifest.type_names)
     ids = JsonRows("ids", _id_rows(fields)) if fields.ids else None
     pairs = JsonRows("pairs", fields.pairs) if fields.pairs else None
     raw_request = RawRequest(
-        nodes, edges, ids, pairs, fields.embeddings, top, fields.at, approximate=fields.approximate
+        nodes,
+        edges,
+        ids,
+        pairs,
+        fields.embeddings,
+        top,
+        fields.at,
+        approximate=fields.approximate,
+        changed=changed,
     )
     return predictor.reader().read(raw_request)
 
@@ -187,12 +203,16 @@ def explanation(predictor: Predictor, body: bytes) -> str:
 
 
 @torch.inference_mode()
-def answer(predictor: Predictor, body: bytes) -> str:
+def answer(predictor: Predictor, body: bytes, answer_log: AnswerLog | None = None) -> str:
     """The JSON of the predictions that a request's body asks for."""
     fields = _parsed(body)
     stored = predictor.stored
     request = _read_request(predictor, fields, fields.top)
     table = predictor.answer(request, is_bounded=True)
+    if answer_log:
+        answer_log.add(predictor, request, table, body, has_changes=bool(fields.changed))
+    if predictor.reference:
+        predictor.unmeasured.add(request, table, len(body))
     rows = table.to_pylist()
     if request.top is None and pa.string() in table.schema.types[:2]:  # return ids as they were sent
         for name, numbers in _sent_numbers(fields, stored).items():

@@ -1,8 +1,8 @@
 """Rows with their ids resolved against one version of a graph, and merged by that graph's rules.
 
 An update is a delta that is committed. A request to predict new rows is a delta that is never committed, so
-updates and requests accept and refuse the same rows. A request only adds: it may not give a stored id as a
-new node, or an edge between two stored nodes.
+updates and requests accept and refuse the same rows. A request gives its new rows and its changed rows
+apart, so that a reused id is an error.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -22,7 +22,7 @@ from dist_gnn.store.repeats import entry_schema
 from dist_gnn.store.row_checks import duplicate_ids_error, find_revisions, inheritance_order
 from dist_gnn.store.sorted_arrays import LOW_HALF, NONE, among
 from dist_gnn.store.times import latest_time, time_range
-from dist_gnn.store.updates.delta_edges import EdgeChange, RelationDelta
+from dist_gnn.store.updates.delta_edges import EdgeChange, MayBeStored, RelationDelta
 from dist_gnn.store.updates.delta_nodes import NodeColumns, NodeIds
 from dist_gnn.store.updates.delta_revisions import Dating, NewRevisions
 from dist_gnn.tables.cells.features import null_column
@@ -67,6 +67,7 @@ class ReadFeatures(NamedTuple):
 
     relations: Collection[int]
     columns: Sequence[Collection[str]]  # for each node type, the columns' stored names
+    may_be_stored: MayBeStored | None = None  # spares a search of the graph's files
 
 
 class Delta:
@@ -90,6 +91,7 @@ class Delta:
         self.revisions = dict[int, pa.RecordBatch]()  # by type, once resolved
         self.ids = NodeIds(stored, drops_unknown or stored.manifest.drops_unknown, self.is_request)
         self.columns = [NodeColumns() for _ in self.ids.types]
+        self.changed_columns = dict[int, set[str]]()  # by type: the columns that a request changes
         self._relations = dict[int, RelationDelta]()
         self.changes = dict[int, EdgeChange]()  # by relation, once it is resolved
 
@@ -114,7 +116,9 @@ class Delta:
         if number not in self._relations:
             key = "edge schema", number, self.is_request, self._needs_features(number)
             schema = self.stored.remembered(key, lambda: self._edge_schema(number))
-            self._relations[number] = RelationDelta(self.stored, number, self.ids, schema)
+            self._relations[number] = RelationDelta(
+                self.stored, number, self.ids, schema, self._read and self._read.may_be_stored
+            )
         return self._relations[number]
 
     @property
@@ -197,7 +201,8 @@ class Delta:
             rows.refuse(
                 "id",
                 nodes >= 0,
-                "is already stored in the graph. Give it a new id. To predict it, use --ids.",
+                "is already stored in the graph. Give it a new id. To predict it, use --ids. "
+                "To try other values for it, use --changed.",
             )
         is_new = (nodes < 0) & is_first
         if is_new.any():
@@ -218,6 +223,23 @@ class Delta:
             self.columns[node_type].set(nodes, columns)
         else:
             self.columns[node_type].set(nodes[is_first], _filtered(columns, is_first))
+        return keys, nodes
+
+    def _change_nodes(self, node_type: int, rows: Rows) -> tuple[pa.Array, np.ndarray]:
+        """Take a request's new values for stored nodes. They become revisions, even without time."""
+        if rows.is_numbered:
+            raise UserError(f"{rows.name} has no ids. Say which stored rows change, in a column `id`.")
+        keys = rows.columns["id"]
+        nodes = self.ids.find(node_type, keys)
+        is_stored = (nodes >= 0) & (nodes < self.ids.first_new)
+        rows.refuse("id", ~is_stored, "is not in the graph. New nodes go in --nodes, with their features.")
+        self._first_rows(node_type, keys, rows)
+        columns = {name: values for name, values in rows.columns.items() if name.startswith(("x_", "time"))}
+        if not (columns or any(name.startswith("link") for name in rows.columns)):
+            names = [feature.name for feature in self.ids.types[node_type].roles.features]
+            raise UserError(f"{rows.name} changes nothing. Give it some of the columns {listed(names)}.")
+        self.changed_columns.setdefault(node_type, set()).update(columns)
+        self._revised.setdefault(node_type, NewRevisions(self.stored, node_type)).add(nodes, columns)
         return keys, nodes
 
     def _first_rows(self, node_type: int, keys: pa.Array, rows: Rows) -> np.ndarray:
@@ -254,19 +276,17 @@ class Delta:
         if definition.roles.time_kind:
             needed["time"] = definition.roles.names["time"]
         _require(rows, needed, "A new edge")
-        pairs = self.relation(relation).add(rows)
-        is_old = (pairs >= 0) & (np.maximum(pairs >> 32, pairs & LOW_HALF) < self.ids.first_new)
-        if self.is_request and is_old.any():
-            raise UserError(
-                f"{rows.describe(int(is_old.argmax()))} joins two stored nodes. "
-                "Give only the new nodes' edges."
-            )
+        self.relation(relation).add(rows)
 
-    def add(self, nodes: Tables, edges: Tables) -> list[tuple[pa.Array, np.ndarray]]:
-        """Add or change these nodes and edges. Returns the keys and the nodes of each table in `nodes`."""
+    def add(self, nodes: Tables, edges: Tables, changed: Tables = ()) -> list[tuple[pa.Array, np.ndarray]]:
+        """Add or change these nodes and edges. Returns the keys and the nodes of each table in `nodes`.
+
+        Only a request has `changed` tables.
+        """
         # All nodes are added before any link, because a link may name a new node.
         added = [self._add_nodes(node_type, rows) for node_type, rows in nodes]
-        for (node_type, rows), (keys, sources) in zip(nodes, added, strict=True):
+        others = [self._change_nodes(node_type, rows) for node_type, rows in changed]
+        for (node_type, rows), (keys, sources) in zip([*nodes, *changed], added + others, strict=True):
             for relation in self.stored.manifest.links(node_type):
                 if link_role(relation) in rows.columns:
                     self.relation(relation).link(sources, keys, rows, link_role(relation), self.keeps_past)
@@ -305,7 +325,9 @@ class Delta:
         for definition, columns, new in zip(self.ids.types, self.columns, self.ids.new, strict=True):
             columns.fill_nulls(new, definition.roles.features)
         self.revisions = {
-            node_type: revisions.resolve(self.columns[node_type], dating())
+            node_type: revisions.resolve(
+                self.columns[node_type], dating() if manifest.time else None, fills_in=not self.is_request
+            )
             for node_type, revisions in self._revised.items()
         }
 
@@ -317,6 +339,8 @@ class Delta:
                 yield times[times < np.inf]
         for revisions in self._revised.values():
             yield from revisions.times()
+        for rows in self.revisions.values():
+            yield rows["known_from"].to_numpy()
         for change in self.changes.values():
             if "time" in change.after.schema.names:
                 yield change.after["time"].to_numpy()

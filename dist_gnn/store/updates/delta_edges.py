@@ -23,6 +23,9 @@ from dist_gnn.tables.cells.labels import label_text
 from dist_gnn.tables.rows import Rows
 from dist_gnn.tables.schema.definition import FOREVER, NO_SPLIT, NO_TIME
 
+MayBeStored = Callable[[int, np.ndarray, np.ndarray | None], bool]
+"""Given an edge type, some pairs and their times if they have any: whether one may repeat a stored edge."""
+
 
 def as_entries(rows: pa.RecordBatch) -> pa.RecordBatch:
     """Turn stored edges into the columns of `entry_schema`."""
@@ -106,7 +109,15 @@ class EdgeChange:
 class RelationDelta:
     """Collects one relation's added and removed edges, and resolves them into an `EdgeChange`."""
 
-    def __init__(self, stored: StoredGraph, relation: int, ids: NodeIds, schema: pa.Schema) -> None:
+    def __init__(
+        self,
+        stored: StoredGraph,
+        relation: int,
+        ids: NodeIds,
+        schema: pa.Schema,
+        may_be_stored: MayBeStored | None = None,
+    ) -> None:
+        self._may_be_stored = may_be_stored
         self._stored = stored
         self._relation = stored.manifest.relations[relation]
         self._types = stored.manifest.ends(relation)
@@ -186,8 +197,8 @@ class RelationDelta:
     def _add(self, rows: pa.RecordBatch, is_kept: np.ndarray) -> None:
         self._added += self._both_ways(rows if is_kept.all() else rows.filter(is_kept))
 
-    def add(self, rows: Rows) -> np.ndarray:
-        """Add a table's edges. Returns each row's pair, which is negative if an id is unknown."""
+    def add(self, rows: Rows) -> None:
+        """Add a table's edges."""
         if "weight" in rows.columns and "weight" not in self._relation.roles.names:
             is_weighted = rows.columns["weight"].to_numpy() != 1
             rows.refuse(
@@ -199,7 +210,6 @@ class RelationDelta:
         pairs = dst << 32 | src
         self._tables.append((rows, pairs))
         self._add(self.entries(pairs, rows.columns), self._kept(src, dst))
-        return pairs
 
     def link(self, sources: np.ndarray, keys: pa.Array, rows: Rows, role: str, keeps_past: bool) -> None:
         """Link the nodes `sources`, which have these keys, to the ids in a column of their rows.
@@ -342,6 +352,10 @@ class RelationDelta:
         src_type, dst_type = self._types
         pairs = np.concatenate([NONE, *map(_ends, self._added), *map(_ends, self._removed)])
         stored_pairs = pairs[np.maximum(pairs >> 32, pairs & LOW_HALF) < first_new]
+        if len(stored_pairs) and self._may_be_stored and not self._relation.is_link:
+            times = self._joined(self._added)["time"].to_numpy() if "time" in self._schema.names else None
+            if not self._may_be_stored(self._edge_type, stored_pairs, times):
+                stored_pairs = NONE
         # Remove all edges into a removed node, and all edges out of a removed or relinked node.
         into = self._ids.removed[dst_type]
         out_of = np.append(self._ids.removed[src_type], self.relinked[self.relinked < first_new])
@@ -372,6 +386,19 @@ class RelationDelta:
         after = self.merged([kept, self._with_stored_splits(new, kept)])
         self._count(old, new, after)
         return EdgeChange(ends, after)
+
+    def net(self, change: EdgeChange) -> tuple[np.ndarray, pa.RecordBatch]:
+        """The pairs that lose an edge and the entries that are new, without what the change leaves alone."""
+        if not len(change.before):
+            return NONE, change.after
+        from dist_gnn.store.updates.differences import row_hashes
+
+        old = self._stored_entries(change.before)
+        before, after = (
+            row_hashes(dict(zip(rows.schema.names, rows.columns, strict=True)), len(rows))
+            for rows in (old, change.after)
+        )
+        return _ends(old)[~np.isin(before, after)], change.after.filter(~np.isin(after, before))
 
     def first_links_into(self, change: EdgeChange, into: np.ndarray) -> np.ndarray:
         """The pairs of the rows' first links that lead to these nodes, and that the change leaves alone."""

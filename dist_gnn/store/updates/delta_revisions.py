@@ -157,8 +157,11 @@ class NewRevisions:
             is_changed |= _differ_from_previous(rows[name]) & ~is_filled_in
         return pa.record_batch(rows).filter(is_changed & is_given[is_seen])
 
-    def resolve(self, columns: NodeColumns, dating: Dating) -> pa.RecordBatch:
-        """Whole rows for the `history` table. A row that changes nothing is left out."""
+    def resolve(self, columns: NodeColumns, dating: Dating | None, fills_in: bool) -> pa.RecordBatch:
+        """Whole rows for the `history` table. A row that changes nothing is left out.
+
+        `dating` is None in a graph without time. `fills_in` lets late values go into first rows.
+        """
         nodes = union(*(rows["node"].to_numpy() for rows in self._given))
         is_stored = nodes < self._stored.manifest.size
         current = []
@@ -167,8 +170,9 @@ class NewRevisions:
         if is_stored.any():
             stored_rows = latest_rows(self._stored, self._node_type, nodes[is_stored])
             current.append(stored_rows)
-            given = [self._dated(rows, stored_rows, dating) for rows in given]
-            if dating.at is None:
+            if dating:
+                given = [self._dated(rows, stored_rows, dating) for rows in given]
+            if dating and fills_in and dating.at is None:
                 filled_in = self._fill_in(stored_rows, columns, dating.latest)
         if not is_stored.all():
             current.append(self._first_rows(nodes[~is_stored], columns))

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from dist_gnn.errors import UserError
 from dist_gnn.loader.examples.target import TargetedGraph, View
 from dist_gnn.loader.features.quantiles import BinEdges, shifted
 from dist_gnn.loader.graph import Graph
@@ -79,6 +80,13 @@ class Windows(Input):
         return [manifest.edge_types[relation.edge_type].relation for relation in self.relations]
 
     def read_new_rows(self, delta: Delta, edges: EdgesByType) -> NewSums:
+        for summed in (summed for relation in self.relations for summed in relation.columns):
+            changed = None if summed.node_type is None else delta.changed_columns.get(summed.node_type)
+            if summed.feature and changed and {summed.feature.stored_name, summed.feature.known_at} & changed:
+                raise UserError(
+                    f"The model's windows add up {summed.feature.name!r}, so a call cannot change it in a "
+                    "stored row. Leave that column out, give a new row, or use `update`."
+                )
         return request_prefix_sums(self.relations, delta, edges)
 
 
