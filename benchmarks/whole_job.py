@@ -20,6 +20,7 @@ def ours(settings):
     """Three commands, each in a fresh process. Nothing is kept from an earlier job."""
     shutil.rmtree(JOB, ignore_errors=True)
     config = {"graph": JOB / "graph", "output": JOB / "run", "train.epochs": EPOCHS} | SETTINGS | settings
+    config["sampling.eval_fanouts"] = 5  # enough for validation to choose a good epoch
     commands = [
         calling("partition", tables() / "nodes.parquet", tables() / "edges.parquet", JOB / "graph"),
         calling("train", config),

@@ -4,6 +4,7 @@ import gc
 import shutil
 from contextlib import ExitStack
 
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -26,6 +27,15 @@ def test_a_missing_shard_gives_503_and_then_any_shard_answers(trained, generated
     assert first.post("/predict", json=body).status_code == first.get("/health").status_code == 503
     second = shard(trained, 1, 2, directory)
     for client in (first, second):
+        assert_allclose(scores(client, body), scores(in_process(trained), body), atol=1e-5)
+
+
+def test_shards_answer_a_what_if_call_as_one_server_does(trained, generated):
+    stored = pd.read_parquet(generated / "edges.parquet")[["src", "dst"]][:2].to_dict("records")
+    changed = request(generated)["nodes"][0] | {"id": 1}
+    body = {"edges": [*stored, {"src": 1, "dst": 2}], "changed": [changed], "ids": [1, 2, stored[0]["src"]]}
+    directory = {}
+    for client in [shard(trained, number, 2, directory) for number in range(2)]:
         assert_allclose(scores(client, body), scores(in_process(trained), body), atol=1e-5)
 
 
