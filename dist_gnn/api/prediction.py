@@ -371,4 +371,5 @@ def serve(
     from dist_gnn.runtime.serve import serve_replicas
 
     graph = None if graph is None else Location(graph).uri
-    serve_replicas(workers, shards, wait, host, port, Location(run).uri, graph, fanouts, token, follow, log_to)
+    served = Location(run).uri, graph, fanouts
+    serve_replicas(workers, shards, wait, host, port, *served, token, follow, log_to)

@@ -101,7 +101,7 @@ class RequestReader:
         self._task_name = model_spec.config.task
         self._recommends = self._task.recommends
 
-    def _label_text(self, table: Table, name: str) -> LabelText:
+    def label_text(self, table: Table, name: str) -> LabelText:
         """How to read the labels of new nodes, so that they match the model's classes."""
         labels = self._model_spec.labels
         roles = self._stored.target_type.roles
@@ -225,9 +225,9 @@ class RequestReader:
         node_rows = []
         for node_type, source in nodes:
             roles = target_roles if node_type == stored.target.node_type else ()
-            node_rows.append((node_type, self._rows.nodes(node_type, source, roles, self._label_text)))
+            node_rows.append((node_type, self._rows.nodes(node_type, source, roles, self.label_text)))
         edge_rows = [(relation, self._rows.edges(relation, source)) for relation, source in edges]
-        changed_rows = [(of, self._rows.nodes(of, source, (), self._label_text)) for of, source in changed]
+        changed_rows = [(of, self._rows.nodes(of, source, (), self.label_text)) for of, source in changed]
         inputs = list(self._model_spec.inputs.values())
         in_shard = self._may_be_stored if self._edges else None
         return NewRows(self._spec, inputs, node_rows, edge_rows, changed_rows, in_shard)

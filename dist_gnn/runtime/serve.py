@@ -11,6 +11,8 @@ from ray import serve
 
 from dist_gnn.config import ClusterConfig
 from dist_gnn.errors import UserError
+from dist_gnn.files import Location
+from dist_gnn.prediction.serving.answer_log import LogSettings
 from dist_gnn.prediction.serving.app import TOKEN_VARIABLE
 from dist_gnn.runtime import ray_internals
 from dist_gnn.runtime.capacity import Capacity, ResourceRequest, has_gpu
@@ -39,6 +41,7 @@ class Replica:
         fanouts: list[int] | None,
         token: str | None,
         follow: bool,
+        log_to: LogSettings | None,
         shards: int,
     ) -> None:
         from dist_gnn.prediction.serving.app import build_app
@@ -58,7 +61,7 @@ class Replica:
                 lambda key, value: ray_internals.publish(key_prefix + key, value),
                 lambda key: ray_internals.look_up(key_prefix + key),
             )
-        self._app = build_app(Live(run, graph, fanouts, self._role), token, follow)
+        self._app = build_app(Live(run, graph, fanouts, self._role), token, follow, log_to)
 
     def check_health(self) -> None:
         """Fail if this replica's rank no longer matches its shard.
@@ -74,7 +77,10 @@ class Replica:
 
 
 def application(arguments: dict[str, Any]) -> Any:
-    """The application for a Serve config. Takes `run`, `graph`, `fanouts`, `follow` and `shards`."""
+    """The application for a Serve config.
+
+    Takes `run`, `graph`, `fanouts`, `follow`, `shards`, `log` and `log_features`.
+    """
     if not (token := os.environ.get(TOKEN_VARIABLE)):
         raise UserError(
             f"Others can reach this service, so it needs a token. Set {TOKEN_VARIABLE} on the cluster."
@@ -82,7 +88,9 @@ def application(arguments: dict[str, Any]) -> Any:
     served = arguments["run"], arguments.get("graph"), arguments.get("fanouts")
     shards = arguments.get("shards", 1)
     deployment = Replica.options(num_replicas=shards)  # type: ignore[attr-defined]
-    return deployment.bind(*served, token, arguments.get("follow", False), shards)
+    folder = arguments.get("log")
+    log_to = LogSettings(Location(folder), arguments.get("log_features", False)) if folder else None
+    return deployment.bind(*served, token, arguments.get("follow", False), log_to, shards)
 
 
 def _are_placed() -> bool:

@@ -33,6 +33,7 @@ def serving(run, *words, env=None):
             base_url=f"http://127.0.0.1:{port}", timeout=HUNG_SECONDS, trust_env=False, limits=limits
         ) as client:
             until(healthy)
+            client.process = process
             yield client
     finally:
         process.send_signal(signal.SIGINT)

@@ -26,6 +26,7 @@ from dist_gnn.kernels.hardware import limit_threads
 from dist_gnn.loader.remote.server import ShardLost
 from dist_gnn.loader.sampler import TooManyEdges
 from dist_gnn.prediction.predictor import Predictor
+from dist_gnn.prediction.serving.answer_log import AnswerLog, LogSettings
 from dist_gnn.prediction.serving.live import Live, versions_of
 from dist_gnn.prediction.serving.messages import REQUEST_SCHEMA, Answer, answer, explanation
 from dist_gnn.prediction.serving.metrics import Metrics
@@ -88,12 +89,13 @@ def _shard_missing() -> HTTPException:
     return HTTPException(503, "A shard of the graph is missing. Try again later.", {"Retry-After": "5"})
 
 
-def _answered(predictor: Predictor, body: bytes, path: str) -> Response:
+def _answered(predictor: Predictor, body: bytes, path: str, answer_log: AnswerLog | None) -> Response:
     """The response to a request's body. Each expected error becomes an `HTTPException`."""
     headers = {f"X-{name.replace('_', '-')}": str(value) for name, value in versions_of(predictor).items()}
     try:
-        reply = explanation if path.endswith("/explain") else answer
-        return Response(reply(predictor, body), headers=headers, media_type="application/json")
+        explains = path.endswith("/explain")
+        reply = explanation(predictor, body) if explains else answer(predictor, body, answer_log)
+        return Response(reply, headers=headers, media_type="application/json")
     except (Damaged, Outage) as error:
         log.error("%s", error)
         raise HTTPException(503, "The stored graph cannot be read. Try again later.") from None
@@ -109,7 +111,9 @@ def _answered(predictor: Predictor, body: bytes, path: str) -> Response:
         ) from None
 
 
-def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
+def build_app(
+    live: Live, token: str | None, follow: bool = False, log_to: LogSettings | None = None
+) -> FastAPI:
     """The app that answers with `live`'s predictor. With `follow`, it takes up new graphs and models."""
 
     @asynccontextmanager
@@ -118,13 +122,18 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
         follower = threading.Thread(None, live.follow, "follow", (has_ended, not follow), daemon=True)
         if follow or live.role:
             follower.start()
+        if answer_log:
+            answer_log.start()
         yield
         has_ended.set()
+        if answer_log:
+            await asyncio.to_thread(answer_log.close)
         if follower.is_alive():  # a thread that frees a tensor while Python exits aborts the process
             await asyncio.to_thread(follower.join, _STOP_SECONDS)
 
     app = FastAPI(title="dist-gnn", redoc_url=None, lifespan=lifespan)
     metrics = Metrics(live)
+    answer_log = AnswerLog(log_to, metrics.count_logged) if log_to else None
     pool = ThreadPoolExecutor(_THREADS, "predict", limit_threads)
     waiting = 0
     request_body = {"required": True, "content": {"application/json": {"schema": REQUEST_SCHEMA}}}
@@ -139,7 +148,7 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def counts() -> Response:
-        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(await asyncio.to_thread(metrics.text), media_type=CONTENT_TYPE_LATEST)
 
     async def predict(request: Request) -> Response:
         """Predict new or stored nodes. Nothing is stored, and no request affects another."""
@@ -171,7 +180,7 @@ def build_app(live: Live, token: str | None, follow: bool = False) -> FastAPI:
         try:
             body = await _body(request)
             return await asyncio.wrap_future(
-                pool.submit(_answered, live.predictor, body, request.scope["path"])
+                pool.submit(_answered, live.predictor, body, request.scope["path"], answer_log)
             )
         finally:
             waiting -= 1

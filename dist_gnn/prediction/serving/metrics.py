@@ -5,6 +5,7 @@ import socket
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from dist_gnn.prediction.serving.drift_metrics import DriftMetrics
 from dist_gnn.prediction.serving.live import Live, versions_of
 
 _BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
@@ -36,7 +37,14 @@ class Metrics:
         self._is_stuck = Gauge(
             "dist_gnn_follow_failing", "1 while a successor is refused.", labels, registry=registry
         )
+        self._logged = Counter(
+            "dist_gnn_log_rows", "Rows written or dropped.", [*labels, "outcome"], registry=registry
+        )
+        self._drift = DriftMetrics(registry, self._replica)
         self._errors.labels(self._replica)
+
+    def count_logged(self, outcome: str, rows: int) -> None:
+        self._logged.labels(self._replica, outcome).inc(rows)
 
     def count(self, status: int, seconds: float) -> None:
         """Record one request to /predict or /explain."""
@@ -51,4 +59,5 @@ class Metrics:
         self._model.clear()
         self._model.labels(self._replica, versions["model"]).set(1)
         self._is_stuck.labels(self._replica).set(self._live.problem is not None)
+        self._drift.refresh(self._live.predictor)
         return generate_latest(self._registry)
