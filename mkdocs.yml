@@ -38,6 +38,7 @@ nav:
       - guides/databases.md
       - guides/recommendations.md
       - guides/updates.md
+      - guides/production.md
       - guides/better-model.md
       - guides/other-graphs.md
       - guides/from-pyg-or-dgl.md
@@ -63,6 +64,7 @@ nav:
       - reference/recommendations.md
       - reference/prediction.md
       - reference/serving.md
+      - reference/drift.md
       - reference/formats.md
       - changelog.md
   - Internals:

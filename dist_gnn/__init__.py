@@ -1,5 +1,6 @@
 """Train graph neural networks on graphs too large for one device. Only the names below are public."""
 
+from dist_gnn.api.drift import drift
 from dist_gnn.api.graphs import from_dgl, from_ogb, from_pyg, generate, labels, partition, schema
 from dist_gnn.api.inspection import inspect, report, spectrum
 from dist_gnn.api.own_loop import open_graph
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 __all__ = [
     "UserError",
     "check",
+    "drift",
     "evaluate",
     "examples",
     "explain",

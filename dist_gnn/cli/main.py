@@ -32,6 +32,15 @@ def _update_facts(result: dict[str, Any], flags: dict[str, Any]) -> None:
     return show(facts | {"types": [row for row in rows if any(row[kind] for kind in kinds)]})
 
 
+def _drift_facts(result: dict[str, Any], flags: dict[str, Any]) -> None:
+    """The indexes, with a row for each column. The highest comes first."""
+    if flags["as_json"]:
+        return show(result, as_json=True)
+    columns = sorted(result["columns"].items(), key=lambda column: -column[1])
+    rows = [{"column": name, "index": index} for name, index in columns]
+    return show(result | {"columns": rows, "drifted": result["drifted"] or "nothing"})
+
+
 def _predictions_line(count: int, flags: dict[str, Any]) -> None:
     out, table = flags["out"], flags["table"]
     print(
@@ -57,6 +66,7 @@ _PRINTERS: dict[str, Printer] = {
     "tune": _facts,
     "evaluate": _facts,
     "predict": _predictions_line,
+    "drift": _drift_facts,
     "explain": _facts,
     "serve": lambda *_: None,
     "report": _line("Wrote {out}"),
@@ -65,7 +75,9 @@ _PRINTERS: dict[str, Printer] = {
 }
 for name, printer in _PRINTERS.items():
     command = command_of(
-        getattr(dist_gnn, name), printer, takes_json=printer in (_facts, _update_facts) or name == "check"
+        getattr(dist_gnn, name),
+        printer,
+        takes_json=printer in (_facts, _update_facts, _drift_facts) or name == "check",
     )
     app.command(no_args_is_help=name not in ("check", "examples"))(command)
 

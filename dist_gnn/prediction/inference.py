@@ -5,7 +5,7 @@ This is the one place that chooses between mini-batches and a pass over the whol
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
@@ -67,6 +67,7 @@ class Inference:
     additions: Additions | None = None  # a request's new rows; `graph` has them already
     passes: "Passes | None" = None  # kept between requests
     is_bounded: bool = False  # raise `TooManyEdges` where a request for some nodes would take a whole pass
+    watch: Callable[[Examples, pa.Table | None], None] | None = None  # sees what `answers` covers
 
     def for_request(self, request: Request, is_bounded: bool = False) -> "Inference":
         """A copy whose graph has the request's new rows."""
@@ -157,7 +158,14 @@ class Inference:
             node_outputs = outputs.outputs_of(chunk.examples.nodes, chunk.examples.node_times)
             chunk = replace(chunk, examples=self._with_history(chunk.examples))
             table = self.network.task.prediction_table(chunk, node_outputs, self.embeddings)
+            if self.watch:
+                self.watch(chunk.examples, table)
             yield self._with_times(table, chunk.examples.times) if with_times else table
+
+    def _watched(self, chunk: KeyedExamples) -> KeyedExamples:
+        if self.watch:
+            self.watch(chunk.examples, None)
+        return chunk
 
     def _with_times(self, table: pa.Table, times: Tensor | None) -> pa.Table:
         """The table with a column `time`, from one time for all rows or from a time for each."""
@@ -197,6 +205,7 @@ class Inference:
             chunks, nodes, times = [share], share.examples.nodes, request.keyed.examples.times
         with_times = request.with_times and times is not None
         if request.top:
+            chunks = map(self._watched, chunks)
             time = None if times is None or not len(times) else float(times[0])
             with self.recommending.top(chunks, nodes, time, request.top, request.is_approximate) as tables:
                 yield (self._with_times(table, times) for table in tables) if with_times else tables

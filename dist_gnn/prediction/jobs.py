@@ -1,18 +1,71 @@
-"""What `predict` and `evaluate` run on each worker, whether in this process or on a cluster."""
+"""What `predict`, `drift` and `evaluate` run on each worker, whether in this process or on a cluster."""
 
-from collections.abc import Callable, Collection
+import logging
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
+import pyarrow as pa
+
 from dist_gnn.files.output_folder import Claim
 from dist_gnn.loader.worker import Worker
+from dist_gnn.prediction.drift.measuring import sample_size
+from dist_gnn.prediction.drift.reference import Drift
+from dist_gnn.prediction.drift.watching import Sample, drift_of_all
 from dist_gnn.prediction.entities import digest
-from dist_gnn.prediction.inference import share_of
+from dist_gnn.prediction.inference import Inference, share_of
 from dist_gnn.prediction.predictor import Predictor
 from dist_gnn.prediction.requests import Request
 from dist_gnn.prediction.scoring import score, scored_network
 from dist_gnn.tables import prediction_folder
 from dist_gnn.tables.schema.definition import NO_SPLIT
+
+log = logging.getLogger("dist_gnn")
+
+
+@contextmanager
+def _answers(
+    predictor: Predictor, inference: Inference, request: Request, tell: Callable[[Drift], None]
+) -> Iterator[Iterator[pa.Table]]:
+    """This worker's share of the answer. Once it has been read, the first worker is told of its drift."""
+    model_spec, reference, group = (
+        predictor.saved.model_spec,
+        predictor.reference,
+        inference.hosted.worker.group,
+    )
+    sample = Sample(model_spec, max(1, sample_size(model_spec) // group.size))
+    inference = replace(inference.for_request(request), watch=sample.add if reference else None)
+    with inference.answers(request) as tables:
+        yield tables
+    if reference:
+        own = sample.measured(inference.graph, predictor.stored.manifest.size)
+        if found := drift_of_all(reference, model_spec, own, group):
+            tell(found)
+
+
+def _predictions(
+    predictor: Predictor, inference: Inference, request: Request
+) -> AbstractContextManager[Iterator[pa.Table]]:
+    def warn(found: Drift) -> None:
+        if found.warning and request.since is None:  # updates reach mostly the nodes with many edges
+            log.warning("%s", found.warning)
+
+    return _answers(predictor, inference, request, warn)
+
+
+def drift(predictor: Predictor, request: Request, worker: Worker) -> Drift | None:
+    """The drift of the request's examples, on the first worker."""
+    found = list[Drift]()
+    with (
+        predictor.hosted(worker) as inference,
+        _answers(predictor, inference, request, found.append) as tables,
+        worker.group.together(),
+    ):
+        deque(tables, 0)
+    return next(iter(found), None)
 
 
 def predict(predictor: Predictor, request: Request, worker: Worker) -> None:
@@ -20,7 +73,7 @@ def predict(predictor: Predictor, request: Request, worker: Worker) -> None:
 
     Workers take turns, so that the rows' order does not depend on timing.
     """
-    with predictor.hosted(worker) as inference, inference.for_request(request).answers(request) as tables:
+    with predictor.hosted(worker) as inference, _predictions(predictor, inference, request) as tables:
         worker = inference.hosted.worker
         for position in range(worker.group.size):
             with worker.group.together():
@@ -34,7 +87,7 @@ def predict_into(claim: Claim, predictor: Predictor, request: Request, worker: W
     group = worker.group
     with group.together():
         claim.rejoin()
-    with predictor.hosted(worker) as inference, inference.for_request(request).answers(request) as tables:
+    with predictor.hosted(worker) as inference, _predictions(predictor, inference, request) as tables:
         worker = inference.hosted.worker
         with group.together():
             # Predict one table now, so that a bad request fails before the old predictions are removed.

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 MODEL_JSON = "model.json"
 WEIGHTS = "model.safetensors"
+DISTRIBUTIONS = "distributions.safetensors"  # of training's columns, degrees and scores, to measure drift
 CONFIG = "config.yaml"
 MODEL_SOURCE = "model_source.py"  # a copy of a user's model file, for the record. It is never run
 STATUS = "status.json"
@@ -72,7 +73,7 @@ class RunFiles:
 class RunFolder(OutputFolder):
     COMMAND = "train"
     POINTER = "snapshot.json"
-    COPIED = (MODEL_JSON, CONFIG, MODEL_SOURCE, WEIGHTS, STATUS, *LOGS, RESULT)
+    COPIED = (MODEL_JSON, CONFIG, MODEL_SOURCE, WEIGHTS, DISTRIBUTIONS, STATUS, *LOGS, RESULT)
     OUR_FILES = re.compile(
         rf"(files-{TAG}|{re.escape(SUCCESSOR)})/.+|{CHECKPOINT.pattern}|{CHECKPOINTS}/\..+\.draft|\.launch-\w{{32}}"
     )

@@ -17,7 +17,7 @@ from torch import Tensor
 from dist_gnn.errors import Damaged, UserError
 from dist_gnn.files import Location, PathLike
 from dist_gnn.run.compatibility import check_edge_rules, check_graph
-from dist_gnn.run.folder import MODEL_JSON, WEIGHTS, RunFiles, read_run
+from dist_gnn.run.folder import DISTRIBUTIONS, MODEL_JSON, WEIGHTS, RunFiles, read_run
 from dist_gnn.run.migration import guessed_schema
 from dist_gnn.run.provenance import check_code
 from dist_gnn.run.spec import CHECKSUM, ModelSpec, Network
@@ -61,6 +61,7 @@ class SavedModel:
     run: Location
     model_spec: ModelSpec
     weights: dict[str, Tensor]
+    distributions: bytes | None = None  # only a finished run has them, and no prediction needs them
 
     @classmethod
     def read(cls, run: Location) -> "SavedModel":
@@ -68,7 +69,8 @@ class SavedModel:
 
     @classmethod
     def from_files(cls, files: RunFiles) -> "SavedModel":
-        return cls(files.run, ModelSpec.read(files), _read_weights(files))
+        distributions = files.file(DISTRIBUTIONS).read_if_there() if DISTRIBUTIONS in files else None
+        return cls(files.run, ModelSpec.read(files), _read_weights(files), distributions)
 
     def network(self) -> Network:
         """The network with the saved weights, ready to predict."""

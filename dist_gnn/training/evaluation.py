@@ -12,6 +12,7 @@ from dist_gnn.prediction.inference import Inference, prediction_fanouts
 from dist_gnn.prediction.scoring import ScoredModel, score, scored_network
 from dist_gnn.run.spec import Network
 from dist_gnn.tables.schema.definition import TEST, VAL
+from dist_gnn.training.distributions import Distributions, SampleScores
 from dist_gnn.training.feed import Feed
 
 _RANKED_SOURCES = 5000  # the most sources that validation ranks against all destinations
@@ -76,16 +77,24 @@ class Evaluator:
 
         self._task.conclude(self._hosted.shard_spec.stored, node_outputs)
 
-    def conclude(self) -> dict[str, Any]:
+    def conclude(self, sample: Distributions) -> tuple[dict[str, Any], SampleScores]:
         """Runs `fit_task`, fits the temperature and the threshold, and returns the final scores."""
         self.fit_task()
         task, inference = self._task, self._inference()
-        with scored_network(inference, Examples.join([self._val, self._test])) as model:
+        # One pass serves only one time, so with time the training examples get their outputs apart.
+        together = [] if self._hosted.clock else sample.to_score
+        with scored_network(inference, Examples.join([self._val, self._test, *together])) as model:
             if task.is_calibrated or task.has_threshold:
                 task.calibrate(model.outputs(self._val), self._val, self._hosted.worker.group)
             val = score(inference, model, self._val, [VAL], brief=True, ranking_baselines=True)
             test = score(inference, model, self._test, [TEST], brief=True, ranking_baselines=True)
+            held_out = sample.scores(model, [self._val])
+            fitted = sample.scores(model, together)
+        if self._hosted.clock and sample.to_score:
+            with scored_network(inference, *sample.to_score) as model:
+                fitted = sample.scores(model, sample.to_score)
         result = {"metric": task.metric, "val": val["score"], "test": test["score"]}
         if task.ranks_all_destinations:
             result |= {"val_baselines": val["baselines"], "test_baselines": test["baselines"]}
-        return result | {"scored": {"val": val["count"], "test": test["count"]}}
+        result["scored"] = {"val": val["count"], "test": test["count"]}
+        return result, SampleScores(held_out, fitted)

@@ -9,6 +9,7 @@ from torch import Tensor
 from dist_gnn.kernels.backend import has_dgl
 from dist_gnn.kernels.hardware import return_freed_memory
 from dist_gnn.loader.worker import Worker
+from dist_gnn.training.distributions import Distributions, SampleScores
 from dist_gnn.training.epochs import train_epoch
 from dist_gnn.training.planning.plan import Plan
 from dist_gnn.training.recording.checkpoints import Checkpoint
@@ -42,7 +43,12 @@ def train(plan: Plan, run: OpenRun, worker: Worker) -> dict[str, Any]:
             reason = _train_until_done(parts, progress, writer)
             if refit:
                 checkpoint = checkpoint or Checkpoint(progress, parts.learner.state())
-            scores = _final_scores(parts, progress) | {
+            sample = Distributions(
+                plan.model_spec, parts.hosted, parts.network.task, parts.feed.train.values()
+            )
+            scores, sample_scores = _final_scores(parts, progress, sample)
+            distributions = sample.encoded(sample_scores)
+            scores |= {
                 "stopped": plan.stopped or reason,
                 "hidden": _describe_hidden(plan, parts),
                 "classes": plan.model_spec.labels.classes,
@@ -51,7 +57,7 @@ def train(plan: Plan, run: OpenRun, worker: Worker) -> dict[str, Any]:
             weights = parts.network.weights()
         if refit and checkpoint:
             weights, scores["refit"] = refit.train(writer, checkpoint, weights)
-        return writer.finish(progress, weights, scores)
+        return writer.finish(progress, weights, scores, distributions)
 
 
 def _train_until_done(parts: TrainingParts, progress: Progress, writer: RunWriter) -> str:
@@ -83,16 +89,19 @@ def _describe_hidden(plan: Plan, parts: TrainingParts) -> str:
     return "only the held-out labels"
 
 
-def _final_scores(parts: TrainingParts, progress: Progress) -> dict[str, Any]:
+def _final_scores(
+    parts: TrainingParts, progress: Progress, sample: Distributions
+) -> tuple[dict[str, Any], SampleScores]:
     """Load the weights that the run keeps, and return their final scores.
 
     These are the best epoch's weights. A fine-tuned run keeps its starting weights instead, unless the best
     epoch beats them. Both are scored again for this, because validation during training was sampled.
     """
 
-    def scored(weights: dict[str, Tensor], epoch: int) -> dict[str, Any]:
+    def scored(weights: dict[str, Tensor], epoch: int) -> tuple[dict[str, Any], SampleScores]:
         parts.network.load_state_dict(weights)
-        return parts.evaluator.conclude() | {"best_epoch": epoch}
+        scores, sample_scores = parts.evaluator.conclude(sample)
+        return scores | {"best_epoch": epoch}, sample_scores
 
     learner = parts.learner
     if progress.start_val is None:
@@ -100,11 +109,11 @@ def _final_scores(parts: TrainingParts, progress: Progress) -> dict[str, Any]:
     start = scored(learner.start, 0)
     weights = parts.network.weights()
     best = scored(learner.best, progress.best_epoch) if progress.best_epoch else start
-    if not is_better(best["val"], start["val"], parts.network.task.config.train):
+    if not is_better(best[0]["val"], start[0]["val"], parts.network.task.config.train):
         log.warning("No epoch beat the starting model on validation, so this run keeps the starting model.")
         parts.network.load_state_dict(weights)
         best = start
-    return best | {"start_val": start["val"]}
+    return best[0] | {"start_val": start[0]["val"]}, best[1]
 
 
 def _begin(plan: Plan, parts: TrainingParts) -> Progress:

@@ -118,6 +118,13 @@ class ColumnEncoding(BaseModel):
         waves = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
         out[:, start : start + waves.shape[1]] = waves
 
+    def numbers_of(self, inputs: np.ndarray) -> np.ndarray:
+        """The numbers that these inputs encode, for a column of numbers or of lists."""
+        if self.softens:
+            usual = inputs.clip(-_USUAL_SPREADS, _USUAL_SPREADS)
+            inputs = usual + np.sign(inputs) * np.expm1(np.abs(inputs - usual))
+        return inputs * self.spread + self.mean if self.feature.is_fitted else inputs
+
     def decoded(self, inputs: np.ndarray) -> str | float | bool | None:
         """The value that one row's inputs encode, up to rounding. Nulls, texts and lists give None."""
         kind = self.feature.kind
@@ -127,11 +134,7 @@ class ColumnEncoding(BaseModel):
             return None
         if (self.flags_placeholders and inputs[1]) or (self.flags_gaps and inputs[-1]):
             return None
-        scaled = float(inputs[0])
-        if self.softens:
-            beyond = max(0, abs(scaled) - _USUAL_SPREADS)
-            scaled += np.sign(scaled) * (np.expm1(beyond) - beyond)
-        value = self.mean[0] + self.spread[0] * scaled
+        value = float(self.numbers_of(inputs[:1].astype(float))[0])
         if kind == "date":
             return time_text(round(value / _HOUR) * _HOUR, "date")
         if kind == "boolean":

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from dist_gnn.loader.worker import Worker
-from dist_gnn.run.folder import LOGS, RESULT, STATUS, WEIGHTS
+from dist_gnn.run.folder import DISTRIBUTIONS, LOGS, RESULT, STATUS, WEIGHTS
 from dist_gnn.run.saved import encoded_weights
 from dist_gnn.training.learner import Learner
 from dist_gnn.training.recording.checkpoints import Checkpoint, encoded, latest_checkpoint, superseded
@@ -51,7 +51,7 @@ class RunWriter(ExitStack):
         self.is_restart = bool(restarts["restarts"])
         self._status = {"workers": worker.group.size, "machines": worker.machines} | restarts
         status = {STATUS: _json({"running": True} | self._status)}
-        self._write(lambda: partial(run.commit, status, (RESULT, *LOGS)), waits=True)
+        self._write(lambda: partial(run.commit, status, (RESULT, DISTRIBUTIONS, *LOGS)), waits=True)
 
     def __exit__(self, *exception: Any) -> bool | None:
         self._thread.shutdown()  # before the logs are closed
@@ -119,7 +119,11 @@ class RunWriter(ExitStack):
                 self._worker.send(progress.epochs[-1])
 
     def finish(
-        self, progress: Progress, weights: dict[str, Tensor], scores: dict[str, Any]
+        self,
+        progress: Progress,
+        weights: dict[str, Tensor],
+        scores: dict[str, Any],
+        distributions: bytes | None,
     ) -> dict[str, Any]:
         """Commit the final weights, the logs and the result. Returns the result."""
         result = scores | self._status | {"epochs": progress.epochs}
@@ -127,6 +131,7 @@ class RunWriter(ExitStack):
         def write() -> None:
             status = {"running": False} | self._status
             ending = {WEIGHTS: encoded_weights(weights), STATUS: _json(status), RESULT: _json(result)}
+            ending |= {DISTRIBUTIONS: distributions} if distributions else {}
             self._run.commit(self._logs.contents | ending)
 
         self._write(lambda: write, waits=True)

@@ -1,0 +1,1 @@
+"""Whether the nodes that are predicted still look like those of training."""
