@@ -79,10 +79,11 @@ def run_block(block, done):
                 continue
             done.append(words)
             if words[1] == "serve":
-                port = stack.enter_context(serving(words[2])).base_url.port
+                flags = [word for word in words[3:] if word not in ("--port", "8000", "&")]
+                port = stack.enter_context(serving(words[2], *flags)).base_url.port
             elif words[0] == "curl":
                 answer = subprocess.check_output([word.replace("8000", str(port)) for word in words])
-                assert b'"id":"zoe"' in answer
+                assert b'"predictions":[{"id":' in answer
             elif words[0] == "python" and words[1].startswith("examples/"):
                 run_example(words[1], words[2:])
             elif words[0] == "dist-gnn":
@@ -102,7 +103,7 @@ def test_every_command_and_snippet_runs(desk):
         for language, block in blocks(page):
             if block.startswith("# ") and block.split()[1].endswith((".yaml", ".py")):
                 (desk / block.split()[1]).write_text(block)
-            elif language == "python" and page != "docs/guides/tracking.md":
+            elif language == "python" and not re.search(r"^(import mlflow|from ray )", block, re.MULTILINE):
                 exec(block, {})
             elif language == "sh" and not needs_datasets(block):
                 run_block(block, done)

@@ -68,7 +68,7 @@ def test_the_busiest_machine_of_a_worked_example():
     assert whole.on_busiest_machine(config, workers=10, workers_each=4) == {
         "machines": 3,
         "disk_bytes": 700 + 600 * 8,
-        "memory_bytes": 200,
+        "memory_bytes": 4 * (50 + 250_000_000),
         "edge_bytes": 700,
         "row_bytes": {"memory": 600 * 8, "disk": 0, "other_machines": 400 * 8},
     }

@@ -7,6 +7,7 @@ from typing import Any
 from dist_gnn.config import Config
 
 _WORKERS_PER_MACHINE = (1, 2, 4, 8)
+_SHARD_SERVER_BYTES = 250_000_000  # a process beside each worker, on several machines; mostly its imports
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,11 @@ class Footprint:
         owned = math.ceil(share * self.nodes)
         cached = min(int(config.sampling.cache * owned), self.nodes - owned)
         edge_bytes = self.edge_bytes if config.cluster.replicate_edges else math.ceil(share * self.edge_bytes)
+        server_bytes = _SHARD_SERVER_BYTES if workers_each < workers else 0
         return {
             "machines": math.ceil(workers / workers_each),
             "disk_bytes": edge_bytes + math.ceil(share * self.table_bytes) + cached * self.row_bytes,
-            "memory_bytes": workers_each * self.worker_bytes,
+            "memory_bytes": workers_each * (self.worker_bytes + server_bytes),
             "edge_bytes": edge_bytes,
             "row_bytes": {
                 "memory": (owned + cached) * self.row_bytes,
