@@ -154,6 +154,7 @@ def logged_scores(predictor: Predictor, folder: Location, source: Source) -> dic
         raise UserError(
             f"None of the {own:,} logged answers has a label in {rows.name}. "
             f"They are matched by {' and '.join(key_names)}, so check that those are as in the log."
+            + (f" Another {sum(by_model.values()):,} answers are of other models." if by_model else "")
         )
 
     (answers,) = kept
