@@ -141,6 +141,21 @@ def latency():
         row(fanouts, f"{p50:.1f}", f"{p99:.1f}", f"{nodes_touched(run, fanouts, asked):.0f}")
 
 
+def in_turns(contenders):
+    """Prints each one's median time beside the first's. Each is a connection and its bodies."""
+    seconds = {name: [] for name in contenders}
+    for number in range(600):
+        for name in random.sample(list(contenders), len(contenders)):
+            connection, bodies = contenders[name]
+            body, started = json.dumps(bodies[number]), time.perf_counter()
+            assert post(connection, body)[0] == 200
+            seconds[name].append(time.perf_counter() - started)
+    heading("call", "p50 ms", "ratio")
+    medians = [statistics.median(taken[100:]) for taken in seconds.values()]
+    for name, median in zip(seconds, medians, strict=True):
+        row(name, f"{1000 * median:.2f}", f"{median / medians[0]:.2f}")
+
+
 def what_if():
     """Over HTTP, on the benchmark graph: a new node, a new edge between stored nodes, and the log's cost."""
     run, new = trained(tables(), 2), requests(tables(), 600)
@@ -154,7 +169,6 @@ def what_if():
             for call, (a, _) in zip(new, pairs, strict=True)
         ],
     }
-    seconds = {}
     with (
         serving(run) as (_, plain),
         serving(run, f"--log={WORK / 'answers'}") as (_, logging),
@@ -162,17 +176,8 @@ def what_if():
         logging() as second,
     ):
         fill_page_cache(run)
-        turns = [(name, first, bodies) for name, bodies in calls.items()]
-        turns.append(("a new node, with --log", second, new))
-        for number in range(600):
-            for name, connection, bodies in random.sample(turns, len(turns)):
-                body, started = json.dumps(bodies[number]), time.perf_counter()
-                assert post(connection, body)[0] == 200
-                seconds.setdefault(name, []).append(time.perf_counter() - started)
-    heading("call", "p50 ms", "ratio")
-    medians = {name: statistics.median(seconds[name][100:]) for name, _, _ in turns}
-    for name, median in medians.items():
-        row(name, f"{1000 * median:.2f}", f"{median / medians['a new node']:.2f}")
+        in_turns({"without --log": (first, new), "with --log": (second, new)})
+        in_turns({name: (first, bodies) for name, bodies in calls.items()})
 
 
 def top():
