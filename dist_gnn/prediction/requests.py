@@ -177,7 +177,7 @@ class RequestReader:
         elif unit == "nodes":
             may_add = any(node_type.adds_unknown for node_type in self._stored.manifest.node_types)
             if not (nodes or raw_request.ids is not None or (edges and may_add)):
-                raise UserError("Say which nodes to predict: new ones in --nodes, or stored ones in --ids.")
+                raise UserError("Give new rows to predict in --nodes, or the ids of stored nodes in --ids.")
             request = self._about_nodes(self._new_rows(nodes, edges, changed), raw_request, at)
         elif unit == "graphs":
             request = self._about_graphs(self._new_rows(nodes, edges, changed, "graph"), at)

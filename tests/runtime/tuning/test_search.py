@@ -59,13 +59,13 @@ def test_a_killed_search_goes_on_to_the_same_end(searched, tmp_path):
     words = [*searched[1], "cluster.checkpoint_seconds=0", f"output={tmp_path / 'run'}"]
     code = f"""if True:
         import glob, os, sys, dist_gnn
-        from torch.optim.optimizer import register_optimizer_step_post_hook
+        from torch.nn.modules.module import register_module_forward_hook
 
         def die_in_the_second_trial(*_):
             if glob.glob("{tmp_path}/run/tuning/trial-2/checkpoints/*"):
                 os.kill(os.getpid(), 9)
 
-        register_optimizer_step_post_hook(die_in_the_second_trial)
+        register_module_forward_hook(die_in_the_second_trial)
         dist_gnn.tune(*sys.argv[1:], minutes=60)"""
     assert subprocess.run([sys.executable, "-c", code, config, *words]).returncode == -9
     assert outcomes(dist_gnn.tune(config, *words, minutes=60)) == outcomes(searched[2])
